@@ -1,0 +1,3 @@
+from ntx_gds.cli.app import main
+
+main()
