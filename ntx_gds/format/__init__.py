@@ -1,0 +1,1 @@
+"""Model files and text: GGUF, tokenizers, chat templates, the hub."""
