@@ -1,0 +1,1 @@
+"""Ops and transfers, on the CPU or on CUDA."""

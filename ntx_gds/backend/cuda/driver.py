@@ -1,0 +1,101 @@
+"""The CUDA driver through cuda-python: errors, the context, streams and events."""
+
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ntx_gds.backend.base import Event, Stream
+from ntx_gds.backend.cuda.shapes import Limits
+from ntx_gds.backend.select import NoCudaError
+from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.errors import NtxError
+
+OLDEST_ARCH = 75
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unpacks cuda-python's (status, values...)."""
+    status = result[0]
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise NtxError("The GPU ran out of memory. Close other programs that use it, or lower --vram.")
+    if status:
+        raise NtxError(f"CUDA failed with {status.name}. Run `ntx-gds doctor` to check the driver.")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+class Context:
+    """One GPU's primary context, which KvikIO and cuBLAS share."""
+
+    def __init__(self, ordinal: int) -> None:
+        if status := cu.cuInit(0)[0]:
+            raise NoCudaError(f"CUDA did not start ({status.name})")
+        if ordinal >= (count := check(cu.cuDeviceGetCount())):
+            raise NtxError(f"--device {ordinal} does not exist. This machine has {count} GPU(s), numbered from 0.")
+        self.device = check(cu.cuDeviceGet(ordinal))
+        self.name = _text(check(cu.cuDeviceGetName(256, self.device)))
+        self.pci_bus_id = _text(check(cu.cuDeviceGetPCIBusId(32, self.device))).lower()
+        self.limits = Limits(
+            arch=10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR"),
+            multiprocessors=self.attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        if self.limits.arch < OLDEST_ARCH:
+            raise NoCudaError(f"{self.name} is older than the RTX 20 series (compute capability 7.5)")
+
+    def start(self) -> None:
+        """It then lasts as long as the process, because KvikIO keeps streams of it in its threads."""
+        self._handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        self.bind()
+
+    def attribute(self, name: str) -> int:
+        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(which, self.device)))
+
+    def bind(self) -> None:
+        """Makes it current in the calling thread."""
+        check(cu.cuCtxSetCurrent(self._handle))
+
+    def free_bytes(self) -> int:
+        return int(check(cu.cuMemGetInfo())[0])
+
+
+class CudaEvent(Event):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING | cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC
+        self.handle = check(cu.cuEventCreate(int(flags)))
+
+    def sync(self) -> None:
+        self._context.bind()
+        check(cu.cuEventSynchronize(self.handle))
+
+
+class CudaStream(Stream):
+    """Non-blocking, because KvikIO synchronises with the default stream."""
+
+    def __init__(self) -> None:
+        self.handle = check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def upload(self, source: Array, out: Tensor) -> None:
+        check(cu.cuMemcpyHtoDAsync(out.address, source.ctypes.data, source.nbytes, self.handle))
+
+    def download(self, source: Tensor, out: Array) -> None:
+        check(cu.cuMemcpyDtoHAsync(out.ctypes.data, source.address, source.nbytes, self.handle))
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        check(cu.cuMemcpyDtoDAsync(out.address, source.address, source.nbytes, self.handle))
+
+    def record(self, event: Event) -> None:
+        assert isinstance(event, CudaEvent)
+        check(cu.cuEventRecord(event.handle, self.handle))
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, CudaEvent)
+        check(cu.cuStreamWaitEvent(self.handle, event.handle, 0))
+
+    def sync(self) -> None:
+        check(cu.cuStreamSynchronize(self.handle))
+
+
+def _text(raw: bytes) -> str:
+    return raw.split(b"\0")[0].decode(errors="replace").strip()

@@ -1,0 +1,69 @@
+"""Kinds of attention beyond Llama's."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from ntx_gds.backend.extra import ExtraOps
+from ntx_gds.backend.ops import Linear, Rows
+from ntx_gds.backend.tensor import Tensor
+
+
+class PartialRopeOps(ExtraOps):
+    """`project_qkv` takes angles for fewer pairs than a head has, and turns its leading values alone."""
+
+    feature = "partial rope"
+
+
+class GatedOps(ExtraOps, ABC):
+    feature = "gated attention"
+
+    @abstractmethod
+    def project_gated_qkv(
+        self,
+        x: Tensor,
+        norm: Tensor,
+        qkv: tuple[Linear, Linear, Linear],
+        head_norms: tuple[Tensor, Tensor] | None,
+        angles: Tensor,
+        rows: Rows,
+        cache: Tensor,
+        out: Tensor,
+        gates: Tensor,
+    ) -> None:
+        """As `project_qkv`, but each head of q is followed by as many gates."""
+
+    @abstractmethod
+    def apply_gates(self, values: Tensor, gates: Tensor) -> None:
+        """values *= sigmoid(gates)"""
+
+
+class SinkOps(ExtraOps, ABC):
+    feature = "attention sinks and sliding windows"
+
+    @abstractmethod
+    def sink_attention(self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor) -> None:
+        """As `attention`, with one more score for each head, which has no value.
+
+        Of the keys that a row sees, only the last `window` count, its own included. 0 is all.
+        """
+
+
+class Latent(NamedTuple):
+    """A token's cache entry is its latent, then one rotated key for all heads. Queries move to that space."""
+
+    q_down: tuple[Linear, Tensor] | None  # with its norm
+    q: Linear  # to [head, plain values then rotated ones]
+    kv_down: Linear  # to the latent and the key
+    kv_norm: Tensor
+    up: tuple[Tensor, Tensor] | Tensor  # [head, latent, plain] and [head, value, latent], or [head, both, latent]
+    scale: float  # of the scores
+
+
+class LatentOps(ExtraOps, ABC):
+    feature = "latent attention"
+
+    @abstractmethod
+    def latent_attention(
+        self, x: Tensor, norm: Tensor, w: Latent, angles: Tensor, rows: Rows, cache: Tensor, out: Tensor
+    ) -> None:
+        """From the residual stream to out[row, head * value], storing the rows' entries on the way."""
