@@ -1,0 +1,30 @@
+"""One layer's experts. The expert is a tensor's slowest axis, so each is read in place, as a slice of every tensor."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ntx_gds.backend.files import ALIGNMENT
+from ntx_gds.format.gguf_file import TensorInfo
+from ntx_gds.sizes import round_up
+from ntx_gds.weights.units import Unit
+
+
+class ExpertStack:
+    def __init__(self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]) -> None:
+        self.name, self._tensors, self._file_sizes = name, tensors, file_sizes
+        self._units: dict[int, Unit] = {}
+        self.experts = next(iter(tensors.values())).shape[0]
+        slices = [info.nbytes // self.experts for info in tensors.values()]
+        self.expert_bytes = sum(slices)
+        self.slot_bytes = sum(round_up(nbytes, ALIGNMENT) + ALIGNMENT for nbytes in slices)  # at any offset
+
+    def unit(self, expert: int) -> Unit:
+        if expert not in self._units:
+            slices = {key: self._slice(info, expert) for key, info in self._tensors.items()}
+            self._units[expert] = Unit(f"{self.name}.{expert}", slices, self._file_sizes)
+        return self._units[expert]
+
+    def _slice(self, info: TensorInfo, expert: int) -> TensorInfo:
+        nbytes = info.nbytes // self.experts
+        return replace(info, shape=info.shape[1:], offset=info.offset + expert * nbytes, nbytes=nbytes)
