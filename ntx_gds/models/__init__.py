@@ -1,0 +1,1 @@
+"""Architectures, written against leased weights and backend ops."""

@@ -1,0 +1,1 @@
+"""The halves of a layer, from which architectures are put together."""

@@ -1,0 +1,55 @@
+"""What every block is, and what it works with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from ntx_gds.backend.arena import Layout
+from ntx_gds.backend.extra import ExtraOps
+from ntx_gds.backend.extra.delta import Memory
+from ntx_gds.backend.ops import Ops, Rows
+from ntx_gds.backend.tensor import Tensor
+from ntx_gds.weights.expert_cache import ExpertCache
+from ntx_gds.weights.sketch import Sketch
+from ntx_gds.weights.store import WeightStore
+from ntx_gds.weights.units import Unit
+
+Weights = dict[str, Tensor]
+_Extra = TypeVar("_Extra", bound=ExtraOps)
+
+
+class State(NamedTuple):
+    """What a pass works with."""
+
+    ops: Ops
+    weights: WeightStore | Sketch
+    experts: ExpertCache | None
+    x: Tensor  # [row, width]: the residual stream of the whole batch
+    angles: Tensor
+    scratch: Mapping[str, Tensor]
+    scales: Weights  # the diagram's, named as a file's own would be
+    caches: Mapping["Block", Tensor]  # [entry, byte]
+    memories: Mapping["Block", Memory]
+    after_chunk: Callable[["Block", Rows], None] | None = None  # for recurrent blocks, so that states can be saved
+    look_ahead: bool = False  # mixtures guess the next one's picks, so all units must be resident
+
+    def extra(self, kind: type[_Extra]) -> _Extra:
+        """The ops, as a kind that the block `needs`."""
+        assert isinstance(self.ops, kind)
+        return self.ops
+
+
+class Block(ABC):
+    """Adds to the residual stream. Making one claims its tensors, which are leased as one unit."""
+
+    unit: Unit
+    needs: tuple[type[ExtraOps], ...] = ()
+    has_kv = False  # a layer of the KV cache
+
+    def scratch(self, rows: int, chunk_rows: int) -> Layout:
+        """Blocks share what has the same name."""
+        return {}
+
+    @abstractmethod
+    def run(self, w: Weights, s: State, chunks: Sequence[Rows]) -> None:
+        """Chunks are inside the lease, so a prompt of any length reads each weight once."""
