@@ -1,0 +1,1 @@
+"""Sequences, pages, passes and sampling."""

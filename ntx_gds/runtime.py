@@ -1,0 +1,192 @@
+"""From the options that choose memory and devices to a plan, a loaded engine or a scheduler."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import cast, get_args
+
+from ntx_gds.backend.base import Backend
+from ntx_gds.backend.files import IOChoice
+from ntx_gds.backend.host import available_ram
+from ntx_gds.backend.ops import KVType
+from ntx_gds.backend.select import BackendChoice, open_backend
+from ntx_gds.engine.capacity import Capacity
+from ntx_gds.engine.checkpoints import Saving
+from ntx_gds.engine.demand import Demand, Job, Planner
+from ntx_gds.engine.drafts.drafting import MOST_NODES, Drafting, Keyword
+from ntx_gds.engine.drafts.growth import ModelDraft
+from ntx_gds.engine.drafts.vocabulary import check_same_tokens
+from ntx_gds.engine.engine import Engine
+from ntx_gds.engine.plan import LEAST_CHECKPOINTS, Plan, make_plan
+from ntx_gds.engine.prefixes import Prefixes
+from ntx_gds.engine.prompt_store import PromptCache, PromptStore
+from ntx_gds.engine.scheduler import Scheduler
+from ntx_gds.engine.skipping import SAMPLE, SAMPLE_TOKENS, cached_similarities, layers_to_skip, measure_similarities
+from ntx_gds.errors import NtxError
+from ntx_gds.format.chat import ChatTemplate, load_chat_template
+from ntx_gds.format.gguf_file import open_gguf
+from ntx_gds.format.hub import resolve_model
+from ntx_gds.format.tokenizer import Tokenizer, load_tokenizer
+from ntx_gds.models.decoder import Decoder
+from ntx_gds.report import Reporter
+from ntx_gds.sizes import format_size, parse_size
+from ntx_gds.system.probe import choose_io
+from ntx_gds.weights.mirrors import checked_copies, open_mirrors
+
+MOST_CONTEXT = 1 << 24
+_MOST_SPILL = 4  # prefixes in RAM, as a multiple of the KV cache
+_MOST_CHECKPOINTS = 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    context: int = 4096
+    vram: str | None = None
+    ram: str | None = None
+    device: int | None = None
+    backend: BackendChoice = "auto"
+    io: IOChoice = "auto"
+    kv_type: KVType = "f16"
+    skip_layers: float | None = None
+    draft: str = "none"
+    tree_nodes: int | None = None
+    mirrors: Sequence[Path] | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("backend", BackendChoice), ("io", IOChoice), ("kv_type", KVType)):
+            if (value := getattr(self, name)) not in get_args(choices):
+                raise NtxError(f"{name} cannot be {value!r}. Use one of {', '.join(get_args(choices))}.")
+        if not 1 <= self.context <= MOST_CONTEXT:
+            raise NtxError(f"A context of {self.context} is out of range. Use 1 to {MOST_CONTEXT} tokens.")
+        if self.tree_nodes is not None and not 0 <= self.tree_nodes <= MOST_NODES:
+            raise NtxError(f"--tree-nodes {self.tree_nodes} is out of range. Use 1 to {MOST_NODES}.")
+        if self.tree_nodes and self.tree_nodes > 1 and self.draft == "none":
+            raise NtxError("--tree-nodes sizes a draft's tree, but there is no draft. Name one with --draft.")
+        if self.skip_layers is not None and not 0 <= self.skip_layers <= 1:
+            raise NtxError(f"--skip-layers {self.skip_layers} is not a cosine similarity. Use 0 to 1, such as 0.98.")
+
+
+class Runtime:
+    """Making one checks the settings and the model's header. Nothing large happens until `engine` or `scheduler`."""
+
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        self.settings, self.reporter = settings, reporter
+        self._vram = None if settings.vram is None else parse_size(settings.vram, "--vram")
+        self._ram = None if settings.ram is None else parse_size(settings.ram, "--ram")
+        file, predicts = open_gguf(resolve_model(settings.model, reporter)), settings.draft == "mtp"
+        self.model = Decoder(file, settings.kv_type, predicts=predicts)
+        self._mirrors = open_mirrors(self.model.file, settings.mirrors or ())
+        self.drafting = Drafting(self._drafter(settings.draft), settings.tree_nodes)
+        self._layers_to_drop = settings.skip_layers is not None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.model.file)
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        return load_chat_template(self.model.file, self.tokenizer)
+
+    @contextmanager
+    def planned(self, demand: Demand | Job | None = None) -> Iterator[tuple[Backend, Plan, IOChoice]]:
+        """For one sequence, unless there is a demand. Layers are skipped from here on."""
+        if self._layers_to_drop:
+            self._skip()
+        with open_backend(self.settings.backend, self.settings.device, self.reporter) as backend:
+            mirrors = tuple(checked_copies(self.model.file, self._mirrors, self.reporter))
+
+            def plan_for(capacity: Capacity, reporter: Reporter | None = None) -> Plan:
+                plan = self.drafting.plan(self.model, backend, capacity, self._vram, self._ram, reporter or Reporter())
+                return replace(plan, mirrors=mirrors)
+
+            capacity, io = Capacity(self.settings.context), self._choose_io(backend)
+            if demand:
+                state_bytes = sum(m.state_bytes for m in (self.model, self.drafting.drafter) if isinstance(m, Decoder))
+                capacity = demand.capacity(Planner(self.model, backend, io, capacity.context, plan_for, state_bytes))
+            self._warn(plan := plan_for(capacity, self.reporter))
+            yield backend, plan, io
+
+    @contextmanager
+    def engine(self, demand: Demand | Job | None = None) -> Iterator[tuple[Engine, ModelDraft | None]]:
+        with (
+            self.planned(demand) as (backend, plan, io),
+            self.drafting.load(self.model, backend, replace(plan, warm_start=True), io, self.reporter) as loaded,
+        ):
+            yield loaded
+
+    @contextmanager
+    def scheduler(self, demand: Demand | Job, prompt_cache: PromptCache | None = None) -> Iterator[Scheduler]:
+        """Only a lone sequence's prompt gets a progress bar."""
+        with ExitStack() as cleanup:
+            store = cleanup.enter_context(closing(PromptStore(prompt_cache, self.reporter))) if prompt_cache else None
+            engine, draft = cleanup.enter_context(self.engine(demand))
+            interactive = isinstance(demand, Demand)
+            pages, states = _room_in_ram(engine)
+            prefixes = Prefixes(engine.pages, engine.kv, pages * interactive, store, Saving(states, interactive))
+            reporter = self.reporter if interactive and demand.max_seqs == 1 else Reporter()
+            yield Scheduler(engine, self.drafting.speculator(engine, draft), reporter, prefixes)
+
+    def _drafter(self, name: str) -> Keyword | Decoder:
+        if name in get_args(Keyword):
+            return cast(Keyword, name)
+        try:
+            draft = Decoder(open_gguf(resolve_model(name, self.reporter)))
+        except NtxError as error:
+            raise NtxError(f"--draft takes a model, self, mtp, lookup or none. {error}") from error
+        check_same_tokens(self.model.file, draft.file)
+        return draft
+
+    def _choose_io(self, backend: Backend) -> IOChoice:
+        io = self.settings.io
+        if not backend.pci_bus_id:
+            return io
+        files = [shard for file in (self.model.file, *self._mirrors) for shard in file.shards]
+        return choose_io(io, files, self.settings.device or 0, backend.pci_bus_id, self.reporter)
+
+    def _skip(self) -> None:
+        model, threshold, self._layers_to_drop = self.model, self.settings.skip_layers or 0.0, False
+        skipped = layers_to_skip(cached_similarities(model.file, model.layers, self._measure_layers), threshold)
+        self.model = Decoder(model.file, model.dims.kv_type, skipped, predicts=bool(model.prediction))
+        if skipped:
+            names = ", ".join(map(str, sorted(skipped)))
+            self.reporter.warn(
+                f"--skip-layers drops {len(skipped)} of {model.layers} layers ({names}). "
+                "That makes the model worse, and changes its text."
+            )
+        else:
+            self.reporter.warn(f"No middle layer has a similarity above {threshold}, so --skip-layers drops none.")
+
+    def _measure_layers(self) -> list[float]:
+        """One pass, so nothing is worth keeping in RAM."""
+        tokens = self.tokenizer.encode(SAMPLE)[:SAMPLE_TOKENS]
+        with open_backend(self.settings.backend, self.settings.device, Reporter()) as backend:
+            plan = make_plan(self.model, backend, Capacity(len(tokens)), self._vram, 0)
+            with closing(Engine(self.model, backend, plan, self._choose_io(backend), self.reporter)) as engine:
+                return measure_similarities(engine, tokens, self.reporter)
+
+    def _warn(self, plan: Plan) -> None:
+        if (context := self.settings.context) > (trained := self.model.trained_context):
+            self.reporter.warn(f"The context of {context} is longer than the {trained} that the model was trained on.")
+        if self.model.dims.kv_type != "f16":
+            self.reporter.note("The KV cache is quantised to 8 bits, which changes the output slightly.")
+        if plan.kv_ram_bytes:
+            self.reporter.note(
+                f"The KV cache of {plan.capacity.sequences} sequences takes {format_size(plan.kv_ram_bytes)} of RAM, "
+                "and is streamed by layer."
+            )
+        if plan.placement.slots == 1:
+            self.reporter.warn("There is VRAM for only one slot, so loading cannot overlap compute. Raise --vram.")
+
+
+def _room_in_ram(engine: Engine) -> tuple[int, int]:
+    """For pages, and for recurrent states, which get half."""
+    plan, model = engine.plan, engine.model
+    spare = plan.ram_budget - plan.ram_bytes - plan.embedding_in_ram * model.embedding.nbytes
+    spare, states = min(spare, available_ram() // 2), 0
+    if model.state_bytes:
+        states = min(max(spare // 2 // model.state_bytes, LEAST_CHECKPOINTS), _MOST_CHECKPOINTS)
+    pages = max(spare - states * model.state_bytes, 0) // engine.kv.page_bytes
+    return min(pages, _MOST_SPILL * plan.capacity.pages), states
