@@ -1,0 +1,81 @@
+"""Every check, in the order to fix them: what cannot be changed comes before what can."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ntx_gds.system.doctor import (
+    check_gpu,
+    check_host,
+    check_keys,
+    check_live,
+    check_nvidia_fs,
+    check_p2pdma,
+    check_pcie,
+    check_storage,
+)
+from ntx_gds.system.doctor.facts import Facts
+from ntx_gds.system.doctor.finding import Finding
+
+# What a failure blocks.
+GENERATION = "generation"
+BOTH = "both routes"
+NVIDIA_FS = "nvidia-fs"
+P2PDMA = "P2PDMA"
+NOTHING = "nothing"
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    blocks: str
+    judge: Callable[[Facts], Finding]
+
+
+CHECKS = (
+    Check("gpu", GENERATION, check_gpu.present),
+    Check("static-bar1", GENERATION, check_keys.static_bar1),
+    Check("driver", GENERATION, check_gpu.driver),
+    Check("packages", GENERATION, check_host.packages),
+    Check("cuda", GENERATION, check_live.cuda),
+    Check("gpu-class", BOTH, check_gpu.product_class),
+    Check("cuda-rdma", BOTH, check_gpu.cuda_attributes),
+    Check("platform", BOTH, check_host.platform),
+    Check("nvme", BOTH, check_storage.nvme),
+    Check("p2pdma-gpu", P2PDMA, check_p2pdma.listed_gpu),
+    Check("p2pdma-topology", P2PDMA, check_pcie.p2pdma_route),
+    Check("p2pdma-bar1", P2PDMA, check_p2pdma.bar1_covers_vram),
+    Check("p2pdma-storage", P2PDMA, check_p2pdma.local_drive),
+    Check("block-stack", BOTH, check_storage.block_stack),
+    Check("file-system", BOTH, check_storage.file_system),
+    Check("o-direct", BOTH, check_storage.o_direct),
+    Check("mount-options", BOTH, check_storage.mount_options),
+    Check("proc-modules", BOTH, check_host.proc_modules),
+    Check("udev", BOTH, check_storage.udev),
+    Check("iommu", BOTH, check_pcie.iommu),
+    Check("open-driver", BOTH, check_gpu.open_modules),
+    Check("cufile-json", BOTH, check_host.cufile_json),
+    Check("environment", BOTH, check_host.environment),
+    Check("nvfs-module", NVIDIA_FS, check_nvidia_fs.module),
+    Check("nvfs-nvme", NVIDIA_FS, check_nvidia_fs.nvme_hooks),
+    Check("nvfs-stats", NVIDIA_FS, check_nvidia_fs.statistics),
+    Check("p2pdma-kernel", P2PDMA, check_p2pdma.kernel),
+    Check("p2pdma-driver", P2PDMA, check_p2pdma.driver),
+    Check("uvm-refcount", P2PDMA, check_p2pdma.refcount),
+    Check("p2pdma-keys", P2PDMA, check_keys.live_keys),
+    Check("nvme-multipath", P2PDMA, check_p2pdma.multipath),
+    Check("p2pdma-switches", P2PDMA, check_p2pdma.switches),
+    Check("p2pmem", P2PDMA, check_p2pdma.published),
+    Check("kaslr", P2PDMA, check_p2pdma.kaslr),
+    Check("bar1", NOTHING, check_gpu.bar1),
+    Check("configured-keys", NOTHING, check_keys.configured_keys),
+    Check("secure-boot", NOTHING, check_host.secure_boot),
+    Check("acs", NOTHING, check_pcie.acs),
+    Check("pcie-link", NOTHING, check_pcie.links),
+    Check("numa", NOTHING, check_pcie.numa),
+    Check("gdscheck", NOTHING, check_host.gdscheck),
+    Check("cufile-log", NOTHING, check_host.cufile_log),
+    Check("ram-to-gpu", NOTHING, check_live.ram_copy),
+    Check("read-buffered", NOTHING, check_live.read_buffered),
+    Check("read-direct", NOTHING, check_live.read_direct),
+    Check("read-gds", NOTHING, check_live.read_gds),
+)

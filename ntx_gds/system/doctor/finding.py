@@ -1,0 +1,18 @@
+"""What one check concludes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["pass", "warn", "fail", "unknown", "skip"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    detail: str
+    fix: str = ""
+
+
+NO_GPU = Finding("skip", "There is no GPU to examine.")
+NO_DRIVER = Finding("skip", "No NVIDIA driver is loaded.")
+NO_CUDA = Finding("skip", "CUDA did not run.")
