@@ -1,0 +1,1 @@
+"""The meaning of OpenAI's completion requests, apart from how they travel."""
