@@ -1,0 +1,48 @@
+"""`ntx-gds doctor`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ntx_gds.cli.doctor_view import show
+from ntx_gds.cli.options import Json
+from ntx_gds.cli.output import print_json, tell
+from ntx_gds.errors import NtxError
+from ntx_gds.system.doctor import record
+from ntx_gds.system.doctor.collect import collect
+from ntx_gds.system.doctor.machine import Machine
+from ntx_gds.system.doctor.verdict import diagnose
+
+
+def command(
+    path: Annotated[
+        Path | None,
+        typer.Argument(metavar="PATH", help="A model file, or a folder for models. The default is the current folder."),
+    ] = None,
+    device: Annotated[
+        int | None, typer.Option(min=0, max=1023, metavar="N", help="Which GPU. The default is 0.")
+    ] = None,
+    require_gds: Annotated[bool, typer.Option("--require-gds", help="Exit with 1 unless DMA is proven.")] = False,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Record what was read, without names.")] = None,
+    source: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="Diagnose a record instead.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Prove which read path this machine gets, and say what blocks GPUDirect Storage."""
+    if source and (path or device is not None):
+        raise NtxError("a record already fixes the path and the GPU. Leave out PATH and --device, or --from.")
+    facts = record.load(source) if source else collect(path or Path(), device or 0, Machine())
+    if save:
+        record.save(facts, save)
+    diagnosis = diagnose(facts)
+    if as_json:
+        checks = [{"id": name, **asdict(finding)} for name, finding in diagnosis.findings.items()]
+        print_json({"io_path": diagnosis.io_path, "checks": checks})
+    else:
+        show(facts, diagnosis)
+    if require_gds and diagnosis.io_path != "gds":
+        tell("error: --require-gds was given, but DMA is not proven.")
+        raise typer.Exit(1)
+    if diagnosis.io_path == "none":
+        raise typer.Exit(1)
