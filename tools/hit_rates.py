@@ -1,0 +1,117 @@
+"""Records a mixture's routing on texts, and replays it a token at a time through the expert cache and two rivals."""
+
+import argparse
+import heapq
+from collections import OrderedDict
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from ntx_gds.backend.cpu import CpuBackend
+from ntx_gds.backend.cpu_ops import as_array
+from ntx_gds.backend.extra.cpu_experts import CpuExpertOps
+from ntx_gds.backend.files import HostReader
+from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.engine.batch import Batch
+from ntx_gds.engine.engine import Engine
+from ntx_gds.engine.kv_pages import CachedSequence
+from ntx_gds.models.decoder import Decoder
+from ntx_gds.report import Reporter
+from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.weights.expert_cache import ExpertCache
+from ntx_gds.weights.expert_placement import place_experts
+from ntx_gds.weights.expert_stack import ExpertStack
+from ntx_gds.weights.traffic import Traffic
+
+
+def record(engine: Engine, tokens: list[int]) -> Array:
+    """The picks[token, layer, rank] of one sequence, on the CPU backend."""
+    layers, group = list[Array](), CpuExpertOps.group
+
+    def spy(ops: CpuExpertOps, picks: Tensor, experts: int, out: Tensor) -> Array:
+        layers.append(as_array(picks).copy())
+        return group(ops, picks, experts, out)
+
+    batch, sequence = Batch(), CachedSequence()
+    batch.append(engine.pages, sequence, tokens)
+    with patch.object(CpuExpertOps, "group", spy):
+        engine.forward(batch)
+    engine.pages.truncate(sequence, 0)
+    return np.stack(layers, axis=1)
+
+
+def ours(model: Decoder, picks: Array, slots: int) -> float:
+    """The real cache, from cold counts, with one byte standing in for each expert."""
+    experts, files, traffic, quiet = model.stacks[0].experts, model.file.shards, Traffic(), Reporter()
+    tensor = replace(model.file.tensors["token_embd.weight"], shape=(experts, 1), nbytes=experts)
+    stacks = [ExpertStack("", {"": tensor}, files) for _ in model.stacks]
+    placement = place_experts(stacks, slots * stacks[0].slot_bytes, 1 << 40, lambda nbytes: nbytes)
+    with (
+        CpuBackend(quiet) as backend,
+        closing(backend.open_reader(files, "buffered")) as reader,
+        closing(HostReader(files, "buffered", quiet)) as host_reader,
+    ):
+        cache = ExpertCache(backend, stacks, placement, picks.shape[2], traffic)
+        cache.load(None, reader, host_reader, lambda nbytes: None, quiet)
+        for token in picks:
+            for stack, chosen in zip(stacks, token, strict=True):
+                list(cache.use(stack, np.bincount(chosen, minlength=experts), lambda: None, hits_first=True))
+    return traffic.expert_uses["vram"] / picks.size
+
+
+def least_recently_used(uses: list[int], slots: int) -> float:
+    held, hits = OrderedDict[int, None](), 0
+    for expert in uses:
+        hits += expert in held
+        held[expert] = None
+        held.move_to_end(expert)
+        if len(held) > slots:
+            held.popitem(last=False)
+    return hits / len(uses)
+
+
+def optimum(uses: list[int], slots: int) -> float:
+    """Evicts the expert whose next use is farthest off."""
+    next_use, upcoming = [0] * len(uses), dict[int, int]()
+    for at, expert in reversed(list(enumerate(uses))):
+        next_use[at], upcoming[expert] = upcoming.get(expert, len(uses) + at), at
+    held, farthest, hits = set[int](), list[tuple[int, int]](), 0
+    for expert, again in zip(uses, next_use, strict=True):
+        hits += expert in held
+        if expert not in held and len(held) == slots:
+            held.remove(heapq.heappop(farthest)[1])  # stale entries are in the past, so never the farthest
+        held.add(expert)
+        heapq.heappush(farthest, (-again, expert))
+    return hits / len(uses)
+
+
+def hit_rates(model: Decoder, picks: Array, share: float) -> tuple[float, float, float]:
+    """Of LRU, our cache and the optimum, with room for that share of the experts."""
+    layers, experts = len(model.stacks), model.stacks[0].experts
+    uses = (np.sort(picks) + experts * np.arange(layers)[:, None]).ravel().tolist()
+    slots = round(share * layers * experts)
+    return least_recently_used(uses, slots), ours(model, picks, slots), optimum(uses, slots)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.hit_rates", description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("texts", nargs="+", type=Path, help="replayed one after another")
+    parser.add_argument("--tokens", type=int, default=400, help="from the start of each text")
+    options = parser.parse_args()
+    runtime = Runtime(Settings(options.model, options.tokens, backend="cpu"), Reporter())
+    if not runtime.model.stacks:
+        parser.error("the model has no experts")
+    with runtime.engine() as (engine, _):
+        texts = (runtime.tokenizer.encode(path.read_text())[: options.tokens] for path in options.texts)
+        picks = np.concatenate([record(engine, tokens) for tokens in texts])
+    print(f"{len(picks)} tokens\ncached   LRU  ours  optimum")
+    for parts in (8, 4, 2):
+        print(f"   1/{parts} " + " ".join(f"{rate:.3f}" for rate in hit_rates(runtime.model, picks, 1 / parts)))
+
+
+if __name__ == "__main__":
+    main()
