@@ -1,0 +1,53 @@
+"""The default model and a mixture, in the forms that tests need. They are made once, in the user's cache."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ntx_gds.cli.options import DEFAULT_MODEL
+from ntx_gds.format import model_cache
+from ntx_gds.format.hub import resolve_model
+from ntx_gds.report import Reporter
+from tests.oracles import llama_cpp
+
+
+def pytest_configure():
+    """A run in the background inherits "ignore Ctrl-C", and would hand that on to the programs that it interrupts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def smol_q8() -> Path:
+    return resolve_model(DEFAULT_MODEL, Reporter())
+
+
+@pytest.fixture(scope="session")
+def smol_f16() -> Path:
+    return resolve_model(f"{DEFAULT_MODEL}:F16", Reporter())
+
+
+@pytest.fixture(scope="session")
+def smol_q4km(smol_f16) -> Path:
+    return _quantized(smol_f16)
+
+
+@pytest.fixture(scope="session")
+def granite_f16() -> Path:
+    return resolve_model("ibm-granite/granite-3.1-1b-a400m-instruct:F16", Reporter())
+
+
+@pytest.fixture(scope="session")
+def granite_q4km(granite_f16) -> Path:
+    return _quantized(granite_f16)
+
+
+def _quantized(f16: Path) -> Path:
+    out = f16.parent / "llama-quantize" / "Q4_K_M.gguf"
+    with model_cache.making(out, Reporter()) as needed:
+        if needed:
+            partial = out.with_suffix(".partial")
+            subprocess.run([llama_cpp("llama-quantize"), f16, partial, "Q4_K_M"], check=True, capture_output=True)
+            partial.replace(out)
+    return out

@@ -1,0 +1,52 @@
+import json
+import re
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from ntx_gds.cli.doctor import command
+from ntx_gds.system.doctor import record
+
+
+def run(*arguments):
+    app = typer.Typer()
+    app.command()(command)
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+class Report:
+    """What `doctor --from` prints, as JSON and as text."""
+
+    def __init__(self, path):
+        self.path = path
+        result = run("--from", path, "--json")
+        self.exit_code = result.exit_code
+        self.json = json.loads(result.stdout)
+        self.io_path = self.json["io_path"]
+        self.checks = {check["id"]: check for check in self.json["checks"]}
+        self.text = run("--from", path).stdout
+
+    def status(self, name):
+        return self.checks[name]["status"]
+
+    def says(self, name):
+        return f"{self.checks[name]['detail']} {self.checks[name]['fix']}"
+
+    def with_status(self, *statuses):
+        return [name for name in self.checks if self.status(name) in statuses]
+
+    def blockers(self, route):
+        section = self.text.split(f"\n{route} route:")[1].split("\n\n")[0]
+        return re.findall(r"^ *\d+\. +([\w-]+):", section, re.MULTILINE)
+
+
+@pytest.fixture
+def doctor(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
+
+    def diagnose(facts):
+        record.save(facts, tmp_path / "record.json")
+        return Report(tmp_path / "record.json")
+
+    return diagnose

@@ -1,0 +1,133 @@
+"""Imaginary machines, as the facts that a record holds."""
+
+from dataclasses import is_dataclass, replace
+
+from ntx_gds.sizes import GIB
+from ntx_gds.system.doctor.facts import (
+    CuFile,
+    Drive,
+    Driver,
+    Facts,
+    Gpu,
+    Host,
+    NvidiaFs,
+    PciDevice,
+    PciRoute,
+    Storage,
+)
+from ntx_gds.system.probe_result import ProbeResult, RouteResult
+
+KEYS = "RMForceStaticBar1=1;RmForceDisableIomapWC=1;"
+SWITCHES = {"properties.use_pci_p2pdma": True, "block.nvme.use_pci_p2pdma": True}
+PACKAGES = {"cupy-cuda12x": "14.0.1", "kvikio-cu12": "26.10.0", "cuda-python": "12.9.2", "nvidia-ml-py": "13.620.70"}
+
+
+def change(value, **changes):
+    """`replace` at any depth: change(facts, host__wsl=True, gpus__0__name="A40")."""
+    for name, new in changes.items():
+        key, _, rest = name.partition("__")
+        if is_dataclass(value):
+            value = replace(value, **{key: change(getattr(value, key), **{rest: new}) if rest else new})
+        else:
+            value, key = value.copy(), int(key) if isinstance(value, list) else key
+            value[key] = change(value[key], **{rest: new}) if rest else new
+    return value
+
+
+def device(address, lanes=16):
+    return PciDevice(address, 16.0, 16.0, lanes, lanes, numa_node=0, iommu="identity", acs_control=0)
+
+
+def cufile_read(nvfs=0, p2p=0, posix=0, gb_s=6.0):
+    return RouteResult(None, True, gb_s, {"n_nvfs_reads": nvfs, "n_p2p_reads": p2p, "n_posix_reads": posix})
+
+
+SWITCH = [device("0000:00:01.0"), device("0000:01:00.0")]
+GPU_ROUTE = PciRoute("pci0000:00", "8086:09a2", [*SWITCH, device("0000:02:00.0")], device("0000:03:00.0"))
+NVME_ROUTE = PciRoute("pci0000:00", "8086:09a2", [*SWITCH, device("0000:02:01.0", 4)], device("0000:04:00.0", 4))
+
+HEALTHY_NVIDIA_FS = Facts(
+    gpus=[Gpu("0000:03:00.0", "NVIDIA H100 PCIe", 14, 9, 80 * GIB, 128 * GIB, None, GPU_ROUTE)],
+    driver=Driver("580.95.05", 13000, True, "ok", None, "", []),
+    storage=Storage("ext4", "ordered", "nvme0n1p1", [], [Drive("nvme0n1", "pcie", NVME_ROUTE)], "ok", True),
+    host=Host(
+        kernel="6.8.0",
+        cpu_vendor="GenuineIntel",
+        cpu_family=6,
+        cpu_model="Intel(R) Xeon(R) Platinum 8480C",
+        secure_boot=False,
+        nokaslr=False,
+        has_proc_modules=True,
+        kernel_p2pdma=True,
+        nvme_nvfs_hooks=True,
+        nvme_multipath=True,
+        packages=PACKAGES,
+    ),
+    nvidia_fs=NvidiaFs(True, "2.28", True, False, 0),
+    cufile=CuFile("ok"),
+    probe=ProbeResult(
+        attributes={"gpu_direct_rdma": 1, "dma_buf": 1},
+        pci_bus_id="0000:03:00.0",
+        ram_gb_s=25.0,
+        routes={
+            "gds": cufile_read(nvfs=16),
+            "direct": RouteResult(None, True, 5.0),
+            "buffered": RouteResult(None, True, 2.0),
+        },
+    ),
+)
+
+HEALTHY_P2PDMA = change(
+    HEALTHY_NVIDIA_FS,
+    nvidia_fs=NvidiaFs(loaded=False),
+    host__nvme_nvfs_hooks=False,
+    host__nvme_multipath=False,
+    driver__live_keys=KEYS,
+    driver__configured_keys=[KEYS],
+    cufile__switches=SWITCHES,
+    probe__p2pmem_bytes=80 * GIB,
+    probe__routes__gds=cufile_read(p2p=16),
+)
+
+# Each has all that its route needs, but cuFile falls back. A test adds the cause.
+NVIDIA_FS_FALLS_BACK = change(HEALTHY_NVIDIA_FS, probe__routes__gds=cufile_read(posix=16))
+P2PDMA_FALLS_BACK = change(HEALTHY_P2PDMA, probe__routes__gds=cufile_read(posix=16))
+
+BENCHMARK = Facts(
+    gpus=[
+        Gpu(
+            "0000:00:06.0",
+            "NVIDIA H100 80GB HBM3",
+            14,
+            9,
+            80 * GIB,
+            128 * GIB,
+            route=PciRoute("pci0000:00", "8086:0d57", [], PciDevice("0000:00:06.0", 32.0, 32.0, 16, 16, iommu="off")),
+        )
+    ],
+    driver=Driver("580.95.05", 13000, True, "ok", None, "", []),
+    storage=Storage(
+        fs_type="ext4",
+        block_device="vda",
+        drives=[Drive("vda", None, PciRoute("pci0000:00", "8086:0d57", [], PciDevice("0000:00:02.0", iommu="off")))],
+        udev="absent",
+        o_direct=True,
+    ),
+    host=change(HEALTHY_NVIDIA_FS.host, virtual_machine=True, nvme_nvfs_hooks=False, nvme_multipath=None),
+    nvidia_fs=NvidiaFs(loaded=False),
+    probe=ProbeResult(
+        attributes={"gpu_direct_rdma": 1, "dma_buf": 1},
+        pci_bus_id="0000:00:06.0",
+        ram_gb_s=45.0,
+        routes={
+            "gds": RouteResult("file descriptor is not registered"),
+            "direct": RouteResult(None, True, 1.9),
+            "buffered": RouteResult(None, True, 1.6),
+        },
+    ),
+)
+
+
+def with_geforce(facts, name="NVIDIA GeForce RTX 3090", bar1_bytes=32 * GIB):
+    gpu = replace(facts.gpus[0], name=name, brand=5, compute_major=8, vram_bytes=24 * GIB, bar1_bytes=bar1_bytes)
+    return change(facts, gpus=[gpu], probe__attributes={"gpu_direct_rdma": 0, "dma_buf": 0})

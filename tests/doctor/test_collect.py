@@ -1,0 +1,317 @@
+"""The collector, on a made-up /proc and /sys and on the machine that runs the tests."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+import types
+from pathlib import Path
+
+import pytest
+
+from ntx_gds.sizes import GIB, MIB
+from ntx_gds.system.doctor import collect as collector
+from ntx_gds.system.doctor import nvml_query, record
+from ntx_gds.system.doctor.checks import CHECKS
+from ntx_gds.system.doctor.facts import NvidiaFs
+from ntx_gds.system.doctor.machine import Background, Machine
+from ntx_gds.system.doctor.read_cufile import read_cufile
+from ntx_gds.system.doctor.read_gpu import read_driver, read_gpus, read_nvml
+from ntx_gds.system.doctor.read_host import read_host
+from ntx_gds.system.doctor.read_pci import acs_control
+from ntx_gds.system.doctor.read_storage import read_storage
+from ntx_gds.system.doctor.sample import choose_sample
+from ntx_gds.system.probe_result import RouteResult
+from tests.doctor.machines import HEALTHY_P2PDMA, KEYS, SWITCHES, change
+
+ROOT = "/sys/devices/pci0000:00"
+GPU = f"{ROOT}/0000:00:01.0/0000:03:00.0"
+NVME = f"{ROOT}/0000:00:02.0/0000:04:00.0"
+PARTITION = f"{NVME}/nvme/nvme0/nvme0n1/nvme0n1p1"
+UUID = "4964db7b-bd9e-ca31-0000-0123456789ab"
+MODELS = Path("/home/alice/my models")
+NVML = {
+    "state": "ok",
+    "cuda_version": 13000,
+    "gpus": [{"address": "00000000:03:00.0", "name": "NVIDIA H100 PCIe", "compute_major": 9, "vram_bytes": 80 * GIB}],
+}
+
+
+def config_space(control):
+    space = bytearray(4096)
+    space[0x100:0x104] = (0x148 << 20 | 0x01).to_bytes(4, "little")
+    space[0x148:0x150] = b"\x0d\x00\x01\x00\x1f\x00" + control.to_bytes(2, "little")
+    return bytes(space)
+
+
+def write(machine, files):
+    """A Path is the target of a link."""
+    for name, content in files.items():
+        path = machine.path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        if isinstance(content, Path):
+            path.symlink_to(machine.path(content))
+        elif content is not None:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode() + b"\n")
+            path.chmod(0o755)
+
+
+def link(folder, lanes):
+    speeds = {"current_link_speed": "2.5 GT/s PCIe", "max_link_speed": "16.0 GT/s PCIe", "numa_node": "0"}
+    values = {**speeds, "current_link_width": lanes, "max_link_width": lanes, "iommu_group/type": "identity"}
+    return {f"{folder}/{name}": value for name, value in values.items()}
+
+
+@pytest.fixture
+def machine(tmp_path):
+    machine = Machine(tmp_path / "root", {"CUFILE_LOGFILE_PATH": "/home/alice/cufile.log", "KVIKIO_NTHREADS": "8"})
+    files = {
+        MODELS / "secret.gguf": os.urandom(MIB),
+        "/proc/self/mountinfo": "1 0 0:9999 / / rw - zfs tank/alice rw\n"
+        r"2 1 259:9999 / /home/alice/my\040models rw shared:1 - ext4 /dev/nvme0n1p1 rw,data=ordered,usrjquota=alice",
+        "/proc/sys/kernel/osrelease": "6.8.0-buildhost",
+        "/proc/cpuinfo": "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel name\t: AMD EPYC\nflags\t\t: fpu sse",
+        "/proc/cmdline": f"root=UUID={UUID} nokaslr",
+        "/proc/modules": "",
+        "/proc/kallsyms": "0 T pci_p2pdma_add_resource\n0 t nvme_v2_register_nvfs_dma_ops\t[nvme]",
+        "/proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.95.05  Release"
+        " Build  (alice@buildhost)\nGCC version:  gcc version 12.2.0",
+        "/proc/driver/nvidia/params": f'RegistryDwords: "{KEYS}"\nRegistryDwordsPerDevice: ""',
+        "/proc/driver/nvidia/gpus/0000:03:00.0/information": f"Model: \t\t NVIDIA H100 PCIe\nGPU UUID: GPU-{UUID}",
+        "/proc/driver/nvidia-fs/version": "version: 2.28",
+        "/proc/driver/nvidia-fs/modules": "nvme_rdma: 0\nnvme: 0",
+        "/proc/driver/nvidia-fs/stats": f"IO stats: Enabled, peer\nBar1-map\t\t: n=3 ok=1 err=2 free=1\nuuid:{UUID}",
+        "/etc/modprobe.d/gds.conf": f'# options nvidia NVreg_RegistryDwords="Off=1"\noptions nvidia \\\n A=1'
+        f' NVreg_RegistryDwords="{KEYS}"',
+        "/lib/modprobe.d/gds.conf": "options nvidia NVreg_RegistryDwords=Hidden=1",
+        "/etc/cufile.json": '{"logging": {"dir": "//home/alice"}, // a "comment"\n /* and\n another */'
+        ' "properties": {"use_pci_p2pdma": true}, "block": {"nvme": {"use_pci_p2pdma": true}}}',
+        "/home/alice/cufile.log": "buildhost ERROR errornum: 801",
+        "/run/udev/data/b259:9999": f"E:ID_FS_USAGE=filesystem\nE:ID_FS_UUID={UUID}\nE:ID_SERIAL=S6B0NL0T",
+        "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c": b"\x06\0\0\0\x01",
+        "/sys/module/nvme_core/parameters/multipath": "N",
+        f"{ROOT}/0000:00:00.0/vendor": "0x1022",
+        f"{ROOT}/0000:00:00.0/device": "0x14a4",
+        f"{ROOT}/0000:00:01.0/config": config_space(0x1D),
+        f"{ROOT}/0000:00:02.0/config": bytes(64),
+        **link(GPU, "16"),
+        **link(NVME, "4"),
+        f"{GPU}/vendor": "0x10de",
+        f"{GPU}/class": "0x030200",
+        f"{GPU}/resource": "0x1000000 0x1ffffff 0x1\n0x0 0x0 0x0\n0x2000000000 0x3fffffffff 0x1",
+        f"{GPU}/resource1_resize": "000000000003ffc0",
+        f"{GPU[:-1]}1/vendor": "0x10de",
+        f"{GPU[:-1]}1/class": "0x040300",
+        "/sys/bus/pci/devices/0000:03:00.0": Path(GPU),
+        "/sys/bus/pci/devices/0000:03:00.1": Path(f"{GPU[:-1]}1"),
+        f"{NVME}/nvme/nvme0/transport": "pcie",
+        f"{NVME}/nvme/nvme0/serial": "S6B0NL0T",
+        f"{PARTITION}/partition": "1",
+        "/sys/dev/block/259:9999": Path(PARTITION),
+    }
+    write(machine, files)
+    return machine
+
+
+@pytest.fixture
+def facts(machine, monkeypatch):
+    def live_read(path, *, device, timeout_s):
+        assert path.stat().st_size >= MIB and device == 0 and timeout_s <= 14
+        error = f"{os.uname().nodename}: GPU-{UUID} failed on {path} ('{MODELS}/x', /home/alice/a.py:3), see /run/udev."
+        return change(HEALTHY_P2PDMA.probe, routes__buffered=RouteResult(error))
+
+    monkeypatch.setitem(sys.modules, "ntx_gds.system.probe", types.SimpleNamespace(live_read=live_read))
+    monkeypatch.setattr(collector, "read_nvml", lambda machine: NVML)
+    return collector.collect(MODELS / "secret.gguf", 0, machine)
+
+
+def test_whole_tree(facts, doctor):
+    [gpu], [drive] = facts.gpus, facts.storage.drives
+    assert (gpu.vram_bytes, gpu.bar1_bytes, gpu.bar1_max_bytes) == (80 * GIB, 128 * GIB, 128 * GIB)
+    assert (gpu.route.host_bridge, drive.route.endpoint.address) == ("1022:14a4", "0000:04:00.0")
+    assert (facts.driver.version, facts.driver.configured_keys) == ("580.95.05", [KEYS])
+    assert facts.nvidia_fs == NvidiaFs(True, "2.28", True, True, 2)
+    assert facts.cufile.switches == SWITCHES
+    assert facts.host.nvme_nvfs_hooks and facts.host.nokaslr
+    report = doctor(facts)
+    assert report.io_path == "gds"
+    assert set(report.with_status("warn", "unknown")) - {"packages", "o-direct"} == {"secure-boot", "acs", "cufile-log"}
+
+
+def test_record_identifies_nobody(facts, tmp_path):
+    record.save(facts, tmp_path / "r")
+    text = (tmp_path / "r").read_text()
+    assert [word for word in ("alice", "buildhost", UUID, "S6B0NL0T", "secret", "models") if word in text] == []
+    error = facts.probe.routes["buffered"].error
+    assert error == "<name>: GPU-<id> failed on <path> ('<path>', <path>:3), see /run/udev."
+    assert facts.host.environment == {"CUFILE_LOGFILE_PATH": "<set>", "KVIKIO_NTHREADS": "8"}
+
+
+def test_empty_tree_is_unknown(tmp_path):
+    machine = Machine(tmp_path, {})
+    host = read_host(machine)
+    assert (host.kernel, host.kernel_p2pdma, host.secure_boot, host.nvme_multipath) == (None,) * 4
+    assert read_storage(machine, Path("/")).fs_type is None
+    [gpu] = read_gpus(machine, NVML)
+    assert (gpu.address, gpu.route, gpu.bar1_bytes) == ("0000:03:00.0", None, None)
+
+
+def test_gpu_without_nvml(machine):
+    [gpu] = read_gpus(machine, {"state": "missing"})
+    assert (gpu.name, gpu.bar1_bytes, gpu.vram_bytes) == ("NVIDIA H100 PCIe", 128 * GIB, None)
+
+
+def test_luks_on_raid0_on_multipath_nvme(machine):
+    mapper, array = "/sys/devices/virtual/block/dm-0", "/sys/devices/virtual/block/md0"
+    subsystem = "/sys/devices/virtual/nvme-subsystem/nvme-subsys0"
+    files = {
+        "/sys/dev/block/259:9999": Path(mapper),
+        f"{mapper}/dm/uuid": f"CRYPT-LUKS2-{UUID}-alice",
+        f"{mapper}/slaves/md0": Path(array),
+        f"{array}/md/level": "raid0",
+        f"{array}/slaves/nvme0n2": Path(f"{subsystem}/nvme0n2"),
+        f"{subsystem}/nvme0n2/size": "1",
+        f"{subsystem}/nvme0": Path(f"{NVME}/nvme/nvme0"),
+        "/run/udev/data/b259:9999": None,
+    }
+    write(machine, files)
+    storage = read_storage(machine, MODELS)
+    [drive] = storage.drives
+    assert (storage.block_device, storage.layers, storage.udev) == ("dm-0", ["luks", "raid0"], "no-entry")
+    assert (drive.name, drive.transport, drive.route.endpoint.address) == ("nvme0n2", "pcie", "0000:04:00.0")
+
+
+def test_btrfs_is_traced_through_its_source(machine):
+    mounts = "1 0 0:9999 /@ / rw - btrfs /dev/nvme0n1p1 rw\n2 1 0:9998 / /home/al rw - tmpfs none rw"
+    write(machine, {"/proc/self/mountinfo": mounts, "/sys/class/block/nvme0n1p1": Path(PARTITION)})
+    storage = read_storage(machine, MODELS)
+    assert (storage.fs_type, storage.drives[0].name) == ("btrfs", "nvme0n1")
+
+
+def test_driver_flavour_and_source(machine):
+    source = "/usr/src/nvidia-580.95.05/kernel-open/nvidia-uvm/uvm_va_range_device_p2p.c"
+    banner = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.95.05  Tue Sep 23"
+    write(machine, {"/proc/driver/nvidia/version": banner, source: "int x;"})
+    driver = read_driver(machine, NVML)
+    assert (driver.is_open, driver.refcount_source) == (False, "affected")
+    write(machine, {source: "set_page_count(page, 1);"})
+    assert read_driver(machine, NVML).refcount_source == "fixed"
+    write(machine, {"/etc/dkms/nvidia-580.95.05.conf": 'PATCH[${#PATCH[@]}]="ntx-gds-uvm-p2pdma-refcount.patch"'})
+    assert read_driver(machine, NVML).refcount_source == "patched"
+    write(machine, {"/proc/driver/nvidia/version": None, "/sbin/modinfo": "#!/bin/sh\necho Dual MIT/GPL"})
+    assert read_driver(machine, NVML).is_open is True
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"), [("CONFIG_PCI_P2PDMA=y", True), ("# CONFIG_PCI_P2PDMA is not set", False)]
+)
+def test_kernel_config_stands_in_for_symbols(machine, config, expected):
+    write(machine, {"/proc/kallsyms": None, "/boot/config-6.8.0-buildhost": config})
+    assert read_host(machine).kernel_p2pdma is expected
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (" NVMe P2PDMA : Unsupported\n NVMe : Supported", ("ok", ["nvfs"])),
+        (" NVMe P2PDMA : Supported\n NVMe : Unsupported\n NVMeOF : Supported", ("ok", ["p2pdma"])),
+        (" NVMe : p2pdma, nvfs, compat", ("ok", ["nvfs", "p2pdma"])),
+        (" NVMe : compat", ("ok", [])),
+        ("cuInit failed", ("failed", [])),
+    ],
+)
+def test_gdscheck_is_parsed_and_leaves_no_log(machine, tmp_path, monkeypatch, output, expected):
+    monkeypatch.chdir(tmp_path)
+    write(machine, {"/usr/local/cuda/gds/tools/gdscheck": f"#!/bin/sh\necho > cufile.log\necho '{output}'"})
+    cufile = read_cufile(machine, Path("/"))
+    assert (cufile.gdscheck, cufile.gdscheck_routes) == expected
+    assert os.listdir(tmp_path) == ["root"]
+
+
+def test_acs_capability_walk():
+    looping = bytes(0x100) + (0x100 << 20 | 0x01).to_bytes(4, "little") + bytes(0xEFC)
+    spaces = (config_space(0x1D), looping, b"\xff" * 4096, bytes(256), bytes(64))
+    assert [acs_control(space) for space in spaces] == [0x1D, 0, 0, 0, None]
+
+
+def test_hung_readers_are_abandoned():
+    release = threading.Event()
+    assert Background(release.wait).result(time.monotonic()) is None
+    release.set()
+    assert Machine().output(["sleep", "600"], 0.05) is None
+
+
+def test_nvml_query_through_the_real_bindings(monkeypatch):
+    pynvml = pytest.importorskip("pynvml")
+    answers = {
+        "nvmlDeviceGetCount_v2": lambda count: setattr(count._obj, "value", 1),
+        "nvmlSystemGetDriverVersion": lambda text, size: ctypes.memmove(text, b"580.95.05", 9),
+        "nvmlSystemGetCudaDriverVersion": lambda version: setattr(version._obj, "value", 13000),
+        "nvmlDeviceGetName": lambda gpu, text, size: ctypes.memmove(text, b"H100", 4),
+        "nvmlDeviceGetPciInfo_v3": lambda gpu, info: setattr(info._obj, "busId", b"00000000:3B:00.0"),
+        "nvmlDeviceGetBrand": lambda gpu, brand: setattr(brand._obj, "value", 14),
+        "nvmlDeviceGetCudaComputeCapability": lambda gpu, major, minor: setattr(major._obj, "value", 9),
+        "nvmlDeviceGetMemoryInfo": lambda gpu, memory: setattr(memory._obj, "total", 80 * GIB),
+    }
+
+    def function(name):
+        def call(*arguments):
+            answers.get(name, lambda *arguments: None)(*arguments)
+            return pynvml.NVML_ERROR_NOT_SUPPORTED if "BAR1" in name else pynvml.NVML_SUCCESS
+
+        return call
+
+    monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", lambda: None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", function)
+    answer = json.loads(json.dumps(nvml_query.query()))
+    [gpu] = read_gpus(Machine(Path("/absent")), answer)
+    assert (answer["version"], answer["cuda_version"]) == ("580.95.05", 13000)
+    assert (gpu.address, gpu.name, gpu.brand, gpu.compute_major) == ("0000:3b:00.0", "H100", 14, 9)
+    assert (gpu.vram_bytes, gpu.bar1_bytes) == (80 * GIB, None)
+
+
+def test_nvml_script_answers():
+    assert read_nvml(Machine()).get("error") != "it hung or crashed"
+
+
+def test_sample_prefers_a_large_model_without_holes(tmp_path, monkeypatch):
+    monkeypatch.setattr("ntx_gds.system.doctor.sample._LARGE_BYTES", 2 * MIB)
+    sizes = {"deep/model.gguf": 2 * MIB, "larger.bin": 3 * MIB, "small.gguf": MIB, "sparse.gguf": 1, "tiny": 1}
+    write(Machine(tmp_path), {name: os.urandom(size) for name, size in sizes.items()})
+    os.truncate(tmp_path / "sparse.gguf", GIB)
+    os.mkfifo(tmp_path / "pipe.gguf")
+    assert choose_sample(tmp_path, MIB).path == tmp_path / "deep/model.gguf"
+    assert choose_sample(tmp_path / "tiny", MIB).path == tmp_path / "deep/model.gguf"
+    assert choose_sample(tmp_path / "small.gguf", MIB).path == tmp_path / "small.gguf"
+
+
+def test_sample_in_an_empty_folder_has_no_name(tmp_path):
+    sample = choose_sample(tmp_path, MIB)
+    assert len(set(sample.path.read_bytes())) == 256 and sample.path.stat().st_size == MIB
+    assert os.listdir(tmp_path) == []
+    sample.close()
+
+
+def test_no_sample_where_nothing_can_be_written():
+    assert choose_sample(Path("/proc/sys/kernel"), MIB) is None
+
+
+def test_this_machine(tmp_path):
+    def doctor(*arguments):
+        environment = {**os.environ, "TMPDIR": str(folder), "PYTHONPATH": str(Path(__file__).parents[2])}
+        command = [sys.executable, "-m", "ntx_gds", "doctor", *arguments]
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+    folder = tmp_path / "models"
+    folder.mkdir()
+    live = doctor("--json", "--save", tmp_path / "record.json")
+    report = json.loads(live.stdout)
+    assert (live.returncode, live.stderr) == (int(report["io_path"] == "none"), "")
+    assert [check["id"] for check in report["checks"]] == [check.id for check in CHECKS]
+    assert os.listdir(folder) == []
+    assert record.load(tmp_path / "record.json").storage.fs_type
+    assert doctor("--json", "--from", tmp_path / "record.json").stdout == live.stdout

@@ -1,0 +1,107 @@
+import json
+from contextlib import suppress
+from dataclasses import asdict
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ntx_gds.cli.doctor_view import _tree, _verdict
+from ntx_gds.errors import NtxError
+from ntx_gds.system.doctor import record
+from ntx_gds.system.doctor.checks import CHECKS
+from ntx_gds.system.doctor.facts import Facts
+from ntx_gds.system.doctor.verdict import diagnose
+from tests.doctor.conftest import run
+from tests.doctor.machines import BENCHMARK, HEALTHY_P2PDMA, P2PDMA_FALLS_BACK, change
+
+
+def document(facts, version=1):
+    return json.dumps({"format": "ntx-gds-doctor", "version": version, "facts": facts})
+
+
+def test_round_trip(tmp_path):
+    record.save(HEALTHY_P2PDMA, tmp_path / "r")
+    assert record.load(tmp_path / "r") == HEALTHY_P2PDMA
+
+
+def test_absent_fields_are_unknown_and_new_ones_are_ignored(tmp_path):
+    (tmp_path / "r").write_text(document({"device": 1, "added_later": [1]}))
+    assert record.load(tmp_path / "r") == Facts(device=1)
+
+
+BAD_RECORDS = {
+    "not valid JSON": "{",
+    "lacks": "[]",
+    "larger than 1 MiB": " " * (1 << 21),
+    "nests more than": "[" * 100_000,
+    "16 levels": document({"extra": json.loads("[" * 20 + "]" * 20)}),
+    "Upgrade ntx-gds": document({}, version=2),
+    "version must be a whole number": document({}, version=True),
+    "facts must be an object": document(None),
+    "facts.gpus must be a list": document({"gpus": {}}),
+    "at most 256 items": document({"gpus": [{}] * 257}),
+    r"gpus\[0\].vram_bytes must be a whole number": document({"gpus": [{"vram_bytes": "24"}]}),
+    "device must be a whole number": document({"device": 10**400}),
+    "ram_gb_s must be a finite number": document({"probe": {"ram_gb_s": float("nan")}}),
+    "kernel must be text of at most": document({"host": {"kernel": "6" * 5000}}),
+    "wsl must be true or false": document({"host": {"wsl": None}}),
+}
+
+
+@pytest.mark.parametrize("message", BAD_RECORDS)
+def test_bad_record(tmp_path, message):
+    (tmp_path / "r").write_text(BAD_RECORDS[message])
+    with pytest.raises(NtxError, match=message):
+        run("--from", tmp_path / "r")
+
+
+def test_bad_arguments(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF\x03")
+    record.save(BENCHMARK, tmp_path / "r")
+    for arguments, message in [
+        (["--from", tmp_path / "absent"], "cannot read"),
+        (["--from", tmp_path / "r", tmp_path], "Leave out PATH"),
+        (["--from", tmp_path / "r", "--save", tmp_path / "absent/r"], "cannot write"),
+        (["--from", tmp_path / "r", "--save", tmp_path / "model.gguf"], "would overwrite the model"),
+        ([tmp_path / "absent"], "cannot examine"),
+        (["/dev/null"], "neither a file nor a folder"),
+    ]:
+        with pytest.raises(NtxError, match=message):
+            run(*arguments)
+    assert (tmp_path / "model.gguf").read_bytes() == b"GGUF\x03"
+
+
+def test_text_in_a_record_stays_text(doctor):
+    text = "\x1b]0;x\x07[red]:smile:\ud800\nVerdict: forged"
+    facts = change(BENCHMARK, gpus__0__name=text, host__cpu_model=text, storage__drives__0__name=text)
+    report = doctor(change(facts, probe__routes__gds__error=text))
+    assert "\x1b" not in report.text and "\x07" not in report.text and "\nVerdict: forged" not in report.text
+    assert "[red]:smile:" in report.text
+
+
+def slots(value):
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(item, dict | list):
+            yield from slots(item)
+
+
+ODD_VALUES = [None, 0, -1, 2**62, 5e-324, True, False, "", "%s{}", "9" * 4096, [], {}, [{}]]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(data=st.data(), facts=st.sampled_from([HEALTHY_P2PDMA, P2PDMA_FALLS_BACK, BENCHMARK]))
+def test_any_record_that_loads_can_be_diagnosed(tmp_path, data, facts):
+    fields = asdict(facts)
+    for _ in range(8):
+        places = list(slots(fields))
+        owner, key = places[data.draw(st.integers(0, len(places) - 1))]
+        owner[key] = data.draw(st.sampled_from(ODD_VALUES).map(json.dumps).map(json.loads))
+        (tmp_path / "r").write_text(document(fields))
+        with suppress(NtxError):
+            facts = record.load(tmp_path / "r")
+        fields = asdict(facts)
+    diagnosis = diagnose(facts)
+    assert len(diagnosis.findings) == len(CHECKS)
+    assert _tree(facts).children and list(_verdict(diagnosis))

@@ -1,0 +1,18 @@
+import zlib
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from tests.tiny import write_tiny
+
+MIX = [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q5_0, Type.F16, Type.Q4_1]
+
+
+def mixed(name):
+    return MIX[zlib.crc32(name.encode()) % len(MIX)]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Types differ by layer, and between gate and up."""
+    return write_tiny(tmp_path_factory.mktemp("tiny") / "tiny.gguf", layers=8, types=mixed)

@@ -1,0 +1,14 @@
+import pytest
+
+from tests.tiny import write_tiny
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("jobs") / "tiny.gguf", layers=2)
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    """The same name, header and size."""
+    return write_tiny(tmp_path_factory.mktemp("jobs") / "tiny.gguf", layers=2, seed=1)

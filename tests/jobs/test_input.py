@@ -1,0 +1,148 @@
+import gzip
+import json
+import os
+import random
+from contextlib import closing
+
+import pytest
+
+from ntx_gds.engine.sampler import Sampling
+from ntx_gds.errors import NtxError
+from ntx_gds.serve.jobs.defaults import Defaults
+from ntx_gds.serve.jobs.lines import MAX_LINE_CHARS, LineFile
+from ntx_gds.serve.jobs.requests import Request, Requests
+from ntx_gds.serve.jobs.rows import Failure
+from ntx_gds.serve.protocol.responder import CHAT_URL as CHAT
+from ntx_gds.serve.protocol.responder import COMPLETIONS_URL as COMPLETIONS
+from tests.jobs.running import prompts, write_lines
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def read(path, text_is_chat=False):
+    with closing(LineFile(path)) as file:
+        requests = Requests(file, text_is_chat=text_is_chat)
+        found = list(requests.read(lambda line: True))
+    assert requests.count == len(found) and requests.last_line == found[-1].line
+    return found
+
+
+@pytest.mark.parametrize("as_json", [True, False])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_files_as_people_save_them(tmp_path, encoding, bom, newline, as_json):
+    wanted = {1: "caf\xe9 \U0001f600", 4: " a\u2028b\x85c ", 5: "\u0a0d\u0d0a"}  # the last holds CR and LF bytes
+    spelt = {n: json.dumps({"prompt": text}, ensure_ascii=False) if as_json else text for n, text in wanted.items()}
+    (path := tmp_path / "in").write_bytes(
+        (bom + newline.join([spelt[1], "", " \t", spelt[4], spelt[5]])).encode(encoding)
+    )
+    assert read(path) == [Request(n, f"line-{n}", COMPLETIONS, {"prompt": text}) for n, text in wanted.items()]
+
+
+def test_each_form_of_line(tmp_path):
+    lines = [
+        {"custom_id": "a", "method": "POST", "url": CHAT, "body": {"messages": HELLO}},
+        {"custom_id": 7, "body": {"prompt": "x"}},
+        {"messages": HELLO, "seed": 1},
+        "\ufeff" + json.dumps({"custom_id": "b", "prompt": "x"}),
+    ]
+    assert read(write_lines(tmp_path / "in.jsonl", lines)) == [
+        Request(1, "a", CHAT, {"messages": HELLO}),
+        Request(2, 7, COMPLETIONS, {"prompt": "x"}),
+        Request(3, "line-3", CHAT, {"messages": HELLO, "seed": 1}),
+        Request(4, "b", COMPLETIONS, {"prompt": "x"}),
+    ]
+
+
+def test_the_content_decides_where_the_name_does_not(tmp_path):
+    assert read(write_lines(tmp_path / "in.txt", ["{broken", *prompts(2)]))[1].custom_id == "p0"
+    text = read(write_lines(tmp_path / "in.txt", ['{"prompt": 1} means what?', "Hello", "Bye"]), text_is_chat=True)
+    assert text[1] == Request(2, "line-2", CHAT, {"messages": HELLO})
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b'{"prompt": "x"', "JSON"),
+        (b'"x"', "not a JSON object"),
+        (b'{"text": "x"}', "holds no request"),
+        (b'{"url": "/v1/completions", "body": []}', "holds no request"),
+        (b'{"url": "/v1/embeddings", "body": {}}', "/v1/embeddings"),
+        (b'{"url": [], "body": {}}', "Its url"),
+        (b'{"method": "GET", "prompt": "x"}', "Use POST"),
+        (b'{"custom_id": [], "prompt": "x"}', "custom_id"),
+        (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
+        (b'{"prompt": "x", "seed": ' + b"9" * 5000 + b"}", "JSON"),
+        (b"[" * 100_000, "deep|nest"),
+        (b"x" * (2 * MAX_LINE_CHARS + 3), "longer than the limit"),
+    ],
+    ids=lambda value: str(value[:24]),
+)
+def test_a_bad_line_fails_alone(tmp_path, line, reason):
+    (path := tmp_path / "in.jsonl").write_bytes(b'{"prompt": "a"}\n' + line + b'\n{"prompt": "b"}\n')
+    before, bad, after = read(path)
+    assert isinstance(bad, Failure) and any(word in bad.message for word in reason.split("|")), bad
+    assert (before.body, bad.line, after.line, after.body) == ({"prompt": "a"}, 2, 3, {"prompt": "b"})
+
+
+def test_utf_16_that_is_cut_inside_a_character(tmp_path):
+    (path := tmp_path / "in.txt").write_bytes("one\ntwo".encode("utf-16")[:-1])
+    whole, cut = read(path)
+    assert whole.body == {"prompt": "one"} and "not valid UTF-16" in cut.message
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_repeat_of_an_id_names_the_first(tmp_path, seed):
+    ids = random.Random(seed).choices(range(150), k=300)
+    found = read(write_lines(tmp_path / "in.jsonl", [{"custom_id": f"id{n}", "prompt": "x"} for n in ids]))
+    for place, (custom_id, each) in enumerate(zip(ids, found, strict=True)):
+        if (first := ids.index(custom_id)) == place:
+            assert isinstance(each, Request)
+        else:
+            assert each.custom_id is None and f"'id{custom_id}' is also on line {first + 1}." in each.message
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf\r\n\n", "is empty"),
+        (gzip.compress(b'{"prompt": "x"}\n', mtime=0), "is not text"),
+        (json.dumps(prompts(2)).encode(), "one JSON array"),
+        (json.dumps(prompts(2), indent=1).encode(), "one JSON array"),
+    ],
+    ids=range(5),
+)
+def test_a_file_of_another_kind_is_refused_whole(tmp_path, data, reason):
+    (path := tmp_path / "in.json").write_bytes(data)
+    with pytest.raises(NtxError, match=reason):
+        read(path)
+
+
+def test_only_a_regular_file_is_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, reason in (("pipe", "not a regular file"), (".", "not a regular file"), ("missing", "No such file")):
+        with pytest.raises(NtxError, match=reason):
+            LineFile(tmp_path / name)
+
+
+def test_an_edit_during_the_job_stops_it_but_a_touch_does_not(tmp_path):
+    with closing(LineFile(path := write_lines(tmp_path / "in.txt", "abc"))) as file:
+        lines = iter(file)
+        next(lines)
+        os.utime(path, (1, 1))
+        assert next(lines).text == "b"
+        write_lines(path, "abd")
+        with pytest.raises(NtxError, match="changed while the job ran"):
+            next(lines)
+
+
+def test_defaults_fill_only_what_a_line_leaves_out():
+    defaults = Defaults(Sampling(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief.")
+    bare = defaults.fill(Request(1, "a", CHAT, {"messages": HELLO, "max_tokens": None, "stream": True}), 5).body
+    assert (bare["temperature"], bare["max_tokens"], bare["stop"]) == (0.3, 9, ["END"]) and "stream" not in bare
+    assert bare["messages"] == [{"role": "system", "content": "Be brief."}, *HELLO]
+    own = {"messages": [{"role": "developer", "content": "x"}], "temperature": 0, "max_completion_tokens": 2}
+    filled = defaults.fill(Request(1, "a", CHAT, own := own | {"stop": [], "seed": 0}), 5).body
+    assert filled.items() >= own.items() and "max_tokens" not in filled

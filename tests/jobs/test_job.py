@@ -1,0 +1,92 @@
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from ntx_gds.backend.cpu import CpuBackend
+from ntx_gds.cli.batch_view import summarise, summary_fields
+from ntx_gds.report import Reporter
+from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.serve.jobs.defaults import Defaults
+from ntx_gds.serve.jobs.energy import EnergyMeter
+from ntx_gds.serve.jobs.job import open_job, run_here
+from ntx_gds.serve.jobs.rows import Answer
+from ntx_gds.serve.jobs.tally import Tally
+from ntx_gds.serve.jobs.worker import Step, Worker
+from tests.jobs.running import prompts, write_lines
+
+BUS_ID = "0000:01:00.0"
+
+
+class NVMLError(Exception):
+    pass
+
+
+def mock_nvml(monkeypatch, *millijoules):
+    """None is a reading that fails."""
+    readings = iter(millijoules)
+
+    def read(handle):
+        if (reading := next(readings)) is None:
+            raise NVMLError
+        return reading
+
+    calls = {"nvmlDeviceGetHandleByPciBusId": {BUS_ID: "card"}.__getitem__, "nvmlDeviceGetTotalEnergyConsumption": read}
+    monkeypatch.setitem(sys.modules, "pynvml", SimpleNamespace(NVMLError=NVMLError, nvmlInit=lambda: None, **calls))
+
+
+def opened(model, folder, lines):
+    runtime = Runtime(Settings(str(model), 1024, backend="cpu", io="buffered"), Reporter())
+    return open_job(runtime, write_lines(folder / "in.jsonl", lines), folder / "out.jsonl", Defaults())
+
+
+def test_the_summary_has_the_gpus_energy(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(CpuBackend, "pci_bus_id", BUS_ID)
+    mock_nvml(monkeypatch, 5_000_000, 12_200_000)
+    with opened(model, tmp_path, [{"prompt": "a", "max_tokens": 10, "temperature": 0}] * 4) as job:
+        run_here(job, job.demand(None))
+    summarise(job)
+    assert "energy  2.00 Wh, 50.000 Wh per 1,000 generated tokens" in capsys.readouterr().err
+    assert summary_fields(job)["energy_wh"] == 2
+
+
+@pytest.mark.parametrize("readings", [(None, 5), (5, None), (5, 4)])
+def test_energy_that_cannot_be_read_is_unknown(monkeypatch, readings):
+    mock_nvml(monkeypatch, *readings)
+    assert EnergyMeter(BUS_ID).joules() is None
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert EnergyMeter(BUS_ID).joules() is None
+
+
+def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
+    lines = [{"prompt": "x" * 10, "max_tokens": 2}] * 300 + [{"prompt": "x" * 50, "max_tokens": 8, "n": 2}] * 300
+    with opened(model, tmp_path, lines) as job:
+        demand = job.demand(None)
+        job.output.append([Answer(line, None, {}) for line in range(1, 301)])
+    assert (demand.requests, round(demand.prompt_tokens), demand.answer_tokens) == (900, 37, 6)
+    with opened(model, tmp_path, lines) as job:
+        demand = job.demand(5)
+    assert (demand.requests, demand.prompt_tokens, demand.answer_tokens, demand.max_seqs) == (600, 50, 8, 5)
+
+
+def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(model, tmp_path):
+    lines = [line for good in prompts(40) for line in (good, {"prompt": "x", "top_p": 2})]
+    with opened(model, tmp_path, lines) as job, job.runtime.scheduler(job.demand(4)) as scheduler:
+        worker, taken = Worker(job.responder, scheduler), 0
+        while (requests := job.take(worker.room)) or worker.busy:
+            taken += len(requests)
+            held = taken - job.output.rows
+            job.finish(step := worker.step(requests))
+            assert held <= 4 and (held == 4 or not step.passes or taken == len(lines))
+        assert (job.output.rows, job.output.failed, scheduler.pages_in_use) == (80, 40, 0)
+
+
+def test_time_left_is_known_before_any_answer_ends(monkeypatch):
+    tally, now = Tally(lines=100, guessed_tokens=20), [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    tally.start()
+    assert tally.left_s is None
+    now[0] = 50
+    tally.add(Step(generated_tokens=500))
+    assert (tally.tok_s, tally.left_s) == (10, 150)

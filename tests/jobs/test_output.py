@@ -1,0 +1,165 @@
+import errno
+import os
+import random
+from dataclasses import replace
+
+import pytest
+
+from ntx_gds.errors import NtxError
+from ntx_gds.report import Reporter
+from ntx_gds.serve.jobs.output import check_apart, open_output
+from ntx_gds.serve.jobs.record import Record, record_path
+from ntx_gds.serve.jobs.rows import Answer, Failure
+from tests.jobs.running import rows
+from tests.recorder import Recorder
+
+RECORD = Record("abc123", 5, "m.gguf", "model", "in.jsonl", "input", {"--kv-type": "f16", "--raw": None})
+RESULTS = [Answer(3, "\u2028\ud800", {"text": "\x1b\0\n"}), Failure(1, None, "invalid_line", "No."), Answer(2, 7, {})]
+
+
+def opened(path, reporter=None, **changes):
+    return open_output(path, replace(RECORD, **changes), 3, reporter or Reporter())
+
+
+def finish(path, reporter=None):
+    with opened(path, reporter) as output:
+        kept = output.rows
+        output.append([result for result in RESULTS if not output.done[result.line]])
+    assert (output.rows, output.failed) == (3, 1)
+    return kept
+
+
+@pytest.fixture
+def out(tmp_path):
+    finish(path := tmp_path / "out.jsonl")
+    return path
+
+
+def test_any_text_stays_inside_its_row(out):
+    assert out.read_text().replace("\n", "").isprintable()
+    assert (rows(out)[3]["custom_id"], rows(out)[3]["response"]["body"]) == (RESULTS[0].custom_id, RESULTS[0].body)
+
+
+@pytest.mark.parametrize("padding", [0, 100])
+def test_a_cut_at_any_byte_resumes(out, padding, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    whole = out.read_bytes()
+    for size in range(len(whole) + 1):
+        out.write_bytes(whole[:size] + bytes(padding))
+        assert finish(out) == whole[:size].count(b"\n") and out.read_bytes() == whole
+
+
+def test_zeros_before_later_rows_resume(out):
+    whole, rng = out.read_bytes(), random.Random(0)
+    for _ in range(50):
+        start, end = sorted(rng.sample(range(len(whole)), 2))
+        out.write_bytes(whole[:start] + bytes(end - start) + whole[end:])
+        assert finish(out, reporter := Recorder()) == whole[:start].count(b"\n") and out.read_bytes() == whole
+        assert "half written" in reporter.text
+
+
+def test_a_row_that_was_deleted_is_made_again(out):
+    out.write_bytes(b"\r\n".join([*out.read_bytes().splitlines()[1:], b"", b""]))
+    assert finish(out) == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_digest": "x"}, r"a different model \(m.gguf"),
+        ({"input_digest": "x"}, r"different input \(in.jsonl"),
+        ({"options": {"--kv-type": "q8_0"}}, "--kv-type 'f16', and this run has --kv-type 'q8_0'"),
+        ({"options": {"--raw": True}}, "no --raw, and this run has --raw"),
+    ],
+)
+def test_another_job_is_refused_until_the_output_is_empty(out, changes, reason):
+    out.write_bytes(torn := out.read_bytes()[:-5])
+    with pytest.raises(NtxError, match=reason), opened(out, **changes):
+        pass
+    assert out.read_bytes() == torn
+    out.unlink()
+    with opened(out, **changes) as output:
+        assert output.record == replace(RECORD, **changes)
+
+
+def test_a_resume_keeps_the_id_and_seed_under_new_names(out):
+    with opened(out, id="new", seed=6, model="moved.gguf", input="moved.jsonl") as output:
+        assert (output.record, output.rows) == (RECORD, 3)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda data: b"my notes",
+        lambda data: b"GGUF\3\0\0\0",
+        lambda data: data.replace(b"abc123", b"def456"),
+        lambda data: data + b"my notes\n",
+        lambda data: data + data,
+        lambda data: data.replace(b"abc123_3", b"abc123_4"),
+        lambda data: data[:40] + b"\n" + data,
+    ],
+)
+def test_what_the_job_did_not_write_is_left_alone(out, edit):
+    out.write_bytes(data := edit(out.read_bytes()))
+    with pytest.raises(NtxError, match="not one that this job wrote"), opened(out):
+        pass
+    assert out.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda path: path.unlink(), "no job record"),
+        (lambda path: path.write_text("[]"), "is damaged"),
+        (lambda path: path.write_text(path.read_text()[:30]), "is damaged"),
+        (lambda path: path.write_text(path.read_text().replace('"seed": 5', '"seed": "5"')), "is damaged"),
+        (lambda path: path.write_text('{"version": 2}'), "newer ntx-gds"),
+    ],
+)
+def test_rows_without_a_good_record_are_left_alone(out, edit, reason):
+    edit(record_path(out))
+    with pytest.raises(NtxError, match=reason), opened(out):
+        pass
+    assert len(rows(out)) == 3
+
+
+def test_one_job_at_a_time_under_any_name(out):
+    (link := out.with_name("link")).symlink_to(out)
+    with opened(out), pytest.raises(NtxError, match="Another job"), opened(link):
+        pass
+    assert finish(link) == 3
+
+
+def test_unusable_paths(out, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, reason in (("pipe", "not a regular file"), (".", "not a regular file"), ("no/out", "No such file")):
+        with pytest.raises(NtxError, match=reason), opened(tmp_path / name):
+            pass
+    (link := tmp_path / "link").hardlink_to(out)
+    for source in (link, record_path(out)):
+        with pytest.raises(NtxError, match="is the input"):
+            check_apart(out, source)
+
+
+@pytest.mark.parametrize("edit", [os.unlink, lambda path: os.truncate(path, 0)])
+def test_an_output_that_vanishes_stops_the_job(tmp_path, edit):
+    with opened(path := tmp_path / "out") as output:
+        output.append(RESULTS[:1])
+        edit(path)
+        with pytest.raises(NtxError, match="while the job ran"):
+            output.append(RESULTS[1:])
+
+
+def test_each_write_is_synced_and_a_failed_sync_is_reported(tmp_path, monkeypatch):
+    path, synced = tmp_path / "out", []
+
+    def fsync(descriptor):
+        synced.append(path.read_bytes().count(b"\n"))
+        if synced[-1] == 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.raises(NtxError, match="No space left.*same command"), opened(path) as output:
+        monkeypatch.setattr(os, "fsync", fsync)
+        for result in RESULTS:
+            output.append([result])
+    assert synced == [1, 2, 3]

@@ -1,0 +1,55 @@
+"""A job that release 0.1.0 left half done. Later releases must resume it, so never change these files or values."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from gguf import GGUFWriter
+
+from ntx_gds.format.gguf_file import open_gguf
+from ntx_gds.serve.jobs.fingerprint import fingerprint
+from tests.jobs.running import batch, rows, texts, write_lines
+from tests.tiny import write_tiny
+
+SEED_OF_LINE_5 = 7559058615331291848
+
+
+def test_it_resumes(model, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "job")
+    out, record = folder / "out.jsonl", folder / "out.jsonl.ntx-job"
+    # The tiny model's bytes may change with NumPy, so its digest is frozen apart, below.
+    record.write_text(record.read_text().replace(json.loads(record.read_text())["model_digest"], digest(model)))
+    kept = out.read_bytes().rpartition(b"\n")[0]
+    batch(model, folder / "in.jsonl", out, "-n", 4, status=3)
+    assert out.read_bytes().startswith(kept)
+    assert {line: row["custom_id"] for line, row in rows(out).items()} == {1: "a", 2: None, 4: "line-4", 5: "b"}
+
+    seeded = write_lines(tmp_path / "seeded.jsonl", [{"prompt": "Two", "seed": SEED_OF_LINE_5}])
+    batch(model, seeded, tmp_path / "out", "-n", 4)
+    assert texts(out)[5] == texts(tmp_path / "out")[1]
+
+
+def test_a_models_digest(tmp_path):
+    writer = GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_float32("a.number", 0.1)
+    writer.add_array("some.words", ["caf\xe9", "b"])
+    writer.add_array("some.numbers", [1, 2])
+    writer.add_tensor("small", np.arange(3, dtype=np.float16))
+    writer.add_tensor("large", np.arange(1 << 16, dtype=np.float32).reshape(-1, 64))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    assert digest(tmp_path / "model.gguf") == "733d4f40ee11e35fa2244511bdafaf61bc05a7162bca3a318269274622605b7f"
+
+
+def test_splitting_a_model_keeps_its_digest(model, tmp_path):
+    assert digest(write_tiny(tmp_path / "split.gguf", layers=2, shards=3, alignment=64)) == digest(model)
+
+
+def digest(path):
+    return fingerprint(open_gguf(path))

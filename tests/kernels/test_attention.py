@@ -1,0 +1,101 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.backend.cpu_ops import pack_entries, unpack_entries
+from ntx_gds.backend.ops import PAGE_ENTRIES, Dims
+from ntx_gds.engine.batch import Batch
+from ntx_gds.engine.kv_pages import CachedSequence, PagePool
+from ntx_gds.engine.staging import Staging, send_batch
+from tests.backends import error
+
+DIMS = Dims(width=256, heads=8, kv_heads=2, head_size=128, ffn=256, vocabulary=300, eps=1e-5, rope_halves=False)
+PAGES = 128
+TREE = [-1, *(int(parent) for parent in np.random.default_rng(1).integers(0, np.arange(1, 45)))]
+# Each sequence: tokens already cached, then a count of new ones or a tree's parents.
+BATCHES = {
+    "first-token": [(0, 1)],
+    "decode": [(200, 1)],
+    "long-decode": [(1100, 1)],
+    "several-decodes": [(15, 1), (16, 1), (700, 2)],
+    "prompt": [(0, 70)],
+    "late-prompt": [(500, 9)],
+    "mixed-with-tree": [(33, 1), (60, TREE), (3, 21)],
+}
+
+
+def describe(b, sequences):
+    """Rows for sequences whose pages are shuffled, and the entries that they have already filled."""
+    pool, batch, filled = PagePool(PAGES), Batch(), []
+    b.rng.shuffle(pool.free)
+    for cached, new in sequences:
+        sequence = CachedSequence()
+        Batch().append(pool, sequence, [0] * cached)
+        filled += map(sequence.entry, range(cached))
+        if isinstance(new, int):
+            batch.append(pool, sequence, [0] * new)
+        else:
+            batch.grow_tree(pool, sequence, [0] * len(new), new)
+    (rows,) = send_batch(batch, Staging(b.backend, b.backend.alloc(1 << 16)), b.ops, 512, PAGES)
+    return rows, filled, batch.kv_write
+
+
+def attend(both, dims, sequences):
+    def case(b):
+        rows, filled, new = describe(b, sequences)
+        cache = np.full((PAGES * PAGE_ENTRIES, dims.entry_bytes), 0xFF, np.uint8)  # NaN where nothing was written
+        entries = pack_entries(b.rng.normal(size=(len(filled + new), 2, dims.kv_heads, dims.head_size)), dims)
+        cache[filled + new, : entries.shape[1]] = entries
+        q, cache = b.normal(len(new), dims.heads * dims.head_size, std=3), b.put(cache)
+        results = [b.poison(*q.shape), q]  # the second in place
+        for out in results:
+            b.ops.attention(q, rows, cache, out)
+        assert np.array_equal(*map(b.get, results))
+        return b.get(results[0]).reshape(-1, dims.head_size)
+
+    return error(*both(case, dims, 128))
+
+
+@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_batches(both, name, kv_type):
+    assert attend(both, replace(DIMS, kv_type=kv_type), BATCHES[name]) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 80), (7, 1, 96), (2, 1, 256), (20, 1, 32)]
+)
+def test_head_shapes(both, heads, kv_heads, head_size):
+    dims = replace(DIMS, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    for name in ("long-decode", "mixed-with-tree"):
+        assert attend(both, dims, BATCHES[name]) < 5e-3
+
+
+@pytest.mark.parametrize("name", ["decode", "mixed-with-tree"])
+@pytest.mark.parametrize(
+    ("halves", "head_norms", "kv_type", "head_size"),
+    [(False, False, "f16", 128), (True, False, "f16", 80), (True, True, "f16", 256), (False, False, "q8_0", 96)],
+)
+def test_project_qkv(both, name, halves, head_norms, kv_type, head_size):
+    dims = replace(DIMS, heads=4, rope_halves=halves, kv_type=kv_type, head_size=head_size)
+
+    def case(b):
+        rows, _, new = describe(b, BATCHES[name])
+        kinds = (Type.Q4_K, dims.heads), (Type.Q8_0, dims.kv_heads), (Type.Q6_K, dims.kv_heads)
+        qkv = tuple(b.layer(kind, heads * head_size, 256, extras=True) for kind, heads in kinds)
+        norms = (b.normal(head_size, mean=1), b.normal(head_size, mean=1)) if head_norms else None
+        cache, q = (
+            b.put(np.zeros((PAGES * PAGE_ENTRIES, dims.entry_bytes), np.uint8)),
+            b.poison(len(new), 4 * head_size),
+        )
+        angles = b.normal(256, head_size // 2, 2)
+        b.ops.project_qkv(b.normal(len(new), 256), b.normal(256, mean=1), qkv, norms, angles, rows, cache, q)
+        entries = b.get(cache).reshape(cache.shape)
+        assert not np.delete(entries, new, axis=0).any()
+        return b.get(q), unpack_entries(entries[new], dims).reshape(-1, head_size)
+
+    (q, kv), (expected_q, expected_kv) = both(case, dims, 128)
+    assert error(q, expected_q) < 2e-3
+    assert error(kv, expected_kv) < (2e-3 if kv_type == "f16" else 1e-2)

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from gguf.quants import dequantize
+
+from ntx_gds.backend.ops import Dims
+from tests.backends import error
+
+DIMS = Dims(width=64, heads=1, kv_heads=1, head_size=64, ffn=64, vocabulary=300, eps=1e-5, rope_halves=False)
+
+
+def test_copy_rows(both):
+    def case(b):
+        source, gathered, scattered = b.normal(9, 1028), b.poison(3, 1028), b.normal(9, 1028)
+        b.ops.copy_rows(source, b.put(np.array([8, 0, 3])), gathered, None)
+        b.ops.copy_rows(gathered, None, scattered, b.put(np.array([1, 7, 2])))
+        return b.get(scattered)
+
+    assert np.array_equal(*both(case, DIMS, 8))
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q6_K, Type.BF16, Type.F32], ids=lambda kind: kind.name)
+def test_shrink(both, kind):
+    def case(b):
+        out = b.put(np.zeros((37, 24 * 18), np.uint8), Type.Q4_0, (37, 768))
+        b.ops.shrink(b.layer(kind, 37, 768).weight, out)
+        return dequantize(b.get(out).reshape(37, -1), Type.Q4_0)
+
+    actual, expected = both(case, DIMS, 1)
+    assert (actual == expected).mean() > 0.99  # a fused multiply-add may round a tie the other way
+    assert error(actual, expected) < 0.08
+
+
+@pytest.mark.parametrize("vocabulary", [5, 300, 50_257])
+@pytest.mark.parametrize("wanted", [1, 4, 40, 256, 290])
+@pytest.mark.parametrize("levels", [3, None], ids=["ties", "distinct"])
+def test_candidates_hold_the_top(both, vocabulary, wanted, levels):
+    def case(b):
+        shape = (3, vocabulary)
+        values = b.rng.integers(levels, size=shape) - 1.0 if levels else b.rng.normal(-3, 5, shape)
+        return b.ops.candidates(b.put(values), min(wanted, vocabulary))
+
+    for actual, expected in zip(*both(case, DIMS, 1), strict=True):
+        found = dict(zip(actual.tokens.tolist(), actual.logits.tolist(), strict=True))
+        assert len(found) == len(actual.tokens)
+        assert [found.get(token) for token in expected.tokens.tolist()] == expected.logits.tolist()
+        assert actual.log_total == pytest.approx(expected.log_total, abs=1e-4)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_logit_that_is_not_finite_shows(both, bad):
+    def case(b):
+        values = b.rng.normal(size=(1, 5000))
+        values[0, 1234] = bad
+        return b.ops.candidates(b.put(values), 1)[0].log_total
+
+    assert not np.isfinite(both(case, DIMS, 1)).any()

@@ -1,0 +1,37 @@
+import os
+import shutil
+
+import pytest
+
+from tests.patching.real_system import real_system
+from tests.patching.systems import CUFILE_JSON, PaperSystem
+from tools import dkms_packages
+
+
+@pytest.fixture
+def paper(tmp_path):
+    system = PaperSystem(tmp_path)
+    system.add_driver()
+    system.add_gpu()
+    system.load_driver()
+    system.write("/etc/cufile.json", CUFILE_JSON)
+    return system
+
+
+@pytest.fixture(scope="package")
+def _real_once(tmp_path_factory):
+    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    if not dkms_packages.folder().is_dir():
+        give_up("needs dkms and kernel headers: run tools/dkms_packages.py")
+    if not all(map(shutil.which, ("unshare", "gcc", "make", "patch", "openssl", "xz"))):
+        give_up("needs unshare, gcc, make, patch, openssl and xz")
+    with real_system(tmp_path_factory.mktemp("scratch"), dkms_packages.folder()) as system:
+        if system is None:
+            give_up("needs root, to mount in a private namespace")
+        yield system
+
+
+@pytest.fixture
+def real(_real_once):
+    _real_once.restore("fresh")
+    return _real_once

@@ -1,0 +1,136 @@
+"""Scratch systems to patch: a folder that stands in for `/`."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from ntx_gds.report import Reporter
+from ntx_gds.sizes import GIB, MIB
+from ntx_gds.system.patching import actions
+from ntx_gds.system.patching.machine import Machine
+from ntx_gds.system.patching.recipe import find_recipe
+from ntx_gds.system.patching.status import status_of
+
+KERNEL = "6.15.0-scratch"
+VERSION = "570.86.16"
+SOURCE = f"/usr/src/nvidia-standin-{VERSION}"
+OVERRIDE = f"/etc/dkms/nvidia-standin-{VERSION}.conf"
+MLOCK = f"{SOURCE}/nvidia/os-mlock.c"
+UVM = f"{SOURCE}/nvidia-uvm/uvm_va_range_device_p2p.c"
+PFN, REFCOUNT, CONFIG = "follow-pfn", "uvm-p2pdma-refcount", "p2pdma-config"
+STANDIN = Path(__file__).with_name("standin")
+H100, L40S = 0x2330, 0x26B9
+CUFILE_JSON = """{
+    // "use_pci_p2pdma": false, in a comment
+    "logging": { "dir": "/var//log" },
+    "properties": {
+        "use_pci_p2pdma": false, /* kept */
+        "allow_compat_mode": true
+    }
+}
+"""
+
+
+class System(Machine):
+    # What a recipe may change. The journal's folder is checked apart.
+    watched = ("etc", "boot", "var/lib/dkms", "usr/lib/modules", "opt", SOURCE[1:])
+
+    def lay_out(self):
+        for name in ("bin", "sbin", "lib", "lib64"):
+            (self.root / name).symlink_to(f"usr/{name}")
+        self.write("/proc/sys/kernel/osrelease", f"{KERNEL}\n")
+        self.write("/sys/firmware/acpi/tables", "")
+        self.write("/etc/os-release", "ID=debian\n")
+        self.reboot()
+
+    def write(self, path, content, mode=None):
+        file = self.path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        if mode:
+            file.chmod(mode)
+
+    def edit(self, path, old, new):
+        assert old in self.text(path)
+        self.write(path, self.text(path).replace(old, new))
+
+    def link(self, path, target):
+        folder, _, name = path.rpartition("/")
+        self.path(folder).mkdir(parents=True, exist_ok=True)
+        (self.path(folder) / name).unlink(missing_ok=True)
+        (self.path(folder) / name).symlink_to(target)
+
+    def reboot(self):
+        self.write("/proc/sys/kernel/random/boot_id", os.urandom(16).hex())
+
+    def add_source(self, version=VERSION, prefix=""):
+        source = f"/usr/src/nvidia-standin-{version}"
+        shutil.copytree(STANDIN, self.path(f"{source}/{prefix}"))
+        self.write(f"{source}/dkms.conf", (STANDIN / "dkms.conf").read_text().replace("@VERSION@", version))
+        return source
+
+    def load_driver(self, version=VERSION, flavour="Open Kernel Module for x86_64", keys=""):
+        self.write("/proc/driver/nvidia/version", f"NVRM version: NVIDIA UNIX {flavour}  {version}  Release Build\n")
+        self.write("/proc/driver/nvidia/params", f'RegistryDwords: "{keys}"\nRegistryDwordsPerDevice: ""\n')
+
+    def add_gpu(self, bus=1, device=H100, bar1=128 * GIB, vram=80 * GIB, wide_bar0=True):
+        folder = f"/sys/bus/pci/devices/0000:{bus:02x}:00.0"
+        for name, value in (("vendor", "0x10de"), ("class", "0x030200"), ("device", f"{device:#06x}")):
+            self.write(f"{folder}/{name}", f"{value}\n")
+        sizes = [16 * MIB, 0, bar1, 0, 32 * MIB, 0] if wide_bar0 else [16 * MIB, bar1, 0, 32 * MIB, 0, 128]
+        spans = [(1 << 40, (1 << 40) + size - 1) if size else (0, 0) for size in sizes]
+        self.write(f"{folder}/resource", "".join(f"{start:#018x} {end:#018x} {0:#018x}\n" for start, end in spans))
+        if vram is not None:
+            self.write("/smi.csv", self.text("/smi.csv") + f"00000000:{bus:02X}:00.0, {vram // MIB or '[N/A]'}\n")
+
+    def enable_secure_boot(self, **lists):
+        self.write("/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c", b"\6\0\0\0\1")
+        for name, certificate in lists.items():
+            self.write(f"/sys/firmware/efi/efivars/{name}-0000", b"\6\0\0\0header" + certificate + b"more")
+
+    def snapshot(self):
+        found = {}
+        for top in self.watched:
+            for path in (self.root / top).rglob("*"):
+                info = path.lstat()
+                content = os.readlink(path) if path.is_symlink() else stat.S_ISREG(info.st_mode) and path.read_bytes()
+                found[f"/{path.relative_to(self.root)}"] = (info.st_mode, info.st_uid, info.st_gid, content)
+        return found
+
+    def apply(self, name, **options):
+        return actions.apply(self, find_recipe(name), lambda plan: True, Reporter(), **options)
+
+    def revert(self, name, **options):
+        return actions.revert(self, name, lambda plan: True, Reporter(), **options)
+
+    def status(self, name):
+        return status_of(self, find_recipe(name))
+
+
+class PaperSystem(System):
+    """Runs no program, so it needs no root. Its DKMS tree is enough to plan from, not to build."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.commands, self.failing = [], False
+        self.lay_out()
+        self.write("/usr/sbin/update-initramfs", "")
+        self.write("/usr/sbin/dkms", "")
+
+    def query(self, *command):
+        assert command[0] == "nvidia-smi" and self.exists("/proc/driver/nvidia/version")
+        return self.text("/smi.csv")
+
+    def run(self, command, log):
+        self.commands.append(" ".join(command))
+        return not self.failing
+
+    def add_driver(self, version=VERSION, kernels=(KERNEL,), name="nvidia-standin", module="standin.ko", prefix=""):
+        home = f"/var/lib/dkms/{name}"
+        self.link(f"{home}/{version}/source", self.add_source(version, prefix))
+        for kernel in kernels:
+            self.write(f"{home}/{version}/{kernel}/x86_64/module/{module}", version)
+            self.write(f"/lib/modules/{kernel}/updates/dkms/{module}", version)
+            self.write(f"/lib/modules/{kernel}/build/include/version.h", "")
+            self.link(f"{home}/kernel-{kernel}-x86_64", f"{version}/{kernel}/x86_64")
