@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import GIB, MIB
-from ntx_gds.system.patching import journal, jsonc
+from ntx_gds.system import jsonc
+from ntx_gds.system.patching import journal
 from ntx_gds.system.patching.modprobe import OUR_PATH
 from tests.patching.systems import CONFIG, CUFILE_JSON, KERNEL, L40S, PaperSystem
 

@@ -1,13 +1,13 @@
 """NVIDIA's GDS software: the nvidia-fs module, cufile.json, gdscheck and an earlier cufile.log."""
 
 import json
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from ntx_gds.system.doctor.facts import CuFile, NvidiaFs
 from ntx_gds.system.doctor.machine import Machine, find
+from ntx_gds.system.jsonc import blank_comments
 
 _SWITCHES = (
     "properties.use_pci_p2pdma",
@@ -15,7 +15,6 @@ _SWITCHES = (
     "properties.allow_compat_mode",
     "properties.force_compat_mode",
 )
-_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _LOG_SIGNS = {"801": b"errornum: 801", "invalid-value": b"CUDA_ERROR_INVALID_VALUE", "bar1": b"Inc-bar-usage failed"}
 _GDSCHECK_TIMEOUT_S = 10
 
@@ -52,7 +51,7 @@ def _config(machine: Machine, path: Path) -> tuple[str, dict[str, bool]]:
     if text is None:
         return "unreadable" if machine.exists(path) else "missing", {}
     try:
-        document = json.loads(_STRING_OR_COMMENT.sub(lambda match: match[1] or " ", text))
+        document = json.loads(blank_comments(text))
     except (ValueError, RecursionError):
         return "invalid", {}
     return "ok", {name: value for name in _SWITCHES if isinstance(value := _lookup(document, name), bool)}

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 
 from ntx_gds.errors import NtxError
+from ntx_gds.system import jsonc
 from ntx_gds.system.doctor.facts import version_numbers
-from ntx_gds.system.patching import dkms, files, gpus, jsonc, modprobe
+from ntx_gds.system.patching import dkms, files, gpus, modprobe
 from ntx_gds.system.patching.machine import Machine, decode, encode
 from ntx_gds.system.patching.plan import Plan
 from ntx_gds.system.patching.recipe import Settings

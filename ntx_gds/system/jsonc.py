@@ -1,4 +1,4 @@
-"""Turns a switch on in JSON with comments, keeping every other byte."""
+"""JSON with comments, as in cufile.json: reading it, and turning a switch on while keeping every other byte."""
 
 import json
 import re
@@ -9,9 +9,14 @@ _STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _MEMBER = re.compile(rf"[\s,]*({_STRING})\s*:\s*")
 
 
+def blank_comments(text: str) -> str:
+    """Plain JSON, with every offset kept."""
+    return _STRING_OR_COMMENT.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+
+
 def switch_on(text: str, dotted: str) -> str:
     """Raises ValueError unless the text, and everything on the way to the switch, is an object."""
-    code = _STRING_OR_COMMENT.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+    code = blank_comments(text)
     json.loads(code)
     start, keys = len(code) - len(code.lstrip()), dotted.split(".")
     for depth, key in enumerate(keys):
