@@ -73,11 +73,15 @@ def drivers(machine: Machine) -> list[Driver]:
     return found
 
 
-def active_driver(machine: Machine) -> Driver:
-    """The driver installed for the running kernel; failing that, for any kernel."""
+def drivers_in_use(machine: Machine) -> set[Driver]:
+    """Those installed for the running kernel; failing that, for any. An upgrade can leave old kernels the old one."""
     installed = [(driver, build.kernel) for driver in drivers(machine) for build in driver.builds if build.installed]
     running = {driver for driver, kernel in installed if kernel == machine.kernel}
-    candidates = running or {driver for driver, _ in installed}
+    return running or {driver for driver, _ in installed}
+
+
+def active_driver(machine: Machine) -> Driver:
+    candidates = drivers_in_use(machine)
     if not candidates:
         raise NtxError(
             "DKMS has no NVIDIA driver installed, so there is no source to patch. "

@@ -50,7 +50,7 @@ def plan_apply(machine: Machine, recipe: Recipe) -> Plan | NothingToDo:
 def applied_state(machine: Machine, book: Journal, record: Record) -> tuple[State, str]:
     again = f"Run `ntx-gds patch revert {record.recipe}`, then apply it again if it is still needed."
     driver = recorded_driver(machine, record)
-    if record.driver and not (driver and _in_use(machine, driver)):
+    if record.driver and not (driver and driver in dkms.drivers_in_use(machine)):
         return "stale", f"{record.recipe} was applied to {record.driver}, which is no longer the driver. {again}"
     for path in (change.path for change in record.changes if change.kernel is None):
         expected = book.latest(path)[1].after
@@ -77,13 +77,6 @@ def _state(machine: Machine, book: Journal, recipe: Recipe) -> tuple[State, str]
     if isinstance(plan, NothingToDo):
         return "not-needed", plan.reason
     return "available", " ".join([*plan.warnings, f"See `ntx-gds patch apply {recipe.name} --dry-run`."])
-
-
-def _in_use(machine: Machine, driver: dkms.Driver) -> bool:
-    """An upgrade can leave the old version installed for old kernels."""
-    installed = [(other, build.kernel) for other in dkms.drivers(machine) for build in other.builds if build.installed]
-    running = [other for other, kernel in installed if kernel == machine.kernel]
-    return driver in (running or [other for other, _ in installed])
 
 
 def _modules_state(machine: Machine, record: Record, driver: dkms.Driver) -> tuple[State, str]:
