@@ -9,8 +9,6 @@ from ntx_gds.engine.generation import Generation
 from ntx_gds.engine.meter import Meter
 from ntx_gds.engine.sampler import Sampling
 from ntx_gds.engine.scheduler import Scheduler
-from ntx_gds.format.chat import load_chat_template
-from ntx_gds.format.tokenizer import load_tokenizer
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime, Settings
 
@@ -53,8 +51,7 @@ def answer_all(options: argparse.Namespace, draft: str) -> Run:
     memory = options.context, options.vram, options.ram, None, options.backend
     nodes = None if draft == "none" else options.tree_nodes
     runtime = Runtime(Settings(options.model, *memory, "auto", "f16", None, draft, nodes), TerminalReporter())
-    tokenizer = load_tokenizer(runtime.model.file)
-    template = load_chat_template(runtime.model.file, tokenizer)
+    tokenizer, template = runtime.tokenizer, runtime.template
     prompts = [
         template.encode([{"role": "user", "content": text}]) if template else tokenizer.encode(text)
         for text in TASKS[options.task]

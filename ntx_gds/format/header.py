@@ -13,6 +13,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from ntx_gds.errors import NtxError
 from ntx_gds.format.header_reader import HeaderReader, damaged
+from ntx_gds.sizes import round_up
 
 MAX_KEYS = 65_536
 MAX_TENSORS = 65_536
@@ -59,7 +60,7 @@ def read_header(path: Path) -> Header:
         tensors = [_read_tensor(reader) for _ in range(tensor_count)]
     alignment = _alignment(path, metadata)
     _check_layout(path, tensors, alignment)
-    data_start = -(-reader.position // alignment) * alignment
+    data_start = round_up(reader.position, alignment)
     tensors = [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
     _check_size(path, tensors, reader.size)
     return Header(path, reader.size, metadata, tensors)
