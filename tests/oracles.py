@@ -1,5 +1,6 @@
 """Outside programs that the tests compare us with."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -19,6 +20,11 @@ def llama_cpp(program: str) -> Path:
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def llama_tokenize(model, text, *flags):
+    command = [llama_cpp("llama-tokenize"), "-m", model, "--stdin", "--ids", "--no-escape", "--log-disable", *flags]
+    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
 
 
 def llama_cpp_logits(model: Path, prompt: str) -> tuple[list[int], np.ndarray]:

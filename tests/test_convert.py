@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -29,7 +28,7 @@ from tests.hf_models import (
     save_sentencepiece,
     split_by,
 )
-from tests.oracles import llama_cpp, llama_cpp_logits
+from tests.oracles import llama_cpp_logits, llama_tokenize
 from tests.recorder import Recorder
 from tests.tiny import CHATML
 
@@ -83,8 +82,7 @@ def edit_weights(source, changes):
 
 def assert_tokens(file, text, expected):
     assert load_tokenizer(file).encode(text, add_bos=False) == expected
-    command = [llama_cpp("llama-tokenize"), "-m", file.path, "--stdin", "--ids", "--no-bos", "--log-disable"]
-    assert json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout) == expected
+    assert llama_tokenize(file.path, text, "--no-bos") == expected
 
 
 @pytest.mark.parametrize(("name", "quant"), [*((name, "F32") for name in MODELS), ("llama", "F16"), ("qwen2", "Q8_0")])

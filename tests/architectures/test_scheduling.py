@@ -21,6 +21,7 @@ from ntx_gds.sizes import MIB
 from tests.architectures.shapes import SHAPES
 from tests.backends import load_drafted, random_tokens
 from tests.engine.deferred import DeferredBackend
+from tests.jobs.running import texts
 from tests.program import ntx
 from tests.scheduling.test_together import CONTEXT, PROMPTS, assert_same, cached_after_restart, finish, generations
 
@@ -129,5 +130,4 @@ def test_the_commands_and_the_python_api_agree(steady_file_of, name, tmp_path):
         chat = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, max_tokens=8))
     (tmp_path / "in.txt").write_text("Hi\nHo\n")
     ntx("batch", "-m", path, tmp_path / "in.txt", "-o", out := tmp_path / "out.jsonl", *common)
-    choices = [json.loads(line)["response"]["body"]["choices"][0] for line in out.read_text().splitlines()]
-    assert printed["tokens"] == chat.tokens and chat.text in [choice["message"]["content"] for choice in choices]
+    assert printed["tokens"] == chat.tokens and chat.text == texts(out)[1]

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.jobs.running import texts
 from tests.program import ntx
 
 SMALL = "-c", 64, "--vram", "3MiB", "--ram", "1MiB"
@@ -58,5 +59,5 @@ def test_bench_starts_cold_and_saves_nothing(mixture, cache):
 def test_batch_answers_as_generate_does(mixture, tmp_path):
     (source := tmp_path / "in.txt").write_text("Hi\nSomething else\nA third\n")
     ntx("batch", source, "-o", out := tmp_path / "out.jsonl", "-m", mixture, *SMALL, "--raw", "-t", 0, "-n", 4)
-    texts = [json.loads(row)["response"]["body"]["choices"][0]["text"] for row in out.read_text().splitlines()]
-    assert len(texts) == 3 and generate(mixture)["text"] in texts
+    answers = texts(out)
+    assert len(answers) == 3 and generate(mixture)["text"] == answers[1]

@@ -1,6 +1,7 @@
 """A KV cache in RAM gives the bits of one in VRAM, and moves no more than it must."""
 
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
@@ -58,12 +59,17 @@ def crowd(small, backend, drafter, **options):
     return answers
 
 
+@pytest.fixture(scope="module")
+def resident_crowd(small):
+    return cache(lambda drafter: crowd(small, "cpu", drafter))
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("drafter", ["none", "lookup", "model"])
-def test_a_crowd_with_delayed_work_and_streamed_weights(small, monkeypatch, drafter, seed):
+def test_a_crowd_with_delayed_work_and_streamed_weights(small, resident_crowd, monkeypatch, drafter, seed):
     monkeypatch.setattr(streamed_kv, "_BRIDGED_BYTES", seed * 5000)
     streamed = crowd(small, DeferredBackend(seed), drafter, kv_in_ram=True, room=half)
-    assert_same(streamed, crowd(small, "cpu", drafter))
+    assert_same(streamed, resident_crowd(drafter))
 
 
 @pytest.mark.gpu
@@ -112,12 +118,12 @@ def test_runs_cover_the_numbers_and_bridge_only_short_gaps(numbers, gap):
     assert [n for first, size in runs for n in range(first, first + size)] == sorted(bridged)
 
 
-def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, monkeypatch):
+def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, resident_crowd, monkeypatch):
     monkeypatch.setattr(demand, "pass_timer", lambda *_: lambda plan, rows: 1.0)
     runtime = Runtime(Settings(str(small), CONTEXT, "4MiB", backend="cpu"), reporter := Recorder())
     with runtime.scheduler(Job(100, 6, 90)) as scheduler:
         assert scheduler.engine.backend.used_bytes() <= 4 << 20 < scheduler.engine.plan.kv_ram_bytes
-        assert_same(finish(scheduler, generations(small)), crowd(small, "cpu", "none")[:9])
+        assert_same(finish(scheduler, generations(small)), resident_crowd("none")[:9])
     assert "of 64 sequences takes 4.5 MiB of RAM" in reporter.text
 
 

@@ -1,11 +1,9 @@
-import json
 import random
-import subprocess
 from itertools import product
 
 import pytest
 
-from tests.oracles import llama_cpp
+from tests.oracles import llama_tokenize
 from tests.text.vocabularies import BYTES, ONE_NAME_PER_RULE, load, shared_vocab, spell, write_bpe, write_spm
 
 ATOMS = [
@@ -20,11 +18,6 @@ FIXED_SINCE = {"deepseek-v3": ("~",), "tekken": MARKS, "gpt-4o": MARKS, "glm4": 
 
 def random_text(seed, atoms, count=4000):
     return "".join(random.Random(seed).choices(atoms, k=count))
-
-
-def llama_tokenize(model, text, *flags):
-    command = [llama_cpp("llama-tokenize"), "-m", model, "--stdin", "--ids", "--no-escape", "--log-disable", *flags]
-    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
 
 
 def assert_same(path, text, *flags, **options):
