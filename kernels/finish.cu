@@ -5,6 +5,7 @@
 struct Args {
     Products products;
     float* out;
+    const float* factors;  // one for each token, or null
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) finish(const __grid_constant__ Args a) {
@@ -16,6 +17,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const __grid_consta
     float* out = a.out + (size_t)blockIdx.y * rows + row;
     if (ADD && rows % 4 == 0) load_four(old, out);
     a.products.load(v, blockIdx.y, 0, row);
+    if (a.factors) {
+        UNROLL for (int i = 0; i < 4; i++) v[i] *= a.factors[blockIdx.y];
+    }
     if (rows % 4 == 0) {
         UNROLL for (int i = 0; i < 4; i++) v[i] += old[i];
         store_four(out, v);

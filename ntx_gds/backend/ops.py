@@ -5,8 +5,9 @@ token to token from device memory, so a sequence of them can be replayed.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from gguf import GGMLQuantizationType as Type
 
@@ -14,6 +15,7 @@ from ntx_gds.backend.tensor import Array, Tensor
 from ntx_gds.sizes import round_up
 
 KVType = Literal["f16", "q8_0"]
+_Sizes = TypeVar("_Sizes")
 
 PAGE_ENTRIES = 16
 LOGIT_ROWS = 64  # that the head takes at once
@@ -41,6 +43,10 @@ class Dims:
     rope_halves: bool  # rotate value i with i + head_size / 2, rather than neighbours
     kv_type: KVType = "f16"
     latent: int = 0  # in latent attention only keys are stored, and so many of a key's values serve as the value
+    extras: tuple[Hashable, ...] = ()  # the sizes that `ExtraOps` work with, each of its own type
+
+    def extra(self, kind: type[_Sizes]) -> _Sizes | None:
+        return next((each for each in self.extras if isinstance(each, kind)), None)
 
     @property
     def entry_values(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda import nvrtc, shapes
+from ntx_gds.backend.cuda import attention_shapes, nvrtc, shapes
 from ntx_gds.backend.cuda.source import grid_bytes
 from ntx_gds.backend.ops import WEIGHT_TYPES, Dims
 from ntx_gds.paths import shipped
@@ -26,9 +26,9 @@ def every_kernel(limits):
     yield shapes.matmul(limits, (Type.Q6_K,), 28672, 64)
     for dims in (DIMS, replace(DIMS, head_size=256, kv_type="q8_0", rope_halves=True)):
         yield from (
-            shapes.attention(limits, dims, True),
-            shapes.attention(limits, dims, False),
-            shapes.rope_store(dims),
+            attention_shapes.attention(limits, dims, True),
+            attention_shapes.attention(limits, dims, False),
+            attention_shapes.rope_store(dims),
         )
     yield from (shapes.to_halves(8192, True, False), shapes.to_halves(28672, False, True))
     yield from (shapes.dequantize(Type.IQ2_S, True), shapes.dequantize(Type.Q4_K, False))

@@ -14,10 +14,10 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import arena_bytes
 from ntx_gds.backend.base import Backend, Event
+from ntx_gds.backend.cuda.all_ops import AllOps, workspace
 from ntx_gds.backend.cuda.driver import Context, CudaEvent, CudaStream, check
 from ntx_gds.backend.cuda.io import KvikioReader
 from ntx_gds.backend.cuda.launcher import CudaLauncher
-from ntx_gds.backend.cuda.ops import CudaOps, workspace
 from ntx_gds.backend.cuda.products import ALWAYS_OURS
 from ntx_gds.backend.cuda.shapes import Limits
 from ntx_gds.backend.files import IOChoice, Reader
@@ -41,6 +41,7 @@ _COPIES = 10
 
 class CudaBackend(Backend):
     name = "cuda"
+    extra_ops = (AllOps,)
     granule = 2 * MIB
     chunk_rows = 2048
     compute: CudaStream
@@ -109,7 +110,7 @@ class CudaBackend(Backend):
         return arena_bytes(self, workspace(self.limits, dims, rows))
 
     def make_ops(self, dims: Dims, rows: int) -> Ops:
-        return CudaOps(self, self.launcher, dims, rows)
+        return AllOps.make(self, self.launcher, dims, rows)
 
     def memory_gb_s(self, budget: int) -> float:
         nbytes = max(16 * MIB, min(GIB, (min(budget, self.free_bytes()) - self.overhead_bytes()) // 2))

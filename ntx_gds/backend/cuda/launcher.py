@@ -36,7 +36,7 @@ class CudaLauncher:
         self._cublas: Cublas | None = None
         self._gemm_shapes: set[Hashable] = set()
         self._cache_works = True
-        self._args = ctypes.create_string_buffer(512)
+        self._args = ctypes.create_string_buffer(1024)
         self._arg_list = (ctypes.c_void_p * 1)(ctypes.addressof(self._args))
 
     def close(self) -> None:

@@ -1,21 +1,23 @@
 """The ops as kernel launches. One row takes the fused matvec; more rows take tensor cores."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.arena import Layout, allocate_arena
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cpu_ops import candidates_of
-from ntx_gds.backend.cuda import shapes
+from ntx_gds.backend.cuda import attention_shapes, shapes
+from ntx_gds.backend.cuda.attention_shapes import MOST_QUERIES
 from ntx_gds.backend.cuda.products import Launcher, Multiplier, address, columns_of, formats_of, pack_matrices
-from ntx_gds.backend.cuda.shapes import ADD, GATE, MOST_QUERIES, ROPE, SHORTLIST_CAPACITY, STORE, Limits
+from ntx_gds.backend.cuda.shapes import ADD, GATE, ROPE, SHORTLIST_CAPACITY, STORE, Limits
 from ntx_gds.backend.ops import LOGIT_ROWS, Candidates, Dims, Linear, Ops, Rows
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import MIB, ceil_div
+
+Space = Mapping[str, tuple[int, Type]]  # values by name. All ops share what has the same name, for one op's time
 
 _FEW_QUERIES = 16
 _MOST_SPLITS = 32
@@ -26,23 +28,13 @@ _LIST = np.dtype(  # of kernels/shortlist.cu
 )
 
 
-def workspace(limits: Limits, dims: Dims, rows: int) -> Layout:
-    _check_supported(dims)
-    q_width, kv_width = dims.heads * dims.head_size, dims.kv_heads * dims.head_size
-    widest_in = max(dims.width, dims.ffn, q_width)
-    widest_out = max(dims.width, 2 * dims.ffn, q_width + 2 * kv_width)
-    sums = max(
-        max(rows, 4 * LOGIT_ROWS) * widest_out,  # few rows need room for slices
-        LOGIT_ROWS * (dims.vocabulary + 8),
-        limits.multiprocessors * MOST_QUERIES * (dims.head_size + 4),  # attention's partial results
-    )
+def product_space(rows: int, columns: int, results: int) -> Space:
+    """For so many rows times matrices that are so wide, and that give so many results together."""
     return {
-        "sums": ((sums,), Type.F32),
-        "halves": ((max(rows, LOGIT_ROWS) * widest_in,), Type.F16),
-        "token_scale": ((max(rows, LOGIT_ROWS),), Type.F32),
-        "tile": ((min(_TILE_BYTES // 2, max(dims.width, 256) * widest_in),), Type.F16),
-        "arrivals": ((limits.multiprocessors,), Type.I32),
-        "shortlists": ((LOGIT_ROWS, _LIST.itemsize), Type.I8),
+        "sums": (max(rows, 4 * LOGIT_ROWS) * (results + 24), Type.F32),  # few rows need room for slices
+        "halves": (max(rows, LOGIT_ROWS) * columns, Type.F16),
+        "token_scale": (max(rows, LOGIT_ROWS), Type.F32),
+        "tile": (min(_TILE_BYTES // 2, max(results, 256) * columns), Type.F16),
     }
 
 
@@ -62,10 +54,24 @@ def _check_supported(dims: Dims) -> None:
 
 
 class CudaOps(Ops):
-    def __init__(self, backend: Backend, launcher: Launcher, dims: Dims, rows: int) -> None:
+    @staticmethod
+    def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
+        """Raises if the kernels cannot take the model. Each kind of ops lists its own needs alone."""
+        _check_supported(dims)
+        q_width, kv_width = dims.heads * dims.head_size, dims.kv_heads * dims.head_size
+        yield product_space(rows, dims.width, max(2 * dims.ffn, q_width + 2 * kv_width))
+        yield product_space(rows, max(dims.ffn, q_width), dims.width)
+        yield {"sums": (LOGIT_ROWS * (dims.vocabulary + 8), Type.F32)}
+        yield {
+            "sums": (limits.multiprocessors * MOST_QUERIES * (dims.head_size + 4), Type.F32),  # attention's partials
+            "arrivals": (limits.multiprocessors, Type.I32),
+            "shortlists": (LOGIT_ROWS * _LIST.itemsize, Type.I8),
+        }
+
+    def __init__(self, backend: Backend, launcher: Launcher, dims: Dims, space: Mapping[str, Tensor]) -> None:
         self._backend, self._launch, self._limits, self._dims = backend, launcher.launch, launcher.limits, dims
-        space = allocate_arena(backend, workspace(self._limits, dims, rows))
-        self._sums, self._arrivals, self._shortlists = space["sums"], space["arrivals"], space["shortlists"]
+        self._space, self._sums, self._arrivals = space, space["sums"], space["arrivals"]
+        self._shortlists = space["shortlists"].view(0, (LOGIT_ROWS, _LIST.itemsize))
         self._many = Multiplier(launcher, space["sums"], space["halves"], space["token_scale"], space["tile"], dims.eps)
         self._host_lists = backend.alloc_pinned(self._shortlists.nbytes).view(_LIST)
         backend.from_host(np.zeros(self._arrivals.shape, np.int32), self._arrivals)
@@ -121,7 +127,7 @@ class CudaOps(Ops):
         else:
             self._many.load(x, norm)
             products = self._many.multiply(qkv, tokens)
-        chosen = shapes.rope_store(dims)
+        chosen = attention_shapes.rope_store(dims)
         rest = struct.pack("3Qf4x", *map(address, head_norms or (None, None)), out.address, dims.eps)
         blocks = ceil_div(dims.heads + 2 * dims.kv_heads, chosen.threads // 32)
         self._launch(chosen, (blocks, tokens, 1), products + rope + rest)
@@ -132,7 +138,7 @@ class CudaOps(Ops):
         splits = max(1, min(_MOST_SPLITS, self._limits.multiprocessors // (tiles * dims.kv_heads)))
         tensors = (q, cache, rows.tiles, rows.page_table, rows.visible, rows.tree_mask, out, self._sums, self._arrivals)
         args = struct.pack("9Q2i", *map(address, tensors), rows.page_table.shape[1], rows.tree_mask.shape[1])
-        self._launch(shapes.attention(self._limits, dims, few), (dims.kv_heads, tiles, splits), args)
+        self._launch(attention_shapes.attention(self._limits, dims, few), (dims.kv_heads, tiles, splits), args)
 
     def candidates(self, logits: Tensor, wanted: int) -> list[Candidates]:
         rows, vocabulary = logits.shape
@@ -168,7 +174,9 @@ class CudaOps(Ops):
             self._launch(chosen, (self._limits.multiprocessors, 1, 1), pack_matrices(layers) + rope + rest)
         return bool(chosen)
 
-    def _finish(self, products: bytes, out: Tensor, add: bool) -> None:
+    def _finish(self, products: bytes, out: Tensor, add: bool, factors: Tensor | None = None) -> None:
         tokens, width = out.shape
         blocks = ceil_div(width, 4 * shapes.FINISH[add].threads)
-        self._launch(shapes.FINISH[add], (blocks, tokens, 1), products + struct.pack("Q", out.address))
+        self._launch(
+            shapes.FINISH[add], (blocks, tokens, 1), products + struct.pack("2Q", out.address, address(factors))
+        )

@@ -13,7 +13,6 @@ from ntx_gds.sizes import KIB, ceil_div, round_up
 STORE, ADD, GATE, ROPE = range(4)  # matvec's epilogues
 MATMUL_STEP = 256
 SHORTLIST_CAPACITY = 512
-MOST_QUERIES = 128  # of an attention block
 _MOST_STAGES = 4
 
 
@@ -123,32 +122,3 @@ def matmul_splits(limits: Limits, chosen: Kernel, blocks: int, most: int) -> int
 @cache
 def to_halves(columns: int, norm: bool, gated: bool) -> Kernel:
     return kernel("to_halves", min(1024, round_up(ceil_div(columns, 8), 32)), COLUMNS=columns, NORM=norm, GATED=gated)
-
-
-def _heads(dims: Dims) -> dict[str, int]:
-    return {
-        "HEADS": dims.heads,
-        "KV_HEADS": dims.kv_heads,
-        "HEAD_SIZE": dims.head_size,
-        "ENTRY_BYTES": dims.entry_bytes,
-        "KV_Q8": dims.kv_type == "q8_0",
-    }
-
-
-@cache
-def rope_store(dims: Dims) -> Kernel:
-    return kernel("rope_store", 128, 0, (), ROPE_HALVES=dims.rope_halves, **_heads(dims))
-
-
-@cache
-def attention(limits: Limits, dims: Dims, few_queries: bool) -> Kernel:
-    def stage_bytes(keys: int) -> int:
-        return 2 * keys * (2 * dims.head_size + 16)
-
-    most_keys = 64 if dims.head_size <= 128 else 32  # wider heads leave fewer registers for scores
-    keys = next(keys for keys in (most_keys, 32, 16) if 2 * stage_bytes(keys) <= limits.shared_bytes)
-    stages = min(3 if few_queries else 2, limits.shared_bytes // stage_bytes(keys))
-    key_warps = keys // 16 if few_queries else 1
-    threads = 32 * key_warps if few_queries else 2 * MOST_QUERIES
-    constants = {"KEYS": keys, "KEY_WARPS": key_warps, "STAGES": stages, **_heads(dims)}
-    return kernel("attention", threads, stages * stage_bytes(keys), (), **constants)

@@ -1,7 +1,7 @@
 """What every block is, and what it works with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ntx_gds.backend.arena import Layout
@@ -44,6 +44,7 @@ class Block(ABC):
 
     unit: Unit
     needs: tuple[type[ExtraOps], ...] = ()
+    sizes: Hashable | None = None  # for `Dims.extras`
     has_kv = False  # a layer of the KV cache
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:

@@ -16,7 +16,7 @@ import numpy as np
 from ntx_gds.backend.arena import arena_bytes
 from ntx_gds.backend.cpu import CpuBackend
 from ntx_gds.backend.cpu_ops import as_bytes
-from ntx_gds.backend.cuda.ops import CudaOps, workspace
+from ntx_gds.backend.cuda.all_ops import AllOps, workspace
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
@@ -68,7 +68,7 @@ class EmulatedLauncher:
 
 
 class EmulatedBackend(CpuBackend):
-    extra_ops = ()
+    extra_ops = (AllOps,)
 
     def __init__(self, limits):
         super().__init__(Reporter())
@@ -78,4 +78,4 @@ class EmulatedBackend(CpuBackend):
         return arena_bytes(self, workspace(self.limits, dims, rows))
 
     def make_ops(self, dims, rows):
-        return CudaOps(self, self.launcher, dims, rows)
+        return AllOps.make(self, self.launcher, dims, rows)

@@ -88,6 +88,13 @@ static const T* exchange(const T& value) {
 template <class T> static T __shfl_sync(unsigned, T value, int lane) { return exchange(value)[lane]; }
 template <class T> static T __shfl_xor_sync(unsigned, T value, int bits) { return exchange(value)[threadIdx.x % 32 ^ bits]; }
 
+static unsigned __ballot_sync(unsigned, bool vote) {
+    const bool* votes = exchange(vote);
+    unsigned bits = 0;
+    for (int lane = 0; lane < 32; lane++) bits |= (unsigned)votes[lane] << lane;
+    return bits;
+}
+
 static int __syncthreads_count(int vote) {
     static int votes;
     votes += vote != 0;

@@ -1,0 +1,5 @@
+from ntx_gds.backend.cuda.ops import CudaOps
+
+
+class CudaLatentOps(CudaOps):
+    pass
