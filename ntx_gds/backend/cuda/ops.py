@@ -39,13 +39,14 @@ def product_space(rows: int, columns: int, results: int) -> Space:
 
 
 def _check_supported(dims: Dims) -> None:
-    for name, value, step, most in (
-        ("width", dims.width, 32, 1 << 16),
-        ("feed-forward width", dims.ffn, 32, 1 << 17),
-        ("head size", dims.head_size, 16, 256),
-        ("width of all heads", dims.heads * dims.head_size, 32, 1 << 16),
-        ("number of heads to a KV head", dims.heads // dims.kv_heads, 1, MOST_QUERIES),
-    ):
+    sizes = [("width", dims.width, 32, 1 << 16), ("feed-forward width", dims.ffn, 32, 1 << 17)]
+    if not dims.latent:
+        sizes += [
+            ("head size", dims.head_size, 16, 256),
+            ("width of all heads", dims.heads * dims.head_size, 32, 1 << 16),
+            ("number of heads to a KV head", dims.heads // dims.kv_heads, 1, MOST_QUERIES),
+        ]
+    for name, value, step, most in sizes:
         if value % step or value > most:
             raise NtxError(
                 f"The model's {name} is {value}; the CUDA kernels need a multiple of {step}, up to {most}. "
@@ -58,15 +59,18 @@ class CudaOps(Ops):
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
         """Raises if the kernels cannot take the model. Each kind of ops lists its own needs alone."""
         _check_supported(dims)
-        q_width, kv_width = dims.heads * dims.head_size, dims.kv_heads * dims.head_size
-        yield product_space(rows, dims.width, max(2 * dims.ffn, q_width + 2 * kv_width))
-        yield product_space(rows, max(dims.ffn, q_width), dims.width)
-        yield {"sums": (LOGIT_ROWS * (dims.vocabulary + 8), Type.F32)}
+        yield product_space(rows, dims.width, 2 * dims.ffn)
+        yield product_space(rows, dims.ffn, dims.width)
         yield {
-            "sums": (limits.multiprocessors * MOST_QUERIES * (dims.head_size + 4), Type.F32),  # attention's partials
+            "sums": (LOGIT_ROWS * (dims.vocabulary + 8), Type.F32),
             "arrivals": (limits.multiprocessors, Type.I32),
             "shortlists": (LOGIT_ROWS * _LIST.itemsize, Type.I8),
         }
+        if not dims.latent:
+            q_width, kv_width = dims.heads * dims.head_size, dims.kv_heads * dims.head_size
+            yield product_space(rows, dims.width, q_width + 2 * kv_width)
+            yield product_space(rows, q_width, dims.width)
+            yield {"sums": (limits.multiprocessors * MOST_QUERIES * (dims.head_size + 4), Type.F32)}  # split keys
 
     def __init__(self, backend: Backend, launcher: Launcher, dims: Dims, space: Mapping[str, Tensor]) -> None:
         self._backend, self._launch, self._limits, self._dims = backend, launcher.launch, launcher.limits, dims
