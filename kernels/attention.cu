@@ -6,13 +6,16 @@
 // tile to finish merges the splits, always in the same order. A query is written only after
 // every block that needs it has read it, so `out` may be `q`.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, ENTRY_BYTES, KV_Q8, KEYS, KEY_WARPS, STAGES.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, ENTRY_BYTES, KV_Q8, KEYS, KEY_WARPS, STAGES; GATED, SINKS, WINDOW (or 0).
 #include "kv.cuh"
 
 struct Tile {
     int first_row, rows, sequence;
     int keys;      // that any of its rows sees
-    int unmasked;  // leading keys that all of its rows see
+    int unmasked;  // leading keys that all of its rows see, but for the window
+
+    // Steps count from here: no row's window reaches further back.
+    __forceinline__ int first_key() const { return WINDOW ? max(unmasked - WINDOW, 0) : 0; }
 };
 
 struct Args {
@@ -26,11 +29,14 @@ struct Args {
     float* partials;  // [tile][KV head][split][query][PARTIAL]
     int* arrivals;    // [tile][KV head], zero between launches
     int table_pitch, mask_words;
+    const float* gates;  // a factor for each value of `out`
+    const float* sinks;  // [head]: one more score, which has no value
 };
 
 constexpr int GROUP = HEADS / KV_HEADS, QUERIES = THREADS / 32 / KEY_WARPS * 16, WARP_KEYS = KEYS / KEY_WARPS;
 constexpr int ROW_CHUNKS = HEAD_SIZE / 8, PARTIAL = HEAD_SIZE + 4;  // values, their peak score, their weight
 constexpr int UNSPLIT_STEPS = 4;                                    // so few are quicker than a merge
+constexpr int MERGE_SPAN = HEAD_SIZE > 128 ? 4 : 1;                 // wide heads have few threads to hide a merge's loads
 constexpr float NO_PEAK = -1e30f;
 
 struct Stage {
@@ -60,7 +66,7 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
     constexpr int PIECE = KV_Q8 ? 16 : 8, PIECES = HEAD_SIZE / PIECE, ROUNDS = ceil_div(KEYS * PIECES, THREADS);
     int entries[ROUNDS];  // looked up first, so that the loads overlap
     UNROLL for (int r = 0; r < ROUNDS; r++) {
-        const u32 key = min(step * KEYS + (int)(r * THREADS + threadIdx.x) / PIECES, tile.keys - 1);
+        const u32 key = min(tile.first_key() + step * KEYS + (int)(r * THREADS + threadIdx.x) / PIECES, tile.keys - 1);
         entries[r] = pages[key / PAGE_ENTRIES] * PAGE_ENTRIES + key % PAGE_ENTRIES;
     }
     UNROLL for (int r = 0; r < ROUNDS; r++) UNROLL for (int side = 0; side < 2; side++) {
@@ -88,6 +94,19 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
 __forceinline__ bool sees(const Args& a, int row, int visible, int key) {
     const int bit = key - visible;
     return bit < 0 || (bit < 32 * a.mask_words && a.tree_mask[row * a.mask_words + bit / 32] >> bit % 32 & 1);
+}
+
+// The first key of a row's window. In a tree the window counts ancestors, not places.
+__forceinline__ int window_start(const Args& a, int row, int visible) {
+    const u32* mask = a.tree_mask + row * a.mask_words;
+    int hidden = visible - WINDOW;
+    for (int word = 0; word < a.mask_words; word++) hidden += __popc(mask[word]);
+    if (hidden <= visible) return hidden;
+    int word = 0;
+    for (hidden -= visible; __popc(mask[word]) <= hidden; word++) hidden -= __popc(mask[word]);
+    u32 bits = mask[word];
+    for (; hidden > 0; hidden--) bits &= bits - 1;
+    return visible + 32 * word + __ffs(bits) - 1;
 }
 
 __forceinline__ size_t query_offset(const Tile& tile, int query) {
@@ -120,20 +139,30 @@ __forceinline__ void merge_warps(State& s) {
 }
 
 __forceinline__ void merge_splits(const Args& a, const Tile& tile, const float* partials, int splits) {
-    for (int at = threadIdx.x; at < tile.rows * GROUP * (HEAD_SIZE / 4); at += THREADS) {
-        const int query = at / (HEAD_SIZE / 4), column = at % (HEAD_SIZE / 4) * 4;
-        float peak = NO_PEAK, weight = 0.f, out[4] = {};
+    constexpr int LANES = HEAD_SIZE / 4 / MERGE_SPAN, APART = 4 * LANES;  // a query's threads; a thread's runs of four
+    for (int at = threadIdx.x; at < tile.rows * GROUP * LANES; at += THREADS) {
+        const int query = at / LANES, column = at % LANES * 4;
+        float peak = NO_PEAK, weight = 0.f, out[MERGE_SPAN][4] = {}, gates[MERGE_SPAN][4];
+        if (GATED) {
+            UNROLL for (int j = 0; j < MERGE_SPAN; j++)
+                load_four(gates[j], a.gates + query_offset(tile, query) + column + j * APART);
+        }
         _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
             const float* p = partials + (split * QUERIES + query) * PARTIAL;
-            const float4 v = __ldcg((const float4*)(p + column));
+            float4 v[MERGE_SPAN];
+            UNROLL for (int j = 0; j < MERGE_SPAN; j++) v[j] = __ldcg((const float4*)(p + column + j * APART));
             const float2 rest = __ldcg((const float2*)(p + HEAD_SIZE));
             const float top = fmaxf(peak, rest.x), old = fast_exp2(peak - top), share = fast_exp2(rest.x - top);
             peak = top, weight = weight * old + rest.y * share;
-            out[0] = out[0] * old + v.x * share, out[1] = out[1] * old + v.y * share;
-            out[2] = out[2] * old + v.z * share, out[3] = out[3] * old + v.w * share;
+            UNROLL for (int j = 0; j < MERGE_SPAN; j++) {
+                out[j][0] = out[j][0] * old + v[j].x * share, out[j][1] = out[j][1] * old + v[j].y * share;
+                out[j][2] = out[j][2] * old + v[j].z * share, out[j][3] = out[j][3] * old + v[j].w * share;
+            }
         }
-        UNROLL for (int i = 0; i < 4; i++) out[i] /= weight;
-        store_four(a.out + query_offset(tile, query) + column, out);
+        UNROLL for (int j = 0; j < MERGE_SPAN; j++) {
+            UNROLL for (int i = 0; i < 4; i++) out[j][i] = out[j][i] / weight * (GATED ? gates[j][i] : 1.f);
+            store_four(a.out + query_offset(tile, query) + column + j * APART, out[j]);
+        }
     }
 }
 
@@ -142,14 +171,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, t = lane % 4;
     const int own_query = warp / KEY_WARPS * 16 + lane / 4, own_key = warp % KEY_WARPS * WARP_KEYS;
     const Tile tile = a.tiles[gridDim.y - 1 - blockIdx.y];  // late tiles see the most keys, so they go first
-    const int steps = ceil_div(tile.keys, KEYS), each = steps <= UNSPLIT_STEPS ? steps : ceil_div(steps, gridDim.z);
+    const int steps = ceil_div(tile.keys - tile.first_key(), KEYS);
+    const int each = steps <= UNSPLIT_STEPS ? steps : ceil_div(steps, gridDim.z);
     const int begin = blockIdx.z * each, end = min(begin + each, steps), splits = ceil_div(steps, each);
     if (begin >= end) return;  // split 0 never leaves here, and waits for the previous kernel in the name of all
 
-    int query[2], row[2], visible[2];  // spare queries repeat the last, and are not written
+    int query[2], row[2], visible[2], start[2];  // spare queries repeat the last, and are not written
+    float sink[2];
     UNROLL for (int h = 0; h < 2; h++) {
         query[h] = min(own_query + 8 * h, tile.rows * GROUP - 1);
         row[h] = tile.first_row + query[h] / GROUP, visible[h] = a.visible[row[h]];
+        if (WINDOW) start[h] = window_start(a, row[h], visible[h]);
+        if (SINKS) sink[h] = LOG2_E * a.sinks[blockIdx.x * GROUP + query[h] % GROUP];
     }
     await_previous_kernel();
     admit_next_kernel();
@@ -179,10 +212,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
             mma(scores[2 * n], q[k][0], q[k][1], q[k][2], q[k][3], m[0], m[1]);
             mma(scores[2 * n + 1], q[k][0], q[k][1], q[k][2], q[k][3], m[2], m[3]);
         }
-        if ((step + 1) * KEYS > tile.unmasked) {
+        const auto key_of = [&](int n, int c) { return tile.first_key() + step * KEYS + own_key + 8 * n + 2 * t + c % 2; };
+        if (tile.first_key() + (step + 1) * KEYS > tile.unmasked) {
             UNROLL for (int n = 0; n < WARP_KEYS / 8; n++) UNROLL for (int c = 0; c < 4; c++)
-                if (!sees(a, row[c / 2], visible[c / 2], step * KEYS + own_key + 8 * n + 2 * t + c % 2))
-                    scores[n][c] = minus_infinity();
+                if (!sees(a, row[c / 2], visible[c / 2], key_of(n, c))) scores[n][c] = minus_infinity();
+        }
+        if (WINDOW) {
+            UNROLL for (int n = 0; n < WARP_KEYS / 8; n++) UNROLL for (int c = 0; c < 4; c++)
+                if (key_of(n, c) < start[c / 2]) scores[n][c] = minus_infinity();
         }
 
         u32 shares[WARP_KEYS / 8][2];
@@ -205,6 +242,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     }
     UNROLL for (int h = 0; h < 2; h++) s.weight[h] = warp_sum<4>(s.weight[h]);
     if (KEY_WARPS > 1) merge_warps(s);
+    if (SINKS && blockIdx.z == 0) {  // last, since under a high sink the shares would vanish as halves
+        UNROLL for (int h = 0; h < 2; h++) s.raise(h, sink[h]), s.weight[h] += fast_exp2(sink[h] - s.peak[h]);
+    }
 
     const int place = blockIdx.y * KV_HEADS + blockIdx.x;
     float* partials = a.partials + (size_t)place * gridDim.z * QUERIES * PARTIAL;
@@ -212,6 +252,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
         if (own_key > 0 || query[h] != own_query + 8 * h) continue;
         float* to = splits > 1 ? partials + (blockIdx.z * QUERIES + query[h]) * PARTIAL : a.out + query_offset(tile, query[h]);
         const float k = splits > 1 ? 1.f : 1.f / s.weight[h];
+        if (GATED && splits == 1) {  // apart from the stores, so that the loads overlap
+            UNROLL for (int n = 0; n < HEAD_SIZE / 8; n++) {
+                const float2 gate = *(const float2*)(a.gates + query_offset(tile, query[h]) + 8 * n + 2 * t);
+                s.out[n][2 * h] *= gate.x, s.out[n][2 * h + 1] *= gate.y;
+            }
+        }
         UNROLL for (int n = 0; n < HEAD_SIZE / 8; n++)
             *(float2*)(to + 8 * n + 2 * t) = make_float2(s.out[n][2 * h] * k, s.out[n][2 * h + 1] * k);
         if (splits > 1 && t == 0) *(float2*)(to + HEAD_SIZE) = make_float2(s.peak[h], s.weight[h]);

@@ -1,7 +1,8 @@
 // Finishes the products of q, k and v: norms and rotates q and k, writes q out, and k and v to the cache.
 // A warp takes one head (x) of one token (y); a lane takes four values at a time.
+// If GATED, each head of q is followed by as many gates, whose sigmoids further warps write out.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, ROPE_HALVES, ENTRY_BYTES, KV_Q8.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, ROPE_SIZE, ROPE_HALVES, ENTRY_BYTES, KV_Q8, GATED.
 #include "kv.cuh"
 #include "linear.cuh"
 
@@ -12,12 +13,14 @@ struct Args {
     float* q;
     float eps;
     int unused;
+    float* gates;
 };
 
-constexpr int ROUNDS = ceil_div(HEAD_SIZE, 128);
+constexpr int ROUNDS = ceil_div(HEAD_SIZE, 128), ALL_HEADS = HEADS + 2 * KV_HEADS;
 
 __forceinline__ float rotated(const float* head, int i, const float2* angles) {
-    constexpr int APART = ROPE_HALVES ? HEAD_SIZE / 2 : 1;
+    if (ROPE_SIZE < HEAD_SIZE && i >= ROPE_SIZE) return head[i];
+    constexpr int APART = ROPE_HALVES ? ROPE_SIZE / 2 : 1;
     const bool second = i / APART % 2;
     const int first = second ? i - APART : i;
     const float2 pair = rotate(make_float2(head[first], head[first + APART]), angles[ROPE_HALVES ? first : first / 2]);
@@ -38,14 +41,26 @@ __forceinline__ void store_kv(u8* entry, int at, const float (&v)[4], bool insid
     }
 }
 
+__forceinline__ void store_gates(const Args& a, int token, int number) {
+    for (int at = threadIdx.x % 32 * 4; at < HEAD_SIZE; at += 128) {
+        float v[4];
+        a.products.load(v, token, 0, (2 * number + 1) * HEAD_SIZE + at);
+        UNROLL for (int i = 0; i < 4; i++) v[i] = 1.f / (1.f + fast_exp2(-LOG2_E * v[i]));
+        store_four(a.gates + ((size_t)token * HEADS + number) * HEAD_SIZE + at, v);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) rope_store(const __grid_constant__ Args a) {
     __shared__ __align__(16) float heads[THREADS / 32][HEAD_SIZE];
     const int lane = threadIdx.x % 32, index = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, token = blockIdx.y;
-    const float2* angles = a.rope.angles + a.rope.positions[token] * (HEAD_SIZE / 2);
+    const float2* angles = a.rope.angles + a.rope.positions[token] * (ROPE_SIZE / 2);
     u8* entry = a.rope.cache + (size_t)a.rope.kv_write[token] * ENTRY_BYTES;
     await_previous_kernel();
     admit_next_kernel();
-    if (index >= HEADS + 2 * KV_HEADS) return;
+    if (index >= ALL_HEADS) {
+        if (GATED && index < ALL_HEADS + HEADS) store_gates(a, token, index - ALL_HEADS);
+        return;
+    }
     const int which = (index >= HEADS) + (index >= HEADS + KV_HEADS);
     const int number = which == 0 ? index : (index - HEADS) % KV_HEADS;
     const float* norm = which < 2 ? a.norms[which] : nullptr;
@@ -54,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope_store(const __grid_co
     float squares = 0.f;
     for (int at = 4 * lane; at < HEAD_SIZE; at += 128) {
         float v[4];
-        a.products.load(v, token, which, number * HEAD_SIZE + at);
+        a.products.load(v, token, which, (GATED && which == 0 ? 2 * number : number) * HEAD_SIZE + at);
         UNROLL for (int i = 0; i < 4; i++) squares += v[i] * v[i], v[i] *= norm ? norm[at + i] : 1.f;
         store_four(head + at, v);
     }

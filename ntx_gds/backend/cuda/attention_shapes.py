@@ -20,12 +20,16 @@ def _heads(dims: Dims) -> dict[str, int]:
 
 
 @cache
-def rope_store(dims: Dims) -> Kernel:
-    return kernel("rope_store", 128, 0, (), ROPE_HALVES=dims.rope_halves, **_heads(dims))
+def rope_store(dims: Dims, rope_size: int | None = None, gated: bool = False) -> Kernel:
+    """Without `rope_size`, the whole head turns."""
+    constants = {"ROPE_SIZE": rope_size or dims.head_size, "ROPE_HALVES": dims.rope_halves, "GATED": gated}
+    return kernel("rope_store", 128, 0, (), **constants, **_heads(dims))
 
 
 @cache
-def attention(limits: Limits, dims: Dims, few_queries: bool) -> Kernel:
+def attention(
+    limits: Limits, dims: Dims, few_queries: bool, gated: bool = False, sinks: bool = False, window: int = 0
+) -> Kernel:
     def stage_bytes(keys: int) -> int:
         return 2 * keys * (2 * dims.head_size + 16)
 
@@ -35,4 +39,6 @@ def attention(limits: Limits, dims: Dims, few_queries: bool) -> Kernel:
     key_warps = keys // 16 if few_queries else 1
     threads = 32 * key_warps if few_queries else 2 * MOST_QUERIES
     constants = {"KEYS": keys, "KEY_WARPS": key_warps, "STAGES": stages, **_heads(dims)}
-    return kernel("attention", threads, stages * stage_bytes(keys), (), **constants)
+    return kernel(
+        "attention", threads, stages * stage_bytes(keys), (), GATED=gated, SINKS=sinks, WINDOW=window, **constants
+    )

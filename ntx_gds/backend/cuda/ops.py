@@ -121,28 +121,10 @@ class CudaOps(Ops):
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        dims, tokens = self._dims, x.shape[0]
-        rope = struct.pack("4Q", angles.address, rows.positions.address, rows.kv_write.address, cache.address)
-        # Norms and 8-bit scales span rows that different warps compute, so they cannot be fused.
-        if not head_norms and dims.kv_type == "f16" and self._matvec(x, norm, qkv, out, ROPE, rope):
-            return
-        if self._matvec(x, norm, qkv, self._sums, STORE):
-            products = self._many.finished(qkv)
-        else:
-            self._many.load(x, norm)
-            products = self._many.multiply(qkv, tokens)
-        chosen = attention_shapes.rope_store(dims)
-        rest = struct.pack("3Qf4x", *map(address, head_norms or (None, None)), out.address, dims.eps)
-        blocks = ceil_div(dims.heads + 2 * dims.kv_heads, chosen.threads // 32)
-        self._launch(chosen, (blocks, tokens, 1), products + rope + rest)
+        self._project_heads(x, norm, qkv, head_norms, angles, rows, cache, out)
 
     def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        dims, tiles = self._dims, rows.tiles.shape[0]
-        few = rows.tile_rows * dims.heads // dims.kv_heads <= _FEW_QUERIES
-        splits = max(1, min(_MOST_SPLITS, self._limits.multiprocessors // (tiles * dims.kv_heads)))
-        tensors = (q, cache, rows.tiles, rows.page_table, rows.visible, rows.tree_mask, out, self._sums, self._arrivals)
-        args = struct.pack("9Q2i", *map(address, tensors), rows.page_table.shape[1], rows.tree_mask.shape[1])
-        self._launch(attention_shapes.attention(self._limits, dims, few), (dims.kv_heads, tiles, splits), args)
+        self._attend_heads(q, rows, cache, out)
 
     def candidates(self, logits: Tensor, wanted: int) -> list[Candidates]:
         rows, vocabulary = logits.shape
@@ -158,6 +140,54 @@ class CudaOps(Ops):
                     for count, log_total, tokens, values in lists.tolist()
                 ]
         return [candidates_of(row, wanted) for row in self._backend.to_host(logits)]
+
+    def _project_heads(
+        self,
+        x: Tensor,
+        norm: Tensor,
+        qkv: tuple[Linear, Linear, Linear],
+        head_norms: tuple[Tensor, Tensor] | None,
+        angles: Tensor,
+        rows: Rows,
+        cache: Tensor,
+        out: Tensor,
+        gates: Tensor | None = None,
+    ) -> None:
+        dims, tokens, rope_size = self._dims, x.shape[0], 2 * angles.shape[1]
+        rope = struct.pack("4Q", angles.address, rows.positions.address, rows.kv_write.address, cache.address)
+        # Norms and 8-bit scales span rows that different warps compute, so they cannot be fused.
+        plain = not head_norms and dims.kv_type == "f16" and not gates and rope_size == dims.head_size
+        if plain and self._matvec(x, norm, qkv, out, ROPE, rope):
+            return
+        if self._matvec(x, norm, qkv, self._sums, STORE):
+            products = self._many.finished(qkv)
+        else:
+            self._many.load(x, norm)
+            products = self._many.multiply(qkv, tokens)
+        chosen = attention_shapes.rope_store(dims, rope_size, gates is not None)
+        rest = struct.pack("3Qf4xQ", *map(address, head_norms or (None, None)), out.address, dims.eps, address(gates))
+        warps = sum(layer.weight.shape[0] for layer in qkv) // dims.head_size
+        self._launch(chosen, (ceil_div(warps, chosen.threads // 32), tokens, 1), products + rope + rest)
+
+    def _attend_heads(
+        self,
+        q: Tensor,
+        rows: Rows,
+        cache: Tensor,
+        out: Tensor,
+        gates: Tensor | None = None,
+        sinks: Tensor | None = None,
+        window: int = 0,
+    ) -> None:
+        dims, tiles = self._dims, rows.tiles.shape[0]
+        few = rows.tile_rows * dims.heads // dims.kv_heads <= _FEW_QUERIES
+        chosen = attention_shapes.attention(self._limits, dims, few, gates is not None, sinks is not None, window)
+        most = min(_MOST_SPLITS, ceil_div(window, chosen["KEYS"])) if window else _MOST_SPLITS
+        splits = max(1, min(most, self._limits.multiprocessors // (tiles * dims.kv_heads)))
+        tensors = (q, cache, rows.tiles, rows.page_table, rows.visible, rows.tree_mask, out, self._sums, self._arrivals)
+        pitches = rows.page_table.shape[1], rows.tree_mask.shape[1]
+        args = struct.pack("9Q2i2Q", *map(address, tensors), *pitches, address(gates), address(sinks))
+        self._launch(chosen, (dims.kv_heads, tiles, splits), args)
 
     def _matvec(
         self,

@@ -1,6 +1,7 @@
 """Kinds of attention beyond Llama's."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ntx_gds.backend.extra import ExtraOps
@@ -12,6 +13,13 @@ class PartialRopeOps(ExtraOps):
     """`project_qkv` takes angles for fewer pairs than a head has, and turns its leading values alone."""
 
     feature = "partial rope"
+
+
+@dataclass(frozen=True)
+class Gates:
+    """In `Dims.extras`, where attention is gated."""
+
+    width: int  # of all heads
 
 
 class GatedOps(ExtraOps, ABC):
@@ -30,11 +38,11 @@ class GatedOps(ExtraOps, ABC):
         out: Tensor,
         gates: Tensor,
     ) -> None:
-        """As `project_qkv`, but each head of q is followed by as many gates."""
+        """As `project_qkv`, but each head of q is followed by as many values, whose sigmoids go to `gates`."""
 
     @abstractmethod
-    def apply_gates(self, values: Tensor, gates: Tensor) -> None:
-        """values *= sigmoid(gates)"""
+    def gated_attention(self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor) -> None:
+        """As `attention`, times the gates."""
 
 
 class SinkOps(ExtraOps, ABC):

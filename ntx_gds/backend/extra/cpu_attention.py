@@ -23,12 +23,13 @@ class CpuAttentionOps(CpuOps, PartialRopeOps, GatedOps, SinkOps, LatentOps):
         gates: Tensor,
     ) -> None:
         q, k, v = self._heads(x, norm, qkv)
-        as_array(gates)[:] = q[:, 1::2].reshape(gates.shape)
+        as_array(gates)[:] = sigmoid(q[:, 1::2]).reshape(gates.shape)
         self._place(q[:, 0::2], k, v, head_norms, angles, rows, cache, out)
 
     @queued
-    def apply_gates(self, values: Tensor, gates: Tensor) -> None:
-        as_array(values)[:] *= sigmoid(as_array(gates))
+    def gated_attention(self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor) -> None:
+        results = self._attend(as_array(q), rows, cache, self.dims.head_size**-0.5)
+        as_array(out)[:] = results.reshape(out.shape) * as_array(gates)
 
     @queued
     def sink_attention(self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.attention import GatedOps, SinkOps
+from ntx_gds.backend.extra.attention import GatedOps, Gates, SinkOps
 from ntx_gds.backend.ops import Dims, Rows
 from ntx_gds.models.blocks.base import Block, State, Weights
 from ntx_gds.models.inventory import Inventory, linear
 
 
 class Attention(Block):
-    """`window` goes with `sinks`."""
+    """`window` goes with `sinks`, and `gated` with neither."""
 
     has_kv = True
 
@@ -28,6 +28,7 @@ class Attention(Block):
     ) -> None:
         self._gated, self._window, self._q_width = gated, window, dims.heads * dims.head_size
         self.needs = (GatedOps,) * gated + (SinkOps,) * sinks
+        self.sizes = Gates(self._q_width) if gated else None
         tensors = (
             have.floats("attn_norm.weight", dims.width)
             | have.linear("attn_q", (1 + gated) * self._q_width, dims.width)
@@ -50,16 +51,15 @@ class Attention(Block):
         head_norms = (w["attn_q_norm.weight"], w["attn_k_norm.weight"]) if "attn_q_norm.weight" in w else None
         for rows in chunks:
             x, q = rows.of(s.x), s.scratch["q"].rows(0, rows.size)
-            gates = s.scratch["gates"].rows(0, rows.size) if self._gated else None
             projection = x, w["attn_norm.weight"], qkv, head_norms, s.angles, rows, cache, q
-            if gates:
+            if self._gated:
+                gates = s.scratch["gates"].rows(0, rows.size)
                 s.extra(GatedOps).project_gated_qkv(*projection, gates)
-            else:
+                s.extra(GatedOps).gated_attention(q, rows, cache, gates, out=q)
+            elif sinks := w.get("attn_sinks.weight"):
                 s.ops.project_qkv(*projection)
-            if sinks := w.get("attn_sinks.weight"):
                 s.extra(SinkOps).sink_attention(q, rows, cache, sinks, self._window, out=q)
             else:
+                s.ops.project_qkv(*projection)
                 s.ops.attention(q, rows, cache, out=q)
-            if gates:
-                s.extra(GatedOps).apply_gates(q, gates)
             s.ops.linear(q, linear(w, "attn_output"), out=x, add=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
+from ntx_gds.backend.extra.joined import Joined
 from ntx_gds.backend.extra.prediction import PredictionOps
 from ntx_gds.backend.ops import Rows
 from ntx_gds.models.blocks.base import Block, State, Weights
@@ -19,7 +20,7 @@ class Join(Block):
     needs = (PredictionOps,)
 
     def __init__(self, have: Inventory, width: int) -> None:
-        self._width = width
+        self._width, self.sizes = width, Joined(2 * width)
         self.unit = have.unit(
             "join",
             have.floats("nextn.enorm.weight", width)
