@@ -1,6 +1,7 @@
 """Times many sequences of random tokens through the scheduler, as llama-batched-bench runs them."""
 
 import argparse
+import json
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 from ntx_gds.cli.output import TerminalReporter
 from ntx_gds.engine.demand import Job
 from ntx_gds.engine.generation import Generation
-from ntx_gds.engine.meter import Meter
+from ntx_gds.engine.meter import Meter, Stopwatch
 from ntx_gds.engine.sampler import Sampling
 from ntx_gds.engine.scheduler import Scheduler
 from ntx_gds.runtime import Runtime, Settings
+
+_WARM_UP = 3  # tokens: the prompt's pass, one that compiles, and one that captures a graph
 
 
 class ModelTime:
@@ -34,17 +37,50 @@ class ModelTime:
         return timed
 
 
-def run_wave(scheduler: Scheduler, runtime: Runtime, options: argparse.Namespace, count: int, seed: int) -> float:
+def run_wave(scheduler: Scheduler, runtime: Runtime, sampling: Sampling, count: int, prompt: int, answer: int) -> float:
     """Returns its seconds."""
-    tokenizer, sampling = runtime.tokenizer, Sampling(options.temperature, seed=seed)
-    for prompt in np.random.default_rng([seed, count]).integers(tokenizer.vocab_size, size=(count, options.p)):
-        generation = Generation(prompt.tolist(), tokenizer, sampling, options.context, options.n)
+    tokenizer, rng = runtime.tokenizer, np.random.default_rng([sampling.seed or 0, count])
+    for tokens in rng.integers(tokenizer.vocab_size, size=(count, prompt)):
+        generation = Generation(tokens.tolist(), tokenizer, sampling, runtime.settings.context, answer)
         generation.stop_ids = frozenset()
         scheduler.add(generation)
     scheduler.prefill, scheduler.decode, started = Meter(), Meter(), time.perf_counter()
     while scheduler.busy:
         scheduler.step()
     return time.perf_counter() - started
+
+
+def measure(
+    scheduler: Scheduler, runtime: Runtime, model_time: ModelTime, options: argparse.Namespace, count: int
+) -> dict[str, Any]:
+    if not options.cold:  # its prompts fit one pass, so that all of its sequences decode together
+        prompt = min(options.p, max(scheduler.engine.plan.capacity.rows // count, 1))
+        run_wave(scheduler, runtime, Sampling(options.temperature, seed=0), count, prompt, min(options.n, _WARM_UP))
+    model_time.seconds, watch = 0.0, Stopwatch(scheduler.engine.backend)
+    seconds = run_wave(scheduler, runtime, Sampling(options.temperature, seed=1), count, options.p, options.n)
+    prefill, decode, host_s = scheduler.prefill, scheduler.decode, seconds - model_time.seconds
+    return {
+        "sequences": count,
+        "prompt_tokens": options.p,
+        "answer_tokens": options.n,
+        "seconds": seconds,
+        "setup_s": watch.setup_s(),
+        "prompt_tok_s": prefill.tok_s,
+        "decode_tok_s": decode.tok_s,
+        "answer_tok_s": count * options.n / seconds,
+        "host_pass_s": host_s / (prefill.passes + decode.passes),
+        "host_share": host_s / seconds,
+        "bytes_per_pass": {tier: nbytes // max(decode.passes, 1) for tier, nbytes in decode.streamed_bytes.items()},
+        **decode.hit_rates(),
+    }
+
+
+def _describe(wave: dict[str, Any]) -> str:
+    return (
+        f"{wave['sequences']} sequences: prompts {wave['prompt_tok_s']:.2f} tok/s, decode {wave['decode_tok_s']:.2f}, "
+        f"answers overall {wave['answer_tok_s']:.2f}; "
+        f"outside the model {1e3 * wave['host_pass_s']:.2f} ms a pass ({wave['host_share']:.1%})"
+    )
 
 
 def main() -> None:
@@ -60,23 +96,15 @@ def main() -> None:
     parser.add_argument("--vram")
     parser.add_argument("--ram")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--json", action="store_true", help="a line for each number of sequences")
     options = parser.parse_args()
     memory = options.vram, options.ram, None, options.backend
     runtime = Runtime(Settings(options.model, options.context, *memory, draft=options.draft), TerminalReporter())
     with runtime.scheduler(Job(1 << 20, options.p, options.n, max(options.sequences, default=None))) as scheduler:
         model_time = ModelTime(scheduler)
         for count in options.sequences or [scheduler.max_seqs]:
-            if not options.cold:
-                run_wave(scheduler, runtime, options, count, seed=0)
-            model_time.seconds = 0.0
-            seconds = run_wave(scheduler, runtime, options, count, seed=1)
-            host_s, passes = seconds - model_time.seconds, scheduler.prefill.passes + scheduler.decode.passes
-            print(
-                f"{count} sequences: prompts {scheduler.prefill.tok_s:.2f} tok/s, decode {scheduler.decode.tok_s:.2f}, "
-                f"answers overall {count * options.n / seconds:.2f}; "
-                f"outside the model {1e3 * host_s / passes:.2f} ms a pass ({host_s / seconds:.1%})",
-                flush=True,
-            )
+            wave = measure(scheduler, runtime, model_time, options, count)
+            print(json.dumps(wave) if options.json else _describe(wave), flush=True)
 
 
 if __name__ == "__main__":

@@ -63,13 +63,27 @@ def total_rate(port: int, clients: int, tokens: int, rng: random.Random) -> tupl
     return sum(usage["completion_tokens"] for usage in usages), time.perf_counter() - started
 
 
-def repeat_prompt(port: int, words: int, rng: random.Random) -> None:
+def repeat_prompt(port: int, words: int, rng: random.Random) -> Iterator[dict[str, Any]]:
     start = " ".join(rng.choices(_WORDS, k=words))
     for name, ending in (("long prompt", "\nWhat is this?"), ("with a new ending", "\nWho wrote this?")):
         started = time.perf_counter()
         usage = complete(port, start + ending, 1)
         cached, seconds = usage["prompt_tokens_details"]["cached_tokens"], time.perf_counter() - started
-        print(f"{name}: {usage['prompt_tokens'] - cached} new and {cached} cached tokens in {seconds:.2f} s")
+        new = usage["prompt_tokens"] - cached
+        text = f"{new} new and {cached} cached tokens in {seconds:.2f} s"
+        yield {"work": name, "text": text, "new_tokens": new, "cached_tokens": cached, "seconds": seconds}
+
+
+def measure(port: int, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    rng, rates = random.Random(0), []
+    for clients in (1, options.clients):
+        total_rate(port, clients, 3, rng)  # compiles the kernels for this many rows
+        tokens, seconds = total_rate(port, clients, options.tokens, rng)
+        rates.append(rate := tokens / seconds)
+        text = f"{tokens} tokens in {seconds:.2f} s, {rate:.2f} tok/s, {rate / rates[0]:.2f}x"
+        yield {"work": f"{clients:>3} at once", "text": text, "tok_s": rate, "tokens": tokens, "seconds": seconds}
+    if options.long_prompt:
+        yield from repeat_prompt(port, options.long_prompt, rng)
 
 
 def main() -> None:
@@ -77,16 +91,11 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16, metavar="N")
     parser.add_argument("--tokens", type=int, default=64, help="for each answer")
     parser.add_argument("--long-prompt", type=int, metavar="WORDS", help="also send one twice, with different endings")
+    parser.add_argument("--json", action="store_true", help="a line for each result")
     options, arguments = parser.parse_known_args()
-    rng, rates = random.Random(0), []
     with running_server(["--max-seqs", str(options.clients), *arguments]) as port:
-        for clients in (1, options.clients):
-            total_rate(port, clients, 3, rng)  # compiles the kernels for this many rows
-            tokens, seconds = total_rate(port, clients, options.tokens, rng)
-            rates.append(rate := tokens / seconds)
-            print(f"{clients:>3} at once: {tokens} tokens in {seconds:.2f} s, {rate:.2f} tok/s, {rate / rates[0]:.2f}x")
-        if options.long_prompt:
-            repeat_prompt(port, options.long_prompt, rng)
+        for result in measure(port, options):
+            print(json.dumps(result) if options.json else f"{result['work']}: {result['text']}", flush=True)
 
 
 if __name__ == "__main__":
