@@ -13,10 +13,10 @@ from tests.program import ROOT
 class Terminal:
     """Passes can be held through `folder`, as tests/serving/gated.py says."""
 
-    def __init__(self, folder, *arguments, rows=24, columns=80):
+    def __init__(self, folder, *arguments, rows=24, columns=80, backend="cpu"):
         self.screen, self.raw = pyte.HistoryScreen(columns, rows, history=10_000), ""
         self._stream = pyte.Stream(self.screen)
-        command = ["-m", "tests.serving.gated", folder, "chat", "--backend", "cpu", *arguments]
+        command = ["-m", "tests.serving.gated", folder, "chat", "--backend", backend, *arguments]
         ignored = ("COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR")
         env = {name: value for name, value in os.environ.items() if name not in ignored} | {"TERM": "xterm-256color"}
         self.child = pexpect.spawn(

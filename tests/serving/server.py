@@ -32,10 +32,10 @@ def user(text):
 class Server:
     """Passes can be held through `folder`, as gated.py says."""
 
-    def __init__(self, folder, model, *arguments, limits=None, key=None):
+    def __init__(self, folder, model, *arguments, limits=None, key=None, backend="cpu"):
         self.folder, self._headers = folder, {"authorization": f"Bearer {key}"} if key else {}
         (folder / "limits.json").write_text(json.dumps(limits or {}))
-        command = ["-m", "tests.serving.gated", folder, "serve", "-m", model, "--port", 0, "--backend", "cpu"]
+        command = ["-m", "tests.serving.gated", folder, "serve", "-m", model, "--port", 0, "--backend", backend]
         env = os.environ | {"NTX_API_KEY": key or ""}
         with (folder / "log").open("w") as log:
             command = [sys.executable, *map(str, [*command, *arguments])]

@@ -1,0 +1,60 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from ntx_gds import LLM, NtxError, SamplingParams
+from ntx_gds.sizes import MIB
+from tests.backends import make_backend
+from tests.on_each_backend.answers import SCHEMA, assert_alike
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+PROMPTS = [f"Once upon a time there were {n}" for n in range(20)]
+
+
+def pairs(completion):
+    return list(zip(completion.tokens, completion.logprobs, strict=True))
+
+
+def in_a_new_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def test_threads_other_than_its_maker_use_and_close_it(model, backend):
+    with LLM(model, context=256, backend="cpu") as reference:
+        expected = reference.generate(PROMPTS, GREEDY)
+    llm = in_a_new_thread(lambda: LLM(model, context=256, backend=backend))
+    with ThreadPoolExecutor(4) as pool:
+        apart = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY), PROMPTS))
+    for ours, theirs in zip([*apart, *llm.generate(PROMPTS, GREEDY)], expected * 2, strict=True):
+        assert_alike(pairs(ours), pairs(theirs))
+    unfinished = llm.stream(PROMPTS[0])
+    assert in_a_new_thread(lambda: next(unfinished))
+    shaped = llm.chat([{"role": "user", "content": "Where?"}], SamplingParams(seed=1, json_schema=SCHEMA))
+    jsonschema.validate(json.loads(shaped.text), SCHEMA)
+    in_a_new_thread(llm.close)
+    with pytest.raises(NtxError, match="closed"):
+        list(unfinished)
+
+
+def test_one_outlives_another(model, backend):
+    first, second = (LLM(model, context=256, max_seqs=2, backend=backend) for _ in range(2))
+    with second:
+        with first, ThreadPoolExecutor(2) as pool:
+            answers = list(pool.map(lambda llm: llm.generate(PROMPTS[0], GREEDY), (first, second)))
+        for other in (answers[1], second.generate(PROMPTS[0], GREEDY)):
+            assert_alike(pairs(answers[0]), pairs(other))
+
+
+@pytest.mark.gpu
+def test_closing_frees_the_gpu(model):
+    """The first round also loads what libraries keep for the life of the process."""
+    with make_backend("gpu") as observer:
+        for _ in range(2):
+            before = observer.used_bytes()
+            with LLM(model, max_seqs=64, backend="cuda") as llm:
+                llm.generate(PROMPTS, GREEDY)
+                held = observer.used_bytes() - before
+        assert held > 200 * MIB and observer.used_bytes() - before < 16 * MIB
