@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.extra.attention import Latent, LatentOps
+from ntx_gds.backend.extra.latent import LatentSizes
 from ntx_gds.backend.ops import Dims, Rows
 from ntx_gds.models.blocks.base import Block, State, Weights
 from ntx_gds.models.inventory import Inventory, linear
@@ -27,6 +28,7 @@ class LatentAttention(Block):
     def __init__(self, have: Inventory, dims: Dims, heads: Heads) -> None:
         self._heads, self._out_width = heads, dims.heads * heads.value_size
         plain, q_width = heads.key_size - (dims.head_size - dims.latent), dims.heads * heads.key_size
+        self.sizes = LatentSizes(plain, heads.value_size, heads.q_rank)
         tensors = (
             have.floats("attn_norm.weight", dims.width)
             | have.linear("attn_kv_a_mqa", dims.head_size, dims.width)
