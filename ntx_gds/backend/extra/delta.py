@@ -38,7 +38,7 @@ class DeltaDims(NamedTuple):
 
 class DeltaNet(NamedTuple):
     qkv: Linear
-    convolution: Tensor  # [channel, tap]
+    convolution: Tensor  # float32 [channel, tap]
     strength: Linear  # of the correction, through a sigmoid
     step: Linear  # the log of the decay is rate * softplus(step + step_bias)
     step_bias: Tensor

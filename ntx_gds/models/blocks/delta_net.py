@@ -27,11 +27,12 @@ class GatedDeltaNet(Block):
 
     def __init__(self, have: Inventory, width: int, dims: DeltaDims) -> None:
         self.dims, self._out_width = dims, dims.heads * dims.value_size
+        self.sizes = dims
         self.unit = have.unit(
             "attention",
             have.floats("attn_norm.weight", width)
             | have.linear("attn_qkv", dims.channels, width)
-            | have.matrix("ssm_conv1d.weight", dims.channels, dims.taps)
+            | have.floats("ssm_conv1d.weight", dims.channels, dims.taps)
             | have.linear("ssm_beta", dims.heads, width)
             | have.linear("ssm_alpha", dims.heads, width)
             | have.floats("ssm_dt.bias", dims.heads)
