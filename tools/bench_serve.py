@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from typing import Any
 
-_WORDS = ("the", "of", "and", "to", "in", "is", "it", "as", "on", "at")
+_WORDS = ("by", "of", "or", "to", "in", "is", "it", "as", "on", "at")  # one token each, in synthetic models too
 
 
 @contextmanager
