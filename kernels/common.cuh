@@ -54,3 +54,17 @@ __forceinline__ void store_four(float* to, const float* from) {
 }
 
 __forceinline__ float swiglu(float gate, float up) { return gate / (1.f + fast_exp2(-LOG2_E * gate)) * up; }
+
+// SwiGLU, or gpt-oss's form of it. The comparisons let a NaN through.
+template <bool CLAMPED>
+__forceinline__ float activate(float gate, float up) {
+    if (!CLAMPED) return swiglu(gate, up);
+    gate = gate > 7.f ? 7.f : gate, up = fabsf(up) > 7.f ? copysignf(7.f, up) : up;
+    return gate / (1.f + fast_exp2(-1.702f * LOG2_E * gate)) * (up + 1.f);
+}
+
+// Unsigned integers in the order of the floats.
+__forceinline__ u32 rank_of(float value) {
+    const u32 bits = __float_as_uint(value + 0.f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}

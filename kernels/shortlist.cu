@@ -18,12 +18,6 @@ struct Args {
     int vocabulary, wanted;
 };
 
-// Unsigned integers in the order of the floats.
-__forceinline__ u32 rank_of(float value) {
-    const u32 bits = __float_as_uint(value + 0.f);
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) shortlist(const __grid_constant__ Args a) {
     __shared__ float scratch[2][32];
     __shared__ int count;

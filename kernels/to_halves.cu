@@ -1,5 +1,5 @@
 // Prepares tokens for tensor cores. Each becomes halves and one float scale, so no size of activation overflows.
-// The input is x, with an RMS norm if NORM, or else, if GATED, SwiGLU of the products of gate and up.
+// The input is x, with an RMS norm if NORM, or else, if GATED, the activation of the products of gate and up.
 // A block takes a token and keeps its COLUMNS values in registers.
 #include "linear.cuh"
 
@@ -9,6 +9,7 @@ struct Args {
     const float* norm;
     uint2* halves;
     float* token_scale;  // may be that of `products`
+    const int* sources;  // or null. A token whose source is negative is padding, and is passed over
     float eps;
     int unused;
 };
@@ -21,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_halves(const __grid_con
     const size_t token = blockIdx.x;
     await_previous_kernel();
     admit_next_kernel();
+    if (a.sources && a.sources[token] < 0) return;
     float v[ROUNDS][4], squares = 0.f, top = 1e-30f;
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         const int column = 4 * (r * THREADS + threadIdx.x);
@@ -28,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_halves(const __grid_con
         float other[4];
         if (GATED) {
             a.products.load(v[r], token, 0, column), a.products.load(other, token, 1, column);
-            UNROLL for (int i = 0; i < 4; i++) v[r][i] = swiglu(v[r][i], other[i]);
+            UNROLL for (int i = 0; i < 4; i++) v[r][i] = activate<CLAMPED>(v[r][i], other[i]);
         } else {
             load_four(v[r], a.x + token * COLUMNS + column);
         }

@@ -9,11 +9,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.backend.arena import allocate_arena
 from ntx_gds.backend.cpu import CpuBackend
 from ntx_gds.backend.cpu_ops import as_array
 from ntx_gds.backend.extra.cpu_experts import CpuExpertOps
+from ntx_gds.backend.extra.experts import Router, Routing, Stack
 from ntx_gds.backend.files import HostReader
+from ntx_gds.backend.ops import Linear
 from ntx_gds.backend.tensor import Array, Tensor
 from ntx_gds.engine.batch import Batch
 from ntx_gds.engine.engine import Engine
@@ -21,6 +25,7 @@ from ntx_gds.engine.kv_pages import CachedSequence
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.weights.expert_books import books_layout
 from ntx_gds.weights.expert_cache import ExpertCache
 from ntx_gds.weights.expert_placement import place_experts
 from ntx_gds.weights.expert_stack import ExpertStack
@@ -29,36 +34,43 @@ from ntx_gds.weights.traffic import Traffic
 
 def record(engine: Engine, tokens: list[int]) -> Array:
     """The picks[token, layer, rank] of one sequence, on the CPU backend."""
-    layers, group = list[Array](), CpuExpertOps.group
+    layers, route = list[Array](), CpuExpertOps.route
 
-    def spy(ops: CpuExpertOps, picks: Tensor, experts: int, out: Tensor) -> Array:
-        layers.append(as_array(picks).copy())
-        return group(ops, picks, experts, out)
+    def spy(ops: CpuExpertOps, x: Tensor, router: Router, out: Routing) -> None:
+        route(ops, x, router, out)
+        layers.append(as_array(out.picks).copy())
 
     batch, sequence = Batch(), CachedSequence()
     batch.append(engine.pages, sequence, tokens)
-    with patch.object(CpuExpertOps, "group", spy):
+    with patch.object(CpuExpertOps, "route", spy):
         engine.forward(batch)
     engine.pages.truncate(sequence, 0)
-    return np.stack(layers, axis=1)
+    return np.concatenate(layers).reshape(len(engine.model.stacks), len(tokens), -1).swapaxes(0, 1)
 
 
 def ours(model: Decoder, picks: Array, slots: int) -> float:
     """The real cache, from cold counts, with one byte standing in for each expert."""
     experts, files, traffic, quiet = model.stacks[0].experts, model.file.shards, Traffic(), Reporter()
     tensor = replace(model.file.tensors["token_embd.weight"], shape=(experts, 1), nbytes=experts)
-    stacks = [ExpertStack("", {"": tensor}, files) for _ in model.stacks]
+    stacks = [ExpertStack("", dict.fromkeys("gud", tensor), files) for _ in model.stacks]
     placement = place_experts(stacks, slots * stacks[0].slot_bytes, 1 << 40, lambda nbytes: nbytes)
     with (
         CpuBackend(quiet) as backend,
         closing(backend.open_reader(files, "buffered")) as reader,
         closing(HostReader(files, "buffered", quiet)) as host_reader,
     ):
-        cache = ExpertCache(backend, stacks, placement, picks.shape[2], traffic)
+        buffers = allocate_arena(backend, {**books_layout(stacks), "picks": ((1, picks.shape[2]), Type.I32)})
+        cache = ExpertCache(
+            backend, backend.make_ops(model.dims, 1), stacks, picks.shape[2], placement, buffers, traffic
+        )
         cache.load(None, reader, host_reader, lambda nbytes: None, quiet)
+        gate, up, down = map(Linear, stacks[0].matrices())
         for token in picks:
+            cache.start_pass(1, len(stacks))
             for stack, chosen in zip(stacks, token, strict=True):
-                list(cache.use(stack, np.bincount(chosen, minlength=experts), lambda: None, hits_first=True))
+                as_array(buffers["picks"])[:] = chosen
+                list(cache.use(stack, Stack(gate, up, down, cache.shelf(stack)), buffers["picks"], lambda: None, None))
+        traffic.settle()
     return traffic.expert_uses["vram"] / picks.size
 
 

@@ -151,6 +151,10 @@ class Backend(ABC):
         """Page-locks part of a `host_array`. If the driver refuses, copies from it still work, more slowly."""
 
     @abstractmethod
+    def map_for_kernels(self, memory: Array, scratch: Tensor) -> int | None:
+        """Where kernels find pinned memory. None if they read it much more slowly than a stream uploads it."""
+
+    @abstractmethod
     def event(self) -> Event: ...
 
     @abstractmethod

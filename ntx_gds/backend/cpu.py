@@ -108,6 +108,9 @@ class CpuBackend(Backend):
     def pin(self, memory: Array) -> bool:
         return True
 
+    def map_for_kernels(self, memory: Array, scratch: Tensor) -> int | None:
+        return int(memory.ctypes.data)
+
     def event(self) -> Event:
         return CpuEvent()
 

@@ -113,6 +113,7 @@ def _figures(engine: Engine, meter: Meter, ceilings: dict[str, float]) -> dict[s
         "bytes_per_pass": {tier: nbytes // meter.passes for tier, nbytes in meter.streamed_bytes.items()},
         "gb_s": gb_s,
         "share": {link: gb_s[link] / ceilings[link] for link in ceilings},
+        "disk_wait_s": meter.disk_wait_s / meter.passes,
         **meter.hit_rates(),
     }
 

@@ -8,6 +8,7 @@ from ntx_gds.engine.capacity import Capacity
 from ntx_gds.engine.staging import description_words
 from ntx_gds.engine.streamed_kv import SLOTS
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.weights.expert_books import books_layout
 
 
 def kv_layout(model: Decoder, capacity: Capacity) -> Layout:
@@ -33,6 +34,7 @@ def scratch_layout(model: Decoder, capacity: Capacity, chunk_rows: int) -> Layou
         "moved_entries": ((max(capacity.tree_nodes, page_rows * PAGE_ENTRIES), dims.entry_bytes), Type.I8),
         "x": ((capacity.rows, dims.width), Type.F32),
         **model.scratch(capacity.rows, chunk_rows),
+        **(books_layout(model.stacks) if model.stacks else {}),
         "angles": ((capacity.context + capacity.tree_nodes, model.rope.size // 2, 2), Type.F32),
         "embedded": ((chunk_rows, dims.width), table.type),
         "description": ((words,), Type.I32),

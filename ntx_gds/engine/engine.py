@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import groupby
 
 import numpy as np
@@ -58,10 +58,9 @@ class Engine:
         )
         self._experts = None
         if model.experts:
-            window = model.experts.rule.used
-            self._experts = ExpertCache(backend, model.stacks, plan.experts, window, self.weights.traffic)
-        # The next layer's router must be at hand, and streamed attention leaves the disk no idle time.
-        self._lookahead = Lookahead(backend) if plan.experts.bytes_in("disk") and not plan.placement.slots else None
+            used = model.experts.rule.used
+            self._experts = ExpertCache(backend, self.ops, model.stacks, used, plan.experts, b, self.weights.traffic)
+        self._lookahead = Lookahead(backend, on_disk=bool(plan.experts.bytes_in("disk")))
         caches, memories, scales = self.kv.caches, self.states.memories if self.states else {}, self._send_scales()
         self._state = State(self.ops, self.weights, self._experts, b["x"], b["angles"], b, scales, caches, memories)
         self._sketch = Sketch(self.weights)
@@ -100,12 +99,12 @@ class Engine:
                 file, stacks, warm = self.model.file, self.model.stacks, self.plan.warm_start
                 experts.load(read_counts(file, stacks) if warm else None, reader, host_reader, advance, reporter)
                 if warm:
-                    cleanup.callback(lambda: save_counts(file, stacks, experts.counts()))
+                    cleanup.callback(self._save_counts, experts)
             if self.plan.embedding_in_ram:
                 self._embedding.load(advance)
         self.load_s = time.perf_counter() - started
         self.backend.use_spare(self.weights.resident, self.plan.spare_bytes)
-        if self._experts and not (self.plan.experts.bytes_in("ram") or self.plan.experts.bytes_in("disk")):
+        if self._experts and self._experts.is_resident:
             self.backend.use_spare(self._experts.device, self.plan.spare_bytes)
         if not (held["disk"] or self._experts):  # KvikIO's settings are the process's, and another engine may want them
             device_reads.close()
@@ -115,6 +114,10 @@ class Engine:
             self.backend.use_spare(copies, self.plan.spare_bytes)
             self.weights.traffic = Traffic()
 
+    def _save_counts(self, experts: ExpertCache) -> None:
+        with suppress(NtxError):  # a device that has failed cannot give them back
+            save_counts(self.model.file, self.model.stacks, experts.counts())
+
     def forward(self, batch: Batch, advance: Callable[[float], None] | None = None, *, sketch: bool = False) -> None:
         """Queues the layers, and blocks only for the disk. With `advance`, it calls that as each layer ends.
 
@@ -123,9 +126,11 @@ class Engine:
         chunks, state = self._send(batch), self._state._replace(weights=self._sketch) if sketch else self._state
         if self.states and batch.snapshots:
             state = state._replace(after_chunk=self.states.saver(batch.snapshots))
-        # A graph freezes addresses and cannot wait for the disk or a router, so only resident dense models replay.
-        streams = self._experts or self.plan.kv_ram_bytes or (self.plan.placement.slots and not sketch)
-        if self._lookahead:
+        # A graph freezes addresses, and cannot wait for the disk or the host.
+        host_fetches = self._experts and not self._experts.start_pass(len(batch.tokens), len(self.model.stacks))
+        streams = host_fetches or self.plan.kv_ram_bytes or (self.plan.placement.slots and not sketch)
+        # To guess, the next layer's router must be at hand. Besides, streamed attention leaves a link no idle time.
+        if host_fetches and not self.plan.placement.slots:
             with self._lookahead.one_pass(len(batch.tokens)) as on:
                 self._layers(state._replace(look_ahead=on), batch, chunks, advance)
         elif advance or streams or batch.snapshots or len(batch.tokens) > _MOST_REPLAYED_ROWS:
@@ -148,6 +153,8 @@ class Engine:
         chunks = self._send(batch)
         for rows in () if isinstance(hidden, np.ndarray) else chunks:
             self.model.final_norm(self._state, rows.of(joined))
+        if self._experts:
+            self._experts.start_pass(len(batch.tokens), 1)
         self.model.predict(self._state, chunks)
 
     def residual(self, rows: int, first: int = 0) -> Array:

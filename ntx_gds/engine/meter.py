@@ -37,9 +37,12 @@ class Meter(Traffic):
     @contextmanager
     def one_pass(self, weights: WeightStore, tokens: int) -> Iterator[None]:
         """The work inside must end by waiting for the device."""
-        traffic, started = weights.traffic, time.perf_counter()
+        (traffic := weights.traffic).settle()
+        started, waited = time.perf_counter(), traffic.disk_wait_s
         bytes_before, uses_before = dict(traffic.streamed_bytes), traffic.expert_uses.copy()
         yield
+        traffic.settle()
+        self.disk_wait_s += traffic.disk_wait_s - waited
         self.seconds += time.perf_counter() - started
         self.tokens += tokens
         self.passes += 1

@@ -63,7 +63,7 @@ class Decoder:
         self.layers, self.units = len(self._layers), [block.unit for layer in self._layers for block in layer]
         self.fixed = [self.head, *(block.unit for block in self.prediction)]  # resident, and used at any time
         self._blocks = [*(block for layer in self._layers for block in layer), *self.prediction]
-        self.dims = replace(self.dims, extras=tuple(dict.fromkeys(each.sizes for each in self._blocks if each.sizes)))
+        self.dims = replace(self.dims, extras=tuple({type(b.sizes): b.sizes for b in self._blocks if b.sizes}.values()))
         self.cached = [block for block in self._blocks if block.has_kv]
         self.recurrent = [block for block in self._blocks if isinstance(block, GatedDeltaNet)]
         mixtures = [block for block in self._blocks if isinstance(block, Mixture)]

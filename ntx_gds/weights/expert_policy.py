@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ntx_gds.backend.extra.experts import HALF_LIFE
 from ntx_gds.backend.tensor import Array
 
-HALF_LIFE = 128  # in passes
 NONE = -1
 _EMPTY, _SECOND_COPY, _UNUSED = -3e30, -2e30, -1e30  # what such slots are worth, below any score
 
@@ -22,8 +22,13 @@ class UseCounts:
         counts: Array = np.exp2(self.scores - self._half_lives)
         return counts
 
-    def start_pass(self) -> None:
-        self._half_lives += 1 / HALF_LIFE
+    def start_pass(self, passes: int = 1) -> None:
+        self._half_lives += passes / HALF_LIFE
+
+    def rebase(self) -> None:
+        """Counts time from now."""
+        self.scores -= self._half_lives
+        self._half_lives = 0.0
 
     def add(self, experts: Array, shares: Array) -> None:
         """An expert gains the share of the pass's rows that picked it, so a prompt weighs no more than one token."""
@@ -48,12 +53,26 @@ class Slots:
             self.of[self.holders[slot]] = NONE
         self.holders[slot], self.of[expert] = expert, slot
 
-    def cheapest(self, scores: Array, spared: Array, below: float = np.inf, above: "Slots | None" = None) -> int | None:
-        """A slot worth less than `below`, and not a `spared` expert's. What the tier `above` has is worth little."""
+    def replace(self, holders: Array) -> None:
+        """Of all slots, none of them empty."""
+        self.holders[:], self.of[:] = holders, NONE
+        self.of[holders] = np.arange(len(holders))
+
+    def cheapest(
+        self, scores: Array, spared: Array, count: int, below: float = np.inf, above: "Slots | None" = None
+    ) -> list[int]:
+        """Up to `count` slots worth less than `below`, none a `spared` expert's.
+
+        What the tier `above` has is worth little.
+        """
         worth = scores[self.holders]
         if above:
             worth[above.of[self.holders] != NONE] = _SECOND_COPY
         worth[self.holders == NONE] = _EMPTY
         taken = self.of[spared]
         worth[taken[taken != NONE]] = np.inf
-        return slot if len(worth) and worth[slot := int(worth.argmin())] < below else None
+        slots: list[int] = []
+        while len(slots) < min(count, len(worth)) and worth[slot := int(worth.argmin())] < below:
+            slots.append(slot)
+            worth[slot] = np.inf
+        return slots

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.backend.cpu import CpuBackend
+from ntx_gds.backend.extra.experts import HALF_LIFE
 from ntx_gds.engine.batch import Batch
 from ntx_gds.engine.capacity import Capacity
 from ntx_gds.engine.kv_pages import CachedSequence
@@ -18,9 +19,9 @@ from ntx_gds.errors import NtxError
 from ntx_gds.format.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
-from ntx_gds.weights.expert_cache import ExpertCache
-from ntx_gds.weights.expert_policy import HALF_LIFE, UseCounts
-from tests.backends import error, load, logits_of, make_backend, one_slot, random_tokens, run
+from ntx_gds.weights.expert_fetching import Fetcher
+from ntx_gds.weights.expert_policy import UseCounts
+from tests.backends import error, load, logits_of, one_slot, random_tokens, run
 from tests.engine.deferred import DeferredBackend
 from tests.experts.conftest import EXPERTS, LAYERS, USED
 from tests.tiny import write_tiny
@@ -88,8 +89,8 @@ def test_a_missing_fence_is_noticed(mixture, expected, monkeypatch, fence):
         backend = DeferredBackend(seed)
         with load(mixture, backend, room=room_for(5), ram=0 if fence == "on-the-host" else None) as engine:
             if fence == "on-the-host":
-                for pool in engine._experts._pools.values():
-                    for event in pool.loaded:
+                for events in engine._experts._fetcher._loaded.values():
+                    for event in events:
                         monkeypatch.setattr(event, "sync", lambda: None)
             else:
                 (backend.compute if fence == "loaded" else backend.copy).wait = lambda event: None
@@ -100,13 +101,13 @@ def test_a_missing_fence_is_noticed(mixture, expected, monkeypatch, fence):
 
 @pytest.fixture
 def fills(monkeypatch):
-    counted, fill = Counter(), ExpertCache._fill
+    counted, fill = Counter(), Fetcher._fill
 
-    def counting(cache, pool, slot, expert):
+    def counting(cache, pool, slot, expert, spared):
         counted[expert] += 1
-        return fill(cache, pool, slot, expert)
+        return fill(cache, pool, slot, expert, spared)
 
-    monkeypatch.setattr(ExpertCache, "_fill", counting)
+    monkeypatch.setattr(Fetcher, "_fill", counting)
     return counted
 
 
@@ -161,9 +162,28 @@ def test_a_failed_read_stops_the_pass(tmp_path):
             run(engine, random_tokens(20))
 
 
-def test_kernels_refuse_a_mixture_before_loading(mixture):
-    with pytest.raises(NtxError, match="no CUDA kernels.*--backend cpu"), load(mixture, make_backend("emulated")):
-        pass
+@pytest.mark.parametrize("slots", [2 * USED + 2, ALL // 2])
+def test_the_device_keeps_the_books_as_the_host_would(mixture, monkeypatch, slots):
+    def outcome():
+        with load(mixture, room=room_for(slots)) as engine:
+            run(engine, *PASSES, *([token] for token in random_tokens(30)), random_tokens(20), [3], [4])
+            engine.weights.traffic.settle()
+            return engine._experts._loan.passes, engine.weights.traffic.expert_uses, engine._experts.counts()
+
+    monkeypatch.setattr("ntx_gds.weights.expert_books._LONGEST_LOAN", 7)
+    passes, uses, counts = outcome()
+    monkeypatch.setattr(CpuBackend, "map_for_kernels", lambda *_: None)
+    host_passes, host_uses, host_counts = outcome()
+    assert (passes, host_passes) == (2, 0) and counts == pytest.approx(host_counts, rel=1e-4)
+    assert uses.total() == host_uses.total() and uses["ram"] == pytest.approx(host_uses["ram"], rel=0.03)
+
+
+def test_decoding_from_ram_asks_nothing_of_the_host(mixture, expected, monkeypatch):
+    with load(mixture, room=room_for(ALL // 2)) as engine:
+        replayed, replay = [], engine.backend.replay
+        monkeypatch.setattr(engine.backend, "replay", lambda key, work: replayed.append(key) or replay(key, work))
+        assert np.array_equal(run(engine, *PASSES), expected)
+    assert [rows.size for (rows,) in replayed] == [len(tokens) for tokens in PASSES[1:]] and len(set(replayed)) == 2
 
 
 def test_counts_halve_in_a_half_life():

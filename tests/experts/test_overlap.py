@@ -16,12 +16,12 @@ from ntx_gds.backend.extra.cpu_experts import CpuExpertOps
 from ntx_gds.backend.files import Read
 from ntx_gds.engine.lookahead import MOST_ROWS, PERIOD, TRIAL, WARM_UP, Lookahead
 from ntx_gds.errors import NtxError
-from ntx_gds.models.blocks.mixture import Mixture
+from ntx_gds.models.blocks.mixture import PROMPT_ROWS, Mixture
 from ntx_gds.report import Reporter
-from ntx_gds.weights.expert_cache import ExpertCache
+from ntx_gds.weights.expert_fetching import Fetcher
 from tests.backends import error, load, random_tokens, run
 from tests.engine.deferred import DeferredBackend
-from tests.experts.conftest import LAYERS, USED
+from tests.experts.conftest import EXPERTS, LAYERS, USED
 from tests.experts.test_cache import ALL, least, ram_for, room_for
 
 TOKENS = [[token] for token in random_tokens(12)]
@@ -37,15 +37,15 @@ def expected(mixture):
 
 def always_look_ahead(patch):
     """Returns the experts that get read on a guess."""
-    guessed, start = [], ExpertCache._start_guess
+    guessed, start = [], Fetcher._start_guess
 
     def spy(cache, guess, waiting):
-        before = set(cache._guessed)
+        before = set(cache._loading)
         start(cache, guess, waiting)
-        guessed.extend(set(cache._guessed) - before)
+        guessed.extend(set(cache._loading) - before)
 
-    patch.setattr(Lookahead, "one_pass", lambda _, rows: nullcontext(rows <= MOST_ROWS))
-    patch.setattr(ExpertCache, "_start_guess", spy)
+    patch.setattr(Lookahead, "one_pass", lambda _, rows: nullcontext(not MOST_ROWS < rows < PROMPT_ROWS))
+    patch.setattr(Fetcher, "_start_guess", spy)
     return guessed
 
 
@@ -74,6 +74,21 @@ def test_lookahead_changes_no_bit(mixture, expected, slots, ram_slots, seed):
     assert guessed
 
 
+@pytest.mark.parametrize("ram", [None, 0])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_prompt_loads_the_next_layer_early_and_each_expert_once(mixture, monkeypatch, ram, seed):
+    tokens, early, fills = random_tokens(PROMPT_ROWS), [], []
+    with load(mixture) as engine:
+        whole = run(engine, tokens)
+    fill, start = Fetcher._fill, Fetcher._start_guess
+    monkeypatch.setattr(Fetcher, "_fill", lambda *args: fills.append(args[-2]) or fill(*args))
+    monkeypatch.setattr(Fetcher, "_start_guess", lambda *args: start(*args) or early.extend(args[0]._loading))
+    delay_reads(monkeypatch, seed)
+    with load(mixture, DeferredBackend(seed), room=room_for(ROOMY), ram=ram) as engine:
+        assert np.array_equal(run(engine, tokens), whole)
+    assert len(set(fills)) == len(fills) and {expert // EXPERTS for expert in early} >= {1, 2, 3}
+
+
 @pytest.mark.parametrize("room", [least, room_for(5)])
 def test_a_cramped_cache_guesses_nothing(mixture, expected, monkeypatch, room):
     guessed = always_look_ahead(monkeypatch)
@@ -82,25 +97,25 @@ def test_a_cramped_cache_guesses_nothing(mixture, expected, monkeypatch, room):
 
 
 def test_a_right_guess_counts_as_a_miss_and_a_wrong_one_as_bytes(mixture, monkeypatch):
-    guessed, filled, fill = always_look_ahead(monkeypatch), [], ExpertCache._fill
-    monkeypatch.setattr(ExpertCache, "_fill", lambda *args: filled.append(args[-1]) or fill(*args))
+    guessed, filled, fill = always_look_ahead(monkeypatch), [], Fetcher._fill
+    monkeypatch.setattr(Fetcher, "_fill", lambda *args: filled.append(args[-2]) or fill(*args))
     with load(mixture, room=room_for(ROOMY), ram=0) as engine:
         run(engine, *TOKENS)
-        traffic, nbytes = engine.weights.traffic, sum(engine._experts._unit(expert).nbytes for expert in filled)
+        traffic, nbytes = engine.weights.traffic, sum(engine._experts._pools.unit(expert).nbytes for expert in filled)
     assert traffic.expert_uses.total() == len(TOKENS) * LAYERS * USED and traffic.streamed_bytes["disk"] == nbytes
     assert len(filled) - len(guessed) < traffic.expert_uses["disk"] <= len(filled)
 
 
 def test_a_failed_guess_stops_the_pass(mixture, monkeypatch):
     always_look_ahead(monkeypatch)
-    start = ExpertCache._start_guess
+    start = Fetcher._start_guess
 
     def failing(cache, guess, waiting):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(CpuReader, "_start_piece", lambda *_: lambda: os.read(-1, 1))
             start(cache, guess, waiting)
 
-    monkeypatch.setattr(ExpertCache, "_start_guess", failing)
+    monkeypatch.setattr(Fetcher, "_start_guess", failing)
     with load(mixture, room=room_for(ROOMY), ram=0) as engine, pytest.raises(NtxError, match="Reading .* failed"):
         run(engine, *TOKENS)
 
@@ -114,13 +129,13 @@ def test_misses_start_at_once_and_hits_compute_before_any_is_waited_for(mixture,
 
     with load(mixture, room=room_for(ALL // 2), ram=0) as engine:
         engine._embedding.load(lambda nbytes: None)
-        note(Mixture, "run", " "), note(ExpertCache, "_fill", "s"), note(Read, "wait", "w")
-        note(CpuExpertOps, "run_expert", "c")
+        note(Mixture, "run", " "), note(Fetcher, "_fill", "s"), note(Read, "wait", "w")
+        note(CpuExpertOps, "run_picks", "c")
         run(engine, *TOKENS)
     layers = "".join(log).split()
     for layer in layers:
         misses = layer.count("s")
-        assert layer.startswith("s" * misses + "c" * (USED - misses) + "w" * bool(misses))
+        assert layer.startswith("s" * misses + "c" * (misses < USED) + "w" * bool(misses))
     assert {1, 2} <= {layer.count("s") for layer in layers}
 
 
@@ -142,7 +157,7 @@ def test_lookahead_stays_on_only_where_it_measures_faster(monkeypatch, seconds_o
                 yield on
 
     with CpuBackend(Reporter()) as backend:
-        lookahead = Lookahead(backend)
+        lookahead = Lookahead(backend, on_disk=True)
         assert not any(passes(WARM_UP, seconds_on))
         assert sum(passes(TRIAL, seconds_on)) == TRIAL // 2
         assert not any(passes(3, seconds_on, rows=MOST_ROWS + 1))

@@ -10,6 +10,7 @@ from ntx_gds.backend.cuda import attention_shapes, nvrtc, shapes
 from ntx_gds.backend.cuda.source import grid_bytes
 from ntx_gds.backend.ops import WEIGHT_TYPES, Dims
 from ntx_gds.paths import shipped
+from tests.kernels import test_attention_variants, test_delta, test_experts, test_latent, test_prediction
 from tests.kernels.cards import CARDS
 
 DIMS = Dims(8192, 64, 8, 128, 28672, 128256, 1e-5, rope_halves=False)  # Llama 3 70B
@@ -33,6 +34,8 @@ def every_kernel(limits):
     yield from (shapes.to_halves(8192, True, False), shapes.to_halves(28672, False, True))
     yield from (shapes.dequantize(Type.IQ2_S, True), shapes.dequantize(Type.Q4_K, False))
     yield from (shapes.FINISH[True], shapes.COPY_ROWS, shapes.SHORTLIST, shapes.shrink(Type.Q8_0))
+    for module in (test_attention_variants, test_delta, test_experts, test_latent, test_prediction):
+        yield from module.compiled(limits)
 
 
 @pytest.mark.parametrize("arch", CARDS)

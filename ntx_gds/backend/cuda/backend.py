@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import math
 import os
+import struct
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,13 +20,13 @@ from ntx_gds.backend.cuda.driver import Context, CudaEvent, CudaStream, check
 from ntx_gds.backend.cuda.io import KvikioReader
 from ntx_gds.backend.cuda.launcher import CudaLauncher
 from ntx_gds.backend.cuda.products import ALWAYS_OURS
-from ntx_gds.backend.cuda.shapes import Limits
+from ntx_gds.backend.cuda.shapes import COPY_ROWS, Limits
 from ntx_gds.backend.files import IOChoice, Reader
 from ntx_gds.backend.ops import Dims, Ops
 from ntx_gds.backend.tensor import Array, Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
-from ntx_gds.sizes import GIB, MIB
+from ntx_gds.sizes import GIB, KIB, MIB, ceil_div
 
 _BLAS_BYTES = 32 * MIB - 256
 _LIBRARY_BYTES = 160 * MIB  # for what loads later: cuBLAS's code and buffers, our kernels, graphs
@@ -37,6 +38,7 @@ _CONTEXT_BYTES: dict[int, int] = {}  # by GPU; only a process's first backend ca
 _MATVEC_SHARE, _MATRIX_LATENCY_S, _HOST_S = 0.92, 2e-6, 1e-4
 _FEW_ROWS = 2.0  # the time of 16 rows over that of one
 _COPIES = 10
+_PROBE_BYTES = 4 * KIB  # for a block, and a divisor of any slot
 
 
 class CudaBackend(Backend):
@@ -93,10 +95,21 @@ class CudaBackend(Backend):
         return int(pointer)
 
     def pin(self, memory: Array) -> bool:
-        if cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, 0)[0]:  # the driver API keeps no error to clear
+        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        if cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, flags)[0]:  # the driver API keeps no error to clear
             return False
         self.cleanup.callback(lambda: cu.cuMemHostUnregister(memory.ctypes.data))
         return True
+
+    def map_for_kernels(self, memory: Array, scratch: Tensor) -> int | None:
+        status, address = cu.cuMemHostGetDevicePointer(memory.ctypes.data, 0)
+        if status:
+            return None
+        blocks, source = ceil_div(scratch.nbytes, _PROBE_BYTES), memory[: scratch.nbytes]
+        args = struct.pack("4Qq", int(address), 0, scratch.address, 0, scratch.nbytes // blocks // 16)
+        by_kernel = self.launcher.seconds(lambda: self.launcher.launch(COPY_ROWS, (blocks, 1, 1), args))
+        by_stream = self.launcher.seconds(lambda: self.compute.upload(source, scratch))
+        return int(address) if by_kernel < by_stream + max(by_stream, _HOST_S) else None
 
     def event(self) -> Event:
         event = CudaEvent(self.context)

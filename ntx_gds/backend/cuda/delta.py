@@ -67,6 +67,8 @@ class CudaDeltaOps(CudaOps, DeltaOps):
 
     def delta_net(self, x: Tensor, norm: Tensor, w: DeltaNet, rows: Rows, memory: Memory, out: Tensor) -> None:
         assert rows.states
+        if (kind := w.convolution.type) != Type.F32:
+            raise NtxError(f"The model's ssm_conv1d is {kind.name}; the CUDA kernels need F32. Use --backend cpu.")
         dims, sequences, wide, narrow = memory.dims, rows.states.shape[0], [w.qkv, w.gate], [w.strength, w.step]
         tensors = (
             *(rows.tiles, rows.states, rows.positions, rows.visible, rows.tree_mask, memory.states, memory.records),

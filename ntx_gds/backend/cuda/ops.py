@@ -34,7 +34,7 @@ def product_space(rows: int, columns: int, results: int) -> Space:
         "sums": (max(rows, 4 * LOGIT_ROWS) * (results + 24), Type.F32),  # few rows need room for slices
         "halves": (max(rows, LOGIT_ROWS) * columns, Type.F16),
         "token_scale": (max(rows, LOGIT_ROWS), Type.F32),
-        "tile": (min(_TILE_BYTES // 2, max(results, 256) * columns), Type.F16),
+        "tile": (min(_TILE_BYTES // 2, max(min(results, columns), 256) * columns), Type.F16),
     }
 
 

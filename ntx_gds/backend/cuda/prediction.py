@@ -7,8 +7,7 @@ from functools import cache
 from ntx_gds.backend.cuda.ops import CudaOps, Space, product_space
 from ntx_gds.backend.cuda.shapes import Limits, kernel
 from ntx_gds.backend.cuda.source import Kernel
-from ntx_gds.backend.extra.joined import Joined
-from ntx_gds.backend.extra.prediction import PredictionOps
+from ntx_gds.backend.extra.prediction import Joined, PredictionOps
 from ntx_gds.backend.ops import Dims
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up

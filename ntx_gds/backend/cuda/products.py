@@ -102,7 +102,7 @@ class Multiplier:
         return ways[self._launcher.fastest(f"{matrices} x{columns} x{round_up(tokens, 64)}", ways)]()
 
     def _load(self, chosen: Kernel, tokens: int, products: bytes, x: Tensor | None, norm: Tensor | None) -> None:
-        rest = struct.pack("4Qf4x", *map(address, (x, norm, self._halves, self._token_scale)), self._eps)
+        rest = struct.pack("5Qf4x", *map(address, (x, norm, self._halves, self._token_scale, None)), self._eps)
         self._launcher.launch(chosen, (tokens, 1, 1), products + rest)
 
     def _products(self, layers: Sequence[Linear], tokens: int, splits: int) -> bytes:

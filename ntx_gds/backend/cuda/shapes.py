@@ -10,7 +10,7 @@ from ntx_gds.backend.ops import Dims
 from ntx_gds.backend.tensor import bytes_of
 from ntx_gds.sizes import KIB, ceil_div, round_up
 
-STORE, ADD, GATE, ROPE = range(4)  # matvec's epilogues
+STORE, ADD, GATE, ROPE, CLAMPED_GATE, STORE_ONE = range(6)  # matvec's epilogues
 MATMUL_STEP = 256
 SHORTLIST_CAPACITY = 512
 _MOST_STAGES = 4
@@ -58,7 +58,13 @@ def _chunks(kind: Type, columns: int, step_values: int) -> int:
 
 @cache
 def matvec(
-    limits: Limits, formats: tuple[Type, ...], columns: int, norm: bool, epilogue: int, dims: Dims | None = None
+    limits: Limits,
+    formats: tuple[Type, ...],
+    columns: int,
+    norm: bool,
+    epilogue: int,
+    dims: Dims | None = None,
+    name: str = "matvec",
 ) -> Kernel | None:
     """None if the input does not fit in shared memory."""
     grids = sum(map(grid_bytes, set(formats)))
@@ -68,13 +74,15 @@ def matvec(
     # whole launch. So each takes over half the memory, and if it can, little enough for attention to start beside it.
     least = limits.shared_for(2) + 2 * KIB if limits.overlaps_kernels else 0
     rooms = [least + 7 * KIB] if limits.overlaps_kernels and limits.shared_bytes > 128 * KIB else []
+    if name == "expert_matvec" and rooms:  # down starts beside gate and up, and fetches its misses meanwhile
+        least, rooms = 0, [limits.shared_for(2)]
     for room in (*rooms, limits.shared_bytes):
         for warps, runs in shapes:
             stage_bytes = warps * 2 * 16 * (1 + max(_chunks(kind, columns, 1024 * runs) for kind in formats))
             stages = min(_MOST_STAGES, (room - grids - input_bytes) // stage_bytes)
             if stages >= 2 and (room == limits.shared_bytes or warps == 16):
                 return kernel(
-                    "matvec",
+                    name,
                     32 * warps,
                     max(least, input_bytes + stages * stage_bytes),
                     formats,
@@ -96,7 +104,7 @@ def token_tile(tokens: int) -> int:
 @cache
 def matmul(limits: Limits, formats: tuple[Type, ...], columns: int, tokens: int) -> Kernel | None:
     """`tokens` is a `token_tile`. None if two stages do not fit in shared memory."""
-    grids = sum(map(grid_bytes, set(formats)))
+    grids = sum(map(grid_bytes, set(formats))) + 8 * tokens  # expert_matmul also notes its tokens
     pitch = 16 * max(_chunks(kind, columns, MATMUL_STEP) | 1 for kind in formats)
     for warps, tiles in ((8, 2), (4, 2), (4, 1), (1, 1)):  # the more rows share a block's tokens, the faster
         stage_bytes = warps * tiles * 16 * pitch + tokens * 576
@@ -120,5 +128,6 @@ def matmul_splits(limits: Limits, chosen: Kernel, blocks: int, most: int) -> int
 
 
 @cache
-def to_halves(columns: int, norm: bool, gated: bool) -> Kernel:
-    return kernel("to_halves", min(1024, round_up(ceil_div(columns, 8), 32)), COLUMNS=columns, NORM=norm, GATED=gated)
+def to_halves(columns: int, norm: bool, gated: bool, clamped: bool = False) -> Kernel:
+    threads = min(1024, round_up(ceil_div(columns, 8), 32))
+    return kernel("to_halves", threads, COLUMNS=columns, NORM=norm, GATED=gated, CLAMPED=clamped)

@@ -38,7 +38,7 @@ class DeltaDims(NamedTuple):
 
 class DeltaNet(NamedTuple):
     qkv: Linear
-    convolution: Tensor  # float32 [channel, tap]
+    convolution: Tensor  # [channel, tap]
     strength: Linear  # of the correction, through a sigmoid
     step: Linear  # the log of the decay is rate * softplus(step + step_bias)
     step_bias: Tensor

@@ -1,9 +1,14 @@
 """What a multi-token-prediction layer needs beyond an ordinary one."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.tensor import Tensor
+
+
+class Joined(NamedTuple):
+    width: int  # of an embedding and a hidden state side by side, which one matrix projects
 
 
 class PredictionOps(ExtraOps, ABC):

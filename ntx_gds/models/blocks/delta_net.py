@@ -32,7 +32,7 @@ class GatedDeltaNet(Block):
             "attention",
             have.floats("attn_norm.weight", width)
             | have.linear("attn_qkv", dims.channels, width)
-            | have.floats("ssm_conv1d.weight", dims.channels, dims.taps)
+            | have.matrix("ssm_conv1d.weight", dims.channels, dims.taps)
             | have.linear("ssm_beta", dims.heads, width)
             | have.linear("ssm_alpha", dims.heads, width)
             | have.floats("ssm_dt.bias", dims.heads)

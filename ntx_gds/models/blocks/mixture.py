@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.experts import Expert, ExpertOps, Routing, Rule
+from ntx_gds.backend.extra.experts import ExpertOps, MixtureDims, Router, Routing, Rule, Shelf, Stack
 from ntx_gds.backend.ops import Linear, Rows
-from ntx_gds.backend.tensor import Array
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Block, State, Weights
 from ntx_gds.models.blocks.feed_forward import gated_shapes
 from ntx_gds.models.inventory import Inventory, Tensors, linear
 from ntx_gds.models.keys import Keys, damaged
 from ntx_gds.sizes import ceil_div
-from ntx_gds.weights.expert_cache import Guess
+from ntx_gds.weights.expert_fetching import Guess
 
 _SOFTMAX, _SIGMOID = 1, 2  # as `expert_gating_func` has them
 _FUSED = "ffn_gate_up_exps.weight"
-_SMALL_PASS_ROWS = 16
+_PARTS = "ffn_gate", "ffn_up", "ffn_down"
+PROMPT_ROWS = 256  # so many pick nearly all that is guessed for them
 
 
 class Experts(NamedTuple):
@@ -98,69 +98,68 @@ class Mixture(Block):
                 have.floats(f"{name}_exps.input_scale", total, optional=True)
                 tensors |= have.floats(f"{name}_exps.scale", total, optional=True)
         self.unit, self.stack = have.unit("ffn", tensors), have.stack(stacked)
+        self._shapes = [matrix._replace(address=0) for matrix in self.stack.matrices()]
+        self.sizes = MixtureDims(total, experts.rule.used, experts.size, experts.shared_size)
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
         return {
             "normed": ((rows, self._width), Type.F32),
             "picks": ((rows, self.experts.rule.used), Type.I32),
             "pick_weights": ((rows, self.experts.rule.used), Type.F32),
-            "grouped_picks": ((rows * self.experts.rule.used,), Type.I32),
-            "pick_results": ((min(rows, _SMALL_PASS_ROWS), self.experts.rule.used, self._width), Type.F32),
+            "valves": ((rows,), Type.F32),
+            "pick_results": ((self.experts.rule.used, self._width), Type.F32),
         }
 
     def run(self, w: Weights, s: State, chunks: Sequence[Rows]) -> None:
         """The order of the sum depends on the pass's size alone, so the cache's state cannot change a logit.
 
-        A small pass keeps each pick's result, so hits can compute while misses load. A large one has no room for
-        that, and takes the experts in order of number.
+        One row keeps each pick's result, so hits can compute while misses load. Many take the experts by number.
         """
         assert s.experts
-        ops, grouped, results = s.extra(ExpertOps), s.scratch["grouped_picks"], s.scratch["pick_results"]
-        count, step = sum(rows.size for rows in chunks), max(rows.size for rows in chunks)
+        ops, results, stack = (
+            s.extra(ExpertOps),
+            s.scratch["pick_results"],
+            self._matrices(w, s.experts.shelf(self.stack)),
+        )
         guess = self.following._guess(s, chunks) if s.look_ahead and self.following else None
-        routing, counts = self._route(w, s, chunks, self.experts.rule)
-        starts, small = list(accumulate(counts.tolist(), initial=0)), count <= _SMALL_PASS_ROWS
-        compute, out = (ops.run_expert, results) if small else (ops.add_expert, s.x)
-        shared = partial(self._add_shared, w, s, chunks)
-        for number, matrices in s.experts.use(self.stack, counts / count, shared, hits_first=small, guess=guess):
-            expert = self._expert(w, matrices, number)
-            for first in range(starts[number], end := starts[number + 1], step):
-                compute(routing, grouped.rows(first, min(step, end - first)), expert, out)
-        for rows in chunks if small else ():
-            ops.add_picks(rows.of(results), rows.of(s.x))
+        routing = self._route(w, s, chunks, self.experts.rule)
+        parts = [(routing.rows(rows.first, rows.size), rows.of(s.x)) for rows in chunks]
+        one_row = routing.picks.shape[0] == 1
+        for wave in s.experts.use(self.stack, stack, routing.picks, partial(self._add_shared, w, ops, parts), guess):
+            for own, x in parts:
+                if one_row:
+                    ops.run_picks(own, stack, wave.ranks, results)
+                else:
+                    ops.add_experts(own, stack, wave.experts, wave.picks, x)
+        if one_row:
+            ops.add_picks(routing, results, s.x.rows(0, 1))
 
-    def _route(self, w: Weights, s: State, chunks: Sequence[Rows], rule: Rule) -> tuple[Routing, Array]:
-        """Also groups the picks, and gives each expert's count."""
-        ops, count = s.extra(ExpertOps), sum(rows.size for rows in chunks)
+    def _route(self, w: Weights, s: State, chunks: Sequence[Rows], rule: Rule) -> Routing:
+        count = sum(rows.size for rows in chunks)
         picks, weights = (s.scratch[name]._replace(shape=(count, rule.used)) for name in ("picks", "pick_weights"))
-        routing = Routing(s.scratch["normed"], picks, weights)
-        router = w[self._norm], linear(w, "ffn_gate_inp"), w.get("exp_probs_b.bias"), rule
+        routing = Routing(s.scratch["normed"], picks, weights, s.scratch["valves"])
+        valve = linear(w, "ffn_gate_inp_shexp") if self.experts.valve else None
+        router = Router(w[self._norm], linear(w, "ffn_gate_inp"), w.get("exp_probs_b.bias"), valve, rule)
         for rows in chunks:
-            ops.route(rows.of(s.x), *router, routing.rows(rows.first, rows.size))
-        return routing, ops.group(picks, self.experts.total, s.scratch["grouped_picks"])
+            s.extra(ExpertOps).route(rows.of(s.x), router, routing.rows(rows.first, rows.size))
+        return routing
 
     def _guess(self, s: State, chunks: Sequence[Rows]) -> Guess:
         """Our router on the stream of the layer before. Only its first picks are sure enough to pay for a read."""
+        assert s.experts
         rule = self.experts.rule
         with s.weights.use(self.unit) as w:
-            _, counts = self._route(w, s, chunks, rule._replace(used=ceil_div(rule.used, 2)))
-        return Guess(self.stack, counts.nonzero()[0])
+            picks = self._route(w, s, chunks[:1], rule._replace(used=ceil_div(rule.used, 2))).picks
+        return s.experts.guess(self.stack, picks, from_ram=picks.shape[0] >= PROMPT_ROWS)
 
-    def _add_shared(self, w: Weights, s: State, chunks: Sequence[Rows]) -> None:
-        if self.experts.shared_size:
-            shared = Expert(linear(w, "ffn_gate_shexp"), linear(w, "ffn_up_shexp"), linear(w, "ffn_down_shexp"))
-            valve = linear(w, "ffn_gate_inp_shexp") if self.experts.valve else None
-            for rows in chunks:
-                s.extra(ExpertOps).add_shared(rows.of(s.scratch["normed"]), shared, valve, rows.of(s.x))
+    def _add_shared(self, w: Weights, ops: ExpertOps, parts: Sequence[tuple[Routing, Tensor]]) -> None:
+        for routing, x in parts if self.experts.shared_size else ():
+            gate, up, down = (linear(w, f"{name}_shexp") for name in _PARTS)
+            ops.add_shared(routing.normed, gate, up, down, routing.valves if self.experts.valve else None, x)
 
-    def _expert(self, w: Weights, matrices: Weights, number: int) -> Expert:
-        if fused := matrices.get(_FUSED):
-            size = self.experts.size
-            matrices |= {"ffn_gate_exps.weight": fused.rows(0, size), "ffn_up_exps.weight": fused.rows(size, size)}
-
-        def part(name: str) -> Linear:
-            biases, scales = w.get(f"{name}_exps.bias"), w.get(f"{name}_exps.scale")
-            scale = scales.rows(number, 1) if scales else w.get(f"{name}.scale")
-            return Linear(matrices[f"{name}_exps.weight"], biases.rows(number, 1) if biases else None, scale)
-
-        return Expert(part("ffn_gate"), part("ffn_up"), part("ffn_down"), self.experts.clamped)
+    def _matrices(self, w: Weights, shelf: Shelf) -> Stack:
+        gate, up, down = (
+            Linear(weight, w.get(f"{name}_exps.bias"), w.get(f"{name}_exps.scale", w.get(f"{name}.scale")))
+            for name, weight in zip(_PARTS, self._shapes, strict=True)
+        )
+        return Stack(gate, up, down, shelf, self.experts.clamped)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.joined import Joined
-from ntx_gds.backend.extra.prediction import PredictionOps
+from ntx_gds.backend.extra.prediction import Joined, PredictionOps
 from ntx_gds.backend.ops import Rows
 from ntx_gds.models.blocks.base import Block, State, Weights
 from ntx_gds.models.inventory import Inventory, linear

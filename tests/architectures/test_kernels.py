@@ -1,0 +1,57 @@
+"""The files that the oracles judge, on the CUDA ops."""
+
+import numpy as np
+import pytest
+
+from ntx_gds.engine.drafts.drafting import Drafting
+from ntx_gds.engine.scheduler import Scheduler
+from ntx_gds.report import Reporter
+from ntx_gds.sizes import MIB
+from tests.architectures.shapes import SHAPES, VARIANTS, write
+from tests.backends import load, load_drafted, random_tokens, run
+from tests.experts.test_kernels import errors
+from tests.scheduling.test_together import generations
+
+CLOSE = 1e-2  # tensor cores take halves
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "emulated") for name in SHAPES), *(pytest.param(n, "gpu", marks=pytest.mark.gpu) for n in VARIANTS)],
+)
+def test_logits_equal_numpy(file_of, name, backend):
+    passes = random_tokens(600 if backend == "gpu" else 24), *([token] for token in range(6)), *[[7, 8]] * 3
+    with load(file_of(name), backend, context=1024) as ours, load(file_of(name), context=1024) as cpu:
+        apart = errors(run(ours, *passes), run(cpu, *passes))
+    assert (apart < CLOSE).mean() > 0.85 and np.median(apart[-12:]) < CLOSE / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHAPES)
+def test_all_three_tiers_give_the_same_bits(tmp_path, name):
+    path = write(tmp_path, name, changes={"width": 1024, "ffn": 256, "layers": 6})
+    passes = random_tokens(70), [1], [2], [3], [4, 5]
+
+    def room(model):
+        return model.head.nbytes + 2 * max(unit.nbytes for unit in model.units) + 16 * MIB
+
+    with load(path, "gpu") as engine:
+        expected, held = run(engine, *passes), engine.plan.weight_bytes["vram"]
+    seen = set()
+    for ram in (0, held // 4, 2 * held):
+        with load(path, "gpu", room=room, ram=ram) as engine:
+            assert np.array_equal(run(engine, *passes), expected)
+            seen |= {tier for tier, nbytes in engine.plan.weight_bytes.items() if nbytes}
+    assert seen == {"vram", "ram", "disk"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen35moe", "glm4moe"])
+def test_prediction_changes_no_token(steady_file_of, name):
+    def answer(drafting):
+        with load_drafted(steady_file_of(name), "gpu", drafting=drafting) as (engine, speculator):
+            answers = generations(steady_file_of(name), [random_tokens(30)], 12)
+            list(Scheduler(engine, speculator, Reporter()).run(answers))
+        return answers[0].tokens
+
+    assert answer(Drafting("mtp", 8)) == answer(Drafting())

@@ -1,0 +1,102 @@
+"""Whole mixtures on the CUDA ops."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.engine.batch import Batch
+from ntx_gds.engine.capacity import Capacity
+from ntx_gds.engine.engine import Engine
+from ntx_gds.engine.kv_pages import CachedSequence
+from ntx_gds.engine.plan import make_plan
+from ntx_gds.errors import NtxError
+from ntx_gds.format.gguf_file import open_gguf
+from ntx_gds.models.blocks.mixture import PROMPT_ROWS
+from ntx_gds.models.decoder import Decoder
+from ntx_gds.report import Reporter
+from ntx_gds.sizes import MIB
+from tests.backends import GPU, error, load, make_backend, random_tokens, run
+from tests.experts.test_cache import room_for
+from tests.experts.test_overlap import always_look_ahead
+from tests.tiny import write_tiny
+
+
+def errors(found, expected):
+    """By row. Rounding flips a router's near tie now and then, so a few may be far off."""
+    return np.array(list(map(error, found, expected)))
+
+
+@pytest.mark.parametrize("backend", ["emulated", GPU])
+@pytest.mark.parametrize("arch", ["qwen3moe", "granitemoe", "llama"])
+def test_logits_equal_numpy(tmp_path, backend, arch):
+    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, experts=6, ffn=64, types=Type.Q8_0)
+    passes = random_tokens(600 if backend == "gpu" else 20), [1], [2], [3], [4, 5], [6, 7], [8, 9]
+    with load(path, backend, context=1024) as ours, load(path, context=1024) as cpu:
+        apart = errors(run(ours, *passes), run(cpu, *passes))
+    assert (apart < 5e-3).mean() > 0.9 and np.median(apart[-9:]) < 5e-3
+
+
+@pytest.mark.parametrize("ram", [None, 0])
+def test_the_emulated_cache_changes_no_bit(tmp_path, ram):
+    path = write_tiny(tmp_path / "m.gguf", layers=2, experts=6, ffn=64, types=Type.Q8_0)
+    passes = [1], random_tokens(17), [2], [3, 4], [5]
+    with load(path, "emulated") as resident, load(path, "emulated", room=room_for(5), ram=ram) as small:
+        assert np.array_equal(run(small, *passes), run(resident, *passes)) and not small.plan.is_resident
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Two sizes of expert, each over half a GPU's allocation granule."""
+    sizes = {"layers": 4, "width": 1024, "ffn": 768, "experts": 24, "experts_used": 3}
+    path = tmp_path_factory.mktemp("large") / "m.gguf"
+    return write_tiny(path, arch="qwen3moe", types=lambda n: Type.Q6_K if "1.ffn_down" in n else Type.Q4_K, **sizes)
+
+
+@pytest.mark.gpu
+def test_every_cache_gives_the_same_bits_on_a_gpu(large, monkeypatch):
+    tokens = [[token] for token in random_tokens(12)]
+    passes = *tokens, random_tokens(PROMPT_ROWS + 30), *tokens, *[[1, 2, 3]] * 3, random_tokens(20), *tokens
+    with load(large, "gpu", context=512) as engine:
+        expected = run(engine, *passes)
+    guessed, sources = always_look_ahead(monkeypatch), set()
+    for slots in (8, 14, 56):
+        for ram in (None, 30 * MIB, 0):
+            with load(large, "gpu", context=512, room=room_for(slots), ram=ram) as engine:
+                for _ in ("cold", "warm"):
+                    assert np.array_equal(run(engine, *passes), expected), (slots, ram)
+                sources |= {(tier, bool(engine._experts._loan.passes)) for tier in engine.weights.traffic.expert_uses}
+    assert guessed and {("ram", True), ("ram", False), ("disk", False)} <= sources
+
+
+@pytest.mark.gpu
+def test_the_least_budget_gives_the_same_bits_on_a_gpu(large):
+    model, passes = Decoder(open_gguf(large)), (random_tokens(40), [1], [2], [3, 4])
+    with load(large, "gpu") as engine:
+        expected = run(engine, *passes)
+    for ram in (None, 0):
+        with make_backend("gpu") as backend:
+            with pytest.raises(NtxError, match="too small") as caught:
+                make_plan(model, backend, Capacity(256), MIB, ram)
+            least = int(str(caught.value).split("Use --vram ")[1].split("MiB")[0]) * MIB
+            plan = make_plan(model, backend, Capacity(256), least, ram)
+            with closing(Engine(model, backend, plan, "auto", Reporter())) as engine:
+                assert np.array_equal(run(engine, *passes), expected)
+
+
+@pytest.mark.gpu
+def test_the_first_layers_of_granite(granite_q4km):
+    def stream(kind):
+        model, sequence, results = Decoder(open_gguf(granite_q4km), skipped=range(2, 24)), CachedSequence(), []
+        with make_backend(kind) as backend:
+            plan = make_plan(model, backend, Capacity(256), None, None)
+            with closing(Engine(model, backend, plan, "auto", Reporter())) as engine:
+                for tokens in random_tokens(100), *([token] for token in random_tokens(20, seed=1)):
+                    (batch := Batch()).append(engine.pages, sequence, tokens)
+                    engine.forward(batch)
+                    results.append(engine.residual(len(tokens)))
+        return np.concatenate(results)
+
+    apart = errors(stream("gpu"), stream("cpu"))
+    assert np.median(apart[:100]) < 3e-3 and np.median(apart[100:]) < 3e-3 and (apart < 1e-2).mean() > 0.9
