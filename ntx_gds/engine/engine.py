@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -131,6 +132,8 @@ class Engine:
         streams = host_fetches or self.plan.kv_ram_bytes or (self.plan.placement.slots and not sketch)
         # To guess, the next layer's router must be at hand. Besides, streamed attention leaves a link no idle time.
         if host_fetches and not self.plan.placement.slots:
+            if len(batch.tokens) == 1 and not (self.plan.kv_ram_bytes or batch.snapshots or any(batch.tree_mask)):
+                state = state._replace(piece=partial(self.backend.replay, piece=True))  # all such rows are alike
             with self._lookahead.one_pass(len(batch.tokens)) as on:
                 self._layers(state._replace(look_ahead=on), batch, chunks, advance)
         elif advance or streams or batch.snapshots or len(batch.tokens) > _MOST_REPLAYED_ROWS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from ntx_gds.backend.arena import Layout
@@ -83,8 +84,8 @@ class Decoder:
         return sum(4 * block.dims.state_floats for block in self.recurrent)
 
     def needs(self) -> list[type[ExtraOps]]:
-        partial = [PartialRopeOps] if self.rope.size < self.dims.head_size and not self.dims.latent else []
-        return list(dict.fromkeys([*(kind for block in self._blocks for kind in block.needs), *partial]))
+        rope = [PartialRopeOps] if self.rope.size < self.dims.head_size and not self.dims.latent else []
+        return list(dict.fromkeys([*(kind for block in self._blocks for kind in block.needs), *rope]))
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
         return {name: each for block in self._blocks for name, each in block.scratch(rows, chunk_rows).items()}
@@ -136,6 +137,14 @@ def _prediction(diagram: Diagram, have: Inventory, number: int, blocks: int) -> 
 
 def _run(blocks: Iterable[Block], s: State, chunks: Sequence[Rows]) -> None:
     for block in blocks:
-        if block.unit in s.weights:  # a sketch may lack it
-            with s.weights.use(block.unit) as w:
-                block.run(w | s.scales, s, chunks)
+        if block.unit not in s.weights:  # a sketch may lack it
+            continue
+        if block.waits:
+            _run_block(block, s, chunks)
+        else:
+            s.piece(block, partial(_run_block, block, s, chunks))
+
+
+def _run_block(block: Block, s: State, chunks: Sequence[Rows]) -> None:
+    with s.weights.use(block.unit) as w:
+        block.run(w | s.scales, s, chunks)

@@ -22,7 +22,7 @@ _MOST_LEASED_ROWS = 16  # more would push out what decoding needs, and gain from
 
 
 class ExpertCache:
-    """A row picks `used` experts of each stack. `buffers` has those of `books_layout`."""
+    """A row picks `used` experts of each stack. `buffers` has those of `books_layout`, and `picks`."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class ExpertCache:
         self._uses = UseCounts(np.zeros(len(stacks) * self._pools.width))
         self._loan = Loan(backend, self._pools, self._uses, buffers, traffic)
         self.device, self.is_resident = self._pools.device, placement.share("vram") == 1
+        self._picks = backend.alloc_pinned(buffers["picks"].nbytes)
         traffic.settle = self._loan.count
 
     def load(
@@ -100,4 +101,6 @@ class ExpertCache:
         yield Wave(list(range(self._used)), range(stack.experts), picks.shape[0] * self._used)
 
     def _read(self, picks: Tensor) -> Array:
-        return self._backend.to_host(picks).view(np.int32).reshape(picks.shape)
+        self._backend.compute.download(picks, self._picks)
+        self._backend.compute.sync()
+        return self._picks[: picks.nbytes].view(np.int32).reshape(picks.shape)

@@ -42,7 +42,7 @@ class Slots:
         self.holders, self.of = np.full(slots, NONE), np.full(experts, NONE)
 
     def __contains__(self, expert: int) -> bool:
-        return bool(self.of[expert] != NONE)
+        return bool(self.of.item(expert) != NONE)
 
     def lacking(self, experts: Array) -> Array:
         lacking: Array = experts[self.of[experts] == NONE]

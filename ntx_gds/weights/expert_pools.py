@@ -44,6 +44,7 @@ class ExpertPools:
             by_size[sizes.slot_bytes] = SlotPool(sizes, places.shape[0], *memory)
             device_at, host_at = device_at + device_bytes, host_at + host_bytes
         self.all, self.of_layer = list(by_size.values()), [by_size[stack.slot_bytes] for stack in stacks]
+        self._layers = [places.rows(layer * self.width, self.width) for layer in range(len(stacks))]
         self._table = np.zeros((places.shape[0], PLACE_WORDS), np.int32)
         self._table[:, OFFSETS:] = [
             [m.address for m in stack.matrices(n)] for stack in stacks for n in range(self.width)
@@ -56,7 +57,7 @@ class ExpertPools:
 
     def shelf(self, layer: int) -> Shelf:
         pool = self.of_layer[layer]
-        return Shelf(self.places.rows(layer * self.width, self.width), pool.device, pool.homes)
+        return Shelf(self._layers[layer], pool.device, pool.homes)
 
     def send_places(self) -> None:
         """Blocks."""

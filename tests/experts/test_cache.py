@@ -89,9 +89,7 @@ def test_a_missing_fence_is_noticed(mixture, expected, monkeypatch, fence):
         backend = DeferredBackend(seed)
         with load(mixture, backend, room=room_for(5), ram=0 if fence == "on-the-host" else None) as engine:
             if fence == "on-the-host":
-                for events in engine._experts._fetcher._loaded.values():
-                    for event in events:
-                        monkeypatch.setattr(event, "sync", lambda: None)
+                monkeypatch.setattr(backend.copy, "sync", lambda: None)
             else:
                 (backend.compute if fence == "loaded" else backend.copy).wait = lambda event: None
             return np.array_equal(run(engine, *PASSES), expected)
@@ -103,9 +101,9 @@ def test_a_missing_fence_is_noticed(mixture, expected, monkeypatch, fence):
 def fills(monkeypatch):
     counted, fill = Counter(), Fetcher._fill
 
-    def counting(cache, pool, slot, expert, spared):
+    def counting(cache, pool, slot, copied, expert, spared):
         counted[expert] += 1
-        return fill(cache, pool, slot, expert, spared)
+        return fill(cache, pool, slot, copied, expert, spared)
 
     monkeypatch.setattr(Fetcher, "_fill", counting)
     return counted
@@ -181,7 +179,9 @@ def test_the_device_keeps_the_books_as_the_host_would(mixture, monkeypatch, slot
 def test_decoding_from_ram_asks_nothing_of_the_host(mixture, expected, monkeypatch):
     with load(mixture, room=room_for(ALL // 2)) as engine:
         replayed, replay = [], engine.backend.replay
-        monkeypatch.setattr(engine.backend, "replay", lambda key, work: replayed.append(key) or replay(key, work))
+        monkeypatch.setattr(
+            engine.backend, "replay", lambda key, work, **how: replayed.append(key) or replay(key, work)
+        )
         assert np.array_equal(run(engine, *PASSES), expected)
     assert [rows.size for (rows,) in replayed] == [len(tokens) for tokens in PASSES[1:]] and len(set(replayed)) == 2
 

@@ -74,7 +74,7 @@ def test_a_crowd_with_delayed_work_and_streamed_weights(small, resident_crowd, m
 
 @pytest.mark.gpu
 def test_a_crowd_on_the_gpu(small):
-    assert_same(crowd(small, "gpu", "model", kv_in_ram=True, room=half), crowd(small, "gpu", "model"))
+    assert_same(crowd(small, "gpu", "model", kv_in_ram=True), crowd(small, "gpu", "model"))
 
 
 @pytest.mark.parametrize("stream", ["compute", "copy"])

@@ -163,8 +163,8 @@ class CudaBackend(Backend):
     def setup_s(self) -> float:
         return self.launcher.setup_s
 
-    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
-        self.launcher.replay(key, work)
+    def replay(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
+        self.launcher.replay(key, work, piece)
 
     def _stream(self) -> CudaStream:
         stream = CudaStream()

@@ -32,6 +32,7 @@ class CudaLauncher:
         self._cleanup = ExitStack()
         self._loaded: dict[Kernel, tuple[Any, Any]] = {}
         self._graphs: OrderedDict[Hashable, Any] = OrderedDict()  # None after the first, direct run
+        self._pieces: OrderedDict[Hashable, Any] = OrderedDict()
         self._choices = Choices(nvrtc.kernel_cache() / "choices", f"{device} {target}")
         self._cublas: Cublas | None = None
         self._gemm_shapes: set[Hashable] = set()
@@ -40,8 +41,9 @@ class CudaLauncher:
         self._arg_list = (ctypes.c_void_p * 1)(ctypes.addressof(self._args))
 
     def close(self) -> None:
-        while self._graphs:
-            self._drop_oldest_graph()
+        for graphs in (self._graphs, self._pieces):
+            while graphs:
+                _drop_oldest(graphs)
         self._cleanup.close()
 
     def launch(self, kernel: Kernel, grid: tuple[int, int, int], args: bytes) -> None:
@@ -83,20 +85,22 @@ class CudaLauncher:
             self._stream.sync()
             return min(float(check(cu.cuEventElapsedTime(a, b))) for a, b in zip(marks, marks[1:], strict=False)) / 1e3
 
-    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
+    def replay(self, key: Hashable, work: Callable[[], None], piece: bool) -> None:
         """The first time, work runs directly, which compiles and tunes it. The second time it is captured."""
-        if key not in self._graphs:
+        graphs = self._pieces if piece else self._graphs
+        if (graph := graphs.get(key)) is None:
             with self._setting_up():
-                work()
-            self._graphs[key] = None
+                if key in graphs:
+                    graph = graphs[key] = self._capture(work)
+                else:
+                    work()
+                    graphs[key] = None
             if len(self._graphs) > _MOST_GRAPHS:
-                self._drop_oldest_graph()
-            return
-        if self._graphs[key] is None:
-            with self._setting_up():
-                self._graphs[key] = self._capture(work)
-        self._graphs.move_to_end(key)
-        check(cu.cuGraphLaunch(self._graphs[key], self._stream.handle))
+                _drop_oldest(self._graphs)
+        if not piece:
+            graphs.move_to_end(key)
+        if graph is not None:
+            check(cu.cuGraphLaunch(graph, self._stream.handle))
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
@@ -116,10 +120,6 @@ class CudaLauncher:
             return check(cu.cuGraphInstantiate(graph, 0))
         finally:
             cu.cuGraphDestroy(graph)
-
-    def _drop_oldest_graph(self) -> None:
-        if (graph := self._graphs.popitem(last=False)[1]) is not None:
-            cu.cuGraphExecDestroy(graph)
 
     def _load(self, kernel: Kernel) -> tuple[Any, Any]:
         module = check(cu.cuModuleLoadData(nvrtc.cached(kernel, self._target) or self._compile(kernel)))
@@ -159,3 +159,8 @@ class CudaLauncher:
                 "Set XDG_CACHE_HOME to a writable folder."
             )
         return image
+
+
+def _drop_oldest(graphs: OrderedDict[Hashable, Any]) -> None:
+    if (graph := graphs.popitem(last=False)[1]) is not None:
+        cu.cuGraphExecDestroy(graph)

@@ -102,16 +102,18 @@ def token_tile(tokens: int) -> int:
 
 
 @cache
-def matmul(limits: Limits, formats: tuple[Type, ...], columns: int, tokens: int) -> Kernel | None:
-    """`tokens` is a `token_tile`. None if two stages do not fit in shared memory."""
+def matmul(
+    limits: Limits, formats: tuple[Type, ...], columns: int, tokens: int, wanted: tuple[int, int, int] = (8, 2, 4)
+) -> Kernel | None:
+    """`tokens` is a `token_tile`. `wanted` is warps, tiles and stages. None if no two stages fit in shared memory."""
     grids = sum(map(grid_bytes, set(formats))) + 8 * tokens  # expert_matmul also notes its tokens
     pitch = 16 * max(_chunks(kind, columns, MATMUL_STEP) | 1 for kind in formats)
-    for warps, tiles in ((8, 2), (4, 2), (4, 1), (1, 1)):  # the more rows share a block's tokens, the faster
+    for warps, tiles in (wanted[:2], (4, 2), (4, 1), (1, 1)):  # the more rows share a block's tokens, the faster
         stage_bytes = warps * tiles * 16 * pitch + tokens * 576
-        if (stages := min(_MOST_STAGES, (limits.shared_bytes - grids) // stage_bytes)) >= 2:
+        if (stages := min(wanted[2], (limits.shared_bytes - grids) // stage_bytes)) >= 2:
             constants = {"COLUMNS": columns, "TOKENS": tokens, "TILES": tiles, "STAGES": stages}
             return kernel("matmul", 32 * warps, stages * stage_bytes, formats, **constants)
-    return matmul(limits, formats, columns, tokens // 2) if tokens > 8 else None
+    return matmul(limits, formats, columns, tokens // 2, wanted) if tokens > 8 else None
 
 
 @cache

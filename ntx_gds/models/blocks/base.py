@@ -32,6 +32,7 @@ class State(NamedTuple):
     memories: Mapping["Block", Memory]
     after_chunk: Callable[["Block", Rows], None] | None = None  # for recurrent blocks, so that states can be saved
     look_ahead: bool = False  # mixtures guess the next one's picks, so all units must be resident
+    piece: Callable[[Hashable, Callable[[], None]], None] = lambda key, work: work()  # may replay it, by its key
 
     def extra(self, kind: type[_Extra]) -> _Extra:
         """The ops, as a kind that the block `needs`."""
@@ -45,6 +46,7 @@ class Block(ABC):
     unit: Unit
     needs: tuple[type[ExtraOps], ...] = ()
     sizes: Hashable | None = None  # for `Dims.extras`
+    waits = False  # for the device, so that `run` cannot be replayed as a whole
     has_kv = False  # a layer of the KV cache
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:

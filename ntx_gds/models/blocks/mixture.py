@@ -9,7 +9,6 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.extra.experts import ExpertOps, MixtureDims, Router, Routing, Rule, Shelf, Stack
 from ntx_gds.backend.ops import Linear, Rows
-from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Block, State, Weights
 from ntx_gds.models.blocks.feed_forward import gated_shapes
 from ntx_gds.models.inventory import Inventory, Tensors, linear
@@ -71,7 +70,7 @@ class Mixture(Block):
     The experts' matrices are in `stack`. Their biases and scales are too small to read apart, and go with the router.
     """
 
-    needs = (ExpertOps,)
+    needs, waits = (ExpertOps,), True
     following: "Mixture | None" = None  # in a pass
 
     def __init__(self, have: Inventory, width: int, experts: Experts, norm: str = "ffn_norm") -> None:
@@ -116,32 +115,34 @@ class Mixture(Block):
         One row keeps each pick's result, so hits can compute while misses load. Many take the experts by number.
         """
         assert s.experts
-        ops, results, stack = (
-            s.extra(ExpertOps),
-            s.scratch["pick_results"],
-            self._matrices(w, s.experts.shelf(self.stack)),
-        )
+        ops, results = s.extra(ExpertOps), s.scratch["pick_results"]
+        stack = self._matrices(w, s.experts.shelf(self.stack))
         guess = self.following._guess(s, chunks) if s.look_ahead and self.following else None
         routing = self._route(w, s, chunks, self.experts.rule)
-        parts = [(routing.rows(rows.first, rows.size), rows.of(s.x)) for rows in chunks]
-        one_row = routing.picks.shape[0] == 1
-        for wave in s.experts.use(self.stack, stack, routing.picks, partial(self._add_shared, w, ops, parts), guess):
-            for own, x in parts:
-                if one_row:
-                    ops.run_picks(own, stack, wave.ranks, results)
-                else:
-                    ops.add_experts(own, stack, wave.experts, wave.picks, x)
-        if one_row:
+        shared = partial(s.piece, (self, "shared"), partial(self._add_shared, w, s, chunks, routing))
+        meanwhile = shared if self.experts.shared_size else lambda: None
+        waves = s.experts.use(self.stack, stack, routing.picks, meanwhile, guess)
+        if routing.picks.shape[0] == 1:
+            for wave in waves:
+                ops.run_picks(routing, stack, wave.ranks, results)
             ops.add_picks(routing, results, s.x.rows(0, 1))
+            return
+        for wave in waves:
+            for rows in chunks:
+                ops.add_experts(routing.rows(rows.first, rows.size), stack, wave.experts, wave.picks, rows.of(s.x))
 
     def _route(self, w: Weights, s: State, chunks: Sequence[Rows], rule: Rule) -> Routing:
-        count = sum(rows.size for rows in chunks)
-        picks, weights = (s.scratch[name]._replace(shape=(count, rule.used)) for name in ("picks", "pick_weights"))
-        routing = Routing(s.scratch["normed"], picks, weights, s.scratch["valves"])
-        valve = linear(w, "ffn_gate_inp_shexp") if self.experts.valve else None
-        router = Router(w[self._norm], linear(w, "ffn_gate_inp"), w.get("exp_probs_b.bias"), valve, rule)
-        for rows in chunks:
-            s.extra(ExpertOps).route(rows.of(s.x), router, routing.rows(rows.first, rows.size))
+        shape = sum(rows.size for rows in chunks), rule.used
+        picks, weights = s.scratch["picks"].view(0, shape, Type.I32), s.scratch["pick_weights"].view(0, shape, Type.F32)
+        routing = Routing(s.scratch["normed"], picks, weights, s.scratch["valves"]).rows(0, shape[0])
+
+        def route() -> None:
+            valve = linear(w, "ffn_gate_inp_shexp") if self.experts.valve else None
+            router = Router(w[self._norm], linear(w, "ffn_gate_inp"), w.get("exp_probs_b.bias"), valve, rule)
+            for rows in chunks:
+                s.extra(ExpertOps).route(rows.of(s.x), router, routing.rows(rows.first, rows.size))
+
+        s.piece((self, rule.used), route)
         return routing
 
     def _guess(self, s: State, chunks: Sequence[Rows]) -> Guess:
@@ -152,10 +153,11 @@ class Mixture(Block):
             picks = self._route(w, s, chunks[:1], rule._replace(used=ceil_div(rule.used, 2))).picks
         return s.experts.guess(self.stack, picks, from_ram=picks.shape[0] >= PROMPT_ROWS)
 
-    def _add_shared(self, w: Weights, ops: ExpertOps, parts: Sequence[tuple[Routing, Tensor]]) -> None:
-        for routing, x in parts if self.experts.shared_size else ():
-            gate, up, down = (linear(w, f"{name}_shexp") for name in _PARTS)
-            ops.add_shared(routing.normed, gate, up, down, routing.valves if self.experts.valve else None, x)
+    def _add_shared(self, w: Weights, s: State, chunks: Sequence[Rows], routing: Routing) -> None:
+        gate, up, down = (linear(w, f"{name}_shexp") for name in _PARTS)
+        for rows in chunks:
+            valves = rows.of(routing.valves) if self.experts.valve else None
+            s.extra(ExpertOps).add_shared(rows.of(routing.normed), gate, up, down, valves, rows.of(s.x))
 
     def _matrices(self, w: Weights, shelf: Shelf) -> Stack:
         gate, up, down = (
