@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.files import IOChoice, Reader
 from ntx_gds.backend.host import host_array
 from ntx_gds.backend.ops import Dims, Ops
@@ -57,7 +56,6 @@ class Backend(ABC):
     pci_bus_id: str | None = None  # of the GPU
     compute: Stream
     copy: Stream
-    extra_ops: tuple[type[ExtraOps], ...] = ()  # what its ops are besides
     shares_ram = False  # its device memory is the host's
     granule: int  # allocations are rounded up to this
     chunk_rows: int  # the most rows that an op takes. It ignores budgets, so placement cannot change a logit

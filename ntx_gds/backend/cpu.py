@@ -12,7 +12,6 @@ from gguf.quants import dequantize
 
 from ntx_gds.backend.base import Backend, Event, Stream
 from ntx_gds.backend.cpu_ops import Decoder, as_bytes
-from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.extra.cpu_attention import CpuAttentionOps
 from ntx_gds.backend.extra.cpu_delta import CpuDeltaOps
 from ntx_gds.backend.extra.cpu_experts import CpuExpertOps
@@ -78,7 +77,6 @@ class _AllOps(CpuExpertOps, CpuAttentionOps, CpuDeltaOps, CpuPredictionOps):
 class CpuBackend(Backend):
     name = "cpu"
     description = "CPU (NumPy)"
-    extra_ops: tuple[type[ExtraOps], ...] = (_AllOps,)
     shares_ram = True
     granule = ALIGNMENT
     chunk_rows = 512

@@ -43,7 +43,7 @@ class Dims:
     rope_halves: bool  # rotate value i with i + head_size / 2, rather than neighbours
     kv_type: KVType = "f16"
     latent: int = 0  # in latent attention only keys are stored, and so many of a key's values serve as the value
-    extras: tuple[Hashable, ...] = ()  # the sizes that `ExtraOps` work with, each of its own type
+    extras: tuple[Hashable, ...] = ()  # the sizes that the ops of `extra` work with, each of its own type
 
     def extra(self, kind: type[_Sizes]) -> _Sizes | None:
         return next((each for each in self.extras if isinstance(each, kind)), None)
@@ -136,7 +136,7 @@ class Ops(ABC):
     ) -> None:
         """Norms x, projects it, norms the heads of q and k, and rotates them by angles[position, pair] = (cos, sin).
 
-        q goes to `out`; k and v go to the cache.
+        With fewer pairs than a head has, its leading values alone turn. q goes to `out`; k and v go to the cache.
         """
 
     @abstractmethod

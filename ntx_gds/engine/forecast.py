@@ -56,7 +56,8 @@ class _Rates:
         if not (experts := model.experts):
             return seconds
         touched = round(experts.total * (1 - (1 - experts.rule.used / experts.total) ** rows))  # if rows route apart
-        matrices = touched * _matrices([stack.unit(0) for stack in model.stacks])
+        one_each = _matrices([stack.unit(0) for stack in model.stacks])
+        matrices = [each._replace(shape=(touched * each.shape[0], each.shape[1])) for each in one_each]
         return seconds + self._estimate(matrices, round(rows * experts.rule.used / touched))
 
     def link_s(self, plan: Plan, rows: float, compute_s: float, displaced: float = 0) -> dict[str, float]:

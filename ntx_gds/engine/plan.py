@@ -117,11 +117,6 @@ def make_plan(
 
 def _resident(model: Decoder, backend: Backend, capacity: Capacity, most_rows: int) -> Plan:
     """With everything in VRAM, and a budget of just that."""
-    if lacking := [kind.feature for kind in model.needs() if not any(issubclass(x, kind) for x in backend.extra_ops)]:
-        raise NtxError(
-            f"{model.file.path} is a {model.architecture}, and there are no CUDA kernels for: {', '.join(lacking)}. "
-            "Use another model, or --backend cpu, which is slow."
-        )
     backend.check_weights(tensor for unit in (*model.units, *model.fixed) for tensor in unit.tensors().values())
     chunk_rows = min(most_rows, capacity.rows)
     kv, states = kv_layout(model, capacity), state_layout(model, capacity)

@@ -6,8 +6,6 @@ from functools import partial
 from itertools import pairwise
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra import ExtraOps
-from ntx_gds.backend.extra.attention import PartialRopeOps
 from ntx_gds.backend.extra.prediction import PredictionOps
 from ntx_gds.backend.ops import KVType, Rows
 from ntx_gds.backend.tensor import Tensor
@@ -82,10 +80,6 @@ class Decoder:
     def state_bytes(self) -> int:
         """Of one sequence's recurrent layers."""
         return sum(4 * block.dims.state_floats for block in self.recurrent)
-
-    def needs(self) -> list[type[ExtraOps]]:
-        rope = [PartialRopeOps] if self.rope.size < self.dims.head_size and not self.dims.latent else []
-        return list(dict.fromkeys([*(kind for block in self._blocks for kind in block.needs), *rope]))
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
         return {name: each for block in self._blocks for name, each in block.scratch(rows, chunk_rows).items()}

@@ -6,14 +6,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ntx_gds.engine.capacity import Capacity
-from ntx_gds.engine.plan import make_plan
 from ntx_gds.errors import NtxError
 from ntx_gds.format.gguf_file import open_gguf
 from ntx_gds.format.gguf_write import write_header
 from ntx_gds.models.decoder import Decoder
 from tests.architectures.shapes import write
-from tests.backends import load, make_backend, run
+from tests.backends import load, run
 from tests.program import ntx
 from tools.catalogue import KIMI_K2
 from tools.synthetic import tensor_specs
@@ -46,19 +44,6 @@ def test_a_variant_is_refused_by_name(tmp_path, name, keys, message):
 def test_a_neighbour_is_refused_with_the_list(tmp_path, near):
     with pytest.raises(NtxError, match=f"'{near}'. Supported: llama, .*qwen35moe, .*gpt-oss, glm4moe, deepseek2"):
         Decoder(open_gguf(write(tmp_path, "deepseek2", metadata={"general.architecture": near})))
-
-
-@pytest.mark.parametrize(
-    ("name", "lacking"),
-    [
-        ("qwen35", "Gated DeltaNet, gated attention, partial rope"),
-        ("gpt-oss", "attention sinks and sliding windows, mixtures of experts"),
-        ("deepseek2", "latent attention, mixtures of experts"),
-    ],
-)
-def test_cuda_names_the_kernels_that_it_lacks(file_of, name, lacking):
-    with make_backend("emulated") as backend, pytest.raises(NtxError, match=f"no CUDA kernels for: {lacking}. Use"):
-        make_plan(Decoder(open_gguf(file_of(name))), backend, Capacity(64), None, None)
 
 
 def test_draft_mtp_needs_its_layer(file_of):

@@ -24,6 +24,7 @@ from tests.engine.deferred import DeferredBackend
 from tests.jobs.running import texts
 from tests.program import ntx
 from tests.scheduling.test_together import CONTEXT, PROMPTS, assert_same, cached_after_restart, finish, generations
+from tools.bench_drafts import partings
 
 
 def answers(path):
@@ -68,6 +69,25 @@ def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter,
             assert_same(finish(scheduler, answers(path)), alone(name))
         assert scheduler.preemptions
         assert len(engine.pages.free_slots) == 4 * engine.pages.is_recurrent
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
+    """Each row of a batch is rounded to halves there, so an answer may part at a near tie."""
+    path = steady_file_of(name)
+    with load_drafted(path, "gpu", context=CONTEXT) as (engine, _):
+        for answer in (expected := answers(path)):
+            list(Scheduler(engine, None, Reporter()).run([answer]))
+    options = {"sequences": 4, "shared_pages": 9, "prompt_rows": 0, "drafting": Drafting(Decoder(open_gguf(path)), 12)}
+    with load_drafted(path, "gpu", context=CONTEXT, **options) as (engine, speculator):
+        scheduler = Scheduler(
+            engine, speculator, Reporter(), Prefixes(engine.pages, engine.kv, 40, None, Saving(9, True))
+        )
+        for _ in range(2):
+            compared, gaps = partings(finish(scheduler, answers(path)), expected)
+            assert compared > 100 and max(gaps, default=0) < 0.03
+        assert scheduler.preemptions
 
 
 def test_a_recurrent_model_accepts_its_own_guesses(steady_file_of, alone):

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from ntx_gds.backend.cuda.ops import CudaOps, Space, product_space
 from ntx_gds.backend.cuda.shapes import Limits
-from ntx_gds.backend.extra.attention import GatedOps, Gates, PartialRopeOps, SinkOps
+from ntx_gds.backend.extra.attention import GatedOps, Gates, SinkOps
 from ntx_gds.backend.ops import Dims, Linear, Rows
 from ntx_gds.backend.tensor import Tensor
 
 
-class CudaAttentionOps(CudaOps, PartialRopeOps, GatedOps, SinkOps):
+class CudaAttentionOps(CudaOps, GatedOps, SinkOps):
     @staticmethod
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
         if gates := dims.extra(Gates):

@@ -43,7 +43,6 @@ _PROBE_BYTES = 4 * KIB  # for a block, and a divisor of any slot
 
 class CudaBackend(Backend):
     name = "cuda"
-    extra_ops = (AllOps,)
     granule = 2 * MIB
     chunk_rows = 2048
     compute: CudaStream

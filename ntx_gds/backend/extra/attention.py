@@ -4,15 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.ops import Linear, Rows
 from ntx_gds.backend.tensor import Tensor
-
-
-class PartialRopeOps(ExtraOps):
-    """`project_qkv` takes angles for fewer pairs than a head has, and turns its leading values alone."""
-
-    feature = "partial rope"
 
 
 @dataclass(frozen=True)
@@ -22,9 +15,7 @@ class Gates:
     width: int  # of all heads
 
 
-class GatedOps(ExtraOps, ABC):
-    feature = "gated attention"
-
+class GatedOps(ABC):
     @abstractmethod
     def project_gated_qkv(
         self,
@@ -45,9 +36,7 @@ class GatedOps(ExtraOps, ABC):
         """As `attention`, times the gates."""
 
 
-class SinkOps(ExtraOps, ABC):
-    feature = "attention sinks and sliding windows"
-
+class SinkOps(ABC):
     @abstractmethod
     def sink_attention(self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor) -> None:
         """As `attention`, with one more score for each head, which has no value.
@@ -67,9 +56,7 @@ class Latent(NamedTuple):
     scale: float  # of the scores
 
 
-class LatentOps(ExtraOps, ABC):
-    feature = "latent attention"
-
+class LatentOps(ABC):
     @abstractmethod
     def latent_attention(
         self, x: Tensor, norm: Tensor, w: Latent, angles: Tensor, rows: Rows, cache: Tensor, out: Tensor

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ntx_gds.backend.cpu_ops import CpuOps, as_array, queued, sigmoid
-from ntx_gds.backend.extra.attention import GatedOps, Latent, LatentOps, PartialRopeOps, SinkOps
+from ntx_gds.backend.extra.attention import GatedOps, Latent, LatentOps, SinkOps
 from ntx_gds.backend.ops import Linear, Rows
 from ntx_gds.backend.tensor import Array, Tensor
 
 
-class CpuAttentionOps(CpuOps, PartialRopeOps, GatedOps, SinkOps, LatentOps):
+class CpuAttentionOps(CpuOps, GatedOps, SinkOps, LatentOps):
     @queued
     def project_gated_qkv(
         self,

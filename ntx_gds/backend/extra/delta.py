@@ -6,7 +6,6 @@ A state cannot be cut back. So a tree's nodes leave it alone, and each writes a 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.ops import Linear, Rows
 from ntx_gds.backend.tensor import Tensor
 
@@ -55,9 +54,7 @@ class Memory(NamedTuple):
     records: Tensor  # float32 [node, record]
 
 
-class DeltaOps(ExtraOps, ABC):
-    feature = "Gated DeltaNet"
-
+class DeltaOps(ABC):
     @abstractmethod
     def delta_net(self, x: Tensor, norm: Tensor, w: DeltaNet, rows: Rows, memory: Memory, out: Tensor) -> None:
         """From the residual stream to out[row, head * value]. A row at position 0 starts from a state of zeros."""

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.ops import Linear
 from ntx_gds.backend.tensor import Tensor
 
@@ -83,9 +82,7 @@ class Books(NamedTuple):
     tally: Tensor  # int32: passes; then uses and misses, by layer
 
 
-class ExpertOps(ExtraOps, ABC):
-    feature = "mixtures of experts"
-
+class ExpertOps(ABC):
     @abstractmethod
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
         """Picks each row's highest scores, the lower expert on a tie."""

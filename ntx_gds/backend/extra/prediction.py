@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.tensor import Tensor
 
 
@@ -11,9 +10,7 @@ class Joined(NamedTuple):
     width: int  # of an embedding and a hidden state side by side, which one matrix projects
 
 
-class PredictionOps(ExtraOps, ABC):
-    feature = "multi-token prediction"
-
+class PredictionOps(ABC):
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
         """Writes rms_norm(x) * weight to `out`, from that column on. `out` may be `x`."""

@@ -27,7 +27,6 @@ class Attention(Block):
         window: int = 0,
     ) -> None:
         self._gated, self._window, self._q_width = gated, window, dims.heads * dims.head_size
-        self.needs = (GatedOps,) * gated + (SinkOps,) * sinks
         self.sizes = Gates(self._q_width) if gated else None
         tensors = (
             have.floats("attn_norm.weight", dims.width)

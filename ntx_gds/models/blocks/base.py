@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra import ExtraOps
 from ntx_gds.backend.extra.delta import Memory
 from ntx_gds.backend.ops import Ops, Rows
 from ntx_gds.backend.tensor import Tensor
@@ -15,7 +14,7 @@ from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.units import Unit
 
 Weights = dict[str, Tensor]
-_Extra = TypeVar("_Extra", bound=ExtraOps)
+_Extra = TypeVar("_Extra")
 
 
 class State(NamedTuple):
@@ -35,7 +34,7 @@ class State(NamedTuple):
     piece: Callable[[Hashable, Callable[[], None]], None] = lambda key, work: work()  # may replay it, by its key
 
     def extra(self, kind: type[_Extra]) -> _Extra:
-        """The ops, as a kind that the block `needs`."""
+        """The ops, as one of the kinds in `backend.extra`."""
         assert isinstance(self.ops, kind)
         return self.ops
 
@@ -44,7 +43,6 @@ class Block(ABC):
     """Adds to the residual stream. Making one claims its tensors, which are leased as one unit."""
 
     unit: Unit
-    needs: tuple[type[ExtraOps], ...] = ()
     sizes: Hashable | None = None  # for `Dims.extras`
     waits = False  # for the device, so that `run` cannot be replayed as a whole
     has_kv = False  # a layer of the KV cache

@@ -23,8 +23,6 @@ def read_delta_dims(keys: Keys) -> DeltaDims:
 
 
 class GatedDeltaNet(Block):
-    needs = (DeltaOps,)
-
     def __init__(self, have: Inventory, width: int, dims: DeltaDims) -> None:
         self.dims, self._out_width = dims, dims.heads * dims.value_size
         self.sizes = dims

@@ -23,7 +23,7 @@ class Heads(NamedTuple):
 
 
 class LatentAttention(Block):
-    has_kv, needs = True, (LatentOps,)
+    has_kv = True
 
     def __init__(self, have: Inventory, dims: Dims, heads: Heads) -> None:
         self._heads, self._out_width = heads, dims.heads * heads.value_size

@@ -70,7 +70,7 @@ class Mixture(Block):
     The experts' matrices are in `stack`. Their biases and scales are too small to read apart, and go with the router.
     """
 
-    needs, waits = (ExpertOps,), True
+    waits = True
     following: "Mixture | None" = None  # in a pass
 
     def __init__(self, have: Inventory, width: int, experts: Experts, norm: str = "ffn_norm") -> None:

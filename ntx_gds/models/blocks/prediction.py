@@ -16,8 +16,6 @@ OWN_HEAD_NORM = "nextn.shared_head_norm.weight"
 class Join(Block):
     """The stream holds embeddings, and the scratch `hidden` has the normed states. It replaces the stream."""
 
-    needs = (PredictionOps,)
-
     def __init__(self, have: Inventory, width: int) -> None:
         self._width, self.sizes = width, Joined(2 * width)
         self.unit = have.unit(

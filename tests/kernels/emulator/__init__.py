@@ -68,8 +68,6 @@ class EmulatedLauncher:
 
 
 class EmulatedBackend(CpuBackend):
-    extra_ops = (AllOps,)
-
     def __init__(self, limits):
         super().__init__(Reporter())
         self.limits, self.launcher = limits, EmulatedLauncher(limits)
