@@ -77,7 +77,8 @@ def _their_waves(sizing: Sizing, counts: tuple[int, ...], prompt: int, answer: i
 
 
 def _batch_ram(sizing: Sizing) -> Iterator[Run]:
-    yield Run("ours", "bench_batch", "8 128 -p 16 -n 4 -c 128 --vram 24GiB")
+    for count in (8, 128):  # apart, as a job's KV cache is sized for its own sequences
+        yield Run(f"our-{count}", "bench_batch", f"{count} -p 16 -n 4 -c 128 --vram 24GiB")
     yield Run("our-best", "bench_batch", "-p 32 -n 32 -c 128 --vram 24GiB")
     offloading = "GGML_OP_OFFLOAD_MIN_BATCH=1"
     yield Run("offload", "llama-batched-bench", _their_waves(sizing, (8, 128), 16, 4, 512), offloading)
