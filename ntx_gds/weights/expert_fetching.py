@@ -21,7 +21,7 @@ from ntx_gds.weights.placement import Tier
 from ntx_gds.weights.traffic import Traffic
 
 _WINDOWS_TO_GUESS = 4  # a pool's least size for it. Two layers' guesses hold slots, and the misses must find others
-_WIDEST_WINDOW, _WINDOWS_IN_A_POOL = 48, 16
+_WIDEST_WINDOW, _WINDOWS_IN_A_POOL = 64, 16
 _COPIES_TO_AN_EVENT, _EVENTS = 8, 32
 
 

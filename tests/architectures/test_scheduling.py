@@ -27,8 +27,10 @@ from tests.scheduling.test_together import CONTEXT, PROMPTS, assert_same, cached
 from tools.bench_drafts import partings
 
 
-def answers(path):
-    for answer in (endless := generations(path, PROMPTS[:5], 36)):
+def answers(path, greedy=False):
+    prompts = PROMPTS[:5]
+    endless = [generations(path, [each], 36)[0] for each in prompts] if greedy else generations(path, prompts, 36)
+    for answer in endless:
         answer.stop_ids = frozenset()  # so that they outgrow the cache
     return endless
 
@@ -74,10 +76,13 @@ def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter,
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
-    """Each row of a batch is rounded to halves there, so an answer may part at a near tie."""
+    """Each row of a batch is rounded to halves there, so an answer may part at a near tie.
+
+    Only between greedy answers does the gap at a parting show how near that was.
+    """
     path = steady_file_of(name)
     with load_drafted(path, "gpu", context=CONTEXT) as (engine, _):
-        for answer in (expected := answers(path)):
+        for answer in (expected := answers(path, greedy=True)):
             list(Scheduler(engine, None, Reporter()).run([answer]))
     options = {"sequences": 4, "shared_pages": 9, "prompt_rows": 0, "drafting": Drafting(Decoder(open_gguf(path)), 12)}
     with load_drafted(path, "gpu", context=CONTEXT, **options) as (engine, speculator):
@@ -85,7 +90,7 @@ def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
             engine, speculator, Reporter(), Prefixes(engine.pages, engine.kv, 40, None, Saving(9, True))
         )
         for _ in range(2):
-            compared, gaps = partings(finish(scheduler, answers(path)), expected)
+            compared, gaps = partings(finish(scheduler, answers(path, greedy=True)), expected)
             assert compared > 100 and max(gaps, default=0) < 0.03
         assert scheduler.preemptions
 

@@ -5,6 +5,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cuda import expert_shapes, shapes
+from ntx_gds.backend.cuda.all_ops import workspace
 from ntx_gds.backend.extra.experts import (
     HOME,
     OFFSETS,
@@ -20,8 +21,10 @@ from ntx_gds.backend.extra.experts import (
 )
 from ntx_gds.backend.ops import Dims, Linear
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.errors import NtxError
 from ntx_gds.sizes import round_up
 from tests.backends import error
+from tests.kernels.cards import CARDS
 from tests.kernels.conftest import Bench
 from tools.blocks import random_blocks
 
@@ -186,6 +189,12 @@ def test_lease(both, rows):
     (results, scores, indices), (expected, expected_scores, expected_indices) = both(case, dims, 8)
     assert np.array_equal(indices, expected_indices) and indices[-1] > 4
     assert error(results, expected) < 3e-3 and error(scores, expected_scores) < 1e-5
+
+
+@pytest.mark.parametrize(("sizes", "named"), [((2000, 8), "number of experts is 2000"), ((8, 2, 48), "expert is 48")])
+def test_sizes_past_the_kernels_are_refused(sizes, named):
+    with pytest.raises(NtxError, match=f"{named}.*--backend cpu"):
+        workspace(CARDS[86], dims_of(*sizes), 8)
 
 
 def test_assign(both):

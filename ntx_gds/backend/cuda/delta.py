@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cuda import delta_shapes
 from ntx_gds.backend.cuda.delta_shapes import CHUNK, LINK_BYTES, SLICE
-from ntx_gds.backend.cuda.ops import CudaOps, Space, product_space
+from ntx_gds.backend.cuda.ops import CudaOps, Space, check_sizes, product_space
 from ntx_gds.backend.cuda.products import Launcher, Multiplier, address, formats_of
 from ntx_gds.backend.cuda.shapes import STORE, Limits
 from ntx_gds.backend.extra.delta import DeltaDims, DeltaNet, DeltaOps, Memory
@@ -22,12 +22,7 @@ LEAST_CHUNKED_ROWS = 48  # of one sequence's run; at least 2
 
 
 def _check_supported(dims: DeltaDims) -> None:
-    for name, size in ("key", dims.key_size), ("value", dims.value_size):
-        if size % 32 or size > 128:
-            raise NtxError(
-                f"The model's DeltaNet {name} size is {size}; the CUDA kernels need a multiple of 32, up to 128. "
-                "Use --backend cpu."
-            )
+    check_sizes(("DeltaNet key size", dims.key_size, 32, 128), ("DeltaNet value size", dims.value_size, 32, 128))
     if not 2 <= dims.taps <= 8:
         raise NtxError(
             f"The model's DeltaNet convolution has a length of {dims.taps}; the CUDA kernels need 2 to 8. "

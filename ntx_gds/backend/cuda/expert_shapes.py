@@ -14,7 +14,6 @@ from ntx_gds.sizes import round_up
 MOST_EXPERTS, MOST_USED = 1024, 32
 GROUP, LEASE = kernel("group", MOST_EXPERTS), kernel("lease", MOST_EXPERTS)
 FETCH, ASSIGN = kernel("fetch", 512), kernel("assign", 64)
-_BLOCK = 8, 2, 4
 
 
 @cache
@@ -40,8 +39,9 @@ def matvecs(limits: Limits, gate: Tensor, up: Type, down: Tensor, clamped: bool)
 @cache
 def matmuls(limits: Limits, gate: Tensor, up: Type, down: Tensor, tokens: int) -> tuple[Kernel, Kernel]:
     """Likewise. Both take tiles of the same size, which is `tokens` if that fits."""
-    first = shapes.matmul(limits, (gate.type, up), gate.shape[1], tokens, _BLOCK)
-    second = shapes.matmul(limits, (down.type,), down.shape[1], tokens, _BLOCK)
+    block = (4, 2, 2) if tokens == 8 else (8, 2, 4)  # with few picks, small blocks hide each other's start
+    first = shapes.matmul(limits, (gate.type, up), gate.shape[1], tokens, block)
+    second = shapes.matmul(limits, (down.type,), down.shape[1], tokens, block)
     assert first and second, "one warp's rows fit in any card's shared memory"
     if first["TOKENS"] != second["TOKENS"]:
         return matmuls(limits, gate, up, down, tokens // 2)

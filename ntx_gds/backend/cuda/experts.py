@@ -8,14 +8,13 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cuda import expert_shapes, shapes
 from ntx_gds.backend.cuda.expert_shapes import ASSIGN, FETCH, GROUP, LEASE, MOST_EXPERTS, MOST_USED
-from ntx_gds.backend.cuda.ops import CudaOps, Space, product_space
+from ntx_gds.backend.cuda.ops import CudaOps, Space, check_sizes, product_space
 from ntx_gds.backend.cuda.products import address, pack_matrices
 from ntx_gds.backend.cuda.shapes import ADD, GATE, STORE, Limits
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.extra.experts import HALF_LIFE, Books, ExpertOps, MixtureDims, Router, Routing, Shelf, Stack
 from ntx_gds.backend.ops import Dims, Linear
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.errors import NtxError
 from ntx_gds.sizes import MIB, ceil_div
 
 _MOST_COLUMNS = 16384  # that a matvec holds in the least shared memory
@@ -30,7 +29,13 @@ class CudaExpertOps(CudaOps, ExpertOps):
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
         if not (own := dims.extra(MixtureDims)):
             return
-        _check_supported(dims.width, own)
+        check_sizes(
+            ("width", dims.width, 32, _MOST_COLUMNS),
+            ("size of an expert", own.size, 32, _MOST_COLUMNS),
+            ("size of the shared expert", own.shared_size, 32, 1 << 17),
+            ("number of experts", own.total, 1, MOST_EXPERTS),
+            ("number of experts to a token", own.used, 1, MOST_USED),
+        )
         picks, widest = rows * own.used, max(2 * own.size, dims.width)
         spots = picks + _LARGEST_TILE * min(own.total, picks)
         at_once = min(spots, max(_RESULT_BYTES // (4 * widest), _LARGEST_TILE))
@@ -148,12 +153,3 @@ def _pack(shelf: Shelf, parts: Sequence[Linear]) -> bytes:
         for weight, bias, scale in parts
     )
     return _pack_shelf(shelf) + b"".join(stacked).ljust(48, b"\0")
-
-
-def _check_supported(width: int, own: MixtureDims) -> None:
-    sizes_fit = max(width, own.size) <= _MOST_COLUMNS and not (own.size % 32 or own.shared_size % 32)
-    if not sizes_fit or own.total > MOST_EXPERTS or own.used > MOST_USED:
-        raise NtxError(
-            f"The model picks {own.used} of {own.total} experts of {width} by {own.size}. The CUDA kernels take up to "
-            f"{MOST_USED} of {MOST_EXPERTS}, in multiples of 32 up to {_MOST_COLUMNS}. Use --backend cpu."
-        )

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cuda import latent_shapes
 from ntx_gds.backend.cuda.latent_shapes import FEW_QUERIES, MOST_QUERIES
-from ntx_gds.backend.cuda.ops import CudaOps, Space, product_space
+from ntx_gds.backend.cuda.ops import CudaOps, Space, check_sizes, product_space
 from ntx_gds.backend.cuda.products import address
 from ntx_gds.backend.cuda.shapes import STORE, Limits
 from ntx_gds.backend.cuda.source import Kernel
@@ -15,7 +15,6 @@ from ntx_gds.backend.extra.attention import Latent, LatentOps
 from ntx_gds.backend.extra.latent import LatentSizes
 from ntx_gds.backend.ops import Dims, Linear, Rows
 from ntx_gds.backend.tensor import Tensor, bytes_of
-from ntx_gds.errors import NtxError
 from ntx_gds.sizes import ceil_div
 
 _GROUP_QUERIES = 1 << 16  # in the latent's space at once, so a long chunk takes its heads in groups
@@ -24,19 +23,14 @@ _SLAB_TOKENS = 256  # that share one decoding of a head's weights
 
 
 def _check_supported(dims: Dims, sizes: LatentSizes) -> None:
-    for name, value, step, most in (
+    check_sizes(
         ("latent size", dims.latent, 64, 512),
         ("rotated part of a key", dims.head_size - dims.latent, 32, 64),
         ("unrotated part of a key", sizes.plain, 32, 512),
         ("value size", sizes.value, 32, 512),
         ("query rank", sizes.q_rank, 32, 1 << 16),
         ("width of all heads", dims.heads * sizes.value, 32, 1 << 16),
-    ):
-        if value % step or value > most:
-            raise NtxError(
-                f"The model's {name} is {value}; the CUDA kernels need a multiple of {step}, up to {most}. "
-                "Use --backend cpu."
-            )
+    )
 
 
 def _group_heads(rows: int) -> int:

@@ -38,19 +38,13 @@ def product_space(rows: int, columns: int, results: int) -> Space:
     }
 
 
-def _check_supported(dims: Dims) -> None:
-    sizes = [("width", dims.width, 32, 1 << 16), ("feed-forward width", dims.ffn, 32, 1 << 17)]
-    if not dims.latent:
-        sizes += [
-            ("head size", dims.head_size, 16, 256),
-            ("width of all heads", dims.heads * dims.head_size, 32, 1 << 16),
-            ("number of heads to a KV head", dims.heads // dims.kv_heads, 1, MOST_QUERIES),
-        ]
+def check_sizes(*sizes: tuple[str, int, int, int]) -> None:
+    """Each is a name, the model's value, what that must be a multiple of, and the most it may be."""
     for name, value, step, most in sizes:
         if value % step or value > most:
+            steps = f"a multiple of {step}, " if step > 1 else ""
             raise NtxError(
-                f"The model's {name} is {value}; the CUDA kernels need a multiple of {step}, up to {most}. "
-                "Use --backend cpu."
+                f"The model's {name} is {value}; the CUDA kernels need {steps}up to {most}. Use --backend cpu."
             )
 
 
@@ -58,7 +52,13 @@ class CudaOps(Ops):
     @staticmethod
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
         """Raises if the kernels cannot take the model. Each kind of ops lists its own needs alone."""
-        _check_supported(dims)
+        check_sizes(("width", dims.width, 32, 1 << 16), ("feed-forward width", dims.ffn, 32, 1 << 17))
+        if not dims.latent:
+            check_sizes(
+                ("head size", dims.head_size, 16, 256),
+                ("width of all heads", dims.heads * dims.head_size, 32, 1 << 16),
+                ("number of heads to a KV head", dims.heads // dims.kv_heads, 1, MOST_QUERIES),
+            )
         yield product_space(rows, dims.width, 2 * dims.ffn)
         yield product_space(rows, dims.ffn, dims.width)
         yield {
