@@ -8,15 +8,10 @@
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, ENTRY_BYTES, KV_Q8, KEYS, KEY_WARPS, STAGES; GATED, SINKS, WINDOW (or 0).
 #include "kv.cuh"
+#include "tile.cuh"
 
-struct Tile {
-    int first_row, rows, sequence;
-    int keys;      // that any of its rows sees
-    int unmasked;  // leading keys that all of its rows see, but for the window
-
-    // Steps count from here: no row's window reaches further back.
-    __forceinline__ int first_key() const { return WINDOW ? max(unmasked - WINDOW, 0) : 0; }
-};
+// Steps count from here: no row's window reaches further back.
+__forceinline__ int first_key(const Tile& tile) { return WINDOW ? max(tile.unmasked - WINDOW, 0) : 0; }
 
 struct Args {
     const float* q;
@@ -66,7 +61,7 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
     constexpr int PIECE = KV_Q8 ? 16 : 8, PIECES = HEAD_SIZE / PIECE, ROUNDS = ceil_div(KEYS * PIECES, THREADS);
     int entries[ROUNDS];  // looked up first, so that the loads overlap
     UNROLL for (int r = 0; r < ROUNDS; r++) {
-        const u32 key = min(tile.first_key() + step * KEYS + (int)(r * THREADS + threadIdx.x) / PIECES, tile.keys - 1);
+        const u32 key = min(first_key(tile) + step * KEYS + (int)(r * THREADS + threadIdx.x) / PIECES, tile.keys - 1);
         entries[r] = pages[key / PAGE_ENTRIES] * PAGE_ENTRIES + key % PAGE_ENTRIES;
     }
     UNROLL for (int r = 0; r < ROUNDS; r++) UNROLL for (int side = 0; side < 2; side++) {
@@ -171,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, t = lane % 4;
     const int own_query = warp / KEY_WARPS * 16 + lane / 4, own_key = warp % KEY_WARPS * WARP_KEYS;
     const Tile tile = a.tiles[gridDim.y - 1 - blockIdx.y];  // late tiles see the most keys, so they go first
-    const int steps = ceil_div(tile.keys - tile.first_key(), KEYS);
+    const int steps = ceil_div(tile.keys - first_key(tile), KEYS);
     const int each = steps <= UNSPLIT_STEPS ? steps : ceil_div(steps, gridDim.z);
     const int begin = blockIdx.z * each, end = min(begin + each, steps), splits = ceil_div(steps, each);
     if (begin >= end) return;  // split 0 never leaves here, and waits for the previous kernel in the name of all
@@ -212,8 +207,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
             mma(scores[2 * n], q[k][0], q[k][1], q[k][2], q[k][3], m[0], m[1]);
             mma(scores[2 * n + 1], q[k][0], q[k][1], q[k][2], q[k][3], m[2], m[3]);
         }
-        const auto key_of = [&](int n, int c) { return tile.first_key() + step * KEYS + own_key + 8 * n + 2 * t + c % 2; };
-        if (tile.first_key() + (step + 1) * KEYS > tile.unmasked) {
+        const auto key_of = [&](int n, int c) { return first_key(tile) + step * KEYS + own_key + 8 * n + 2 * t + c % 2; };
+        if (first_key(tile) + (step + 1) * KEYS > tile.unmasked) {
             UNROLL for (int n = 0; n < WARP_KEYS / 8; n++) UNROLL for (int c = 0; c < 4; c++)
                 if (!sees(a, row[c / 2], visible[c / 2], key_of(n, c))) scores[n][c] = minus_infinity();
         }

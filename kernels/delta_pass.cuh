@@ -2,6 +2,7 @@
 #pragma once
 #include "delta.cuh"
 #include "linear.cuh"
+#include "tile.cuh"
 
 constexpr int CHUNK = 32;  // rows
 enum { QUERY, KEY };
@@ -22,10 +23,6 @@ struct __align__(16) Links {
     u16 read[2][CHUNK];   // from their corrections to its result
     float left;           // what remains of the first memory at this row
     float kept;           // what remains of its addition at the last row
-};
-
-struct Tile {
-    int first, rows, sequence, keys, common_keys;
 };
 
 struct Place {
@@ -83,7 +80,7 @@ struct Span {
     __forceinline__ Span(const Args& a, int sequence) {
         const auto start = [&](int wanted) {
             const int tile = bisect(0, a.tile_count, [&](int i) { return a.tiles[i].sequence >= wanted; });
-            return tile < a.tile_count ? a.tiles[tile].first : a.rows;
+            return tile < a.tile_count ? a.tiles[tile].first_row : a.rows;
         };
         first = sequence ? start(sequence) : 0;
         end = sequence + 1 < a.sequences ? start(sequence + 1) : a.rows;
@@ -96,7 +93,7 @@ struct Span {
 
     static __forceinline__ Span of_row(const Args& a, int row) {
         if (a.sequences == 1) return Span(a, 0);
-        return Span(a, a.tiles[bisect(0, a.tile_count, [&](int i) { return a.tiles[i].first > row; }) - 1].sequence);
+        return Span(a, a.tiles[bisect(0, a.tile_count, [&](int i) { return a.tiles[i].first_row > row; }) - 1].sequence);
     }
 
     __forceinline__ int node(int row) const { return first_node + row - tree; }

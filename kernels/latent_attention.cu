@@ -6,12 +6,7 @@
 //
 // Parameters: LATENT, HEAD_SIZE, ENTRY_BYTES, KV_Q8, KEYS, PARTS, STAGES.
 #include "latent.cuh"
-
-struct Tile {
-    int first_row, rows, sequence;
-    int keys;      // that any of its rows sees
-    int unmasked;  // leading keys that all of its rows see
-};
+#include "tile.cuh"
 
 struct Args {
     const u32* queries;  // halves: [row][head][HEAD_SIZE]

@@ -12,6 +12,7 @@ from ntx_gds.engine.drafts.drafting import MODEL_NODES
 from ntx_gds.engine.drafts.growth import SELF, SEPARATE
 from ntx_gds.engine.plan import Plan
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.weights.expert_policy import experts_touched
 from ntx_gds.weights.units import Unit
 
 _DISK_PROBE_S = 3.0
@@ -55,7 +56,7 @@ class _Rates:
         seconds = self._estimate(_matrices([*model.units, model.head]), rows)
         if not (experts := model.experts):
             return seconds
-        touched = round(experts.total * (1 - (1 - experts.rule.used / experts.total) ** rows))  # if rows route apart
+        touched = experts_touched(experts.total, experts.rule.used, rows)
         one_each = _matrices([stack.unit(0) for stack in model.stacks])
         matrices = [each._replace(shape=(touched * each.shape[0], each.shape[1])) for each in one_each]
         return seconds + self._estimate(matrices, round(rows * experts.rule.used / touched))

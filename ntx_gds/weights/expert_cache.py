@@ -13,7 +13,7 @@ from ntx_gds.report import Reporter
 from ntx_gds.weights.expert_books import Loan
 from ntx_gds.weights.expert_fetching import Fetcher, Guess, Wave
 from ntx_gds.weights.expert_placement import ExpertPlacement
-from ntx_gds.weights.expert_policy import UseCounts
+from ntx_gds.weights.expert_policy import UseCounts, experts_touched
 from ntx_gds.weights.expert_pools import ExpertPools
 from ntx_gds.weights.expert_stack import ExpertStack
 from ntx_gds.weights.traffic import Traffic
@@ -69,8 +69,8 @@ class ExpertCache:
     def start_pass(self, rows: int, layers: int) -> bool:
         """Says whether `use` will only queue ops, which depend on nothing but the number of rows."""
         width = self._pools.width
-        if self.is_resident:  # nobody looks at the picks, so this is what rows that route apart would touch
-            self._traffic.expert_uses["vram"] += layers * round(width * (1 - (1 - self._used / width) ** rows))
+        if self.is_resident:  # nobody looks at the picks, so this is an estimate
+            self._traffic.expert_uses["vram"] += layers * experts_touched(width, self._used, rows)
             return True
         fits = all(pool.sizes.vram >= min(rows * self._used, width) for pool in self._pools.all)
         if not (self._pools.have_homes and rows <= _MOST_LEASED_ROWS and fits):

@@ -9,6 +9,11 @@ NONE = -1
 _EMPTY, _SECOND_COPY, _UNUSED = -3e30, -2e30, -1e30  # what such slots are worth, below any score
 
 
+def experts_touched(total: int, used: int, rows: int) -> int:
+    """Of a layer's, by rows that route apart."""
+    return round(total * (1 - (1 - used / total) ** rows))
+
+
 class UseCounts:
     """Decayed counts of every expert, cached or not."""
 

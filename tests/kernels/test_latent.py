@@ -7,8 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cpu_ops import pack_entries, unpack_entries
 from ntx_gds.backend.cuda import latent, latent_shapes
 from ntx_gds.backend.cuda.all_ops import workspace
-from ntx_gds.backend.extra.attention import Latent
-from ntx_gds.backend.extra.latent import LatentSizes
+from ntx_gds.backend.extra.attention import Latent, LatentSizes
 from ntx_gds.backend.ops import PAGE_ENTRIES, WEIGHT_TYPES, Dims
 from ntx_gds.backend.tensor import bytes_of
 from ntx_gds.errors import NtxError

@@ -10,7 +10,7 @@ from ntx_gds.backend.cuda import expert_shapes, shapes
 from ntx_gds.backend.cuda.expert_shapes import ASSIGN, FETCH, GROUP, LEASE, MOST_EXPERTS, MOST_USED
 from ntx_gds.backend.cuda.ops import CudaOps, Space, check_sizes, product_space
 from ntx_gds.backend.cuda.products import address, pack_matrices
-from ntx_gds.backend.cuda.shapes import ADD, GATE, STORE, Limits
+from ntx_gds.backend.cuda.shapes import ADD, GATE, Limits
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.extra.experts import HALF_LIFE, Books, ExpertOps, MixtureDims, Router, Routing, Shelf, Stack
 from ntx_gds.backend.ops import Dims, Linear
@@ -51,12 +51,7 @@ class CudaExpertOps(CudaOps, ExpertOps):
         }
 
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
-        layers, rule = [router.logits, *filter(None, [router.valve])], router.rule
-        if self._matvec(x, router.norm, layers, self._sums, STORE):
-            products = self._many.finished(layers)
-        else:
-            self._many.load(x, router.norm)
-            products = self._many.multiply(layers, x.shape[0])
+        rule, products = router.rule, self._products(x, router.norm, [router.logits, *filter(None, [router.valve])])
         pointers = map(address, (x, router.norm, router.favour, *out))
         settings = x.shape[1], rule.used, rule.sigmoid, rule.normalise, rule.groups, rule.groups_used
         args = struct.pack("7Q6i2f", *pointers, *settings, rule.scale, self._dims.eps)

@@ -1,7 +1,7 @@
 """Latent attention: queries move to the latent's space, attend to the cache as it is, and move back."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gguf import GGMLQuantizationType as Type
 
@@ -9,11 +9,10 @@ from ntx_gds.backend.cuda import latent_shapes
 from ntx_gds.backend.cuda.latent_shapes import FEW_QUERIES, MOST_QUERIES
 from ntx_gds.backend.cuda.ops import CudaOps, Space, check_sizes, product_space
 from ntx_gds.backend.cuda.products import address
-from ntx_gds.backend.cuda.shapes import STORE, Limits
+from ntx_gds.backend.cuda.shapes import Limits
 from ntx_gds.backend.cuda.source import Kernel
-from ntx_gds.backend.extra.attention import Latent, LatentOps
-from ntx_gds.backend.extra.latent import LatentSizes
-from ntx_gds.backend.ops import Dims, Linear, Rows
+from ntx_gds.backend.extra.attention import Latent, LatentOps, LatentSizes
+from ntx_gds.backend.ops import Dims, Rows
 from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.sizes import ceil_div
 
@@ -96,19 +95,12 @@ class CudaLatentOps(CudaOps, LatentOps):
         self, x: Tensor, norm: Tensor, w: Latent, angles: Tensor, rows: Rows, cache: Tensor, q_rank: int
     ) -> bytes:
         """Stores the rows' entries, and returns products whose first matrix is q."""
-
-        def multiply(x: Tensor, norm: Tensor, layers: Sequence[Linear]) -> bytes:
-            if self._matvec(x, norm, layers, self._sums, STORE):
-                return self._many.finished(layers)
-            self._many.load(x, norm)
-            return self._many.multiply(layers, rows.size)
-
-        products = multiply(x, norm, [w.q_down[0] if w.q_down else w.q, w.kv_down])
+        products = self._products(x, norm, [w.q_down[0] if w.q_down else w.q, w.kv_down])
         low_rank = self._space["latent_low_rank"].view(0, (rows.size, q_rank), Type.F32)
         tensors = (angles, rows.positions, rows.kv_write, cache, w.kv_norm, low_rank)
         args = struct.pack("6Qf4x", *map(address, tensors), self._dims.eps)
         self._launch(latent_shapes.store(self._dims, q_rank), (rows.size, 1, 1), products + args)
-        return multiply(low_rank, w.q_down[1], [w.q]) if w.q_down else products
+        return self._products(low_rank, w.q_down[1], [w.q]) if w.q_down else products
 
     def _multiply_heads(self, chosen: Kernel, matrices: Tensor, x: Tensor, out: Tensor) -> None:
         """Writes the leading heads of out[row, head, value], and their leading values."""

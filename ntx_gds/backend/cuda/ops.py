@@ -159,11 +159,7 @@ class CudaOps(Ops):
         plain = not head_norms and dims.kv_type == "f16" and not gates and rope_size == dims.head_size
         if plain and self._matvec(x, norm, qkv, out, ROPE, rope):
             return
-        if self._matvec(x, norm, qkv, self._sums, STORE):
-            products = self._many.finished(qkv)
-        else:
-            self._many.load(x, norm)
-            products = self._many.multiply(qkv, tokens)
+        products = self._products(x, norm, qkv)
         chosen = attention_shapes.rope_store(dims, rope_size, gates is not None)
         rest = struct.pack("3Qf4xQ", *map(address, head_norms or (None, None)), out.address, dims.eps, address(gates))
         warps = sum(layer.weight.shape[0] for layer in qkv) // dims.head_size
@@ -188,6 +184,13 @@ class CudaOps(Ops):
         pitches = rows.page_table.shape[1], rows.tree_mask.shape[1]
         args = struct.pack("9Q2i2Q", *map(address, tensors), *pitches, address(gates), address(sinks))
         self._launch(chosen, (dims.kv_heads, tiles, splits), args)
+
+    def _products(self, x: Tensor, norm: Tensor, layers: Sequence[Linear]) -> bytes:
+        """Leaves them in the workspace, for a kernel that finishes them."""
+        if self._matvec(x, norm, layers, self._sums, STORE):
+            return self._many.finished(layers)
+        self._many.load(x, norm)
+        return self._many.multiply(layers, x.shape[0])
 
     def _matvec(
         self,

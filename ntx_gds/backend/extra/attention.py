@@ -45,6 +45,12 @@ class SinkOps(ABC):
         """
 
 
+class LatentSizes(NamedTuple):
+    plain: int  # of a head's query and key, the values that are not rotated
+    value: int
+    q_rank: int  # 0 where q is projected in one step
+
+
 class Latent(NamedTuple):
     """A token's cache entry is its latent, then one rotated key for all heads. Queries move to that space."""
 

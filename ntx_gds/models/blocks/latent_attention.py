@@ -6,8 +6,7 @@ from typing import NamedTuple
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.attention import Latent, LatentOps
-from ntx_gds.backend.extra.latent import LatentSizes
+from ntx_gds.backend.extra.attention import Latent, LatentOps, LatentSizes
 from ntx_gds.backend.ops import Dims, Rows
 from ntx_gds.models.blocks.base import Block, State, Weights
 from ntx_gds.models.inventory import Inventory, linear
