@@ -1,4 +1,4 @@
-"""Unpacks Debian's dkms, kmod and kernel headers into a cache folder for tests/patching. Installs nothing."""
+"""Unpacks Debian's dkms, kmod and kernel headers into a cache for the tests. Installs nothing."""
 
 import fcntl
 import os

@@ -25,7 +25,7 @@ from ntx_gds.system.doctor.read_pci import acs_control
 from ntx_gds.system.doctor.read_storage import read_storage
 from ntx_gds.system.doctor.sample import choose_sample
 from ntx_gds.system.probe_result import RouteResult
-from tests.doctor.machines import HEALTHY_P2PDMA, KEYS, SWITCHES, change
+from tests.system.doctor.machines import HEALTHY_P2PDMA, KEYS, SWITCHES, change
 
 ROOT = "/sys/devices/pci0000:00"
 GPU = f"{ROOT}/0000:00:01.0/0000:03:00.0"
@@ -302,7 +302,7 @@ def test_no_sample_where_nothing_can_be_written():
 
 def test_this_machine(tmp_path):
     def doctor(*arguments):
-        environment = {**os.environ, "TMPDIR": str(folder), "PYTHONPATH": str(Path(__file__).parents[2])}
+        environment = {**os.environ, "TMPDIR": str(folder), "PYTHONPATH": str(Path(__file__).parents[3])}
         command = [sys.executable, "-m", "ntx_gds", "doctor", *arguments]
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 

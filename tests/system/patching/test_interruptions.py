@@ -13,14 +13,14 @@ from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
 from ntx_gds.system.patching import actions, journal
 from ntx_gds.system.patching.recipe import find_recipe
-from tests.patching.systems import CONFIG, KERNEL, PFN
+from tests.system.patching.systems import CONFIG, KERNEL, PFN
 
 MODULE = f"/lib/modules/{KERNEL}/updates/dkms/standin.ko"
 
 
 def killed(system, action, recipe, step):
-    command = [sys.executable, "-m", "tests.patching.killed_run", system.root, action, recipe, str(step)]
-    code = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
+    command = [sys.executable, "-m", "tests.system.patching.killed_run", system.root, action, recipe, str(step)]
+    code = subprocess.run(command, cwd=Path(__file__).parents[3]).returncode
     assert code in (0, -signal.SIGKILL)
     return code != 0
 

@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from tests.patching.systems import System
+from tests.system.patching.systems import System
 
 
 def is_step(root, event, arguments):

@@ -6,8 +6,8 @@ import pytest
 from ntx_gds.system.doctor.checks import CHECKS
 from ntx_gds.system.doctor.facts import Facts, PciRoute
 from ntx_gds.system.probe_result import RouteResult
-from tests.doctor.conftest import run
-from tests.doctor.machines import (
+from tests.system.doctor.conftest import run
+from tests.system.doctor.machines import (
     BENCHMARK,
     HEALTHY_NVIDIA_FS,
     HEALTHY_P2PDMA,
@@ -47,7 +47,7 @@ def test_json_lists_every_check_even_when_nothing_is_known(doctor):
 
 
 def test_guide_lists_every_check():
-    guide = (Path(__file__).parents[2] / "docs/gds.md").read_text()
+    guide = (Path(__file__).parents[3] / "docs/gds.md").read_text()
     table = guide.split("| Id | Blocks |")[1].split("###")[0]
     assert re.findall(r"^\| `([\w-]+)` \| ([\w -]+?) \|", table, re.MULTILINE) == [(c.id, c.blocks) for c in CHECKS]
 

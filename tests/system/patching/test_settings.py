@@ -14,7 +14,7 @@ from ntx_gds.sizes import GIB, MIB
 from ntx_gds.system import jsonc
 from ntx_gds.system.patching import journal
 from ntx_gds.system.patching.modprobe import OUR_PATH
-from tests.patching.systems import CONFIG, CUFILE_JSON, KERNEL, L40S, PaperSystem
+from tests.system.patching.systems import CONFIG, CUFILE_JSON, KERNEL, L40S, PaperSystem
 
 KEYS = "RMForceStaticBar1=1;RmForceDisableIomapWC=1;"
 REBUILD = "update-initramfs -u -k all"

@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.patching.systems import CUFILE_JSON, KERNEL, VERSION, System
+from tests.system.patching.systems import CUFILE_JSON, KERNEL, VERSION, System
 
 # /proc is a plain folder that the tests fill; only /proc/self is real, for bash's sake.
 _MOUNTS = """

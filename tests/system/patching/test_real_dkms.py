@@ -7,7 +7,7 @@ import pytest
 
 from ntx_gds.errors import NtxError
 from ntx_gds.system.patching import journal
-from tests.patching.systems import KERNEL, OVERRIDE, PFN, REFCOUNT, SOURCE, VERSION
+from tests.system.patching.systems import KERNEL, OVERRIDE, PFN, REFCOUNT, SOURCE, VERSION
 
 PFN_TAG, REFCOUNT_TAG = "ntx_gds_follow_pfn", "ntx_gds_uvm_p2pdma_refcount"
 MODULE = f"/lib/modules/{KERNEL}/updates/dkms/standin.ko"

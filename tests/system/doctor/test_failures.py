@@ -3,7 +3,7 @@
 from ntx_gds.sizes import GIB, MIB
 from ntx_gds.system.doctor.facts import NvidiaFs, Storage
 from ntx_gds.system.probe_result import ProbeResult, RouteResult
-from tests.doctor.machines import (
+from tests.system.doctor.machines import (
     HEALTHY_NVIDIA_FS,
     HEALTHY_P2PDMA,
     NVIDIA_FS_FALLS_BACK,

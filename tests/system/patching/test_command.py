@@ -8,7 +8,7 @@ from ntx_gds.cli import patch
 from ntx_gds.errors import NtxError
 from ntx_gds.system.patching import actions, journal
 from ntx_gds.system.patching.machine import Machine
-from tests.patching.systems import CONFIG, OVERRIDE, PFN, REFCOUNT, VERSION
+from tests.system.patching.systems import CONFIG, OVERRIDE, PFN, REFCOUNT, VERSION
 
 
 def invoke(*arguments, answer=None):

@@ -12,8 +12,8 @@ from ntx_gds.system.doctor import record
 from ntx_gds.system.doctor.checks import CHECKS
 from ntx_gds.system.doctor.facts import Facts
 from ntx_gds.system.doctor.verdict import diagnose
-from tests.doctor.conftest import run
-from tests.doctor.machines import BENCHMARK, HEALTHY_P2PDMA, P2PDMA_FALLS_BACK, change
+from tests.system.doctor.conftest import run
+from tests.system.doctor.machines import BENCHMARK, HEALTHY_P2PDMA, P2PDMA_FALLS_BACK, change
 
 
 def document(facts, version=1):

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from tests.patching.real_system import real_system
-from tests.patching.systems import CUFILE_JSON, PaperSystem
+from tests.system.patching.real_system import real_system
+from tests.system.patching.systems import CUFILE_JSON, PaperSystem
 from tools import dkms_packages
 
 
