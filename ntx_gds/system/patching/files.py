@@ -6,6 +6,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
+from ntx_gds.atomic_write import atomic_write
 from ntx_gds.errors import NtxError
 
 
@@ -48,13 +49,11 @@ def state_for(path: Path, data: bytes) -> FileState:
 
 def replace(path: Path, data: bytes, mode: int, owner: tuple[int, int] = (-1, -1)) -> None:
     discard_draft(path)
-    with open(os.open(_draft(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    with atomic_write(path, mode=0o600, fsync=True, partial=_draft(path)) as file:
         file.write(data)
         file.flush()
         os.fchown(file.fileno(), *owner)
         os.fchmod(file.fileno(), mode)
-        os.fsync(file.fileno())
-    os.replace(_draft(path), path)
     _sync(path.parent)
 
 
