@@ -52,7 +52,7 @@ def test_an_installed_copy_runs_outside_the_checkout(source, clean_venv, tmp_pat
     run(programs / "pip", "uninstall", "--yes", "ntx-gds")
     run(programs / "pip", "install", "--no-compile", request.getfixturevalue(source))
     kernels, patches = map(Path, run(programs / "python", "-c", SHIPPED, cwd=tmp_path).splitlines())
-    assert kernels.is_relative_to(clean_venv) and any(kernels.glob("*.cu")) and any(kernels.glob("quant/*.cuh"))
+    assert kernels.is_relative_to(clean_venv) and any(kernels.glob("*/*.cu")) and any(kernels.glob("quant/*.cuh"))
     assert patches.is_relative_to(clean_venv) and files_in(patches)
     if source == "wheel":  # a git URL installs the last commit, which may lag the working tree
         assert (files_in(kernels), files_in(patches)) == (files_in(ROOT / "kernels"), files_in(ROOT / "patches"))

@@ -55,7 +55,7 @@ class Dims:
 
     @property
     def entry_bytes(self) -> int:
-        """One token in one layer's cache; kernels/kv.cuh has the layout."""
+        """One token in one layer's cache; kernels/attention/kv.cuh has the layout."""
         values = self.entry_values
         return 2 * values if self.kv_type == "f16" else round_up(values + values // 16, 16)
 

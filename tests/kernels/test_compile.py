@@ -42,7 +42,7 @@ def every_kernel(limits):
 @pytest.mark.parametrize("arch", CARDS)
 def test_all_kernels_compile(arch):
     kernels = list(every_kernel(CARDS[arch]))
-    assert {kernel.name for kernel in kernels} == {path.stem for path in shipped("kernels").glob("*.cu")}
+    assert sorted({kernel.name for kernel in kernels}) == sorted(path.stem for path in shipped("kernels").rglob("*.cu"))
     for kernel in kernels:
         assert kernel.shared_bytes + sum(map(grid_bytes, set(kernel.formats))) <= CARDS[arch].shared_bytes
     with ThreadPoolExecutor(4) as pool:

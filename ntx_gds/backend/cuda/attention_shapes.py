@@ -13,7 +13,7 @@ def _heads(dims: Dims) -> dict[str, int]:
     return {
         "HEADS": dims.heads,
         "KV_HEADS": dims.kv_heads,
-        "HEAD_SIZE": dims.head_size,
+        "HEAD_DIM": dims.head_size,
         "ENTRY_BYTES": dims.entry_bytes,
         "KV_Q8": dims.kv_type == "q8_0",
     }
@@ -22,7 +22,7 @@ def _heads(dims: Dims) -> dict[str, int]:
 @cache
 def rope_store(dims: Dims, rope_size: int | None = None, gated: bool = False) -> Kernel:
     """Without `rope_size`, the whole head turns."""
-    constants = {"ROPE_SIZE": rope_size or dims.head_size, "ROPE_HALVES": dims.rope_halves, "GATED": gated}
+    constants = {"ROPE_DIM": rope_size or dims.head_size, "ROPE_NEOX": dims.rope_halves, "GATED": gated}
     return kernel("rope_store", 128, 0, (), **constants, **_heads(dims))
 
 
@@ -38,7 +38,7 @@ def attention(
     stages = min(3 if few_queries else 2, limits.shared_bytes // stage_bytes(keys))
     key_warps = keys // 16 if few_queries else 1
     threads = 32 * key_warps if few_queries else 2 * MOST_QUERIES
-    constants = {"KEYS": keys, "KEY_WARPS": key_warps, "STAGES": stages, **_heads(dims)}
+    constants = {"STEP_KEYS": keys, "KEY_WARPS": key_warps, "STAGES": stages, **_heads(dims)}
     return kernel(
         "attention", threads, stages * stage_bytes(keys), (), GATED=gated, SINKS=sinks, WINDOW=window, **constants
     )

@@ -31,7 +31,7 @@ def _check_supported(dims: DeltaDims) -> None:
 
 
 def _scratch_offsets(dims: DeltaDims, rows: int) -> list[int]:
-    """Of the directions, rates and links of kernels/delta_pass.cuh, and then their end."""
+    """Of the directions, rates and links of kernels/delta_net/delta_pass.cuh, and then their end."""
     row_bytes = dims.key_heads * delta_shapes.direction_bytes(dims), 8 * dims.heads, LINK_BYTES * dims.heads
     return list(accumulate((round_up(rows * each, 256) for each in row_bytes), initial=0))
 

@@ -1,4 +1,4 @@
-"""Launch shapes of Gated DeltaNet's kernels. The sizes in bytes mirror structs in kernels/delta*."""
+"""Launch shapes of Gated DeltaNet's kernels. The sizes in bytes mirror structs in kernels/delta_net/."""
 
 from functools import cache
 
@@ -15,7 +15,13 @@ _WIDEST_ROW = 8192  # that `recur_alone` keeps in registers
 
 
 def _sizes(dims: DeltaDims) -> dict[str, int]:
-    return {name.upper(): size for name, size in dims._asdict().items()}
+    return {
+        "KEY_HEADS": dims.key_heads,
+        "VALUE_HEADS": dims.heads,
+        "KEY_DIM": dims.key_size,
+        "VALUE_DIM": dims.value_size,
+        "CONV_KERNEL": dims.taps,
+    }
 
 
 def direction_bytes(dims: DeltaDims) -> int:
@@ -24,7 +30,7 @@ def direction_bytes(dims: DeltaDims) -> int:
 
 def _recur(dims: DeltaDims, formats: tuple[Type, ...], width: int) -> Kernel:
     inputs = (1 if width else 16) * (8 * dims.key_size + 4 * SLICE + 16)
-    return kernel("delta_recur", 128, inputs + 48 + 288 * max(width // 32, 1), formats, WIDTH=width, **_sizes(dims))
+    return kernel("delta_recur", 128, inputs + 48 + 288 * max(width // 32, 1), formats, N_EMBD=width, **_sizes(dims))
 
 
 @cache
@@ -63,7 +69,7 @@ def carry(limits: Limits, dims: DeltaDims) -> Kernel:
 
 @cache
 def finish(dims: DeltaDims) -> Kernel:
-    return kernel("delta_finish", 256, 0, (), **_sizes(dims))
+    return kernel("delta_epilogue", 256, 0, (), **_sizes(dims))
 
 
 @cache

@@ -12,7 +12,7 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
 MOST_EXPERTS, MOST_USED = 1024, 32
-GROUP, LEASE = kernel("group", MOST_EXPERTS), kernel("lease", MOST_EXPERTS)
+GROUP, LEASE = kernel("group", MOST_EXPERTS), kernel("cache_admit", MOST_EXPERTS)
 FETCH, ASSIGN = kernel("fetch", 512), kernel("assign", 64)
 
 
@@ -23,7 +23,7 @@ def route(experts: int) -> Kernel:
 
 @cache
 def add_picks(used: int) -> Kernel:
-    return kernel("add_picks", 128, USED=used)
+    return kernel("combine", 128, TOP_K=used)
 
 
 @cache
@@ -43,7 +43,7 @@ def matmuls(limits: Limits, gate: Tensor, up: Type, down: Tensor, tokens: int) -
     first = shapes.matmul(limits, (gate.type, up), gate.shape[1], tokens, block)
     second = shapes.matmul(limits, (down.type,), down.shape[1], tokens, block)
     assert first and second, "one warp's rows fit in any card's shared memory"
-    if first["TOKENS"] != second["TOKENS"]:
+    if first["BLOCK_TOKENS"] != second["BLOCK_TOKENS"]:
         return matmuls(limits, gate, up, down, tokens // 2)
     return _of_experts(first, True), _of_experts(second, False)
 

@@ -88,7 +88,7 @@ class CudaExpertOps(CudaOps, ExpertOps):
         (rows, used), space = routing.picks.shape, self._space
         busy = shapes.token_tile(min(rows, _SKEW * rows * used // shelf.places.shape[0]))
         first, second = expert_shapes.matmuls(self._limits, gate.weight, up.weight.type, down.weight, busy)
-        size, picks = first["TOKENS"], min(most_picks, rows * used)
+        size, picks = first["BLOCK_TOKENS"], min(most_picks, rows * used)
         tiles = min(picks, picks // size + len(experts), len(experts) * ceil_div(rows, size))  # at most
         lists = map(address, (routing.picks, space["spots"], space["sources"], space["tile_experts"]))
         sizes = rows * used, used, experts.start, len(experts), tiles, size
@@ -127,8 +127,8 @@ class CudaExpertOps(CudaOps, ExpertOps):
         self, chosen: Kernel, shelf: Shelf, parts: Sequence[Linear], tiles: range, x: Tensor, scales: Tensor
     ) -> None:
         experts = self._space["tile_experts"].rows(tiles.start, 1)
-        sources = self._space["sources"].rows(tiles.start * chosen["TOKENS"], 1)
-        blocks = len(parts) * ceil_div(parts[0].weight.shape[0], chosen.threads // 2 * chosen["TILES"])
+        sources = self._space["sources"].rows(tiles.start * chosen["BLOCK_TOKENS"], 1)
+        blocks = len(parts) * ceil_div(parts[0].weight.shape[0], chosen.threads // 2 * chosen["WARP_TILES"])
         rest = struct.pack("5Q", *map(address, (experts, sources, x, scales, self._sums)))
         self._launch(chosen, (blocks, len(tiles), 1), _pack(shelf, parts) + rest)
 

@@ -109,7 +109,9 @@ class CudaLatentOps(CudaOps, LatentOps):
             "3Q4i", *map(address, (matrices, x, out)), matrices.row_bytes, all_heads * pitch, pitch, tokens
         )
         self._launch(
-            chosen, (chosen["OUTPUTS"] // chosen["SLAB"], matrices.shape[0], ceil_div(tokens, _SLAB_TOKENS)), args
+            chosen,
+            (chosen["OUTPUTS"] // chosen["BLOCK_OUTPUTS"], matrices.shape[0], ceil_div(tokens, _SLAB_TOKENS)),
+            args,
         )
 
     def _attend_latents(self, queries: Tensor, rows: Rows, cache: Tensor) -> Tensor:

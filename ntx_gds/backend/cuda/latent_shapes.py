@@ -13,7 +13,7 @@ _SLAB_WEIGHTS = 1 << 14
 
 
 def _key(dims: Dims) -> dict[str, int]:
-    return {"LATENT": dims.latent, "HEAD_SIZE": dims.head_size}
+    return {"KV_LORA_RANK": dims.latent, "HEAD_DIM": dims.head_size}
 
 
 def _entry(dims: Dims) -> dict[str, int]:
@@ -22,19 +22,25 @@ def _entry(dims: Dims) -> dict[str, int]:
 
 @cache
 def store(dims: Dims, q_rank: int) -> Kernel:
-    return kernel("latent_store", 384, 0, (), RANK=q_rank, **_entry(dims))
+    return kernel("mla_store", 384, 0, (), Q_LORA_RANK=q_rank, **_entry(dims))
 
 
 @cache
 def query(dims: Dims, plain: int) -> Kernel:
-    return kernel("latent_query", 256, 0, (), PLAIN=plain, **_key(dims))
+    return kernel("mla_query", 256, 0, (), QK_NOPE_DIM=plain, **_key(dims))
 
 
 @cache
 def heads(kind: Type, inputs: int, outputs: int, *, to_halves: bool, transposed: bool = False) -> Kernel:
     slab = next((size for size in (128, 64) if outputs % size == 0 and size * inputs <= _SLAB_WEIGHTS), 32)
-    constants = {"INPUTS": inputs, "OUTPUTS": outputs, "SLAB": slab, "TO_HALVES": to_halves, "TRANSPOSED": transposed}
-    return kernel("latent_heads", 128, 64 * (slab * (inputs // 32 | 1) + 2), (kind,), **constants)
+    constants = {
+        "INPUTS": inputs,
+        "OUTPUTS": outputs,
+        "BLOCK_OUTPUTS": slab,
+        "TO_F16": to_halves,
+        "TRANSPOSED": transposed,
+    }
+    return kernel("mla_heads", 128, 64 * (slab * (inputs // 32 | 1) + 2), (kind,), **constants)
 
 
 @cache
@@ -47,10 +53,10 @@ def attention(limits: Limits, dims: Dims, queries: int) -> Kernel:
         return keys * (stages * (2 * dims.head_size + 16) + 64 * warps)
 
     keys, stages = next(each for each in ((32, 3), (32, 2), (16, 2)) if shared_bytes(*each) <= limits.shared_bytes)
-    constants = {"KEYS": keys, "PARTS": parts, "STAGES": stages, **_entry(dims)}
-    return kernel("latent_attention", 32 * warps, shared_bytes(keys, stages), (), **constants)
+    constants = {"STEP_KEYS": keys, "COLUMN_WARPS": parts, "STAGES": stages, **_entry(dims)}
+    return kernel("mla_attention", 32 * warps, shared_bytes(keys, stages), (), **constants)
 
 
 @cache
 def merge(dims: Dims) -> Kernel:
-    return kernel("latent_merge", 256, 0, (), **_key(dims))
+    return kernel("mla_merge", 256, 0, (), **_key(dims))

@@ -23,7 +23,7 @@ _FEW_QUERIES = 16
 _MOST_SPLITS = 32
 _TILE_BYTES = 128 * MIB
 _NO_ROPE = bytes(32)
-_LIST = np.dtype(  # of kernels/shortlist.cu
+_LIST = np.dtype(  # of kernels/misc/topk_logits.cu
     [("count", "i4"), ("log_total", "f4"), ("tokens", "i4", SHORTLIST_CAPACITY), ("logits", "f4", SHORTLIST_CAPACITY)]
 )
 
@@ -178,7 +178,7 @@ class CudaOps(Ops):
         dims, tiles = self._dims, rows.tiles.shape[0]
         few = rows.tile_rows * dims.heads // dims.kv_heads <= _FEW_QUERIES
         chosen = attention_shapes.attention(self._limits, dims, few, gates is not None, sinks is not None, window)
-        most = min(_MOST_SPLITS, ceil_div(window, chosen["KEYS"])) if window else _MOST_SPLITS
+        most = min(_MOST_SPLITS, ceil_div(window, chosen["STEP_KEYS"])) if window else _MOST_SPLITS
         splits = max(1, min(most, self._limits.multiprocessors // (tiles * dims.kv_heads)))
         tensors = (q, cache, rows.tiles, rows.page_table, rows.visible, rows.tree_mask, out, self._sums, self._arrivals)
         pitches = rows.page_table.shape[1], rows.tree_mask.shape[1]

@@ -1,6 +1,6 @@
 """Many tokens times up to three matrices: by our own tensor-core kernel, or by dequantising for cuBLAS.
 
-Results stay in the workspace, described by the packed `Products` struct of kernels/linear.cuh.
+Results stay in the workspace, described by the packed `GemmResults` struct of kernels/gemm/linear.cuh.
 """
 
 import struct
@@ -111,8 +111,10 @@ class Multiplier:
         return pack_matrices(layers) + rest
 
     def _by_kernel(self, chosen: Kernel, layers: Sequence[Linear], tokens: int) -> bytes:
-        token_blocks = ceil_div(tokens, chosen["TOKENS"])
-        row_blocks = sum(ceil_div(layer.weight.shape[0], chosen.threads // 2 * chosen["TILES"]) for layer in layers)
+        token_blocks = ceil_div(tokens, chosen["BLOCK_TOKENS"])
+        row_blocks = sum(
+            ceil_div(layer.weight.shape[0], chosen.threads // 2 * chosen["WARP_TILES"]) for layer in layers
+        )
         room = (self._few_sums if tokens <= FEW_ROWS else self._sums).shape[0] // (tokens * _starts(layers)[-1])
         splits = shapes.matmul_splits(self._launcher.limits, chosen, token_blocks * row_blocks, room)
         products = self._products(layers, tokens, splits)

@@ -35,20 +35,20 @@ def kernel(name: str, threads: int, shared_bytes: int = 0, formats: tuple[Type, 
     return Kernel(name, threads, shared_bytes, formats, tuple(constants.items()))
 
 
-SHORTLIST = kernel("shortlist", 1024, CAPACITY=SHORTLIST_CAPACITY)
+SHORTLIST = kernel("topk_logits", 1024, CAPACITY=SHORTLIST_CAPACITY)
 COPY_ROWS = kernel("copy_rows", 256)
-UPLOAD, UPLOAD_BLOCKS = kernel("upload", 256, BATCH=4), 32
-FINISH = {add: kernel("finish", 256, ADD=add) for add in (False, True)}
+UPLOAD, UPLOAD_BLOCKS = kernel("upload", 256, LOADS_IN_FLIGHT=4), 32
+FINISH = {add: kernel("epilogue", 256, ADD=add) for add in (False, True)}
 
 
 @cache
 def dequantize(kind: Type, to_halves: bool) -> Kernel:
-    return kernel("dequantize", 256, 0, (kind,), TO_HALVES=to_halves)
+    return kernel("dequantize", 256, 0, (kind,), TO_F16=to_halves)
 
 
 @cache
 def shrink(kind: Type) -> Kernel:
-    return kernel("shrink", 256, 0, (kind,))
+    return kernel("requantize", 256, 0, (kind,))
 
 
 def _chunks(kind: Type, columns: int, step_values: int) -> int:
@@ -90,10 +90,10 @@ def matvec(
                     COLUMNS=columns,
                     NORM=norm,
                     EPILOGUE=epilogue,
-                    RUNS=runs,
+                    LANE_RUNS=runs,
                     STAGES=stages,
-                    HEAD_SIZE=dims.head_size if dims else 2,
-                    ROPE_HALVES=dims.rope_halves if dims else False,
+                    HEAD_DIM=dims.head_size if dims else 2,
+                    ROPE_NEOX=dims.rope_halves if dims else False,
                 )
     return None
 
@@ -112,7 +112,7 @@ def matmul(
     for warps, tiles in (wanted[:2], (4, 2), (4, 1), (1, 1)):  # the more rows share a block's tokens, the faster
         stage_bytes = warps * tiles * 16 * pitch + tokens * 576
         if (stages := min(wanted[2], (limits.shared_bytes - grids) // stage_bytes)) >= 2:
-            constants = {"COLUMNS": columns, "TOKENS": tokens, "TILES": tiles, "STAGES": stages}
+            constants = {"COLUMNS": columns, "BLOCK_TOKENS": tokens, "WARP_TILES": tiles, "STAGES": stages}
             return kernel("matmul", 32 * warps, stages * stage_bytes, formats, **constants)
     return matmul(limits, formats, columns, tokens // 2, wanted) if tokens > 8 else None
 
@@ -133,4 +133,4 @@ def matmul_splits(limits: Limits, chosen: Kernel, blocks: int, most: int) -> int
 @cache
 def to_halves(columns: int, norm: bool, gated: bool, clamped: bool = False) -> Kernel:
     threads = min(1024, round_up(ceil_div(columns, 8), 32))
-    return kernel("to_halves", threads, COLUMNS=columns, NORM=norm, GATED=gated, CLAMPED=clamped)
+    return kernel("to_f16", threads, COLUMNS=columns, NORM=norm, GATED=gated, CLAMPED=clamped)

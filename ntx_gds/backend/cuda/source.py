@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import PurePosixPath
 
 import gguf.quants
 import numpy as np
@@ -16,7 +17,7 @@ _GRID_OWNERS = {kind: kind for kind in Type if kind.name.startswith(("IQ1", "IQ2
 
 @dataclass(frozen=True)
 class Kernel:
-    """kernels/<name>.cu, specialised."""
+    """The entry point in kernels/<folder>/<name>.cu, specialised. No two folders use the same name."""
 
     name: str
     threads: int
@@ -32,7 +33,7 @@ class Kernel:
         lines = [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
         for alias, kind in zip("ABC", self.formats + self.formats[:1] * 2, strict=False):
             lines += [f'#include "quant/{kind.name.lower()}.cuh"', f"using {alias} = {kind.name};"]
-        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+        return "\n".join([*lines, f'#include "{_kernel_paths()[self.name]}"', ""])
 
     def headers(self) -> Mapping[str, str]:
         """All that `source` may include, by name."""
@@ -49,6 +50,12 @@ def grid_bytes(kind: Type) -> int:
 def _files() -> dict[str, str]:
     folder = shipped("kernels")
     return {path.relative_to(folder).as_posix(): path.read_text() for path in sorted(folder.rglob("*.cu*"))}
+
+
+@cache
+def _kernel_paths() -> dict[str, str]:
+    """Maps each kernel's name to its file under kernels/."""
+    return {PurePosixPath(path).stem: path for path in _files() if path.endswith(".cu")}
 
 
 @cache
