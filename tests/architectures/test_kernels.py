@@ -10,8 +10,8 @@ from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 from tests.architectures.shapes import SHAPES, VARIANTS, write
 from tests.backends import GPU, load, load_drafted, random_tokens, run
-from tests.experts.test_kernels import errors
 from tests.scheduling.test_together import generations
+from tests.strict import assert_equals_numpy
 from tests.tiny import write_tiny
 
 CLOSE = 1e-2  # tensor cores take halves
@@ -23,9 +23,7 @@ CLOSE = 1e-2  # tensor cores take halves
 )
 def test_logits_equal_numpy(file_of, name, backend):
     passes = random_tokens(600 if backend == "gpu" else 24), *([token] for token in range(6)), *[[7, 8]] * 3
-    with load(file_of(name), backend, context=1024) as ours, load(file_of(name), context=1024) as cpu:
-        apart = errors(run(ours, *passes), run(cpu, *passes))
-    assert (apart < CLOSE).mean() > 0.85 and np.median(apart[-12:]) < CLOSE / 2
+    assert_equals_numpy(file_of(name), backend, passes, CLOSE)
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])

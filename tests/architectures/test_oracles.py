@@ -5,13 +5,13 @@ import subprocess
 
 import numpy as np
 import pytest
-import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.architectures.shapes import SHAPES, VARIANTS, write
 from tests.architectures.twins import read_layers, twin
 from tests.backends import error, load, random_tokens, run
 from tests.oracles import llama_cpp, llama_cpp_logits
+from tests.strict import assert_equals_transformers
 
 PROMPT = "".join(np.random.default_rng(0).choice(list("abcdefgh ijklmnop qrstuvwxyz"), 700))
 TOLERANCE = 2e-3
@@ -27,10 +27,10 @@ def error_beside_llama_cpp(path, prompt=PROMPT):
     return error(logits(path, tokens[:-1], tokens[-1:])[-1], expected)
 
 
-def errors_beside_transformers(path, shape):
+def assert_equals_twin(path, shape):
     tokens = random_tokens(600)
-    ours = logits(path, tokens[:590], *([token] for token in tokens[590:]))
-    return np.array(list(map(error, ours, twin(path, shape)(torch.tensor([tokens])).logits[0].numpy())))
+    passes = tokens[:590], *([token] for token in tokens[590:])
+    assert_equals_transformers(path, twin(path, shape), passes, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -40,22 +40,20 @@ def test_late_logits_equal_llama_cpp(file_of, name):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_position_equals_transformers(file_of, name):
-    errors = errors_beside_transformers(file_of(name), VARIANTS[name])
-    assert np.quantile(errors, 0.99) < TOLERANCE  # our cache of halves can flip a router's near tie
+    assert_equals_twin(file_of(name), VARIANTS[name])
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_quantised_weights_equal_transformers(tmp_path, name):
     path = write(tmp_path, name, lambda tensor: Type.MXFP4 if "_exps" in tensor else Type.Q8_0)
-    assert np.quantile(errors_beside_transformers(path, SHAPES[name]), 0.99) < TOLERANCE
+    assert_equals_twin(path, SHAPES[name])
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_what_llama_quantize_writes_runs(file_of, tmp_path, name):
     command = [llama_cpp("llama-quantize"), file_of(name), out := tmp_path / "q.gguf", "Q8_0"]
     subprocess.run(command, check=True, capture_output=True)
-    tokens = random_tokens(40)
-    assert np.median(list(map(error, logits(out, tokens), logits(file_of(name), tokens)))) < 0.05
+    assert_equals_twin(out, SHAPES[name])
 
 
 def test_gate_and_up_as_one_tensor_and_a_valve_as_a_row(file_of, tmp_path):
@@ -80,10 +78,7 @@ def test_each_expert_has_its_own_scale(tmp_path):
 def test_yarn_bounds_in_the_file_are_used_as_transformers_does(tmp_path):
     path = write(tmp_path, "deepseek2", metadata={"deepseek2.rope.scaling.yarn_beta_fast": 1.0})
     model = twin(path, SHAPES["deepseek2"], beta_fast=1.0)
-    errors = list(
-        map(error, logits(path, tokens := random_tokens(200)), model(torch.tensor([tokens])).logits[0].numpy())
-    )
-    assert np.quantile(errors, 0.98) < TOLERANCE
+    assert_equals_transformers(path, model, [random_tokens(200)], TOLERANCE)
 
 
 _SCORED = {"expert_weights_scale": 1.0, "expert_weights_norm": False}
@@ -98,6 +93,7 @@ OTHER_SETTINGS = {
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_comparisons_would_notice_any_setting_or_vector(file_of, tmp_path, name):
+    """Each change must move a tenth of the positions, which is more than a router's near tie could explain."""
     tokens, layers = random_tokens(150), read_layers(file_of(name))
     changes = [{"metadata": {f"{name}.{key}": value}} for key, value in OTHER_SETTINGS[name].items()]
     vectors = {

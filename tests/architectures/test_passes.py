@@ -9,6 +9,7 @@ from ntx_gds.engine.kv_pages import CachedSequence
 from tests.architectures.shapes import SHAPES
 from tests.backends import error, load, logits_of, random_tokens, run
 from tests.engine.deferred import DeferredBackend
+from tests.strict import assert_rows_close, follow_routing, record_routing
 
 pytestmark = pytest.mark.parametrize("name", SHAPES)
 TOLERANCE = 2e-3
@@ -35,8 +36,14 @@ def test_a_prompt_equals_its_tokens_one_by_one(steady_file_of, name):
 
 
 def test_a_cache_of_8_bits_is_close(file_of, name):
-    with load(file_of(name)) as exact, load(file_of(name), kv_type="q8_0") as small:
-        assert 0 < np.median(list(map(error, run(small, tokens := random_tokens(40)), run(exact, tokens)))) < 0.05
+    tokens = random_tokens(40)
+    tolerance = 0.03
+    with load(file_of(name), kv_type="q8_0") as engine, record_routing(engine) as routing:
+        actual = run(engine, tokens)
+    with load(file_of(name)) as reference, follow_routing(reference, routing, tolerance):
+        expected = run(reference, tokens)
+    assert_rows_close(actual, expected, tolerance)
+    assert (actual != expected).any(axis=1).all()
 
 
 def test_bench_starts_each_repetition_from_the_same_state(file_of, name):

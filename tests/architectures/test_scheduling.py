@@ -19,12 +19,12 @@ from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime, Settings
 from ntx_gds.sizes import MIB
 from tests.architectures.shapes import SHAPES
-from tests.backends import load_drafted, random_tokens
+from tests.backends import load, load_drafted, random_tokens
 from tests.engine.deferred import DeferredBackend
 from tests.jobs.running import texts
 from tests.program import ntx
 from tests.scheduling.test_together import CONTEXT, PROMPTS, assert_same, cached_after_restart, finish, generations
-from tools.bench_drafts import partings
+from tests.strict import assert_greedy
 
 
 def answers(path, greedy=False):
@@ -76,23 +76,23 @@ def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter,
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
-    """Each row of a batch is rounded to halves there, so an answer may part at a near tie.
+    """Each row of a batch is rounded to FP16 there, so an answer may part from plain decoding at a near tie.
 
-    Only between greedy answers does the gap at a parting show how near that was.
+    The answers are greedy, so that the logits show how near the tie was.
     """
     path = steady_file_of(name)
-    with load_drafted(path, "gpu", context=CONTEXT) as (engine, _):
-        for answer in (expected := answers(path, greedy=True)):
-            list(Scheduler(engine, None, Reporter()).run([answer]))
     options = {"sequences": 4, "shared_pages": 9, "prompt_rows": 0, "drafting": Drafting(Decoder(open_gguf(path)), 12)}
     with load_drafted(path, "gpu", context=CONTEXT, **options) as (engine, speculator):
         scheduler = Scheduler(
             engine, speculator, Reporter(), Prefixes(engine.pages, engine.kv, 40, None, Saving(9, True))
         )
-        for _ in range(2):
-            compared, gaps = partings(finish(scheduler, answers(path, greedy=True)), expected)
-            assert compared > 100 and max(gaps, default=0) < 0.03
+        found = [answer for _ in range(2) for answer in finish(scheduler, answers(path, greedy=True))]
         assert scheduler.preemptions
+    with load(path, "gpu", context=CONTEXT) as reference:
+        for answer in found:
+            assert len(answer.tokens) == 36
+            prompt = answer.history[: answer.prompt_tokens]
+            assert_greedy(reference, prompt, answer.tokens, answer.logprobs, margin=0.03)
 
 
 def test_a_recurrent_model_accepts_its_own_guesses(steady_file_of, alone):

@@ -14,7 +14,8 @@ from ntx_gds.format.gguf_file import open_gguf
 from ntx_gds.format.tokenizer import load_tokenizer
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
-from tests.backends import GPU, half, load_drafted, random_tokens
+from tests.backends import GPU, half, load, load_drafted, random_tokens
+from tests.strict import assert_greedy
 from tests.tiny import write_tiny
 
 CONTEXT = 64
@@ -97,17 +98,15 @@ def test_on_the_gpu_answers_part_only_at_near_ties(tmp_path, backend, drafter):
     sizes = {"width": 1024, "heads": 16, "ffn": 4096, "types": Type.F16}
     target, close = (write_tiny(tmp_path / f"{layers}.gguf", layers=layers, **sizes) for layers in (8, 7))
     requests = [(random_tokens(9, n), replace(SETTINGS[0], repeat_penalty=1 + n % 2), 40) for n in range(4)]
-    expected, _, _ = answer(target, requests, backend=backend)
     drafter = close if drafter == "close" else drafter
     found, meter, _ = answer(target, requests, drafter, 100, backend, room=most, ram=0, sequences=2)
-    agreed = 0
-    for ours, theirs in zip(found, expected, strict=True):
-        for place, (one, other) in enumerate(zip(ours.tokens, theirs.tokens, strict=False)):
-            assert ours.logprobs[place] == pytest.approx(theirs.logprobs[place], abs=0.05)
-            if one != other:
-                break
-            agreed += 1
-    assert agreed > 60 and meter.tokens_per_pass > 4
+    with load(target, backend, context=CONTEXT) as reference:
+        for (prompt, settings, limit), ours in zip(requests, found, strict=True):
+            stopped_by = ours.stop_ids if ours.finish_reason == "stop" else ()
+            assert stopped_by or len(ours.tokens) == limit
+            penalty = settings.repeat_penalty
+            assert_greedy(reference, prompt, ours.tokens, ours.logprobs, repeat_penalty=penalty, stopped_by=stopped_by)
+    assert sum(len(ours.tokens) for ours in found) > 60 and meter.tokens_per_pass > 4
 
 
 @pytest.mark.parametrize("padded", ["target", "draft"])

@@ -6,8 +6,9 @@ import subprocess
 
 import numpy as np
 import pytest
-import torch
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFReader
+from gguf.quants import dequantize
 
 from ntx_gds.format.convert import convert
 from ntx_gds.report import Reporter
@@ -15,6 +16,7 @@ from tests.backends import error, load, random_tokens, run
 from tests.hf_models import GRANITE, MIXTURES, save_model
 from tests.oracles import llama_cpp, llama_cpp_logits
 from tests.program import ntx
+from tests.strict import assert_equals_transformers, assert_rows_close
 from tests.tiny import write_tiny
 
 LONG_PROMPT = "".join(np.random.default_rng(0).choice(list("abcdefgh ijklmnop qrstuvwxyz"), 900))
@@ -51,10 +53,17 @@ def test_late_logits_equal_llama_cpp(tmp_path, name):
 
 
 def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
+    """llama.cpp rounds activations to 8 bits for NVFP4, so the close comparisons use the same weights as F32."""
     path = write_tiny(tmp_path / "m.gguf", types=lambda name: Type.NVFP4 if "blk" in name else Type.F32, extra=SCALES)
-    tokens, expected = llama_cpp_logits(path, LONG_PROMPT[:40])
-    with load(path) as engine:
-        assert error(run(engine, tokens)[-1], expected) < 0.1  # llama.cpp rounds activations to 8 bits
+    weights = {tensor.name: dequantize(tensor.data, tensor.tensor_type) for tensor in GGUFReader(path).tensors}
+    f32_path = write_tiny(tmp_path / "f32.gguf", extra=weights)
+    tokens, their_nvfp4 = llama_cpp_logits(path, LONG_PROMPT[:40])
+    _, their_f32 = llama_cpp_logits(f32_path, LONG_PROMPT[:40])
+    with load(path) as engine, load(f32_path) as f32_engine:
+        ours = run(engine, tokens)
+        assert_rows_close(ours, run(f32_engine, tokens), 1e-3)
+    assert error(ours[-1], their_f32) < 1e-2
+    assert error(ours[-1], their_nvfp4) < 0.1
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 1e4}
@@ -72,12 +81,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 def test_every_position_equals_transformers(tmp_path, model_type, settings):
     model, tokens = save_model(tmp_path / "hf", model_type, **settings), random_tokens(700)
     convert(tmp_path / "hf", tmp_path / "m.gguf", "F32", Reporter())
-    theirs, clear = model(torch.tensor([tokens]), output_router_logits=model_type in MIXTURES), np.ones(700, bool)
-    if used := settings.get("num_experts_per_tok"):  # our cache of halves can flip a router's near tie
-        ranked = torch.stack(theirs.router_logits).sort(descending=True).values.numpy()
-        clear = (ranked[..., used - 1] - ranked[..., used]).min(0) > 5e-4
-    with load(tmp_path / "m.gguf", context=1024) as engine:
-        assert clear.sum() > 690 and error(run(engine, tokens)[clear], theirs.logits[0].numpy()[clear]) < 1e-2
+    assert_equals_transformers(tmp_path / "m.gguf", model, [tokens], 1e-2)
 
 
 real_models = pytest.mark.parametrize(

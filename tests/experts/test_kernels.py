@@ -1,6 +1,6 @@
 """Whole mixtures on the CUDA ops."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -17,15 +17,11 @@ from ntx_gds.models.blocks.mixture import PROMPT_ROWS
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
-from tests.backends import GPU, error, load, make_backend, random_tokens, run
+from tests.backends import GPU, load, make_backend, random_tokens, run
 from tests.experts.test_cache import room_for
 from tests.experts.test_overlap import always_look_ahead
+from tests.strict import assert_equals_numpy, assert_rows_close, follow_routing, record_routing
 from tests.tiny import write_tiny
-
-
-def errors(found, expected):
-    """By row. Rounding flips a router's near tie now and then, so a few may be far off."""
-    return np.array(list(map(error, found, expected)))
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])
@@ -33,9 +29,7 @@ def errors(found, expected):
 def test_logits_equal_numpy(tmp_path, backend, arch):
     path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, experts=6, ffn=64, types=Type.Q8_0)
     passes = random_tokens(600 if backend == "gpu" else 20), [1], [2], [3], [4, 5], [6, 7], [8, 9]
-    with load(path, backend, context=1024) as ours, load(path, context=1024) as cpu:
-        apart = errors(run(ours, *passes), run(cpu, *passes))
-    assert (apart < 5e-3).mean() > 0.9 and np.median(apart[-9:]) < 5e-3
+    assert_equals_numpy(path, backend, passes, 5e-3)
 
 
 @pytest.mark.parametrize("ram", [None, 0])
@@ -87,16 +81,31 @@ def test_the_least_budget_gives_the_same_bits_on_a_gpu(large):
 
 @pytest.mark.gpu
 def test_the_first_layers_of_granite(granite_q4km):
-    def stream(kind):
-        model, sequence, results = Decoder(open_gguf(granite_q4km), skipped=range(2, 24)), CachedSequence(), []
-        with make_backend(kind) as backend:
+    @contextmanager
+    def two_layers(backend_name):
+        model = Decoder(open_gguf(granite_q4km), skipped=range(2, 24))
+        with make_backend(backend_name) as backend:
             plan = make_plan(model, backend, Capacity(256), None, None)
             with closing(Engine(model, backend, plan, "auto", Reporter())) as engine:
-                for tokens in random_tokens(100), *([token] for token in random_tokens(20, seed=1)):
-                    (batch := Batch()).append(engine.pages, sequence, tokens)
-                    engine.forward(batch)
-                    results.append(engine.residual(len(tokens)))
+                yield engine
+
+    def residuals(engine):
+        sequence = CachedSequence()
+        results = []
+        for tokens in random_tokens(100), *([token] for token in random_tokens(20, seed=1)):
+            batch = Batch()
+            batch.append(engine.pages, sequence, tokens)
+            engine.forward(batch)
+            results.append(engine.residual(len(tokens)))
+        engine.pages.truncate(sequence, 0)
         return np.concatenate(results)
 
-    apart = errors(stream("gpu"), stream("cpu"))
-    assert np.median(apart[:100]) < 3e-3 and np.median(apart[100:]) < 3e-3 and (apart < 1e-2).mean() > 0.9
+    tolerance = 1e-2
+    with two_layers("gpu") as engine:
+        with record_routing(engine) as routing:
+            without_graphs = residuals(engine)
+        with_graphs = residuals(engine)
+    with two_layers("cpu") as reference, follow_routing(reference, routing, tolerance):
+        expected = residuals(reference)
+    assert_rows_close(without_graphs, expected, tolerance)
+    assert_rows_close(with_graphs, expected, tolerance)

@@ -36,12 +36,20 @@ def test_upload_copies_its_chunks_and_no_more(kernels, chunks):
 def test_shrink(both, kind):
     def case(b):
         out = b.put(np.zeros((37, 24 * 18), np.uint8), Type.Q4_0, (37, 768))
-        b.ops.shrink(b.layer(kind, 37, 768).weight, out)
-        return dequantize(b.get(out).reshape(37, -1), Type.Q4_0)
+        weight = b.layer(kind, 37, 768).weight
+        b.ops.shrink(weight, out)
+        source = dequantize(b.get(weight).view(np.uint8).reshape(37, -1), kind)
+        return source, dequantize(b.get(out).reshape(37, -1), Type.Q4_0)
 
-    actual, expected = both(case, DIMS, 1)
-    assert (actual == expected).mean() > 0.99  # a fused multiply-add may round a tie the other way
+    (source, actual), (_, expected) = both(case, DIMS, 1)
     assert error(actual, expected) < 0.08
+
+    # A fused multiply-add may round a value that is halfway between two levels the other way.
+    source, actual, expected = (values.reshape(-1, 32) for values in (source, actual, expected))
+    step = np.abs(source).max(axis=1, keepdims=True) / 8
+    is_tie = np.abs(source / step % 1 - 0.5) < 1e-5
+    is_next_level = np.isclose(np.abs(actual - expected), step, rtol=2e-3) & (np.abs(actual - source) < 0.51 * step)
+    assert ((actual == expected) | (is_tie & is_next_level)).all()
 
 
 @pytest.mark.parametrize("vocabulary", [5, 300, 50_257])

@@ -1,8 +1,8 @@
-"""Compares greedy answers from passes of different shapes, which round differently."""
+"""Checks greedy answers against the CPU backend, token by token."""
 
-import numpy as np
+from ntx_gds.format.tokenizer import load_tokenizer
+from tests.strict import assert_greedy
 
-ROUNDING = 0.05  # of a log-probability
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Lyon"]}, "large": {"type": "boolean"}},
@@ -11,9 +11,20 @@ SCHEMA = {
 }
 
 
-def assert_alike(ours, theirs):
-    """Each is a list of (token, logprob). They may part only where two tokens are about as likely."""
-    assert len(ours) == len(theirs) > 0
-    parting = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a[0] != b[0]), len(ours))
-    logprobs = ([logprob for _, logprob in answer[: parting + 1]] for answer in (ours, theirs))
-    np.testing.assert_allclose(*logprobs, rtol=0, atol=ROUNDING)
+class Reference:
+    """Judges answers with an engine on the CPU backend."""
+
+    def __init__(self, engine):
+        self._engine = engine
+        self._tokenizer = load_tokenizer(engine.model.file)
+        pieces = map(self._tokenizer.piece, range(self._tokenizer.vocab_size))
+        self._ids = {piece.decode(errors="backslashreplace"): token for token, piece in enumerate(pieces)}
+
+    def token_ids(self, names):
+        """Returns the ids of tokens that the OpenAI API has named."""
+        return [self._ids[name] for name in names]
+
+    def assert_greedy(self, prompt, tokens, logprobs, length):
+        """Asserts that the answer to the text `prompt` has `length` tokens, and that each is a greedy choice."""
+        assert len(tokens) == length
+        assert_greedy(self._engine, self._tokenizer.encode(prompt), tokens, logprobs)

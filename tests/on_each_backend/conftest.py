@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from tests.backends import make_backend
+from tests.backends import load, make_backend
+from tests.on_each_backend.answers import Reference
 from tests.tiny import SPECIALS, VOCAB, write_tiny
 
 
@@ -22,3 +23,9 @@ def model(tmp_path_factory):
     bias = np.where(np.arange(VOCAB) < VOCAB - len(SPECIALS), 0.0, -99.0)
     path = tmp_path_factory.mktemp("model") / "tiny.gguf"
     return write_tiny(path, layers=2, types=Type.F16, extra={"output.bias": bias})
+
+
+@pytest.fixture(scope="module")
+def reference(model):
+    with load(model, context=1024) as engine:
+        yield Reference(engine)

@@ -5,26 +5,21 @@ import sys
 import pytest
 
 from tests.jobs.running import rows, wait_for_rows, write_lines
-from tests.on_each_backend.answers import assert_alike
 from tests.program import ROOT, ntx
 
 LINES = 96
-
-
-def answers(output):
-    choices = (row["response"]["body"]["choices"][0] for row in rows(output).values())
-    return [list(zip(each["logprobs"]["tokens"], each["logprobs"]["token_logprobs"], strict=True)) for each in choices]
+REQUESTS = [{"prompt": f"The same start for all, then {n}:", "max_tokens": 4 + n % 9} for n in range(LINES)]
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    lines = [{"prompt": f"The same start for all, then {n}:", "max_tokens": 4 + n % 9} for n in range(LINES)]
     fields = {"logprobs": 0, "temperature": 0}
-    return write_lines(tmp_path_factory.mktemp("in") / "in.jsonl", [line | fields for line in lines])
+    return write_lines(tmp_path_factory.mktemp("in") / "in.jsonl", [request | fields for request in REQUESTS])
 
 
-def test_a_killed_job_resumes_to_the_answers_of_the_cpu(model, source, backend, tmp_path):
-    job, out, whole = ("batch", "-m", model, source, "-c", 256), tmp_path / "out", tmp_path / "whole"
+def test_a_killed_job_resumes_to_the_answers_of_the_cpu(model, source, reference, backend, tmp_path):
+    job = "batch", "-m", model, source, "-c", 256
+    out = tmp_path / "out"
     (tmp_path / "pass").write_text("30")
     command = [sys.executable, "-m", "tests.serving.gated", tmp_path, *job, "-o", out, "--max-seqs", 4]
     with subprocess.Popen([*map(str, command), "--backend", backend], cwd=ROOT, stderr=subprocess.PIPE) as process:
@@ -40,9 +35,10 @@ def test_a_killed_job_resumes_to_the_answers_of_the_cpu(model, source, backend, 
     assert (summary["rows"], summary["failed"], summary["new_rows"]) == (LINES, 0, LINES - kept.count(b"\n"))
     assert out.read_bytes().startswith(kept) and 0 < summary["passes"] < 30
     assert (summary["energy_wh"] is not None) == ("Wh per 1,000" in resumed.stderr) == (backend == "cuda")
-    ntx(*job, "-o", whole)
-    for ours, expected in zip(answers(out), answers(whole), strict=True):
-        assert_alike(ours, expected)
+    for request, row in zip(REQUESTS, rows(out).values(), strict=True):
+        answer = row["response"]["body"]["choices"][0]["logprobs"]
+        tokens = reference.token_ids(answer["tokens"])
+        reference.assert_greedy(request["prompt"], tokens, answer["token_logprobs"], request["max_tokens"])
 
 
 @pytest.mark.gpu

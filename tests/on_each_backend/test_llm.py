@@ -7,14 +7,14 @@ import pytest
 from ntx_gds import LLM, NtxError, SamplingParams
 from ntx_gds.sizes import MIB
 from tests.backends import make_backend
-from tests.on_each_backend.answers import SCHEMA, assert_alike
+from tests.on_each_backend.answers import SCHEMA
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 PROMPTS = [f"Once upon a time there were {n}" for n in range(20)]
 
 
-def pairs(completion):
-    return list(zip(completion.tokens, completion.logprobs, strict=True))
+def assert_greedy_completion(reference, prompt, completion):
+    reference.assert_greedy(prompt, completion.tokens, completion.logprobs, GREEDY.max_tokens)
 
 
 def in_a_new_thread(work):
@@ -22,14 +22,12 @@ def in_a_new_thread(work):
         return pool.submit(work).result()
 
 
-def test_threads_other_than_its_maker_use_and_close_it(model, backend):
-    with LLM(model, context=256, backend="cpu") as reference:
-        expected = reference.generate(PROMPTS, GREEDY)
+def test_threads_other_than_its_maker_use_and_close_it(model, reference, backend):
     llm = in_a_new_thread(lambda: LLM(model, context=256, backend=backend))
     with ThreadPoolExecutor(4) as pool:
         apart = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY), PROMPTS))
-    for ours, theirs in zip([*apart, *llm.generate(PROMPTS, GREEDY)], expected * 2, strict=True):
-        assert_alike(pairs(ours), pairs(theirs))
+    for prompt, completion in zip(PROMPTS * 2, [*apart, *llm.generate(PROMPTS, GREEDY)], strict=True):
+        assert_greedy_completion(reference, prompt, completion)
     unfinished = llm.stream(PROMPTS[0])
     assert in_a_new_thread(lambda: next(unfinished))
     shaped = llm.chat([{"role": "user", "content": "Where?"}], SamplingParams(seed=1, json_schema=SCHEMA))
@@ -39,13 +37,14 @@ def test_threads_other_than_its_maker_use_and_close_it(model, backend):
         list(unfinished)
 
 
-def test_one_outlives_another(model, backend):
+def test_one_outlives_another(model, reference, backend):
     first, second = (LLM(model, context=256, max_seqs=2, backend=backend) for _ in range(2))
     with second:
         with first, ThreadPoolExecutor(2) as pool:
             answers = list(pool.map(lambda llm: llm.generate(PROMPTS[0], GREEDY), (first, second)))
-        for other in (answers[1], second.generate(PROMPTS[0], GREEDY)):
-            assert_alike(pairs(answers[0]), pairs(other))
+        answers.append(second.generate(PROMPTS[0], GREEDY))
+    for completion in answers:
+        assert_greedy_completion(reference, PROMPTS[0], completion)
 
 
 @pytest.mark.gpu

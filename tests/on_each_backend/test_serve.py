@@ -4,32 +4,44 @@ from contextlib import closing
 
 import jsonschema
 
-from tests.on_each_backend.answers import SCHEMA, assert_alike
+from tests.on_each_backend.answers import SCHEMA
 from tests.serving.server import Server, user, wait_until
 
 MANUAL = [{"role": "system", "content": "0123456789" * 60}]
+ANSWER_TOKENS = 12
 
 
 def ask(server, messages):
-    """Its tokens with their log-probabilities, and how much of its prompt was cached."""
-    answer = server.chat(messages, max_tokens=12, logprobs=True)
-    pairs = [(each.bytes, each.logprob) for each in answer.choices[0].logprobs.content]
-    return pairs, answer.usage.prompt_tokens_details.cached_tokens
+    return server.chat(messages, max_tokens=ANSWER_TOKENS, logprobs=True)
 
 
-def test_clients_share_passes_prefixes_and_a_schema(model, backend, tmp_path):
+def cached_tokens(answer):
+    return answer.usage.prompt_tokens_details.cached_tokens
+
+
+def assert_greedy_chat(reference, messages, answer):
+    turns = "".join(f"<|im_start|>{message['role']}\n{message['content']}<|im_end|>\n" for message in messages)
+    entries = answer.choices[0].logprobs.content
+    tokens = reference.token_ids(entry.token for entry in entries)
+    logprobs = [entry.logprob for entry in entries]
+    reference.assert_greedy(f"{turns}<|im_start|>assistant\n", tokens, logprobs, ANSWER_TOKENS)
+
+
+def test_clients_share_passes_prefixes_and_a_schema(model, reference, backend, tmp_path):
     with closing(Server(tmp_path, model, "-c", 1024, backend=backend)) as server:
         questions = [f"Question {number}?" for number in range(16)]
         server.hold()
         with ThreadPoolExecutor(16) as pool:
-            together = pool.map(lambda question: ask(server, question)[0], questions)
+            together = pool.map(lambda question: ask(server, question), questions)
             server.wait_for("ntx_open_requests", 16)
             server.release()
         assert server.metric("ntx_tokens_per_pass", "decode") > 4
         for question, answer in zip(questions, together, strict=True):
-            assert_alike(answer, ask(server, question)[0])
+            assert_greedy_chat(reference, user(question), answer)
+            assert_greedy_chat(reference, user(question), ask(server, question))
 
-        assert ask(server, MANUAL + user("1?"))[1] < 16 and ask(server, MANUAL + user("2?"))[1] > 600
+        assert cached_tokens(ask(server, MANUAL + user("1?"))) < 16
+        assert cached_tokens(ask(server, MANUAL + user("2?"))) > 600
         shape = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
         jsonschema.validate(json.loads(server.chat("Where?", response_format=shape).choices[0].message.content), SCHEMA)
         with server.chat("Leaves early", stream=True) as stream:
@@ -37,10 +49,10 @@ def test_clients_share_passes_prefixes_and_a_schema(model, backend, tmp_path):
         server.wait_until_idle()
 
 
-def test_sigterm_drains_and_the_prompt_cache_outlives_it(model, backend, tmp_path):
+def test_sigterm_drains_and_the_prompt_cache_outlives_it(model, reference, backend, tmp_path):
     arguments = model, "-c", 1024, "--prompt-cache", tmp_path / "cache"
     with closing(Server(tmp_path, *arguments, backend=backend)) as server:
-        first, cold = ask(server, MANUAL + user("1?"))
+        cold = ask(server, MANUAL + user("1?"))
         server.hold()
         stream = server.chat("Hi", stream=True, max_tokens=20)
         server.process.terminate()
@@ -48,6 +60,7 @@ def test_sigterm_drains_and_the_prompt_cache_outlives_it(model, backend, tmp_pat
         server.release()
         assert list(stream)[-1].choices[0].finish_reason == "length" and server.process.wait(60) == 0
     with closing(Server(tmp_path, *arguments, backend=backend)) as server:
-        again, warm = ask(server, MANUAL + user("1?"))
-    assert cold == 0 and warm > 600
-    assert_alike(again, first)
+        warm = ask(server, MANUAL + user("1?"))
+    assert cached_tokens(cold) == 0 and cached_tokens(warm) > 600
+    for answer in (cold, warm):
+        assert_greedy_chat(reference, MANUAL + user("1?"), answer)
