@@ -10,15 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
-from ntx_gds.engine.demand import Demand
-from ntx_gds.engine.generation import Generation
-from ntx_gds.engine.grammar import Grammars
-from ntx_gds.engine.sampler import Sampling
-from ntx_gds.engine_thread import EngineThread
+from ntx_gds.chat.format import Replies, TextPrompt
 from ntx_gds.errors import NtxError
-from ntx_gds.format.replies import Replies, TextPrompt
+from ntx_gds.planner.workload import Demand
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.sampling.grammar import Grammars
+from ntx_gds.sampling.request import Generation
+from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.scheduler.thread import EngineThread
 
 Conversation = Sequence[Mapping[str, Any]]
 

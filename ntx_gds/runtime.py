@@ -8,31 +8,31 @@ from pathlib import Path
 from typing import cast, get_args
 
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.files import IOChoice
-from ntx_gds.backend.host import available_ram
-from ntx_gds.backend.ops import KVType
+from ntx_gds.backend.ops.core import KVType
 from ntx_gds.backend.select import BackendChoice, open_backend
-from ntx_gds.engine.capacity import Capacity
-from ntx_gds.engine.checkpoints import Saving
-from ntx_gds.engine.demand import Demand, Job, Planner
-from ntx_gds.engine.drafts.drafting import MOST_NODES, Drafting, Keyword
-from ntx_gds.engine.drafts.growth import ModelDraft
-from ntx_gds.engine.drafts.vocabulary import check_same_tokens
-from ntx_gds.engine.engine import Engine
-from ntx_gds.engine.plan import LEAST_CHECKPOINTS, Plan, make_plan
-from ntx_gds.engine.prefixes import Prefixes
-from ntx_gds.engine.prompt_store import PromptCache, PromptStore
-from ntx_gds.engine.scheduler import Scheduler
-from ntx_gds.engine.skipping import SAMPLE, SAMPLE_TOKENS, cached_similarities, layers_to_skip, measure_similarities
+from ntx_gds.chat.template import ChatTemplate, load_chat_template
 from ntx_gds.errors import NtxError
-from ntx_gds.format.chat import ChatTemplate, load_chat_template
-from ntx_gds.format.gguf_file import open_gguf
-from ntx_gds.format.hub import resolve_model
-from ntx_gds.format.tokenizer import Tokenizer, load_tokenizer
+from ntx_gds.evaluate.layer_skip import SAMPLE, SAMPLE_TOKENS, cached_similarities, layers_to_skip, measure_similarities
+from ntx_gds.hub.resolve import resolve_model
+from ntx_gds.io.host_memory import available_ram
+from ntx_gds.io.reader import IOChoice
+from ntx_gds.kvcache.disk_cache import PromptCache, PromptStore
+from ntx_gds.kvcache.prefix_cache import Prefixes
+from ntx_gds.kvcache.state_checkpoints import Saving
+from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.planner.capacity import Capacity
+from ntx_gds.planner.plan import LEAST_CHECKPOINTS, Plan, make_plan
+from ntx_gds.planner.workload import Demand, Job, Planner
 from ntx_gds.report import Reporter
+from ntx_gds.runner.model_runner import Engine
+from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.sizes import format_size, parse_size
+from ntx_gds.speculative.config import MOST_NODES, Drafting, Keyword
+from ntx_gds.speculative.draft_model import ModelDraft
+from ntx_gds.speculative.vocab_check import check_same_tokens
 from ntx_gds.system.probe import choose_io
+from ntx_gds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ntx_gds.weights.mirrors import checked_copies, open_mirrors
 
 MOST_CONTEXT = 1 << 24

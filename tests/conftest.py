@@ -7,10 +7,18 @@ from pathlib import Path
 import pytest
 
 from ntx_gds.cli.options import DEFAULT_MODEL
-from ntx_gds.format import model_cache
-from ntx_gds.format.hub import resolve_model
+from ntx_gds.hub import cache as model_cache
+from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.report import Reporter
-from tests.oracles import llama_cpp
+from tests.support.oracles import llama_cpp
+
+pytest_plugins = [
+    "tests.support.architecture_models",
+    "tests.support.dense_models",
+    "tests.support.draft_models",
+    "tests.support.moe_models",
+    "tests.support.small_model",
+]
 
 
 def pytest_configure():

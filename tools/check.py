@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tools.environment import ROOT, cuda_extra, driver_cuda_version, prepare, require_supported_system, run, tell
+from tools.dev.environment import ROOT, cuda_extra, driver_cuda_version, prepare, require_supported_system, run, tell
 
 VENV = ROOT / ".venv-test"
 LLAMA_CPP_BUILD = 9222
@@ -51,7 +51,7 @@ def main() -> None:
     prepare(VENV, _TEST_EXTRAS[extra], why)
     install_llama_cpp()
     steps = [
-        ("tools.dkms_packages",),
+        ("tools.dev.dkms_packages",),
         ("ruff", "check"),
         ("ruff", "format", "--check"),
         ("mypy",),

@@ -9,9 +9,9 @@ from timeit import repeat
 from typing import TypeVar
 
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.files import HostReader, IOChoice, IOPath, Reader
-from ntx_gds.backend.host import host_array
-from ntx_gds.backend.mirrored import Copy, open_mirrored
+from ntx_gds.io.host_memory import host_array
+from ntx_gds.io.mirrored_reader import Copy, open_mirrored
+from ntx_gds.io.reader import HostReader, IOChoice, IOPath, Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 

@@ -4,7 +4,7 @@ import ctypes
 from typing import Literal
 
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.cpu import CpuBackend
+from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
 

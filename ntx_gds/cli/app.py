@@ -22,7 +22,8 @@ def _build(arguments: list[str]) -> typer.Typer:
 
     # Importing only the command that was asked for keeps start-up short.
     for name in [name for name in _COMMANDS if [name] == arguments[:1]] or _COMMANDS:
-        command = import_module(f"ntx_gds.cli.{name}").command
+        module = "chat.command" if name == "chat" else name
+        command = import_module(f"ntx_gds.cli.{module}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

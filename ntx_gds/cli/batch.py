@@ -11,12 +11,12 @@ from typer import Argument, Exit, Option
 from ntx_gds.cli import options
 from ntx_gds.cli.batch_view import summarise, summary_fields, watching
 from ntx_gds.cli.output import TerminalReporter, print_json, tell
-from ntx_gds.engine.demand import MOST_SEQS, Job
-from ntx_gds.engine.sampler import Sampling
 from ntx_gds.errors import NtxError
+from ntx_gds.jobs.defaults import Defaults
+from ntx_gds.jobs.job import BatchJob, open_job, run_here
+from ntx_gds.planner.workload import MOST_SEQS, Job
 from ntx_gds.runtime import Runtime, Settings
-from ntx_gds.serve.jobs.defaults import Defaults
-from ntx_gds.serve.jobs.job import BatchJob, open_job, run_here
+from ntx_gds.sampling.sampler import Sampling
 
 SOME_FAILED = 3
 
@@ -86,6 +86,6 @@ def _ray_runner(address: str, device: int | None) -> Callable[[BatchJob, Job], N
         raise NtxError("--ray uses every GPU of the cluster, so --device cannot choose one. Drop one of them.")
     if not find_spec("ray"):
         raise NtxError("--ray needs the ray package. Install ntx-gds with its ray extra.")
-    from ntx_gds.serve.jobs.dispatch import run_on_ray
+    from ntx_gds.jobs.dispatch import run_on_ray
 
     return partial(run_on_ray, address=address)

@@ -9,7 +9,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ntx_gds.cli.output import console, tell
-from ntx_gds.serve.jobs.job import BatchJob
+from ntx_gds.jobs.job import BatchJob
 
 _LOG_INTERVAL_S = 10
 

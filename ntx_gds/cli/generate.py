@@ -4,17 +4,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ntx_gds.chat.format import Replies, TextPrompt
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, print_json, print_text, tell
 from ntx_gds.cli.text_input import read_schema, read_text
-from ntx_gds.engine.engine import Engine
-from ntx_gds.engine.generation import Generation, check_prompt
-from ntx_gds.engine.grammar import Grammars
-from ntx_gds.engine.sampler import Sampling
-from ntx_gds.engine.scheduler import Scheduler
 from ntx_gds.errors import NtxError
-from ntx_gds.format.replies import Replies, TextPrompt
+from ntx_gds.runner.model_runner import Engine
 from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.sampling.grammar import Grammars
+from ntx_gds.sampling.request import Generation, check_prompt
+from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.sizes import format_size
 from ntx_gds.weights.placement import STREAMED, TIERS
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ntx_gds.engine.prompt_store import PromptCache
 from ntx_gds.errors import NtxError
+from ntx_gds.kvcache.disk_cache import PromptCache
 from ntx_gds.sizes import parse_size
 
 _DEFAULT_SIZE = "16GiB"

@@ -8,8 +8,8 @@ from typer import Option
 
 from ntx_gds.cli import options, prompt_cache_options
 from ntx_gds.cli.output import TerminalReporter
-from ntx_gds.engine.demand import Demand
 from ntx_gds.errors import NtxError
+from ntx_gds.planner.workload import Demand
 from ntx_gds.runtime import Settings
 
 _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
@@ -44,7 +44,7 @@ def command(
     demand, cache = Demand(max_seqs), prompt_cache_options.prompt_cache_from(prompt_cache, prompt_cache_size)
     if missing := [name for name in _EXTRA_MODULES if not find_spec(name)]:
         raise NtxError(f"serve needs {', '.join(missing)}. Install the extra: pip install '.[serve]' in the checkout.")
-    from ntx_gds.serve.http.server import serve
-    from ntx_gds.serve.http.service import Service
+    from ntx_gds.server.server import serve
+    from ntx_gds.server.service import Service
 
     serve(Service(settings, demand, cache, TerminalReporter()), host, port, api_key)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ntx_gds.errors import NtxError
-from ntx_gds.serve.protocol.body import parse_json
+from ntx_gds.protocol.body import parse_json
 
 MAX_TEXT_BYTES = 16 << 20
 

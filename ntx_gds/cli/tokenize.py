@@ -7,9 +7,9 @@ import typer
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, print_json, printable
 from ntx_gds.cli.text_input import read_text
-from ntx_gds.format.gguf_file import open_gguf
-from ntx_gds.format.hub import resolve_model
-from ntx_gds.format.tokenizer import Tokenizer, load_tokenizer
+from ntx_gds.hub.resolve import resolve_model
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 
 def command(

@@ -6,19 +6,19 @@ from functools import partial
 from itertools import pairwise
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.prediction import PredictionOps
-from ntx_gds.backend.ops import KVType, Rows
+from ntx_gds.backend.ops.core import KVType, Rows
+from ntx_gds.backend.ops.mtp import PredictionOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
-from ntx_gds.format.gguf_file import GGUFFile
+from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.architectures import ARCHITECTURES, DENSE_ONLY
 from ntx_gds.models.blocks.base import Block, State
 from ntx_gds.models.blocks.delta_net import GatedDeltaNet
-from ntx_gds.models.blocks.mixture import Mixture
-from ntx_gds.models.blocks.prediction import OWN_HEAD_NORM, Join
-from ntx_gds.models.diagram import Diagram
-from ntx_gds.models.inventory import Inventory, linear
-from ntx_gds.models.keys import Keys, damaged
+from ntx_gds.models.blocks.moe import Mixture
+from ntx_gds.models.blocks.mtp import OWN_HEAD_NORM, Join
+from ntx_gds.models.metadata import Keys, damaged
+from ntx_gds.models.spec import Diagram
+from ntx_gds.models.tensor_map import Inventory, linear
 
 
 class Decoder:

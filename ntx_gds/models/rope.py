@@ -7,8 +7,8 @@ import numpy as np
 
 from ntx_gds.backend.tensor import Array
 from ntx_gds.errors import NtxError
-from ntx_gds.format.gguf_file import GGUFFile
-from ntx_gds.models.keys import Keys, damaged
+from ntx_gds.modelfile.gguf_file import GGUFFile
+from ntx_gds.models.metadata import Keys, damaged
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ntx_gds.backend.files import IOChoice
 from ntx_gds.errors import NtxError
+from ntx_gds.io.reader import IOChoice
 from ntx_gds.report import Reporter
 from ntx_gds.system.probe_result import ProbeResult, RouteResult
 

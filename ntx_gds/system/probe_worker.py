@@ -12,9 +12,9 @@ import numpy as np
 
 from ntx_gds.backend import links
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.files import ALIGNMENT, HostReader, IOPath
-from ntx_gds.backend.host import host_array
 from ntx_gds.backend.select import open_cuda
+from ntx_gds.io.host_memory import host_array
+from ntx_gds.io.reader import ALIGNMENT, HostReader, IOPath
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 from ntx_gds.system.probe_result import RouteResult

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ntx_gds.backend.files import ALIGNMENT, Reader
-from ntx_gds.backend.host import host_array
 from ntx_gds.backend.tensor import Array
+from ntx_gds.io.host_memory import host_array
+from ntx_gds.io.reader import ALIGNMENT, Reader
 from ntx_gds.sizes import round_up
 from ntx_gds.weights.units import Unit
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ntx_gds.backend.files import HostReader
-from ntx_gds.backend.host import host_array
 from ntx_gds.backend.links import BUFFER_BYTES, disk_to_host_gb_s
-from ntx_gds.backend.mirrored import Copy
 from ntx_gds.errors import NtxError
-from ntx_gds.format.gguf_file import GGUFFile, open_gguf
+from ntx_gds.io.host_memory import host_array
+from ntx_gds.io.mirrored_reader import Copy
+from ntx_gds.io.reader import HostReader
+from ntx_gds.modelfile.gguf_file import GGUFFile, open_gguf
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
 

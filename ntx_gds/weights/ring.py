@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from ntx_gds.backend.base import Backend, Event
-from ntx_gds.backend.files import Read, Reader
 from ntx_gds.backend.tensor import Array, Tensor
-from ntx_gds.weights.loans import Loans
+from ntx_gds.io.reader import Read, Reader
+from ntx_gds.weights.idle_vram_cache import Loans
 from ntx_gds.weights.units import Unit
 
 

@@ -5,15 +5,15 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate, chain, islice
 
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.files import Reader
-from ntx_gds.backend.host import host_array
 from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.io.host_memory import host_array
+from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import format_size
-from ntx_gds.weights.cuts import parts_of
-from ntx_gds.weights.loans import Loans
+from ntx_gds.weights.idle_vram_cache import Loans
 from ntx_gds.weights.placement import STREAMED, Placement, Tier
 from ntx_gds.weights.ring import DiskRing, RamRing, Ring
+from ntx_gds.weights.split import parts_of
 from ntx_gds.weights.traffic import Traffic
 from ntx_gds.weights.units import Unit
 

@@ -6,9 +6,9 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
-from ntx_gds.backend.files import ALIGNMENT
 from ntx_gds.backend.tensor import Array, Tensor
-from ntx_gds.format.gguf_file import TensorInfo
+from ntx_gds.io.reader import ALIGNMENT
+from ntx_gds.modelfile.gguf_file import TensorInfo
 from ntx_gds.sizes import round_up
 
 _CUT_TENSORS = 3  # the largest of a unit, which parts are made of

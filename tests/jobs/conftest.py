@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tiny import write_tiny
+from tests.support.tiny import write_tiny
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import pytest
 from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 
-from tests.jobs.running import batch, command, prompts, rows, started, texts, wait_for_rows, write_lines
-from tests.program import ROOT, ntx
+from tests.support.batch_jobs import batch, command, prompts, rows, started, texts, wait_for_rows, write_lines
+from tests.support.program import ROOT, ntx
 
 HELLO = [{"role": "user", "content": "Hello"}]
 MIXED = [

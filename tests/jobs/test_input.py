@@ -6,15 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from ntx_gds.engine.sampler import Sampling
 from ntx_gds.errors import NtxError
-from ntx_gds.serve.jobs.defaults import Defaults
-from ntx_gds.serve.jobs.lines import MAX_LINE_CHARS, LineFile
-from ntx_gds.serve.jobs.requests import Request, Requests
-from ntx_gds.serve.jobs.rows import Failure
-from ntx_gds.serve.protocol.responder import CHAT_URL as CHAT
-from ntx_gds.serve.protocol.responder import COMPLETIONS_URL as COMPLETIONS
-from tests.jobs.running import prompts, write_lines
+from ntx_gds.jobs.defaults import Defaults
+from ntx_gds.jobs.lines import MAX_LINE_CHARS, LineFile
+from ntx_gds.jobs.requests import Request, Requests
+from ntx_gds.jobs.rows import Failure
+from ntx_gds.protocol.openai.responder import CHAT_URL as CHAT
+from ntx_gds.protocol.openai.responder import COMPLETIONS_URL as COMPLETIONS
+from ntx_gds.sampling.sampler import Sampling
+from tests.support.batch_jobs import prompts, write_lines
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -4,17 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from ntx_gds.backend.cpu import CpuBackend
+from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.cli.batch_view import summarise, summary_fields
+from ntx_gds.jobs.defaults import Defaults
+from ntx_gds.jobs.energy import EnergyMeter
+from ntx_gds.jobs.job import open_job, run_here
+from ntx_gds.jobs.rows import Answer
+from ntx_gds.jobs.tally import Tally
+from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime, Settings
-from ntx_gds.serve.jobs.defaults import Defaults
-from ntx_gds.serve.jobs.energy import EnergyMeter
-from ntx_gds.serve.jobs.job import open_job, run_here
-from ntx_gds.serve.jobs.rows import Answer
-from ntx_gds.serve.jobs.tally import Tally
-from ntx_gds.serve.jobs.worker import Step, Worker
-from tests.jobs.running import prompts, write_lines
+from tests.support.batch_jobs import prompts, write_lines
 
 BUS_ID = "0000:01:00.0"
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from ntx_gds.errors import NtxError
+from ntx_gds.jobs.output import check_apart, open_output
+from ntx_gds.jobs.record import Record, record_path
+from ntx_gds.jobs.rows import Answer, Failure
 from ntx_gds.report import Reporter
-from ntx_gds.serve.jobs.output import check_apart, open_output
-from ntx_gds.serve.jobs.record import Record, record_path
-from ntx_gds.serve.jobs.rows import Answer, Failure
-from tests.jobs.running import rows
-from tests.recorder import Recorder
+from tests.support.batch_jobs import rows
+from tests.support.recorder import Recorder
 
 RECORD = Record("abc123", 5, "m.gguf", "model", "in.jsonl", "input", {"--kv-type": "f16", "--raw": None})
 RESULTS = [Answer(3, "\u2028\ud800", {"text": "\x1b\0\n"}), Failure(1, None, "invalid_line", "No."), Answer(2, 7, {})]

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.jobs import local_ray
-from tests.jobs.running import batch, prompts, rows, started, texts, wait_for_rows, write_lines
-from tests.program import ROOT
+from tests.support import local_ray
+from tests.support.batch_jobs import batch, prompts, rows, started, texts, wait_for_rows, write_lines
+from tests.support.program import ROOT
 
 LINES = [*prompts(200), "not JSON", {"prompt": "x" * 300}]
 

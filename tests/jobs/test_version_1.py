@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFWriter
 
-from ntx_gds.format.gguf_file import open_gguf
-from ntx_gds.serve.jobs.fingerprint import fingerprint
-from tests.jobs.running import batch, rows, texts, write_lines
-from tests.tiny import write_tiny
+from ntx_gds.jobs.fingerprint import fingerprint
+from ntx_gds.modelfile.gguf_file import open_gguf
+from tests.support.batch_jobs import batch, rows, texts, write_lines
+from tests.support.tiny import write_tiny
 
 SEED_OF_LINE_5 = 7559058615331291848
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.ops import Linear
+from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.tensor import Tensor
-from tests.backends import GPU, make_backend
-from tools.blocks import random_blocks
+from tests.support.backends import GPU, make_backend
+from tools.synthetic.blocks import random_blocks
 
 
 class Bench:

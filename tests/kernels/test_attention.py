@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cpu_ops import pack_entries, unpack_entries
-from ntx_gds.backend.ops import PAGE_ENTRIES, Dims
-from ntx_gds.engine.batch import Batch
-from ntx_gds.engine.kv_pages import CachedSequence, PagePool
-from ntx_gds.engine.staging import Staging, send_batch
-from tests.backends import error
+from ntx_gds.backend.cpu.core import pack_entries, unpack_entries
+from ntx_gds.backend.ops.core import PAGE_ENTRIES, Dims
+from ntx_gds.kvcache.pages import CachedSequence, PagePool
+from ntx_gds.runner.batch import Batch
+from ntx_gds.runner.batch_metadata import Staging, send_batch
+from tests.support.backends import error
 
 DIMS = Dims(width=256, heads=8, kv_heads=2, head_size=128, ffn=256, vocabulary=300, eps=1e-5, rope_halves=False)
 PAGES = 128

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cpu_ops import pack_entries, unpack_entries
-from ntx_gds.backend.cuda import attention_shapes
-from ntx_gds.backend.extra.attention import Gates
-from ntx_gds.backend.ops import PAGE_ENTRIES, Dims
-from tests.backends import error
+from ntx_gds.backend.cpu.core import pack_entries, unpack_entries
+from ntx_gds.backend.cuda.launch import attention as attention_shapes
+from ntx_gds.backend.ops.attention import Gates
+from ntx_gds.backend.ops.core import PAGE_ENTRIES, Dims
 from tests.kernels.test_attention import BATCHES, PAGES, describe
+from tests.support.backends import error
 
 GPT_OSS = Dims(2880, 64, 8, 64, 0, 300, 1e-5, rope_halves=True)
 QWEN = Dims(2048, 16, 2, 256, 0, 300, 1e-6, rope_halves=True, extras=(Gates(4096),))

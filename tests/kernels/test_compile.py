@@ -7,12 +7,18 @@ from itertools import combinations
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda import attention_shapes, nvrtc, shapes
+from ntx_gds.backend.cuda import nvrtc
+from ntx_gds.backend.cuda.launch import attention as attention_shapes
+from ntx_gds.backend.cuda.launch import core as shapes
 from ntx_gds.backend.cuda.source import grid_bytes
-from ntx_gds.backend.ops import WEIGHT_TYPES, Dims
+from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.paths import shipped
-from tests.kernels import test_attention_variants, test_delta, test_experts, test_latent, test_prediction
-from tests.kernels.cards import CARDS
+from tests.kernels import test_attention_variants
+from tests.kernels import test_delta_net as test_delta
+from tests.kernels import test_mla as test_latent
+from tests.kernels import test_moe as test_experts
+from tests.kernels import test_mtp as test_prediction
+from tests.support.cards import CARDS
 
 DIMS = Dims(8192, 64, 8, 128, 28672, 128256, 1e-5, rope_halves=False)  # Llama 3 70B
 

@@ -6,9 +6,9 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import _type_traits
 
 from ntx_gds.backend.cuda.tuning import Choices
-from ntx_gds.backend.ops import WEIGHT_TYPES, Dims
+from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.paths import shipped
-from tests.backends import error
+from tests.support.backends import error
 
 DIMS = Dims(width=2304, heads=4, kv_heads=2, head_size=64, ffn=2304, vocabulary=600, eps=1e-5, rope_halves=False)
 HEADERS = sorted(path.stem.upper() for path in (shipped("kernels") / "quant").iterdir())

@@ -5,9 +5,9 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize
 
-from ntx_gds.backend.cuda import shapes
-from ntx_gds.backend.ops import Dims
-from tests.backends import error
+from ntx_gds.backend.cuda.launch import core as shapes
+from ntx_gds.backend.ops.core import Dims
+from tests.support.backends import error
 
 DIMS = Dims(width=64, heads=1, kv_heads=1, head_size=64, ffn=64, vocabulary=300, eps=1e-5, rope_halves=False)
 

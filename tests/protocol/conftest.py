@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.protocol.models import FAMILIES, Model, write_family
+from tests.support.chat_models import FAMILIES, Model, write_family
 
 
 @pytest.fixture(scope="session")

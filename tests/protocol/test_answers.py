@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from ntx_gds.engine.demand import Demand
-from ntx_gds.engine.generation import Generation
-from ntx_gds.engine.sampler import Sampling
 from ntx_gds.errors import NtxError
-from ntx_gds.serve.protocol.errors import RequestError
-from tests.protocol.models import finish
+from ntx_gds.planner.workload import Demand
+from ntx_gds.protocol.errors import RequestError
+from ntx_gds.sampling.request import Generation
+from ntx_gds.sampling.sampler import Sampling
+from tests.support.chat_models import finish
 
 ENDLESS = {str(token): -100 for token in (297, 299)}
 

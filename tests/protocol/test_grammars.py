@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jsonschema import validate
 
-from ntx_gds.engine.demand import Demand
-from ntx_gds.engine.grammar import Grammars
 from ntx_gds.errors import NtxError
-from tests.protocol.models import Model, calls_of, finish, tool, with_schema
-from tests.text.vocabularies import load, write_spm
+from ntx_gds.planner.workload import Demand
+from ntx_gds.sampling.grammar import Grammars
+from tests.support.chat_models import Model, calls_of, finish, tool, with_schema
+from tests.support.vocabularies import load, write_spm
 
 
 def closed(**properties):
@@ -207,7 +207,7 @@ def test_a_garbage_collection_is_not_blamed_on_the_schema(plain, monkeypatch):
         [],
         gc.get_threshold(),
     )
-    monkeypatch.setattr("ntx_gds.engine.grammar.time", type("Clock", (), {"thread_time": collections.__len__}))
+    monkeypatch.setattr("ntx_gds.sampling.grammar.time", type("Clock", (), {"thread_time": collections.__len__}))
     gc.callbacks.append(lambda phase, _: collections.append(phase))  # each takes seconds
     gc.set_threshold(1)
     try:
@@ -221,7 +221,7 @@ def test_a_garbage_collection_is_not_blamed_on_the_schema(plain, monkeypatch):
 
 
 def test_a_slow_grammar_fails_its_own_answer(plain, monkeypatch):
-    monkeypatch.setattr("ntx_gds.engine.grammar.MOST_MASK_S", -1)
+    monkeypatch.setattr("ntx_gds.sampling.grammar.MOST_MASK_S", -1)
     with pytest.raises(NtxError, match="for one token"):
         plain.says("7", response_format=with_schema(SIZE))
 

@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from ntx_gds.format.hf_vocab import vocab_metadata
-from tests.protocol.models import CHATML, HERMES, Model, calls_of, tool, user
-from tests.tiny import write_tiny
+from ntx_gds.hub.convert.hf_vocab import vocab_metadata
+from tests.support.chat_models import CHATML, HERMES, Model, calls_of, tool, user
+from tests.support.tiny import write_tiny
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = tool("weather", CITY, description="天气 <a>")

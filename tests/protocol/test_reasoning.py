@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from ntx_gds.format.reasoning import ReasoningSplitter
-from tests.protocol.models import calls_of, tool
+from ntx_gds.chat.reasoning import ReasoningSplitter
+from tests.support.chat_models import calls_of, tool
 
 OPENED = {"chat_template_kwargs": {"opened": True}}
 

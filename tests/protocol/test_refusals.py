@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from ntx_gds.serve.protocol.errors import RequestError
-from ntx_gds.serve.protocol.responder import CHAT_URL, COMPLETIONS_URL, parse_json
-from tests.protocol.models import tool, user, with_schema
+from ntx_gds.protocol.body import parse_json
+from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL
+from tests.support.chat_models import tool, user, with_schema
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 

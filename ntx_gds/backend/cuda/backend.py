@@ -16,17 +16,17 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import arena_bytes
 from ntx_gds.backend.base import Backend, Event, Upload
-from ntx_gds.backend.cuda.all_ops import AllOps, workspace
 from ntx_gds.backend.cuda.driver import Context, CudaEvent, CudaStream, check
 from ntx_gds.backend.cuda.io import KvikioReader
+from ntx_gds.backend.cuda.launch.core import COPY_ROWS, Limits
 from ntx_gds.backend.cuda.launcher import CudaLauncher
-from ntx_gds.backend.cuda.products import ALWAYS_OURS
-from ntx_gds.backend.cuda.shapes import COPY_ROWS, Limits
+from ntx_gds.backend.cuda.ops.all_ops import AllOps, workspace
+from ntx_gds.backend.cuda.ops.gemm import ALWAYS_OURS
 from ntx_gds.backend.cuda.upload import KernelUpload
-from ntx_gds.backend.files import IOChoice, Reader
-from ntx_gds.backend.ops import Dims, Ops
+from ntx_gds.backend.ops.core import Dims, Ops
 from ntx_gds.backend.tensor import Array, Tensor
 from ntx_gds.errors import NtxError
+from ntx_gds.io.reader import IOChoice, Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import GIB, KIB, MIB, ceil_div
 

@@ -5,7 +5,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ntx_gds.backend.base import Event, Stream
-from ntx_gds.backend.cuda.shapes import Limits
+from ntx_gds.backend.cuda.launch.core import Limits
 from ntx_gds.backend.select import NoCudaError
 from ntx_gds.backend.tensor import Array, Tensor
 from ntx_gds.errors import NtxError

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from ntx_gds.backend.files import PIECE_BYTES, READ_THREADS, IOPath, Reader
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
+from ntx_gds.io.reader import PIECE_BYTES, READ_THREADS, IOPath, Reader
 from ntx_gds.report import Reporter
 
 

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 from ntx_gds.backend.cuda import nvrtc
 from ntx_gds.backend.cuda.cublas import Cublas
 from ntx_gds.backend.cuda.driver import CudaStream, check
-from ntx_gds.backend.cuda.shapes import Limits
+from ntx_gds.backend.cuda.launch.core import Limits
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.cuda.tuning import Choices
 from ntx_gds.backend.tensor import Tensor

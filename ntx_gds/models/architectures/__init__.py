@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ntx_gds.models.architectures import deepseek2, glm4moe, gpt_oss, granite, llama, qwen, qwen35
-from ntx_gds.models.diagram import Diagram
-from ntx_gds.models.inventory import Inventory
-from ntx_gds.models.keys import Keys
+from ntx_gds.models.metadata import Keys
+from ntx_gds.models.spec import Diagram
+from ntx_gds.models.tensor_map import Inventory
 
 ARCHITECTURES: dict[str, Callable[[Keys, Inventory], Diagram]] = {
     "llama": llama.draw,

@@ -3,11 +3,11 @@
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.mixture import Mixture, read_experts
-from ntx_gds.models.diagram import Diagram, read_dims
-from ntx_gds.models.inventory import Inventory
-from ntx_gds.models.keys import Keys
+from ntx_gds.models.blocks.moe import Mixture, read_experts
+from ntx_gds.models.metadata import Keys
 from ntx_gds.models.rope import read_rope
+from ntx_gds.models.spec import Diagram, read_dims
+from ntx_gds.models.tensor_map import Inventory
 
 
 def draw(keys: Keys, outer: Inventory) -> Diagram:

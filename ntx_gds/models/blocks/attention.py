@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.attention import GatedOps, Gates, SinkOps
-from ntx_gds.backend.ops import Dims, Rows
+from ntx_gds.backend.ops.attention import GatedOps, Gates, SinkOps
+from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.models.blocks.base import Block, State, Weights
-from ntx_gds.models.inventory import Inventory, linear
+from ntx_gds.models.tensor_map import Inventory, linear
 
 
 class Attention(Block):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.delta import Memory
-from ntx_gds.backend.ops import Ops, Rows
+from ntx_gds.backend.ops.core import Ops, Rows
+from ntx_gds.backend.ops.delta_net import Memory
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.weights.expert_cache import ExpertCache
-from ntx_gds.weights.sketch import Sketch
+from ntx_gds.weights.experts.cache import ExpertCache
+from ntx_gds.weights.self_draft import Sketch
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.units import Unit
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.extra.delta import DeltaDims, DeltaNet, DeltaOps
-from ntx_gds.backend.ops import Rows
+from ntx_gds.backend.ops.core import Rows
+from ntx_gds.backend.ops.delta_net import DeltaDims, DeltaNet, DeltaOps
 from ntx_gds.models.blocks.base import Block, State, Weights
-from ntx_gds.models.inventory import Inventory, linear
-from ntx_gds.models.keys import Keys, damaged
+from ntx_gds.models.metadata import Keys, damaged
+from ntx_gds.models.tensor_map import Inventory, linear
 
 
 def read_delta_dims(keys: Keys) -> DeltaDims:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ntx_gds.backend.ops import Dims, Rows
+from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.models.blocks.base import Block, State, Weights
-from ntx_gds.models.inventory import Inventory, linear
+from ntx_gds.models.tensor_map import Inventory, linear
 
 
 def gated_shapes(width: int, size: int) -> dict[str, tuple[int, int]]:

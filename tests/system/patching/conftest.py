@@ -5,7 +5,7 @@ import pytest
 
 from tests.system.patching.real_system import real_system
 from tests.system.patching.systems import CUFILE_JSON, PaperSystem
-from tools import dkms_packages
+from tools.dev import dkms_packages
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def paper(tmp_path):
 def _real_once(tmp_path_factory):
     give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     if not dkms_packages.folder().is_dir():
-        give_up("needs dkms and kernel headers: run tools/dkms_packages.py")
+        give_up("needs dkms and kernel headers: run tools/dev/dkms_packages.py")
     if not all(map(shutil.which, ("unshare", "gcc", "make", "patch", "openssl", "xz"))):
         give_up("needs unshare, gcc, make, patch, openssl and xz")
     with real_system(tmp_path_factory.mktemp("scratch"), dkms_packages.folder()) as system:

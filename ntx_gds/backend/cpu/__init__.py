@@ -1,0 +1,1 @@
+"""The NumPy backend is the specification that the kernels are tested against."""

@@ -1,0 +1,1 @@
+"""These modules implement the ops as kernel launches."""

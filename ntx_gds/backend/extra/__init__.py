@@ -1,1 +1,0 @@
-"""Arithmetic that only some models need. Each `cpu_` module specifies its namesake."""

@@ -1,0 +1,1 @@
+"""These interfaces declare the ops that every backend implements."""

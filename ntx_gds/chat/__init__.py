@@ -1,0 +1,1 @@
+"""These modules render chat templates, and separate reasoning from answers."""

@@ -1,0 +1,1 @@
+"""The `chat` command, which talks with a model in the terminal."""

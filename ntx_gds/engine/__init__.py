@@ -1,1 +1,0 @@
-"""Sequences, pages, passes and sampling."""

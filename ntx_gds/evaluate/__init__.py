@@ -1,0 +1,1 @@
+"""These modules measure a model's speed and quality."""

@@ -1,1 +1,0 @@
-"""Model files and text: GGUF, tokenizers, chat templates, the hub."""

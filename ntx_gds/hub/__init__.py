@@ -1,0 +1,1 @@
+"""These modules find, download and cache models."""

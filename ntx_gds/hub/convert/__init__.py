@@ -1,0 +1,1 @@
+"""These modules convert a transformers checkpoint to GGUF."""

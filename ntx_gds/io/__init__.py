@@ -1,0 +1,1 @@
+"""These modules read ranges of model files into host memory."""

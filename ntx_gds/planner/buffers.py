@@ -1,0 +1,45 @@
+"""What an engine holds on the device besides weights."""
+
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.backend.arena import Layout
+from ntx_gds.backend.ops.core import LOGIT_ROWS, PAGE_ENTRIES
+from ntx_gds.kvcache.offloaded import SLOTS
+from ntx_gds.models.decoder import Decoder
+from ntx_gds.planner.capacity import Capacity
+from ntx_gds.runner.batch_metadata import description_words
+from ntx_gds.weights.experts.device_fetch import books_layout
+
+
+def kv_layout(model: Decoder, capacity: Capacity) -> Layout:
+    layers = SLOTS if capacity.kv_in_ram else len(model.cached)
+    return {"kv": ((layers * capacity.pages * PAGE_ENTRIES, model.dims.entry_bytes), Type.I8)}
+
+
+def state_layout(model: Decoder, capacity: Capacity) -> Layout:
+    if not model.recurrent:
+        return {}
+    layers, dims = len(model.recurrent), model.recurrent[0].dims
+    return {
+        "states": ((layers * capacity.sequences, dims.state_floats), Type.F32),
+        "records": ((layers * capacity.tree_nodes, dims.record_floats), Type.F32),
+    }
+
+
+def scratch_layout(model: Decoder, capacity: Capacity, chunk_rows: int) -> Layout:
+    dims, (table,) = model.dims, model.embedding.tensors().values()
+    page_rows = 0 if capacity.shared_pages is None else len(model.cached)  # only a shared cache moves whole pages
+    words = description_words(capacity.rows, capacity.tree_nodes, capacity.sequences, capacity.pages_each)
+    return {
+        "moved_entries": ((max(capacity.tree_nodes, page_rows * PAGE_ENTRIES), dims.entry_bytes), Type.I8),
+        "x": ((capacity.rows, dims.width), Type.F32),
+        **model.scratch(capacity.rows, chunk_rows),
+        **(books_layout(model.stacks) if model.stacks else {}),
+        "angles": ((capacity.context + capacity.tree_nodes, model.rope.size // 2, 2), Type.F32),
+        "embedded": ((chunk_rows, dims.width), table.type),
+        "description": ((words,), Type.I32),
+        "indices": ((max(LOGIT_ROWS, 2 * capacity.tree_nodes, page_rows),), Type.I32),
+        "picked": ((LOGIT_ROWS, dims.width), Type.F32),
+        "logits": ((LOGIT_ROWS, dims.vocabulary), Type.F32),
+        **{f"{name}.scale": ((1,), Type.F32) for name in model.scales},
+    }

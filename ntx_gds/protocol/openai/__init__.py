@@ -1,0 +1,1 @@
+"""These modules parse OpenAI's requests and build their responses."""

@@ -1,0 +1,1 @@
+"""These modules describe, constrain and parse tool calls."""

@@ -1,0 +1,1 @@
+"""These modules turn logits into the tokens and text of a request."""

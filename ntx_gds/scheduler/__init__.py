@@ -1,0 +1,1 @@
+"""These modules batch requests into passes, and run the one engine loop."""

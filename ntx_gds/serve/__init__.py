@@ -1,1 +1,0 @@
-"""Requests in the formats of OpenAI's API: their meaning, the HTTP server and batch jobs."""

@@ -1,0 +1,1 @@
+"""These modules turn text into token ids and back."""

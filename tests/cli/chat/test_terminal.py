@@ -1,0 +1,141 @@
+"""`chat` in a pseudo-terminal."""
+
+import json
+import re
+import termios
+
+import pytest
+
+from tests.support.scripted import write_scripted
+from tests.support.terminal import Terminal
+
+CODE = [f"value_{number} = {number}" for number in range(30)]
+ITEMS = [f"item number {number}" for number in range(1, 16)]
+ROWS = [f"row{number}" for number in range(15)]
+PIECES = [
+    "<think>",
+    "\nLet me *see*.\n",
+    "</think>",
+    "\n\n## Title\n\nSome **bo",
+    "ld** words, and <b>tags</b>.\n\n```python\n",
+    *("".join(f"{line}\n" for line in CODE[start : start + 10]) for start in (0, 10, 20)),
+    "```\n\n",
+    *(f"{number}. {item}\n" for number, item in enumerate(ITEMS, 1)),
+    "\n| name |\n|---|\n" + "".join(f"| {row} |\n" for row in ROWS),
+    "\nBad \x1b]0;title\x07 \x1b[2J &#x202e; &#27;[2J <http://a/%1B%5B2J> [link](http://b/\x1b\\)\n",
+    "\nThe end.",
+]
+
+
+@pytest.fixture
+def chat(tmp_path):
+    terminals = []
+
+    def start(*arguments, **size):
+        terminals.append(Terminal(tmp_path, *arguments, **size))
+        return terminals[-1]
+
+    yield start
+    for terminal in terminals:
+        terminal.child.close(force=True)
+
+
+def hold(tmp_path, passes):
+    (tmp_path / "next").write_text(str(passes))
+    (tmp_path / "next").replace(tmp_path / "pass")
+
+
+def cells(terminal, text):
+    screen = terminal.screen
+    rows = [*screen.history.top, *(screen.buffer[row] for row in range(screen.lines))]
+    [(row, line)] = [(row, line) for row, line in zip(rows, terminal.lines, strict=True) if text in line]
+    return [row[column] for column in range(line.index(text), line.index(text) + len(text))]
+
+
+def test_an_answer_taller_than_the_screen_streams_and_leaves_each_line_once(chat, tmp_path):
+    hold(tmp_path, 0)
+    terminal = chat("-m", write_scripted(tmp_path / "m.gguf", PIECES), rows=10)
+    terminal.wait_for_prompt()
+    terminal.child.send("Hello\r")
+    terminal.wait_for("Reading 23 tokens")
+    for passes, visible in ((2, "Let me"), (4, "Some **bo"), (7, CODE[19]), (20, ITEMS[10]), (25, ROWS[-1])):
+        hold(tmp_path, passes)
+        terminal.wait(lambda: visible in "".join(terminal.screen.display))  # noqa: B023
+        if passes == 7:
+            assert CODE[0] in terminal.text  # it can be scrolled back to while its block is open
+            terminal.child.send("typed ahead")
+    (tmp_path / "pass").unlink()
+    terminal.wait_for("> typed ahead")
+
+    words = [line.strip() for line in terminal.lines]
+    expected = [*CODE, *(f"{number} {item}" for number, item in enumerate(ITEMS, 1)), *ROWS, "The end."]
+    assert [line for line in words if line in expected] == expected
+    assert "Some bold words, and <b>tags</b>." in words and all(cell.bold for cell in cells(terminal, "bold"))
+    assert "\x1b[2mLet me *see*." in terminal.raw and "think>" not in terminal.text
+    assert terminal.text.count("typed ahead") == 1 and "Ctrl-C stops" not in terminal.text
+    assert re.search(r"27 tokens, [\d.]+ tok/s, [\d.]+ s \| prompt 23 new, 0 cached \| context 50/4096", terminal.text)
+    assert not re.search("\x1b]|\x1b\\[2J|\x07|\u202e", terminal.raw) and r"\x1b]0;title\x07" in terminal.text
+
+
+def test_ctrl_c_stops_the_answer_and_not_the_chat(chat, tmp_path):
+    hold(tmp_path, 3)
+    terminal = chat("-m", write_scripted(tmp_path / "m.gguf", ["One,", " Two,", " Three,", " Four,", " Five."]))
+    terminal.wait_for_prompt()
+    terminal.child.send("Count\r")
+    terminal.wait(lambda: "Three," in terminal.text and (tmp_path / "pass.held").exists())
+    for _ in range(2):
+        terminal.child.sendintr()
+        terminal.wait_for("Stopping when this pass ends")
+    (tmp_path / "pass").unlink()
+    terminal.wait_for("stopped at 4 tokens")
+    terminal.wait_for_prompt()
+    terminal.child.send("unwanted\x03")
+    terminal.wait_for("> unwanted\n>")
+
+    again = terminal.enter("Again")
+    assert "Five." in again and "26 cached" in again  # the prompt, and all of the answer that the model had read
+    terminal.enter(f"/save {tmp_path}/chat.json")
+    texts = [message["content"] for message in json.loads((tmp_path / "chat.json").read_text())["messages"]]
+    assert texts == ["Count", "One, Two, Three, Four,", "Again", "One, Two, Three, Four, Five."]
+    terminal.child.sendeof()
+    assert terminal.status() == 0
+
+
+def test_editing_history_and_mistakes(chat, tmp_path):
+    terminal = chat("-m", write_scripted(tmp_path / "m.gguf", ["Yes!"]), "-c", 200, columns=200)
+    terminal.enter("world\x01hello ")  # Ctrl-A
+    terminal.enter("\x1b[A again")  # Up
+    terminal.enter("one\x1b\rtwo")  # Alt-Enter
+    terminal.enter("\x1b[200~pasted\rlines\x1b[201~")
+    assert "is not a command" in terminal.enter("/nonsense")
+    assert "No such file" in terminal.enter(f"/load {tmp_path}/missing")
+    assert "no room for an answer" in terminal.enter("X" * 190)
+    terminal.enter(f"/sa\t {tmp_path}/chat.json")
+    messages = json.loads((tmp_path / "chat.json").read_text())["messages"]
+    assert [each["content"] for each in messages[::2]] == [
+        "hello world",
+        "hello world again",
+        "one\ntwo",
+        "pasted\nlines",
+    ]
+    terminal.child.send("/exit\r")
+    terminal.child.expect("\x1b\\[\\?2004l")
+    assert terminal.status() == 0
+
+
+def test_a_failed_pass_ends_the_chat_and_restores_the_terminal(chat, tmp_path):
+    (tmp_path / "crash").touch()
+    terminal = chat("-m", write_scripted(tmp_path / "m.gguf", ["Yes!"]))
+    terminal.wait_for_prompt()
+    terminal.child.send("Hello\r")
+    terminal.wait_for("error: [Errno 5]")
+    assert termios.tcgetattr(terminal.child.child_fd)[3] & termios.ECHO and not terminal.screen.cursor.hidden
+    assert terminal.status() == 1
+
+
+def test_the_real_model_remembers_and_reads_only_the_new_turn(chat, smol_q8):
+    terminal = chat("-m", smol_q8, "-t", 0, "-n", 12, "-c", 256)
+    first = terminal.enter("What is the capital of France?")
+    used = int(re.search(r"context (\d+)/", first)[1])
+    second = terminal.enter("And of Italy?")
+    assert "Paris" in first and "Rome" in second and int(re.search(r"(\d+) cached", second)[1]) >= used - 1

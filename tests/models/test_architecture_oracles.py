@@ -1,0 +1,110 @@
+"""Logits beside those of llama.cpp and transformers, past the windows, the chunks and YaRN's original context."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from tests.support.architectures import SHAPES, VARIANTS, write
+from tests.support.backends import error, load, random_tokens, run
+from tests.support.oracles import llama_cpp, llama_cpp_logits
+from tests.support.strict import assert_equals_transformers
+from tests.support.twins import read_layers, twin
+
+PROMPT = "".join(np.random.default_rng(0).choice(list("abcdefgh ijklmnop qrstuvwxyz"), 700))
+TOLERANCE = 2e-3
+
+
+def logits(path, *passes, **options):
+    with load(path, context=1024, **options) as engine:
+        return run(engine, *passes)
+
+
+def error_beside_llama_cpp(path, prompt=PROMPT):
+    tokens, expected = llama_cpp_logits(path, prompt)
+    return error(logits(path, tokens[:-1], tokens[-1:])[-1], expected)
+
+
+def assert_equals_twin(path, shape):
+    tokens = random_tokens(600)
+    passes = tokens[:590], *([token] for token in tokens[590:])
+    assert_equals_transformers(path, twin(path, shape), passes, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_late_logits_equal_llama_cpp(file_of, name):
+    assert error_beside_llama_cpp(file_of(name)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_position_equals_transformers(file_of, name):
+    assert_equals_twin(file_of(name), VARIANTS[name])
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_quantised_weights_equal_transformers(tmp_path, name):
+    path = write(tmp_path, name, lambda tensor: Type.MXFP4 if "_exps" in tensor else Type.Q8_0)
+    assert_equals_twin(path, SHAPES[name])
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_what_llama_quantize_writes_runs(file_of, tmp_path, name):
+    command = [llama_cpp("llama-quantize"), file_of(name), out := tmp_path / "q.gguf", "Q8_0"]
+    subprocess.run(command, check=True, capture_output=True)
+    assert_equals_twin(out, SHAPES[name])
+
+
+def test_gate_and_up_as_one_tensor_and_a_valve_as_a_row(file_of, tmp_path):
+    layers, extra, drop = read_layers(file_of("qwen35moe")), {}, []
+    for number in range(4):
+        halves = "ffn_gate_exps.weight", "ffn_up_exps.weight"
+        drop += (f"blk.{number}.{half}" for half in halves)
+        extra[f"blk.{number}.ffn_gate_up_exps.weight"] = np.concatenate([layers[number][h] for h in halves], axis=1)
+        extra[f"blk.{number}.ffn_gate_inp_shexp.weight"] = layers[number]["ffn_gate_inp_shexp.weight"][None]
+    path = write(tmp_path, "qwen35moe", extra=extra, drop=drop)
+    assert np.array_equal(logits(path, [1, 2, 3]), logits(file_of("qwen35moe"), [1, 2, 3]))
+    assert error_beside_llama_cpp(path, PROMPT[:40]) < TOLERANCE
+
+
+def test_each_expert_has_its_own_scale(tmp_path):
+    rng = np.random.default_rng(0)
+    names = (f"blk.{number}.ffn_{part}_exps.scale" for number in range(4) for part in ("gate", "up", "down"))
+    path = write(tmp_path, "qwen35moe", extra={name: rng.uniform(0.5, 2, 8) for name in names})
+    assert error_beside_llama_cpp(path, PROMPT[:40]) < TOLERANCE
+
+
+def test_yarn_bounds_in_the_file_are_used_as_transformers_does(tmp_path):
+    path = write(tmp_path, "deepseek2", metadata={"deepseek2.rope.scaling.yarn_beta_fast": 1.0})
+    model = twin(path, SHAPES["deepseek2"], beta_fast=1.0)
+    assert_equals_transformers(path, model, [random_tokens(200)], TOLERANCE)
+
+
+_SCORED = {"expert_weights_scale": 1.0, "expert_weights_norm": False}
+OTHER_SETTINGS = {
+    "qwen35": {"rope.dimension_count": 32, "rope.freq_base": 1e4},
+    "qwen35moe": {"expert_used_count": 2},
+    "gpt-oss": {"attention.sliding_window": 21, "attention.sliding_window_pattern": 4, "rope.scaling.factor": 4.0},
+    "glm4moe": {"rope.dimension_count": 64, "expert_group_count": 2} | _SCORED,
+    "deepseek2": {"expert_group_used_count": 3, "rope.scaling.yarn_log_multiplier": 0.07} | _SCORED,
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_comparisons_would_notice_any_setting_or_vector(file_of, tmp_path, name):
+    """Each change must move a tenth of the positions, which is more than a router's near tie could explain."""
+    tokens, layers = random_tokens(150), read_layers(file_of(name))
+    changes = [{"metadata": {f"{name}.{key}": value}} for key, value in OTHER_SETTINGS[name].items()]
+    vectors = {
+        f"blk.{number}.{tensor}": np.full_like(values, values.mean())
+        for number in range(SHAPES[name].layers)
+        for tensor, values in layers[number].items()
+        if values.ndim == 1 or tensor.endswith("bias")
+    }
+    for kind in {re.sub(r"blk.\d+", "", tensor) for tensor in vectors}:
+        changes.append({"extra": {tensor: values for tensor, values in vectors.items() if tensor.endswith(kind)}})
+    expected = logits(file_of(name), tokens)
+    for change in changes:
+        errors = list(map(error, logits(write(tmp_path, name, **change), tokens), expected))
+        assert np.quantile(errors, 0.9) > 2 * TOLERANCE, [list(each) for each in change.values()]

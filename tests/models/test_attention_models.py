@@ -1,0 +1,59 @@
+"""Whole models whose attention is gated or partly rotated, without experts or recurrence."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ntx_gds.backend.cuda.ops.all_ops import workspace
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.models.decoder import Decoder
+from ntx_gds.report import Reporter
+from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.speculative.config import Drafting
+from ntx_gds.speculative.mtp import PredictionDraft
+from tests.scheduler.test_batching import generations
+from tests.support.architectures import SHAPES
+from tests.support.backends import GPU, error, load, load_drafted, random_tokens, run
+from tests.support.cards import CARDS
+from tests.support.tiny import write_tiny
+
+MODELS = {
+    "qwen35": replace(SHAPES["qwen35"], layers=2, interval=1),
+    "glm4moe": replace(SHAPES["glm4moe"], layers=2, dense_layers=2, predicts=False),
+}
+
+
+@pytest.mark.parametrize("backend", ["emulated", GPU])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_numpy(tmp_path, name, backend):
+    path, passes = write_tiny(tmp_path / "model.gguf", MODELS[name]), (random_tokens(70), [1], [2, 3])
+    with load(path, backend) as engine, load(path) as reference:
+        assert error(run(engine, *passes), run(reference, *passes)) < 1e-2
+
+
+@pytest.mark.parametrize("backend", ["emulated", GPU])
+def test_predictions_equal_numpy(tmp_path, monkeypatch, backend):
+    path, odds = write_tiny(tmp_path / "model.gguf", MODELS["qwen35"]), PredictionDraft._odds
+
+    def first_guess(backend):
+        seen = []
+
+        def spy(draft, node, shortlist, generation):
+            seen.append(np.sort(shortlist.logits)[-8:])
+            return odds(draft, node, shortlist, generation)
+
+        monkeypatch.setattr(PredictionDraft, "_odds", spy)
+        with load_drafted(path, backend, drafting=Drafting("mtp", 4)) as (engine, speculator):
+            list(Scheduler(engine, speculator, Reporter()).run(generations(path, [random_tokens(30)], 4)))
+        return seen[0]
+
+    assert error(first_guess(backend), first_guess("cpu")) < 1e-2
+
+
+def test_the_workspace_holds_gates_and_joined_rows(tmp_path):
+    shape, rows = replace(MODELS["qwen35"], width=256), 2048  # gates and joined rows are its widest
+    dims = Decoder(open_gguf(write_tiny(tmp_path / "model.gguf", shape)), predicts=True).dims
+    values = {name: size for name, ((size,), _) in workspace(CARDS[75], dims, rows).items()}
+    assert values["sums"] >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_size
+    assert values["halves"] >= rows * 2 * dims.width

@@ -1,0 +1,98 @@
+"""What the header alone decides."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.modelfile.gguf_write import write_header
+from ntx_gds.models.decoder import Decoder
+from tests.support.architectures import write
+from tests.support.backends import load, run
+from tests.support.program import ntx
+from tools.synthetic.catalogue import KIMI_K2
+from tools.synthetic.write import tensor_specs
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("qwen35", {"expert_count": 4}, "a qwen35 with experts"),
+        ("qwen35", {"ssm.group_count": 4}, "in 6 heads over 4 key heads"),
+        ("qwen35", {"rope.dimension_count": 66}, "turns 66 of a head's 64"),
+        ("qwen35moe", {"expert_group_count": 2}, "with groups of experts"),
+        ("gpt-oss", {"attention.sliding_window": None}, "lacks the key gpt-oss.attention.sliding_window"),
+        ("gpt-oss", {"rope.freq_base_swa": 5.0}, "another rope for its windows"),
+        ("glm4moe", {"expert_gating_func": 4}, "expert_gating_func 4"),
+        ("glm4moe", {"leading_dense_block_count": 0}, "blk.0.ffn_gate_inp.weight is missing"),
+        ("deepseek2", {"expert_gating_func": 1}, "expert_gating_func 1 over 4 groups"),
+        ("deepseek2", {"expert_group_count": 5}, "from 2 of 5 groups"),
+        ("deepseek2", {"expert_used_count": 7}, "picks 7 of 12"),
+        ("deepseek2", {"attention.temperature_scale": 0.1}, "attention temperature"),
+        ("deepseek2", {"rope.scaling.yarn_log_multiplier": None}, "yarn_log_multiplier"),
+    ],
+)
+def test_a_variant_is_refused_by_name(tmp_path, name, keys, message):
+    with pytest.raises(NtxError, match=message):
+        Decoder(open_gguf(write(tmp_path, name, metadata={f"{name}.{key}": value for key, value in keys.items()})))
+
+
+@pytest.mark.parametrize("near", ["qwen3next", "deepseek32", "glm-dsa"])
+def test_a_neighbour_is_refused_with_the_list(tmp_path, near):
+    with pytest.raises(NtxError, match=f"'{near}'. Supported: llama, .*qwen35moe, .*gpt-oss, glm4moe, deepseek2"):
+        Decoder(open_gguf(write(tmp_path, "deepseek2", metadata={"general.architecture": near})))
+
+
+def test_draft_mtp_needs_its_layer(file_of):
+    result = ntx("generate", "-m", file_of("gpt-oss"), "-p", "x", "--draft", "mtp", succeeds=False)
+    assert "no multi-token-prediction layer" in result.stderr
+
+
+def test_only_latents_and_attention_layers_take_kv(file_of):
+    def bytes_a_token(name):
+        model = Decoder(open_gguf(file_of(name)))
+        return len(model.cached) * model.dims.entry_bytes
+
+    assert bytes_a_token("deepseek2") == 3 * (128 + 32) * 2
+    assert bytes_a_token("qwen35moe") == 1 * 2 * 2 * 64 * 2
+
+
+def write_sparse(folder, shape, shards):
+    specs = tensor_specs(shape, "Q4_K_M")
+    for number in range(shards):
+        split = {"split.no": np.uint16(number), "split.count": np.uint16(shards)}
+        keys = (shape.metadata() if number == 0 else {}) | split | {"split.tensors.count": np.int32(len(specs))}
+        own = specs[number * len(specs) // shards : (number + 1) * len(specs) // shards]
+        write_header(folder / f"k2-{number + 1:05}-of-{shards:05}.gguf", keys, own)
+    return folder
+
+
+def test_plan_takes_a_trillion_parameters(tmp_path):
+    assert sum(np.prod(sizes) for sizes in KIMI_K2.tensors().values()) > 1e12
+    printed = ntx("plan", "-m", write_sparse(tmp_path, KIMI_K2, 13), "--vram", "4GiB", "--ram", "2GiB", "--json")
+    plan = json.loads(printed.stdout)
+    assert plan["weight_bytes"]["disk"] > 600e9 and plan["vram_bytes"] <= 4 << 30
+
+
+def test_bookkeeping_grows_no_faster_than_the_experts(tmp_path):
+    def peak(experts):
+        path = write(tmp_path, "glm4moe", changes={"experts": experts, "predicts": False})
+        tracemalloc.start()
+        try:
+            with load(path, context=16) as engine:
+                run(engine, [1], [2])
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(512) < 8 * peak(64)
+
+
+def test_skipping_layers_leaves_a_model_that_runs(file_of):
+    model = Decoder(open_gguf(file_of("glm4moe")), skipped={1})
+    assert [stack.name for stack in model.stacks] == ["blk.2.experts"] and len(model.cached) == 2
+    printed = ntx("generate", "-m", file_of("qwen35moe"), "-p", "x", "-n", 3, "--skip-layers", 0, "--draft", "mtp")
+    assert "drops 2 of 4" in printed.stderr

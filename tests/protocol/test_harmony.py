@@ -1,0 +1,123 @@
+"""Harmony, through the API."""
+
+import json
+import random
+
+import pytest
+from jsonschema import validate
+
+from ntx_gds.chat.harmony import ChannelSplitter, ChannelStream, TaggedChannelStream
+from ntx_gds.chat.reasoning import ReasoningSplitter
+from ntx_gds.protocol.errors import RequestError
+from tests.protocol.test_grammars import PET, SCHEMAS, SIZE, STRICT, TOOLS, babbling, valid_calls
+from tests.support.chat_models import calls_of, tool, user, with_schema
+
+NEXT = "<|end|><|start|>assistant"
+THOUGHT = f"<|channel|>analysis<|message|>Hm.{NEXT}"
+FINAL = "<|channel|>final<|message|>"
+
+
+@pytest.fixture
+def harmony(family):
+    return family("harmony")
+
+
+def texts(choice):
+    return choice["message"].get("reasoning_content"), choice["message"]["content"]
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        (f"{THOUGHT}{FINAL}Yes.<|return|>more", "Hm.", "Yes."),
+        (f"{FINAL}<think>Yes.", None, "<think>Yes."),
+        (f"{THOUGHT}{THOUGHT}<|channel|>commentary<|message|>A{NEXT}{FINAL}B", "Hm.\n\nHm.", "A\n\nB"),
+        ("<|channel|>commentary to=assistant<|channel|>analysis<|message|>Hm.", "Hm.", ""),
+        ("<|channel|>commentary to=python<|message|>1 + 1<|call|>", "1 + 1", ""),
+        ("<|channel|>commentary to=functions.f<|message|>{}<|call|>", "{}", ""),
+        (f"{THOUGHT}<|channel|>fin", "Hm.", ""),
+        ("today, with no header", None, "today, with no header"),
+        ("<|channel|>" + "long " * 70, None, "long " * 70),
+    ],
+)
+def test_channels(harmony, text, reasoning, content):
+    choice = harmony.says(text)
+    assert (texts(choice), choice["finish_reason"]) == ((reasoning, content), "stop")
+
+
+def test_stop_strings_match_in_messages_but_not_in_headers(harmony):
+    choice = harmony.says(f"{THOUGHT}{FINAL}An assistant.", stop=["assistant", "<|", "Hm.!"])
+    assert texts(choice) == ("Hm.", "An ")
+
+
+@pytest.mark.parametrize("body", [{"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.code <|constrain|>json",
+        "<|channel|>commentary to=functions.code<|constrain|>json",
+        "<|channel|>commentary to=functions.code",
+        " to=functions.code<|channel|>commentary json",
+    ],
+)
+@pytest.mark.parametrize("thought", [THOUGHT, ""])
+def test_calls(harmony, thought, header, body):
+    choice = harmony.says(f'{thought}{header}<|message|>{{"code": "AB-1"}}<|call|>', **body)
+    assert (calls_of(choice), choice["finish_reason"]) == ([("code", {"code": "AB-1"})], "tool_calls")
+    assert texts(choice) == ("Hm." if thought else None, None)
+
+
+def test_strict_tools_allow_text_and_a_word_before_a_call(harmony):
+    assert texts(harmony.says(f"{THOUGHT}{FINAL}No.", tools=STRICT)) == ("Hm.", "No.")
+    text = f"<|channel|>commentary<|message|>Wait.{NEXT}<|channel|>commentary to=functions.ping<|message|>{{}}"
+    choice = harmony.says(text, tools=STRICT)
+    assert (texts(choice), calls_of(choice)) == ((None, "Wait."), [("ping", {})])
+
+
+@pytest.mark.parametrize("header", [FINAL, "<|channel|>final <|constrain|>json<|message|>"])
+def test_a_schema_applies_to_the_final_message(harmony, header):
+    assert texts(harmony.says(f"{THOUGHT}{header}17", response_format=with_schema(SIZE))) == ("Hm.", "17")
+
+
+def test_any_logits_give_valid_calls_and_json(harmony):
+    choices = babbling(harmony, 12, tools=TOOLS, tool_choice="required")
+    assert {called for choice in choices for called in valid_calls(choice)} == SCHEMAS.keys()
+    assert all(len(calls_of(choice)) == 1 and not choice["message"]["content"] for choice in choices)
+    for schema in (PET, {"const": "<|end|>"}):
+        for choice in babbling(harmony, 6, response_format=with_schema(schema)):
+            validate(json.loads(choice["message"]["content"]), schema)
+
+
+def test_each_earlier_call_is_followed_by_its_result(harmony):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
+    answer = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls}
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+    prompt = harmony.prompt(messages=[*user(), answer, *results], tools=[tool("f"), tool("g")])
+    turns = "".join(
+        f" to=functions.{name}<|channel|>commentary json<|message|>{{}}<|call|>"
+        f"<|start|>functions.{name}<|message|>{name.upper()}{NEXT}"
+        for name in "fg"
+    )
+    assert prompt.replace("«", "").replace("»", "").endswith(f"analysis<|message|>Hm.\n\nWait.{NEXT}{turns}")
+
+
+def test_reasoning_effort(harmony):
+    assert "Effort: low" in harmony.prompt(reasoning_effort="low")
+    with pytest.raises(RequestError, match="'none' is not supported.*low, medium or high"):
+        harmony.accept(reasoning_effort="none")
+
+
+def test_the_plain_text_splits_as_the_labelled_one_does(harmony):
+    def split(stream, splitter, tokens):
+        found = [splitter.push(text) for text in (*map(stream.push, tokens), stream.finish())]
+        return ["".join(part).strip() for part in zip(*found, splitter.finish(), strict=True)]
+
+    rng, tokenizer = random.Random(0), harmony.tokenizer
+    for _ in range(200):
+        bodies = ["".join(rng.choices(["a", " ", "\n", "🦙", "<|", "final"], k=3)) for _ in range(rng.randint(1, 4))]
+        thoughts = rng.randint(0, len(bodies))
+        channels = ["analysis"] * thoughts + ["final"] * (len(bodies) - thoughts)
+        tokens = tokenizer.encode(NEXT.join(map("<|channel|>{}<|message|>{}".format, channels, bodies)))
+        expected = ["\n\n".join(part).strip() for part in (bodies[:thoughts], bodies[thoughts:])]
+        assert split(ChannelStream(tokenizer), ChannelSplitter(), tokens) == expected
+        assert split(TaggedChannelStream(tokenizer), ReasoningSplitter(""), tokens) == expected

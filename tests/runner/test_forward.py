@@ -1,0 +1,95 @@
+"""One forward pass serves prompts, batches and trees, and each gives what a lone sequence would."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.kvcache.pages import CachedSequence
+from ntx_gds.runner.batch import Batch
+from tests.support.backends import GPU, error, load, logits_of, random_tokens, run
+from tests.support.tiny import write_tiny
+
+CLOSE = 5e-3  # batch shapes round differently, and the KV cache is halves
+backends = pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("small") / "small.gguf", layers=2, ffn=256, types=Type.Q8_0)
+
+
+@pytest.mark.parametrize("backend", ["emulated", GPU])
+@pytest.mark.parametrize(
+    ("arch", "kv_type"), [("llama", "f16"), ("qwen2", "f16"), ("qwen3", "f16"), ("granite", "f16"), ("llama", "q8_0")]
+)
+def test_kernels_agree_with_numpy(tmp_path, backend, arch, kv_type):
+    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, ffn=256, types=Type.Q4_K, tied=arch == "qwen3")
+    passes = random_tokens(600 if backend == "gpu" else 20), [1], [2], [3], [4, 5], [6, 7], [8, 9]
+    with load(path, backend, context=1024, kv_type=kv_type) as ours, load(path, context=1024, kv_type=kv_type) as cpu:
+        found, expected = run(ours, *passes), run(cpu, *passes)
+    with load(path, context=1024) as exact:
+        # Two 8-bit caches round some values apart, but by less than either departs from halves.
+        assert error(found, expected) < max(CLOSE, error(expected, run(exact, *passes)))
+
+
+@backends
+def test_chunked_equals_whole(small, backend):
+    tokens = random_tokens(35)
+    with load(small, backend) as engine:
+        whole = run(engine, tokens)
+        assert error(run(engine, tokens[:16], tokens[16:17], tokens[17:]), whole) < CLOSE
+
+
+@pytest.mark.gpu
+def test_a_prompt_longer_than_a_chunk(small):
+    with load(small, "gpu", context=2560) as ours, load(small, context=2560) as cpu:
+        assert error(run(ours, random_tokens(2049), [1]), run(cpu, random_tokens(2049), [1])) < CLOSE
+
+
+@backends
+def test_batched_equals_alone(small, backend):
+    prompts = [random_tokens(length, seed=length) for length in (1, 17, 6)]
+    with load(small, backend, sequences=3, context=32) as engine:
+        alone = np.stack([run(engine, [*prompt, 9])[-1] for prompt in prompts])
+        sequences = [CachedSequence() for _ in prompts]
+        first, second = Batch(), Batch()
+        for sequence, prompt in zip(sequences[:2], prompts, strict=False):
+            first.append(engine.pages, sequence, prompt)
+        engine.forward(first)
+        news = [[9], [9], [*prompts[2], 9]]  # two decodes beside a prompt
+        rows = [second.append(engine.pages, sequence, new)[-1] for sequence, new in zip(sequences, news, strict=True)]
+        engine.forward(second)
+        assert error(logits_of(engine, rows), alone) < CLOSE
+        for sequence in sequences:
+            engine.pages.truncate(sequence, 0)
+        assert sorted(engine.pages.free) == list(range(6))
+
+
+@backends
+def test_a_tree_equals_its_paths_and_commits_one(small, backend):
+    prompt, tokens = random_tokens(14), random_tokens(40, seed=1)
+    parents = [-1, *(int(np.random.default_rng(node).integers(max(node - 9, 0), node)) for node in range(1, 40))]
+
+    def path_to(node):
+        return [] if node < 0 else [*path_to(parents[node]), node]
+
+    def text(node):
+        return prompt + [tokens[step] for step in path_to(node)]
+
+    with load(small) as cpu:
+        expected = np.stack([run(cpu, text(node))[-1] for node in range(40)])
+        expected_next = run(cpu, [*text(39), 7])[-1]
+    with load(small, backend, tree_nodes=40) as engine:
+        sequence, found = CachedSequence(), []
+        for nodes in (slice(0, 4), slice(4, 40)):  # a tree may grow over several passes
+            batch = Batch()
+            if not sequence.length:
+                batch.append(engine.pages, sequence, prompt)
+            rows = batch.grow_tree(engine.pages, sequence, tokens[nodes], parents[nodes])
+            engine.forward(batch)
+            found.append(logits_of(engine, rows))
+        assert error(np.concatenate(found), expected) < CLOSE
+        engine.commit(sequence, path_to(39))
+        rows = (batch := Batch()).append(engine.pages, sequence, [7])
+        engine.forward(batch)
+        assert error(logits_of(engine, rows), expected_next) < CLOSE

@@ -1,0 +1,25 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.support.scripted import write_scripted
+from tests.support.server import Server
+from tests.support.tiny import write_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "tiny.gguf"
+    return write_tiny(path, layers=2, width=64, heads=1, kv_heads=1, ffn=128, context=16384)
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "endless.gguf"
+    return write_scripted(path, ["Tick", "Tock"], endless=True, context=1 << 17)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    with ExitStack() as servers:
+        yield lambda *arguments, **options: servers.enter_context(closing(Server(tmp_path, *arguments, **options)))

@@ -1,0 +1,47 @@
+"""Small models of the newer architectures, in which every setting matters and no two sizes are alike."""
+
+from dataclasses import dataclass, replace
+
+from gguf import GGMLQuantizationType as Type
+
+from tests.support.tiny import VOCAB, write_tiny
+from tools.synthetic.families import DeepSeek2, Glm4Moe, GptOss, Qwen35
+
+
+@dataclass(frozen=True)
+class LoudGptOss(GptOss):
+    """Its experts reach their clamps."""
+
+    def std(self, matrix, columns):
+        gain = 0.05 if "ffn_down" in matrix else 4 if "_exps" in matrix else 1
+        return gain * super().std(matrix, columns)
+
+
+_COMMON = {"width": 96, "heads": 4, "kv_heads": 2, "ffn": 32, "vocab": VOCAB, "context": 1024, "rope_base": 3000.0}
+_QWEN = {"head_size": 64, "rope_size": 16, "key_heads": 2, "value_heads": 6, "state_size": 32, "shared": 64} | _COMMON
+_SCORED = {"experts": 12, "experts_used": 3, "dense_ffn": 160, "shared_experts": 2, "weights_scale": 1.7} | _COMMON
+_LATENT = {"head_size": 96, "rope_size": 32, "value_size": 32, "q_rank": 64, "latent": 128, "yarn": (8.0, 128)}
+
+SHAPES = {
+    "qwen35": Qwen35(4, arch="qwen35", interval=2, taps=3, tied=True, predicts=True, **_QWEN),
+    "qwen35moe": Qwen35(4, arch="qwen35moe", experts=8, experts_used=3, predicts=True, **_QWEN),
+    "gpt-oss": LoudGptOss(4, head_size=64, experts=6, experts_used=2, window=20, yarn=(8.0, 128), **_COMMON),
+    "glm4moe": Glm4Moe(3, head_size=64, predicts=True, **_SCORED),
+    "deepseek2": DeepSeek2(3, groups=(4, 2), **_LATENT, **_SCORED),
+}
+VARIANTS = SHAPES | {
+    "glm4moe-air": replace(SHAPES["glm4moe"], head_norms=False, dense_layers=2, normalise=False, predicts=False),
+    "deepseek2-joined": replace(SHAPES["deepseek2"], joined=True, sharpening=0.707),
+    "deepseek2-lite": replace(SHAPES["deepseek2"], q_rank=0, groups=(1, 1)),
+}
+
+
+def steady(name):
+    """With all experts picked. Otherwise a batch's shape, by its rounding, flips a router's near tie now and then."""
+    shape = SHAPES[name]
+    shape = replace(shape, groups=(1, 1)) if isinstance(shape, DeepSeek2) else shape
+    return replace(shape, experts=3, experts_used=3) if shape.experts else shape
+
+
+def write(folder, name, types=Type.F32, changes=None, **options):
+    return write_tiny(folder / f"{name}.gguf", replace(VARIANTS[name], **changes or {}), types=types, **options)

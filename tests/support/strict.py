@@ -1,0 +1,227 @@
+"""Comparisons that check every position of a run, although rounding can change a discrete choice.
+
+Two correct runs round differently, so at a near tie they may select different experts or tokens. All later positions
+then differ too, through the KV cache. Here the second run is made to follow the choices of the first, and each choice
+that it would not have made itself must be a near tie by its own scores. So no position needs an excuse.
+"""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from itertools import combinations
+from unittest.mock import patch
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.backend.cpu.core import candidates_of
+from ntx_gds.sampling.sampler import Sampler, Sampling
+from tests.support.backends import load, run
+
+LOGPROB_TOLERANCE = 0.05
+_FORCING_BIAS = 10.0  # a router's scores are between 0 and 1
+
+
+def assert_rows_close(actual, expected, tolerance):
+    """Asserts that the relative error of every row is below `tolerance`. Both arrays are [position, value]."""
+    actual = np.asarray(actual, np.float64)
+    expected = np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape and actual.ndim == 2 and len(actual)
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    wrong = np.flatnonzero(~(errors < tolerance))  # NaN is wrong too
+    assert not len(wrong), f"Positions {wrong.tolist()} are off by up to {errors.max():.3g}, over {tolerance}."
+
+
+def assert_equals_numpy(path, backend, passes, tolerance):
+    """Asserts that the logits of every token on `backend` are those of the CPU backend."""
+    with load(path, backend, context=1024) as engine:
+        with record_routing(engine) as routing:
+            runs = [run(engine, *passes)]
+        if backend == "gpu":
+            runs.append(run(engine, *passes))  # with CUDA graphs, which recording turns off
+    with load(path, context=1024) as reference, follow_routing(reference, routing, tolerance):
+        expected = run(reference, *passes)
+    for actual in runs:
+        assert_rows_close(actual, expected, tolerance)
+
+
+def assert_equals_transformers(path, model, passes, tolerance):
+    """Asserts that the logits of every token on the CPU backend are those of the transformers `model`."""
+    import torch
+
+    routing = []
+
+    def record(router, inputs, outputs):
+        _, _, expert_ids = outputs
+        routing.append(expert_ids.tolist())
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    hooks = [router.register_forward_hook(record) for router in routers]
+    tokens = [token for pass_tokens in passes for token in pass_tokens]
+    expected = model(torch.tensor([tokens])).logits[0].numpy()
+    for hook in hooks:
+        hook.remove()
+    with load(path, context=1024) as engine, follow_routing(engine, routing, tolerance):
+        actual = run(engine, *passes)
+    assert_rows_close(actual, expected, tolerance)
+
+
+@contextmanager
+def record_routing(engine):
+    """Yields a list that holds, after the block, the selected experts as [MoE layer][position][rank].
+
+    The block must feed one sequence, in order. It runs without CUDA graphs, as a graph cannot wait for the host.
+    """
+    assert engine.plan.is_resident  # otherwise routers also run for prefetch
+    route = engine.ops.route
+    by_layer = defaultdict(list)
+
+    def route_and_record(x, router, out):
+        route(x, router, out)
+        by_layer[router.norm.address].extend(_selected_experts(engine, out))
+
+    def run_directly(key, work, **options):
+        work()
+
+    routing = []
+    with patch.object(engine.ops, "route", route_and_record), patch.object(engine.backend, "replay", run_directly):
+        yield routing
+    routing.extend(by_layer.values())
+
+
+@contextmanager
+def follow_routing(engine, routing, tolerance):
+    """Makes a CPU engine select the experts in `routing`, which is [MoE layer][position][rank].
+
+    The engine still computes the experts' weights itself. After the block, this asserts that wherever the engine would
+    have selected other experts, both choices were a near tie: each can result from moving no router logit by more than
+    `tolerance` times the RMS of that layer's router logits.
+    """
+    assert engine.plan.is_resident  # otherwise routers also run for prefetch
+    route = engine.ops.route
+    layers = {}
+
+    def route_and_follow(x, router, out):
+        if router.norm.address not in layers:
+            layers[router.norm.address] = _FollowingRouter(engine, route, router, routing[len(layers)])
+        layers[router.norm.address].follow(x, out)
+
+    with patch.object(engine.ops, "route", route_and_follow):
+        yield
+    assert len(layers) == len(routing)
+    for number, layer in enumerate(layers.values()):
+        layer.assert_only_near_ties(number, tolerance)
+
+
+class _FollowingRouter:
+    """Routes one MoE layer as another run did, and keeps what is needed to judge the differences."""
+
+    def __init__(self, engine, route, router, wanted):
+        self._engine = engine
+        self._route = route
+        self._router = router
+        self._num_experts = router.logits.weight.shape[0]
+        self._wanted = wanted  # by position, like the two lists below
+        self._own = []
+        self._logits = []
+
+    def follow(self, x, out):
+        logits = self._allocate(x.shape[0], self._num_experts)
+        self._engine.ops.linear(x, self._router.logits, logits, norm=self._router.norm)
+        self._logits.extend(self._engine.backend.to_host(logits).astype(np.float64))
+
+        self._route(x, self._router, out)
+        for row, own in enumerate(_selected_experts(self._engine, out)):
+            wanted = self._wanted[len(self._own)]
+            self._own.append(own)
+            if sorted(own) != sorted(wanted):
+                self._route(x.rows(row, 1), self._router_that_selects(wanted), out.rows(row, 1))
+
+    def assert_only_near_ties(self, layer, tolerance):
+        assert len(self._own) == len(self._wanted)
+        slack = tolerance * np.sqrt(np.square(self._logits).mean())
+        bias = self._engine.backend.to_host(self._router.favour) if self._router.favour else None
+        for position, (logits, own, wanted) in enumerate(zip(self._logits, self._own, self._wanted, strict=True)):
+            if sorted(own) == sorted(wanted):
+                continue
+            is_tie = all(could_select(experts, logits, bias, self._router.rule, slack) for experts in (own, wanted))
+            assert is_tie, f"MoE layer {layer}, position {position}: {own} and {wanted} are no near tie in {logits}."
+
+    def _router_that_selects(self, experts):
+        """The selection bias steers the choice, and leaves the experts' weights alone."""
+        values = np.zeros(self._num_experts, np.float32)
+        values[experts] = _FORCING_BIAS
+        bias = self._allocate(self._num_experts)
+        self._engine.backend.from_host(values, bias)
+        return self._router._replace(favour=bias, rule=self._router.rule._replace(groups=1, groups_used=1))
+
+    def _allocate(self, *shape):
+        return self._engine.backend.alloc(4 * int(np.prod(shape))).view(0, shape, Type.F32)
+
+
+def _selected_experts(engine, out):
+    return engine.backend.to_host(out.picks).view(np.int32).reshape(out.picks.shape).tolist()
+
+
+def could_select(experts, logits, bias, rule, slack):
+    """Returns whether a router could select these experts if each of its logits were off by up to `slack`."""
+    selected = np.isin(np.arange(len(logits)), experts)
+    if not len(experts) == selected.sum() == rule.used:
+        return False
+    lowest = _selection_scores(logits - slack, bias, rule)
+    highest = _selection_scores(logits + slack, bias, rule)
+    group_of = np.arange(len(logits)) // (len(logits) // rule.groups)
+    for groups in combinations(range(rule.groups), rule.groups_used):
+        eligible = np.isin(group_of, groups)
+        if not eligible[selected].all():
+            continue
+        groups_win = _could_win(
+            np.isin(np.arange(rule.groups), groups), _group_scores(lowest, rule), _group_scores(highest, rule)
+        )
+        if groups_win and _could_win(selected[eligible], lowest[eligible], highest[eligible]):
+            return True
+    return False
+
+
+def _selection_scores(logits, bias, rule):
+    if not rule.sigmoid:
+        assert bias is None and rule.groups == 1
+        return logits  # a softmax keeps their order
+    scores = 1 / (1 + np.exp(-logits))
+    return scores if bias is None else scores + bias
+
+
+def _group_scores(scores, rule):
+    """A group's score is the sum of its two best experts' scores."""
+    return np.sort(scores.reshape(rule.groups, -1))[:, -2:].sum(axis=1)
+
+
+def _could_win(winners, lowest, highest):
+    return highest[winners].min() >= lowest[~winners].max(initial=-np.inf)
+
+
+def assert_greedy(reference, prompt, tokens, logprobs, *, repeat_penalty=1.0, stopped_by=(), margin=LOGPROB_TOLERANCE):
+    """Asserts that every token is a greedy choice of the `reference` engine, after the tokens before it.
+
+    The reference decodes the answer itself (teacher forcing), so the check goes on past a near tie. A token's score
+    must be within `margin` of the best, and its log-probability must be the reference's. If the answer ended at a stop
+    token, `stopped_by` has the stop tokens, and one of them must be a greedy choice after the last token.
+    """
+    assert len(tokens) == len(logprobs) and (tokens or stopped_by)
+    logits = run(reference, prompt, *([token] for token in tokens))[len(prompt) - 1 :]
+    sampler = Sampler(Sampling(0, repeat_penalty=repeat_penalty))
+
+    def judge(position):
+        """Returns each token's distance from the best score, and its log-probability."""
+        candidates = candidates_of(logits[position], logits.shape[1])
+        scores = sampler.penalised(candidates, [*prompt, *tokens[:position]])
+        return scores.max() - scores, candidates.logits - candidates.log_total
+
+    for position, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
+        gaps, expected = judge(position)
+        assert gaps[token] < margin, f"Position {position}: token {token} is {gaps[token]:.3g} below the best."
+        assert abs(logprob - expected[token]) < LOGPROB_TOLERANCE, (
+            f"Position {position}: the log-probability is {logprob:.3f}, not {expected[token]:.3f}."
+        )
+    if stopped_by:
+        gaps, _ = judge(len(tokens))
+        assert gaps[list(stopped_by)].min() < margin, "The answer stopped too early."

@@ -1,0 +1,80 @@
+"""Small vocabularies, written as real GGUF files."""
+
+from pathlib import Path
+
+import gguf
+import pytest
+from gguf import TokenType
+
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.tokenizer.pre_tokenizers import WORD_RULES
+from ntx_gds.tokenizer.tokenizer import load_tokenizer
+
+ONE_NAME_PER_RULE = list({rule: name for name, rule in reversed(WORD_RULES.items())}.values())
+SHARED = Path(__file__).parents[3] / "shared" / "vocab"
+BYTES = [gguf.vocab.bytes_to_unicode()[byte] for byte in range(256)]
+CONTROL = ("<s>", "</s>", "<|im_start|>", "<|im_end|>")
+BOS, EOS, IM_START, IM_END = range(256, 260)  # in a BPE vocabulary; a byte's id is its value
+
+
+def shared_vocab(name):
+    path = SHARED / f"ggml-vocab-{name}.gguf"
+    if not path.exists():
+        pytest.skip(f"llama.cpp's tokenizer test files are not in {SHARED}")
+    return path
+
+
+def spell(text):
+    return "".join(BYTES[byte] for byte in text.encode())
+
+
+def load(path):
+    return load_tokenizer(open_gguf(path))
+
+
+def write_vocab(path, keys, template=None):
+    """Each key gets the prefix `tokenizer.ggml.`. A value of None leaves it out."""
+    writer = gguf.GGUFWriter(path, "llama")
+    add = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32, list: writer.add_array}
+    for key, value in keys.items():
+        if value is not None:
+            add[type(value)](f"tokenizer.ggml.{key}", value)
+    if template is not None:
+        writer.add_chat_template(template)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def write_bpe(path, merges=("a b",), words=(), user_defined=(), template=None, **keys):
+    """`words` are tokens that no merge reaches."""
+    normal = list(dict.fromkeys([merge.replace(" ", "") for merge in merges] + list(words)))
+    groups = [
+        (BYTES, TokenType.NORMAL),
+        (CONTROL, TokenType.CONTROL),
+        (user_defined, TokenType.USER_DEFINED),
+        (normal, TokenType.NORMAL),
+    ]
+    defaults = {
+        "model": "gpt2",
+        "pre": "qwen2",
+        "tokens": [text for texts, _ in groups for text in texts],
+        "token_type": [int(kind) for texts, kind in groups for _ in texts],
+        "merges": list(merges),
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    return write_vocab(path, defaults | keys, template)
+
+
+def write_spm(path, scores, byte_tokens=True, template=None, **keys):
+    fallback = [f"<0x{byte:02X}>" for byte in range(256)] if byte_tokens else []
+    types = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * len(fallback)]
+    defaults = {
+        "model": "llama",
+        "tokens": ["<unk>", "<s>", "</s>", *fallback, *scores],
+        "token_type": [int(kind) for kind in types + [TokenType.NORMAL] * len(scores)],
+        "scores": [0.0] * len(types) + [float(score) for score in scores.values()],
+    }
+    return write_vocab(path, defaults | keys, template)

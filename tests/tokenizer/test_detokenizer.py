@@ -1,0 +1,49 @@
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ntx_gds.errors import NtxError
+from ntx_gds.tokenizer.detokenizer import TextStream
+from tests.support.vocabularies import load, write_spm
+
+
+def stream(pieces, stops):
+    text = TextStream(SimpleNamespace(piece=pieces.__getitem__), stops)
+    return [*map(text.push, range(len(pieces))), text.finish()], text.stopped
+
+
+def test_an_emoji_over_four_byte_tokens(tmp_path):
+    tokenizer = load(write_spm(tmp_path / "v.gguf", {}, add_space_prefix=False))
+    text = TextStream(tokenizer, [])
+    assert [text.push(token) for token in tokenizer.encode("🦙", add_bos=False)] == ["", "", "", "🦙"]
+
+
+def test_a_stop_inside_a_token():
+    assert stream([b"one", b" two. three", b"four"], ["."]) == (["one", " two", "", ""], True)
+
+
+def test_a_possible_stop_waits_no_longer_than_it_must():
+    assert stream([b"aEN", b"d", b"E"], ["END"]) == (["a", "ENd", "", "E"], False)
+
+
+def test_an_unfinished_character_is_replaced_at_the_end():
+    assert stream([b"a\xf0\x9f"], []) == (["a", "\ufffd"], False)
+
+
+def test_an_empty_stop_is_refused():
+    with pytest.raises(NtxError, match="empty"):
+        stream([], [""])
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(
+    st.lists(st.lists(st.sampled_from([b"a", b"b", b"\xc3", b"\xa9"]), max_size=4).map(b"".join)),
+    st.lists(st.text("abé", min_size=1, max_size=4), max_size=3),
+)
+def test_streamed_equals_whole(pieces, stops):
+    whole = b"".join(pieces).decode(errors="replace")
+    cuts = [(end, end - len(s)) for end in range(len(whole) + 1) for s in stops if whole[:end].endswith(s)]
+    parts, stopped = stream(pieces, stops)
+    assert ("".join(parts), stopped) == ((whole[: min(cuts)[1]], True) if cuts else (whole, False))

@@ -1,0 +1,160 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.tokenizer import byte_bpe
+from ntx_gds.tokenizer.vocabulary import read_vocabulary
+from tests.support.vocabularies import BOS, BYTES, EOS, IM_END, ONE_NAME_PER_RULE, load, spell, write_bpe, write_spm
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "vocab.gguf"
+
+
+@pytest.fixture(scope="module", params=["bpe", "spm"])
+def either(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("vocab") / "vocab.gguf"
+    if request.param == "bpe":
+        return load(write_bpe(path, ["a b", "ab ab"]))
+    return load(write_spm(path, {"▁": 0, "a": 0, "b": 0, "ab": 1}, add_space_prefix=False))
+
+
+def texts(tokenizer, text, **options):
+    return [tokenizer.vocabulary.texts[token] for token in tokenizer.encode(text, **options)]
+
+
+def bpe_model(path, pre):
+    file = open_gguf(write_bpe(path, pre=pre))
+    return byte_bpe.ByteBPE(file, read_vocabulary(file, {}))
+
+
+@pytest.mark.parametrize(("pre", "count"), [("llama-bpe", 1), ("qwen2", len(" Việt".encode()))])
+def test_whole_word_lookup_comes_before_merges(path, pre, count):
+    tokenizer = load(write_bpe(path, words=[spell(" Việt")], pre=pre))
+    assert len(tokenizer.encode(" Việt", add_bos=False)) == count
+
+
+def test_the_first_of_two_equal_merges_counts(path):
+    assert texts(load(write_bpe(path, ["b c", "a b", "b c"])), "abc") == ["a", "bc"]
+
+
+def test_scores_decide_merges_and_bytes_fill_in(path):
+    tokenizer = load(write_spm(path, {"▁": 0, "a": 0, "b": 0, "c": 0, "ab": -2, "bc": -1}))
+    assert texts(tokenizer, "abcé") == ["<s>", "▁", "a", "bc", "<0xC3>", "<0xA9>"]
+
+
+def test_text_without_tokens_or_byte_tokens_is_refused(path):
+    with pytest.raises(NtxError, match="no token for 'é'"):
+        load(write_spm(path, {"▁": 0}, byte_tokens=False)).encode("é")
+
+
+def test_one_bos(path):
+    tokenizer = load(write_bpe(path, add_bos_token=True))
+    assert tokenizer.encode("x") == tokenizer.encode("<s>x") == [BOS, ord("x")]
+    assert tokenizer.encode("x", add_bos=False) == [ord("x")]
+    assert tokenizer.encode("") == [BOS]
+
+
+def test_the_file_overrides_its_rules_bos(path):
+    assert load(write_bpe(path, pre="llama-bpe")).adds_bos
+    tokenizer = load(write_bpe(path, pre="llama-bpe", add_bos_token=False))
+    assert tokenizer.encode("") == []
+    assert tokenizer.encode("", add_bos=True) == [BOS]
+
+
+def test_a_bos_outside_the_vocabulary_is_none(path):
+    tokenizer = load(write_bpe(path, add_bos_token=True, bos_token_id=2**32 - 1))
+    assert (tokenizer.bos_id, tokenizer.encode("x")) == (None, [ord("x")])
+
+
+def test_only_user_defined_tokens_match_without_parse_special(path):
+    tokenizer = load(write_bpe(path, user_defined=["<a b>"]))
+    assert texts(tokenizer, "<s><a b>") == ["<s>", "<a b>"]
+    assert texts(tokenizer, "<s><a b>", parse_special=False) == ["<", "s", ">", "<a b>"]
+
+
+def test_merges_never_build_a_control_token(path):
+    tokenizer = load(write_spm(path, {"<s": 0, ">": 0}, add_space_prefix=False))
+    assert texts(tokenizer, "<s>", add_bos=False, parse_special=False) == ["<s", ">"]
+
+
+def test_stop_ids(path):
+    tokenizer = load(write_bpe(path, words=["<|eot_id|>"], eom_token_id=7))
+    eot = tokenizer.vocab_size - 1
+    assert tokenizer.stop_ids == {EOS, IM_END, eot, 7}
+    assert tokenizer.piece(eot) == b""
+
+
+def test_a_channel_end_is_shown_and_does_not_stop(path):
+    tokenizer = load(write_bpe(path, words=["<|return|>", "<|call|>", "<|end|>"]))
+    (end,) = tokenizer.encode("<|end|>")
+    assert end not in tokenizer.stop_ids
+    assert tokenizer.piece(end) == b"<|end|>"
+
+
+def test_glm_stops_where_it_opens_the_next_turn(path):
+    turns = ["<|user|>", "<|observation|>"]
+    glm = load(write_bpe(path, user_defined=["[gMASK]", *turns]))
+    assert glm.stop_ids == {EOS, IM_END, *glm.encode("".join(turns))}
+    assert load(write_bpe(path, user_defined=turns)).stop_ids == {EOS, IM_END}
+
+
+def test_pieces(path):
+    tokenizer = load(write_bpe(path, user_defined=["<é>"]))
+    assert [tokenizer.piece(token) for token in (BOS, tokenizer.vocab_size, -1)] == [b""] * 3
+    assert tokenizer.piece(*tokenizer.encode("<é>")) == "<é>".encode()
+    assert b"".join(map(tokenizer.piece, range(256))) == bytes(range(256))
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.binary() | st.text("ab <s>é🦙\r\n\0").map(str.encode))
+def test_any_bytes_come_back(either, data):
+    tokens = either.encode(data.decode("utf-8", "surrogateescape"), parse_special=False)
+    assert b"".join(map(either.piece, tokens)) == data.replace("▁".encode(), b" ")
+
+
+def test_stray_surrogates_become_replacement_characters(either):
+    assert either.encode("a\ud800b\udfff") == either.encode("a\ufffdb\ufffd")
+
+
+def test_one_very_long_word(either):
+    assert b"".join(map(either.piece, either.encode("ab" * 50_000))) == b"ab" * 50_000
+
+
+@pytest.mark.parametrize("pre", ONE_NAME_PER_RULE)
+def test_dividing_a_long_text_changes_nothing(path, monkeypatch, pre):
+    symbols = "aZ'1.é中א²，。 \n"
+    model = bpe_model(path, pre)
+    text = "".join(random.Random(0).choices(symbols, k=5000))
+    whole = list(model.words(text))
+    monkeypatch.setattr(byte_bpe, "_CHUNK_CHARS", 1)
+    assert list(model.words(text)) == whole
+
+
+def test_a_run_too_long_for_the_regex_engine(path):
+    text = " " * 11_000_000 + "x"
+    assert "".join(bpe_model(path, "qwen2").words(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"pre": "klingon"}, "pre-tokenizer 'klingon'"),
+        ({"model": "bert"}, "tokenizer model 'bert'"),
+        ({"model": None}, "lacks the key tokenizer.ggml.model"),
+        ({"tokens": None}, "lacks the key tokenizer.ggml.tokens"),
+        ({"tokens": [1, 2]}, "tokens should be a list of strings"),
+        ({"tokens": BYTES, "token_type": [1, 1]}, "token_type has 2 entries for 256 tokens"),
+        ({"merges": ()}, "lacks the key tokenizer.ggml.merges"),
+        ({"eos_token_id": "two"}, "eos_token_id should be an integer"),
+    ],
+)
+def test_bad_vocabularies(path, keys, message):
+    with pytest.raises(NtxError, match=message) as caught:
+        load(write_bpe(path, **keys))
+    assert str(path) in str(caught.value)

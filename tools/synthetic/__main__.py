@@ -1,0 +1,5 @@
+"""Runs `python -m tools.synthetic`."""
+
+from tools.synthetic.write import main
+
+main()

@@ -1,0 +1,71 @@
+"""The shapes of real models, by name."""
+
+from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
+from tools.synthetic.shapes import Shape
+
+_BRANCH = 0.05  # of a mixture, or the stream drifts to one direction and all tokens pick the same experts
+
+SHAPES = {
+    "llama-3.2-1b": Shape(16, 2048, heads=32, kv_heads=8, head_size=64, ffn=8192, rope_factor=32, tied=True),
+    "llama-3.1-8b": Shape(32, 4096, heads=32, kv_heads=8, head_size=128, ffn=14336, rope_factor=8),
+    "llama-3.1-70b": Shape(80, 8192, heads=64, kv_heads=8, head_size=128, ffn=28672, rope_factor=8),
+    "qwen3-30b-a3b": Shape(
+        48,
+        2048,
+        heads=32,
+        kv_heads=4,
+        head_size=128,
+        ffn=768,
+        arch="qwen3moe",
+        vocab=151_936,
+        context=40_960,
+        rope_base=1_000_000.0,
+        experts=128,
+        experts_used=8,
+        branch=_BRANCH,
+    ),
+    "qwen3.5-35b-a3b": Qwen35(
+        40,
+        2048,
+        heads=16,
+        kv_heads=2,
+        head_size=256,
+        ffn=512,
+        arch="qwen35moe",
+        vocab=248_320,
+        context=262_144,
+        rope_base=1e7,
+        experts=256,
+        experts_used=8,
+        branch=_BRANCH,
+    ),
+    "gpt-oss-20b": GptOss(
+        24,
+        2880,
+        heads=64,
+        kv_heads=8,
+        head_size=64,
+        ffn=2880,
+        vocab=201_088,
+        rope_base=150_000.0,
+        experts=32,
+        experts_used=4,
+        branch=_BRANCH,
+    ),
+}
+
+# Too large to fill with weights. Its header serves to test planning.
+KIMI_K2 = DeepSeek2(
+    61,
+    7168,
+    heads=64,
+    kv_heads=64,
+    head_size=192,
+    ffn=2048,
+    vocab=163_840,
+    rope_base=50_000.0,
+    experts=384,
+    experts_used=8,
+    weights_scale=2.827,
+    yarn=(32.0, 4096),
+)
