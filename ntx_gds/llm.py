@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 from ntx_gds.chat.format import Replies, TextPrompt
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import Demand
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import Grammars
 from ntx_gds.sampling.request import Generation
 from ntx_gds.sampling.sampler import Sampling

@@ -1,16 +1,15 @@
 """From the options that choose memory and devices to a plan, a loaded engine or a scheduler."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import cast, get_args
 
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import KVType
-from ntx_gds.backend.select import BackendChoice, open_backend
+from ntx_gds.backend.select import open_backend
 from ntx_gds.chat.template import ChatTemplate, load_chat_template
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.evaluate.layer_skip import SAMPLE, SAMPLE_TOKENS, cached_similarities, layers_to_skip, measure_similarities
 from ntx_gds.hub.resolve import resolve_model
@@ -28,45 +27,15 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import Engine
 from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.sizes import format_size, parse_size
-from ntx_gds.speculative.config import MOST_NODES, Drafting, Keyword
+from ntx_gds.speculative.config import Drafting, Keyword
 from ntx_gds.speculative.draft_model import ModelDraft
 from ntx_gds.speculative.vocab_check import check_same_tokens
 from ntx_gds.system.probe import choose_io
 from ntx_gds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ntx_gds.weights.mirrors import checked_copies, open_mirrors
 
-MOST_CONTEXT = 1 << 24
 _MOST_SPILL = 4  # prefixes in RAM, as a multiple of the KV cache
 _MOST_CHECKPOINTS = 64
-
-
-@dataclass(frozen=True)
-class Settings:
-    model: str
-    context: int = 4096
-    vram: str | None = None
-    ram: str | None = None
-    device: int | None = None
-    backend: BackendChoice = "auto"
-    io: IOChoice = "auto"
-    kv_type: KVType = "f16"
-    skip_layers: float | None = None
-    draft: str = "none"
-    tree_nodes: int | None = None
-    mirrors: Sequence[Path] | None = None
-
-    def __post_init__(self) -> None:
-        for name, choices in (("backend", BackendChoice), ("io", IOChoice), ("kv_type", KVType)):
-            if (value := getattr(self, name)) not in get_args(choices):
-                raise NtxError(f"{name} cannot be {value!r}. Use one of {', '.join(get_args(choices))}.")
-        if not 1 <= self.context <= MOST_CONTEXT:
-            raise NtxError(f"A context of {self.context} is out of range. Use 1 to {MOST_CONTEXT} tokens.")
-        if self.tree_nodes is not None and not 0 <= self.tree_nodes <= MOST_NODES:
-            raise NtxError(f"--tree-nodes {self.tree_nodes} is out of range. Use 1 to {MOST_NODES}.")
-        if self.tree_nodes and self.tree_nodes > 1 and self.draft == "none":
-            raise NtxError("--tree-nodes sizes a draft's tree, but there is no draft. Name one with --draft.")
-        if self.skip_layers is not None and not 0 <= self.skip_layers <= 1:
-            raise NtxError(f"--skip-layers {self.skip_layers} is not a cosine similarity. Use 0 to 1, such as 0.98.")
 
 
 class Runtime:

@@ -9,8 +9,9 @@ from typing import Self
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import Dims, Ops
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import IOChoice, Reader
 from ntx_gds.sizes import round_up

@@ -5,14 +5,10 @@ from typing import Literal
 
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cpu.backend import CpuBackend
-from ntx_gds.errors import NtxError
+from ntx_gds.errors import NoCudaError, NtxError
 from ntx_gds.report import Reporter
 
 BackendChoice = Literal["auto", "cuda", "cpu"]
-
-
-class NoCudaError(NtxError):
-    """There is no driver, no GPU, or none of the packages to use them."""
 
 
 def open_cuda(device: int, reporter: Reporter) -> Backend:

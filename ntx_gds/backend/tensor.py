@@ -1,13 +1,10 @@
 """A typed view of device memory. It owns nothing and does no arithmetic."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-
-Array = np.ndarray[Any, Any]
 
 
 def bytes_of(kind: Type, values: int) -> int:

@@ -11,11 +11,12 @@ from typer import Argument, Exit, Option
 from ntx_gds.cli import options
 from ntx_gds.cli.batch_view import summarise, summary_fields, watching
 from ntx_gds.cli.output import TerminalReporter, print_json, tell
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import Defaults
 from ntx_gds.jobs.job import BatchJob, open_job, run_here
 from ntx_gds.planner.workload import MOST_SEQS, Job
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.sampler import Sampling
 
 SOME_FAILED = 3

@@ -11,6 +11,7 @@ from ntx_gds.backend import links
 from ntx_gds.backend.base import Backend
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, console, print_json, printable
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.evaluate.benchmark import Benchmark
 from ntx_gds.evaluate.draft_cycle import cycle_context
@@ -18,7 +19,7 @@ from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
 from ntx_gds.runner.model_runner import Engine
 from ntx_gds.runner.stats import Meter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sizes import format_size
 
 _DISK_PROBE_S = 2.0

@@ -8,9 +8,10 @@ from ntx_gds.chat.format import Replies, TextPrompt
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, print_json, print_text, tell
 from ntx_gds.cli.text_input import read_schema, read_text
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.runner.model_runner import Engine
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import Grammars
 from ntx_gds.sampling.request import Generation, check_prompt
 from ntx_gds.sampling.sampler import Sampling

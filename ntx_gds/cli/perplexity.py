@@ -8,8 +8,9 @@ from typer import Option
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, print_json
 from ntx_gds.cli.text_input import read_text
+from ntx_gds.config import Settings
 from ntx_gds.evaluate.perplexity import measure_perplexity, split_windows
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 
 
 def command(

@@ -6,10 +6,11 @@ from rich.table import Column, Table
 
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, console, print_json, printable
+from ntx_gds.config import Settings
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.forecast import Forecast, forecast
 from ntx_gds.planner.plan import Plan
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sizes import format_size
 
 

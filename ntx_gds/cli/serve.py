@@ -8,9 +8,9 @@ from typer import Option
 
 from ntx_gds.cli import options, prompt_cache_options
 from ntx_gds.cli.output import TerminalReporter
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import Demand
-from ntx_gds.runtime import Settings
 
 _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from itertools import islice
 
 from ntx_gds.backend.ops.core import Candidates
+from ntx_gds.planner.tree_shape import SELF
 from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import Engine
 from ntx_gds.runner.stats import Meter
 from ntx_gds.sampling.request import Generation
 from ntx_gds.sampling.sampler import Sampling
 from ntx_gds.scheduler.loop import Scheduler
-from ntx_gds.speculative.draft_model import SELF, Appetite, ModelDraft
+from ntx_gds.speculative.draft_model import Appetite, ModelDraft
 from ntx_gds.speculative.speculator import Speculator, Trees
 from ntx_gds.speculative.tree import Node
 from ntx_gds.tokenizer.tokenizer import Tokenizer

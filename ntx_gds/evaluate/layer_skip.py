@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.paths import cache_dir

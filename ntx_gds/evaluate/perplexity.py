@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import log_total
 from ntx_gds.backend.ops.core import LOGIT_ROWS
-from ntx_gds.backend.tensor import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.report import Reporter

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 
 # Limit files, the usage file, and the keys of memory.stat that count reclaimable page cache.
 _CGROUP_V2 = (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))

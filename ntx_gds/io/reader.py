@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.report import Reporter

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.fingerprint import fingerprint
 from ntx_gds.jobs.requests import Request
@@ -12,7 +13,7 @@ from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import Job
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 
 _REPLY_EVERY_S = 1.0
 

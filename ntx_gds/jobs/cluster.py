@@ -15,10 +15,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Settings
 from ntx_gds.speculative.config import Keyword
 
 _CONNECT_S = 10

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import Tokens, common_length
 from ntx_gds.report import Reporter

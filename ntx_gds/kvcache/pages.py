@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_ENTRIES
-from ntx_gds.backend.tensor import Array
 from ntx_gds.sizes import ceil_div
 
 Tokens = tuple[int, ...]

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_ENTRIES
-from ntx_gds.backend.tensor import Array
 from ntx_gds.kvcache.disk_cache import PromptStore, page_key
 from ntx_gds.kvcache.pages import CachedSequence, PagePool, Tokens, common_length
 from ntx_gds.kvcache.state_checkpoints import Checkpoints, Saving

@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import Ops, Rows
 from ntx_gds.backend.ops.delta_net import DeltaOps, Memory
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.staging import Staging
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.runner.batch_metadata import Staging
 
 
 class Recurrence:

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_ENTRIES
-from ntx_gds.backend.tensor import Array
 from ntx_gds.kvcache.disk_cache import PromptStore
 from ntx_gds.kvcache.pages import CachedSequence, Tokens
 from ntx_gds.kvcache.recurrent_state import Recurrence

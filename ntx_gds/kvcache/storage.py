@@ -4,13 +4,14 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import PAGE_ENTRIES, Ops
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.staging import Staging
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.recurrent_state import Recurrence
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.batch_metadata import Staging
 
 
 class PageMover(ABC):

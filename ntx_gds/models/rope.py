@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.metadata import Keys, damaged

@@ -3,11 +3,11 @@
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.ops.core import LOGIT_ROWS, PAGE_ENTRIES
+from ntx_gds.backend.ops.core import LOGIT_ROWS, PAGE_ENTRIES, TILE_FIELDS
 from ntx_gds.kvcache.offloaded import SLOTS
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
-from ntx_gds.runner.batch_metadata import description_words
+from ntx_gds.sizes import ceil_div
 from ntx_gds.weights.experts.device_fetch import books_layout
 
 
@@ -43,3 +43,7 @@ def scratch_layout(model: Decoder, capacity: Capacity, chunk_rows: int) -> Layou
         "logits": ((LOGIT_ROWS, dims.vocabulary), Type.F32),
         **{f"{name}.scale": ((1,), Type.F32) for name in model.scales},
     }
+
+
+def description_words(rows: int, tree_nodes: int, sequences: int, table_pitch: int) -> int:
+    return rows * (3 + ceil_div(tree_nodes, 32) + TILE_FIELDS) + sequences * (2 + table_pitch)

@@ -10,8 +10,7 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import IOChoice, IOPath
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
-from ntx_gds.speculative.config import MODEL_NODES
-from ntx_gds.speculative.draft_model import SELF, SEPARATE
+from ntx_gds.planner.tree_shape import MODEL_NODES, SELF, SEPARATE
 from ntx_gds.weights.experts.eviction import experts_touched
 from ntx_gds.weights.placement import STREAMED, Placement, Tier
 from ntx_gds.weights.units import Unit

@@ -1,44 +1,16 @@
 """Moves a batch's description to the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import Ops, Rows
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.ops.core import TILE_FIELDS, Ops, Rows
+from ntx_gds.backend.staging import Staging
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.runner.batch import Batch
 from ntx_gds.sizes import ceil_div
-
-_TILE_FIELDS = 5
-
-
-class Staging:
-    """A device buffer and its pinned twin."""
-
-    def __init__(self, backend: Backend, device: Tensor) -> None:
-        self._stream, self.device = backend.compute, device
-        self._host, self._sent = backend.alloc_pinned(device.nbytes), backend.event()
-
-    def host(self) -> Array:
-        """Blocks until the last upload has left it."""
-        self._sent.sync()
-        return self._host
-
-    def send(self, nbytes: int) -> None:
-        self._stream.upload(self._host[:nbytes], self.device)
-        self._stream.record(self._sent)
-
-    def send_indices(self, indices: Sequence[int]) -> Tensor:
-        self.host().view(np.int32)[: len(indices)] = indices
-        self.send(4 * len(indices))
-        return self.device.view(0, (len(indices),), Type.I32)
-
-
-def description_words(rows: int, tree_nodes: int, sequences: int, table_pitch: int) -> int:
-    return rows * (3 + ceil_div(tree_nodes, 32) + _TILE_FIELDS) + sequences * (2 + table_pitch)
 
 
 def send_batch(
@@ -73,7 +45,7 @@ def send_batch(
             at(offsets[3] + first * mask_words, size, mask_words),
             at(table, len(batch.sequences), table_pitch),
         )
-        tiling = at(tiles_at, len(tiles) // _TILE_FIELDS, _TILE_FIELDS)
+        tiling = at(tiles_at, len(tiles) // TILE_FIELDS, TILE_FIELDS)
         chunks.append(Rows(first, positions, kv_write, visible, tree_mask, pages, tiling, tile_rows, slots))
     return tuple(chunks)
 

@@ -8,10 +8,12 @@ from itertools import groupby
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.arena import allocate_arena
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Rows
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.staging import Staging
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.io.mirrored_reader import open_mirrored
 from ntx_gds.io.reader import HostReader, IOChoice
@@ -24,7 +26,7 @@ from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.batch_metadata import Staging, send_batch
+from ntx_gds.runner.batch_metadata import send_batch
 from ntx_gds.runner.expert_prefetch import Lookahead
 from ntx_gds.runner.idle_vram import IdleMemory
 from ntx_gds.weights.embedding import Embedding

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.sampling.grammar_sandbox import CPU_LIMIT_S, survives
 from ntx_gds.tokenizer.tokenizer import Tokenizer

@@ -5,8 +5,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import Candidates
-from ntx_gds.backend.tensor import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.sampling.sampler import Sampler, Sampling, check_finite, find_together, largest

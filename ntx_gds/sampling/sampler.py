@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import Candidates
-from ntx_gds.backend.tensor import Array
 from ntx_gds.errors import NtxError
 
 PENALTY_WINDOW = 64  # the latest tokens, those of the prompt included

@@ -10,6 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Literal
 
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import PromptCache
 from ntx_gds.planner.workload import Demand
@@ -18,7 +19,7 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.protocol.openai.response import Exchange
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.server.dispatcher import Deliveries, Dispatcher, Order
 from ntx_gds.server.loading import LoadReporter

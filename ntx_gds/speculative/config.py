@@ -11,6 +11,7 @@ from ntx_gds.io.reader import IOChoice
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import Plan, make_plan
+from ntx_gds.planner.tree_shape import MODEL_NODES
 from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import Engine
 from ntx_gds.sizes import format_size
@@ -19,7 +20,8 @@ from ntx_gds.speculative.mtp import PredictionDraft
 from ntx_gds.speculative.speculator import Speculator
 
 MOST_NODES = 1024
-MODEL_NODES, _LOOKUP_NODES, _PREDICTION_NODES = 256, 128, 16
+_LOOKUP_NODES = 128
+_PREDICTION_NODES = 16
 _RECURRENT_NODES = 64  # there each node's records take megabytes
 
 Keyword = Literal["auto", "none", "lookup", "self", "mtp"]

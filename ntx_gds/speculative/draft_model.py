@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ntx_gds.backend.ops.core import LOGIT_ROWS, Candidates
+from ntx_gds.backend.ops.core import Candidates
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.pages import CachedSequence
+from ntx_gds.planner.tree_shape import SELF, SEPARATE, Style
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import Engine
 from ntx_gds.runner.stats import Stopwatch
@@ -20,18 +21,6 @@ from ntx_gds.speculative.tree import Node
 _CHILDREN = 16
 _SHORTLIST = 32
 _LEVEL_YIELD = 0.8  # the share of a frontier's chance that its children keep
-
-
-class Style(NamedTuple):
-    levels: int
-    temperature: float  # turns logits into odds of agreeing with the target: lower for a draft that is closer to it
-
-    def shape(self, nodes: int) -> tuple[int, int]:
-        """The levels, and the nodes run at each, for a tree of this size. Their product is at most `nodes`."""
-        return min(self.levels, nodes - 1), min(max(1, nodes // self.levels), LOGIT_ROWS)
-
-
-SEPARATE, SELF = Style(16, 0.6), Style(32, 0.25)
 
 
 class Appetite(NamedTuple):

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.arrays import Array
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.pages import CachedSequence
+from ntx_gds.planner.tree_shape import Style
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import Engine
 from ntx_gds.sampling.request import Generation
-from ntx_gds.speculative.draft_model import ModelDraft, Read, Style
+from ntx_gds.speculative.draft_model import ModelDraft, Read
 from ntx_gds.speculative.tree import Node
 
 _STYLE = Style(4, 0.6)  # it was trained to look one token ahead, and deeper levels feed it its own states

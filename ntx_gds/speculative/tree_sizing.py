@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 
 _STALE_PASSES = 256
 _FIRST_CREDIT, _MOST_CREDIT = 3, 16  # in plain passes

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import ALIGNMENT, Reader
 from ntx_gds.sizes import round_up

@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import cycle
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Read, Reader
 from ntx_gds.weights.idle_vram_cache import Loans
 from ntx_gds.weights.units import Unit

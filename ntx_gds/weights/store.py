@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate, chain, islice
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter

@@ -6,7 +6,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.arrays import Array
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import ALIGNMENT
 from ntx_gds.modelfile.gguf_file import TensorInfo
 from ntx_gds.sizes import round_up

@@ -9,14 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support.program import COMMAND, ROOT, ntx
+from tests.support.program import COMMAND, ROOT, backends, generate, ntx
 from tests.support.tiny import write_tiny
-
-backends = pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
-
-def generate(model, *arguments, **how):
-    return json.loads(ntx("generate", "-m", model, "--json", *arguments, **how).stdout)
 
 
 def always_says(path, token):

@@ -9,8 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.speculative.vocab_check import check_same_tokens
-from tests.cli.test_commands import backends, generate
-from tests.support.program import ntx
+from tests.support.program import backends, generate, ntx
 from tests.support.tiny import write_tiny
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.cli.batch_view import summarise, summary_fields
+from ntx_gds.config import Settings
 from ntx_gds.jobs.defaults import Defaults
 from ntx_gds.jobs.energy import EnergyMeter
 from ntx_gds.jobs.job import open_job, run_here
@@ -13,7 +14,7 @@ from ntx_gds.jobs.rows import Answer
 from ntx_gds.jobs.tally import Tally
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from tests.support.batch_jobs import prompts, write_lines
 
 BUS_ID = "0000:01:00.0"

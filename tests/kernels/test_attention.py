@@ -6,40 +6,11 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cpu.core import pack_entries, unpack_entries
 from ntx_gds.backend.ops.core import PAGE_ENTRIES, Dims
-from ntx_gds.kvcache.pages import CachedSequence, PagePool
-from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.batch_metadata import Staging, send_batch
+from tests.support.attention_batches import BATCHES, PAGES, describe
 from tests.support.backends import error
 
 DIMS = Dims(width=256, heads=8, kv_heads=2, head_size=128, ffn=256, vocabulary=300, eps=1e-5, rope_halves=False)
-PAGES = 128
-TREE = [-1, *(int(parent) for parent in np.random.default_rng(1).integers(0, np.arange(1, 45)))]
 # Each sequence: tokens already cached, then a count of new ones or a tree's parents.
-BATCHES = {
-    "first-token": [(0, 1)],
-    "decode": [(200, 1)],
-    "long-decode": [(1100, 1)],
-    "several-decodes": [(15, 1), (16, 1), (700, 2)],
-    "prompt": [(0, 70)],
-    "late-prompt": [(500, 9)],
-    "mixed-with-tree": [(33, 1), (60, TREE), (3, 21)],
-}
-
-
-def describe(b, sequences):
-    """Rows for sequences whose pages are shuffled, and the entries that they have already filled."""
-    pool, batch, filled = PagePool(PAGES), Batch(), []
-    b.rng.shuffle(pool.free)
-    for cached, new in sequences:
-        sequence = CachedSequence()
-        Batch().append(pool, sequence, [0] * cached)
-        filled += map(sequence.entry, range(cached))
-        if isinstance(new, int):
-            batch.append(pool, sequence, [0] * new)
-        else:
-            batch.grow_tree(pool, sequence, [0] * len(new), new)
-    (rows,) = send_batch(batch, Staging(b.backend, b.backend.alloc(1 << 16)), b.ops, 512, PAGES)
-    return rows, filled, batch.kv_write
 
 
 def attend(both, dims, sequences):

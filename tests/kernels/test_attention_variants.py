@@ -10,7 +10,7 @@ from ntx_gds.backend.cpu.core import pack_entries, unpack_entries
 from ntx_gds.backend.cuda.launch import attention as attention_shapes
 from ntx_gds.backend.ops.attention import Gates
 from ntx_gds.backend.ops.core import PAGE_ENTRIES, Dims
-from tests.kernels.test_attention import BATCHES, PAGES, describe
+from tests.support.attention_batches import BATCHES, PAGES, describe
 from tests.support.backends import error
 
 GPT_OSS = Dims(2880, 64, 8, 64, 0, 300, 1e-5, rope_halves=True)

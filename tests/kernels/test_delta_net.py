@@ -9,10 +9,11 @@ from ntx_gds.backend.cuda.ops import delta_net as delta
 from ntx_gds.backend.cuda.ops.all_ops import workspace
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.backend.ops.delta_net import DeltaDims, DeltaNet, Memory
+from ntx_gds.backend.staging import Staging
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.batch_metadata import Staging, send_batch
+from ntx_gds.runner.batch_metadata import send_batch
 from tests.kernels.conftest import Bench
 from tests.support.backends import GPU, error, make_backend
 from tests.support.cards import CARDS

@@ -12,8 +12,8 @@ from ntx_gds.backend.ops.attention import Latent, LatentSizes
 from ntx_gds.backend.ops.core import PAGE_ENTRIES, WEIGHT_TYPES, Dims
 from ntx_gds.backend.tensor import bytes_of
 from ntx_gds.errors import NtxError
-from tests.kernels.test_attention import BATCHES, PAGES, describe
 from tests.support.architectures import write
+from tests.support.attention_batches import BATCHES, PAGES, describe
 from tests.support.backends import GPU, error, load, random_tokens, run
 from tests.support.cards import CARDS
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ntx_gds.backend.cpu.backend import CpuBackend, CpuStream
 from ntx_gds.backend.ops.core import PAGE_ENTRIES
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache import offloaded as streamed_kv
 from ntx_gds.kvcache.pages import CachedSequence
@@ -20,13 +21,13 @@ from ntx_gds.planner import workload as demand
 from ntx_gds.planner.workload import Job
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.speculative.config import Drafting
-from tests.scheduler.test_batching import CONTEXT, assert_same, finish, generations
 from tests.support.backends import GPU, half, load, load_drafted, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.recorder import Recorder
+from tests.support.requests import CONTEXT, assert_same, finish, generations
 from tests.support.small_model import SIZES
 from tests.support.tiny import write_tiny
 

@@ -12,10 +12,10 @@ from ntx_gds.report import Reporter
 from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.speculative.config import Drafting
 from ntx_gds.speculative.mtp import PredictionDraft
-from tests.scheduler.test_batching import generations
 from tests.support.architectures import SHAPES
 from tests.support.backends import GPU, error, load, load_drafted, random_tokens, run
 from tests.support.cards import CARDS
+from tests.support.requests import generations
 from tests.support.tiny import write_tiny
 
 MODELS = {

@@ -8,9 +8,9 @@ from ntx_gds.report import Reporter
 from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import Drafting
-from tests.scheduler.test_batching import generations
 from tests.support.architectures import SHAPES, VARIANTS, write
 from tests.support.backends import GPU, load, load_drafted, random_tokens, run
+from tests.support.requests import generations
 from tests.support.strict import assert_equals_numpy
 from tests.support.tiny import write_tiny
 

@@ -9,8 +9,8 @@ from jsonschema import validate
 from ntx_gds.chat.harmony import ChannelSplitter, ChannelStream, TaggedChannelStream
 from ntx_gds.chat.reasoning import ReasoningSplitter
 from ntx_gds.protocol.errors import RequestError
-from tests.protocol.test_grammars import PET, SCHEMAS, SIZE, STRICT, TOOLS, babbling, valid_calls
 from tests.support.chat_models import calls_of, tool, user, with_schema
+from tests.support.schemas import PET, SCHEMAS, SIZE, STRICT, TOOLS, babbling, valid_calls
 
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm.{NEXT}"

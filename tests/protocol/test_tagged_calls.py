@@ -10,8 +10,8 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.tools import formats as call_styles
 from ntx_gds.protocol.tools.parameters import Parameters
 from ntx_gds.protocol.tools.tagged_parser import NamedCallParser
-from tests.protocol.test_grammars import SCHEMAS, SIZE, STRICT, TOOLS, babbling, closed, valid_calls
 from tests.support.chat_models import calls_of, parsed_by, tool, user, with_schema
+from tests.support.schemas import SCHEMAS, SIZE, STRICT, TOOLS, babbling, closed, valid_calls
 from tests.support.tool_call_families import NEWER, written
 
 NAMED = [name for name in NEWER if name != "harmony"]

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from ntx_gds import LLM, SamplingParams
+from ntx_gds.config import Settings
 from ntx_gds.kvcache.disk_cache import FILE_NAME, PromptCache
 from ntx_gds.kvcache.prefix_cache import Prefixes
 from ntx_gds.kvcache.state_checkpoints import Saving
@@ -14,16 +15,16 @@ from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.workload import Demand
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import Drafting
-from tests.scheduler.test_batching import CONTEXT, PROMPTS, assert_same, cached_after_restart, finish, generations
 from tests.support.architectures import SHAPES
 from tests.support.backends import load, load_drafted, random_tokens
 from tests.support.batch_jobs import texts
 from tests.support.deferred import DeferredBackend
 from tests.support.program import ntx
+from tests.support.requests import CONTEXT, PROMPTS, assert_same, cached_after_restart, finish, generations
 from tests.support.strict import assert_greedy
 
 

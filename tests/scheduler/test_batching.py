@@ -12,9 +12,7 @@ from ntx_gds.kvcache.disk_cache import FILE_NAME, PromptCache
 from ntx_gds.kvcache.prefix_cache import Prefixes
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.planner.workload import Demand
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
 from ntx_gds.sampling.request import Generation
 from ntx_gds.sampling.sampler import Sampling
 from ntx_gds.scheduler.loop import Scheduler
@@ -23,32 +21,17 @@ from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import GPU, half, load_drafted, random_tokens
 from tests.support.deferred import DeferredBackend
 from tests.support.recorder import Recorder
+from tests.support.requests import (
+    CONTEXT,
+    PROMPTS,
+    assert_same,
+    cached_after_restart,
+    finish,
+    generations,
+    scheduler_for,
+)
 from tests.support.small_model import SIZES
 from tests.support.tiny import write_tiny
-
-CONTEXT = 96
-SETTINGS = [Sampling(0), Sampling(0.7, seed=1), Sampling(0.9, seed=2, presence_penalty=0.5, frequency_penalty=0.3)]
-PROMPTS = [random_tokens(45)[: 8 + 5 * n] + random_tokens(n, n) * 2 for n in range(9)]
-
-
-def generations(path, prompts=PROMPTS, most=30, context=CONTEXT):
-    tokenizer = load_tokenizer(open_gguf(path))
-    return [Generation(prompt, tokenizer, SETTINGS[n % 3], context, most) for n, prompt in enumerate(prompts)]
-
-
-def finish(scheduler, answers):
-    for answer in answers:
-        scheduler.add(answer)
-    while scheduler.busy:
-        scheduler.step()
-    assert scheduler.pages_in_use == 0
-    return answers
-
-
-def assert_same(answers, expected, tolerance=0.01):
-    assert [each.tokens for each in answers] == [each.tokens for each in expected]
-    for answer, other in zip(answers, expected, strict=True):
-        assert answer.logprobs == pytest.approx(other.logprobs, abs=tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -85,11 +68,6 @@ def test_a_page_moves_whole(small, backend):
         assert [engine.kv.read(page).tobytes() for page in range(3)] == [pages[0], pages[0], pages[2]]
 
 
-def scheduler_for(path, cache=None, reporter=None, **settings):
-    runtime = Runtime(Settings(str(path), CONTEXT, backend="cpu", **settings), reporter or Reporter())
-    return runtime.scheduler(Demand(4), cache)
-
-
 def test_a_cancelled_request_keeps_its_prefix(small, alone):
     with scheduler_for(small) as scheduler:
         scheduler.add(first := generations(small)[-1])
@@ -109,11 +87,6 @@ def test_one_failure_spares_the_others(small, alone):
         failing = Generation(PROMPTS[0], load_tokenizer(open_gguf(small)), Sampling(), CONTEXT, constraint=Hopeless())
         assert_same(finish(scheduler, [failing, *generations(small)[:2]])[1:], alone[:2])
         assert "No token" in str(failing.error)
-
-
-def cached_after_restart(path, cache, prompts=PROMPTS[-1:], **options):
-    with scheduler_for(path, cache, **options) as scheduler:
-        return finish(scheduler, generations(path, prompts))[0]
 
 
 def test_the_prompt_cache_outlives_a_restart_for_its_own_model_only(small, tmp_path):

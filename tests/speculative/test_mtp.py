@@ -11,9 +11,9 @@ from ntx_gds.report import Reporter
 from ntx_gds.scheduler.loop import Scheduler
 from ntx_gds.speculative.config import Drafting
 from ntx_gds.speculative.mtp import PredictionDraft
-from tests.scheduler.test_batching import generations
 from tests.support.architectures import VARIANTS, steady, write
 from tests.support.backends import error, load, load_drafted, random_tokens, run
+from tests.support.requests import generations
 from tests.support.tiny import write_tiny
 from tests.support.twins import filled, qwen_values, read_layers, translate, twin
 

@@ -10,7 +10,8 @@ import pytest
 
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.ops.core import LOGIT_ROWS
-from ntx_gds.backend.select import NoCudaError, open_cuda
+from ntx_gds.backend.select import open_cuda
+from ntx_gds.errors import NoCudaError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder

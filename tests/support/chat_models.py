@@ -8,9 +8,10 @@ from openai.types import Completion, CompletionChoice
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from ntx_gds.backend.ops.core import Candidates
+from ntx_gds.config import Settings
 from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL, Responder
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from tests.support.tiny import CHATML, SPECIALS, VOCAB, write_tiny
 from tests.support.tool_call_families import NEWER
 from tools.synthetic.vocab import byte_level_vocab

@@ -1,7 +1,10 @@
 """Runs the command line as a user would."""
 
+import json
 import subprocess
 import sys
+
+import pytest
 
 from ntx_gds.paths import shipped
 from tests.support.backends import make_backend
@@ -18,3 +21,10 @@ def ntx(*arguments, backend="cpu", stdin="", succeeds=True):
     result = subprocess.run(command, input=stdin, capture_output=True, text=True, cwd=ROOT, timeout=900)
     assert "Traceback" not in result.stderr and (result.returncode == 0) == succeeds, result.stderr
     return result
+
+
+backends = pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def generate(model, *arguments, **how):
+    return json.loads(ntx("generate", "-m", model, "--json", *arguments, **how).stdout)

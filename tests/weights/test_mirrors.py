@@ -12,12 +12,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.io import reader as files
 from ntx_gds.io.mirrored_reader import Copy, open_mirrored
 from ntx_gds.io.reader import PIECE_BYTES, Reader
 from ntx_gds.report import Reporter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from tests.support.backends import random_tokens, run
 from tests.support.program import ntx
 from tests.support.recorder import Recorder

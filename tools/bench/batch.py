@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ntx_gds.cli.output import TerminalReporter
+from ntx_gds.config import Settings
 from ntx_gds.planner.workload import Job
 from ntx_gds.runner.stats import Meter, Stopwatch
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.request import Generation
 from ntx_gds.sampling.sampler import Sampling
 from ntx_gds.scheduler.loop import Scheduler

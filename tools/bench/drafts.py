@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ntx_gds.cli.output import TerminalReporter
+from ntx_gds.config import Settings
 from ntx_gds.report import Reporter
 from ntx_gds.runner.stats import Meter
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.request import Generation
 from ntx_gds.sampling.sampler import Sampling
 from ntx_gds.scheduler.loop import Scheduler

@@ -11,20 +11,22 @@ from unittest.mock import patch
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.arena import allocate_arena
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.cpu.core import as_array
 from ntx_gds.backend.cpu.moe import CpuExpertOps
 from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.ops.moe import Router, Routing, Stack
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
+from ntx_gds.config import Settings
 from ntx_gds.io.reader import HostReader
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import Engine
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.experts.device_fetch import books_layout
 from ntx_gds.weights.experts.layer import ExpertStack

@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 
 TOP_QUARTER_SHARE = 0.75  # of all picks
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
 from ntx_gds.backend.ops.attention import GatedOps, Latent, LatentOps, SinkOps
 from ntx_gds.backend.ops.core import Linear, Rows
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 
 
 class CpuAttentionOps(CpuOps, GatedOps, SinkOps, LatentOps):

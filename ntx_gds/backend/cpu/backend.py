@@ -10,6 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event, Stream
 from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.core import Decoder, as_bytes
@@ -17,7 +18,7 @@ from ntx_gds.backend.cpu.delta_net import CpuDeltaOps
 from ntx_gds.backend.cpu.moe import CpuExpertOps
 from ntx_gds.backend.cpu.mtp import CpuPredictionOps
 from ntx_gds.backend.ops.core import Dims, Ops
-from ntx_gds.backend.tensor import Array, Tensor, bytes_of
+from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram, host_array
 from ntx_gds.io.reader import ALIGNMENT, HostReader, IOChoice, Reader

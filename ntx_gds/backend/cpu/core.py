@@ -9,8 +9,9 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_ENTRIES, Candidates, Dims, Linear, Ops, Rows
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 
 _P = ParamSpec("_P")
 _Self = TypeVar("_Self", bound="CpuOps")

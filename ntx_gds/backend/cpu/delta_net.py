@@ -7,10 +7,11 @@ triangular system, whether the rows are a prompt's chunk, a tree, or a single to
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.delta_net import DeltaDims, DeltaNet, DeltaOps, Memory
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 
 
 class CpuDeltaOps(CpuOps, DeltaOps):

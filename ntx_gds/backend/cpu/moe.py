@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
 from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.ops.moe import HALF_LIFE, HOME, OFFSETS, SLOT, Books, ExpertOps, Router, Routing, Stack
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 
 
 class CpuExpertOps(CpuOps, ExpertOps):

@@ -14,6 +14,7 @@ from timeit import repeat
 from cuda.bindings import driver as cu
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.arena import arena_bytes
 from ntx_gds.backend.base import Backend, Event, Upload
 from ntx_gds.backend.cuda.driver import Context, CudaEvent, CudaStream, check
@@ -24,7 +25,7 @@ from ntx_gds.backend.cuda.ops.all_ops import AllOps, workspace
 from ntx_gds.backend.cuda.ops.gemm import ALWAYS_OURS
 from ntx_gds.backend.cuda.upload import KernelUpload
 from ntx_gds.backend.ops.core import Dims, Ops
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import IOChoice, Reader
 from ntx_gds.report import Reporter

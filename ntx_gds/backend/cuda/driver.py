@@ -4,11 +4,11 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Event, Stream
 from ntx_gds.backend.cuda.launch.core import Limits
-from ntx_gds.backend.select import NoCudaError
-from ntx_gds.backend.tensor import Array, Tensor
-from ntx_gds.errors import NtxError
+from ntx_gds.backend.tensor import Tensor
+from ntx_gds.errors import NoCudaError, NtxError
 
 OLDEST_ARCH = 75
 

@@ -9,7 +9,7 @@ import gguf.quants
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.tensor import Array
+from ntx_gds.arrays import Array
 from ntx_gds.paths import shipped
 
 _GRID_OWNERS = {kind: kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3"))} | {Type.IQ1_M: Type.IQ1_S}

@@ -6,10 +6,11 @@ from statistics import median
 
 from cuda.bindings import driver as cu
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Stream, Upload
 from ntx_gds.backend.cuda.launch import core as shapes
 from ntx_gds.backend.cuda.ops.gemm import Launcher
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import MIB
 
 _SAMPLE_BYTES, _TURNS = 256 * MIB, 9

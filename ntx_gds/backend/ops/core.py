@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.arrays import Array
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
 KVType = Literal["f16", "q8_0"]
@@ -151,3 +152,6 @@ class Ops(ABC):
     @abstractmethod
     def candidates(self, logits: Tensor, wanted: int) -> list[Candidates]:
         """For each of up to LOGIT_ROWS rows, at least its `wanted` largest, with all that tie with them. Blocks."""
+
+
+TILE_FIELDS = 5

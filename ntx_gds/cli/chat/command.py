@@ -13,9 +13,10 @@ from ntx_gds.cli.chat.input import piped_messages, typed_messages, valid_text
 from ntx_gds.cli.chat.session import HELP, Answering, Session
 from ntx_gds.cli.chat.view import make_view
 from ntx_gds.cli.output import tell
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import Demand
-from ntx_gds.runtime import Runtime, Settings
+from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.sampler import Sampling
 
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import Ops
 from ntx_gds.backend.ops.moe import ExpertOps, Shelf, Stack
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
 from ntx_gds.weights.experts.device_fetch import Loan

@@ -6,10 +6,11 @@ from itertools import accumulate
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.moe import PLACE_WORDS, Books
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.weights.experts.eviction import UseCounts
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.pools import ExpertPools

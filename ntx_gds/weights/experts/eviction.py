@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.moe import HALF_LIFE
-from ntx_gds.backend.tensor import Array
 
 NONE = -1
 _EMPTY, _SECOND_COPY, _UNUSED = -3e30, -2e30, -1e30  # what such slots are worth, below any score

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event
 from ntx_gds.backend.ops.moe import ExpertOps
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Read, Reader
 from ntx_gds.weights.experts.eviction import UseCounts
 from ntx_gds.weights.experts.pools import ExpertPools, SlotPool

@@ -5,9 +5,10 @@ from itertools import chain
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.moe import HOME, OFFSETS, PLACE_WORDS, SLOT, Shelf
-from ntx_gds.backend.tensor import Array, Tensor
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter

@@ -21,31 +21,12 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.weights.experts.eviction import UseCounts
 from ntx_gds.weights.experts.host_fetch import Fetcher
-from tests.support.backends import error, load, logits_of, one_slot, random_tokens, run
+from tests.support.backends import error, load, logits_of, random_tokens, run
 from tests.support.deferred import DeferredBackend
-from tests.support.moe_models import EXPERTS, LAYERS, USED
+from tests.support.moe_models import ALL, LAYERS, USED, least, ram_for, room_for
 from tests.support.tiny import write_tiny
 
-ALL = LAYERS * EXPERTS
 PASSES = random_tokens(20), *([token] for token in random_tokens(8, seed=1)), [1, 2]
-
-
-def room_for(slots):
-    """Everything else is resident."""
-
-    def room(model):
-        experts = slots * sum(stack.slot_bytes for stack in model.stacks) // len(model.stacks)
-        return model.head.nbytes + sum(unit.nbytes for unit in model.units) + experts + 2 * 4096
-
-    return room
-
-
-def least(model):
-    return one_slot(model) + max(unit.nbytes for unit in model.units) + 4 * model.stacks[0].slot_bytes
-
-
-def ram_for(path, slots):
-    return slots * Decoder(open_gguf(path)).stacks[0].slot_bytes
 
 
 @pytest.fixture(scope="module")

@@ -18,10 +18,9 @@ from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import Engine
 from ntx_gds.sizes import MIB
 from tests.support.backends import GPU, load, make_backend, random_tokens, run
+from tests.support.moe_models import always_look_ahead, room_for
 from tests.support.strict import assert_equals_numpy, assert_rows_close, follow_routing, record_routing
 from tests.support.tiny import write_tiny
-from tests.weights.experts.test_cache import room_for
-from tests.weights.experts.test_overlap import always_look_ahead
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])

@@ -2,7 +2,6 @@
 
 import os
 import random
-from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -21,8 +20,7 @@ from ntx_gds.runner.expert_prefetch import MOST_ROWS, PERIOD, TRIAL, WARM_UP, Lo
 from ntx_gds.weights.experts.host_fetch import Fetcher
 from tests.support.backends import error, load, random_tokens, run
 from tests.support.deferred import DeferredBackend
-from tests.support.moe_models import EXPERTS, LAYERS, USED
-from tests.weights.experts.test_cache import ALL, least, ram_for, room_for
+from tests.support.moe_models import ALL, EXPERTS, LAYERS, USED, always_look_ahead, least, ram_for, room_for
 
 TOKENS = [[token] for token in random_tokens(12)]
 PASSES = *TOKENS, random_tokens(20), [1, 2, 3], *TOKENS
@@ -33,20 +31,6 @@ ROOMY = 8 * USED + 2  # both pools may guess
 def expected(mixture):
     with load(mixture) as engine:
         return run(engine, *PASSES)
-
-
-def always_look_ahead(patch):
-    """Returns the experts that get read on a guess."""
-    guessed, start = [], Fetcher._start_guess
-
-    def spy(cache, guess, waiting):
-        before = set(cache._loading)
-        start(cache, guess, waiting)
-        guessed.extend(set(cache._loading) - before)
-
-    patch.setattr(Lookahead, "one_pass", lambda _, rows: nullcontext(not MOST_ROWS < rows < PROMPT_ROWS))
-    patch.setattr(Fetcher, "_start_guess", spy)
-    return guessed
 
 
 def delay_reads(patch, seed):

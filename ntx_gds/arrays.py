@@ -1,0 +1,7 @@
+"""The type of every NumPy array on the host."""
+
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]

@@ -1,0 +1,43 @@
+"""These settings choose a model, its memory and its device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from ntx_gds.backend.ops.core import KVType
+from ntx_gds.backend.select import BackendChoice
+from ntx_gds.errors import NtxError
+from ntx_gds.io.reader import IOChoice
+from ntx_gds.speculative.config import MOST_NODES
+
+MOST_CONTEXT = 1 << 24
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    context: int = 4096
+    vram: str | None = None
+    ram: str | None = None
+    device: int | None = None
+    backend: BackendChoice = "auto"
+    io: IOChoice = "auto"
+    kv_type: KVType = "f16"
+    skip_layers: float | None = None
+    draft: str = "none"
+    tree_nodes: int | None = None
+    mirrors: Sequence[Path] | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("backend", BackendChoice), ("io", IOChoice), ("kv_type", KVType)):
+            if (value := getattr(self, name)) not in get_args(choices):
+                raise NtxError(f"{name} cannot be {value!r}. Use one of {', '.join(get_args(choices))}.")
+        if not 1 <= self.context <= MOST_CONTEXT:
+            raise NtxError(f"A context of {self.context} is out of range. Use 1 to {MOST_CONTEXT} tokens.")
+        if self.tree_nodes is not None and not 0 <= self.tree_nodes <= MOST_NODES:
+            raise NtxError(f"--tree-nodes {self.tree_nodes} is out of range. Use 1 to {MOST_NODES}.")
+        if self.tree_nodes and self.tree_nodes > 1 and self.draft == "none":
+            raise NtxError("--tree-nodes sizes a draft's tree, but there is no draft. Name one with --draft.")
+        if self.skip_layers is not None and not 0 <= self.skip_layers <= 1:
+            raise NtxError(f"--skip-layers {self.skip_layers} is not a cosine similarity. Use 0 to 1, such as 0.98.")
