@@ -9,9 +9,9 @@ from ntx_gds.backend.ops.core import KVType
 from ntx_gds.backend.select import BackendChoice
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import IOChoice
-from ntx_gds.speculative.config import MOST_NODES
+from ntx_gds.speculative.config import MAX_NODES
 
-MOST_CONTEXT = 1 << 24
+MAX_CONTEXT = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Settings:
         for name, choices in (("backend", BackendChoice), ("io", IOChoice), ("kv_type", KVType)):
             if (value := getattr(self, name)) not in get_args(choices):
                 raise NtxError(f"{name} cannot be {value!r}. Use one of {', '.join(get_args(choices))}.")
-        if not 1 <= self.context <= MOST_CONTEXT:
-            raise NtxError(f"A context of {self.context} is out of range. Use 1 to {MOST_CONTEXT} tokens.")
-        if self.tree_nodes is not None and not 0 <= self.tree_nodes <= MOST_NODES:
-            raise NtxError(f"--tree-nodes {self.tree_nodes} is out of range. Use 1 to {MOST_NODES}.")
+        if not 1 <= self.context <= MAX_CONTEXT:
+            raise NtxError(f"A context of {self.context} is out of range. Use 1 to {MAX_CONTEXT} tokens.")
+        if self.tree_nodes is not None and not 0 <= self.tree_nodes <= MAX_NODES:
+            raise NtxError(f"--tree-nodes {self.tree_nodes} is out of range. Use 1 to {MAX_NODES}.")
         if self.tree_nodes and self.tree_nodes > 1 and self.draft == "none":
             raise NtxError("--tree-nodes sizes a draft's tree, but there is no draft. Name one with --draft.")
         if self.skip_layers is not None and not 0 <= self.skip_layers <= 1:

@@ -10,15 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
-from ntx_gds.chat.format import Replies, TextPrompt
+from ntx_gds.chat.format import ChatFormat, TextPrompt
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.planner.workload import Demand
+from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import Grammars
-from ntx_gds.sampling.request import Generation
-from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.thread import EngineThread
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -26,13 +26,13 @@ Conversation = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    temperature: float = Sampling.temperature  # 0 is greedy
-    top_k: int = Sampling.top_k  # 0 keeps all
-    top_p: float = Sampling.top_p
-    min_p: float = Sampling.min_p
-    repeat_penalty: float = Sampling.repeat_penalty
-    presence_penalty: float = Sampling.presence_penalty
-    frequency_penalty: float = Sampling.frequency_penalty
+    temperature: float = SamplerConfig.temperature  # 0 is greedy
+    top_k: int = SamplerConfig.top_k  # 0 keeps all
+    top_p: float = SamplerConfig.top_p
+    min_p: float = SamplerConfig.min_p
+    repeat_penalty: float = SamplerConfig.repeat_penalty
+    presence_penalty: float = SamplerConfig.presence_penalty
+    frequency_penalty: float = SamplerConfig.frequency_penalty
     seed: int | None = None
     max_tokens: int | None = None  # None runs until the answer ends or the context is full
     stop: str | Sequence[str] = ()
@@ -45,9 +45,9 @@ class SamplingParams:
                 raise NtxError(f"{name} is {value!r}. It must be a whole number, 0 or more.")
         self._sampling()
 
-    def _sampling(self) -> Sampling:
+    def _sampling(self) -> SamplerConfig:
         shape = self.temperature, self.top_k, self.top_p, self.min_p
-        return Sampling(*shape, self.repeat_penalty, self.seed, self.presence_penalty, self.frequency_penalty)
+        return SamplerConfig(*shape, self.repeat_penalty, self.seed, self.presence_penalty, self.frequency_penalty)
 
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -91,13 +91,16 @@ class LLM:
         tree_nodes: int | None = None,
         skip_layers: float | None = None,
     ) -> None:
-        demand, (vram, ram) = Demand(max_seqs), (None if size is None else str(size) for size in (vram, ram))
+        workload, (vram, ram) = (
+            InteractiveWorkload(max_seqs),
+            (None if size is None else str(size) for size in (vram, ram)),
+        )
         placement, drafts = (vram, ram, device, backend, io), (os.fspath(draft), tree_nodes)
         copies = [Path(mirrors)] if isinstance(mirrors, str | os.PathLike) else list(map(Path, mirrors))
         settings = Settings(os.fspath(model), context, *placement, kv_type, skip_layers, *drafts, copies)
         self._runtime = Runtime(settings, _LogReporter())
         self._grammars = Grammars(self._runtime.tokenizer)
-        self._engine = EngineThread(self._runtime.scheduler(demand))
+        self._engine = EngineThread(self._runtime.engine(workload))
         weakref.finalize(self, self._engine.close, wait=False)
 
     def __enter__(self) -> Self:
@@ -136,8 +139,8 @@ class LLM:
         encoded = self._text_prompt(prompt, params) if isinstance(prompt, str) else self._chat_prompt(prompt, params)
         return self._pieces(self._generation(encoded, params))
 
-    def _pieces(self, generation: Generation) -> Generator[str, None, None]:
-        with closing(self._engine.run([generation])) as pieces:
+    def _pieces(self, request: GenerationRequest) -> Generator[str, None, None]:
+        with closing(self._engine.run([request])) as pieces:
             yield from (text for _, text in pieces)
 
     def _complete(
@@ -146,18 +149,20 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise NtxError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each.")
-        generations, texts = list(map(self._generation, map(encode, prompts, each), each)), [""] * len(prompts)
-        with closing(self._engine.run(generations)) as pieces:
+        requests, texts = list(map(self._generation, map(encode, prompts, each), each)), [""] * len(prompts)
+        with closing(self._engine.run(requests)) as pieces:
             for number, text in pieces:
                 texts[number] += text
-        return list(map(_completion, generations, texts))
+        return list(map(_completion, requests, texts))
 
-    def _generation(self, prompt: TextPrompt, params: SamplingParams) -> Generation:
+    def _generation(self, prompt: TextPrompt, params: SamplingParams) -> GenerationRequest:
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         constraint = None if params.json_schema is None else self._grammars.json_schema(params.json_schema)
         (tokens, tokenizer, stream), context = prompt, self._runtime.settings.context
         sampling, most = params._sampling(), params.max_tokens
-        return Generation(tokens, tokenizer, sampling, context, most, stops, constraint=constraint, stream=stream)
+        return GenerationRequest(
+            tokens, tokenizer, sampling, context, most, stops, constraint=constraint, stream=stream
+        )
 
     def _text_prompt(self, prompt: object, params: SamplingParams) -> TextPrompt:
         if not isinstance(prompt, str):
@@ -169,22 +174,22 @@ class LLM:
     def _chat_prompt(self, messages: Conversation, params: SamplingParams) -> TextPrompt:
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise NtxError('A conversation is a list of messages such as {"role": "user", "content": "Hello"}.')
-        variables, direct = self._replies.effort_variables(params.reasoning_effort), params.json_schema is not None
-        return self._replies.text_prompt([dict(message) for message in messages], variables, direct=direct)
+        variables, direct = self._chat_format.effort_variables(params.reasoning_effort), params.json_schema is not None
+        return self._chat_format.text_prompt([dict(message) for message in messages], variables, direct=direct)
 
     @cached_property
-    def _replies(self) -> Replies:
+    def _chat_format(self) -> ChatFormat:
         if not self._runtime.template:
             raise NtxError(f"{self._runtime.model.file.path} has no chat template. Use generate().")
-        return Replies(self._runtime.template, self._runtime.tokenizer)
+        return ChatFormat(self._runtime.template, self._runtime.tokenizer)
 
 
-def _completion(generation: Generation, text: str) -> Completion:
+def _completion(request: GenerationRequest, text: str) -> Completion:
     return Completion(
         text=text,
-        tokens=generation.tokens,
-        logprobs=generation.logprobs,
-        finish_reason=generation.finish_reason,
-        prompt_tokens=generation.prompt_tokens,
-        cached_tokens=generation.cached_tokens,
+        tokens=request.output_ids,
+        logprobs=request.logprobs,
+        finish_reason=request.finish_reason,
+        prompt_tokens=request.prompt_tokens,
+        cached_tokens=request.cached_tokens,
     )

@@ -15,27 +15,27 @@ from ntx_gds.evaluate.layer_skip import SAMPLE, SAMPLE_TOKENS, cached_similariti
 from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.reader import IOChoice
-from ntx_gds.kvcache.disk_cache import PromptCache, PromptStore
-from ntx_gds.kvcache.prefix_cache import Prefixes
-from ntx_gds.kvcache.state_checkpoints import Saving
+from ntx_gds.kvcache.disk_cache import DiskCache, DiskCacheConfig
+from ntx_gds.kvcache.prefix_cache import PrefixCache
+from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
-from ntx_gds.planner.plan import LEAST_CHECKPOINTS, Plan, make_plan
-from ntx_gds.planner.workload import Demand, Job, Planner
+from ntx_gds.planner.plan import MIN_CHECKPOINTS, Plan, make_plan
+from ntx_gds.planner.workload import BatchWorkload, InteractiveWorkload, Planner
 from ntx_gds.report import Reporter
-from ntx_gds.runner.model_runner import Engine
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.runner.model_runner import ModelRunner
+from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import format_size, parse_size
-from ntx_gds.speculative.config import Drafting, Keyword
-from ntx_gds.speculative.draft_model import ModelDraft
+from ntx_gds.speculative.config import DraftMethod, SpeculativeConfig
+from ntx_gds.speculative.draft_model import ModelDrafter
 from ntx_gds.speculative.vocab_check import check_same_tokens
 from ntx_gds.system.probe import choose_io
 from ntx_gds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ntx_gds.weights.mirrors import checked_copies, open_mirrors
 
-_MOST_SPILL = 4  # prefixes in RAM, as a multiple of the KV cache
-_MOST_CHECKPOINTS = 64
+_MAX_SPILL = 4  # prefixes in RAM, as a multiple of the KV cache
+_MAX_CHECKPOINTS = 64
 
 
 class Runtime:
@@ -45,10 +45,10 @@ class Runtime:
         self.settings, self.reporter = settings, reporter
         self._vram = None if settings.vram is None else parse_size(settings.vram, "--vram")
         self._ram = None if settings.ram is None else parse_size(settings.ram, "--ram")
-        file, predicts = open_gguf(resolve_model(settings.model, reporter)), settings.draft == "mtp"
-        self.model = Decoder(file, settings.kv_type, predicts=predicts)
+        file, with_mtp = open_gguf(resolve_model(settings.model, reporter)), settings.draft == "mtp"
+        self.model = Decoder(file, settings.kv_type, with_mtp=with_mtp)
         self._mirrors = open_mirrors(self.model.file, settings.mirrors or ())
-        self.drafting = Drafting(self._drafter(settings.draft), settings.tree_nodes)
+        self.speculative = SpeculativeConfig(self._drafter(settings.draft), settings.tree_nodes)
         self._layers_to_drop = settings.skip_layers is not None
 
     @cached_property
@@ -60,7 +60,9 @@ class Runtime:
         return load_chat_template(self.model.file, self.tokenizer)
 
     @contextmanager
-    def planned(self, demand: Demand | Job | None = None) -> Iterator[tuple[Backend, Plan, IOChoice]]:
+    def planned(
+        self, workload: InteractiveWorkload | BatchWorkload | None = None
+    ) -> Iterator[tuple[Backend, Plan, IOChoice]]:
         """For one sequence, unless there is a demand. Layers are skipped from here on."""
         if self._layers_to_drop:
             self._skip()
@@ -68,39 +70,49 @@ class Runtime:
             mirrors = tuple(checked_copies(self.model.file, self._mirrors, self.reporter))
 
             def plan_for(capacity: Capacity, reporter: Reporter | None = None) -> Plan:
-                plan = self.drafting.plan(self.model, backend, capacity, self._vram, self._ram, reporter or Reporter())
+                plan = self.speculative.plan(
+                    self.model, backend, capacity, self._vram, self._ram, reporter or Reporter()
+                )
                 return replace(plan, mirrors=mirrors)
 
             capacity, io = Capacity(self.settings.context), self._choose_io(backend)
-            if demand:
-                state_bytes = sum(m.state_bytes for m in (self.model, self.drafting.drafter) if isinstance(m, Decoder))
-                capacity = demand.capacity(Planner(self.model, backend, io, capacity.context, plan_for, state_bytes))
+            if workload:
+                state_bytes = sum(
+                    m.state_bytes for m in (self.model, self.speculative.drafter) if isinstance(m, Decoder)
+                )
+                capacity = workload.capacity(Planner(self.model, backend, io, capacity.context, plan_for, state_bytes))
             self._warn(plan := plan_for(capacity, self.reporter))
             yield backend, plan, io
 
     @contextmanager
-    def engine(self, demand: Demand | Job | None = None) -> Iterator[tuple[Engine, ModelDraft | None]]:
+    def runner(
+        self, workload: InteractiveWorkload | BatchWorkload | None = None
+    ) -> Iterator[tuple[ModelRunner, ModelDrafter | None]]:
         with (
-            self.planned(demand) as (backend, plan, io),
-            self.drafting.load(self.model, backend, replace(plan, warm_start=True), io, self.reporter) as loaded,
+            self.planned(workload) as (backend, plan, io),
+            self.speculative.load(self.model, backend, replace(plan, warm_start=True), io, self.reporter) as loaded,
         ):
             yield loaded
 
     @contextmanager
-    def scheduler(self, demand: Demand | Job, prompt_cache: PromptCache | None = None) -> Iterator[Scheduler]:
+    def engine(
+        self, workload: InteractiveWorkload | BatchWorkload, prompt_cache: DiskCacheConfig | None = None
+    ) -> Iterator[EngineLoop]:
         """Only a lone sequence's prompt gets a progress bar."""
         with ExitStack() as cleanup:
-            store = cleanup.enter_context(closing(PromptStore(prompt_cache, self.reporter))) if prompt_cache else None
-            engine, draft = cleanup.enter_context(self.engine(demand))
-            interactive = isinstance(demand, Demand)
-            pages, states = _room_in_ram(engine)
-            prefixes = Prefixes(engine.pages, engine.kv, pages * interactive, store, Saving(states, interactive))
-            reporter = self.reporter if interactive and demand.max_seqs == 1 else Reporter()
-            yield Scheduler(engine, self.drafting.speculator(engine, draft), reporter, prefixes)
+            store = cleanup.enter_context(closing(DiskCache(prompt_cache, self.reporter))) if prompt_cache else None
+            runner, draft = cleanup.enter_context(self.runner(workload))
+            interactive = isinstance(workload, InteractiveWorkload)
+            pages, states = _room_in_ram(runner)
+            prefixes = PrefixCache(
+                runner.pages, runner.kv, pages * interactive, store, CheckpointPolicy(states, interactive)
+            )
+            reporter = self.reporter if interactive and workload.max_seqs == 1 else Reporter()
+            yield EngineLoop(runner, self.speculative.speculator(runner, draft), reporter, prefixes)
 
-    def _drafter(self, name: str) -> Keyword | Decoder:
-        if name in get_args(Keyword):
-            return cast(Keyword, name)
+    def _drafter(self, name: str) -> DraftMethod | Decoder:
+        if name in get_args(DraftMethod):
+            return cast(DraftMethod, name)
         try:
             draft = Decoder(open_gguf(resolve_model(name, self.reporter)))
         except NtxError as error:
@@ -118,7 +130,7 @@ class Runtime:
     def _skip(self) -> None:
         model, threshold, self._layers_to_drop = self.model, self.settings.skip_layers or 0.0, False
         skipped = layers_to_skip(cached_similarities(model.file, model.layers, self._measure_layers), threshold)
-        self.model = Decoder(model.file, model.dims.kv_type, skipped, predicts=bool(model.prediction))
+        self.model = Decoder(model.file, model.dims.kv_type, skipped, with_mtp=bool(model.mtp))
         if skipped:
             names = ", ".join(map(str, sorted(skipped)))
             self.reporter.warn(
@@ -133,8 +145,8 @@ class Runtime:
         tokens = self.tokenizer.encode(SAMPLE)[:SAMPLE_TOKENS]
         with open_backend(self.settings.backend, self.settings.device, Reporter()) as backend:
             plan = make_plan(self.model, backend, Capacity(len(tokens)), self._vram, 0)
-            with closing(Engine(self.model, backend, plan, self._choose_io(backend), self.reporter)) as engine:
-                return measure_similarities(engine, tokens, self.reporter)
+            with closing(ModelRunner(self.model, backend, plan, self._choose_io(backend), self.reporter)) as runner:
+                return measure_similarities(runner, tokens, self.reporter)
 
     def _warn(self, plan: Plan) -> None:
         if (context := self.settings.context) > (trained := self.model.trained_context):
@@ -150,12 +162,12 @@ class Runtime:
             self.reporter.warn("There is VRAM for only one slot, so loading cannot overlap compute. Raise --vram.")
 
 
-def _room_in_ram(engine: Engine) -> tuple[int, int]:
+def _room_in_ram(runner: ModelRunner) -> tuple[int, int]:
     """For pages, and for recurrent states, which get half."""
-    plan, model = engine.plan, engine.model
+    plan, model = runner.plan, runner.model
     spare = plan.ram_budget - plan.ram_bytes - plan.embedding_in_ram * model.embedding.nbytes
     spare, states = min(spare, available_ram() // 2), 0
     if model.state_bytes:
-        states = min(max(spare // 2 // model.state_bytes, LEAST_CHECKPOINTS), _MOST_CHECKPOINTS)
-    pages = max(spare - states * model.state_bytes, 0) // engine.kv.page_bytes
-    return min(pages, _MOST_SPILL * plan.capacity.pages), states
+        states = min(max(spare // 2 // model.state_bytes, MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
+    pages = max(spare - states * model.state_bytes, 0) // runner.kv.page_bytes
+    return min(pages, _MAX_SPILL * plan.capacity.pages), states

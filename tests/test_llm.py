@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 
 from ntx_gds import LLM, NtxError, SamplingParams
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 from tests.support.program import ntx
 
 PARAMS = SamplingParams(seed=3, max_tokens=12)
@@ -66,14 +66,14 @@ def test_threads_and_unfinished_streams_share_the_engine(llm):
 
 
 def test_ctrl_c_during_a_pass_leaves_the_model_usable(llm, monkeypatch):
-    expected, forward = llm.generate(PROMPTS[0], PARAMS).text, Engine.forward
+    expected, forward = llm.generate(PROMPTS[0], PARAMS).text, ModelRunner.forward
 
     def interrupted(*arguments):
         monkeypatch.undo()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         forward(*arguments)
 
-    monkeypatch.setattr(Engine, "forward", interrupted)
+    monkeypatch.setattr(ModelRunner, "forward", interrupted)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, PARAMS)
     assert llm.generate(PROMPTS[0], PARAMS).text == expected
@@ -109,12 +109,12 @@ def test_bad_arguments_are_named(llm, call, cause):
 
 
 def test_leaving_the_block_frees_the_device_and_so_does_a_failure(small, monkeypatch):
-    closed, close = [], Engine.close
-    monkeypatch.setattr(Engine, "close", lambda engine: (closed.append(engine), close(engine)))
+    closed, close = [], ModelRunner.close
+    monkeypatch.setattr(ModelRunner, "close", lambda runner: (closed.append(runner), close(runner)))
     with LLM(small, context=64, backend="cpu") as first:
         assert not closed
     failing = LLM(small, context=64, backend="cpu")
-    monkeypatch.setattr(Engine, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "forward", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         failing.generate("x")
     assert len(closed) == 2
@@ -127,10 +127,10 @@ FORGETFUL = """
 import gc, sys, threading
 from concurrent.futures import ThreadPoolExecutor
 from ntx_gds import LLM
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 
-close, start = Engine.close, threading.Thread.start
-Engine.close = lambda engine: (close(engine), print("freed", end=" "))
+close, start = ModelRunner.close, threading.Thread.start
+ModelRunner.close = lambda runner: (close(runner), print("freed", end=" "))
 kept, *garbage = (LLM(sys.argv[1], context=64, backend="cpu") for _ in range(2))
 gc.disable()
 garbage += [stream := kept.stream("x"), garbage]

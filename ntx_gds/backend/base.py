@@ -116,7 +116,7 @@ class Backend(ABC):
         self.compute.sync()
         return out.view(np.float32).reshape(tensor.shape) if tensor.type == Type.F32 else out
 
-    def replay(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
+    def run_graph(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
         """Queues the ops that `work` queues. Equal keys promise equal ops, on the same addresses.
 
         A `piece` has a few ops, and is one of a bounded number that are all kept.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from ntx_gds.chat.harmony import CHANNEL, MESSAGE, ChannelSplitter, ChannelStream, TaggedChannelStream
+from ntx_gds.chat.harmony import CHANNEL, MESSAGE, HarmonySplitter, HarmonyStream, TaggedHarmonyStream
 from ntx_gds.chat.reasoning import CLOSE, OPEN, ReasoningSplitter, Splitter, opens_reasoning
 from ntx_gds.chat.template import ChatTemplate, Objects
 from ntx_gds.errors import NtxError
-from ntx_gds.tokenizer.detokenizer import NewStream, TextStream
+from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 _CHANNEL_EFFORTS = ("low", "medium", "high")
@@ -22,14 +22,14 @@ class TextPrompt(NamedTuple):
 
     tokens: list[int]
     tokenizer: Tokenizer
-    stream: NewStream = TextStream
+    stream: TextStreamFactory = Detokenizer
 
     @classmethod
     def raw(cls, tokenizer: Tokenizer, text: str) -> Self:
         return cls(tokenizer.encode(text), tokenizer)
 
 
-class Replies:
+class ChatFormat:
     """Generations take `tokenizer`, which shows the reasoning's tags even where they are control tokens."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
@@ -53,13 +53,13 @@ class Replies:
             return {}
         raise _unsupported(option, effort, "Remove it.")
 
-    def stream(self, *, calls: bool = False) -> NewStream:
+    def stream(self, *, calls: bool = False) -> TextStreamFactory:
         """For text that goes on to a `splitter`."""
-        return partial(ChannelStream, calls=calls) if self.template.channels else TextStream
+        return partial(HarmonyStream, calls=calls) if self.template.channels else Detokenizer
 
     def splitter(self, prompt: Sequence[int]) -> Splitter:
         if self.template.channels:
-            return ChannelSplitter()
+            return HarmonySplitter()
         pieces = (
             self.tokenizer.piece(token) or b"|" for token in prompt[-_TAIL_TOKENS:]
         )  # a control token is no space
@@ -71,7 +71,7 @@ class Replies:
         if direct:
             return TextPrompt(encode(prompt + self._past_reasoning(prompt)), self._plain)
         lead = prompt[prompt.rindex(OPEN) :] if opens_reasoning(prompt) else ""
-        stream = TaggedChannelStream if self.template.channels else partial(TextStream, lead=lead)
+        stream = TaggedHarmonyStream if self.template.channels else partial(Detokenizer, lead=lead)
         return TextPrompt(encode(prompt), self.tokenizer, stream)
 
     def _past_reasoning(self, prompt: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ntx_gds.chat.reasoning import CLOSE, OPEN, ReasoningSplitter
-from ntx_gds.tokenizer.detokenizer import TextStream
+from ntx_gds.tokenizer.detokenizer import Detokenizer
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = MARKERS = (
@@ -28,10 +28,10 @@ _LABEL = re.compile(f"([{REASONING}-{ARGUMENTS}])")
 _CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 _HEADER_START = re.compile(r"\s*(?:t|to|to=\S*\s*)?")  # what may precede the first marker
-_MOST_HEADER_CHARS = 300
+_MAX_HEADER_CHARS = 300
 
 
-def has_channels(source: str, tokenizer: Tokenizer) -> bool:
+def uses_harmony(source: str, tokenizer: Tokenizer) -> bool:
     return CHANNEL in source and tokenizer.vocabulary.special_ids.keys() >= {START, CHANNEL, MESSAGE, END}
 
 
@@ -49,7 +49,7 @@ def with_thinking(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": content} | ({"thinking": thinking} if thinking else {})
 
 
-class ChannelStream:
+class HarmonyStream:
     """A `Stream` that writes a label in place of each header. Text that turns out to be no header is content."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, calls: bool = False) -> None:
@@ -57,7 +57,7 @@ class ChannelStream:
         self._tokenizer, self._stops, self._calls = tokenizer, stops, calls
         ids = tokenizer.vocabulary.special_ids
         self._markers = {ids[marker]: marker for marker in MARKERS if marker in ids}
-        self._body = TextStream(tokenizer, stops)
+        self._body = Detokenizer(tokenizer, stops)
         self._header: list[int] | None = []  # None inside a message
         self._kinds: list[str] = []  # of the messages so far
 
@@ -86,7 +86,7 @@ class ChannelStream:
     def _may_be_header(self, tokens: list[int]) -> bool:
         text = self._text(tokens)
         marked = any(token in self._markers for token in tokens)
-        return len(text) <= _MOST_HEADER_CHARS and (marked or bool(_HEADER_START.fullmatch(text)))
+        return len(text) <= _MAX_HEADER_CHARS and (marked or bool(_HEADER_START.fullmatch(text)))
 
     def _read(self, header: list[int]) -> tuple[str, str]:
         """The kind of message, and the function that it calls. The model sometimes writes two channels."""
@@ -98,7 +98,7 @@ class ChannelStream:
 
     def _open(self, kind: str, name: str = "") -> str:
         label = self._label(kind, name)
-        self._header, self._body = None, TextStream(self._tokenizer, self._stops)
+        self._header, self._body = None, Detokenizer(self._tokenizer, self._stops)
         self._kinds.append(kind)
         return label
 
@@ -109,7 +109,7 @@ class ChannelStream:
         return b"".join(map(self._tokenizer.piece, tokens)).decode(errors="replace")
 
 
-class TaggedChannelStream(ChannelStream):
+class TaggedHarmonyStream(HarmonyStream):
     """Plain text, with the reasoning between the tags that other models write."""
 
     def _label(self, kind: str, name: str) -> str:
@@ -120,7 +120,7 @@ class TaggedChannelStream(ChannelStream):
         return f"\n{CLOSE}{gap}" if was_reasoning else f"{gap}{OPEN}\n"
 
 
-class ChannelSplitter:
+class HarmonySplitter:
     """A `Splitter` for a `ChannelStream`'s text."""
 
     def __init__(self) -> None:

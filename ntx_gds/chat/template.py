@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ntx_gds.chat.harmony import has_channels, with_thinking
+from ntx_gds.chat.harmony import uses_harmony, with_thinking
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
@@ -45,7 +45,7 @@ class ChatTemplate:
         self._name = f"the chat template in {file.path}"
         if "messages" not in source:
             raise TemplateError(self._name, f"never reads the messages: it starts {source[:40]!r}")
-        self.source, self.channels = source, has_channels(source, tokenizer)
+        self.source, self.channels = source, uses_harmony(source, tokenizer)
         self._tokenizer = tokenizer
         self._process = TemplateProcess(source)
         texts, roles = tokenizer.vocabulary.texts, tokenizer.vocabulary.roles

@@ -15,9 +15,9 @@ from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import Defaults
 from ntx_gds.jobs.job import BatchJob, open_job, run_here
-from ntx_gds.planner.workload import MOST_SEQS, Job
+from ntx_gds.planner.workload import MAX_SEQS, BatchWorkload
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.sampling.sampler import SamplerConfig
 
 SOME_FAILED = 3
 
@@ -28,17 +28,17 @@ def command(
     model: options.Model = options.DEFAULT_MODEL,
     max_tokens: options.MaxTokens = None,
     context: options.Context = 4096,
-    temperature: options.Temperature = Sampling.temperature,
-    top_k: options.TopK = Sampling.top_k,
-    top_p: options.TopP = Sampling.top_p,
-    min_p: options.MinP = Sampling.min_p,
-    repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
+    temperature: options.Temperature = SamplerConfig.temperature,
+    top_k: options.TopK = SamplerConfig.top_k,
+    top_p: options.TopP = SamplerConfig.top_p,
+    min_p: options.MinP = SamplerConfig.min_p,
+    repeat_penalty: options.RepeatPenalty = SamplerConfig.repeat_penalty,
     seed: Annotated[int | None, Option(help="The job's seed, from which each line gets its own.")] = None,
     stop: options.Stop = None,
     system: Annotated[str | None, Option(help="A system message for chats that have none.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue a text file's lines, with no chat template.")] = False,
     max_seqs: Annotated[
-        int | None, Option(metavar="N", min=1, max=MOST_SEQS, help="The most answers at once. Default: as many as pay.")
+        int | None, Option(metavar="N", min=1, max=MAX_SEQS, help="The most answers at once. Default: as many as pay.")
     ] = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Use each GPU of the Ray cluster at HOST:PORT, or auto.")
@@ -56,7 +56,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Answer a file of requests, many to a pass. The same command resumes a job that was stopped."""
-    sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+    sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
     defaults = Defaults(sampling, max_tokens, tuple(stop or ()), system, raw)
     options.check_text_options(stop, system, raw)
     settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
@@ -73,16 +73,16 @@ def command(
         raise Exit(SOME_FAILED)
 
 
-def _run(job: BatchJob, run: Callable[[BatchJob, Job], None], max_seqs: int | None) -> None:
+def _run(job: BatchJob, run: Callable[[BatchJob, BatchWorkload], None], max_seqs: int | None) -> None:
     try:
         with watching(job):
-            run(job, job.demand(max_seqs))
+            run(job, job.workload(max_seqs))
     except KeyboardInterrupt:
         tell(f"Stopped with {job.output.rows:,} of {job.lines:,} rows written. Run the same command to resume.")
         raise
 
 
-def _ray_runner(address: str, device: int | None) -> Callable[[BatchJob, Job], None]:
+def _ray_runner(address: str, device: int | None) -> Callable[[BatchJob, BatchWorkload], None]:
     if device is not None:
         raise NtxError("--ray uses every GPU of the cluster, so --device cannot choose one. Drop one of them.")
     if not find_spec("ray"):

@@ -17,8 +17,8 @@ from ntx_gds.evaluate.benchmark import Benchmark
 from ntx_gds.evaluate.draft_cycle import cycle_context
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
-from ntx_gds.runner.model_runner import Engine
-from ntx_gds.runner.stats import Meter
+from ntx_gds.runner.model_runner import ModelRunner
+from ntx_gds.runner.stats import PhaseStats
 from ntx_gds.runtime import Runtime
 from ntx_gds.sizes import format_size
 
@@ -66,25 +66,28 @@ def command(
     with runtime.planned() as (chosen, plan, io_choice):
         with runtime.reporter.progress("Measuring the links", None):
             ceilings = _ceilings(runtime.model, chosen, plan)
-        with runtime.drafting.load(runtime.model, chosen, plan, io_choice, runtime.reporter) as (engine, model_draft):
-            benchmark, results = Benchmark(engine, depth, seed), []
+        with runtime.speculative.load(runtime.model, chosen, plan, io_choice, runtime.reporter) as (
+            runner,
+            model_draft,
+        ):
+            benchmark, results = Benchmark(runner, depth, seed), []
             for name, rows, passes in tests:
                 with runtime.reporter.progress(f"Timing {name} of {rows * passes} tokens", None):
                     meter, logits_hash = benchmark.run(rows, passes, repetitions)
-                figures = _figures(engine, meter, ceilings)
+                figures = _figures(runner, meter, ceilings)
                 results.append({"test": name, "tokens": rows * passes, **figures, "logits_hash": logits_hash})
             if model_draft:
                 with runtime.reporter.progress("Timing speculative cycles", None):
                     meter = benchmark.cycles(model_draft, repetitions)
-                figures = _figures(engine, meter, ceilings)
+                figures = _figures(runner, meter, ceilings)
                 results.append({"test": "cycle", "tokens": meter.tokens // meter.passes, **figures, "logits_hash": ""})
             report = {
                 "backend": chosen.name,
                 "device": chosen.description,
-                "io_path": engine.io_path,
+                "io_path": runner.io_path,
                 "ceiling_gb_s": ceilings,
-                "load_s": engine.load_s,
-                "load_gb_s": engine.loaded_bytes / engine.load_s / 1e9,
+                "load_s": runner.load_s,
+                "load_gb_s": runner.loaded_bytes / runner.load_s / 1e9,
                 "peak_vram_bytes": chosen.used_bytes(),
                 "peak_rss_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
                 "results": results,
@@ -104,9 +107,11 @@ def _ceilings(model: Decoder, backend: Backend, plan: Plan) -> dict[str, float]:
     return {"vram": backend.memory_gb_s(plan.vram_budget), "pcie": links.ram_gb_s(backend), "disk": disk}
 
 
-def _figures(engine: Engine, meter: Meter, ceilings: dict[str, float]) -> dict[str, Any]:
-    experts_bytes = meter.expert_uses.total() * fmean([stack.expert_bytes for stack in engine.model.stacks] or [0])
-    weights_gb = (sum(engine.plan.placement.bytes_in.values()) * meter.passes + experts_bytes) / 1e9
+def _figures(runner: ModelRunner, meter: PhaseStats, ceilings: dict[str, float]) -> dict[str, Any]:
+    experts_bytes = meter.expert_uses.total() * fmean(
+        [stack.expert_bytes for stack in runner.model.expert_layers] or [0]
+    )
+    weights_gb = (sum(runner.plan.placement.bytes_in.values()) * meter.passes + experts_bytes) / 1e9
     gb_s = {"vram": weights_gb / meter.seconds, "pcie": meter.gb_s("ram", "disk"), "disk": meter.gb_s("disk")}
     return {
         "tok_s": meter.tok_s,

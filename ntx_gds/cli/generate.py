@@ -4,18 +4,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ntx_gds.chat.format import Replies, TextPrompt
+from ntx_gds.chat.format import ChatFormat, TextPrompt
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, print_json, print_text, tell
 from ntx_gds.cli.text_input import read_schema, read_text
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import Grammars
-from ntx_gds.sampling.request import Generation, check_prompt
-from ntx_gds.sampling.sampler import Sampling
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.sampling.request import GenerationRequest, check_prompt
+from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import format_size
 from ntx_gds.weights.placement import STREAMED, TIERS
 
@@ -28,11 +28,11 @@ def command(
     file: options.TextFile = None,
     max_tokens: options.MaxTokens = None,
     context: options.Context = 4096,
-    temperature: options.Temperature = Sampling.temperature,
-    top_k: options.TopK = Sampling.top_k,
-    top_p: options.TopP = Sampling.top_p,
-    min_p: options.MinP = Sampling.min_p,
-    repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
+    temperature: options.Temperature = SamplerConfig.temperature,
+    top_k: options.TopK = SamplerConfig.top_k,
+    top_p: options.TopP = SamplerConfig.top_p,
+    min_p: options.MinP = SamplerConfig.min_p,
+    repeat_penalty: options.RepeatPenalty = SamplerConfig.repeat_penalty,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop: options.Stop = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
@@ -54,7 +54,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt from -p, -f or stdin."""
-    sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+    sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
     if max_tokens is not None and max_tokens < 0:
         raise NtxError(f"-n {max_tokens} is negative. Leave it out to generate until the answer ends.")
     options.check_text_options(stop, system, raw, reasoning_effort)
@@ -68,32 +68,32 @@ def command(
     else:
         tokens, tokenizer, stream = _chat_prompt(runtime, text, system, reasoning_effort, direct=schema is not None)
     constraint = None if schema is None else Grammars(tokenizer).json_schema(schema)
-    answer = Generation(
+    answer = GenerationRequest(
         tokens, tokenizer, sampling, context, max_tokens, stop or (), constraint=constraint, stream=stream
     )
 
-    with runtime.engine() as (engine, model_draft):
-        scheduler = Scheduler(engine, runtime.drafting.speculator(engine, model_draft), runtime.reporter)
-        text = "".join(answer.read() if as_json else _show(answer.read()) for _ in scheduler.run([answer]))
-        stats = _stats(engine, scheduler)
+    with runtime.runner() as (runner, model_draft):
+        engine = EngineLoop(runner, runtime.speculative.speculator(runner, model_draft), runtime.reporter)
+        text = "".join(answer.read() if as_json else _show(answer.read()) for _ in engine.run([answer]))
+        stats = _stats(runner, engine)
     if as_json:
-        fields = {"tokens": answer.tokens, "logprobs": answer.logprobs, "finish_reason": answer.finish_reason}
+        fields = {"tokens": answer.output_ids, "logprobs": answer.logprobs, "finish_reason": answer.finish_reason}
         print_json({"text": text, **fields, "stats": stats})
     else:
         _show("\n")
-    if len(tokens) + len(answer.tokens) == context and answer.finish_reason == "length":
+    if len(tokens) + len(answer.output_ids) == context and answer.finish_reason == "length":
         runtime.reporter.warn(f"The answer was cut off, because the context of {context} is full. Raise -c.")
     elif constraint and answer.finish_reason == "length":
         runtime.reporter.warn("The JSON may be unfinished, because the answer was cut off. Raise -n.")
-    _summarise(engine, scheduler, len(answer.tokens), stats["peak_vram_bytes"])
+    _summarise(runner, engine, len(answer.output_ids), stats["peak_vram_bytes"])
 
 
 def _chat_prompt(runtime: Runtime, text: str, system: str | None, effort: str | None, *, direct: bool) -> TextPrompt:
     if template := runtime.template:
         messages = [] if system is None else [{"role": "system", "content": system}]
-        replies = Replies(template, runtime.tokenizer)
-        variables = replies.effort_variables(effort, options.EFFORT)
-        return replies.text_prompt([*messages, {"role": "user", "content": text}], variables, direct=direct)
+        chat_format = ChatFormat(template, runtime.tokenizer)
+        variables = chat_format.effort_variables(effort, options.EFFORT)
+        return chat_format.text_prompt([*messages, {"role": "user", "content": text}], variables, direct=direct)
     if effort is not None:
         raise NtxError(f"{options.EFFORT} needs a chat template, and {runtime.model.file.path} has none. Drop it.")
     if system is not None:
@@ -107,35 +107,35 @@ def _show(piece: str) -> str:
     return piece
 
 
-def _stats(engine: Engine, scheduler: Scheduler) -> dict[str, Any]:
+def _stats(runner: ModelRunner, engine: EngineLoop) -> dict[str, Any]:
     return {
-        "backend": engine.backend.name,
-        "io_path": engine.io_path,
-        "load_s": engine.load_s,
-        "prompt_tokens": scheduler.prefill.tokens,
-        "prefill_tok_s": scheduler.prefill.tok_s,
-        "decode_tok_s": scheduler.decode.tok_s,
-        "decode_passes": scheduler.decode.passes,
-        "tokens_per_pass": scheduler.decode.tokens_per_pass,
-        "ram_bytes": engine.weights.traffic.streamed_bytes["ram"],
-        "disk_bytes": engine.weights.traffic.streamed_bytes["disk"],
-        **scheduler.decode.hit_rates(),
-        "peak_vram_bytes": engine.backend.used_bytes(),  # nothing is freed during a run, so this is the peak
+        "backend": runner.backend.name,
+        "io_path": runner.io_path,
+        "load_s": runner.load_s,
+        "prompt_tokens": engine.prefill.tokens,
+        "prefill_tok_s": engine.prefill.tok_s,
+        "decode_tok_s": engine.decode.tok_s,
+        "decode_passes": engine.decode.passes,
+        "tokens_per_pass": engine.decode.tokens_per_pass,
+        "ram_bytes": runner.weights.traffic.streamed_bytes["ram"],
+        "disk_bytes": runner.weights.traffic.streamed_bytes["disk"],
+        **engine.decode.hit_rates(),
+        "peak_vram_bytes": runner.backend.used_bytes(),  # nothing is freed during a run, so this is the peak
     }
 
 
-def _summarise(engine: Engine, scheduler: Scheduler, tokens: int, peak_bytes: int) -> None:
-    prefill, decode, held = scheduler.prefill, scheduler.decode, engine.plan.weight_bytes
+def _summarise(runner: ModelRunner, engine: EngineLoop, tokens: int, peak_bytes: int) -> None:
+    prefill, decode, held = engine.prefill, engine.decode, runner.plan.weight_bytes
     tell(f"prompt  {prefill.tokens} tokens, {prefill.tok_s:.2f} tok/s")
     tell(f"answer  {tokens} tokens, {decode.tok_s:.2f} tok/s, {decode.tokens_per_pass:.2f} tokens a pass")
     tell(
-        f"vram    {format_size(held['vram'])} resident, peak {format_size(peak_bytes)} on {engine.backend.description}"
+        f"vram    {format_size(held['vram'])} resident, peak {format_size(peak_bytes)} on {runner.backend.description}"
     )
     for tier in STREAMED:
-        nbytes, seconds = engine.weights.traffic.streamed_bytes[tier], prefill.seconds + decode.seconds
+        nbytes, seconds = runner.weights.traffic.streamed_bytes[tier], prefill.seconds + decode.seconds
         each = format_size(nbytes // max(prefill.passes + decode.passes, 1))
         rate = f" at {nbytes / seconds / 1e9:.2f} GB/s, {each} a pass" if nbytes else ""
         tell(f"{tier:<8}{format_size(nbytes)} streamed{rate}")
     if uses := decode.expert_uses:
         tell("experts " + ", ".join(f"{uses[tier] / uses.total():.0%} from {tier}" for tier in TIERS))
-    tell(f"reads   {engine.io_path} ({_PATH_NAMES[engine.io_path]}), loaded in {engine.load_s:.1f} s")
+    tell(f"reads   {runner.io_path} ({_PATH_NAMES[runner.io_path]}), loaded in {runner.load_s:.1f} s")

@@ -35,8 +35,8 @@ def command(
     tokenizer = runtime.tokenizer
     tokens = tokenizer.encode(text, parse_special=False)
     windows = split_windows(tokens, context, tokenizer.bos_id if tokenizer.adds_bos else None)[:chunks]
-    with runtime.engine() as (engine, _):
-        result = measure_perplexity(engine, windows, runtime.reporter)
+    with runtime.runner() as (runner, _):
+        result = measure_perplexity(runner, windows, runtime.reporter)
     if as_json:
         print_json(asdict(result))
     else:

@@ -33,7 +33,7 @@ def command(
     settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
     runtime = Runtime(settings, TerminalReporter())
     with runtime.planned() as (chosen, plan, io_choice):
-        separate = runtime.drafting.drafter if isinstance(runtime.drafting.drafter, Decoder) else None
+        separate = runtime.speculative.drafter if isinstance(runtime.speculative.drafter, Decoder) else None
         expected = forecast(runtime.model, separate, chosen, plan, io_choice)
     if not as_json:
         _show(runtime.model, chosen.description, plan, expected)

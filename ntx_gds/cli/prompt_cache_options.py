@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ntx_gds.errors import NtxError
-from ntx_gds.kvcache.disk_cache import PromptCache
+from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.sizes import parse_size
 
 _DEFAULT_SIZE = "16GiB"
@@ -20,9 +20,9 @@ Size = Annotated[
 ]
 
 
-def prompt_cache_from(folder: Path | None, size: str | None) -> PromptCache | None:
+def prompt_cache_from(folder: Path | None, size: str | None) -> DiskCacheConfig | None:
     if folder is not None:
-        return PromptCache(folder, parse_size(_DEFAULT_SIZE if size is None else size, "--prompt-cache-size"))
+        return DiskCacheConfig(folder, parse_size(_DEFAULT_SIZE if size is None else size, "--prompt-cache-size"))
     if size is not None:
         raise NtxError("--prompt-cache-size sizes a prompt cache, but there is none. Add --prompt-cache DIR.")
     return None

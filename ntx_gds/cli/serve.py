@@ -10,7 +10,7 @@ from ntx_gds.cli import options, prompt_cache_options
 from ntx_gds.cli.output import TerminalReporter
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.planner.workload import Demand
+from ntx_gds.planner.workload import InteractiveWorkload
 
 _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -41,10 +41,13 @@ def command(
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise NtxError("The API key is empty, or cannot go in a header. Use printable ASCII without spaces.")
     settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
-    demand, cache = Demand(max_seqs), prompt_cache_options.prompt_cache_from(prompt_cache, prompt_cache_size)
+    workload, cache = (
+        InteractiveWorkload(max_seqs),
+        prompt_cache_options.prompt_cache_from(prompt_cache, prompt_cache_size),
+    )
     if missing := [name for name in _EXTRA_MODULES if not find_spec(name)]:
         raise NtxError(f"serve needs {', '.join(missing)}. Install the extra: pip install '.[serve]' in the checkout.")
     from ntx_gds.server.server import serve
     from ntx_gds.server.service import Service
 
-    serve(Service(settings, demand, cache, TerminalReporter()), host, port, api_key)
+    serve(Service(settings, workload, cache, TerminalReporter()), host, port, api_key)

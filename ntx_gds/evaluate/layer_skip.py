@@ -13,7 +13,7 @@ from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 
 _VERSION = 1  # of the sample, the method and the cached list
 SAMPLE_TOKENS = 256
@@ -32,21 +32,21 @@ def layers_to_skip(similarities: Sequence[float], threshold: float) -> frozenset
     return frozenset(layer for layer in range(edge, len(similarities) - edge) if similarities[layer] > threshold)
 
 
-def measure_similarities(engine: Engine, tokens: Sequence[int], reporter: Reporter) -> list[float]:
+def measure_similarities(runner: ModelRunner, tokens: Sequence[int], reporter: Reporter) -> list[float]:
     """By layer, the mean cosine between a token's input and output. The first layer counts as 0."""
     batch, before, similarities = Batch(), list[Array](), [0.0]
-    batch.append(engine.pages, CachedSequence(), tokens)
-    with reporter.progress("Comparing layers", engine.model.layers) as advance:
+    batch.append(runner.pages, CachedSequence(), tokens)
+    with reporter.progress("Comparing layers", runner.model.layers) as advance:
 
         def compare(amount: float) -> None:
-            x = engine.residual(len(tokens))[1:].astype(np.float64)  # the first token's values are unlike any other's
+            x = runner.residual(len(tokens))[1:].astype(np.float64)  # the first token's values are unlike any other's
             x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
             if before:
                 similarities.append(float((before.pop() * x).sum(1).mean()))
             before.append(x)
             advance(amount)
 
-        engine.forward(batch, compare)
+        runner.forward(batch, compare)
     return similarities
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import log_total
+from ntx_gds.backend.cpu.core import logsumexp
 from ntx_gds.backend.ops.core import LOGIT_ROWS
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sampling.sampler import check_finite
 
 
@@ -37,11 +37,11 @@ def split_windows(tokens: list[int], context: int, bos: int | None) -> list[list
     return windows if bos is None else [[bos, *window[1:]] for window in windows]
 
 
-def measure_perplexity(engine: Engine, windows: Sequence[list[int]], reporter: Reporter) -> Perplexity:
+def measure_perplexity(runner: ModelRunner, windows: Sequence[list[int]], reporter: Reporter) -> Perplexity:
     scores = []
     with reporter.progress(f"Scoring {len(windows)} chunks", len(windows)) as advance:
         for window in windows:
-            scores.append(_surprisals(engine, window))
+            scores.append(_surprisals(runner, window))
             advance(1)
     surprisals = np.concatenate(scores)
     value = math.exp(min(surprisals.mean(), 700))
@@ -50,15 +50,15 @@ def measure_perplexity(engine: Engine, windows: Sequence[list[int]], reporter: R
     )
 
 
-def _surprisals(engine: Engine, window: list[int]) -> Array:
+def _surprisals(runner: ModelRunner, window: list[int]) -> Array:
     batch, sequence = Batch(), CachedSequence()
-    scored = batch.append(engine.pages, sequence, window)[len(window) // 2 : -1]
-    engine.forward(batch)
+    scored = batch.append(runner.pages, sequence, window)[len(window) // 2 : -1]
+    runner.forward(batch)
     parts = []
     for first in range(0, len(scored), LOGIT_ROWS):
         rows = scored[first : first + LOGIT_ROWS]
-        logits = engine.backend.to_host(engine.logits(rows))
-        check_finite(totals := log_total(logits))
+        logits = runner.backend.to_host(runner.logits(rows))
+        check_finite(totals := logsumexp(logits))
         parts.append(totals - logits[np.arange(len(rows)), window[rows.start + 1 : rows.stop + 1]])
-    engine.pages.truncate(sequence, 0)
+    runner.pages.truncate(sequence, 0)
     return np.concatenate(parts)

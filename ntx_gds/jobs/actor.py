@@ -10,7 +10,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.jobs.fingerprint import fingerprint
 from ntx_gds.jobs.requests import Request
 from ntx_gds.jobs.worker import Step, Worker
-from ntx_gds.planner.workload import Job
+from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
@@ -35,11 +35,11 @@ class Actor(Reporter):
     def warn(self, message: str) -> None:
         self._warnings.append(message)
 
-    def load(self, settings: Settings, demand: Job, model_digest: str) -> Reply:
+    def load(self, settings: Settings, workload: BatchWorkload, model_digest: str) -> Reply:
         runtime = Runtime(settings, self)
         if fingerprint(runtime.model.file) != model_digest:
             raise NtxError(f"Its {runtime.model.file.path} is not the job's model. Copy the same file to every node.")
-        self._worker = Worker(Responder(runtime), self._cleanup.enter_context(runtime.scheduler(demand)))
+        self._worker = Worker(Responder(runtime), self._cleanup.enter_context(runtime.engine(workload)))
         return self._reply(Step())
 
     def step(self, requests: Sequence[Request]) -> Reply:

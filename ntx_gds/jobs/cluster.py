@@ -19,7 +19,7 @@ from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.report import Reporter
-from ntx_gds.speculative.config import Keyword
+from ntx_gds.speculative.config import DraftMethod
 
 _CONNECT_S = 10
 _RAM_SHARE = 0.8  # of a node's free RAM, for all its engines
@@ -125,4 +125,4 @@ def _absolute(model: str) -> str:
 
 
 def _absolute_draft(draft: str) -> str:
-    return draft if draft in get_args(Keyword) else _absolute(draft)
+    return draft if draft in get_args(DraftMethod) else _absolute(draft)

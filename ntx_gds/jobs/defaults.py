@@ -8,14 +8,14 @@ from ntx_gds.errors import NtxError
 from ntx_gds.jobs.requests import Request
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL, Responder
-from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.sampling.sampler import SamplerConfig
 
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
 
 
 @dataclass(frozen=True)
 class Defaults:
-    sampling: Sampling = Sampling()
+    sampling: SamplerConfig = SamplerConfig()
     max_tokens: int | None = None
     stops: tuple[str, ...] = ()
     system: str | None = None

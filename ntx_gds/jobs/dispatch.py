@@ -11,7 +11,7 @@ from ntx_gds.jobs.actor import Actor, Reply
 from ntx_gds.jobs.cluster import Seat, connected, describe, find_seats
 from ntx_gds.jobs.job import BatchJob
 from ntx_gds.jobs.requests import Request
-from ntx_gds.planner.workload import Job
+from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.sizes import ceil_div
 
 
@@ -25,19 +25,19 @@ class _Member:
     held: dict[int, Request] = field(default_factory=dict)  # by line
 
 
-def run_on_ray(job: BatchJob, demand: Job, address: str) -> None:
+def run_on_ray(job: BatchJob, workload: BatchWorkload, address: str) -> None:
     with connected(address):
-        _Dispatcher(job, demand, find_seats(job.runtime.settings, job.runtime.reporter)).run()
+        _Dispatcher(job, workload, find_seats(job.runtime.settings, job.runtime.reporter)).run()
 
 
 class _Dispatcher:
     """Each worker has at most one call under way, and is never asked again after one fails. So no line ends twice."""
 
-    def __init__(self, job: BatchJob, demand: Job, seats: list[Seat]) -> None:
+    def __init__(self, job: BatchJob, workload: BatchWorkload, seats: list[Seat]) -> None:
         self._job, self._reporter = job, job.runtime.reporter
         self._calls: dict[Any, _Member] = {}
         self._orphans: list[Request] = []
-        share = replace(demand, requests=ceil_div(demand.requests, len(seats)))
+        share = replace(workload, requests=ceil_div(workload.requests, len(seats)))
         self._all = [self._start(f"Worker {number} ({seat.host})", seat, share) for number, seat in enumerate(seats, 1)]
         self._alive = list(self._all)
         self._reporter.note(f"Loading the model on {len(seats)} Ray worker{'s' * (len(seats) > 1)}...")
@@ -55,7 +55,7 @@ class _Dispatcher:
                 self._receive(member, reply)
             self._deal()
 
-    def _start(self, name: str, seat: Seat, share: Job) -> _Member:
+    def _start(self, name: str, seat: Seat, share: BatchWorkload) -> _Member:
         member = _Member(name, ray.remote(Actor).options(**seat.options).remote())
         self._calls[member.actor.load.remote(seat.settings, share, self._job.output.record.model_digest)] = member
         return member

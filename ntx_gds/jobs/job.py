@@ -17,12 +17,12 @@ from ntx_gds.jobs.requests import Request, Requests
 from ntx_gds.jobs.rows import Failure, Result
 from ntx_gds.jobs.tally import Tally
 from ntx_gds.jobs.worker import Step, Worker
-from ntx_gds.planner.workload import Job
+from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.runtime import Runtime
 
 _SAMPLE_LINES = 64
-_MOST_HELD_FAILURES = 1024
+_MAX_HELD_FAILURES = 1024
 
 
 class BatchJob:
@@ -35,15 +35,15 @@ class BatchJob:
         self._requests, self._defaults = requests, defaults
         self._unread = requests.read(lambda line: not output.done[line])
 
-    def demand(self, max_seqs: int | None) -> Job:
+    def workload(self, max_seqs: int | None) -> BatchWorkload:
         """From lines spread over those that are left. Call it before `take`."""
         left, places = self.tally.lines, count()
         chosen = {left * number // _SAMPLE_LINES for number in range(_SAMPLE_LINES)}
         lines = self._requests.read(lambda line: not self.output.done[line] and next(places) in chosen)
         sample = (self._fill(line) for line in lines if isinstance(line, Request))
-        demand = estimate(sample, left, self.responder, self.runtime.settings.context, max_seqs)
-        self.tally.guessed_tokens = demand.answer_tokens * demand.requests / left
-        return demand
+        workload = estimate(sample, left, self.responder, self.runtime.settings.context, max_seqs)
+        self.tally.guessed_tokens = workload.answer_tokens * workload.requests / left
+        return workload
 
     def start(self) -> None:
         """An engine is loaded."""
@@ -58,7 +58,7 @@ class BatchJob:
                 failures.append(line)
             else:
                 taken.append(self._fill(line))
-            if len(failures) == _MOST_HELD_FAILURES:
+            if len(failures) == _MAX_HELD_FAILURES:
                 self.finish(Step(failures))
                 failures = []
         if failures:
@@ -89,9 +89,9 @@ def open_job(runtime: Runtime, source: Path, target: Path, defaults: Defaults) -
             yield BatchJob(runtime, responder, requests, output, defaults)
 
 
-def run_here(job: BatchJob, demand: Job) -> None:
-    with job.runtime.scheduler(demand) as scheduler:
-        worker = Worker(job.responder, scheduler)
+def run_here(job: BatchJob, workload: BatchWorkload) -> None:
+    with job.runtime.engine(workload) as engine:
+        worker = Worker(job.responder, engine)
         job.start()
         try:
             while (requests := job.take(worker.room)) or worker.busy:

@@ -9,7 +9,7 @@ from typing import Any, get_origin
 from ntx_gds.errors import NtxError
 
 VERSION = 1
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def write_record(path: Path, record: Record) -> None:
 def read_record(path: Path) -> Record:
     try:
         with path.open("rb") as file:
-            fields = json.loads(file.read(_MOST_BYTES))
+            fields = json.loads(file.read(_MAX_BYTES))
         if (version := fields["version"]) > VERSION:
             raise NtxError(f"{path} has format {version}, from a newer ntx-gds. Upgrade to resume this job.")
         kinds: dict[str, Any] = {name: get_origin(kind) or kind for name, kind in Record.__annotations__.items()}

@@ -8,8 +8,8 @@ from ntx_gds.jobs.requests import Request
 from ntx_gds.jobs.rows import Answer, CustomId, Failure, Result
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder
-from ntx_gds.protocol.openai.response import Exchange
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.protocol.openai.response import ResponseBuilder
+from ntx_gds.scheduler.loop import EngineLoop
 
 
 @dataclass
@@ -27,16 +27,16 @@ class Step:
 class Worker:
     """Holds only as many requests as can run at once, so its memory does not grow with the job."""
 
-    def __init__(self, responder: Responder, scheduler: Scheduler) -> None:
-        self._responder, self._scheduler = responder, scheduler
-        self._open: list[tuple[int, CustomId, Exchange]] = []
-        self.energy = EnergyMeter(scheduler.engine.backend.pci_bus_id)
+    def __init__(self, responder: Responder, engine: EngineLoop) -> None:
+        self._responder, self._engine = responder, engine
+        self._open: list[tuple[int, CustomId, ResponseBuilder]] = []
+        self.energy = EnergyMeter(engine.runner.backend.pci_bus_id)
 
     @property
     def room(self) -> int:
         """How many more requests it wants."""
-        scheduler = self._scheduler
-        return max(scheduler.max_seqs - len(scheduler.running) - len(scheduler.waiting), 0)
+        engine = self._engine
+        return max(engine.max_seqs - len(engine.running) - len(engine.waiting), 0)
 
     @property
     def busy(self) -> bool:
@@ -44,18 +44,18 @@ class Worker:
 
     def step(self, requests: Sequence[Request]) -> Step:
         """Runs a pass, unless a request was refused: then the caller can first fill its place."""
-        scheduler = self._scheduler
+        engine = self._engine
         if refused := [failure for request in requests if (failure := self._add(request))]:
             return Step(list(refused))
         tokens, passes, seconds = self._counters()
-        if scheduler.busy:
-            scheduler.step()
+        if engine.busy:
+            engine.step()
         now = self._counters()
         return Step(self._collect(), now[0] - tokens, now[1] - passes, now[2] - seconds)
 
     def _counters(self) -> tuple[int, int, float]:
-        prefill, decode = self._scheduler.prefill, self._scheduler.decode
-        return self._scheduler.generated_tokens, prefill.passes + decode.passes, prefill.seconds + decode.seconds
+        prefill, decode = self._engine.prefill, self._engine.decode
+        return self._engine.generated_tokens, prefill.passes + decode.passes, prefill.seconds + decode.seconds
 
     def _add(self, request: Request) -> Failure | None:
         try:
@@ -63,7 +63,7 @@ class Worker:
         except RequestError as error:
             return _failure(request.line, request.custom_id, error)
         for generation in exchange.generations:
-            self._scheduler.add(generation)
+            self._engine.add(generation)
         self._open.append((request.line, request.custom_id, exchange))
         return None
 
@@ -74,7 +74,7 @@ class Worker:
         return [_result(*each) for each in ended]
 
 
-def _result(line: int, custom_id: CustomId, exchange: Exchange) -> Result:
+def _result(line: int, custom_id: CustomId, exchange: ResponseBuilder) -> Result:
     try:
         return Answer(line, custom_id, exchange.response())
     except RequestError as error:

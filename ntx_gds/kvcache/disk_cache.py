@@ -47,7 +47,7 @@ _TRIM = """
 
 
 @dataclass(frozen=True)
-class PromptCache:
+class DiskCacheConfig:
     folder: Path
     max_bytes: int
 
@@ -57,10 +57,10 @@ def page_key(parent: bytes, tokens: Tokens) -> bytes:
     return hashlib.sha256(parent + _pack(tokens)).digest()
 
 
-class PromptStore:
+class DiskCache:
     """Programs and models may share a folder. After a failure it warns, and the run goes on without it."""
 
-    def __init__(self, cache: PromptCache, reporter: Reporter) -> None:
+    def __init__(self, cache: DiskCacheConfig, reporter: Reporter) -> None:
         self._path, self._max_bytes, self._reporter = cache.folder / FILE_NAME, cache.max_bytes, reporter
         try:
             cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

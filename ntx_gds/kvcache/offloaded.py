@@ -7,10 +7,10 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import PAGE_ENTRIES
+from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
-from ntx_gds.kvcache.storage import PageMover
+from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
@@ -20,7 +20,7 @@ SLOTS = 2  # one in use, and one loading
 _BRIDGED_BYTES = MIB  # between two uploads. Sending them too bounds the count of copies
 
 
-class StreamedKV(PageMover):
+class OffloadedKV(KVStorage):
     """A pass uploads the pages that its sequences had, and downloads the entries that it adds.
 
     The compute stream waits for every upload and does every download, so once it is idle the host may touch the cache.
@@ -36,10 +36,10 @@ class StreamedKV(PageMover):
             reporter.warn("The driver refused to pin the KV cache in RAM, so it moves more slowly. Lower --max-seqs.")
 
     def layers(self, batch: Batch) -> Iterator[int]:
-        compute, count, written = self._backend.compute, len(self._slots), np.unique(batch.kv_write)
-        pages, rows = np.unique(written // PAGE_ENTRIES, return_counts=True)
+        compute, count, written = self._backend.compute, len(self._slots), np.unique(batch.slot_mapping)
+        pages, rows = np.unique(written // PAGE_SIZE, return_counts=True)
         used = np.fromiter(chain.from_iterable(sequence.pages for sequence in batch.sequences), int)
-        old = _runs(np.setdiff1d(used, pages[rows == PAGE_ENTRIES]), _BRIDGED_BYTES // self._by_page.shape[2])
+        old = _runs(np.setdiff1d(used, pages[rows == PAGE_SIZE]), _BRIDGED_BYTES // self._by_page.shape[2])
         new = _runs(written, 0)
         for layer in range(min(SLOTS, count)):
             self._upload(layer, old)
@@ -72,7 +72,7 @@ class StreamedKV(PageMover):
         copy.wait(self._released[layer % SLOTS])  # which is also after this layer's downloads in the pass before
         for first, size in pages:
             source = self._by_page[layer, first : first + size].ravel()
-            copy.upload(source, slot.rows(first * PAGE_ENTRIES, size * PAGE_ENTRIES))
+            copy.upload(source, slot.rows(first * PAGE_SIZE, size * PAGE_SIZE))
         copy.record(self._loaded[layer % SLOTS])
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import PAGE_ENTRIES
+from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.sizes import ceil_div
 
 Tokens = tuple[int, ...]
@@ -20,17 +20,17 @@ class CachedSequence:
 
     pages: list[int] = field(default_factory=list)
     length: int = 0
-    lineages: list[int] = field(default_factory=list)  # by node: a bit for itself and for each ancestor
-    slot: int = -1  # of its recurrent state
+    ancestor_masks: list[int] = field(default_factory=list)  # by node: a bit for itself and for each ancestor
+    state_slot: int = -1  # of its recurrent state
     first_record: int = 0  # of its tree's nodes, in recurrent layers
     snapshots: dict[int, Array] = field(default_factory=dict)  # by length: where the next pass saves its state
 
-    def entry(self, place: int) -> int:
-        return self.pages[place // PAGE_ENTRIES] * PAGE_ENTRIES + place % PAGE_ENTRIES
+    def kv_slot(self, place: int) -> int:
+        return self.pages[place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE
 
-    def lacks(self, places: int) -> int:
+    def pages_needed(self, places: int) -> int:
         """The further pages that so many places need."""
-        return max(ceil_div(places, PAGE_ENTRIES) - len(self.pages), 0)
+        return max(ceil_div(places, PAGE_SIZE) - len(self.pages), 0)
 
 
 class PagePool:
@@ -42,22 +42,22 @@ class PagePool:
         self._trees: dict[CachedSequence, int] = {}  # where each one's records end
 
     def has_room(self, sequence: CachedSequence, places: int) -> bool:
-        return sequence.lacks(places) <= len(self.free)
+        return sequence.pages_needed(places) <= len(self.free)
 
     def resize(self, sequence: CachedSequence, places: int) -> None:
         """Gives the sequence just the pages that so many places need."""
-        wanted = ceil_div(places, PAGE_ENTRIES)
+        wanted = ceil_div(places, PAGE_SIZE)
         if not self.has_room(sequence, places):
             raise ValueError(f"the KV cache has no room for {places} tokens")
         while len(sequence.pages) < wanted:
             sequence.pages.append(self.free.pop())
         while len(sequence.pages) > wanted:
             self.free.append(sequence.pages.pop())
-        if wanted and sequence.slot < 0 and self.is_recurrent:
-            sequence.slot = self.free_slots.pop()
-        elif not wanted and sequence.slot >= 0:
-            self.free_slots.append(sequence.slot)
-            sequence.slot = -1
+        if wanted and sequence.state_slot < 0 and self.is_recurrent:
+            sequence.state_slot = self.free_slots.pop()
+        elif not wanted and sequence.state_slot >= 0:
+            self.free_slots.append(sequence.state_slot)
+            sequence.state_slot = -1
 
     def add_records(self, sequence: CachedSequence, nodes: int) -> None:
         """A tree's records are consecutive, so only the latest tree can grow."""
@@ -72,5 +72,5 @@ class PagePool:
         """Also drops its tree. A length of 0 gives every page back. A recurrent state is not wound back."""
         self._trees.pop(sequence, None)
         sequence.length = length
-        sequence.lineages.clear()
+        sequence.ancestor_masks.clear()
         self.resize(sequence, length)

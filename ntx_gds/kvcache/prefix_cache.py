@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import PAGE_ENTRIES
-from ntx_gds.kvcache.disk_cache import PromptStore, page_key
+from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.kvcache.disk_cache import DiskCache, page_key
 from ntx_gds.kvcache.pages import CachedSequence, PagePool, Tokens, common_length
-from ntx_gds.kvcache.state_checkpoints import Checkpoints, Saving
-from ntx_gds.kvcache.storage import PageMover
+from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy, StateCheckpoints
+from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.sizes import ceil_div
 
 
@@ -40,16 +40,16 @@ class _Prefix:
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
 
-class Prefixes:
+class PrefixCache:
     """Sequences only read the pages that they share. The tail of a prefix that ends within a page is copied."""
 
     def __init__(
         self,
         pool: PagePool,
-        mover: PageMover,
+        mover: KVStorage,
         spill_pages: int = 0,
-        store: PromptStore | None = None,
-        saving: Saving | None = None,
+        store: DiskCache | None = None,
+        saving: CheckpointPolicy | None = None,
     ) -> None:
         self._pool, self._mover, self._spill_pages, self._store = pool, mover, spill_pages, store
         self._root = _Prefix((), None, mover.identity() if store else b"")
@@ -58,7 +58,9 @@ class Prefixes:
         self._spilled: OrderedDict[_Prefix, Array] = OrderedDict()
         self._promised: list[_Prefix] = []
         self._checkpoints = (
-            Checkpoints(mover.states, saving or Saving(), store, self._root.key) if mover.states else None
+            StateCheckpoints(mover.states, saving or CheckpointPolicy(), store, self._root.key)
+            if mover.states
+            else None
         )
 
     @property
@@ -69,15 +71,15 @@ class Prefixes:
         """At most how many available pages and rows a sequence of these tokens would take."""
         prefix, known = self._root, list[_Prefix]()
         while child := prefix.children.get(_page_of(tokens, len(known), len(tokens) - 1)):
-            if len(child.tokens) < PAGE_ENTRIES or child.page < 0:
+            if len(child.tokens) < PAGE_SIZE or child.page < 0:
                 break
             known.append(prefix := child)
-        start = len(known) * PAGE_ENTRIES
+        start = len(known) * PAGE_SIZE
         if self._checkpoints:
             lengths = self._checkpoints.lengths(tokens[:start])
-            start = next((n for n in lengths if not n % PAGE_ENTRIES or self._copies(known[n // PAGE_ENTRIES])), 0)
-        shared = sum(1 for _ in takewhile(lambda each: each.users, known[: start // PAGE_ENTRIES]))
-        return CachedSequence().lacks(len(tokens)) - shared, len(tokens) - start
+            start = next((n for n in lengths if not n % PAGE_SIZE or self._copies(known[n // PAGE_SIZE])), 0)
+        shared = sum(1 for _ in takewhile(lambda each: each.users, known[: start // PAGE_SIZE]))
+        return CachedSequence().pages_needed(len(tokens)) - shared, len(tokens) - start
 
     def claim(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
         """Starts an empty sequence with all that is known of the tokens, except the last, whose logits are needed.
@@ -85,16 +87,16 @@ class Prefixes:
         It gets pages for the rest too. Later sequences may share those at once, if their rows follow in the same pass.
         """
         path, known = self._hold_known(tokens)
-        starts = [known, known - known % PAGE_ENTRIES]
+        starts = [known, known - known % PAGE_SIZE]
         if self._checkpoints:
             self._checkpoints.recall(tokens[:known])
             starts = [*self._checkpoints.lengths(tokens[:known]), 0]
         for start in starts:
-            while len(path) > ceil_div(start, PAGE_ENTRIES):
+            while len(path) > ceil_div(start, PAGE_SIZE):
                 self._let_go(path.pop())
-            if not start % PAGE_ENTRIES or (self.available and self._copies(path[-1])):
+            if not start % PAGE_SIZE or (self.available and self._copies(path[-1])):
                 break
-        tail = path.pop() if start % PAGE_ENTRIES else None
+        tail = path.pop() if start % PAGE_SIZE else None
         self._paths[sequence], sequence.pages, sequence.length = path, [prefix.page for prefix in path], start
         if tail:
             self.reserve(sequence, start)
@@ -104,14 +106,14 @@ class Prefixes:
         if self._checkpoints:
             self._checkpoints.resume(sequence, tokens, known)
         parent = path[-1] if path else self._root
-        while len(page := _page_of(tokens, len(path), len(tokens))) == PAGE_ENTRIES and page not in parent.children:
+        while len(page := _page_of(tokens, len(path), len(tokens))) == PAGE_SIZE and page not in parent.children:
             parent = self._add(parent, page, sequence.pages[len(path)])
             parent.written = False
             path.append(parent)
             self._promised.append(parent)
 
     def reserve(self, sequence: CachedSequence, places: int) -> None:
-        if lacking := sequence.lacks(places):
+        if lacking := sequence.pages_needed(places):
             self.make_room(lacking)
             self._pool.resize(sequence, places)
 
@@ -125,7 +127,7 @@ class Prefixes:
     def share(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
         """Offers the pages that the sequence has filled."""
         path = self._paths[sequence]
-        while (len(path) + 1) * PAGE_ENTRIES <= sequence.length:
+        while (len(path) + 1) * PAGE_SIZE <= sequence.length:
             self._extend(sequence, _page_of(tokens, len(path), sequence.length))
 
     def release(self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool) -> None:
@@ -170,7 +172,7 @@ class Prefixes:
     def _hold_known(self, tokens: Sequence[int]) -> tuple[list[_Prefix], int]:
         """The pages that agree with all but the last of the tokens, and for how long. The last may agree in part."""
         path, known = list[_Prefix](), 0
-        while known == len(path) * PAGE_ENTRIES:
+        while known == len(path) * PAGE_SIZE:
             prefix, length = self._find(path[-1] if path else self._root, _page_of(tokens, len(path), len(tokens) - 1))
             if not prefix:
                 break
@@ -236,4 +238,4 @@ class Prefixes:
 
 
 def _page_of(tokens: Sequence[int], number: int, end: int) -> Tokens:
-    return tuple(tokens[number * PAGE_ENTRIES : min((number + 1) * PAGE_ENTRIES, end)])
+    return tuple(tokens[number * PAGE_SIZE : min((number + 1) * PAGE_SIZE, end)])

@@ -5,27 +5,29 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import PAGE_ENTRIES
-from ntx_gds.kvcache.disk_cache import PromptStore
+from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.kvcache.disk_cache import DiskCache
 from ntx_gds.kvcache.pages import CachedSequence, Tokens
-from ntx_gds.kvcache.recurrent_state import Recurrence
+from ntx_gds.kvcache.recurrent_state import RecurrentStates
 
 # The next request often parts from this one before its end: at a changed last message, or where the template opened
 # the reasoning that it leaves out of past turns.
 _BEFORE_THE_END = (512, 64, 8)
 
 
-class Saving(NamedTuple):
+class CheckpointPolicy(NamedTuple):
     """States are saved where a prompt parts from an earlier one, and at a preemption."""
 
     most: int = 0
     for_turns: bool = False  # also near the end of each prompt, and after each answer
 
 
-class Checkpoints:
+class StateCheckpoints:
     """The longest unused make room."""
 
-    def __init__(self, states: Recurrence, saving: Saving, store: PromptStore | None, identity: bytes) -> None:
+    def __init__(
+        self, states: RecurrentStates, saving: CheckpointPolicy, store: DiskCache | None, identity: bytes
+    ) -> None:
         self._states, self._saving, self._store, self._key = states, saving, store, identity + b"states"
         self._saved: OrderedDict[Tokens, Array] = OrderedDict()
         self._coming: dict[Tokens, Array] = {}  # that the next pass fills
@@ -46,12 +48,12 @@ class Checkpoints:
         """Restores the state at the sequence's length, and orders new ones. Others had read `known` of the tokens."""
         if start := sequence.length:
             self._saved.move_to_end(prefix := tuple(tokens[:start]))
-            self._states.write(self._saved[prefix], sequence.slot)
+            self._states.write(self._saved[prefix], sequence.state_slot)
         self._trim(self._saving.most)
         far = [len(tokens) - distance for distance in _BEFORE_THE_END if self._saving.for_turns]
         for length in (*far[-1:], known, *far[-2::-1]):  # the likeliest to be of use first, in case room runs out
             prefix = tuple(tokens[:length])
-            is_new = length >= start + PAGE_ENTRIES and prefix not in self._saved and prefix not in self._coming
+            is_new = length >= start + PAGE_SIZE and prefix not in self._saved and prefix not in self._coming
             if is_new and self._make_room():
                 sequence.snapshots[length] = self._coming[prefix] = self._states.blank()
 
@@ -65,7 +67,7 @@ class Checkpoints:
     def keep(self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool) -> None:
         prefix = tuple(tokens[: sequence.length])
         if prefix and (preempted or self._saving.for_turns) and prefix not in self._saved and self._make_room():
-            self._saved[prefix] = self._states.read(sequence.slot)
+            self._saved[prefix] = self._states.read(sequence.state_slot)
 
     def clear(self) -> None:
         self._saved.clear()

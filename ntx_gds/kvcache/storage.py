@@ -6,31 +6,31 @@ from collections.abc import Iterator, Sequence
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import PAGE_ENTRIES, Ops
+from ntx_gds.backend.ops.core import PAGE_SIZE, Ops
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.kvcache.recurrent_state import Recurrence
+from ntx_gds.kvcache.recurrent_state import RecurrentStates
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.runner.batch import Batch
 
 
-class PageMover(ABC):
+class KVStorage(ABC):
     """All that it does is ordered with the passes. `kv` is device memory for one or more layers."""
 
-    states: Recurrence | None = None
+    states: RecurrentStates | None = None
     is_usable = True  # for whole pages
     lendable: Sequence[Tensor] = ()  # caches that are idle past `entries_reached`
 
     def __init__(self, backend: Backend, model: Decoder, kv: Tensor, pages: int) -> None:
         self._backend, self._model, self._pages = backend, model, pages
-        self.page_bytes, entries = len(model.cached) * PAGE_ENTRIES * kv.row_bytes, pages * PAGE_ENTRIES
-        self.caches = {block: kv.rows(n * entries % kv.shape[0], entries) for n, block in enumerate(model.cached)}
+        self.page_bytes, entries = len(model.kv_blocks) * PAGE_SIZE * kv.row_bytes, pages * PAGE_SIZE
+        self.caches = {block: kv.rows(n * entries % kv.shape[0], entries) for n, block in enumerate(model.kv_blocks)}
         self._last_page = 0  # of all that were ever written
 
     def entries_reached(self, batch: Batch) -> int:
         """Call it for every batch. Pages are handed out from the first on, so this grows with the text that is held."""
-        self._last_page = max(self._last_page, max(batch.kv_write) // PAGE_ENTRIES)
-        return (self._last_page + 1) * PAGE_ENTRIES
+        self._last_page = max(self._last_page, max(batch.slot_mapping) // PAGE_SIZE)
+        return (self._last_page + 1) * PAGE_SIZE
 
     def identity(self) -> bytes:
         """Equal where the same tokens give the same pages."""
@@ -58,7 +58,7 @@ class PageMover(ABC):
         """Blocks."""
 
 
-class ResidentKV(PageMover):
+class ResidentKV(KVStorage):
     """In VRAM. All goes by the compute stream, and through `scratch`."""
 
     def __init__(
@@ -69,12 +69,12 @@ class ResidentKV(PageMover):
         kv: Tensor,
         scratch: Tensor,
         indices: Staging,
-        states: Recurrence | None,
+        states: RecurrentStates | None,
     ) -> None:
-        layers = len(model.cached)
-        super().__init__(backend, model, kv, kv.shape[0] // PAGE_ENTRIES // layers)
+        layers = len(model.kv_blocks)
+        super().__init__(backend, model, kv, kv.shape[0] // PAGE_SIZE // layers)
         self._ops, self._indices, self.states, self._entries = ops, indices, states, scratch
-        self._kv = kv.view(0, (layers * self._pages, PAGE_ENTRIES * kv.row_bytes))
+        self._kv = kv.view(0, (layers * self._pages, PAGE_SIZE * kv.row_bytes))
         self._scratch = scratch.view(0, (layers, self._kv.row_bytes))
         self.is_usable, self.lendable = scratch.nbytes >= self.page_bytes, list(self.caches.values())
 

@@ -10,7 +10,7 @@ from ntx_gds.modelfile.header_reader import damaged
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
 _SHARED_KEYS = ("split.tensors.count", "general.architecture", "general.name", "general.file_type")
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 def read_shards(path: Path) -> list[Header]:
@@ -54,8 +54,8 @@ def _gguf_names(folder: Path) -> list[str]:
 
 
 def _listing(names: list[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+    more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _place(header: Header) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 
 
-class Keys:
+class Metadata:
     """Keys are given without the architecture's name. One with no default must be there."""
 
     def __init__(self, file: GGUFFile) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
-from ntx_gds.models.metadata import Keys, damaged
+from ntx_gds.models.metadata import Metadata, damaged
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,29 @@ class Rope:
         return table
 
 
-def read_rope(keys: Keys, head_size: int, *, partial: bool = False, divisors: Array | float = 1.0) -> Rope:
-    size = keys.size("rope.dimension_count", 1024, head_size)
-    if size != head_size and not partial:
-        raise keys.unsupported(f"whose rope.dimension_count is {size} where a head has {head_size} values")
-    base, kind = keys.positive("rope.freq_base", 10_000.0), keys.string("rope.scaling.type", "linear")
-    factor = keys.multiplier("rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear")
-    if base <= 1 or size % 2 or size > head_size:
-        raise damaged(keys.file, f"its rope has base {base}, and turns {size} of a head's {head_size} values")
+def read_rope(metadata: Metadata, head_dim: int, *, partial: bool = False, divisors: Array | float = 1.0) -> Rope:
+    size = metadata.size("rope.dimension_count", 1024, head_dim)
+    if size != head_dim and not partial:
+        raise metadata.unsupported(f"whose rope.dimension_count is {size} where a head has {head_dim} values")
+    base, kind = metadata.positive("rope.freq_base", 10_000.0), metadata.string("rope.scaling.type", "linear")
+    factor = metadata.multiplier("rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear")
+    if base <= 1 or size % 2 or size > head_dim:
+        raise damaged(metadata.file, f"its rope has base {base}, and turns {size} of a head's {head_dim} values")
     frequencies = base ** (-np.arange(0, size, 2) / size) / divisors
-    magnitude = keys.positive("rope.scaling.attn_factor", 1.0)
+    magnitude = metadata.positive("rope.scaling.attn_factor", 1.0)
     if kind == "yarn":
         # Pairs that turn often within the original context keep their speed, and those that hardly turn are slowed.
-        original = keys.positive("rope.scaling.original_context_length", keys.size("context_length", 1 << 32))
-        bounds = keys.multiplier("rope.scaling.yarn_beta_fast", 32), keys.multiplier("rope.scaling.yarn_beta_slow", 1)
+        original = metadata.positive("rope.scaling.original_context_length", metadata.size("context_length", 1 << 32))
+        bounds = (
+            metadata.multiplier("rope.scaling.yarn_beta_fast", 32),
+            metadata.multiplier("rope.scaling.yarn_beta_slow", 1),
+        )
         fast, slow = (size * math.log(original / (turns * math.tau)) / (2 * math.log(base)) for turns in bounds)
         first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
         slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0, 1)
         return Rope(frequencies * (1 - slowed + slowed / factor), magnitude * (1 + 0.1 * math.log(factor)), factor)
     if kind not in ("none", "linear"):
-        raise NtxError(f"{keys.file.path} scales its rope by {kind[:80]!r}. Supported: none, linear, yarn.")
+        raise NtxError(f"{metadata.file.path} scales its rope by {kind[:80]!r}. Supported: none, linear, yarn.")
     return Rope(frequencies / (factor if kind == "linear" else 1), magnitude)
 
 

@@ -20,7 +20,7 @@ def linear(tensors: dict[str, Tensor], name: str) -> Linear:
 
 
 @dataclass(frozen=True)
-class Inventory:
+class TensorMap:
     """Names are taken and returned without the prefix: `attn_q.weight` for `blk.7.attn_q.weight`."""
 
     file: GGUFFile
@@ -31,7 +31,7 @@ class Inventory:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.file.tensors
 
-    def layer(self, number: int) -> "Inventory":
+    def layer(self, number: int) -> "TensorMap":
         return replace(self, prefix=f"blk.{number}.")
 
     def floats(self, name: str, *shape: int, optional: bool = False) -> Tensors:

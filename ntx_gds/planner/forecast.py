@@ -48,19 +48,19 @@ class _Rates:
     """Measured before anything is loaded."""
 
     def __init__(self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice) -> None:
-        probe_s = (_MIXTURE_PROBE_S if model.stacks else _DISK_PROBE_S) if plan.weight_bytes["disk"] else 0.2
+        probe_s = (_MIXTURE_PROBE_S if model.expert_layers else _DISK_PROBE_S) if plan.weight_bytes["disk"] else 0.2
         self.disk_gb_s, self.io_path = links.disk_to_device_gb_s(backend, model.file.shards, io, probe_s, plan.mirrors)
         self._model, self.pcie_gb_s = model, links.ram_gb_s(backend)
         self._estimate = backend.pass_estimator(plan.vram_budget, plan.spare_bytes)
 
     def compute_s(self, model: Decoder, rows: int) -> float:
         seconds = self._estimate(_matrices([*model.units, model.head]), rows)
-        if not (experts := model.experts):
+        if not (experts := model.moe_config):
             return seconds
-        touched = experts_touched(experts.total, experts.rule.used, rows)
-        one_each = _matrices([stack.unit(0) for stack in model.stacks])
+        touched = experts_touched(experts.n_expert, experts.router.top_k, rows)
+        one_each = _matrices([stack.unit(0) for stack in model.expert_layers])
         matrices = [each._replace(shape=(touched * each.shape[0], each.shape[1])) for each in one_each]
-        return seconds + self._estimate(matrices, round(rows * experts.rule.used / touched))
+        return seconds + self._estimate(matrices, round(rows * experts.router.top_k / touched))
 
     def link_s(
         self, plan: Plan, rows: float, compute_s: float, lent: int = 0, displaced: float = 0
@@ -86,9 +86,12 @@ def _after_loans(placement: Placement, lent: int) -> dict[Tier, int]:
 
 def _missed_bytes(model: Decoder, plan: Plan, rows: float) -> tuple[float, float]:
     """Of the experts that a pass does not find in VRAM, and of those that are not in RAM either."""
-    if not (experts := model.experts):
+    if not (experts := model.moe_config):
         return 0.0, 0.0
-    total, picked = sum(s.experts * s.expert_bytes for s in model.stacks), rows * experts.rule.used / experts.total
+    total, picked = (
+        sum(s.experts * s.expert_bytes for s in model.expert_layers),
+        rows * experts.router.top_k / experts.n_expert,
+    )
     past_vram, past_ram = (
         total * min(absent, picked * (1 - (1 - absent) ** _SKEW))
         for absent in (1 - plan.experts.share("vram"), plan.experts.share("disk"))
@@ -120,13 +123,13 @@ def forecast(model: Decoder, draft: Decoder | None, backend: Backend, plan: Plan
     tokens = 1 + (tokens - 1) * (nodes - 1).bit_length() / (MODEL_NODES - 1).bit_length()
     share = 1 if draft or plan.placement.copy_bytes else _ASSUMED_DRAFT_SHARE
     displaced = share * sum(held.values()) if share < 1 and plan.placement.slots else 0
-    levels, width = style.shape(nodes)
-    draft_s = levels * (share * rates.compute_s(draft or model, width) + _LEVEL_HOST_S)
+    levels, n_embd = style.shape(nodes)
+    draft_s = levels * (share * rates.compute_s(draft or model, n_embd) + _LEVEL_HOST_S)
     lent, one_s = plan.idle_scratch_bytes + plan.kv_bytes, rates.compute_s(model, 1)
     cycle_s = draft_s + _total(plan, rates.link_s(plan, nodes, rates.compute_s(model, nodes), lent, displaced))
     pass_s, full_s = (rates.link_s(plan, 1, one_s, nbytes) for nbytes in (lent, plan.idle_scratch_bytes))
     bottleneck, drafted = max(pass_s, key=pass_s.__getitem__), DraftForecast(tokens, cycle_s, tokens / cycle_s)
-    hit_rate = plan.experts.share("vram") ** _SKEW if model.stacks else None
+    hit_rate = plan.experts.share("vram") ** _SKEW if model.expert_layers else None
     tok_s = 1 / _total(plan, pass_s), 1 / _total(plan, full_s)
     return Forecast(rates.io_path, rates.disk_gb_s, rates.pcie_gb_s, pass_s, bottleneck, *tok_s, drafted, hit_rate)
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ntx_gds.backend.arena import Layout, arena_bytes
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import FEW_ROWS, PAGE_ENTRIES
+from ntx_gds.backend.ops.core import FEW_ROWS, PAGE_SIZE
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.mirrored_reader import Copy
@@ -16,9 +16,9 @@ from ntx_gds.sizes import GIB, MIB, ceil_div, format_size
 from ntx_gds.weights.experts.placement import ExpertPlacement, least_expert_vram, place_experts
 from ntx_gds.weights.placement import TIERS, Placement, Tier, least_vram, place
 from ntx_gds.weights.self_draft import copy_bytes
-from ntx_gds.weights.split import place_cut
+from ntx_gds.weights.split import place_split
 
-LEAST_CHECKPOINTS = 4  # recurrent states in RAM, where sequences share a cache
+MIN_CHECKPOINTS = 4  # recurrent states in RAM, where sequences share a cache
 _PROCESS_BYTES = 5 * GIB // 4  # left out of the automatic RAM budget, with a twentieth of the rest
 _DRAFT_CHUNK_ROWS = 64  # keeps its scratch small, and spares it the half second that cuBLAS takes to start
 _LARGEST_COPY_SHARE = 0.75  # larger copies push out over four times the bytes that would otherwise be streamed
@@ -80,13 +80,13 @@ def make_plan(
     draft: Decoder | Literal["self"] | None = None,
 ) -> Plan:
     """A budget of None is sized from what is free."""
-    if draft == "self" and model.stacks:
+    if draft == "self" and model.expert_layers:
         raise NtxError("--draft self cannot copy a mixture's experts. Use --draft lookup, a small model, or none.")
-    if capacity.kv_in_ram and (draft == "self" or model.prediction or model.recurrent):
+    if capacity.kv_in_ram and (draft == "self" or model.mtp or model.recurrent):
         raise NtxError("With recurrent layers, --draft self or --draft mtp, the KV cache must be in VRAM.")
     whole, in_vram = _resident(model, backend, capacity, backend.chunk_rows), replace(capacity, kv_in_ram=False)
     draft_plan = _resident(draft, backend, in_vram, _DRAFT_CHUNK_ROWS) if isinstance(draft, Decoder) else None
-    kv_ram_bytes = capacity.kv_in_ram * model.layers * capacity.pages * PAGE_ENTRIES * model.dims.entry_bytes
+    kv_ram_bytes = capacity.kv_in_ram * model.layers * capacity.pages * PAGE_SIZE * model.dims.kv_slot_bytes
     whole = replace(whole, overhead_bytes=backend.overhead_bytes(), kv_ram_bytes=kv_ram_bytes, draft=draft_plan)
     reserved = whole.vram_bytes - whole.placement.device_bytes - whole.experts.device_bytes
 
@@ -95,20 +95,20 @@ def make_plan(
     ram_budget = max(ram_free - _PROCESS_BYTES, 0) * 19 // 20 if ram is None else ram
     # A draft looks up embeddings at every level, which must not queue behind the model's reads.
     set_aside = draft.embedding.nbytes if isinstance(draft, Decoder) else 0
-    set_aside += 0 if capacity.shared_pages is None else LEAST_CHECKPOINTS * model.state_bytes
+    set_aside += 0 if capacity.shared_pages is None else MIN_CHECKPOINTS * model.state_bytes
     ram_left = max(ram_budget - set_aside, 0) - kv_ram_bytes
     if ram_left < 0:
         raise NtxError(f"The KV cache needs {format_size(kv_ram_bytes)} of RAM. Raise --ram, or lower --max-seqs.")
 
     # A token needs all of the other weights and few of the experts, so those get only what is left.
-    for_experts = least_expert_vram(model.stacks, backend.footprint)
+    for_experts = least_expert_vram(model.expert_layers, backend.footprint)
     placement = _place(model, backend, vram_budget - reserved - for_experts, ram_left, with_copies=draft == "self")
     if placement is None:
         sizes = [unit.nbytes for unit in model.units]
         least = reserved + for_experts + least_vram(sizes, model.fixed_bytes, ram_left, backend.footprint)
         raise NtxError(_too_small(vram, vram_budget, least, whole))
     rooms = vram_budget - reserved - placement.device_bytes, ram_left - placement.bytes_in["ram"]
-    experts = place_experts(model.stacks, *rooms, backend.footprint)
+    experts = place_experts(model.expert_layers, *rooms, backend.footprint)
     plan = replace(whole, placement=placement, experts=experts, vram_budget=vram_budget, ram_budget=ram_budget)
     spare_ram = min(ram_left + kv_ram_bytes, ram_free) - plan.ram_bytes
     plan = replace(plan, embedding_in_ram=model.embedding.nbytes <= spare_ram)
@@ -129,10 +129,10 @@ def _resident(model: Decoder, backend: Backend, capacity: Capacity, most_rows: i
         backend.workspace_bytes(model.dims, min(chunk_rows, n)) for n in (most_rows, FEW_ROWS)
     )
     scratch_bytes = arena_bytes(backend, buffers) - kv_bytes - state_bytes + workspace_bytes
-    idle_bytes = workspace_bytes - few_bytes + 4 * (capacity.rows - 1) * model.dims.width
+    idle_bytes = workspace_bytes - few_bytes + 4 * (capacity.rows - 1) * model.dims.n_embd
     placement = _place(model, backend, 1 << 62, 0, with_copies=False)
     assert placement
-    experts = place_experts(model.stacks, 1 << 62, 0, backend.footprint)
+    experts = place_experts(model.expert_layers, 1 << 62, 0, backend.footprint)
     budget = placement.device_bytes + experts.device_bytes + kv_bytes + state_bytes + scratch_bytes
     sizes = kv_bytes, scratch_bytes, 0, state_bytes, idle_bytes
     return Plan(capacity, chunk_rows, buffers, placement, experts, True, budget, 0, *sizes)
@@ -141,7 +141,7 @@ def _resident(model: Decoder, backend: Backend, capacity: Capacity, most_rows: i
 def _place(model: Decoder, backend: Backend, room: int, ram: int, *, with_copies: bool) -> Placement | None:
     """A model that drafts for itself needs whole units: as copies, or else as resident layers."""
     if not with_copies:
-        return place_cut(model.units, model.fixed_bytes, room, ram, backend.footprint)
+        return place_split(model.units, model.fixed_bytes, room, ram, backend.footprint)
     sizes, copies = [unit.nbytes for unit in model.units], [copy_bytes(unit) for unit in model.units]
     limits = sizes, model.fixed_bytes, room, ram, backend.footprint
     worthwhile = sum(copies) <= _LARGEST_COPY_SHARE * sum(sizes)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ntx_gds.backend.ops.core import LOGIT_ROWS
 
 
-class Style(NamedTuple):
+class TreeShape(NamedTuple):
     levels: int
     temperature: float  # turns logits into odds of agreeing with the target: lower for a draft that is closer to it
 
@@ -14,6 +14,6 @@ class Style(NamedTuple):
         return min(self.levels, nodes - 1), min(max(1, nodes // self.levels), LOGIT_ROWS)
 
 
-SEPARATE, SELF = Style(16, 0.6), Style(32, 0.25)
+SEPARATE, SELF = TreeShape(16, 0.6), TreeShape(32, 0.25)
 
 MODEL_NODES = 256

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import PAGE_ENTRIES
+from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import IOChoice
 from ntx_gds.models.decoder import Decoder
@@ -15,9 +15,9 @@ from ntx_gds.planner.forecast import pass_timer
 from ntx_gds.planner.plan import Plan
 from ntx_gds.sizes import ceil_div
 
-MOST_SEQS = 4096
+MAX_SEQS = 4096
 _SLOWDOWN = 0.1  # of a streamed pass, that further pages for interactive use may cause
-_MOST_PROMPT_ROWS = 8192
+_MAX_PROMPT_ROWS = 8192
 _SEQUENCE_COUNTS = sorted({size << shift for size in (2, 3) for shift in range(10)} | {1})[:-1]  # 1 to 1024
 _RESIDENT_SEQS = 256  # a resident model gains little from more
 _CLOSE_ENOUGH = 0.97
@@ -47,12 +47,12 @@ class Planner(NamedTuple):
 
 
 def _check_max_seqs(max_seqs: int | None) -> None:
-    if max_seqs is not None and not 1 <= max_seqs <= MOST_SEQS:
-        raise NtxError(f"--max-seqs {max_seqs} is out of range. Use 1 to {MOST_SEQS}.")
+    if max_seqs is not None and not 1 <= max_seqs <= MAX_SEQS:
+        raise NtxError(f"--max-seqs {max_seqs} is out of range. Use 1 to {MAX_SEQS}.")
 
 
 @dataclass(frozen=True)
-class Demand:
+class InteractiveWorkload:
     """Interactive use: requests of unknown size, whose latency matters."""
 
     max_seqs: int = 1
@@ -65,7 +65,7 @@ class Demand:
         least = planner.plan(Capacity(planner.context, sequences, 0, 0, 0))
         page_bytes = (least.kv_bytes + (least.draft.kv_bytes if least.draft else 0)) / least.capacity.pages
         pages = least.capacity.pages + int(_affordable_bytes(least) / page_bytes)
-        return planner.largest_that_fits(sequences, min(pages, sequences * least.capacity.pages_each), 0)
+        return planner.largest_that_fits(sequences, min(pages, sequences * least.capacity.pages_per_sequence), 0)
 
     def _sequences(self, planner: Planner) -> int:
         """Recurrent states take tens of megabytes each, used or not. They get up to half of what is affordable."""
@@ -87,7 +87,7 @@ def _affordable_bytes(plan: Plan) -> float:
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchWorkload:
     """Many requests, of which only the total time matters. The token counts are means."""
 
     requests: int
@@ -120,8 +120,8 @@ class Job:
         return next(each for each, rate in rates.items() if rate >= _CLOSE_ENOUGH * max(rates.values()))
 
     def _needs(self, sequences: int, context: int) -> tuple[int, int]:
-        pages = ceil_div(min(round(self.prompt_tokens + self.answer_tokens), context), PAGE_ENTRIES)
-        return sequences * pages, min(round(sequences * self.prompt_tokens), _MOST_PROMPT_ROWS)
+        pages = ceil_div(min(round(self.prompt_tokens + self.answer_tokens), context), PAGE_SIZE)
+        return sequences * pages, min(round(sequences * self.prompt_tokens), _MAX_PROMPT_ROWS)
 
     def _requests_s(self, plan: Plan, seconds: Callable[[Plan, float], float]) -> float:
         """From a wave in which every place that has pages answers one request."""

@@ -10,7 +10,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.request import Function
 from ntx_gds.protocol.tools.parameter_grammar import ParameterRules
-from ntx_gds.protocol.tools.tool_choice import Toolbox, arguments_schema
+from ntx_gds.protocol.tools.tool_choice import ToolConfig, arguments_schema
 from ntx_gds.sampling.grammar import Grammars, json_rule
 from ntx_gds.sampling.request import Constraint
 
@@ -26,7 +26,7 @@ class AnswerGrammars:
         self._grammars = grammars
 
     def prepare(
-        self, reasoning: Reasoning, schema: dict[str, Any] | None, tools: Toolbox | None
+        self, reasoning: Reasoning, schema: dict[str, Any] | None, tools: ToolConfig | None
     ) -> Callable[[], Constraint | None]:
         """Compiles the grammar, if the answer needs one. The result gives a constraint for each choice."""
         if schema is None and not (tools and tools.enforced):
@@ -42,7 +42,7 @@ class AnswerGrammars:
         except NtxError as error:
             raise self._blame(schema, tools) or RequestError(str(error), param="tools") from None
 
-    def _blame(self, schema: dict[str, Any] | None, tools: Toolbox | None) -> RequestError | None:
+    def _blame(self, schema: dict[str, Any] | None, tools: ToolConfig | None) -> RequestError | None:
         """Finds the schema at fault by compiling each alone."""
         functions = tools.functions if tools else []
         suspects = [("response_format", "response_format", schema, False)] if schema is not None else []
@@ -56,7 +56,7 @@ class AnswerGrammars:
 
 
 def _answer_rules(
-    grammars: Grammars, reasoning: Reasoning, schema: dict[str, Any] | None, tools: Toolbox | None
+    grammars: Grammars, reasoning: Reasoning, schema: dict[str, Any] | None, tools: ToolConfig | None
 ) -> dict[str, str]:
     rules = {} if tools is None else _call_rules(grammars, tools)
     answers = ["calls"] if tools else []
@@ -78,7 +78,7 @@ def _start_rules(reasoning: Reasoning, free_text: bool) -> dict[str, str]:
     return {"start": f"{gap} answer" if reasoning == "closed" else "answer"}
 
 
-def _call_rules(grammars: Grammars, tools: Toolbox) -> dict[str, str]:
+def _call_rules(grammars: Grammars, tools: ToolConfig) -> dict[str, str]:
     style, literal = tools.style, grammars.literal
     tagged = ParameterRules(grammars, style.tags) if style.tags else None
     number = '":" /[0-9]{1,4}/' if style.numbered else ""
@@ -111,7 +111,7 @@ def _tagged_arguments(function: Function, rules: ParameterRules) -> str:
         raise RequestError(f"In the tool {function.name}: {error}", param="tools") from None
 
 
-def _text_rules(grammars: Grammars, tools: Toolbox) -> dict[str, str]:
+def _text_rules(grammars: Grammars, tools: ToolConfig) -> dict[str, str]:
     """Free text, up to a marker. It must not start like reasoning or a bare call, which have their own rules."""
     markers, other_starts = tools.style.markers, rf"\s*{OPEN}|{_BARE_START}" if tools.bare else rf"\s*{OPEN}"
     tokens = [rule for rule in map(grammars.literal, markers) if rule.startswith("<[")]
@@ -124,7 +124,7 @@ def _text_rules(grammars: Grammars, tools: Toolbox) -> dict[str, str]:
     }
 
 
-def _channel_rules(grammars: Grammars, schema: dict[str, Any] | None, tools: Toolbox | None) -> dict[str, str]:
+def _channel_rules(grammars: Grammars, schema: dict[str, Any] | None, tools: ToolConfig | None) -> dict[str, str]:
     """Harmony. It may reason only once, or a model that wants an answer which is not allowed would never stop."""
     literal = grammars.literal
     channel, message, next_message = literal(CHANNEL), literal(MESSAGE), literal(f"{END}{START}assistant")

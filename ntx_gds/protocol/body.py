@@ -7,9 +7,9 @@ from typing import Any
 
 from ntx_gds.protocol.errors import RequestError
 
-MOST_DEPTH = 100
+MAX_DEPTH = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TOO_DEEP = f"The JSON nests more than {MOST_DEPTH} levels deep. Flatten it."
+_TOO_DEEP = f"The JSON nests more than {MAX_DEPTH} levels deep. Flatten it."
 _BAD_NUMBER = "The JSON holds NaN, an infinity or a number beyond 1.8e308. Use finite numbers."
 
 
@@ -27,7 +27,7 @@ def parse_json(data: bytes | str) -> object:
         raise RequestError(_BAD_NUMBER) from None
 
 
-def checked(value: object, levels: int = MOST_DEPTH) -> Any:
+def checked(value: object, levels: int = MAX_DEPTH) -> Any:
     """A copy in which lone surrogates have become U+FFFD."""
     if isinstance(value, str):
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)

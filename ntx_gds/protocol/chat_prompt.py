@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from ntx_gds.chat.format import Replies
+from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.reasoning import CLOSE, opens_reasoning
 from ntx_gds.chat.template import RESERVED_VARIABLES, Objects, TemplateError
 from ntx_gds.errors import NtxError
@@ -12,7 +12,7 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.messages import for_template, system_first
 from ntx_gds.protocol.openai.request import ChatRequest
 from ntx_gds.protocol.openai.unsupported import unsupported
-from ntx_gds.protocol.tools.formats import style_of
+from ntx_gds.protocol.tools.formats import detect_format
 from ntx_gds.protocol.tools.tool_choice import offers_tools
 from ntx_gds.protocol.tools.tool_messages import with_past_calls, with_tools
 
@@ -20,9 +20,9 @@ _PROBE = "A later instruction."
 
 
 class ChatPrompter:
-    def __init__(self, replies: Replies) -> None:
-        self._replies, self._template = replies, replies.template
-        self.style = style_of(replies.template)
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self._chat_format, self._template = chat_format, chat_format.template
+        self.style = detect_format(chat_format.template)
 
     def prompt(self, request: ChatRequest) -> str:
         """Text for `Tokenizer.encode_with_breaks`."""
@@ -45,7 +45,7 @@ class ChatPrompter:
             return "open"
         if prompt.endswith(CLOSE):  # white space may follow, unless the template wrote it
             return "closed"
-        return "possible" if self._replies.reasons and not prompt.rstrip().endswith(CLOSE) else "none"
+        return "possible" if self._chat_format.reasons and not prompt.rstrip().endswith(CLOSE) else "none"
 
     @cached_property
     def _keeps_late_system(self) -> bool:
@@ -73,6 +73,6 @@ class ChatPrompter:
         if reserved := RESERVED_VARIABLES & request.chat_template_kwargs.keys():
             raise unsupported(f"chat_template_kwargs.{min(reserved)}", "The server sets it, so remove it.")
         try:
-            return self._replies.effort_variables(request.reasoning_effort) | request.chat_template_kwargs
+            return self._chat_format.effort_variables(request.reasoning_effort) | request.chat_template_kwargs
         except NtxError as error:
             raise RequestError(str(error), param="reasoning_effort", code="unsupported_parameter") from None

@@ -2,11 +2,11 @@
 
 from typing import Protocol
 
-from ntx_gds.chat.harmony import ARGUMENTS, CONTENT, NAME, REASONING, ChannelSplitter
+from ntx_gds.chat.harmony import ARGUMENTS, CONTENT, NAME, REASONING, HarmonySplitter
 from ntx_gds.chat.reasoning import Splitter
 from ntx_gds.protocol.tools.json_parser import CallDelta, CallParser
 from ntx_gds.protocol.tools.tagged_parser import NamedCallParser
-from ntx_gds.protocol.tools.tool_choice import Toolbox
+from ntx_gds.protocol.tools.tool_choice import ToolConfig
 
 
 class Reader(Protocol):
@@ -14,13 +14,13 @@ class Reader(Protocol):
         """The reasoning, the content and the calls that are now certain."""
 
 
-def reader_for(splitter: Splitter, tools: Toolbox | None) -> Reader:
-    if isinstance(splitter, ChannelSplitter):
+def reader_for(splitter: Splitter, tools: ToolConfig | None) -> Reader:
+    if isinstance(splitter, HarmonySplitter):
         return _ChannelReader(splitter)
     return _TextReader(splitter, _parser_for(tools) if tools else None)
 
 
-def _parser_for(tools: Toolbox) -> CallParser | NamedCallParser:
+def _parser_for(tools: ToolConfig) -> CallParser | NamedCallParser:
     if tools.style.in_json:
         return CallParser(tools.style, {each.name for each in tools.functions if tools.bare})
     return NamedCallParser(tools.style, tools.parameters, tools.enforced)
@@ -43,7 +43,7 @@ class _TextReader:
 
 
 class _ChannelReader:
-    def __init__(self, splitter: ChannelSplitter) -> None:
+    def __init__(self, splitter: HarmonySplitter) -> None:
         self._splitter = splitter
 
     def read(self, text: str, final: bool) -> tuple[str, str, list[CallDelta]]:

@@ -13,7 +13,7 @@ from ntx_gds.runner.batch import Batch
 from ntx_gds.sizes import ceil_div
 
 
-def send_batch(
+def upload_metadata(
     batch: Batch, staging: Staging, ops: Ops, chunk_rows: int, table_pitch: int, tree_nodes: int = 0
 ) -> tuple[Rows, ...]:
     """Returns the batch's chunks. They hold only shapes and addresses, so one token's equal the next one's."""
@@ -21,10 +21,10 @@ def send_batch(
     mask_bits = max(batch.tree_mask).bit_length()
     mask_words = ceil_div(mask_bits and max(mask_bits, tree_nodes), 32)  # one width for all trees, to share graphs
     masks = [mask >> 32 * word & 0xFFFFFFFF for mask in batch.tree_mask for word in range(mask_words)]
-    states = [word for each in batch.sequences if each.slot >= 0 for word in (each.slot, each.first_record)]
+    states = [word for each in batch.sequences if each.state_slot >= 0 for word in (each.state_slot, each.first_record)]
     spans = [range(*ends) for ends in pairwise(sorted({*range(0, count, chunk_rows), *batch.snapshots, count}))]
     tilings = [_tiles(batch, span, ops) for span in spans]
-    parts = [batch.positions, batch.kv_write, batch.visible, masks, states, *(tiles for tiles, _ in tilings)]
+    parts = [batch.positions, batch.slot_mapping, batch.visible, masks, states, *(tiles for tiles, _ in tilings)]
     *offsets, table = accumulate(map(len, parts), initial=0)
 
     words = staging.host().view(np.uint32)
@@ -40,13 +40,13 @@ def send_batch(
     chunks, slots = [], at(offsets[4], len(batch.sequences), 2) if states else None
     for span, (tiles, tile_rows), tiles_at in zip(spans, tilings, offsets[5:], strict=True):
         first, size = span.start, len(span)
-        positions, kv_write, visible = (at(offset + first, size) for offset in offsets[:3])
+        positions, slot_mapping, visible = (at(offset + first, size) for offset in offsets[:3])
         tree_mask, pages = (
             at(offsets[3] + first * mask_words, size, mask_words),
             at(table, len(batch.sequences), table_pitch),
         )
         tiling = at(tiles_at, len(tiles) // TILE_FIELDS, TILE_FIELDS)
-        chunks.append(Rows(first, positions, kv_write, visible, tree_mask, pages, tiling, tile_rows, slots))
+        chunks.append(Rows(first, positions, slot_mapping, visible, tree_mask, pages, tiling, tile_rows, slots))
     return tuple(chunks)
 
 

@@ -2,14 +2,14 @@
 
 from ntx_gds.backend.ops.core import Ops
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.kvcache.storage import PageMover
+from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.runner.batch import Batch
 
 
 class IdleMemory:
     """Scratch is sized for the longest prompt, and the KV cache for the longest text."""
 
-    def __init__(self, ops: Ops, x: Tensor, kv: PageMover) -> None:
+    def __init__(self, ops: Ops, x: Tensor, kv: KVStorage) -> None:
         self._workspace, self._x, self._kv = ops.idle_workspace(), x, kv
         self.regions = [*(region for region, _ in self._workspace), x, *kv.lendable]
 

@@ -17,29 +17,29 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.io.mirrored_reader import open_mirrored
 from ntx_gds.io.reader import HostReader, IOChoice
-from ntx_gds.kvcache.offloaded import StreamedKV
+from ntx_gds.kvcache.offloaded import OffloadedKV
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
-from ntx_gds.kvcache.recurrent_state import Recurrence
-from ntx_gds.kvcache.storage import PageMover, ResidentKV
-from ntx_gds.models.blocks.base import State
+from ntx_gds.kvcache.recurrent_state import RecurrentStates
+from ntx_gds.kvcache.storage import KVStorage, ResidentKV
+from ntx_gds.models.blocks.base import ForwardContext
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.batch_metadata import send_batch
-from ntx_gds.runner.expert_prefetch import Lookahead
+from ntx_gds.runner.batch_metadata import upload_metadata
+from ntx_gds.runner.expert_prefetch import ExpertPrefetch
 from ntx_gds.runner.idle_vram import IdleMemory
 from ntx_gds.weights.embedding import Embedding
 from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.experts.warm_start import read_counts, save_counts
-from ntx_gds.weights.self_draft import Sketch
+from ntx_gds.weights.self_draft import SelfDraftWeights
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.traffic import Traffic
 
-_MOST_REPLAYED_ROWS = 512  # past this, launching costs nothing beside the work
+_MAX_REPLAYED_ROWS = 512  # past this, launching costs nothing beside the work
 
 
-class Engine:
+class ModelRunner:
     """Close it before its backend. After an error in a pass it can only be closed."""
 
     def __init__(self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice, reporter: Reporter) -> None:
@@ -53,21 +53,25 @@ class Engine:
             Staging(backend, b[name]) for name in ("embedded", "description", "indices")
         )
         self.states = (
-            Recurrence(backend, self.ops, model, b["states"], b["records"], self._indices) if recurrent else None
+            RecurrentStates(backend, self.ops, model, b["states"], b["records"], self._indices) if recurrent else None
         )
-        self.kv: PageMover = (
-            StreamedKV(backend, model, b["kv"], capacity.pages, reporter)
+        self.kv: KVStorage = (
+            OffloadedKV(backend, model, b["kv"], capacity.pages, reporter)
             if capacity.kv_in_ram
             else ResidentKV(backend, self.ops, model, b["kv"], b["moved_entries"], self._indices, self.states)
         )
         self._experts = None
-        if model.experts:
-            used = model.experts.rule.used
-            self._experts = ExpertCache(backend, self.ops, model.stacks, used, plan.experts, b, self.weights.traffic)
-        self._lookahead = Lookahead(backend, on_disk=bool(plan.experts.bytes_in("disk")))
-        caches, memories, scales = self.kv.caches, self.states.memories if self.states else {}, self._send_scales()
-        self._state = State(self.ops, self.weights, self._experts, b["x"], b["angles"], b, scales, caches, memories)
-        self._sketch, self._idle = Sketch(self.weights), IdleMemory(self.ops, b["x"], self.kv)
+        if model.moe_config:
+            used = model.moe_config.router.top_k
+            self._experts = ExpertCache(
+                backend, self.ops, model.expert_layers, used, plan.experts, b, self.weights.traffic
+            )
+        self._expert_prefetch = ExpertPrefetch(backend, on_disk=bool(plan.experts.bytes_in("disk")))
+        caches, memories, scales = self.kv.caches, self.states.by_block if self.states else {}, self._send_scales()
+        self._state = ForwardContext(
+            self.ops, self.weights, self._experts, b["x"], b["angles"], b, scales, caches, memories
+        )
+        self._self_draft, self._idle = SelfDraftWeights(self.weights), IdleMemory(self.ops, b["x"], self.kv)
         self._layer_done = backend.event(), backend.event()
         backend.from_host(model.rope.angles(b["angles"].shape[0]), b["angles"])
         with ExitStack() as cleanup:
@@ -100,7 +104,7 @@ class Engine:
         with reporter.progress("Loading", self.loaded_bytes, in_bytes=True) as advance:
             self.weights.load(reader, host_reader, advance, reporter, cleanup)
             if experts := self._experts:
-                file, stacks, warm = self.model.file, self.model.stacks, self.plan.warm_start
+                file, stacks, warm = self.model.file, self.model.expert_layers, self.plan.warm_start
                 experts.load(read_counts(file, stacks) if warm else None, reader, host_reader, advance, reporter)
                 if warm:
                     cleanup.callback(self._save_counts, experts)
@@ -114,37 +118,41 @@ class Engine:
             device_reads.close()
         self.weights.start_streaming(self._idle.regions)
         if self.plan.placement.copy_bytes:
-            copies = self._sketch.copy_streamed(self.backend, self.ops, self.model.units, reporter)
+            copies = self._self_draft.copy_streamed(self.backend, self.ops, self.model.units, reporter)
             self.backend.use_spare(copies, self.plan.spare_bytes)
             self.weights.traffic = Traffic()
 
     def _save_counts(self, experts: ExpertCache) -> None:
         with suppress(NtxError):  # a device that has failed cannot give them back
-            save_counts(self.model.file, self.model.stacks, experts.counts())
+            save_counts(self.model.file, self.model.expert_layers, experts.counts())
 
-    def forward(self, batch: Batch, advance: Callable[[float], None] | None = None, *, sketch: bool = False) -> None:
+    def forward(
+        self, batch: Batch, advance: Callable[[float], None] | None = None, *, self_draft: bool = False
+    ) -> None:
         """Queues the layers, and blocks only for the disk. With `advance`, it calls that as each layer ends.
 
         With `sketch`, it uses only what is in VRAM, so its logits and cache entries are good for drafting alone.
         """
-        chunks, state = self._send(batch), self._state._replace(weights=self._sketch) if sketch else self._state
+        chunks, state = self._send(batch), self._state._replace(weights=self._self_draft) if self_draft else self._state
         if self.states and batch.snapshots:
             state = state._replace(after_chunk=self.states.saver(batch.snapshots))
         # A graph freezes addresses, and cannot wait for the disk or the host.
-        host_fetches = self._experts and not self._experts.start_pass(len(batch.tokens), len(self.model.stacks))
-        streams = host_fetches or self.plan.kv_ram_bytes or (self.plan.placement.slots and not sketch)
+        host_fetches = self._experts and not self._experts.start_pass(len(batch.tokens), len(self.model.expert_layers))
+        streams = host_fetches or self.plan.kv_ram_bytes or (self.plan.placement.slots and not self_draft)
         # To guess, the next layer's router must be at hand. Besides, streamed attention leaves a link no idle time.
         if host_fetches and not self.plan.placement.slots:
             if len(batch.tokens) == 1 and not (self.plan.kv_ram_bytes or batch.snapshots or any(batch.tree_mask)):
-                state = state._replace(piece=partial(self.backend.replay, piece=True))  # all such rows are alike
-            with self._lookahead.one_pass(len(batch.tokens)) as on:
-                self._layers(state._replace(look_ahead=on), batch, chunks, advance)
-        elif advance or streams or batch.snapshots or len(batch.tokens) > _MOST_REPLAYED_ROWS:
+                state = state._replace(
+                    run_graph_piece=partial(self.backend.run_graph, piece=True)
+                )  # all such rows are alike
+            with self._expert_prefetch.one_pass(len(batch.tokens)) as on:
+                self._layers(state._replace(prefetch_experts=on), batch, chunks, advance)
+        elif advance or streams or batch.snapshots or len(batch.tokens) > _MAX_REPLAYED_ROWS:
             self._layers(state, batch, chunks, advance)
         else:
-            self.backend.replay(chunks, lambda: self._layers(state, batch, chunks, None))
+            self.backend.run_graph(chunks, lambda: self._layers(state, batch, chunks, None))
 
-    def predict(self, batch: Batch, hidden: Sequence[int] | Array) -> None:
+    def forward_mtp(self, batch: Batch, hidden: Sequence[int] | Array) -> None:
         """Queues the multi-token-prediction layer, whose results are normed.
 
         Each token is joined with a row of the last pass, or with an earlier result.
@@ -161,7 +169,7 @@ class Engine:
             self.model.final_norm(self._state, rows.of(joined))
         if self._experts:
             self._experts.start_pass(len(batch.tokens), 1)
-        self.model.predict(self._state, chunks)
+        self.model.run_mtp(self._state, chunks)
 
     def residual(self, rows: int, first: int = 0) -> Array:
         """Rows of the batch, after the layers queued so far. Blocks."""
@@ -184,7 +192,7 @@ class Engine:
     def commit(self, sequence: CachedSequence, path: Sequence[int]) -> None:
         """Keeps these nodes of the sequence's tree, from its root down, and drops the rest."""
         if list(path) != list(range(len(path))):
-            entries = [sequence.entry(sequence.length + node) for node in range(max(path) + 1)]
+            entries = [sequence.kv_slot(sequence.length + node) for node in range(max(path) + 1)]
             self.kv.move_entries([entries[node] for node in path], entries[: len(path)])
         if self.states and path:
             self.states.commit(sequence, path)
@@ -193,12 +201,14 @@ class Engine:
     def _send(self, batch: Batch) -> Sequence[Rows]:
         """Its description, and its embeddings."""
         tokens = np.array(batch.tokens)
-        if (largest := int(tokens.max())) >= self.model.dims.vocabulary:
+        if (largest := int(tokens.max())) >= self.model.dims.vocab_size:
             raise NtxError(f"Token {largest} has no embedding in {self.model.file.path}. Convert the model again.")
         if self.plan.placement.slots:
             self.weights.start_pass(len(tokens), self._idle.busy_bytes(batch))
         capacity, chunk_rows = self.plan.capacity, self.plan.chunk_rows
-        chunks = send_batch(batch, self._description, self.ops, chunk_rows, capacity.pages_each, capacity.tree_nodes)
+        chunks = upload_metadata(
+            batch, self._description, self.ops, chunk_rows, capacity.pages_per_sequence, capacity.tree_nodes
+        )
         for rows in chunks:
             self._embed(tokens[rows.first :][: rows.size], rows.of(self._state.x))
         return chunks
@@ -210,7 +220,7 @@ class Engine:
         self.ops.dequantize(blocks, out)
 
     def _layers(
-        self, state: State, batch: Batch, chunks: Sequence[Rows], advance: Callable[[float], None] | None
+        self, state: ForwardContext, batch: Batch, chunks: Sequence[Rows], advance: Callable[[float], None] | None
     ) -> None:
         for index in self.kv.layers(batch):
             self.model.layer(index, state, chunks)

@@ -29,7 +29,7 @@ class Stopwatch:
 
 
 @dataclass
-class Meter(Traffic):
+class PhaseStats(Traffic):
     tokens: int = 0
     passes: int = 0
     seconds: float = 0.0

@@ -18,9 +18,9 @@ from ntx_gds.errors import NtxError
 from ntx_gds.sampling.grammar_sandbox import CPU_LIMIT_S, survives
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-MOST_SCHEMA_BYTES = 256 << 10
-MOST_SCHEMA_DEPTH = 64
-MOST_MASK_S = 0.5  # of CPU time for one token, while every other answer waits
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_SCHEMA_DEPTH = 64
+MAX_MASK_S = 0.5  # of CPU time for one token, while every other answer waits
 _HARMLESS_CHARS = 4096  # too few for a long chain of references, a long list or a long constant
 _KEPT_GRAMMARS = 32
 _SPECIAL = b"\xff"  # how llguidance knows a token that is not text
@@ -30,16 +30,16 @@ _WHITESPACE = r" |\n[ \t]{0,64}"  # bounded, or a model with nothing to say fill
 
 def json_rule(schema: dict[str, Any], *, lenient: bool = False) -> str:
     """A schema in llguidance's Lark syntax. `lenient` passes over keywords that cannot be enforced."""
-    _check_depth(schema, MOST_SCHEMA_DEPTH)
-    if (size := len(json.dumps(schema, ensure_ascii=False).encode(errors="replace"))) > MOST_SCHEMA_BYTES:
-        raise NtxError(f"The schema has {size:,} bytes, and the limit is {MOST_SCHEMA_BYTES:,}. Make it smaller.")
+    _check_depth(schema, MAX_SCHEMA_DEPTH)
+    if (size := len(json.dumps(schema, ensure_ascii=False).encode(errors="replace"))) > MAX_SCHEMA_BYTES:
+        raise NtxError(f"The schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Make it smaller.")
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": lenient}})
 
 
 def _check_depth(value: object, levels: int) -> None:
     if isinstance(value, dict | list):
         if not levels:
-            raise NtxError(f"The schema nests more than {MOST_SCHEMA_DEPTH} levels deep. Flatten it with $defs.")
+            raise NtxError(f"The schema nests more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs.")
         for item in value.values() if isinstance(value, dict) else value:
             _check_depth(item, levels - 1)
 
@@ -73,8 +73,8 @@ class Matcher:
             bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
             seconds = time.thread_time() - start
         self._check()
-        if seconds > MOST_MASK_S:
-            raise NtxError(f"The schema took more than {MOST_MASK_S} seconds for one token. Simplify it.")
+        if seconds > MAX_MASK_S:
+            raise NtxError(f"The schema took more than {MAX_MASK_S} seconds for one token. Simplify it.")
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
 
     def push(self, token: int) -> None:

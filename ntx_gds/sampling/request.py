@@ -6,11 +6,11 @@ from typing import Literal, Protocol
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import Candidates
+from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
-from ntx_gds.sampling.sampler import Sampler, Sampling, check_finite, find_together, largest
-from ntx_gds.tokenizer.detokenizer import NewStream, TextStream
+from ntx_gds.sampling.sampler import Sampler, SamplerConfig, check_finite, find_together, largest
+from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
@@ -33,57 +33,59 @@ class Constraint(Protocol):
     def push(self, token: int) -> None: ...
 
 
-class Generation:
+class GenerationRequest:
     """The attributes fill as a scheduler runs it. An end-of-turn token ends the answer and is not part of it."""
 
     def __init__(
         self,
         prompt: Sequence[int],
         tokenizer: Tokenizer,
-        sampling: Sampling,
+        sampling: SamplerConfig,
         context: int,
         max_tokens: int | None = None,
         stops: Sequence[str] = (),
         *,
         top_logprobs: int = 0,
         constraint: Constraint | None = None,
-        stream: NewStream = TextStream,
+        stream: TextStreamFactory = Detokenizer,
     ) -> None:
         check_prompt(prompt, context)
-        self.history, self.sequence, self.sampler = list(prompt), CachedSequence(), Sampler(sampling)
-        self.room = min(context - len(prompt), context if max_tokens is None else max_tokens)  # 0 once it has ended
-        self.tokens: list[int] = []
+        self.token_ids, self.sequence, self.sampler = list(prompt), CachedSequence(), Sampler(sampling)
+        self.remaining_tokens = min(
+            context - len(prompt), context if max_tokens is None else max_tokens
+        )  # 0 once it has ended
+        self.output_ids: list[int] = []
         self.logprobs: list[float] = []
-        self.alternatives: list[list[tuple[int, float]]] = []  # by token, the likeliest `top_logprobs`
+        self.top_logprobs: list[list[tuple[int, float]]] = []  # by token, the likeliest `top_logprobs`
         self.prompt_tokens, self.cached_tokens = len(prompt), 0
         self.error: NtxError | None = None  # this one alone failed
         self._top_logprobs, self._constraint = top_logprobs, constraint
         self.finish_reason: Literal["stop", "length"] = "length"
         self.stop_ids, self._text, self._unread = tokenizer.stop_ids, stream(tokenizer, stops), ""
 
-    def wanted(self, vocabulary: int) -> int:
+    def num_logits_needed(self, vocabulary: int) -> int:
         """How many of the largest logits `draw` needs."""
         if self._constraint:
             return vocabulary
         return min(max(self.sampler.wanted(vocabulary), self._top_logprobs), vocabulary)
 
-    def draw(self, candidates: Candidates, at: int | None = None) -> int:
+    def sample(self, candidates: TopLogits, at: int | None = None) -> int:
         """Samples the next token, and adds it. If that fails, the generation ends with an error, and gives -1."""
         try:
             token, logprob = self._choose(candidates, at)
         except NtxError as error:
-            self.error, self.room = error, 0
+            self.error, self.remaining_tokens = error, 0
             return -1
-        self.room -= 1
+        self.remaining_tokens -= 1
         if token not in self.stop_ids:
-            self.history.append(token)
-            self.tokens.append(token)
+            self.token_ids.append(token)
+            self.output_ids.append(token)
             self.logprobs.append(logprob)
-            self.alternatives.append(_likeliest(candidates, self._top_logprobs) if self._top_logprobs else [])
+            self.top_logprobs.append(_likeliest(candidates, self._top_logprobs) if self._top_logprobs else [])
             self._unread += self._text.push(token)
         if token in self.stop_ids or self._text.stopped:
-            self.finish_reason, self.room = "stop", 0
-        if not self.room:
+            self.finish_reason, self.remaining_tokens = "stop", 0
+        if not self.remaining_tokens:
             self._unread += self._text.finish()
         return token
 
@@ -92,31 +94,31 @@ class Generation:
         text, self._unread = self._unread, ""
         return text
 
-    def _choose(self, candidates: Candidates, at: int | None) -> tuple[int, float]:
+    def _choose(self, candidates: TopLogits, at: int | None) -> tuple[int, float]:
         if not self._constraint:
-            return self.sampler.choose(candidates, self.history, at)
-        token, logprob = self.sampler.choose(_among(candidates, self._constraint.allowed()), self.history)
+            return self.sampler.choose(candidates, self.token_ids, at)
+        token, logprob = self.sampler.choose(_among(candidates, self._constraint.allowed()), self.token_ids)
         if token not in self.stop_ids:
             self._constraint.push(token)
         return token, logprob
 
 
-def draw_together(generations: Sequence[Generation], shortlists: Sequence[Candidates]) -> list[int]:
+def sample_batch(requests: Sequence[GenerationRequest], shortlists: Sequence[TopLogits]) -> list[int]:
     """What `draw` gives for each, sooner."""
-    pairs = list(zip(generations, shortlists, strict=True))
-    places = find_together([(each.sampler, candidates, each.history) for each, candidates in pairs])
-    return [each.draw(candidates, at) for (each, candidates), at in zip(pairs, places, strict=True)]
+    pairs = list(zip(requests, shortlists, strict=True))
+    places = find_together([(each.sampler, candidates, each.token_ids) for each, candidates in pairs])
+    return [each.sample(candidates, at) for (each, candidates), at in zip(pairs, places, strict=True)]
 
 
-def _among(candidates: Candidates, allowed: Array) -> Candidates:
-    tokens, logits, log_total = candidates
-    check_finite(log_total)
+def _among(candidates: TopLogits, allowed: Array) -> TopLogits:
+    tokens, logits, logsumexp = candidates
+    check_finite(logsumexp)
     kept = np.append(allowed, False).take(tokens, mode="clip")
     if not kept.any():
         raise NtxError("No token of this model can continue the answer within the schema. Loosen the schema.")
-    return Candidates(tokens[kept], logits[kept], log_total)
+    return TopLogits(tokens[kept], logits[kept], logsumexp)
 
 
-def _likeliest(candidates: Candidates, count: int) -> list[tuple[int, float]]:
-    tokens, logits, log_total = candidates
-    return [(int(tokens[at]), min(float(logits[at]) - log_total, 0.0)) for at in largest(tokens, logits, count)]
+def _likeliest(candidates: TopLogits, count: int) -> list[tuple[int, float]]:
+    tokens, logits, logsumexp = candidates
+    return [(int(tokens[at]), min(float(logits[at]) - logsumexp, 0.0)) for at in largest(tokens, logits, count)]

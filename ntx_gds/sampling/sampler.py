@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import Candidates
+from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.errors import NtxError
 
 PENALTY_WINDOW = 64  # the latest tokens, those of the prompt included
@@ -19,7 +19,7 @@ _MIXING = [tuple(map(np.uint64, step)) for step in ((30, 0xBF58476D1CE4E5B9), (2
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplerConfig:
     temperature: float = 0.8  # 0 is greedy
     top_k: int = 40  # 0 keeps all
     top_p: float = 0.95
@@ -45,8 +45,8 @@ class Sampling:
                 raise NtxError(f"{name} {value} is out of range. It must be {wanted}.")
 
 
-def check_finite(log_total: float | Array) -> None:
-    if not np.isfinite(log_total).all():
+def check_finite(logsumexp: float | Array) -> None:
+    if not np.isfinite(logsumexp).all():
         raise NtxError("The model's logits are not finite, so its weights are damaged. Download or convert it again.")
 
 
@@ -69,7 +69,7 @@ class Sampler:
     So a seed gives the same text however the logits were batched, and a draft can foresee the draw.
     """
 
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: SamplerConfig) -> None:
         self._settings = settings
         self._key = int(np.random.SeedSequence(settings.seed).generate_state(1, np.uint64)[0])
         self._bias, self._drawn = dict(settings.logit_bias), Counter[int]()
@@ -85,18 +85,18 @@ class Sampler:
         counted = len(self._drawn) + _LONGEST_PATH if s.presence_penalty or s.frequency_penalty else 0
         return min(keep + PENALTY_WINDOW * (s.repeat_penalty > 1) + len(self._bias) + counted, vocabulary)
 
-    def choose(self, candidates: Candidates, history: Sequence[int], at: int | None = None) -> tuple[int, float]:
+    def choose(self, candidates: TopLogits, history: Sequence[int], at: int | None = None) -> tuple[int, float]:
         """The token after `history`, and the model's own log-probability of it. `at` is from `find_together`."""
-        s, (tokens, logits, log_total) = self._settings, candidates
+        s, (tokens, logits, logsumexp) = self._settings, candidates
         if at is None:
-            check_finite(log_total)
+            check_finite(logsumexp)
             scores = self.penalised(candidates, history)
             order = largest(tokens, scores, s.top_k if s.temperature else 1)
             at = int(order[_race(s, tokens[order], scores[order], self._offset(len(history)))])
         self._drawn[token := int(tokens[at])] += 1
-        return token, min(float(logits[at]) - log_total, 0.0)
+        return token, min(float(logits[at]) - logsumexp, 0.0)
 
-    def penalised(self, candidates: Candidates, history: Sequence[int]) -> Array:
+    def penalised(self, candidates: TopLogits, history: Sequence[int]) -> Array:
         s, tokens, scores = self._settings, candidates.tokens, candidates.logits.astype(np.float64)
         if self._bias:
             _add(scores, tokens, self._bias)
@@ -116,11 +116,11 @@ class Sampler:
         return ((place << 32) * _GOLDEN + self._key) % 2**64
 
 
-def find_together(draws: Sequence[tuple[Sampler, Candidates, Sequence[int]]]) -> list[int | None]:
+def find_together(draws: Sequence[tuple[Sampler, TopLogits, Sequence[int]]]) -> list[int | None]:
     """Where in its candidates each one's next token is, as `choose` would find it. None where sharing saves nothing."""
     groups, found = defaultdict[tuple[float, ...], list[int]](list), dict[int, int]()
-    for number, (sampler, (tokens, _, log_total), _) in enumerate(draws):
-        if len(tokens) <= _LONGEST_SHARED and math.isfinite(log_total):
+    for number, (sampler, (tokens, _, logsumexp), _) in enumerate(draws):
+        if len(tokens) <= _LONGEST_SHARED and math.isfinite(logsumexp):
             s = sampler._settings
             groups[s.temperature, s.top_k, s.top_p, s.min_p].append(number)
     for numbers in groups.values():
@@ -129,7 +129,7 @@ def find_together(draws: Sequence[tuple[Sampler, Candidates, Sequence[int]]]) ->
     return [found.get(number) for number in range(len(draws))]
 
 
-def _find_alike(draws: Sequence[tuple[Sampler, Candidates, Sequence[int]]]) -> list[int]:
+def _find_alike(draws: Sequence[tuple[Sampler, TopLogits, Sequence[int]]]) -> list[int]:
     s, lengths = draws[0][0]._settings, np.array([len(candidates.tokens) for _, candidates, _ in draws])
     filled = np.arange(lengths.max()) < lengths[:, None]
     tokens, scores = np.full(filled.shape, 1 << 32), np.full(filled.shape, -np.inf)
@@ -142,7 +142,7 @@ def _find_alike(draws: Sequence[tuple[Sampler, Candidates, Sequence[int]]]) -> l
     return places
 
 
-def _race(s: Sampling, tokens: Array, scores: Array, offsets: Array | int) -> Array | int:
+def _race(s: SamplerConfig, tokens: Array, scores: Array, offsets: Array | int) -> Array | int:
     """The winner's place along the last axis, which holds the top-k in order."""
     if not s.temperature:
         return 0

@@ -16,17 +16,17 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from ntx_gds.errors import NtxError
-from ntx_gds.sampling.request import Generation
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.scheduler.loop import EngineLoop
 
 _T = TypeVar("_T")
 _CLOSED = "This LLM has been closed, or its engine has failed. Make a new one."
 
 
 class EngineThread:
-    def __init__(self, loading: AbstractContextManager[Scheduler]) -> None:
+    def __init__(self, loading: AbstractContextManager[EngineLoop]) -> None:
         self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._scheduler: Scheduler | None = None
+        self._scheduler: EngineLoop | None = None
         self._cleanup, self._closed = ExitStack(), False
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         atexit.register(self.close)
@@ -44,21 +44,21 @@ class EngineThread:
         if wait:
             self._thread.join()
 
-    def run(self, generations: Sequence[Generation]) -> Generator[tuple[int, str], None, None]:
+    def run(self, requests: Sequence[GenerationRequest]) -> Generator[tuple[int, str], None, None]:
         """Runs them together, and yields their text one after another, by number. Closing it cancels the rest."""
         try:
-            self._post(partial(self._for_each, Scheduler.add, generations))
-            for number, generation in enumerate(generations):
+            self._post(partial(self._for_each, EngineLoop.add, requests))
+            for number, request in enumerate(requests):
                 ended = False
                 while not ended:
-                    advanced = self._post(partial(self._advance, generation))
+                    advanced = self._post(partial(self._advance, request))
                     if self._closed:  # asked after posting, so work that is waited for is ahead of the queue's end
                         raise NtxError(_CLOSED)
                     text, ended = advanced.result()
                     if text:
                         yield number, text
         finally:
-            self._post(partial(self._for_each, Scheduler.cancel, generations))
+            self._post(partial(self._for_each, EngineLoop.cancel, requests))
 
     def _post(self, work: Callable[[], _T]) -> Future[_T]:
         outcome: Future[_T] = Future()
@@ -71,32 +71,34 @@ class EngineThread:
             del work  # an error's traceback would keep the caller's LLM alive
         atexit.unregister(self.close)
 
-    def _load(self, loading: AbstractContextManager[Scheduler]) -> None:
+    def _load(self, loading: AbstractContextManager[EngineLoop]) -> None:
         self._scheduler = self._cleanup.enter_context(loading)
 
     def _unload(self) -> None:
         self._scheduler = None
         self._cleanup.close()
 
-    def _for_each(self, act: Callable[[Scheduler, Generation], None], generations: Sequence[Generation]) -> None:
-        for generation in generations:
-            if self._scheduler and generation.room:
-                act(self._scheduler, generation)
+    def _for_each(
+        self, act: Callable[[EngineLoop, GenerationRequest], None], requests: Sequence[GenerationRequest]
+    ) -> None:
+        for request in requests:
+            if self._scheduler and request.remaining_tokens:
+                act(self._scheduler, request)
 
-    def _advance(self, generation: Generation) -> tuple[str, bool]:
+    def _advance(self, request: GenerationRequest) -> tuple[str, bool]:
         """Takes a pass, unless one that was taken for another has left something to report."""
         if not self._scheduler:
             raise NtxError(_CLOSED)
-        if not (text := generation.read()) and generation.room:
+        if not (text := request.read()) and request.remaining_tokens:
             try:
                 self._scheduler.step()
             except Exception:
                 self._unload()
                 raise
-            text = generation.read()
-        if generation.error:
-            raise generation.error
-        return text, not generation.room
+            text = request.read()
+        if request.error:
+            raise request.error
+        return text, not request.remaining_tokens
 
 
 def _settle(outcome: Future[_T], work: Callable[[], _T]) -> None:

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.response import Exchange
+from ntx_gds.protocol.openai.response import ResponseBuilder
 from ntx_gds.server import limits
 from ntx_gds.server.dispatcher import as_request_error
 from ntx_gds.server.metrics import Metrics
@@ -43,7 +43,7 @@ class Completion(Response):
         self._service.reporter.note(f"{self._url} {self._status} in {time.monotonic() - started:.1f} s: {self._detail}")
 
     def _check_queue(self) -> None:
-        if self._metrics.open_requests > (most := self._service.demand.max_seqs + limits.MAX_QUEUED):
+        if self._metrics.open_requests > (most := self._service.workload.max_seqs + limits.MAX_QUEUED):
             message = f"The server already has {most} requests, which is its limit. Try again later."
             raise RequestError(message, status=429, code="queue_full")
 
@@ -61,14 +61,14 @@ class Completion(Response):
 
     async def _answer(self, body: bytes, reply: Reply) -> None:
         exchange = await self._service.accept(self._url, body)
-        with self._service.running(exchange) as ticket:
-            await reply.relay(ticket)
+        with self._service.running(exchange) as handle:
+            await reply.relay(handle)
         self._count(exchange)
 
-    def _count(self, exchange: Exchange) -> None:
+    def _count(self, exchange: ResponseBuilder) -> None:
         cached = sum(each.cached_tokens for each in exchange.generations)
         new = sum(each.prompt_tokens for each in exchange.generations) - cached
-        generated = sum(len(each.tokens) for each in exchange.generations)
+        generated = sum(len(each.output_ids) for each in exchange.generations)
         self._metrics.prompt_tokens.labels("new").inc(new)
         self._metrics.prompt_tokens.labels("cached").inc(cached)
         self._status, self._detail = 200, f"prompt {new} new, {cached} cached; answer {generated}"

@@ -7,27 +7,27 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.scheduler.loop import EngineLoop
 
 Reading = dict[str, float | Mapping[Any, float]]
 
 
 class _Series(NamedTuple):
     help: str
-    read: Callable[[Scheduler], float | Mapping[Any, float]]
+    read: Callable[[EngineLoop], float | Mapping[Any, float]]
     label: str = ""
 
 
-def _by_phase(field: str) -> Callable[[Scheduler], dict[str, float]]:
+def _by_phase(field: str) -> Callable[[EngineLoop], dict[str, float]]:
     return lambda s: {"prefill": getattr(s.prefill, field), "decode": getattr(s.decode, field)}
 
 
-def _by_tier(field: str) -> Callable[[Scheduler], dict[str, float]]:
-    return lambda s: dict(getattr(s.engine.weights.traffic, field))
+def _by_tier(field: str) -> Callable[[EngineLoop], dict[str, float]]:
+    return lambda s: dict(getattr(s.runner.weights.traffic, field))
 
 
 _SERIES = {
-    "ntx_weight_bytes": _Series("Weights held in each tier.", lambda s: s.engine.plan.weight_bytes, "tier"),
+    "ntx_weight_bytes": _Series("Weights held in each tier.", lambda s: s.runner.plan.weight_bytes, "tier"),
     "ntx_streamed_bytes_total": _Series("Weights streamed.", _by_tier("streamed_bytes"), "tier"),
     "ntx_expert_uses_total": _Series("Experts, by where they were found.", _by_tier("expert_uses"), "tier"),
     "ntx_passes_total": _Series("Passes over the weights.", _by_phase("passes"), "phase"),
@@ -42,9 +42,9 @@ _SERIES = {
 }
 
 
-def read_scheduler(scheduler: Scheduler) -> Reading:
+def read_scheduler(engine: EngineLoop) -> Reading:
     """For the engine thread, between passes, so that a scrape neither waits for a pass nor sees half of one."""
-    return {name: series.read(scheduler) for name, series in _SERIES.items()}
+    return {name: series.read(engine) for name, series in _SERIES.items()}
 
 
 class Metrics(Collector):

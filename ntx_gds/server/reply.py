@@ -7,7 +7,7 @@ from starlette.types import Send
 
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.server import limits
-from ntx_gds.server.request_handle import Ticket, encode_event, encode_json
+from ntx_gds.server.request_handle import RequestHandle, encode_event, encode_json
 
 _SLICE_BYTES = 64 << 10  # the transport takes any amount, and pushes back only at the next write
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "5"}}
@@ -26,21 +26,21 @@ class Reply:
     def __init__(self, send: Send) -> None:
         self._send, self._started, self._stream = send, False, False
 
-    async def relay(self, ticket: Ticket) -> None:
-        self._stream = ticket.exchange.stream
+    async def relay(self, handle: RequestHandle) -> None:
+        self._stream = handle.exchange.stream
         if self._stream:
             await self._write(b"")
         while True:
             try:
                 async with asyncio.timeout(limits.KEEP_ALIVE_S if self._started else limits.HOLD_STATUS_S):
-                    data, last, error = await ticket.deliveries.get()
+                    data, last, error = await handle.deliveries.get()
             except TimeoutError:
                 await self._write(b": keep-alive\n\n" if self._stream else b"\n")
                 continue
             if error:
                 raise error
             await self._write(data, last=last)
-            ticket.sent_bytes += len(data)
+            handle.sent_bytes += len(data)
             if last:
                 return
 

@@ -13,25 +13,25 @@ from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import Plan, make_plan
 from ntx_gds.planner.tree_shape import MODEL_NODES
 from ntx_gds.report import Reporter
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sizes import format_size
-from ntx_gds.speculative.draft_model import ModelDraft
-from ntx_gds.speculative.mtp import PredictionDraft
+from ntx_gds.speculative.draft_model import ModelDrafter
+from ntx_gds.speculative.mtp import MtpDrafter
 from ntx_gds.speculative.speculator import Speculator
 
-MOST_NODES = 1024
+MAX_NODES = 1024
 _LOOKUP_NODES = 128
-_PREDICTION_NODES = 16
+_MTP_NODES = 16
 _RECURRENT_NODES = 64  # there each node's records take megabytes
 
-Keyword = Literal["auto", "none", "lookup", "self", "mtp"]
+DraftMethod = Literal["auto", "none", "lookup", "self", "mtp"]
 
 
 @dataclass(frozen=True)
-class Drafting:
+class SpeculativeConfig:
     """Lookup goes with every drafter. `auto` is lookup alone for a streamed model, and none for a resident one."""
 
-    drafter: Keyword | Decoder = "none"
+    drafter: DraftMethod | Decoder = "none"
     nodes: int | None = None  # of every tree, with its root. None sizes them as it goes
 
     def plan(
@@ -51,7 +51,7 @@ class Drafting:
             if drafter == "self":
                 reporter.note(_self_draft_note(plan))
             return plan
-        roomier = self._with_trees(capacity, model, _PREDICTION_NODES if drafter == "mtp" else _LOOKUP_NODES)
+        roomier = self._with_trees(capacity, model, _MTP_NODES if drafter == "mtp" else _LOOKUP_NODES)
         if drafter != "auto" or self.nodes:
             return make_plan(model, backend, roomier, vram, ram)
         plain = make_plan(model, backend, capacity, vram, ram)
@@ -66,22 +66,24 @@ class Drafting:
     @contextmanager
     def load(
         self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice, reporter: Reporter
-    ) -> Iterator[tuple[Engine, ModelDraft | None]]:
+    ) -> Iterator[tuple[ModelRunner, ModelDrafter | None]]:
         nodes, draft = plan.capacity.tree_nodes, None
         with ExitStack() as cleanup:
             if plan.draft and isinstance(self.drafter, Decoder):  # first, so that its reads end before streaming starts
                 draft_io = "auto" if io == "gds" else io  # DMA was proven only for the model's file
-                draft = cleanup.enter_context(closing(Engine(self.drafter, backend, plan.draft, draft_io, reporter)))
-            engine = cleanup.enter_context(closing(Engine(model, backend, plan, io, reporter)))
+                draft = cleanup.enter_context(
+                    closing(ModelRunner(self.drafter, backend, plan.draft, draft_io, reporter))
+                )
+            runner = cleanup.enter_context(closing(ModelRunner(model, backend, plan, io, reporter)))
             if nodes and self.drafter == "self":
-                draft = engine
+                draft = runner
             if nodes and self.drafter == "mtp":
-                yield engine, PredictionDraft(engine, nodes)
+                yield runner, MtpDrafter(runner, nodes)
             else:
-                yield engine, ModelDraft(draft, engine, nodes) if draft else None
+                yield runner, ModelDrafter(draft, runner, nodes) if draft else None
 
-    def speculator(self, engine: Engine, draft: ModelDraft | None) -> Speculator | None:
-        return Speculator(engine, draft, fixed=self.nodes is not None) if engine.plan.capacity.tree_nodes else None
+    def speculator(self, runner: ModelRunner, draft: ModelDrafter | None) -> Speculator | None:
+        return Speculator(runner, draft, fixed=self.nodes is not None) if runner.plan.capacity.tree_nodes else None
 
     def _with_trees(self, capacity: Capacity, model: Decoder, usual: int) -> Capacity:
         return replace(capacity, tree_nodes=self.nodes or (min(usual, _RECURRENT_NODES) if model.recurrent else usual))

@@ -10,7 +10,7 @@ from ntx_gds.speculative.tree import Node
 _BRANCHES = 8
 _LONGEST_MATCH = 32
 _DEEPEST = 64
-_LEAST_CHANCE = 0.002
+_MIN_CHANCE = 0.002
 
 
 def add_lookups(root: Node, history: Sequence[int], depth: int, trust: float) -> None:
@@ -21,9 +21,9 @@ def add_lookups(root: Node, history: Sequence[int], depth: int, trust: float) ->
         following = islice(cycle(history[end + 1 : end + 1 + _DEEPEST]), min(depth, _DEEPEST))
         for length, token in enumerate(following, matched):
             odds = share * (length - 0.5) / (length + 3)  # the longer a copy has run, the likelier it goes on
-            offers = node.offers.setdefault("lookup", {})
+            offers = node.draft_probs.setdefault("lookup", {})
             offers[token] = max(odds, offers.get(token, 0.0))
-            if (chance := chance * odds * trust) < _LEAST_CHANCE:
+            if (chance := chance * odds * trust) < _MIN_CHANCE:
                 break
             node, share = node.child(token, chance), 1.0
 

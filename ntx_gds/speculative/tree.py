@@ -16,15 +16,15 @@ class Node:
     token: int
     parent: "Node | None" = None
     depth: int = 0
-    chance: float = 1.0  # that the text goes through here; never above the parent's
+    path_prob: float = 1.0  # that the text goes through here; never above the parent's
     children: dict[int, "Node"] = field(default_factory=dict)
-    offers: dict[Source, dict[int, float]] = field(default_factory=dict)  # each drafter's odds for the next token
+    draft_probs: dict[Source, dict[int, float]] = field(default_factory=dict)  # each drafter's odds for the next token
 
     def child(self, token: int, chance: float) -> "Node":
         """Made if it is new. Where drafters agree, the higher chance stands."""
         if (node := self.children.get(token)) is None:
             node = self.children[token] = Node(token, self, self.depth + 1, 0.0)
-        node.chance = max(node.chance, min(chance, self.chance))
+        node.path_prob = max(node.path_prob, min(chance, self.path_prob))
         return node
 
     def path(self) -> list[int]:
@@ -34,9 +34,9 @@ class Node:
     def best_first(self) -> Iterator["Node"]:
         """This node, then those below it by falling chance. Any leading part is a tree."""
         order = count()
-        heap = [(-self.chance, next(order), self)]
+        heap = [(-self.path_prob, next(order), self)]
         while heap:
             node = heapq.heappop(heap)[2]
             yield node
             for child in node.children.values():
-                heapq.heappush(heap, (-child.chance, next(order), child))
+                heapq.heappush(heap, (-child.path_prob, next(order), child))

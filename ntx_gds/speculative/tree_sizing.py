@@ -9,12 +9,12 @@ import numpy as np
 from ntx_gds.arrays import Array
 
 _STALE_PASSES = 256
-_FIRST_CREDIT, _MOST_CREDIT = 3, 16  # in plain passes
-_MOST_SETUP_S = 0.05  # that counts against a cycle. Longer is compiling, which later runs are spared
+_FIRST_CREDIT, _MAX_CREDIT = 3, 16  # in plain passes
+_MAX_SETUP_S = 0.05  # that counts against a cycle. Longer is compiling, which later runs are spared
 _EXPLORING = 0.01  # the share of time that drafting may lose, to learn whether it has begun to pay
 
 
-class Trust:
+class AcceptanceCalibration:
     """The factor by which a drafter's odds have lately been too high."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class PassTimes:
         return np.where(rows > known[-1], beyond, between)
 
 
-class Sizer:
+class TreeSizer:
     """Spends a second wherever that earns more tokens than a second does on average."""
 
     def __init__(self, most_nodes: int) -> None:
@@ -112,10 +112,10 @@ class Sizer:
         self._tokens, self._seconds = 0.9 * self._tokens + tokens, 0.9 * self._seconds + seconds
         if self.times:
             plain_s = float(self.times.seconds(np.array(sequences)))
-            saved = tokens / sequences - (seconds + min(setup_s, _MOST_SETUP_S)) / plain_s
-            self._credit = max(self._credit + saved, -_MOST_CREDIT)  # one stall must not end drafting for good
+            saved = tokens / sequences - (seconds + min(setup_s, _MAX_SETUP_S)) / plain_s
+            self._credit = max(self._credit + saved, -_MAX_CREDIT)  # one stall must not end drafting for good
         self.rest()
 
     def rest(self) -> None:
         """A pass has gone by."""
-        self._credit = min(self._credit + _EXPLORING, _MOST_CREDIT)
+        self._credit = min(self._credit + _EXPLORING, _MAX_CREDIT)

@@ -8,7 +8,7 @@ from tokenizers import Regex, pre_tokenizers
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.merging import merge_symbols
-from ntx_gds.tokenizer.pre_tokenizers import WORD_RULES, WordRule
+from ntx_gds.tokenizer.pre_tokenizers import WORD_RULES, PreTokenizer
 from ntx_gds.tokenizer.vocabulary import Vocabulary
 
 # Tokens spell each byte as a visible character: itself in Latin-1, or else the next one from U+0100.
@@ -55,7 +55,7 @@ class ByteBPE:
         return self._ranks.get(f"{left} {right}")
 
 
-def _word_rule(file: GGUFFile) -> WordRule:
+def _word_rule(file: GGUFFile) -> PreTokenizer:
     name = file.string("tokenizer.ggml.pre", "") or "default"
     if name not in WORD_RULES:
         raise NtxError(

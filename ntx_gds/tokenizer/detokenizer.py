@@ -8,17 +8,17 @@ from ntx_gds.errors import NtxError
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
-class Stream(Protocol):
+class TextStream(Protocol):
     @property
     def stopped(self) -> bool: ...
     def push(self, token: int) -> str: ...
     def finish(self) -> str: ...
 
 
-NewStream = Callable[[Tokenizer, Sequence[str]], Stream]  # from a tokenizer and stop strings
+TextStreamFactory = Callable[[Tokenizer, Sequence[str]], TextStream]  # from a tokenizer and stop strings
 
 
-class TextStream:
+class Detokenizer:
     """The text ends before the stop string that is completed first, wherever the tokens' edges fall."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, lead: str = "") -> None:

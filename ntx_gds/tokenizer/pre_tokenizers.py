@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class WordRule:
+class PreTokenizer:
     # Applied in turn; matches and the gaps between them both become words.
     # Every rule must end a word where `byte_bpe` divides long texts.
     patterns: tuple[str, ...]
@@ -61,24 +61,24 @@ _KIMI = (  # llama.cpp's has no regard for case or marks
 _BLOOM = r" ?[^\s()|.,!?\x{2026}\x{3001}\x{3002}\x{ff0c}\x{964}\x{6d4}\x{60c}]+"
 
 _RULES = {
-    "default": WordRule((r"[\p{P}$+<=>^~|]+", _GPT2, _DIGITS, "[0-9]{3}")),
-    "falcon": WordRule((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": WordRule((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": WordRule((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": WordRule(
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, _DIGITS, "[0-9]{3}")),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": PreTokenizer((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
         (_gpt4(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    "dbrx smaug-bpe chatglm-bpe": WordRule((_gpt4(_THREE_DIGITS),)),
-    "glm4 glm5": WordRule((_gpt4(_THREE_DIGITS),), whole_words=True),
-    "qwen2 deepseek-r1-qwen megrez kormo stablelm2 hunyuan solar-open grok-2": WordRule((_gpt4(_DIGIT),)),
-    "qwen35": WordRule((_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
-    "tekken pixtral": WordRule((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": WordRule((_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?"),)),
-    "deepseek-llm": WordRule(_DEEPSEEK_LLM),
-    "deepseek-coder": WordRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
-    "deepseek-v3 hunyuan-dense joyai-llm": WordRule(_DEEPSEEK_V3),
-    "kimi-k2": WordRule((_KIMI,)),
-    "bloom poro-chat gpt3-finnish": WordRule((_BLOOM,)),
-    "viking": WordRule((_BLOOM, _DIGIT)),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_gpt4(_THREE_DIGITS),)),
+    "glm4 glm5": PreTokenizer((_gpt4(_THREE_DIGITS),), whole_words=True),
+    "qwen2 deepseek-r1-qwen megrez kormo stablelm2 hunyuan solar-open grok-2": PreTokenizer((_gpt4(_DIGIT),)),
+    "qwen35": PreTokenizer((_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
+    "tekken pixtral": PreTokenizer((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?"),)),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
+    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+    "kimi-k2": PreTokenizer((_KIMI,)),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, _DIGIT)),
 }
 WORD_RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}

@@ -26,7 +26,7 @@ class _Loan:
     held: int = 0  # of those, the last that have the unit's bytes
 
 
-class Loans:
+class IdleVramCache:
     """Each group of units shares evenly what the groups before it have left, so its link is busy throughout a pass."""
 
     def __init__(self, stream: Stream, regions: Sequence[Tensor], groups: Sequence[Sequence[Unit]]) -> None:

@@ -15,16 +15,14 @@ from ntx_gds.modelfile.gguf_file import GGUFFile, open_gguf
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
 
-MOST_MIRRORS = 16
+MAX_MIRRORS = 16
 _PROBE_S = 0.3
 
 
 def open_mirrors(file: GGUFFile, paths: Sequence[Path]) -> list[GGUFFile]:
     """Compares only sizes. A folder may hold other models too, if the copy has the original's name."""
-    if len(paths) > MOST_MIRRORS:
-        raise NtxError(
-            f"--mirror was given {len(paths)} times. Name at most {MOST_MIRRORS} copies, one for each drive."
-        )
+    if len(paths) > MAX_MIRRORS:
+        raise NtxError(f"--mirror was given {len(paths)} times. Name at most {MAX_MIRRORS} copies, one for each drive.")
     mirrors: list[GGUFFile] = []
     for path in paths:
         try:

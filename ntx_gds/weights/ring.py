@@ -11,7 +11,7 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Read, Reader
-from ntx_gds.weights.idle_vram_cache import Loans
+from ntx_gds.weights.idle_vram_cache import IdleVramCache
 from ntx_gds.weights.units import Unit
 
 
@@ -29,7 +29,7 @@ class Ring(ABC):
         self._filled: deque[tuple[Slot, Unit]] = deque()
         self.borrowers = units[slots:]  # the others start to load before it is known what their pass leaves idle
 
-    def start(self, loans: Loans) -> None:
+    def start(self, loans: IdleVramCache) -> None:
         self._loans = loans
         for slot in self._slots:
             self._refill(slot)

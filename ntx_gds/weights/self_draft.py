@@ -28,7 +28,7 @@ def _padded(tensor: Tensor) -> int:
     return round_up(tensor.nbytes, 256)
 
 
-class Sketch:
+class SelfDraftWeights:
     """Has the store's resident units from the start, and the others once `copy_streamed` has run."""
 
     def __init__(self, store: WeightStore) -> None:
@@ -49,7 +49,7 @@ class Sketch:
                 with self._store.use(unit) as tensors:
                     for name, tensor in tensors.items():
                         copies[name] = copy = _copy_at(address, tensor)
-                        backend.compute.copy(tensor, copy) if copy.type == tensor.type else ops.shrink(tensor, copy)
+                        backend.compute.copy(tensor, copy) if copy.type == tensor.type else ops.requantize(tensor, copy)
                         address += _padded(copy)
                 advance(unit.nbytes)
             backend.compute.sync()

@@ -8,12 +8,12 @@ from ntx_gds.sizes import MIB
 from ntx_gds.weights.placement import Placement, Tier, place
 from ntx_gds.weights.units import Unit
 
-LEAST_PART_BYTES = 32 * MIB  # a smaller one crosses its link too soon to hide the work between two of them
+MIN_PART_BYTES = 32 * MIB  # a smaller one crosses its link too soon to hide the work between two of them
 _SLACK_BYTES = 4 * ALIGNMENT  # the same matrices of another layer may straddle more blocks of the file
 _SLOTS = 2
 
 
-def place_cut(
+def place_split(
     units: Sequence[Unit], fixed_bytes: int, vram: int, ram: int, footprint: Callable[[int], int]
 ) -> Placement | None:
     """As `place`, with the cut that leaves the least for the slowest link."""
@@ -37,7 +37,7 @@ def _cut_placements(
     """Two slots hide a long prompt's loads only with one part to a layer, so a layer's smaller unit just tops up."""
     largest = max(units, key=lambda unit: unit.nbytes)
     large = {i for i, unit in enumerate(units) if 2 * unit.nbytes > largest.nbytes}
-    limits = {part.nbytes + _SLACK_BYTES for part in largest.parts if part.nbytes >= LEAST_PART_BYTES}
+    limits = {part.nbytes + _SLACK_BYTES for part in largest.parts if part.nbytes >= MIN_PART_BYTES}
     for most in sorted(limit for limit in limits if limit < largest.nbytes):
         cuts = [unit.cut(most) for unit in units]
         sizes = {i: part.nbytes for i, (part, _) in enumerate(cuts) if part and (i in large or 2 * part.nbytes <= most)}

@@ -11,7 +11,7 @@ from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import format_size
-from ntx_gds.weights.idle_vram_cache import Loans
+from ntx_gds.weights.idle_vram_cache import IdleVramCache
 from ntx_gds.weights.placement import STREAMED, Placement, Tier
 from ntx_gds.weights.ring import DiskRing, RamRing, Ring
 from ntx_gds.weights.split import parts_of
@@ -60,7 +60,7 @@ class WeightStore:
     def start_streaming(self, lendable: Sequence[Tensor]) -> None:
         """The slowest link gets the first loans."""
         borrowers = [self._rings[tier].borrowers for tier in reversed(STREAMED) if tier in self._rings]
-        self._loans = Loans(self._backend.compute, lendable, borrowers)
+        self._loans = IdleVramCache(self._backend.compute, lendable, borrowers)
         for ring in self._rings.values():
             ring.start(self._loans)
 

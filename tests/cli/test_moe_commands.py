@@ -21,8 +21,8 @@ def generate(model, *flags):
     return json.loads(ntx("generate", "-m", model, "-p", "Hi", "--raw", "-t", 0, "-n", 4, "--json", *flags).stdout)
 
 
-def test_stats_and_the_warm_start(mixture, cache):
-    cold, warm, resident = generate(mixture, *SMALL), generate(mixture, *SMALL), generate(mixture)
+def test_stats_and_the_warm_start(moe, cache):
+    cold, warm, resident = generate(moe, *SMALL), generate(moe, *SMALL), generate(moe)
     assert cold["logprobs"] == warm["logprobs"] == resident["logprobs"]
     assert warm["stats"]["disk_bytes"] < cold["stats"]["disk_bytes"]
     assert 0 < cold["stats"]["expert_hit_rate"] <= 1
@@ -34,30 +34,30 @@ def test_stats_and_the_warm_start(mixture, cache):
     short = saved | {"counts": {name: row[1:] for name, row in saved["counts"].items()}}
     for damaged in ('{"model": ', "[" * 100_000, *map(json.dumps, (saved | {"model": "other"}, negative, short))):
         path.write_text(damaged)
-        assert generate(mixture, *SMALL)["stats"]["disk_bytes"] == cold["stats"]["disk_bytes"]
+        assert generate(moe, *SMALL)["stats"]["disk_bytes"] == cold["stats"]["disk_bytes"]
 
 
-def test_drafts_and_mirrors_change_no_token(mixture, tmp_path):
-    plain, copy = generate(mixture, "-n", 24)["tokens"], shutil.copytree(mixture.parent, tmp_path / "copy")
-    for flags in (("--draft", mixture, "--tree-nodes", 8), ("--draft", "lookup"), (*SMALL, "--mirror", copy)):
-        assert generate(mixture, "-n", 24, *flags)["tokens"] == plain
-    assert "cannot copy" in ntx("generate", "-m", mixture, "-p", "Hi", "--draft", "self", succeeds=False).stderr
+def test_drafts_and_mirrors_change_no_token(moe, tmp_path):
+    plain, copy = generate(moe, "-n", 24)["tokens"], shutil.copytree(moe.parent, tmp_path / "copy")
+    for flags in (("--draft", moe, "--tree-nodes", 8), ("--draft", "lookup"), (*SMALL, "--mirror", copy)):
+        assert generate(moe, "-n", 24, *flags)["tokens"] == plain
+    assert "cannot copy" in ntx("generate", "-m", moe, "-p", "Hi", "--draft", "self", succeeds=False).stderr
 
 
-def test_plan_states_the_hit_rate_that_it_assumes(mixture):
-    plan = json.loads(ntx("plan", "-m", mixture, *SMALL, "--json").stdout)
+def test_plan_states_the_hit_rate_that_it_assumes(moe):
+    plan = json.loads(ntx("plan", "-m", moe, *SMALL, "--json").stdout)
     assert all(plan["weight_bytes"].values()) and 0 < plan["expert_hit_rate"] < 1 and plan["pass_s"]["disk"] > 0
-    assert f"assumed to serve {plan['expert_hit_rate']:.0%}" in ntx("plan", "-m", mixture, *SMALL).stdout
+    assert f"assumed to serve {plan['expert_hit_rate']:.0%}" in ntx("plan", "-m", moe, *SMALL).stdout
 
 
-def test_bench_starts_cold_and_saves_nothing(mixture, cache):
-    result = ntx("bench", "-m", mixture, *SMALL, "-p", 0, "-n", 16, "-r", 1, "--json")
+def test_bench_starts_cold_and_saves_nothing(moe, cache):
+    result = ntx("bench", "-m", moe, *SMALL, "-p", 0, "-n", 16, "-r", 1, "--json")
     [decode] = json.loads(result.stdout)["results"]
     assert 0 < decode["expert_hit_rate"] < 1 and 0 < decode["expert_ram_hit_rate"] < 1 and not cache.exists()
 
 
-def test_batch_answers_as_generate_does(mixture, tmp_path):
+def test_batch_answers_as_generate_does(moe, tmp_path):
     (source := tmp_path / "in.txt").write_text("Hi\nSomething else\nA third\n")
-    ntx("batch", source, "-o", out := tmp_path / "out.jsonl", "-m", mixture, *SMALL, "--raw", "-t", 0, "-n", 4)
+    ntx("batch", source, "-o", out := tmp_path / "out.jsonl", "-m", moe, *SMALL, "--raw", "-t", 0, "-n", 4)
     answers = texts(out)
-    assert len(answers) == 3 and generate(mixture)["text"] == answers[1]
+    assert len(answers) == 3 and generate(moe)["text"] == answers[1]

@@ -27,5 +27,5 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(model):
-    with load(model, context=1024) as engine:
-        yield Reference(engine)
+    with load(model, context=1024) as runner:
+        yield Reference(runner)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ntx_gds import LLM, NtxError, SamplingParams
-from ntx_gds.chat.format import Replies
+from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.template import load_chat_template
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
@@ -60,7 +60,7 @@ def test_an_effort_that_cannot_be_had_is_refused(tmp_path):
 
 def replies_of(folder, name):
     file = open_gguf(write_family(folder / "m.gguf", *NEWER[name]))
-    return Replies(load_chat_template(file, tokenizer := load_tokenizer(file)), tokenizer)
+    return ChatFormat(load_chat_template(file, tokenizer := load_tokenizer(file)), tokenizer)
 
 
 @pytest.mark.parametrize("name", ["qwen", "glm-4.7", "deepseek-v3.1"])

@@ -67,13 +67,13 @@ def test_live_read(tiny, tmp_path, monkeypatch):
 @pytest.mark.gpu
 def test_the_cufile_route_gives_the_same_logits(tmp_path, monkeypatch):
     """Whether by DMA or in cuFile's compat mode."""
-    path, passes = write_tiny(tmp_path / "m.gguf", layers=12, ffn=1024), (random_tokens(9), [1], [2])
-    with load(path, "gpu") as engine:
-        resident = run(engine, *passes)
+    path, passes = write_tiny(tmp_path / "m.gguf", layers=12, n_ff=1024), (random_tokens(9), [1], [2])
+    with load(path, "gpu") as runner:
+        resident = run(runner, *passes)
     device = path.stat().st_dev
     if not Path(f"/run/udev/data/b{os.major(device)}:{os.minor(device)}").exists():
         pytest.skip("cuFile needs udev's record of the disk")
     assert sum(probe.live_read(path, timeout_s=60, routes=["gds"]).routes["gds"].counters.values()) > 0
     monkeypatch.chdir(tmp_path)  # for cufile.log
-    with load(path, "gpu", room=half, ram=0, io="gds") as engine:
-        assert np.array_equal(run(engine, *passes), resident)
+    with load(path, "gpu", room=half, ram=0, io="gds") as runner:
+        assert np.array_equal(run(runner, *passes), resident)

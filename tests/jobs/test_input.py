@@ -13,7 +13,7 @@ from ntx_gds.jobs.requests import Request, Requests
 from ntx_gds.jobs.rows import Failure
 from ntx_gds.protocol.openai.responder import CHAT_URL as CHAT
 from ntx_gds.protocol.openai.responder import COMPLETIONS_URL as COMPLETIONS
-from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.sampling.sampler import SamplerConfig
 from tests.support.batch_jobs import prompts, write_lines
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -139,7 +139,7 @@ def test_an_edit_during_the_job_stops_it_but_a_touch_does_not(tmp_path):
 
 
 def test_defaults_fill_only_what_a_line_leaves_out():
-    defaults = Defaults(Sampling(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief.")
+    defaults = Defaults(SamplerConfig(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief.")
     bare = defaults.fill(Request(1, "a", CHAT, {"messages": HELLO, "max_tokens": None, "stream": True}), 5).body
     assert (bare["temperature"], bare["max_tokens"], bare["stop"]) == (0.3, 9, ["END"]) and "stream" not in bare
     assert bare["messages"] == [{"role": "system", "content": "Be brief."}, *HELLO]

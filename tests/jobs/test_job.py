@@ -46,7 +46,7 @@ def test_the_summary_has_the_gpus_energy(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(CpuBackend, "pci_bus_id", BUS_ID)
     mock_nvml(monkeypatch, 5_000_000, 12_200_000)
     with opened(model, tmp_path, [{"prompt": "a", "max_tokens": 10, "temperature": 0}] * 4) as job:
-        run_here(job, job.demand(None))
+        run_here(job, job.workload(None))
     summarise(job)
     assert "energy  2.00 Wh, 50.000 Wh per 1,000 generated tokens" in capsys.readouterr().err
     assert summary_fields(job)["energy_wh"] == 2
@@ -63,24 +63,24 @@ def test_energy_that_cannot_be_read_is_unknown(monkeypatch, readings):
 def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
     lines = [{"prompt": "x" * 10, "max_tokens": 2}] * 300 + [{"prompt": "x" * 50, "max_tokens": 8, "n": 2}] * 300
     with opened(model, tmp_path, lines) as job:
-        demand = job.demand(None)
+        workload = job.workload(None)
         job.output.append([Answer(line, None, {}) for line in range(1, 301)])
-    assert (demand.requests, round(demand.prompt_tokens), demand.answer_tokens) == (900, 37, 6)
+    assert (workload.requests, round(workload.prompt_tokens), workload.answer_tokens) == (900, 37, 6)
     with opened(model, tmp_path, lines) as job:
-        demand = job.demand(5)
-    assert (demand.requests, demand.prompt_tokens, demand.answer_tokens, demand.max_seqs) == (600, 50, 8, 5)
+        workload = job.workload(5)
+    assert (workload.requests, workload.prompt_tokens, workload.answer_tokens, workload.max_seqs) == (600, 50, 8, 5)
 
 
 def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(model, tmp_path):
     lines = [line for good in prompts(40) for line in (good, {"prompt": "x", "top_p": 2})]
-    with opened(model, tmp_path, lines) as job, job.runtime.scheduler(job.demand(4)) as scheduler:
-        worker, taken = Worker(job.responder, scheduler), 0
+    with opened(model, tmp_path, lines) as job, job.runtime.engine(job.workload(4)) as engine:
+        worker, taken = Worker(job.responder, engine), 0
         while (requests := job.take(worker.room)) or worker.busy:
             taken += len(requests)
             held = taken - job.output.rows
             job.finish(step := worker.step(requests))
             assert held <= 4 and (held == 4 or not step.passes or taken == len(lines))
-        assert (job.output.rows, job.output.failed, scheduler.pages_in_use) == (80, 40, 0)
+        assert (job.output.rows, job.output.failed, engine.pages_in_use) == (80, 40, 0)
 
 
 def test_time_left_is_known_before_any_answer_ends(monkeypatch):

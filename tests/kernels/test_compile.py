@@ -20,7 +20,7 @@ from tests.kernels import test_moe as test_experts
 from tests.kernels import test_mtp as test_prediction
 from tests.support.cards import CARDS
 
-DIMS = Dims(8192, 64, 8, 128, 28672, 128256, 1e-5, rope_halves=False)  # Llama 3 70B
+DIMS = Dims(8192, 64, 8, 128, 28672, 128256, 1e-5, rope_neox=False)  # Llama 3 70B
 
 
 def every_kernel(limits):
@@ -32,7 +32,7 @@ def every_kernel(limits):
     yield shapes.matvec(limits, (Type.Q4_K,), 8192, True, shapes.GATE)
     yield shapes.matvec(limits, (Type.Q6_K,), 14336, False, shapes.ADD)
     yield shapes.matmul(limits, (Type.Q6_K,), 28672, 64)
-    for dims in (DIMS, replace(DIMS, head_size=256, kv_type="q8_0", rope_halves=True)):
+    for dims in (DIMS, replace(DIMS, head_dim=256, kv_type="q8_0", rope_neox=True)):
         yield from (
             attention_shapes.attention(limits, dims, True),
             attention_shapes.attention(limits, dims, False),
@@ -60,7 +60,7 @@ def test_all_kernels_compile(arch):
 @pytest.mark.parametrize("arch", [86, 89, 90, 120])
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.IQ2_S], ids=lambda kind: kind.name)
 def test_a_70b_decodes_by_matvec_on_current_cards(arch, kind):
-    assert shapes.matvec(CARDS[arch], (kind,), DIMS.ffn, False, shapes.ADD)
+    assert shapes.matvec(CARDS[arch], (kind,), DIMS.n_ff, False, shapes.ADD)
 
 
 def test_the_smallest_card_multiplies_any_three_formats():

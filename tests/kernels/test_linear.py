@@ -10,7 +10,7 @@ from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.paths import shipped
 from tests.support.backends import error
 
-DIMS = Dims(width=2304, heads=4, kv_heads=2, head_size=64, ffn=2304, vocabulary=600, eps=1e-5, rope_halves=False)
+DIMS = Dims(n_embd=2304, heads=4, kv_heads=2, head_dim=64, n_ff=2304, vocab_size=600, eps=1e-5, rope_neox=False)
 HEADERS = sorted(path.stem.upper() for path in (shipped("kernels") / "quant").iterdir())
 ONE_ROW, MANY_ROWS = 1e-4, 2e-3  # 16-bit integer inputs; halves
 
@@ -54,7 +54,7 @@ def test_norm_bias_scale_and_residual(both, kind, tokens):
         b.ops.linear(b.normal(tokens, 768, std=30), layer, out, norm=b.normal(768, mean=1), add=True)
         return b.get(out)
 
-    assert error(*both(case, replace(DIMS, width=768, ffn=256), tokens)) < tolerance(tokens)
+    assert error(*both(case, replace(DIMS, n_embd=768, n_ff=256), tokens)) < tolerance(tokens)
 
 
 @pytest.mark.parametrize("way", [0, 1], ids=["ours", "cublas"])
@@ -66,7 +66,7 @@ def test_either_way_between_the_thresholds(both, kernels, monkeypatch, way):
         b.ops.linear(b.normal(70, 256), b.layer(Type.Q8_0, 600, 256), out)
         return b.get(out)
 
-    assert error(*both(case, replace(DIMS, width=256, ffn=256), 70)) < MANY_ROWS
+    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=256), 70)) < MANY_ROWS
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 600])
@@ -78,7 +78,7 @@ def test_feed_forward_with_mixed_types(both, tokens, size):
         b.ops.feed_forward(x, norm, gate, up, b.layer(Type.Q6_K, 256, 512, extras=True))
         return b.get(x)
 
-    assert error(*both(case, replace(DIMS, width=256, ffn=512), tokens)) < 2 * tolerance(tokens)
+    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=512), tokens)) < 2 * tolerance(tokens)
 
 
 @pytest.mark.parametrize("columns", [28672, 106496], ids=["70B", "too-long-for-shared-memory"])
@@ -88,7 +88,7 @@ def test_long_rows(both, columns):
         b.ops.linear(b.normal(1, columns), b.layer(Type.Q6_K, 19, columns), out)
         return b.get(out)
 
-    assert error(*both(case, replace(DIMS, width=256, ffn=columns), 1)) < MANY_ROWS
+    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=columns), 1)) < MANY_ROWS
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

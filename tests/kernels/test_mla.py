@@ -8,8 +8,8 @@ from ntx_gds.backend.cpu.core import pack_entries, unpack_entries
 from ntx_gds.backend.cuda.launch import mla as latent_shapes
 from ntx_gds.backend.cuda.ops import mla as latent
 from ntx_gds.backend.cuda.ops.all_ops import workspace
-from ntx_gds.backend.ops.attention import Latent, LatentSizes
-from ntx_gds.backend.ops.core import PAGE_ENTRIES, WEIGHT_TYPES, Dims
+from ntx_gds.backend.ops.attention import MlaDims, MlaWeights
+from ntx_gds.backend.ops.core import PAGE_SIZE, WEIGHT_TYPES, Dims
 from ntx_gds.backend.tensor import bytes_of
 from ntx_gds.errors import NtxError
 from tests.support.architectures import write
@@ -18,9 +18,9 @@ from tests.support.backends import GPU, error, load, random_tokens, run
 from tests.support.cards import CARDS
 
 
-def dims_of(width, heads, rank, rotated, plain, value, q_rank):
-    extras = (LatentSizes(plain, value, q_rank),)
-    return Dims(width, heads, 1, rank + rotated, 256, 300, 1e-5, rope_halves=False, latent=rank, extras=extras)
+def dims_of(n_embd, heads, rank, rotated, plain, value, q_rank):
+    extras = (MlaDims(plain, value, q_rank),)
+    return Dims(n_embd, heads, 1, rank + rotated, 256, 300, 1e-5, rope_neox=False, kv_lora_rank=rank, extras=extras)
 
 
 SMALL = dims_of(256, 4, 128, 32, 64, 32, 64)
@@ -36,7 +36,7 @@ def compiled(limits):
     for each in (dims, replace(dims, kv_type="q8_0")):
         yield latent_shapes.store(each, 1536)
         yield latent_shapes.attention(limits, each, latent_shapes.FEW_QUERIES)
-        yield latent_shapes.attention(limits, each, latent_shapes.MOST_QUERIES)
+        yield latent_shapes.attention(limits, each, latent_shapes.MAX_QUERIES)
     yield from (latent_shapes.query(dims, 128), latent_shapes.merge(dims))
     yield latent_shapes.heads(Type.Q5_0, 128, 512, to_halves=True)
     yield latent_shapes.heads(Type.IQ2_S, 128, 512, to_halves=True, transposed=True)
@@ -45,29 +45,29 @@ def compiled(limits):
 
 def check(both, dims, sequences, up=(Type.Q8_0, Type.F16), loudness=1.0):
     """`up` has the types of the per-head matrices: one if they are joined."""
-    (plain, value, q_rank), heads, rotated = dims.extra(LatentSizes), dims.heads, dims.head_size - dims.latent
+    (plain, value, q_rank), heads, rotated = dims.extra(MlaDims), dims.heads, dims.head_dim - dims.kv_lora_rank
 
     def case(b):
         def by_head(kind, rows, columns):
             return b.layer(kind, heads * rows, columns).weight._replace(shape=(heads, rows, columns))
 
         rows, filled, new = describe(b, sequences)
-        before = np.full((PAGES * PAGE_ENTRIES, dims.entry_bytes), 0xFF, np.uint8)  # NaN where nothing was written
-        entries = pack_entries(b.rng.normal(size=(len(filled) + 1, dims.head_size)), dims)[1:]
+        before = np.full((PAGES * PAGE_SIZE, dims.kv_slot_bytes), 0xFF, np.uint8)  # NaN where nothing was written
+        entries = pack_entries(b.rng.normal(size=(len(filled) + 1, dims.head_dim)), dims)[1:]
         before[filled, : entries.shape[1]] = entries
-        w = Latent(
-            (b.layer(Type.Q8_0, q_rank, dims.width, extras=True), b.normal(q_rank, mean=1)) if q_rank else None,
-            b.layer(Type.Q8_0, heads * (plain + rotated), q_rank or dims.width, extras=True),
-            b.layer(Type.Q8_0, dims.head_size, dims.width, extras=True),
-            b.normal(dims.latent, mean=1, std=0.3),
-            (by_head(up[0], dims.latent, plain), by_head(up[1], value, dims.latent))
+        w = MlaWeights(
+            (b.layer(Type.Q8_0, q_rank, dims.n_embd, extras=True), b.normal(q_rank, mean=1)) if q_rank else None,
+            b.layer(Type.Q8_0, heads * (plain + rotated), q_rank or dims.n_embd, extras=True),
+            b.layer(Type.Q8_0, dims.head_dim, dims.n_embd, extras=True),
+            b.normal(dims.kv_lora_rank, mean=1, std=0.3),
+            (by_head(up[0], dims.kv_lora_rank, plain), by_head(up[1], value, dims.kv_lora_rank))
             if len(up) == 2
-            else by_head(up[0], plain + value, dims.latent),
-            0.7 * dims.head_size**-0.5,
+            else by_head(up[0], plain + value, dims.kv_lora_rank),
+            0.7 * dims.head_dim**-0.5,
         )
-        x, norm = b.normal(len(new), dims.width, std=loudness), b.normal(dims.width, mean=1)
+        x, norm = b.normal(len(new), dims.n_embd, std=loudness), b.normal(dims.n_embd, mean=1)
         cache, out = b.put(before), b.poison(len(new), heads * value)
-        b.ops.latent_attention(x, norm, w, b.normal(len(before), rotated // 2, 2, std=0.7), rows, cache, out)
+        b.ops.mla(x, norm, w, b.normal(len(before), rotated // 2, 2, std=0.7), rows, cache, out)
         after = b.get(cache).reshape(cache.shape)
         assert np.array_equal(np.delete(after, new, axis=0), np.delete(before, new, axis=0))
         return b.get(out).reshape(-1, value), unpack_entries(after[new], dims).reshape(len(new), -1)
@@ -86,7 +86,7 @@ def test_batches(both, name, kv_type):
 
 @pytest.mark.parametrize("name", ["decode", "mixed-with-tree"])
 def test_joined_matrices_and_a_query_in_one_step(both, name):
-    check(both, replace(SMALL, extras=(LatentSizes(64, 32, 0),)), BATCHES[name], (Type.Q5_1,), loudness=1e6)
+    check(both, replace(SMALL, extras=(MlaDims(64, 32, 0),)), BATCHES[name], (Type.Q5_1,), loudness=1e6)
 
 
 @pytest.mark.parametrize("up", [(Type.Q5_0, Type.Q6_K), (Type.IQ2_S,)], ids=["split", "joined"])
@@ -136,12 +136,12 @@ def test_real_models(both, name, model, kv_type, up):
 def test_a_whole_model(backend, tmp_path):
     path, tokens = write(tmp_path, "deepseek2", changes={"dense_layers": 3}), random_tokens(40)
     passes = tokens[:35], tokens[35:38], tokens[38:39], tokens[39:]
-    with load(path) as reference, load(path, backend) as engine:
-        assert error(run(engine, *passes), run(reference, *passes)) < 1e-2
+    with load(path) as reference, load(path, backend) as runner:
+        assert error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
 
 def test_long_chunks_borrow_the_workspace_of_the_products():
-    dims = replace(REAL["deepseek-v3"], ffn=18432)
+    dims = replace(REAL["deepseek-v3"], n_ff=18432)
     with_latent, without = (
         sum(bytes_of(kind, size) for (size,), kind in workspace(CARDS[86], each, 2048).values())
         for each in (dims, replace(dims, extras=()))

@@ -9,17 +9,17 @@ from ntx_gds.backend.cuda.launch import moe as expert_shapes
 from ntx_gds.backend.cuda.ops.all_ops import workspace
 from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
-    HOME,
+    HOST_SLOT,
+    LOCATION_WORDS,
     OFFSETS,
-    PLACE_WORDS,
     SLOT,
-    Books,
-    MixtureDims,
+    CacheState,
+    ExpertTable,
+    ExpertWeights,
+    MoeDims,
     Router,
+    RouterConfig,
     Routing,
-    Rule,
-    Shelf,
-    Stack,
 )
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
@@ -29,7 +29,7 @@ from tests.support.backends import error
 from tests.support.cards import CARDS
 from tools.synthetic.blocks import random_blocks
 
-DIMS = Dims(width=256, heads=2, kv_heads=2, head_size=64, ffn=0, vocabulary=300, eps=1e-5, rope_halves=False)
+DIMS = Dims(n_embd=256, heads=2, kv_heads=2, head_dim=64, n_ff=0, vocab_size=300, eps=1e-5, rope_neox=False)
 MIX = Type.Q4_K, Type.Q6_K, Type.Q5_0
 
 
@@ -41,8 +41,8 @@ def compiled(limits):
     yield from (expert_shapes.GROUP, expert_shapes.LEASE, expert_shapes.FETCH, expert_shapes.ASSIGN)
 
 
-def dims_of(total, used, size=96, width=256):
-    return replace(DIMS, width=width, extras=(MixtureDims(total, used, size, 64),))
+def dims_of(total, used, size=96, n_embd=256):
+    return replace(DIMS, n_embd=n_embd, extras=(MoeDims(total, used, size, 64),))
 
 
 def integers(b, tensor):
@@ -51,46 +51,46 @@ def integers(b, tensor):
 
 def make_stack(b, dims, kinds=MIX, slots=None, biased=False):
     """Slots are shuffled, and matrices start anywhere. With `slots`, only the first experts have one."""
-    (total, _, size, _), width = dims.extras[0], dims.width
-    sizes = (size, width), (size, width), (width, size)
+    (total, _, size, _), n_embd = dims.extras[0], dims.n_embd
+    sizes = (size, n_embd), (size, n_embd), (n_embd, size)
     weights = [Tensor(0, shape, kind) for shape, kind in zip(sizes, kinds, strict=True)]
     starts = np.cumsum([0, *(round_up(weight.nbytes, 4096) + 4096 for weight in weights)])
-    homes, places = np.zeros((total, starts[-1]), np.uint8), np.zeros((total, PLACE_WORDS), np.int32)
-    places[:, HOME], places[:, OFFSETS:] = (
+    homes, places = np.zeros((total, starts[-1]), np.uint8), np.zeros((total, LOCATION_WORDS), np.int32)
+    places[:, HOST_SLOT], places[:, OFFSETS:] = (
         b.rng.permutation(total),
         starts[:3] + 16 * b.rng.integers(250, size=(total, 3)),
     )
     for place in places:
         for weight, at in zip(weights, place[OFFSETS:], strict=True):
             blocks = random_blocks(weight.type, *weight.shape, b.rng, (4 if biased else 1) * weight.shape[1] ** -0.5)
-            homes[place[HOME], at : at + weight.nbytes] = blocks.ravel()
+            homes[place[HOST_SLOT], at : at + weight.nbytes] = blocks.ravel()
     holders = b.rng.permutation(slots or total)
     places[:, SLOT] = -1
     places[holders, SLOT] = np.arange(len(holders))
-    shelf = Shelf(b.put(places), b.put(homes[places[holders, HOME]]), b.put(homes))
+    shelf = ExpertTable(b.put(places), b.put(homes[places[holders, HOST_SLOT]]), b.put(homes))
     scales = b.normal(total, mean=1, std=0.1), None, b.normal(1, mean=1, std=0.1)
     parts = (
         Linear(weight, b.normal(total, weight.shape[0]), scale) if biased else Linear(weight)
         for weight, scale in zip(weights, scales, strict=True)
     )
-    return Stack(*parts, shelf, biased), holders
+    return ExpertWeights(*parts, shelf, biased), holders
 
 
 def make_routing(b, dims, rows, std=1.0):
     total, used, _, _ = dims.extras[0]
     picks = np.argsort(b.rng.normal(size=(rows, total)) + np.sin(np.arange(total)))[:, :used]
-    return Routing(b.normal(rows, dims.width, std=std), b.put(picks), b.normal(rows, used), b.normal(rows))
+    return Routing(b.normal(rows, dims.n_embd, std=std), b.put(picks), b.normal(rows, used), b.normal(rows))
 
 
 def add_all(b, routing, stack, x, cuts=()):
-    (rows, used), total = routing.picks.shape, stack.shelf.places.shape[0]
+    (rows, used), total = routing.topk_ids.shape, stack.table.locations.shape[0]
     if rows == 1:
         results = b.poison(used, x.shape[1])
         for ranks in filter(None, ([*range(used)][1::2], [*range(used)][::2])) if cuts else [range(used)]:
-            b.ops.run_picks(routing, stack, ranks, results)
-        b.ops.add_picks(routing, results, x)
+            b.ops.run_experts(routing, stack, ranks, results)
+        b.ops.combine(routing, results, x)
     for first, stop in zip([0, *cuts], [*cuts, total], strict=True) if rows > 1 else ():
-        picks = np.isin(integers(b, routing.picks), range(first, stop)).sum()
+        picks = np.isin(integers(b, routing.topk_ids), range(first, stop)).sum()
         b.ops.add_experts(routing, stack, range(first, stop), max(int(picks), 1), x)
     return b.get(x)
 
@@ -99,10 +99,10 @@ def add_all(b, routing, stack, x, cuts=()):
 @pytest.mark.parametrize(
     ("total", "rule"),
     [
-        (6, Rule(2)),
-        (130, Rule(8, normalise=False, scale=1.5)),
-        (384, Rule(8, sigmoid=True, scale=2.5)),
-        (12, Rule(3, sigmoid=True, groups=4, groups_used=2)),
+        (6, RouterConfig(2)),
+        (130, RouterConfig(8, normalise=False, scale=1.5)),
+        (384, RouterConfig(8, sigmoid=True, scale=2.5)),
+        (12, RouterConfig(3, sigmoid=True, n_group=4, topk_group=2)),
     ],
 )
 def test_route(both, rows, total, rule):
@@ -110,14 +110,14 @@ def test_route(both, rows, total, rule):
         favour = b.normal(total, std=0.2) if rule.sigmoid else None
         layers = b.layer(Type.F32, total, 256, extras=True), favour, b.layer(Type.F32, 1, 256)
         out = Routing(
-            b.poison(rows, 256), b.put(np.full((rows, rule.used), -1)), b.poison(rows, rule.used), b.poison(rows)
+            b.poison(rows, 256), b.put(np.full((rows, rule.top_k), -1)), b.poison(rows, rule.top_k), b.poison(rows)
         )
         b.ops.route(b.normal(rows, 256, std=30), Router(b.normal(256, mean=1), *layers, rule), out)
-        picks = integers(b, out.picks)
-        weights = np.take_along_axis(b.get(out.weights), picks.argsort(), 1)
-        return np.sort(picks), weights, b.get(out.normed), b.get(out.valves)
+        picks = integers(b, out.topk_ids)
+        weights = np.take_along_axis(b.get(out.topk_weights), picks.argsort(), 1)
+        return np.sort(picks), weights, b.get(out.normed), b.get(out.shared_gates)
 
-    (picks, *values), (expected_picks, *expected) = both(case, dims_of(total, rule.used), 8)
+    (picks, *values), (expected_picks, *expected) = both(case, dims_of(total, rule.top_k), 8)
     assert np.array_equal(picks, expected_picks)
     assert max(map(error, values, expected)) < 3e-3
 
@@ -127,9 +127,9 @@ def test_ties_and_damage_still_give_distinct_picks(kernels, value):
     with kernels.scope():
         b = Bench(kernels, dims_of(130, 8), 8)
         out = Routing(b.poison(1, 256), b.put(np.full((1, 8), -1)), b.poison(1, 8), b.poison(1))
-        router = Router(b.normal(256), Linear(b.put(np.full((130, 256), value))), None, None, Rule(8))
+        router = Router(b.normal(256), Linear(b.put(np.full((130, 256), value))), None, None, RouterConfig(8))
         b.ops.route(b.normal(1, 256), router, out)
-        assert integers(b, out.picks).tolist() == [list(range(8))]
+        assert integers(b, out.topk_ids).tolist() == [list(range(8))]
 
 
 @pytest.mark.parametrize("rows", [1, 2, 37])
@@ -163,11 +163,11 @@ def test_more_picks_than_the_workspace_holds_and_large_activations(both, monkeyp
 @pytest.mark.parametrize(
     ("width", "size", "kinds"), [(2048, 768, (Type.Q4_K, Type.Q4_K, Type.Q6_K)), (2880, 2880, (Type.MXFP4,) * 3)]
 )
-def test_real_sizes(both, rows, width, size, kinds):
-    dims = dims_of(5, 4, size, width)
+def test_real_sizes(both, rows, n_embd, size, kinds):
+    dims = dims_of(5, 4, size, n_embd)
 
     def case(b):
-        return add_all(b, make_routing(b, dims, rows), make_stack(b, dims, kinds)[0], b.normal(rows, width))
+        return add_all(b, make_routing(b, dims, rows), make_stack(b, dims, kinds)[0], b.normal(rows, n_embd))
 
     assert error(*both(case, dims, rows)) < 3e-3
 
@@ -178,13 +178,13 @@ def test_lease(both, rows):
 
     def case(b):
         stack, holders = make_stack(b, dims, slots=11)
-        books = Books(stack.shelf.places, b.normal(40), b.put(holders), b.put(np.array([300, 0, 0])))
+        books = CacheState(stack.table.locations, b.normal(40), b.put(holders), b.put(np.array([300, 0, 0])))
         results = []
         for _ in range(4):
             routing = make_routing(b, dims, rows)
-            b.ops.lease(routing.picks, 0, stack, books)
+            b.ops.cache_admit(routing.topk_ids, 0, stack, books)
             results.append(add_all(b, routing, stack, b.normal(rows, 256)))
-        indices = integers(b, books.places)[:, SLOT], integers(b, books.holders), integers(b, books.tally)
+        indices = integers(b, books.locations)[:, SLOT], integers(b, books.slot_to_expert), integers(b, books.counters)
         return np.concatenate(results), b.get(books.scores), np.concatenate(indices)
 
     (results, scores, indices), (expected, expected_scores, expected_indices) = both(case, dims, 8)
@@ -200,7 +200,7 @@ def test_sizes_past_the_kernels_are_refused(sizes, named):
 
 def test_assign(both):
     def case(b):
-        places = b.put(b.rng.integers(99, size=(200, PLACE_WORDS)))
+        places = b.put(b.rng.integers(99, size=(200, LOCATION_WORDS)))
         b.ops.assign(places, {expert: 1000 + expert for expert in range(1, 200, 3)})
         return integers(b, places)
 

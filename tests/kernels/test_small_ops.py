@@ -9,7 +9,7 @@ from ntx_gds.backend.cuda.launch import core as shapes
 from ntx_gds.backend.ops.core import Dims
 from tests.support.backends import error
 
-DIMS = Dims(width=64, heads=1, kv_heads=1, head_size=64, ffn=64, vocabulary=300, eps=1e-5, rope_halves=False)
+DIMS = Dims(n_embd=64, heads=1, kv_heads=1, head_dim=64, n_ff=64, vocab_size=300, eps=1e-5, rope_neox=False)
 
 
 def test_copy_rows(both):
@@ -37,7 +37,7 @@ def test_shrink(both, kind):
     def case(b):
         out = b.put(np.zeros((37, 24 * 18), np.uint8), Type.Q4_0, (37, 768))
         weight = b.layer(kind, 37, 768).weight
-        b.ops.shrink(weight, out)
+        b.ops.requantize(weight, out)
         source = dequantize(b.get(weight).view(np.uint8).reshape(37, -1), kind)
         return source, dequantize(b.get(out).reshape(37, -1), Type.Q4_0)
 
@@ -59,13 +59,13 @@ def test_candidates_hold_the_top(both, vocabulary, wanted, levels):
     def case(b):
         shape = (3, vocabulary)
         values = b.rng.integers(levels, size=shape) - 1.0 if levels else b.rng.normal(-3, 5, shape)
-        return b.ops.candidates(b.put(values), min(wanted, vocabulary))
+        return b.ops.top_logits(b.put(values), min(wanted, vocabulary))
 
     for actual, expected in zip(*both(case, DIMS, 1), strict=True):
         found = dict(zip(actual.tokens.tolist(), actual.logits.tolist(), strict=True))
         assert len(found) == len(actual.tokens)
         assert [found.get(token) for token in expected.tokens.tolist()] == expected.logits.tolist()
-        assert actual.log_total == pytest.approx(expected.log_total, abs=1e-4)
+        assert actual.logsumexp == pytest.approx(expected.logsumexp, abs=1e-4)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -73,6 +73,6 @@ def test_a_logit_that_is_not_finite_shows(both, bad):
     def case(b):
         values = b.rng.normal(size=(1, 5000))
         values[0, 1234] = bad
-        return b.ops.candidates(b.put(values), 1)[0].log_total
+        return b.ops.top_logits(b.put(values), 1)[0].logsumexp
 
     assert not np.isfinite(both(case, DIMS, 1)).any()

@@ -9,21 +9,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.backend.cpu.backend import CpuBackend, CpuStream
-from ntx_gds.backend.ops.core import PAGE_ENTRIES
+from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache import offloaded as streamed_kv
 from ntx_gds.kvcache.pages import CachedSequence
-from ntx_gds.kvcache.prefix_cache import Prefixes
+from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.planner import workload as demand
-from ntx_gds.planner.workload import Job
+from ntx_gds.planner import workload
+from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runtime import Runtime
-from ntx_gds.scheduler.loop import Scheduler
-from ntx_gds.speculative.config import Drafting
+from ntx_gds.scheduler.loop import EngineLoop
+from ntx_gds.speculative.config import SpeculativeConfig
 from tests.support.backends import GPU, half, load, load_drafted, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.recorder import Recorder
@@ -37,10 +37,10 @@ PASSES = random_tokens(37), [5], [6], random_tokens(30, seed=1), [7]
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 def test_the_logits_are_the_same_bits(small, backend, kv_type):
-    with load(small, backend, kv_type=kv_type) as engine:
-        expected = run(engine, *PASSES)
-    with load(small, backend, kv_type=kv_type, kv_in_ram=True) as engine:
-        assert np.array_equal(run(engine, *PASSES), expected)
+    with load(small, backend, kv_type=kv_type) as runner:
+        expected = run(runner, *PASSES)
+    with load(small, backend, kv_type=kv_type, kv_in_ram=True) as runner:
+        assert np.array_equal(run(runner, *PASSES), expected)
 
 
 @pytest.mark.parametrize("shape", [{"layers": 1}, {"layers": 4, "experts": 4}])
@@ -52,12 +52,14 @@ def test_one_layer_and_a_mixture(tmp_path, shape):
 
 def crowd(small, backend, drafter, **options):
     """With shared prefixes, preemptions, spilled pages and trees."""
-    drafting = Drafting(Decoder(open_gguf(small)) if drafter == "model" else drafter, None if drafter == "none" else 6)
-    options |= {"context": CONTEXT, "sequences": 6, "shared_pages": 12, "prompt_rows": 0, "drafting": drafting}
-    with load_drafted(small, backend, **options) as (engine, speculator):
-        scheduler = Scheduler(engine, speculator, Reporter(), Prefixes(engine.pages, engine.kv, spill_pages=40))
-        answers = [*finish(scheduler, generations(small)), *finish(scheduler, generations(small, most=3))]
-        assert scheduler.preemptions
+    speculative = SpeculativeConfig(
+        Decoder(open_gguf(small)) if drafter == "model" else drafter, None if drafter == "none" else 6
+    )
+    options |= {"context": CONTEXT, "sequences": 6, "shared_pages": 12, "prompt_rows": 0, "speculative": speculative}
+    with load_drafted(small, backend, **options) as (runner, speculator):
+        engine = EngineLoop(runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, spill_pages=40))
+        answers = [*finish(engine, generations(small)), *finish(engine, generations(small, most=3))]
+        assert engine.preemptions
     return answers
 
 
@@ -81,13 +83,13 @@ def test_a_crowd_on_the_gpu(small):
 
 @pytest.mark.parametrize("stream", ["compute", "copy"])
 def test_a_missing_fence_is_noticed(small, stream):
-    with load(small) as engine:
-        expected = run(engine, *PASSES)
+    with load(small) as runner:
+        expected = run(runner, *PASSES)
 
     def survives(seed):
         getattr(backend := DeferredBackend(seed), stream).wait = lambda event: None
-        with load(small, backend, kv_in_ram=True) as engine:
-            return np.array_equal(run(engine, *PASSES), expected)
+        with load(small, backend, kv_in_ram=True) as runner:
+            return np.array_equal(run(runner, *PASSES), expected)
 
     assert not all(map(survives, range(6)))
 
@@ -99,13 +101,13 @@ def test_a_pass_uploads_its_own_old_pages_and_downloads_its_new_entries(small, m
     monkeypatch.setattr(CpuStream, "download", lambda s, a, b: moved.update(down=a.nbytes) or download(s, a, b))
 
     def entries_moved(sequence, count):
-        batch, entry_bytes = Batch(), engine.kv.page_bytes / PAGE_ENTRIES
-        batch.append(engine.pages, sequence, random_tokens(count))
+        batch, entry_bytes = Batch(), runner.kv.page_bytes / PAGE_SIZE
+        batch.append(runner.pages, sequence, random_tokens(count))
         moved.clear()
-        engine.forward(batch)
-        return moved[engine.backend.copy] / entry_bytes, moved["down"] / entry_bytes
+        runner.forward(batch)
+        return moved[runner.backend.copy] / entry_bytes, moved["down"] / entry_bytes
 
-    with load(small, sequences=2, kv_in_ram=True) as engine:
+    with load(small, sequences=2, kv_in_ram=True) as runner:
         first, second = CachedSequence(), CachedSequence()
         assert entries_moved(first, 32) == (0, 32)
         assert entries_moved(second, 70) == (16, 70)
@@ -121,11 +123,11 @@ def test_runs_cover_the_numbers_and_bridge_only_short_gaps(numbers, gap):
 
 
 def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, resident_crowd, monkeypatch):
-    monkeypatch.setattr(demand, "pass_timer", lambda *_: lambda plan, rows: 1.0)
+    monkeypatch.setattr(workload, "pass_timer", lambda *_: lambda plan, rows: 1.0)
     runtime = Runtime(Settings(str(small), CONTEXT, "4MiB", backend="cpu"), reporter := Recorder())
-    with runtime.scheduler(Job(100, 6, 90)) as scheduler:
-        assert scheduler.engine.backend.used_bytes() <= 4 << 20 < scheduler.engine.plan.kv_ram_bytes
-        assert_same(finish(scheduler, generations(small)), resident_crowd("none")[:9])
+    with runtime.engine(BatchWorkload(100, 6, 90)) as engine:
+        assert engine.runner.backend.used_bytes() <= 4 << 20 < engine.runner.plan.kv_ram_bytes
+        assert_same(finish(engine, generations(small)), resident_crowd("none")[:9])
     assert "of 64 sequences takes 4.5 MiB of RAM" in reporter.text
 
 
@@ -135,7 +137,7 @@ def test_a_refused_pin_is_reported(small, monkeypatch):
         assert "refused to pin the KV cache" in reporter.text
 
 
-@pytest.mark.parametrize("options", [{"drafting": Drafting("self")}, {"ram": 4096}])
+@pytest.mark.parametrize("options", [{"speculative": SpeculativeConfig("self")}, {"ram": 4096}])
 def test_what_cannot_stream_is_not_planned(small, options):
     with pytest.raises(NtxError, match="KV cache"), load(small, kv_in_ram=True, **options):
         pass

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ntx_gds.backend.ops.core import PAGE_ENTRIES
-from ntx_gds.kvcache.disk_cache import PromptCache, PromptStore
+from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.kvcache.disk_cache import DiskCache, DiskCacheConfig
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
-from ntx_gds.kvcache.prefix_cache import Prefixes
-from ntx_gds.kvcache.state_checkpoints import Saving
+from ntx_gds.kvcache.prefix_cache import PrefixCache
+from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.report import Reporter
-from ntx_gds.scheduler.scheduler import Admission
+from ntx_gds.scheduler.scheduler import Scheduler
 
 CONTEXT = 96
 
@@ -38,8 +38,8 @@ class States:
         self.slots[slot] = state.view(np.int64)
 
     def advance(self, sequence, hashes):
-        assert not sequence.length or self.slots[sequence.slot] == hashes[sequence.length - 1]
-        self.slots[sequence.slot] = hashes[-1]
+        assert not sequence.length or self.slots[sequence.state_slot] == hashes[sequence.length - 1]
+        self.slots[sequence.state_slot] = hashes[-1]
         while sequence.snapshots:
             length, state = sequence.snapshots.popitem()
             assert sequence.length < length <= len(hashes)
@@ -49,15 +49,15 @@ class States:
 class Machine:
     """It is its own page mover."""
 
-    is_usable, page_bytes = True, 8 * PAGE_ENTRIES
+    is_usable, page_bytes = True, 8 * PAGE_SIZE
 
     def __init__(self, sequences, pages, spill=0, store=None, saving=None):
         self.capacity = Capacity(CONTEXT, sequences, 0, pages, 0)
-        self.cache = np.zeros((self.capacity.pages, PAGE_ENTRIES), np.int64)
+        self.cache = np.zeros((self.capacity.pages, PAGE_SIZE), np.int64)
         self.pool = PagePool(self.capacity.pages, sequences if saving else 0)
         self.states = States(sequences) if saving else None
-        self.prefixes = Prefixes(self.pool, self, spill, store, saving)
-        self.queue, self.rows = Admission(self.prefixes, self.capacity, None), 0
+        self.prefixes = PrefixCache(self.pool, self, spill, store, saving)
+        self.queue, self.rows = Scheduler(self.prefixes, self.capacity, None), 0
 
     def identity(self):
         return b"model"
@@ -80,17 +80,17 @@ class Machine:
         self.queue.next_pass()
         entries, before = self.cache.reshape(-1), self.rows
         for each in self.queue.running:
-            sequence, wanted = each.sequence, [hash(tuple(each.history[: n + 1])) for n in range(len(each.history))]
-            places = [sequence.entry(place) for place in range(len(wanted))]
+            sequence, wanted = each.sequence, [hash(tuple(each.token_ids[: n + 1])) for n in range(len(each.token_ids))]
+            places = [sequence.kv_slot(place) for place in range(len(wanted))]
             assert sequence.length < len(wanted)
             assert entries[places[: sequence.length]].tolist() == wanted[: sequence.length]
             entries[places[sequence.length :]] = wanted[sequence.length :]
             if self.states:
                 self.states.advance(sequence, wanted)
             self.rows += len(wanted) - sequence.length
-            sequence.length, each.room = len(wanted), each.room - 1
-            each.tokens.append(wanted[-1] % 3)
-            each.history.append(each.tokens[-1])
+            sequence.length, each.remaining_tokens = len(wanted), each.remaining_tokens - 1
+            each.output_ids.append(wanted[-1] % 3)
+            each.token_ids.append(each.output_ids[-1])
         assert 0 < self.rows - before <= self.capacity.rows
         self.queue.passed()
 
@@ -109,22 +109,22 @@ class Machine:
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_every_sequence_sees_its_own_text_and_every_page_comes_back(recurrent, seed, tmp_path):
     rng = random.Random(seed)
-    store = PromptStore(PromptCache(tmp_path, rng.choice([20_000, 200_000])), Reporter()) if seed % 6 == 0 else None
-    saving = Saving(rng.choice([0, 1, 4, 64]), rng.random() < 0.7) if recurrent else None
+    store = DiskCache(DiskCacheConfig(tmp_path, rng.choice([20_000, 200_000])), Reporter()) if seed % 6 == 0 else None
+    saving = CheckpointPolicy(rng.choice([0, 1, 4, 64]), rng.random() < 0.7) if recurrent else None
     machine = Machine(rng.choice([1, 3, 12]), rng.choice([0, 10, 30]), rng.choice([0, 2, 40]), store, saving)
     answers = []
     for _ in range(120):
         if rng.random() < 0.5:
-            start = rng.choice(answers).history[: rng.choice([rng.randrange(80), 16, 32, 33])] if answers else []
+            start = rng.choice(answers).token_ids[: rng.choice([rng.randrange(80), 16, 32, 33])] if answers else []
             prompt = (start + rng.choices(range(3), k=rng.choice([0, 1, 7, 40])))[:90] or [1]
             answers.append(machine.add(prompt, rng.randint(1, CONTEXT - len(prompt))))
         if answers and rng.random() < 0.1:
-            (cancelled := rng.choice(answers)).room = 0
+            (cancelled := rng.choice(answers)).remaining_tokens = 0
             machine.queue.remove(cancelled)
         if machine.queue.waiting or machine.queue.running:
             machine.step()
     machine.finish()
-    assert not any(each.room or each.sequence.pages for each in answers)
+    assert not any(each.remaining_tokens or each.sequence.pages for each in answers)
     machine.prefixes.clear()
     assert sorted(machine.pool.free) == list(range(machine.capacity.pages))
     assert len(machine.pool.free_slots) == recurrent * machine.capacity.sequences
@@ -158,11 +158,11 @@ def test_prefixes_spill_to_ram_within_its_budget_and_lose_their_ends_first(spill
 def test_a_full_cache_preempts_the_latest_and_resumes_it():
     machine = Machine(3, 9)
     answers = [machine.add([number] * 10, 80) for number in range(3)]
-    while answers[0].room:
+    while answers[0].remaining_tokens:
         machine.step()
-        assert answers[0] in machine.queue.running or not answers[0].room
+        assert answers[0] in machine.queue.running or not answers[0].remaining_tokens
     machine.finish()
-    assert machine.queue.preemptions and [len(each.tokens) for each in answers] == [80] * 3
+    assert machine.queue.preemptions and [len(each.output_ids) for each in answers] == [80] * 3
 
 
 def test_a_preempted_state_is_taken_up_again_while_its_pages_last():
@@ -174,9 +174,9 @@ def test_a_preempted_state_is_taken_up_again_while_its_pages_last():
         assert machine.queue.preemptions
         return machine.rows
 
-    assert rows(Saving(4)) == 3 * (10 + 79) < rows(Saving(0))
+    assert rows(CheckpointPolicy(4)) == 3 * (10 + 79) < rows(CheckpointPolicy(0))
 
 
 def test_a_job_saves_a_state_where_its_prompts_part():
-    machine = Machine(1, 0, saving=Saving(1))
+    machine = Machine(1, 0, saving=CheckpointPolicy(1))
     assert [machine.known([*range(50), 100 + number, 0]) for number in range(4)] == [0, 0, 50, 50]

@@ -18,8 +18,8 @@ TOLERANCE = 2e-3
 
 
 def logits(path, *passes, **options):
-    with load(path, context=1024, **options) as engine:
-        return run(engine, *passes)
+    with load(path, context=1024, **options) as runner:
+        return run(runner, *passes)
 
 
 def error_beside_llama_cpp(path, prompt=PROMPT):

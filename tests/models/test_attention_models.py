@@ -9,9 +9,9 @@ from ntx_gds.backend.cuda.ops.all_ops import workspace
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
-from ntx_gds.scheduler.loop import Scheduler
-from ntx_gds.speculative.config import Drafting
-from ntx_gds.speculative.mtp import PredictionDraft
+from ntx_gds.scheduler.loop import EngineLoop
+from ntx_gds.speculative.config import SpeculativeConfig
+from ntx_gds.speculative.mtp import MtpDrafter
 from tests.support.architectures import SHAPES
 from tests.support.backends import GPU, error, load, load_drafted, random_tokens, run
 from tests.support.cards import CARDS
@@ -20,7 +20,7 @@ from tests.support.tiny import write_tiny
 
 MODELS = {
     "qwen35": replace(SHAPES["qwen35"], layers=2, interval=1),
-    "glm4moe": replace(SHAPES["glm4moe"], layers=2, dense_layers=2, predicts=False),
+    "glm4moe": replace(SHAPES["glm4moe"], layers=2, dense_layers=2, with_mtp=False),
 }
 
 
@@ -28,13 +28,13 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_numpy(tmp_path, name, backend):
     path, passes = write_tiny(tmp_path / "model.gguf", MODELS[name]), (random_tokens(70), [1], [2, 3])
-    with load(path, backend) as engine, load(path) as reference:
-        assert error(run(engine, *passes), run(reference, *passes)) < 1e-2
+    with load(path, backend) as runner, load(path) as reference:
+        assert error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 def test_predictions_equal_numpy(tmp_path, monkeypatch, backend):
-    path, odds = write_tiny(tmp_path / "model.gguf", MODELS["qwen35"]), PredictionDraft._odds
+    path, odds = write_tiny(tmp_path / "model.gguf", MODELS["qwen35"]), MtpDrafter._odds
 
     def first_guess(backend):
         seen = []
@@ -43,17 +43,17 @@ def test_predictions_equal_numpy(tmp_path, monkeypatch, backend):
             seen.append(np.sort(shortlist.logits)[-8:])
             return odds(draft, node, shortlist, generation)
 
-        monkeypatch.setattr(PredictionDraft, "_odds", spy)
-        with load_drafted(path, backend, drafting=Drafting("mtp", 4)) as (engine, speculator):
-            list(Scheduler(engine, speculator, Reporter()).run(generations(path, [random_tokens(30)], 4)))
+        monkeypatch.setattr(MtpDrafter, "_odds", spy)
+        with load_drafted(path, backend, speculative=SpeculativeConfig("mtp", 4)) as (runner, speculator):
+            list(EngineLoop(runner, speculator, Reporter()).run(generations(path, [random_tokens(30)], 4)))
         return seen[0]
 
     assert error(first_guess(backend), first_guess("cpu")) < 1e-2
 
 
 def test_the_workspace_holds_gates_and_joined_rows(tmp_path):
-    shape, rows = replace(MODELS["qwen35"], width=256), 2048  # gates and joined rows are its widest
-    dims = Decoder(open_gguf(write_tiny(tmp_path / "model.gguf", shape)), predicts=True).dims
+    shape, rows = replace(MODELS["qwen35"], n_embd=256), 2048  # gates and joined rows are its widest
+    dims = Decoder(open_gguf(write_tiny(tmp_path / "model.gguf", shape)), with_mtp=True).dims
     values = {name: size for name, ((size,), _) in workspace(CARDS[75], dims, rows).items()}
-    assert values["sums"] >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_size
-    assert values["halves"] >= rows * 2 * dims.width
+    assert values["sums"] >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_dim
+    assert values["halves"] >= rows * 2 * dims.n_embd

@@ -54,7 +54,7 @@ def test_draft_mtp_needs_its_layer(file_of):
 def test_only_latents_and_attention_layers_take_kv(file_of):
     def bytes_a_token(name):
         model = Decoder(open_gguf(file_of(name)))
-        return len(model.cached) * model.dims.entry_bytes
+        return len(model.kv_blocks) * model.dims.kv_slot_bytes
 
     assert bytes_a_token("deepseek2") == 3 * (128 + 32) * 2
     assert bytes_a_token("qwen35moe") == 1 * 2 * 2 * 64 * 2
@@ -82,8 +82,8 @@ def test_bookkeeping_grows_no_faster_than_the_experts(tmp_path):
         path = write(tmp_path, "glm4moe", changes={"experts": experts, "predicts": False})
         tracemalloc.start()
         try:
-            with load(path, context=16) as engine:
-                run(engine, [1], [2])
+            with load(path, context=16) as runner:
+                run(runner, [1], [2])
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -93,6 +93,6 @@ def test_bookkeeping_grows_no_faster_than_the_experts(tmp_path):
 
 def test_skipping_layers_leaves_a_model_that_runs(file_of):
     model = Decoder(open_gguf(file_of("glm4moe")), skipped={1})
-    assert [stack.name for stack in model.stacks] == ["blk.2.experts"] and len(model.cached) == 2
+    assert [stack.name for stack in model.expert_layers] == ["blk.2.experts"] and len(model.kv_blocks) == 2
     printed = ntx("generate", "-m", file_of("qwen35moe"), "-p", "x", "-n", 3, "--skip-layers", 0, "--draft", "mtp")
     assert "drops 2 of 4" in printed.stderr

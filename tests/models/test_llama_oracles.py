@@ -33,13 +33,13 @@ VARIANTS = {
     "llama3-rope": {"rope_freqs": True},
     "linear-rope": {"metadata": {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}},
     "qwen2": {"arch": "qwen2"},
-    "qwen3": {"arch": "qwen3", "head_size": 128},
+    "qwen3": {"arch": "qwen3", "head_dim": 128},
     "yarn": {"arch": "qwen3", "metadata": {f"qwen3.rope.scaling.{key}": value for key, value in YARN.items()}},
     "scale-tensors": {"extra": SCALES},
     "granite": {"arch": "granite", "metadata": {"granite.attention.layer_norm_rms_epsilon": 0.5}},
     "mixtral": {"experts": 4},
-    "qwen3moe": {"arch": "qwen3moe", "experts": 12, "experts_used": 3, "ffn": 64},
-    "granitemoe": {"arch": "granitemoe", "experts": 6, "experts_used": 3, "ffn": 64, "tied": True},
+    "qwen3moe": {"arch": "qwen3moe", "experts": 12, "experts_used": 3, "n_ff": 64},
+    "granitemoe": {"arch": "granitemoe", "experts": 6, "experts_used": 3, "n_ff": 64, "tied": True},
 }
 
 
@@ -48,8 +48,8 @@ def test_late_logits_equal_llama_cpp(tmp_path, name):
     path = write_tiny(tmp_path / "m.gguf", **VARIANTS[name])
     tokens, expected = llama_cpp_logits(path, LONG_PROMPT)
     assert len(tokens) > 600
-    with load(path, context=1024) as engine:
-        assert error(run(engine, tokens[:-1], tokens[-1:])[-1], expected) < 1e-2
+    with load(path, context=1024) as runner:
+        assert error(run(runner, tokens[:-1], tokens[-1:])[-1], expected) < 1e-2
 
 
 def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
@@ -59,8 +59,8 @@ def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
     f32_path = write_tiny(tmp_path / "f32.gguf", extra=weights)
     tokens, their_nvfp4 = llama_cpp_logits(path, LONG_PROMPT[:40])
     _, their_f32 = llama_cpp_logits(f32_path, LONG_PROMPT[:40])
-    with load(path) as engine, load(f32_path) as f32_engine:
-        ours = run(engine, tokens)
+    with load(path) as runner, load(f32_path) as f32_engine:
+        ours = run(runner, tokens)
         assert_rows_close(ours, run(f32_engine, tokens), 1e-3)
     assert error(ours[-1], their_f32) < 1e-2
     assert error(ours[-1], their_nvfp4) < 0.1

@@ -5,9 +5,9 @@ import pytest
 
 from ntx_gds.backend.ops.core import FEW_ROWS
 from ntx_gds.report import Reporter
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import MIB
-from ntx_gds.speculative.config import Drafting
+from ntx_gds.speculative.config import SpeculativeConfig
 from tests.support.architectures import SHAPES, VARIANTS, write
 from tests.support.backends import GPU, load, load_drafted, random_tokens, run
 from tests.support.requests import generations
@@ -29,42 +29,42 @@ def test_logits_equal_numpy(file_of, name, backend):
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize("name", ["llama", *SHAPES])
 def test_ops_leave_their_idle_workspace_alone(file_of, tmp_path, name, backend):
-    path = write_tiny(tmp_path / "llama.gguf", ffn=2048, layers=1) if name == "llama" else file_of(name)
-    with load(path, backend, context=1024) as engine:
+    path = write_tiny(tmp_path / "llama.gguf", n_ff=2048, layers=1) if name == "llama" else file_of(name)
+    with load(path, backend, context=1024) as runner:
         for rows in (1, 9, 64, 65, 200, FEW_ROWS) if backend == "gpu" else (9,):
-            idle = [region for region, most in engine.ops.idle_workspace() if rows <= most and region.nbytes]
+            idle = [region for region, most in runner.ops.idle_workspace() if rows <= most and region.nbytes]
             for region in idle:
-                engine.backend.from_host(np.full(region.nbytes, 0xFF, np.uint8), region)
-            assert np.isfinite(run(engine, random_tokens(rows))).all()
-            assert idle and all((engine.backend.to_host(region).view(np.uint8) == 0xFF).all() for region in idle)
+                runner.backend.from_host(np.full(region.nbytes, 0xFF, np.uint8), region)
+            assert np.isfinite(run(runner, random_tokens(rows))).all()
+            assert idle and all((runner.backend.to_host(region).view(np.uint8) == 0xFF).all() for region in idle)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
 def test_all_three_tiers_give_the_same_bits(tmp_path, name):
-    path = write(tmp_path, name, changes={"width": 1024, "ffn": 256, "layers": 6})
+    path = write(tmp_path, name, changes={"n_embd": 1024, "n_ff": 256, "layers": 6})
     passes = random_tokens(70), [1], [2], [3], [4, 5]
 
     def room(model):
         return model.head.nbytes + 2 * max(unit.nbytes for unit in model.units) + 16 * MIB
 
-    with load(path, "gpu") as engine:
-        expected, held = run(engine, *passes), engine.plan.weight_bytes["vram"]
+    with load(path, "gpu") as runner:
+        expected, held = run(runner, *passes), runner.plan.weight_bytes["vram"]
     seen = set()
     for ram in (0, held // 4, 2 * held):
-        with load(path, "gpu", room=room, ram=ram) as engine:
-            assert np.array_equal(run(engine, *passes), expected)
-            seen |= {tier for tier, nbytes in engine.plan.weight_bytes.items() if nbytes}
+        with load(path, "gpu", room=room, ram=ram) as runner:
+            assert np.array_equal(run(runner, *passes), expected)
+            seen |= {tier for tier, nbytes in runner.plan.weight_bytes.items() if nbytes}
     assert seen == {"vram", "ram", "disk"}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["qwen35moe", "glm4moe"])
 def test_prediction_changes_no_token(steady_file_of, name):
-    def answer(drafting):
-        with load_drafted(steady_file_of(name), "gpu", drafting=drafting) as (engine, speculator):
+    def answer(speculative):
+        with load_drafted(steady_file_of(name), "gpu", speculative=speculative) as (runner, speculator):
             answers = generations(steady_file_of(name), [random_tokens(30)], 12)
-            list(Scheduler(engine, speculator, Reporter()).run(answers))
-        return answers[0].tokens
+            list(EngineLoop(runner, speculator, Reporter()).run(answers))
+        return answers[0].output_ids
 
-    assert answer(Drafting("mtp", 8)) == answer(Drafting())
+    assert answer(SpeculativeConfig("mtp", 8)) == answer(SpeculativeConfig())

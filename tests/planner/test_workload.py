@@ -6,10 +6,10 @@ from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.planner import workload as demand
+from ntx_gds.planner import workload
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import make_plan
-from ntx_gds.planner.workload import Demand, Job, Planner
+from ntx_gds.planner.workload import BatchWorkload, InteractiveWorkload, Planner
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 from tests.support.tiny import write_tiny
@@ -24,18 +24,20 @@ def model(tmp_path_factory):
 def plan_for(model, wanted, vram, ram=None):
     with CpuBackend(Reporter()) as backend:
         planner = Planner(model, backend, "auto", 128, lambda capacity: make_plan(model, backend, capacity, vram, ram))
-        return planner.plan(wanted.capacity(planner) if isinstance(wanted, Demand | Job) else wanted)
+        return planner.plan(
+            wanted.capacity(planner) if isinstance(wanted, InteractiveWorkload | BatchWorkload) else wanted
+        )
 
 
 def test_a_resident_model_stays_resident(model):
-    for wanted in Demand(64), Job(10_000, 20, 12):
+    for wanted in InteractiveWorkload(64), BatchWorkload(10_000, 20, 12):
         plan = plan_for(model, wanted, 90 * MIB)
         assert not plan.placement.slots and plan.capacity.pages >= 256
-    assert plan_for(model, Job(5, 20, 12), 90 * MIB).capacity.sequences == 5
+    assert plan_for(model, BatchWorkload(5, 20, 12), 90 * MIB).capacity.sequences == 5
 
 
 def test_interactive_use_slows_a_streamed_pass_by_about_a_tenth(model):
-    least, chosen = (plan_for(model, each, 10 * MIB) for each in (Capacity(128, 16, 0, 0, 0), Demand(16)))
+    least, chosen = (plan_for(model, each, 10 * MIB) for each in (Capacity(128, 16, 0, 0, 0), InteractiveWorkload(16)))
     assert 0.08 < (chosen.kv_bytes - least.kv_bytes) / least.placement.bytes_in["ram"] <= 0.1
 
 
@@ -44,14 +46,14 @@ def test_a_job_takes_sequences_until_compute_is_the_limit(model, monkeypatch):
         def seconds(plan, rows):
             return max(plan.ram_bytes / 1e7, rows * row_s)
 
-        monkeypatch.setattr(demand, "pass_timer", lambda *_: seconds)
-        return plan_for(model, Job(10_000, 1, 31), 16 * MIB).capacity.sequences
+        monkeypatch.setattr(workload, "pass_timer", lambda *_: seconds)
+        return plan_for(model, BatchWorkload(10_000, 1, 31), 16 * MIB).capacity.sequences
 
     assert sequences(10.0) == 1 < sequences(0.1) < sequences(0.0)
 
 
 def test_max_seqs_is_obeyed_with_as_many_pages_as_fit(model):
-    capacity = plan_for(model, Job(10_000, 60, 60, max_seqs=200), 16 * MIB, 20 * MIB).capacity
+    capacity = plan_for(model, BatchWorkload(10_000, 60, 60, max_seqs=200), 16 * MIB, 20 * MIB).capacity
     assert capacity.sequences == 200 and 100 < capacity.pages < 200 * 8
 
 
@@ -61,8 +63,8 @@ def test_a_long_job_keeps_its_kv_in_ram_only_where_that_is_faster(model, monkeyp
         def seconds(plan, rows):
             return max(plan.ram_bytes / 1e7 + plan.weight_bytes["disk"] / 1e6, rows * row_s)
 
-        monkeypatch.setattr(demand, "pass_timer", lambda *_: seconds)
-        return plan_for(model, Job(10_000, 8, 120, max_seqs), 12 * MIB, ram)
+        monkeypatch.setattr(workload, "pass_timer", lambda *_: seconds)
+        return plan_for(model, BatchWorkload(10_000, 8, 120, max_seqs), 12 * MIB, ram)
 
     chosen = plan(ram=60 * MIB)
     assert chosen.kv_ram_bytes == chosen.capacity.sequences * 128 * 4096 > chosen.vram_budget >= chosen.vram_bytes
@@ -71,7 +73,7 @@ def test_a_long_job_keeps_its_kv_in_ram_only_where_that_is_faster(model, monkeyp
     assert not plan(ram=17 * MIB).kv_ram_bytes  # it would push weights to disk
 
 
-@pytest.mark.parametrize("wanted", [Demand(4), Job(100, 9, 9), Job(100, 9, 9, 4)])
+@pytest.mark.parametrize("wanted", [InteractiveWorkload(4), BatchWorkload(100, 9, 9), BatchWorkload(100, 9, 9, 4)])
 def test_too_small_a_budget_is_refused_with_one_that_works(model, wanted):
     with pytest.raises(NtxError, match="too small") as refusal:
         plan_for(model, wanted, MIB)

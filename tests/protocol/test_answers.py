@@ -5,28 +5,28 @@ import math
 import pytest
 
 from ntx_gds.errors import NtxError
-from ntx_gds.planner.workload import Demand
+from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.sampling.request import Generation
-from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.sampling.sampler import SamplerConfig
 from tests.support.chat_models import finish
 
 ENDLESS = {str(token): -100 for token in (297, 299)}
 
 
 @pytest.fixture
-def scheduler(plain):
-    with plain.runtime.scheduler(Demand(4)) as scheduler:
-        yield scheduler
+def engine(plain):
+    with plain.runtime.engine(InteractiveWorkload(4)) as engine:
+        yield engine
 
 
 @pytest.fixture
-def ask(plain, scheduler):
+def ask(plain, engine):
     def ask(**body):
         exchange = plain.accept(**{"max_tokens": 8, "seed": 1, "logit_bias": ENDLESS} | body)
         for generation in exchange.generations:
-            scheduler.add(generation)
-        return finish(exchange, scheduler.step)
+            engine.add(generation)
+        return finish(exchange, engine.step)
 
     return ask
 
@@ -47,11 +47,13 @@ def texts(response):
         {"frequency_penalty": -2},
     ],
 )
-def test_an_answer_is_the_engines_own(plain, scheduler, ask, settings):
-    direct = Generation(plain.tokenizer.encode("once"), plain.tokenizer, Sampling(seed=1, **settings), 2048, 24)
-    scheduler.add(direct)
-    while scheduler.busy:
-        scheduler.step()
+def test_an_answer_is_the_engines_own(plain, engine, ask, settings):
+    direct = GenerationRequest(
+        plain.tokenizer.encode("once"), plain.tokenizer, SamplerConfig(seed=1, **settings), 2048, 24
+    )
+    engine.add(direct)
+    while engine.busy:
+        engine.step()
     assert texts(ask(prompt="once", max_tokens=24, logit_bias=None, **settings)) == [direct.read()]
 
 
@@ -60,7 +62,7 @@ def test_token_limits(plain, ask):
     assert (response["usage"]["completion_tokens"], response["choices"][0]["finish_reason"]) == (5, "length")
     for body in ({"max_tokens": None}, {"prompt": "a"}, {"max_tokens": 10**30}):
         (generation,) = plain.accept(**body).generations
-        assert generation.room == 2048 - generation.prompt_tokens
+        assert generation.remaining_tokens == 2048 - generation.prompt_tokens
 
 
 def test_each_choice_has_its_own_seed(ask):
@@ -99,7 +101,7 @@ def test_logit_bias(ask):
 
 def test_logprobs_agree_between_the_two_shapes(plain, ask):
     chat = ask(logprobs=True, top_logprobs=20, temperature=0)["choices"][0]["logprobs"]["content"]
-    ids = plain.accept().generations[0].history
+    ids = plain.accept().generations[0].token_ids
     completion = ask(prompt=ids, logprobs=2, temperature=0)["choices"][0]["logprobs"]
     assert [entry["token"] for entry in chat] == completion["tokens"]
     assert [entry["logprob"] for entry in chat] == pytest.approx(completion["token_logprobs"], abs=0.01)

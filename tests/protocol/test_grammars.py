@@ -7,7 +7,7 @@ import pytest
 from jsonschema import validate
 
 from ntx_gds.errors import NtxError
-from ntx_gds.planner.workload import Demand
+from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.sampling.grammar import Grammars
 from tests.support.chat_models import Model, calls_of, finish, tool, with_schema
 from tests.support.schemas import PET, SCHEMAS, SIZE, STRICT, TOOLS, babbling, closed, valid_calls
@@ -120,11 +120,11 @@ def test_draft_trees_change_nothing(plain):
     def answers(**settings):
         model = Model(plain.runtime.settings.model, **settings)
         exchange = model.accept(response_format=with_schema(PET), n=3, seed=1)
-        with model.runtime.scheduler(Demand(3)) as scheduler:
+        with model.runtime.engine(InteractiveWorkload(3)) as engine:
             for generation in exchange.generations:
-                scheduler.add(generation)
-            choices = finish(exchange, scheduler.step)["choices"]
-            return [choice["message"]["content"] for choice in choices], scheduler.decode.passes
+                engine.add(generation)
+            choices = finish(exchange, engine.step)["choices"]
+            return [choice["message"]["content"] for choice in choices], engine.decode.passes
 
     (texts, passes), (drafted, fewer) = answers(), answers(draft=plain.runtime.settings.model, tree_nodes=32)
     assert drafted == texts and fewer < passes
@@ -194,7 +194,7 @@ def test_a_garbage_collection_is_not_blamed_on_the_schema(plain, monkeypatch):
 
 
 def test_a_slow_grammar_fails_its_own_answer(plain, monkeypatch):
-    monkeypatch.setattr("ntx_gds.sampling.grammar.MOST_MASK_S", -1)
+    monkeypatch.setattr("ntx_gds.sampling.grammar.MAX_MASK_S", -1)
     with pytest.raises(NtxError, match="for one token"):
         plain.says("7", response_format=with_schema(SIZE))
 

@@ -6,7 +6,7 @@ import random
 import pytest
 from jsonschema import validate
 
-from ntx_gds.chat.harmony import ChannelSplitter, ChannelStream, TaggedChannelStream
+from ntx_gds.chat.harmony import HarmonySplitter, HarmonyStream, TaggedHarmonyStream
 from ntx_gds.chat.reasoning import ReasoningSplitter
 from ntx_gds.protocol.errors import RequestError
 from tests.support.chat_models import calls_of, tool, user, with_schema
@@ -119,5 +119,5 @@ def test_the_plain_text_splits_as_the_labelled_one_does(harmony):
         channels = ["analysis"] * thoughts + ["final"] * (len(bodies) - thoughts)
         tokens = tokenizer.encode(NEXT.join(map("<|channel|>{}<|message|>{}".format, channels, bodies)))
         expected = ["\n\n".join(part).strip() for part in (bodies[:thoughts], bodies[thoughts:])]
-        assert split(ChannelStream(tokenizer), ChannelSplitter(), tokens) == expected
-        assert split(TaggedChannelStream(tokenizer), ReasoningSplitter(""), tokens) == expected
+        assert split(HarmonyStream(tokenizer), HarmonySplitter(), tokens) == expected
+        assert split(TaggedHarmonyStream(tokenizer), ReasoningSplitter(""), tokens) == expected

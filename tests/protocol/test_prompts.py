@@ -142,14 +142,14 @@ def test_published_templates_give_the_tokens_of_transformers(published, name):
     for messages, variables in cases:
         exchange = model.accept(messages=messages, tools=[WEATHER], chat_template_kwargs=variables)
         expected = oracle.apply_chat_template(messages, [WEATHER], add_generation_prompt=True, **variables)
-        assert exchange.generations[0].history == expected["input_ids"]
+        assert exchange.generations[0].token_ids == expected["input_ids"]
 
 
 def test_a_published_template_writes_earlier_calls_as_in_transformers(published):
     model, oracle = published(GRANITE_4)
     expected = oracle.apply_chat_template(history({"city": "東京"}), [WEATHER], add_generation_prompt=True)
     exchange = model.accept(messages=history(json.dumps({"city": "東京"})), tools=[WEATHER])
-    assert exchange.generations[0].history == expected["input_ids"]
+    assert exchange.generations[0].token_ids == expected["input_ids"]
 
 
 @pytest.mark.parametrize("name", [GRANITE_3, GRANITE_4, SMOLLM_3])

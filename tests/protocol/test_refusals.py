@@ -101,7 +101,7 @@ def test_a_refusal_names_the_field_and_the_cause(family, body, param, words):
 
 
 def test_a_long_prompt_has_the_code_that_clients_look_for(plain):
-    assert plain.accept(prompt=[1] * 2047).generations[0].room == 1
+    assert plain.accept(prompt=[1] * 2047).generations[0].remaining_tokens == 1
     assert refusal(plain, prompt=[1] * 2048)["code"] == "context_length_exceeded"
 
 

@@ -15,7 +15,7 @@ backends = pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("small") / "small.gguf", layers=2, ffn=256, types=Type.Q8_0)
+    return write_tiny(tmp_path_factory.mktemp("small") / "small.gguf", layers=2, n_ff=256, types=Type.Q8_0)
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])
@@ -23,7 +23,7 @@ def small(tmp_path_factory):
     ("arch", "kv_type"), [("llama", "f16"), ("qwen2", "f16"), ("qwen3", "f16"), ("granite", "f16"), ("llama", "q8_0")]
 )
 def test_kernels_agree_with_numpy(tmp_path, backend, arch, kv_type):
-    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, ffn=256, types=Type.Q4_K, tied=arch == "qwen3")
+    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, n_ff=256, types=Type.Q4_K, tied=arch == "qwen3")
     passes = random_tokens(600 if backend == "gpu" else 20), [1], [2], [3], [4, 5], [6, 7], [8, 9]
     with load(path, backend, context=1024, kv_type=kv_type) as ours, load(path, context=1024, kv_type=kv_type) as cpu:
         found, expected = run(ours, *passes), run(cpu, *passes)
@@ -35,9 +35,9 @@ def test_kernels_agree_with_numpy(tmp_path, backend, arch, kv_type):
 @backends
 def test_chunked_equals_whole(small, backend):
     tokens = random_tokens(35)
-    with load(small, backend) as engine:
-        whole = run(engine, tokens)
-        assert error(run(engine, tokens[:16], tokens[16:17], tokens[17:]), whole) < CLOSE
+    with load(small, backend) as runner:
+        whole = run(runner, tokens)
+        assert error(run(runner, tokens[:16], tokens[16:17], tokens[17:]), whole) < CLOSE
 
 
 @pytest.mark.gpu
@@ -49,20 +49,20 @@ def test_a_prompt_longer_than_a_chunk(small):
 @backends
 def test_batched_equals_alone(small, backend):
     prompts = [random_tokens(length, seed=length) for length in (1, 17, 6)]
-    with load(small, backend, sequences=3, context=32) as engine:
-        alone = np.stack([run(engine, [*prompt, 9])[-1] for prompt in prompts])
+    with load(small, backend, sequences=3, context=32) as runner:
+        alone = np.stack([run(runner, [*prompt, 9])[-1] for prompt in prompts])
         sequences = [CachedSequence() for _ in prompts]
         first, second = Batch(), Batch()
         for sequence, prompt in zip(sequences[:2], prompts, strict=False):
-            first.append(engine.pages, sequence, prompt)
-        engine.forward(first)
+            first.append(runner.pages, sequence, prompt)
+        runner.forward(first)
         news = [[9], [9], [*prompts[2], 9]]  # two decodes beside a prompt
-        rows = [second.append(engine.pages, sequence, new)[-1] for sequence, new in zip(sequences, news, strict=True)]
-        engine.forward(second)
-        assert error(logits_of(engine, rows), alone) < CLOSE
+        rows = [second.append(runner.pages, sequence, new)[-1] for sequence, new in zip(sequences, news, strict=True)]
+        runner.forward(second)
+        assert error(logits_of(runner, rows), alone) < CLOSE
         for sequence in sequences:
-            engine.pages.truncate(sequence, 0)
-        assert sorted(engine.pages.free) == list(range(6))
+            runner.pages.truncate(sequence, 0)
+        assert sorted(runner.pages.free) == list(range(6))
 
 
 @backends
@@ -79,17 +79,17 @@ def test_a_tree_equals_its_paths_and_commits_one(small, backend):
     with load(small) as cpu:
         expected = np.stack([run(cpu, text(node))[-1] for node in range(40)])
         expected_next = run(cpu, [*text(39), 7])[-1]
-    with load(small, backend, tree_nodes=40) as engine:
+    with load(small, backend, tree_nodes=40) as runner:
         sequence, found = CachedSequence(), []
         for nodes in (slice(0, 4), slice(4, 40)):  # a tree may grow over several passes
             batch = Batch()
             if not sequence.length:
-                batch.append(engine.pages, sequence, prompt)
-            rows = batch.grow_tree(engine.pages, sequence, tokens[nodes], parents[nodes])
-            engine.forward(batch)
-            found.append(logits_of(engine, rows))
+                batch.append(runner.pages, sequence, prompt)
+            rows = batch.grow_tree(runner.pages, sequence, tokens[nodes], parents[nodes])
+            runner.forward(batch)
+            found.append(logits_of(runner, rows))
         assert error(np.concatenate(found), expected) < CLOSE
-        engine.commit(sequence, path_to(39))
-        rows = (batch := Batch()).append(engine.pages, sequence, [7])
-        engine.forward(batch)
-        assert error(logits_of(engine, rows), expected_next) < CLOSE
+        runner.commit(sequence, path_to(39))
+        rows = (batch := Batch()).append(runner.pages, sequence, [7])
+        runner.forward(batch)
+        assert error(logits_of(runner, rows), expected_next) < CLOSE

@@ -5,7 +5,7 @@ import pytest
 
 from ntx_gds.backend.cpu.core import candidates_of
 from ntx_gds.errors import NtxError
-from ntx_gds.sampling.sampler import Sampler, Sampling, find_together
+from ntx_gds.sampling.sampler import Sampler, SamplerConfig, find_together
 
 
 def sample(settings, logits, history):
@@ -32,10 +32,10 @@ def reference(logits, history, s):
 @pytest.mark.parametrize(
     "settings",
     [
-        Sampling(1.0, 0, 1.0, 0.0),
-        Sampling(0.7, 5, 1.0, 0.0, 3.0),
-        Sampling(1.5, 0, 0.7, 0.0),
-        Sampling(1.0, 10, 0.95, 0.2, 0.3),
+        SamplerConfig(1.0, 0, 1.0, 0.0),
+        SamplerConfig(0.7, 5, 1.0, 0.0, 3.0),
+        SamplerConfig(1.5, 0, 0.7, 0.0),
+        SamplerConfig(1.0, 10, 0.95, 0.2, 0.3),
     ],
 )
 def test_draws_follow_transformers(settings):
@@ -54,20 +54,20 @@ def test_draws_follow_transformers(settings):
 
 def test_greedy_takes_the_first_of_equals_and_reports_the_raw_probability():
     logits = np.log(np.array([0.1, 0.4, 0.4, 0.1], np.float32))
-    assert sample(Sampling(0), logits, []) == (1, pytest.approx(np.log(0.4)))
-    assert sample(Sampling(0, repeat_penalty=1.5), logits, [1]) == (2, pytest.approx(np.log(0.4)))
+    assert sample(SamplerConfig(0), logits, []) == (1, pytest.approx(np.log(0.4)))
+    assert sample(SamplerConfig(0, repeat_penalty=1.5), logits, [1]) == (2, pytest.approx(np.log(0.4)))
 
 
 def test_logits_that_are_not_finite_are_refused():
     with pytest.raises(NtxError, match="not finite"):
-        sample(Sampling(), np.array([0, np.nan], np.float32), [])
+        sample(SamplerConfig(), np.array([0, np.nan], np.float32), [])
 
 
 @pytest.mark.parametrize(("presence", "frequency", "bias"), [(1.5, 0, -3), (0, 0.7, -100), (-0.5, 0.4, 0), (0, 0, 6)])
 def test_bias_and_penalties_follow_openai_s_formula_from_a_shortlist(presence, frequency, bias):
     logits, history = np.random.default_rng(0).normal(0, 2, 5000).astype(np.float32), [0]
     biased = [int(logits.argmax()), 17, 4000]
-    settings = Sampling(0, presence_penalty=presence, frequency_penalty=frequency)
+    settings = SamplerConfig(0, presence_penalty=presence, frequency_penalty=frequency)
     sampler = Sampler(replace(settings, logit_bias=tuple((token, bias) for token in biased)))
     for _ in range(150):
         counts = np.bincount(np.array(history[1:], int), minlength=len(logits))
@@ -79,7 +79,13 @@ def test_bias_and_penalties_follow_openai_s_formula_from_a_shortlist(presence, f
 @pytest.mark.parametrize("seed", range(8))
 def test_drawing_together_changes_no_draw(seed):
     rng = np.random.default_rng(seed)
-    kinds = [Sampling(), Sampling(0), Sampling(1.3, 0, 1.0, 0.0), Sampling(0.5, 7, 0.6, 0.0), Sampling(2, 3, 0.0, 1.0)]
+    kinds = [
+        SamplerConfig(),
+        SamplerConfig(0),
+        SamplerConfig(1.3, 0, 1.0, 0.0),
+        SamplerConfig(0.5, 7, 0.6, 0.0),
+        SamplerConfig(2, 3, 0.0, 1.0),
+    ]
     draws = []
     for number in range(80):
         extras = {"repeat_penalty": 1.4, "logit_bias": ((3, -2.0),)} if number % 3 == 0 else {}
@@ -87,7 +93,7 @@ def test_drawing_together_changes_no_draw(seed):
         logits = rng.normal(0, rng.choice([0.3, 4]), rng.integers(1, 200)).round(1).astype(np.float32)  # with ties
         history = rng.integers(200, size=rng.integers(1, 90)).tolist()
         draws.append((sampler, candidates_of(logits, sampler.wanted(len(logits))), history))
-    damaged = Sampler(Sampling()), candidates_of(np.array([0, np.nan], np.float32), 2), []
+    damaged = Sampler(SamplerConfig()), candidates_of(np.array([0, np.nan], np.float32), 2), []
     *places, unfound = find_together([*draws, damaged])
     assert unfound is None
     for (sampler, candidates, history), at in zip(draws, places, strict=True):

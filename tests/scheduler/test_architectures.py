@@ -8,17 +8,17 @@ import pytest
 
 from ntx_gds import LLM, SamplingParams
 from ntx_gds.config import Settings
-from ntx_gds.kvcache.disk_cache import FILE_NAME, PromptCache
-from ntx_gds.kvcache.prefix_cache import Prefixes
-from ntx_gds.kvcache.state_checkpoints import Saving
+from ntx_gds.kvcache.disk_cache import FILE_NAME, DiskCacheConfig
+from ntx_gds.kvcache.prefix_cache import PrefixCache
+from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.planner.workload import Demand
+from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import MIB
-from ntx_gds.speculative.config import Drafting
+from ntx_gds.speculative.config import SpeculativeConfig
 from tests.support.architectures import SHAPES
 from tests.support.backends import load, load_drafted, random_tokens
 from tests.support.batch_jobs import texts
@@ -42,9 +42,9 @@ def alone(steady_file_of):
 
     def of(name):
         if name not in known:
-            with load_drafted(steady_file_of(name), context=CONTEXT) as (engine, _):
+            with load_drafted(steady_file_of(name), context=CONTEXT) as (runner, _):
                 for answer in known.setdefault(name, answers(steady_file_of(name))):
-                    list(Scheduler(engine, None, Reporter()).run([answer]))
+                    list(EngineLoop(runner, None, Reporter()).run([answer]))
         return known[name]
 
     return of
@@ -63,15 +63,17 @@ def alone(steady_file_of):
 )
 def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter, states):
     path = steady_file_of(name)
-    drafting = Drafting(Decoder(open_gguf(path)) if drafter == "model" else drafter, None if drafter == "none" else 12)
-    options = {"context": CONTEXT, "sequences": 4, "shared_pages": 9, "prompt_rows": 0, "drafting": drafting}
-    with load_drafted(path, DeferredBackend(0), **options) as (engine, speculator):
-        prefixes = Prefixes(engine.pages, engine.kv, 40, None, Saving(states, True))
-        scheduler = Scheduler(engine, speculator, Reporter(), prefixes)
+    speculative = SpeculativeConfig(
+        Decoder(open_gguf(path)) if drafter == "model" else drafter, None if drafter == "none" else 12
+    )
+    options = {"context": CONTEXT, "sequences": 4, "shared_pages": 9, "prompt_rows": 0, "speculative": speculative}
+    with load_drafted(path, DeferredBackend(0), **options) as (runner, speculator):
+        prefixes = PrefixCache(runner.pages, runner.kv, 40, None, CheckpointPolicy(states, True))
+        engine = EngineLoop(runner, speculator, Reporter(), prefixes)
         for _ in range(2):
-            assert_same(finish(scheduler, answers(path)), alone(name))
-        assert scheduler.preemptions
-        assert len(engine.pages.free_slots) == 4 * engine.pages.is_recurrent
+            assert_same(finish(engine, answers(path)), alone(name))
+        assert engine.preemptions
+        assert len(runner.pages.free_slots) == 4 * runner.pages.is_recurrent
 
 
 @pytest.mark.gpu
@@ -82,39 +84,44 @@ def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
     The answers are greedy, so that the logits show how near the tie was.
     """
     path = steady_file_of(name)
-    options = {"sequences": 4, "shared_pages": 9, "prompt_rows": 0, "drafting": Drafting(Decoder(open_gguf(path)), 12)}
-    with load_drafted(path, "gpu", context=CONTEXT, **options) as (engine, speculator):
-        scheduler = Scheduler(
-            engine, speculator, Reporter(), Prefixes(engine.pages, engine.kv, 40, None, Saving(9, True))
+    options = {
+        "sequences": 4,
+        "shared_pages": 9,
+        "prompt_rows": 0,
+        "speculative": SpeculativeConfig(Decoder(open_gguf(path)), 12),
+    }
+    with load_drafted(path, "gpu", context=CONTEXT, **options) as (runner, speculator):
+        engine = EngineLoop(
+            runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, 40, None, CheckpointPolicy(9, True))
         )
-        found = [answer for _ in range(2) for answer in finish(scheduler, answers(path, greedy=True))]
-        assert scheduler.preemptions
+        found = [answer for _ in range(2) for answer in finish(engine, answers(path, greedy=True))]
+        assert engine.preemptions
     with load(path, "gpu", context=CONTEXT) as reference:
         for answer in found:
-            assert len(answer.tokens) == 36
-            prompt = answer.history[: answer.prompt_tokens]
-            assert_greedy(reference, prompt, answer.tokens, answer.logprobs, margin=0.03)
+            assert len(answer.output_ids) == 36
+            prompt = answer.token_ids[: answer.prompt_tokens]
+            assert_greedy(reference, prompt, answer.output_ids, answer.logprobs, margin=0.03)
 
 
 def test_a_recurrent_model_accepts_its_own_guesses(steady_file_of, alone):
     path = steady_file_of("qwen35")
-    with load_drafted(path, context=CONTEXT, drafting=Drafting("self", 16)) as (engine, speculator):
-        list((scheduler := Scheduler(engine, speculator, Reporter())).run(one := answers(path)[:1]))
+    with load_drafted(path, context=CONTEXT, speculative=SpeculativeConfig("self", 16)) as (runner, speculator):
+        list((engine := EngineLoop(runner, speculator, Reporter())).run(one := answers(path)[:1]))
     assert_same(one, alone("qwen35")[:1])
-    assert scheduler.decode.tokens > 3 * scheduler.decode.passes
+    assert engine.decode.tokens > 3 * engine.decode.passes
 
 
 def test_a_recurrent_model_resumes_from_the_nearest_saved_state(steady_file_of):
     path, text = steady_file_of("qwen35moe"), random_tokens(700)
 
-    def answer(scheduler, prompt):
-        return finish(scheduler, generations(path, [prompt], 5, 1024))[0]
+    def answer(engine, prompt):
+        return finish(engine, generations(path, [prompt], 5, 1024))[0]
 
     with (
-        Runtime(Settings(str(path), 1024, backend="cpu"), Reporter()).scheduler(Demand(2)) as scheduler,
+        Runtime(Settings(str(path), 1024, backend="cpu"), Reporter()).engine(InteractiveWorkload(2)) as engine,
         load_drafted(path, context=1024) as (fresh, _),
     ):
-        turn = answer(scheduler, text).history
+        turn = answer(engine, text).token_ids
         for prompt, cached in (
             ([*turn, 5, 6], 704),  # all that it has read of the last turn
             ([*text[:-2], 5, 6], 692),
@@ -122,13 +129,13 @@ def test_a_recurrent_model_resumes_from_the_nearest_saved_state(steady_file_of):
             ([*text[:300], 299], 188),
             ([*text[:300], 298], 300),  # where the last one parted
         ):
-            assert (ours := answer(scheduler, prompt)).cached_tokens == cached
-            list(Scheduler(fresh, None, Reporter()).run(expected := generations(path, [prompt], 5, 1024)))
+            assert (ours := answer(engine, prompt)).cached_tokens == cached
+            list(EngineLoop(fresh, None, Reporter()).run(expected := generations(path, [prompt], 5, 1024)))
             assert_same([ours], expected)
 
 
 def test_states_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_file_of, tmp_path):
-    path, cache = steady_file_of("qwen35"), PromptCache(tmp_path, 16 * MIB)
+    path, cache = steady_file_of("qwen35"), DiskCacheConfig(tmp_path, 16 * MIB)
     first, again = (cached_after_restart(path, cache) for _ in range(2))
     assert (first.cached_tokens, again.cached_tokens) == (0, len(PROMPTS[-1]) - 8)
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as db, db:
@@ -140,7 +147,7 @@ def test_states_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_file_
 def test_sequences_are_as_many_as_their_states_have_room_for(steady_file_of):
     def sequences(vram):
         runtime = Runtime(Settings(str(steady_file_of("qwen35")), 256, vram, backend="cpu"), Reporter())
-        with runtime.planned(Demand(256)) as (_, plan, _):
+        with runtime.planned(InteractiveWorkload(256)) as (_, plan, _):
             assert plan.vram_bytes <= plan.vram_budget and plan.is_resident
             return plan.capacity.sequences
 
@@ -150,7 +157,7 @@ def test_sequences_are_as_many_as_their_states_have_room_for(steady_file_of):
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_commands_and_the_python_api_agree(steady_file_of, name, tmp_path):
     path, common = steady_file_of(name), ["-t", 0, "-n", 8, "-c", 128]
-    draft = "mtp" if SHAPES[name].predicts else "lookup"
+    draft = "mtp" if SHAPES[name].with_mtp else "lookup"
     printed = json.loads(ntx("generate", "-m", path, "-p", "Hi", "--json", "--draft", draft, *common).stdout)
     with LLM(path, context=128, backend="cpu") as llm:
         chat = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, max_tokens=8))

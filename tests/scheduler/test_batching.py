@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from ntx_gds.errors import NtxError
-from ntx_gds.kvcache.disk_cache import FILE_NAME, PromptCache
-from ntx_gds.kvcache.prefix_cache import Prefixes
+from ntx_gds.kvcache.disk_cache import FILE_NAME, DiskCacheConfig
+from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
-from ntx_gds.sampling.request import Generation
-from ntx_gds.sampling.sampler import Sampling
-from ntx_gds.scheduler.loop import Scheduler
-from ntx_gds.speculative.config import Drafting
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.scheduler.loop import EngineLoop
+from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import GPU, half, load_drafted, random_tokens
 from tests.support.deferred import DeferredBackend
@@ -37,44 +37,46 @@ from tests.support.tiny import write_tiny
 @pytest.fixture(scope="module")
 def alone(small):
     answers = generations(small)
-    with load_drafted(small, context=CONTEXT) as (engine, _):
+    with load_drafted(small, context=CONTEXT) as (runner, _):
         for answer in answers:
-            list(Scheduler(engine, None, Reporter()).run([answer]))
+            list(EngineLoop(runner, None, Reporter()).run([answer]))
     return answers
 
 
 @pytest.mark.parametrize("drafter", ["none", "lookup", "self", "model"])
 @pytest.mark.parametrize("backend", ["cpu", "deferred", GPU])
 def test_a_crowded_cache_changes_no_answer(small, alone, backend, drafter):
-    drafting = Drafting(Decoder(open_gguf(small)) if drafter == "model" else drafter, None if drafter == "none" else 4)
-    options = {"context": CONTEXT, "sequences": 6, "shared_pages": 12, "prompt_rows": 0, "drafting": drafting}
+    speculative = SpeculativeConfig(
+        Decoder(open_gguf(small)) if drafter == "model" else drafter, None if drafter == "none" else 4
+    )
+    options = {"context": CONTEXT, "sequences": 6, "shared_pages": 12, "prompt_rows": 0, "speculative": speculative}
     if backend == "deferred":
         backend, options["room"] = DeferredBackend(0), half
-    with load_drafted(small, backend, **options) as (engine, speculator):
-        scheduler = Scheduler(engine, speculator, Reporter(), Prefixes(engine.pages, engine.kv, spill_pages=40))
-        assert_same(finish(scheduler, generations(small)), alone)
-        assert scheduler.preemptions
-        assert_same(again := finish(scheduler, generations(small)), alone)
+    with load_drafted(small, backend, **options) as (runner, speculator):
+        engine = EngineLoop(runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, spill_pages=40))
+        assert_same(finish(engine, generations(small)), alone)
+        assert engine.preemptions
+        assert_same(again := finish(engine, generations(small)), alone)
         assert [each.cached_tokens for each in again] == [len(prompt) - 1 for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 def test_a_page_moves_whole(small, backend):
-    with load_drafted(small, backend, context=CONTEXT, shared_pages=0) as (engine, _):
-        pages = [bytes(random_tokens(engine.kv.page_bytes, seed, 256)) for seed in range(3)]
+    with load_drafted(small, backend, context=CONTEXT, shared_pages=0) as (runner, _):
+        pages = [bytes(random_tokens(runner.kv.page_bytes, seed, 256)) for seed in range(3)]
         for page, data in enumerate(pages):
-            engine.kv.write(np.frombuffer(data, np.uint8), page)
-        engine.kv.copy(0, 1)
-        assert [engine.kv.read(page).tobytes() for page in range(3)] == [pages[0], pages[0], pages[2]]
+            runner.kv.write(np.frombuffer(data, np.uint8), page)
+        runner.kv.copy(0, 1)
+        assert [runner.kv.read(page).tobytes() for page in range(3)] == [pages[0], pages[0], pages[2]]
 
 
 def test_a_cancelled_request_keeps_its_prefix(small, alone):
-    with scheduler_for(small) as scheduler:
-        scheduler.add(first := generations(small)[-1])
-        scheduler.step()
-        scheduler.cancel(first)
-        assert not scheduler.busy
-        assert_same(retried := finish(scheduler, generations(small)[-1:]), alone[-1:])
+    with scheduler_for(small) as engine:
+        engine.add(first := generations(small)[-1])
+        engine.step()
+        engine.cancel(first)
+        assert not engine.busy
+        assert_same(retried := finish(engine, generations(small)[-1:]), alone[-1:])
         assert retried[0].cached_tokens == len(PROMPTS[-1]) - 1
 
 
@@ -83,14 +85,16 @@ def test_one_failure_spares_the_others(small, alone):
         def allowed(self):
             return [False] * 300
 
-    with scheduler_for(small) as scheduler:
-        failing = Generation(PROMPTS[0], load_tokenizer(open_gguf(small)), Sampling(), CONTEXT, constraint=Hopeless())
-        assert_same(finish(scheduler, [failing, *generations(small)[:2]])[1:], alone[:2])
+    with scheduler_for(small) as engine:
+        failing = GenerationRequest(
+            PROMPTS[0], load_tokenizer(open_gguf(small)), SamplerConfig(), CONTEXT, constraint=Hopeless()
+        )
+        assert_same(finish(engine, [failing, *generations(small)[:2]])[1:], alone[:2])
         assert "No token" in str(failing.error)
 
 
 def test_the_prompt_cache_outlives_a_restart_for_its_own_model_only(small, tmp_path):
-    cache = PromptCache(tmp_path / "cache", 1 << 20)
+    cache = DiskCacheConfig(tmp_path / "cache", 1 << 20)
     first = cached_after_restart(small, cache)
     again = cached_after_restart(small, cache)
     assert_same([again], [first])
@@ -106,14 +110,14 @@ def test_the_prompt_cache_keeps_to_its_size_by_dropping_the_oldest(small, tmp_pa
     prompts = [random_tokens(60, seed) for seed in range(1, 9)]
     for size in (1 << 20, 300_000):
         for prompt in prompts:
-            cached_after_restart(small, cache := PromptCache(tmp_path, size), [prompt])
+            cached_after_restart(small, cache := DiskCacheConfig(tmp_path, size), [prompt])
             assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= size
     assert cached_after_restart(small, cache, prompts[-1:]).cached_tokens == 59
     assert cached_after_restart(small, cache, prompts[:1]).cached_tokens == 0
 
 
 def test_a_damaged_prompt_cache_costs_only_time(small, tmp_path):
-    cache, reporter = PromptCache(tmp_path, 1 << 20), Recorder()
+    cache, reporter = DiskCacheConfig(tmp_path, 1 << 20), Recorder()
     first = cached_after_restart(small, cache)
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as db, db:
         db.execute("UPDATE contents SET data = zeroblob(length(data)) WHERE id = 2")
@@ -124,4 +128,4 @@ def test_a_damaged_prompt_cache_costs_only_time(small, tmp_path):
     assert_same([cached_after_restart(small, cache, reporter=reporter)], [first])
     assert reporter.text.count("The prompt cache") == 1
     with pytest.raises(NtxError, match="writable folder"):
-        cached_after_restart(small, PromptCache(tmp_path / FILE_NAME, 1 << 20))
+        cached_after_restart(small, DiskCacheConfig(tmp_path / FILE_NAME, 1 << 20))

@@ -10,7 +10,7 @@ from tests.support.tiny import write_tiny
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "tiny.gguf"
-    return write_tiny(path, layers=2, width=64, heads=1, kv_heads=1, ffn=128, context=16384)
+    return write_tiny(path, layers=2, n_embd=64, heads=1, kv_heads=1, n_ff=128, context=16384)
 
 
 @pytest.fixture(scope="session")

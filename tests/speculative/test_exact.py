@@ -9,10 +9,10 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
-from ntx_gds.sampling.request import Generation
-from ntx_gds.sampling.sampler import Sampling
-from ntx_gds.scheduler.loop import Scheduler
-from ntx_gds.speculative.config import Drafting
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.scheduler.loop import EngineLoop
+from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import GPU, half, load, load_drafted, random_tokens
 from tests.support.strict import assert_greedy
@@ -20,10 +20,10 @@ from tests.support.tiny import write_tiny
 
 CONTEXT = 64
 SETTINGS = [
-    Sampling(0),
-    Sampling(0.7, seed=1),
-    Sampling(0, repeat_penalty=1.5),
-    Sampling(1.2, 0, 1.0, 0.0, repeat_penalty=0.7, seed=2),
+    SamplerConfig(0),
+    SamplerConfig(0.7, seed=1),
+    SamplerConfig(0, repeat_penalty=1.5),
+    SamplerConfig(1.2, 0, 1.0, 0.0, repeat_penalty=0.7, seed=2),
 ]
 
 
@@ -37,19 +37,21 @@ def least(model):
 
 def answer(path, requests, drafter="none", nodes=None, backend="cpu", context=CONTEXT, **options):
     """A request is a prompt, settings, a limit and stop strings."""
-    drafting = Drafting(drafter if isinstance(drafter, str) else Decoder(open_gguf(drafter)), nodes)
-    with load_drafted(path, backend, drafting=drafting, context=context, **options) as (engine, speculator):
-        tokenizer, pages = load_tokenizer(engine.model.file), len(engine.pages.free)
-        answers = [Generation(prompt, tokenizer, settings, context, *rest) for prompt, settings, *rest in requests]
-        scheduler = Scheduler(engine, speculator, Reporter())
-        for _ in scheduler.run(answers):
+    speculative = SpeculativeConfig(drafter if isinstance(drafter, str) else Decoder(open_gguf(drafter)), nodes)
+    with load_drafted(path, backend, speculative=speculative, context=context, **options) as (runner, speculator):
+        tokenizer, pages = load_tokenizer(runner.model.file), len(runner.pages.free)
+        answers = [
+            GenerationRequest(prompt, tokenizer, settings, context, *rest) for prompt, settings, *rest in requests
+        ]
+        engine = EngineLoop(runner, speculator, Reporter())
+        for _ in engine.run(answers):
             pass
-        assert len(engine.pages.free) == pages
-        return answers, scheduler.decode, engine.plan
+        assert len(runner.pages.free) == pages
+        return answers, engine.decode, runner.plan
 
 
 def outcome(answers):
-    return [(each.tokens, each.read(), each.finish_reason) for each in answers]
+    return [(each.output_ids, each.read(), each.finish_reason) for each in answers]
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +97,7 @@ def test_any_drafter_gives_the_plain_answers(models, plain, sequences, drafter, 
 @pytest.mark.parametrize("drafter", ["close", "self"])
 @pytest.mark.parametrize("backend", [GPU])
 def test_on_the_gpu_answers_part_only_at_near_ties(tmp_path, backend, drafter):
-    sizes = {"width": 1024, "heads": 16, "ffn": 4096, "types": Type.F16}
+    sizes = {"n_embd": 1024, "heads": 16, "n_ff": 4096, "types": Type.F16}
     target, close = (write_tiny(tmp_path / f"{layers}.gguf", layers=layers, **sizes) for layers in (8, 7))
     requests = [(random_tokens(9, n), replace(SETTINGS[0], repeat_penalty=1 + n % 2), 40) for n in range(4)]
     drafter = close if drafter == "close" else drafter
@@ -103,10 +105,12 @@ def test_on_the_gpu_answers_part_only_at_near_ties(tmp_path, backend, drafter):
     with load(target, backend, context=CONTEXT) as reference:
         for (prompt, settings, limit), ours in zip(requests, found, strict=True):
             stopped_by = ours.stop_ids if ours.finish_reason == "stop" else ()
-            assert stopped_by or len(ours.tokens) == limit
+            assert stopped_by or len(ours.output_ids) == limit
             penalty = settings.repeat_penalty
-            assert_greedy(reference, prompt, ours.tokens, ours.logprobs, repeat_penalty=penalty, stopped_by=stopped_by)
-    assert sum(len(ours.tokens) for ours in found) > 60 and meter.tokens_per_pass > 4
+            assert_greedy(
+                reference, prompt, ours.output_ids, ours.logprobs, repeat_penalty=penalty, stopped_by=stopped_by
+            )
+    assert sum(len(ours.output_ids) for ours in found) > 60 and meter.tokens_per_pass > 4
 
 
 @pytest.mark.parametrize("padded", ["target", "draft"])
@@ -117,7 +121,7 @@ def test_vocabularies_may_differ_by_padding(tmp_path, padded):
         n: write_tiny(tmp_path / f"{n}.gguf", layers=1, extra=extra if n == padded else None)
         for n in ("target", "draft")
     }
-    requests = [([1, 2, 310 if padded == "target" else 3], Sampling(1.0, 0, 1.0, 0.0, seed=0), 40)]
+    requests = [([1, 2, 310 if padded == "target" else 3], SamplerConfig(1.0, 0, 1.0, 0.0, seed=0), 40)]
     expected = outcome(answer(paths["target"], requests)[0])
     assert outcome(answer(paths["target"], requests, paths["draft"], 64)[0]) == expected
 
@@ -125,4 +129,4 @@ def test_vocabularies_may_differ_by_padding(tmp_path, padded):
 def test_a_full_context_fits_the_plan(models):
     requests = [(random_tokens(599), SETTINGS[0]), (random_tokens(590), SETTINGS[0])]
     answers, _, _ = answer(models["target"], requests, models["close"], 256, context=600, room=half, sequences=2)
-    assert [len(each.history) for each in answers] == [600, 600]
+    assert [len(each.token_ids) for each in answers] == [600, 600]

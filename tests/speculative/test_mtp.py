@@ -8,9 +8,9 @@ import torch
 from transformers.modeling_layers import MtpLayer
 
 from ntx_gds.report import Reporter
-from ntx_gds.scheduler.loop import Scheduler
-from ntx_gds.speculative.config import Drafting
-from ntx_gds.speculative.mtp import PredictionDraft
+from ntx_gds.scheduler.loop import EngineLoop
+from ntx_gds.speculative.config import SpeculativeConfig
+from ntx_gds.speculative.mtp import MtpDrafter
 from tests.support.architectures import VARIANTS, steady, write
 from tests.support.backends import error, load, load_drafted, random_tokens, run
 from tests.support.requests import generations
@@ -46,25 +46,25 @@ def their_logits(path, shape):
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "glm4moe", "deepseek2"])
 def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(tmp_path, monkeypatch, name):
-    shape, seen, odds = replace(steady(name), predicts=True), [], PredictionDraft._odds
+    shape, seen, odds = replace(steady(name), with_mtp=True), [], MtpDrafter._odds
     path = write_tiny(tmp_path / "m.gguf", shape)
 
     def spy(draft, node, shortlist, generation):
-        seen.append((list(generation.history), node.path(), shortlist))
-        ahead = answer.history[len(generation.history) + node.depth :]
+        seen.append((list(generation.token_ids), node.path(), shortlist))
+        ahead = answer.token_ids[len(generation.token_ids) + node.depth :]
         return {ahead[0]: 0.6, (ahead[0] + 1) % 200: 0.3} if ahead else odds(draft, node, shortlist, generation)
 
-    with load(path) as engine:
+    with load(path) as runner:
         (answer,) = generations(path, [random_tokens(30)], 12)
-        list(Scheduler(engine, None, Reporter()).run([answer]))
-    monkeypatch.setattr(PredictionDraft, "_odds", spy)
-    with load_drafted(path, drafting=Drafting("mtp", 8)) as (engine, speculator):
+        list(EngineLoop(runner, None, Reporter()).run([answer]))
+    monkeypatch.setattr(MtpDrafter, "_odds", spy)
+    with load_drafted(path, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
         list(
-            (scheduler := Scheduler(engine, speculator, Reporter())).run(
+            (engine := EngineLoop(runner, speculator, Reporter())).run(
                 again := generations(path, [random_tokens(30)], 12)
             )
         )
-    assert again[0].tokens == answer.tokens and scheduler.decode.tokens > 2 * scheduler.decode.passes
+    assert again[0].output_ids == answer.output_ids and engine.decode.tokens > 2 * engine.decode.passes
     expected = their_logits(path, shape)
     assert max(len(guesses) for _, guesses, _ in seen) >= 2
     for text, guesses, (tokens, logits, _) in seen:
@@ -74,13 +74,13 @@ def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(tmp_p
 def test_they_are_not_read_unless_they_draft(file_of, tmp_path):
     names = (name for name in VARIANTS["glm4moe"].tensors().items() if name[0].startswith("blk.3."))
     spoilt = write(tmp_path, "glm4moe", extra={name: np.full(shape, np.nan) for name, shape in names})
-    with load(spoilt) as engine, load(file_of("glm4moe")) as plain:
-        assert np.array_equal(run(engine, [1, 2, 3]), run(plain, [1, 2, 3]))
+    with load(spoilt) as runner, load(file_of("glm4moe")) as plain:
+        assert np.array_equal(run(runner, [1, 2, 3]), run(plain, [1, 2, 3]))
         assert not any(
-            "blk.3." in each.name for each in (*engine.model.units, *engine.model.fixed, *engine.model.stacks)
+            "blk.3." in each.name for each in (*runner.model.units, *runner.model.fixed, *runner.model.expert_layers)
         )
         (expected,) = generations(spoilt, [[1, 2, 3]], 8)
-        list(Scheduler(plain, None, Reporter()).run([expected]))
-    with load_drafted(spoilt, drafting=Drafting("mtp", 8)) as (engine, speculator):
-        list(Scheduler(engine, speculator, Reporter()).run(answers := generations(spoilt, [[1, 2, 3]], 8)))
-    assert answers[0].tokens == expected.tokens
+        list(EngineLoop(plain, None, Reporter()).run([expected]))
+    with load_drafted(spoilt, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
+        list(EngineLoop(runner, speculator, Reporter()).run(answers := generations(spoilt, [[1, 2, 3]], 8)))
+    assert answers[0].output_ids == expected.output_ids

@@ -8,7 +8,7 @@ import pytest
 
 from ntx_gds.speculative.ngram import add_lookups
 from ntx_gds.speculative.tree import Node
-from ntx_gds.speculative.tree_sizing import Sizer, Trust
+from ntx_gds.speculative.tree_sizing import AcceptanceCalibration, TreeSizer
 
 CHANCES = [1.0, *(1.3 / (rank + 2) for rank in range(255))]  # 7.7 tokens a pass
 
@@ -19,7 +19,7 @@ def test_lookups_form_a_tree_of_earlier_text(seed):
     history, depth = [rng.randrange(3) for _ in range(rng.randrange(1, 60))], rng.randrange(1, 9)
     add_lookups(root := Node(history[-1]), history, depth, 1.0)
     nodes = list(root.best_first())
-    assert [node.chance for node in nodes] == sorted((node.chance for node in nodes), reverse=True)
+    assert [node.path_prob for node in nodes] == sorted((node.path_prob for node in nodes), reverse=True)
     assert all(node.parent in nodes[:place] and node.depth <= depth for place, node in enumerate(nodes) if place)
     assert set(root.children) <= {
         after for token, after in zip(history, history[1:], strict=False) if token == root.token
@@ -36,7 +36,7 @@ def test_the_longest_match_leads_and_a_loop_goes_round():
 
 @pytest.mark.parametrize("truth", [0.0, 0.4, 1.0])
 def test_trust_finds_the_factor(truth):
-    rng, trust, values = random.Random(0), Trust(), []
+    rng, trust, values = random.Random(0), AcceptanceCalibration(), []
     for _ in range(2000):
         trust.learn({0: 0.6, 1: 0.2}, rng.choices(range(3), [0.6 * truth, 0.2 * truth, 1 - 0.8 * truth])[0])
         values.append(trust.value)
@@ -45,7 +45,7 @@ def test_trust_finds_the_factor(truth):
 
 def simulate(pass_s, chances, draft_s, passes=400):
     """The rate reached, over that of plain passes."""
-    sizer, tokens, seconds = Sizer(256), 0.0, 0.0
+    sizer, tokens, seconds = TreeSizer(256), 0.0, 0.0
     sizer.times.learn(40, pass_s(40))
     for _ in range(passes):
         drafts = sizer.pays

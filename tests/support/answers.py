@@ -14,9 +14,9 @@ SCHEMA = {
 class Reference:
     """Judges answers with an engine on the CPU backend."""
 
-    def __init__(self, engine):
-        self._engine = engine
-        self._tokenizer = load_tokenizer(engine.model.file)
+    def __init__(self, runner):
+        self._runner = runner
+        self._tokenizer = load_tokenizer(runner.model.file)
         pieces = map(self._tokenizer.piece, range(self._tokenizer.vocab_size))
         self._ids = {piece.decode(errors="backslashreplace"): token for token, piece in enumerate(pieces)}
 
@@ -27,4 +27,4 @@ class Reference:
     def assert_greedy(self, prompt, tokens, logprobs, length):
         """Asserts that the answer to the text `prompt` has `length` tokens, and that each is a greedy choice."""
         assert len(tokens) == length
-        assert_greedy(self._engine, self._tokenizer.encode(prompt), tokens, logprobs)
+        assert_greedy(self._runner, self._tokenizer.encode(prompt), tokens, logprobs)

@@ -5,7 +5,7 @@ import numpy as np
 from ntx_gds.backend.staging import Staging
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.batch_metadata import send_batch
+from ntx_gds.runner.batch_metadata import upload_metadata
 
 PAGES = 128
 TREE = [-1, *(int(parent) for parent in np.random.default_rng(1).integers(0, np.arange(1, 45)))]
@@ -27,10 +27,10 @@ def describe(b, sequences):
     for cached, new in sequences:
         sequence = CachedSequence()
         Batch().append(pool, sequence, [0] * cached)
-        filled += map(sequence.entry, range(cached))
+        filled += map(sequence.kv_slot, range(cached))
         if isinstance(new, int):
             batch.append(pool, sequence, [0] * new)
         else:
             batch.grow_tree(pool, sequence, [0] * len(new), new)
-    (rows,) = send_batch(batch, Staging(b.backend, b.backend.alloc(1 << 16)), b.ops, 512, PAGES)
-    return rows, filled, batch.kv_write
+    (rows,) = upload_metadata(batch, Staging(b.backend, b.backend.alloc(1 << 16)), b.ops, 512, PAGES)
+    return rows, filled, batch.slot_mapping

@@ -18,7 +18,7 @@ from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.speculative.config import Drafting
+from ntx_gds.speculative.config import SpeculativeConfig
 from tests.support.cards import CARDS
 from tests.support.emulator import EmulatedBackend
 
@@ -57,41 +57,41 @@ def make_backend(kind, reporter=None):
 
 @contextmanager
 def load(path, backend="cpu", **options):
-    with load_drafted(path, backend, **options) as (engine, _):
-        yield engine
+    with load_drafted(path, backend, **options) as (runner, _):
+        yield runner
 
 
 @contextmanager
 def load_drafted(
-    path, backend="cpu", *, drafting=None, room=None, ram=None, io="auto", kv_type="f16", reporter=None, **capacity
+    path, backend="cpu", *, speculative=None, room=None, ram=None, io="auto", kv_type="f16", reporter=None, **capacity
 ):
     """`room` is a function from the model to the VRAM for weights and slots; by default all of it fits."""
-    drafting, reporter = drafting or Drafting(), reporter or Reporter()
-    model = Decoder(open_gguf(path), kv_type, predicts=drafting.drafter == "mtp")
+    speculative, reporter = speculative or SpeculativeConfig(), reporter or Reporter()
+    model = Decoder(open_gguf(path), kv_type, with_mtp=speculative.drafter == "mtp")
     capacity = Capacity(**{"context": 256, **capacity})
     with make_backend(backend, reporter) if isinstance(backend, str) else backend as device:
-        plan = drafting.plan(model, device, capacity, None, ram, reporter)
+        plan = speculative.plan(model, device, capacity, None, ram, reporter)
         if room:
             vram = plan.vram_bytes - plan.placement.device_bytes - plan.experts.device_bytes + room(model)
-            plan = drafting.plan(model, device, capacity, vram, ram, reporter)
-        with drafting.load(model, device, plan, io, reporter) as (engine, draft):
-            yield engine, drafting.speculator(engine, draft)
+            plan = speculative.plan(model, device, capacity, vram, ram, reporter)
+        with speculative.load(model, device, plan, io, reporter) as (runner, draft):
+            yield runner, speculative.speculator(runner, draft)
 
 
-def logits_of(engine, rows):
+def logits_of(runner, rows):
     groups = (rows[first : first + LOGIT_ROWS] for first in range(0, len(rows), LOGIT_ROWS))
-    return np.concatenate([engine.backend.to_host(engine.logits(group)) for group in groups])
+    return np.concatenate([runner.backend.to_host(runner.logits(group)) for group in groups])
 
 
-def run(engine, *passes):
+def run(runner, *passes):
     """Feeds one sequence, a list of tokens to a pass. Returns the logits of every token."""
     sequence, results = CachedSequence(), []
     for tokens in passes:
         batch = Batch()
-        rows = batch.append(engine.pages, sequence, tokens)
-        engine.forward(batch)
-        results.append(logits_of(engine, rows))
-    engine.pages.truncate(sequence, 0)
+        rows = batch.append(runner.pages, sequence, tokens)
+        runner.forward(batch)
+        results.append(logits_of(runner, rows))
+    runner.pages.truncate(sequence, 0)
     return np.concatenate(results)
 
 

@@ -7,7 +7,7 @@ from gguf import TokenType
 from openai.types import Completion, CompletionChoice
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from ntx_gds.backend.ops.core import Candidates
+from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.config import Settings
 from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL, Responder
 from ntx_gds.report import Reporter
@@ -51,7 +51,7 @@ def write_family(path, template, control=(), user_defined=(), metadata=None):
     for text in user_defined:
         keys["tokenizer.ggml.token_type"][keys["tokenizer.ggml.tokens"].index(text)] = TokenType.USER_DEFINED.value
     keys |= {"tokenizer.chat_template": template} | (metadata or {})
-    return write_tiny(path, layers=2, width=64, heads=2, kv_heads=1, ffn=64, metadata=keys)
+    return write_tiny(path, layers=2, n_embd=64, heads=2, kv_heads=1, n_ff=64, metadata=keys)
 
 
 def user(content="Hi"):
@@ -80,7 +80,7 @@ class Model:
         """As text, with each special token in guillemets."""
         vocabulary = self.tokenizer.vocabulary
         marked = {token: f"«{text}»".encode() for text, token in vocabulary.special_ids.items()}
-        tokens = self.accept(**body).generations[0].history
+        tokens = self.accept(**body).generations[0].token_ids
         return b"".join(marked.get(token) or self.tokenizer.piece(token) for token in tokens).decode()
 
     def says(self, text, **body):
@@ -99,8 +99,8 @@ class Model:
     def _answer(self, exchange, logits_at):
         def step():
             for generation in exchange.generations:
-                logits = logits_at(len(generation.tokens)).astype(np.float32)
-                generation.draw(Candidates(np.arange(len(logits)), logits, float(np.logaddexp.reduce(logits))))
+                logits = logits_at(len(generation.output_ids)).astype(np.float32)
+                generation.sample(TopLogits(np.arange(len(logits)), logits, float(np.logaddexp.reduce(logits))))
 
         return finish(exchange, step)["choices"][0]
 

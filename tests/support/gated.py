@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from ntx_gds.cli.app import main
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.server import limits
 from ntx_gds.weights.store import WeightStore
 
@@ -28,7 +28,7 @@ def _wait(gate):
 
 
 def _install(folder):
-    load, forward = WeightStore.load, Engine.forward
+    load, forward = WeightStore.load, ModelRunner.forward
 
     def gated_load(*arguments, **options):
         load(*arguments, **options)
@@ -42,7 +42,7 @@ def _install(folder):
             raise OSError(5, "Input/output error")
         return forward(*arguments, **options)
 
-    WeightStore.load, Engine.forward = gated_load, gated_forward
+    WeightStore.load, ModelRunner.forward = gated_load, gated_forward
     if (changes := folder / "limits.json").exists():
         vars(limits).update(json.loads(changes.read_text()))
 

@@ -4,10 +4,10 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.models.blocks.moe import PROMPT_ROWS
+from ntx_gds.models.blocks.moe import PREFILL_ROWS
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.runner.expert_prefetch import MOST_ROWS, Lookahead
-from ntx_gds.weights.experts.host_fetch import Fetcher
+from ntx_gds.runner.expert_prefetch import MAX_ROWS, ExpertPrefetch
+from ntx_gds.weights.experts.host_fetch import HostFetcher
 from tests.support.backends import one_slot
 from tests.support.tiny import write_tiny
 
@@ -20,9 +20,9 @@ def types(name):
 
 
 @pytest.fixture(scope="session")
-def mixture(tmp_path_factory):
+def moe(tmp_path_factory):
     path = tmp_path_factory.mktemp("mixture") / "mixture.gguf"
-    sizes = {"layers": LAYERS, "experts": EXPERTS, "experts_used": USED, "ffn": 96}
+    sizes = {"layers": LAYERS, "experts": EXPERTS, "experts_used": USED, "n_ff": 96}
     return write_tiny(path, arch="qwen3moe", types=types, shards=3, tied=True, **sizes)
 
 
@@ -33,29 +33,29 @@ def room_for(slots):
     """Everything else is resident."""
 
     def room(model):
-        experts = slots * sum(stack.slot_bytes for stack in model.stacks) // len(model.stacks)
+        experts = slots * sum(stack.slot_bytes for stack in model.expert_layers) // len(model.expert_layers)
         return model.head.nbytes + sum(unit.nbytes for unit in model.units) + experts + 2 * 4096
 
     return room
 
 
 def least(model):
-    return one_slot(model) + max(unit.nbytes for unit in model.units) + 4 * model.stacks[0].slot_bytes
+    return one_slot(model) + max(unit.nbytes for unit in model.units) + 4 * model.expert_layers[0].slot_bytes
 
 
 def ram_for(path, slots):
-    return slots * Decoder(open_gguf(path)).stacks[0].slot_bytes
+    return slots * Decoder(open_gguf(path)).expert_layers[0].slot_bytes
 
 
 def always_look_ahead(patch):
     """Returns the experts that get read on a guess."""
-    guessed, start = [], Fetcher._start_guess
+    guessed, start = [], HostFetcher._start_guess
 
     def spy(cache, guess, waiting):
         before = set(cache._loading)
         start(cache, guess, waiting)
         guessed.extend(set(cache._loading) - before)
 
-    patch.setattr(Lookahead, "one_pass", lambda _, rows: nullcontext(not MOST_ROWS < rows < PROMPT_ROWS))
-    patch.setattr(Fetcher, "_start_guess", spy)
+    patch.setattr(ExpertPrefetch, "one_pass", lambda _, rows: nullcontext(not MAX_ROWS < rows < PREFILL_ROWS))
+    patch.setattr(HostFetcher, "_start_guess", spy)
     return guessed

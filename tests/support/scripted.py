@@ -37,5 +37,5 @@ def write_scripted(path, pieces, *, endless=False, template=None, **options):
     }
     metadata = vocabulary | {"tokenizer.ggml.merges": vocabulary["tokenizer.ggml.merges"][len(ids) :]}
     metadata |= {"tokenizer.chat_template": template} if template else {}
-    shape = {"layers": 1, "width": _WIDTH, "heads": 1, "kv_heads": 1, "ffn": _WIDTH}
+    shape = {"layers": 1, "n_embd": _WIDTH, "heads": 1, "kv_heads": 1, "n_ff": _WIDTH}
     return write_tiny(path, **shape, **options, metadata=metadata, extra=tensors)

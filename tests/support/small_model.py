@@ -3,7 +3,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.support.tiny import write_tiny
 
-SIZES = {"width": 64, "heads": 2, "kv_heads": 1, "head_size": 64, "ffn": 256, "types": Type.F16}
+SIZES = {"n_embd": 64, "heads": 2, "kv_heads": 1, "head_dim": 64, "n_ff": 256, "types": Type.F16}
 
 
 @pytest.fixture(scope="session")

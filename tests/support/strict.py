@@ -14,7 +14,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cpu.core import candidates_of
-from ntx_gds.sampling.sampler import Sampler, Sampling
+from ntx_gds.sampling.sampler import Sampler, SamplerConfig
 from tests.support.backends import load, run
 
 LOGPROB_TOLERANCE = 0.05
@@ -33,11 +33,11 @@ def assert_rows_close(actual, expected, tolerance):
 
 def assert_equals_numpy(path, backend, passes, tolerance):
     """Asserts that the logits of every token on `backend` are those of the CPU backend."""
-    with load(path, backend, context=1024) as engine:
-        with record_routing(engine) as routing:
-            runs = [run(engine, *passes)]
+    with load(path, backend, context=1024) as runner:
+        with record_routing(runner) as routing:
+            runs = [run(runner, *passes)]
         if backend == "gpu":
-            runs.append(run(engine, *passes))  # with CUDA graphs, which recording turns off
+            runs.append(run(runner, *passes))  # with CUDA graphs, which recording turns off
     with load(path, context=1024) as reference, follow_routing(reference, routing, tolerance):
         expected = run(reference, *passes)
     for actual in runs:
@@ -60,52 +60,52 @@ def assert_equals_transformers(path, model, passes, tolerance):
     expected = model(torch.tensor([tokens])).logits[0].numpy()
     for hook in hooks:
         hook.remove()
-    with load(path, context=1024) as engine, follow_routing(engine, routing, tolerance):
-        actual = run(engine, *passes)
+    with load(path, context=1024) as runner, follow_routing(runner, routing, tolerance):
+        actual = run(runner, *passes)
     assert_rows_close(actual, expected, tolerance)
 
 
 @contextmanager
-def record_routing(engine):
+def record_routing(runner):
     """Yields a list that holds, after the block, the selected experts as [MoE layer][position][rank].
 
     The block must feed one sequence, in order. It runs without CUDA graphs, as a graph cannot wait for the host.
     """
-    assert engine.plan.is_resident  # otherwise routers also run for prefetch
-    route = engine.ops.route
+    assert runner.plan.is_resident  # otherwise routers also run for prefetch
+    route = runner.ops.route
     by_layer = defaultdict(list)
 
     def route_and_record(x, router, out):
         route(x, router, out)
-        by_layer[router.norm.address].extend(_selected_experts(engine, out))
+        by_layer[router.norm.address].extend(_selected_experts(runner, out))
 
     def run_directly(key, work, **options):
         work()
 
     routing = []
-    with patch.object(engine.ops, "route", route_and_record), patch.object(engine.backend, "replay", run_directly):
+    with patch.object(runner.ops, "route", route_and_record), patch.object(runner.backend, "run_graph", run_directly):
         yield routing
     routing.extend(by_layer.values())
 
 
 @contextmanager
-def follow_routing(engine, routing, tolerance):
+def follow_routing(runner, routing, tolerance):
     """Makes a CPU engine select the experts in `routing`, which is [MoE layer][position][rank].
 
     The engine still computes the experts' weights itself. After the block, this asserts that wherever the engine would
     have selected other experts, both choices were a near tie: each can result from moving no router logit by more than
     `tolerance` times the RMS of that layer's router logits.
     """
-    assert engine.plan.is_resident  # otherwise routers also run for prefetch
-    route = engine.ops.route
+    assert runner.plan.is_resident  # otherwise routers also run for prefetch
+    route = runner.ops.route
     layers = {}
 
     def route_and_follow(x, router, out):
         if router.norm.address not in layers:
-            layers[router.norm.address] = _FollowingRouter(engine, route, router, routing[len(layers)])
+            layers[router.norm.address] = _FollowingRouter(runner, route, router, routing[len(layers)])
         layers[router.norm.address].follow(x, out)
 
-    with patch.object(engine.ops, "route", route_and_follow):
+    with patch.object(runner.ops, "route", route_and_follow):
         yield
     assert len(layers) == len(routing)
     for number, layer in enumerate(layers.values()):
@@ -115,8 +115,8 @@ def follow_routing(engine, routing, tolerance):
 class _FollowingRouter:
     """Routes one MoE layer as another run did, and keeps what is needed to judge the differences."""
 
-    def __init__(self, engine, route, router, wanted):
-        self._engine = engine
+    def __init__(self, runner, route, router, wanted):
+        self._runner = runner
         self._route = route
         self._router = router
         self._num_experts = router.logits.weight.shape[0]
@@ -126,11 +126,11 @@ class _FollowingRouter:
 
     def follow(self, x, out):
         logits = self._allocate(x.shape[0], self._num_experts)
-        self._engine.ops.linear(x, self._router.logits, logits, norm=self._router.norm)
-        self._logits.extend(self._engine.backend.to_host(logits).astype(np.float64))
+        self._runner.ops.linear(x, self._router.logits, logits, norm=self._router.norm)
+        self._logits.extend(self._runner.backend.to_host(logits).astype(np.float64))
 
         self._route(x, self._router, out)
-        for row, own in enumerate(_selected_experts(self._engine, out)):
+        for row, own in enumerate(_selected_experts(self._runner, out)):
             wanted = self._wanted[len(self._own)]
             self._own.append(own)
             if sorted(own) != sorted(wanted):
@@ -139,11 +139,15 @@ class _FollowingRouter:
     def assert_only_near_ties(self, layer, tolerance):
         assert len(self._own) == len(self._wanted)
         slack = tolerance * np.sqrt(np.square(self._logits).mean())
-        bias = self._engine.backend.to_host(self._router.favour) if self._router.favour else None
+        bias = (
+            self._runner.backend.to_host(self._router.e_score_correction_bias)
+            if self._router.e_score_correction_bias
+            else None
+        )
         for position, (logits, own, wanted) in enumerate(zip(self._logits, self._own, self._wanted, strict=True)):
             if sorted(own) == sorted(wanted):
                 continue
-            is_tie = all(could_select(experts, logits, bias, self._router.rule, slack) for experts in (own, wanted))
+            is_tie = all(could_select(experts, logits, bias, self._router.config, slack) for experts in (own, wanted))
             assert is_tie, f"MoE layer {layer}, position {position}: {own} and {wanted} are no near tie in {logits}."
 
     def _router_that_selects(self, experts):
@@ -151,31 +155,33 @@ class _FollowingRouter:
         values = np.zeros(self._num_experts, np.float32)
         values[experts] = _FORCING_BIAS
         bias = self._allocate(self._num_experts)
-        self._engine.backend.from_host(values, bias)
-        return self._router._replace(favour=bias, rule=self._router.rule._replace(groups=1, groups_used=1))
+        self._runner.backend.from_host(values, bias)
+        return self._router._replace(
+            e_score_correction_bias=bias, config=self._router.config._replace(n_group=1, topk_group=1)
+        )
 
     def _allocate(self, *shape):
-        return self._engine.backend.alloc(4 * int(np.prod(shape))).view(0, shape, Type.F32)
+        return self._runner.backend.alloc(4 * int(np.prod(shape))).view(0, shape, Type.F32)
 
 
-def _selected_experts(engine, out):
-    return engine.backend.to_host(out.picks).view(np.int32).reshape(out.picks.shape).tolist()
+def _selected_experts(runner, out):
+    return runner.backend.to_host(out.topk_ids).view(np.int32).reshape(out.topk_ids.shape).tolist()
 
 
 def could_select(experts, logits, bias, rule, slack):
     """Returns whether a router could select these experts if each of its logits were off by up to `slack`."""
     selected = np.isin(np.arange(len(logits)), experts)
-    if not len(experts) == selected.sum() == rule.used:
+    if not len(experts) == selected.sum() == rule.top_k:
         return False
     lowest = _selection_scores(logits - slack, bias, rule)
     highest = _selection_scores(logits + slack, bias, rule)
-    group_of = np.arange(len(logits)) // (len(logits) // rule.groups)
-    for groups in combinations(range(rule.groups), rule.groups_used):
+    group_of = np.arange(len(logits)) // (len(logits) // rule.n_group)
+    for groups in combinations(range(rule.n_group), rule.topk_group):
         eligible = np.isin(group_of, groups)
         if not eligible[selected].all():
             continue
         groups_win = _could_win(
-            np.isin(np.arange(rule.groups), groups), _group_scores(lowest, rule), _group_scores(highest, rule)
+            np.isin(np.arange(rule.n_group), groups), _group_scores(lowest, rule), _group_scores(highest, rule)
         )
         if groups_win and _could_win(selected[eligible], lowest[eligible], highest[eligible]):
             return True
@@ -184,7 +190,7 @@ def could_select(experts, logits, bias, rule, slack):
 
 def _selection_scores(logits, bias, rule):
     if not rule.sigmoid:
-        assert bias is None and rule.groups == 1
+        assert bias is None and rule.n_group == 1
         return logits  # a softmax keeps their order
     scores = 1 / (1 + np.exp(-logits))
     return scores if bias is None else scores + bias
@@ -192,7 +198,7 @@ def _selection_scores(logits, bias, rule):
 
 def _group_scores(scores, rule):
     """A group's score is the sum of its two best experts' scores."""
-    return np.sort(scores.reshape(rule.groups, -1))[:, -2:].sum(axis=1)
+    return np.sort(scores.reshape(rule.n_group, -1))[:, -2:].sum(axis=1)
 
 
 def _could_win(winners, lowest, highest):
@@ -208,13 +214,13 @@ def assert_greedy(reference, prompt, tokens, logprobs, *, repeat_penalty=1.0, st
     """
     assert len(tokens) == len(logprobs) and (tokens or stopped_by)
     logits = run(reference, prompt, *([token] for token in tokens))[len(prompt) - 1 :]
-    sampler = Sampler(Sampling(0, repeat_penalty=repeat_penalty))
+    sampler = Sampler(SamplerConfig(0, repeat_penalty=repeat_penalty))
 
     def judge(position):
         """Returns each token's distance from the best score, and its log-probability."""
         candidates = candidates_of(logits[position], logits.shape[1])
         scores = sampler.penalised(candidates, [*prompt, *tokens[:position]])
-        return scores.max() - scores, candidates.logits - candidates.log_total
+        return scores.max() - scores, candidates.logits - candidates.logsumexp
 
     for position, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
         gaps, expected = judge(position)

@@ -27,11 +27,11 @@ def write_tiny(
     *,
     arch="llama",
     layers=3,
-    width=256,
+    n_embd=256,
     heads=4,
     kv_heads=2,
-    head_size=64,
-    ffn=512,
+    head_dim=64,
+    n_ff=512,
     experts=0,
     experts_used=2,
     context=4096,
@@ -53,7 +53,7 @@ def write_tiny(
     A tensor's values depend only on the seed and its own name, shape and type.
     `output.weight` comes last, so a split model has it in the last shard.
     """
-    sizes = layers, width, heads, kv_heads, head_size, ffn, arch, VOCAB, context, 10_000.0, 8 * rope_freqs, tied
+    sizes = layers, n_embd, heads, kv_heads, head_dim, n_ff, arch, VOCAB, context, 10_000.0, 8 * rope_freqs, tied
     shape = shape or Shape(*sizes, experts, experts_used)
     type_of = types if callable(types) else lambda name: types
     names = sorted(shape.tensors().items(), key=lambda item: item[0] == "output.weight")
@@ -80,7 +80,7 @@ def _metadata(shape):
 def _tensor(shape, name, sizes, type_of, seed):
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if name == "rope_freqs.weight":  # a short original context, so that the factors matter within a few hundred tokens
-        return _plain(name, llama3_rope_factors(shape.head_size, shape.rope_base, 8, original_context=128))
+        return _plain(name, llama3_rope_factors(shape.head_dim, shape.rope_base, 8, original_context=128))
     if is_small(name, sizes):
         return _plain(name, shape.floats(name, sizes, rng, 0.3))
     type = GGMLQuantizationType.F32 if name.endswith(ROUTER) else type_of(name)

@@ -115,8 +115,8 @@ def config(shape, rope):
     ]
     common = {
         "vocab_size": shape.vocab,
-        "hidden_size": shape.width,
-        "intermediate_size": shape.ffn,
+        "hidden_size": shape.n_embd,
+        "intermediate_size": shape.n_ff,
         "num_hidden_layers": shape.layers,
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.kv_heads,
@@ -139,7 +139,7 @@ def _qwen(shape):
     full = [(number + 1) % shape.interval == 0 for number in range(shape.layers)]
     sections = shape.metadata()[f"{shape.arch}.rope.dimension_sections"][:3]
     return "qwen3_5_moe_text" if shape.experts else "qwen3_5_text", {
-        "head_dim": shape.head_size,
+        "head_dim": shape.head_dim,
         "layer_types": ["full_attention" if each else "linear_attention" for each in full],
         "linear_conv_kernel_dim": shape.taps,
         "linear_key_head_dim": shape.state_size,
@@ -147,21 +147,21 @@ def _qwen(shape):
         "linear_num_key_heads": shape.key_heads,
         "linear_num_value_heads": shape.value_heads,
         "num_experts": shape.experts,
-        "moe_intermediate_size": shape.ffn,
+        "moe_intermediate_size": shape.n_ff,
         "shared_expert_intermediate_size": shape.shared,
-        "rope_parameters": {"partial_rotary_factor": shape.rope_size / shape.head_size, "mrope_section": sections},
+        "rope_parameters": {"partial_rotary_factor": shape.rope_size / shape.head_dim, "mrope_section": sections},
     }
 
 
 def _gpt_oss(shape):
-    sizes = {"head_dim": shape.head_size, "num_local_experts": shape.experts, "sliding_window": shape.window}
+    sizes = {"head_dim": shape.head_dim, "num_local_experts": shape.experts, "sliding_window": shape.window}
     return "gpt_oss", sizes | {"rope_parameters": _yarn(shape) | {"truncate": True}}  # as llama.cpp does
 
 
 def _scored(shape):
     return {
         "intermediate_size": shape.dense_ffn,
-        "moe_intermediate_size": shape.ffn,
+        "moe_intermediate_size": shape.n_ff,
         "n_routed_experts": shape.experts,
         "n_shared_experts": shape.shared_experts,
         "n_group": shape.groups[0],
@@ -173,7 +173,7 @@ def _scored(shape):
 
 
 def _glm(shape):
-    attention = {"head_dim": shape.head_size, "attention_bias": True, "use_qk_norm": shape.head_norms}
+    attention = {"head_dim": shape.head_dim, "attention_bias": True, "use_qk_norm": shape.head_norms}
     return "glm4_moe", _scored(shape) | attention | {"rope_parameters": {"partial_rotary_factor": 0.5}}
 
 
@@ -183,7 +183,7 @@ def _deepseek(shape):
         "q_lora_rank": shape.q_rank or None,
         "kv_lora_rank": shape.latent,
         "qk_rope_head_dim": shape.rope_size,
-        "qk_nope_head_dim": shape.head_size - shape.rope_size,
+        "qk_nope_head_dim": shape.head_dim - shape.rope_size,
         "v_head_dim": shape.value_size,
-        "rope_parameters": _yarn(shape) | {"mscale": shape.sharpening, "mscale_all_dim": shape.sharpening},
+        "rope_parameters": _yarn(shape) | {"mscale": shape.mscale, "mscale_all_dim": shape.mscale},
     }

@@ -5,18 +5,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.errors import NtxError
-from ntx_gds.tokenizer.detokenizer import TextStream
+from ntx_gds.tokenizer.detokenizer import Detokenizer
 from tests.support.vocabularies import load, write_spm
 
 
 def stream(pieces, stops):
-    text = TextStream(SimpleNamespace(piece=pieces.__getitem__), stops)
+    text = Detokenizer(SimpleNamespace(piece=pieces.__getitem__), stops)
     return [*map(text.push, range(len(pieces))), text.finish()], text.stopped
 
 
 def test_an_emoji_over_four_byte_tokens(tmp_path):
     tokenizer = load(write_spm(tmp_path / "v.gguf", {}, add_space_prefix=False))
-    text = TextStream(tokenizer, [])
+    text = Detokenizer(tokenizer, [])
     assert [text.push(token) for token in tokenizer.encode("🦙", add_bos=False)] == ["", "", "", "🦙"]
 
 

@@ -19,7 +19,7 @@ from tools.bench.scenarios.table import SCENARIOS, Scenario
 from tools.synthetic.catalogue import SHAPES
 from tools.synthetic.write import tensor_specs
 
-TINY = replace(SHAPES["qwen3-30b-a3b"], layers=2, width=256, heads=2, kv_heads=1, ffn=256, vocab=600, experts=16)
+TINY = replace(SHAPES["qwen3-30b-a3b"], layers=2, n_embd=256, heads=2, kv_heads=1, n_ff=256, vocab=600, experts=16)
 RUNS = [
     Run("ours", "bench", "-p 16 -n 4 -r 1 -c 64"),
     Run("waves", "bench_batch", "2 -p 4 -n 3 -c 64"),

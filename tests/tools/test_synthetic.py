@@ -17,7 +17,7 @@ from tools.synthetic.shapes import Shape
 from tools.synthetic.write import random_blocks, tensor_specs, write_synthetic
 
 # Eighty layers with grouped heads is what llama-quantize takes for a 70B.
-NARROW_70B = Shape(80, 256, heads=2, kv_heads=1, head_size=128, ffn=256, vocab=1000, context=512, rope_factor=8)
+NARROW_70B = Shape(80, 256, heads=2, kv_heads=1, head_dim=128, n_ff=256, vocab=1000, context=512, rope_factor=8)
 
 
 def spread_of_logits(model):
@@ -42,7 +42,7 @@ def test_random_blocks_have_the_deviation_asked_for(type, std):
     [
         {"rope_freqs": True, "types": Type.Q4_K},
         {"arch": "qwen2", "tied": True, "types": Type.F16, "shards": 3, "alignment": 64},
-        {"arch": "qwen3", "head_size": 128, "types": lambda name: Type.Q6_K if "ffn" in name else Type.Q8_0},
+        {"arch": "qwen3", "head_dim": 128, "types": lambda name: Type.Q6_K if "ffn" in name else Type.Q8_0},
     ],
     ids=["llama", "qwen2", "qwen3"],
 )

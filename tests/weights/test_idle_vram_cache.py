@@ -13,7 +13,7 @@ from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.runner.batch import Batch
-from ntx_gds.weights.idle_vram_cache import Loans
+from ntx_gds.weights.idle_vram_cache import IdleVramCache
 from tests.support.backends import GPU, half, load, make_backend, random_tokens, run
 from tests.support.deferred import DeferredBackend
 
@@ -29,7 +29,7 @@ def test_units_arrive_whole_and_owners_keep_their_bytes(region_sizes, unit_block
     units = [Part(nbytes=n * ALIGNMENT, data=rng.integers(256, size=n * ALIGNMENT)) for n in unit_blocks]
     with make_backend("cpu") as backend:
         regions, slot = [backend.alloc(nbytes) for nbytes in region_sizes], backend.alloc(9 * ALIGNMENT)
-        loans = Loans(backend.compute, regions, [units[:2], units[2:]])
+        loans = IdleVramCache(backend.compute, regions, [units[:2], units[2:]])
 
         def one_pass(busy):
             loans.offer(busy)
@@ -59,34 +59,34 @@ def test_units_arrive_whole_and_owners_keep_their_bytes(region_sizes, unit_block
 @pytest.mark.parametrize("backend", [0, 1, GPU])
 def test_the_links_carry_less_until_the_context_fills(tiny, larger, backend, ram_share):
     def carried(tokens):
-        before = sum(engine.weights.traffic.streamed_bytes.values())
-        rows = (batch := Batch()).append(engine.pages, sequence, tokens)
-        engine.forward(batch)
-        logits.append(engine.backend.to_host(engine.logits(rows[-1:])))
-        return sum(engine.weights.traffic.streamed_bytes.values()) - before
+        before = sum(runner.weights.traffic.streamed_bytes.values())
+        rows = (batch := Batch()).append(runner.pages, sequence, tokens)
+        runner.forward(batch)
+        logits.append(runner.backend.to_host(runner.logits(rows[-1:])))
+        return sum(runner.weights.traffic.streamed_bytes.values()) - before
 
     passes, results = [[1], [2], random_tokens(250), [3], [4], random_tokens(240, 1), [5], [6]], []
     for room in None, half:
         path, device = (larger, backend) if backend == "gpu" else (tiny, DeferredBackend(backend))
         ram = ram_share and int(ram_share * half(Decoder(open_gguf(path))))
-        with load(path, device, room=room, ram=ram, context=512) as engine:
+        with load(path, device, room=room, ram=ram, context=512) as runner:
             sequence, logits = CachedSequence(), []
             first, empty, _, _, half_full, _, _, full = map(carried, passes)
             results.append(logits)
     assert np.array_equal(*results)
-    held = engine.plan.placement.bytes_in
+    held = runner.plan.placement.bytes_in
     assert empty < half_full < full <= first == held["ram"] + held["disk"]
 
 
 def test_a_page_that_is_written_between_passes_is_taken_back(tiny):
-    def continued(engine):
-        sequence, last = CachedSequence(), engine.plan.capacity.pages - 1
+    def continued(runner):
+        sequence, last = CachedSequence(), runner.plan.capacity.pages - 1
         for tokens in random_tokens(15), [1]:
-            (batch := Batch()).append(engine.pages, sequence, tokens)
-            engine.forward(batch)
-        engine.kv.write(page := engine.kv.read(sequence.pages[0]), last)
-        logits = run(engine, [2], [3])
-        assert np.array_equal(engine.kv.read(last), page)
+            (batch := Batch()).append(runner.pages, sequence, tokens)
+            runner.forward(batch)
+        runner.kv.write(page := runner.kv.read(sequence.pages[0]), last)
+        logits = run(runner, [2], [3])
+        assert np.array_equal(runner.kv.read(last), page)
         return logits
 
     with load(tiny, shared_pages=0) as resident, load(tiny, room=half, shared_pages=0) as streamed:

@@ -36,7 +36,7 @@ def drives(tmp_path, monkeypatch):
 
 def streaming(model, mirrors, reporter=None):
     settings = Settings(str(model), 32, "8MiB", "3MiB", backend="cpu", mirrors=mirrors)
-    return Runtime(settings, reporter or Reporter()).engine()
+    return Runtime(settings, reporter or Reporter()).runner()
 
 
 def failing_reads(monkeypatch, *folders):
@@ -80,19 +80,19 @@ def test_a_failing_copy_is_dropped_and_the_last_one_stops_the_run(drives, monkey
     (model, mirrors), reporter = drives, Recorder()
     speeds = iter([1.0, 9.0, 1.0])
     monkeypatch.setattr("ntx_gds.weights.mirrors.disk_to_host_gb_s", lambda *_: next(speeds))
-    with streaming(model, mirrors, reporter) as (engine, _):
-        expected = run(engine, random_tokens(5))
+    with streaming(model, mirrors, reporter) as (runner, _):
+        expected = run(runner, random_tokens(5))
         if trouble == "errors":
             failing_reads(monkeypatch, mirrors[0])
         else:
             for shard in mirrors[0].iterdir():
                 os.truncate(shard, 100)
         for _ in range(2):
-            assert np.array_equal(run(engine, random_tokens(5)), expected)
+            assert np.array_equal(run(runner, random_tokens(5)), expected)
         assert reporter.text.count("is dropped") == 1 and str(mirrors[0]) in reporter.text.splitlines()[-1]
         failing_reads(monkeypatch, model.parent, *mirrors)
         with pytest.raises(NtxError, match="no copy is left"):
-            run(engine, [1], [2])
+            run(runner, [1], [2])
 
 
 class Held(Reader):

@@ -13,7 +13,7 @@ from ntx_gds.modelfile.gguf_write import write_header
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.sizes import GIB, MIB, parse_size, round_up
 from ntx_gds.weights.placement import least_vram, place
-from ntx_gds.weights.split import parts_of, place_cut
+from ntx_gds.weights.split import parts_of, place_split
 from tools.synthetic.catalogue import SHAPES
 from tools.synthetic.write import tensor_specs
 
@@ -60,7 +60,7 @@ def llama_70b(tmp_path_factory):
 @given(st.integers(2 * GIB, 40 * GIB), st.integers(0, 40 * GIB))
 def test_cuts_keep_the_budgets_and_every_tensor_and_never_stream_more(llama_70b, vram, ram):
     units, limits = llama_70b.units, (llama_70b.fixed_bytes, vram, ram, footprint)
-    whole, cut = place([unit.nbytes for unit in units], *limits), place_cut(units, *limits)
+    whole, cut = place([unit.nbytes for unit in units], *limits), place_split(units, *limits)
     assert cut.device_bytes <= vram and cut.bytes_in["ram"] <= ram and cut.bytes_in["disk"] <= whole.bytes_in["disk"]
     held = Counter(vram=llama_70b.fixed_bytes)
     for unit, tier in zip(units, cut.tiers, strict=True):
@@ -74,7 +74,7 @@ def test_cuts_keep_the_budgets_and_every_tensor_and_never_stream_more(llama_70b,
 
 @pytest.mark.parametrize(("vram_gib", "matrices"), [(23, 2), (35, 1)])
 def test_a_70b_streams_a_matrix_or_two_of_each_layer(llama_70b, vram_gib, matrices):
-    cut = place_cut(llama_70b.units, llama_70b.fixed_bytes, vram_gib * GIB, 64 * GIB, footprint)
+    cut = place_split(llama_70b.units, llama_70b.fixed_bytes, vram_gib * GIB, 64 * GIB, footprint)
     assert cut.slots == 2 and cut.slot_bytes["ram"] // MIB == 126 * matrices
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from ntx_gds.cli.output import TerminalReporter
 from ntx_gds.config import Settings
-from ntx_gds.planner.workload import Job
-from ntx_gds.runner.stats import Meter, Stopwatch
+from ntx_gds.planner.workload import BatchWorkload
+from ntx_gds.runner.stats import PhaseStats, Stopwatch
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.request import Generation
-from ntx_gds.sampling.sampler import Sampling
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.scheduler.loop import EngineLoop
 
 _WARM_UP = 3  # tokens: the prompt's pass, one that compiles, and one that captures a graph
 
@@ -23,9 +23,9 @@ _WARM_UP = 3  # tokens: the prompt's pass, one that compiles, and one that captu
 class ModelTime:
     """The seconds inside the model's own calls. The rest of a pass is scheduling and sampling."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.seconds, engine = 0.0, scheduler.engine
-        for owner, name in (engine, "forward"), (engine, "logits"), (engine.ops, "candidates"):
+    def __init__(self, engine: EngineLoop) -> None:
+        self.seconds, runner = 0.0, engine.runner
+        for owner, name in (runner, "forward"), (runner, "logits"), (runner.ops, "top_logits"):
             setattr(owner, name, self._timed(getattr(owner, name)))
 
     def _timed(self, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,28 +38,30 @@ class ModelTime:
         return timed
 
 
-def run_wave(scheduler: Scheduler, runtime: Runtime, sampling: Sampling, count: int, prompt: int, answer: int) -> float:
+def run_wave(
+    engine: EngineLoop, runtime: Runtime, sampling: SamplerConfig, count: int, prompt: int, answer: int
+) -> float:
     """Returns its seconds."""
     tokenizer, rng = runtime.tokenizer, np.random.default_rng([sampling.seed or 0, count])
     for tokens in rng.integers(tokenizer.vocab_size, size=(count, prompt)):
-        generation = Generation(tokens.tolist(), tokenizer, sampling, runtime.settings.context, answer)
+        generation = GenerationRequest(tokens.tolist(), tokenizer, sampling, runtime.settings.context, answer)
         generation.stop_ids = frozenset()
-        scheduler.add(generation)
-    scheduler.prefill, scheduler.decode, started = Meter(), Meter(), time.perf_counter()
-    while scheduler.busy:
-        scheduler.step()
+        engine.add(generation)
+    engine.prefill, engine.decode, started = PhaseStats(), PhaseStats(), time.perf_counter()
+    while engine.busy:
+        engine.step()
     return time.perf_counter() - started
 
 
 def measure(
-    scheduler: Scheduler, runtime: Runtime, model_time: ModelTime, options: argparse.Namespace, count: int
+    engine: EngineLoop, runtime: Runtime, model_time: ModelTime, options: argparse.Namespace, count: int
 ) -> dict[str, Any]:
     if not options.cold:  # its prompts fit one pass, so that all of its sequences decode together
-        prompt = min(options.p, max(scheduler.engine.plan.capacity.rows // count, 1))
-        run_wave(scheduler, runtime, Sampling(options.temperature, seed=0), count, prompt, min(options.n, _WARM_UP))
-    model_time.seconds, watch = 0.0, Stopwatch(scheduler.engine.backend)
-    seconds = run_wave(scheduler, runtime, Sampling(options.temperature, seed=1), count, options.p, options.n)
-    prefill, decode, host_s = scheduler.prefill, scheduler.decode, seconds - model_time.seconds
+        prompt = min(options.p, max(engine.runner.plan.capacity.rows // count, 1))
+        run_wave(engine, runtime, SamplerConfig(options.temperature, seed=0), count, prompt, min(options.n, _WARM_UP))
+    model_time.seconds, watch = 0.0, Stopwatch(engine.runner.backend)
+    seconds = run_wave(engine, runtime, SamplerConfig(options.temperature, seed=1), count, options.p, options.n)
+    prefill, decode, host_s = engine.prefill, engine.decode, seconds - model_time.seconds
     return {
         "sequences": count,
         "prompt_tokens": options.p,
@@ -90,7 +92,7 @@ def main() -> None:
     parser.add_argument("sequences", type=int, nargs="*", help="default: the planner's choice for a long job")
     parser.add_argument("-p", type=int, default=16, help="tokens of each prompt")
     parser.add_argument("-n", type=int, default=4, help="tokens of each answer")
-    parser.add_argument("-t", "--temperature", type=float, default=Sampling.temperature)
+    parser.add_argument("-t", "--temperature", type=float, default=SamplerConfig.temperature)
     parser.add_argument("-c", "--context", type=int, default=512)
     parser.add_argument("--cold", action="store_true", help="skip the untimed first wave, which compiles")
     parser.add_argument("--draft", default="none")
@@ -101,10 +103,10 @@ def main() -> None:
     options = parser.parse_args()
     memory = options.vram, options.ram, None, options.backend
     runtime = Runtime(Settings(options.model, options.context, *memory, draft=options.draft), TerminalReporter())
-    with runtime.scheduler(Job(1 << 20, options.p, options.n, max(options.sequences, default=None))) as scheduler:
-        model_time = ModelTime(scheduler)
-        for count in options.sequences or [scheduler.max_seqs]:
-            wave = measure(scheduler, runtime, model_time, options, count)
+    with runtime.engine(BatchWorkload(1 << 20, options.p, options.n, max(options.sequences, default=None))) as engine:
+        model_time = ModelTime(engine)
+        for count in options.sequences or [engine.max_seqs]:
+            wave = measure(engine, runtime, model_time, options, count)
             print(json.dumps(wave) if options.json else _describe(wave), flush=True)
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ntx_gds.cli.output import TerminalReporter
 from ntx_gds.config import Settings
 from ntx_gds.report import Reporter
-from ntx_gds.runner.stats import Meter
+from ntx_gds.runner.stats import PhaseStats
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.request import Generation
-from ntx_gds.sampling.sampler import Sampling
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.scheduler.loop import EngineLoop
 
 _CODE = """def total_price(items, tax):
     result = 0
@@ -44,8 +44,8 @@ TASKS = {
 
 
 class Run(NamedTuple):
-    answers: list[Generation]
-    meter: Meter
+    answers: list[GenerationRequest]
+    meter: PhaseStats
 
 
 def answer_all(options: argparse.Namespace, draft: str) -> Run:
@@ -57,23 +57,25 @@ def answer_all(options: argparse.Namespace, draft: str) -> Run:
         template.encode([{"role": "user", "content": text}]) if template else tokenizer.encode(text)
         for text in TASKS[options.task]
     ]
-    with runtime.engine() as (engine, model_draft):
+    with runtime.runner() as (runner, model_draft):
         for _ in range(1 + options.warm_up):
             answers = [
-                Generation(prompt, tokenizer, Sampling(options.temperature, seed=seed), options.context, options.n)
+                GenerationRequest(
+                    prompt, tokenizer, SamplerConfig(options.temperature, seed=seed), options.context, options.n
+                )
                 for seed, prompt in enumerate(prompts)
             ]
-            scheduler = Scheduler(engine, runtime.drafting.speculator(engine, model_draft), Reporter())
-            for _ in scheduler.run(answers):
+            engine = EngineLoop(runner, runtime.speculative.speculator(runner, model_draft), Reporter())
+            for _ in engine.run(answers):
                 pass
-    return Run(answers, scheduler.decode)
+    return Run(answers, engine.decode)
 
 
-def partings(ours: Sequence[Generation], plain: Sequence[Generation]) -> tuple[int, list[float]]:
+def partings(ours: Sequence[GenerationRequest], plain: Sequence[GenerationRequest]) -> tuple[int, list[float]]:
     """The tokens compared, and where an answer first differs, how far apart the two tokens' log-probabilities are."""
     compared, gaps = 0, []
     for one, other in zip(ours, plain, strict=True):
-        for place, pair in enumerate(zip(one.tokens, other.tokens, strict=False)):
+        for place, pair in enumerate(zip(one.output_ids, other.output_ids, strict=False)):
             compared += 1
             if pair[0] != pair[1]:
                 gaps.append(abs(one.logprobs[place] - other.logprobs[place]))

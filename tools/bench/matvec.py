@@ -17,7 +17,7 @@ from ntx_gds.sizes import ceil_div
 from tools.synthetic.blocks import random_blocks
 
 ROWS, COLUMNS = 28_672, 8_192
-_DIMS = Dims(COLUMNS, 64, 8, 128, ROWS, ROWS, 1e-5, rope_halves=False)
+_DIMS = Dims(COLUMNS, 64, 8, 128, ROWS, ROWS, 1e-5, rope_neox=False)
 
 
 def matvec_seconds(backend: CudaBackend, kind: Type) -> float:

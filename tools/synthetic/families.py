@@ -42,28 +42,28 @@ class Qwen35(Shape):
 
     def _attention(self, index: int) -> Sizes:
         if (index + 1) % self.interval == 0 or index >= self.layers:
-            with_gates = {"attn_q.weight": (2 * self.heads * self.head_size, self.width)}
+            with_gates = {"attn_q.weight": (2 * self.heads * self.head_dim, self.n_embd)}
             return super()._attention(index) | with_gates | self._head_norms()
         values = self.value_heads * self.state_size
         channels = values + 2 * self.key_heads * self.state_size
         return {
-            "attn_norm.weight": (self.width,),
-            "attn_qkv.weight": (channels, self.width),
-            "attn_gate.weight": (values, self.width),
+            "attn_norm.weight": (self.n_embd,),
+            "attn_qkv.weight": (channels, self.n_embd),
+            "attn_gate.weight": (values, self.n_embd),
             "ssm_conv1d.weight": (channels, self.taps),
-            "ssm_alpha.weight": (self.value_heads, self.width),
-            "ssm_beta.weight": (self.value_heads, self.width),
+            "ssm_alpha.weight": (self.value_heads, self.n_embd),
+            "ssm_beta.weight": (self.value_heads, self.n_embd),
             "ssm_dt.bias": (self.value_heads,),
             "ssm_a": (self.value_heads,),
             "ssm_norm.weight": (self.state_size,),
-            "ssm_out.weight": (self.width, values),
+            "ssm_out.weight": (self.n_embd, values),
         }
 
     def _feed_forward(self, index: int) -> Sizes:
         layer = super()._feed_forward(index)
         layer["post_attention_norm.weight"] = layer.pop("ffn_norm.weight")
         if self.experts:
-            layer |= gated("_shexp", self.width, self.shared) | {"ffn_gate_inp_shexp.weight": (self.width,)}
+            layer |= gated("_shexp", self.n_embd, self.shared) | {"ffn_gate_inp_shexp.weight": (self.n_embd,)}
         return layer
 
 
@@ -74,17 +74,17 @@ class GptOss(Shape):
     yarn: tuple[float, int] = (32.0, 4096)
 
     def _keys(self) -> dict[str, Any]:
-        own = {"attention.sliding_window": self.window, "expert_feed_forward_length": self.ffn}
+        own = {"attention.sliding_window": self.window, "expert_feed_forward_length": self.n_ff}
         return super()._keys() | own | _yarn(*self.yarn)
 
     def _attention(self, index: int) -> Sizes:
-        own = {"attn_output.bias": (self.width,), "attn_sinks.weight": (self.heads,)}
+        own = {"attn_output.bias": (self.n_embd,), "attn_sinks.weight": (self.heads,)}
         return super()._attention(index) | self._biases() | own
 
     def _feed_forward(self, index: int) -> Sizes:
-        matrices = gated("_exps", self.width, self.ffn, self.experts) | {ROUTER: (self.experts, self.width)}
+        matrices = gated("_exps", self.n_embd, self.n_ff, self.experts) | {ROUTER: (self.experts, self.n_embd)}
         biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
-        return matrices | biases | {"post_attention_norm.weight": (self.width,)}
+        return matrices | biases | {"post_attention_norm.weight": (self.n_embd,)}
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Scored(Shape):
     def _keys(self) -> dict[str, Any]:
         return super()._keys() | {
             "feed_forward_length": self.dense_ffn,
-            "expert_feed_forward_length": self.ffn,
+            "expert_feed_forward_length": self.n_ff,
             "leading_dense_block_count": self.dense_layers,
             "expert_shared_count": self.shared_experts,
             "expert_group_count": self.groups[0],
@@ -113,8 +113,8 @@ class Scored(Shape):
 
     def _feed_forward(self, index: int) -> Sizes:
         if index < self.dense_layers:
-            return gated("", self.width, self.dense_ffn) | {"ffn_norm.weight": (self.width,)}
-        shared = gated("_shexp", self.width, self.shared_experts * self.ffn)
+            return gated("", self.n_embd, self.dense_ffn) | {"ffn_norm.weight": (self.n_embd,)}
+        shared = gated("_shexp", self.n_embd, self.shared_experts * self.n_ff)
         return super()._feed_forward(index) | shared | {"exp_probs_b.bias": (self.experts,)}
 
 
@@ -124,7 +124,7 @@ class Glm4Moe(Scored):
     head_norms: bool = True
 
     def _keys(self) -> dict[str, Any]:
-        return super()._keys() | {"rope.dimension_count": self.head_size // 2}
+        return super()._keys() | {"rope.dimension_count": self.head_dim // 2}
 
     def _attention(self, index: int) -> Sizes:
         return super()._attention(index) | self._biases() | (self._head_norms() if self.head_norms else {})
@@ -145,7 +145,7 @@ class DeepSeek2(Scored):
     q_rank: int = 1536
     latent: int = 512
     yarn: tuple[float, int] = (40.0, 4096)
-    sharpening: float = 1.0  # transformers' mscale_all_dim
+    mscale: float = 1.0  # transformers' mscale_all_dim
     joined: bool = False  # the layout of older files
 
     def _keys(self) -> dict[str, Any]:
@@ -156,31 +156,31 @@ class DeepSeek2(Scored):
             "attention.q_lora_rank": self.q_rank,
             "attention.kv_lora_rank": self.latent,
             "rope.dimension_count": self.rope_size,
-            "rope.scaling.yarn_log_multiplier": 0.1 * self.sharpening,
+            "rope.scaling.yarn_log_multiplier": 0.1 * self.mscale,
         }
         if not self.joined:
             keys |= {
                 "attention.head_count_kv": 1,
                 "attention.key_length": self.latent + self.rope_size,
                 "attention.value_length": self.latent,
-                "attention.key_length_mla": self.head_size,
+                "attention.key_length_mla": self.head_dim,
                 "attention.value_length_mla": self.value_size,
             }
         return keys
 
     def _attention(self, index: int) -> Sizes:
-        plain, q = self.head_size - self.rope_size, self.heads * self.head_size
+        plain, q = self.head_dim - self.rope_size, self.heads * self.head_dim
         layer: Sizes = {
-            "attn_norm.weight": (self.width,),
-            "attn_kv_a_mqa.weight": (self.latent + self.rope_size, self.width),
+            "attn_norm.weight": (self.n_embd,),
+            "attn_kv_a_mqa.weight": (self.latent + self.rope_size, self.n_embd),
             "attn_kv_a_norm.weight": (self.latent,),
-            "attn_output.weight": (self.width, self.heads * self.value_size),
+            "attn_output.weight": (self.n_embd, self.heads * self.value_size),
         }
         if self.q_rank:
-            layer |= {"attn_q_a.weight": (self.q_rank, self.width), "attn_q_b.weight": (q, self.q_rank)}
+            layer |= {"attn_q_a.weight": (self.q_rank, self.n_embd), "attn_q_b.weight": (q, self.q_rank)}
             layer["attn_q_a_norm.weight"] = (self.q_rank,)
         else:
-            layer["attn_q.weight"] = (q, self.width)
+            layer["attn_q.weight"] = (q, self.n_embd)
         if self.joined:
             return layer | {"attn_kv_b.weight": (self.heads * (plain + self.value_size), self.latent)}
         layer["attn_k_b.weight"] = (self.heads, self.latent, plain)

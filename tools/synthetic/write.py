@@ -112,7 +112,7 @@ class _Weights:
         if is_small(tensor.name, tensor.shape):
             return Span(offset, tensor.nbytes, self._vector(tensor))
         if tensor.name.endswith(ROUTER):
-            router = skewed_router(self._shape.experts, self._shape.experts_used, self._shape.width, self._rng)
+            router = skewed_router(self._shape.experts, self._shape.experts_used, self._shape.n_embd, self._rng)
             return Span(offset, tensor.nbytes, router.ravel().view(np.uint8))
         pool = self._pool(tensor.type, self._shape.std(tensor.name, tensor.shape[-1]))
         return Span(offset, tensor.nbytes, pool.ravel(), phase=int(self._rng.integers(self._runs)) * pool.shape[1])
@@ -125,7 +125,7 @@ class _Weights:
     def _vector(self, tensor: TensorSpec) -> Bytes:
         shape = self._shape
         if tensor.name == "rope_freqs.weight" and shape.rope_factor:
-            return llama3_rope_factors(shape.head_size, shape.rope_base, shape.rope_factor).view(np.uint8)
+            return llama3_rope_factors(shape.head_dim, shape.rope_base, shape.rope_factor).view(np.uint8)
         spread = 0 if tensor.name.endswith(".ffn_gate_inp.bias") else 0.1  # it would add to the router's skew
         return shape.floats(tensor.name, tensor.shape, self._rng, spread).ravel().view(np.uint8)
 

@@ -14,9 +14,9 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event, Stream
 from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.core import Decoder, as_bytes
-from ntx_gds.backend.cpu.delta_net import CpuDeltaOps
-from ntx_gds.backend.cpu.moe import CpuExpertOps
-from ntx_gds.backend.cpu.mtp import CpuPredictionOps
+from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
+from ntx_gds.backend.cpu.moe import CpuMoeOps
+from ntx_gds.backend.cpu.mtp import CpuMtpOps
 from ntx_gds.backend.ops.core import Dims, Ops
 from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.errors import NtxError
@@ -71,7 +71,7 @@ class CpuReader(Reader[Tensor]):
         return self._host._start_piece(path, offset, nbytes, as_bytes(out), at)
 
 
-class _AllOps(CpuExpertOps, CpuAttentionOps, CpuDeltaOps, CpuPredictionOps):
+class _AllOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps):
     pass
 
 

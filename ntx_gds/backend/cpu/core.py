@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import PAGE_ENTRIES, Candidates, Dims, Linear, Ops, Rows
+from ntx_gds.backend.ops.core import PAGE_SIZE, Dims, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.tensor import Tensor
 
 _P = ParamSpec("_P")
@@ -82,7 +82,7 @@ class CpuOps(Ops):
         as_array(out)[:] = self._decode(blocks)
 
     @queued
-    def shrink(self, blocks: Tensor, out: Tensor) -> None:
+    def requantize(self, blocks: Tensor, out: Tensor) -> None:
         for source, target in zip(_tiles(blocks), _tiles(out), strict=True):
             as_array(target)[:] = quantize(dequantize(as_array(source), source.type), Type.Q4_0)
 
@@ -118,15 +118,15 @@ class CpuOps(Ops):
 
     @queued
     def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        as_array(out)[:] = self._attend(as_array(q), rows, cache, self.dims.head_size**-0.5).reshape(out.shape)
+        as_array(out)[:] = self._attend(as_array(q), rows, cache, self.dims.head_dim**-0.5).reshape(out.shape)
 
-    def candidates(self, logits: Tensor, wanted: int) -> list[Candidates]:
+    def top_logits(self, logits: Tensor, wanted: int) -> list[TopLogits]:
         self._sync()
         return [candidates_of(row, wanted) for row in as_array(logits)]
 
     def _heads(self, x: Tensor, norm: Tensor, qkv: tuple[Linear, Linear, Linear]) -> tuple[Array, Array, Array]:
         h = self._norm(as_array(x), norm)
-        q, k, v = (self._apply(layer, h).reshape(len(h), -1, self.dims.head_size) for layer in qkv)
+        q, k, v = (self._apply(layer, h).reshape(len(h), -1, self.dims.head_dim) for layer in qkv)
         return q, k, v
 
     def _place(
@@ -148,15 +148,15 @@ class CpuOps(Ops):
 
     def _store(self, kv: Array, rows: Rows, cache: Tensor) -> None:
         entries = pack_entries(kv, self.dims)
-        as_array(cache)[as_array(rows.kv_write), : entries.shape[1]] = entries
+        as_array(cache)[as_array(rows.slot_mapping), : entries.shape[1]] = entries
 
     def _attend(
         self, q: Array, rows: Rows, cache: Tensor, scale: float, sinks: Array | None = None, window: int = 0
     ) -> Array:
         """[row, head, value]"""
         dims = self.dims
-        queries = q.reshape(len(q), dims.kv_heads, dims.heads // dims.kv_heads, dims.head_size)
-        results = np.empty((*queries.shape[:-1], dims.latent or dims.head_size), np.float32)
+        queries = q.reshape(len(q), dims.kv_heads, dims.heads // dims.kv_heads, dims.head_dim)
+        results = np.empty((*queries.shape[:-1], dims.kv_lora_rank or dims.head_dim), np.float32)
         sink = np.float32(-np.inf) if sinks is None else sinks.reshape(dims.kv_heads, -1, 1, 1)
         for first, count, sequence, keys, common in as_array(rows.tiles):
             own, start = slice(first, first + count), max(common - window, 0) if window else 0
@@ -166,7 +166,7 @@ class CpuOps(Ops):
             )
             if window:
                 seen &= seen[:, ::-1].cumsum(1)[:, ::-1] <= window
-            entries = as_array(rows.page_table)[sequence, index // PAGE_ENTRIES] * PAGE_ENTRIES + index % PAGE_ENTRIES
+            entries = as_array(rows.page_table)[sequence, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
             kv = unpack_entries(as_array(cache)[entries], dims).transpose(1, 2, 0, 3)[:, :, None]
             scores = queries[own].transpose(1, 2, 0, 3) @ kv[0].swapaxes(-1, -2) * np.float32(scale)
             scores = np.where(seen[:, start:], scores, np.float32(-np.inf))  # [KV head, group, row, key]
@@ -194,7 +194,7 @@ class CpuOps(Ops):
 
     def _rotate(self, heads: Array, turn: Array) -> Array:
         pairs, end = turn.shape[-2], 2 * turn.shape[-2]
-        if self.dims.rope_halves:
+        if self.dims.rope_neox:
             a, b = np.s_[..., 0:pairs:1], np.s_[..., pairs:end:1]
         else:
             a, b = np.s_[..., 0:end:2], np.s_[..., 1:end:2]
@@ -234,16 +234,16 @@ def pack_entries(kv: Array, dims: Dims) -> Array:
 
 
 def unpack_entries(entries: Array, dims: Dims) -> Array:
-    count = dims.entry_values
+    count = dims.kv_slot_values
     if dims.kv_type == "f16":
         values = entries.view(np.float16).astype(np.float32)
     else:
         scales = entries[:, count : count + count // 16].view(np.float16).astype(np.float32)
         values = entries[:, :count].view(np.int8).reshape(len(entries), -1, 32) * scales[..., None]
-    return values.reshape(len(entries), -1, dims.kv_heads, dims.head_size)
+    return values.reshape(len(entries), -1, dims.kv_heads, dims.head_dim)
 
 
-def log_total(logits: Array) -> Array:
+def logsumexp(logits: Array) -> Array:
     """log(sum(exp(logits))) along the last axis."""
     with np.errstate(invalid="ignore"):
         top = logits.max(-1, keepdims=True)
@@ -251,7 +251,7 @@ def log_total(logits: Array) -> Array:
     return total
 
 
-def candidates_of(logits: Array, wanted: int) -> Candidates:
+def candidates_of(logits: Array, wanted: int) -> TopLogits:
     floor = np.partition(logits, -wanted)[-wanted] if wanted < len(logits) else -np.inf
     tokens = np.flatnonzero(logits >= floor)
-    return Candidates(tokens, logits[tokens], float(log_total(logits)))
+    return TopLogits(tokens, logits[tokens], float(logsumexp(logits)))

@@ -7,36 +7,46 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
 from ntx_gds.backend.ops.core import Linear
-from ntx_gds.backend.ops.moe import HALF_LIFE, HOME, OFFSETS, SLOT, Books, ExpertOps, Router, Routing, Stack
+from ntx_gds.backend.ops.moe import (
+    HALF_LIFE,
+    HOST_SLOT,
+    OFFSETS,
+    SLOT,
+    CacheState,
+    ExpertWeights,
+    MoeOps,
+    Router,
+    Routing,
+)
 from ntx_gds.backend.tensor import Tensor
 
 
-class CpuExpertOps(CpuOps, ExpertOps):
+class CpuMoeOps(CpuOps, MoeOps):
     @queued
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
         as_array(out.normed)[:] = h = self._norm(as_array(x), router.norm)
-        rule, logits = router.rule, self._apply(router.logits, h).astype(np.float64)
+        rule, logits = router.config, self._apply(router.logits, h).astype(np.float64)
         scores = sigmoid(logits) if rule.sigmoid else _shares(np.exp(logits - logits.max(1, keepdims=True)))
-        merits = scores + as_array(router.favour) if router.favour else scores.copy()
-        if rule.groups > 1:
-            grouped = merits.reshape(len(h), rule.groups, -1)
-            losers = _best_first(np.sort(grouped)[..., -2:].sum(-1))[:, rule.groups_used :]
+        merits = scores + as_array(router.e_score_correction_bias) if router.e_score_correction_bias else scores.copy()
+        if rule.n_group > 1:
+            grouped = merits.reshape(len(h), rule.n_group, -1)
+            losers = _best_first(np.sort(grouped)[..., -2:].sum(-1))[:, rule.topk_group :]
             grouped[np.arange(len(h))[:, None], losers] = -np.inf
-        as_array(out.picks)[:] = picks = _best_first(merits)[:, : rule.used]
+        as_array(out.topk_ids)[:] = picks = _best_first(merits)[:, : rule.top_k]
         weights = np.take_along_axis(scores, picks, axis=1)
-        as_array(out.weights)[:] = rule.scale * (_shares(weights) if rule.normalise else weights)
-        if router.valve:
-            as_array(out.valves)[:] = sigmoid(self._apply(router.valve, h))[:, 0]
+        as_array(out.topk_weights)[:] = rule.scale * (_shares(weights) if rule.normalise else weights)
+        if router.shared_expert_gate:
+            as_array(out.shared_gates)[:] = sigmoid(self._apply(router.shared_expert_gate, h))[:, 0]
 
     @queued
     def assign(self, places: Tensor, slots: Mapping[int, int]) -> None:
         as_array(places)[list(slots), SLOT] = list(slots.values())
 
     @queued
-    def lease(self, picks: Tensor, layer: int, stack: Stack, books: Books) -> None:
-        assert stack.shelf.homes
+    def cache_admit(self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState) -> None:
+        assert stack.table.host_slots
         places, scores, holders, tally = map(as_array, books)
-        wanted, counts = np.unique(as_array(picks) + layer * stack.shelf.places.shape[0], return_counts=True)
+        wanted, counts = np.unique(as_array(picks) + layer * stack.table.locations.shape[0], return_counts=True)
         missing = wanted[places[wanted, SLOT] < 0]
         tally[0] += layer == 0
         tally[1 + 2 * layer :][:2] += len(wanted), len(missing)
@@ -44,25 +54,27 @@ class CpuExpertOps(CpuOps, ExpertOps):
         for expert in missing:
             slot = np.where(np.isin(holders, wanted), np.inf, scores[holders]).argmin()
             places[holders[slot], SLOT], places[expert, SLOT], holders[slot] = -1, slot, expert
-            as_array(stack.shelf.slots)[slot] = as_array(stack.shelf.homes)[places[expert, HOME]]
+            as_array(stack.table.slots)[slot] = as_array(stack.table.host_slots)[places[expert, HOST_SLOT]]
 
     @queued
-    def run_picks(self, routing: Routing, stack: Stack, ranks: Sequence[int], out: Tensor) -> None:
+    def run_experts(self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor) -> None:
         for rank in ranks:
-            as_array(out)[rank] = self._expert(stack, int(as_array(routing.picks)[0, rank]), as_array(routing.normed))
+            as_array(out)[rank] = self._expert(
+                stack, int(as_array(routing.topk_ids)[0, rank]), as_array(routing.normed)
+            )
 
     @queued
-    def add_picks(self, routing: Routing, results: Tensor, x: Tensor) -> None:
-        for weight, y in zip(as_array(routing.weights)[0], as_array(results), strict=True):
+    def combine(self, routing: Routing, results: Tensor, x: Tensor) -> None:
+        for weight, y in zip(as_array(routing.topk_weights)[0], as_array(results), strict=True):
             as_array(x)[:] += weight * y
 
     @queued
-    def add_experts(self, routing: Routing, stack: Stack, experts: range, most_picks: int, x: Tensor) -> None:
-        picks = as_array(routing.picks)
+    def add_experts(self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor) -> None:
+        picks = as_array(routing.topk_ids)
         for number in np.intersect1d(picks, experts).tolist():
             rows, ranks = np.nonzero(picks == number)
             y = self._expert(stack, number, as_array(routing.normed)[rows])
-            as_array(x)[rows] += as_array(routing.weights)[rows, ranks, None] * y
+            as_array(x)[rows] += as_array(routing.topk_weights)[rows, ranks, None] * y
 
     @queued
     def add_shared(
@@ -70,9 +82,9 @@ class CpuExpertOps(CpuOps, ExpertOps):
     ) -> None:
         as_array(x)[:] += self._gated(as_array(normed), gate, up, down) * (as_array(valves)[:, None] if valves else 1)
 
-    def _expert(self, stack: Stack, number: int, h: Array) -> Array:
-        place = as_array(stack.shelf.places)[number].tolist()
-        slot = stack.shelf.slots.rows(place[SLOT], 1)
+    def _expert(self, stack: ExpertWeights, number: int, h: Array) -> Array:
+        place = as_array(stack.table.locations)[number].tolist()
+        slot = stack.table.slots.rows(place[SLOT], 1)
         gate, up, down = (
             Linear(
                 slot.view(offset, weight.shape, weight.type),

@@ -1,11 +1,11 @@
 """`PredictionOps` in NumPy."""
 
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
-from ntx_gds.backend.ops.mtp import PredictionOps
+from ntx_gds.backend.ops.mtp import MtpOps
 from ntx_gds.backend.tensor import Tensor
 
 
-class CpuPredictionOps(CpuOps, PredictionOps):
+class CpuMtpOps(CpuOps, MtpOps):
     @queued
     def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
         as_array(out)[:, column : column + x.shape[1]] = self._norm(as_array(x), weight)

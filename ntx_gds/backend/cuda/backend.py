@@ -168,8 +168,8 @@ class CudaBackend(Backend):
     def setup_s(self) -> float:
         return self.launcher.setup_s
 
-    def replay(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
-        self.launcher.replay(key, work, piece)
+    def run_graph(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
+        self.launcher.run_graph(key, work, piece)
 
     def _stream(self, *, urgent: bool = False) -> CudaStream:
         stream = CudaStream(urgent)

@@ -18,7 +18,7 @@ from ntx_gds.backend.cuda.tuning import Choices
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.report import Reporter
 
-_MOST_GRAPHS = 48
+_MAX_GRAPHS = 48
 _TIMED_RUNS = 3
 
 
@@ -85,7 +85,7 @@ class CudaLauncher:
             self._stream.sync()
             return min(float(check(cu.cuEventElapsedTime(a, b))) for a, b in zip(marks, marks[1:], strict=False)) / 1e3
 
-    def replay(self, key: Hashable, work: Callable[[], None], piece: bool) -> None:
+    def run_graph(self, key: Hashable, work: Callable[[], None], piece: bool) -> None:
         """The first time, work runs directly, which compiles and tunes it. The second time it is captured."""
         graphs = self._pieces if piece else self._graphs
         if (graph := graphs.get(key)) is None:
@@ -95,7 +95,7 @@ class CudaLauncher:
                 else:
                     work()
                     graphs[key] = None
-            if len(self._graphs) > _MOST_GRAPHS:
+            if len(self._graphs) > _MAX_GRAPHS:
                 _drop_oldest(self._graphs)
         if not piece:
             graphs.move_to_end(key)

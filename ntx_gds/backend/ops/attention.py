@@ -9,10 +9,10 @@ from ntx_gds.backend.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Gates:
+class GateDims:
     """In `Dims.extras`, where attention is gated."""
 
-    width: int  # of all heads
+    q_dim: int  # of all heads
 
 
 class GatedOps(ABC):
@@ -45,13 +45,13 @@ class SinkOps(ABC):
         """
 
 
-class LatentSizes(NamedTuple):
-    plain: int  # of a head's query and key, the values that are not rotated
-    value: int
-    q_rank: int  # 0 where q is projected in one step
+class MlaDims(NamedTuple):
+    qk_nope_head_dim: int  # of a head's query and key, the values that are not rotated
+    v_head_dim: int
+    q_lora_rank: int  # 0 where q is projected in one step
 
 
-class Latent(NamedTuple):
+class MlaWeights(NamedTuple):
     """A token's cache entry is its latent, then one rotated key for all heads. Queries move to that space."""
 
     q_down: tuple[Linear, Tensor] | None  # with its norm
@@ -62,9 +62,9 @@ class Latent(NamedTuple):
     scale: float  # of the scores
 
 
-class LatentOps(ABC):
+class MlaOps(ABC):
     @abstractmethod
-    def latent_attention(
-        self, x: Tensor, norm: Tensor, w: Latent, angles: Tensor, rows: Rows, cache: Tensor, out: Tensor
+    def mla(
+        self, x: Tensor, norm: Tensor, w: MlaWeights, angles: Tensor, rows: Rows, cache: Tensor, out: Tensor
     ) -> None:
         """From the residual stream to out[row, head * value], storing the rows' entries on the way."""

@@ -18,7 +18,7 @@ from ntx_gds.sizes import round_up
 KVType = Literal["f16", "q8_0"]
 _Sizes = TypeVar("_Sizes")
 
-PAGE_ENTRIES = 16
+PAGE_SIZE = 16
 LOGIT_ROWS = 64  # that the head takes at once
 FEW_ROWS = 256  # for which ops leave most of their workspace idle
 WEIGHT_TYPES = frozenset(
@@ -35,29 +35,29 @@ WEIGHT_TYPES = frozenset(
 class Dims:
     """What the ops need to know about a model."""
 
-    width: int
+    n_embd: int
     heads: int
     kv_heads: int
-    head_size: int
-    ffn: int
-    vocabulary: int
+    head_dim: int
+    n_ff: int
+    vocab_size: int
     eps: float
-    rope_halves: bool  # rotate value i with i + head_size / 2, rather than neighbours
+    rope_neox: bool  # rotate value i with i + head_size / 2, rather than neighbours
     kv_type: KVType = "f16"
-    latent: int = 0  # in latent attention only keys are stored, and so many of a key's values serve as the value
+    kv_lora_rank: int = 0  # in latent attention only keys are stored, and so many of a key's values serve as the value
     extras: tuple[Hashable, ...] = ()  # the sizes that the ops of `extra` work with, each of its own type
 
     def extra(self, kind: type[_Sizes]) -> _Sizes | None:
         return next((each for each in self.extras if isinstance(each, kind)), None)
 
     @property
-    def entry_values(self) -> int:
-        return (1 if self.latent else 2) * self.kv_heads * self.head_size
+    def kv_slot_values(self) -> int:
+        return (1 if self.kv_lora_rank else 2) * self.kv_heads * self.head_dim
 
     @property
-    def entry_bytes(self) -> int:
+    def kv_slot_bytes(self) -> int:
         """One token in one layer's cache; kernels/attention/kv.cuh has the layout."""
-        values = self.entry_values
+        values = self.kv_slot_values
         return 2 * values if self.kv_type == "f16" else round_up(values + values // 16, 16)
 
 
@@ -74,7 +74,7 @@ class Rows(NamedTuple):
 
     first: int
     positions: Tensor
-    kv_write: Tensor
+    slot_mapping: Tensor
     visible: Tensor
     tree_mask: Tensor
     page_table: Tensor
@@ -90,12 +90,12 @@ class Rows(NamedTuple):
         return per_row.rows(self.first, self.size)
 
 
-class Candidates(NamedTuple):
+class TopLogits(NamedTuple):
     """Some or all of one row of logits, on the host, in no order."""
 
     tokens: Array
     logits: Array
-    log_total: float  # log of the sum of exp over the whole row
+    logsumexp: float  # log of the sum of exp over the whole row
 
 
 class Ops(ABC):
@@ -113,7 +113,7 @@ class Ops(ABC):
     def dequantize(self, blocks: Tensor, out: Tensor) -> None: ...
 
     @abstractmethod
-    def shrink(self, blocks: Tensor, out: Tensor) -> None:
+    def requantize(self, blocks: Tensor, out: Tensor) -> None:
         """Quantises a matrix again, to Q4_0."""
 
     @abstractmethod
@@ -150,7 +150,7 @@ class Ops(ABC):
         """`out` may be `q`."""
 
     @abstractmethod
-    def candidates(self, logits: Tensor, wanted: int) -> list[Candidates]:
+    def top_logits(self, logits: Tensor, wanted: int) -> list[TopLogits]:
         """For each of up to LOGIT_ROWS rows, at least its `wanted` largest, with all that tie with them. Blocks."""
 
 

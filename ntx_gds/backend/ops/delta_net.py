@@ -10,14 +10,14 @@ from ntx_gds.backend.ops.core import Linear, Rows
 from ntx_gds.backend.tensor import Tensor
 
 
-class DeltaDims(NamedTuple):
+class DeltaNetDims(NamedTuple):
     """Value head i goes with key head i % key_heads."""
 
     key_heads: int
     heads: int  # of values
     key_size: int
     value_size: int
-    taps: int  # of the causal convolution
+    conv_kernel: int  # of the causal convolution
 
     @property
     def channels(self) -> int:
@@ -27,7 +27,7 @@ class DeltaDims(NamedTuple):
     @property
     def state_floats(self) -> int:
         """The convolution's last inputs [taps - 1, channel], then the memory [head, key, value]."""
-        return (self.taps - 1) * self.channels + self.heads * self.key_size * self.value_size
+        return (self.conv_kernel - 1) * self.channels + self.heads * self.key_size * self.value_size
 
     @property
     def record_floats(self) -> int:
@@ -35,30 +35,32 @@ class DeltaDims(NamedTuple):
         return self.channels + self.heads * (self.key_size + self.value_size + 1)
 
 
-class DeltaNet(NamedTuple):
+class DeltaNetWeights(NamedTuple):
     qkv: Linear
-    convolution: Tensor  # [channel, tap]
-    strength: Linear  # of the correction, through a sigmoid
-    step: Linear  # the log of the decay is rate * softplus(step + step_bias)
-    step_bias: Tensor
-    rate: Tensor
+    conv1d: Tensor  # [channel, tap]
+    beta: Linear  # of the correction, through a sigmoid
+    alpha: Linear  # the log of the decay is rate * softplus(step + step_bias)
+    dt_bias: Tensor
+    a: Tensor
     norm: Tensor  # of each head's result
     gate: Linear  # on that, through silu
 
 
-class Memory(NamedTuple):
+class RecurrentState(NamedTuple):
     """Of one layer."""
 
-    dims: DeltaDims
+    dims: DeltaNetDims
     states: Tensor  # float32 [slot, state]
     records: Tensor  # float32 [node, record]
 
 
-class DeltaOps(ABC):
+class DeltaNetOps(ABC):
     @abstractmethod
-    def delta_net(self, x: Tensor, norm: Tensor, w: DeltaNet, rows: Rows, memory: Memory, out: Tensor) -> None:
+    def delta_net(
+        self, x: Tensor, norm: Tensor, w: DeltaNetWeights, rows: Rows, memory: RecurrentState, out: Tensor
+    ) -> None:
         """From the residual stream to out[row, head * value]. A row at position 0 starts from a state of zeros."""
 
     @abstractmethod
-    def commit_delta(self, memory: Memory, slot: int, path: Tensor) -> None:
+    def commit_delta(self, memory: RecurrentState, slot: int, path: Tensor) -> None:
         """Adds the records of a path, from the root down, to a state."""

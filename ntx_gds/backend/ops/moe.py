@@ -10,56 +10,56 @@ from ntx_gds.backend.tensor import Tensor
 HALF_LIFE = 128  # of a use count, in passes
 # An expert's place is int32: its VRAM slot, or -1; whether its bytes have yet to come there; its slot in RAM; and
 # where gate, up and down start in a slot.
-SLOT, MISSED, HOME, OFFSETS, PLACE_WORDS = 0, 1, 2, 3, 6
+SLOT, MISSED, HOST_SLOT, OFFSETS, LOCATION_WORDS = 0, 1, 2, 3, 6
 
 
-class MixtureDims(NamedTuple):
-    total: int
-    used: int
-    size: int
-    shared_size: int
+class MoeDims(NamedTuple):
+    n_expert: int
+    top_k: int
+    n_ff: int
+    n_ff_shared: int
 
 
-class Rule(NamedTuple):
+class RouterConfig(NamedTuple):
     """How a router's logits become picks and weights."""
 
-    used: int
+    top_k: int
     sigmoid: bool = False  # gives the scores, rather than a softmax
     normalise: bool = True  # the picks' scores, to a sum of 1
     scale: float = 1.0  # on the weights, after that
-    groups: int = 1  # equal runs of experts. A group is worth its two best scores
-    groups_used: int = 1
+    n_group: int = 1  # equal runs of experts. A group is worth its two best scores
+    topk_group: int = 1
 
 
 class Router(NamedTuple):
     norm: Tensor
     logits: Linear
-    favour: Tensor | None  # adds to the scores, for the choice alone
-    valve: Linear | None  # one value a row, which weighs the shared expert through a sigmoid
-    rule: Rule
+    e_score_correction_bias: Tensor | None  # adds to the scores, for the choice alone
+    shared_expert_gate: Linear | None  # one value a row, which weighs the shared expert through a sigmoid
+    config: RouterConfig
 
 
 class Routing(NamedTuple):
     """A pick is one row's choice of one expert."""
 
     normed: Tensor  # float32 [row, width]: the experts' input
-    picks: Tensor  # int32 [row, rank]: the expert
-    weights: Tensor  # float32 [row, rank]
-    valves: Tensor  # float32 [row], if the router has one
+    topk_ids: Tensor  # int32 [row, rank]: the expert
+    topk_weights: Tensor  # float32 [row, rank]
+    shared_gates: Tensor  # float32 [row], if the router has one
 
     def rows(self, first: int, count: int) -> "Routing":
         return Routing(*(tensor.rows(first, count) for tensor in self))
 
 
-class Shelf(NamedTuple):
+class ExpertTable(NamedTuple):
     """Where one layer's experts are."""
 
-    places: Tensor  # [expert, word]
+    locations: Tensor  # [expert, word]
     slots: Tensor  # [slot, byte]
-    homes: Tensor | None = None  # the slots in RAM, if kernels can read them
+    host_slots: Tensor | None = None  # the slots in RAM, if kernels can read them
 
 
-class Stack(NamedTuple):
+class ExpertWeights(NamedTuple):
     """One layer's experts. Each is down(silu(gate(h)) * up(h)).
 
     If `clamped`, it is gpt-oss's: down(g * sigmoid(1.702 g) * (u + 1)), with g cut at 7, and u at -7 and 7.
@@ -69,20 +69,20 @@ class Stack(NamedTuple):
     gate: Linear
     up: Linear
     down: Linear
-    shelf: Shelf
+    table: ExpertTable
     clamped: bool = False
 
 
-class Books(NamedTuple):
+class CacheState(NamedTuple):
     """Of a cache whose experts all have a home. They are numbered across layers."""
 
-    places: Tensor
+    locations: Tensor
     scores: Tensor  # float32: log2 of the use count, plus the half-lives before it was taken
-    holders: Tensor  # int32 [slot], of the layer's pool
-    tally: Tensor  # int32: passes; then uses and misses, by layer
+    slot_to_expert: Tensor  # int32 [slot], of the layer's pool
+    counters: Tensor  # int32: passes; then uses and misses, by layer
 
 
-class ExpertOps(ABC):
+class MoeOps(ABC):
     @abstractmethod
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
         """Picks each row's highest scores, the lower expert on a tie."""
@@ -92,22 +92,22 @@ class ExpertOps(ABC):
         """Notes the slots of these experts."""
 
     @abstractmethod
-    def lease(self, picks: Tensor, layer: int, stack: Stack, books: Books) -> None:
+    def cache_admit(self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState) -> None:
         """Counts the uses, and gives each miss the slot with the lowest score that no pick has. There must be enough.
 
         The misses' bytes arrive in time for the ops below. The first layer starts a pass.
         """
 
     @abstractmethod
-    def run_picks(self, routing: Routing, stack: Stack, ranks: Sequence[int], out: Tensor) -> None:
+    def run_experts(self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor) -> None:
         """For one row, out[rank] = expert(normed)."""
 
     @abstractmethod
-    def add_picks(self, routing: Routing, results: Tensor, x: Tensor) -> None:
+    def combine(self, routing: Routing, results: Tensor, x: Tensor) -> None:
         """For one row, x += weight * results[rank], in order of rank."""
 
     @abstractmethod
-    def add_experts(self, routing: Routing, stack: Stack, experts: range, most_picks: int, x: Tensor) -> None:
+    def add_experts(self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor) -> None:
         """For each pick of these experts, x[row] += weight * expert(normed[row]), in order of expert."""
 
     @abstractmethod

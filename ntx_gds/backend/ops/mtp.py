@@ -6,11 +6,11 @@ from typing import NamedTuple
 from ntx_gds.backend.tensor import Tensor
 
 
-class Joined(NamedTuple):
-    width: int  # of an embedding and a hidden state side by side, which one matrix projects
+class MtpDims(NamedTuple):
+    input_dim: int  # of an embedding and a hidden state side by side, which one matrix projects
 
 
-class PredictionOps(ABC):
+class MtpOps(ABC):
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
         """Writes rms_norm(x) * weight to `out`, from that column on. `out` may be `x`."""

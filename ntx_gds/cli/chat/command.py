@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ntx_gds.chat.format import Replies
+from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.template import ChatTemplate, TemplateError
 from ntx_gds.cli import options, prompt_cache_options
 from ntx_gds.cli.chat.input import piped_messages, typed_messages, valid_text
@@ -15,9 +15,9 @@ from ntx_gds.cli.chat.view import make_view
 from ntx_gds.cli.output import tell
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.planner.workload import Demand
+from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.sampling.sampler import SamplerConfig
 
 
 def command(
@@ -26,11 +26,11 @@ def command(
         int | None, Option("-n", "--max-tokens", min=1, help="The most for an answer. Default: until it ends.")
     ] = None,
     context: options.Context = 4096,
-    temperature: options.Temperature = Sampling.temperature,
-    top_k: options.TopK = Sampling.top_k,
-    top_p: options.TopP = Sampling.top_p,
-    min_p: options.MinP = Sampling.min_p,
-    repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
+    temperature: options.Temperature = SamplerConfig.temperature,
+    top_k: options.TopK = SamplerConfig.top_k,
+    top_p: options.TopP = SamplerConfig.top_p,
+    min_p: options.MinP = SamplerConfig.min_p,
+    repeat_penalty: options.RepeatPenalty = SamplerConfig.repeat_penalty,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop: options.Stop = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
@@ -49,16 +49,16 @@ def command(
     skip_layers: options.SkipLayers = None,
 ) -> None:
     """Talk to a model in the terminal."""
-    sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+    sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
     options.check_text_options(stop, system)
     cache = prompt_cache_options.prompt_cache_from(prompt_cache, prompt_cache_size)
     settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
     runtime = Runtime(settings, view := make_view())
-    replies = Replies(_template(runtime), runtime.tokenizer)
-    variables = replies.effort_variables(reasoning_effort, options.EFFORT)
-    how = Answering(replies, variables, sampling, context, max_tokens, stop or ())
-    with runtime.scheduler(Demand(), cache) as scheduler:
-        session = Session(scheduler, how, view, system and valid_text(system))
+    chat_format = ChatFormat(_template(runtime), runtime.tokenizer)
+    variables = chat_format.effort_variables(reasoning_effort, options.EFFORT)
+    how = Answering(chat_format, variables, sampling, context, max_tokens, stop or ())
+    with runtime.engine(InteractiveWorkload(), cache) as engine:
+        session = Session(engine, how, view, system and valid_text(system))
         _converse(session) if sys.stdin and sys.stdin.isatty() else _follow_script(session)
 
 

@@ -9,15 +9,15 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from ntx_gds.chat.format import Replies
+from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.template import TemplateError
 from ntx_gds.cli.chat.conversation import Conversation, Prompt
 from ntx_gds.cli.chat.file import Message, load_chat, save_chat
 from ntx_gds.cli.chat.view import PlainView
 from ntx_gds.errors import NtxError
-from ntx_gds.sampling.request import Generation
-from ntx_gds.sampling.sampler import Sampling
-from ntx_gds.scheduler.loop import Scheduler
+from ntx_gds.sampling.request import GenerationRequest
+from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.scheduler.loop import EngineLoop
 
 HELP = {
     "/reset": "Forget the conversation, but not the system message",
@@ -32,21 +32,23 @@ _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 @dataclass(frozen=True)
 class Answering:
-    replies: Replies
+    chat_format: ChatFormat
     variables: dict[str, Any]  # for the template
-    sampling: Sampling
+    sampling: SamplerConfig
     context: int
     max_tokens: int | None
     stops: Sequence[str]
 
-    def generation(self, prompt: list[int]) -> Generation:
-        tokenizer, stream = self.replies.tokenizer, self.replies.stream()
-        return Generation(prompt, tokenizer, self.sampling, self.context, self.max_tokens, self.stops, stream=stream)
+    def generation(self, prompt: list[int]) -> GenerationRequest:
+        tokenizer, stream = self.chat_format.tokenizer, self.chat_format.stream()
+        return GenerationRequest(
+            prompt, tokenizer, self.sampling, self.context, self.max_tokens, self.stops, stream=stream
+        )
 
 
 class Session:
-    def __init__(self, scheduler: Scheduler, how: Answering, view: PlainView, system: str | None) -> None:
-        self._scheduler, self._how, self._view = scheduler, how, view
+    def __init__(self, engine: EngineLoop, how: Answering, view: PlainView, system: str | None) -> None:
+        self._engine, self._how, self._view = engine, how, view
         self._conversation = Conversation(system)
         self._stopping = self.ended = False
 
@@ -63,7 +65,7 @@ class Session:
             if not line.strip():
                 return None
             how = self._how
-            encode = partial(how.replies.template.encode, variables=how.variables)
+            encode = partial(how.chat_format.template.encode, variables=how.variables)
             prompt = self._conversation.prompt(question, encode, how.context, how.max_tokens)
             answer = how.generation(prompt.tokens)
         except TemplateError as error:
@@ -86,21 +88,21 @@ class Session:
                 f"{_count(len(dropped), 'earlier turn')}: {which}. /save still writes them all."
             )
 
-    def _answer(self, prompt: Prompt, answer: Generation) -> Message | None:
-        scheduler, started = self._scheduler, time.monotonic()
-        splitter, pieces = self._how.replies.splitter(prompt.tokens), []
-        tokens, seconds = scheduler.decode.tokens, scheduler.decode.seconds
+    def _answer(self, prompt: Prompt, answer: GenerationRequest) -> Message | None:
+        engine, started = self._engine, time.monotonic()
+        splitter, pieces = self._how.chat_format.splitter(prompt.tokens), []
+        tokens, seconds = engine.decode.tokens, engine.decode.seconds
         with self._view.answer(lambda: self._stopping):
-            scheduler.add(answer)
-            while answer.room and not self._stopping:
-                scheduler.step()
+            engine.add(answer)
+            while answer.remaining_tokens and not self._stopping:
+                engine.step()
                 pieces.append(splitter.push(answer.read()))
                 self._view.show(*pieces[-1])
-            stopped = bool(answer.room)
-            scheduler.cancel(answer)
+            stopped = bool(answer.remaining_tokens)
+            engine.cancel(answer)
             pieces.append(splitter.finish())
             self._view.show(*pieces[-1])
-        tokens, seconds = scheduler.decode.tokens - tokens, scheduler.decode.seconds - seconds
+        tokens, seconds = engine.decode.tokens - tokens, engine.decode.seconds - seconds
         self._summarise(answer, stopped, tokens / seconds if seconds else None, time.monotonic() - started)
         reasoning, content = ("".join(part) for part in zip(*pieces, strict=True))
         if not content and (stopped or answer.error):
@@ -108,13 +110,13 @@ class Session:
             return None
         return {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
 
-    def _summarise(self, answer: Generation, stopped: bool, tok_s: float | None, seconds: float) -> None:
-        used, context = answer.prompt_tokens + len(answer.tokens), self._how.context
+    def _summarise(self, answer: GenerationRequest, stopped: bool, tok_s: float | None, seconds: float) -> None:
+        used, context = answer.prompt_tokens + len(answer.output_ids), self._how.context
         if used >= context:
             self._view.warn(f"The answer was cut off, because the context of {context} is full. Raise -c.")
         rate = "" if tok_s is None else f", {tok_s:.2f} tok/s"
         self._view.summarise(
-            f"{'stopped at ' * stopped}{_count(len(answer.tokens), 'token')}{rate}, {seconds:.1f} s | "
+            f"{'stopped at ' * stopped}{_count(len(answer.output_ids), 'token')}{rate}, {seconds:.1f} s | "
             f"prompt {answer.prompt_tokens - answer.cached_tokens} new, {answer.cached_tokens} cached | "
             f"context {used}/{context}"
         )

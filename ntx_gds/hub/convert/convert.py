@@ -57,7 +57,7 @@ def convert(source: Path, out: Path, quant: str, reporter: Reporter, name: str |
     try:
         offsets = write_header(partial, metadata, [job.spec for job in jobs])
         with reporter.progress(f"Converting {name}", total, in_bytes=True) as advance:
-            _write_tensors(partial, zip(jobs, offsets, strict=True), config.head_size, advance)
+            _write_tensors(partial, zip(jobs, offsets, strict=True), config.head_dim, advance)
         partial.replace(out)
     finally:
         partial.unlink(missing_ok=True)
@@ -141,17 +141,17 @@ def _spec(tensor: Expected, quant: str) -> TensorSpec:
 
 
 def _write_tensors(
-    path: Path, jobs: Iterator[tuple[_Job, int]], head_size: int, advance: Callable[[float], None]
+    path: Path, jobs: Iterator[tuple[_Job, int]], head_dim: int, advance: Callable[[float], None]
 ) -> None:
     def write(job: _Job, offset: int, read: _Read, rows: range) -> int:
-        data = _encode(job, read(rows), head_size)
+        data = _encode(job, read(rows), head_dim)
         with path.open("r+b") as file:
             file.seek(offset)
             return file.write(data)
 
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        chunks = [pool.submit(write, job, *chunk) for job, offset in jobs for chunk in _chunks(job, offset, head_size)]
+        chunks = [pool.submit(write, job, *chunk) for job, offset in jobs for chunk in _chunks(job, offset, head_dim)]
         for chunk in chunks:
             advance(chunk.result())
     finally:
@@ -160,17 +160,17 @@ def _write_tensors(
         os.fsync(file.fileno())  # or a power cut could leave the final name on a file with holes
 
 
-def _chunks(job: _Job, offset: int, head_size: int) -> Iterator[tuple[int, _Read, range]]:
+def _chunks(job: _Job, offset: int, head_dim: int) -> Iterator[tuple[int, _Read, range]]:
     """Ranges of rows that hold whole heads, each after its offset in the file."""
     count, *columns = flattened(job.spec.shape)
-    step = max(1, _CHUNK_VALUES // prod(columns) // head_size) * head_size
+    step = max(1, _CHUNK_VALUES // prod(columns) // head_dim) * head_dim
     for read, rows in job.parts:
         for start in range(0, len(rows), step):
             yield offset, read, (chunk := rows[start : start + step])
             offset += len(chunk) * job.spec.nbytes // count
 
 
-def _encode(job: _Job, values: NDArray[np.float32], head_size: int) -> bytes:
+def _encode(job: _Job, values: NDArray[np.float32], head_dim: int) -> bytes:
     limit = np.finfo(np.float32 if job.spec.type == GGMLQuantizationType.F32 else np.float16).max
     if not np.abs(values).max() <= limit:
         raise NtxError(
@@ -178,5 +178,5 @@ def _encode(job: _Job, values: NDArray[np.float32], head_size: int) -> bytes:
             "Download the model again, or convert it with :F32."
         )
     if job.interleave:
-        values = values.reshape(-1, 2, head_size // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        values = values.reshape(-1, 2, head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
     return quantize(values, job.spec.type).tobytes()

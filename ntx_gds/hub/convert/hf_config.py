@@ -62,18 +62,18 @@ _MAX_LAYERS = _MAX_EXPERTS = 4096
 class HFExperts:
     count: int
     used: int  # by a token
-    ffn: int
+    n_ff: int
 
 
 @dataclass(frozen=True)
 class HFConfig:
     arch: str  # GGUF's name
     layers: int
-    width: int
-    ffn: int
+    n_embd: int
+    n_ff: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     vocab: int
     context: int
     window: int | None  # of sliding attention, if shorter than the context
@@ -94,12 +94,12 @@ class HFConfig:
         keys: dict[str, Any] = {
             "block_count": self.layers,
             "context_length": self.window or self.context,  # within one window, sliding attention is plain attention
-            "embedding_length": self.width,
-            "feed_forward_length": self.ffn,
+            "embedding_length": self.n_embd,
+            "feed_forward_length": self.n_ff,
             "attention.head_count": self.heads,
             "attention.head_count_kv": self.kv_heads,
-            "attention.key_length": self.head_size,
-            "attention.value_length": self.head_size,
+            "attention.key_length": self.head_dim,
+            "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": self.norm_epsilon,
             "rope.freq_base": self.rope_base,
             **self.multipliers,
@@ -107,11 +107,11 @@ class HFConfig:
         if self.experts:
             keys |= {"expert_count": self.experts.count, "expert_used_count": self.experts.used}
         if self.experts and self.arch == "qwen3moe":
-            keys["expert_feed_forward_length"] = self.experts.ffn
+            keys["expert_feed_forward_length"] = self.experts.n_ff
         if self.rope_linear:
             keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope_linear}
         if self.rotates_neighbours:
-            keys |= {"vocab_size": self.vocab, "rope.dimension_count": self.head_size}
+            keys |= {"vocab_size": self.vocab, "rope.dimension_count": self.head_dim}
         return {"general.architecture": self.arch} | {f"{self.arch}.{key}": value for key, value in keys.items()}
 
 
@@ -140,20 +140,20 @@ class _Settings:
 def read_config(folder: Path) -> HFConfig:
     settings = _read_settings(folder / CONFIG)
     arch = _ARCHITECTURES[settings.values["model_type"]]
-    width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    head_size, context = settings.size("head_dim", width // heads), settings.size("max_position_embeddings")
-    if head_size % 2:
+    n_embd, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+    head_dim, context = settings.size("head_dim", n_embd // heads), settings.size("max_position_embeddings")
+    if head_dim % 2:
         raise settings.refuse("head_dim", "rope needs an even size")
     scaling = _rope_scaling(settings, arch)
     multipliers = _GRANITE_MULTIPLIERS if arch.startswith("granite") else {}
     return HFConfig(
         arch=arch,
         layers=settings.size("num_hidden_layers", limit=_MAX_LAYERS),
-        width=width,
-        ffn=settings.size("intermediate_size"),
+        n_embd=n_embd,
+        n_ff=settings.size("intermediate_size"),
         heads=heads,
         kv_heads=settings.size("num_key_value_heads", heads),
-        head_size=head_size,
+        head_dim=head_dim,
         vocab=settings.size("vocab_size"),
         context=context,
         window=_window(settings, context),
@@ -161,7 +161,7 @@ def read_config(folder: Path) -> HFConfig:
         tied=bool(settings.values.get("tie_word_embeddings")),
         rope_base=settings.number("rope_theta"),
         rope_linear=settings.number("factor") if scaling == "linear" else None,
-        rope_factors=_llama3_factors(settings, head_size) if scaling == "llama3" else None,
+        rope_factors=_llama3_factors(settings, head_dim) if scaling == "llama3" else None,
         experts=_experts(settings),
         multipliers={key: settings.number(name, 1) for key, name in multipliers.items()},
     )
@@ -196,8 +196,8 @@ def _experts(settings: _Settings) -> HFExperts | None:
     count = settings.size(
         "num_experts" if "num_experts" in settings.values else "num_local_experts", limit=_MAX_EXPERTS
     )
-    ffn = settings.size("moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size")
-    return HFExperts(count, settings.size("num_experts_per_tok", limit=count), ffn)
+    n_ff = settings.size("moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size")
+    return HFExperts(count, settings.size("num_experts_per_tok", limit=count), n_ff)
 
 
 def _rope_scaling(settings: _Settings, arch: str) -> str:
@@ -207,10 +207,10 @@ def _rope_scaling(settings: _Settings, arch: str) -> str:
     return str(settings.values["rope_type"])
 
 
-def _llama3_factors(settings: _Settings, head_size: int) -> NDArray[np.float32]:
+def _llama3_factors(settings: _Settings, head_dim: int) -> NDArray[np.float32]:
     keys = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor")
     base, factor, low, high = map(settings.number, keys)
-    return llama3_rope_factors(head_size, base, factor, low, high, settings.size("original_max_position_embeddings"))
+    return llama3_rope_factors(head_dim, base, factor, low, high, settings.size("original_max_position_embeddings"))
 
 
 def _window(settings: _Settings, context: int) -> int | None:

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 
 from ntx_gds.models.architectures import deepseek2, glm4moe, gpt_oss, granite, llama, qwen, qwen35
-from ntx_gds.models.metadata import Keys
-from ntx_gds.models.spec import Diagram
-from ntx_gds.models.tensor_map import Inventory
+from ntx_gds.models.metadata import Metadata
+from ntx_gds.models.spec import ModelSpec
+from ntx_gds.models.tensor_map import TensorMap
 
-ARCHITECTURES: dict[str, Callable[[Keys, Inventory], Diagram]] = {
-    "llama": llama.draw,
-    "qwen2": qwen.draw,
-    "qwen3": qwen.draw,
-    "qwen3moe": qwen.draw,
-    "qwen35": qwen35.draw,
-    "qwen35moe": qwen35.draw,
-    "granite": granite.draw,
-    "granitemoe": granite.draw,
-    "gpt-oss": gpt_oss.draw,
-    "glm4moe": glm4moe.draw,
-    "deepseek2": deepseek2.draw,
+ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
+    "llama": llama.build,
+    "qwen2": qwen.build,
+    "qwen3": qwen.build,
+    "qwen3moe": qwen.build,
+    "qwen35": qwen35.build,
+    "qwen35moe": qwen35.build,
+    "granite": granite.build,
+    "granitemoe": granite.build,
+    "gpt-oss": gpt_oss.build,
+    "glm4moe": glm4moe.build,
+    "deepseek2": deepseek2.build,
 }
 DENSE_ONLY = frozenset({"qwen2", "qwen3", "qwen35", "granite"})

@@ -5,33 +5,35 @@ from dataclasses import replace
 
 from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.mla import Heads, LatentAttention
-from ntx_gds.models.blocks.moe import Mixture, read_scored_experts
-from ntx_gds.models.metadata import Keys
+from ntx_gds.models.blocks.mla import MLA, MlaHeads
+from ntx_gds.models.blocks.moe import MoE, read_scored_experts
+from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import Diagram, read_dims
-from ntx_gds.models.tensor_map import Inventory
+from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.tensor_map import TensorMap
 
 
-def draw(keys: Keys, outer: Inventory) -> Diagram:
-    if keys.multiplier("attention.temperature_scale", 0):
-        raise keys.unsupported("with an attention temperature")
-    suffix = "_mla" if "attention.key_length_mla" in keys else ""  # newer files keep the plain keys for the cache
-    key_size, value_size = (keys.size(f"attention.{part}_length{suffix}", 1024) for part in ("key", "value"))
-    rope, latent = read_rope(keys, key_size, partial=True), keys.size("attention.kv_lora_rank", 4096)
-    dims = replace(read_dims(keys, rope_halves=False), kv_heads=1, head_size=latent + rope.size, latent=latent)
+def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
+    if metadata.multiplier("attention.temperature_scale", 0):
+        raise metadata.unsupported("with an attention temperature")
+    suffix = "_mla" if "attention.key_length_mla" in metadata else ""  # newer files keep the plain keys for the cache
+    key_size, value_size = (metadata.size(f"attention.{part}_length{suffix}", 1024) for part in ("key", "value"))
+    rope, latent = read_rope(metadata, key_size, partial=True), metadata.size("attention.kv_lora_rank", 4096)
+    dims = replace(read_dims(metadata, rope_neox=False), kv_heads=1, head_dim=latent + rope.size, kv_lora_rank=latent)
     # Its YaRN sharpens whole scores, and leaves the rotated part as long as it was.
-    sharpening = keys.multiplier("rope.scaling.yarn_log_multiplier", 0) * math.log(rope.yarn_factor)
-    if keys.multiplier("rope.scaling.factor") != 1 and not sharpening:
-        raise keys.unsupported("whose rope is scaled, but not by YaRN with a yarn_log_multiplier")
-    heads = Heads(
-        key_size, value_size, keys.count("attention.q_lora_rank", 1 << 16), (1 + sharpening) ** 2 / key_size**0.5
+    mscale = metadata.multiplier("rope.scaling.yarn_log_multiplier", 0) * math.log(rope.yarn_factor)
+    if metadata.multiplier("rope.scaling.factor") != 1 and not mscale:
+        raise metadata.unsupported("whose rope is scaled, but not by YaRN with a yarn_log_multiplier")
+    heads = MlaHeads(
+        key_size, value_size, metadata.count("attention.q_lora_rank", 1 << 16), (1 + mscale) ** 2 / key_size**0.5
     )
-    dense_layers = keys.count("leading_dense_block_count", 1024)
-    experts = read_scored_experts(keys, sigmoid=f"blk.{dense_layers}.exp_probs_b.bias" in outer)
+    dense_layers = metadata.count("leading_dense_block_count", 1024)
+    experts = read_scored_experts(metadata, sigmoid=f"blk.{dense_layers}.exp_probs_b.bias" in outer)
 
-    def layer(have: Inventory, number: int) -> tuple[Block, Block]:
-        attention = LatentAttention(have, dims, heads)
-        return attention, FeedForward(have, dims) if number < dense_layers else Mixture(have, dims.width, experts)
+    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
+        attention = MLA(tensor_map, dims, heads)
+        return attention, FeedForward(tensor_map, dims) if number < dense_layers else MoE(
+            tensor_map, dims.n_embd, experts
+        )
 
-    return Diagram(dims, replace(rope, magnitude=1.0), layer, predicts=True)
+    return ModelSpec(dims, replace(rope, magnitude=1.0), layer, supports_mtp=True)

@@ -3,23 +3,25 @@
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.moe import Mixture, read_scored_experts
-from ntx_gds.models.metadata import Keys
+from ntx_gds.models.blocks.moe import MoE, read_scored_experts
+from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import Diagram, read_dims
-from ntx_gds.models.tensor_map import Inventory
+from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.tensor_map import TensorMap
 
 _NORM = "post_attention_norm"
 
 
-def draw(keys: Keys, outer: Inventory) -> Diagram:
-    dims, experts = read_dims(keys, rope_halves=True), read_scored_experts(keys, sigmoid=True)
-    dense_layers = keys.count("leading_dense_block_count", 1024)
+def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
+    dims, experts = read_dims(metadata, rope_neox=True), read_scored_experts(metadata, sigmoid=True)
+    dense_layers = metadata.count("leading_dense_block_count", 1024)
 
-    def layer(have: Inventory, number: int) -> tuple[Block, Block]:
+    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
         return (
-            Attention(have, dims, head_norms="attn_q_norm.weight" in have),
-            FeedForward(have, dims, _NORM) if number < dense_layers else Mixture(have, dims.width, experts, _NORM),
+            Attention(tensor_map, dims, head_norms="attn_q_norm.weight" in tensor_map),
+            FeedForward(tensor_map, dims, _NORM)
+            if number < dense_layers
+            else MoE(tensor_map, dims.n_embd, experts, _NORM),
         )
 
-    return Diagram(dims, read_rope(keys, dims.head_size, partial=True), layer, predicts=True)
+    return ModelSpec(dims, read_rope(metadata, dims.head_dim, partial=True), layer, supports_mtp=True)

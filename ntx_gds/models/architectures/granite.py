@@ -6,29 +6,31 @@ from dataclasses import replace
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.moe import Mixture, read_experts
-from ntx_gds.models.metadata import Keys
+from ntx_gds.models.blocks.moe import MoE, read_experts
+from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import Diagram, read_dims
-from ntx_gds.models.tensor_map import Inventory
+from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.tensor_map import TensorMap
 
 
-def draw(keys: Keys, outer: Inventory) -> Diagram:
-    if not keys.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for rope in these architectures
-        raise keys.unsupported("without rotary embeddings")
-    experts = read_experts(keys, "feed_forward_length") if keys.architecture == "granitemoe" else None
-    dims = read_dims(keys, rope_halves=False)
+def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
+    if not metadata.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for rope in these architectures
+        raise metadata.unsupported("without rotary embeddings")
+    experts = read_experts(metadata, "feed_forward_length") if metadata.architecture == "granitemoe" else None
+    dims = read_dims(metadata, rope_neox=False)
     # The stream is kept smaller by the embeddings' multiplier. Only norms read it, and a smaller epsilon hides that.
-    stream = keys.multiplier("embedding_scale")
-    dims, branch = replace(dims, eps=dims.eps / stream**2), keys.multiplier("residual_scale") / stream
+    stream = metadata.multiplier("embedding_scale")
+    dims, branch = replace(dims, eps=dims.eps / stream**2), metadata.multiplier("residual_scale") / stream
     scales = {
-        "attn_q": keys.multiplier("attention.scale", dims.head_size**-0.5) * math.sqrt(dims.head_size),
+        "attn_q": metadata.multiplier("attention.scale", dims.head_dim**-0.5) * math.sqrt(dims.head_dim),
         "attn_output": branch,
         "ffn_down": branch,
-        "output": 1 / keys.multiplier("logit_scale"),
+        "output": 1 / metadata.multiplier("logit_scale"),
     }
 
-    def layer(have: Inventory, number: int) -> tuple[Block, Block]:
-        return Attention(have, dims), Mixture(have, dims.width, experts) if experts else FeedForward(have, dims)
+    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
+        return Attention(tensor_map, dims), MoE(tensor_map, dims.n_embd, experts) if experts else FeedForward(
+            tensor_map, dims
+        )
 
-    return Diagram(dims, read_rope(keys, dims.head_size), layer, scales)
+    return ModelSpec(dims, read_rope(metadata, dims.head_dim), layer, scales)

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeVar
 
 from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.core import Ops, Rows
-from ntx_gds.backend.ops.delta_net import Memory
+from ntx_gds.backend.ops.delta_net import RecurrentState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.weights.experts.cache import ExpertCache
-from ntx_gds.weights.self_draft import Sketch
+from ntx_gds.weights.self_draft import SelfDraftWeights
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.units import Unit
 
@@ -17,21 +17,23 @@ Weights = dict[str, Tensor]
 _Extra = TypeVar("_Extra")
 
 
-class State(NamedTuple):
+class ForwardContext(NamedTuple):
     """What a pass works with."""
 
     ops: Ops
-    weights: WeightStore | Sketch
+    weights: WeightStore | SelfDraftWeights
     experts: ExpertCache | None
     x: Tensor  # [row, width]: the residual stream of the whole batch
     angles: Tensor
     scratch: Mapping[str, Tensor]
     scales: Weights  # the diagram's, named as a file's own would be
     caches: Mapping["Block", Tensor]  # [entry, byte]
-    memories: Mapping["Block", Memory]
+    recurrent_states: Mapping["Block", RecurrentState]
     after_chunk: Callable[["Block", Rows], None] | None = None  # for recurrent blocks, so that states can be saved
-    look_ahead: bool = False  # mixtures guess the next one's picks, so all units must be resident
-    piece: Callable[[Hashable, Callable[[], None]], None] = lambda key, work: work()  # may replay it, by its key
+    prefetch_experts: bool = False  # mixtures guess the next one's picks, so all units must be resident
+    run_graph_piece: Callable[[Hashable, Callable[[], None]], None] = lambda key, work: (
+        work()
+    )  # may replay it, by its key
 
     def extra(self, kind: type[_Extra]) -> _Extra:
         """The ops, as one of the kinds in `backend.extra`."""
@@ -52,5 +54,5 @@ class Block(ABC):
         return {}
 
     @abstractmethod
-    def run(self, w: Weights, s: State, chunks: Sequence[Rows]) -> None:
+    def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         """Chunks are inside the lease, so a prompt of any length reads each weight once."""

@@ -6,32 +6,32 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.core import Rows
-from ntx_gds.backend.ops.mtp import Joined, PredictionOps
-from ntx_gds.models.blocks.base import Block, State, Weights
-from ntx_gds.models.tensor_map import Inventory, linear
+from ntx_gds.backend.ops.mtp import MtpDims, MtpOps
+from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
+from ntx_gds.models.tensor_map import TensorMap, linear
 
 OWN_HEAD_NORM = "nextn.shared_head_norm.weight"
 
 
-class Join(Block):
+class MtpInput(Block):
     """The stream holds embeddings, and the scratch `hidden` has the normed states. It replaces the stream."""
 
-    def __init__(self, have: Inventory, width: int) -> None:
-        self._width, self.sizes = width, Joined(2 * width)
-        self.unit = have.unit(
+    def __init__(self, tensor_map: TensorMap, n_embd: int) -> None:
+        self._n_embd, self.sizes = n_embd, MtpDims(2 * n_embd)
+        self.unit = tensor_map.unit(
             "join",
-            have.floats("nextn.enorm.weight", width)
-            | have.floats("nextn.hnorm.weight", width)
-            | have.linear("nextn.eh_proj", width, 2 * width)
-            | have.floats(OWN_HEAD_NORM, width, optional=True),
+            tensor_map.floats("nextn.enorm.weight", n_embd)
+            | tensor_map.floats("nextn.hnorm.weight", n_embd)
+            | tensor_map.linear("nextn.eh_proj", n_embd, 2 * n_embd)
+            | tensor_map.floats(OWN_HEAD_NORM, n_embd, optional=True),
         )
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {"hidden": ((rows, self._width), Type.F32), "joined": ((chunk_rows, 2 * self._width), Type.F32)}
+        return {"hidden": ((rows, self._n_embd), Type.F32), "joined": ((chunk_rows, 2 * self._n_embd), Type.F32)}
 
-    def run(self, w: Weights, s: State, chunks: Sequence[Rows]) -> None:
+    def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         for rows in chunks:
-            x, joined = rows.of(s.x), s.scratch["joined"].rows(0, rows.size)
-            s.extra(PredictionOps).norm(x, w["nextn.enorm.weight"], joined)
-            s.extra(PredictionOps).norm(rows.of(s.scratch["hidden"]), w["nextn.hnorm.weight"], joined, self._width)
-            s.ops.linear(joined, linear(w, "nextn.eh_proj"), out=x)
+            x, joined = rows.of(ctx.x), ctx.scratch["joined"].rows(0, rows.size)
+            ctx.extra(MtpOps).norm(x, weights["nextn.enorm.weight"], joined)
+            ctx.extra(MtpOps).norm(rows.of(ctx.scratch["hidden"]), weights["nextn.hnorm.weight"], joined, self._n_embd)
+            ctx.ops.linear(joined, linear(weights, "nextn.eh_proj"), out=x)

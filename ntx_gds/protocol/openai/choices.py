@@ -7,13 +7,13 @@ from typing import Any
 from ntx_gds.protocol.openai.logprobs import Logprobs
 from ntx_gds.protocol.readers import Reader
 from ntx_gds.protocol.tools.json_parser import CallDelta
-from ntx_gds.sampling.request import Generation
+from ntx_gds.sampling.request import GenerationRequest
 
 Json = dict[str, Any]
 
 
 class Choice(ABC):
-    def __init__(self, index: int, generation: Generation, logprobs: Logprobs | None) -> None:
+    def __init__(self, index: int, generation: GenerationRequest, logprobs: Logprobs | None) -> None:
         self.generation, self._index, self._logprobs = generation, index, logprobs
         self._all_logprobs: dict[str, list[Any]] = {}
         self._finished = False
@@ -22,7 +22,7 @@ class Choice(ABC):
         """Entries for a chunk's `choices` that are new since the last call."""
         if self._finished:
             return []
-        self._finished = not self.generation.room
+        self._finished = not self.generation.remaining_tokens
         return self._parts(self.generation.read())
 
     def whole(self) -> Json:
@@ -45,7 +45,7 @@ class Choice(ABC):
 
 
 class CompletionChoice(Choice):
-    def __init__(self, index: int, generation: Generation, logprobs: Logprobs | None, echo: str) -> None:
+    def __init__(self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, echo: str) -> None:
         super().__init__(index, generation, logprobs)
         self._echo, self._text = echo, ""
 
@@ -61,7 +61,7 @@ class CompletionChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, generation: Generation, logprobs: Logprobs | None, reader: Reader) -> None:
+    def __init__(self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, reader: Reader) -> None:
         super().__init__(index, generation, logprobs)
         self._reader, self._opened = reader, False
         self._reasoning, self._content, self._calls = "", "", list[Json]()

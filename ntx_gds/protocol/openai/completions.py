@@ -4,11 +4,11 @@ from ntx_gds.protocol.answer_grammar import AnswerGrammars
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.choices import CompletionChoice
 from ntx_gds.protocol.openai.logprobs import Logprobs
-from ntx_gds.protocol.openai.request import MOST_CHOICES, CompletionRequest
+from ntx_gds.protocol.openai.request import MAX_CHOICES, CompletionRequest
 from ntx_gds.protocol.openai.unsupported import unsupported
 from ntx_gds.protocol.prompts import Prompts
 from ntx_gds.sampling.grammar import Grammars
-from ntx_gds.sampling.request import Generation
+from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
@@ -26,7 +26,7 @@ class Completions:
 
         def choice(index: int) -> CompletionChoice:
             which, number = divmod(index, request.n)
-            generation = Generation(
+            generation = GenerationRequest(
                 prompts[which],
                 self._tokenizer,
                 request.sampling(number),
@@ -48,9 +48,9 @@ class Completions:
 
 
 def _check(request: CompletionRequest) -> None:
-    if (count := len(request.prompt) * request.n) > MOST_CHOICES:
+    if (count := len(request.prompt) * request.n) > MAX_CHOICES:
         raise RequestError(
-            f"The request asks for {count} choices, and the limit is {MOST_CHOICES}. Split it.", param="prompt"
+            f"The request asks for {count} choices, and the limit is {MAX_CHOICES}. Split it.", param="prompt"
         )
     if request.best_of not in (None, request.n):
         raise unsupported("best_of", "Use n with logprobs, and choose among the answers.")

@@ -3,7 +3,7 @@
 import codecs
 from typing import Any
 
-from ntx_gds.sampling.request import Generation
+from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 _LEAST = -9999.0  # JSON has no infinity
@@ -12,7 +12,7 @@ _LEAST = -9999.0  # JSON has no infinity
 class Logprobs:
     """Each call reports the tokens since the last one."""
 
-    def __init__(self, generation: Generation, tokenizer: Tokenizer, offset: int = 0) -> None:
+    def __init__(self, generation: GenerationRequest, tokenizer: Tokenizer, offset: int = 0) -> None:
         self._generation, self._tokenizer = generation, tokenizer
         self._reported, self._offset = 0, offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -36,8 +36,8 @@ class Logprobs:
 
     def _new(self) -> list[tuple[tuple[int, float], list[tuple[int, float]]]]:
         generation = self._generation
-        places, self._reported = range(self._reported, len(generation.tokens)), len(generation.tokens)
-        return [((generation.tokens[at], generation.logprobs[at]), generation.alternatives[at]) for at in places]
+        places, self._reported = range(self._reported, len(generation.output_ids)), len(generation.output_ids)
+        return [((generation.output_ids[at], generation.logprobs[at]), generation.top_logprobs[at]) for at in places]
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {

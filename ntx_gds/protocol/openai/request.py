@@ -7,14 +7,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, 
 
 from ntx_gds.protocol.fields import Fields, Items
 from ntx_gds.protocol.openai.messages import Message
-from ntx_gds.sampling.sampler import Sampling
+from ntx_gds.sampling.sampler import SamplerConfig
 
-MOST_CHOICES = 128
-MOST_STOPS, MOST_STOP_CHARS = 32, 256
-MOST_ALTERNATIVES = 20
-MOST_BIASES = 1024
-MOST_MESSAGES = 8192
-MOST_TOOLS = 256
+MAX_CHOICES = 128
+MAX_STOPS, MAX_STOP_CHARS = 32, 256
+MAX_ALTERNATIVES = 20
+MAX_BIASES = 1024
+MAX_MESSAGES = 8192
+MAX_TOOLS = 256
 
 
 def _matching(pattern: str, fault: str) -> AfterValidator:
@@ -31,8 +31,8 @@ def _listed(value: Any) -> Any:
 
 
 def _few_biases(value: Any) -> Any:
-    if isinstance(value, dict) and len(value) > MOST_BIASES:
-        raise ValueError(f"it should have at most {MOST_BIASES} entries, not {len(value)}")
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"it should have at most {MAX_BIASES} entries, not {len(value)}")
     return value
 
 
@@ -58,8 +58,8 @@ Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
-Stop = Annotated[str, StringConstraints(max_length=MOST_STOP_CHARS)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Stop = Annotated[str, StringConstraints(max_length=MAX_STOP_CHARS)]
 TokenKey = Annotated[str, _matching("[0-9]{1,9}", "the key must be a token id")]
 Name = Annotated[str, _matching("[A-Za-z0-9_.:/-]{1,128}", "it must be 1 to 128 letters, digits or any of _ . : / -")]
 
@@ -93,15 +93,15 @@ class ResponseFormat(Fields):
 
 class Request(Fields):
     max_tokens: Count | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
-    stop: Annotated[Items[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_listed)] = []
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = []
     stream: bool = False
     stream_options: StreamOptions | None = None
-    temperature: Annotated[float, Field(ge=0)] = Sampling.temperature
-    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = Sampling.top_k
-    top_p: Share = Sampling.top_p
-    min_p: Share = Sampling.min_p
-    repeat_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = Sampling.repeat_penalty
+    temperature: Annotated[float, Field(ge=0)] = SamplerConfig.temperature
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = SamplerConfig.top_k
+    top_p: Share = SamplerConfig.top_p
+    min_p: Share = SamplerConfig.min_p
+    repeat_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = SamplerConfig.repeat_penalty
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[dict[TokenKey, Bias], BeforeValidator(_few_biases)] = {}
@@ -114,9 +114,9 @@ class Request(Fields):
     def answer_schema(self) -> dict[str, Any] | None:
         return self.response_format.definition() if self.response_format else None
 
-    def sampling(self, choice: int) -> Sampling:
+    def sampling(self, choice: int) -> SamplerConfig:
         """The first choice has the seed as given, and no two (seed, choice) share one."""
-        return Sampling(
+        return SamplerConfig(
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
             top_p=self.top_p,
@@ -155,11 +155,11 @@ class ToolChoice(Fields):
 
 
 class ChatRequest(Request):
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Annotated[Items[Tool], Field(max_length=MOST_TOOLS)] = []
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_tool_choice)] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

@@ -10,7 +10,7 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.chat import Chat
 from ntx_gds.protocol.openai.completions import Completions
 from ntx_gds.protocol.openai.request import ChatRequest, CompletionRequest
-from ntx_gds.protocol.openai.response import Exchange
+from ntx_gds.protocol.openai.response import ResponseBuilder
 from ntx_gds.protocol.openai.unsupported import CHAT_ONLY, COMPLETION_ONLY, refuse_unsupported
 from ntx_gds.protocol.prompts import Prompts
 from ntx_gds.protocol.tools.tool_choice import offers_tools
@@ -34,7 +34,7 @@ class Responder:
         except TemplateError as error:
             self._no_chat = error.cause
 
-    def accept(self, url: str, body: object) -> Exchange:
+    def accept(self, url: str, body: object) -> ResponseBuilder:
         """Blocks while it renders, tokenises and compiles."""
         if url not in (CHAT_URL, COMPLETIONS_URL):
             raise RequestError(f"The url {url!r:.80} is not known. Use {CHAT_URL} or {COMPLETIONS_URL}.", 404, "url")
@@ -45,20 +45,20 @@ class Responder:
         except NtxError as error:  # text that the tokenizer cannot spell
             raise RequestError(str(error)) from error
 
-    def _accept_chat(self, body: object) -> Exchange:
+    def _accept_chat(self, body: object) -> ResponseBuilder:
         refuse_unsupported(body, COMPLETIONS_URL, COMPLETION_ONLY)
         request = ChatRequest.parse(body)
         self._prompts.check_ids(map(int, request.logit_bias), "logit_bias")
         chat = self._tool_chat if self._tool_chat and offers_tools(request) else self._chat
         if chat is None:
             raise RequestError(f"The model's chat template {self._no_chat}. Use {COMPLETIONS_URL}.", param="messages")
-        return Exchange(request, self.model_name, chat.choices(request))
+        return ResponseBuilder(request, self.model_name, chat.choices(request))
 
-    def _accept_completion(self, body: object) -> Exchange:
+    def _accept_completion(self, body: object) -> ResponseBuilder:
         refuse_unsupported(body, CHAT_URL, CHAT_ONLY)
         request = CompletionRequest.parse(body)
         self._prompts.check_ids(map(int, request.logit_bias), "logit_bias")
-        return Exchange(request, self.model_name, self._completions.choices(request))
+        return ResponseBuilder(request, self.model_name, self._completions.choices(request))
 
     def _chat_with(self, template: ChatTemplate | None) -> Chat | None:
         return Chat(template, self._tokenizer, self._prompts) if template else None

@@ -9,7 +9,7 @@ from ntx_gds.protocol.openai.choices import Choice, Json
 from ntx_gds.protocol.openai.request import ChatRequest, Request
 
 
-class Exchange:
+class ResponseBuilder:
     """Read it between a scheduler's steps, never during one."""
 
     def __init__(self, request: Request, model_name: str, choices: Sequence[Choice]) -> None:
@@ -29,7 +29,7 @@ class Exchange:
 
     @property
     def ended(self) -> bool:
-        return not any(generation.room for generation in self.generations)
+        return not any(generation.remaining_tokens for generation in self.generations)
 
     def chunks(self) -> list[Json]:
         """The payloads that are new since the last call. `[DONE]` is not among them."""
@@ -52,7 +52,7 @@ class Exchange:
         """A prompt counts once, however many choices it has."""
         firsts = self.generations[:: self._choices_per_prompt]
         prompt = sum(generation.prompt_tokens for generation in firsts)
-        completion = sum(len(generation.tokens) for generation in self.generations)
+        completion = sum(len(generation.output_ids) for generation in self.generations)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

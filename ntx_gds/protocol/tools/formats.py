@@ -17,7 +17,7 @@ class Tags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallStyle:
+class ToolCallFormat:
     """An answer's calls are: marker, before, a call, (between, a call)..., after.
 
     A call is: opening, before_name, its name, after_name, its arguments, closing.
@@ -48,7 +48,7 @@ class CallStyle:
         return (*lists, *call, *(astuple(self.tags) if self.tags else ()))
 
 
-_OBJECT = CallStyle(markers=(), opening="{", before_name='"name": "', after_name='", "arguments": ', closing="}")
+_OBJECT = ToolCallFormat(markers=(), opening="{", before_name='"name": "', after_name='", "arguments": ', closing="}")
 END_MARKER = "</tool_call>"
 
 HERMES = replace(
@@ -64,20 +64,20 @@ QWEN_XML = replace(
     closing="</function>",
     tags=Tags("<parameter=", ">", "\n", "\n</parameter>\n"),
 )
-GLM_4_5 = CallStyle(
+GLM_4_5 = ToolCallFormat(
     markers=("<tool_call>",),
     between="</tool_call>\n<tool_call>",
     after="</tool_call>",
     after_name="\n",
     tags=Tags("<arg_key>", "</arg_key>", "\n<arg_value>", "</arg_value>\n"),
 )
-GLM_4_7 = CallStyle(
+GLM_4_7 = ToolCallFormat(
     markers=("<tool_call>",),
     between="</tool_call><tool_call>",
     after="</tool_call>",
     tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
-DEEPSEEK_V3_1 = CallStyle(
+DEEPSEEK_V3_1 = ToolCallFormat(
     markers=("<｜tool▁calls▁begin｜>",),
     after="<｜tool▁calls▁end｜>",
     opening="<｜tool▁call▁begin｜>",
@@ -91,7 +91,7 @@ DEEPSEEK_V3 = replace(
     after_name="\n```json\n",
     closing="\n```<｜tool▁call▁end｜>",
 )
-KIMI = CallStyle(
+KIMI = ToolCallFormat(
     markers=("<|tool_calls_section_begin|>",),
     after="<|tool_calls_section_end|>",
     opening="<|tool_call_begin|>",
@@ -100,12 +100,12 @@ KIMI = CallStyle(
     after_name="<|tool_call_argument_begin|>",
     closing="<|tool_call_end|>",
 )
-HARMONY = CallStyle(markers=(), between=None)  # a call is a message; see format/channels.py
+HARMONY = ToolCallFormat(markers=(), between=None)  # a call is a message; see format/channels.py
 
 DEEPSEEK = (DEEPSEEK_V3, DEEPSEEK_V3_1)
 KNOWN = "Qwen/Hermes, Qwen XML, Llama 3, Granite, Harmony, GLM, DeepSeek or Kimi"
 # The first whose signs are all in a template is its style.
-_SIGNS: tuple[tuple[CallStyle | None, tuple[str, ...]], ...] = (
+_SIGNS: tuple[tuple[ToolCallFormat | None, tuple[str, ...]], ...] = (
     (DEEPSEEK_V3, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "```json")),
     (DEEPSEEK_V3_1, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>")),
     (KIMI, ("tools", "<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>")),
@@ -119,7 +119,7 @@ _SIGNS: tuple[tuple[CallStyle | None, tuple[str, ...]], ...] = (
 )
 
 
-def style_of(template: ChatTemplate) -> CallStyle | None:
+def detect_format(template: ChatTemplate) -> ToolCallFormat | None:
     """None if the template knows no tools, or asks for calls in a form that is not known."""
     source = template.source
     if template.channels:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ntx_gds.chat.reasoning import certain_length
 from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.tools.formats import END_MARKER, CallStyle
+from ntx_gds.protocol.tools.formats import END_MARKER, ToolCallFormat
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _LIST_START = re.compile(r"\s*\[?\s*")
@@ -48,7 +48,7 @@ class CallParser:
     Each state reads from `_held`, and returns whether the next state can go on without more text.
     """
 
-    def __init__(self, style: CallStyle, bare_names: Collection[str]) -> None:
+    def __init__(self, style: ToolCallFormat, bare_names: Collection[str]) -> None:
         """Without a marker, only an object that names one of `bare_names` is a call."""
         self._markers, self._bare_names = style.markers, bare_names
         self._marker = re.compile("|".join(map(re.escape, style.markers)))

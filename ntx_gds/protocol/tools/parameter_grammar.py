@@ -6,7 +6,7 @@ from typing import Any
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.tools.formats import Tags
 from ntx_gds.protocol.tools.parameters import Parameter, Parameters, Schema, resolve
-from ntx_gds.sampling.grammar import MOST_SCHEMA_BYTES, Grammars, json_rule
+from ntx_gds.sampling.grammar import MAX_SCHEMA_BYTES, Grammars, json_rule
 
 _ANY_KEY = "/[A-Za-z0-9_.-]{1,64}/"
 _ABOUT_THE_WHOLE = {
@@ -14,7 +14,7 @@ _ABOUT_THE_WHOLE = {
     *("patternProperties", "propertyNames", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 }
-_MOST_CHARS = 8 * MOST_SCHEMA_BYTES  # each parameter has its own copy of what it refers to
+_MAX_CHARS = 8 * MAX_SCHEMA_BYTES  # each parameter has its own copy of what it refers to
 
 
 def is_written_plainly(parameter: Parameter, tags: Tags) -> bool:
@@ -84,7 +84,7 @@ class ParameterRules:
 
     def _named(self, pattern: str, rule: str) -> str:
         self._chars += len(rule)
-        if self._chars > _MOST_CHARS:
+        if self._chars > _MAX_CHARS:
             raise NtxError("The tools' parameters refer to too much of their schemas. Make the schemas smaller.")
         return self._names.setdefault(rule, pattern.format(len(self._names))).removesuffix("[lazy]")
 

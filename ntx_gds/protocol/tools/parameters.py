@@ -25,7 +25,7 @@ _OWN = {"type", "enum", "const"}
 _FORWARDS = {"$ref", "anyOf", "oneOf", "allOf"}
 _LENGTHS = {"minLength", "maxLength"}
 _INTRICATE = {"pattern", "format", "not", "if", *_FORWARDS}
-_MOST_PARTS = 1024  # that are followed for one parameter; the rest may be anything
+_MAX_PARTS = 1024  # that are followed for one parameter; the rest may be anything
 
 
 class Parameters:
@@ -95,7 +95,7 @@ class Parameter:
         forms, todo, seen = [], [(self.schema, True)], set[int]()
         while todo:
             schema, whole = todo.pop()
-            if not isinstance(schema, dict) or len(seen) == _MOST_PARTS:
+            if not isinstance(schema, dict) or len(seen) == _MAX_PARTS:
                 forms.append((Schema(), False))
             elif id(schema) not in seen:
                 seen.add(id(schema))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import TypeVar
 
 from ntx_gds.chat.reasoning import certain_length
-from ntx_gds.protocol.tools.formats import CallStyle, Tags
+from ntx_gds.protocol.tools.formats import Tags, ToolCallFormat
 from ntx_gds.protocol.tools.json_parser import CallDelta, Nesting
 from ntx_gds.protocol.tools.parameter_grammar import is_written_plainly
 from ntx_gds.protocol.tools.parameters import Parameter, Parameters
@@ -24,7 +24,7 @@ class NamedCallParser:
     It looks ahead by moving `_at` through `_held`, and takes text from `_held` once it is sure of it.
     """
 
-    def __init__(self, style: CallStyle, schemas: Mapping[str, Parameters], enforced: bool) -> None:
+    def __init__(self, style: ToolCallFormat, schemas: Mapping[str, Parameters], enforced: bool) -> None:
         self._style, self._schemas, self._enforced = style, schemas, enforced
         self._held, self._at, self._ended = "", 0, False
         self._content, self._calls = "", list[CallDelta]()

@@ -5,13 +5,13 @@ from functools import cached_property
 
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.request import ChatRequest, Function
-from ntx_gds.protocol.tools.formats import KNOWN, CallStyle
+from ntx_gds.protocol.tools.formats import KNOWN, ToolCallFormat
 from ntx_gds.protocol.tools.parameters import Parameters, Schema
 
 
 @dataclass(frozen=True)
-class Toolbox:
-    style: CallStyle
+class ToolConfig:
+    style: ToolCallFormat
     functions: list[Function]  # those that may be called
     required: bool
     several: bool  # calls in one answer
@@ -31,7 +31,7 @@ def offers_tools(request: ChatRequest) -> bool:
     return bool(request.tools) and not (request.tool_choice and request.tool_choice.mode == "none")
 
 
-def toolbox_for(request: ChatRequest, style: CallStyle | None) -> Toolbox | None:
+def tool_config_for(request: ChatRequest, style: ToolCallFormat | None) -> ToolConfig | None:
     choice = request.tool_choice
     required = choice is not None and choice.mode == "required"
     if not offers_tools(request):
@@ -49,7 +49,7 @@ def toolbox_for(request: ChatRequest, style: CallStyle | None) -> Toolbox | None
     several = request.parallel_tool_calls and not (choice and choice.single)
     limited = not several or len(functions) < len(request.tools) or any(each.strict for each in functions)
     bare = style.bare and (required or not has_schema)  # or an answer in JSON could be taken for a call
-    return Toolbox(style, functions, required, several, bare, enforced=required or limited or has_schema)
+    return ToolConfig(style, functions, required, several, bare, enforced=required or limited or has_schema)
 
 
 def _callable(request: ChatRequest) -> list[Function]:

@@ -5,10 +5,10 @@ from collections import defaultdict, deque
 from typing import Any
 
 from ntx_gds.chat.template import ChatTemplate, Guarded, Objects
-from ntx_gds.protocol.tools.formats import DEEPSEEK, HARMONY, CallStyle
+from ntx_gds.protocol.tools.formats import DEEPSEEK, HARMONY, ToolCallFormat
 
 
-def with_past_calls(messages: Objects, style: CallStyle, template: ChatTemplate) -> Objects:
+def with_past_calls(messages: Objects, style: ToolCallFormat, template: ChatTemplate) -> Objects:
     # DeepSeek's templates disagree on the type of `arguments`, and some drop calls or leave them unclosed.
     if style in DEEPSEEK or (style.in_json and "tool_calls" not in template.source):
         return [_calls_as_content(each, style, template) if "tool_calls" in each else each for each in messages]
@@ -18,7 +18,7 @@ def with_past_calls(messages: Objects, style: CallStyle, template: ChatTemplate)
 
 
 def with_tools(
-    messages: Objects, tools: Objects, style: CallStyle, template: ChatTemplate
+    messages: Objects, tools: Objects, style: ToolCallFormat, template: ChatTemplate
 ) -> tuple[Objects, Objects | None]:
     """The messages and the tools for the template. DeepSeek's leave it to the system message to list the tools."""
     if style is HARMONY:  # its templates fail without a description
@@ -42,12 +42,12 @@ def _described(function: dict[str, Any]) -> str:
     return f"### {function['name']}\nDescription: {function.get('description', '')}\n\nParameters: {parameters}"
 
 
-def _written(style: CallStyle, calls: list[tuple[str, str]]) -> str:
+def _written(style: ToolCallFormat, calls: list[tuple[str, str]]) -> str:
     each = (f"{style.opening}{style.before_name}{name}{style.after_name}{text}{style.closing}" for name, text in calls)
     return style.markers[0] + style.before + ("; " if style.between is None else style.between).join(each) + style.after
 
 
-def _calls_as_content(message: dict[str, Any], style: CallStyle, template: ChatTemplate) -> dict[str, Any]:
+def _calls_as_content(message: dict[str, Any], style: ToolCallFormat, template: ChatTemplate) -> dict[str, Any]:
     def text(value: object) -> str:
         return template.as_text(json.dumps(value, ensure_ascii=False))
 
@@ -80,7 +80,7 @@ def _one_call_each(messages: Objects) -> Objects:
     return turns
 
 
-def _numbered(messages: Objects, style: CallStyle, *, by_turn: bool) -> Objects:
+def _numbered(messages: Objects, style: ToolCallFormat, *, by_turn: bool) -> Objects:
     """A call's id is also how the model names the function, so any other id would teach it a wrong form."""
     turns, count = [], 0
     ids: dict[str | None, deque[str]] = defaultdict(deque)  # of the latest calls: ours, by the client's

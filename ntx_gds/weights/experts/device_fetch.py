@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.arrays import Array
 from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.moe import PLACE_WORDS, Books
+from ntx_gds.backend.ops.moe import LOCATION_WORDS, CacheState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.weights.experts.eviction import UseCounts
 from ntx_gds.weights.experts.layer import ExpertStack
@@ -19,17 +19,17 @@ from ntx_gds.weights.traffic import Traffic
 _LONGEST_LOAN = 1 << 14  # in passes. Scores grow with time, and the device's have only 24 bits
 
 
-def books_layout(stacks: Sequence[ExpertStack]) -> Layout:
+def cache_state_layout(stacks: Sequence[ExpertStack]) -> Layout:
     experts = sum(stack.experts for stack in stacks)
     return {
-        "expert_places": ((experts, PLACE_WORDS), Type.I32),
+        "expert_places": ((experts, LOCATION_WORDS), Type.I32),
         "expert_scores": ((experts,), Type.F32),
         "expert_holders": ((experts,), Type.I32),
         "expert_tally": ((1 + 2 * len(stacks),), Type.I32),
     }
 
 
-class Loan:
+class DeviceManagedCache:
     """All its transfers block."""
 
     def __init__(
@@ -43,8 +43,8 @@ class Loan:
         self._counted = np.zeros(self._tally.shape, np.int32)
         self.passes = self._passes_counted = 0  # since it began
 
-    def books(self, layer: int) -> Books:
-        return Books(self._pools.places, self._scores, self._holders[self._pools.of_layer[layer]], self._tally)
+    def books(self, layer: int) -> CacheState:
+        return CacheState(self._pools.places, self._scores, self._holders[self._pools.of_layer[layer]], self._tally)
 
     def extend(self) -> None:
         """For one more pass."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event
-from ntx_gds.backend.ops.moe import ExpertOps
+from ntx_gds.backend.ops.moe import MoeOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Read, Reader
 from ntx_gds.weights.experts.eviction import UseCounts
@@ -26,7 +26,7 @@ _WIDEST_WINDOW, _WINDOWS_IN_A_POOL = 64, 16
 _COPIES_TO_AN_EVENT, _EVENTS = 8, 32
 
 
-class Wave(NamedTuple):
+class ReadyExperts(NamedTuple):
     """Picks whose experts are in VRAM, until the next wave is asked for."""
 
     ranks: list[int]  # of one row
@@ -34,7 +34,7 @@ class Wave(NamedTuple):
     picks: int
 
 
-class Guess(NamedTuple):
+class Prefetch(NamedTuple):
     """What a later layer is likely to pick. A wrong one costs a read, and changes no result."""
 
     layer: int
@@ -48,11 +48,11 @@ class _Loading(NamedTuple):
     copied: Event  # follows the copy stream's work for it
 
 
-class Fetcher:
+class HostFetcher:
     def __init__(
         self,
         backend: Backend,
-        ops: ExpertOps,
+        ops: MoeOps,
         pools: ExpertPools,
         uses: UseCounts,
         reader: Reader[Tensor],
@@ -68,7 +68,9 @@ class Fetcher:
         self._unassigned: dict[int, int] = {}  # slots that the device has not been told of
         self._reading, self._reading_since = 0, 0.0
 
-    def waves(self, layer: int, picks: Array, meanwhile: Callable[[], None], guess: Guess | None) -> Iterator[Wave]:
+    def waves(
+        self, layer: int, picks: Array, meanwhile: Callable[[], None], guess: Prefetch | None
+    ) -> Iterator[ReadyExperts]:
         """One row's hits come first. Many rows' experts come in order of number, and each is read at most once.
 
         The compute stream must be idle. `meanwhile` is called once the first misses have started. It blocks on disk
@@ -96,10 +98,12 @@ class Fetcher:
                 self._traffic.expert_uses[self._loading[expert].source if expert in self._loading else "vram"] += 1
             self._arrive([expert for expert in wave if expert in self._loading])
             if one_row:
-                yield Wave([rank for rank, pick in enumerate(picks[0].tolist()) if first + pick in wave], range(0), 0)
+                yield ReadyExperts(
+                    [rank for rank, pick in enumerate(picks[0].tolist()) if first + pick in wave], range(0), 0
+                )
             else:
                 numbers = range(wave[0] - first, wave[-1] - first + 1)
-                yield Wave([], numbers, int(counts[numbers.start : numbers.stop].sum()))
+                yield ReadyExperts([], numbers, int(counts[numbers.start : numbers.stop].sum()))
             if waiting:
                 self._backend.compute.record(released := next(self._after_waves))
                 self._in_use |= dict.fromkeys(wave, released)
@@ -136,7 +140,7 @@ class Fetcher:
             last = max(expert for expert in pool.vram.holders.tolist() if expert not in self._loading)
             self._fill_all(pool, {waiting[0]: int(pool.vram.of[last])}, np.array(waiting))
 
-    def _start_guess(self, guess: Guess, waiting: list[int]) -> None:
+    def _start_guess(self, guess: Prefetch, waiting: list[int]) -> None:
         pool, experts = self._pools.of_layer[guess.layer], guess.layer * self._pools.width + guess.experts
         if pool.sizes.vram >= _WINDOWS_TO_GUESS * self._window(pool):
             absent = pool.vram.lacking(experts if guess.from_ram else pool.ram.lacking(experts))

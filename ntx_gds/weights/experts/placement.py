@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.placement import Tier
 
-_LEAST_SLOTS = 2  # one in use, and one loading
+_MIN_SLOTS = 2  # one in use, and one loading
 
 
 class Pool(NamedTuple):
@@ -46,7 +46,7 @@ class ExpertPlacement:
 
 
 def least_expert_vram(stacks: Sequence[ExpertStack], footprint: Callable[[int], int]) -> int:
-    least = sum(size * min(count, _LEAST_SLOTS) for size, count in _experts_by_size(stacks).items())
+    least = sum(size * min(count, _MIN_SLOTS) for size, count in _experts_by_size(stacks).items())
     return footprint(least) if stacks else 0
 
 
@@ -57,7 +57,7 @@ def place_experts(
     if not stacks:
         return ExpertPlacement()
     experts = _experts_by_size(stacks)
-    in_vram = _divide(experts, _LEAST_SLOTS, lambda nbytes: footprint(nbytes) <= vram)
+    in_vram = _divide(experts, _MIN_SLOTS, lambda nbytes: footprint(nbytes) <= vram)
     cached_in_part = {size: count for size, count in experts.items() if in_vram[size] < count}
     in_ram = _divide(cached_in_part, 0, lambda nbytes: nbytes <= ram)
     pools = tuple(Pool(size, count, in_vram[size], in_ram.get(size, 0)) for size, count in experts.items())

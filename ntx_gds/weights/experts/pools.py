@@ -7,7 +7,7 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.moe import HOME, OFFSETS, PLACE_WORDS, SLOT, Shelf
+from ntx_gds.backend.ops.moe import HOST_SLOT, LOCATION_WORDS, OFFSETS, SLOT, ExpertTable
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
@@ -46,7 +46,7 @@ class ExpertPools:
             device_at, host_at = device_at + device_bytes, host_at + host_bytes
         self.all, self.of_layer = list(by_size.values()), [by_size[stack.slot_bytes] for stack in stacks]
         self._layers = [places.rows(layer * self.width, self.width) for layer in range(len(stacks))]
-        self._table = np.zeros((places.shape[0], PLACE_WORDS), np.int32)
+        self._table = np.zeros((places.shape[0], LOCATION_WORDS), np.int32)
         self._table[:, OFFSETS:] = [
             [m.address for m in stack.matrices(n)] for stack in stacks for n in range(self.width)
         ]
@@ -56,14 +56,14 @@ class ExpertPools:
         layer, number = divmod(expert, self.width)
         return self.stacks[layer].unit(number)
 
-    def shelf(self, layer: int) -> Shelf:
+    def shelf(self, layer: int) -> ExpertTable:
         pool = self.of_layer[layer]
-        return Shelf(self._layers[layer], pool.device, pool.homes)
+        return ExpertTable(self._layers[layer], pool.device, pool.homes)
 
     def send_places(self) -> None:
         """Blocks."""
         self._table[:, SLOT] = np.max([pool.vram.of for pool in self.all], axis=0)
-        self._table[:, HOME] = np.max([pool.ram.of for pool in self.all], axis=0)
+        self._table[:, HOST_SLOT] = np.max([pool.ram.of for pool in self.all], axis=0)
         self._backend.from_host(self._table, self.places)
 
     def load(

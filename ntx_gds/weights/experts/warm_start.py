@@ -14,13 +14,13 @@ from ntx_gds.paths import cache_dir
 from ntx_gds.weights.experts.layer import ExpertStack
 
 _VERSION = 1
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 
 
 def read_counts(file: GGUFFile, stacks: Sequence[ExpertStack]) -> Array | None:
     """[layer, expert]"""
     with suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError), _path(file).open() as text:
-        saved = json.loads(text.read(_MOST_BYTES))
+        saved = json.loads(text.read(_MAX_BYTES))
         counts = np.array([saved["counts"][stack.name] for stack in stacks], np.float64)
         fits = saved["model"] == file.identity() and counts.shape == (len(stacks), stacks[0].experts)
         if fits and np.isfinite(counts).all() and (counts >= 0).all():

@@ -12,10 +12,10 @@ from tools.bench.hit_rates import hit_rates, least_recently_used, optimum, recor
 
 
 def test_granite_beats_lru_and_nears_the_optimum(granite_q4km):
-    with load(granite_q4km, context=400) as engine:
-        picks = record(engine, load_tokenizer(engine.model.file).encode(topics["objects"])[:400])
+    with load(granite_q4km, context=400) as runner:
+        picks = record(runner, load_tokenizer(runner.model.file).encode(topics["objects"])[:400])
     for share, least in ((1 / 8, 0.27), (1 / 4, 0.46), (1 / 2, 0.76)):
-        lru, ours, best = hit_rates(engine.model, picks, share)
+        lru, ours, best = hit_rates(runner.model, picks, share)
         assert max(lru, least) < ours < best
 
 

@@ -9,13 +9,13 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.models.blocks.moe import PROMPT_ROWS
+from ntx_gds.models.blocks.moe import PREFILL_ROWS
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import make_plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.model_runner import Engine
+from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sizes import MIB
 from tests.support.backends import GPU, load, make_backend, random_tokens, run
 from tests.support.moe_models import always_look_ahead, room_for
@@ -26,14 +26,14 @@ from tests.support.tiny import write_tiny
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize("arch", ["qwen3moe", "granitemoe", "llama"])
 def test_logits_equal_numpy(tmp_path, backend, arch):
-    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, experts=6, ffn=64, types=Type.Q8_0)
+    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, experts=6, n_ff=64, types=Type.Q8_0)
     passes = random_tokens(600 if backend == "gpu" else 20), [1], [2], [3], [4, 5], [6, 7], [8, 9]
     assert_equals_numpy(path, backend, passes, 5e-3)
 
 
 @pytest.mark.parametrize("ram", [None, 0])
 def test_the_emulated_cache_changes_no_bit(tmp_path, ram):
-    path = write_tiny(tmp_path / "m.gguf", layers=2, experts=6, ffn=64, types=Type.Q8_0)
+    path = write_tiny(tmp_path / "m.gguf", layers=2, experts=6, n_ff=64, types=Type.Q8_0)
     passes = [1], random_tokens(17), [2], [3, 4], [5]
     with load(path, "emulated") as resident, load(path, "emulated", room=room_for(5), ram=ram) as small:
         assert np.array_equal(run(small, *passes), run(resident, *passes)) and not small.plan.is_resident
@@ -42,7 +42,7 @@ def test_the_emulated_cache_changes_no_bit(tmp_path, ram):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """Two sizes of expert, each over half a GPU's allocation granule."""
-    sizes = {"layers": 4, "width": 1024, "ffn": 768, "experts": 24, "experts_used": 3}
+    sizes = {"layers": 4, "n_embd": 1024, "n_ff": 768, "experts": 24, "experts_used": 3}
     path = tmp_path_factory.mktemp("large") / "m.gguf"
     return write_tiny(path, arch="qwen3moe", types=lambda n: Type.Q6_K if "1.ffn_down" in n else Type.Q4_K, **sizes)
 
@@ -50,32 +50,32 @@ def large(tmp_path_factory):
 @pytest.mark.gpu
 def test_every_cache_gives_the_same_bits_on_a_gpu(large, monkeypatch):
     tokens = [[token] for token in random_tokens(12)]
-    passes = *tokens, random_tokens(PROMPT_ROWS + 30), *tokens, *[[1, 2, 3]] * 3, random_tokens(20), *tokens
-    with load(large, "gpu", context=512) as engine:
-        expected = run(engine, *passes)
+    passes = *tokens, random_tokens(PREFILL_ROWS + 30), *tokens, *[[1, 2, 3]] * 3, random_tokens(20), *tokens
+    with load(large, "gpu", context=512) as runner:
+        expected = run(runner, *passes)
     guessed, sources = always_look_ahead(monkeypatch), set()
     for slots in (8, 14, 56):
         for ram in (None, 30 * MIB, 0):
-            with load(large, "gpu", context=512, room=room_for(slots), ram=ram) as engine:
+            with load(large, "gpu", context=512, room=room_for(slots), ram=ram) as runner:
                 for _ in ("cold", "warm"):
-                    assert np.array_equal(run(engine, *passes), expected), (slots, ram)
-                sources |= {(tier, bool(engine._experts._loan.passes)) for tier in engine.weights.traffic.expert_uses}
+                    assert np.array_equal(run(runner, *passes), expected), (slots, ram)
+                sources |= {(tier, bool(runner._experts._loan.passes)) for tier in runner.weights.traffic.expert_uses}
     assert guessed and {("ram", True), ("ram", False), ("disk", False)} <= sources
 
 
 @pytest.mark.gpu
 def test_the_least_budget_gives_the_same_bits_on_a_gpu(large):
     model, passes = Decoder(open_gguf(large)), (random_tokens(40), [1], [2], [3, 4])
-    with load(large, "gpu") as engine:
-        expected = run(engine, *passes)
+    with load(large, "gpu") as runner:
+        expected = run(runner, *passes)
     for ram in (None, 0):
         with make_backend("gpu") as backend:
             with pytest.raises(NtxError, match="too small") as caught:
                 make_plan(model, backend, Capacity(256), MIB, ram)
             least = int(str(caught.value).split("Use --vram ")[1].split("MiB")[0]) * MIB
             plan = make_plan(model, backend, Capacity(256), least, ram)
-            with closing(Engine(model, backend, plan, "auto", Reporter())) as engine:
-                assert np.array_equal(run(engine, *passes), expected)
+            with closing(ModelRunner(model, backend, plan, "auto", Reporter())) as runner:
+                assert np.array_equal(run(runner, *passes), expected)
 
 
 @pytest.mark.gpu
@@ -85,25 +85,25 @@ def test_the_first_layers_of_granite(granite_q4km):
         model = Decoder(open_gguf(granite_q4km), skipped=range(2, 24))
         with make_backend(backend_name) as backend:
             plan = make_plan(model, backend, Capacity(256), None, None)
-            with closing(Engine(model, backend, plan, "auto", Reporter())) as engine:
-                yield engine
+            with closing(ModelRunner(model, backend, plan, "auto", Reporter())) as runner:
+                yield runner
 
-    def residuals(engine):
+    def residuals(runner):
         sequence = CachedSequence()
         results = []
         for tokens in random_tokens(100), *([token] for token in random_tokens(20, seed=1)):
             batch = Batch()
-            batch.append(engine.pages, sequence, tokens)
-            engine.forward(batch)
-            results.append(engine.residual(len(tokens)))
-        engine.pages.truncate(sequence, 0)
+            batch.append(runner.pages, sequence, tokens)
+            runner.forward(batch)
+            results.append(runner.residual(len(tokens)))
+        runner.pages.truncate(sequence, 0)
         return np.concatenate(results)
 
     tolerance = 1e-2
-    with two_layers("gpu") as engine:
-        with record_routing(engine) as routing:
-            without_graphs = residuals(engine)
-        with_graphs = residuals(engine)
+    with two_layers("gpu") as runner:
+        with record_routing(runner) as routing:
+            without_graphs = residuals(runner)
+        with_graphs = residuals(runner)
     with two_layers("cpu") as reference, follow_routing(reference, routing, tolerance):
         expected = residuals(reference)
     assert_rows_close(without_graphs, expected, tolerance)

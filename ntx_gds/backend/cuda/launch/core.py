@@ -13,7 +13,7 @@ from ntx_gds.sizes import KIB, ceil_div, round_up
 STORE, ADD, GATE, ROPE, CLAMPED_GATE, STORE_ONE = range(6)  # matvec's epilogues
 MATMUL_STEP = 256
 SHORTLIST_CAPACITY = 512
-_MOST_STAGES = 4
+_MAX_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def matvec(
     for room in (*rooms, limits.shared_bytes):
         for warps, runs in shapes:
             stage_bytes = warps * 2 * 16 * (1 + max(_chunks(kind, columns, 1024 * runs) for kind in formats))
-            stages = min(_MOST_STAGES, (room - grids - input_bytes) // stage_bytes)
+            stages = min(_MAX_STAGES, (room - grids - input_bytes) // stage_bytes)
             if stages >= 2 and (room == limits.shared_bytes or warps == 16):
                 return kernel(
                     name,
@@ -92,8 +92,8 @@ def matvec(
                     EPILOGUE=epilogue,
                     LANE_RUNS=runs,
                     STAGES=stages,
-                    HEAD_DIM=dims.head_size if dims else 2,
-                    ROPE_NEOX=dims.rope_halves if dims else False,
+                    HEAD_DIM=dims.head_dim if dims else 2,
+                    ROPE_NEOX=dims.rope_neox if dims else False,
                 )
     return None
 

@@ -8,16 +8,16 @@ from ntx_gds.backend.cuda.launch.core import Limits, kernel
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.ops.core import Dims
 
-FEW_QUERIES, MOST_QUERIES = 16, 64  # of an attention block
+FEW_QUERIES, MAX_QUERIES = 16, 64  # of an attention block
 _SLAB_WEIGHTS = 1 << 14
 
 
 def _key(dims: Dims) -> dict[str, int]:
-    return {"KV_LORA_RANK": dims.latent, "HEAD_DIM": dims.head_size}
+    return {"KV_LORA_RANK": dims.kv_lora_rank, "HEAD_DIM": dims.head_dim}
 
 
 def _entry(dims: Dims) -> dict[str, int]:
-    return {"ENTRY_BYTES": dims.entry_bytes, "KV_Q8": dims.kv_type == "q8_0", **_key(dims)}
+    return {"ENTRY_BYTES": dims.kv_slot_bytes, "KV_Q8": dims.kv_type == "q8_0", **_key(dims)}
 
 
 @cache
@@ -50,7 +50,7 @@ def attention(limits: Limits, dims: Dims, queries: int) -> Kernel:
     warps = queries // 16 * parts
 
     def shared_bytes(keys: int, stages: int) -> int:
-        return keys * (stages * (2 * dims.head_size + 16) + 64 * warps)
+        return keys * (stages * (2 * dims.head_dim + 16) + 64 * warps)
 
     keys, stages = next(each for each in ((32, 3), (32, 2), (16, 2)) if shared_bytes(*each) <= limits.shared_bytes)
     constants = {"STEP_KEYS": keys, "COLUMN_WARPS": parts, "STAGES": stages, **_entry(dims)}

@@ -11,8 +11,8 @@ from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
-MOST_EXPERTS, MOST_USED = 1024, 32
-GROUP, LEASE = kernel("group", MOST_EXPERTS), kernel("cache_admit", MOST_EXPERTS)
+MAX_EXPERTS, MAX_USED = 1024, 32
+GROUP, LEASE = kernel("group", MAX_EXPERTS), kernel("cache_admit", MAX_EXPERTS)
 FETCH, ASSIGN = kernel("fetch", 512), kernel("assign", 64)
 
 

@@ -7,18 +7,18 @@ from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cuda.launch.core import Limits
 from ntx_gds.backend.cuda.ops.attention import CudaAttentionOps
 from ntx_gds.backend.cuda.ops.core import CudaOps
-from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaOps
+from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaNetOps
 from ntx_gds.backend.cuda.ops.gemm import ALWAYS_OURS, Launcher
-from ntx_gds.backend.cuda.ops.mla import CudaLatentOps
-from ntx_gds.backend.cuda.ops.moe import CudaExpertOps
-from ntx_gds.backend.cuda.ops.mtp import CudaPredictionOps
+from ntx_gds.backend.cuda.ops.mla import CudaMlaOps
+from ntx_gds.backend.cuda.ops.moe import CudaMoeOps
+from ntx_gds.backend.cuda.ops.mtp import CudaMtpOps
 from ntx_gds.backend.ops.core import FEW_ROWS, Dims
 from ntx_gds.backend.tensor import Tensor
 
 _GROWING = "sums", "halves"  # with the rows
 
 
-class AllOps(CudaExpertOps, CudaAttentionOps, CudaLatentOps, CudaDeltaOps, CudaPredictionOps):
+class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps):
     @classmethod
     def make(cls, backend: Backend, launcher: Launcher, dims: Dims, rows: int) -> Self:
         space = allocate_arena(backend, workspace(launcher.limits, dims, rows))
@@ -34,6 +34,6 @@ class AllOps(CudaExpertOps, CudaAttentionOps, CudaLatentOps, CudaDeltaOps, CudaP
 
 def workspace(limits: Limits, dims: Dims, rows: int) -> Layout:
     """Of each name, the most that any op needs."""
-    kinds = CudaOps, CudaExpertOps, CudaAttentionOps, CudaLatentOps, CudaDeltaOps, CudaPredictionOps
+    kinds = CudaOps, CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps
     needs = (need for kind in kinds for space in kind.needs(limits, dims, rows) for need in space.items())
     return {name: ((values,), kind) for name, (values, kind) in sorted(needs)}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ntx_gds.backend.cuda.launch.core import Limits
 from ntx_gds.backend.cuda.ops.core import CudaOps, Space, product_space
-from ntx_gds.backend.ops.attention import GatedOps, Gates, SinkOps
+from ntx_gds.backend.ops.attention import GateDims, GatedOps, SinkOps
 from ntx_gds.backend.ops.core import Dims, Linear, Rows
 from ntx_gds.backend.tensor import Tensor
 
@@ -12,8 +12,8 @@ from ntx_gds.backend.tensor import Tensor
 class CudaAttentionOps(CudaOps, GatedOps, SinkOps):
     @staticmethod
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
-        if gates := dims.extra(Gates):
-            yield product_space(rows, dims.width, gates.width + (dims.heads + 2 * dims.kv_heads) * dims.head_size)
+        if gates := dims.extra(GateDims):
+            yield product_space(rows, dims.n_embd, gates.q_dim + (dims.heads + 2 * dims.kv_heads) * dims.head_dim)
 
     def project_gated_qkv(
         self,

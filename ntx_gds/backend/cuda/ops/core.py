@@ -10,10 +10,10 @@ from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cpu.core import candidates_of
 from ntx_gds.backend.cuda.launch import attention as attention_shapes
 from ntx_gds.backend.cuda.launch import core as shapes
-from ntx_gds.backend.cuda.launch.attention import MOST_QUERIES
+from ntx_gds.backend.cuda.launch.attention import MAX_QUERIES
 from ntx_gds.backend.cuda.launch.core import ADD, GATE, ROPE, SHORTLIST_CAPACITY, STORE, Limits
-from ntx_gds.backend.cuda.ops.gemm import Launcher, Multiplier, address, columns_of, formats_of, pack_matrices
-from ntx_gds.backend.ops.core import LOGIT_ROWS, Candidates, Dims, Linear, Ops, Rows
+from ntx_gds.backend.cuda.ops.gemm import Gemm, Launcher, address, columns_of, formats_of, pack_matrices
+from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import MIB, ceil_div
@@ -21,7 +21,7 @@ from ntx_gds.sizes import MIB, ceil_div
 Space = Mapping[str, tuple[int, Type]]  # values by name. All ops share what has the same name, for one op's time
 
 _FEW_QUERIES = 16
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _TILE_BYTES = 128 * MIB
 _NO_ROPE = bytes(32)
 _LIST = np.dtype(  # of kernels/misc/topk_logits.cu
@@ -53,42 +53,42 @@ class CudaOps(Ops):
     @staticmethod
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
         """Raises if the kernels cannot take the model. Each kind of ops lists its own needs alone."""
-        check_sizes(("width", dims.width, 32, 1 << 16), ("feed-forward width", dims.ffn, 32, 1 << 17))
-        if not dims.latent:
+        check_sizes(("width", dims.n_embd, 32, 1 << 16), ("feed-forward width", dims.n_ff, 32, 1 << 17))
+        if not dims.kv_lora_rank:
             check_sizes(
-                ("head size", dims.head_size, 16, 256),
-                ("width of all heads", dims.heads * dims.head_size, 32, 1 << 16),
-                ("number of heads to a KV head", dims.heads // dims.kv_heads, 1, MOST_QUERIES),
+                ("head size", dims.head_dim, 16, 256),
+                ("width of all heads", dims.heads * dims.head_dim, 32, 1 << 16),
+                ("number of heads to a KV head", dims.heads // dims.kv_heads, 1, MAX_QUERIES),
             )
-        yield product_space(rows, dims.width, 2 * dims.ffn)
-        yield product_space(rows, dims.ffn, dims.width)
+        yield product_space(rows, dims.n_embd, 2 * dims.n_ff)
+        yield product_space(rows, dims.n_ff, dims.n_embd)
         yield {
-            "sums": (LOGIT_ROWS * (dims.vocabulary + 8), Type.F32),
+            "sums": (LOGIT_ROWS * (dims.vocab_size + 8), Type.F32),
             "arrivals": (limits.multiprocessors, Type.I32),
             "shortlists": (LOGIT_ROWS * _LIST.itemsize, Type.I8),
         }
-        if not dims.latent:
-            q_width, kv_width = dims.heads * dims.head_size, dims.kv_heads * dims.head_size
-            yield product_space(rows, dims.width, q_width + 2 * kv_width)
-            yield product_space(rows, q_width, dims.width)
-            yield {"sums": (limits.multiprocessors * MOST_QUERIES * (dims.head_size + 4), Type.F32)}  # split keys
+        if not dims.kv_lora_rank:
+            q_width, kv_width = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+            yield product_space(rows, dims.n_embd, q_width + 2 * kv_width)
+            yield product_space(rows, q_width, dims.n_embd)
+            yield {"sums": (limits.multiprocessors * MAX_QUERIES * (dims.head_dim + 4), Type.F32)}  # split keys
 
     def __init__(self, backend: Backend, launcher: Launcher, dims: Dims, space: Mapping[str, Tensor]) -> None:
         self._backend, self._launch, self._limits, self._dims = backend, launcher.launch, launcher.limits, dims
         self._space, self._sums, self._arrivals = space, space["sums"], space["arrivals"]
         self._shortlists = space["shortlists"].view(0, (LOGIT_ROWS, _LIST.itemsize))
-        self._many = Multiplier(launcher, space, "sums", dims.eps)
+        self._many = Gemm(launcher, space, "sums", dims.eps)
         self._host_lists = backend.alloc_pinned(self._shortlists.nbytes).view(_LIST)
         backend.from_host(np.zeros(self._arrivals.shape, np.int32), self._arrivals)
 
     def tile_rows(self, longest: int) -> int:
         group = self._dims.heads // self._dims.kv_heads
-        return (_FEW_QUERIES if longest * group <= _FEW_QUERIES else MOST_QUERIES) // group
+        return (_FEW_QUERIES if longest * group <= _FEW_QUERIES else MAX_QUERIES) // group
 
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
         self._many.dequantize(blocks, out)
 
-    def shrink(self, blocks: Tensor, out: Tensor) -> None:
+    def requantize(self, blocks: Tensor, out: Tensor) -> None:
         self._many.convert(shapes.shrink(blocks.type), blocks, out)
 
     def copy_rows(self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None) -> None:
@@ -127,7 +127,7 @@ class CudaOps(Ops):
     def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
         self._attend_heads(q, rows, cache, out)
 
-    def candidates(self, logits: Tensor, wanted: int) -> list[Candidates]:
+    def top_logits(self, logits: Tensor, wanted: int) -> list[TopLogits]:
         rows, vocabulary = logits.shape
         if wanted <= SHORTLIST_CAPACITY // 2:
             args = struct.pack("2Q2i", logits.address, self._shortlists.address, vocabulary, wanted)
@@ -137,8 +137,8 @@ class CudaOps(Ops):
             lists = self._host_lists[:rows]
             if lists["count"].max() <= SHORTLIST_CAPACITY:
                 return [
-                    Candidates(tokens[:count].copy(), values[:count].copy(), log_total)
-                    for count, log_total, tokens, values in lists.tolist()
+                    TopLogits(tokens[:count].copy(), values[:count].copy(), logsumexp)
+                    for count, logsumexp, tokens, values in lists.tolist()
                 ]
         return [candidates_of(row, wanted) for row in self._backend.to_host(logits)]
 
@@ -155,15 +155,15 @@ class CudaOps(Ops):
         gates: Tensor | None = None,
     ) -> None:
         dims, tokens, rope_size = self._dims, x.shape[0], 2 * angles.shape[1]
-        rope = struct.pack("4Q", angles.address, rows.positions.address, rows.kv_write.address, cache.address)
+        rope = struct.pack("4Q", angles.address, rows.positions.address, rows.slot_mapping.address, cache.address)
         # Norms and 8-bit scales span rows that different warps compute, so they cannot be fused.
-        plain = not head_norms and dims.kv_type == "f16" and not gates and rope_size == dims.head_size
+        plain = not head_norms and dims.kv_type == "f16" and not gates and rope_size == dims.head_dim
         if plain and self._matvec(x, norm, qkv, out, ROPE, rope):
             return
         products = self._products(x, norm, qkv)
         chosen = attention_shapes.rope_store(dims, rope_size, gates is not None)
         rest = struct.pack("3Qf4xQ", *map(address, head_norms or (None, None)), out.address, dims.eps, address(gates))
-        warps = sum(layer.weight.shape[0] for layer in qkv) // dims.head_size
+        warps = sum(layer.weight.shape[0] for layer in qkv) // dims.head_dim
         self._launch(chosen, (ceil_div(warps, chosen.threads // 32), tokens, 1), products + rope + rest)
 
     def _attend_heads(
@@ -179,7 +179,7 @@ class CudaOps(Ops):
         dims, tiles = self._dims, rows.tiles.shape[0]
         few = rows.tile_rows * dims.heads // dims.kv_heads <= _FEW_QUERIES
         chosen = attention_shapes.attention(self._limits, dims, few, gates is not None, sinks is not None, window)
-        most = min(_MOST_SPLITS, ceil_div(window, chosen["STEP_KEYS"])) if window else _MOST_SPLITS
+        most = min(_MAX_SPLITS, ceil_div(window, chosen["STEP_KEYS"])) if window else _MAX_SPLITS
         splits = max(1, min(most, self._limits.multiprocessors // (tiles * dims.kv_heads)))
         tensors = (q, cache, rows.tiles, rows.page_table, rows.visible, rows.tree_mask, out, self._sums, self._arrivals)
         pitches = rows.page_table.shape[1], rows.tree_mask.shape[1]
@@ -213,8 +213,8 @@ class CudaOps(Ops):
         return bool(chosen)
 
     def _finish(self, products: bytes, out: Tensor, add: bool, factors: Tensor | None = None) -> None:
-        tokens, width = out.shape
-        blocks = ceil_div(width, 4 * shapes.FINISH[add].threads)
+        tokens, n_embd = out.shape
+        blocks = ceil_div(n_embd, 4 * shapes.FINISH[add].threads)
         self._launch(
             shapes.FINISH[add], (blocks, tokens, 1), products + struct.pack("2Q", out.address, address(factors))
         )

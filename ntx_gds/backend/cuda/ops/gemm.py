@@ -62,7 +62,7 @@ def pack_matrices(layers: Sequence[Linear]) -> bytes:
     return b"".join(packed).ljust(96, b"\0")
 
 
-class Multiplier:
+class Gemm:
     def __init__(self, launcher: Launcher, space: Mapping[str, Tensor], sums: str, eps: float) -> None:
         """`sums` names the part of the workspace for its results."""
         self._launcher, self._eps = launcher, eps

@@ -9,42 +9,42 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cuda.launch import core as shapes
 from ntx_gds.backend.cuda.launch import moe as expert_shapes
 from ntx_gds.backend.cuda.launch.core import ADD, GATE, Limits
-from ntx_gds.backend.cuda.launch.moe import ASSIGN, FETCH, GROUP, LEASE, MOST_EXPERTS, MOST_USED
+from ntx_gds.backend.cuda.launch.moe import ASSIGN, FETCH, GROUP, LEASE, MAX_EXPERTS, MAX_USED
 from ntx_gds.backend.cuda.ops.core import CudaOps, Space, check_sizes, product_space
 from ntx_gds.backend.cuda.ops.gemm import address, pack_matrices
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.ops.core import Dims, Linear
-from ntx_gds.backend.ops.moe import HALF_LIFE, Books, ExpertOps, MixtureDims, Router, Routing, Shelf, Stack
+from ntx_gds.backend.ops.moe import HALF_LIFE, CacheState, ExpertTable, ExpertWeights, MoeDims, MoeOps, Router, Routing
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import MIB, ceil_div
 
-_MOST_COLUMNS = 16384  # that a matvec holds in the least shared memory
+_MAX_COLUMNS = 16384  # that a matvec holds in the least shared memory
 _LARGEST_TILE = 64  # picks
 _RESULT_BYTES = 64 * MIB  # more picks than fit go in turns
 _FETCH_BLOCKS = 32
 _SKEW = 3  # a tile has room for so many times an expert's even share of the picks
 
 
-class CudaExpertOps(CudaOps, ExpertOps):
+class CudaMoeOps(CudaOps, MoeOps):
     @staticmethod
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
-        if not (own := dims.extra(MixtureDims)):
+        if not (own := dims.extra(MoeDims)):
             return
         check_sizes(
-            ("width", dims.width, 32, _MOST_COLUMNS),
-            ("size of an expert", own.size, 32, _MOST_COLUMNS),
-            ("size of the shared expert", own.shared_size, 32, 1 << 17),
-            ("number of experts", own.total, 1, MOST_EXPERTS),
-            ("number of experts to a token", own.used, 1, MOST_USED),
+            ("width", dims.n_embd, 32, _MAX_COLUMNS),
+            ("size of an expert", own.n_ff, 32, _MAX_COLUMNS),
+            ("size of the shared expert", own.n_ff_shared, 32, 1 << 17),
+            ("number of experts", own.n_expert, 1, MAX_EXPERTS),
+            ("number of experts to a token", own.top_k, 1, MAX_USED),
         )
-        picks, widest = rows * own.used, max(2 * own.size, dims.width)
-        spots = picks + _LARGEST_TILE * min(own.total, picks)
+        picks, widest = rows * own.top_k, max(2 * own.n_ff, dims.n_embd)
+        spots = picks + _LARGEST_TILE * min(own.n_expert, picks)
         at_once = min(spots, max(_RESULT_BYTES // (4 * widest), _LARGEST_TILE))
-        yield product_space(rows, dims.width, max(own.total + 8, 2 * own.shared_size))
-        yield product_space(rows, own.shared_size, dims.width)
+        yield product_space(rows, dims.n_embd, max(own.n_expert + 8, 2 * own.n_ff_shared))
+        yield product_space(rows, own.n_ff_shared, dims.n_embd)
         yield {
             "sums": (at_once * widest, Type.F32),
-            "hidden": (at_once * own.size, Type.F16),
+            "hidden": (at_once * own.n_ff, Type.F16),
             "hidden_scale": (at_once, Type.F32),
             "spots": (picks, Type.I32),
             "sources": (spots, Type.I32),
@@ -52,9 +52,12 @@ class CudaExpertOps(CudaOps, ExpertOps):
         }
 
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
-        rule, products = router.rule, self._products(x, router.norm, [router.logits, *filter(None, [router.valve])])
-        pointers = map(address, (x, router.norm, router.favour, *out))
-        settings = x.shape[1], rule.used, rule.sigmoid, rule.normalise, rule.groups, rule.groups_used
+        rule, products = (
+            router.config,
+            self._products(x, router.norm, [router.logits, *filter(None, [router.shared_expert_gate])]),
+        )
+        pointers = map(address, (x, router.norm, router.e_score_correction_bias, *out))
+        settings = x.shape[1], rule.top_k, rule.sigmoid, rule.normalise, rule.n_group, rule.topk_group
         args = struct.pack("7Q6i2f", *pointers, *settings, rule.scale, self._dims.eps)
         self._launch(expert_shapes.route(router.logits.weight.shape[0]), (x.shape[0], 2, 1), products + args)
 
@@ -65,33 +68,33 @@ class CudaExpertOps(CudaOps, ExpertOps):
             args = struct.pack(f"Q{len(own)}i", places.address, *own)
             self._launch(ASSIGN, (1, 1, 1), args.ljust(8 + 4 * step, b"\xff"))
 
-    def lease(self, picks: Tensor, layer: int, stack: Stack, books: Books) -> None:
-        experts, slots = stack.shelf.places.shape[0], books.holders.shape[0]
+    def cache_admit(self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState) -> None:
+        experts, slots = stack.table.locations.shape[0], books.slot_to_expert.shape[0]
         args = struct.pack("5Q5if", *map(address, (picks, *books)), *picks.shape, layer, experts, slots, HALF_LIFE)
         self._launch(LEASE, (1, 1, 1), args)
         if picks.shape[0] > 1:  # one row's matvecs fetch for themselves
             sizes = (part.weight.nbytes for part in (stack.gate, stack.up, stack.down))
-            self._launch(FETCH, (_FETCH_BLOCKS, 1, 1), _pack_shelf(stack.shelf) + struct.pack("4i", experts, *sizes))
+            self._launch(FETCH, (_FETCH_BLOCKS, 1, 1), _pack_shelf(stack.table) + struct.pack("4i", experts, *sizes))
 
-    def run_picks(self, routing: Routing, stack: Stack, ranks: Sequence[int], out: Tensor) -> None:
+    def run_experts(self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor) -> None:
         gate, up, down, shelf, clamped = stack
         first, second = expert_shapes.matvecs(self._limits, gate.weight, up.weight.type, down.weight, clamped)
         blocks, hidden = max(1, self._limits.multiprocessors // len(ranks)), self._sums
         for chosen, parts, x, to in (first, (gate, up), routing.normed, hidden), (second, (down,), hidden, out):
-            rest = struct.pack("3Q32s", routing.picks.address, x.address, to.address, bytes(ranks))
+            rest = struct.pack("3Q32s", routing.topk_ids.address, x.address, to.address, bytes(ranks))
             self._launch(chosen, (min(blocks, parts[0].weight.shape[0]), len(ranks), 1), _pack(shelf, parts) + rest)
 
-    def add_picks(self, routing: Routing, results: Tensor, x: Tensor) -> None:
+    def combine(self, routing: Routing, results: Tensor, x: Tensor) -> None:
         self._add(routing, results, None, range(results.shape[0]), x)
 
-    def add_experts(self, routing: Routing, stack: Stack, experts: range, most_picks: int, x: Tensor) -> None:
+    def add_experts(self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor) -> None:
         gate, up, down, shelf, clamped = stack
-        (rows, used), space = routing.picks.shape, self._space
-        busy = shapes.token_tile(min(rows, _SKEW * rows * used // shelf.places.shape[0]))
+        (rows, used), space = routing.topk_ids.shape, self._space
+        busy = shapes.token_tile(min(rows, _SKEW * rows * used // shelf.locations.shape[0]))
         first, second = expert_shapes.matmuls(self._limits, gate.weight, up.weight.type, down.weight, busy)
         size, picks = first["BLOCK_TOKENS"], min(most_picks, rows * used)
         tiles = min(picks, picks // size + len(experts), len(experts) * ceil_div(rows, size))  # at most
-        lists = map(address, (routing.picks, space["spots"], space["sources"], space["tile_experts"]))
+        lists = map(address, (routing.topk_ids, space["spots"], space["sources"], space["tile_experts"]))
         sizes = rows * used, used, experts.start, len(experts), tiles, size
         self._many.load(routing.normed, None)
         self._launch(GROUP, (1, 1, 1), struct.pack("4Q6i", *lists, *sizes))
@@ -125,7 +128,7 @@ class CudaExpertOps(CudaOps, ExpertOps):
         self._finish(self._many.multiply([down], rows), x, True, valves)
 
     def _multiply(
-        self, chosen: Kernel, shelf: Shelf, parts: Sequence[Linear], tiles: range, x: Tensor, scales: Tensor
+        self, chosen: Kernel, shelf: ExpertTable, parts: Sequence[Linear], tiles: range, x: Tensor, scales: Tensor
     ) -> None:
         experts = self._space["tile_experts"].rows(tiles.start, 1)
         sources = self._space["sources"].rows(tiles.start * chosen["BLOCK_TOKENS"], 1)
@@ -134,16 +137,18 @@ class CudaExpertOps(CudaOps, ExpertOps):
         self._launch(chosen, (blocks, len(tiles), 1), _pack(shelf, parts) + rest)
 
     def _add(self, routing: Routing, results: Tensor, spots: Tensor | None, held: range, x: Tensor) -> None:
-        (rows, width), chosen = x.shape, expert_shapes.add_picks(routing.picks.shape[1])
-        args = struct.pack("4Q3i4x", *map(address, (results, spots, routing.weights, x)), held.start, len(held), width)
-        self._launch(chosen, (ceil_div(width, 4 * chosen.threads), rows, 1), args)
+        (rows, n_embd), chosen = x.shape, expert_shapes.add_picks(routing.topk_ids.shape[1])
+        args = struct.pack(
+            "4Q3i4x", *map(address, (results, spots, routing.topk_weights, x)), held.start, len(held), n_embd
+        )
+        self._launch(chosen, (ceil_div(n_embd, 4 * chosen.threads), rows, 1), args)
 
 
-def _pack_shelf(shelf: Shelf) -> bytes:
+def _pack_shelf(shelf: ExpertTable) -> bytes:
     return struct.pack("3Qq", *map(address, shelf), shelf.slots.shape[1])
 
 
-def _pack(shelf: Shelf, parts: Sequence[Linear]) -> bytes:
+def _pack(shelf: ExpertTable, parts: Sequence[Linear]) -> bytes:
     stacked = (
         struct.pack("2Q2i", address(bias), address(scale), weight.shape[0], bool(scale and scale.shape[0] > 1))
         for weight, bias, scale in parts
