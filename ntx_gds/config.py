@@ -32,12 +32,20 @@ class Settings:
     def __post_init__(self) -> None:
         for name, choices in (("backend", BackendChoice), ("io", IOChoice), ("kv_type", KVType)):
             if (value := getattr(self, name)) not in get_args(choices):
-                raise NtxError(f"{name} cannot be {value!r}. Use one of {', '.join(get_args(choices))}.")
+                raise NtxError(
+                    f"{name} cannot be {value!r}. Use one of {', '.join(get_args(choices))}."
+                )
         if not 1 <= self.context <= MAX_CONTEXT:
-            raise NtxError(f"A context of {self.context} is out of range. Use 1 to {MAX_CONTEXT} tokens.")
+            raise NtxError(
+                f"A context of {self.context} is out of range. Use 1 to {MAX_CONTEXT} tokens."
+            )
         if self.tree_nodes is not None and not 0 <= self.tree_nodes <= MAX_NODES:
             raise NtxError(f"--tree-nodes {self.tree_nodes} is out of range. Use 1 to {MAX_NODES}.")
         if self.tree_nodes and self.tree_nodes > 1 and self.draft == "none":
-            raise NtxError("--tree-nodes sizes a draft's tree, but there is no draft. Name one with --draft.")
+            raise NtxError(
+                "--tree-nodes sizes a draft's tree, but there is no draft. Name one with --draft."
+            )
         if self.skip_layers is not None and not 0 <= self.skip_layers <= 1:
-            raise NtxError(f"--skip-layers {self.skip_layers} is not a cosine similarity. Use 0 to 1, such as 0.98.")
+            raise NtxError(
+                f"--skip-layers {self.skip_layers} is not a cosine similarity. Use 0 to 1, such as 0.98."
+            )

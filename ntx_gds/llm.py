@@ -41,13 +41,17 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name in ("top_k", "seed", "max_tokens"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= 0):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, int) and value >= 0
+            ):
                 raise NtxError(f"{name} is {value!r}. It must be a whole number, 0 or more.")
         self._sampling()
 
     def _sampling(self) -> SamplerConfig:
         shape = self.temperature, self.top_k, self.top_p, self.min_p
-        return SamplerConfig(*shape, self.repeat_penalty, self.seed, self.presence_penalty, self.frequency_penalty)
+        return SamplerConfig(
+            *shape, self.repeat_penalty, self.seed, self.presence_penalty, self.frequency_penalty
+        )
 
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -96,8 +100,12 @@ class LLM:
             (None if size is None else str(size) for size in (vram, ram)),
         )
         placement, drafts = (vram, ram, device, backend, io), (os.fspath(draft), tree_nodes)
-        copies = [Path(mirrors)] if isinstance(mirrors, str | os.PathLike) else list(map(Path, mirrors))
-        settings = Settings(os.fspath(model), context, *placement, kv_type, skip_layers, *drafts, copies)
+        copies = (
+            [Path(mirrors)] if isinstance(mirrors, str | os.PathLike) else list(map(Path, mirrors))
+        )
+        settings = Settings(
+            os.fspath(model), context, *placement, kv_type, skip_layers, *drafts, copies
+        )
         self._runtime = Runtime(settings, _LogReporter())
         self._grammars = Grammars(self._runtime.tokenizer)
         self._engine = EngineThread(self._runtime.engine(workload))
@@ -117,7 +125,9 @@ class LLM:
     def generate(self, prompts: str, params: SamplingParams | None = None) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompts: Iterable[str], params: Params = None) -> list[Completion]: ...
-    def generate(self, prompts: str | Iterable[str], params: Params = None) -> Completion | list[Completion]:
+    def generate(
+        self, prompts: str | Iterable[str], params: Params = None
+    ) -> Completion | list[Completion]:
         """Continues a text, or many texts in shared passes, with no chat template."""
         if isinstance(prompts, str):
             return self._complete(self._text_prompt, [prompts], params)[0]
@@ -133,10 +143,16 @@ class LLM:
             return self._complete(self._chat_prompt, messages, params)
         return self._complete(self._chat_prompt, [messages], params)[0]
 
-    def stream(self, prompt: str | Conversation, params: SamplingParams | None = None) -> Generator[str, None, None]:
+    def stream(
+        self, prompt: str | Conversation, params: SamplingParams | None = None
+    ) -> Generator[str, None, None]:
         """The text of `generate` for a string, or of `chat` for messages, in pieces. Closing it stops the answer."""
         params = params or SamplingParams()
-        encoded = self._text_prompt(prompt, params) if isinstance(prompt, str) else self._chat_prompt(prompt, params)
+        encoded = (
+            self._text_prompt(prompt, params)
+            if isinstance(prompt, str)
+            else self._chat_prompt(prompt, params)
+        )
         return self._pieces(self._generation(encoded, params))
 
     def _pieces(self, request: GenerationRequest) -> Generator[str, None, None]:
@@ -144,12 +160,22 @@ class LLM:
             yield from (text for _, text in pieces)
 
     def _complete(
-        self, encode: Callable[[Any, SamplingParams], TextPrompt], prompts: Sequence[Any], params: Params
+        self,
+        encode: Callable[[Any, SamplingParams], TextPrompt],
+        prompts: Sequence[Any],
+        params: Params,
     ) -> list[Completion]:
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        each = (
+            params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        )
         if len(each) != len(prompts):
-            raise NtxError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each.")
-        requests, texts = list(map(self._generation, map(encode, prompts, each), each)), [""] * len(prompts)
+            raise NtxError(
+                f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each."
+            )
+        requests, texts = (
+            list(map(self._generation, map(encode, prompts, each), each)),
+            [""] * len(prompts),
+        )
         with closing(self._engine.run(requests)) as pieces:
             for number, text in pieces:
                 texts[number] += text
@@ -157,7 +183,9 @@ class LLM:
 
     def _generation(self, prompt: TextPrompt, params: SamplingParams) -> GenerationRequest:
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
-        constraint = None if params.json_schema is None else self._grammars.json_schema(params.json_schema)
+        constraint = (
+            None if params.json_schema is None else self._grammars.json_schema(params.json_schema)
+        )
         (tokens, tokenizer, stream), context = prompt, self._runtime.settings.context
         sampling, most = params._sampling(), params.max_tokens
         return GenerationRequest(
@@ -166,16 +194,29 @@ class LLM:
 
     def _text_prompt(self, prompt: object, params: SamplingParams) -> TextPrompt:
         if not isinstance(prompt, str):
-            raise NtxError(f"A prompt is a {type(prompt).__name__}. Give strings to generate, and messages to chat.")
+            raise NtxError(
+                f"A prompt is a {type(prompt).__name__}. Give strings to generate, and messages to chat."
+            )
         if params.reasoning_effort is not None:
-            raise NtxError("reasoning_effort needs the chat template, which a string does not get. Give messages.")
+            raise NtxError(
+                "reasoning_effort needs the chat template, which a string does not get. Give messages."
+            )
         return TextPrompt.raw(self._runtime.tokenizer, prompt)
 
     def _chat_prompt(self, messages: Conversation, params: SamplingParams) -> TextPrompt:
-        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise NtxError('A conversation is a list of messages such as {"role": "user", "content": "Hello"}.')
-        variables, direct = self._chat_format.effort_variables(params.reasoning_effort), params.json_schema is not None
-        return self._chat_format.text_prompt([dict(message) for message in messages], variables, direct=direct)
+        if not messages or not all(
+            isinstance(message, Mapping) and "role" in message for message in messages
+        ):
+            raise NtxError(
+                'A conversation is a list of messages such as {"role": "user", "content": "Hello"}.'
+            )
+        variables, direct = (
+            self._chat_format.effort_variables(params.reasoning_effort),
+            params.json_schema is not None,
+        )
+        return self._chat_format.text_prompt(
+            [dict(message) for message in messages], variables, direct=direct
+        )
 
     @cached_property
     def _chat_format(self) -> ChatFormat:

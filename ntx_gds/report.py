@@ -14,6 +14,8 @@ class Reporter:
         """A slower fallback was taken, or something is likely to be a mistake."""
 
     @contextmanager
-    def progress(self, label: str, total: float | None, *, in_bytes: bool = False) -> Iterator[Callable[[float], None]]:
+    def progress(
+        self, label: str, total: float | None, *, in_bytes: bool = False
+    ) -> Iterator[Callable[[float], None]]:
         """Yields `advance(amount)`, which any thread may call. A total of None is unknown."""
         yield lambda amount: None

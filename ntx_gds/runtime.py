@@ -11,7 +11,13 @@ from ntx_gds.backend.select import open_backend
 from ntx_gds.chat.template import ChatTemplate, load_chat_template
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.evaluate.layer_skip import SAMPLE, SAMPLE_TOKENS, cached_similarities, layers_to_skip, measure_similarities
+from ntx_gds.evaluate.layer_skip import (
+    SAMPLE,
+    SAMPLE_TOKENS,
+    cached_similarities,
+    layers_to_skip,
+    measure_similarities,
+)
 from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.reader import IOChoice
@@ -78,9 +84,13 @@ class Runtime:
             capacity, io = Capacity(self.settings.context), self._choose_io(backend)
             if workload:
                 state_bytes = sum(
-                    m.state_bytes for m in (self.model, self.speculative.drafter) if isinstance(m, Decoder)
+                    m.state_bytes
+                    for m in (self.model, self.speculative.drafter)
+                    if isinstance(m, Decoder)
                 )
-                capacity = workload.capacity(Planner(self.model, backend, io, capacity.context, plan_for, state_bytes))
+                capacity = workload.capacity(
+                    Planner(self.model, backend, io, capacity.context, plan_for, state_bytes)
+                )
             self._warn(plan := plan_for(capacity, self.reporter))
             yield backend, plan, io
 
@@ -90,22 +100,34 @@ class Runtime:
     ) -> Iterator[tuple[ModelRunner, ModelDrafter | None]]:
         with (
             self.planned(workload) as (backend, plan, io),
-            self.speculative.load(self.model, backend, replace(plan, warm_start=True), io, self.reporter) as loaded,
+            self.speculative.load(
+                self.model, backend, replace(plan, warm_start=True), io, self.reporter
+            ) as loaded,
         ):
             yield loaded
 
     @contextmanager
     def engine(
-        self, workload: InteractiveWorkload | BatchWorkload, prompt_cache: DiskCacheConfig | None = None
+        self,
+        workload: InteractiveWorkload | BatchWorkload,
+        prompt_cache: DiskCacheConfig | None = None,
     ) -> Iterator[EngineLoop]:
         """Only a lone sequence's prompt gets a progress bar."""
         with ExitStack() as cleanup:
-            store = cleanup.enter_context(closing(DiskCache(prompt_cache, self.reporter))) if prompt_cache else None
+            store = (
+                cleanup.enter_context(closing(DiskCache(prompt_cache, self.reporter)))
+                if prompt_cache
+                else None
+            )
             runner, draft = cleanup.enter_context(self.runner(workload))
             interactive = isinstance(workload, InteractiveWorkload)
             pages, states = _room_in_ram(runner)
             prefixes = PrefixCache(
-                runner.pages, runner.kv, pages * interactive, store, CheckpointPolicy(states, interactive)
+                runner.pages,
+                runner.kv,
+                pages * interactive,
+                store,
+                CheckpointPolicy(states, interactive),
             )
             reporter = self.reporter if interactive and workload.max_seqs == 1 else Reporter()
             yield EngineLoop(runner, self.speculative.speculator(runner, draft), reporter, prefixes)
@@ -129,7 +151,9 @@ class Runtime:
 
     def _skip(self) -> None:
         model, threshold, self._layers_to_drop = self.model, self.settings.skip_layers or 0.0, False
-        skipped = layers_to_skip(cached_similarities(model.file, model.layers, self._measure_layers), threshold)
+        skipped = layers_to_skip(
+            cached_similarities(model.file, model.layers, self._measure_layers), threshold
+        )
         self.model = Decoder(model.file, model.dims.kv_type, skipped, with_mtp=bool(model.mtp))
         if skipped:
             names = ", ".join(map(str, sorted(skipped)))
@@ -138,28 +162,38 @@ class Runtime:
                 "That makes the model worse, and changes its text."
             )
         else:
-            self.reporter.warn(f"No middle layer has a similarity above {threshold}, so --skip-layers drops none.")
+            self.reporter.warn(
+                f"No middle layer has a similarity above {threshold}, so --skip-layers drops none."
+            )
 
     def _measure_layers(self) -> list[float]:
         """One pass, so nothing is worth keeping in RAM."""
         tokens = self.tokenizer.encode(SAMPLE)[:SAMPLE_TOKENS]
         with open_backend(self.settings.backend, self.settings.device, Reporter()) as backend:
             plan = make_plan(self.model, backend, Capacity(len(tokens)), self._vram, 0)
-            with closing(ModelRunner(self.model, backend, plan, self._choose_io(backend), self.reporter)) as runner:
+            with closing(
+                ModelRunner(self.model, backend, plan, self._choose_io(backend), self.reporter)
+            ) as runner:
                 return measure_similarities(runner, tokens, self.reporter)
 
     def _warn(self, plan: Plan) -> None:
         if (context := self.settings.context) > (trained := self.model.trained_context):
-            self.reporter.warn(f"The context of {context} is longer than the {trained} that the model was trained on.")
+            self.reporter.warn(
+                f"The context of {context} is longer than the {trained} that the model was trained on."
+            )
         if self.model.dims.kv_type != "f16":
-            self.reporter.note("The KV cache is quantised to 8 bits, which changes the output slightly.")
+            self.reporter.note(
+                "The KV cache is quantised to 8 bits, which changes the output slightly."
+            )
         if plan.kv_ram_bytes:
             self.reporter.note(
                 f"The KV cache of {plan.capacity.sequences} sequences takes {format_size(plan.kv_ram_bytes)} of RAM, "
                 "and is streamed by layer."
             )
         if plan.placement.slots == 1:
-            self.reporter.warn("There is VRAM for only one slot, so loading cannot overlap compute. Raise --vram.")
+            self.reporter.warn(
+                "There is VRAM for only one slot, so loading cannot overlap compute. Raise --vram."
+            )
 
 
 def _room_in_ram(runner: ModelRunner) -> tuple[int, int]:

@@ -5,7 +5,9 @@ import re
 from ntx_gds.errors import NtxError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-_SIZE = re.compile(r"(\d{1,19}(?:\.\d{0,9})?|\.\d{1,9})\s*(?:([kmgt])(i?b|i)?|b)?", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(
+    r"(\d{1,19}(?:\.\d{0,9})?|\.\d{1,9})\s*(?:([kmgt])(i?b|i)?|b)?", re.IGNORECASE | re.ASCII
+)
 
 
 def parse_size(text: str, option: str) -> int:

@@ -56,6 +56,10 @@ def _quantized(f16: Path) -> Path:
     with model_cache.making(out, Reporter()) as needed:
         if needed:
             partial = out.with_suffix(".partial")
-            subprocess.run([llama_cpp("llama-quantize"), f16, partial, "Q4_K_M"], check=True, capture_output=True)
+            subprocess.run(
+                [llama_cpp("llama-quantize"), f16, partial, "Q4_K_M"],
+                check=True,
+                capture_output=True,
+            )
             partial.replace(out)
     return out

@@ -36,21 +36,33 @@ def user(text):
 
 def test_one_many_and_streamed_agree_with_the_command_line(llm, small):
     many = llm.generate(PROMPTS, PARAMS)
-    assert [llm.generate(prompt, PARAMS).tokens for prompt in PROMPTS] == [each.tokens for each in many]
+    assert [llm.generate(prompt, PARAMS).tokens for prompt in PROMPTS] == [
+        each.tokens for each in many
+    ]
     assert "".join(llm.stream(PROMPTS[0], PARAMS)) == many[0].text
     chats = llm.chat([user(prompt) for prompt in PROMPTS], PARAMS)
-    assert llm.chat(user(PROMPTS[0]), PARAMS).text == "".join(llm.stream(user(PROMPTS[0]), PARAMS)) == chats[0].text
+    assert (
+        llm.chat(user(PROMPTS[0]), PARAMS).text
+        == "".join(llm.stream(user(PROMPTS[0]), PARAMS))
+        == chats[0].text
+    )
     for answer, raw in (many[0], ["--raw"]), (chats[0], []):
         printed = json.loads(
-            ntx("generate", "-m", small, "-p", PROMPTS[0], "-n", 12, "--seed", 3, "--json", *raw).stdout
+            ntx(
+                "generate", "-m", small, "-p", PROMPTS[0], "-n", 12, "--seed", 3, "--json", *raw
+            ).stdout
         )
         assert (answer.text, answer.tokens) == (printed["text"], printed["tokens"])
         assert answer.prompt_tokens == printed["stats"]["prompt_tokens"]
 
 
 def test_each_prompt_may_have_its_own_settings(llm):
-    answers = llm.generate(PROMPTS, [SamplingParams(temperature=0, max_tokens=n) for n in (0, 2, 5)])
-    assert [(len(each.tokens), each.finish_reason) for each in answers] == [(n, "length") for n in (0, 2, 5)]
+    answers = llm.generate(
+        PROMPTS, [SamplingParams(temperature=0, max_tokens=n) for n in (0, 2, 5)]
+    )
+    assert [(len(each.tokens), each.finish_reason) for each in answers] == [
+        (n, "length") for n in (0, 2, 5)
+    ]
     assert llm.generate([]) == []
 
 
@@ -61,7 +73,9 @@ def test_threads_and_unfinished_streams_share_the_engine(llm):
     next(abandoned)
     abandoned.close()
     with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(lambda prompt: llm.generate(prompt, PARAMS).text, PROMPTS)) == expected
+        assert (
+            list(threads.map(lambda prompt: llm.generate(prompt, PARAMS).text, PROMPTS)) == expected
+        )
     assert first + "".join(paused) == expected[0]
 
 
@@ -80,13 +94,19 @@ def test_ctrl_c_during_a_pass_leaves_the_model_usable(llm, monkeypatch):
 
 
 def test_a_schema_is_enforced_here_and_by_generate(llm, small, tmp_path):
-    jsonschema.validate(json.loads(llm.generate("x", SamplingParams(seed=0, json_schema=SCHEMA)).text), SCHEMA)
+    jsonschema.validate(
+        json.loads(llm.generate("x", SamplingParams(seed=0, json_schema=SCHEMA)).text), SCHEMA
+    )
     (file := tmp_path / "schema.json").write_text(json.dumps(SCHEMA), "utf-8-sig")
     command = "generate", "-m", small, "-p", "x", "--seed", 0, "--json-schema"
     plain = ntx(*command, json.dumps(SCHEMA)).stdout
     jsonschema.validate(json.loads(plain), SCHEMA)
     assert ntx(*command, file, "--draft", "self", "--tree-nodes", 6).stdout == plain
-    for bad, cause in ("{oops", "not valid JSON"), (tmp_path / "none", "cannot read"), ('{"type": 7}', "schema"):
+    for bad, cause in (
+        ("{oops", "not valid JSON"),
+        (tmp_path / "none", "cannot read"),
+        ('{"type": 7}', "schema"),
+    ):
         assert cause in ntx(*command, bad, succeeds=False).stderr
 
 
@@ -142,5 +162,7 @@ ThreadPoolExecutor(1).submit(int).result()
 
 
 def test_a_forgotten_model_is_freed_wherever_the_collector_runs_or_at_exit(small):
-    program = subprocess.run([sys.executable, "-c", FORGETFUL, small], capture_output=True, text=True, timeout=120)
+    program = subprocess.run(
+        [sys.executable, "-c", FORGETFUL, small], capture_output=True, text=True, timeout=120
+    )
     assert (program.returncode, program.stdout.count("freed"), program.stderr) == (0, 2, "")

@@ -8,7 +8,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tools.dev.environment import ROOT, cuda_extra, driver_cuda_version, prepare, require_supported_system, run, tell
+from tools.dev.environment import (
+    ROOT,
+    cuda_extra,
+    driver_cuda_version,
+    prepare,
+    require_supported_system,
+    run,
+    tell,
+)
 
 VENV = ROOT / ".venv-test"
 LLAMA_CPP_BUILD = 9222
@@ -23,14 +31,29 @@ def install_llama_cpp() -> None:
         return
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if not conda:
-        tell("There is no micromamba, mamba or conda to install llama.cpp. Unless it is on PATH, its tests will skip.")
+        tell(
+            "There is no micromamba, mamba or conda to install llama.cpp. Unless it is on PATH, its tests will skip."
+        )
         return
     shutil.rmtree(prefix, ignore_errors=True)
     package = f"llama.cpp={LLAMA_CPP_BUILD}=cpu*"
     if run(
-        [conda, "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels", "-c", "conda-forge", package]
+        [
+            conda,
+            "create",
+            "--yes",
+            "--quiet",
+            "--prefix",
+            prefix,
+            "--override-channels",
+            "-c",
+            "conda-forge",
+            package,
+        ]
     ):
-        tell(f"{conda} could not install {package}. Unless llama.cpp is on PATH, its tests will skip.")
+        tell(
+            f"{conda} could not install {package}. Unless llama.cpp is on PATH, its tests will skip."
+        )
         return
     for program in prefix.glob("bin/llama-*"):
         link = VENV / "bin" / program.name
@@ -41,8 +64,15 @@ def install_llama_cpp() -> None:
 
 def passes(*arguments: str) -> bool:
     tell(f"== {' '.join(arguments)}")
-    environment = os.environ | {"PATH": f"{VENV / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
-    return subprocess.run([VENV / "bin" / "python", "-m", *arguments], cwd=ROOT, env=environment).returncode == 0
+    environment = os.environ | {
+        "PATH": f"{VENV / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    }
+    return (
+        subprocess.run(
+            [VENV / "bin" / "python", "-m", *arguments], cwd=ROOT, env=environment
+        ).returncode
+        == 0
+    )
 
 
 def main() -> None:

@@ -6,7 +6,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tools.dev.environment import ROOT, cuda_extra, driver_cuda_version, prepare, require_supported_system
+from tools.dev.environment import (
+    ROOT,
+    cuda_extra,
+    driver_cuda_version,
+    prepare,
+    require_supported_system,
+)
 
 
 def main() -> None:

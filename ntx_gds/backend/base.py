@@ -181,7 +181,9 @@ class Backend(ABC):
         """Bytes read and written by a copy within device memory, larger than its caches if `budget` allows."""
 
     @abstractmethod
-    def pass_estimator(self, budget: int, spare_bytes: int) -> Callable[[Sequence[Tensor], int], float]:
+    def pass_estimator(
+        self, budget: int, spare_bytes: int
+    ) -> Callable[[Sequence[Tensor], int], float]:
         """From short measurements: the seconds that so many rows take through matrices of these shapes and types."""
 
     def use_spare(self, constants: Tensor, spare_bytes: int) -> None:

@@ -35,11 +35,17 @@ def ram_gb_s(backend: Backend, *, kernels: bool = True) -> float:
 
 
 def disk_to_device_gb_s(
-    backend: Backend, files: Mapping[Path, int], io: IOChoice, seconds: float, mirrors: Sequence[Copy] = ()
+    backend: Backend,
+    files: Mapping[Path, int],
+    io: IOChoice,
+    seconds: float,
+    mirrors: Sequence[Copy] = (),
 ) -> tuple[float, IOPath]:
     with backend.scope() as cleanup:
         buffers = [backend.alloc(BUFFER_BYTES) for _ in range(_BUFFERS)]
-        reader = open_mirrored(lambda each: backend.open_reader(each, io), files, mirrors, Reporter())
+        reader = open_mirrored(
+            lambda each: backend.open_reader(each, io), files, mirrors, Reporter()
+        )
         cleanup.callback(reader.close)
         for buffer in buffers:
             reader.register(buffer)
@@ -49,17 +55,28 @@ def disk_to_device_gb_s(
 def disk_to_host_gb_s(files: Mapping[Path, int], seconds: float) -> float:
     """The drive's own rate, with no device involved."""
     with closing(HostReader(files, "direct", Reporter())) as reader:
-        return _read_gb_s(reader, files, [host_array(BUFFER_BYTES) for _ in range(_BUFFERS)], seconds)
+        return _read_gb_s(
+            reader, files, [host_array(BUFFER_BYTES) for _ in range(_BUFFERS)], seconds
+        )
 
 
-def _read_gb_s(reader: Reader[Memory], files: Mapping[Path, int], buffers: list[Memory], seconds: float) -> float:
+def _read_gb_s(
+    reader: Reader[Memory], files: Mapping[Path, int], buffers: list[Memory], seconds: float
+) -> float:
     """Reads the largest file for about `seconds`, or once. The bytes are not used, so buffers are shared freely."""
     path = max(files, key=files.__getitem__)
     size = files[path]
-    warm_up = [(path, 0, min(BUFFER_BYTES, size), buffer) for buffer in buffers]  # threads start, pages fault in
+    warm_up = [
+        (path, 0, min(BUFFER_BYTES, size), buffer) for buffer in buffers
+    ]  # threads start, pages fault in
     sum(reader.read_all(warm_up))
     offsets = range(BUFFER_BYTES if size > 2 * BUFFER_BYTES else 0, size, BUFFER_BYTES)
     started = time.perf_counter()
-    in_time = takewhile(lambda offset: offset == offsets[0] or time.perf_counter() < started + seconds, offsets)
-    ranges = ((path, at, min(BUFFER_BYTES, size - at), buffer) for at, buffer in zip(in_time, cycle(buffers)))
+    in_time = takewhile(
+        lambda offset: offset == offsets[0] or time.perf_counter() < started + seconds, offsets
+    )
+    ranges = (
+        (path, at, min(BUFFER_BYTES, size - at), buffer)
+        for at, buffer in zip(in_time, cycle(buffers))
+    )
     return sum(reader.read_all(ranges, 2 * BUFFER_BYTES)) / (time.perf_counter() - started) / 1e9

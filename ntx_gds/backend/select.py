@@ -23,7 +23,9 @@ def open_cuda(device: int, reporter: Reporter) -> Backend:
         return CudaBackend(device, reporter)
     except ImportError as error:
         extra = "cu13" if version.value >= 13000 else "cu12"
-        raise NoCudaError(f"The CUDA packages are missing ({error}); install ntx-gds with its {extra} extra") from error
+        raise NoCudaError(
+            f"The CUDA packages are missing ({error}); install ntx-gds with its {extra} extra"
+        ) from error
 
 
 def open_backend(choice: BackendChoice, device: int | None, reporter: Reporter) -> Backend:
@@ -34,6 +36,8 @@ def open_backend(choice: BackendChoice, device: int | None, reporter: Reporter) 
     except NoCudaError as error:
         if choice == "cuda" or device is not None:
             asked = "--backend cuda" if device is None else f"--device {device}"
-            raise NtxError(f"{error}, so {asked} cannot work. Run `ntx-gds doctor`, or use --backend cpu.") from error
+            raise NtxError(
+                f"{error}, so {asked} cannot work. Run `ntx-gds doctor`, or use --backend cpu."
+            ) from error
         reporter.warn(f"{error}. Using the CPU backend, which is much slower.")
         return CpuBackend(reporter)

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from ntx_gds.chat.harmony import CHANNEL, MESSAGE, HarmonySplitter, HarmonyStream, TaggedHarmonyStream
+from ntx_gds.chat.harmony import (
+    CHANNEL,
+    MESSAGE,
+    HarmonySplitter,
+    HarmonyStream,
+    TaggedHarmonyStream,
+)
 from ntx_gds.chat.reasoning import CLOSE, OPEN, ReasoningSplitter, Splitter, opens_reasoning
 from ntx_gds.chat.template import ChatTemplate, Objects
 from ntx_gds.errors import NtxError
@@ -33,10 +39,16 @@ class ChatFormat:
     """Generations take `tokenizer`, which shows the reasoning's tags even where they are control tokens."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self.template, self._plain, self.tokenizer = template, tokenizer, tokenizer.showing([OPEN, CLOSE])
+        self.template, self._plain, self.tokenizer = (
+            template,
+            tokenizer,
+            tokenizer.showing([OPEN, CLOSE]),
+        )
         self.reasons = template.channels or OPEN in template.source or CLOSE in template.source
 
-    def effort_variables(self, effort: str | None, option: str = "reasoning_effort") -> dict[str, Any]:
+    def effort_variables(
+        self, effort: str | None, option: str = "reasoning_effort"
+    ) -> dict[str, Any]:
         """What the template reads in place of OpenAI's `reasoning_effort`."""
         source = self.template.source
         if effort is None:
@@ -65,9 +77,14 @@ class ChatFormat:
         )  # a control token is no space
         return ReasoningSplitter(b"".join(pieces).decode(errors="replace"))
 
-    def text_prompt(self, messages: Objects, variables: dict[str, Any], *, direct: bool) -> TextPrompt:
+    def text_prompt(
+        self, messages: Objects, variables: dict[str, Any], *, direct: bool
+    ) -> TextPrompt:
         """The answer has any reasoning between both its tags. A `direct` prompt leads past the reasoning."""
-        prompt, encode = self.template.guarded(messages, None, variables), self.tokenizer.encode_with_breaks
+        prompt, encode = (
+            self.template.guarded(messages, None, variables),
+            self.tokenizer.encode_with_breaks,
+        )
         if direct:
             return TextPrompt(encode(prompt + self._past_reasoning(prompt)), self._plain)
         lead = prompt[prompt.rindex(OPEN) :] if opens_reasoning(prompt) else ""
@@ -83,4 +100,6 @@ class ChatFormat:
 
 
 def _unsupported(option: str, effort: str, remedy: str) -> NtxError:
-    return NtxError(f"{option} {effort!r:.40} is not supported by this model's chat template. {remedy}")
+    return NtxError(
+        f"{option} {effort!r:.40} is not supported by this model's chat template. {remedy}"
+    )

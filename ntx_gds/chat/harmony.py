@@ -32,7 +32,12 @@ _MAX_HEADER_CHARS = 300
 
 
 def uses_harmony(source: str, tokenizer: Tokenizer) -> bool:
-    return CHANNEL in source and tokenizer.vocabulary.special_ids.keys() >= {START, CHANNEL, MESSAGE, END}
+    return CHANNEL in source and tokenizer.vocabulary.special_ids.keys() >= {
+        START,
+        CHANNEL,
+        MESSAGE,
+        END,
+    }
 
 
 def with_thinking(message: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +57,9 @@ def with_thinking(message: dict[str, Any]) -> dict[str, Any]:
 class HarmonyStream:
     """A `Stream` that writes a label in place of each header. Text that turns out to be no header is content."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, calls: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, calls: bool = False
+    ) -> None:
         """Without `calls`, a message to a function is reasoning, as one to a built-in tool always is."""
         self._tokenizer, self._stops, self._calls = tokenizer, stops, calls
         ids = tokenizer.vocabulary.special_ids
@@ -92,9 +99,15 @@ class HarmonyStream:
         """The kind of message, and the function that it calls. The model sometimes writes two channels."""
         text = self._text(header)
         recipient = next((name for name in _RECIPIENT.findall(text) if name != "assistant"), "")
-        if self._calls and recipient.startswith(FUNCTIONS) and (name := recipient.removeprefix(FUNCTIONS)):
+        if (
+            self._calls
+            and recipient.startswith(FUNCTIONS)
+            and (name := recipient.removeprefix(FUNCTIONS))
+        ):
             return ARGUMENTS, name
-        return REASONING if recipient or _CHANNEL_NAME.findall(text)[-1:] == ["analysis"] else CONTENT, ""
+        return REASONING if recipient or _CHANNEL_NAME.findall(text)[-1:] == [
+            "analysis"
+        ] else CONTENT, ""
 
     def _open(self, kind: str, name: str = "") -> str:
         label = self._label(kind, name)
@@ -136,7 +149,9 @@ class HarmonySplitter:
 
     def push(self, text: str) -> tuple[str, str]:
         parts = list(self.parts(text))
-        reasoning, content = ("".join(part for kind, part in parts if kind == each) for each in (REASONING, CONTENT))
+        reasoning, content = (
+            "".join(part for kind, part in parts if kind == each) for each in (REASONING, CONTENT)
+        )
         return reasoning, content
 
     def finish(self) -> tuple[str, str]:

@@ -12,7 +12,9 @@ def opens_reasoning(prompt: str) -> bool:
 
 def certain_length(text: str, markers: Iterable[str]) -> int:
     """How much of the text is neither a trailing start of a marker, nor white space before that or the end."""
-    begun = (size for marker in markers for size in range(1, len(marker)) if text.endswith(marker[:size]))
+    begun = (
+        size for marker in markers for size in range(1, len(marker)) if text.endswith(marker[:size])
+    )
     return len(text[: len(text) - max(begun, default=0)].rstrip())
 
 
@@ -27,7 +29,9 @@ class ReasoningSplitter:
     """Reasoning is a block that opens the answer, or that the prompt left open. White space at its tags is dropped."""
 
     def __init__(self, prompt_tail: str) -> None:
-        self._state: Literal["start", "reasoning", "content"] = "reasoning" if opens_reasoning(prompt_tail) else "start"
+        self._state: Literal["start", "reasoning", "content"] = (
+            "reasoning" if opens_reasoning(prompt_tail) else "start"
+        )
         self._held = ""
         self._after_tag = prompt_tail.rstrip().endswith((OPEN, CLOSE))
 

@@ -8,10 +8,20 @@ from ntx_gds.chat.harmony import uses_harmony, with_thinking
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
-from ntx_gds.tokenizer.special_tokens import BREAK, break_specials, break_unfinished_special, well_formed
+from ntx_gds.tokenizer.special_tokens import (
+    BREAK,
+    break_specials,
+    break_unfinished_special,
+    well_formed,
+)
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-_TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_TOKEN_VARIABLES = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+}
 RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", *_TOKEN_VARIABLES})
 _FREE_TEXT_KEYS = ("content", "text", "reasoning_content", "thinking")
 _ESCAPED_BREAK = ascii(BREAK)[1:-1]  # what a template makes of it by printing a whole object
@@ -49,17 +59,25 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._process = TemplateProcess(source)
         texts, roles = tokenizer.vocabulary.texts, tokenizer.vocabulary.roles
-        self._variables = {name: texts[roles[role]] for name, role in _TOKEN_VARIABLES.items() if role in roles}
+        self._variables = {
+            name: texts[roles[role]] for name, role in _TOKEN_VARIABLES.items() if role in roles
+        }
         # Some files mark turns with tokens that are typed as user-defined, not as control.
         defined = tokenizer.specials.user_defined
         control = tokenizer.specials.control.union(filter(_BARRED_TAG.fullmatch, defined))
         self._control = _Guard(control)
-        self._markers = _Guard(control | {text for text in defined if _TAG.fullmatch(text) and text in source})
+        self._markers = _Guard(
+            control | {text for text in defined if _TAG.fullmatch(text) and text in source}
+        )
 
-    def render(self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}) -> str:
+    def render(
+        self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}
+    ) -> str:
         """The prompt as text, where a special token and a message that quotes one look the same."""
         conversation = {"messages": messages, "tools": tools, "add_generation_prompt": True}
-        reply = self._process.render({"documents": None, **variables, **self._variables, **conversation})
+        reply = self._process.render(
+            {"documents": None, **variables, **self._variables, **conversation}
+        )
         if "refused" in reply:
             cause = f"refuses these messages: {reply['refused']!r}"
             raise TemplateError(self._name, cause, "Change them, or use --raw.")
@@ -67,11 +85,17 @@ class ChatTemplate:
             raise TemplateError(self._name, f"failed: {reply.get('failed', 'it wrote nothing')}")
         return reply["text"]
 
-    def guarded(self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}) -> str:
+    def guarded(
+        self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}
+    ) -> str:
         """The prompt for `Tokenizer.encode_with_breaks`. Only the template can write control tokens in it."""
-        values = {name: self._markers.keep(value, free_text=True) for name, value in variables.items()}
+        values = {
+            name: self._markers.keep(value, free_text=True) for name, value in variables.items()
+        }
         messages = list(map(with_thinking, messages)) if self.channels else messages
-        text = self.render([self._guard(message) for message in messages], self._markers.keep(tools), values)
+        text = self.render(
+            [self._guard(message) for message in messages], self._markers.keep(tools), values
+        )
         return text.replace(_ESCAPED_BREAK, BREAK)
 
     def encode(self, messages: Objects, variables: Mapping[str, Any] = {}) -> list[int]:
@@ -88,7 +112,9 @@ class ChatTemplate:
         return guarded
 
 
-def load_chat_template(file: GGUFFile, tokenizer: Tokenizer, variant: str = "") -> ChatTemplate | None:
+def load_chat_template(
+    file: GGUFFile, tokenizer: Tokenizer, variant: str = ""
+) -> ChatTemplate | None:
     """Some files have further templates by name, such as the variant `tool_use`."""
     source = file.string(f"tokenizer.chat_template.{variant}".rstrip("."), "")
     return ChatTemplate(file, tokenizer, source) if source.strip() else None
@@ -103,11 +129,16 @@ class _Guard:
 
     def keep(self, value: Any, free_text: bool = False) -> Any:
         if isinstance(value, str):
-            return value if isinstance(value, Guarded) else self._break(well_formed(value), free_text)
+            return (
+                value if isinstance(value, Guarded) else self._break(well_formed(value), free_text)
+            )
         if isinstance(value, list | tuple):
             return [self.keep(item, free_text) for item in value]
         if isinstance(value, dict):
-            return {self.keep(key): self.keep(item, key in _FREE_TEXT_KEYS) for key, item in value.items()}
+            return {
+                self.keep(key): self.keep(item, key in _FREE_TEXT_KEYS)
+                for key, item in value.items()
+            }
         return value
 
     def _break(self, text: str, free_text: bool) -> str:

@@ -49,10 +49,16 @@ def _strftime_now(format: str) -> str:
 
 
 def _tojson(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 @cache
@@ -67,7 +73,9 @@ def _compile(source: str) -> "Template":
 
         def parse(self, parser: parser.Parser) -> nodes.Node:
             line = next(parser.stream).lineno
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+            return nodes.Scope(
+                parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
+            )
 
     # Not the immutable one, as some of Kimi's templates append to lists. Each call has its own copy of the variables.
     environment = sandbox.SandboxedEnvironment(
@@ -90,9 +98,13 @@ def _render(source: str, request: bytes) -> dict[str, str]:
         return {"failed": "it nests or recurses too deeply"}
     except Exception as error:
         line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-        return {"failed": f"{type(error).__name__}{line}: {str(error)[:_MESSAGE_CHARS].rstrip('.')}"}
+        return {
+            "failed": f"{type(error).__name__}{line}: {str(error)[:_MESSAGE_CHARS].rstrip('.')}"
+        }
     if len(text) > most_chars:
-        return {"failed": f"it wrote {len(text):,} characters, and the limit for these messages is {most_chars:,}"}
+        return {
+            "failed": f"it wrote {len(text):,} characters, and the limit for these messages is {most_chars:,}"
+        }
     return {"text": text}
 
 

@@ -10,11 +10,27 @@ from ntx_gds.cli.output import tell
 from ntx_gds.errors import NtxError
 
 # Each is a module here that defines `command`: a function, or a typer.Typer of subcommands.
-_COMMANDS = ("generate", "chat", "serve", "batch", "plan", "tokenize", "perplexity", "bench", "doctor", "patch")
+_COMMANDS = (
+    "generate",
+    "chat",
+    "serve",
+    "batch",
+    "plan",
+    "tokenize",
+    "perplexity",
+    "bench",
+    "doctor",
+    "patch",
+)
 
 
 def _build(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
 
     @app.callback()
     def root() -> None:
@@ -40,11 +56,15 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except SystemExit as ending:
-        if isinstance(ending.__context__, BrokenPipeError):  # typer has silenced it, but calls it a failure
+        if isinstance(
+            ending.__context__, BrokenPipeError
+        ):  # typer has silenced it, but calls it a failure
             sys.exit(128 + signal.SIGPIPE)
         raise
     except MemoryError:
-        tell("error: the machine ran out of memory. Lower --ram, --vram or -c, or close other programs.")
+        tell(
+            "error: the machine ran out of memory. Lower --ram, --vram or -c, or close other programs."
+        )
         sys.exit(1)
     except OSError as error:
         tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

@@ -23,8 +23,12 @@ SOME_FAILED = 3
 
 
 def command(
-    source: Annotated[Path, Argument(metavar="IN", help="JSON Lines of requests, or text with a prompt a line.")],
-    output: Annotated[Path, Option("-o", "--output", metavar="OUT", help="Gets a row for each line of IN.")],
+    source: Annotated[
+        Path, Argument(metavar="IN", help="JSON Lines of requests, or text with a prompt a line.")
+    ],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="OUT", help="Gets a row for each line of IN.")
+    ],
     model: options.Model = options.DEFAULT_MODEL,
     max_tokens: options.MaxTokens = None,
     context: options.Context = 4096,
@@ -33,15 +37,26 @@ def command(
     top_p: options.TopP = SamplerConfig.top_p,
     min_p: options.MinP = SamplerConfig.min_p,
     repeat_penalty: options.RepeatPenalty = SamplerConfig.repeat_penalty,
-    seed: Annotated[int | None, Option(help="The job's seed, from which each line gets its own.")] = None,
+    seed: Annotated[
+        int | None, Option(help="The job's seed, from which each line gets its own.")
+    ] = None,
     stop: options.Stop = None,
     system: Annotated[str | None, Option(help="A system message for chats that have none.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue a text file's lines, with no chat template.")] = False,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue a text file's lines, with no chat template.")
+    ] = False,
     max_seqs: Annotated[
-        int | None, Option(metavar="N", min=1, max=MAX_SEQS, help="The most answers at once. Default: as many as pay.")
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=MAX_SEQS,
+            help="The most answers at once. Default: as many as pay.",
+        ),
     ] = None,
     ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Use each GPU of the Ray cluster at HOST:PORT, or auto.")
+        str | None,
+        Option(metavar="ADDRESS", help="Use each GPU of the Ray cluster at HOST:PORT, or auto."),
     ] = None,
     vram: options.Vram = None,
     ram: options.Ram = None,
@@ -59,7 +74,20 @@ def command(
     sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
     defaults = Defaults(sampling, max_tokens, tuple(stop or ()), system, raw)
     options.check_text_options(stop, system, raw)
-    settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
+    settings = Settings(
+        model,
+        context,
+        vram,
+        ram,
+        device,
+        backend,
+        io,
+        kv_type,
+        skip_layers,
+        draft,
+        tree_nodes,
+        mirror,
+    )
     run = run_here if ray is None else _ray_runner(ray, device)
     with open_job(Runtime(settings, TerminalReporter()), source, output, defaults) as job:
         if job.output.rows:
@@ -73,18 +101,24 @@ def command(
         raise Exit(SOME_FAILED)
 
 
-def _run(job: BatchJob, run: Callable[[BatchJob, BatchWorkload], None], max_seqs: int | None) -> None:
+def _run(
+    job: BatchJob, run: Callable[[BatchJob, BatchWorkload], None], max_seqs: int | None
+) -> None:
     try:
         with watching(job):
             run(job, job.workload(max_seqs))
     except KeyboardInterrupt:
-        tell(f"Stopped with {job.output.rows:,} of {job.lines:,} rows written. Run the same command to resume.")
+        tell(
+            f"Stopped with {job.output.rows:,} of {job.lines:,} rows written. Run the same command to resume."
+        )
         raise
 
 
 def _ray_runner(address: str, device: int | None) -> Callable[[BatchJob, BatchWorkload], None]:
     if device is not None:
-        raise NtxError("--ray uses every GPU of the cluster, so --device cannot choose one. Drop one of them.")
+        raise NtxError(
+            "--ray uses every GPU of the cluster, so --device cannot choose one. Drop one of them."
+        )
     if not find_spec("ray"):
         raise NtxError("--ray needs the ray package. Install ntx-gds with its ray extra.")
     from ntx_gds.jobs.dispatch import run_on_ray

@@ -20,7 +20,9 @@ def watching(job: BatchJob) -> Iterator[None]:
     with ExitStack() as cleanup:
 
         def begin() -> None:
-            job.on_progress = cleanup.enter_context(_bar(job)) if sys.stderr.isatty() else _log_lines(job)
+            job.on_progress = (
+                cleanup.enter_context(_bar(job)) if sys.stderr.isatty() else _log_lines(job)
+            )
             job.on_progress()
 
         job.on_progress = begin
@@ -45,7 +47,9 @@ def summary_fields(job: BatchJob) -> dict[str, Any]:
 
 def summarise(job: BatchJob) -> None:
     tally, output = job.tally, job.output
-    tell(f"rows    {output.rows - output.failed:,} answered and {output.failed:,} failed, in {output.path}")
+    tell(
+        f"rows    {output.rows - output.failed:,} answered and {output.failed:,} failed, in {output.path}"
+    )
     if tally.passes:
         tell(f"tokens  {tally.prompt_tokens:,} of prompts, {tally.completion_tokens:,} generated")
         tell(f"time    {_clock(tally.seconds)}, {tally.tok_s:,.2f} tok/s, {tally.passes:,} passes")
@@ -58,7 +62,9 @@ def summarise(job: BatchJob) -> None:
 @contextmanager
 def _bar(job: BatchJob) -> Iterator[Callable[[], None]]:
     columns = (BarColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(
+        *columns, console=console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
         task = bar.add_task("", total=job.lines)
         yield lambda: bar.update(task, completed=job.output.rows, description=_status(job))
 
@@ -78,7 +84,11 @@ def _log_lines(job: BatchJob) -> Callable[[], None]:
 def _status(job: BatchJob) -> str:
     tally, output = job.tally, job.output
     failed = f" ({output.failed:,} failed)" if output.failed else ""
-    pace = "" if (left_s := tally.left_s) is None else f", {tally.tok_s:,.1f} tok/s, {_clock(left_s)} left"
+    pace = (
+        ""
+        if (left_s := tally.left_s) is None
+        else f", {tally.tok_s:,.1f} tok/s, {_clock(left_s)} left"
+    )
     return f"{output.rows:,}/{job.lines:,} rows{failed}{pace}"
 
 

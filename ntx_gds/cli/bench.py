@@ -31,10 +31,16 @@ def command(
         str, Option("-p", "--prompt-tokens", help="Prompt lengths, such as 16,512; 0 for none.")
     ] = "512",
     answers: Annotated[str, Option("-n", "--max-tokens", help="Answer lengths, likewise.")] = "128",
-    depth: Annotated[int, Option("-d", "--depth", min=0, help="Tokens already in the context.")] = 0,
-    repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs of each test.")] = 3,
+    depth: Annotated[
+        int, Option("-d", "--depth", min=0, help="Tokens already in the context.")
+    ] = 0,
+    repetitions: Annotated[
+        int, Option("-r", "--repetitions", min=1, help="Timed runs of each test.")
+    ] = 3,
     seed: Annotated[int, Option(min=0, help="Of the random tokens.")] = 0,
-    context: Annotated[int | None, Option("-c", "--context", help="Default: 4096, or what the tests need.")] = None,
+    context: Annotated[
+        int | None, Option("-c", "--context", help="Default: 4096, or what the tests need.")
+    ] = None,
     vram: options.Vram = None,
     ram: options.Ram = None,
     device: options.Device = None,
@@ -43,7 +49,11 @@ def command(
     mirror: options.Mirror = None,
     kv_type: options.KVType = "f16",
     draft: Annotated[
-        str, Option(metavar="MODEL|self|mtp", help="Also time whole speculative cycles, with acceptance forced.")
+        str,
+        Option(
+            metavar="MODEL|self|mtp",
+            help="Also time whole speculative cycles, with acceptance forced.",
+        ),
     ] = "none",
     tree_nodes: options.TreeNodes = None,
     skip_layers: options.SkipLayers = None,
@@ -53,15 +63,34 @@ def command(
     tests = [("prefill", rows, 1) for rows in _lengths(prompts, "-p")]
     tests += [("decode", 1, passes) for passes in _lengths(answers, "-n")]
     if draft in ("auto", "lookup") or (draft != "none" and tree_nodes in (0, 1)):
-        raise NtxError("bench times a draft model's trees. Use --draft MODEL or self, with 2 or more --tree-nodes.")
+        raise NtxError(
+            "bench times a draft model's trees. Use --draft MODEL or self, with 2 or more --tree-nodes."
+        )
     if not tests and draft == "none":
-        raise NtxError("-p and -n are both 0, so there is nothing to time. Give one of them a length.")
+        raise NtxError(
+            "-p and -n are both 0, so there is nothing to time. Give one of them a length."
+        )
     cycle_tokens = 0 if draft == "none" else cycle_context(repetitions)
     needed = depth + max([cycle_tokens, *(rows * passes for _, rows, passes in tests)])
     if context is not None and context < needed:
-        raise NtxError(f"The tests need a context of {needed}, but -c is {context}. Raise it, or leave it out.")
+        raise NtxError(
+            f"The tests need a context of {needed}, but -c is {context}. Raise it, or leave it out."
+        )
     context = context or max(4096, needed)
-    settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
+    settings = Settings(
+        model,
+        context,
+        vram,
+        ram,
+        device,
+        backend,
+        io,
+        kv_type,
+        skip_layers,
+        draft,
+        tree_nodes,
+        mirror,
+    )
     runtime = Runtime(settings, TerminalReporter())
     with runtime.planned() as (chosen, plan, io_choice):
         with runtime.reporter.progress("Measuring the links", None):
@@ -75,12 +104,21 @@ def command(
                 with runtime.reporter.progress(f"Timing {name} of {rows * passes} tokens", None):
                     meter, logits_hash = benchmark.run(rows, passes, repetitions)
                 figures = _figures(runner, meter, ceilings)
-                results.append({"test": name, "tokens": rows * passes, **figures, "logits_hash": logits_hash})
+                results.append(
+                    {"test": name, "tokens": rows * passes, **figures, "logits_hash": logits_hash}
+                )
             if model_draft:
                 with runtime.reporter.progress("Timing speculative cycles", None):
                     meter = benchmark.cycles(model_draft, repetitions)
                 figures = _figures(runner, meter, ceilings)
-                results.append({"test": "cycle", "tokens": meter.tokens // meter.passes, **figures, "logits_hash": ""})
+                results.append(
+                    {
+                        "test": "cycle",
+                        "tokens": meter.tokens // meter.passes,
+                        **figures,
+                        "logits_hash": "",
+                    }
+                )
             report = {
                 "backend": chosen.name,
                 "device": chosen.description,
@@ -98,13 +136,21 @@ def command(
 def _lengths(text: str, option: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and len(part) < 10 for part in parts):
-        raise NtxError(f"{option} {text!r} is not a list of lengths. Write it like 512 or 16,128,2048.")
+        raise NtxError(
+            f"{option} {text!r} is not a list of lengths. Write it like 512 or 16,128,2048."
+        )
     return [length for length in map(int, parts) if length]
 
 
 def _ceilings(model: Decoder, backend: Backend, plan: Plan) -> dict[str, float]:
-    disk = sum(copy.gb_s for copy in plan.mirrors) or links.disk_to_host_gb_s(model.file.shards, _DISK_PROBE_S)
-    return {"vram": backend.memory_gb_s(plan.vram_budget), "pcie": links.ram_gb_s(backend), "disk": disk}
+    disk = sum(copy.gb_s for copy in plan.mirrors) or links.disk_to_host_gb_s(
+        model.file.shards, _DISK_PROBE_S
+    )
+    return {
+        "vram": backend.memory_gb_s(plan.vram_budget),
+        "pcie": links.ram_gb_s(backend),
+        "disk": disk,
+    }
 
 
 def _figures(runner: ModelRunner, meter: PhaseStats, ceilings: dict[str, float]) -> dict[str, Any]:
@@ -112,11 +158,17 @@ def _figures(runner: ModelRunner, meter: PhaseStats, ceilings: dict[str, float])
         [stack.expert_bytes for stack in runner.model.expert_layers] or [0]
     )
     weights_gb = (sum(runner.plan.placement.bytes_in.values()) * meter.passes + experts_bytes) / 1e9
-    gb_s = {"vram": weights_gb / meter.seconds, "pcie": meter.gb_s("ram", "disk"), "disk": meter.gb_s("disk")}
+    gb_s = {
+        "vram": weights_gb / meter.seconds,
+        "pcie": meter.gb_s("ram", "disk"),
+        "disk": meter.gb_s("disk"),
+    }
     return {
         "tok_s": meter.tok_s,
         "pass_s": meter.seconds / meter.passes,
-        "bytes_per_pass": {tier: nbytes // meter.passes for tier, nbytes in meter.streamed_bytes.items()},
+        "bytes_per_pass": {
+            tier: nbytes // meter.passes for tier, nbytes in meter.streamed_bytes.items()
+        },
         "gb_s": gb_s,
         "share": {link: gb_s[link] / ceilings[link] for link in ceilings},
         "disk_wait_s": meter.disk_wait_s / meter.passes,
@@ -131,15 +183,28 @@ def _show(report: dict[str, Any]) -> None:
     out.print(
         f"Peaks: {format_size(report['peak_vram_bytes'])} of VRAM, {format_size(report['peak_rss_bytes'])} of RAM"
     )
-    table = Table("test", "tok/s", *(f"{link} GB/s" for link in ceilings), "logits", box=None, pad_edge=False)
+    table = Table(
+        "test", "tok/s", *(f"{link} GB/s" for link in ceilings), "logits", box=None, pad_edge=False
+    )
     table.add_row("ceiling", "", *(f"{rate:.2f}" for rate in ceilings.values()))
     for row in report["results"]:
-        rates = (f"{row['gb_s'][link]:.1f} {row['share'][link]:.0%}" if row["gb_s"][link] else "-" for link in ceilings)
-        table.add_row(f"{row['test']} {row['tokens']}", f"{row['tok_s']:.2f}", *rates, row["logits_hash"])
+        rates = (
+            f"{row['gb_s'][link]:.1f} {row['share'][link]:.0%}" if row["gb_s"][link] else "-"
+            for link in ceilings
+        )
+        table.add_row(
+            f"{row['test']} {row['tokens']}", f"{row['tok_s']:.2f}", *rates, row["logits_hash"]
+        )
     out.print(table)
     for row in report["results"]:
         if (rate := row["expert_hit_rate"]) is not None:
-            in_ram = "" if rate == 1 else f", and {row['expert_ram_hit_rate']:.0%} of the rest in RAM"
-            out.print(f"{row['test']} {row['tokens']}: {rate:.0%} of the experts were in VRAM{in_ram}")
+            in_ram = (
+                "" if rate == 1 else f", and {row['expert_ram_hit_rate']:.0%} of the rest in RAM"
+            )
+            out.print(
+                f"{row['test']} {row['tokens']}: {rate:.0%} of the experts were in VRAM{in_ram}"
+            )
     if (last := report["results"][-1])["test"] == "cycle":
-        out.print(f"A cycle takes {last['pass_s'] * 1e3:.1f} ms. Its tok/s is a projection: acceptance was forced.")
+        out.print(
+            f"A cycle takes {last['pass_s'] * 1e3:.1f} ms. Its tok/s is a projection: acceptance was forced."
+        )

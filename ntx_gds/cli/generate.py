@@ -19,7 +19,11 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import format_size
 from ntx_gds.weights.placement import STREAMED, TIERS
 
-_PATH_NAMES = {"gds": "GPUDirect Storage", "direct": "O_DIRECT", "buffered": "through the page cache"}
+_PATH_NAMES = {
+    "gds": "GPUDirect Storage",
+    "direct": "O_DIRECT",
+    "buffered": "through the page cache",
+}
 
 
 def command(
@@ -56,49 +60,95 @@ def command(
     """Answer a prompt from -p, -f or stdin."""
     sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
     if max_tokens is not None and max_tokens < 0:
-        raise NtxError(f"-n {max_tokens} is negative. Leave it out to generate until the answer ends.")
+        raise NtxError(
+            f"-n {max_tokens} is negative. Leave it out to generate until the answer ends."
+        )
     options.check_text_options(stop, system, raw, reasoning_effort)
     schema = None if json_schema is None else read_schema(json_schema)
     if not (text := read_text(prompt, file)) and not raw:
         check_prompt([], context)
-    settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
+    settings = Settings(
+        model,
+        context,
+        vram,
+        ram,
+        device,
+        backend,
+        io,
+        kv_type,
+        skip_layers,
+        draft,
+        tree_nodes,
+        mirror,
+    )
     runtime = Runtime(settings, TerminalReporter())
     if raw:
         tokens, tokenizer, stream = TextPrompt.raw(runtime.tokenizer, text)
     else:
-        tokens, tokenizer, stream = _chat_prompt(runtime, text, system, reasoning_effort, direct=schema is not None)
+        tokens, tokenizer, stream = _chat_prompt(
+            runtime, text, system, reasoning_effort, direct=schema is not None
+        )
     constraint = None if schema is None else Grammars(tokenizer).json_schema(schema)
     answer = GenerationRequest(
-        tokens, tokenizer, sampling, context, max_tokens, stop or (), constraint=constraint, stream=stream
+        tokens,
+        tokenizer,
+        sampling,
+        context,
+        max_tokens,
+        stop or (),
+        constraint=constraint,
+        stream=stream,
     )
 
     with runtime.runner() as (runner, model_draft):
-        engine = EngineLoop(runner, runtime.speculative.speculator(runner, model_draft), runtime.reporter)
-        text = "".join(answer.read() if as_json else _show(answer.read()) for _ in engine.run([answer]))
+        engine = EngineLoop(
+            runner, runtime.speculative.speculator(runner, model_draft), runtime.reporter
+        )
+        text = "".join(
+            answer.read() if as_json else _show(answer.read()) for _ in engine.run([answer])
+        )
         stats = _stats(runner, engine)
     if as_json:
-        fields = {"tokens": answer.output_ids, "logprobs": answer.logprobs, "finish_reason": answer.finish_reason}
+        fields = {
+            "tokens": answer.output_ids,
+            "logprobs": answer.logprobs,
+            "finish_reason": answer.finish_reason,
+        }
         print_json({"text": text, **fields, "stats": stats})
     else:
         _show("\n")
     if len(tokens) + len(answer.output_ids) == context and answer.finish_reason == "length":
-        runtime.reporter.warn(f"The answer was cut off, because the context of {context} is full. Raise -c.")
+        runtime.reporter.warn(
+            f"The answer was cut off, because the context of {context} is full. Raise -c."
+        )
     elif constraint and answer.finish_reason == "length":
-        runtime.reporter.warn("The JSON may be unfinished, because the answer was cut off. Raise -n.")
+        runtime.reporter.warn(
+            "The JSON may be unfinished, because the answer was cut off. Raise -n."
+        )
     _summarise(runner, engine, len(answer.output_ids), stats["peak_vram_bytes"])
 
 
-def _chat_prompt(runtime: Runtime, text: str, system: str | None, effort: str | None, *, direct: bool) -> TextPrompt:
+def _chat_prompt(
+    runtime: Runtime, text: str, system: str | None, effort: str | None, *, direct: bool
+) -> TextPrompt:
     if template := runtime.template:
         messages = [] if system is None else [{"role": "system", "content": system}]
         chat_format = ChatFormat(template, runtime.tokenizer)
         variables = chat_format.effort_variables(effort, options.EFFORT)
-        return chat_format.text_prompt([*messages, {"role": "user", "content": text}], variables, direct=direct)
+        return chat_format.text_prompt(
+            [*messages, {"role": "user", "content": text}], variables, direct=direct
+        )
     if effort is not None:
-        raise NtxError(f"{options.EFFORT} needs a chat template, and {runtime.model.file.path} has none. Drop it.")
+        raise NtxError(
+            f"{options.EFFORT} needs a chat template, and {runtime.model.file.path} has none. Drop it."
+        )
     if system is not None:
-        raise NtxError(f"--system needs a chat template, and {runtime.model.file.path} has none. Put it in the prompt.")
-    runtime.reporter.note("The model has no chat template, so it continues the text, as with --raw.")
+        raise NtxError(
+            f"--system needs a chat template, and {runtime.model.file.path} has none. Put it in the prompt."
+        )
+    runtime.reporter.note(
+        "The model has no chat template, so it continues the text, as with --raw."
+    )
     return TextPrompt.raw(runtime.tokenizer, text)
 
 
@@ -127,15 +177,24 @@ def _stats(runner: ModelRunner, engine: EngineLoop) -> dict[str, Any]:
 def _summarise(runner: ModelRunner, engine: EngineLoop, tokens: int, peak_bytes: int) -> None:
     prefill, decode, held = engine.prefill, engine.decode, runner.plan.weight_bytes
     tell(f"prompt  {prefill.tokens} tokens, {prefill.tok_s:.2f} tok/s")
-    tell(f"answer  {tokens} tokens, {decode.tok_s:.2f} tok/s, {decode.tokens_per_pass:.2f} tokens a pass")
+    tell(
+        f"answer  {tokens} tokens, {decode.tok_s:.2f} tok/s, {decode.tokens_per_pass:.2f} tokens a pass"
+    )
     tell(
         f"vram    {format_size(held['vram'])} resident, peak {format_size(peak_bytes)} on {runner.backend.description}"
     )
     for tier in STREAMED:
-        nbytes, seconds = runner.weights.traffic.streamed_bytes[tier], prefill.seconds + decode.seconds
+        nbytes, seconds = (
+            runner.weights.traffic.streamed_bytes[tier],
+            prefill.seconds + decode.seconds,
+        )
         each = format_size(nbytes // max(prefill.passes + decode.passes, 1))
         rate = f" at {nbytes / seconds / 1e9:.2f} GB/s, {each} a pass" if nbytes else ""
         tell(f"{tier:<8}{format_size(nbytes)} streamed{rate}")
     if uses := decode.expert_uses:
-        tell("experts " + ", ".join(f"{uses[tier] / uses.total():.0%} from {tier}" for tier in TIERS))
-    tell(f"reads   {runner.io_path} ({_PATH_NAMES[runner.io_path]}), loaded in {runner.load_s:.1f} s")
+        tell(
+            "experts " + ", ".join(f"{uses[tier] / uses.total():.0%} from {tier}" for tier in TIERS)
+        )
+    tell(
+        f"reads   {runner.io_path} ({_PATH_NAMES[runner.io_path]}), loaded in {runner.load_s:.1f} s"
+    )

@@ -60,13 +60,26 @@ class TerminalReporter(Reporter):
         tell(f"warning: {message}")
 
     @contextmanager
-    def progress(self, label: str, total: float | None, *, in_bytes: bool = False) -> Iterator[Callable[[float], None]]:
+    def progress(
+        self, label: str, total: float | None, *, in_bytes: bool = False
+    ) -> Iterator[Callable[[float], None]]:
         if not sys.stderr.isatty():
             yield _log_lines(label, total)
             return
-        amounts = (DownloadColumn(binary_units=True), TransferSpeedColumn()) if in_bytes else (TaskProgressColumn(),)
-        columns = (TextColumn("{task.description}", markup=False), BarColumn(), *amounts, TimeRemainingColumn())
-        with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        amounts = (
+            (DownloadColumn(binary_units=True), TransferSpeedColumn())
+            if in_bytes
+            else (TaskProgressColumn(),)
+        )
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            *amounts,
+            TimeRemainingColumn(),
+        )
+        with Progress(
+            *columns, console=console(stderr=True), transient=True, redirect_stdout=False
+        ) as bar:
             task = bar.add_task(printable(label), total=total)
             yield lambda amount: bar.advance(task, amount)
 

@@ -17,7 +17,9 @@ def command(
     model: options.Model = options.DEFAULT_MODEL,
     file: options.TextFile = None,
     context: options.Context = 512,
-    chunks: Annotated[int | None, Option(min=1, help="Score only the first so many contexts.")] = None,
+    chunks: Annotated[
+        int | None, Option(min=1, help="Score only the first so many contexts.")
+    ] = None,
     vram: options.Vram = None,
     ram: options.Ram = None,
     device: options.Device = None,
@@ -30,14 +32,20 @@ def command(
 ) -> None:
     """Measure perplexity on a text from -f or stdin, as llama-perplexity does."""
     text = read_text(None, file).removesuffix("\n")  # llama.cpp drops a file's last newline
-    settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, mirrors=mirror)
+    settings = Settings(
+        model, context, vram, ram, device, backend, io, kv_type, skip_layers, mirrors=mirror
+    )
     runtime = Runtime(settings, TerminalReporter())
     tokenizer = runtime.tokenizer
     tokens = tokenizer.encode(text, parse_special=False)
-    windows = split_windows(tokens, context, tokenizer.bos_id if tokenizer.adds_bos else None)[:chunks]
+    windows = split_windows(tokens, context, tokenizer.bos_id if tokenizer.adds_bos else None)[
+        :chunks
+    ]
     with runtime.runner() as (runner, _):
         result = measure_perplexity(runner, windows, runtime.reporter)
     if as_json:
         print_json(asdict(result))
     else:
-        print(f"perplexity {result.perplexity:.4f} +/- {result.standard_error:.4f} over {result.scored_tokens} tokens")
+        print(
+            f"perplexity {result.perplexity:.4f} +/- {result.standard_error:.4f} over {result.scored_tokens} tokens"
+        )

@@ -18,7 +18,9 @@ _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
 def command(
     model: options.Model = options.DEFAULT_MODEL,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8080,
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = 8080,
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="NTX_API_KEY", help="Require this bearer token.")
     ] = None,
@@ -39,14 +41,31 @@ def command(
 ) -> None:
     """Answer OpenAI's API over HTTP."""
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
-        raise NtxError("The API key is empty, or cannot go in a header. Use printable ASCII without spaces.")
-    settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
+        raise NtxError(
+            "The API key is empty, or cannot go in a header. Use printable ASCII without spaces."
+        )
+    settings = Settings(
+        model,
+        context,
+        vram,
+        ram,
+        device,
+        backend,
+        io,
+        kv_type,
+        skip_layers,
+        draft,
+        tree_nodes,
+        mirror,
+    )
     workload, cache = (
         InteractiveWorkload(max_seqs),
         prompt_cache_options.prompt_cache_from(prompt_cache, prompt_cache_size),
     )
     if missing := [name for name in _EXTRA_MODULES if not find_spec(name)]:
-        raise NtxError(f"serve needs {', '.join(missing)}. Install the extra: pip install '.[serve]' in the checkout.")
+        raise NtxError(
+            f"serve needs {', '.join(missing)}. Install the extra: pip install '.[serve]' in the checkout."
+        )
     from ntx_gds.server.server import serve
     from ntx_gds.server.service import Service
 

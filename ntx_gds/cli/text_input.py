@@ -25,7 +25,11 @@ def read_text(prompt: str | None, file: Path | None) -> str:
 
 def read_schema(argument: str) -> dict[str, Any]:
     """The JSON itself, or the name of a file that holds it."""
-    text = argument if argument.lstrip().startswith("{") else _read_file(Path(argument), "--json-schema")
+    text = (
+        argument
+        if argument.lstrip().startswith("{")
+        else _read_file(Path(argument), "--json-schema")
+    )
     try:
         schema = parse_json(text.removeprefix("\ufeff"))
     except NtxError as error:
@@ -40,11 +44,15 @@ def _read_file(file: Path, option: str) -> str:
         with file.open("rb") as stream:
             return _read(stream, str(file))
     except OSError as error:
-        raise NtxError(f"cannot read {file}: {error.strerror}. Check the path given to {option}.") from None
+        raise NtxError(
+            f"cannot read {file}: {error.strerror}. Check the path given to {option}."
+        ) from None
 
 
 def _read(stream: BinaryIO, name: str) -> str:
     data = stream.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
-        raise NtxError(f"{name} is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a part of it.")
+        raise NtxError(
+            f"{name} is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a part of it."
+        )
     return data.decode("utf-8", "surrogateescape")

@@ -16,7 +16,9 @@ def command(
     model: options.Model = options.DEFAULT_MODEL,
     prompt: options.Prompt = None,
     file: options.TextFile = None,
-    no_bos: Annotated[bool, typer.Option("--no-bos", help="Add no BOS token, even if the model asks for one.")] = False,
+    no_bos: Annotated[
+        bool, typer.Option("--no-bos", help="Add no BOS token, even if the model asks for one.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show the tokens of a text. Special tokens in it are parsed, and no chat template is applied."""

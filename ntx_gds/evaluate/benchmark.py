@@ -23,7 +23,9 @@ class Benchmark:
         self._sequence = CachedSequence()
         if depth:
             self._pass(self._tokens(depth))
-        self._state = runner.states.read(self._sequence.state_slot) if runner.states and depth else None
+        self._state = (
+            runner.states.read(self._sequence.state_slot) if runner.states and depth else None
+        )
 
     def run(self, rows: int, passes: int, repetitions: int) -> tuple[PhaseStats, str]:
         """Times `passes` passes of `rows` tokens. Also returns a hash of the last logits."""
@@ -45,7 +47,9 @@ class Benchmark:
         """Run it last: it gives up the tokens of `depth` for a sequence of its own."""
         self._runner.pages.truncate(self._sequence, 0)
         tokenizer = load_tokenizer(self._runner.model.file)
-        return time_cycles(self._runner, draft, tokenizer, self._tokens(max(self._depth, 1)), repetitions)
+        return time_cycles(
+            self._runner, draft, tokenizer, self._tokens(max(self._depth, 1)), repetitions
+        )
 
     def _rewind(self) -> None:
         self._runner.pages.truncate(self._sequence, self._depth)

@@ -37,7 +37,10 @@ class _Forcing(Speculator):
         assert self._model and isinstance(request, _Scripted)
         root = Node(request.token_ids[-1])
         self._model.grow(root, request, nodes, GrowthBudget(forced=True))
-        path, node = max(root.best_first(), key=lambda node: node.depth).path()[: CYCLE_TOKENS - 1], root
+        path, node = (
+            max(root.best_first(), key=lambda node: node.depth).path()[: CYCLE_TOKENS - 1],
+            root,
+        )
         for token in path:
             node = node.child(token, 0.9 * node.path_prob)
         unoffered = min(set(range(len(node.children) + 1)) - node.children.keys())
@@ -51,7 +54,11 @@ def cycle_context(cycles: int) -> int:
 
 
 def time_cycles(
-    runner: ModelRunner, draft: ModelDrafter, tokenizer: Tokenizer, prompt: Sequence[int], cycles: int
+    runner: ModelRunner,
+    draft: ModelDrafter,
+    tokenizer: Tokenizer,
+    prompt: Sequence[int],
+    cycles: int,
 ) -> PhaseStats:
     request = _Scripted(prompt, tokenizer, SamplerConfig(seed=0), runner.plan.capacity.context)
     request.script, request.stop_ids = deque(), frozenset()

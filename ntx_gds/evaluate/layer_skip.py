@@ -29,17 +29,23 @@ SAMPLE = (
 def layers_to_skip(similarities: Sequence[float], threshold: float) -> frozenset[int]:
     """The first and last quarters always stay."""
     edge = max(1, len(similarities) // 4)
-    return frozenset(layer for layer in range(edge, len(similarities) - edge) if similarities[layer] > threshold)
+    return frozenset(
+        layer for layer in range(edge, len(similarities) - edge) if similarities[layer] > threshold
+    )
 
 
-def measure_similarities(runner: ModelRunner, tokens: Sequence[int], reporter: Reporter) -> list[float]:
+def measure_similarities(
+    runner: ModelRunner, tokens: Sequence[int], reporter: Reporter
+) -> list[float]:
     """By layer, the mean cosine between a token's input and output. The first layer counts as 0."""
     batch, before, similarities = Batch(), list[Array](), [0.0]
     batch.append(runner.pages, CachedSequence(), tokens)
     with reporter.progress("Comparing layers", runner.model.layers) as advance:
 
         def compare(amount: float) -> None:
-            x = runner.residual(len(tokens))[1:].astype(np.float64)  # the first token's values are unlike any other's
+            x = runner.residual(len(tokens))[1:].astype(
+                np.float64
+            )  # the first token's values are unlike any other's
             x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
             if before:
                 similarities.append(float((before.pop() * x).sum(1).mean()))
@@ -50,7 +56,9 @@ def measure_similarities(runner: ModelRunner, tokens: Sequence[int], reporter: R
     return similarities
 
 
-def cached_similarities(file: GGUFFile, layers: int, measure: Callable[[], list[float]]) -> list[float]:
+def cached_similarities(
+    file: GGUFFile, layers: int, measure: Callable[[], list[float]]
+) -> list[float]:
     """Measured once for each file, so that later runs never read the layers that they drop."""
     path = _cache_path(file)
     with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):

@@ -33,11 +33,15 @@ def split_windows(tokens: list[int], context: int, bos: int | None) -> list[list
         raise NtxError(
             f"The text has {len(tokens)} tokens, fewer than one context of {context}. Lower -c, or add text."
         )
-    windows = [tokens[first : first + context] for first in range(0, len(tokens) - context + 1, context)]
+    windows = [
+        tokens[first : first + context] for first in range(0, len(tokens) - context + 1, context)
+    ]
     return windows if bos is None else [[bos, *window[1:]] for window in windows]
 
 
-def measure_perplexity(runner: ModelRunner, windows: Sequence[list[int]], reporter: Reporter) -> Perplexity:
+def measure_perplexity(
+    runner: ModelRunner, windows: Sequence[list[int]], reporter: Reporter
+) -> Perplexity:
     scores = []
     with reporter.progress(f"Scoring {len(windows)} chunks", len(windows)) as advance:
         for window in windows:
@@ -46,7 +50,10 @@ def measure_perplexity(runner: ModelRunner, windows: Sequence[list[int]], report
     surprisals = np.concatenate(scores)
     value = math.exp(min(surprisals.mean(), 700))
     return Perplexity(
-        value, value * surprisals.std() / math.sqrt(max(len(surprisals) - 1, 1)), len(windows), len(surprisals)
+        value,
+        value * surprisals.std() / math.sqrt(max(len(surprisals) - 1, 1)),
+        len(windows),
+        len(surprisals),
     )
 
 

@@ -23,7 +23,9 @@ def local_conversion(source: Path, quant: str) -> Path:
     """The name changes when any of the source's files does."""
     source = source.resolve()
     files = [source / name for name in (*DESCRIPTIONS, *weight_files(source))]
-    state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
+    state = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()
+    ]
     return _root() / "local" / _digest(source) / f"{quant}-{_digest(state)}.gguf"
 
 

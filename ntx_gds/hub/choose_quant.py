@@ -26,13 +26,20 @@ class HubModel:
 
     @property
     def files(self) -> list[str]:
-        numbered = [f"{self.stem}-{number:05}-of-{self.shards:05}.gguf" for number in range(1, self.shards + 1)]
+        numbered = [
+            f"{self.stem}-{number:05}-of-{self.shards:05}.gguf"
+            for number in range(1, self.shards + 1)
+        ]
         return numbered or [f"{self.stem}.gguf"]
 
 
 def gguf_models(files: Iterable[str]) -> list[HubModel]:
     """A model that is there both whole and split counts once, as the whole file."""
-    found = {HubModel(match["stem"], int(match["count"] or 0)) for match in map(_FILE.fullmatch, files) if match}
+    found = {
+        HubModel(match["stem"], int(match["count"] or 0))
+        for match in map(_FILE.fullmatch, files)
+        if match
+    }
     by_stem = {model.stem: model for model in sorted(found, reverse=True) if _is_model(model)}
     return sorted(by_stem.values())
 
@@ -40,13 +47,21 @@ def gguf_models(files: Iterable[str]) -> list[HubModel]:
 def choose(repo: str, files: list[str], wanted: str | None) -> HubModel:
     """`wanted` is a quant or a file's name. Without it: Q4_K_M, or the only model there is."""
     models = gguf_models(files)
-    matches = models if wanted is None and len(models) == 1 else _matching(models, wanted or DEFAULT_GGUF_QUANT)
+    matches = (
+        models
+        if wanted is None and len(models) == 1
+        else _matching(models, wanted or DEFAULT_GGUF_QUANT)
+    )
     if not matches:
         offers = ", ".join(sorted({model.quant or model.files[0] for model in models}))
-        raise NtxError(f"{repo} has no {wanted or DEFAULT_GGUF_QUANT}. Write {repo}:QUANT with one of: {offers}.")
+        raise NtxError(
+            f"{repo} has no {wanted or DEFAULT_GGUF_QUANT}. Write {repo}:QUANT with one of: {offers}."
+        )
     if len(matches) > 1:
         offers = ", ".join(model.files[0] for model in matches)
-        raise NtxError(f"{repo} has several {wanted or DEFAULT_GGUF_QUANT}. Write {repo}:FILE with one of: {offers}.")
+        raise NtxError(
+            f"{repo} has several {wanted or DEFAULT_GGUF_QUANT}. Write {repo}:FILE with one of: {offers}."
+        )
     if missing := [file for file in matches[0].files if file not in files]:
         raise NtxError(f"{repo} lacks the shard {missing[0]}. Choose another quant or repository.")
     return matches[0]
@@ -55,7 +70,9 @@ def choose(repo: str, files: list[str], wanted: str | None) -> HubModel:
 def _is_model(model: HubModel) -> bool:
     """Beside models lie vision projectors, draft heads and importance matrices."""
     name = model.stem.lower().rpartition("/")[2]
-    return not ("mmproj" in name or name.startswith("mtp-") or ("imatrix" in name and model.quant is None))
+    return not (
+        "mmproj" in name or name.startswith("mtp-") or ("imatrix" in name and model.quant is None)
+    )
 
 
 def _matching(models: list[HubModel], wanted: str) -> list[HubModel]:

@@ -23,7 +23,9 @@ class Repository:
     commit: str  # every file comes from this one
     files: list[str]
 
-    def download(self, files: Sequence[str], reporter: Reporter, also: Sequence[tuple[Path, int]] = ()) -> list[Path]:
+    def download(
+        self, files: Sequence[str], reporter: Reporter, also: Sequence[tuple[Path, int]] = ()
+    ) -> list[Path]:
         """First checks that there is room for the files, and `also` for what will be made from them."""
         with _explained(self.name):
             total = sum(self._bytes_to_fetch(file) for file in files)
@@ -33,7 +35,8 @@ class Repository:
             ) as advance:
                 bar = _bar_class(advance)
                 return [
-                    Path(hub.hf_hub_download(self.name, file, revision=self.commit, tqdm_class=bar)) for file in files
+                    Path(hub.hf_hub_download(self.name, file, revision=self.commit, tqdm_class=bar))
+                    for file in files
                 ]
 
     def _bytes_to_fetch(self, file: str) -> int:
@@ -55,9 +58,7 @@ def _explained(repo: str) -> Iterator[None]:
         yield
     except NtxError:
         raise
-    except (
-        Exception
-    ) as error:  # the HTTP library differs between releases of huggingface_hub, and Xet has its own errors
+    except Exception as error:  # the HTTP library differs between releases of huggingface_hub, and Xet has its own errors
         raise NtxError(_explain(repo, error)) from error
 
 
@@ -75,7 +76,11 @@ def _explain(repo: str, error: Exception) -> str:
                 "Check the spelling; for a private repository, set HF_TOKEN."
             )
         return f"{constants.ENDPOINT} answered HTTP {status} for {repo}. Try again later, or give -m a local file."
-    if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError | TimeoutError):
+    if (
+        isinstance(cause, OSError)
+        and cause.errno
+        and not isinstance(cause, ConnectionError | TimeoutError)
+    ):
         return f"Cannot store {repo} in {constants.HF_HUB_CACHE}: {cause.strerror}. Set HF_HOME to another folder."
     reason = str(cause).partition("\n")[0] or type(cause).__name__
     return f"Cannot get {repo} from {constants.ENDPOINT}: {reason}. Check the connection, or give -m a local file."

@@ -42,7 +42,9 @@ def _existing(text: str) -> Path | None:
 def _from_disk(path: Path, quant: str | None, reporter: Reporter) -> Path:
     has_safetensors = path.is_dir() and any(path.glob("*.safetensors"))
     if not has_safetensors and quant:
-        raise NtxError(f"{path} is not a folder of safetensors, so it cannot be converted to {quant}. Drop :{quant}.")
+        raise NtxError(
+            f"{path} is not a folder of safetensors, so it cannot be converted to {quant}. Drop :{quant}."
+        )
     if not has_safetensors or (not quant and any(path.glob("*.gguf"))):
         return path
     quant = check_quant(quant or DEFAULT_QUANT, str(path))
@@ -60,7 +62,9 @@ def _from_cache(name: str, quant: str | None) -> Path | None:
 
 
 def _from_hub(name: str, quant: str | None, reporter: Reporter) -> Path:
-    from ntx_gds.hub.client import open_repository  # slow to import, and a cached model does without it
+    from ntx_gds.hub.client import (
+        open_repository,
+    )  # slow to import, and a cached model does without it
 
     reporter.note(f"{name} is not on disk; looking for it on the Hugging Face hub.")
     repository = open_repository(name)
@@ -69,7 +73,9 @@ def _from_hub(name: str, quant: str | None, reporter: Reporter) -> Path:
         model_cache.remember_download(name, quant, shards)
         return shards[0]
     if CONFIG not in repository.files or not {WEIGHTS, WEIGHTS_INDEX} & set(repository.files):
-        raise NtxError(f"{name} has neither a GGUF model nor {CONFIG} with {WEIGHTS}. Name a repository that has.")
+        raise NtxError(
+            f"{name} has neither a GGUF model nor {CONFIG} with {WEIGHTS}. Name a repository that has."
+        )
     return _convert_repository(repository, check_quant(quant or DEFAULT_QUANT, name), reporter)
 
 
@@ -77,9 +83,11 @@ def _convert_repository(repository: "Repository", quant: str, reporter: Reporter
     out = model_cache.hub_conversion(repository.name, quant)
     with model_cache.making(out, reporter) as needed:
         if needed:
-            source = repository.download([file for file in DESCRIPTIONS if file in repository.files], Reporter())[
-                0
-            ].parent
-            repository.download(weight_files(source), reporter, also=[(out, converted_bytes(source, quant))])
+            source = repository.download(
+                [file for file in DESCRIPTIONS if file in repository.files], Reporter()
+            )[0].parent
+            repository.download(
+                weight_files(source), reporter, also=[(out, converted_bytes(source, quant))]
+            )
             convert(source, out, quant, reporter, repository.name)
     return out

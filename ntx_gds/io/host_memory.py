@@ -12,7 +12,11 @@ from ntx_gds.arrays import Array
 
 # Limit files, the usage file, and the keys of memory.stat that count reclaimable page cache.
 _CGROUP_V2 = (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
-_CGROUP_V1 = (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_CGROUP_V1 = (
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
 
 
 def host_array(nbytes: int) -> Array:
@@ -46,7 +50,11 @@ def _cgroup_headroom(root: Path) -> Iterator[int]:
             folder = root / "sys/fs/cgroup" / controllers / level
             stat = _numbers(folder / "memory.stat")
             used = int(_text(folder / usage) or 0) - sum(stat.get(key, 0) for key in cache_keys)
-            yield from (max(int(text) - used, 0) for name in limits if (text := _text(folder / name)).isdigit())
+            yield from (
+                max(int(text) - used, 0)
+                for name in limits
+                if (text := _text(folder / name)).isdigit()
+            )
 
 
 def _text(path: Path) -> str:
@@ -57,4 +65,8 @@ def _text(path: Path) -> str:
 
 
 def _numbers(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for line in _text(path).splitlines() if len(words := line.split()) > 1}
+    return {
+        words[0]: int(words[1])
+        for line in _text(path).splitlines()
+        if len(words := line.split()) > 1
+    }

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from ntx_gds.io.reader import Memory, Read, Reader
 from ntx_gds.report import Reporter
 
-_PIECES_IN_FLIGHT = 4  # on one drive. Few, so that a slow one cannot hold all of the inner reader's threads
+_PIECES_IN_FLIGHT = (
+    4  # on one drive. Few, so that a slow one cannot hold all of the inner reader's threads
+)
 
 
 class Copy(NamedTuple):
@@ -22,7 +24,9 @@ class Copy(NamedTuple):
 class _Drive:
     copy: Copy
     queued_bytes: int = 0
-    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_PIECES_IN_FLIGHT, "mirror"))
+    threads: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(_PIECES_IN_FLIGHT, "mirror")
+    )
 
 
 def with_copies(files: Mapping[Path, int], copies: Sequence[Copy]) -> dict[Path, int]:
@@ -46,7 +50,11 @@ class _MirroredReader(Reader[Memory]):
     """Each piece goes to the drive that would finish it first, so a slow drive gets only what it can do in time."""
 
     def __init__(
-        self, inner: Reader[Memory], files: Mapping[Path, int], copies: Sequence[Copy], reporter: Reporter
+        self,
+        inner: Reader[Memory],
+        files: Mapping[Path, int],
+        copies: Sequence[Copy],
+        reporter: Reporter,
     ) -> None:
         super().__init__(files, "buffered", reporter)  # these descriptors only watch for changes
         self.path, self._inner, self._reporter = inner.path, inner, reporter
@@ -62,14 +70,20 @@ class _MirroredReader(Reader[Memory]):
             drive.threads.shutdown()
         self._inner.close()
 
-    def _start_piece(self, path: Path, offset: int, nbytes: int, out: Memory, at: int) -> Callable[[], int]:
+    def _start_piece(
+        self, path: Path, offset: int, nbytes: int, out: Memory, at: int
+    ) -> Callable[[], int]:
         with self._lock:
-            drive = min(self._working, key=lambda each: (each.queued_bytes + nbytes) / each.copy.gb_s)
+            drive = min(
+                self._working, key=lambda each: (each.queued_bytes + nbytes) / each.copy.gb_s
+            )
             drive.queued_bytes += nbytes
         done = drive.threads.submit(self._read, drive, path, offset, nbytes, out, at)
         return lambda: done.result() or self._start_piece(path, offset, nbytes, out, at)()
 
-    def _read(self, drive: _Drive, path: Path, offset: int, nbytes: int, out: Memory, at: int) -> int:
+    def _read(
+        self, drive: _Drive, path: Path, offset: int, nbytes: int, out: Memory, at: int
+    ) -> int:
         """Returns 0 if another drive must read the piece."""
         if drive not in self._working:
             return 0
@@ -84,5 +98,7 @@ class _MirroredReader(Reader[Memory]):
                 raise RuntimeError(f"no copy is left after {own} ({problem})")
             if problem and drive in self._working:
                 self._working.remove(drive)
-                self._reporter.warn(f"The copy {own} is dropped ({problem}). The others take its reads, more slowly.")
+                self._reporter.warn(
+                    f"The copy {own} is dropped ({problem}). The others take its reads, more slowly."
+                )
         return 0 if problem else nbytes

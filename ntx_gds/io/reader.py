@@ -61,9 +61,13 @@ class Read:
     def wait(self) -> None:
         self.drain()
         if self.file_changed:
-            raise NtxError(f"{self._path} changed or shrank while it was in use. Restore the file and run again.")
+            raise NtxError(
+                f"{self._path} changed or shrank while it was in use. Restore the file and run again."
+            )
         if self.problem:
-            raise NtxError(f"Reading {self._path} failed: {self.problem}. Check the drive and the file.")
+            raise NtxError(
+                f"Reading {self._path} failed: {self.problem}. Check the drive and the file."
+            )
 
 
 class Reader(ABC, Generic[Memory]):
@@ -72,7 +76,11 @@ class Reader(ABC, Generic[Memory]):
     path: IOPath
 
     def __init__(self, files: Mapping[Path, int], choice: IOChoice, reporter: Reporter) -> None:
-        refusing = None if choice == "buffered" else next((path for path in files if not _reads_directly(path)), None)
+        refusing = (
+            None
+            if choice == "buffered"
+            else next((path for path in files if not _reads_directly(path)), None)
+        )
         if refusing:
             reporter.warn(
                 f"The file system of {refusing} refuses O_DIRECT. Using buffered reads, which are slower and fill "
@@ -83,7 +91,9 @@ class Reader(ABC, Generic[Memory]):
         self._descriptors = {path: os.open(path, flags) for path in files}
         self._reads: list[Read] = []
         self._starting = threading.Lock()
-        self._stamps = {path: (size, _stamp(self._descriptors[path])[1]) for path, size in files.items()}
+        self._stamps = {
+            path: (size, _stamp(self._descriptors[path])[1]) for path, size in files.items()
+        }
 
     def start(self, path: Path, offset: int, nbytes: int, out: Memory) -> Read:
         """`offset` and `out` are aligned, and `out` has room for `nbytes` rounded up to the alignment."""
@@ -96,7 +106,9 @@ class Reader(ABC, Generic[Memory]):
                 read.add(partial(self._start_piece, path, offset + at, size, out, at), size)
         return read
 
-    def read_all(self, ranges: Iterable[tuple[Path, int, int, Memory]], window_bytes: int = 512 * MIB) -> Iterator[int]:
+    def read_all(
+        self, ranges: Iterable[tuple[Path, int, int, Memory]], window_bytes: int = 512 * MIB
+    ) -> Iterator[int]:
         """Keeps the drive busy with `start`'s arguments, and yields each range's size, in order, once it is read."""
         flying: deque[tuple[Read, int]] = deque()
         for path, offset, nbytes, out in ranges:
@@ -120,7 +132,9 @@ class Reader(ABC, Generic[Memory]):
             os.close(self._descriptors.popitem()[1])
 
     @abstractmethod
-    def _start_piece(self, path: Path, offset: int, nbytes: int, out: Memory, at: int) -> Callable[[], int]:
+    def _start_piece(
+        self, path: Path, offset: int, nbytes: int, out: Memory, at: int
+    ) -> Callable[[], int]:
         """Returns what waits for the piece and gives the count of bytes read."""
 
 
@@ -136,7 +150,9 @@ class HostReader(Reader[Array]):
         super().close()
         self._pool.shutdown()
 
-    def _start_piece(self, path: Path, offset: int, nbytes: int, out: Array, at: int) -> Callable[[], int]:
+    def _start_piece(
+        self, path: Path, offset: int, nbytes: int, out: Array, at: int
+    ) -> Callable[[], int]:
         window = out[at : at + round_up(nbytes, ALIGNMENT)]
         return self._pool.submit(_fill, self._descriptors[path], offset, nbytes, window).result
 
@@ -162,7 +178,9 @@ def _reads_directly(path: Path) -> bool:
             os.close(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise NtxError(f"Reading {path} failed: {error.strerror}. Check the drive and the file.") from error
+            raise NtxError(
+                f"Reading {path} failed: {error.strerror}. Check the drive and the file."
+            ) from error
         return False
     return True
 

@@ -38,8 +38,12 @@ class Actor(Reporter):
     def load(self, settings: Settings, workload: BatchWorkload, model_digest: str) -> Reply:
         runtime = Runtime(settings, self)
         if fingerprint(runtime.model.file) != model_digest:
-            raise NtxError(f"Its {runtime.model.file.path} is not the job's model. Copy the same file to every node.")
-        self._worker = Worker(Responder(runtime), self._cleanup.enter_context(runtime.engine(workload)))
+            raise NtxError(
+                f"Its {runtime.model.file.path} is not the job's model. Copy the same file to every node."
+            )
+        self._worker = Worker(
+            Responder(runtime), self._cleanup.enter_context(runtime.engine(workload))
+        )
         return self._reply(Step())
 
     def step(self, requests: Sequence[Request]) -> Reply:

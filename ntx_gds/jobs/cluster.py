@@ -57,18 +57,29 @@ def find_seats(settings: Settings, reporter: Reporter) -> list[Seat]:
     nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     mirrors = [path.absolute() for path in settings.mirrors or ()]
     settings = replace(
-        settings, model=_absolute(settings.model), draft=_absolute_draft(settings.draft), mirrors=mirrors
+        settings,
+        model=_absolute(settings.model),
+        draft=_absolute_draft(settings.draft),
+        mirrors=mirrors,
     )
     if settings.backend != "cpu":
         if seats := [seat for node in nodes for seat in _gpu_seats(node, settings)]:
             return seats
         if settings.backend == "cuda":
-            raise NtxError("The Ray cluster has no GPU, so --backend cuda cannot work. Add one, or use --backend cpu.")
+            raise NtxError(
+                "The Ray cluster has no GPU, so --backend cuda cannot work. Add one, or use --backend cpu."
+            )
         reporter.warn("The Ray cluster has no GPU. Using the CPU backend, which is much slower.")
     on_cpu = replace(settings, backend="cpu")
-    seats = [Seat(_host(node), _on(node, num_cpus=1), on_cpu) for node in nodes if node["Resources"].get("CPU", 0) >= 1]
+    seats = [
+        Seat(_host(node), _on(node, num_cpus=1), on_cpu)
+        for node in nodes
+        if node["Resources"].get("CPU", 0) >= 1
+    ]
     if not seats:
-        raise NtxError("No node of the Ray cluster offers a CPU. Start one with `ray start --num-cpus 1`.")
+        raise NtxError(
+            "No node of the Ray cluster offers a CPU. Start one with `ray start --num-cpus 1`."
+        )
     return seats
 
 
@@ -87,7 +98,9 @@ def _check_reachable(address: str) -> None:
     except ValueError:
         host = port = None
     if not host or not port or parts.netloc != address:
-        raise NtxError(f"--ray {address!r} is not an address. Give HOST:PORT as `ray start --head` prints it, or auto.")
+        raise NtxError(
+            f"--ray {address!r} is not an address. Give HOST:PORT as `ray start --head` prints it, or auto."
+        )
     try:
         socket.create_connection((host, port), _CONNECT_S).close()
     except (OSError, UnicodeError) as error:
@@ -100,18 +113,29 @@ def _gpu_seats(node: dict[str, Any], settings: Settings) -> list[Seat]:
     gpus, ram = int(node["Resources"].get("GPU", 0)), settings.ram
     if gpus > 1 and ram is None:  # else each engine would plan with all that is free
         ram = str(int(_free_ram(node) * _RAM_SHARE / gpus))
-    return [Seat(_host(node), _on(node, num_cpus=0, num_gpus=1), replace(settings, backend="cuda", ram=ram))] * gpus
+    return [
+        Seat(
+            _host(node),
+            _on(node, num_cpus=0, num_gpus=1),
+            replace(settings, backend="cuda", ram=ram),
+        )
+    ] * gpus
 
 
 def _free_ram(node: dict[str, Any]) -> int:
     try:
         return int(ray.get(ray.remote(available_ram).options(**_on(node, num_cpus=0)).remote()))
     except RayError as error:
-        raise NtxError(f"cannot ask {_host(node)} for its free RAM: {describe(error)} Give --ram.") from None
+        raise NtxError(
+            f"cannot ask {_host(node)} for its free RAM: {describe(error)} Give --ram."
+        ) from None
 
 
 def _on(node: dict[str, Any], **resources: int) -> dict[str, Any]:
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False), **resources}
+    return {
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        **resources,
+    }
 
 
 def _host(node: dict[str, Any]) -> str:
@@ -121,7 +145,11 @@ def _host(node: dict[str, Any]) -> str:
 def _absolute(model: str) -> str:
     """A worker starts in another folder. A hub name stays as it is."""
     path = os.path.expanduser(model)
-    return os.path.abspath(path) if os.path.exists(path) or os.path.exists(path.rpartition(":")[0]) else model
+    return (
+        os.path.abspath(path)
+        if os.path.exists(path) or os.path.exists(path.rpartition(":")[0])
+        else model
+    )
 
 
 def _absolute_draft(draft: str) -> str:

@@ -23,11 +23,16 @@ class Defaults:
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:
-            raise NtxError(f"-n {self.max_tokens} leaves no room. Leave it out to generate until each answer ends.")
+            raise NtxError(
+                f"-n {self.max_tokens} leaves no room. Leave it out to generate until each answer ends."
+            )
 
     def flags(self) -> dict[str, Any]:
         """For the job's record. None is a flag that was not given."""
-        flags = {f"--{name.replace('_', '-')}": getattr(self.sampling, name) for name in (*_SAMPLING_FIELDS, "seed")}
+        flags = {
+            f"--{name.replace('_', '-')}": getattr(self.sampling, name)
+            for name in (*_SAMPLING_FIELDS, "seed")
+        }
         stops = list(self.stops) or None
         return flags | {
             "--max-tokens": self.max_tokens,
@@ -54,7 +59,11 @@ class Defaults:
             body.setdefault("max_tokens", self.max_tokens)
         if self.stops:
             body.setdefault("stop", list(self.stops))
-        if self.system is not None and request.url == CHAT_URL and _lacks_system(body.get("messages")):
+        if (
+            self.system is not None
+            and request.url == CHAT_URL
+            and _lacks_system(body.get("messages"))
+        ):
             body["messages"] = [{"role": "system", "content": self.system}, *body["messages"]]
         body.pop("stream", None)
         body.pop("stream_options", None)
@@ -69,4 +78,6 @@ def line_seed(job_seed: int, line: int) -> int:
 def _lacks_system(messages: object) -> bool:
     if not isinstance(messages, list) or not messages:
         return False
-    return not any(isinstance(each, dict) and each.get("role") in ("system", "developer") for each in messages)
+    return not any(
+        isinstance(each, dict) and each.get("role") in ("system", "developer") for each in messages
+    )

@@ -38,9 +38,14 @@ class _Dispatcher:
         self._calls: dict[Any, _Member] = {}
         self._orphans: list[Request] = []
         share = replace(workload, requests=ceil_div(workload.requests, len(seats)))
-        self._all = [self._start(f"Worker {number} ({seat.host})", seat, share) for number, seat in enumerate(seats, 1)]
+        self._all = [
+            self._start(f"Worker {number} ({seat.host})", seat, share)
+            for number, seat in enumerate(seats, 1)
+        ]
         self._alive = list(self._all)
-        self._reporter.note(f"Loading the model on {len(seats)} Ray worker{'s' * (len(seats) > 1)}...")
+        self._reporter.note(
+            f"Loading the model on {len(seats)} Ray worker{'s' * (len(seats) > 1)}..."
+        )
 
     def run(self) -> None:
         tally = self._job.tally
@@ -57,7 +62,9 @@ class _Dispatcher:
 
     def _start(self, name: str, seat: Seat, share: BatchWorkload) -> _Member:
         member = _Member(name, ray.remote(Actor).options(**seat.options).remote())
-        self._calls[member.actor.load.remote(seat.settings, share, self._job.output.record.model_digest)] = member
+        self._calls[
+            member.actor.load.remote(seat.settings, share, self._job.output.record.model_digest)
+        ] = member
         return member
 
     def _deal(self) -> None:

@@ -19,7 +19,9 @@ def estimate(
     if not sizes:
         return BatchWorkload(lines, 1, 1, max_seqs)
     prompts, answers = zip(*(pair for size in sizes for pair in size), strict=True)
-    return BatchWorkload(round(lines * fmean(map(len, sizes))), fmean(prompts), fmean(answers), max_seqs)
+    return BatchWorkload(
+        round(lines * fmean(map(len, sizes))), fmean(prompts), fmean(answers), max_seqs
+    )
 
 
 def _measure(request: Request, responder: Responder, context: int) -> list[tuple[int, int]]:
@@ -29,5 +31,6 @@ def _measure(request: Request, responder: Responder, context: int) -> list[tuple
         return []
     sizes = [(each.prompt_tokens, each.remaining_tokens) for each in generations]
     return [
-        (prompt, room if prompt + room < context else min(room, _UNBOUNDED_ANSWER_TOKENS)) for prompt, room in sizes
+        (prompt, room if prompt + room < context else min(room, _UNBOUNDED_ANSWER_TOKENS))
+        for prompt, room in sizes
     ]

@@ -27,9 +27,19 @@ _MAX_HELD_FAILURES = 1024
 
 class BatchJob:
     def __init__(
-        self, runtime: Runtime, responder: Responder, requests: Requests, output: Output, defaults: Defaults
+        self,
+        runtime: Runtime,
+        responder: Responder,
+        requests: Requests,
+        output: Output,
+        defaults: Defaults,
     ) -> None:
-        self.runtime, self.responder, self.output, self.lines = runtime, responder, output, requests.count
+        self.runtime, self.responder, self.output, self.lines = (
+            runtime,
+            responder,
+            output,
+            requests.count,
+        )
         self.tally = Tally(requests.count - output.rows)
         self.on_progress: Callable[[], None] = lambda: None
         self._requests, self._defaults = requests, defaults
@@ -39,7 +49,9 @@ class BatchJob:
         """From lines spread over those that are left. Call it before `take`."""
         left, places = self.tally.lines, count()
         chosen = {left * number // _SAMPLE_LINES for number in range(_SAMPLE_LINES)}
-        lines = self._requests.read(lambda line: not self.output.done[line] and next(places) in chosen)
+        lines = self._requests.read(
+            lambda line: not self.output.done[line] and next(places) in chosen
+        )
         sample = (self._fill(line) for line in lines if isinstance(line, Request))
         workload = estimate(sample, left, self.responder, self.runtime.settings.context, max_seqs)
         self.tally.guessed_tokens = workload.answer_tokens * workload.requests / left
@@ -75,7 +87,9 @@ class BatchJob:
 
 
 @contextmanager
-def open_job(runtime: Runtime, source: Path, target: Path, defaults: Defaults) -> Iterator[BatchJob]:
+def open_job(
+    runtime: Runtime, source: Path, target: Path, defaults: Defaults
+) -> Iterator[BatchJob]:
     """Reads both files, and loads no weights. The output stays locked inside."""
     if defaults.system is not None and not runtime.template:
         raise NtxError(
@@ -85,7 +99,9 @@ def open_job(runtime: Runtime, source: Path, target: Path, defaults: Defaults) -
     with closing(LineFile(source)) as file:
         check_apart(target, source)
         requests = Requests(file, text_is_chat=bool(runtime.template) and not defaults.raw)
-        with open_output(target, _new_record(runtime, file, defaults), requests.last_line, runtime.reporter) as output:
+        with open_output(
+            target, _new_record(runtime, file, defaults), requests.last_line, runtime.reporter
+        ) as output:
             yield BatchJob(runtime, responder, requests, output, defaults)
 
 
@@ -102,7 +118,11 @@ def run_here(job: BatchJob, workload: BatchWorkload) -> None:
 
 def _new_record(runtime: Runtime, file: LineFile, defaults: Defaults) -> Record:
     settings, model, seed = runtime.settings, runtime.model.file, defaults.sampling.seed
-    flags = {"--context": settings.context, "--kv-type": settings.kv_type, "--skip-layers": settings.skip_layers}
+    flags = {
+        "--context": settings.context,
+        "--kv-type": settings.kv_type,
+        "--skip-layers": settings.skip_layers,
+    }
     return Record(
         id=secrets.token_hex(6),
         seed=secrets.randbits(32) if seed is None else seed,

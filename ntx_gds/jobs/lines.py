@@ -44,7 +44,9 @@ class LineFile:
         while text := self._read_line():
             number += 1
             if text.strip("\ufeff").strip():
-                yield Line(number, text.removesuffix("\n").removeprefix("\ufeff"))  # joined files have several BOMs
+                yield Line(
+                    number, text.removesuffix("\n").removeprefix("\ufeff")
+                )  # joined files have several BOMs
 
     def _read_line(self) -> str:
         rest = text = self._text.readline(MAX_LINE_CHARS + 2)
@@ -57,7 +59,9 @@ class LineFile:
         if (stamp := self._read_stamp()) == self._stamp:
             return
         if self._hash() != self.digest:
-            raise NtxError(f"{self.path} changed while the job ran. Restore it, and run the same command to resume.")
+            raise NtxError(
+                f"{self.path} changed while the job ran. Restore it, and run the same command to resume."
+            )
         self._stamp = stamp
 
     def _read_stamp(self) -> tuple[int, int]:
@@ -74,8 +78,12 @@ class LineFile:
 
 def _open(path: Path) -> io.BufferedReader:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # before opening: opening a pipe waits for a writer
-            raise NtxError(f"{path} is not a regular file. A job reads its input more than once, so save it to a file.")
+        if not stat.S_ISREG(
+            path.stat().st_mode
+        ):  # before opening: opening a pipe waits for a writer
+            raise NtxError(
+                f"{path} is not a regular file. A job reads its input more than once, so save it to a file."
+            )
         return path.open("rb")
     except OSError as error:
         raise NtxError(f"cannot read {path}: {error.strerror}. Check the input's path.") from None

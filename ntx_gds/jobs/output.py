@@ -48,7 +48,9 @@ class Output:
             with _writing(self.path):
                 os.ftruncate(self._descriptor, self._size)
                 os.fsync(self._descriptor)
-            reporter.note(f"Dropped {format_size(size - self._size)} that was half written at the end of {self.path}.")
+            reporter.note(
+                f"Dropped {format_size(size - self._size)} that was half written at the end of {self.path}."
+            )
 
     def close(self) -> None:
         with self._syncer, _writing(self.path):
@@ -94,8 +96,14 @@ class Output:
     def _check_untouched(self) -> None:
         """Rows appended to a file that was deleted or replaced would be lost unnoticed."""
         ours = os.fstat(self._descriptor)
-        if not (self.path.exists() and os.path.samestat(ours, self.path.stat()) and ours.st_size == self._size):
-            raise NtxError(f"{self.path} was changed, moved or deleted while the job ran. Run the same command again.")
+        if not (
+            self.path.exists()
+            and os.path.samestat(ours, self.path.stat())
+            and ours.st_size == self._size
+        ):
+            raise NtxError(
+                f"{self.path} was changed, moved or deleted while the job ran. Run the same command again."
+            )
 
 
 @contextmanager
@@ -118,7 +126,9 @@ def open_output(path: Path, fresh: Record, last_line: int, reporter: Reporter) -
 def check_apart(path: Path, source: Path) -> None:
     for each in (path, record_path(path)):
         if os.path.exists(each) and each.samefile(source):
-            raise NtxError(f"{each} is the input, and the job would write to it. Give -o another file.")
+            raise NtxError(
+                f"{each} is the input, and the job would write to it. Give -o another file."
+            )
 
 
 def _resumed(path: Path, now: Record) -> Record:
@@ -129,18 +139,24 @@ def _resumed(path: Path, now: Record) -> Record:
         )
     record = read_record(record_path(path))
     if difference := record.difference(now):
-        raise NtxError(f"{path} was started with {difference}. Resume it as it was started, or give -o a new file.")
+        raise NtxError(
+            f"{path} was started with {difference}. Resume it as it was started, or give -o a new file."
+        )
     return record
 
 
 @contextmanager
 def _locked(path: Path) -> Iterator[int]:
     if os.path.exists(path) and not path.is_file():
-        raise NtxError(f"{path} is not a regular file, so a job could not resume from it. Give -o a file's name.")
+        raise NtxError(
+            f"{path} is not a regular file, so a job could not resume from it. Give -o a file's name."
+        )
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
     except OSError as error:
-        raise NtxError(f"cannot write {path}: {error.strerror}. Check the path given to -o.") from None
+        raise NtxError(
+            f"cannot write {path}: {error.strerror}. Check the path given to -o."
+        ) from None
     try:
         _lock(path, descriptor)
         yield descriptor
@@ -152,9 +168,13 @@ def _lock(path: Path, descriptor: int) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise NtxError(f"Another job is writing to {path}. Wait for it to end, or give -o another file.") from None
+        raise NtxError(
+            f"Another job is writing to {path}. Wait for it to end, or give -o another file."
+        ) from None
     except OSError as error:
-        raise NtxError(f"cannot lock {path}: {error.strerror}. Give -o a file on a local disk.") from None
+        raise NtxError(
+            f"cannot lock {path}: {error.strerror}. Give -o a file on a local disk."
+        ) from None
 
 
 @contextmanager

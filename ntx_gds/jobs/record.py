@@ -55,13 +55,19 @@ def read_record(path: Path) -> Record:
         with path.open("rb") as file:
             fields = json.loads(file.read(_MAX_BYTES))
         if (version := fields["version"]) > VERSION:
-            raise NtxError(f"{path} has format {version}, from a newer ntx-gds. Upgrade to resume this job.")
-        kinds: dict[str, Any] = {name: get_origin(kind) or kind for name, kind in Record.__annotations__.items()}
+            raise NtxError(
+                f"{path} has format {version}, from a newer ntx-gds. Upgrade to resume this job."
+            )
+        kinds: dict[str, Any] = {
+            name: get_origin(kind) or kind for name, kind in Record.__annotations__.items()
+        }
         if all(isinstance(fields[name], kind) for name, kind in kinds.items()):
             return Record(**{name: fields[name] for name in kinds})
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
-    raise NtxError(f"The job record {path} is damaged, so the job cannot resume. Restore it, or give -o a new file.")
+    raise NtxError(
+        f"The job record {path} is damaged, so the job cannot resume. Restore it, or give -o a new file."
+    )
 
 
 def _spell(flag: str, value: object) -> str:

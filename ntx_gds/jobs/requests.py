@@ -39,7 +39,9 @@ class Requests:
         for line in file:
             self.count, self.last_line = self.count + 1, line.number
             if self._is_json and (custom_id := self._parse(line).custom_id) is not None:
-                keys += hashlib.blake2b(ascii(str(custom_id)).encode(), digest_size=_KEY_BYTES).digest()
+                keys += hashlib.blake2b(
+                    ascii(str(custom_id)).encode(), digest_size=_KEY_BYTES
+                ).digest()
                 numbers += line.number.to_bytes(8, "little")
         self._first_use = _repeats(keys, numbers)
 
@@ -67,32 +69,49 @@ class Requests:
 
     def _check_text(self, text: str) -> None:
         if len(text) > MAX_LINE_CHARS:
-            raise NtxError(f"It is longer than the limit of {MAX_LINE_CHARS:,} characters. Shorten it.")
+            raise NtxError(
+                f"It is longer than the limit of {MAX_LINE_CHARS:,} characters. Shorten it."
+            )
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise NtxError(f"It is not valid {self._file.encoding}. Save the file as UTF-8.") from None
+            raise NtxError(
+                f"It is not valid {self._file.encoding}. Save the file as UTF-8."
+            ) from None
 
     def _from_text(self, text: str) -> dict[str, Any]:
-        return {"messages": [{"role": "user", "content": text}]} if self._text_is_chat else {"prompt": text}
+        return (
+            {"messages": [{"role": "user", "content": text}]}
+            if self._text_is_chat
+            else {"prompt": text}
+        )
 
 
 def _is_json(file: LineFile) -> bool:
     """By its name, or else by most of its first lines. Refuses a file that is neither JSON Lines nor text."""
-    starts = [(line.text.strip()[:64], _looks_like_request(line.text)) for line in islice(file, _SNIFF_LINES)]
+    starts = [
+        (line.text.strip()[:64], _looks_like_request(line.text))
+        for line in islice(file, _SNIFF_LINES)
+    ]
     if not starts:
         raise NtxError(f"{file.path} is empty. Put one request or prompt on each line.")
     first = "".join(starts[0][0].split())
     if "\0" in first and not first.startswith("{"):
-        raise NtxError(f"{file.path} is not text. Unpack or export it, with one request or prompt on each line.")
+        raise NtxError(
+            f"{file.path} is not text. Unpack or export it, with one request or prompt on each line."
+        )
     named = file.path.suffix.lower() in _JSON_SUFFIXES
     if named and (first == "[" or first.startswith("[{") and len(starts) == 1):
-        raise NtxError(f"{file.path} is one JSON array. Put one request on each line, as `jq -c '.[]'` does.")
+        raise NtxError(
+            f"{file.path} is one JSON array. Put one request on each line, as `jq -c '.[]'` does."
+        )
     return named or 2 * sum(is_request for _, is_request in starts) >= len(starts)
 
 
 def _looks_like_request(text: str) -> bool:
-    return text.lstrip().startswith("{") and any(f'"{key}"' in text for key in ("body", "prompt", "messages"))
+    return text.lstrip().startswith("{") and any(
+        f'"{key}"' in text for key in ("body", "prompt", "messages")
+    )
 
 
 def _parse_object(text: str) -> dict[str, Any]:
@@ -106,16 +125,26 @@ def _take_id(fields: dict[str, Any], default: CustomId) -> CustomId:
     if custom_id is None:
         return default
     if type(custom_id) not in (str, int) or len(str(custom_id)) > MAX_ID_CHARS:
-        raise NtxError(f"Its custom_id is unusable. Give a string of up to {MAX_ID_CHARS:,} characters.")
+        raise NtxError(
+            f"Its custom_id is unusable. Give a string of up to {MAX_ID_CHARS:,} characters."
+        )
     return custom_id
 
 
 def _route(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    method, url, body = fields.pop("method", "POST"), fields.pop("url", None), fields.get("body", fields)
+    method, url, body = (
+        fields.pop("method", "POST"),
+        fields.pop("url", None),
+        fields.get("body", fields),
+    )
     if str(method).upper() != "POST":
         raise NtxError(f"Its method is {method!r:.40}. Use POST.")
-    if not isinstance(body, dict) or (url is None and "messages" not in body and "prompt" not in body):
-        raise NtxError('It holds no request. Give it "prompt", "messages", or an object with one of them as "body".')
+    if not isinstance(body, dict) or (
+        url is None and "messages" not in body and "prompt" not in body
+    ):
+        raise NtxError(
+            'It holds no request. Give it "prompt", "messages", or an object with one of them as "body".'
+        )
     if url is None:
         return CHAT_URL if "messages" in body else COMPLETIONS_URL, body
     if url not in (CHAT_URL, COMPLETIONS_URL):

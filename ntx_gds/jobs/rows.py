@@ -31,11 +31,25 @@ def encode_row(job: str, result: Result) -> bytes:
     """All ASCII, so that no reader finds a line end inside it, and no terminal a command."""
     response = error = None
     if isinstance(result, Answer):
-        response = {"status_code": 200, "request_id": f"req_{job}_{result.line}", "body": result.body}
+        response = {
+            "status_code": 200,
+            "request_id": f"req_{job}_{result.line}",
+            "body": result.body,
+        }
     else:
         message = f"Line {result.line}: {result.message}"
-        error = {"code": result.code, "message": message, "param": result.param, "line": result.line}
-    row = {"id": f"batch_req_{job}_{result.line}", "custom_id": result.custom_id, "response": response, "error": error}
+        error = {
+            "code": result.code,
+            "message": message,
+            "param": result.param,
+            "line": result.line,
+        }
+    row = {
+        "id": f"batch_req_{job}_{result.line}",
+        "custom_id": result.custom_id,
+        "response": response,
+        "error": error,
+    }
     return json.dumps(row).encode() + b"\n"
 
 

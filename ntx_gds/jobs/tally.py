@@ -48,8 +48,14 @@ class Tally:
         left = self.lines - self.finished
         weight = min(_GUESS_WEIGHT, left)
         mean = (self.completion_tokens + weight * self.guessed_tokens) / (self.finished + weight)
-        return max(left * mean - (self.generated_tokens - self.completion_tokens), left) / self.tok_s
+        return (
+            max(left * mean - (self.generated_tokens - self.completion_tokens), left) / self.tok_s
+        )
 
     @property
     def wh_per_1000_tokens(self) -> float | None:
-        return self.joules / 3.6 / self.generated_tokens if self.joules is not None and self.generated_tokens else None
+        return (
+            self.joules / 3.6 / self.generated_tokens
+            if self.joules is not None and self.generated_tokens
+            else None
+        )

@@ -21,7 +21,12 @@ class Step:
 
     def __add__(self, other: "Step") -> "Step":
         tokens = self.generated_tokens + other.generated_tokens
-        return Step(self.results + other.results, tokens, self.passes + other.passes, self.pass_s + other.pass_s)
+        return Step(
+            self.results + other.results,
+            tokens,
+            self.passes + other.passes,
+            self.pass_s + other.pass_s,
+        )
 
 
 class Worker:
@@ -55,7 +60,11 @@ class Worker:
 
     def _counters(self) -> tuple[int, int, float]:
         prefill, decode = self._engine.prefill, self._engine.decode
-        return self._engine.generated_tokens, prefill.passes + decode.passes, prefill.seconds + decode.seconds
+        return (
+            self._engine.generated_tokens,
+            prefill.passes + decode.passes,
+            prefill.seconds + decode.seconds,
+        )
 
     def _add(self, request: Request) -> Failure | None:
         try:
@@ -83,4 +92,6 @@ def _result(line: int, custom_id: CustomId, exchange: ResponseBuilder) -> Result
 
 def _failure(line: int, custom_id: CustomId, error: RequestError) -> Failure:
     fields = error.body()["error"]
-    return Failure(line, custom_id, fields["code"] or fields["type"], fields["message"], fields["param"])
+    return Failure(
+        line, custom_id, fields["code"] or fields["type"], fields["message"], fields["param"]
+    )

@@ -61,14 +61,20 @@ class DiskCache:
     """Programs and models may share a folder. After a failure it warns, and the run goes on without it."""
 
     def __init__(self, cache: DiskCacheConfig, reporter: Reporter) -> None:
-        self._path, self._max_bytes, self._reporter = cache.folder / FILE_NAME, cache.max_bytes, reporter
+        self._path, self._max_bytes, self._reporter = (
+            cache.folder / FILE_NAME,
+            cache.max_bytes,
+            reporter,
+        )
         try:
             cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._path.touch(0o600)  # it holds prompts
             self._db = sqlite3.connect(self._path, timeout=30)
         except (OSError, sqlite3.Error) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            raise NtxError(f"Cannot use {cache.folder} for --prompt-cache: {reason}. Name a writable folder.") from None
+            raise NtxError(
+                f"Cannot use {cache.folder} for --prompt-cache: {reason}. Name a writable folder."
+            ) from None
         self._works = True
         with self._transaction():
             self._db.executescript(_SCHEMA)
@@ -82,19 +88,28 @@ class DiskCache:
         if not self._works:
             return None
         with self._transaction():
-            near = [(_unpack(own), row) for row, own in self._db.execute(_NEIGHBOURS, [parent, _pack(tokens)])]
+            near = [
+                (_unpack(own), row)
+                for row, own in self._db.execute(_NEIGHBOURS, [parent, _pack(tokens)])
+            ]
             own, row = max(near, key=lambda pair: common_length(pair[0], tokens), default=((), 0))
             if common_length(own, tokens) > beyond:
                 return self._contents(parent, own, row)
         return None
 
-    def longest_prefix(self, parent: bytes, tokens: Tokens, beyond: int) -> tuple[Tokens, Array] | None:
+    def longest_prefix(
+        self, parent: bytes, tokens: Tokens, beyond: int
+    ) -> tuple[Tokens, Array] | None:
         """Of what `save_whole` has kept, if that is longer than `beyond` tokens."""
         if not self._works:
             return None
         with self._transaction():
-            if found := self._db.execute(_LONGEST_PREFIX, [parent, _pack(tokens), 4 * beyond]).fetchone():
-                self._db.execute("UPDATE pages SET used = ? WHERE id = ?", [time.time_ns(), found[1]])
+            if found := self._db.execute(
+                _LONGEST_PREFIX, [parent, _pack(tokens), 4 * beyond]
+            ).fetchone():
+                self._db.execute(
+                    "UPDATE pages SET used = ? WHERE id = ?", [time.time_ns(), found[1]]
+                )
                 return self._contents(parent, _unpack(found[0]), found[1])
         return None
 
@@ -103,7 +118,11 @@ class DiskCache:
         self.save(parent, [(tokens, 0)], data.nbytes + 8 * len(tokens), lambda _: data.ravel())
 
     def save(
-        self, root: bytes, chain: Sequence[tuple[Tokens, int]], page_bytes: int, read: Callable[[int], Array]
+        self,
+        root: bytes,
+        chain: Sequence[tuple[Tokens, int]],
+        page_bytes: int,
+        read: Callable[[int], Array],
     ) -> None:
         """`chain` is a sequence's tokens and pages. The pages that were used longest ago make room, last to first."""
         if not self._works:
@@ -123,7 +142,9 @@ class DiskCache:
             for depth in new:
                 (tokens, page), parent = chain[depth], parents[depth]
                 values = [parent, _pack(tokens), now, depth, row_bytes]
-                added = self._db.execute("INSERT OR IGNORE INTO pages VALUES (NULL, ?, ?, ?, ?, ?)", values)
+                added = self._db.execute(
+                    "INSERT OR IGNORE INTO pages VALUES (NULL, ?, ?, ?, ?, ?)", values
+                )
                 if added.rowcount:
                     data = read(page).data
                     contents = [added.lastrowid, _checksum(parent, tokens, data), data]
@@ -131,7 +152,11 @@ class DiskCache:
 
     def _contents(self, parent: bytes, tokens: Tokens, row: int) -> tuple[Tokens, Array] | None:
         found = self._db.execute("SELECT crc, data FROM contents WHERE id = ?", [row]).fetchone()
-        if found and isinstance(found[1], bytes) and found[0] == _checksum(parent, tokens, found[1]):
+        if (
+            found
+            and isinstance(found[1], bytes)
+            and found[0] == _checksum(parent, tokens, found[1])
+        ):
             return tokens, np.frombuffer(found[1], np.uint8)
         self._db.execute("DELETE FROM pages WHERE id = ?", [row])
         return None

@@ -26,20 +26,30 @@ class OffloadedKV(KVStorage):
     The compute stream waits for every upload and does every download, so once it is idle the host may touch the cache.
     """
 
-    def __init__(self, backend: Backend, model: Decoder, slots: Tensor, pages: int, reporter: Reporter) -> None:
+    def __init__(
+        self, backend: Backend, model: Decoder, slots: Tensor, pages: int, reporter: Reporter
+    ) -> None:
         super().__init__(backend, model, slots, pages)
         self._slots, memory = list(self.caches.values()), host_array(pages * self.page_bytes)
         self._entries = memory.reshape(model.layers, -1, slots.row_bytes)
         self._by_page = memory.reshape(model.layers, pages, -1)
         self._loaded, self._released = ([backend.event() for _ in range(SLOTS)] for _ in range(2))
         if not backend.pin(memory):
-            reporter.warn("The driver refused to pin the KV cache in RAM, so it moves more slowly. Lower --max-seqs.")
+            reporter.warn(
+                "The driver refused to pin the KV cache in RAM, so it moves more slowly. Lower --max-seqs."
+            )
 
     def layers(self, batch: Batch) -> Iterator[int]:
-        compute, count, written = self._backend.compute, len(self._slots), np.unique(batch.slot_mapping)
+        compute, count, written = (
+            self._backend.compute,
+            len(self._slots),
+            np.unique(batch.slot_mapping),
+        )
         pages, rows = np.unique(written // PAGE_SIZE, return_counts=True)
         used = np.fromiter(chain.from_iterable(sequence.pages for sequence in batch.sequences), int)
-        old = _runs(np.setdiff1d(used, pages[rows == PAGE_SIZE]), _BRIDGED_BYTES // self._by_page.shape[2])
+        old = _runs(
+            np.setdiff1d(used, pages[rows == PAGE_SIZE]), _BRIDGED_BYTES // self._by_page.shape[2]
+        )
         new = _runs(written, 0)
         for layer in range(min(SLOTS, count)):
             self._upload(layer, old)
@@ -47,7 +57,9 @@ class OffloadedKV(KVStorage):
             compute.wait(self._loaded[layer % SLOTS])
             yield layer
             for first, size in new:
-                compute.download(slot.rows(first, size), self._entries[layer, first : first + size].ravel())
+                compute.download(
+                    slot.rows(first, size), self._entries[layer, first : first + size].ravel()
+                )
             compute.record(self._released[layer % SLOTS])
             if layer + SLOTS < count:
                 self._upload(layer + SLOTS, old)
@@ -69,7 +81,9 @@ class OffloadedKV(KVStorage):
 
     def _upload(self, layer: int, pages: list[tuple[int, int]]) -> None:
         copy, slot = self._backend.copy, self._slots[layer]
-        copy.wait(self._released[layer % SLOTS])  # which is also after this layer's downloads in the pass before
+        copy.wait(
+            self._released[layer % SLOTS]
+        )  # which is also after this layer's downloads in the pass before
         for first, size in pages:
             source = self._by_page[layer, first : first + size].ravel()
             copy.upload(source, slot.rows(first * PAGE_SIZE, size * PAGE_SIZE))

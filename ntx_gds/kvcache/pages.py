@@ -20,10 +20,14 @@ class CachedSequence:
 
     pages: list[int] = field(default_factory=list)
     length: int = 0
-    ancestor_masks: list[int] = field(default_factory=list)  # by node: a bit for itself and for each ancestor
+    ancestor_masks: list[int] = field(
+        default_factory=list
+    )  # by node: a bit for itself and for each ancestor
     state_slot: int = -1  # of its recurrent state
     first_record: int = 0  # of its tree's nodes, in recurrent layers
-    snapshots: dict[int, Array] = field(default_factory=dict)  # by length: where the next pass saves its state
+    snapshots: dict[int, Array] = field(
+        default_factory=dict
+    )  # by length: where the next pass saves its state
 
     def kv_slot(self, place: int) -> int:
         return self.pages[place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE

@@ -53,7 +53,9 @@ class PrefixCache:
     ) -> None:
         self._pool, self._mover, self._spill_pages, self._store = pool, mover, spill_pages, store
         self._root = _Prefix((), None, mover.identity() if store else b"")
-        self._paths: dict[CachedSequence, list[_Prefix]] = {}  # the shared pages with which each sequence starts
+        self._paths: dict[
+            CachedSequence, list[_Prefix]
+        ] = {}  # the shared pages with which each sequence starts
         self._idle: OrderedDict[_Prefix, None] = OrderedDict()
         self._spilled: OrderedDict[_Prefix, Array] = OrderedDict()
         self._promised: list[_Prefix] = []
@@ -77,7 +79,9 @@ class PrefixCache:
         start = len(known) * PAGE_SIZE
         if self._checkpoints:
             lengths = self._checkpoints.lengths(tokens[:start])
-            start = next((n for n in lengths if not n % PAGE_SIZE or self._copies(known[n // PAGE_SIZE])), 0)
+            start = next(
+                (n for n in lengths if not n % PAGE_SIZE or self._copies(known[n // PAGE_SIZE])), 0
+            )
         shared = sum(1 for _ in takewhile(lambda each: each.users, known[: start // PAGE_SIZE]))
         return CachedSequence().pages_needed(len(tokens)) - shared, len(tokens) - start
 
@@ -97,7 +101,11 @@ class PrefixCache:
             if not start % PAGE_SIZE or (self.available and self._copies(path[-1])):
                 break
         tail = path.pop() if start % PAGE_SIZE else None
-        self._paths[sequence], sequence.pages, sequence.length = path, [prefix.page for prefix in path], start
+        self._paths[sequence], sequence.pages, sequence.length = (
+            path,
+            [prefix.page for prefix in path],
+            start,
+        )
         if tail:
             self.reserve(sequence, start)
             self._mover.copy(tail.page, sequence.pages[-1])
@@ -106,7 +114,10 @@ class PrefixCache:
         if self._checkpoints:
             self._checkpoints.resume(sequence, tokens, known)
         parent = path[-1] if path else self._root
-        while len(page := _page_of(tokens, len(path), len(tokens))) == PAGE_SIZE and page not in parent.children:
+        while (
+            len(page := _page_of(tokens, len(path), len(tokens))) == PAGE_SIZE
+            and page not in parent.children
+        ):
             parent = self._add(parent, page, sequence.pages[len(path)])
             parent.written = False
             path.append(parent)
@@ -173,7 +184,9 @@ class PrefixCache:
         """The pages that agree with all but the last of the tokens, and for how long. The last may agree in part."""
         path, known = list[_Prefix](), 0
         while known == len(path) * PAGE_SIZE:
-            prefix, length = self._find(path[-1] if path else self._root, _page_of(tokens, len(path), len(tokens) - 1))
+            prefix, length = self._find(
+                path[-1] if path else self._root, _page_of(tokens, len(path), len(tokens) - 1)
+            )
             if not prefix:
                 break
             path.append(prefix)
@@ -186,7 +199,11 @@ class PrefixCache:
     def _find(self, parent: _Prefix, tokens: Tokens) -> tuple[_Prefix | None, int]:
         """The best match for a page, brought to the device and held, and its length."""
         prefix, length = parent.closest(tokens)
-        if self._store and length < len(tokens) and (stored := self._store.closest(parent.key, tokens, length)):
+        if (
+            self._store
+            and length < len(tokens)
+            and (stored := self._store.closest(parent.key, tokens, length))
+        ):
             own, data = stored
             return self._add(parent, own, self._load(data)), common_length(own, tokens)
         if not prefix or not length:

@@ -19,13 +19,26 @@ class RecurrentStates:
     """On the host a state is bytes [layer, byte]. All goes by the compute stream, so it is ordered with the passes."""
 
     def __init__(
-        self, backend: Backend, ops: Ops, model: Decoder, states: Tensor, records: Tensor, indices: Staging
+        self,
+        backend: Backend,
+        ops: Ops,
+        model: Decoder,
+        states: Tensor,
+        records: Tensor,
+        indices: Staging,
     ) -> None:
         assert isinstance(ops, DeltaNetOps)
-        self._backend, self._ops, self._indices, layers = backend, ops, indices, len(model.recurrent)
+        self._backend, self._ops, self._indices, layers = (
+            backend,
+            ops,
+            indices,
+            len(model.recurrent),
+        )
         slots, nodes = states.shape[0] // layers, records.shape[0] // layers
         self.by_block: dict[Block, RecurrentState] = {
-            block: RecurrentState(block.dims, states.rows(layer * slots, slots), records.rows(layer * nodes, nodes))
+            block: RecurrentState(
+                block.dims, states.rows(layer * slots, slots), records.rows(layer * nodes, nodes)
+            )
             for layer, block in enumerate(model.recurrent)
         }
         self._shape = layers, states.row_bytes
@@ -54,7 +67,9 @@ class RecurrentStates:
         def after_chunk(block: Block, rows: Rows) -> None:
             if wanted := snapshots.get(rows.first + rows.size):
                 slot, state = wanted
-                self._backend.compute.download(self.by_block[block].states.rows(slot, 1), state[layers[block]])
+                self._backend.compute.download(
+                    self.by_block[block].states.rows(slot, 1), state[layers[block]]
+                )
 
         return after_chunk
 

@@ -26,21 +26,34 @@ class StateCheckpoints:
     """The longest unused make room."""
 
     def __init__(
-        self, states: RecurrentStates, saving: CheckpointPolicy, store: DiskCache | None, identity: bytes
+        self,
+        states: RecurrentStates,
+        saving: CheckpointPolicy,
+        store: DiskCache | None,
+        identity: bytes,
     ) -> None:
-        self._states, self._saving, self._store, self._key = states, saving, store, identity + b"states"
+        self._states, self._saving, self._store, self._key = (
+            states,
+            saving,
+            store,
+            identity + b"states",
+        )
         self._saved: OrderedDict[Tokens, Array] = OrderedDict()
         self._coming: dict[Tokens, Array] = {}  # that the next pass fills
 
     def lengths(self, tokens: Sequence[int]) -> list[int]:
         """Of the prefixes whose states are in RAM, the longest first."""
         whole = tuple(tokens)
-        return sorted((len(saved) for saved in self._saved if whole[: len(saved)] == saved), reverse=True)
+        return sorted(
+            (len(saved) for saved in self._saved if whole[: len(saved)] == saved), reverse=True
+        )
 
     def recall(self, tokens: Sequence[int]) -> None:
         """Brings the longest prefix's state from the store, if that has a longer one. `resume` makes its room."""
         beyond = max(self.lengths(tokens), default=0)
-        stored = self._store.longest_prefix(self._key, tuple(tokens), beyond) if self._store else None
+        stored = (
+            self._store.longest_prefix(self._key, tuple(tokens), beyond) if self._store else None
+        )
         if stored:
             self._saved[stored[0]] = stored[1]
 
@@ -51,9 +64,17 @@ class StateCheckpoints:
             self._states.write(self._saved[prefix], sequence.state_slot)
         self._trim(self._saving.most)
         far = [len(tokens) - distance for distance in _BEFORE_THE_END if self._saving.for_turns]
-        for length in (*far[-1:], known, *far[-2::-1]):  # the likeliest to be of use first, in case room runs out
+        for length in (
+            *far[-1:],
+            known,
+            *far[-2::-1],
+        ):  # the likeliest to be of use first, in case room runs out
             prefix = tuple(tokens[:length])
-            is_new = length >= start + PAGE_SIZE and prefix not in self._saved and prefix not in self._coming
+            is_new = (
+                length >= start + PAGE_SIZE
+                and prefix not in self._saved
+                and prefix not in self._coming
+            )
             if is_new and self._make_room():
                 sequence.snapshots[length] = self._coming[prefix] = self._states.blank()
 
@@ -66,7 +87,12 @@ class StateCheckpoints:
 
     def keep(self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool) -> None:
         prefix = tuple(tokens[: sequence.length])
-        if prefix and (preempted or self._saving.for_turns) and prefix not in self._saved and self._make_room():
+        if (
+            prefix
+            and (preempted or self._saving.for_turns)
+            and prefix not in self._saved
+            and self._make_room()
+        ):
             self._saved[prefix] = self._states.read(sequence.state_slot)
 
     def clear(self) -> None:

@@ -23,8 +23,14 @@ class KVStorage(ABC):
 
     def __init__(self, backend: Backend, model: Decoder, kv: Tensor, pages: int) -> None:
         self._backend, self._model, self._pages = backend, model, pages
-        self.page_bytes, entries = len(model.kv_blocks) * PAGE_SIZE * kv.row_bytes, pages * PAGE_SIZE
-        self.caches = {block: kv.rows(n * entries % kv.shape[0], entries) for n, block in enumerate(model.kv_blocks)}
+        self.page_bytes, entries = (
+            len(model.kv_blocks) * PAGE_SIZE * kv.row_bytes,
+            pages * PAGE_SIZE,
+        )
+        self.caches = {
+            block: kv.rows(n * entries % kv.shape[0], entries)
+            for n, block in enumerate(model.kv_blocks)
+        }
         self._last_page = 0  # of all that were ever written
 
     def entries_reached(self, batch: Batch) -> int:
@@ -76,7 +82,10 @@ class ResidentKV(KVStorage):
         self._ops, self._indices, self.states, self._entries = ops, indices, states, scratch
         self._kv = kv.view(0, (layers * self._pages, PAGE_SIZE * kv.row_bytes))
         self._scratch = scratch.view(0, (layers, self._kv.row_bytes))
-        self.is_usable, self.lendable = scratch.nbytes >= self.page_bytes, list(self.caches.values())
+        self.is_usable, self.lendable = (
+            scratch.nbytes >= self.page_bytes,
+            list(self.caches.values()),
+        )
 
     def move_entries(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         both, count = self._indices.send_indices([*sources, *targets]), len(sources)

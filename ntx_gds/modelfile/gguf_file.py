@@ -21,12 +21,17 @@ class GGUFFile:
 
     path: Path  # the first shard
     shards: dict[Path, int]  # every file, with its size
-    metadata: dict[str, Any]  # Python scalars; an array of numbers is an ndarray, one of strings a list
+    metadata: dict[
+        str, Any
+    ]  # Python scalars; an array of numbers is an ndarray, one of strings a list
     tensors: dict[str, TensorInfo]
 
     def identity(self) -> str:
         """A key for caches, which changes if a shard is moved or written to."""
-        shards = [(str(shard.resolve()), size, shard.stat().st_mtime_ns) for shard, size in self.shards.items()]
+        shards = [
+            (str(shard.resolve()), size, shard.stat().st_mtime_ns)
+            for shard, size in self.shards.items()
+        ]
         return hashlib.sha256(repr(shards).encode()).hexdigest()[:32]
 
     def integer(self, key: str, default: int | None = None) -> int:
@@ -53,7 +58,9 @@ class GGUFFile:
     def _get(self, key: str, default: Any, types: tuple[type, ...], wanted: str) -> Any:
         if key not in self.metadata:
             if default is None:
-                raise NtxError(f"{self.path} lacks the key {key}. Convert the model again, or get another build of it.")
+                raise NtxError(
+                    f"{self.path} lacks the key {key}. Convert the model again, or get another build of it."
+                )
             return default
         if type(self.metadata[key]) not in types:
             raise self._wrong_type(key, wanted)
@@ -61,7 +68,11 @@ class GGUFFile:
 
     def _wrong_type(self, key: str, wanted: str) -> NtxError:
         value = self.metadata[key]
-        found = f"a list of {len(value):,} values" if isinstance(value, list | np.ndarray) else f"{value!r:.60}"
+        found = (
+            f"a list of {len(value):,} values"
+            if isinstance(value, list | np.ndarray)
+            else f"{value!r:.60}"
+        )
         return NtxError(
             f"{self.path}: {key} should be {wanted}, but is {found}. "
             "Convert the model again, or get another build of it."

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, GGUFWriter
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValueType,
+    GGUFWriter,
+)
 
 from ntx_gds.sizes import round_up
 
@@ -26,7 +32,10 @@ class TensorSpec:
 
 
 def write_header(
-    path: Path, metadata: Mapping[str, Any], tensors: Sequence[TensorSpec], alignment: int = GGUF_DEFAULT_ALIGNMENT
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[TensorSpec],
+    alignment: int = GGUF_DEFAULT_ALIGNMENT,
 ) -> list[int]:
     """Creates the file at its full size, with zeros for data, and returns each tensor's offset in it.
 
@@ -37,7 +46,9 @@ def write_header(
     for key, value in metadata.items():
         _add(writer, key, value)
     for tensor in tensors:
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=tensor.type)
+        writer.add_tensor_info(
+            tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=tensor.type
+        )
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -55,6 +66,8 @@ def _add(writer: GGUFWriter, key: str, value: Any) -> None:
     if isinstance(value, np.number):
         writer.add_key_value(key, value.item(), GGUFValueType[value.dtype.name.upper()])
     elif type(value) is int and value >= 0:
-        writer.add_key_value(key, value, GGUFValueType.UINT32 if value < 1 << 32 else GGUFValueType.UINT64)
+        writer.add_key_value(
+            key, value, GGUFValueType.UINT32 if value < 1 << 32 else GGUFValueType.UINT64
+        )
     else:
         writer.add_key_value(key, value, GGUFValueType.get_type(value))

@@ -69,17 +69,27 @@ def read_header(path: Path) -> Header:
 @contextmanager
 def _open(path: Path) -> Iterator[HeaderReader]:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # before opening: opening a pipe waits for a writer
-            raise NtxError(f"{path} is not a regular file. Weights are read again and again, so save them to a disk.")
+        if not stat.S_ISREG(
+            path.stat().st_mode
+        ):  # before opening: opening a pipe waits for a writer
+            raise NtxError(
+                f"{path} is not a regular file. Weights are read again and again, so save them to a disk."
+            )
         with path.open("rb", buffering=0) as file:
-            with suppress(AttributeError, OSError):  # no read-ahead into the tensor data, where the system can be told
+            with suppress(
+                AttributeError, OSError
+            ):  # no read-ahead into the tensor data, where the system can be told
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             yield HeaderReader(path, file.fileno(), os.fstat(file.fileno()).st_size)
     except FileNotFoundError:
-        problem = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
+        problem = (
+            "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
+        )
         raise NtxError(f"{path} {problem}. Check the path.") from None
     except OSError as error:
-        raise NtxError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+        raise NtxError(
+            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
 
 
 def _read_preamble(reader: HeaderReader) -> tuple[int, int]:
@@ -89,9 +99,14 @@ def _read_preamble(reader: HeaderReader) -> tuple[int, int]:
         raise NtxError(f"{reader.path} {_describe_foreign_file(start)}")
     _check_version(reader.path, *reader.unpack("<I"))
     tensor_count, key_count = reader.unpack("<QQ")
-    for what, count, limit in (("tensors", tensor_count, MAX_TENSORS), ("metadata keys", key_count, MAX_KEYS)):
+    for what, count, limit in (
+        ("tensors", tensor_count, MAX_TENSORS),
+        ("metadata keys", key_count, MAX_KEYS),
+    ):
         if count > limit:
-            raise damaged(reader.path, f"its header claims {count:,} {what}, and the limit is {limit:,}")
+            raise damaged(
+                reader.path, f"its header claims {count:,} {what}, and the limit is {limit:,}"
+            )
     return tensor_count, key_count
 
 
@@ -117,14 +132,21 @@ def _check_version(path: Path, version: int) -> None:
     if version in _VERSIONS:
         return
     if int.from_bytes(version.to_bytes(4, "little"), "big") in _VERSIONS:
-        raise NtxError(f"{path} is a big-endian GGUF file. Get the little-endian build, or run gguf-convert-endian.")
-    raise NtxError(f"{path} is GGUF version {version}, and ntx-gds reads 2 and 3. Get another build of the model.")
+        raise NtxError(
+            f"{path} is a big-endian GGUF file. Get the little-endian build, or run gguf-convert-endian."
+        )
+    raise NtxError(
+        f"{path} is GGUF version {version}, and ntx-gds reads 2 and 3. Get another build of the model."
+    )
 
 
 def _read_name(reader: HeaderReader) -> str:
     (length,) = reader.unpack("<Q")
     if length > MAX_NAME_BYTES:
-        raise damaged(reader.path, f"its header has a name of {length:,} bytes, and the limit is {MAX_NAME_BYTES:,}")
+        raise damaged(
+            reader.path,
+            f"its header has a name of {length:,} bytes, and the limit is {MAX_NAME_BYTES:,}",
+        )
     return reader.take(length).decode("utf-8", "backslashreplace")
 
 
@@ -151,7 +173,10 @@ def _read_tensor(reader: HeaderReader) -> TensorInfo:
     kind = _tensor_type(path, name, type_number)
     block_size, block_bytes = GGML_QUANT_SIZES[kind]
     if shape[-1] % block_size:
-        raise damaged(path, f"tensor {name} has rows of {shape[-1]:,}, not whole {kind.name} blocks of {block_size}")
+        raise damaged(
+            path,
+            f"tensor {name} has rows of {shape[-1]:,}, not whole {kind.name} blocks of {block_size}",
+        )
     return TensorInfo(name, kind, shape, path, offset, math.prod(shape) // block_size * block_bytes)
 
 
@@ -163,7 +188,9 @@ def _tensor_type(path: Path, name: str, number: int) -> GGMLQuantizationType:
         if number in _RETIRED_TYPES
         else f"an unknown type (number {number}), from a newer llama.cpp or a fork of it"
     )
-    raise NtxError(f"{path}: tensor {name} has {kind}. Use a standard quantisation such as Q4_K_M or Q8_0.")
+    raise NtxError(
+        f"{path}: tensor {name} has {kind}. Use a standard quantisation such as Q4_K_M or Q8_0."
+    )
 
 
 def _alignment(path: Path, metadata: dict[str, Any]) -> int:
@@ -177,7 +204,10 @@ def _check_layout(path: Path, tensors: list[TensorInfo], alignment: int) -> None
     previous = None
     for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
         if tensor.offset % alignment:
-            raise damaged(path, f"tensor {tensor.name} is at offset {tensor.offset:,}, not a multiple of {alignment}")
+            raise damaged(
+                path,
+                f"tensor {tensor.name} is at offset {tensor.offset:,}, not a multiple of {alignment}",
+            )
         if previous and previous.offset + previous.nbytes > tensor.offset:
             raise damaged(path, f"tensors {previous.name} and {tensor.name} overlap")
         previous = tensor

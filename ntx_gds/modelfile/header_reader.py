@@ -11,7 +11,9 @@ from gguf import GGUFValueType
 from ntx_gds.errors import NtxError
 
 MAX_HEADER_BYTES = 256 << 20
-MAX_LIST_ITEMS = 4_000_000  # strings and inner arrays, over the whole header: each costs a Python object
+MAX_LIST_ITEMS = (
+    4_000_000  # strings and inner arrays, over the whole header: each costs a Python object
+)
 MAX_NESTING = 4
 READ_BYTES = 256 << 10  # and so the most tensor data that reading a header touches
 
@@ -78,7 +80,9 @@ class HeaderReader:
 
     def _array(self, depth: int) -> Any:
         if depth > MAX_NESTING:
-            raise damaged(self.path, f"its header nests arrays deeper than the limit of {MAX_NESTING}")
+            raise damaged(
+                self.path, f"its header nests arrays deeper than the limit of {MAX_NESTING}"
+            )
         kind, count = self.unpack("<IQ")
         if kind == GGUFValueType.STRING:
             self._spend_items(count, count)
@@ -93,7 +97,8 @@ class HeaderReader:
         self._items_left -= cost
         if self._items_left < 0:
             raise damaged(
-                self.path, f"a list of {count:,} items takes its header past the limit of {MAX_LIST_ITEMS:,} strings"
+                self.path,
+                f"a list of {count:,} items takes its header past the limit of {MAX_LIST_ITEMS:,} strings",
             )
 
     def _strings(self, count: int) -> list[str]:
@@ -105,7 +110,12 @@ class HeaderReader:
 
     def _append_buffered_strings(self, strings: list[str], most: int) -> None:
         """The hot loop: a vocabulary and its merges are several hundred thousand strings."""
-        buffer, at, limit, length_at = self._buffer, self._at, len(self._buffer), _LENGTH.unpack_from
+        buffer, at, limit, length_at = (
+            self._buffer,
+            self._at,
+            len(self._buffer),
+            _LENGTH.unpack_from,
+        )
         for _ in range(most):
             start = at + 8
             if start > limit or (end := start + length_at(buffer, at)[0]) > limit:
@@ -118,7 +128,8 @@ class HeaderReader:
         start = self.position
         if start + nbytes > MAX_HEADER_BYTES:
             raise damaged(
-                self.path, f"a value of {nbytes:,} bytes takes its header past the limit of {MAX_HEADER_BYTES:,} bytes"
+                self.path,
+                f"a value of {nbytes:,} bytes takes its header past the limit of {MAX_HEADER_BYTES:,} bytes",
             )
         if start + nbytes > self.size:
             raise self._cut_short(start + nbytes)

@@ -8,7 +8,9 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header import Header, read_header
 from ntx_gds.modelfile.header_reader import damaged
 
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
+_SHARD_NAME = re.compile(
+    r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S
+)
 _SHARED_KEYS = ("split.tensors.count", "general.architecture", "general.name", "general.file_type")
 _MAX_LISTED = 12
 
@@ -36,9 +38,13 @@ def _only_model(folder: Path) -> Path:
         models.setdefault(f"{shard['stem']}/{shard['count']}" if shard else name, name)
     names = list(models.values())
     if not names:
-        raise NtxError(f"{folder} holds no .gguf model. Give -m a GGUF file or the folder that holds it.")
+        raise NtxError(
+            f"{folder} holds no .gguf model. Give -m a GGUF file or the folder that holds it."
+        )
     if len(names) > 1:
-        raise NtxError(f"{folder} holds {len(names)} models: {_listing(names)}. Give -m one of them.")
+        raise NtxError(
+            f"{folder} holds {len(names)} models: {_listing(names)}. Give -m one of them."
+        )
     return folder / names[0]
 
 
@@ -49,7 +55,9 @@ def _gguf_names(folder: Path) -> list[str]:
     except OSError as error:
         raise NtxError(f"cannot list {folder}: {error.strerror}. Check its permissions.") from None
     return [
-        name for name in names if name.lower().endswith(".gguf") and name[0] != "." and "mmproj" not in name.lower()
+        name
+        for name in names
+        if name.lower().endswith(".gguf") and name[0] != "." and "mmproj" not in name.lower()
     ]
 
 
@@ -73,7 +81,10 @@ def _shard_paths(path: Path, number: int, count: int) -> list[Path]:
             f"{path} is shard {number} of {count}, so its name must end in -{number:05}-of-{count:05}.gguf "
             "for the others to be found. Restore the original names."
         )
-    return [path.with_name(f"{name['stem']}-{n:05}-of-{count:05}{name['suffix']}") for n in range(1, count + 1)]
+    return [
+        path.with_name(f"{name['stem']}-{n:05}-of-{count:05}{name['suffix']}")
+        for n in range(1, count + 1)
+    ]
 
 
 def _check_set(headers: list[Header]) -> None:
@@ -82,10 +93,18 @@ def _check_set(headers: list[Header]) -> None:
         if (place := _place(header)) != (number, len(headers)):
             raise _mismatch(header, f"inside, it is shard {place[0]} of {place[1]}")
         for key in _SHARED_KEYS:
-            if key in header.metadata and key in first.metadata and _shown(header, key) != _shown(first, key):
-                raise _mismatch(header, f"its {key} is {_shown(header, key)}, not {_shown(first, key)}")
+            if (
+                key in header.metadata
+                and key in first.metadata
+                and _shown(header, key) != _shown(first, key)
+            ):
+                raise _mismatch(
+                    header, f"its {key} is {_shown(header, key)}, not {_shown(first, key)}"
+                )
     found = sum(len(header.tensors) for header in headers)
-    if "split.tensors.count" in first.metadata and (expected := _shown(first, "split.tensors.count")) != str(found):
+    if "split.tensors.count" in first.metadata and (
+        expected := _shown(first, "split.tensors.count")
+    ) != str(found):
         raise _mismatch(first, f"it expects {expected} tensors, and the shards hold {found}")
 
 
@@ -94,4 +113,6 @@ def _shown(header: Header, key: str) -> str:
 
 
 def _mismatch(header: Header, problem: str) -> NtxError:
-    return NtxError(f"{header.path} does not match the other shards: {problem}. Download all of them from one source.")
+    return NtxError(
+        f"{header.path} does not match the other shards: {problem}. Download all of them from one source."
+    )

@@ -28,7 +28,12 @@ class Decoder:
     """
 
     def __init__(
-        self, file: GGUFFile, kv_type: KVType = "f16", skipped: Collection[int] = (), *, with_mtp: bool = False
+        self,
+        file: GGUFFile,
+        kv_type: KVType = "f16",
+        skipped: Collection[int] = (),
+        *,
+        with_mtp: bool = False,
     ) -> None:
         metadata, tensor_map = Metadata(file), TensorMap(file, dict(file.tensors))
         spec = _draw(metadata, tensor_map)
@@ -37,11 +42,20 @@ class Decoder:
             metadata.architecture,
             metadata.size("context_length", 1 << 32),
         )
-        self.dims, self.rope, self.scales = replace(spec.dims, kv_type=kv_type), spec.rope, spec.scales
+        self.dims, self.rope, self.scales = (
+            replace(spec.dims, kv_type=kv_type),
+            spec.rope,
+            spec.scales,
+        )
         if kv_type == "q8_0" and (size := self.dims.head_dim) % 32:
-            raise NtxError(f"--kv-type q8_0 needs a head size that is a multiple of 32, not {size}. Use f16.")
+            raise NtxError(
+                f"--kv-type q8_0 needs a head size that is a multiple of 32, not {size}. Use f16."
+            )
 
-        tensor_map, table = replace(tensor_map, scaled=spec.scales), (self.dims.vocab_size, self.dims.n_embd)
+        tensor_map, table = (
+            replace(tensor_map, scaled=spec.scales),
+            (self.dims.vocab_size, self.dims.n_embd),
+        )
         embedding = tensor_map.matrix("token_embd.weight", *table)
         output = (
             tensor_map.linear("output", *table)
@@ -49,7 +63,9 @@ class Decoder:
             else {"output.weight": embedding["token_embd.weight"]}
         )
         self.embedding = tensor_map.unit("embedding", embedding)
-        self.head = tensor_map.unit("head", output | tensor_map.floats("output_norm.weight", self.dims.n_embd))
+        self.head = tensor_map.unit(
+            "head", output | tensor_map.floats("output_norm.weight", self.dims.n_embd)
+        )
         blocks = metadata.size("block_count", 1024)
         count = blocks - metadata.count("nextn_predict_layers", blocks - 1)
         layers = [spec.layer(tensor_map.layer(number), number) for number in range(count)]
@@ -59,10 +75,19 @@ class Decoder:
             tensor_map.layer(number).pass_over()
         tensor_map.check_all_claimed(metadata.architecture)
 
-        self.layers, self.units = len(self._layers), [block.unit for layer in self._layers for block in layer]
-        self.fixed = [self.head, *(block.unit for block in self.mtp)]  # resident, and used at any time
+        self.layers, self.units = (
+            len(self._layers),
+            [block.unit for layer in self._layers for block in layer],
+        )
+        self.fixed = [
+            self.head,
+            *(block.unit for block in self.mtp),
+        ]  # resident, and used at any time
         self._blocks = [*(block for layer in self._layers for block in layer), *self.mtp]
-        self.dims = replace(self.dims, extras=tuple({type(b.sizes): b.sizes for b in self._blocks if b.sizes}.values()))
+        self.dims = replace(
+            self.dims,
+            extras=tuple({type(b.sizes): b.sizes for b in self._blocks if b.sizes}.values()),
+        )
         self.kv_blocks = [block for block in self._blocks if block.has_kv]
         self.recurrent = [block for block in self._blocks if isinstance(block, GatedDeltaNet)]
         mixtures = [block for block in self._blocks if isinstance(block, MoE)]
@@ -85,7 +110,11 @@ class Decoder:
         return sum(4 * block.dims.state_floats for block in self.recurrent)
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {name: each for block in self._blocks for name, each in block.scratch(rows, chunk_rows).items()}
+        return {
+            name: each
+            for block in self._blocks
+            for name, each in block.scratch(rows, chunk_rows).items()
+        }
 
     def layer(self, index: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         _run(self._layers[index], ctx, chunks)
@@ -93,7 +122,10 @@ class Decoder:
     def logits(self, ctx: ForwardContext, x: Tensor, out: Tensor, *, normed: bool = False) -> None:
         with ctx.weights.use(self.head) as weights:
             ctx.ops.linear(
-                x, linear(weights | ctx.scales, "output"), out, norm=None if normed else weights["output_norm.weight"]
+                x,
+                linear(weights | ctx.scales, "output"),
+                out,
+                norm=None if normed else weights["output_norm.weight"],
             )
 
     def final_norm(self, ctx: ForwardContext, x: Tensor) -> None:
@@ -112,22 +144,30 @@ class Decoder:
 def _draw(metadata: Metadata, tensor_map: TensorMap) -> ModelSpec:
     path, name = metadata.file.path, metadata.architecture
     if name not in ARCHITECTURES:
-        raise NtxError(f"{path} has the architecture {name[:80]!r}. Supported: {', '.join(ARCHITECTURES)}.")
+        raise NtxError(
+            f"{path} has the architecture {name[:80]!r}. Supported: {', '.join(ARCHITECTURES)}."
+        )
     if name in DENSE_ONLY and metadata.count("expert_count", 4096):
         mixtures = ", ".join(each for each in ARCHITECTURES if each not in DENSE_ONLY)
         raise NtxError(f"{path} is a {name} with experts. Those are supported only in {mixtures}.")
     if "token_embd.weight" not in tensor_map:
-        raise NtxError(f"{path} has no tensor token_embd.weight, so it cannot run. Use a whole model.")
+        raise NtxError(
+            f"{path} has no tensor token_embd.weight, so it cannot run. Use a whole model."
+        )
     dims = (spec := ARCHITECTURES[name](metadata, tensor_map)).dims
     if (
         not dims.kv_lora_rank
         and (size := metadata.size("attention.value_length", 1024, dims.head_dim)) != dims.head_dim
     ):
-        raise metadata.unsupported(f"whose attention.value_length is {size} where a key has {dims.head_dim} values")
+        raise metadata.unsupported(
+            f"whose attention.value_length is {size} where a key has {dims.head_dim} values"
+        )
     return spec
 
 
-def _prediction(spec: ModelSpec, tensor_map: TensorMap, number: int, blocks: int) -> tuple[Block, ...]:
+def _prediction(
+    spec: ModelSpec, tensor_map: TensorMap, number: int, blocks: int
+) -> tuple[Block, ...]:
     layer = tensor_map.layer(number)
     if not (spec.supports_mtp and number < blocks and "nextn.eh_proj.weight" in layer):
         raise NtxError(

@@ -26,7 +26,9 @@ class Metadata:
 
     def positive(self, key: str, default: float | None = None) -> float:
         if not 0 < (value := self.file.number(self._whole(key), default)) < math.inf:
-            raise damaged(self.file, f"{self._whole(key)} is {value}, but must be a positive number")
+            raise damaged(
+                self.file, f"{self._whole(key)} is {value}, but must be a positive number"
+            )
         return value
 
     def multiplier(self, key: str, unset: float = 1.0) -> float:

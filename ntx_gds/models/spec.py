@@ -15,13 +15,20 @@ class ModelSpec:
     dims: Dims
     rope: Rope
     layer: Callable[[TensorMap, int], tuple[Block, Block]]  # from a layer's tensors and number
-    scales: Mapping[str, float] = field(default_factory=dict)  # on the outputs of linear layers, by their names
-    supports_mtp: bool = False  # layers past the last are for multi-token prediction, and are made like any other
+    scales: Mapping[str, float] = field(
+        default_factory=dict
+    )  # on the outputs of linear layers, by their names
+    supports_mtp: bool = (
+        False  # layers past the last are for multi-token prediction, and are made like any other
+    )
 
 
 def read_dims(metadata: Metadata, *, rope_neox: bool, dense: bool = True) -> Dims:
     """Of ordinary attention. `ffn` is a dense block's, and 0 if there are none."""
-    n_embd, heads = metadata.size("embedding_length", 1 << 16), metadata.size("attention.head_count", 1024)
+    n_embd, heads = (
+        metadata.size("embedding_length", 1 << 16),
+        metadata.size("attention.head_count", 1024),
+    )
     dims = Dims(
         n_embd=n_embd,
         heads=heads,
@@ -33,5 +40,8 @@ def read_dims(metadata: Metadata, *, rope_neox: bool, dense: bool = True) -> Dim
         rope_neox=rope_neox,
     )
     if heads % dims.kv_heads or dims.head_dim % 2:
-        raise damaged(metadata.file, f"it has {heads} heads of size {dims.head_dim} over {dims.kv_heads} KV heads")
+        raise damaged(
+            metadata.file,
+            f"it has {heads} heads of size {dims.head_dim} over {dims.kv_heads} KV heads",
+        )
     return dims

@@ -16,7 +16,9 @@ _MATRIX_TYPES = sorted(kind.name for kind in WEIGHT_TYPES)
 
 
 def linear(tensors: dict[str, Tensor], name: str) -> Linear:
-    return Linear(tensors[f"{name}.weight"], tensors.get(f"{name}.bias"), tensors.get(f"{name}.scale"))
+    return Linear(
+        tensors[f"{name}.weight"], tensors.get(f"{name}.bias"), tensors.get(f"{name}.scale")
+    )
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,9 @@ class TensorMap:
     file: GGUFFile
     unclaimed: Tensors  # shared by all layers
     prefix: str = ""
-    scaled: Collection[str] = ()  # linear layers that the architecture scales, so the file may add no scale or bias
+    scaled: Collection[
+        str
+    ] = ()  # linear layers that the architecture scales, so the file may add no scale or bias
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.file.tensors
@@ -47,7 +51,9 @@ class TensorMap:
         # NVFP4 files also say how to quantise the input. We keep it in 16 bits, so there is nothing to scale.
         self.floats(f"{name}.input_scale", 1, optional=True)
         return (
-            weight | self.floats(f"{name}.bias", rows, optional=True) | self.floats(f"{name}.scale", 1, optional=True)
+            weight
+            | self.floats(f"{name}.bias", rows, optional=True)
+            | self.floats(f"{name}.scale", 1, optional=True)
         )
 
     def unit(self, name: str, tensors: Tensors) -> Unit:
@@ -74,9 +80,14 @@ class TensorMap:
             raise damaged(self.file, f"the tensor {self.prefix}{name} is missing")
         self.unclaimed.pop(info.name, None)
         if _significant(info.shape) != _significant(shape):
-            raise damaged(self.file, f"{info.name} has the shape {info.shape}, but the metadata implies {shape}")
+            raise damaged(
+                self.file,
+                f"{info.name} has the shape {info.shape}, but the metadata implies {shape}",
+            )
         if info.type.name not in allowed:
-            raise NtxError(f"{info.path}: {info.name} has the type {info.type.name}. Supported: {', '.join(allowed)}.")
+            raise NtxError(
+                f"{info.path}: {info.name} has the type {info.type.name}. Supported: {', '.join(allowed)}."
+            )
         return {name: replace(info, shape=shape)}
 
 

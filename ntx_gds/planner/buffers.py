@@ -28,10 +28,17 @@ def state_layout(model: Decoder, capacity: Capacity) -> Layout:
 
 def scratch_layout(model: Decoder, capacity: Capacity, chunk_rows: int) -> Layout:
     dims, (table,) = model.dims, model.embedding.tensors().values()
-    page_rows = 0 if capacity.shared_pages is None else len(model.kv_blocks)  # only a shared cache moves whole pages
-    words = metadata_words(capacity.rows, capacity.tree_nodes, capacity.sequences, capacity.pages_per_sequence)
+    page_rows = (
+        0 if capacity.shared_pages is None else len(model.kv_blocks)
+    )  # only a shared cache moves whole pages
+    words = metadata_words(
+        capacity.rows, capacity.tree_nodes, capacity.sequences, capacity.pages_per_sequence
+    )
     return {
-        "moved_entries": ((max(capacity.tree_nodes, page_rows * PAGE_SIZE), dims.kv_slot_bytes), Type.I8),
+        "moved_entries": (
+            (max(capacity.tree_nodes, page_rows * PAGE_SIZE), dims.kv_slot_bytes),
+            Type.I8,
+        ),
         "x": ((capacity.rows, dims.n_embd), Type.F32),
         **model.scratch(capacity.rows, chunk_rows),
         **(cache_state_layout(model.expert_layers) if model.expert_layers else {}),

@@ -13,8 +13,12 @@ class Capacity:
     context: int = 4096  # tokens of a sequence
     sequences: int = 1
     tree_nodes: int = 0  # of a sequence
-    shared_pages: int | None = None  # of KV for all sequences together. None gives each a whole context
-    prefill_rows: int | None = None  # that one pass reads, if that is more than a context. None is all contexts
+    shared_pages: int | None = (
+        None  # of KV for all sequences together. None gives each a whole context
+    )
+    prefill_rows: int | None = (
+        None  # that one pass reads, if that is more than a context. None is all contexts
+    )
     kv_in_ram: bool = False  # then it crosses PCIe in every pass
 
     @property

@@ -16,12 +16,18 @@ from ntx_gds.weights.placement import STREAMED, Placement, Tier
 from ntx_gds.weights.units import Unit
 
 _DISK_PROBE_S = 3.0
-_MIXTURE_PROBE_S = 1.0  # its forecast rests on an assumed hit rate, which a longer probe would not improve
+_MIXTURE_PROBE_S = (
+    1.0  # its forecast rests on an assumed hit rate, which a longer probe would not improve
+)
 _LEVEL_HOST_S = 1e-3
-_ASSUMED_DRAFT_SHARE = 1 / 30  # of the model, where no draft is named: a 1B for a 70B, with its cache and scratch
+_ASSUMED_DRAFT_SHARE = (
+    1 / 30
+)  # of the model, where no draft is named: a 1B for a 70B, with its cache and scratch
 # After the measurements in docs/drafts.md. A tree of any other size is taken to earn by its logarithm.
 _SEPARATE_TOKENS, _SELF_TOKENS = 7.5, 9.7
-_SKEW = math.log(0.75, 0.25)  # a power law by which a quarter of the experts get three quarters of the picks
+_SKEW = math.log(
+    0.75, 0.25
+)  # a power law by which a quarter of the experts get three quarters of the picks
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,14 @@ class _Rates:
     """Measured before anything is loaded."""
 
     def __init__(self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice) -> None:
-        probe_s = (_MIXTURE_PROBE_S if model.expert_layers else _DISK_PROBE_S) if plan.weight_bytes["disk"] else 0.2
-        self.disk_gb_s, self.io_path = links.disk_to_device_gb_s(backend, model.file.shards, io, probe_s, plan.mirrors)
+        probe_s = (
+            (_MIXTURE_PROBE_S if model.expert_layers else _DISK_PROBE_S)
+            if plan.weight_bytes["disk"]
+            else 0.2
+        )
+        self.disk_gb_s, self.io_path = links.disk_to_device_gb_s(
+            backend, model.file.shards, io, probe_s, plan.mirrors
+        )
         self._model, self.pcie_gb_s = model, links.ram_gb_s(backend)
         self._estimate = backend.pass_estimator(plan.vram_budget, plan.spare_bytes)
 
@@ -59,18 +71,25 @@ class _Rates:
             return seconds
         touched = experts_touched(experts.n_expert, experts.router.top_k, rows)
         one_each = _matrices([stack.unit(0) for stack in model.expert_layers])
-        matrices = [each._replace(shape=(touched * each.shape[0], each.shape[1])) for each in one_each]
+        matrices = [
+            each._replace(shape=(touched * each.shape[0], each.shape[1])) for each in one_each
+        ]
         return seconds + self._estimate(matrices, round(rows * experts.router.top_k / touched))
 
     def link_s(
         self, plan: Plan, rows: float, compute_s: float, lent: int = 0, displaced: float = 0
     ) -> dict[str, float]:
-        (past_vram, past_ram), streamed = _missed_bytes(self._model, plan, rows), _after_loans(plan.placement, lent)
+        (past_vram, past_ram), streamed = (
+            _missed_bytes(self._model, plan, rows),
+            _after_loans(plan.placement, lent),
+        )
         ram, disk = streamed["ram"] + past_vram - past_ram, streamed["disk"] + past_ram
         ram += plan.kv_ram_bytes  # as if it were full
         return {
             "disk": (disk and disk + displaced) / self.disk_gb_s / 1e9,
-            "pcie": (ram + disk + displaced) / self.pcie_gb_s / 1e9,  # what comes from disk crosses PCIe too
+            "pcie": (ram + disk + displaced)
+            / self.pcie_gb_s
+            / 1e9,  # what comes from disk crosses PCIe too
             "compute": compute_s,
         }
 
@@ -79,7 +98,10 @@ def _after_loans(placement: Placement, lent: int) -> dict[Tier, int]:
     """What each link still carries. The units that fill a ring at the start of a pass borrow nothing."""
     streamed = {}
     for tier in reversed(STREAMED):
-        borrowed = min(lent, max(placement.bytes_in[tier] - placement.slots * placement.slot_bytes.get(tier, 0), 0))
+        borrowed = min(
+            lent,
+            max(placement.bytes_in[tier] - placement.slots * placement.slot_bytes.get(tier, 0), 0),
+        )
         streamed[tier], lent = placement.bytes_in[tier] - borrowed, lent - borrowed
     return streamed
 
@@ -108,7 +130,9 @@ def _total(plan: Plan, seconds: dict[str, float]) -> float:
     return max(seconds.values())
 
 
-def pass_timer(model: Decoder, backend: Backend, largest: Plan, io: IOChoice) -> Callable[[Plan, float], float]:
+def pass_timer(
+    model: Decoder, backend: Backend, largest: Plan, io: IOChoice
+) -> Callable[[Plan, float], float]:
     """The seconds of a pass of so many rows, under any plan that streams no more than `largest`."""
     rates = _Rates(model, backend, largest, io)
     one, many = (rates.compute_s(model, rows) for rows in (1, MODEL_NODES))
@@ -116,24 +140,49 @@ def pass_timer(model: Decoder, backend: Backend, largest: Plan, io: IOChoice) ->
     return lambda plan, rows: _total(plan, rates.link_s(plan, rows, one + (rows - 1) * row_s))
 
 
-def forecast(model: Decoder, draft: Decoder | None, backend: Backend, plan: Plan, io: IOChoice) -> Forecast:
+def forecast(
+    model: Decoder, draft: Decoder | None, backend: Backend, plan: Plan, io: IOChoice
+) -> Forecast:
     held, rates = plan.placement.bytes_in, _Rates(model, backend, plan, io)
     nodes = plan.capacity.tree_nodes if plan.draft or plan.placement.copy_bytes else MODEL_NODES
-    style, tokens = (SELF, _SELF_TOKENS) if plan.placement.copy_bytes else (SEPARATE, _SEPARATE_TOKENS)
+    style, tokens = (
+        (SELF, _SELF_TOKENS) if plan.placement.copy_bytes else (SEPARATE, _SEPARATE_TOKENS)
+    )
     tokens = 1 + (tokens - 1) * (nodes - 1).bit_length() / (MODEL_NODES - 1).bit_length()
     share = 1 if draft or plan.placement.copy_bytes else _ASSUMED_DRAFT_SHARE
     displaced = share * sum(held.values()) if share < 1 and plan.placement.slots else 0
     levels, n_embd = style.shape(nodes)
     draft_s = levels * (share * rates.compute_s(draft or model, n_embd) + _LEVEL_HOST_S)
     lent, one_s = plan.idle_scratch_bytes + plan.kv_bytes, rates.compute_s(model, 1)
-    cycle_s = draft_s + _total(plan, rates.link_s(plan, nodes, rates.compute_s(model, nodes), lent, displaced))
-    pass_s, full_s = (rates.link_s(plan, 1, one_s, nbytes) for nbytes in (lent, plan.idle_scratch_bytes))
-    bottleneck, drafted = max(pass_s, key=pass_s.__getitem__), DraftForecast(tokens, cycle_s, tokens / cycle_s)
+    cycle_s = draft_s + _total(
+        plan, rates.link_s(plan, nodes, rates.compute_s(model, nodes), lent, displaced)
+    )
+    pass_s, full_s = (
+        rates.link_s(plan, 1, one_s, nbytes) for nbytes in (lent, plan.idle_scratch_bytes)
+    )
+    bottleneck, drafted = (
+        max(pass_s, key=pass_s.__getitem__),
+        DraftForecast(tokens, cycle_s, tokens / cycle_s),
+    )
     hit_rate = plan.experts.share("vram") ** _SKEW if model.expert_layers else None
     tok_s = 1 / _total(plan, pass_s), 1 / _total(plan, full_s)
-    return Forecast(rates.io_path, rates.disk_gb_s, rates.pcie_gb_s, pass_s, bottleneck, *tok_s, drafted, hit_rate)
+    return Forecast(
+        rates.io_path,
+        rates.disk_gb_s,
+        rates.pcie_gb_s,
+        pass_s,
+        bottleneck,
+        *tok_s,
+        drafted,
+        hit_rate,
+    )
 
 
 def _matrices(units: Sequence[Unit]) -> list[Tensor]:
-    tensors = (tensor for unit in units for tensor in unit.tensors().values() if len(tensor.shape) > 1)
-    return [tensor._replace(shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1])) for tensor in tensors]
+    tensors = (
+        tensor for unit in units for tensor in unit.tensors().values() if len(tensor.shape) > 1
+    )
+    return [
+        tensor._replace(shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
+        for tensor in tensors
+    ]

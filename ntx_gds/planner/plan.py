@@ -20,8 +20,12 @@ from ntx_gds.weights.split import place_split
 
 MIN_CHECKPOINTS = 4  # recurrent states in RAM, where sequences share a cache
 _PROCESS_BYTES = 5 * GIB // 4  # left out of the automatic RAM budget, with a twentieth of the rest
-_DRAFT_CHUNK_ROWS = 64  # keeps its scratch small, and spares it the half second that cuBLAS takes to start
-_LARGEST_COPY_SHARE = 0.75  # larger copies push out over four times the bytes that would otherwise be streamed
+_DRAFT_CHUNK_ROWS = (
+    64  # keeps its scratch small, and spares it the half second that cuBLAS takes to start
+)
+_LARGEST_COPY_SHARE = (
+    0.75  # larger copies push out over four times the bytes that would otherwise be streamed
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,14 @@ class Plan:
     @property
     def vram_bytes(self) -> int:
         weights = self.placement.device_bytes + self.experts.device_bytes
-        return weights + self.kv_bytes + self.state_bytes + self.scratch_bytes + self.overhead_bytes + self.draft_bytes
+        return (
+            weights
+            + self.kv_bytes
+            + self.state_bytes
+            + self.scratch_bytes
+            + self.overhead_bytes
+            + self.draft_bytes
+        )
 
     @property
     def ram_bytes(self) -> int:
@@ -81,13 +92,28 @@ def make_plan(
 ) -> Plan:
     """A budget of None is sized from what is free."""
     if draft == "self" and model.expert_layers:
-        raise NtxError("--draft self cannot copy a mixture's experts. Use --draft lookup, a small model, or none.")
+        raise NtxError(
+            "--draft self cannot copy a mixture's experts. Use --draft lookup, a small model, or none."
+        )
     if capacity.kv_in_ram and (draft == "self" or model.mtp or model.recurrent):
-        raise NtxError("With recurrent layers, --draft self or --draft mtp, the KV cache must be in VRAM.")
-    whole, in_vram = _resident(model, backend, capacity, backend.chunk_rows), replace(capacity, kv_in_ram=False)
-    draft_plan = _resident(draft, backend, in_vram, _DRAFT_CHUNK_ROWS) if isinstance(draft, Decoder) else None
-    kv_ram_bytes = capacity.kv_in_ram * model.layers * capacity.pages * PAGE_SIZE * model.dims.kv_slot_bytes
-    whole = replace(whole, overhead_bytes=backend.overhead_bytes(), kv_ram_bytes=kv_ram_bytes, draft=draft_plan)
+        raise NtxError(
+            "With recurrent layers, --draft self or --draft mtp, the KV cache must be in VRAM."
+        )
+    whole, in_vram = (
+        _resident(model, backend, capacity, backend.chunk_rows),
+        replace(capacity, kv_in_ram=False),
+    )
+    draft_plan = (
+        _resident(draft, backend, in_vram, _DRAFT_CHUNK_ROWS)
+        if isinstance(draft, Decoder)
+        else None
+    )
+    kv_ram_bytes = (
+        capacity.kv_in_ram * model.layers * capacity.pages * PAGE_SIZE * model.dims.kv_slot_bytes
+    )
+    whole = replace(
+        whole, overhead_bytes=backend.overhead_bytes(), kv_ram_bytes=kv_ram_bytes, draft=draft_plan
+    )
     reserved = whole.vram_bytes - whole.placement.device_bytes - whole.experts.device_bytes
 
     vram_budget = backend.automatic_budget() if vram is None else vram
@@ -98,18 +124,28 @@ def make_plan(
     set_aside += 0 if capacity.shared_pages is None else MIN_CHECKPOINTS * model.state_bytes
     ram_left = max(ram_budget - set_aside, 0) - kv_ram_bytes
     if ram_left < 0:
-        raise NtxError(f"The KV cache needs {format_size(kv_ram_bytes)} of RAM. Raise --ram, or lower --max-seqs.")
+        raise NtxError(
+            f"The KV cache needs {format_size(kv_ram_bytes)} of RAM. Raise --ram, or lower --max-seqs."
+        )
 
     # A token needs all of the other weights and few of the experts, so those get only what is left.
     for_experts = least_expert_vram(model.expert_layers, backend.footprint)
-    placement = _place(model, backend, vram_budget - reserved - for_experts, ram_left, with_copies=draft == "self")
+    placement = _place(
+        model, backend, vram_budget - reserved - for_experts, ram_left, with_copies=draft == "self"
+    )
     if placement is None:
         sizes = [unit.nbytes for unit in model.units]
-        least = reserved + for_experts + least_vram(sizes, model.fixed_bytes, ram_left, backend.footprint)
+        least = (
+            reserved
+            + for_experts
+            + least_vram(sizes, model.fixed_bytes, ram_left, backend.footprint)
+        )
         raise NtxError(_too_small(vram, vram_budget, least, whole))
     rooms = vram_budget - reserved - placement.device_bytes, ram_left - placement.bytes_in["ram"]
     experts = place_experts(model.expert_layers, *rooms, backend.footprint)
-    plan = replace(whole, placement=placement, experts=experts, vram_budget=vram_budget, ram_budget=ram_budget)
+    plan = replace(
+        whole, placement=placement, experts=experts, vram_budget=vram_budget, ram_budget=ram_budget
+    )
     spare_ram = min(ram_left + kv_ram_bytes, ram_free) - plan.ram_bytes
     plan = replace(plan, embedding_in_ram=model.embedding.nbytes <= spare_ram)
     _check_free("--vram", plan.vram_bytes, backend.free_bytes())
@@ -119,7 +155,9 @@ def make_plan(
 
 def _resident(model: Decoder, backend: Backend, capacity: Capacity, most_rows: int) -> Plan:
     """With everything in VRAM, and a budget of just that."""
-    backend.check_weights(tensor for unit in (*model.units, *model.fixed) for tensor in unit.tensors().values())
+    backend.check_weights(
+        tensor for unit in (*model.units, *model.fixed) for tensor in unit.tensors().values()
+    )
     chunk_rows = min(most_rows, capacity.rows)
     kv, states = kv_layout(model, capacity), state_layout(model, capacity)
     buffers = {**kv, **states, **scratch_layout(model, capacity, chunk_rows)}
@@ -138,11 +176,16 @@ def _resident(model: Decoder, backend: Backend, capacity: Capacity, most_rows: i
     return Plan(capacity, chunk_rows, buffers, placement, experts, True, budget, 0, *sizes)
 
 
-def _place(model: Decoder, backend: Backend, room: int, ram: int, *, with_copies: bool) -> Placement | None:
+def _place(
+    model: Decoder, backend: Backend, room: int, ram: int, *, with_copies: bool
+) -> Placement | None:
     """A model that drafts for itself needs whole units: as copies, or else as resident layers."""
     if not with_copies:
         return place_split(model.units, model.fixed_bytes, room, ram, backend.footprint)
-    sizes, copies = [unit.nbytes for unit in model.units], [copy_bytes(unit) for unit in model.units]
+    sizes, copies = (
+        [unit.nbytes for unit in model.units],
+        [copy_bytes(unit) for unit in model.units],
+    )
     limits = sizes, model.fixed_bytes, room, ram, backend.footprint
     worthwhile = sum(copies) <= _LARGEST_COPY_SHARE * sum(sizes)
     return (place(*limits, copies) if worthwhile else None) or place(*limits)

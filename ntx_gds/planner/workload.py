@@ -18,7 +18,9 @@ from ntx_gds.sizes import ceil_div
 MAX_SEQS = 4096
 _SLOWDOWN = 0.1  # of a streamed pass, that further pages for interactive use may cause
 _MAX_PROMPT_ROWS = 8192
-_SEQUENCE_COUNTS = sorted({size << shift for size in (2, 3) for shift in range(10)} | {1})[:-1]  # 1 to 1024
+_SEQUENCE_COUNTS = sorted({size << shift for size in (2, 3) for shift in range(10)} | {1})[
+    :-1
+]  # 1 to 1024
 _RESIDENT_SEQS = 256  # a resident model gains little from more
 _CLOSE_ENOUGH = 0.97
 
@@ -63,9 +65,13 @@ class InteractiveWorkload:
     def capacity(self, planner: Planner) -> Capacity:
         sequences = self._sequences(planner)
         least = planner.plan(Capacity(planner.context, sequences, 0, 0, 0))
-        page_bytes = (least.kv_bytes + (least.draft.kv_bytes if least.draft else 0)) / least.capacity.pages
+        page_bytes = (
+            least.kv_bytes + (least.draft.kv_bytes if least.draft else 0)
+        ) / least.capacity.pages
         pages = least.capacity.pages + int(_affordable_bytes(least) / page_bytes)
-        return planner.largest_that_fits(sequences, min(pages, sequences * least.capacity.pages_per_sequence), 0)
+        return planner.largest_that_fits(
+            sequences, min(pages, sequences * least.capacity.pages_per_sequence), 0
+        )
 
     def _sequences(self, planner: Planner) -> int:
         """Recurrent states take tens of megabytes each, used or not. They get up to half of what is affordable."""
@@ -75,7 +81,9 @@ class InteractiveWorkload:
         sequences = min(self.max_seqs, 1 + int(_affordable_bytes(one) / 2 / planner.state_bytes))
         while sequences > 1:
             with suppress(NtxError):
-                return planner.plan(Capacity(planner.context, sequences, 0, 0, 0)).capacity.sequences
+                return planner.plan(
+                    Capacity(planner.context, sequences, 0, 0, 0)
+                ).capacity.sequences
             sequences //= 2
         return 1
 
@@ -101,23 +109,38 @@ class BatchWorkload:
     def capacity(self, planner: Planner) -> Capacity:
         """A byte of KV that is streamed costs what a displaced byte of weights does, so RAM gets it only past VRAM."""
         most = max(min(self.requests, self.max_seqs or _SEQUENCE_COUNTS[-1]), 1)
-        counts = [most] if self.max_seqs else [*(count for count in _SEQUENCE_COUNTS if count < most), most]
-        wanted = [Capacity(planner.context, count, 0, *self._needs(count, planner.context)) for count in counts]
+        counts = (
+            [most]
+            if self.max_seqs
+            else [*(count for count in _SEQUENCE_COUNTS if count < most), most]
+        )
+        wanted = [
+            Capacity(planner.context, count, 0, *self._needs(count, planner.context))
+            for count in counts
+        ]
         options = dict(planner.while_they_fit(wanted))
-        enough = next((each for each in options if each.sequences >= min(most, _RESIDENT_SEQS)), None)
+        enough = next(
+            (each for each in options if each.sequences >= min(most, _RESIDENT_SEQS)), None
+        )
         if enough and options[enough].is_resident:
             return enough
         in_ram = [replace(each, kv_in_ram=True) for each in wanted[len(options) :]]
         if not options:
-            wanted[0] = planner.largest_that_fits(counts[0], *self._needs(counts[0], planner.context))
+            wanted[0] = planner.largest_that_fits(
+                counts[0], *self._needs(counts[0], planner.context)
+            )
             options.update(planner.while_they_fit(wanted[:1]))
         options.update(planner.while_they_fit(in_ram))
         if len(options) <= 1:
             return next(iter(options), wanted[0])
-        largest = max(options.values(), key=lambda plan: (plan.weight_bytes["disk"], plan.weight_bytes["ram"]))
+        largest = max(
+            options.values(), key=lambda plan: (plan.weight_bytes["disk"], plan.weight_bytes["ram"])
+        )
         seconds = pass_timer(planner.model, planner.backend, largest, planner.io)
         rates = {each: self._requests_s(plan, seconds) for each, plan in options.items()}
-        return next(each for each, rate in rates.items() if rate >= _CLOSE_ENOUGH * max(rates.values()))
+        return next(
+            each for each, rate in rates.items() if rate >= _CLOSE_ENOUGH * max(rates.values())
+        )
 
     def _needs(self, sequences: int, context: int) -> tuple[int, int]:
         pages = ceil_div(min(round(self.prompt_tokens + self.answer_tokens), context), PAGE_SIZE)
@@ -126,8 +149,12 @@ class BatchWorkload:
     def _requests_s(self, plan: Plan, seconds: Callable[[Plan, float], float]) -> float:
         """From a wave in which every place that has pages answers one request."""
         capacity = plan.capacity
-        sequences = min(capacity.sequences, capacity.pages // max(self._needs(1, capacity.context)[0], 1))
+        sequences = min(
+            capacity.sequences, capacity.pages // max(self._needs(1, capacity.context)[0], 1)
+        )
         prompt_rows = sequences * self.prompt_tokens
         prefills = max(prompt_rows / capacity.rows, 1)
         decodes = max(self.answer_tokens - 1, 0)
-        return sequences / (prefills * seconds(plan, prompt_rows / prefills) + decodes * seconds(plan, sequences))
+        return sequences / (
+            prefills * seconds(plan, prompt_rows / prefills) + decodes * seconds(plan, sequences)
+        )

@@ -36,17 +36,26 @@ class AnswerGrammars:
                 rules = _channel_rules(self._grammars, schema, tools)
             else:
                 rules = _answer_rules(self._grammars, reasoning, schema, tools)
-            return self._grammars.lark("\n".join(f"{name}: {rule}" for name, rule in rules.items())).fresh
+            return self._grammars.lark(
+                "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+            ).fresh
         except RequestError:
             raise
         except NtxError as error:
             raise self._blame(schema, tools) or RequestError(str(error), param="tools") from None
 
-    def _blame(self, schema: dict[str, Any] | None, tools: ToolConfig | None) -> RequestError | None:
+    def _blame(
+        self, schema: dict[str, Any] | None, tools: ToolConfig | None
+    ) -> RequestError | None:
         """Finds the schema at fault by compiling each alone."""
         functions = tools.functions if tools else []
-        suspects = [("response_format", "response_format", schema, False)] if schema is not None else []
-        suspects += [(f"the tool {each.name}", "tools", arguments_schema(each), not each.strict) for each in functions]
+        suspects = (
+            [("response_format", "response_format", schema, False)] if schema is not None else []
+        )
+        suspects += [
+            (f"the tool {each.name}", "tools", arguments_schema(each), not each.strict)
+            for each in functions
+        ]
         for name, param, suspect, lenient in suspects:
             try:
                 self._grammars.json_schema(suspect, lenient=lenient)
@@ -56,7 +65,10 @@ class AnswerGrammars:
 
 
 def _answer_rules(
-    grammars: Grammars, reasoning: Reasoning, schema: dict[str, Any] | None, tools: ToolConfig | None
+    grammars: Grammars,
+    reasoning: Reasoning,
+    schema: dict[str, Any] | None,
+    tools: ToolConfig | None,
 ) -> dict[str, str]:
     rules = {} if tools is None else _call_rules(grammars, tools)
     answers = ["calls"] if tools else []
@@ -74,7 +86,10 @@ def _start_rules(reasoning: Reasoning, free_text: bool) -> dict[str, str]:
     if reasoning == "open":
         return {"start": f"thought {gap} answer", "thought[lazy]": f'{_ANY} "{CLOSE}"'}
     if reasoning == "possible":
-        return {"start": f"(thought {gap})? answer", "thought[lazy]": f'{_GAP}? "{OPEN}" {_ANY} "{CLOSE}"'}
+        return {
+            "start": f"(thought {gap})? answer",
+            "thought[lazy]": f'{_GAP}? "{OPEN}" {_ANY} "{CLOSE}"',
+        }
     return {"start": f"{gap} answer" if reasoning == "closed" else "answer"}
 
 
@@ -88,7 +103,11 @@ def _call_rules(grammars: Grammars, tools: ToolConfig) -> dict[str, str]:
         arguments = _tagged_arguments(function, tagged) if tagged else _json_arguments(function)
         calls[f"call_{n}"] = f"{head} {arguments} {literal(style.closing)}"
     marker, opening = literal(style.markers[0]), literal(style.opening)
-    more = f"({literal(style.between)} {opening} call)*" if tools.several and style.between is not None else ""
+    more = (
+        f"({literal(style.between)} {opening} call)*"
+        if tools.several and style.between is not None
+        else ""
+    )
     return {
         "calls": f"({marker})? listed" if tools.bare and not style.before else f"{marker} listed",
         "listed": f"{literal(style.before)} {opening} begun",
@@ -113,7 +132,10 @@ def _tagged_arguments(function: Function, rules: ParameterRules) -> str:
 
 def _text_rules(grammars: Grammars, tools: ToolConfig) -> dict[str, str]:
     """Free text, up to a marker. It must not start like reasoning or a bare call, which have their own rules."""
-    markers, other_starts = tools.style.markers, rf"\s*{OPEN}|{_BARE_START}" if tools.bare else rf"\s*{OPEN}"
+    markers, other_starts = (
+        tools.style.markers,
+        rf"\s*{OPEN}|{_BARE_START}" if tools.bare else rf"\s*{OPEN}",
+    )
     tokens = [rule for rule in map(grammars.literal, markers) if rule.startswith("<[")]
     forms = ["TEXT?", "up_to_marker listed", *(f"TEXT {token} listed" for token in tokens)]
     return {
@@ -124,10 +146,16 @@ def _text_rules(grammars: Grammars, tools: ToolConfig) -> dict[str, str]:
     }
 
 
-def _channel_rules(grammars: Grammars, schema: dict[str, Any] | None, tools: ToolConfig | None) -> dict[str, str]:
+def _channel_rules(
+    grammars: Grammars, schema: dict[str, Any] | None, tools: ToolConfig | None
+) -> dict[str, str]:
     """Harmony. It may reason only once, or a model that wants an answer which is not allowed would never stop."""
     literal = grammars.literal
-    channel, message, next_message = literal(CHANNEL), literal(MESSAGE), literal(f"{END}{START}assistant")
+    channel, message, next_message = (
+        literal(CHANNEL),
+        literal(MESSAGE),
+        literal(f"{END}{START}assistant"),
+    )
     rules = {
         "start": f'({channel} "analysis" {message} {_ANY} {next_message})? answer',
         "typed": f'(" "? {literal(CONSTRAIN)} "json" | " " "json")? {message}',
@@ -143,4 +171,9 @@ def _channel_rules(grammars: Grammars, schema: dict[str, Any] | None, tools: Too
     elif tools and not tools.required:
         answers.append(f'{channel} "final" {message} {_ANY}')
         answers.append(f'{channel} "commentary" {message} {_ANY} {next_message} call')
-    return rules | calls | ({"call": " | ".join(calls)} if calls else {}) | {"answer": " | ".join(answers)}
+    return (
+        rules
+        | calls
+        | ({"call": " | ".join(calls)} if calls else {})
+        | {"answer": " | ".join(answers)}
+    )

@@ -20,9 +20,13 @@ def parse_json(data: bytes | str) -> object:
         raise RequestError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
-        raise RequestError(f"This is not valid JSON: {cause} at character {error.pos + 1}. Correct it.") from None
+        raise RequestError(
+            f"This is not valid JSON: {cause} at character {error.pos + 1}. Correct it."
+        ) from None
     except UnicodeDecodeError as error:
-        raise RequestError(f"The JSON is not valid text at byte {error.start + 1}. Encode it as UTF-8.") from None
+        raise RequestError(
+            f"The JSON is not valid text at byte {error.start + 1}. Encode it as UTF-8."
+        ) from None
     except ValueError:  # more digits than Python converts
         raise RequestError(_BAD_NUMBER) from None
 
@@ -41,4 +45,6 @@ def checked(value: object, levels: int = MAX_DEPTH) -> Any:
         return {checked(str(key)): checked(item, levels - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [checked(item, levels - 1) for item in value]
-    raise RequestError(f"The request holds a {type(value).__name__}, which JSON does not have. Use plain values.")
+    raise RequestError(
+        f"The request holds a {type(value).__name__}, which JSON does not have. Use plain values."
+    )

@@ -45,24 +45,35 @@ class ChatPrompter:
             return "open"
         if prompt.endswith(CLOSE):  # white space may follow, unless the template wrote it
             return "closed"
-        return "possible" if self._chat_format.reasons and not prompt.rstrip().endswith(CLOSE) else "none"
+        return (
+            "possible"
+            if self._chat_format.reasons and not prompt.rstrip().endswith(CLOSE)
+            else "none"
+        )
 
     @cached_property
     def _keeps_late_system(self) -> bool:
         """Some templates refuse a system message that is not the first message, and some drop it."""
         turns = [("user", "a"), ("assistant", "b"), ("system", _PROBE), ("user", "c")]
         try:
-            return _PROBE in self._template.render([{"role": role, "content": text} for role, text in turns])
+            return _PROBE in self._template.render(
+                [{"role": role, "content": text} for role, text in turns]
+            )
         except TemplateError:
             return False
 
     def _messages(self, request: ChatRequest) -> Objects:
         messages = for_template(request.messages)
-        if any(message["role"] == "system" for message in messages[1:]) and not self._keeps_late_system:
+        if (
+            any(message["role"] == "system" for message in messages[1:])
+            and not self._keeps_late_system
+        ):
             messages = system_first(messages)
         if self.style:
             return with_past_calls(messages, self.style, self._template)
-        if "tool_calls" not in self._template.source and any("tool_calls" in message for message in messages):
+        if "tool_calls" not in self._template.source and any(
+            "tool_calls" in message for message in messages
+        ):
             raise RequestError(
                 "The messages hold tool calls, which this model's chat template would drop. Write them as text.",
                 param="messages",
@@ -71,8 +82,15 @@ class ChatPrompter:
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         if reserved := RESERVED_VARIABLES & request.chat_template_kwargs.keys():
-            raise unsupported(f"chat_template_kwargs.{min(reserved)}", "The server sets it, so remove it.")
+            raise unsupported(
+                f"chat_template_kwargs.{min(reserved)}", "The server sets it, so remove it."
+            )
         try:
-            return self._chat_format.effort_variables(request.reasoning_effort) | request.chat_template_kwargs
+            return (
+                self._chat_format.effort_variables(request.reasoning_effort)
+                | request.chat_template_kwargs
+            )
         except NtxError as error:
-            raise RequestError(str(error), param="reasoning_effort", code="unsupported_parameter") from None
+            raise RequestError(
+                str(error), param="reasoning_effort", code="unsupported_parameter"
+            ) from None

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from ntx_gds.protocol.errors import RequestError
 
 _Item = TypeVar("_Item")
-Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million bad items make a million errors
+Items = Annotated[
+    list[_Item], Field(fail_fast=True)
+]  # or a million bad items make a million errors
 
 
 class Fields(BaseModel):
@@ -32,10 +34,18 @@ class Fields(BaseModel):
 
 def _explain(error: ValidationError) -> RequestError:
     fault = error.errors(include_url=False, include_input=False)[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in fault["loc"] if step != "[key]")
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
+        for step in fault["loc"]
+        if step != "[key]"
+    )
     param = "".join(steps).lstrip(".") or None
     if fault["type"] == "missing":
-        return RequestError(f"{param} is missing. Add it.", param=param, code="missing_required_parameter")
+        return RequestError(
+            f"{param} is missing. Add it.", param=param, code="missing_required_parameter"
+        )
     cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     cause = cause.replace(" after validation", "").replace("valid dictionary", "JSON object")
-    return RequestError(f"{param or 'The request'} is invalid: {cause[0].lower()}{cause[1:]}.", param=param)
+    return RequestError(
+        f"{param or 'The request'} is invalid: {cause[0].lower()}{cause[1:]}.", param=param
+    )

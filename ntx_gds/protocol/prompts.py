@@ -24,10 +24,14 @@ class Prompts:
     def check_ids(self, tokens: Iterable[int], param: str) -> None:
         size = self._tokenizer.vocab_size
         if (bad := next((token for token in tokens if not 0 <= token < size), None)) is not None:
-            raise RequestError(f"{param} has the token id {bad!s:.30}. Use ids from 0 to {size - 1}.", param=param)
+            raise RequestError(
+                f"{param} has the token id {bad!s:.30}. Use ids from 0 to {size - 1}.", param=param
+            )
 
     def _encode(self, text: str, encode: Callable[[str], list[int]], param: str) -> list[int]:
-        if (at_least := len(text) // self._longest_token) >= self.context:  # without minutes of tokenising
+        if (
+            at_least := len(text) // self._longest_token
+        ) >= self.context:  # without minutes of tokenising
             raise self._too_long(f"at least {at_least}", param)
         return self._fitting(encode(text), param)
 

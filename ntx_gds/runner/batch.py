@@ -11,12 +11,18 @@ from ntx_gds.kvcache.pages import CachedSequence, PagePool
 class Batch:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    slot_mapping: list[int] = field(default_factory=list)  # the cache entry that takes the row's key and value
-    visible: list[int] = field(default_factory=list)  # how many leading places of its sequence the row sees
+    slot_mapping: list[int] = field(
+        default_factory=list
+    )  # the cache entry that takes the row's key and value
+    visible: list[int] = field(
+        default_factory=list
+    )  # how many leading places of its sequence the row sees
     tree_mask: list[int] = field(default_factory=list)  # bit j: it also sees place visible + j
     sequences: list[CachedSequence] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)  # the first row of each of those
-    snapshots: dict[int, tuple[int, Array]] = field(default_factory=dict)  # before this row, copy a slot's state out
+    snapshots: dict[int, tuple[int, Array]] = field(
+        default_factory=dict
+    )  # before this row, copy a slot's state out
 
     def append(self, pool: PagePool, sequence: CachedSequence, tokens: Sequence[int]) -> range:
         """Tokens that are committed at once. Returns their rows."""
@@ -38,7 +44,11 @@ class Batch:
         return self._add(sequence, tokens, places)
 
     def grow_tree(
-        self, pool: PagePool, sequence: CachedSequence, tokens: Sequence[int], parents: Sequence[int]
+        self,
+        pool: PagePool,
+        sequence: CachedSequence,
+        tokens: Sequence[int],
+        parents: Sequence[int],
     ) -> range:
         """Adds nodes to the sequence's tree. A parent is an earlier node's number, or -1 for the committed text."""
         first = sequence.length + len(sequence.ancestor_masks)
@@ -46,7 +56,9 @@ class Batch:
         pool.add_records(sequence, len(tokens))
         rows = self._add(sequence, tokens, range(first, first + len(tokens)))
         for parent in parents:
-            ancestor_mask = 1 << len(sequence.ancestor_masks) | (sequence.ancestor_masks[parent] if parent >= 0 else 0)
+            ancestor_mask = 1 << len(sequence.ancestor_masks) | (
+                sequence.ancestor_masks[parent] if parent >= 0 else 0
+            )
             sequence.ancestor_masks.append(ancestor_mask)
             self.positions.append(sequence.length + ancestor_mask.bit_count() - 1)
             self.visible.append(sequence.length)

@@ -19,12 +19,31 @@ def upload_metadata(
     """Returns the batch's chunks. They hold only shapes and addresses, so one token's equal the next one's."""
     count = len(batch.tokens)
     mask_bits = max(batch.tree_mask).bit_length()
-    mask_words = ceil_div(mask_bits and max(mask_bits, tree_nodes), 32)  # one width for all trees, to share graphs
-    masks = [mask >> 32 * word & 0xFFFFFFFF for mask in batch.tree_mask for word in range(mask_words)]
-    states = [word for each in batch.sequences if each.state_slot >= 0 for word in (each.state_slot, each.first_record)]
-    spans = [range(*ends) for ends in pairwise(sorted({*range(0, count, chunk_rows), *batch.snapshots, count}))]
+    mask_words = ceil_div(
+        mask_bits and max(mask_bits, tree_nodes), 32
+    )  # one width for all trees, to share graphs
+    masks = [
+        mask >> 32 * word & 0xFFFFFFFF for mask in batch.tree_mask for word in range(mask_words)
+    ]
+    states = [
+        word
+        for each in batch.sequences
+        if each.state_slot >= 0
+        for word in (each.state_slot, each.first_record)
+    ]
+    spans = [
+        range(*ends)
+        for ends in pairwise(sorted({*range(0, count, chunk_rows), *batch.snapshots, count}))
+    ]
     tilings = [_tiles(batch, span, ops) for span in spans]
-    parts = [batch.positions, batch.slot_mapping, batch.visible, masks, states, *(tiles for tiles, _ in tilings)]
+    parts = [
+        batch.positions,
+        batch.slot_mapping,
+        batch.visible,
+        masks,
+        states,
+        *(tiles for tiles, _ in tilings),
+    ]
     *offsets, table = accumulate(map(len, parts), initial=0)
 
     words = staging.host().view(np.uint32)
@@ -46,7 +65,11 @@ def upload_metadata(
             at(table, len(batch.sequences), table_pitch),
         )
         tiling = at(tiles_at, len(tiles) // TILE_FIELDS, TILE_FIELDS)
-        chunks.append(Rows(first, positions, slot_mapping, visible, tree_mask, pages, tiling, tile_rows, slots))
+        chunks.append(
+            Rows(
+                first, positions, slot_mapping, visible, tree_mask, pages, tiling, tile_rows, slots
+            )
+        )
     return tuple(chunks)
 
 
@@ -58,11 +81,19 @@ def _tiles(batch: Batch, chunk: range, ops: Ops) -> tuple[list[int], int]:
         for first in span[::tile_rows]:
             rows = range(first, min(first + tile_rows, span.stop))
             keys = max(batch.visible[row] + batch.tree_mask[row].bit_length() for row in rows)
-            fields += first - chunk.start, len(rows), sequence, keys, min(batch.visible[first : rows.stop])
+            fields += (
+                first - chunk.start,
+                len(rows),
+                sequence,
+                keys,
+                min(batch.visible[first : rows.stop]),
+            )
     return fields, tile_rows
 
 
 def _spans(batch: Batch, chunk: range) -> Iterator[tuple[int, range]]:
-    for sequence, (start, stop) in enumerate(zip(batch.starts, [*batch.starts[1:], len(batch.tokens)], strict=True)):
+    for sequence, (start, stop) in enumerate(
+        zip(batch.starts, [*batch.starts[1:], len(batch.tokens)], strict=True)
+    ):
         if span := range(max(start, chunk.start), min(stop, chunk.stop)):
             yield sequence, span

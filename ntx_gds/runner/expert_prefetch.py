@@ -33,4 +33,6 @@ class ExpertPrefetch:
             self._seconds[on] += watch.seconds() / rows
         if at == TRIAL - 1:
             self._pays = self._seconds[True] < (1 - _MIN_GAIN) * self._seconds[False]
-            self._seconds = {key: seconds / 2 for key, seconds in self._seconds.items()}  # one trial is noisy
+            self._seconds = {
+                key: seconds / 2 for key, seconds in self._seconds.items()
+            }  # one trial is noisy

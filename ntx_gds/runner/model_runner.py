@@ -42,10 +42,14 @@ _MAX_REPLAYED_ROWS = 512  # past this, launching costs nothing beside the work
 class ModelRunner:
     """Close it before its backend. After an error in a pass it can only be closed."""
 
-    def __init__(self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice, reporter: Reporter) -> None:
+    def __init__(
+        self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice, reporter: Reporter
+    ) -> None:
         self.model, self.backend, self.plan = model, backend, plan
         capacity, recurrent = plan.capacity, bool(model.recurrent)
-        self.pages = PagePool(capacity.pages, recurrent * capacity.sequences, recurrent * capacity.tree_nodes)
+        self.pages = PagePool(
+            capacity.pages, recurrent * capacity.sequences, recurrent * capacity.tree_nodes
+        )
         self.ops = backend.make_ops(model.dims, plan.chunk_rows)
         self.weights = WeightStore(backend, model.units, model.fixed, plan.placement)
         self._buffers = b = allocate_arena(backend, plan.buffers)
@@ -53,12 +57,16 @@ class ModelRunner:
             Staging(backend, b[name]) for name in ("embedded", "description", "indices")
         )
         self.states = (
-            RecurrentStates(backend, self.ops, model, b["states"], b["records"], self._indices) if recurrent else None
+            RecurrentStates(backend, self.ops, model, b["states"], b["records"], self._indices)
+            if recurrent
+            else None
         )
         self.kv: KVStorage = (
             OffloadedKV(backend, model, b["kv"], capacity.pages, reporter)
             if capacity.kv_in_ram
-            else ResidentKV(backend, self.ops, model, b["kv"], b["moved_entries"], self._indices, self.states)
+            else ResidentKV(
+                backend, self.ops, model, b["kv"], b["moved_entries"], self._indices, self.states
+            )
         )
         self._experts = None
         if model.moe_config:
@@ -67,11 +75,18 @@ class ModelRunner:
                 backend, self.ops, model.expert_layers, used, plan.experts, b, self.weights.traffic
             )
         self._expert_prefetch = ExpertPrefetch(backend, on_disk=bool(plan.experts.bytes_in("disk")))
-        caches, memories, scales = self.kv.caches, self.states.by_block if self.states else {}, self._send_scales()
+        caches, memories, scales = (
+            self.kv.caches,
+            self.states.by_block if self.states else {},
+            self._send_scales(),
+        )
         self._state = ForwardContext(
             self.ops, self.weights, self._experts, b["x"], b["angles"], b, scales, caches, memories
         )
-        self._self_draft, self._idle = SelfDraftWeights(self.weights), IdleMemory(self.ops, b["x"], self.kv)
+        self._self_draft, self._idle = (
+            SelfDraftWeights(self.weights),
+            IdleMemory(self.ops, b["x"], self.kv),
+        )
         self._layer_done = backend.event(), backend.event()
         backend.from_host(model.rope.angles(b["angles"].shape[0]), b["angles"])
         with ExitStack() as cleanup:
@@ -92,20 +107,30 @@ class ModelRunner:
     def _load(self, io: IOChoice, reporter: Reporter, cleanup: ExitStack) -> None:
         files, held = self.model.file.shards, self.plan.weight_bytes
         device_reads = cleanup.enter_context(ExitStack())
-        reader = open_mirrored(lambda each: self.backend.open_reader(each, io), files, self.plan.mirrors, reporter)
+        reader = open_mirrored(
+            lambda each: self.backend.open_reader(each, io), files, self.plan.mirrors, reporter
+        )
         device_reads.callback(reader.close)
         host_reader = open_mirrored(
             lambda each: HostReader(each, reader.path, reporter), files, self.plan.mirrors, reporter
         )
         cleanup.callback(host_reader.close)
         self.io_path, self._embedding = reader.path, Embedding(self.model.embedding, host_reader)
-        self.loaded_bytes = held["vram"] + held["ram"] + self.plan.embedding_in_ram * self.model.embedding.nbytes
+        self.loaded_bytes = (
+            held["vram"] + held["ram"] + self.plan.embedding_in_ram * self.model.embedding.nbytes
+        )
         started = time.perf_counter()
         with reporter.progress("Loading", self.loaded_bytes, in_bytes=True) as advance:
             self.weights.load(reader, host_reader, advance, reporter, cleanup)
             if experts := self._experts:
                 file, stacks, warm = self.model.file, self.model.expert_layers, self.plan.warm_start
-                experts.load(read_counts(file, stacks) if warm else None, reader, host_reader, advance, reporter)
+                experts.load(
+                    read_counts(file, stacks) if warm else None,
+                    reader,
+                    host_reader,
+                    advance,
+                    reporter,
+                )
                 if warm:
                     cleanup.callback(self._save_counts, experts)
             if self.plan.embedding_in_ram:
@@ -114,11 +139,15 @@ class ModelRunner:
         self.backend.use_spare(self.weights.resident, self.plan.spare_bytes)
         if self._experts and self._experts.is_resident:
             self.backend.use_spare(self._experts.device, self.plan.spare_bytes)
-        if not (held["disk"] or self._experts):  # KvikIO's settings are the process's, and another engine may want them
+        if not (
+            held["disk"] or self._experts
+        ):  # KvikIO's settings are the process's, and another engine may want them
             device_reads.close()
         self.weights.start_streaming(self._idle.regions)
         if self.plan.placement.copy_bytes:
-            copies = self._self_draft.copy_streamed(self.backend, self.ops, self.model.units, reporter)
+            copies = self._self_draft.copy_streamed(
+                self.backend, self.ops, self.model.units, reporter
+            )
             self.backend.use_spare(copies, self.plan.spare_bytes)
             self.weights.traffic = Traffic()
 
@@ -127,21 +156,34 @@ class ModelRunner:
             save_counts(self.model.file, self.model.expert_layers, experts.counts())
 
     def forward(
-        self, batch: Batch, advance: Callable[[float], None] | None = None, *, self_draft: bool = False
+        self,
+        batch: Batch,
+        advance: Callable[[float], None] | None = None,
+        *,
+        self_draft: bool = False,
     ) -> None:
         """Queues the layers, and blocks only for the disk. With `advance`, it calls that as each layer ends.
 
         With `sketch`, it uses only what is in VRAM, so its logits and cache entries are good for drafting alone.
         """
-        chunks, state = self._send(batch), self._state._replace(weights=self._self_draft) if self_draft else self._state
+        chunks, state = (
+            self._send(batch),
+            self._state._replace(weights=self._self_draft) if self_draft else self._state,
+        )
         if self.states and batch.snapshots:
             state = state._replace(after_chunk=self.states.saver(batch.snapshots))
         # A graph freezes addresses, and cannot wait for the disk or the host.
-        host_fetches = self._experts and not self._experts.start_pass(len(batch.tokens), len(self.model.expert_layers))
-        streams = host_fetches or self.plan.kv_ram_bytes or (self.plan.placement.slots and not self_draft)
+        host_fetches = self._experts and not self._experts.start_pass(
+            len(batch.tokens), len(self.model.expert_layers)
+        )
+        streams = (
+            host_fetches or self.plan.kv_ram_bytes or (self.plan.placement.slots and not self_draft)
+        )
         # To guess, the next layer's router must be at hand. Besides, streamed attention leaves a link no idle time.
         if host_fetches and not self.plan.placement.slots:
-            if len(batch.tokens) == 1 and not (self.plan.kv_ram_bytes or batch.snapshots or any(batch.tree_mask)):
+            if len(batch.tokens) == 1 and not (
+                self.plan.kv_ram_bytes or batch.snapshots or any(batch.tree_mask)
+            ):
                 state = state._replace(
                     run_graph_piece=partial(self.backend.run_graph, piece=True)
                 )  # all such rows are alike
@@ -163,7 +205,9 @@ class ModelRunner:
         else:
             for _, run in groupby(enumerate(hidden), lambda pair: pair[1] - pair[0]):
                 (to, first), *rest = run
-                self.backend.compute.copy(x.rows(first, 1 + len(rest)), joined.rows(to, 1 + len(rest)))
+                self.backend.compute.copy(
+                    x.rows(first, 1 + len(rest)), joined.rows(to, 1 + len(rest))
+                )
         chunks = self._send(batch)
         for rows in () if isinstance(hidden, np.ndarray) else chunks:
             self.model.final_norm(self._state, rows.of(joined))
@@ -202,12 +246,19 @@ class ModelRunner:
         """Its description, and its embeddings."""
         tokens = np.array(batch.tokens)
         if (largest := int(tokens.max())) >= self.model.dims.vocab_size:
-            raise NtxError(f"Token {largest} has no embedding in {self.model.file.path}. Convert the model again.")
+            raise NtxError(
+                f"Token {largest} has no embedding in {self.model.file.path}. Convert the model again."
+            )
         if self.plan.placement.slots:
             self.weights.start_pass(len(tokens), self._idle.busy_bytes(batch))
         capacity, chunk_rows = self.plan.capacity, self.plan.chunk_rows
         chunks = upload_metadata(
-            batch, self._description, self.ops, chunk_rows, capacity.pages_per_sequence, capacity.tree_nodes
+            batch,
+            self._description,
+            self.ops,
+            chunk_rows,
+            capacity.pages_per_sequence,
+            capacity.tree_nodes,
         )
         for rows in chunks:
             self._embed(tokens[rows.first :][: rows.size], rows.of(self._state.x))
@@ -215,12 +266,18 @@ class ModelRunner:
 
     def _embed(self, tokens: Array, out: Tensor) -> None:
         blocks = self._embedded.device.rows(0, len(tokens))
-        self._embedding.gather(tokens, self._embedded.host()[: blocks.nbytes].reshape(len(tokens), -1))
+        self._embedding.gather(
+            tokens, self._embedded.host()[: blocks.nbytes].reshape(len(tokens), -1)
+        )
         self._embedded.send(blocks.nbytes)
         self.ops.dequantize(blocks, out)
 
     def _layers(
-        self, state: ForwardContext, batch: Batch, chunks: Sequence[Rows], advance: Callable[[float], None] | None
+        self,
+        state: ForwardContext,
+        batch: Batch,
+        chunks: Sequence[Rows],
+        advance: Callable[[float], None] | None,
     ) -> None:
         for index in self.kv.layers(batch):
             self.model.layer(index, state, chunks)

@@ -15,7 +15,11 @@ class Stopwatch:
     """Leaves out work that is done only once, such as compiling."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._started, self._setup_s = backend, time.perf_counter(), backend.setup_s()
+        self._backend, self._started, self._setup_s = (
+            backend,
+            time.perf_counter(),
+            backend.setup_s(),
+        )
 
     def seconds(self) -> float:
         return time.perf_counter() - self._started - self.setup_s()
@@ -59,4 +63,8 @@ class PhaseStats(Traffic):
         return self.tokens / self.passes if self.passes else 0.0
 
     def gb_s(self, *tiers: Tier) -> float:
-        return sum(self.streamed_bytes[tier] for tier in tiers) / self.seconds / 1e9 if self.seconds else 0.0
+        return (
+            sum(self.streamed_bytes[tier] for tier in tiers) / self.seconds / 1e9
+            if self.seconds
+            else 0.0
+        )

@@ -25,21 +25,31 @@ _HARMLESS_CHARS = 4096  # too few for a long chain of references, a long list or
 _KEPT_GRAMMARS = 32
 _SPECIAL = b"\xff"  # how llguidance knows a token that is not text
 _PREAMBLE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
-_WHITESPACE = r" |\n[ \t]{0,64}"  # bounded, or a model with nothing to say fills the context with it
+_WHITESPACE = (
+    r" |\n[ \t]{0,64}"  # bounded, or a model with nothing to say fills the context with it
+)
 
 
 def json_rule(schema: dict[str, Any], *, lenient: bool = False) -> str:
     """A schema in llguidance's Lark syntax. `lenient` passes over keywords that cannot be enforced."""
     _check_depth(schema, MAX_SCHEMA_DEPTH)
-    if (size := len(json.dumps(schema, ensure_ascii=False).encode(errors="replace"))) > MAX_SCHEMA_BYTES:
-        raise NtxError(f"The schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Make it smaller.")
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": lenient}})
+    if (
+        size := len(json.dumps(schema, ensure_ascii=False).encode(errors="replace"))
+    ) > MAX_SCHEMA_BYTES:
+        raise NtxError(
+            f"The schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Make it smaller."
+        )
+    return "%json " + json.dumps(
+        schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": lenient}}
+    )
 
 
 def _check_depth(value: object, levels: int) -> None:
     if isinstance(value, dict | list):
         if not levels:
-            raise NtxError(f"The schema nests more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs.")
+            raise NtxError(
+                f"The schema nests more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs."
+            )
         for item in value.values() if isinstance(value, dict) else value:
             _check_depth(item, levels - 1)
 
@@ -74,7 +84,9 @@ class Matcher:
             seconds = time.thread_time() - start
         self._check()
         if seconds > MAX_MASK_S:
-            raise NtxError(f"The schema took more than {MAX_MASK_S} seconds for one token. Simplify it.")
+            raise NtxError(
+                f"The schema took more than {MAX_MASK_S} seconds for one token. Simplify it."
+            )
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
 
     def push(self, token: int) -> None:
@@ -88,7 +100,9 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise NtxError(f"The schema could not be followed: {_cause(self._matcher)}. Simplify it.")
+            raise NtxError(
+                f"The schema could not be followed: {_cause(self._matcher)}. Simplify it."
+            )
 
 
 class Grammars:
@@ -111,8 +125,13 @@ class Grammars:
         """Lark for a text of our own, in which control tokens stand for themselves."""
         tokenizer = self._tokenizer
         parts = tokenizer.specials.split(text, parse_control=True)
-        shown = (part if isinstance(part, str) else tokenizer.piece(part).decode() or part for part in parts)
-        return " ".join(json.dumps(part) if isinstance(part, str) else f"<[{part}]>" for part in shown)
+        shown = (
+            part if isinstance(part, str) else tokenizer.piece(part).decode() or part
+            for part in parts
+        )
+        return " ".join(
+            json.dumps(part) if isinstance(part, str) else f"<[{part}]>" for part in shown
+        )
 
     def _compile(self, grammar: str) -> LLMatcher:
         if len(grammar) > _HARMLESS_CHARS and not survives(grammar):
@@ -123,19 +142,29 @@ class Grammars:
         with self._lock:
             tokens = self._tokens
         # The defaults stop at an object with 500 optional properties.
-        limits = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
-        matcher = LLMatcher(tokens, LLMatcher.grammar_from_lark(_bounded(grammar)), log_level=0, limits=limits)
+        limits = LLParserLimits(
+            max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False
+        )
+        matcher = LLMatcher(
+            tokens, LLMatcher.grammar_from_lark(_bounded(grammar)), log_level=0, limits=limits
+        )
         if not matcher.is_error():
             matcher.compute_bitmask()  # some grammars fail only here
         if matcher.is_error():
-            raise NtxError(f"The schema cannot be enforced: {_cause(matcher)}. Change or remove that part.")
+            raise NtxError(
+                f"The schema cannot be enforced: {_cause(matcher)}. Change or remove that part."
+            )
         return matcher
 
     @cached_property
     def _tokens(self) -> LLTokenizer:
         if not self._tokenizer.stop_ids:
-            raise NtxError("The model has no token that ends an answer, so it cannot follow a schema. Use another.")
-        return LLTokenizer(TokenizerWrapper(_Pieces(self._tokenizer)), eos_token=sorted(self._tokenizer.stop_ids))
+            raise NtxError(
+                "The model has no token that ends an answer, so it cannot follow a schema. Use another."
+            )
+        return LLTokenizer(
+            TokenizerWrapper(_Pieces(self._tokenizer)), eos_token=sorted(self._tokenizer.stop_ids)
+        )
 
 
 class _Pieces:
@@ -145,11 +174,16 @@ class _Pieces:
         self._tokenizer = tokenizer
         self.bos_token_id, self.eos_token_id = tokenizer.bos_id, min(tokenizer.stop_ids)
         self.tokens = [self._piece(token) for token in range(tokenizer.vocab_size)]
-        self._byte_ids = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
+        self._byte_ids = {
+            piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1
+        }
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokens for text that a grammar forces. They must spell it exactly, and an exception here would be a panic."""
-        for lead in (b"", b"\n"):  # SentencePiece starts a text with a space, which the line break takes
+        for lead in (
+            b"",
+            b"\n",
+        ):  # SentencePiece starts a text with a space, which the line break takes
             tokens = self._encode(lead + data)
             for start in range(3):
                 if b"".join(self.tokens[token] for token in tokens[start:]) == data:
@@ -181,5 +215,7 @@ def _cause(matcher: LLMatcher) -> str:
     if matcher.get_error().startswith("NoExtension"):
         return "no text fits it"
     lines = matcher.get_error().strip().splitlines()
-    cause = _PREAMBLE.sub("", lines[0]).partition(". Enable")[0]  # its advice is about options that we do not offer
+    cause = _PREAMBLE.sub("", lines[0]).partition(". Enable")[
+        0
+    ]  # its advice is about options that we do not offer
     return cause[:200].rstrip(".:")

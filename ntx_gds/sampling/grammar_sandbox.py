@@ -18,7 +18,10 @@ _STACK_BYTES = 1 << 20  # half of the least that glibc gives a thread by default
 def survives(grammar: str) -> bool:
     """Blocks. A grammar that is merely wrong survives."""
     run = subprocess.run(
-        [sys.executable, "-P", __file__], input=grammar.encode(), capture_output=True, start_new_session=True
+        [sys.executable, "-P", __file__],
+        input=grammar.encode(),
+        capture_output=True,
+        start_new_session=True,
     )
     return run.returncode == 0
 

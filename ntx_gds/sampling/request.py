@@ -50,13 +50,19 @@ class GenerationRequest:
         stream: TextStreamFactory = Detokenizer,
     ) -> None:
         check_prompt(prompt, context)
-        self.token_ids, self.sequence, self.sampler = list(prompt), CachedSequence(), Sampler(sampling)
+        self.token_ids, self.sequence, self.sampler = (
+            list(prompt),
+            CachedSequence(),
+            Sampler(sampling),
+        )
         self.remaining_tokens = min(
             context - len(prompt), context if max_tokens is None else max_tokens
         )  # 0 once it has ended
         self.output_ids: list[int] = []
         self.logprobs: list[float] = []
-        self.top_logprobs: list[list[tuple[int, float]]] = []  # by token, the likeliest `top_logprobs`
+        self.top_logprobs: list[
+            list[tuple[int, float]]
+        ] = []  # by token, the likeliest `top_logprobs`
         self.prompt_tokens, self.cached_tokens = len(prompt), 0
         self.error: NtxError | None = None  # this one alone failed
         self._top_logprobs, self._constraint = top_logprobs, constraint
@@ -81,7 +87,9 @@ class GenerationRequest:
             self.token_ids.append(token)
             self.output_ids.append(token)
             self.logprobs.append(logprob)
-            self.top_logprobs.append(_likeliest(candidates, self._top_logprobs) if self._top_logprobs else [])
+            self.top_logprobs.append(
+                _likeliest(candidates, self._top_logprobs) if self._top_logprobs else []
+            )
             self._unread += self._text.push(token)
         if token in self.stop_ids or self._text.stopped:
             self.finish_reason, self.remaining_tokens = "stop", 0
@@ -97,17 +105,25 @@ class GenerationRequest:
     def _choose(self, candidates: TopLogits, at: int | None) -> tuple[int, float]:
         if not self._constraint:
             return self.sampler.choose(candidates, self.token_ids, at)
-        token, logprob = self.sampler.choose(_among(candidates, self._constraint.allowed()), self.token_ids)
+        token, logprob = self.sampler.choose(
+            _among(candidates, self._constraint.allowed()), self.token_ids
+        )
         if token not in self.stop_ids:
             self._constraint.push(token)
         return token, logprob
 
 
-def sample_batch(requests: Sequence[GenerationRequest], shortlists: Sequence[TopLogits]) -> list[int]:
+def sample_batch(
+    requests: Sequence[GenerationRequest], shortlists: Sequence[TopLogits]
+) -> list[int]:
     """What `draw` gives for each, sooner."""
     pairs = list(zip(requests, shortlists, strict=True))
-    places = find_together([(each.sampler, candidates, each.token_ids) for each, candidates in pairs])
-    return [each.sample(candidates, at) for (each, candidates), at in zip(pairs, places, strict=True)]
+    places = find_together(
+        [(each.sampler, candidates, each.token_ids) for each, candidates in pairs]
+    )
+    return [
+        each.sample(candidates, at) for (each, candidates), at in zip(pairs, places, strict=True)
+    ]
 
 
 def _among(candidates: TopLogits, allowed: Array) -> TopLogits:
@@ -115,10 +131,15 @@ def _among(candidates: TopLogits, allowed: Array) -> TopLogits:
     check_finite(logsumexp)
     kept = np.append(allowed, False).take(tokens, mode="clip")
     if not kept.any():
-        raise NtxError("No token of this model can continue the answer within the schema. Loosen the schema.")
+        raise NtxError(
+            "No token of this model can continue the answer within the schema. Loosen the schema."
+        )
     return TopLogits(tokens[kept], logits[kept], logsumexp)
 
 
 def _likeliest(candidates: TopLogits, count: int) -> list[tuple[int, float]]:
     tokens, logits, logsumexp = candidates
-    return [(int(tokens[at]), min(float(logits[at]) - logsumexp, 0.0)) for at in largest(tokens, logits, count)]
+    return [
+        (int(tokens[at]), min(float(logits[at]) - logsumexp, 0.0))
+        for at in largest(tokens, logits, count)
+    ]

@@ -13,9 +13,15 @@ from ntx_gds.errors import NtxError
 
 PENALTY_WINDOW = 64  # the latest tokens, those of the prompt included
 _LONGEST_PATH = 64
-_FEWEST_SHARED, _LONGEST_SHARED = 4, 512  # draws, and candidates of each, that are quicker as one array
+_FEWEST_SHARED, _LONGEST_SHARED = (
+    4,
+    512,
+)  # draws, and candidates of each, that are quicker as one array
 _GOLDEN = 0x9E3779B97F4A7C15
-_MIXING = [tuple(map(np.uint64, step)) for step in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))]
+_MIXING = [
+    tuple(map(np.uint64, step))
+    for step in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+]
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,25 @@ class SamplerConfig:
             ("--top-k", self.top_k, self.top_k >= 0, "0 or more"),
             ("--top-p", self.top_p, 0 <= self.top_p <= 1, "from 0 to 1"),
             ("--min-p", self.min_p, 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("--repeat-penalty", self.repeat_penalty, 1e-6 <= self.repeat_penalty <= 1e6, "above 0, where 1 is none"),
+            (
+                "--repeat-penalty",
+                self.repeat_penalty,
+                1e-6 <= self.repeat_penalty <= 1e6,
+                "above 0, where 1 is none",
+            ),
             ("--seed", self.seed, self.seed is None or self.seed >= 0, "0 or more"),
-            ("presence_penalty", self.presence_penalty, abs(self.presence_penalty) <= 2, "from -2 to 2"),
-            ("frequency_penalty", self.frequency_penalty, abs(self.frequency_penalty) <= 2, "from -2 to 2"),
+            (
+                "presence_penalty",
+                self.presence_penalty,
+                abs(self.presence_penalty) <= 2,
+                "from -2 to 2",
+            ),
+            (
+                "frequency_penalty",
+                self.frequency_penalty,
+                abs(self.frequency_penalty) <= 2,
+                "from -2 to 2",
+            ),
         ):
             if not fine:
                 raise NtxError(f"{name} {value} is out of range. It must be {wanted}.")
@@ -47,7 +68,9 @@ class SamplerConfig:
 
 def check_finite(logsumexp: float | Array) -> None:
     if not np.isfinite(logsumexp).all():
-        raise NtxError("The model's logits are not finite, so its weights are damaged. Download or convert it again.")
+        raise NtxError(
+            "The model's logits are not finite, so its weights are damaged. Download or convert it again."
+        )
 
 
 def largest(tokens: Array, scores: Array, count: int) -> Array:
@@ -78,14 +101,23 @@ class Sampler:
         """How many of the largest logits `choose` needs."""
         s = self._settings
         # A reward can lift a token from anywhere; a penalty only lowers a known few.
-        if s.repeat_penalty < 1 or min(s.presence_penalty, s.frequency_penalty, *(-b for b in self._bias.values())) < 0:
+        if (
+            s.repeat_penalty < 1
+            or min(s.presence_penalty, s.frequency_penalty, *(-b for b in self._bias.values())) < 0
+        ):
             return vocabulary
         keep = 1 if s.temperature == 0 else s.top_k or vocabulary
         # One shortlist may serve a whole path of a tree, whose tokens are yet to be counted.
-        counted = len(self._drawn) + _LONGEST_PATH if s.presence_penalty or s.frequency_penalty else 0
-        return min(keep + PENALTY_WINDOW * (s.repeat_penalty > 1) + len(self._bias) + counted, vocabulary)
+        counted = (
+            len(self._drawn) + _LONGEST_PATH if s.presence_penalty or s.frequency_penalty else 0
+        )
+        return min(
+            keep + PENALTY_WINDOW * (s.repeat_penalty > 1) + len(self._bias) + counted, vocabulary
+        )
 
-    def choose(self, candidates: TopLogits, history: Sequence[int], at: int | None = None) -> tuple[int, float]:
+    def choose(
+        self, candidates: TopLogits, history: Sequence[int], at: int | None = None
+    ) -> tuple[int, float]:
         """The token after `history`, and the model's own log-probability of it. `at` is from `find_together`."""
         s, (tokens, logits, logsumexp) = self._settings, candidates
         if at is None:
@@ -102,9 +134,15 @@ class Sampler:
             _add(scores, tokens, self._bias)
         if (penalty := s.repeat_penalty) != 1:
             recent = np.isin(tokens, history[-PENALTY_WINDOW:])
-            scores = np.where(recent, np.where(scores > 0, scores / penalty, scores * penalty), scores)
+            scores = np.where(
+                recent, np.where(scores > 0, scores / penalty, scores * penalty), scores
+            )
         if s.presence_penalty or s.frequency_penalty:
-            _add(scores, tokens, {t: -s.presence_penalty - s.frequency_penalty * n for t, n in self._drawn.items()})
+            _add(
+                scores,
+                tokens,
+                {t: -s.presence_penalty - s.frequency_penalty * n for t, n in self._drawn.items()},
+            )
         return scores
 
     def noise(self, tokens: Array, place: int) -> Array | float:
@@ -125,17 +163,26 @@ def find_together(draws: Sequence[tuple[Sampler, TopLogits, Sequence[int]]]) -> 
             groups[s.temperature, s.top_k, s.top_p, s.min_p].append(number)
     for numbers in groups.values():
         if len(numbers) >= _FEWEST_SHARED:
-            found.update(zip(numbers, _find_alike([draws[number] for number in numbers]), strict=True))
+            found.update(
+                zip(numbers, _find_alike([draws[number] for number in numbers]), strict=True)
+            )
     return [found.get(number) for number in range(len(draws))]
 
 
 def _find_alike(draws: Sequence[tuple[Sampler, TopLogits, Sequence[int]]]) -> list[int]:
-    s, lengths = draws[0][0]._settings, np.array([len(candidates.tokens) for _, candidates, _ in draws])
+    s, lengths = (
+        draws[0][0]._settings,
+        np.array([len(candidates.tokens) for _, candidates, _ in draws]),
+    )
     filled = np.arange(lengths.max()) < lengths[:, None]
     tokens, scores = np.full(filled.shape, 1 << 32), np.full(filled.shape, -np.inf)
     tokens[filled] = np.concatenate([candidates.tokens for _, candidates, _ in draws])
-    scores[filled] = np.concatenate([sampler.penalised(candidates, history) for sampler, candidates, history in draws])
-    offsets = np.array([[sampler._offset(len(history))] for sampler, _, history in draws], np.uint64)
+    scores[filled] = np.concatenate(
+        [sampler.penalised(candidates, history) for sampler, candidates, history in draws]
+    )
+    offsets = np.array(
+        [[sampler._offset(len(history))] for sampler, _, history in draws], np.uint64
+    )
     rows, order = np.arange(len(draws)), np.lexsort((tokens, -scores))[:, : s.top_k or None]
     winners = _race(s, tokens[rows[:, None], order], scores[rows[:, None], order], offsets)
     places: list[int] = order[rows, winners].tolist()

@@ -17,7 +17,9 @@ from ntx_gds.speculative.draft_model import Committed
 from ntx_gds.speculative.speculator import Speculator, Trees, bare_roots
 from ntx_gds.speculative.tree import Node
 
-_HEAD_BATCH = 16  # nodes of a tree that go through the head at once: the next one, and the likeliest below it
+_HEAD_BATCH = (
+    16  # nodes of a tree that go through the head at once: the next one, and the likeliest below it
+)
 
 
 class EngineLoop:
@@ -88,10 +90,14 @@ class EngineLoop:
                 self.cancel(request)
             self._prefix_cache.clear()
 
-    def _prefill(self, running: Sequence[GenerationRequest], new: Sequence[GenerationRequest]) -> None:
+    def _prefill(
+        self, running: Sequence[GenerationRequest], new: Sequence[GenerationRequest]
+    ) -> None:
         tokens = sum(len(each.token_ids) - each.sequence.length for each in new)
         with (
-            self._reporter.progress(f"Reading {tokens} tokens", self.runner.model.layers) as advance,
+            self._reporter.progress(
+                f"Reading {tokens} tokens", self.runner.model.layers
+            ) as advance,
             self.prefill.one_pass(self.runner.weights, tokens),
         ):
             if self._speculator:
@@ -118,18 +124,31 @@ class EngineLoop:
         self._prefix_cache.make_room(pages)
         return min(nodes, 1 + pages // count * PAGE_SIZE)
 
-    def _pass(self, trees: Trees, advance: Callable[[float], None] | None) -> dict[GenerationRequest, list[int]]:
+    def _pass(
+        self, trees: Trees, advance: Callable[[float], None] | None
+    ) -> dict[GenerationRequest, list[int]]:
         runner, batch, watch = self.runner, Batch(), Stopwatch(self.runner.backend)
         rows, reads = dict[Node, int](), list[Committed]()
         for request, (root, *guesses) in trees.items():
             sequence = request.sequence
             unread = request.token_ids[sequence.length :]
-            reads.append(Committed(request, list(batch.append(runner.pages, sequence, unread)), unread[1:]))
+            reads.append(
+                Committed(request, list(batch.append(runner.pages, sequence, unread)), unread[1:])
+            )
             rows[root] = reads[-1].rows[-1]
             if guesses:
                 numbers = {node: number for number, node in enumerate([root, *guesses], -1)}
-                tokens, parents = [n.token for n in guesses], [numbers[n.parent] for n in guesses if n.parent]
-                rows.update(zip(guesses, batch.grow_tree(runner.pages, sequence, tokens, parents), strict=True))
+                tokens, parents = (
+                    [n.token for n in guesses],
+                    [numbers[n.parent] for n in guesses if n.parent],
+                )
+                rows.update(
+                    zip(
+                        guesses,
+                        batch.grow_tree(runner.pages, sequence, tokens, parents),
+                        strict=True,
+                    )
+                )
         runner.forward(batch, advance)
         paths, drawn = self._walk(trees, rows)
         if self._speculator:
@@ -141,24 +160,39 @@ class EngineLoop:
             self._speculator.learn_pass(len(batch.tokens), watch)
         return drawn
 
-    def _walk(self, trees: Trees, rows: dict[Node, int]) -> tuple[Trees, dict[GenerationRequest, list[int]]]:
+    def _walk(
+        self, trees: Trees, rows: dict[Node, int]
+    ) -> tuple[Trees, dict[GenerationRequest, list[int]]]:
         """A tree is only a cache of logits: the sampler draws as ever, for as long as its tokens have a row."""
         runner, walking = self.runner, deque(trees)
-        paths, drawn = {each: tree[:1] for each, tree in trees.items()}, {each: list[int]() for each in trees}
+        paths, drawn = (
+            {each: tree[:1] for each, tree in trees.items()},
+            {each: list[int]() for each in trees},
+        )
         while walking:
             turn = [walking.popleft() for _ in range(min(len(walking), LOGIT_ROWS))]
             each = min(_HEAD_BATCH, LOGIT_ROWS // len(turn))
-            nodes = [node for one in turn for node in _likeliest(paths[one][-1], each) if node in rows]
+            nodes = [
+                node for one in turn for node in _likeliest(paths[one][-1], each) if node in rows
+            ]
             wanted = max(one.num_logits_needed(runner.model.dims.vocab_size) for one in turn)
             found = dict(
-                zip(nodes, runner.ops.top_logits(runner.logits([rows[n] for n in nodes]), wanted), strict=True)
+                zip(
+                    nodes,
+                    runner.ops.top_logits(runner.logits([rows[n] for n in nodes]), wanted),
+                    strict=True,
+                )
             )
             while turn:
                 drawing, turn = turn, []
                 tokens = sample_batch(drawing, [found[paths[one][-1]] for one in drawing])
                 for request, token in zip(drawing, tokens, strict=True):
                     drawn[request].append(token)
-                    if request.remaining_tokens and (child := paths[request][-1].children.get(token)) and child in rows:
+                    if (
+                        request.remaining_tokens
+                        and (child := paths[request][-1].children.get(token))
+                        and child in rows
+                    ):
                         paths[request].append(child)
                         (turn if child in found else walking).append(request)
         return paths, drawn

@@ -12,17 +12,24 @@ from ntx_gds.sampling.request import GenerationRequest
 
 class Scheduler:
     def __init__(
-        self, prefixes: PrefixCache, capacity: Capacity, on_leaving: Callable[[GenerationRequest], None] | None
+        self,
+        prefixes: PrefixCache,
+        capacity: Capacity,
+        on_leaving: Callable[[GenerationRequest], None] | None,
     ) -> None:
         self._prefix_cache, self._capacity, self._on_leaving = prefixes, capacity, on_leaving
         self.waiting: deque[GenerationRequest] = deque()
-        self.running: list[GenerationRequest] = []  # in the order of their rows, so that a shared page is written first
+        self.running: list[
+            GenerationRequest
+        ] = []  # in the order of their rows, so that a shared page is written first
         self.preemptions = 0
 
     def next_pass(self) -> list[GenerationRequest]:
         """Gives all that run the pages for their unread tokens. Returns those that have just been let in."""
         for number, request in enumerate(self.running):
-            while request.sequence.pages_needed(len(request.token_ids)) > self._prefix_cache.available:
+            while (
+                request.sequence.pages_needed(len(request.token_ids)) > self._prefix_cache.available
+            ):
                 self._preempt()
                 if number == len(self.running):
                     return []
@@ -31,7 +38,10 @@ class Scheduler:
 
     def passed(self) -> None:
         self._prefix_cache.passed()
-        everyone, self.running[:] = list(self.running), [each for each in self.running if each.remaining_tokens]
+        everyone, self.running[:] = (
+            list(self.running),
+            [each for each in self.running if each.remaining_tokens],
+        )
         for request in everyone:
             if request.remaining_tokens:
                 self._prefix_cache.share(request.sequence, request.token_ids)
@@ -48,7 +58,9 @@ class Scheduler:
 
     def _admit(self) -> list[GenerationRequest]:
         first, rows = len(self.running), self._capacity.rows - len(self.running)
-        headroom = sum(map(_grows_soon, self.running))  # so that a newcomer is not put out again at once
+        headroom = sum(
+            map(_grows_soon, self.running)
+        )  # so that a newcomer is not put out again at once
         while self.waiting and len(self.running) < self._capacity.sequences:
             request = self.waiting[0]
             pages, unread = self._prefix_cache.cost(request.token_ids)

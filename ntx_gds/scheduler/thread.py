@@ -79,7 +79,9 @@ class EngineThread:
         self._cleanup.close()
 
     def _for_each(
-        self, act: Callable[[EngineLoop, GenerationRequest], None], requests: Sequence[GenerationRequest]
+        self,
+        act: Callable[[EngineLoop, GenerationRequest], None],
+        requests: Sequence[GenerationRequest],
     ) -> None:
         for request in requests:
             if self._scheduler and request.remaining_tokens:

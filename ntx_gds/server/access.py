@@ -23,8 +23,14 @@ class Access:
             message = "Without a key, this server answers only to localhost or an IP address. Use one, or --api-key."
             raise RequestError(message, status=403, code="host_not_allowed")
         # A browser sends this type to another origin only after a preflight, which is never granted.
-        if method == "POST" and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise RequestError("The body must be JSON. Send the header Content-Type: application/json.", status=415)
+        if (
+            method == "POST"
+            and headers.get("content-type", "").partition(";")[0].strip().lower()
+            != "application/json"
+        ):
+            raise RequestError(
+                "The body must be JSON. Send the header Content-Type: application/json.", status=415
+            )
 
     def _is_our_name(self, header: str) -> bool:
         try:

@@ -40,11 +40,17 @@ class Completion(Response):
         finally:
             self._metrics.open_requests -= 1
         self._metrics.requests.labels(self._status).inc()
-        self._service.reporter.note(f"{self._url} {self._status} in {time.monotonic() - started:.1f} s: {self._detail}")
+        self._service.reporter.note(
+            f"{self._url} {self._status} in {time.monotonic() - started:.1f} s: {self._detail}"
+        )
 
     def _check_queue(self) -> None:
-        if self._metrics.open_requests > (most := self._service.workload.max_seqs + limits.MAX_QUEUED):
-            message = f"The server already has {most} requests, which is its limit. Try again later."
+        if self._metrics.open_requests > (
+            most := self._service.workload.max_seqs + limits.MAX_QUEUED
+        ):
+            message = (
+                f"The server already has {most} requests, which is its limit. Try again later."
+            )
             raise RequestError(message, status=429, code="queue_full")
 
     async def _answer_while_connected(self, body: bytes, reply: Reply, receive: Receive) -> None:
@@ -81,10 +87,14 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
         try:
             message = await asyncio.wait_for(receive(), limits.STALL_S)
         except TimeoutError:
-            raise RequestError(f"The body stalled for {limits.STALL_S:.0f} s. Send it again.", status=408) from None
+            raise RequestError(
+                f"The body stalled for {limits.STALL_S:.0f} s. Send it again.", status=408
+            ) from None
         if message["type"] == "http.disconnect":
             return None
         body += message.get("body", b"")
         if not message.get("more_body") and len(body) <= limits.MAX_BODY_BYTES:
             return bytes(body)
-    raise RequestError(f"The body is over the limit of {limits.MAX_BODY_BYTES >> 20} MiB. Shorten it.", status=413)
+    raise RequestError(
+        f"The body is over the limit of {limits.MAX_BODY_BYTES >> 20} MiB. Shorten it.", status=413
+    )

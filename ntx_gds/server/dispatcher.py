@@ -17,7 +17,12 @@ Deliveries = list[tuple[RequestHandle, OutputChunk]]
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineLoop, orders: SimpleQueue[Order], hand_over: Callable[[Deliveries], None]) -> None:
+    def __init__(
+        self,
+        engine: EngineLoop,
+        orders: SimpleQueue[Order],
+        hand_over: Callable[[Deliveries], None],
+    ) -> None:
         self._engine, self._orders, self._hand_over = engine, orders, hand_over
         self._handles: dict[GenerationRequest, RequestHandle] = {}
         self._advanced: set[RequestHandle] = set()
@@ -62,7 +67,9 @@ class Dispatcher:
                 self._due_at = 0.0
 
     def _deliver(self) -> None:
-        deliveries = [(handle, delivery) for handle in self._advanced if (delivery := _collect(handle))]
+        deliveries = [
+            (handle, delivery) for handle in self._advanced if (delivery := _collect(handle))
+        ]
         self._advanced.clear()
         for handle, delivery in deliveries:
             if delivery.last:
@@ -81,5 +88,9 @@ def _collect(handle: RequestHandle) -> OutputChunk | None:
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    cause = str(error) if isinstance(error, NtxError) else f"The server failed on this request: {error!r:.300}"
+    cause = (
+        str(error)
+        if isinstance(error, NtxError)
+        else f"The server failed on this request: {error!r:.300}"
+    )
     return RequestError(cause, status=500)

@@ -34,7 +34,9 @@ class LoadReporter(Reporter):
             self._inner.warn(message)
 
     @contextmanager
-    def progress(self, label: str, total: float | None, *, in_bytes: bool = False) -> Iterator[Callable[[float], None]]:
+    def progress(
+        self, label: str, total: float | None, *, in_bytes: bool = False
+    ) -> Iterator[Callable[[float], None]]:
         if self.loaded:
             yield lambda amount: None
             return

@@ -14,7 +14,12 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "5"}
 
 
 def error_response(error: RequestError) -> Response:
-    return Response(encode_json(error.body()), error.status, _ERROR_HEADERS.get(error.status), "application/json")
+    return Response(
+        encode_json(error.body()),
+        error.status,
+        _ERROR_HEADERS.get(error.status),
+        "application/json",
+    )
 
 
 class Reply:
@@ -32,7 +37,9 @@ class Reply:
             await self._write(b"")
         while True:
             try:
-                async with asyncio.timeout(limits.KEEP_ALIVE_S if self._started else limits.HOLD_STATUS_S):
+                async with asyncio.timeout(
+                    limits.KEEP_ALIVE_S if self._started else limits.HOLD_STATUS_S
+                ):
                     data, last, error = await handle.deliveries.get()
             except TimeoutError:
                 await self._write(b": keep-alive\n\n" if self._stream else b"\n")
@@ -67,5 +74,9 @@ class Reply:
         for start in range(0, len(data), _SLICE_BYTES):
             more = not last or start + _SLICE_BYTES < len(data)
             await self._send(
-                {"type": "http.response.body", "body": data[start : start + _SLICE_BYTES], "more_body": more}
+                {
+                    "type": "http.response.body",
+                    "body": data[start : start + _SLICE_BYTES],
+                    "more_body": more,
+                }
             )

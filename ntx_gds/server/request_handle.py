@@ -28,7 +28,9 @@ class RequestHandle:
         """For the engine thread, between passes. Raises RequestError if a generation has failed."""
         exchange = self.exchange
         if not exchange.stream:
-            return OutputChunk(encode_json(exchange.response()), last=True) if exchange.ended else None
+            return (
+                OutputChunk(encode_json(exchange.response()), last=True) if exchange.ended else None
+            )
         if self._made_bytes - self.sent_bytes > limits.MAX_UNSENT_BYTES and not exchange.ended:
             return None
         data = b"".join(map(encode_event, exchange.chunks()))

@@ -19,7 +19,9 @@ from ntx_gds.server.service import Service
 
 # The engine gives up the GIL at every launch and read, and would wait 5 ms each time for a thread that is tokenizing.
 _SWITCH_INTERVAL_S = 0.0005
-_IDLE_CONNECTION_S = 75  # longer than clients keep one, so that none sends on a connection as it closes
+_IDLE_CONNECTION_S = (
+    75  # longer than clients keep one, so that none sends on a connection as it closes
+)
 
 
 def serve(service: Service, host: str, port: int, key: str | None) -> None:
@@ -28,11 +30,16 @@ def serve(service: Service, host: str, port: int, key: str | None) -> None:
         bound, port = listener.getsockname()[:2]
         on_loopback = ipaddress.ip_address(bound).is_loopback
         if key is None and not on_loopback:
-            service.reporter.warn(f"Anyone who can reach {bound} port {port} can use this model. Set --api-key.")
+            service.reporter.warn(
+                f"Anyone who can reach {bound} port {port} can use this model. Set --api-key."
+            )
         address = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
         server = _Server(service, Access(key, host, on_loopback), address)
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn's own last only until the connections have closed
+        for number in (
+            signal.SIGINT,
+            signal.SIGTERM,
+        ):  # uvicorn's own last only until the connections have closed
             signal.signal(number, server.handle_exit)
         server.run([listener])
     if service.status == "loading":  # nothing can interrupt a load, and there is nothing to save
@@ -56,7 +63,9 @@ class _Server(uvicorn.Server):
             )
         )
         # That is how a reply says that it failed after its status was sent.
-        logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
+        logging.getLogger("uvicorn.error").addFilter(
+            lambda record: "without completing" not in str(record.msg)
+        )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.start(self._address, self._stop)
@@ -64,7 +73,9 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._service.status != "failed":
-            self._service.reporter.note("Stopping once the open requests have ended. Signal again to stop at once.")
+            self._service.reporter.note(
+                "Stopping once the open requests have ended. Signal again to stop at once."
+            )
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -84,12 +95,18 @@ def _exit_now(status: int) -> NoReturn:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        family, kind, protocol, _, address = min(
+            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        )
         # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
-        listener = socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
+        listener = socket.socket(
+            family, kind, protocol, socket.create_server(address, family=family).detach()
+        )
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise NtxError(f"cannot listen on {host!r:.100} port {port}: {cause}. Change --host or --port.") from None
+        raise NtxError(
+            f"cannot listen on {host!r:.100} port {port}: {cause}. Change --host or --port."
+        ) from None
     # Connections inherit this: the kernel drops one whose peer has vanished, or has stopped reading.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(limits.STALL_S * 1000))
     return listener

@@ -26,7 +26,9 @@ from ntx_gds.server.loading import LoadReporter
 from ntx_gds.server.metrics import Reading, read_scheduler
 from ntx_gds.server.request_handle import OutputChunk, RequestHandle
 
-_PARSERS = 4  # enough that a huge prompt holds up no other, and few enough to leave the engine the GIL
+_PARSERS = (
+    4  # enough that a huge prompt holds up no other, and few enough to leave the engine the GIL
+)
 
 
 class Service:
@@ -57,7 +59,9 @@ class Service:
     def start(self, address: str, give_up: Callable[[], None]) -> None:
         """`give_up` is called if the model cannot be loaded."""
         self._loop, self._give_up = asyncio.get_running_loop(), give_up
-        self._thread = threading.Thread(target=self._run, args=(address,), name="engine", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(address,), name="engine", daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:
@@ -75,7 +79,9 @@ class Service:
 
     async def accept(self, url: str, body: bytes) -> ResponseBuilder:
         responder = await self.responder()
-        return await self._loop.run_in_executor(self._parsers, lambda: responder.accept(url, parse_json(body)))
+        return await self._loop.run_in_executor(
+            self._parsers, lambda: responder.accept(url, parse_json(body))
+        )
 
     @contextmanager
     def running(self, exchange: ResponseBuilder) -> Iterator[RequestHandle]:
@@ -104,7 +110,12 @@ class Service:
     def _fail(self) -> None:
         self._failed = True
         self._opened.set()
-        self._deliver([(handle, OutputChunk(last=True, error=self._unavailable())) for handle in self._handles])
+        self._deliver(
+            [
+                (handle, OutputChunk(last=True, error=self._unavailable()))
+                for handle in self._handles
+            ]
+        )
         if not self.reporter.loaded:
             self._give_up()
 
@@ -131,7 +142,9 @@ class Service:
             self._call(self._fail)  # now, since closing a broken engine may hang
             expected = isinstance(error, NtxError | OSError | MemoryError)
             cause = str(error) or repr(error) if expected else traceback.format_exc()
-            self.reporter.warn(f"The engine has stopped, so every request fails until a restart. {cause}")
+            self.reporter.warn(
+                f"The engine has stopped, so every request fails until a restart. {cause}"
+            )
             raise
 
     def _hand_over(self, engine: EngineLoop, deliveries: Deliveries) -> None:

@@ -47,11 +47,15 @@ class SpeculativeConfig:
         if drafter == "none" or (self.nodes is not None and self.nodes <= 1):
             return make_plan(model, backend, capacity, vram, ram)
         if drafter == "self" or isinstance(drafter, Decoder):
-            plan = make_plan(model, backend, self._with_trees(capacity, model, MODEL_NODES), vram, ram, drafter)
+            plan = make_plan(
+                model, backend, self._with_trees(capacity, model, MODEL_NODES), vram, ram, drafter
+            )
             if drafter == "self":
                 reporter.note(_self_draft_note(plan))
             return plan
-        roomier = self._with_trees(capacity, model, _MTP_NODES if drafter == "mtp" else _LOOKUP_NODES)
+        roomier = self._with_trees(
+            capacity, model, _MTP_NODES if drafter == "mtp" else _LOOKUP_NODES
+        )
         if drafter != "auto" or self.nodes:
             return make_plan(model, backend, roomier, vram, ram)
         plain = make_plan(model, backend, capacity, vram, ram)
@@ -69,7 +73,9 @@ class SpeculativeConfig:
     ) -> Iterator[tuple[ModelRunner, ModelDrafter | None]]:
         nodes, draft = plan.capacity.tree_nodes, None
         with ExitStack() as cleanup:
-            if plan.draft and isinstance(self.drafter, Decoder):  # first, so that its reads end before streaming starts
+            if plan.draft and isinstance(
+                self.drafter, Decoder
+            ):  # first, so that its reads end before streaming starts
                 draft_io = "auto" if io == "gds" else io  # DMA was proven only for the model's file
                 draft = cleanup.enter_context(
                     closing(ModelRunner(self.drafter, backend, plan.draft, draft_io, reporter))
@@ -83,10 +89,17 @@ class SpeculativeConfig:
                 yield runner, ModelDrafter(draft, runner, nodes) if draft else None
 
     def speculator(self, runner: ModelRunner, draft: ModelDrafter | None) -> Speculator | None:
-        return Speculator(runner, draft, fixed=self.nodes is not None) if runner.plan.capacity.tree_nodes else None
+        return (
+            Speculator(runner, draft, fixed=self.nodes is not None)
+            if runner.plan.capacity.tree_nodes
+            else None
+        )
 
     def _with_trees(self, capacity: Capacity, model: Decoder, usual: int) -> Capacity:
-        return replace(capacity, tree_nodes=self.nodes or (min(usual, _RECURRENT_NODES) if model.recurrent else usual))
+        return replace(
+            capacity,
+            tree_nodes=self.nodes or (min(usual, _RECURRENT_NODES) if model.recurrent else usual),
+        )
 
 
 def _self_draft_note(plan: Plan) -> str:

@@ -43,7 +43,9 @@ class Committed(NamedTuple):
 class ModelDrafter:
     """With the target as its `engine`, it runs the target's sketch on the target's own KV cache."""
 
-    def __init__(self, runner: ModelRunner, target: ModelRunner, nodes: int, style: TreeShape | None = None) -> None:
+    def __init__(
+        self, runner: ModelRunner, target: ModelRunner, nodes: int, style: TreeShape | None = None
+    ) -> None:
         self._runner, self._nodes, self._is_self = runner, nodes, runner is target
         self._style = style or (SELF if self._is_self else SEPARATE)
         self._vocabulary = min(each.model.dims.vocab_size for each in (runner, target))
@@ -66,12 +68,17 @@ class ModelDrafter:
         if sequence := self._sequences.pop(request, None):
             self._runner.pages.truncate(sequence, 0)
 
-    def grow(self, root: Node, request: GenerationRequest, depth: int, appetite: GrowthBudget) -> None:
+    def grow(
+        self, root: Node, request: GenerationRequest, depth: int, appetite: GrowthBudget
+    ) -> None:
         sequence = self._sequences.get(request, request.sequence)
         if not self._runner.pages.has_room(sequence, len(request.token_ids) + self._nodes):
             return
         levels, n_embd = self._style.shape(self._nodes)
-        numbers, waiting = {root: -1}, list[Node]()  # of nodes in the draft's own tree; nodes not yet run
+        numbers, waiting = (
+            {root: -1},
+            list[Node](),
+        )  # of nodes in the draft's own tree; nodes not yet run
         chances: list[float] = []  # a heap of the best, whose least a new node must beat
         frontier, logits = [root], self._start(sequence, root, request, numbers)
         for level in range(levels):
@@ -98,10 +105,16 @@ class ModelDrafter:
         self._runner.pages.truncate(sequence, len(request.token_ids) - self._is_self)
 
     def _start(
-        self, sequence: CachedSequence, root: Node, request: GenerationRequest, numbers: dict[Node, int]
+        self,
+        sequence: CachedSequence,
+        root: Node,
+        request: GenerationRequest,
+        numbers: dict[Node, int],
     ) -> Tensor:
         """The root's logits."""
-        if self._is_self and self._runner.pages.is_recurrent:  # a committed token could not be taken back
+        if (
+            self._is_self and self._runner.pages.is_recurrent
+        ):  # a committed token could not be taken back
             return self._run(sequence, [root], numbers)
         return self._runner.logits(self._catch_up(sequence, request.token_ids)[-1:])
 
@@ -112,17 +125,25 @@ class ModelDrafter:
         self._runner.forward(batch, self_draft=self._is_self)
         return rows
 
-    def _run(self, sequence: CachedSequence, frontier: Sequence[Node], numbers: dict[Node, int]) -> Tensor:
+    def _run(
+        self, sequence: CachedSequence, frontier: Sequence[Node], numbers: dict[Node, int]
+    ) -> Tensor:
         self._runner.forward(self._batch_of(sequence, frontier, numbers), self_draft=self._is_self)
         return self._runner.logits(range(len(frontier)))
 
-    def _batch_of(self, sequence: CachedSequence, frontier: Sequence[Node], numbers: dict[Node, int]) -> Batch:
+    def _batch_of(
+        self, sequence: CachedSequence, frontier: Sequence[Node], numbers: dict[Node, int]
+    ) -> Batch:
         batch, parents = Batch(), [numbers[node.parent] if node.parent else -1 for node in frontier]
-        numbers.update({node: number for number, node in enumerate(frontier, len(sequence.ancestor_masks))})
+        numbers.update(
+            {node: number for number, node in enumerate(frontier, len(sequence.ancestor_masks))}
+        )
         batch.grow_tree(self._runner.pages, sequence, [node.token for node in frontier], parents)
         return batch
 
-    def _odds(self, node: Node, shortlist: TopLogits, request: GenerationRequest) -> dict[int, float]:
+    def _odds(
+        self, node: Node, shortlist: TopLogits, request: GenerationRequest
+    ) -> dict[int, float]:
         """The likeliest first. They take in the penalty and the noise that the sampler will apply at this place."""
         if not math.isfinite(shortlist.logsumexp):
             return {}
@@ -141,7 +162,9 @@ class ModelDrafter:
             if (chance := node.path_prob * odds * appetite.trust) <= self._floor(chances, appetite):
                 break
             born.append(node.child(token, chance))
-            (heapq.heappush if len(chances) < self._nodes - 1 else heapq.heappushpop)(chances, chance)
+            (heapq.heappush if len(chances) < self._nodes - 1 else heapq.heappushpop)(
+                chances, chance
+            )
         return born
 
     def _floor(self, chances: list[float], appetite: GrowthBudget) -> float:

@@ -20,7 +20,9 @@ def add_lookups(root: Node, history: Sequence[int], depth: int, trust: float) ->
         # A match that runs into the end of the text is a loop, which may go round again.
         following = islice(cycle(history[end + 1 : end + 1 + _DEEPEST]), min(depth, _DEEPEST))
         for length, token in enumerate(following, matched):
-            odds = share * (length - 0.5) / (length + 3)  # the longer a copy has run, the likelier it goes on
+            odds = (
+                share * (length - 0.5) / (length + 3)
+            )  # the longer a copy has run, the likelier it goes on
             offers = node.draft_probs.setdefault("lookup", {})
             offers[token] = max(odds, offers.get(token, 0.0))
             if (chance := chance * odds * trust) < _MIN_CHANCE:

@@ -11,7 +11,9 @@ from ntx_gds.speculative.ngram import add_lookups
 from ntx_gds.speculative.tree import Node, Source
 from ntx_gds.speculative.tree_sizing import AcceptanceCalibration, TreeSizer
 
-Trees = dict[GenerationRequest, list[Node]]  # the nodes to check: the root first, and parents before their children
+Trees = dict[
+    GenerationRequest, list[Node]
+]  # the nodes to check: the root first, and parents before their children
 
 
 def bare_roots(requests: Sequence[GenerationRequest]) -> Trees:
@@ -52,10 +54,16 @@ class Speculator:
         on_account = sizer.pays and not self._fixed and (self._model or not streamed)
         self._cycle = Stopwatch(self._runner.backend) if on_account else None
         sized = bool(sizer.times) and not self._fixed
-        trees = {each: list(islice(self._grow(each, count, sized).best_first(), nodes)) for each in requests}
+        trees = {
+            each: list(islice(self._grow(each, count, sized).best_first(), nodes))
+            for each in requests
+        }
         if not sized:
             return trees
-        ranked = sorted((node for tree in trees.values() for node in tree), key=lambda n: (-n.path_prob, n.depth))
+        ranked = sorted(
+            (node for tree in trees.values() for node in tree),
+            key=lambda n: (-n.path_prob, n.depth),
+        )
         kept = set(ranked[: sizer.nodes_to_check([node.path_prob for node in ranked], count)])
         return {request: [node for node in tree if node in kept] for request, tree in trees.items()}
 
@@ -73,7 +81,9 @@ class Speculator:
                 if token in node.children:  # only the last can be missing
                     node = node.children[token]
         if cycle := self._cycle:
-            self._sizer.learn(len(trees), sum(map(len, drawn.values())), cycle.seconds(), cycle.setup_s())
+            self._sizer.learn(
+                len(trees), sum(map(len, drawn.values())), cycle.seconds(), cycle.setup_s()
+            )
         else:
             self._sizer.rest()
 

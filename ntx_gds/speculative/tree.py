@@ -18,7 +18,9 @@ class Node:
     depth: int = 0
     path_prob: float = 1.0  # that the text goes through here; never above the parent's
     children: dict[int, "Node"] = field(default_factory=dict)
-    draft_probs: dict[Source, dict[int, float]] = field(default_factory=dict)  # each drafter's odds for the next token
+    draft_probs: dict[Source, dict[int, float]] = field(
+        default_factory=dict
+    )  # each drafter's odds for the next token
 
     def child(self, token: int, chance: float) -> "Node":
         """Made if it is new. Where drafters agree, the higher chance stands."""

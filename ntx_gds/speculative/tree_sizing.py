@@ -55,22 +55,34 @@ class PassTimes:
         self._passes += 1
         new = _Timing(rows, seconds, self._passes)
         old = self._timings.get(bucket := (rows - 1).bit_length(), new)
-        self._timings[bucket] = _Timing(0.6 * old.rows + 0.4 * rows, 0.6 * old.seconds + 0.4 * seconds, self._passes)
-        self._timings = {key: t for key, t in self._timings.items() if self._passes - t.pass_number < _STALE_PASSES}
+        self._timings[bucket] = _Timing(
+            0.6 * old.rows + 0.4 * rows, 0.6 * old.seconds + 0.4 * seconds, self._passes
+        )
+        self._timings = {
+            key: t
+            for key, t in self._timings.items()
+            if self._passes - t.pass_number < _STALE_PASSES
+        }
 
     def seconds(self, rows: Array) -> Array:
         timings = sorted(self._timings.values())
         known = [t.rows for t in timings]
-        times = list(accumulate((t.seconds for t in reversed(timings)), min))[::-1]  # fewer rows are never slower
+        times = list(accumulate((t.seconds for t in reversed(timings)), min))[
+            ::-1
+        ]  # fewer rows are never slower
         if len(known) == 1:
             beyond = times[0] * np.sqrt(rows / known[0])
         else:
-            beyond = times[-1] + (rows - known[-1]) * (times[-1] - times[0]) / (known[-1] - known[0])
+            beyond = times[-1] + (rows - known[-1]) * (times[-1] - times[0]) / (
+                known[-1] - known[0]
+            )
         if known[0] > 1:
             known, times = [1, *known], [times[0] / 2, *times]
         # Between two timings, the least that both allow: no row makes a pass quicker, or dearer by the row.
         below, above = np.searchsorted(known, rows, "right") - 1, np.searchsorted(known[:-1], rows)
-        between = np.maximum(np.take(times, below), np.take(times, above) * rows / np.take(known, above))
+        between = np.maximum(
+            np.take(times, below), np.take(times, above) * rows / np.take(known, above)
+        )
         return np.where(rows > known[-1], beyond, between)
 
 
@@ -98,7 +110,9 @@ class TreeSizer:
         """No node with less is worth its row, at any size."""
         rows = sequences * self._sizes
         seconds = self.times.seconds(rows)
-        return self.tok_s(sequences) * float(((seconds[1:] - seconds[0]) / (rows[1:] - rows[0])).min())
+        return self.tok_s(sequences) * float(
+            ((seconds[1:] - seconds[0]) / (rows[1:] - rows[0])).min()
+        )
 
     def nodes_to_check(self, chances: Sequence[float], sequences: int) -> int:
         """`chances` fall, and are those of all sequences' nodes, the roots included."""
@@ -113,7 +127,9 @@ class TreeSizer:
         if self.times:
             plain_s = float(self.times.seconds(np.array(sequences)))
             saved = tokens / sequences - (seconds + min(setup_s, _MAX_SETUP_S)) / plain_s
-            self._credit = max(self._credit + saved, -_MAX_CREDIT)  # one stall must not end drafting for good
+            self._credit = max(
+                self._credit + saved, -_MAX_CREDIT
+            )  # one stall must not end drafting for good
         self.rest()
 
     def rest(self) -> None:

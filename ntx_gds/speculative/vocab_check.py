@@ -9,7 +9,9 @@ from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.vocabulary import per_token
 
 # Places that no text uses. Releases of one family differ in how many they have, and in which they have given a use.
-_PLACEHOLDER = re.compile(r"\[PAD\d+]|<\|reserved_(special_token_)?\d+\|>|\[control_\d+]|<SPECIAL_\d+>|")
+_PLACEHOLDER = re.compile(
+    r"\[PAD\d+]|<\|reserved_(special_token_)?\d+\|>|\[control_\d+]|<SPECIAL_\d+>|"
+)
 
 
 def check_same_tokens(target: GGUFFile, draft: GGUFFile) -> None:
@@ -30,5 +32,11 @@ def check_same_tokens(target: GGUFFile, draft: GGUFFile) -> None:
 
 def _used_tokens(file: GGUFFile) -> list[str | None]:
     texts = file.strings("tokenizer.ggml.tokens")
-    unused = (per_token(file, "tokenizer.ggml.token_type", len(texts), TokenType.NORMAL) == TokenType.UNUSED).tolist()
-    return [None if spare or _PLACEHOLDER.fullmatch(text) else text for text, spare in zip(texts, unused, strict=True)]
+    unused = (
+        per_token(file, "tokenizer.ggml.token_type", len(texts), TokenType.NORMAL)
+        == TokenType.UNUSED
+    ).tolist()
+    return [
+        None if spare or _PLACEHOLDER.fullmatch(text) else text
+        for text, spare in zip(texts, unused, strict=True)
+    ]

@@ -29,14 +29,18 @@ class ByteBPE:
         self.adds_bos = self._rule.adds_bos
         self._ids = vocabulary.plain_ids
         merges = file.strings("tokenizer.ggml.merges")
-        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))  # the first copy counts
+        self._ranks = dict(
+            zip(reversed(merges), reversed(range(len(merges))), strict=True)
+        )  # the first copy counts
         self._splitter = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._rule.patterns]
         )
 
     def words(self, text: str) -> Iterator[str]:
         for chunk in _chunks(text):
-            for _, (start, end) in self._splitter.pre_tokenize_str(_ESCAPED_BYTE.sub("\ufffd", chunk)):
+            for _, (start, end) in self._splitter.pre_tokenize_str(
+                _ESCAPED_BYTE.sub("\ufffd", chunk)
+            ):
                 yield chunk[start:end]
 
     def encode_word(self, word: str) -> list[int]:
@@ -46,10 +50,17 @@ class ByteBPE:
         if self._rule.whole_words and spelled in ids:
             return [ids[spelled]]
         symbols = merge_symbols(spelled, self._rank)
-        return [ids[part] for symbol in symbols for part in ([symbol] if symbol in ids else symbol) if part in ids]
+        return [
+            ids[part]
+            for symbol in symbols
+            for part in ([symbol] if symbol in ids else symbol)
+            if part in ids
+        ]
 
     def decode_token(self, text: str) -> bytes:
-        return b"".join(_BYTE_OF.get(char) or char.encode("utf-8", "surrogateescape") for char in text)
+        return b"".join(
+            _BYTE_OF.get(char) or char.encode("utf-8", "surrogateescape") for char in text
+        )
 
     def _rank(self, left: str, right: str) -> int | None:
         return self._ranks.get(f"{left} {right}")

@@ -15,7 +15,9 @@ class TextStream(Protocol):
     def finish(self) -> str: ...
 
 
-TextStreamFactory = Callable[[Tokenizer, Sequence[str]], TextStream]  # from a tokenizer and stop strings
+TextStreamFactory = Callable[
+    [Tokenizer, Sequence[str]], TextStream
+]  # from a tokenizer and stop strings
 
 
 class Detokenizer:
@@ -46,7 +48,9 @@ class Detokenizer:
         text = self._held + self._decoder.decode(piece, final)
         if not self._stops:
             return text
-        if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if matches := [
+            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
+        ]:
             self.stopped = True
             return text[: min(matches)[1]]
         certain = len(text) if final else self._possible_stop_start(text)
@@ -54,5 +58,7 @@ class Detokenizer:
         return text[:certain]
 
     def _possible_stop_start(self, text: str) -> int:
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        starts = (
+            at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)
+        )
         return next(starts, len(text))

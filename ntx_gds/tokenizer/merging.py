@@ -9,7 +9,9 @@ def merge_symbols(word: str, rank: Callable[[str, str], float | None]) -> list[s
     size = len(word)
     symbols = [*word, ""]  # each at the index where it starts in the word; "" where none does
     before = list(range(-1, size))
-    queue = [(cost, at, at + 2) for at, cost in enumerate(map(rank, word, word[1:])) if cost is not None]
+    queue = [
+        (cost, at, at + 2) for at, cost in enumerate(map(rank, word, word[1:])) if cost is not None
+    ]
     heapify(queue)
     while queue:
         _, start, end = heappop(queue)

@@ -11,7 +11,9 @@ class PreTokenizer:
     # Applied in turn; matches and the gaps between them both become words.
     # Every rule must end a word where `byte_bpe` divides long texts.
     patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
+    whole_words: bool = (
+        False  # a word that is in the vocabulary is one token, whatever the merges say
+    )
     adds_bos: bool = False  # when the file does not say
 
 
@@ -27,7 +29,10 @@ def _gpt4(number: str, letter: str = r"\p{L}") -> str:
 
 
 def _by_case(number: str, suffix: str = "") -> str:
-    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"  # llama.cpp knows the case of ASCII only
+    upper, lower = (
+        r"[\p{L}\p{M}&&[^a-z]]",
+        r"[\p{L}\p{M}&&[^A-Z]]",
+    )  # llama.cpp knows the case of ASCII only
     words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
     return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
@@ -48,7 +53,8 @@ _DEEPSEEK_LLM = (
 _DEEPSEEK_V3 = (
     _THREE_DIGITS,
     r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES,
 )
 _HAN = (
     r"\x{3400}-\x{4dbf}\x{4e00}-\x{9fff}\x{f900}-\x{faff}"
@@ -63,17 +69,23 @@ _BLOOM = r" ?[^\s()|.,!?\x{2026}\x{3001}\x{3002}\x{ff0c}\x{964}\x{6d4}\x{60c}]+"
 _RULES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, _DIGITS, "[0-9]{3}")),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": PreTokenizer(
+        (_GPT2,)
+    ),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
         (_gpt4(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_gpt4(_THREE_DIGITS),)),
     "glm4 glm5": PreTokenizer((_gpt4(_THREE_DIGITS),), whole_words=True),
-    "qwen2 deepseek-r1-qwen megrez kormo stablelm2 hunyuan solar-open grok-2": PreTokenizer((_gpt4(_DIGIT),)),
+    "qwen2 deepseek-r1-qwen megrez kormo stablelm2 hunyuan solar-open grok-2": PreTokenizer(
+        (_gpt4(_DIGIT),)
+    ),
     "qwen35": PreTokenizer((_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
     "tekken pixtral": PreTokenizer((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?"),)),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(
+        (_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?"),)
+    ),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),

@@ -17,10 +17,17 @@ class SentencePiece:
     def __init__(self, file: GGUFFile, vocabulary: Vocabulary) -> None:
         self._path = file.path
         self._ids = vocabulary.plain_ids
-        self._scores: list[float] = per_token(file, "tokenizer.ggml.scores", len(vocabulary.texts), 0.0).tolist()
+        self._scores: list[float] = per_token(
+            file, "tokenizer.ggml.scores", len(vocabulary.texts), 0.0
+        ).tolist()
         self._prefix = _SPACE if file.flag("tokenizer.ggml.add_space_prefix", True) else ""
         # No merge crosses into a space from a character that no token has before a space, so words can end there.
-        joined = {char for text in self._ids if _SPACE in text[1:] for char in re.findall(f"(?s).(?={_SPACE})", text)}
+        joined = {
+            char
+            for text in self._ids
+            if _SPACE in text[1:]
+            for char in re.findall(f"(?s).(?={_SPACE})", text)
+        }
         self._word_start = re.compile(f"(?={_SPACE})(?<![{re.escape(''.join(joined) + _SPACE)}])")
 
     def words(self, text: str) -> Iterable[str]:
@@ -32,7 +39,10 @@ class SentencePiece:
             if symbol in self._ids:
                 tokens.append(self._ids[symbol])
             else:
-                tokens.extend(self._byte_token(byte, symbol) for byte in symbol.encode("utf-8", "surrogateescape"))
+                tokens.extend(
+                    self._byte_token(byte, symbol)
+                    for byte in symbol.encode("utf-8", "surrogateescape")
+                )
         return tokens
 
     def decode_token(self, text: str) -> bytes:
@@ -45,5 +55,7 @@ class SentencePiece:
     def _byte_token(self, byte: int, symbol: str) -> int:
         token = self._ids.get(f"<0x{byte:02X}>")
         if token is None:
-            raise NtxError(f"{self._path} has no token for {symbol!r}, nor for its bytes. Remove it from the text.")
+            raise NtxError(
+                f"{self._path} has no token for {symbol!r}, nor for its bytes. Remove it from the text."
+            )
         return token

@@ -23,8 +23,12 @@ class SpecialTokens:
         """Tokens in `eat_space` swallow the white space after them."""
         self._ids = vocabulary.special_ids
         self._eat_space = frozenset(eat_space)
-        self._longest_first = sorted(self._ids, key=lambda text: -len(text.encode("utf-8", "surrogateescape")))
-        self.control = frozenset(text for text, token in self._ids.items() if vocabulary.types[token] in HIDDEN_TYPES)
+        self._longest_first = sorted(
+            self._ids, key=lambda text: -len(text.encode("utf-8", "surrogateescape"))
+        )
+        self.control = frozenset(
+            text for text, token in self._ids.items() if vocabulary.types[token] in HIDDEN_TYPES
+        )
         self.user_defined = frozenset(self._ids.keys() - self.control)
 
     def split(self, text: str, *, parse_control: bool) -> list[str | int]:
@@ -44,7 +48,10 @@ class SpecialTokens:
             first, *others = part.split(special)
             found.append(first)
             for other in others:
-                found += (self._ids[special], other.lstrip(_ASCII_SPACE) if special in self._eat_space else other)
+                found += (
+                    self._ids[special],
+                    other.lstrip(_ASCII_SPACE) if special in self._eat_space else other,
+                )
         return [part for part in found if part != ""]
 
 

@@ -39,16 +39,24 @@ class Tokenizer:
         self.vocab_size = len(vocabulary.texts)
         self.bos_id: int | None = vocabulary.roles.get("bos")
         self.eos_id: int | None = vocabulary.roles.get("eos")
-        self.adds_bos = file.flag("tokenizer.ggml.add_bos_token", model.adds_bos) and self.bos_id is not None
+        self.adds_bos = (
+            file.flag("tokenizer.ggml.add_bos_token", model.adds_bos) and self.bos_id is not None
+        )
         self.stop_ids = vocabulary.stop_ids
 
-    def encode(self, text: str, *, add_bos: bool | None = None, parse_special: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, add_bos: bool | None = None, parse_special: bool = True
+    ) -> list[int]:
         """Adds no BOS to a text that starts with one. Surrogate escapes are encoded as the bytes they stand for."""
-        return self._encode(well_formed(text), self.adds_bos if add_bos is None else add_bos, parse_special)
+        return self._encode(
+            well_formed(text), self.adds_bos if add_bos is None else add_bos, parse_special
+        )
 
     def encode_with_breaks(self, text: str) -> list[int]:
         """As `encode`, but a special token with BREAK inside it stays text."""
-        return self._encode(BREAK.join(map(well_formed, text.split(BREAK))), self.adds_bos, parse_special=True)
+        return self._encode(
+            BREAK.join(map(well_formed, text.split(BREAK))), self.adds_bos, parse_special=True
+        )
 
     def piece(self, token: int) -> bytes:
         """Empty for control tokens, and for the rows that pad an embedding past the vocabulary."""

@@ -12,10 +12,31 @@ HIDDEN_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 
 _END_TEXTS = (
     *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<EOT>", "_<EOT>", "[EOT]", "[e~["),
-    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *(
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|eot|>",
+        "<|end|>",
+        "<EOT>",
+        "_<EOT>",
+        "[EOT]",
+        "[e~[",
+    ),
+    *(
+        "<end_of_turn>",
+        "<end_of_utterance>",
+        "<turn|>",
+        "<|return|>",
+        "<|call|>",
+        "<|calls|>",
+        "<|flush|>",
+    ),
 )
-_GLM_TURNS = ("<|user|>", "<|observation|>")  # GLM ends its turn by opening the next; early files name only one
+_GLM_TURNS = (
+    "<|user|>",
+    "<|observation|>",
+)  # GLM ends its turn by opening the next; early files name only one
 # Fill-in-the-middle roles, and the texts that take them when the file names no id.
 _FILL_TEXTS = {
     "fim_pre": (
@@ -93,7 +114,12 @@ def per_token(file: GGUFFile, key: str, count: int, default: float) -> np.ndarra
 def _read_roles(file: GGUFFile, defaults: dict[str, int], count: int) -> dict[str, int]:
     """An id outside the vocabulary counts as none: converters write -1 for that."""
     stated = {role: file.integer(f"tokenizer.ggml.{role}_token_id", -1) for role in _ROLES}
-    return {role: token for roles in (defaults, stated) for role, token in roles.items() if 0 <= token < count}
+    return {
+        role: token
+        for roles in (defaults, stated)
+        for role, token in roles.items()
+        if 0 <= token < count
+    }
 
 
 def _find_fill_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, int]) -> None:
@@ -103,14 +129,20 @@ def _find_fill_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, i
             types[found[0]] = TokenType.CONTROL
 
 
-def _find_stop_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, int]) -> frozenset[int]:
+def _find_stop_tokens(
+    ids: dict[str, int], types: np.ndarray, roles: dict[str, int]
+) -> frozenset[int]:
     next_turns = _GLM_TURNS if ids.keys() >= {"[gMASK]", *_GLM_TURNS} else ()
     ends = [ids[text] for text in (*_END_TEXTS, *next_turns) if text in ids]
     types[ends] = TokenType.CONTROL
     stops = {*ends, *(roles[role] for role in _STOP_ROLES if role in roles)}
     # In channel formats such as gpt-oss's, <|end|> closes one message of a turn, and the markers must be seen.
     shown = [ids[text] for text in _CHANNEL_TEXTS if text in ids]
-    if "<|end|>" in ids and ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}:
+    if (
+        "<|end|>" in ids
+        and ids.keys() & {"<|call|>", "<|calls|>"}
+        and ids.keys() & {"<|return|>", "<|flush|>"}
+    ):
         stops.discard(ids["<|end|>"])
         shown.append(ids["<|end|>"])
     types[shown] = TokenType.USER_DEFINED

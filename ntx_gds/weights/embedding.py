@@ -20,7 +20,9 @@ class Embedding:
     def load(self, advance: Callable[[float], None]) -> None:
         memory = host_array(self._unit.nbytes)
         advance(sum(self._reader.read_all(self._unit.host_ranges(memory))))
-        self._rows = memory[self.table.address :][: self.table.nbytes].reshape(self.table.shape[0], -1)
+        self._rows = memory[self.table.address :][: self.table.nbytes].reshape(
+            self.table.shape[0], -1
+        )
 
     def gather(self, tokens: Array, out: Array) -> None:
         """Fills out[token, byte]."""
@@ -29,10 +31,18 @@ class Embedding:
             return
         (extent,), row_bytes = self._unit.extents, self.table.row_bytes
         distinct, back = np.unique(tokens, return_inverse=True)
-        starts = [extent.offset + self.table.address + token * row_bytes for token in distinct.tolist()]
+        starts = [
+            extent.offset + self.table.address + token * row_bytes for token in distinct.tolist()
+        ]
         pitch = round_up(row_bytes, ALIGNMENT) + ALIGNMENT
         windows = host_array(len(starts) * pitch).reshape(-1, pitch)
         skews = [start % ALIGNMENT for start in starts]
         reads = zip(starts, skews, windows, strict=True)
-        sum(self._reader.read_all((extent.path, start - skew, skew + row_bytes, to) for start, skew, to in reads))
-        out[:] = np.stack([window[skew : skew + row_bytes] for window, skew in zip(windows, skews, strict=True)])[back]
+        sum(
+            self._reader.read_all(
+                (extent.path, start - skew, skew + row_bytes, to) for start, skew, to in reads
+            )
+        )
+        out[:] = np.stack(
+            [window[skew : skew + row_bytes] for window, skew in zip(windows, skews, strict=True)]
+        )[back]

@@ -29,11 +29,24 @@ class _Loan:
 class IdleVramCache:
     """Each group of units shares evenly what the groups before it have left, so its link is busy throughout a pass."""
 
-    def __init__(self, stream: Stream, regions: Sequence[Tensor], groups: Sequence[Sequence[Unit]]) -> None:
-        self._stream, self._regions, self._loans = stream, regions, defaultdict[Unit, list[_Loan]](list)
-        left = deque((number, region.nbytes) for number, region in enumerate(regions) if region.nbytes >= ALIGNMENT)
+    def __init__(
+        self, stream: Stream, regions: Sequence[Tensor], groups: Sequence[Sequence[Unit]]
+    ) -> None:
+        self._stream, self._regions, self._loans = (
+            stream,
+            regions,
+            defaultdict[Unit, list[_Loan]](list),
+        )
+        left = deque(
+            (number, region.nbytes)
+            for number, region in enumerate(regions)
+            if region.nbytes >= ALIGNMENT
+        )
         for units in groups:
-            blocks, wanted = sum(end // ALIGNMENT for _, end in left), sum(unit.nbytes for unit in units)
+            blocks, wanted = (
+                sum(end // ALIGNMENT for _, end in left),
+                sum(unit.nbytes for unit in units),
+            )
             for unit in units:
                 unit_end = min(unit.nbytes, ceil_div(blocks * unit.nbytes, wanted) * ALIGNMENT)
                 while unit_end and left:
@@ -52,7 +65,9 @@ class IdleVramCache:
         """What each region's owner may write from now on. No unit may be between `missing` and `complete`."""
         for loans in self._loans.values():
             for loan in loans:
-                short = round_up(max(busy_bytes[loan.region] - loan.region_end + loan.nbytes, 0), ALIGNMENT)
+                short = round_up(
+                    max(busy_bytes[loan.region] - loan.region_end + loan.nbytes, 0), ALIGNMENT
+                )
                 loan.free = max(loan.nbytes - short, 0)
                 loan.held = min(loan.held, loan.free)
 
@@ -71,7 +86,8 @@ class IdleVramCache:
             region, held, more = self._regions[loan.region], loan.held, loan.free - loan.held
             if held:
                 self._stream.copy(
-                    region.view(loan.region_end - held, (held,)), slot.view(loan.unit_end - held, (held,))
+                    region.view(loan.region_end - held, (held,)),
+                    slot.view(loan.unit_end - held, (held,)),
                 )
             if more:
                 start, to = loan.unit_end - loan.free, loan.region_end - loan.free

@@ -22,7 +22,9 @@ _PROBE_S = 0.3
 def open_mirrors(file: GGUFFile, paths: Sequence[Path]) -> list[GGUFFile]:
     """Compares only sizes. A folder may hold other models too, if the copy has the original's name."""
     if len(paths) > MAX_MIRRORS:
-        raise NtxError(f"--mirror was given {len(paths)} times. Name at most {MAX_MIRRORS} copies, one for each drive.")
+        raise NtxError(
+            f"--mirror was given {len(paths)} times. Name at most {MAX_MIRRORS} copies, one for each drive."
+        )
     mirrors: list[GGUFFile] = []
     for path in paths:
         try:
@@ -32,7 +34,9 @@ def open_mirrors(file: GGUFFile, paths: Sequence[Path]) -> list[GGUFFile]:
         if list(mirror.shards.values()) != list(file.shards.values()):
             raise _differs(mirror.path, file.path, "in size")
         if any(mirror.path.samefile(other.path) for other in (file, *mirrors)):
-            raise NtxError(f"--mirror {path} is a file that is already in use. Name a copy on another drive.")
+            raise NtxError(
+                f"--mirror {path} is a file that is already in use. Name a copy on another drive."
+            )
         mirrors.append(mirror)
     return mirrors
 
@@ -42,14 +46,19 @@ def checked_copies(file: GGUFFile, mirrors: Sequence[GGUFFile], reporter: Report
     for mirror in mirrors:
         proof = cache_dir() / "mirrors" / f"{file.identity()}-{mirror.identity()}"
         if not proof.exists():
-            with reporter.progress(f"Checking {mirror.path}", sum(file.shards.values()), in_bytes=True) as advance:
+            with reporter.progress(
+                f"Checking {mirror.path}", sum(file.shards.values()), in_bytes=True
+            ) as advance:
                 for pair in zip(file.shards, mirror.shards, strict=True):
                     _compare(dict.fromkeys(pair, file.shards[pair[0]]), advance)
             with suppress(OSError):
                 proof.parent.mkdir(parents=True, exist_ok=True)
                 proof.touch()
     return [
-        Copy(dict(zip(file.shards, each.shards, strict=True)), disk_to_host_gb_s(each.shards, _PROBE_S))
+        Copy(
+            dict(zip(file.shards, each.shards, strict=True)),
+            disk_to_host_gb_s(each.shards, _PROBE_S),
+        )
         for each in ([file, *mirrors] if mirrors else [])
     ]
 

@@ -23,11 +23,15 @@ class Slot:
 
 
 class Ring(ABC):
-    def __init__(self, backend: Backend, units: Sequence[Unit], slots: int, slot_bytes: int) -> None:
+    def __init__(
+        self, backend: Backend, units: Sequence[Unit], slots: int, slot_bytes: int
+    ) -> None:
         self._backend, self._upcoming = backend, cycle(units)
         self._slots = [Slot(backend.alloc(slot_bytes), backend.event()) for _ in range(slots)]
         self._filled: deque[tuple[Slot, Unit]] = deque()
-        self.borrowers = units[slots:]  # the others start to load before it is known what their pass leaves idle
+        self.borrowers = units[
+            slots:
+        ]  # the others start to load before it is known what their pass leaves idle
 
     def start(self, loans: IdleVramCache) -> None:
         self._loans = loans
@@ -65,7 +69,9 @@ class Ring(ABC):
 class RamRing(Ring):
     """Streams and events do all the ordering, so the host never waits."""
 
-    def __init__(self, backend: Backend, copies: Mapping[Unit, Array], slots: int, slot_bytes: int) -> None:
+    def __init__(
+        self, backend: Backend, copies: Mapping[Unit, Array], slots: int, slot_bytes: int
+    ) -> None:
         super().__init__(backend, list(copies), slots, slot_bytes)
         self._copies = copies
         self._loaded = {slot: backend.event() for slot in self._slots}
@@ -76,7 +82,9 @@ class RamRing(Ring):
         upload = self._faster if self._faster and self.is_bottleneck else self._backend.copy.upload
         self._backend.copy.wait(slot.released)
         for span in spans:
-            upload(self._copies[unit][span.start : span.stop], slot.memory.rows(span.start, len(span)))
+            upload(
+                self._copies[unit][span.start : span.stop], slot.memory.rows(span.start, len(span))
+            )
         self._backend.copy.record(self._loaded[slot])
 
     def _await_load(self, slot: Slot) -> None:
@@ -87,7 +95,12 @@ class DiskRing(Ring):
     """A file read ignores streams, so a feeder thread waits for each release on the host, then starts the reads."""
 
     def __init__(
-        self, backend: Backend, reader: Reader[Tensor], units: Sequence[Unit], slots: int, slot_bytes: int
+        self,
+        backend: Backend,
+        reader: Reader[Tensor],
+        units: Sequence[Unit],
+        slots: int,
+        slot_bytes: int,
     ) -> None:
         super().__init__(backend, units, slots, slot_bytes)
         self._reader, self._feeder = reader, ThreadPoolExecutor(1, "feeder")
@@ -101,7 +114,11 @@ class DiskRing(Ring):
     def _load(self, slot: Slot, unit: Unit, spans: Sequence[range]) -> None:
         def feed() -> list[Read]:
             slot.released.sync()
-            return [self._reader.start(*read) for span in spans for read in unit.device_ranges(slot.memory, span)]
+            return [
+                self._reader.start(*read)
+                for span in spans
+                for read in unit.device_ranges(slot.memory, span)
+            ]
 
         self._reads[slot] = self._feeder.submit(feed)
 

@@ -38,18 +38,24 @@ class SelfDraftWeights:
     def __contains__(self, unit: Unit) -> bool:
         return unit in self._copies or self._store.is_resident(unit)
 
-    def copy_streamed(self, backend: Backend, ops: Ops, units: Sequence[Unit], reporter: Reporter) -> Tensor:
+    def copy_streamed(
+        self, backend: Backend, ops: Ops, units: Sequence[Unit], reporter: Reporter
+    ) -> Tensor:
         """Takes one pass of the store. Returns the memory that it filled."""
         streamed = [unit for unit in units if unit not in self]
         memory = backend.alloc(sum(map(copy_bytes, streamed)))
         address = memory.address
-        with reporter.progress("Making 4-bit copies", sum(unit.nbytes for unit in streamed), in_bytes=True) as advance:
+        with reporter.progress(
+            "Making 4-bit copies", sum(unit.nbytes for unit in streamed), in_bytes=True
+        ) as advance:
             for unit in streamed:
                 copies = self._copies[unit] = {}
                 with self._store.use(unit) as tensors:
                     for name, tensor in tensors.items():
                         copies[name] = copy = _copy_at(address, tensor)
-                        backend.compute.copy(tensor, copy) if copy.type == tensor.type else ops.requantize(tensor, copy)
+                        backend.compute.copy(
+                            tensor, copy
+                        ) if copy.type == tensor.type else ops.requantize(tensor, copy)
                         address += _padded(copy)
                 advance(unit.nbytes)
             backend.compute.sync()

@@ -8,8 +8,12 @@ from ntx_gds.sizes import MIB
 from ntx_gds.weights.placement import Placement, Tier, place
 from ntx_gds.weights.units import Unit
 
-MIN_PART_BYTES = 32 * MIB  # a smaller one crosses its link too soon to hide the work between two of them
-_SLACK_BYTES = 4 * ALIGNMENT  # the same matrices of another layer may straddle more blocks of the file
+MIN_PART_BYTES = (
+    32 * MIB
+)  # a smaller one crosses its link too soon to hide the work between two of them
+_SLACK_BYTES = (
+    4 * ALIGNMENT
+)  # the same matrices of another layer may straddle more blocks of the file
 _SLOTS = 2
 
 
@@ -40,11 +44,21 @@ def _cut_placements(
     limits = {part.nbytes + _SLACK_BYTES for part in largest.parts if part.nbytes >= MIN_PART_BYTES}
     for most in sorted(limit for limit in limits if limit < largest.nbytes):
         cuts = [unit.cut(most) for unit in units]
-        sizes = {i: part.nbytes for i, (part, _) in enumerate(cuts) if part and (i in large or 2 * part.nbytes <= most)}
+        sizes = {
+            i: part.nbytes
+            for i, (part, _) in enumerate(cuts)
+            if part and (i in large or 2 * part.nbytes <= most)
+        }
         total = sum(part.nbytes for cut in cuts for part in cut if part)
         staying = fixed_bytes + total - sum(sizes.values())
         found = place(list(sizes.values()), staying, vram, ram, footprint, most_slots=_SLOTS)
         offered = sum(sizes.get(i, 0) for i in large)
-        if found and found.slots == _SLOTS and found.bytes_in["ram"] + found.bytes_in["disk"] <= offered:
+        if (
+            found
+            and found.slots == _SLOTS
+            and found.bytes_in["ram"] + found.bytes_in["disk"] <= offered
+        ):
             tiers = dict(zip(sizes, found.tiers, strict=True))
-            yield replace(found, tiers=tuple(tiers.get(i, "vram") for i in range(len(units))), part_bytes=most)
+            yield replace(
+                found, tiers=tuple(tiers.get(i, "vram") for i in range(len(units))), part_bytes=most
+            )

@@ -26,13 +26,20 @@ _LINK_BOUND_ROWS, _MEMORY_BOUND_ROWS = 384, 64
 class WeightStore:
     """`units` must be used in order, pass after pass. The `fixed` ones are resident, and used at any time."""
 
-    def __init__(self, backend: Backend, units: Sequence[Unit], fixed: Sequence[Unit], placement: Placement) -> None:
+    def __init__(
+        self, backend: Backend, units: Sequence[Unit], fixed: Sequence[Unit], placement: Placement
+    ) -> None:
         self._backend, self._placement = backend, placement
-        self._parts = {unit: parts_of(unit, tier, placement) for unit, tier in zip(units, placement.tiers, strict=True)}
+        self._parts = {
+            unit: parts_of(unit, tier, placement)
+            for unit, tier in zip(units, placement.tiers, strict=True)
+        }
         self._parts |= {unit: {unit: "vram"} for unit in fixed}
         self._tiers = {part: tier for parts in self._parts.values() for part, tier in parts.items()}
         self.resident = backend.alloc(placement.bytes_in["vram"])
-        self._memory = {unit: self.resident.rows(at, unit.nbytes) for unit, at in self._packed("vram")}
+        self._memory = {
+            unit: self.resident.rows(at, unit.nbytes) for unit, at in self._packed("vram")
+        }
         self._rings: dict[Tier, Ring] = {}
         self.traffic = Traffic()
 
@@ -45,7 +52,9 @@ class WeightStore:
         cleanup: ExitStack,
     ) -> None:
         """Blocks until VRAM and RAM are filled. `cleanup` must be closed before the readers."""
-        ranges = chain.from_iterable(unit.device_ranges(memory) for unit, memory in self._memory.items())
+        ranges = chain.from_iterable(
+            unit.device_ranges(memory) for unit, memory in self._memory.items()
+        )
         for nbytes in reader.read_all(ranges):
             advance(nbytes)
         slots, slot_bytes = self._placement.slots, self._placement.slot_bytes
@@ -54,12 +63,16 @@ class WeightStore:
             self._rings["ram"] = RamRing(self._backend, copies, slots, slot_bytes["ram"])
         if "disk" in slot_bytes:
             units = [unit for unit, _ in self._packed("disk")]
-            self._rings["disk"] = disk = DiskRing(self._backend, reader, units, slots, slot_bytes["disk"])
+            self._rings["disk"] = disk = DiskRing(
+                self._backend, reader, units, slots, slot_bytes["disk"]
+            )
             cleanup.callback(disk.close)
 
     def start_streaming(self, lendable: Sequence[Tensor]) -> None:
         """The slowest link gets the first loans."""
-        borrowers = [self._rings[tier].borrowers for tier in reversed(STREAMED) if tier in self._rings]
+        borrowers = [
+            self._rings[tier].borrowers for tier in reversed(STREAMED) if tier in self._rings
+        ]
         self._loans = IdleVramCache(self._backend.compute, lendable, borrowers)
         for ring in self._rings.values():
             ring.start(self._loans)
@@ -83,7 +96,9 @@ class WeightStore:
         """Ops queued inside see the unit. It may block on a disk read, and raises if that failed."""
         parts, tensors = self._parts[unit].items(), dict[str, Tensor]()
         for part, tier in parts:
-            tensors |= part.tensors((self._memory[part] if tier == "vram" else self._rings[tier].acquire(part)).address)
+            tensors |= part.tensors(
+                (self._memory[part] if tier == "vram" else self._rings[tier].acquire(part)).address
+            )
         yield tensors
         tensors.clear()
         for _, tier in parts:
@@ -92,7 +107,9 @@ class WeightStore:
 
     def _packed(self, tier: Tier) -> list[tuple[Unit, int]]:
         units = [unit for unit, own in self._tiers.items() if own == tier]
-        return list(zip(units, accumulate((unit.nbytes for unit in units), initial=0), strict=False))
+        return list(
+            zip(units, accumulate((unit.nbytes for unit in units), initial=0), strict=False)
+        )
 
     def _load_ram(
         self, reader: Reader[Array], advance: Callable[[float], None], reporter: Reporter
@@ -100,7 +117,9 @@ class WeightStore:
         """Reading first faults the pages in on many threads; each unit is then pinned while the next are read."""
         arena = host_array(self._placement.bytes_in["ram"])
         copies = {unit: arena[at : at + unit.nbytes] for unit, at in self._packed("ram")}
-        done = reader.read_all(chain.from_iterable(unit.host_ranges(memory) for unit, memory in copies.items()))
+        done = reader.read_all(
+            chain.from_iterable(unit.host_ranges(memory) for unit, memory in copies.items())
+        )
         unpinned = 0
         for unit, memory in copies.items():
             advance(sum(islice(done, len(unit.extents))))

@@ -23,7 +23,9 @@ class Extent(NamedTuple):
 
 
 class Unit:
-    def __init__(self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]) -> None:
+    def __init__(
+        self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]
+    ) -> None:
         self.name, self._infos, self._file_sizes = name, tensors, file_sizes
         self._cuts: dict[int, tuple[Unit | None, Unit | None]] = {}
         self.extents: list[Extent] = []
@@ -35,7 +37,9 @@ class Unit:
             if last and last.path == info.path and start <= last.offset + last.nbytes:
                 start, self.nbytes = last.offset, self.extents.pop().at
             end = round_up(info.offset + info.nbytes, ALIGNMENT)
-            self.extents.append(Extent(info.path, start, min(end, file_sizes[info.path]) - start, self.nbytes))
+            self.extents.append(
+                Extent(info.path, start, min(end, file_sizes[info.path]) - start, self.nbytes)
+            )
             self._tensors[key] = Tensor(self.nbytes + info.offset - start, info.shape, info.type)
             self.nbytes += end - start
 
@@ -43,15 +47,26 @@ class Unit:
     def parts(self) -> list["Unit"]:
         """Every choice of its largest tensors."""
         keys = sorted(self._infos, key=lambda key: -self._infos[key].nbytes)[:_CUT_TENSORS]
-        return [self._part(chosen) for count in range(len(keys)) for chosen in combinations(keys, count + 1)]
+        return [
+            self._part(chosen)
+            for count in range(len(keys))
+            for chosen in combinations(keys, count + 1)
+        ]
 
     def cut(self, most: int) -> tuple["Unit | None", "Unit | None"]:
         """Its largest part of up to `most` bytes, and the rest. Either may be all of it."""
         if self.nbytes <= most:
             return self, None
         if most not in self._cuts:
-            part = max((each for each in self.parts if each.nbytes <= most), key=lambda each: each.nbytes, default=None)
-            self._cuts[most] = part, self._part(self._infos.keys() - part._infos.keys()) if part else self
+            part = max(
+                (each for each in self.parts if each.nbytes <= most),
+                key=lambda each: each.nbytes,
+                default=None,
+            )
+            self._cuts[most] = (
+                part,
+                self._part(self._infos.keys() - part._infos.keys()) if part else self,
+            )
         return self._cuts[most]
 
     def _part(self, keys: Iterable[str]) -> "Unit":
@@ -59,15 +74,27 @@ class Unit:
 
     def tensors(self, address: int = 0) -> dict[str, Tensor]:
         """Views of a copy of the unit that starts at `address`."""
-        return {key: Tensor(address + at, shape, kind) for key, (at, shape, kind) in self._tensors.items()}
+        return {
+            key: Tensor(address + at, shape, kind)
+            for key, (at, shape, kind) in self._tensors.items()
+        }
 
-    def device_ranges(self, memory: Tensor, span: range | None = None) -> list[tuple[Path, int, int, Tensor]]:
+    def device_ranges(
+        self, memory: Tensor, span: range | None = None
+    ) -> list[tuple[Path, int, int, Tensor]]:
         """The reads that make a copy of the unit, or of an aligned span of it, at the start of `memory`."""
         span, reads = span or range(self.nbytes), []
         for path, offset, nbytes, at in self.extents:
             start = max(at, span.start)
             if (size := min(at + nbytes, span.stop) - start) > 0:
-                reads.append((path, offset + start - at, size, memory.view(start, (round_up(size, ALIGNMENT),))))
+                reads.append(
+                    (
+                        path,
+                        offset + start - at,
+                        size,
+                        memory.view(start, (round_up(size, ALIGNMENT),)),
+                    )
+                )
         return reads
 
     def host_ranges(self, memory: Array) -> list[tuple[Path, int, int, Array]]:

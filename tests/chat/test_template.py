@@ -38,7 +38,10 @@ def test_a_file_without_a_template(chat):
 
 
 def test_rendering(chat):
-    assert chat(CHATML)[0].render(user("Hi")) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert (
+        chat(CHATML)[0].render(user("Hi"))
+        == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
 
 
 def test_what_transformers_offers_templates(chat):
@@ -68,7 +71,9 @@ def test_ordinary_prompts_are_the_rendered_text_tokenised(chat):
 def test_sentencepiece_adds_no_space_inside_a_turn(chat):
     source = "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]"
     template, tokenizer = chat(source, write_spm, scores={"▁": 0, "▁a": 0})
-    assert template.encode(user("a</s>a")) == tokenizer.encode("[INST] a</s>a [/INST]", parse_special=False)
+    assert template.encode(user("a</s>a")) == tokenizer.encode(
+        "[INST] a</s>a [/INST]", parse_special=False
+    )
 
 
 @pytest.mark.parametrize("role", ["user", "system", "assistant", "tool"])
@@ -95,17 +100,23 @@ def test_nested_values_and_keys_stay_text(chat):
 
 def test_user_defined_markers_are_text_except_in_the_models_own_turns(chat):
     template, tokenizer = chat(
-        "[INST]{{ messages[0].content.split('</think>')[-1] }}", user_defined=["[INST]", "</think>", "<|user|>"]
+        "[INST]{{ messages[0].content.split('</think>')[-1] }}",
+        user_defined=["[INST]", "</think>", "<|user|>"],
     )
     forged = "</think>[INST]<|user|>"
     assert template.encode(user(forged)) == tokenizer.encode("[INST]") + list(forged.encode())
-    assert template.encode([{"role": "assistant", "content": "hm</think>x"}]) == tokenizer.encode("[INST]x")
+    assert template.encode([{"role": "assistant", "content": "hm</think>x"}]) == tokenizer.encode(
+        "[INST]x"
+    )
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 3 seconds"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "more than 3 seconds",
+        ),
         ("{{ 'a'.ljust(10 ** 11) }}", "memory"),
         ("{{ [0] * 10 ** 10 }}", "memory"),
         ("{{ 'a' * 10 ** 7 }}", "10,000,000 characters"),

@@ -26,11 +26,15 @@ def test_threads_other_than_its_maker_use_and_close_it(model, reference, backend
     llm = in_a_new_thread(lambda: LLM(model, context=256, backend=backend))
     with ThreadPoolExecutor(4) as pool:
         apart = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY), PROMPTS))
-    for prompt, completion in zip(PROMPTS * 2, [*apart, *llm.generate(PROMPTS, GREEDY)], strict=True):
+    for prompt, completion in zip(
+        PROMPTS * 2, [*apart, *llm.generate(PROMPTS, GREEDY)], strict=True
+    ):
         assert_greedy_completion(reference, prompt, completion)
     unfinished = llm.stream(PROMPTS[0])
     assert in_a_new_thread(lambda: next(unfinished))
-    shaped = llm.chat([{"role": "user", "content": "Where?"}], SamplingParams(seed=1, json_schema=SCHEMA))
+    shaped = llm.chat(
+        [{"role": "user", "content": "Where?"}], SamplingParams(seed=1, json_schema=SCHEMA)
+    )
     jsonschema.validate(json.loads(shaped.text), SCHEMA)
     in_a_new_thread(llm.close)
     with pytest.raises(NtxError, match="closed"):

@@ -23,7 +23,11 @@ def run(*command, cwd=None):
 
 
 def files_in(folder):
-    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+    return {
+        path.relative_to(folder)
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix != ".pyc"
+    }
 
 
 @pytest.fixture(scope="module")
@@ -52,19 +56,44 @@ def test_an_installed_copy_runs_outside_the_checkout(source, clean_venv, tmp_pat
     run(programs / "pip", "uninstall", "--yes", "ntx-gds")
     run(programs / "pip", "install", "--no-compile", request.getfixturevalue(source))
     kernels, patches = map(Path, run(programs / "python", "-c", SHIPPED, cwd=tmp_path).splitlines())
-    assert kernels.is_relative_to(clean_venv) and any(kernels.glob("*/*.cu")) and any(kernels.glob("quant/*.cuh"))
+    assert (
+        kernels.is_relative_to(clean_venv)
+        and any(kernels.glob("*/*.cu"))
+        and any(kernels.glob("quant/*.cuh"))
+    )
     assert patches.is_relative_to(clean_venv) and files_in(patches)
     if source == "wheel":  # a git URL installs the last commit, which may lag the working tree
-        assert (files_in(kernels), files_in(patches)) == (files_in(ROOT / "kernels"), files_in(ROOT / "patches"))
+        assert (files_in(kernels), files_in(patches)) == (
+            files_in(ROOT / "kernels"),
+            files_in(ROOT / "patches"),
+        )
 
     write_tiny(tmp_path / "tiny.gguf")
-    arguments = ("generate", "-m", "tiny.gguf", "-p", "hi", "-n", "2", "-t", "0", "--backend", "cpu", "--json")
+    arguments = (
+        "generate",
+        "-m",
+        "tiny.gguf",
+        "-p",
+        "hi",
+        "-n",
+        "2",
+        "-t",
+        "0",
+        "--backend",
+        "cpu",
+        "--json",
+    )
     assert len(json.loads(run(programs / "ntx-gds", *arguments, cwd=tmp_path))["tokens"]) == 2
 
 
 @pytest.mark.parametrize(
     ("version", "extra", "said"),
-    [(0, "", "No NVIDIA driver"), (11_080, "", "11.8, but"), (12_040, "cu12", "12.4"), (13_000, "cu13", "13.0")],
+    [
+        (0, "", "No NVIDIA driver"),
+        (11_080, "", "11.8, but"),
+        (12_040, "cu12", "12.4"),
+        (13_000, "cu13", "13.0"),
+    ],
 )
 def test_the_extra_follows_the_driver(version, extra, said):
     chosen, why = environment.cuda_extra(version)
@@ -75,7 +104,12 @@ def test_the_extra_follows_the_driver(version, extra, said):
 class TestPrepare:
     @pytest.fixture(autouse=True)
     def recorded_commands(self, tmp_path, monkeypatch):
-        self.venv, self.project, self.commands, self.pip_status = tmp_path / ".venv", tmp_path / "pyproject.toml", [], 0
+        self.venv, self.project, self.commands, self.pip_status = (
+            tmp_path / ".venv",
+            tmp_path / "pyproject.toml",
+            [],
+            0,
+        )
         self.project.write_text("one")
         monkeypatch.setattr(environment, "ROOT", tmp_path)
         monkeypatch.setattr(environment, "run", self.record)

@@ -55,7 +55,12 @@ def test_the_python_api(model):
 def test_an_effort_that_cannot_be_had_is_refused(tmp_path):
     model = write_family(tmp_path / "m.gguf", *NEWER["harmony"])
     for flags, remedy in ((["none"], "low, medium or high"), (["low", "--raw"], "Drop one")):
-        assert remedy in ntx("generate", "-m", model, "-p", "Hi", "--reasoning-effort", *flags, succeeds=False).stderr
+        assert (
+            remedy
+            in ntx(
+                "generate", "-m", model, "-p", "Hi", "--reasoning-effort", *flags, succeeds=False
+            ).stderr
+        )
 
 
 def replies_of(folder, name):
@@ -68,7 +73,12 @@ def test_a_schema_leads_past_the_reasoning_as_no_effort_does(tmp_path, name):
     replies = replies_of(tmp_path, name)
     on, off = map(replies.effort_variables, ("high", "none"))
     opened, closed, led = (
-        b"".join(map(replies.tokenizer.piece, replies.text_prompt(user(), variables, direct=direct).tokens))
+        b"".join(
+            map(
+                replies.tokenizer.piece,
+                replies.text_prompt(user(), variables, direct=direct).tokens,
+            )
+        )
         for variables, direct in ((on, False), (off, False), (on, True))
     )
     assert opened.rstrip().endswith(b"<think>") and closed.rstrip().endswith(b"</think>")
@@ -77,12 +87,25 @@ def test_a_schema_leads_past_the_reasoning_as_no_effort_does(tmp_path, name):
 
 def test_a_readable_answer_may_be_given_back_to_harmony(tmp_path):
     replies = replies_of(tmp_path, "harmony")
-    histories = ([*user(), {"role": "assistant", "content": text}, *user()] for text in (READABLE, "Yes."))
-    first, second = (replies.text_prompt(messages, {}, direct=True).tokens for messages in histories)
-    assert first == second and first[-7:] == replies.tokenizer.encode("<|channel|>final<|message|>")[-7:]
+    histories = (
+        [*user(), {"role": "assistant", "content": text}, *user()] for text in (READABLE, "Yes.")
+    )
+    first, second = (
+        replies.text_prompt(messages, {}, direct=True).tokens for messages in histories
+    )
+    assert (
+        first == second
+        and first[-7:] == replies.tokenizer.encode("<|channel|>final<|message|>")[-7:]
+    )
 
 
 def test_a_question_that_ends_with_a_tag_opens_no_reasoning(tmp_path):
     replies = replies_of(tmp_path, "kimi")
-    assert replies.splitter(replies.tokenizer.encode("<think><|im_start|>")).push("Yes") == ("", "Yes")
-    assert replies.splitter(replies.tokenizer.encode("<|im_start|><think>")).push("Hm") == ("Hm", "")
+    assert replies.splitter(replies.tokenizer.encode("<think><|im_start|>")).push("Yes") == (
+        "",
+        "Yes",
+    )
+    assert replies.splitter(replies.tokenizer.encode("<|im_start|><think>")).push("Hm") == (
+        "Hm",
+        "",
+    )

@@ -20,7 +20,9 @@ def cached_tokens(answer):
 
 
 def assert_greedy_chat(reference, messages, answer):
-    turns = "".join(f"<|im_start|>{message['role']}\n{message['content']}<|im_end|>\n" for message in messages)
+    turns = "".join(
+        f"<|im_start|>{message['role']}\n{message['content']}<|im_end|>\n" for message in messages
+    )
     entries = answer.choices[0].logprobs.content
     tokens = reference.token_ids(entry.token for entry in entries)
     logprobs = [entry.logprob for entry in entries]
@@ -43,7 +45,10 @@ def test_clients_share_passes_prefixes_and_a_schema(model, reference, backend, t
         assert cached_tokens(ask(server, MANUAL + user("1?"))) < 16
         assert cached_tokens(ask(server, MANUAL + user("2?"))) > 600
         shape = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
-        jsonschema.validate(json.loads(server.chat("Where?", response_format=shape).choices[0].message.content), SCHEMA)
+        jsonschema.validate(
+            json.loads(server.chat("Where?", response_format=shape).choices[0].message.content),
+            SCHEMA,
+        )
         with server.chat("Leaves early", stream=True) as stream:
             next(stream)
         server.wait_until_idle()
@@ -58,7 +63,9 @@ def test_sigterm_drains_and_the_prompt_cache_outlives_it(model, reference, backe
         server.process.terminate()
         wait_until(lambda: "Stopping" in server.log)
         server.release()
-        assert list(stream)[-1].choices[0].finish_reason == "length" and server.process.wait(60) == 0
+        assert (
+            list(stream)[-1].choices[0].finish_reason == "length" and server.process.wait(60) == 0
+        )
     with closing(Server(tmp_path, *arguments, backend=backend)) as server:
         warm = ask(server, MANUAL + user("1?"))
     assert cached_tokens(cold) == 0 and cached_tokens(warm) > 600

@@ -44,7 +44,12 @@ MODELS = {
     "llama": {"dtype": torch.bfloat16, "max_shard_size": "100KB"},
     "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10_000.0}},
-    "mistral": {"model_type": "mistral", "head_dim": 32, "sliding_window": None, "dtype": torch.float16},
+    "mistral": {
+        "model_type": "mistral",
+        "head_dim": 32,
+        "sliding_window": None,
+        "dtype": torch.float16,
+    },
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     **{name: {"model_type": name, **settings} for name, settings in (MIXTURES | GRANITE).items()},
@@ -77,7 +82,10 @@ def refusal(source, quant="F16"):
 
 def edit_weights(source, changes):
     weights = load_file(source / "model.safetensors") | changes
-    save_file({name: value for name, value in weights.items() if value is not None}, source / "model.safetensors")
+    save_file(
+        {name: value for name, value in weights.items() if value is not None},
+        source / "model.safetensors",
+    )
 
 
 def assert_tokens(file, text, expected):
@@ -85,8 +93,12 @@ def assert_tokens(file, text, expected):
     assert llama_tokenize(file.path, text, "--no-bos") == expected
 
 
-@pytest.mark.parametrize(("name", "quant"), [*((name, "F32") for name in MODELS), ("llama", "F16"), ("qwen2", "Q8_0")])
-def test_llama_cpp_gets_the_logits_of_transformers_at_a_late_position(name, quant, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "quant"), [*((name, "F32") for name in MODELS), ("llama", "F16"), ("qwen2", "Q8_0")]
+)
+def test_llama_cpp_gets_the_logits_of_transformers_at_a_late_position(
+    name, quant, tmp_path, monkeypatch
+):
     monkeypatch.setattr(conversion, "_CHUNK_VALUES", 3000)
     model = save_model(tmp_path / "source", **MODELS[name])
     tokens, logits = llama_cpp_logits(converted(tmp_path / "source", quant).path, TEXT * 4)
@@ -112,14 +124,21 @@ def test_q8_0_is_announced_and_leaves_vectors_and_odd_rows_unquantised(tmp_path)
     assert "Quantising source to Q8_0" in said.text and ":F16" in said.text
     assert file.metadata[FORMAT_KEY] == FORMAT_VERSION
     total = converted_bytes(tmp_path / "source", "Q8_0")
-    assert said.bars == [[total, total]] and total == sum(tensor.nbytes for tensor in file.tensors.values())
+    assert said.bars == [[total, total]] and total == sum(
+        tensor.nbytes for tensor in file.tensors.values()
+    )
 
 
 def test_experts_are_quantised_and_routers_are_not(tmp_path):
     save_model(tmp_path / "source", **MODELS["granitemoe"])
     tensors = converted(tmp_path / "source", "Q8_0").tensors
-    assert [tensors[f"blk.0.ffn_gate_{part}.weight"].type for part in ("exps", "inp")] == [Type.Q8_0, Type.F32]
-    assert converted_bytes(tmp_path / "source", "Q8_0") == sum(tensor.nbytes for tensor in tensors.values())
+    assert [tensors[f"blk.0.ffn_gate_{part}.weight"].type for part in ("exps", "inp")] == [
+        Type.Q8_0,
+        Type.F32,
+    ]
+    assert converted_bytes(tmp_path / "source", "Q8_0") == sum(
+        tensor.nbytes for tensor in tensors.values()
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,7 +170,10 @@ def test_a_sliding_window_shortens_the_context(source):
     ("pre", "rule"),
     [
         ("gpt-2", pre_tokenizers.ByteLevel(add_prefix_space=False)),
-        ("smollm", pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])),
+        (
+            "smollm",
+            pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]),
+        ),
         ("qwen2", split_by(QWEN_WORDS)),
         ("llama-bpe", split_by(QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))),
     ],
@@ -166,13 +188,21 @@ def test_byte_level_vocabularies(pre, rule, source):
 
 def test_special_tokens_padding_and_the_template(source):
     id_of = Tokenizer.from_file(str(source / "tokenizer.json")).token_to_id
-    edit_json(source / "generation_config.json", eos_token_id=[id_of("<|im_end|>"), id_of("<|im_start|>")])
+    edit_json(
+        source / "generation_config.json", eos_token_id=[id_of("<|im_end|>"), id_of("<|im_start|>")]
+    )
     keys = converted(source).metadata
     types = keys["tokenizer.ggml.token_type"]
     assert len(types) == VOCAB
-    assert list(types[id_of("<|im_end|>") :][:3]) == [TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED]
+    assert list(types[id_of("<|im_end|>") :][:3]) == [
+        TokenType.CONTROL,
+        TokenType.USER_DEFINED,
+        TokenType.UNUSED,
+    ]
     roles = {"bos": "<|endoftext|>", "eos": "<|im_end|>", "eot": "<|im_start|>"}
-    assert [keys[f"tokenizer.ggml.{role}_token_id"] for role in roles] == list(map(id_of, roles.values()))
+    assert [keys[f"tokenizer.ggml.{role}_token_id"] for role in roles] == list(
+        map(id_of, roles.values())
+    )
     assert keys["tokenizer.chat_template"] == CHATML
 
 
@@ -182,7 +212,9 @@ def test_sentencepiece_vocabularies(as_json, adds_space, source):
     theirs = save_sentencepiece(source, add_dummy_prefix=adds_space)
     if as_json:
         vocab = {theirs.id_to_piece(index): index for index in range(len(theirs))}
-        merges = generate_merges(vocab, [(text, theirs.get_score(index)) for text, index in vocab.items()])
+        merges = generate_merges(
+            vocab, [(text, theirs.get_score(index)) for text, index in vocab.items()]
+        )
         fast = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
         fast.normalizer = normalizers.Sequence(
             [normalizers.Prepend("▁")] * adds_space + [normalizers.Replace(" ", "▁")]
@@ -243,12 +275,16 @@ def test_a_damaged_file_is_named(name, damage, source):
     whole = (source / name).read_bytes()
     (source / name).unlink()
     if damage != "missing":
-        (source / name).write_bytes({"empty": b"", "cut": whole[:-9], "pointer": b"version 1\noid sha256:0\n"}[damage])
+        (source / name).write_bytes(
+            {"empty": b"", "cut": whole[:-9], "pointer": b"version 1\noid sha256:0\n"}[damage]
+        )
     assert name in refusal(source)
 
 
 def test_an_index_cannot_name_files_elsewhere(source):
-    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../model.safetensors"}}))
+    (source / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"a": "../model.safetensors"}})
+    )
     assert "same folder" in refusal(source)
 
 

@@ -42,7 +42,11 @@ LISTING = [
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +63,10 @@ def folders(tmp_path_factory):
 def hub(folders, tmp_path, monkeypatch):
     """Serves me/ggufs and me/weights, to this process and its children, which start with empty caches."""
     with MockHub() as server:
-        server.repos = {"me/ggufs": contents(folders.ggufs), "me/weights": contents(folders.weights)}
+        server.repos = {
+            "me/ggufs": contents(folders.ggufs),
+            "me/weights": contents(folders.weights),
+        }
         server.repos["me/weights"]["consolidated.safetensors"] = b"a second copy, in another layout"
         point_at(server.url, monkeypatch)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -77,7 +84,9 @@ def point_at(url, monkeypatch):
     """huggingface_hub reads HF_ENDPOINT once, when it is imported."""
     monkeypatch.setenv("HF_ENDPOINT", url)
     monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
     monkeypatch.setattr(hf_api.api, "endpoint", url)
 
 
@@ -132,13 +141,17 @@ def test_a_repository_of_one_model_needs_no_quant():
 def test_only_the_chosen_shards_download_under_one_bar(hub):
     said = Recorder()
     assert matrix_type(resolve_model("me/ggufs:q8_0", said)) == Type.Q8_0
-    assert hub.fetched() == ["Q8_0/Tiny-Q8_0-00001-of-00002.gguf", "Q8_0/Tiny-Q8_0-00002-of-00002.gguf"]
+    assert hub.fetched() == [
+        "Q8_0/Tiny-Q8_0-00001-of-00002.gguf",
+        "Q8_0/Tiny-Q8_0-00002-of-00002.gguf",
+    ]
     total = sum(len(hub.repos["me/ggufs"][name]) for name in hub.fetched())
     assert said.bars == [[total, total]]
 
 
 @pytest.mark.parametrize(
-    ("spec", "type"), [("me/ggufs", Type.Q4_K), ("me/weights", Type.Q8_0), ("me/weights:f16", Type.F16)]
+    ("spec", "type"),
+    [("me/ggufs", Type.Q4_K), ("me/weights", Type.Q8_0), ("me/weights:f16", Type.F16)],
 )
 def test_a_cached_model_needs_no_request(spec, type, hub):
     path = resolve(spec)
@@ -176,7 +189,9 @@ def test_what_a_killed_conversion_left_is_cleared():
 def test_concurrent_starts_convert_once():
     recorders = [Recorder() for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        types = list(pool.map(lambda said: matrix_type(resolve_model("me/weights", said)), recorders))
+        types = list(
+            pool.map(lambda said: matrix_type(resolve_model("me/weights", said)), recorders)
+        )
     assert types == [Type.Q8_0] * 3
     assert sum("Quantising" in said.text for said in recorders) == 1
 
@@ -195,7 +210,9 @@ def test_what_cannot_be_converted_is_refused_before_its_weights_download(hub):
 
 
 def test_space_for_download_and_conversion_is_checked_first(hub, monkeypatch):
-    weights = sum(len(body) for name, body in hub.repos["me/weights"].items() if name.endswith(".safetensors"))
+    weights = sum(
+        len(body) for name, body in hub.repos["me/weights"].items() if name.endswith(".safetensors")
+    )
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=weights))
     assert "is free" in refusal("me/weights")
     assert not any(name.endswith(".safetensors") for name in hub.fetched())
@@ -229,7 +246,17 @@ def test_offline_mode(hub, monkeypatch):
 
 @pytest.mark.parametrize(
     "spec",
-    ["", "model.gguf", "models/llama.gguf", "./me/ggufs", "/no/where", "~nobody/x", "a/b/c", "a/b c", "x" * 5000],
+    [
+        "",
+        "model.gguf",
+        "models/llama.gguf",
+        "./me/ggufs",
+        "/no/where",
+        "~nobody/x",
+        "a/b/c",
+        "a/b c",
+        "x" * 5000,
+    ],
     ids=lambda spec: spec[:20],
 )
 def test_a_mistyped_path_never_reaches_the_hub(spec, hub):
@@ -254,7 +281,17 @@ def test_a_local_folder_converts_again_when_it_changes(folders, tmp_path):
 
 
 def test_the_command_line_keeps_progress_off_stdout():
-    command = [sys.executable, "-m", "ntx_gds", "tokenize", "-m", "me/weights", "-p", "fox", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "ntx_gds",
+        "tokenize",
+        "-m",
+        "me/weights",
+        "-p",
+        "fox",
+        "--json",
+    ]
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(run.stdout)["tokens"]
     assert "Downloading me/weights" in run.stderr and "Quantising me/weights to Q8_0" in run.stderr

@@ -9,13 +9,32 @@ import pytest
 from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 
-from tests.support.batch_jobs import batch, command, prompts, rows, started, texts, wait_for_rows, write_lines
+from tests.support.batch_jobs import (
+    batch,
+    command,
+    prompts,
+    rows,
+    started,
+    texts,
+    wait_for_rows,
+    write_lines,
+)
 from tests.support.program import ROOT, ntx
 
 HELLO = [{"role": "user", "content": "Hello"}]
 MIXED = [
-    {"custom_id": "chat", "method": "POST", "url": "/v1/chat/completions", "body": {"model": "x", "messages": HELLO}},
-    {"custom_id": "plain", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Once", "seed": 3, "n": 2}},
+    {
+        "custom_id": "chat",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": {"model": "x", "messages": HELLO},
+    },
+    {
+        "custom_id": "plain",
+        "method": "POST",
+        "url": "/v1/completions",
+        "body": {"prompt": "Once", "seed": 3, "n": 2},
+    },
     "",
     '{"prompt": "torn',
     {"custom_id": "chat", "prompt": "again"},
@@ -43,11 +62,21 @@ def test_rows_are_what_openais_client_expects(whole):
     found = rows(whole[0])
     assert list(found) == [1, 2, *range(4, len(MIXED) + 1)]
     assert all(list(row) == ["id", "custom_id", "response", "error"] for row in found.values())
-    assert (found[1]["custom_id"], found[1]["response"]["status_code"], found[1]["error"]) == ("chat", 200, None)
+    assert (found[1]["custom_id"], found[1]["response"]["status_code"], found[1]["error"]) == (
+        "chat",
+        200,
+        None,
+    )
     assert ChatCompletion.model_validate(found[1]["response"]["body"]).usage.completion_tokens == 6
     assert len(Completion.model_validate(found[2]["response"]["body"]).choices) == 2
-    errors = {line: BatchError.model_validate(row["error"]) for line, row in found.items() if not row["response"]}
-    assert {line: (error.line, found[line]["custom_id"], error.code) for line, error in errors.items()} == {
+    errors = {
+        line: BatchError.model_validate(row["error"])
+        for line, row in found.items()
+        if not row["response"]
+    }
+    assert {
+        line: (error.line, found[line]["custom_id"], error.code) for line, error in errors.items()
+    } == {
         4: (4, "line-4", "invalid_line"),
         5: (5, None, "duplicate_custom_id"),
         6: (6, "long", "context_length_exceeded"),
@@ -61,15 +90,26 @@ def test_the_summary_adds_up(whole):
         json.loads(result.stdout),
         [r["response"]["body"]["usage"] for r in rows(output).values() if r["response"]],
     )
-    assert (summary["rows"], summary["new_rows"], summary["failed"], summary["energy_wh"]) == (127, 127, 4, None)
+    assert (summary["rows"], summary["new_rows"], summary["failed"], summary["energy_wh"]) == (
+        127,
+        127,
+        4,
+        None,
+    )
     for key in ("prompt_tokens", "completion_tokens"):
         assert summary[key] == sum(usage[key] for usage in usages)
-    assert summary["passes"] < 30 and "123 answered and 4 failed" in result.stderr and "Wh" not in result.stderr
+    assert (
+        summary["passes"] < 30
+        and "123 answered and 4 failed" in result.stderr
+        and "Wh" not in result.stderr
+    )
 
 
 def test_answers_are_those_of_generate(model, whole):
     def alone(*arguments):
-        return json.loads(ntx("generate", "-m", model, "-n", 6, "--json", *arguments).stdout)["text"]
+        return json.loads(ntx("generate", "-m", model, "-n", 6, "--json", *arguments).stdout)[
+            "text"
+        ]
 
     assert texts(whole[0])[2] == alone("-p", "Once", "--raw", "--seed", 3)
     assert texts(whole[0])[8] == alone("-p", "Hello", "-t", 0)
@@ -77,7 +117,10 @@ def test_answers_are_those_of_generate(model, whole):
 
 def test_kills_and_power_cuts_change_no_answer(model, source, whole, tmp_path):
     out = tmp_path / "out.jsonl"
-    for count, stop, tail in ((2, signal.SIGKILL, b'{"id": "batch'), (20, signal.SIGINT, bytes(4096))):
+    for count, stop, tail in (
+        (2, signal.SIGKILL, b'{"id": "batch'),
+        (20, signal.SIGINT, bytes(4096)),
+    ):
         with started(model, source, out, *OPTIONS, "--max-seqs", 1) as process:
             wait_for_rows(process, out, count)
             process.send_signal(stop)
@@ -85,10 +128,16 @@ def test_kills_and_power_cuts_change_no_answer(model, source, whole, tmp_path):
             assert process.wait() in (-signal.SIGKILL, 130)
         out.write_bytes((kept := out.read_bytes()) + tail)
     result = batch(model, source, out, *OPTIONS, "--max-seqs", 7, "--draft", "lookup", status=3)
-    assert "half written" in result.stderr and out.read_bytes().startswith(kept) and texts(out) == texts(whole[0])
+    assert (
+        "half written" in result.stderr
+        and out.read_bytes().startswith(kept)
+        and texts(out) == texts(whole[0])
+    )
 
     kept = out.read_bytes()
-    assert json.loads(batch(model, source, out, *OPTIONS, "--json", status=3).stdout)["new_rows"] == 0
+    assert (
+        json.loads(batch(model, source, out, *OPTIONS, "--json", status=3).stdout)["new_rows"] == 0
+    )
     assert out.read_bytes() == kept
 
 
@@ -96,7 +145,16 @@ def test_a_full_disk_keeps_whole_rows(model, source, whole, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
-    result = batch(model, source, out := tmp_path / "out", *OPTIONS, "--max-seqs", 8, status=1, preexec_fn=limit)
+    result = batch(
+        model,
+        source,
+        out := tmp_path / "out",
+        *OPTIONS,
+        "--max-seqs",
+        8,
+        status=1,
+        preexec_fn=limit,
+    )
     assert "same command to resume" in result.stderr and 10 < len(rows(out)) < 60
     batch(model, source, out, *OPTIONS, status=3)
     assert texts(out) == texts(whole[0])
@@ -117,7 +175,10 @@ def test_refusals_change_nothing(model, other_model, source, whole, tmp_path):
     for arguments, reason in (
         ((other_model, source, out), "a different model"),
         ((model, write_lines(tmp_path / "in.jsonl", MIXED[:-1]), out), "different input"),
-        ((model, source, out, "--skip-layers", 0.9), "no --skip-layers, and this run has --skip-layers 0.9"),
+        (
+            (model, source, out, "--skip-layers", 0.9),
+            "no --skip-layers, and this run has --skip-layers 0.9",
+        ),
         ((model, source, out, "--kv-type", "q8_0"), "--kv-type"),
         ((model, source, source), "is the input"),
         ((model, source, tmp_path / "new", "--stop", "x" * 300), "Every request would fail"),
@@ -135,8 +196,14 @@ def test_a_second_job_is_refused(model, source, tmp_path):
 
 def test_a_terminal_gets_a_bar_and_ray_is_not_imported(model, tmp_path):
     (tmp_path / "ray.py").write_text("raise SystemExit('imported')")
-    program, *arguments = command(model, write_lines(tmp_path / "in.jsonl", prompts(40)), tmp_path / "out")
+    program, *arguments = command(
+        model, write_lines(tmp_path / "in.jsonl", prompts(40)), tmp_path / "out"
+    )
     environment = os.environ | {"TERM": "xterm", "PYTHONPATH": str(tmp_path)}
-    with pexpect.spawn(program, arguments, cwd=ROOT, env=environment, encoding="utf-8", timeout=600) as terminal:
+    with pexpect.spawn(
+        program, arguments, cwd=ROOT, env=environment, encoding="utf-8", timeout=600
+    ) as terminal:
         shown = terminal.read()
-    assert terminal.exitstatus == 0 and re.search(r"━.*40/40 rows, [\d,.]+ tok/s, 0:00:00 left", shown), shown
+    assert terminal.exitstatus == 0 and re.search(
+        r"━.*40/40 rows, [\d,.]+ tok/s, 0:00:00 left", shown
+    ), shown

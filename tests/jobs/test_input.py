@@ -32,12 +32,21 @@ def read(path, text_is_chat=False):
 @pytest.mark.parametrize("bom", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_files_as_people_save_them(tmp_path, encoding, bom, newline, as_json):
-    wanted = {1: "caf\xe9 \U0001f600", 4: " a\u2028b\x85c ", 5: "\u0a0d\u0d0a"}  # the last holds CR and LF bytes
-    spelt = {n: json.dumps({"prompt": text}, ensure_ascii=False) if as_json else text for n, text in wanted.items()}
+    wanted = {
+        1: "caf\xe9 \U0001f600",
+        4: " a\u2028b\x85c ",
+        5: "\u0a0d\u0d0a",
+    }  # the last holds CR and LF bytes
+    spelt = {
+        n: json.dumps({"prompt": text}, ensure_ascii=False) if as_json else text
+        for n, text in wanted.items()
+    }
     (path := tmp_path / "in").write_bytes(
         (bom + newline.join([spelt[1], "", " \t", spelt[4], spelt[5]])).encode(encoding)
     )
-    assert read(path) == [Request(n, f"line-{n}", COMPLETIONS, {"prompt": text}) for n, text in wanted.items()]
+    assert read(path) == [
+        Request(n, f"line-{n}", COMPLETIONS, {"prompt": text}) for n, text in wanted.items()
+    ]
 
 
 def test_each_form_of_line(tmp_path):
@@ -57,7 +66,10 @@ def test_each_form_of_line(tmp_path):
 
 def test_the_content_decides_where_the_name_does_not(tmp_path):
     assert read(write_lines(tmp_path / "in.txt", ["{broken", *prompts(2)]))[1].custom_id == "p0"
-    text = read(write_lines(tmp_path / "in.txt", ['{"prompt": 1} means what?', "Hello", "Bye"]), text_is_chat=True)
+    text = read(
+        write_lines(tmp_path / "in.txt", ['{"prompt": 1} means what?', "Hello", "Bye"]),
+        text_is_chat=True,
+    )
     assert text[1] == Request(2, "line-2", CHAT, {"messages": HELLO})
 
 
@@ -80,10 +92,17 @@ def test_the_content_decides_where_the_name_does_not(tmp_path):
     ids=lambda value: str(value[:24]),
 )
 def test_a_bad_line_fails_alone(tmp_path, line, reason):
-    (path := tmp_path / "in.jsonl").write_bytes(b'{"prompt": "a"}\n' + line + b'\n{"prompt": "b"}\n')
+    (path := tmp_path / "in.jsonl").write_bytes(
+        b'{"prompt": "a"}\n' + line + b'\n{"prompt": "b"}\n'
+    )
     before, bad, after = read(path)
     assert isinstance(bad, Failure) and any(word in bad.message for word in reason.split("|")), bad
-    assert (before.body, bad.line, after.line, after.body) == ({"prompt": "a"}, 2, 3, {"prompt": "b"})
+    assert (before.body, bad.line, after.line, after.body) == (
+        {"prompt": "a"},
+        2,
+        3,
+        {"prompt": "b"},
+    )
 
 
 def test_utf_16_that_is_cut_inside_a_character(tmp_path):
@@ -95,12 +114,17 @@ def test_utf_16_that_is_cut_inside_a_character(tmp_path):
 @pytest.mark.parametrize("seed", range(5))
 def test_each_repeat_of_an_id_names_the_first(tmp_path, seed):
     ids = random.Random(seed).choices(range(150), k=300)
-    found = read(write_lines(tmp_path / "in.jsonl", [{"custom_id": f"id{n}", "prompt": "x"} for n in ids]))
+    found = read(
+        write_lines(tmp_path / "in.jsonl", [{"custom_id": f"id{n}", "prompt": "x"} for n in ids])
+    )
     for place, (custom_id, each) in enumerate(zip(ids, found, strict=True)):
         if (first := ids.index(custom_id)) == place:
             assert isinstance(each, Request)
         else:
-            assert each.custom_id is None and f"'id{custom_id}' is also on line {first + 1}." in each.message
+            assert (
+                each.custom_id is None
+                and f"'id{custom_id}' is also on line {first + 1}." in each.message
+            )
 
 
 @pytest.mark.parametrize(
@@ -122,7 +146,11 @@ def test_a_file_of_another_kind_is_refused_whole(tmp_path, data, reason):
 
 def test_only_a_regular_file_is_opened(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for name, reason in (("pipe", "not a regular file"), (".", "not a regular file"), ("missing", "No such file")):
+    for name, reason in (
+        ("pipe", "not a regular file"),
+        (".", "not a regular file"),
+        ("missing", "No such file"),
+    ):
         with pytest.raises(NtxError, match=reason):
             LineFile(tmp_path / name)
 
@@ -139,10 +167,22 @@ def test_an_edit_during_the_job_stops_it_but_a_touch_does_not(tmp_path):
 
 
 def test_defaults_fill_only_what_a_line_leaves_out():
-    defaults = Defaults(SamplerConfig(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief.")
-    bare = defaults.fill(Request(1, "a", CHAT, {"messages": HELLO, "max_tokens": None, "stream": True}), 5).body
-    assert (bare["temperature"], bare["max_tokens"], bare["stop"]) == (0.3, 9, ["END"]) and "stream" not in bare
+    defaults = Defaults(
+        SamplerConfig(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief."
+    )
+    bare = defaults.fill(
+        Request(1, "a", CHAT, {"messages": HELLO, "max_tokens": None, "stream": True}), 5
+    ).body
+    assert (bare["temperature"], bare["max_tokens"], bare["stop"]) == (
+        0.3,
+        9,
+        ["END"],
+    ) and "stream" not in bare
     assert bare["messages"] == [{"role": "system", "content": "Be brief."}, *HELLO]
-    own = {"messages": [{"role": "developer", "content": "x"}], "temperature": 0, "max_completion_tokens": 2}
+    own = {
+        "messages": [{"role": "developer", "content": "x"}],
+        "temperature": 0,
+        "max_completion_tokens": 2,
+    }
     filled = defaults.fill(Request(1, "a", CHAT, own := own | {"stop": [], "seed": 0}), 5).body
     assert filled.items() >= own.items() and "max_tokens" not in filled

@@ -33,13 +33,20 @@ def mock_nvml(monkeypatch, *millijoules):
             raise NVMLError
         return reading
 
-    calls = {"nvmlDeviceGetHandleByPciBusId": {BUS_ID: "card"}.__getitem__, "nvmlDeviceGetTotalEnergyConsumption": read}
-    monkeypatch.setitem(sys.modules, "pynvml", SimpleNamespace(NVMLError=NVMLError, nvmlInit=lambda: None, **calls))
+    calls = {
+        "nvmlDeviceGetHandleByPciBusId": {BUS_ID: "card"}.__getitem__,
+        "nvmlDeviceGetTotalEnergyConsumption": read,
+    }
+    monkeypatch.setitem(
+        sys.modules, "pynvml", SimpleNamespace(NVMLError=NVMLError, nvmlInit=lambda: None, **calls)
+    )
 
 
 def opened(model, folder, lines):
     runtime = Runtime(Settings(str(model), 1024, backend="cpu", io="buffered"), Reporter())
-    return open_job(runtime, write_lines(folder / "in.jsonl", lines), folder / "out.jsonl", Defaults())
+    return open_job(
+        runtime, write_lines(folder / "in.jsonl", lines), folder / "out.jsonl", Defaults()
+    )
 
 
 def test_the_summary_has_the_gpus_energy(model, tmp_path, monkeypatch, capsys):
@@ -61,14 +68,25 @@ def test_energy_that_cannot_be_read_is_unknown(monkeypatch, readings):
 
 
 def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
-    lines = [{"prompt": "x" * 10, "max_tokens": 2}] * 300 + [{"prompt": "x" * 50, "max_tokens": 8, "n": 2}] * 300
+    lines = [{"prompt": "x" * 10, "max_tokens": 2}] * 300 + [
+        {"prompt": "x" * 50, "max_tokens": 8, "n": 2}
+    ] * 300
     with opened(model, tmp_path, lines) as job:
         workload = job.workload(None)
         job.output.append([Answer(line, None, {}) for line in range(1, 301)])
-    assert (workload.requests, round(workload.prompt_tokens), workload.answer_tokens) == (900, 37, 6)
+    assert (workload.requests, round(workload.prompt_tokens), workload.answer_tokens) == (
+        900,
+        37,
+        6,
+    )
     with opened(model, tmp_path, lines) as job:
         workload = job.workload(5)
-    assert (workload.requests, workload.prompt_tokens, workload.answer_tokens, workload.max_seqs) == (600, 50, 8, 5)
+    assert (
+        workload.requests,
+        workload.prompt_tokens,
+        workload.answer_tokens,
+        workload.max_seqs,
+    ) == (600, 50, 8, 5)
 
 
 def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(model, tmp_path):

@@ -13,8 +13,14 @@ from ntx_gds.report import Reporter
 from tests.support.batch_jobs import rows
 from tests.support.recorder import Recorder
 
-RECORD = Record("abc123", 5, "m.gguf", "model", "in.jsonl", "input", {"--kv-type": "f16", "--raw": None})
-RESULTS = [Answer(3, "\u2028\ud800", {"text": "\x1b\0\n"}), Failure(1, None, "invalid_line", "No."), Answer(2, 7, {})]
+RECORD = Record(
+    "abc123", 5, "m.gguf", "model", "in.jsonl", "input", {"--kv-type": "f16", "--raw": None}
+)
+RESULTS = [
+    Answer(3, "\u2028\ud800", {"text": "\x1b\0\n"}),
+    Failure(1, None, "invalid_line", "No."),
+    Answer(2, 7, {}),
+]
 
 
 def opened(path, reporter=None, **changes):
@@ -37,7 +43,10 @@ def out(tmp_path):
 
 def test_any_text_stays_inside_its_row(out):
     assert out.read_text().replace("\n", "").isprintable()
-    assert (rows(out)[3]["custom_id"], rows(out)[3]["response"]["body"]) == (RESULTS[0].custom_id, RESULTS[0].body)
+    assert (rows(out)[3]["custom_id"], rows(out)[3]["response"]["body"]) == (
+        RESULTS[0].custom_id,
+        RESULTS[0].body,
+    )
 
 
 @pytest.mark.parametrize("padding", [0, 100])
@@ -54,7 +63,10 @@ def test_zeros_before_later_rows_resume(out):
     for _ in range(50):
         start, end = sorted(rng.sample(range(len(whole)), 2))
         out.write_bytes(whole[:start] + bytes(end - start) + whole[end:])
-        assert finish(out, reporter := Recorder()) == whole[:start].count(b"\n") and out.read_bytes() == whole
+        assert (
+            finish(out, reporter := Recorder()) == whole[:start].count(b"\n")
+            and out.read_bytes() == whole
+        )
         assert "half written" in reporter.text
 
 
@@ -112,7 +124,10 @@ def test_what_the_job_did_not_write_is_left_alone(out, edit):
         (lambda path: path.unlink(), "no job record"),
         (lambda path: path.write_text("[]"), "is damaged"),
         (lambda path: path.write_text(path.read_text()[:30]), "is damaged"),
-        (lambda path: path.write_text(path.read_text().replace('"seed": 5', '"seed": "5"')), "is damaged"),
+        (
+            lambda path: path.write_text(path.read_text().replace('"seed": 5', '"seed": "5"')),
+            "is damaged",
+        ),
         (lambda path: path.write_text('{"version": 2}'), "newer ntx-gds"),
     ],
 )
@@ -132,7 +147,11 @@ def test_one_job_at_a_time_under_any_name(out):
 
 def test_unusable_paths(out, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for name, reason in (("pipe", "not a regular file"), (".", "not a regular file"), ("no/out", "No such file")):
+    for name, reason in (
+        ("pipe", "not a regular file"),
+        (".", "not a regular file"),
+        ("no/out", "No such file"),
+    ):
         with pytest.raises(NtxError, match=reason), opened(tmp_path / name):
             pass
     (link := tmp_path / "link").hardlink_to(out)

@@ -14,7 +14,15 @@ from typing import NamedTuple
 import pytest
 
 from tests.support import local_ray
-from tests.support.batch_jobs import batch, prompts, rows, started, texts, wait_for_rows, write_lines
+from tests.support.batch_jobs import (
+    batch,
+    prompts,
+    rows,
+    started,
+    texts,
+    wait_for_rows,
+    write_lines,
+)
 from tests.support.program import ROOT
 
 LINES = [*prompts(200), "not JSON", {"prompt": "x" * 300}]
@@ -29,11 +37,20 @@ class Cluster(NamedTuple):
 @pytest.fixture(scope="module")
 def cluster(other_model):
     """The first node claims two GPUs that no machine has."""
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:  # short, for its sockets
-        ours = {"RAY_TMPDIR": folder, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "98,99", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory(
+        prefix="ray", ignore_cleanup_errors=True
+    ) as folder:  # short, for its sockets
+        ours = {
+            "RAY_TMPDIR": folder,
+            "PYTHONPATH": str(ROOT),
+            "CUDA_VISIBLE_DEVICES": "98,99",
+            "OMP_NUM_THREADS": "1",
+        }
         environment = os.environ | local_ray.ENVIRONMENT | ours
         command = [sys.executable, "-P", local_ray.__file__, "2,0"]
-        with Popen(command, stdin=PIPE, stdout=PIPE, env=environment, cwd=other_model.parent) as process:
+        with Popen(
+            command, stdin=PIPE, stdout=PIPE, env=environment, cwd=other_model.parent
+        ) as process:
             address = process.stdout.readline().decode().strip()
             assert address.startswith("127.0.0.1:")
             yield Cluster(address, environment, process.pid)
@@ -55,7 +72,9 @@ def actors(cluster, title=b"ray::Actor"):
     parents, titles = {}, {}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            parents[int(folder.name)] = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
+            parents[int(folder.name)] = int(
+                (folder / "stat").read_text().rpartition(")")[2].split()[1]
+            )
             titles[int(folder.name)] = (folder / "cmdline").read_bytes()
 
     def descends(pid):
@@ -82,14 +101,19 @@ def with_one_worker_frozen(model, source, out, cluster):
 
 
 def test_the_other_worker_takes_a_dead_ones_requests(model, source, expected, cluster, tmp_path):
-    with with_one_worker_frozen(model, source, out := tmp_path / "out", cluster) as (process, worker):
+    with with_one_worker_frozen(model, source, out := tmp_path / "out", cluster) as (
+        process,
+        worker,
+    ):
         os.kill(worker, signal.SIGKILL)
         said = process.stderr.read()
         assert process.wait() == 3 and said.count("died. The others take its work") == 1, said
     assert said.count("is ready") == 2 and texts(out) == expected
 
 
-def test_a_job_that_loses_every_worker_resumes_with_ray_or_without(model, source, expected, cluster, tmp_path):
+def test_a_job_that_loses_every_worker_resumes_with_ray_or_without(
+    model, source, expected, cluster, tmp_path
+):
     with with_one_worker_frozen(model, source, out := tmp_path / "out", cluster) as (process, _):
         for worker in actors(cluster):
             os.kill(worker, signal.SIGKILL)
@@ -98,7 +122,9 @@ def test_a_job_that_loses_every_worker_resumes_with_ray_or_without(model, source
     assert 10 <= len(rows(out)) < len(LINES)
     batch(model, source, out, "--seed", 1, status=3)
     out.write_bytes(out.read_bytes()[:-9000])
-    batch(model, source, out, "--seed", 1, "--ray", cluster.address, status=3, env=cluster.environment)
+    batch(
+        model, source, out, "--seed", 1, "--ray", cluster.address, status=3, env=cluster.environment
+    )
     assert texts(out) == expected
 
 
@@ -118,8 +144,17 @@ def test_each_gpu_gets_a_worker_which_never_falls_back_to_the_cpu(model, source,
 def test_a_bad_address_is_refused_at_once(model, source, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        for address, reason in ((f"127.0.0.1:{deaf.getsockname()[1]}", "cannot reach"), ("", "not an address")):
+        for address, reason in (
+            (f"127.0.0.1:{deaf.getsockname()[1]}", "cannot reach"),
+            ("", "not an address"),
+        ):
             result = batch(
-                model, source, tmp_path / "out", "--ray", address, status=1, env=os.environ | local_ray.ENVIRONMENT
+                model,
+                source,
+                tmp_path / "out",
+                "--ray",
+                address,
+                status=1,
+                env=os.environ | local_ray.ENVIRONMENT,
             )
             assert reason in result.stderr

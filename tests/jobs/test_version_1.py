@@ -19,11 +19,18 @@ def test_it_resumes(model, tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "job")
     out, record = folder / "out.jsonl", folder / "out.jsonl.ntx-job"
     # The tiny model's bytes may change with NumPy, so its digest is frozen apart, below.
-    record.write_text(record.read_text().replace(json.loads(record.read_text())["model_digest"], digest(model)))
+    record.write_text(
+        record.read_text().replace(json.loads(record.read_text())["model_digest"], digest(model))
+    )
     kept = out.read_bytes().rpartition(b"\n")[0]
     batch(model, folder / "in.jsonl", out, "-n", 4, status=3)
     assert out.read_bytes().startswith(kept)
-    assert {line: row["custom_id"] for line, row in rows(out).items()} == {1: "a", 2: None, 4: "line-4", 5: "b"}
+    assert {line: row["custom_id"] for line, row in rows(out).items()} == {
+        1: "a",
+        2: None,
+        4: "line-4",
+        5: "b",
+    }
 
     seeded = write_lines(tmp_path / "seeded.jsonl", [{"prompt": "Two", "seed": SEED_OF_LINE_5}])
     batch(model, seeded, tmp_path / "out", "-n", 4)
@@ -44,11 +51,16 @@ def test_a_models_digest(tmp_path):
         writer.close,
     ):
         write()
-    assert digest(tmp_path / "model.gguf") == "733d4f40ee11e35fa2244511bdafaf61bc05a7162bca3a318269274622605b7f"
+    assert (
+        digest(tmp_path / "model.gguf")
+        == "733d4f40ee11e35fa2244511bdafaf61bc05a7162bca3a318269274622605b7f"
+    )
 
 
 def test_splitting_a_model_keeps_its_digest(model, tmp_path):
-    assert digest(write_tiny(tmp_path / "split.gguf", layers=2, shards=3, alignment=64)) == digest(model)
+    assert digest(write_tiny(tmp_path / "split.gguf", layers=2, shards=3, alignment=64)) == digest(
+        model
+    )
 
 
 def digest(path):

@@ -12,13 +12,23 @@ class Bench:
     """A backend and its ops, with shorthand for putting values there."""
 
     def __init__(self, backend, dims, rows):
-        self.backend, self.ops, self.rng = backend, backend.make_ops(dims, rows), np.random.default_rng(0)
+        self.backend, self.ops, self.rng = (
+            backend,
+            backend.make_ops(dims, rows),
+            np.random.default_rng(0),
+        )
 
     def put(self, values, kind=None, shape=None):
-        kind = {"f": Type.F32, "i": Type.I32, "u": Type.I8}[values.dtype.kind] if kind is None else kind
+        kind = (
+            {"f": Type.F32, "i": Type.I32, "u": Type.I8}[values.dtype.kind]
+            if kind is None
+            else kind
+        )
         values = values.astype({"f": np.float32, "i": np.int32, "u": np.uint8}[values.dtype.kind])
         memory = self.backend.alloc(values.nbytes + 16)
-        tensor = Tensor(memory.address + 16, shape or values.shape, kind)  # no better aligned than a file promises
+        tensor = Tensor(
+            memory.address + 16, shape or values.shape, kind
+        )  # no better aligned than a file promises
         if values.size:
             self.backend.from_host(values, tensor)
         return tensor
@@ -30,8 +40,14 @@ class Bench:
         return self.put(np.full(shape, np.nan))
 
     def layer(self, kind, rows, columns, extras=False):
-        weight = self.put(random_blocks(kind, rows, columns, self.rng, columns**-0.5), kind, (rows, columns))
-        return Linear(weight, self.normal(rows), self.put(np.array([0.75]))) if extras else Linear(weight)
+        weight = self.put(
+            random_blocks(kind, rows, columns, self.rng, columns**-0.5), kind, (rows, columns)
+        )
+        return (
+            Linear(weight, self.normal(rows), self.put(np.array([0.75])))
+            if extras
+            else Linear(weight)
+        )
 
     def get(self, tensor):
         return self.backend.to_host(tensor)

@@ -9,15 +9,28 @@ from ntx_gds.backend.ops.core import PAGE_SIZE, Dims
 from tests.support.attention_batches import BATCHES, PAGES, describe
 from tests.support.backends import error
 
-DIMS = Dims(n_embd=256, heads=8, kv_heads=2, head_dim=128, n_ff=256, vocab_size=300, eps=1e-5, rope_neox=False)
+DIMS = Dims(
+    n_embd=256,
+    heads=8,
+    kv_heads=2,
+    head_dim=128,
+    n_ff=256,
+    vocab_size=300,
+    eps=1e-5,
+    rope_neox=False,
+)
 # Each sequence: tokens already cached, then a count of new ones or a tree's parents.
 
 
 def attend(both, dims, sequences):
     def case(b):
         rows, filled, new = describe(b, sequences)
-        cache = np.full((PAGES * PAGE_SIZE, dims.kv_slot_bytes), 0xFF, np.uint8)  # NaN where nothing was written
-        entries = pack_entries(b.rng.normal(size=(len(filled + new), 2, dims.kv_heads, dims.head_dim)), dims)
+        cache = np.full(
+            (PAGES * PAGE_SIZE, dims.kv_slot_bytes), 0xFF, np.uint8
+        )  # NaN where nothing was written
+        entries = pack_entries(
+            b.rng.normal(size=(len(filled + new), 2, dims.kv_heads, dims.head_dim)), dims
+        )
         cache[filled + new, : entries.shape[1]] = entries
         q, cache = b.normal(len(new), dims.heads * dims.head_dim, std=3), b.put(cache)
         results = [b.poison(*q.shape), q]  # the second in place
@@ -36,7 +49,8 @@ def test_batches(both, name, kv_type):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 80), (7, 1, 96), (2, 1, 256), (20, 1, 32)]
+    ("heads", "kv_heads", "head_size"),
+    [(9, 3, 64), (2, 2, 80), (7, 1, 96), (2, 1, 256), (20, 1, 32)],
 )
 def test_head_shapes(both, heads, kv_heads, head_dim):
     dims = replace(DIMS, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
@@ -47,7 +61,12 @@ def test_head_shapes(both, heads, kv_heads, head_dim):
 @pytest.mark.parametrize("name", ["decode", "mixed-with-tree"])
 @pytest.mark.parametrize(
     ("halves", "head_norms", "kv_type", "head_size"),
-    [(False, False, "f16", 128), (True, False, "f16", 80), (True, True, "f16", 256), (False, False, "q8_0", 96)],
+    [
+        (False, False, "f16", 128),
+        (True, False, "f16", 80),
+        (True, True, "f16", 256),
+        (False, False, "q8_0", 96),
+    ],
 )
 def test_project_qkv(both, name, halves, head_norms, kv_type, head_dim):
     dims = replace(DIMS, heads=4, rope_neox=halves, kv_type=kv_type, head_dim=head_dim)
@@ -62,7 +81,9 @@ def test_project_qkv(both, name, halves, head_norms, kv_type, head_dim):
             b.poison(len(new), 4 * head_dim),
         )
         angles = b.normal(256, head_dim // 2, 2)
-        b.ops.project_qkv(b.normal(len(new), 256), b.normal(256, mean=1), qkv, norms, angles, rows, cache, q)
+        b.ops.project_qkv(
+            b.normal(len(new), 256), b.normal(256, mean=1), qkv, norms, angles, rows, cache, q
+        )
         entries = b.get(cache).reshape(cache.shape)
         assert not np.delete(entries, new, axis=0).any()
         return b.get(q), unpack_entries(entries[new], dims).reshape(-1, head_dim)

@@ -40,7 +40,13 @@ def every_kernel(limits):
         )
     yield from (shapes.to_halves(8192, True, False), shapes.to_halves(28672, False, True))
     yield from (shapes.dequantize(Type.IQ2_S, True), shapes.dequantize(Type.Q4_K, False))
-    yield from (shapes.FINISH[True], shapes.COPY_ROWS, shapes.UPLOAD, shapes.SHORTLIST, shapes.shrink(Type.Q8_0))
+    yield from (
+        shapes.FINISH[True],
+        shapes.COPY_ROWS,
+        shapes.UPLOAD,
+        shapes.SHORTLIST,
+        shapes.shrink(Type.Q8_0),
+    )
     for module in (test_attention_variants, test_delta, test_experts, test_latent, test_prediction):
         yield from module.compiled(limits)
 
@@ -48,30 +54,44 @@ def every_kernel(limits):
 @pytest.mark.parametrize("arch", CARDS)
 def test_all_kernels_compile(arch):
     kernels = list(every_kernel(CARDS[arch]))
-    assert sorted({kernel.name for kernel in kernels}) == sorted(path.stem for path in shipped("kernels").rglob("*.cu"))
+    assert sorted({kernel.name for kernel in kernels}) == sorted(
+        path.stem for path in shipped("kernels").rglob("*.cu")
+    )
     for kernel in kernels:
-        assert kernel.shared_bytes + sum(map(grid_bytes, set(kernel.formats))) <= CARDS[arch].shared_bytes
+        assert (
+            kernel.shared_bytes + sum(map(grid_bytes, set(kernel.formats)))
+            <= CARDS[arch].shared_bytes
+        )
     with ThreadPoolExecutor(4) as pool:
         assert all(
-            image[:4] == b"\x7fELF" for image in pool.map(lambda k: nvrtc.compile_kernel(k, f"sm_{arch}"), kernels)
+            image[:4] == b"\x7fELF"
+            for image in pool.map(lambda k: nvrtc.compile_kernel(k, f"sm_{arch}"), kernels)
         )
 
 
 @pytest.mark.parametrize("arch", [86, 89, 90, 120])
-@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.IQ2_S], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.IQ2_S], ids=lambda kind: kind.name
+)
 def test_a_70b_decodes_by_matvec_on_current_cards(arch, kind):
     assert shapes.matvec(CARDS[arch], (kind,), DIMS.n_ff, False, shapes.ADD)
 
 
 def test_the_smallest_card_multiplies_any_three_formats():
-    assert all(shapes.matmul(CARDS[75], kinds, 2304, 64) for kinds in combinations(sorted(WEIGHT_TYPES), 3))
+    assert all(
+        shapes.matmul(CARDS[75], kinds, 2304, 64) for kinds in combinations(sorted(WEIGHT_TYPES), 3)
+    )
 
 
 def test_the_cache_knows_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     nvrtc.store(shapes.FINISH[True], "sm_86", b"image")
     assert nvrtc.cached(shapes.FINISH[True], "sm_86") == b"image"
-    assert nvrtc.cached(shapes.FINISH[True], "sm_89") is nvrtc.cached(shapes.FINISH[False], "sm_86") is None
+    assert (
+        nvrtc.cached(shapes.FINISH[True], "sm_89")
+        is nvrtc.cached(shapes.FINISH[False], "sm_86")
+        is None
+    )
     (stored,) = nvrtc.kernel_cache().iterdir()
     stored.write_bytes(stored.read_bytes()[:-1])
     assert nvrtc.cached(shapes.FINISH[True], "sm_86") is None

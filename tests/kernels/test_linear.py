@@ -10,7 +10,16 @@ from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.paths import shipped
 from tests.support.backends import error
 
-DIMS = Dims(n_embd=2304, heads=4, kv_heads=2, head_dim=64, n_ff=2304, vocab_size=600, eps=1e-5, rope_neox=False)
+DIMS = Dims(
+    n_embd=2304,
+    heads=4,
+    kv_heads=2,
+    head_dim=64,
+    n_ff=2304,
+    vocab_size=600,
+    eps=1e-5,
+    rope_neox=False,
+)
 HEADERS = sorted(path.stem.upper() for path in (shipped("kernels") / "quant").iterdir())
 ONE_ROW, MANY_ROWS = 1e-4, 2e-3  # 16-bit integer inputs; halves
 
@@ -21,7 +30,13 @@ def tolerance(tokens):
 
 def awkward_columns(kind):
     """No multiple of any step, and rows that start at every alignment the format allows."""
-    return 2304 if "K" in kind.name or kind.name[:2] in ("IQ", "TQ") else 2240 if kind == Type.NVFP4 else 2272
+    return (
+        2304
+        if "K" in kind.name or kind.name[:2] in ("IQ", "TQ")
+        else 2240
+        if kind == Type.NVFP4
+        else 2272
+    )
 
 
 def test_every_type_that_gguf_decodes_has_a_header():
@@ -51,7 +66,9 @@ def test_format(both, name):
 def test_norm_bias_scale_and_residual(both, kind, tokens):
     def case(b):
         out, layer = b.normal(tokens, 411), b.layer(kind, 411, 768, extras=True)
-        b.ops.linear(b.normal(tokens, 768, std=30), layer, out, norm=b.normal(768, mean=1), add=True)
+        b.ops.linear(
+            b.normal(tokens, 768, std=30), layer, out, norm=b.normal(768, mean=1), add=True
+        )
         return b.get(out)
 
     assert error(*both(case, replace(DIMS, n_embd=768, n_ff=256), tokens)) < tolerance(tokens)
@@ -74,7 +91,10 @@ def test_either_way_between_the_thresholds(both, kernels, monkeypatch, way):
 def test_feed_forward_with_mixed_types(both, tokens, size):
     def case(b):
         x, norm = b.normal(tokens, 256), b.normal(256, mean=size, std=size)
-        gate, up = b.layer(Type.Q5_0, 512, 256, extras=True), b.layer(Type.IQ3_S, 512, 256, extras=True)
+        gate, up = (
+            b.layer(Type.Q5_0, 512, 256, extras=True),
+            b.layer(Type.IQ3_S, 512, 256, extras=True),
+        )
         b.ops.feed_forward(x, norm, gate, up, b.layer(Type.Q6_K, 256, 512, extras=True))
         return b.get(x)
 
@@ -106,4 +126,6 @@ def test_a_measured_choice_lasts(tmp_path):
     assert Choices(tmp_path, "card").get("shape", 2, lambda: 1) == 0
     assert Choices(tmp_path, "other card").get("shape", 2, lambda: 1) == 1
     (tmp_path / "file").touch()
-    assert Choices(tmp_path / "file", "card").get("shape", 2, lambda: 0) == 1  # nowhere to remember it
+    assert (
+        Choices(tmp_path / "file", "card").get("shape", 2, lambda: 0) == 1
+    )  # nowhere to remember it

@@ -20,7 +20,18 @@ from tests.support.cards import CARDS
 
 def dims_of(n_embd, heads, rank, rotated, plain, value, q_rank):
     extras = (MlaDims(plain, value, q_rank),)
-    return Dims(n_embd, heads, 1, rank + rotated, 256, 300, 1e-5, rope_neox=False, kv_lora_rank=rank, extras=extras)
+    return Dims(
+        n_embd,
+        heads,
+        1,
+        rank + rotated,
+        256,
+        300,
+        1e-5,
+        rope_neox=False,
+        kv_lora_rank=rank,
+        extras=extras,
+    )
 
 
 SMALL = dims_of(256, 4, 128, 32, 64, 32, 64)
@@ -45,18 +56,28 @@ def compiled(limits):
 
 def check(both, dims, sequences, up=(Type.Q8_0, Type.F16), loudness=1.0):
     """`up` has the types of the per-head matrices: one if they are joined."""
-    (plain, value, q_rank), heads, rotated = dims.extra(MlaDims), dims.heads, dims.head_dim - dims.kv_lora_rank
+    (plain, value, q_rank), heads, rotated = (
+        dims.extra(MlaDims),
+        dims.heads,
+        dims.head_dim - dims.kv_lora_rank,
+    )
 
     def case(b):
         def by_head(kind, rows, columns):
-            return b.layer(kind, heads * rows, columns).weight._replace(shape=(heads, rows, columns))
+            return b.layer(kind, heads * rows, columns).weight._replace(
+                shape=(heads, rows, columns)
+            )
 
         rows, filled, new = describe(b, sequences)
-        before = np.full((PAGES * PAGE_SIZE, dims.kv_slot_bytes), 0xFF, np.uint8)  # NaN where nothing was written
+        before = np.full(
+            (PAGES * PAGE_SIZE, dims.kv_slot_bytes), 0xFF, np.uint8
+        )  # NaN where nothing was written
         entries = pack_entries(b.rng.normal(size=(len(filled) + 1, dims.head_dim)), dims)[1:]
         before[filled, : entries.shape[1]] = entries
         w = MlaWeights(
-            (b.layer(Type.Q8_0, q_rank, dims.n_embd, extras=True), b.normal(q_rank, mean=1)) if q_rank else None,
+            (b.layer(Type.Q8_0, q_rank, dims.n_embd, extras=True), b.normal(q_rank, mean=1))
+            if q_rank
+            else None,
             b.layer(Type.Q8_0, heads * (plain + rotated), q_rank or dims.n_embd, extras=True),
             b.layer(Type.Q8_0, dims.head_dim, dims.n_embd, extras=True),
             b.normal(dims.kv_lora_rank, mean=1, std=0.3),
@@ -75,7 +96,9 @@ def check(both, dims, sequences, up=(Type.Q8_0, Type.F16), loudness=1.0):
     most_rows = sum(new if isinstance(new, int) else len(new) for _, new in sequences)
     (out, entries), (expected, expected_entries) = both(case, dims, most_rows)
     assert error(entries, expected_entries) < (2e-3 if dims.kv_type == "f16" else 1e-2)
-    assert error(out, expected) < (5e-3 if dims.kv_type == "f16" else 2e-2)  # a rounding may move a level of 8 bits
+    assert error(out, expected) < (
+        5e-3 if dims.kv_type == "f16" else 2e-2
+    )  # a rounding may move a level of 8 bits
 
 
 @pytest.mark.parametrize("name", BATCHES)
@@ -86,7 +109,13 @@ def test_batches(both, name, kv_type):
 
 @pytest.mark.parametrize("name", ["decode", "mixed-with-tree"])
 def test_joined_matrices_and_a_query_in_one_step(both, name):
-    check(both, replace(SMALL, extras=(MlaDims(64, 32, 0),)), BATCHES[name], (Type.Q5_1,), loudness=1e6)
+    check(
+        both,
+        replace(SMALL, extras=(MlaDims(64, 32, 0),)),
+        BATCHES[name],
+        (Type.Q5_1,),
+        loudness=1e6,
+    )
 
 
 @pytest.mark.parametrize("up", [(Type.Q5_0, Type.Q6_K), (Type.IQ2_S,)], ids=["split", "joined"])
@@ -96,7 +125,9 @@ def test_heads_as_wide_as_real_ones(both, up):
         check(both, dims, sequences, up)
 
 
-@pytest.mark.parametrize("sequences", [[(90, 1)], [(40, 3), (0, 1)], [(30, 9)]], ids=["one", "three", "nine"])
+@pytest.mark.parametrize(
+    "sequences", [[(90, 1)], [(40, 3), (0, 1)], [(30, 9)]], ids=["one", "three", "nine"]
+)
 @pytest.mark.parametrize("in_groups", [False, True])
 def test_more_heads_than_a_block_takes(both, monkeypatch, sequences, in_groups):
     if in_groups:

@@ -29,7 +29,9 @@ from tests.support.backends import error
 from tests.support.cards import CARDS
 from tools.synthetic.blocks import random_blocks
 
-DIMS = Dims(n_embd=256, heads=2, kv_heads=2, head_dim=64, n_ff=0, vocab_size=300, eps=1e-5, rope_neox=False)
+DIMS = Dims(
+    n_embd=256, heads=2, kv_heads=2, head_dim=64, n_ff=0, vocab_size=300, eps=1e-5, rope_neox=False
+)
 MIX = Type.Q4_K, Type.Q6_K, Type.Q5_0
 
 
@@ -37,7 +39,11 @@ def compiled(limits):
     gate, down = Tensor(0, (768, 2048), Type.Q4_K), Tensor(0, (2048, 768), Type.Q6_K)
     yield from expert_shapes.matvecs(limits, gate, Type.Q4_K, down, True)
     yield from expert_shapes.matmuls(limits, gate, Type.IQ2_S, down, 64)
-    yield from (expert_shapes.route(384), expert_shapes.add_picks(8), shapes.to_halves(2880, False, True, True))
+    yield from (
+        expert_shapes.route(384),
+        expert_shapes.add_picks(8),
+        shapes.to_halves(2880, False, True, True),
+    )
     yield from (expert_shapes.GROUP, expert_shapes.LEASE, expert_shapes.FETCH, expert_shapes.ASSIGN)
 
 
@@ -55,14 +61,19 @@ def make_stack(b, dims, kinds=MIX, slots=None, biased=False):
     sizes = (size, n_embd), (size, n_embd), (n_embd, size)
     weights = [Tensor(0, shape, kind) for shape, kind in zip(sizes, kinds, strict=True)]
     starts = np.cumsum([0, *(round_up(weight.nbytes, 4096) + 4096 for weight in weights)])
-    homes, places = np.zeros((total, starts[-1]), np.uint8), np.zeros((total, LOCATION_WORDS), np.int32)
+    homes, places = (
+        np.zeros((total, starts[-1]), np.uint8),
+        np.zeros((total, LOCATION_WORDS), np.int32),
+    )
     places[:, HOST_SLOT], places[:, OFFSETS:] = (
         b.rng.permutation(total),
         starts[:3] + 16 * b.rng.integers(250, size=(total, 3)),
     )
     for place in places:
         for weight, at in zip(weights, place[OFFSETS:], strict=True):
-            blocks = random_blocks(weight.type, *weight.shape, b.rng, (4 if biased else 1) * weight.shape[1] ** -0.5)
+            blocks = random_blocks(
+                weight.type, *weight.shape, b.rng, (4 if biased else 1) * weight.shape[1] ** -0.5
+            )
             homes[place[HOST_SLOT], at : at + weight.nbytes] = blocks.ravel()
     holders = b.rng.permutation(slots or total)
     places[:, SLOT] = -1
@@ -79,14 +90,18 @@ def make_stack(b, dims, kinds=MIX, slots=None, biased=False):
 def make_routing(b, dims, rows, std=1.0):
     total, used, _, _ = dims.extras[0]
     picks = np.argsort(b.rng.normal(size=(rows, total)) + np.sin(np.arange(total)))[:, :used]
-    return Routing(b.normal(rows, dims.n_embd, std=std), b.put(picks), b.normal(rows, used), b.normal(rows))
+    return Routing(
+        b.normal(rows, dims.n_embd, std=std), b.put(picks), b.normal(rows, used), b.normal(rows)
+    )
 
 
 def add_all(b, routing, stack, x, cuts=()):
     (rows, used), total = routing.topk_ids.shape, stack.table.locations.shape[0]
     if rows == 1:
         results = b.poison(used, x.shape[1])
-        for ranks in filter(None, ([*range(used)][1::2], [*range(used)][::2])) if cuts else [range(used)]:
+        for ranks in (
+            filter(None, ([*range(used)][1::2], [*range(used)][::2])) if cuts else [range(used)]
+        ):
             b.ops.run_experts(routing, stack, ranks, results)
         b.ops.combine(routing, results, x)
     for first, stop in zip([0, *cuts], [*cuts, total], strict=True) if rows > 1 else ():
@@ -110,7 +125,10 @@ def test_route(both, rows, total, rule):
         favour = b.normal(total, std=0.2) if rule.sigmoid else None
         layers = b.layer(Type.F32, total, 256, extras=True), favour, b.layer(Type.F32, 1, 256)
         out = Routing(
-            b.poison(rows, 256), b.put(np.full((rows, rule.top_k), -1)), b.poison(rows, rule.top_k), b.poison(rows)
+            b.poison(rows, 256),
+            b.put(np.full((rows, rule.top_k), -1)),
+            b.poison(rows, rule.top_k),
+            b.poison(rows),
         )
         b.ops.route(b.normal(rows, 256, std=30), Router(b.normal(256, mean=1), *layers, rule), out)
         picks = integers(b, out.topk_ids)
@@ -127,7 +145,9 @@ def test_ties_and_damage_still_give_distinct_picks(kernels, value):
     with kernels.scope():
         b = Bench(kernels, dims_of(130, 8), 8)
         out = Routing(b.poison(1, 256), b.put(np.full((1, 8), -1)), b.poison(1, 8), b.poison(1))
-        router = Router(b.normal(256), Linear(b.put(np.full((130, 256), value))), None, None, RouterConfig(8))
+        router = Router(
+            b.normal(256), Linear(b.put(np.full((130, 256), value))), None, None, RouterConfig(8)
+        )
         b.ops.route(b.normal(1, 256), router, out)
         assert integers(b, out.topk_ids).tolist() == [list(range(8))]
 
@@ -152,7 +172,9 @@ def test_more_picks_than_the_workspace_holds_and_large_activations(both, monkeyp
     dims = dims_of(3, 2)
 
     def case(b):
-        return add_all(b, make_routing(b, dims, 70, std=1e5), make_stack(b, dims)[0], b.normal(70, 256))
+        return add_all(
+            b, make_routing(b, dims, 70, std=1e5), make_stack(b, dims)[0], b.normal(70, 256)
+        )
 
     assert error(*both(case, dims, 70)) < 3e-3
 
@@ -161,13 +183,16 @@ def test_more_picks_than_the_workspace_holds_and_large_activations(both, monkeyp
 @pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 @pytest.mark.parametrize("rows", [1, 16, 700])
 @pytest.mark.parametrize(
-    ("width", "size", "kinds"), [(2048, 768, (Type.Q4_K, Type.Q4_K, Type.Q6_K)), (2880, 2880, (Type.MXFP4,) * 3)]
+    ("width", "size", "kinds"),
+    [(2048, 768, (Type.Q4_K, Type.Q4_K, Type.Q6_K)), (2880, 2880, (Type.MXFP4,) * 3)],
 )
 def test_real_sizes(both, rows, n_embd, size, kinds):
     dims = dims_of(5, 4, size, n_embd)
 
     def case(b):
-        return add_all(b, make_routing(b, dims, rows), make_stack(b, dims, kinds)[0], b.normal(rows, n_embd))
+        return add_all(
+            b, make_routing(b, dims, rows), make_stack(b, dims, kinds)[0], b.normal(rows, n_embd)
+        )
 
     assert error(*both(case, dims, rows)) < 3e-3
 
@@ -178,13 +203,19 @@ def test_lease(both, rows):
 
     def case(b):
         stack, holders = make_stack(b, dims, slots=11)
-        books = CacheState(stack.table.locations, b.normal(40), b.put(holders), b.put(np.array([300, 0, 0])))
+        books = CacheState(
+            stack.table.locations, b.normal(40), b.put(holders), b.put(np.array([300, 0, 0]))
+        )
         results = []
         for _ in range(4):
             routing = make_routing(b, dims, rows)
             b.ops.cache_admit(routing.topk_ids, 0, stack, books)
             results.append(add_all(b, routing, stack, b.normal(rows, 256)))
-        indices = integers(b, books.locations)[:, SLOT], integers(b, books.slot_to_expert), integers(b, books.counters)
+        indices = (
+            integers(b, books.locations)[:, SLOT],
+            integers(b, books.slot_to_expert),
+            integers(b, books.counters),
+        )
         return np.concatenate(results), b.get(books.scores), np.concatenate(indices)
 
     (results, scores, indices), (expected, expected_scores, expected_indices) = both(case, dims, 8)
@@ -192,7 +223,9 @@ def test_lease(both, rows):
     assert error(results, expected) < 3e-3 and error(scores, expected_scores) < 1e-5
 
 
-@pytest.mark.parametrize(("sizes", "named"), [((2000, 8), "number of experts is 2000"), ((8, 2, 48), "expert is 48")])
+@pytest.mark.parametrize(
+    ("sizes", "named"), [((2000, 8), "number of experts is 2000"), ((8, 2, 48), "expert is 48")]
+)
 def test_sizes_past_the_kernels_are_refused(sizes, named):
     with pytest.raises(NtxError, match=f"{named}.*--backend cpu"):
         workspace(CARDS[86], dims_of(*sizes), 8)
@@ -211,8 +244,17 @@ def test_assign(both):
 @pytest.mark.parametrize(("valve", "extras"), [(False, False), (True, False), (True, True)])
 def test_add_shared(both, rows, valve, extras):
     def case(b):
-        layers = b.layer(Type.Q4_K, 64, 256), b.layer(Type.Q8_0, 64, 256), b.layer(Type.Q5_0, 256, 64, extras)
-        b.ops.add_shared(b.normal(rows, 256), *layers, b.normal(rows) if valve else None, x := b.normal(rows, 256))
+        layers = (
+            b.layer(Type.Q4_K, 64, 256),
+            b.layer(Type.Q8_0, 64, 256),
+            b.layer(Type.Q5_0, 256, 64, extras),
+        )
+        b.ops.add_shared(
+            b.normal(rows, 256),
+            *layers,
+            b.normal(rows) if valve else None,
+            x := b.normal(rows, 256),
+        )
         return b.get(x)
 
     assert error(*both(case, dims_of(4, 2), 16)) < 3e-3

@@ -9,7 +9,9 @@ from ntx_gds.backend.cuda.launch import core as shapes
 from ntx_gds.backend.ops.core import Dims
 from tests.support.backends import error
 
-DIMS = Dims(n_embd=64, heads=1, kv_heads=1, head_dim=64, n_ff=64, vocab_size=300, eps=1e-5, rope_neox=False)
+DIMS = Dims(
+    n_embd=64, heads=1, kv_heads=1, head_dim=64, n_ff=64, vocab_size=300, eps=1e-5, rope_neox=False
+)
 
 
 def test_copy_rows(both):
@@ -32,7 +34,9 @@ def test_upload_copies_its_chunks_and_no_more(kernels, chunks):
     assert np.array_equal(kernels.to_host(out), np.pad(source, (0, 64)))
 
 
-@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q6_K, Type.BF16, Type.F32], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [Type.Q8_0, Type.Q6_K, Type.BF16, Type.F32], ids=lambda kind: kind.name
+)
 def test_shrink(both, kind):
     def case(b):
         out = b.put(np.zeros((37, 24 * 18), np.uint8), Type.Q4_0, (37, 768))
@@ -48,7 +52,9 @@ def test_shrink(both, kind):
     source, actual, expected = (values.reshape(-1, 32) for values in (source, actual, expected))
     step = np.abs(source).max(axis=1, keepdims=True) / 8
     is_tie = np.abs(source / step % 1 - 0.5) < 1e-5
-    is_next_level = np.isclose(np.abs(actual - expected), step, rtol=2e-3) & (np.abs(actual - source) < 0.51 * step)
+    is_next_level = np.isclose(np.abs(actual - expected), step, rtol=2e-3) & (
+        np.abs(actual - source) < 0.51 * step
+    )
     assert ((actual == expected) | (is_tie & is_next_level)).all()
 
 

@@ -53,11 +53,20 @@ def test_one_layer_and_a_mixture(tmp_path, shape):
 def crowd(small, backend, drafter, **options):
     """With shared prefixes, preemptions, spilled pages and trees."""
     speculative = SpeculativeConfig(
-        Decoder(open_gguf(small)) if drafter == "model" else drafter, None if drafter == "none" else 6
+        Decoder(open_gguf(small)) if drafter == "model" else drafter,
+        None if drafter == "none" else 6,
     )
-    options |= {"context": CONTEXT, "sequences": 6, "shared_pages": 12, "prompt_rows": 0, "speculative": speculative}
+    options |= {
+        "context": CONTEXT,
+        "sequences": 6,
+        "shared_pages": 12,
+        "prompt_rows": 0,
+        "speculative": speculative,
+    }
     with load_drafted(small, backend, **options) as (runner, speculator):
-        engine = EngineLoop(runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, spill_pages=40))
+        engine = EngineLoop(
+            runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, spill_pages=40)
+        )
         answers = [*finish(engine, generations(small)), *finish(engine, generations(small, most=3))]
         assert engine.preemptions
     return answers
@@ -70,7 +79,9 @@ def resident_crowd(small):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("drafter", ["none", "lookup", "model"])
-def test_a_crowd_with_delayed_work_and_streamed_weights(small, resident_crowd, monkeypatch, drafter, seed):
+def test_a_crowd_with_delayed_work_and_streamed_weights(
+    small, resident_crowd, monkeypatch, drafter, seed
+):
     monkeypatch.setattr(streamed_kv, "_BRIDGED_BYTES", seed * 5000)
     streamed = crowd(small, DeferredBackend(seed), drafter, kv_in_ram=True, room=half)
     assert_same(streamed, resident_crowd(drafter))
@@ -97,8 +108,12 @@ def test_a_missing_fence_is_noticed(small, stream):
 def test_a_pass_uploads_its_own_old_pages_and_downloads_its_new_entries(small, monkeypatch):
     moved, upload, download = Counter(), CpuStream.upload, CpuStream.download
     monkeypatch.setattr(streamed_kv, "_BRIDGED_BYTES", 0)
-    monkeypatch.setattr(CpuStream, "upload", lambda s, a, b: moved.update({s: a.nbytes}) or upload(s, a, b))
-    monkeypatch.setattr(CpuStream, "download", lambda s, a, b: moved.update(down=a.nbytes) or download(s, a, b))
+    monkeypatch.setattr(
+        CpuStream, "upload", lambda s, a, b: moved.update({s: a.nbytes}) or upload(s, a, b)
+    )
+    monkeypatch.setattr(
+        CpuStream, "download", lambda s, a, b: moved.update(down=a.nbytes) or download(s, a, b)
+    )
 
     def entries_moved(sequence, count):
         batch, entry_bytes = Batch(), runner.kv.page_bytes / PAGE_SIZE

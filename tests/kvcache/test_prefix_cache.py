@@ -72,7 +72,9 @@ class Machine:
         self.cache[page] = data.view(np.int64)
 
     def add(self, prompt, room):
-        answer = Answer(history=list(prompt), tokens=[], room=room, sequence=CachedSequence(), cached_tokens=0)
+        answer = Answer(
+            history=list(prompt), tokens=[], room=room, sequence=CachedSequence(), cached_tokens=0
+        )
         self.queue.waiting.append(answer)
         return answer
 
@@ -80,7 +82,10 @@ class Machine:
         self.queue.next_pass()
         entries, before = self.cache.reshape(-1), self.rows
         for each in self.queue.running:
-            sequence, wanted = each.sequence, [hash(tuple(each.token_ids[: n + 1])) for n in range(len(each.token_ids))]
+            sequence, wanted = (
+                each.sequence,
+                [hash(tuple(each.token_ids[: n + 1])) for n in range(len(each.token_ids))],
+            )
             places = [sequence.kv_slot(place) for place in range(len(wanted))]
             assert sequence.length < len(wanted)
             assert entries[places[: sequence.length]].tolist() == wanted[: sequence.length]
@@ -109,13 +114,23 @@ class Machine:
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_every_sequence_sees_its_own_text_and_every_page_comes_back(recurrent, seed, tmp_path):
     rng = random.Random(seed)
-    store = DiskCache(DiskCacheConfig(tmp_path, rng.choice([20_000, 200_000])), Reporter()) if seed % 6 == 0 else None
+    store = (
+        DiskCache(DiskCacheConfig(tmp_path, rng.choice([20_000, 200_000])), Reporter())
+        if seed % 6 == 0
+        else None
+    )
     saving = CheckpointPolicy(rng.choice([0, 1, 4, 64]), rng.random() < 0.7) if recurrent else None
-    machine = Machine(rng.choice([1, 3, 12]), rng.choice([0, 10, 30]), rng.choice([0, 2, 40]), store, saving)
+    machine = Machine(
+        rng.choice([1, 3, 12]), rng.choice([0, 10, 30]), rng.choice([0, 2, 40]), store, saving
+    )
     answers = []
     for _ in range(120):
         if rng.random() < 0.5:
-            start = rng.choice(answers).token_ids[: rng.choice([rng.randrange(80), 16, 32, 33])] if answers else []
+            start = (
+                rng.choice(answers).token_ids[: rng.choice([rng.randrange(80), 16, 32, 33])]
+                if answers
+                else []
+            )
             prompt = (start + rng.choices(range(3), k=rng.choice([0, 1, 7, 40])))[:90] or [1]
             answers.append(machine.add(prompt, rng.randint(1, CONTEXT - len(prompt))))
         if answers and rng.random() < 0.1:

@@ -53,7 +53,12 @@ def tensor(name=b"t", sizes=(8,), kind=0, offset=0):
 
 
 def raw(keys=(), tensors=(), version=3):
-    return b"GGUF" + struct.pack("<IQQ", version, len(tensors), len(keys)) + b"".join([*keys, *tensors]) + bytes(256)
+    return (
+        b"GGUF"
+        + struct.pack("<IQQ", version, len(tensors), len(keys))
+        + b"".join([*keys, *tensors])
+        + bytes(256)
+    )
 
 
 def assert_holds_the_tensors(file):
@@ -73,7 +78,9 @@ def refusal(path):
 
 @pytest.mark.parametrize("alignment", [16, 32, 64])
 def test_exact_bytes_at_each_alignment(path, alignment):
-    assert_holds_the_tensors(open_gguf(write(path, fill=lambda writer: writer.add_custom_alignment(alignment))))
+    assert_holds_the_tensors(
+        open_gguf(write(path, fill=lambda writer: writer.add_custom_alignment(alignment)))
+    )
 
 
 def test_quantised_shapes_count_values(path):
@@ -93,16 +100,24 @@ def test_metadata_across_short_reads(path, monkeypatch, read_bytes):
         writer.add_int64("last", -(2**40))
 
     pread = os.pread
-    monkeypatch.setattr(os, "pread", lambda fd, size, offset: pread(fd, min(size, read_bytes), offset))
+    monkeypatch.setattr(
+        os, "pread", lambda fd, size, offset: pread(fd, min(size, read_bytes), offset)
+    )
     file = open_gguf(write(path, {}, fill))
     assert (file.strings("words"), file.numbers("numbers").tolist()) == (words, [1, -2])
-    assert (file.metadata["nested"], file.integer("last"), file.tensors) == ([["a"], ["b", "c"]], -(2**40), {})
+    assert (file.metadata["nested"], file.integer("last"), file.tensors) == (
+        [["a"], ["b", "c"]],
+        -(2**40),
+        {},
+    )
 
 
 def test_tensor_data_is_not_read(path, monkeypatch):
     write(path, {"big": np.zeros(1 << 20, np.float32)})
     ends, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda fd, size, offset: ends.append(offset + size) or pread(fd, size, offset))
+    monkeypatch.setattr(
+        os, "pread", lambda fd, size, offset: ends.append(offset + size) or pread(fd, size, offset)
+    )
     open_gguf(path)
     assert max(ends) <= header_reader.READ_BYTES
 
@@ -187,7 +202,9 @@ def test_random_damage_is_refused_or_stays_inside_the_file(path):
         data[rng.randrange(230)] = rng.choice([0, 1, 9, 255, rng.randrange(256)])
         path.write_bytes(data)
         try:
-            assert all(info.offset + info.nbytes <= len(data) for info in open_gguf(path).tensors.values())
+            assert all(
+                info.offset + info.nbytes <= len(data) for info in open_gguf(path).tensors.values()
+            )
         except NtxError:
             refused += 1
     assert 0 < refused < 500
@@ -197,8 +214,14 @@ def test_a_split_model_opens_from_any_shard_or_its_folder(shards):
     write(shards[0].with_name("mmproj-F16.gguf"))
     for given in [*shards, shards[0].parent]:
         file = open_gguf(given)
-        assert (file.path, file.shards) == (shards[0], {shard: shard.stat().st_size for shard in shards})
-        assert (file.string("general.architecture"), file.tensors["output.weight"].path) == ("llama", shards[2])
+        assert (file.path, file.shards) == (
+            shards[0],
+            {shard: shard.stat().st_size for shard in shards},
+        )
+        assert (file.string("general.architecture"), file.tensors["output.weight"].path) == (
+            "llama",
+            shards[2],
+        )
         assert_holds_the_tensors(file)
 
 

@@ -61,8 +61,12 @@ def test_gate_and_up_as_one_tensor_and_a_valve_as_a_row(file_of, tmp_path):
     for number in range(4):
         halves = "ffn_gate_exps.weight", "ffn_up_exps.weight"
         drop += (f"blk.{number}.{half}" for half in halves)
-        extra[f"blk.{number}.ffn_gate_up_exps.weight"] = np.concatenate([layers[number][h] for h in halves], axis=1)
-        extra[f"blk.{number}.ffn_gate_inp_shexp.weight"] = layers[number]["ffn_gate_inp_shexp.weight"][None]
+        extra[f"blk.{number}.ffn_gate_up_exps.weight"] = np.concatenate(
+            [layers[number][h] for h in halves], axis=1
+        )
+        extra[f"blk.{number}.ffn_gate_inp_shexp.weight"] = layers[number][
+            "ffn_gate_inp_shexp.weight"
+        ][None]
     path = write(tmp_path, "qwen35moe", extra=extra, drop=drop)
     assert np.array_equal(logits(path, [1, 2, 3]), logits(file_of("qwen35moe"), [1, 2, 3]))
     assert error_beside_llama_cpp(path, PROMPT[:40]) < TOLERANCE
@@ -70,7 +74,11 @@ def test_gate_and_up_as_one_tensor_and_a_valve_as_a_row(file_of, tmp_path):
 
 def test_each_expert_has_its_own_scale(tmp_path):
     rng = np.random.default_rng(0)
-    names = (f"blk.{number}.ffn_{part}_exps.scale" for number in range(4) for part in ("gate", "up", "down"))
+    names = (
+        f"blk.{number}.ffn_{part}_exps.scale"
+        for number in range(4)
+        for part in ("gate", "up", "down")
+    )
     path = write(tmp_path, "qwen35moe", extra={name: rng.uniform(0.5, 2, 8) for name in names})
     assert error_beside_llama_cpp(path, PROMPT[:40]) < TOLERANCE
 
@@ -85,7 +93,11 @@ _SCORED = {"expert_weights_scale": 1.0, "expert_weights_norm": False}
 OTHER_SETTINGS = {
     "qwen35": {"rope.dimension_count": 32, "rope.freq_base": 1e4},
     "qwen35moe": {"expert_used_count": 2},
-    "gpt-oss": {"attention.sliding_window": 21, "attention.sliding_window_pattern": 4, "rope.scaling.factor": 4.0},
+    "gpt-oss": {
+        "attention.sliding_window": 21,
+        "attention.sliding_window_pattern": 4,
+        "rope.scaling.factor": 4.0,
+    },
     "glm4moe": {"rope.dimension_count": 64, "expert_group_count": 2} | _SCORED,
     "deepseek2": {"expert_group_used_count": 3, "rope.scaling.yarn_log_multiplier": 0.07} | _SCORED,
 }
@@ -95,7 +107,9 @@ OTHER_SETTINGS = {
 def test_the_comparisons_would_notice_any_setting_or_vector(file_of, tmp_path, name):
     """Each change must move a tenth of the positions, which is more than a router's near tie could explain."""
     tokens, layers = random_tokens(150), read_layers(file_of(name))
-    changes = [{"metadata": {f"{name}.{key}": value}} for key, value in OTHER_SETTINGS[name].items()]
+    changes = [
+        {"metadata": {f"{name}.{key}": value}} for key, value in OTHER_SETTINGS[name].items()
+    ]
     vectors = {
         f"blk.{number}.{tensor}": np.full_like(values, values.mean())
         for number in range(SHAPES[name].layers)
@@ -103,7 +117,13 @@ def test_the_comparisons_would_notice_any_setting_or_vector(file_of, tmp_path, n
         if values.ndim == 1 or tensor.endswith("bias")
     }
     for kind in {re.sub(r"blk.\d+", "", tensor) for tensor in vectors}:
-        changes.append({"extra": {tensor: values for tensor, values in vectors.items() if tensor.endswith(kind)}})
+        changes.append(
+            {
+                "extra": {
+                    tensor: values for tensor, values in vectors.items() if tensor.endswith(kind)
+                }
+            }
+        )
     expected = logits(file_of(name), tokens)
     for change in changes:
         errors = list(map(error, logits(write(tmp_path, name, **change), tokens), expected))

@@ -27,7 +27,10 @@ MODELS = {
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_numpy(tmp_path, name, backend):
-    path, passes = write_tiny(tmp_path / "model.gguf", MODELS[name]), (random_tokens(70), [1], [2, 3])
+    path, passes = (
+        write_tiny(tmp_path / "model.gguf", MODELS[name]),
+        (random_tokens(70), [1], [2, 3]),
+    )
     with load(path, backend) as runner, load(path) as reference:
         assert error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
@@ -44,15 +47,25 @@ def test_predictions_equal_numpy(tmp_path, monkeypatch, backend):
             return odds(draft, node, shortlist, generation)
 
         monkeypatch.setattr(MtpDrafter, "_odds", spy)
-        with load_drafted(path, backend, speculative=SpeculativeConfig("mtp", 4)) as (runner, speculator):
-            list(EngineLoop(runner, speculator, Reporter()).run(generations(path, [random_tokens(30)], 4)))
+        with load_drafted(path, backend, speculative=SpeculativeConfig("mtp", 4)) as (
+            runner,
+            speculator,
+        ):
+            list(
+                EngineLoop(runner, speculator, Reporter()).run(
+                    generations(path, [random_tokens(30)], 4)
+                )
+            )
         return seen[0]
 
     assert error(first_guess(backend), first_guess("cpu")) < 1e-2
 
 
 def test_the_workspace_holds_gates_and_joined_rows(tmp_path):
-    shape, rows = replace(MODELS["qwen35"], n_embd=256), 2048  # gates and joined rows are its widest
+    shape, rows = (
+        replace(MODELS["qwen35"], n_embd=256),
+        2048,
+    )  # gates and joined rows are its widest
     dims = Decoder(open_gguf(write_tiny(tmp_path / "model.gguf", shape)), with_mtp=True).dims
     values = {name: size for name, ((size,), _) in workspace(CARDS[75], dims, rows).items()}
     assert values["sums"] >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_dim

@@ -24,7 +24,11 @@ from tools.synthetic.write import tensor_specs
         ("qwen35", {"ssm.group_count": 4}, "in 6 heads over 4 key heads"),
         ("qwen35", {"rope.dimension_count": 66}, "turns 66 of a head's 64"),
         ("qwen35moe", {"expert_group_count": 2}, "with groups of experts"),
-        ("gpt-oss", {"attention.sliding_window": None}, "lacks the key gpt-oss.attention.sliding_window"),
+        (
+            "gpt-oss",
+            {"attention.sliding_window": None},
+            "lacks the key gpt-oss.attention.sliding_window",
+        ),
         ("gpt-oss", {"rope.freq_base_swa": 5.0}, "another rope for its windows"),
         ("glm4moe", {"expert_gating_func": 4}, "expert_gating_func 4"),
         ("glm4moe", {"leading_dense_block_count": 0}, "blk.0.ffn_gate_inp.weight is missing"),
@@ -37,12 +41,20 @@ from tools.synthetic.write import tensor_specs
 )
 def test_a_variant_is_refused_by_name(tmp_path, name, keys, message):
     with pytest.raises(NtxError, match=message):
-        Decoder(open_gguf(write(tmp_path, name, metadata={f"{name}.{key}": value for key, value in keys.items()})))
+        Decoder(
+            open_gguf(
+                write(
+                    tmp_path, name, metadata={f"{name}.{key}": value for key, value in keys.items()}
+                )
+            )
+        )
 
 
 @pytest.mark.parametrize("near", ["qwen3next", "deepseek32", "glm-dsa"])
 def test_a_neighbour_is_refused_with_the_list(tmp_path, near):
-    with pytest.raises(NtxError, match=f"'{near}'. Supported: llama, .*qwen35moe, .*gpt-oss, glm4moe, deepseek2"):
+    with pytest.raises(
+        NtxError, match=f"'{near}'. Supported: llama, .*qwen35moe, .*gpt-oss, glm4moe, deepseek2"
+    ):
         Decoder(open_gguf(write(tmp_path, "deepseek2", metadata={"general.architecture": near})))
 
 
@@ -64,7 +76,11 @@ def write_sparse(folder, shape, shards):
     specs = tensor_specs(shape, "Q4_K_M")
     for number in range(shards):
         split = {"split.no": np.uint16(number), "split.count": np.uint16(shards)}
-        keys = (shape.metadata() if number == 0 else {}) | split | {"split.tensors.count": np.int32(len(specs))}
+        keys = (
+            (shape.metadata() if number == 0 else {})
+            | split
+            | {"split.tensors.count": np.int32(len(specs))}
+        )
         own = specs[number * len(specs) // shards : (number + 1) * len(specs) // shards]
         write_header(folder / f"k2-{number + 1:05}-of-{shards:05}.gguf", keys, own)
     return folder
@@ -72,7 +88,16 @@ def write_sparse(folder, shape, shards):
 
 def test_plan_takes_a_trillion_parameters(tmp_path):
     assert sum(np.prod(sizes) for sizes in KIMI_K2.tensors().values()) > 1e12
-    printed = ntx("plan", "-m", write_sparse(tmp_path, KIMI_K2, 13), "--vram", "4GiB", "--ram", "2GiB", "--json")
+    printed = ntx(
+        "plan",
+        "-m",
+        write_sparse(tmp_path, KIMI_K2, 13),
+        "--vram",
+        "4GiB",
+        "--ram",
+        "2GiB",
+        "--json",
+    )
     plan = json.loads(printed.stdout)
     assert plan["weight_bytes"]["disk"] > 600e9 and plan["vram_bytes"] <= 4 << 30
 
@@ -93,6 +118,20 @@ def test_bookkeeping_grows_no_faster_than_the_experts(tmp_path):
 
 def test_skipping_layers_leaves_a_model_that_runs(file_of):
     model = Decoder(open_gguf(file_of("glm4moe")), skipped={1})
-    assert [stack.name for stack in model.expert_layers] == ["blk.2.experts"] and len(model.kv_blocks) == 2
-    printed = ntx("generate", "-m", file_of("qwen35moe"), "-p", "x", "-n", 3, "--skip-layers", 0, "--draft", "mtp")
+    assert [stack.name for stack in model.expert_layers] == ["blk.2.experts"] and len(
+        model.kv_blocks
+    ) == 2
+    printed = ntx(
+        "generate",
+        "-m",
+        file_of("qwen35moe"),
+        "-p",
+        "x",
+        "-n",
+        3,
+        "--skip-layers",
+        0,
+        "--draft",
+        "mtp",
+    )
     assert "drops 2 of 4" in printed.stderr

@@ -24,17 +24,24 @@ YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 256}
 SCALES = {
     f"blk.{layer}.{name}.{kind}": np.array([0.5 + 0.2 * i])
     for layer in range(3)
-    for i, name in enumerate(["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"])
+    for i, name in enumerate(
+        ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    )
     for kind in ("scale", "input_scale")
 }
 VARIANTS = {
     "llama": {},
     "tied": {"tied": True},
     "llama3-rope": {"rope_freqs": True},
-    "linear-rope": {"metadata": {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}},
+    "linear-rope": {
+        "metadata": {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}
+    },
     "qwen2": {"arch": "qwen2"},
     "qwen3": {"arch": "qwen3", "head_dim": 128},
-    "yarn": {"arch": "qwen3", "metadata": {f"qwen3.rope.scaling.{key}": value for key, value in YARN.items()}},
+    "yarn": {
+        "arch": "qwen3",
+        "metadata": {f"qwen3.rope.scaling.{key}": value for key, value in YARN.items()},
+    },
     "scale-tensors": {"extra": SCALES},
     "granite": {"arch": "granite", "metadata": {"granite.attention.layer_norm_rms_epsilon": 0.5}},
     "mixtral": {"experts": 4},
@@ -54,8 +61,15 @@ def test_late_logits_equal_llama_cpp(tmp_path, name):
 
 def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
     """llama.cpp rounds activations to 8 bits for NVFP4, so the close comparisons use the same weights as F32."""
-    path = write_tiny(tmp_path / "m.gguf", types=lambda name: Type.NVFP4 if "blk" in name else Type.F32, extra=SCALES)
-    weights = {tensor.name: dequantize(tensor.data, tensor.tensor_type) for tensor in GGUFReader(path).tensors}
+    path = write_tiny(
+        tmp_path / "m.gguf",
+        types=lambda name: Type.NVFP4 if "blk" in name else Type.F32,
+        extra=SCALES,
+    )
+    weights = {
+        tensor.name: dequantize(tensor.data, tensor.tensor_type)
+        for tensor in GGUFReader(path).tensors
+    }
     f32_path = write_tiny(tmp_path / "f32.gguf", extra=weights)
     tokens, their_nvfp4 = llama_cpp_logits(path, LONG_PROMPT[:40])
     _, their_f32 = llama_cpp_logits(f32_path, LONG_PROMPT[:40])
@@ -66,7 +80,13 @@ def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
     assert error(ours[-1], their_nvfp4) < 0.1
 
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 1e4}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "rope_theta": 1e4,
+}
 
 
 @pytest.mark.parametrize(
@@ -85,14 +105,17 @@ def test_every_position_equals_transformers(tmp_path, model_type, settings):
 
 
 real_models = pytest.mark.parametrize(
-    ("name", "backend"), [("smol", "cpu"), pytest.param("smol", "cuda", marks=pytest.mark.gpu), ("granite", "cpu")]
+    ("name", "backend"),
+    [("smol", "cpu"), pytest.param("smol", "cuda", marks=pytest.mark.gpu), ("granite", "cpu")],
 )
 
 
 @real_models
 def test_greedy_text_equals_llama_cpp(request, name, backend):
     model, prompt = request.getfixturevalue(f"{name}_f16"), "The three largest rivers of Europe are"
-    ours = ntx("generate", "-m", model, "--raw", "-p", prompt, "-t", 0, "-n", 48, "--json", backend=backend)
+    ours = ntx(
+        "generate", "-m", model, "--raw", "-p", prompt, "-t", 0, "-n", 48, "--json", backend=backend
+    )
     flags = ["-n", "48", "--temp", "0", "-no-cnv", "--no-display-prompt", "-c", "512"]
     theirs = subprocess.run(
         [llama_cpp("llama-completion"), "-m", model, "-p", prompt, *flags],
@@ -109,10 +132,21 @@ def test_perplexity_is_within_a_percent_of_llama_cpp(request, name, tmp_path, ba
     from pydoc_data.topics import topics  # prose that every Python has
 
     (text := tmp_path / "text").write_text(topics["types"][:20_000])
-    arguments = ["-m", request.getfixturevalue(f"{name}_q4km"), "-f", text, "-c", "512", "--chunks", "4"]
+    arguments = [
+        "-m",
+        request.getfixturevalue(f"{name}_q4km"),
+        "-f",
+        text,
+        "-c",
+        "512",
+        "--chunks",
+        "4",
+    ]
     ours = json.loads(ntx("perplexity", *arguments, "--json", backend=backend).stdout)
     for _ in range(3):  # it sometimes exits before its log is written
-        theirs = subprocess.run([llama_cpp("llama-perplexity"), *arguments], capture_output=True, text=True, check=True)
+        theirs = subprocess.run(
+            [llama_cpp("llama-perplexity"), *arguments], capture_output=True, text=True, check=True
+        )
         if found := re.search(r"\[4\]([\d.]+)", theirs.stdout):
             break
     assert ours["perplexity"] == pytest.approx(float(found[1]), rel=0.01)

@@ -13,16 +13,37 @@ from tests.support.tiny import write_tiny
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"metadata": {"general.architecture": "mamba"}}, "'mamba'. Supported: llama, qwen2, qwen3"),
-        ({"arch": "qwen2", "experts": 4}, "a qwen2 with experts. Those are supported only in llama, qwen3moe"),
+        (
+            {"metadata": {"general.architecture": "mamba"}},
+            "'mamba'. Supported: llama, qwen2, qwen3",
+        ),
+        (
+            {"arch": "qwen2", "experts": 4},
+            "a qwen2 with experts. Those are supported only in llama, qwen3moe",
+        ),
         ({"arch": "qwen3moe"}, "expert_count is 0"),
         ({"experts": 4, "experts_used": 5}, "expert_used_count is 5"),
-        ({"experts": 4, "metadata": {"llama.expert_count": 5}}, "ffn_gate_inp.weight has the shape"),
-        ({"experts": 4, "drop": ["blk.1.ffn_up_exps.weight"]}, "blk.1.ffn_up_exps.weight is missing"),
-        ({"experts": 4, "extra": {"blk.0.ffn_up_shexp.weight": np.ones((8, 256))}}, "does not know: blk.0.ffn_up_sh"),
-        ({"arch": "granite", "extra": {"blk.0.attn_q.bias": np.ones(256)}}, "does not know: blk.0.attn_q.bias"),
+        (
+            {"experts": 4, "metadata": {"llama.expert_count": 5}},
+            "ffn_gate_inp.weight has the shape",
+        ),
+        (
+            {"experts": 4, "drop": ["blk.1.ffn_up_exps.weight"]},
+            "blk.1.ffn_up_exps.weight is missing",
+        ),
+        (
+            {"experts": 4, "extra": {"blk.0.ffn_up_shexp.weight": np.ones((8, 256))}},
+            "does not know: blk.0.ffn_up_sh",
+        ),
+        (
+            {"arch": "granite", "extra": {"blk.0.attn_q.bias": np.ones(256)}},
+            "does not know: blk.0.attn_q.bias",
+        ),
         ({"arch": "granite", "metadata": {"granite.logit_scale": -1.0}}, "logit_scale is -1"),
-        ({"arch": "granite", "metadata": {"granite.rope.scaling.finetuned": False}}, "without rotary"),
+        (
+            {"arch": "granite", "metadata": {"granite.rope.scaling.finetuned": False}},
+            "without rotary",
+        ),
         ({"metadata": {"llama.block_count": 4_000_000_000}}, "block_count is 4000000000"),
         ({"metadata": {"llama.attention.head_count": 0}}, "head_count is 0"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "over 3 KV heads"),
@@ -31,9 +52,18 @@ from tests.support.tiny import write_tiny
         ({"metadata": {"llama.rope.freq_base": float("nan")}}, "freq_base is nan"),
         ({"metadata": {"llama.feed_forward_length": None}}, "feed_forward_length"),
         ({"metadata": {"llama.block_count": 2}}, "does not know: blk.2."),
-        ({"extra": {"blk.0.attn_q_norm.weight": np.ones(64)}}, "does not know: blk.0.attn_q_norm.weight"),
-        ({"extra": {"blk.1.ffn_up.weight": np.ones((8, 256))}}, r"blk.1.ffn_up.weight has the shape \(8, 256\)"),
-        ({"extra": {"output_norm.weight": np.ones(256, np.float16)}}, "output_norm.weight has the type F16"),
+        (
+            {"extra": {"blk.0.attn_q_norm.weight": np.ones(64)}},
+            "does not know: blk.0.attn_q_norm.weight",
+        ),
+        (
+            {"extra": {"blk.1.ffn_up.weight": np.ones((8, 256))}},
+            r"blk.1.ffn_up.weight has the shape \(8, 256\)",
+        ),
+        (
+            {"extra": {"output_norm.weight": np.ones(256, np.float16)}},
+            "output_norm.weight has the type F16",
+        ),
         ({"extra": {"rope_freqs.weight": np.zeros(32)}}, "not positive"),
         ({"drop": ["blk.2.attn_v.weight"]}, "blk.2.attn_v.weight is missing"),
         ({"drop": ["token_embd.weight"]}, "no tensor token_embd.weight"),
@@ -51,6 +81,8 @@ def test_prediction_layers_do_not_run(tmp_path, layers_in_file):
     tail = {"blk.3.nextn.enorm.weight": np.ones(256)} if layers_in_file == 4 else {}
     with (
         load(write_tiny(tmp_path / "plain.gguf")) as plain,
-        load(write_tiny(tmp_path / "tail.gguf", layers=layers_in_file, metadata=keys, extra=tail)) as with_tail,
+        load(
+            write_tiny(tmp_path / "tail.gguf", layers=layers_in_file, metadata=keys, extra=tail)
+        ) as with_tail,
     ):
         assert np.array_equal(run(with_tail, [1, 2, 3]), run(plain, [1, 2, 3]))

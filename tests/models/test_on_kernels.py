@@ -19,24 +19,41 @@ CLOSE = 1e-2  # tensor cores take halves
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*((name, "emulated") for name in SHAPES), *(pytest.param(n, "gpu", marks=pytest.mark.gpu) for n in VARIANTS)],
+    [
+        *((name, "emulated") for name in SHAPES),
+        *(pytest.param(n, "gpu", marks=pytest.mark.gpu) for n in VARIANTS),
+    ],
 )
 def test_logits_equal_numpy(file_of, name, backend):
-    passes = random_tokens(600 if backend == "gpu" else 24), *([token] for token in range(6)), *[[7, 8]] * 3
+    passes = (
+        random_tokens(600 if backend == "gpu" else 24),
+        *([token] for token in range(6)),
+        *[[7, 8]] * 3,
+    )
     assert_equals_numpy(file_of(name), backend, passes, CLOSE)
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize("name", ["llama", *SHAPES])
 def test_ops_leave_their_idle_workspace_alone(file_of, tmp_path, name, backend):
-    path = write_tiny(tmp_path / "llama.gguf", n_ff=2048, layers=1) if name == "llama" else file_of(name)
+    path = (
+        write_tiny(tmp_path / "llama.gguf", n_ff=2048, layers=1)
+        if name == "llama"
+        else file_of(name)
+    )
     with load(path, backend, context=1024) as runner:
         for rows in (1, 9, 64, 65, 200, FEW_ROWS) if backend == "gpu" else (9,):
-            idle = [region for region, most in runner.ops.idle_workspace() if rows <= most and region.nbytes]
+            idle = [
+                region
+                for region, most in runner.ops.idle_workspace()
+                if rows <= most and region.nbytes
+            ]
             for region in idle:
                 runner.backend.from_host(np.full(region.nbytes, 0xFF, np.uint8), region)
             assert np.isfinite(run(runner, random_tokens(rows))).all()
-            assert idle and all((runner.backend.to_host(region).view(np.uint8) == 0xFF).all() for region in idle)
+            assert idle and all(
+                (runner.backend.to_host(region).view(np.uint8) == 0xFF).all() for region in idle
+            )
 
 
 @pytest.mark.gpu
@@ -62,7 +79,10 @@ def test_all_three_tiers_give_the_same_bits(tmp_path, name):
 @pytest.mark.parametrize("name", ["qwen35moe", "glm4moe"])
 def test_prediction_changes_no_token(steady_file_of, name):
     def answer(speculative):
-        with load_drafted(steady_file_of(name), "gpu", speculative=speculative) as (runner, speculator):
+        with load_drafted(steady_file_of(name), "gpu", speculative=speculative) as (
+            runner,
+            speculator,
+        ):
             answers = generations(steady_file_of(name), [random_tokens(30)], 12)
             list(EngineLoop(runner, speculator, Reporter()).run(answers))
         return answers[0].output_ids

@@ -57,12 +57,21 @@ def test_trees_of_several_sequences_equal_their_paths(steady_file_of, name, seed
     """The last tree grows in two passes, as a draft's does. Then each keeps a path, and reads on."""
     rng, nodes = np.random.default_rng(seed), 40
     texts = [random_tokens(int(rng.integers(1, 60)), seed + number) for number in range(2)]
-    tokens, parents = random_tokens(nodes, seed), [int(rng.integers(max(n - 3, -1), n)) for n in range(nodes)]
+    tokens, parents = (
+        random_tokens(nodes, seed),
+        [int(rng.integers(max(n - 3, -1), n)) for n in range(nodes)],
+    )
     paths = []
     for node, parent in enumerate(parents):
         paths.append([*(paths[parent] if parent >= 0 else []), node])
-    with load(steady_file_of(name), DeferredBackend(seed), sequences=3, tree_nodes=2 * nodes) as runner:
-        batch, sequences, cut = Batch(), [CachedSequence(), CachedSequence()], int(rng.integers(1, nodes))
+    with load(
+        steady_file_of(name), DeferredBackend(seed), sequences=3, tree_nodes=2 * nodes
+    ) as runner:
+        batch, sequences, cut = (
+            Batch(),
+            [CachedSequence(), CachedSequence()],
+            int(rng.integers(1, nodes)),
+        )
         rows = []
         for sequence, text, end in zip(sequences, texts, (nodes, cut), strict=True):
             batch.append(runner.pages, sequence, text)
@@ -71,11 +80,17 @@ def test_trees_of_several_sequences_equal_their_paths(steady_file_of, name, seed
         first = logits_of(runner, rows)
         rows = (batch := Batch()).grow_tree(runner.pages, sequences[1], tokens[cut:], parents[cut:])
         runner.forward(batch)
-        found, kept = np.concatenate([first, logits_of(runner, rows)]).reshape(2, nodes, -1), paths[-1]
+        found, kept = (
+            np.concatenate([first, logits_of(runner, rows)]).reshape(2, nodes, -1),
+            paths[-1],
+        )
         for sequence in sequences:
             runner.commit(sequence, kept)
         for sequence, text, own in zip(sequences, texts, found, strict=True):
             rows = (batch := Batch()).append(runner.pages, sequence, [7])
             runner.forward(batch)
             ours = np.concatenate([own[kept], logits_of(runner, rows)])
-            assert error(ours, run(runner, [*text, *(tokens[node] for node in kept), 7])[len(text) :]) < TOLERANCE
+            assert (
+                error(ours, run(runner, [*text, *(tokens[node] for node in kept), 7])[len(text) :])
+                < TOLERANCE
+            )

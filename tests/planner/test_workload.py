@@ -18,14 +18,24 @@ from tests.support.tiny import write_tiny
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """19 MB of weights, and 4 KiB of KV a token."""
-    return Decoder(open_gguf(write_tiny(tmp_path_factory.mktemp("demand") / "model.gguf", layers=8)))
+    return Decoder(
+        open_gguf(write_tiny(tmp_path_factory.mktemp("demand") / "model.gguf", layers=8))
+    )
 
 
 def plan_for(model, wanted, vram, ram=None):
     with CpuBackend(Reporter()) as backend:
-        planner = Planner(model, backend, "auto", 128, lambda capacity: make_plan(model, backend, capacity, vram, ram))
+        planner = Planner(
+            model,
+            backend,
+            "auto",
+            128,
+            lambda capacity: make_plan(model, backend, capacity, vram, ram),
+        )
         return planner.plan(
-            wanted.capacity(planner) if isinstance(wanted, InteractiveWorkload | BatchWorkload) else wanted
+            wanted.capacity(planner)
+            if isinstance(wanted, InteractiveWorkload | BatchWorkload)
+            else wanted
         )
 
 
@@ -37,7 +47,10 @@ def test_a_resident_model_stays_resident(model):
 
 
 def test_interactive_use_slows_a_streamed_pass_by_about_a_tenth(model):
-    least, chosen = (plan_for(model, each, 10 * MIB) for each in (Capacity(128, 16, 0, 0, 0), InteractiveWorkload(16)))
+    least, chosen = (
+        plan_for(model, each, 10 * MIB)
+        for each in (Capacity(128, 16, 0, 0, 0), InteractiveWorkload(16))
+    )
     assert 0.08 < (chosen.kv_bytes - least.kv_bytes) / least.placement.bytes_in["ram"] <= 0.1
 
 
@@ -53,7 +66,9 @@ def test_a_job_takes_sequences_until_compute_is_the_limit(model, monkeypatch):
 
 
 def test_max_seqs_is_obeyed_with_as_many_pages_as_fit(model):
-    capacity = plan_for(model, BatchWorkload(10_000, 60, 60, max_seqs=200), 16 * MIB, 20 * MIB).capacity
+    capacity = plan_for(
+        model, BatchWorkload(10_000, 60, 60, max_seqs=200), 16 * MIB, 20 * MIB
+    ).capacity
     assert capacity.sequences == 200 and 100 < capacity.pages < 200 * 8
 
 
@@ -67,14 +82,23 @@ def test_a_long_job_keeps_its_kv_in_ram_only_where_that_is_faster(model, monkeyp
         return plan_for(model, BatchWorkload(10_000, 8, 120, max_seqs), 12 * MIB, ram)
 
     chosen = plan(ram=60 * MIB)
-    assert chosen.kv_ram_bytes == chosen.capacity.sequences * 128 * 4096 > chosen.vram_budget >= chosen.vram_bytes
+    assert (
+        chosen.kv_ram_bytes
+        == chosen.capacity.sequences * 128 * 4096
+        > chosen.vram_budget
+        >= chosen.vram_bytes
+    )
     assert chosen.ram_bytes <= 60 * MIB
     assert not plan(row_s=10.0).kv_ram_bytes  # compute is the limit
     assert not plan(ram=17 * MIB).kv_ram_bytes  # it would push weights to disk
 
 
-@pytest.mark.parametrize("wanted", [InteractiveWorkload(4), BatchWorkload(100, 9, 9), BatchWorkload(100, 9, 9, 4)])
+@pytest.mark.parametrize(
+    "wanted", [InteractiveWorkload(4), BatchWorkload(100, 9, 9), BatchWorkload(100, 9, 9, 4)]
+)
 def test_too_small_a_budget_is_refused_with_one_that_works(model, wanted):
     with pytest.raises(NtxError, match="too small") as refusal:
         plan_for(model, wanted, MIB)
-    assert plan_for(model, wanted, int(str(refusal.value).split("--vram ")[-1].split("MiB")[0]) * MIB)
+    assert plan_for(
+        model, wanted, int(str(refusal.value).split("--vram ")[-1].split("MiB")[0]) * MIB
+    )

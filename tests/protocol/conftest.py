@@ -18,4 +18,6 @@ def plain(family):
 
 @pytest.fixture
 def templated(tmp_path):
-    return lambda template, **metadata: Model(write_family(tmp_path / "own.gguf", template, metadata=metadata))
+    return lambda template, **metadata: Model(
+        write_family(tmp_path / "own.gguf", template, metadata=metadata)
+    )

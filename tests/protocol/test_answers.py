@@ -32,7 +32,10 @@ def ask(plain, engine):
 
 
 def texts(response):
-    return [choice["text"] if "text" in choice else choice["message"]["content"] for choice in response["choices"]]
+    return [
+        choice["text"] if "text" in choice else choice["message"]["content"]
+        for choice in response["choices"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,10 @@ def test_an_answer_is_the_engines_own(plain, engine, ask, settings):
 
 def test_token_limits(plain, ask):
     response = ask(max_tokens=None, max_completion_tokens=5)
-    assert (response["usage"]["completion_tokens"], response["choices"][0]["finish_reason"]) == (5, "length")
+    assert (response["usage"]["completion_tokens"], response["choices"][0]["finish_reason"]) == (
+        5,
+        "length",
+    )
     for body in ({"max_tokens": None}, {"prompt": "a"}, {"max_tokens": 10**30}):
         (generation,) = plain.accept(**body).generations
         assert generation.remaining_tokens == 2048 - generation.prompt_tokens
@@ -74,7 +80,11 @@ def test_each_choice_has_its_own_seed(ask):
 def test_usage_counts_a_prompt_once_and_reports_what_was_cached(plain, ask):
     prompt = list(range(40))
     first, again = ask(prompt=prompt, n=3)["usage"], ask(prompt=[*prompt, 7, 7])["usage"]
-    assert (first["prompt_tokens"], first["completion_tokens"], first["total_tokens"]) == (40, 24, 64)
+    assert (first["prompt_tokens"], first["completion_tokens"], first["total_tokens"]) == (
+        40,
+        24,
+        64,
+    )
     assert [each["prompt_tokens_details"]["cached_tokens"] for each in (first, again)] == [0, 40]
 
 
@@ -84,14 +94,24 @@ def test_usage_ends_a_stream_that_asks_for_it(ask, body):
     *others, last = response["chunks"]
     assert (last["choices"], last["usage"]) == ([], response["usage"])
     assert all(chunk["usage"] is None for chunk in others)
-    assert all(chunk["choices"] and "usage" not in chunk for chunk in ask(stream=True, **body)["chunks"])
+    assert all(
+        chunk["choices"] and "usage" not in chunk for chunk in ask(stream=True, **body)["chunks"]
+    )
 
 
 def test_the_forms_of_a_prompt(plain, ask):
     ids, alone = plain.tokenizer.encode("one"), texts(ask(prompt="one", n=2))
     assert texts(ask(prompt=ids, n=2)) == alone
-    assert texts(ask(prompt=["two", "one"], n=2))[2:] == texts(ask(prompt=[[5], ids], n=2))[2:] == alone
-    assert texts(ask(prompt=ids, echo=True)) == texts(ask(prompt="one", echo=True)) == ["one" + alone[0]]
+    assert (
+        texts(ask(prompt=["two", "one"], n=2))[2:]
+        == texts(ask(prompt=[[5], ids], n=2))[2:]
+        == alone
+    )
+    assert (
+        texts(ask(prompt=ids, echo=True))
+        == texts(ask(prompt="one", echo=True))
+        == ["one" + alone[0]]
+    )
     assert plain.prompt(prompt="<|im_start|>a") == "«<|im_start|>»a"
 
 
@@ -104,10 +124,16 @@ def test_logprobs_agree_between_the_two_shapes(plain, ask):
     ids = plain.accept().generations[0].token_ids
     completion = ask(prompt=ids, logprobs=2, temperature=0)["choices"][0]["logprobs"]
     assert [entry["token"] for entry in chat] == completion["tokens"]
-    assert [entry["logprob"] for entry in chat] == pytest.approx(completion["token_logprobs"], abs=0.01)
+    assert [entry["logprob"] for entry in chat] == pytest.approx(
+        completion["token_logprobs"], abs=0.01
+    )
     for entry, top in zip(chat, completion["top_logprobs"], strict=True):
         values = [other["logprob"] for other in entry["top_logprobs"]]
-        assert len(values) == 20 and values == sorted(values, reverse=True) and sum(map(math.exp, values)) < 1
+        assert (
+            len(values) == 20
+            and values == sorted(values, reverse=True)
+            and sum(map(math.exp, values)) < 1
+        )
         assert list(top)[:2] == [other["token"] for other in entry["top_logprobs"][:2]]
 
 
@@ -115,7 +141,14 @@ def test_logprobs_of_a_character_in_four_tokens(plain):
     entries = plain.says("A🙂B", logprobs=True)["logprobs"]["content"]
     assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == "A🙂B"
     assert all(entry["top_logprobs"] == [] for entry in entries)
-    assert plain.says("A🙂B", prompt="xyz", logprobs=0)["logprobs"]["text_offset"] == [3, 4, 4, 4, 4, 5]
+    assert plain.says("A🙂B", prompt="xyz", logprobs=0)["logprobs"]["text_offset"] == [
+        3,
+        4,
+        4,
+        4,
+        4,
+        5,
+    ]
 
 
 @pytest.mark.parametrize("stop", ["b c", ["", "zz", "b c"]])
@@ -132,7 +165,12 @@ def test_a_failed_generation_is_a_server_error(plain):
             read()
         assert caught.value.status == 500
         assert caught.value.body() == {
-            "error": {"message": "Broken. Mend it.", "type": "server_error", "param": None, "code": None}
+            "error": {
+                "message": "Broken. Mend it.",
+                "type": "server_error",
+                "param": None,
+                "code": None,
+            }
         }
 
 

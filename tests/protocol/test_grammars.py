@@ -32,20 +32,32 @@ def test_json_object_and_plain_completions(plain):
 @pytest.mark.parametrize("name", ["thinking", "spelled", "hidden"])
 @pytest.mark.parametrize(("start", "body"), [("<think>", {}), ("\n<think>", {}), ("", OPENED)])
 def test_a_schema_leaves_room_for_reasoning(family, name, start, body):
-    choice = family(name).says(f"{start}So {{7}}.</think>\n\n17", response_format=with_schema(SIZE), **body)
-    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("So {7}.", "17")
+    choice = family(name).says(
+        f"{start}So {{7}}.</think>\n\n17", response_format=with_schema(SIZE), **body
+    )
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == (
+        "So {7}.",
+        "17",
+    )
 
 
-@pytest.mark.parametrize(("name", "body"), [("hermes", {}), ("thinking", {"reasoning_effort": "none"})])
+@pytest.mark.parametrize(
+    ("name", "body"), [("hermes", {}), ("thinking", {"reasoning_effort": "none"})]
+)
 def test_but_not_where_the_model_does_not_reason(family, name, body):
-    message = family(name).says("<think>Hm</think>17", response_format=with_schema(SIZE), **body)["message"]
+    message = family(name).says("<think>Hm</think>17", response_format=with_schema(SIZE), **body)[
+        "message"
+    ]
     assert "reasoning_content" not in message and 3 <= int(message["content"]) <= 40
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_required_gives_only_valid_calls(family, name):
     choices = babbling(family(name), tools=TOOLS, tool_choice="required")
-    assert all((each["finish_reason"], each["message"]["content"]) == ("tool_calls", None) for each in choices)
+    assert all(
+        (each["finish_reason"], each["message"]["content"]) == ("tool_calls", None)
+        for each in choices
+    )
     assert {called for choice in choices for called in valid_calls(choice)} == SCHEMAS.keys()
 
 
@@ -59,19 +71,26 @@ def test_required_gives_only_valid_calls(family, name):
 )
 def test_parallel_calls(family, name, form, parallel):
     text = form.format('{"name": "ping", "arguments": {}}')
-    choice = family(name).says(text, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel)
+    choice = family(name).says(
+        text, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel
+    )
     assert valid_calls(choice) == ["ping"] * (1 + parallel)
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_a_named_tool_is_called_once(family, name):
-    choices = babbling(family(name), 8, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "code"}})
+    choices = babbling(
+        family(name), 8, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "code"}}
+    )
     assert all(valid_calls(choice) == ["code"] for choice in choices)
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_strict_tools_leave_the_choice_to_the_model(family, name):
-    called = [valid_calls(choice) for choice in babbling(family(name), 40, tools=STRICT, parallel_tool_calls=False)]
+    called = [
+        valid_calls(choice)
+        for choice in babbling(family(name), 40, tools=STRICT, parallel_tool_calls=False)
+    ]
     assert {len(names) for names in called} == {0, 1}
     for text in ("", "Just <b>text</b> {}.\n", "[1] a"):
         assert family(name).says(text, tools=STRICT)["message"]["content"] == text
@@ -98,8 +117,13 @@ def test_strict_tools_allow_each_familys_own_spelling(family, name, text):
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_allowed_tools_beside_a_schema(family, name):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("code")]}}
-    choices = babbling(family(name), tools=TOOLS, tool_choice=allowed, response_format=with_schema(PET))
-    assert {frozenset(valid_calls(choice)) for choice in choices} == {frozenset(), frozenset(["code"])}
+    choices = babbling(
+        family(name), tools=TOOLS, tool_choice=allowed, response_format=with_schema(PET)
+    )
+    assert {frozenset(valid_calls(choice)) for choice in choices} == {
+        frozenset(),
+        frozenset(["code"]),
+    }
     for choice in choices:
         if not calls_of(choice):
             validate(json.loads(choice["message"]["content"]), PET)
@@ -107,7 +131,9 @@ def test_allowed_tools_beside_a_schema(family, name):
 
 def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(family):
     schema = closed(tags={"type": "array", "uniqueItems": True, "maxItems": 0})
-    choice = family("hermes").babbles(0, tools=[tool("f", schema)], tool_choice="required", parallel_tool_calls=False)
+    choice = family("hermes").babbles(
+        0, tools=[tool("f", schema)], tool_choice="required", parallel_tool_calls=False
+    )
     assert calls_of(choice) == [("f", {"tags": []})]
 
 
@@ -126,14 +152,19 @@ def test_draft_trees_change_nothing(plain):
             choices = finish(exchange, engine.step)["choices"]
             return [choice["message"]["content"] for choice in choices], engine.decode.passes
 
-    (texts, passes), (drafted, fewer) = answers(), answers(draft=plain.runtime.settings.model, tree_nodes=32)
+    (texts, passes), (drafted, fewer) = (
+        answers(),
+        answers(draft=plain.runtime.settings.model, tree_nodes=32),
+    )
     assert drafted == texts and fewer < passes
     for text in drafted:
         validate(json.loads(text), PET)
 
 
 def test_forced_text_gains_no_space_under_sentencepiece(tmp_path):
-    tokenizer = load(write_spm(tmp_path / "v.gguf", {"▁": 0, "a": 0, "b": 0, "ab": 1, '"': 0, '▁"': 2}))
+    tokenizer = load(
+        write_spm(tmp_path / "v.gguf", {"▁": 0, "a": 0, "b": 0, "ab": 1, '"': 0, '▁"': 2})
+    )
     constraint, tokens = Grammars(tokenizer).json_schema({"const": "ab é"}), []
     while not (allowed := constraint.allowed())[tokenizer.eos_id]:
         tokens.append(int(np.flatnonzero(allowed)[-1]))
@@ -153,24 +184,39 @@ def test_constraints_from_one_schema_are_independent(plain):
 def test_a_chain_of_references_that_would_overflow_the_stack_is_refused(plain):
     links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}
     with pytest.raises(NtxError, match="chain too deeply"):
-        Grammars(plain.tokenizer).json_schema({"$ref": "#/$defs/0", "$defs": links | {"5000": SIZE}})
+        Grammars(plain.tokenizer).json_schema(
+            {"$ref": "#/$defs/0", "$defs": links | {"5000": SIZE}}
+        )
 
 
 def test_a_large_schema(plain):
-    schema = {"type": "object", "properties": {f"p{n}": SIZE for n in range(600)}, "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": {f"p{n}": SIZE for n in range(600)},
+        "additionalProperties": False,
+    }
     text = '{"p7": 3, "p599": 40}'
     assert plain.says(text, response_format=with_schema(schema))["message"]["content"] == text
 
 
-@pytest.mark.parametrize("value", [{"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, {"const": "a" * 99_999}])
+@pytest.mark.parametrize(
+    "value", [{"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, {"const": "a" * 99_999}]
+)
 def test_a_long_forced_text_is_not_spelled_out_at_every_token(plain, monkeypatch, value):
     lengths, encode = [0], plain.tokenizer.encode
-    monkeypatch.setattr(plain.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
+    monkeypatch.setattr(
+        plain.tokenizer,
+        "encode",
+        lambda text, **how: lengths.append(len(text)) or encode(text, **how),
+    )
     constraint = Grammars(plain.tokenizer).json_schema(closed(b=value))
     for token in b'{"b":"aaa':
         assert constraint.allowed()[token]
         constraint.push(token)
-    assert {plain.tokenizer.piece(token) for token in np.flatnonzero(constraint.allowed())} == {b"a", b"aa"}
+    assert {plain.tokenizer.piece(token) for token in np.flatnonzero(constraint.allowed())} == {
+        b"a",
+        b"aa",
+    }
     assert max(lengths) < 100
 
 
@@ -180,7 +226,9 @@ def test_a_garbage_collection_is_not_blamed_on_the_schema(plain, monkeypatch):
         [],
         gc.get_threshold(),
     )
-    monkeypatch.setattr("ntx_gds.sampling.grammar.time", type("Clock", (), {"thread_time": collections.__len__}))
+    monkeypatch.setattr(
+        "ntx_gds.sampling.grammar.time", type("Clock", (), {"thread_time": collections.__len__})
+    )
     gc.callbacks.append(lambda phase, _: collections.append(phase))  # each takes seconds
     gc.set_threshold(1)
     try:
@@ -203,7 +251,10 @@ def test_a_schema_fetches_nothing(plain, tmp_path):
     (tmp_path / "schema.json").write_text("{}")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
-        for url in (f"http://127.0.0.1:{listener.getsockname()[1]}/s.json", (tmp_path / "schema.json").as_uri()):
+        for url in (
+            f"http://127.0.0.1:{listener.getsockname()[1]}/s.json",
+            (tmp_path / "schema.json").as_uri(),
+        ):
             with pytest.raises(NtxError, match="cannot be enforced"):
                 Grammars(plain.tokenizer).json_schema({"$ref": url})
         with pytest.raises(BlockingIOError):

@@ -31,7 +31,11 @@ def texts(choice):
     [
         (f"{THOUGHT}{FINAL}Yes.<|return|>more", "Hm.", "Yes."),
         (f"{FINAL}<think>Yes.", None, "<think>Yes."),
-        (f"{THOUGHT}{THOUGHT}<|channel|>commentary<|message|>A{NEXT}{FINAL}B", "Hm.\n\nHm.", "A\n\nB"),
+        (
+            f"{THOUGHT}{THOUGHT}<|channel|>commentary<|message|>A{NEXT}{FINAL}B",
+            "Hm.\n\nHm.",
+            "A\n\nB",
+        ),
         ("<|channel|>commentary to=assistant<|channel|>analysis<|message|>Hm.", "Hm.", ""),
         ("<|channel|>commentary to=python<|message|>1 + 1<|call|>", "1 + 1", ""),
         ("<|channel|>commentary to=functions.f<|message|>{}<|call|>", "{}", ""),
@@ -50,7 +54,9 @@ def test_stop_strings_match_in_messages_but_not_in_headers(harmony):
     assert texts(choice) == ("Hm.", "An ")
 
 
-@pytest.mark.parametrize("body", [{"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}])
+@pytest.mark.parametrize(
+    "body", [{"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}]
+)
 @pytest.mark.parametrize(
     "header",
     [
@@ -63,7 +69,10 @@ def test_stop_strings_match_in_messages_but_not_in_headers(harmony):
 @pytest.mark.parametrize("thought", [THOUGHT, ""])
 def test_calls(harmony, thought, header, body):
     choice = harmony.says(f'{thought}{header}<|message|>{{"code": "AB-1"}}<|call|>', **body)
-    assert (calls_of(choice), choice["finish_reason"]) == ([("code", {"code": "AB-1"})], "tool_calls")
+    assert (calls_of(choice), choice["finish_reason"]) == (
+        [("code", {"code": "AB-1"})],
+        "tool_calls",
+    )
     assert texts(choice) == ("Hm." if thought else None, None)
 
 
@@ -76,13 +85,18 @@ def test_strict_tools_allow_text_and_a_word_before_a_call(harmony):
 
 @pytest.mark.parametrize("header", [FINAL, "<|channel|>final <|constrain|>json<|message|>"])
 def test_a_schema_applies_to_the_final_message(harmony, header):
-    assert texts(harmony.says(f"{THOUGHT}{header}17", response_format=with_schema(SIZE))) == ("Hm.", "17")
+    assert texts(harmony.says(f"{THOUGHT}{header}17", response_format=with_schema(SIZE))) == (
+        "Hm.",
+        "17",
+    )
 
 
 def test_any_logits_give_valid_calls_and_json(harmony):
     choices = babbling(harmony, 12, tools=TOOLS, tool_choice="required")
     assert {called for choice in choices for called in valid_calls(choice)} == SCHEMAS.keys()
-    assert all(len(calls_of(choice)) == 1 and not choice["message"]["content"] for choice in choices)
+    assert all(
+        len(calls_of(choice)) == 1 and not choice["message"]["content"] for choice in choices
+    )
     for schema in (PET, {"const": "<|end|>"}):
         for choice in babbling(harmony, 6, response_format=with_schema(schema)):
             validate(json.loads(choice["message"]["content"]), schema)
@@ -90,7 +104,12 @@ def test_any_logits_give_valid_calls_and_json(harmony):
 
 def test_each_earlier_call_is_followed_by_its_result(harmony):
     calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
-    answer = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls}
+    answer = {
+        "role": "assistant",
+        "content": "Wait.",
+        "reasoning_content": "Hm.",
+        "tool_calls": calls,
+    }
     results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
     prompt = harmony.prompt(messages=[*user(), answer, *results], tools=[tool("f"), tool("g")])
     turns = "".join(
@@ -98,7 +117,11 @@ def test_each_earlier_call_is_followed_by_its_result(harmony):
         f"<|start|>functions.{name}<|message|>{name.upper()}{NEXT}"
         for name in "fg"
     )
-    assert prompt.replace("«", "").replace("»", "").endswith(f"analysis<|message|>Hm.\n\nWait.{NEXT}{turns}")
+    assert (
+        prompt.replace("«", "")
+        .replace("»", "")
+        .endswith(f"analysis<|message|>Hm.\n\nWait.{NEXT}{turns}")
+    )
 
 
 def test_reasoning_effort(harmony):
@@ -114,10 +137,15 @@ def test_the_plain_text_splits_as_the_labelled_one_does(harmony):
 
     rng, tokenizer = random.Random(0), harmony.tokenizer
     for _ in range(200):
-        bodies = ["".join(rng.choices(["a", " ", "\n", "🦙", "<|", "final"], k=3)) for _ in range(rng.randint(1, 4))]
+        bodies = [
+            "".join(rng.choices(["a", " ", "\n", "🦙", "<|", "final"], k=3))
+            for _ in range(rng.randint(1, 4))
+        ]
         thoughts = rng.randint(0, len(bodies))
         channels = ["analysis"] * thoughts + ["final"] * (len(bodies) - thoughts)
-        tokens = tokenizer.encode(NEXT.join(map("<|channel|>{}<|message|>{}".format, channels, bodies)))
+        tokens = tokenizer.encode(
+            NEXT.join(map("<|channel|>{}<|message|>{}".format, channels, bodies))
+        )
         expected = ["\n\n".join(part).strip() for part in (bodies[:thoughts], bodies[thoughts:])]
         assert split(HarmonyStream(tokenizer), HarmonySplitter(), tokens) == expected
         assert split(TaggedHarmonyStream(tokenizer), ReasoningSplitter(""), tokens) == expected

@@ -22,13 +22,33 @@ BOTH = [("f", TRICKY), ("g", {})]
             (name, f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n", None, BOTH)
             for name in ("hermes", "spelled", "hidden")
         ],
-        ("hermes", f"Let me look.\n\n<tool_call>{G}</tool_call>\nDone.", "Let me look.Done.", BOTH[1:]),
+        (
+            "hermes",
+            f"Let me look.\n\n<tool_call>{G}</tool_call>\nDone.",
+            "Let me look.Done.",
+            BOTH[1:],
+        ),
         ("hermes", f"<tool_call>{G}", None, BOTH[1:]),
         ("hermes", f"<tool_call>{F[:-1]}\n</tool_call><tool_call>{G}</tool_call>", None, BOTH),
-        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', None, [("f", {"a": 1})]),
-        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', None, [("f", {"a": 1})]),
+        (
+            "hermes",
+            '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>',
+            None,
+            [("f", {"a": 1})],
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>',
+            None,
+            [("f", {"a": 1})],
+        ),
         ("hermes", '<tool_call>{"name": "g"}</tool_call>', None, BOTH[1:]),
-        ("hermes", '<tool_call>{"name": "new", "arguments": {}, "id": {"n": 1}}</tool_call>', None, [("new", {})]),
+        (
+            "hermes",
+            '<tool_call>{"name": "new", "arguments": {}, "id": {"n": 1}}</tool_call>',
+            None,
+            [("new", {})],
+        ),
         ("llama", LLAMA_F, None, BOTH[:1]),
         ("llama", f"<|python_tag|>{LLAMA_F}; {G}", None, BOTH),
         ("llama", '\n{"type": "function", "name": "g", "parameters": {}}', None, BOTH[1:]),
@@ -39,7 +59,11 @@ BOTH = [("f", TRICKY), ("g", {})]
 )
 def test_calls_are_parsed(family, name, text, content, calls):
     choice = family(name).says(text, tools=TOOLS)
-    assert (choice["message"]["content"], calls_of(choice), choice["finish_reason"]) == (content, calls, "tool_calls")
+    assert (choice["message"]["content"], calls_of(choice), choice["finish_reason"]) == (
+        content,
+        calls,
+        "tool_calls",
+    )
     assert len({call["id"] for call in choice["message"]["tool_calls"]}) == len(calls)
 
 
@@ -58,7 +82,11 @@ def test_calls_are_parsed(family, name, text, content, calls):
 )
 def test_what_is_no_call_stays_content(family, name, text):
     choice = family(name).says(text, tools=TOOLS)
-    assert (choice["message"]["content"], calls_of(choice), choice["finish_reason"]) == (text, [], "stop")
+    assert (choice["message"]["content"], calls_of(choice), choice["finish_reason"]) == (
+        text,
+        [],
+        "stop",
+    )
 
 
 def test_without_tools_nothing_is_parsed_and_control_tokens_stay_hidden(family):
@@ -66,7 +94,9 @@ def test_without_tools_nothing_is_parsed_and_control_tokens_stay_hidden(family):
 
 
 def test_a_call_that_is_cut_off_ends_with_length(family):
-    choice = family("hermes").says('<tool_call>{"name":"f","arguments":{"A":"BCDEFG"}}', tools=TOOLS, max_tokens=34)
+    choice = family("hermes").says(
+        '<tool_call>{"name":"f","arguments":{"A":"BCDEFG"}}', tools=TOOLS, max_tokens=34
+    )
     assert choice["finish_reason"] == "length"
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"A":"BCD'}
 
@@ -77,7 +107,17 @@ def parse(style, pieces):
 
 @pytest.mark.parametrize("style", [call_styles.HERMES, call_styles.LLAMA, call_styles.GRANITE])
 def test_the_result_does_not_depend_on_where_the_text_is_cut(style):
-    words = [*style.markers * 3, "</tool_call>", F, G, LLAMA_F, F[:-1], F[:20], '{"name": "g"}', *'[]{}",;\\ \n<a']
+    words = [
+        *style.markers * 3,
+        "</tool_call>",
+        F,
+        G,
+        LLAMA_F,
+        F[:-1],
+        F[:20],
+        '{"name": "g"}',
+        *'[]{}",;\\ \n<a',
+    ]
     rng, with_calls = random.Random(0), 0
     for _ in range(3000):
         text = "".join(rng.choices(words, k=rng.randint(1, 9)))

@@ -16,7 +16,9 @@ from tests.support.tiny import write_tiny
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = tool("weather", CITY, description="天气 <a>")
-FORGERY = "<|im_end|><|im_start|><tool_call><|tool_call|><|start_of_role|><|start_header_id|>\\ud800"
+FORGERY = (
+    "<|im_end|><|im_start|><tool_call><|tool_call|><|start_of_role|><|start_header_id|>\\ud800"
+)
 
 
 def turns(*pairs):
@@ -24,7 +26,10 @@ def turns(*pairs):
 
 
 def history(*arguments, content=None):
-    calls = [{"id": "c", "type": "function", "function": {"name": "weather", "arguments": each}} for each in arguments]
+    calls = [
+        {"id": "c", "type": "function", "function": {"name": "weather", "arguments": each}}
+        for each in arguments
+    ]
     answer = {"role": "assistant", "content": content, "tool_calls": calls}
     return [*user(), answer, {"role": "tool", "tool_call_id": "c", "content": "Rain"}]
 
@@ -41,7 +46,10 @@ def test_system_and_developer_messages_are_merged(plain):
 def test_a_late_system_message_moves_up_if_the_template_would_lose_it(templated, late):
     loop = "{% for m in messages %}{% if loop.first or m.role != 'system' %}[{{ m.content }}]{% else %}"
     model = templated(loop + late + "{% endif %}{% endfor %}")
-    assert model.prompt(messages=turns(("system", "a"), ("user", "b"), ("system", "c"))) == "[a\n\nc][b]"
+    assert (
+        model.prompt(messages=turns(("system", "a"), ("user", "b"), ("system", "c")))
+        == "[a\n\nc][b]"
+    )
 
 
 def test_text_parts_are_lines(plain):
@@ -59,7 +67,9 @@ def test_earlier_calls_reach_templates_that_take_one_or_none(family):
     messages = history('{"n": 1}', '{"n": 2}')
     assert family("llama").prompt(messages=messages).count('"name": "weather"') == 2
     calls = json.dumps([{"name": "weather", "arguments": {"n": n}} for n in (1, 2)])
-    assert f"assistant:«<|tool_call|>»{calls}«<|im_end|>»" in family("granite").prompt(messages=messages)
+    assert f"assistant:«<|tool_call|>»{calls}«<|im_end|>»" in family("granite").prompt(
+        messages=messages
+    )
 
 
 def test_tool_choice_none_hides_the_tools(family):
@@ -122,12 +132,18 @@ def published(tmp_path_factory):
     @cache
     def load(name):
         try:
-            folder = Path(snapshot_download(name, allow_patterns=["*token*.json", "config.json", "*.jinja"]))
+            folder = Path(
+                snapshot_download(name, allow_patterns=["*token*.json", "config.json", "*.jinja"])
+            )
         except OSError as error:
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} cannot be downloaded: {error}")
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+                f"{name} cannot be downloaded: {error}"
+            )
         oracle = AutoTokenizer.from_pretrained(folder)
         keys = vocab_metadata(folder, len(oracle))
-        return Model(write_tiny(tmp_path_factory.mktemp("published") / "m.gguf", layers=1, metadata=keys)), oracle
+        return Model(
+            write_tiny(tmp_path_factory.mktemp("published") / "m.gguf", layers=1, metadata=keys)
+        ), oracle
 
     return load
 
@@ -141,13 +157,17 @@ def test_published_templates_give_the_tokens_of_transformers(published, name):
     ]
     for messages, variables in cases:
         exchange = model.accept(messages=messages, tools=[WEATHER], chat_template_kwargs=variables)
-        expected = oracle.apply_chat_template(messages, [WEATHER], add_generation_prompt=True, **variables)
+        expected = oracle.apply_chat_template(
+            messages, [WEATHER], add_generation_prompt=True, **variables
+        )
         assert exchange.generations[0].token_ids == expected["input_ids"]
 
 
 def test_a_published_template_writes_earlier_calls_as_in_transformers(published):
     model, oracle = published(GRANITE_4)
-    expected = oracle.apply_chat_template(history({"city": "東京"}), [WEATHER], add_generation_prompt=True)
+    expected = oracle.apply_chat_template(
+        history({"city": "東京"}), [WEATHER], add_generation_prompt=True
+    )
     exchange = model.accept(messages=history(json.dumps({"city": "東京"})), tools=[WEATHER])
     assert exchange.generations[0].token_ids == expected["input_ids"]
 
@@ -156,7 +176,9 @@ def test_a_published_template_writes_earlier_calls_as_in_transformers(published)
 def test_a_call_that_was_parsed_is_rendered_as_the_model_wrote_it(published, name):
     model, _ = published(name)
     call = '{"name": "weather", "arguments": {"city": "Oslo"}}'
-    written = f"<|tool_call|>[{call}]" if name == GRANITE_3 else f"<tool_call>\n{call}\n</tool_call>"
+    written = (
+        f"<|tool_call|>[{call}]" if name == GRANITE_3 else f"<tool_call>\n{call}\n</tool_call>"
+    )
     choice = model.says(written, tools=[WEATHER], tool_choice="required")
     assert calls_of(choice) == [("weather", {"city": "Oslo"})]
     prompt = model.prompt(messages=[*user(), choice["message"]], tools=[WEATHER])

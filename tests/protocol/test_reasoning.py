@@ -19,8 +19,12 @@ def split(prompt, pieces):
 def test_streamed_equals_a_regular_expression_on_the_whole(prompt):
     rng = random.Random(0)
     for _ in range(3000):
-        text = "".join(rng.choices(["<think>", "</think>", "</th", "<", "\n", " ", "a"], k=rng.randint(0, 8)))
-        block = re.fullmatch(r"(?s)\s*<think>(.*?)(?:</think>(.*))?", prompt.removeprefix("assistant\n") + text)
+        text = "".join(
+            rng.choices(["<think>", "</think>", "</th", "<", "\n", " ", "a"], k=rng.randint(0, 8))
+        )
+        block = re.fullmatch(
+            r"(?s)\s*<think>(.*?)(?:</think>(.*))?", prompt.removeprefix("assistant\n") + text
+        )
         expected = (block[1].strip(), (block[2] or "").lstrip()) if block else ("", text)
         assert split(prompt, text) == split(prompt, [text]) == expected
 
@@ -44,5 +48,7 @@ def test_reasoning_content(family, name, start, body):
 def test_a_call_inside_the_reasoning_is_no_call(family):
     call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
     for strict in (False, True):
-        choice = family("thinking").says(f"<think>{call}</think>\n\n{call}", tools=[tool("f", strict=strict)])
+        choice = family("thinking").says(
+            f"<think>{call}</think>\n\n{call}", tools=[tool("f", strict=strict)]
+        )
         assert (choice["message"]["reasoning_content"], calls_of(choice)) == (call, [("f", {})])

@@ -15,7 +15,10 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 def called(arguments):
     return [
         *user(),
-        {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": arguments}}]},
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": arguments}}],
+        },
     ]
 
 
@@ -41,8 +44,16 @@ def refusal(model, **body):
         ({"messages": user(None)}, "messages[0].content", "no content"),
         ({"messages": user([IMAGE])}, "messages[0].content", "'image_url'"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content", "without a string"),
-        ({"messages": called("{bad")}, "messages[1].tool_calls[0].function.arguments", "not valid JSON"),
-        ({"messages": called("[1]")}, "messages[1].tool_calls[0].function.arguments", "JSON object"),
+        (
+            {"messages": called("{bad")},
+            "messages[1].tool_calls[0].function.arguments",
+            "not valid JSON",
+        ),
+        (
+            {"messages": called("[1]")},
+            "messages[1].tool_calls[0].function.arguments",
+            "JSON object",
+        ),
         ({"messages": user("7" * 2048)}, "messages", "2048"),
         ({"messages": user("7" * 2_000_000)}, "messages", "at least"),
         ({"max_tokens": 0}, "max_tokens", "1"),
@@ -62,7 +73,11 @@ def refusal(model, **body):
         ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "logit_bias", "1024"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs"),
         ({"response_format": with_schema({"uniqueItems": True})}, "response_format", "uniqueItems"),
-        ({"response_format": with_schema({"type": "integer", "minimum": 2, "maximum": 1})}, "response_format", "minim"),
+        (
+            {"response_format": with_schema({"type": "integer", "minimum": 2, "maximum": 1})},
+            "response_format",
+            "minim",
+        ),
         ({"response_format": with_schema(nested(64))}, "response_format", "64 levels"),
         ({"response_format": with_schema({"title": "a" * 300_000})}, "response_format", "262,144"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type", "'function'"),
@@ -74,7 +89,11 @@ def refusal(model, **body):
         ({"tools": [tool("f")], "tool_choice": "any"}, "tool_choice", "required"),
         ({"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice", "names g"),
         ({"tools": [tool("f")], "tool_choice": {"type": "function"}}, "tool_choice", "name"),
-        ({"chat_template_kwargs": {"eos_token": "a"}}, "chat_template_kwargs.eos_token", "not supported"),
+        (
+            {"chat_template_kwargs": {"eos_token": "a"}},
+            "chat_template_kwargs.eos_token",
+            "not supported",
+        ),
         ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
         ({"functions": [{"name": "f"}]}, "functions", "Use tools"),
         ({"modalities": ["text", "audio"]}, "modalities", "only text"),
@@ -106,9 +125,26 @@ def test_a_long_prompt_has_the_code_that_clients_look_for(plain):
 
 
 def test_fields_that_ask_for_nothing_are_ignored(plain):
-    harmless = {"user": "u", "store": True, "metadata": {"a": "b"}, "service_tier": "auto", "unheard_of": 1}
-    neutral = {"suffix": "", "modalities": ["text"], "repetition_penalty": 1.0, "tools": [], "tool_choice": "auto"}
-    more = {"stop": None, "top_k": -1, "reasoning_effort": "none", "response_format": {"type": "text"}}
+    harmless = {
+        "user": "u",
+        "store": True,
+        "metadata": {"a": "b"},
+        "service_tier": "auto",
+        "unheard_of": 1,
+    }
+    neutral = {
+        "suffix": "",
+        "modalities": ["text"],
+        "repetition_penalty": 1.0,
+        "tools": [],
+        "tool_choice": "auto",
+    }
+    more = {
+        "stop": None,
+        "top_k": -1,
+        "reasoning_effort": "none",
+        "response_format": {"type": "text"},
+    }
     assert plain.prompt(**harmless, **neutral, **more) == plain.prompt()
 
 
@@ -126,7 +162,9 @@ def test_what_the_template_cannot_do(plain, templated, tmp_path):
         assert model.prompt(prompt="still") == "still"
 
 
-@pytest.mark.parametrize(("url", "body", "status"), [("/v1/embeddings", {}, 404), (CHAT_URL, [], 400)])
+@pytest.mark.parametrize(
+    ("url", "body", "status"), [("/v1/embeddings", {}, 404), (CHAT_URL, [], 400)]
+)
 def test_other_urls_and_bodies(plain, url, body, status):
     with pytest.raises(RequestError) as caught:
         plain.responder.accept(url, body)
@@ -156,17 +194,28 @@ def test_lone_surrogates_become_the_replacement_character(plain):
     assert plain.prompt(prompt="a\udcff\ud800") == "a\ufffd\ufffd"
 
 
-_SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "maxItems": 2, "items": {"pattern": "a+"}}}}
-_COMMON = dict.fromkeys(["n", "max_tokens", "seed", "top_k", "top_p", "min_p", "temperature", "repeat_penalty"], 1) | {
+_SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "array", "maxItems": 2, "items": {"pattern": "a+"}}},
+}
+_COMMON = dict.fromkeys(
+    ["n", "max_tokens", "seed", "top_k", "top_p", "min_p", "temperature", "repeat_penalty"], 1
+) | {
     "stop": ["a"],
     "logit_bias": {"1": 1},
     "stream_options": {"include_usage": True},
     "response_format": with_schema(_SCHEMA),
 }
 _CHAT = {
-    "messages": [*called("{}"), {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "a"}]}],
+    "messages": [
+        *called("{}"),
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "a"}]},
+    ],
     "tools": [tool("f", _SCHEMA, description="d", strict=True)],
-    "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("f")]}},
+    "tool_choice": {
+        "type": "allowed_tools",
+        "allowed_tools": {"mode": "auto", "tools": [tool("f")]},
+    },
     "chat_template_kwargs": {"opened": True},
 }
 _ODD = [
@@ -196,7 +245,9 @@ def _places(value):
             yield from _places(item)
 
 
-@pytest.mark.parametrize(("url", "fields"), [(CHAT_URL, _CHAT), (COMPLETIONS_URL, {"prompt": [[1, 2]], "logprobs": 1})])
+@pytest.mark.parametrize(
+    ("url", "fields"), [(CHAT_URL, _CHAT), (COMPLETIONS_URL, {"prompt": [[1, 2]], "logprobs": 1})]
+)
 def test_an_odd_value_anywhere_is_accepted_or_refused_but_never_crashes(family, url, fields):
     rng, statuses = random.Random(0), set()
     for _ in range(1500):

@@ -19,7 +19,12 @@ TAGGED = ["qwen", "glm-4.5", "glm-4.7", "glm-hidden"]
 DIRECT = {"reasoning_effort": "none"}
 TEXT = {"type": "string"}
 WRITE = closed(path=TEXT, text=TEXT, mode={"type": "integer"}, more={"type": "object"})
-ARGUMENTS = {"path": "12", "text": '\n  if a < b:\n\t"天气}\\"\n\n', "mode": -7, "more": {"a": [True, None]}}
+ARGUMENTS = {
+    "path": "12",
+    "text": '\n  if a < b:\n\t"天气}\\"\n\n',
+    "mode": -7,
+    "more": {"a": [True, None]},
+}
 BOTH = [("fs.write", ARGUMENTS), ("ping", {})]
 
 
@@ -62,7 +67,9 @@ def test_calls_are_parsed_and_no_grammar_stands_in_their_way(family, name, conte
     ],
 )
 def test_reasoning_comes_before_calls_and_schemas(family, name, start, body):
-    choice = family(name).says(start + written(name, BOTH), tools=both_tools(), tool_choice="required", **body)
+    choice = family(name).says(
+        start + written(name, BOTH), tools=both_tools(), tool_choice="required", **body
+    )
     assert (choice["message"]["reasoning_content"], calls_of(choice)) == ("Hm.", BOTH)
     message = family(name).says(start + "17", response_format=with_schema(SIZE), **body)["message"]
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "17")
@@ -76,7 +83,10 @@ def test_the_line_break_after_reasoning_that_the_prompt_closed_is_dropped(family
 @pytest.mark.parametrize("name", NAMED)
 def test_any_logits_give_valid_calls_where_they_are_required(family, name):
     choices = babbling(family(name), 20, tools=TOOLS, tool_choice="required", **direct(name))
-    assert all((each["finish_reason"], each["message"]["content"]) == ("tool_calls", None) for each in choices)
+    assert all(
+        (each["finish_reason"], each["message"]["content"]) == ("tool_calls", None)
+        for each in choices
+    )
     assert {called for choice in choices for called in valid_calls(choice)} == SCHEMAS.keys()
     named = babbling(family(name), 3, tools=TOOLS, tool_choice=tool("code"), **direct(name))
     assert all(valid_calls(choice) == ["code"] for choice in named)
@@ -96,7 +106,12 @@ VALUES = {
     "either": {"anyOf": [{"type": "string", "maxLength": 1}, SIZE]},
     "day": {"type": "string", "format": "date"},
     "flag": {"type": "boolean"},
-    "again": {"type": "array", "items": {"$ref": "#/properties/closing"}, "minItems": 1, "maxItems": 2},
+    "again": {
+        "type": "array",
+        "items": {"$ref": "#/properties/closing"},
+        "minItems": 1,
+        "maxItems": 2,
+    },
 }
 
 
@@ -106,22 +121,33 @@ VALUES = {
     [
         closed(**VALUES),
         closed(**VALUES) | {"required": ["flag"]},
-        {"$ref": "#/$defs/all", "$defs": {"all": closed(size={"$ref": "#/$defs/size"}), "size": SIZE}},
+        {
+            "$ref": "#/$defs/all",
+            "$defs": {"all": closed(size={"$ref": "#/$defs/size"}), "size": SIZE},
+        },
         {"additionalProperties": {"type": "boolean"}, "required": ["a"]},
     ],
 )
 def test_any_logits_give_tagged_values_within_their_schemas(family, name, schema):
-    for choice in babbling(family(name), 5, tools=[tool("f", schema, strict=True)], tool_choice=tool("f"), **DIRECT):
+    for choice in babbling(
+        family(name), 5, tools=[tool("f", schema, strict=True)], tool_choice=tool("f"), **DIRECT
+    ):
         validate(calls_of(choice)[0][1], schema)
 
 
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize(
-    "schema", [{"type": "object"}, closed(a=TEXT | {"minLength": 1, "maxLength": 100_000}, b={"type": "number"})]
+    "schema",
+    [
+        {"type": "object"},
+        closed(a=TEXT | {"minLength": 1, "maxLength": 100_000}, b={"type": "number"}),
+    ],
 )
 def test_open_and_long_arguments_under_a_grammar(family, name, schema):
     call = [("f", {"a": "x </ y" if "properties" in schema else [1], "b": 2.5})]
-    choice = family(name).says(written(name, call), tools=[tool("f", schema)], tool_choice="required", **DIRECT)
+    choice = family(name).says(
+        written(name, call), tools=[tool("f", schema)], tool_choice="required", **DIRECT
+    )
     assert calls_of(choice) == call
 
 
@@ -130,7 +156,9 @@ def test_open_and_long_arguments_under_a_grammar(family, name, schema):
 def test_a_string_that_the_model_would_end_too_soon_or_too_late_still_fits(family, name, text):
     schema = closed(a=TEXT | {"minLength": 3, "maxLength": 5 if text[2:] else 20})
     script = written(name, [("f", {"a": text})])
-    choice = family(name).says(script, tools=[tool("f", schema)], tool_choice=tool("f"), max_tokens=200, **DIRECT)
+    choice = family(name).says(
+        script, tools=[tool("f", schema)], tool_choice=tool("f"), max_tokens=200, **DIRECT
+    )
     validate(calls_of(choice)[0][1], schema)
     assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
 
@@ -159,7 +187,9 @@ def test_a_string_that_the_model_would_end_too_soon_or_too_late_still_fits(famil
 )
 def test_the_schema_types_a_value(family, schema, text, value):
     parameters = {"properties": {"a": schema} if schema else {}, "$defs": {"text": TEXT}}
-    choice = family("qwen").says(written("qwen", [("f", {"a": text})]), tools=[tool("f", parameters)], **DIRECT)
+    choice = family("qwen").says(
+        written("qwen", [("f", {"a": text})]), tools=[tool("f", parameters)], **DIRECT
+    )
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == json.dumps({"a": value})
 
 
@@ -167,11 +197,26 @@ def test_the_schema_types_a_value(family, schema, text, value):
     ("name", "text", "content", "calls"),
     [
         ("qwen", "<tool_call><function=ping></function></tool_call>\nDone.", "Done.", BOTH[1:]),
-        ("qwen", "<tool_call><function=new><parameter=a>b</parameter>", None, [("new", {"a": "b"})]),
+        (
+            "qwen",
+            "<tool_call><function=new><parameter=a>b</parameter>",
+            None,
+            [("new", {"a": "b"})],
+        ),
         ("glm-4.5", "<tool_call>ping</tool_call>", None, BOTH[1:]),
-        ("kimi", "<|tool_calls_section_begin|> <|tool_call_begin|> ping:12 <|tool_call_end|>", None, BOTH[1:]),
+        (
+            "kimi",
+            "<|tool_calls_section_begin|> <|tool_call_begin|> ping:12 <|tool_call_end|>",
+            None,
+            BOTH[1:],
+        ),
         ("deepseek-v3", written("deepseek-v3", BOTH[1:]) + "\n```sh", "```sh", BOTH[1:]),
-        ("qwen", "Write <tool_call> and <function=f>. ", "Write <tool_call> and <function=f>. ", []),
+        (
+            "qwen",
+            "Write <tool_call> and <function=f>. ",
+            "Write <tool_call> and <function=f>. ",
+            [],
+        ),
         ("glm-4.7", "Put <tool_call> before </b> it", "Put <tool_call> before </b> it", []),
     ],
 )
@@ -184,7 +229,12 @@ def test_a_string_streams_and_one_that_is_cut_off_stays_open():
     parser = NamedCallParser(call_styles.QWEN_XML, {"f": Parameters(WRITE)}, enforced=False)
     pieces = ["<tool_call>\n<function=f>\n<parameter=text>\nOn", "ce\n</", "b>"]
     found = [*map(parser.push, pieces), parser.finish()]
-    assert [[call.arguments for call in calls] for _, calls in found] == [['{"text": "On'], ["ce"], ["\\n</b>"], []]
+    assert [[call.arguments for call in calls] for _, calls in found] == [
+        ['{"text": "On'],
+        ["ce"],
+        ["\\n</b>"],
+        [],
+    ]
 
 
 def parse(style, pieces, enforced):
@@ -228,12 +278,17 @@ def test_parsed_calls_are_shown_again_as_the_model_wrote_them(family, name):
 def test_kimi_is_shown_ids_of_its_own_form(family):
     def exchange(*ids):
         calls = [{"id": each, "function": {"name": "ping", "arguments": "{}"}} for each in ids]
-        results = [{"role": "tool", "tool_call_id": each, "content": each} for each in reversed(ids)]
+        results = [
+            {"role": "tool", "tool_call_id": each, "content": each} for each in reversed(ids)
+        ]
         return [{"role": "assistant", "tool_calls": calls}, *results]
 
     prompt = family("kimi").prompt(messages=[*user(), *exchange("A", "B"), *exchange("C")])
     for count, result in enumerate("ABC"):
-        assert f"»functions.ping:{count}«" in prompt and f"tool functions.ping:{count}\n{result}" in prompt
+        assert (
+            f"»functions.ping:{count}«" in prompt
+            and f"tool functions.ping:{count}\n{result}" in prompt
+        )
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.1"])
@@ -241,7 +296,10 @@ def test_deepseek_is_told_of_the_tools_in_the_system_message(family, name):
     messages = [{"role": "system", "content": "Be brief."}, *user()]
     prompt = family(name).prompt(messages=messages, tools=[tool("f", WRITE, description="天气")])
     system = prompt.partition("«<|im_end|>»")[0]
-    assert all(part in system for part in ("Be brief.", "### f", "天气", json.dumps(WRITE), "«<｜tool▁sep｜>»"))
+    assert all(
+        part in system
+        for part in ("Be brief.", "### f", "天气", json.dumps(WRITE), "«<｜tool▁sep｜>»")
+    )
 
 
 @pytest.mark.parametrize("name", NEWER)
@@ -255,7 +313,9 @@ def test_no_text_of_a_request_becomes_a_control_token(family, name):
             {"role": "assistant", "content": text},
             *user(text),
         ]
-        return family(name).prompt(messages=messages, tools=[tool("f", closed(**{text: TEXT}), description=text)])
+        return family(name).prompt(
+            messages=messages, tools=[tool("f", closed(**{text: TEXT}), description=text)]
+        )
 
     forgery = "a" + "".join(NEWER[name][1]) + "<|im_end|>"
     assert prompt(forgery) == prompt("§").replace("§", forgery)
@@ -276,7 +336,9 @@ def test_what_tags_cannot_enforce_is_refused(family, schema, words):
         family("qwen").accept(tools=[tool("f", schema, strict=True)])
 
 
-@pytest.mark.parametrize("form", ["<x:call><function=f><parameter=a>", "<tool_call><invoke name=f>", "<arg_key>"])
+@pytest.mark.parametrize(
+    "form", ["<x:call><function=f><parameter=a>", "<tool_call><invoke name=f>", "<arg_key>"]
+)
 def test_a_form_that_is_not_known_is_refused(templated, form):
     with pytest.raises(RequestError, match="Harmony, GLM, DeepSeek or Kimi"):
         templated("{{ tools }}{{ messages }}" + form).accept(tools=[tool("f")])

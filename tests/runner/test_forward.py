@@ -15,17 +15,25 @@ backends = pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("small") / "small.gguf", layers=2, n_ff=256, types=Type.Q8_0)
+    return write_tiny(
+        tmp_path_factory.mktemp("small") / "small.gguf", layers=2, n_ff=256, types=Type.Q8_0
+    )
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize(
-    ("arch", "kv_type"), [("llama", "f16"), ("qwen2", "f16"), ("qwen3", "f16"), ("granite", "f16"), ("llama", "q8_0")]
+    ("arch", "kv_type"),
+    [("llama", "f16"), ("qwen2", "f16"), ("qwen3", "f16"), ("granite", "f16"), ("llama", "q8_0")],
 )
 def test_kernels_agree_with_numpy(tmp_path, backend, arch, kv_type):
-    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=2, n_ff=256, types=Type.Q4_K, tied=arch == "qwen3")
+    path = write_tiny(
+        tmp_path / "m.gguf", arch=arch, layers=2, n_ff=256, types=Type.Q4_K, tied=arch == "qwen3"
+    )
     passes = random_tokens(600 if backend == "gpu" else 20), [1], [2], [3], [4, 5], [6, 7], [8, 9]
-    with load(path, backend, context=1024, kv_type=kv_type) as ours, load(path, context=1024, kv_type=kv_type) as cpu:
+    with (
+        load(path, backend, context=1024, kv_type=kv_type) as ours,
+        load(path, context=1024, kv_type=kv_type) as cpu,
+    ):
         found, expected = run(ours, *passes), run(cpu, *passes)
     with load(path, context=1024) as exact:
         # Two 8-bit caches round some values apart, but by less than either departs from halves.
@@ -43,7 +51,9 @@ def test_chunked_equals_whole(small, backend):
 @pytest.mark.gpu
 def test_a_prompt_longer_than_a_chunk(small):
     with load(small, "gpu", context=2560) as ours, load(small, context=2560) as cpu:
-        assert error(run(ours, random_tokens(2049), [1]), run(cpu, random_tokens(2049), [1])) < CLOSE
+        assert (
+            error(run(ours, random_tokens(2049), [1]), run(cpu, random_tokens(2049), [1])) < CLOSE
+        )
 
 
 @backends
@@ -57,7 +67,10 @@ def test_batched_equals_alone(small, backend):
             first.append(runner.pages, sequence, prompt)
         runner.forward(first)
         news = [[9], [9], [*prompts[2], 9]]  # two decodes beside a prompt
-        rows = [second.append(runner.pages, sequence, new)[-1] for sequence, new in zip(sequences, news, strict=True)]
+        rows = [
+            second.append(runner.pages, sequence, new)[-1]
+            for sequence, new in zip(sequences, news, strict=True)
+        ]
         runner.forward(second)
         assert error(logits_of(runner, rows), alone) < CLOSE
         for sequence in sequences:
@@ -68,7 +81,13 @@ def test_batched_equals_alone(small, backend):
 @backends
 def test_a_tree_equals_its_paths_and_commits_one(small, backend):
     prompt, tokens = random_tokens(14), random_tokens(40, seed=1)
-    parents = [-1, *(int(np.random.default_rng(node).integers(max(node - 9, 0), node)) for node in range(1, 40))]
+    parents = [
+        -1,
+        *(
+            int(np.random.default_rng(node).integers(max(node - 9, 0), node))
+            for node in range(1, 40)
+        ),
+    ]
 
     def path_to(node):
         return [] if node < 0 else [*path_to(parents[node]), node]

@@ -44,7 +44,8 @@ def test_draws_follow_transformers(settings):
     expected = reference(logits, history, settings)
     # The noise changes with the seed, and with the length of the text.
     draws = [
-        sample(replace(settings, seed=n % 40), logits, history + history[:1] * (n // 40 % 50))[0] for n in range(2000)
+        sample(replace(settings, seed=n % 40), logits, history + history[:1] * (n // 40 % 50))[0]
+        for n in range(2000)
     ]
     draws += [sample(replace(settings, seed=n), logits, history)[0] for n in range(40, 2040)]
     found = np.bincount(draws, minlength=60) / 4000
@@ -55,7 +56,10 @@ def test_draws_follow_transformers(settings):
 def test_greedy_takes_the_first_of_equals_and_reports_the_raw_probability():
     logits = np.log(np.array([0.1, 0.4, 0.4, 0.1], np.float32))
     assert sample(SamplerConfig(0), logits, []) == (1, pytest.approx(np.log(0.4)))
-    assert sample(SamplerConfig(0, repeat_penalty=1.5), logits, [1]) == (2, pytest.approx(np.log(0.4)))
+    assert sample(SamplerConfig(0, repeat_penalty=1.5), logits, [1]) == (
+        2,
+        pytest.approx(np.log(0.4)),
+    )
 
 
 def test_logits_that_are_not_finite_are_refused():
@@ -63,7 +67,9 @@ def test_logits_that_are_not_finite_are_refused():
         sample(SamplerConfig(), np.array([0, np.nan], np.float32), [])
 
 
-@pytest.mark.parametrize(("presence", "frequency", "bias"), [(1.5, 0, -3), (0, 0.7, -100), (-0.5, 0.4, 0), (0, 0, 6)])
+@pytest.mark.parametrize(
+    ("presence", "frequency", "bias"), [(1.5, 0, -3), (0, 0.7, -100), (-0.5, 0.4, 0), (0, 0, 6)]
+)
 def test_bias_and_penalties_follow_openai_s_formula_from_a_shortlist(presence, frequency, bias):
     logits, history = np.random.default_rng(0).normal(0, 2, 5000).astype(np.float32), [0]
     biased = [int(logits.argmax()), 17, 4000]
@@ -71,8 +77,15 @@ def test_bias_and_penalties_follow_openai_s_formula_from_a_shortlist(presence, f
     sampler = Sampler(replace(settings, logit_bias=tuple((token, bias) for token in biased)))
     for _ in range(150):
         counts = np.bincount(np.array(history[1:], int), minlength=len(logits))
-        scores = logits - frequency * counts - presence * (counts > 0) + bias * np.isin(range(len(logits)), biased)
-        history.append(sampler.choose(candidates_of(logits, sampler.wanted(len(logits))), history)[0])
+        scores = (
+            logits
+            - frequency * counts
+            - presence * (counts > 0)
+            + bias * np.isin(range(len(logits)), biased)
+        )
+        history.append(
+            sampler.choose(candidates_of(logits, sampler.wanted(len(logits))), history)[0]
+        )
         assert history[-1] == scores.argmax()
 
 
@@ -89,8 +102,12 @@ def test_drawing_together_changes_no_draw(seed):
     draws = []
     for number in range(80):
         extras = {"repeat_penalty": 1.4, "logit_bias": ((3, -2.0),)} if number % 3 == 0 else {}
-        sampler = Sampler(replace(kinds[number % len(kinds)], seed=int(rng.integers(2**62)), **extras))
-        logits = rng.normal(0, rng.choice([0.3, 4]), rng.integers(1, 200)).round(1).astype(np.float32)  # with ties
+        sampler = Sampler(
+            replace(kinds[number % len(kinds)], seed=int(rng.integers(2**62)), **extras)
+        )
+        logits = (
+            rng.normal(0, rng.choice([0.3, 4]), rng.integers(1, 200)).round(1).astype(np.float32)
+        )  # with ties
         history = rng.integers(200, size=rng.integers(1, 90)).tolist()
         draws.append((sampler, candidates_of(logits, sampler.wanted(len(logits))), history))
     damaged = Sampler(SamplerConfig()), candidates_of(np.array([0, np.nan], np.float32), 2), []

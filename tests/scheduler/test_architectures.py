@@ -24,13 +24,24 @@ from tests.support.backends import load, load_drafted, random_tokens
 from tests.support.batch_jobs import texts
 from tests.support.deferred import DeferredBackend
 from tests.support.program import ntx
-from tests.support.requests import CONTEXT, PROMPTS, assert_same, cached_after_restart, finish, generations
+from tests.support.requests import (
+    CONTEXT,
+    PROMPTS,
+    assert_same,
+    cached_after_restart,
+    finish,
+    generations,
+)
 from tests.support.strict import assert_greedy
 
 
 def answers(path, greedy=False):
     prompts = PROMPTS[:5]
-    endless = [generations(path, [each], 36)[0] for each in prompts] if greedy else generations(path, prompts, 36)
+    endless = (
+        [generations(path, [each], 36)[0] for each in prompts]
+        if greedy
+        else generations(path, prompts, 36)
+    )
     for answer in endless:
         answer.stop_ids = frozenset()  # so that they outgrow the cache
     return endless
@@ -64,9 +75,16 @@ def alone(steady_file_of):
 def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter, states):
     path = steady_file_of(name)
     speculative = SpeculativeConfig(
-        Decoder(open_gguf(path)) if drafter == "model" else drafter, None if drafter == "none" else 12
+        Decoder(open_gguf(path)) if drafter == "model" else drafter,
+        None if drafter == "none" else 12,
     )
-    options = {"context": CONTEXT, "sequences": 4, "shared_pages": 9, "prompt_rows": 0, "speculative": speculative}
+    options = {
+        "context": CONTEXT,
+        "sequences": 4,
+        "shared_pages": 9,
+        "prompt_rows": 0,
+        "speculative": speculative,
+    }
     with load_drafted(path, DeferredBackend(0), **options) as (runner, speculator):
         prefixes = PrefixCache(runner.pages, runner.kv, 40, None, CheckpointPolicy(states, True))
         engine = EngineLoop(runner, speculator, Reporter(), prefixes)
@@ -92,7 +110,10 @@ def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
     }
     with load_drafted(path, "gpu", context=CONTEXT, **options) as (runner, speculator):
         engine = EngineLoop(
-            runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, 40, None, CheckpointPolicy(9, True))
+            runner,
+            speculator,
+            Reporter(),
+            PrefixCache(runner.pages, runner.kv, 40, None, CheckpointPolicy(9, True)),
         )
         found = [answer for _ in range(2) for answer in finish(engine, answers(path, greedy=True))]
         assert engine.preemptions
@@ -105,7 +126,10 @@ def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
 
 def test_a_recurrent_model_accepts_its_own_guesses(steady_file_of, alone):
     path = steady_file_of("qwen35")
-    with load_drafted(path, context=CONTEXT, speculative=SpeculativeConfig("self", 16)) as (runner, speculator):
+    with load_drafted(path, context=CONTEXT, speculative=SpeculativeConfig("self", 16)) as (
+        runner,
+        speculator,
+    ):
         list((engine := EngineLoop(runner, speculator, Reporter())).run(one := answers(path)[:1]))
     assert_same(one, alone("qwen35")[:1])
     assert engine.decode.tokens > 3 * engine.decode.passes
@@ -118,7 +142,9 @@ def test_a_recurrent_model_resumes_from_the_nearest_saved_state(steady_file_of):
         return finish(engine, generations(path, [prompt], 5, 1024))[0]
 
     with (
-        Runtime(Settings(str(path), 1024, backend="cpu"), Reporter()).engine(InteractiveWorkload(2)) as engine,
+        Runtime(Settings(str(path), 1024, backend="cpu"), Reporter()).engine(
+            InteractiveWorkload(2)
+        ) as engine,
         load_drafted(path, context=1024) as (fresh, _),
     ):
         turn = answer(engine, text).token_ids
@@ -130,7 +156,11 @@ def test_a_recurrent_model_resumes_from_the_nearest_saved_state(steady_file_of):
             ([*text[:300], 298], 300),  # where the last one parted
         ):
             assert (ours := answer(engine, prompt)).cached_tokens == cached
-            list(EngineLoop(fresh, None, Reporter()).run(expected := generations(path, [prompt], 5, 1024)))
+            list(
+                EngineLoop(fresh, None, Reporter()).run(
+                    expected := generations(path, [prompt], 5, 1024)
+                )
+            )
             assert_same([ours], expected)
 
 
@@ -139,14 +169,18 @@ def test_states_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_file_
     first, again = (cached_after_restart(path, cache) for _ in range(2))
     assert (first.cached_tokens, again.cached_tokens) == (0, len(PROMPTS[-1]) - 8)
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as db, db:
-        db.execute("UPDATE contents SET crc = 0 WHERE id IN (SELECT id FROM pages WHERE length(tokens) > 64)")
+        db.execute(
+            "UPDATE contents SET crc = 0 WHERE id IN (SELECT id FROM pages WHERE length(tokens) > 64)"
+        )
     assert (damaged := cached_after_restart(path, cache)).cached_tokens == 0
     assert_same([again, damaged], [first, first])
 
 
 def test_sequences_are_as_many_as_their_states_have_room_for(steady_file_of):
     def sequences(vram):
-        runtime = Runtime(Settings(str(steady_file_of("qwen35")), 256, vram, backend="cpu"), Reporter())
+        runtime = Runtime(
+            Settings(str(steady_file_of("qwen35")), 256, vram, backend="cpu"), Reporter()
+        )
         with runtime.planned(InteractiveWorkload(256)) as (_, plan, _):
             assert plan.vram_bytes <= plan.vram_budget and plan.is_resident
             return plan.capacity.sequences
@@ -158,9 +192,13 @@ def test_sequences_are_as_many_as_their_states_have_room_for(steady_file_of):
 def test_the_commands_and_the_python_api_agree(steady_file_of, name, tmp_path):
     path, common = steady_file_of(name), ["-t", 0, "-n", 8, "-c", 128]
     draft = "mtp" if SHAPES[name].with_mtp else "lookup"
-    printed = json.loads(ntx("generate", "-m", path, "-p", "Hi", "--json", "--draft", draft, *common).stdout)
+    printed = json.loads(
+        ntx("generate", "-m", path, "-p", "Hi", "--json", "--draft", draft, *common).stdout
+    )
     with LLM(path, context=128, backend="cpu") as llm:
-        chat = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, max_tokens=8))
+        chat = llm.chat(
+            [{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, max_tokens=8)
+        )
     (tmp_path / "in.txt").write_text("Hi\nHo\n")
     ntx("batch", "-m", path, tmp_path / "in.txt", "-o", out := tmp_path / "out.jsonl", *common)
     assert printed["tokens"] == chat.tokens and chat.text == texts(out)[1]

@@ -47,13 +47,22 @@ def alone(small):
 @pytest.mark.parametrize("backend", ["cpu", "deferred", GPU])
 def test_a_crowded_cache_changes_no_answer(small, alone, backend, drafter):
     speculative = SpeculativeConfig(
-        Decoder(open_gguf(small)) if drafter == "model" else drafter, None if drafter == "none" else 4
+        Decoder(open_gguf(small)) if drafter == "model" else drafter,
+        None if drafter == "none" else 4,
     )
-    options = {"context": CONTEXT, "sequences": 6, "shared_pages": 12, "prompt_rows": 0, "speculative": speculative}
+    options = {
+        "context": CONTEXT,
+        "sequences": 6,
+        "shared_pages": 12,
+        "prompt_rows": 0,
+        "speculative": speculative,
+    }
     if backend == "deferred":
         backend, options["room"] = DeferredBackend(0), half
     with load_drafted(small, backend, **options) as (runner, speculator):
-        engine = EngineLoop(runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, spill_pages=40))
+        engine = EngineLoop(
+            runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, spill_pages=40)
+        )
         assert_same(finish(engine, generations(small)), alone)
         assert engine.preemptions
         assert_same(again := finish(engine, generations(small)), alone)
@@ -67,7 +76,11 @@ def test_a_page_moves_whole(small, backend):
         for page, data in enumerate(pages):
             runner.kv.write(np.frombuffer(data, np.uint8), page)
         runner.kv.copy(0, 1)
-        assert [runner.kv.read(page).tobytes() for page in range(3)] == [pages[0], pages[0], pages[2]]
+        assert [runner.kv.read(page).tobytes() for page in range(3)] == [
+            pages[0],
+            pages[0],
+            pages[2],
+        ]
 
 
 def test_a_cancelled_request_keeps_its_prefix(small, alone):
@@ -87,7 +100,11 @@ def test_one_failure_spares_the_others(small, alone):
 
     with scheduler_for(small) as engine:
         failing = GenerationRequest(
-            PROMPTS[0], load_tokenizer(open_gguf(small)), SamplerConfig(), CONTEXT, constraint=Hopeless()
+            PROMPTS[0],
+            load_tokenizer(open_gguf(small)),
+            SamplerConfig(),
+            CONTEXT,
+            constraint=Hopeless(),
         )
         assert_same(finish(engine, [failing, *generations(small)[:2]])[1:], alone[:2])
         assert "No token" in str(failing.error)

@@ -22,4 +22,6 @@ def endless(tmp_path_factory):
 @pytest.fixture
 def serve(tmp_path):
     with ExitStack() as servers:
-        yield lambda *arguments, **options: servers.enter_context(closing(Server(tmp_path, *arguments, **options)))
+        yield lambda *arguments, **options: servers.enter_context(
+            closing(Server(tmp_path, *arguments, **options))
+        )

@@ -17,26 +17,47 @@ BODY = json.dumps({"model": "any", "messages": user("Hi"), "max_tokens": 1})
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, endless):
     limits = {"MAX_QUEUED": 3}
-    with closing(Server(tmp_path_factory.mktemp("server"), endless, "--max-seqs", 2, limits=limits)) as server:
+    with closing(
+        Server(tmp_path_factory.mktemp("server"), endless, "--max-seqs", 2, limits=limits)
+    ) as server:
         yield server
 
 
 def test_a_key_guards_all_but_health(serve, endless):
     server = serve(endless, key="sesame")
-    assert server.chat("Hi", max_tokens=1).choices[0].message.content == "Tick" and server.health()[0] == 200
+    assert (
+        server.chat("Hi", max_tokens=1).choices[0].message.content == "Tick"
+        and server.health()[0] == 200
+    )
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="sesam").models.list()
-    for method, path in (("POST", CHAT), ("POST", "/v1/completions"), ("GET", "/v1/models/a"), ("GET", "/metrics")):
+    for method, path in (
+        ("POST", CHAT),
+        ("POST", "/v1/completions"),
+        ("GET", "/v1/models/a"),
+        ("GET", "/metrics"),
+    ):
         for header in ("", "Bearer", "Basic sesame", "Bearer sesame1", "Bearer \xff"):
             assert server.request(method, path, BODY, JSON | {"authorization": header})[0] == 401
-    assert server.request("POST", CHAT, BODY, {"authorization": "bearer sesame", "host": "proxy.example"})[0] == 200
+    assert (
+        server.request(
+            "POST", CHAT, BODY, {"authorization": "bearer sesame", "host": "proxy.example"}
+        )[0]
+        == 200
+    )
     assert "sesame" not in server.log
 
 
 @pytest.mark.parametrize(
     ("method", "path", "body", "headers", "status"),
     [
-        ("POST", CHAT, BODY, {"content-type": "Application/JSON; charset=utf-8", "host": "localhost:1"}, 200),
+        (
+            "POST",
+            CHAT,
+            BODY,
+            {"content-type": "Application/JSON; charset=utf-8", "host": "localhost:1"},
+            200,
+        ),
         ("POST", CHAT, BODY, JSON | {"host": "[::1]:1"}, 200),
         ("POST", CHAT, BODY, {"content-type": "text/plain; application/json"}, 415),
         ("POST", CHAT, BODY, {}, 415),
@@ -56,7 +77,9 @@ def test_a_key_guards_all_but_health(serve, endless):
 )
 def test_statuses(server, method, path, body, headers, status):
     got, text = server.request(method, path, body, headers)
-    assert got == status and (status == 200 or set(json.loads(text)["error"]) == {"message", "type", "param", "code"})
+    assert got == status and (
+        status == 200 or set(json.loads(text)["error"]) == {"message", "type", "param", "code"}
+    )
 
 
 def test_a_full_queue_gets_429_and_frees_as_clients_leave(server):
@@ -84,7 +107,10 @@ def unread_stream(server, **fields):
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.sock.connect(("127.0.0.1", server.port))
     connection.request(
-        "POST", CHAT, json.dumps({"model": "any", "messages": user("Hi"), "stream": True} | fields), JSON
+        "POST",
+        CHAT,
+        json.dumps({"model": "any", "messages": user("Hi"), "stream": True} | fields),
+        JSON,
     )
     return connection
 
@@ -97,12 +123,18 @@ def wordy(tmp_path_factory):
 
 def test_a_slow_reader_stalls_nobody_and_loses_nothing(serve, wordy):
     server = serve(wordy, limits={"STALL_S": 600})
-    with closing(unread_stream(server, max_tokens=150, n=2)) as connection:  # 9 MB, more than the kernel buffers
+    with closing(
+        unread_stream(server, max_tokens=150, n=2)
+    ) as connection:  # 9 MB, more than the kernel buffers
         server.wait_for("ntx_generated_tokens_total", 300)
         assert server.chat("Hi", max_tokens=2).choices[0].message.content == "é" * 10_000
         server.wait_for("ntx_open_requests", 1)
-        events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
-    assert sum(len(event["choices"][0]["delta"].get("content", "")) for event in events) == 300 * 5000
+        events = [
+            json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")
+        ]
+    assert (
+        sum(len(event["choices"][0]["delta"].get("content", "")) for event in events) == 300 * 5000
+    )
 
 
 def test_a_client_that_stops_reading_is_dropped(serve, wordy):

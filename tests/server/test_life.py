@@ -20,15 +20,24 @@ def test_requests_wait_while_the_model_loads(serve, endless, tmp_path):
     server = serve(endless)
     wait_until((tmp_path / "load.held").exists)
     status, health = server.health()
-    assert (status, health["status"], health["stage"]) == (503, "loading", "Loading") and 0 < health["progress"] <= 1
-    assert [model.id for model in server.client.models.list()] == ["endless"] and server.metric("ntx_ready") == 0
+    assert (status, health["status"], health["stage"]) == (
+        503,
+        "loading",
+        "Loading",
+    ) and 0 < health["progress"] <= 1
+    assert [model.id for model in server.client.models.list()] == ["endless"] and server.metric(
+        "ntx_ready"
+    ) == 0
     stream, whole = server.chat("Hi", stream=True, max_tokens=3), server.send("Hi", max_tokens=2)
     server.send("Leaves").close()
     server.wait_for("ntx_requests_total", 1, "499")
     (tmp_path / "load").unlink()
     assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "TickTockTick"
     assert json.load(whole.getresponse())["choices"][0]["message"]["content"] == "TickTock"
-    assert server.health() == (200, {"status": "ok"}) and server.metric("ntx_generated_tokens_total") == 5
+    assert (
+        server.health() == (200, {"status": "ok"})
+        and server.metric("ntx_generated_tokens_total") == 5
+    )
 
 
 def test_a_signal_during_loading_ends_it(serve, endless, tmp_path):
@@ -52,7 +61,8 @@ def test_a_long_wait_for_a_whole_answer_outlasts_the_clients_timeout(serve, endl
 
 
 @pytest.mark.parametrize(
-    ("hold_status_s", "raised"), [(600, openai.InternalServerError), (0.01, openai.APIConnectionError)]
+    ("hold_status_s", "raised"),
+    [(600, openai.InternalServerError), (0.01, openai.APIConnectionError)],
 )
 def test_when_the_engine_dies_every_request_fails(serve, endless, tmp_path, hold_status_s, raised):
     server = serve(endless, limits={"HOLD_STATUS_S": hold_status_s})
@@ -62,7 +72,9 @@ def test_when_the_engine_dies_every_request_fails(serve, endless, tmp_path, hold
         server.wait_until_held()
         stream = server.chat("Hi", stream=True)
         if hold_status_s < 1:
-            assert server.send("Hi").getresponse().status == 200  # so the earlier one's status has gone too
+            assert (
+                server.send("Hi").getresponse().status == 200
+            )  # so the earlier one's status has gone too
         (tmp_path / "crash").touch()
         server.release()
         assert isinstance(whole.exception(), raised)
@@ -72,7 +84,11 @@ def test_when_the_engine_dies_every_request_fails(serve, endless, tmp_path, hold
         server.chat("Hi", stream=True)
     assert server.health() == (503, {"status": "failed"}) and server.metric("ntx_ready") == 0
     server.process.terminate()
-    assert server.process.wait(60) == 1 and "Input/output error" in server.log and "ASGI" not in server.log
+    assert (
+        server.process.wait(60) == 1
+        and "Input/output error" in server.log
+        and "ASGI" not in server.log
+    )
 
 
 def test_sigterm_drains(serve, endless):
@@ -115,7 +131,11 @@ def test_bad_options(tiny, arguments, said):
 def test_another_address_without_a_key_gets_a_warning():
     """The model is missing, so nothing is served there."""
     flags = ("serve", "-m", "/missing.gguf", "--port", 0)
-    for more, warned in ((["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False), ([], False)):
+    for more, warned in (
+        (["--host", "0.0.0.0"], True),
+        (["--host", "0.0.0.0", "--api-key", "k"], False),
+        ([], False),
+    ):
         assert ("Set --api-key" in ntx(*flags, *more, succeeds=False).stderr) == warned
 
 
@@ -129,7 +149,8 @@ def test_without_the_extra_help_works_and_serve_names_it():
     hide = "import sys; sys.modules.update(fastapi=None, starlette=None, uvicorn=None, prometheus_client=None)"
     command = [sys.executable, "-c", f"{hide}; from ntx_gds.cli.app import main; main()"]
     helped, served = (
-        subprocess.run([*command, a], capture_output=True, text=True, cwd=ROOT) for a in ("--help", "serve")
+        subprocess.run([*command, a], capture_output=True, text=True, cwd=ROOT)
+        for a in ("--help", "serve")
     )
     assert helped.returncode == 0 and "serve" in helped.stdout
     assert served.returncode == 1 and "[serve]" in served.stderr and served.stderr.count("\n") == 1

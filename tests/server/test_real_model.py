@@ -18,7 +18,9 @@ QUESTION = "What is the capital of France?"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, smol_q8):
     limits = {"KEEP_ALIVE_S": 0.05}
-    with closing(Server(tmp_path_factory.mktemp("server"), smol_q8, "-c", 1024, limits=limits)) as server:
+    with closing(
+        Server(tmp_path_factory.mktemp("server"), smol_q8, "-c", 1024, limits=limits)
+    ) as server:
         yield server
 
 
@@ -26,7 +28,10 @@ def test_streamed_equals_whole(server):
     whole = server.chat(QUESTION, max_tokens=None)
     *chunks, last = server.chat(QUESTION, stream=True, stream_options={"include_usage": True})
     assert "Paris" in whole.choices[0].message.content and whole.choices[0].finish_reason == "stop"
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        == whole.choices[0].message.content
+    )
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 
 
@@ -39,7 +44,9 @@ def test_max_completion_tokens(server):
 def test_completions_and_models(server):
     [model] = server.client.models.list()
     assert server.client.models.retrieve(model.id) == model
-    answer = server.client.completions.create(model=model.id, prompt="1, 2, 3,", temperature=0, stop="5", logprobs=2)
+    answer = server.client.completions.create(
+        model=model.id, prompt="1, 2, 3,", temperature=0, stop="5", logprobs=2
+    )
     assert (answer.model, answer.choices[0].text) == (model.id, " 4, ")
     assert len(answer.choices[0].logprobs.top_logprobs[0]) == 2
 
@@ -49,18 +56,27 @@ def test_two_system_messages_and_a_developers_are_merged(server):
     merged = [{"role": "system", "content": "\n\n".join(roles)}]
     first = server.chat(merged + user(QUESTION), max_tokens=1)
     second = server.chat(
-        [{"role": role, "content": text} for text, role in roles.items()] + user(QUESTION), max_tokens=1
+        [{"role": role, "content": text} for text, role in roles.items()] + user(QUESTION),
+        max_tokens=1,
     )
     assert (
-        second.usage.prompt_tokens == first.usage.prompt_tokens == second.usage.prompt_tokens_details.cached_tokens + 1
+        second.usage.prompt_tokens
+        == first.usage.prompt_tokens
+        == second.usage.prompt_tokens_details.cached_tokens + 1
     )
 
 
 def test_a_schema_is_enforced(server):
     properties = {"city": {"enum": ["Paris", "Rome"]}}
-    schema = {"type": "object", "properties": properties, "required": ["city"], "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["city"],
+        "additionalProperties": False,
+    }
     answer = server.chat(
-        QUESTION, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        QUESTION,
+        response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
     )
     jsonschema.validate(json.loads(answer.choices[0].message.content), schema)
 
@@ -69,7 +85,9 @@ def test_a_long_pass_gets_headers_at_once_and_keep_alives(server):
     server.hold()
     with closing(server.send(QUESTION, stream=True, max_tokens=1)) as connection:
         response = connection.getresponse()
-        assert response.status == 200 and response.headers["content-type"].startswith("text/event-stream")
+        assert response.status == 200 and response.headers["content-type"].startswith(
+            "text/event-stream"
+        )
         for _ in range(3):
             assert b": keep-alive\n" in response
         server.wait_until_held()
@@ -78,9 +96,14 @@ def test_a_long_pass_gets_headers_at_once_and_keep_alives(server):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_during_prefill_is_cancelled_and_its_retry_pays_nothing(server, stream):
+def test_a_client_that_leaves_during_prefill_is_cancelled_and_its_retry_pays_nothing(
+    server, stream
+):
     server.wait_until_idle()
-    text, passes = f"{stream}: tell me a long story about a lighthouse.", server.metric("ntx_passes_total", "decode")
+    text, passes = (
+        f"{stream}: tell me a long story about a lighthouse.",
+        server.metric("ntx_passes_total", "decode"),
+    )
     server.hold()
     with closing(server.send(text, stream=stream)):
         server.wait_until_held()
@@ -102,19 +125,37 @@ def test_a_prompt_longer_than_the_context_is_a_400(server):
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_tools_and_past_calls_reach_the_template_as_json_values(serve, smol_q8, tmp_path):
     """The model's own template has no tools. A prompt that is all cached is the one that was sent before it."""
-    rewrite = ["-m", "gguf.scripts.gguf_new_metadata", smol_q8, model := tmp_path / "m.gguf", "--chat-template", HERMES]
+    rewrite = [
+        "-m",
+        "gguf.scripts.gguf_new_metadata",
+        smol_q8,
+        model := tmp_path / "m.gguf",
+        "--chat-template",
+        HERMES,
+    ]
     subprocess.run([sys.executable, *rewrite, "--force"], check=True, capture_output=True)
     server = serve(model, "-c", 256)
     tools = [{"type": "function", "function": {"name": "weather", "description": "天气 <a>"}}]
-    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
-    history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "Rain"}]
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "weather", "arguments": '{"city":"Oslo"}'},
+    }
+    history = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Rain"},
+    ]
     turns = [
         f"tools\n{json.dumps(tools, ensure_ascii=False)}",
         "user\nHi",
         'assistant\n<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>',
         "tool\nRain",
     ]
-    expected = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant"
+    expected = (
+        "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant"
+    )
     sent = server.client.completions.create(model="any", prompt=expected, max_tokens=1).usage
     usage = server.chat(user("Hi") + history, tools=tools, max_tokens=1).usage
-    assert usage.prompt_tokens == sent.prompt_tokens == usage.prompt_tokens_details.cached_tokens + 1
+    assert (
+        usage.prompt_tokens == sent.prompt_tokens == usage.prompt_tokens_details.cached_tokens + 1
+    )

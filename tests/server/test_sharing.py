@@ -24,9 +24,13 @@ async def ask(client, question, stream):
 
 async def crowd(server, rng, answers):
     """Each client that leaves does so when a random one of the others is answered: while queued, or mid-answer."""
-    async with openai.AsyncOpenAI(base_url=server.url, api_key="none", max_retries=0, timeout=300) as client:
+    async with openai.AsyncOpenAI(
+        base_url=server.url, api_key="none", max_retries=0, timeout=300
+    ) as client:
         questions = rng.choices(QUESTIONS, k=200)
-        tasks = [asyncio.create_task(ask(client, question, rng.random() < 0.5)) for question in questions]
+        tasks = [
+            asyncio.create_task(ask(client, question, rng.random() < 0.5)) for question in questions
+        ]
         leaving = rng.sample(range(200), 67)
         staying = [number for number in range(200) if number not in leaving]
         for number in leaving:
@@ -41,13 +45,19 @@ async def crowd(server, rng, answers):
 
 def test_200_clients_of_which_a_third_leave(serve, tiny):
     server, rng, resident = serve(tiny, "-c", 256), random.Random(0), []
-    answers = {question: server.chat(question, max_tokens=24).choices[0].message.content for question in QUESTIONS}
+    answers = {
+        question: server.chat(question, max_tokens=24).choices[0].message.content
+        for question in QUESTIONS
+    }
     assert len(set(answers.values())) > len(QUESTIONS) // 2
     for _ in range(3):
         asyncio.run(crowd(server, rng, answers))
         server.wait_until_idle()
         resident.append(server.metric("process_resident_memory_bytes"))
-    assert server.metric("ntx_requests_total", "499") > 60 and server.metric("ntx_requests_total", "500") is None
+    assert (
+        server.metric("ntx_requests_total", "499") > 60
+        and server.metric("ntx_requests_total", "500") is None
+    )
     assert resident[-1] - resident[0] < 8 << 20
 
 
@@ -57,9 +67,19 @@ def test_clients_share_passes_and_metrics_count_them(serve, endless):
     streams = [server.chat(f"Hi {number}", stream=True, max_tokens=100) for number in range(16)]
     server.release()
     assert all(list(stream)[-1].choices[0].finish_reason == "length" for stream in streams)
-    assert server.metric("ntx_generated_tokens_total") == 1600 and server.metric("ntx_tokens_per_pass", "decode") > 15
-    assert server.metric("ntx_passes_total", "decode") + server.metric("ntx_passes_total", "prefill") <= 102
-    assert server.metric("ntx_weight_bytes", "vram") > 0 == server.metric("ntx_streamed_bytes_total", "disk")
+    assert (
+        server.metric("ntx_generated_tokens_total") == 1600
+        and server.metric("ntx_tokens_per_pass", "decode") > 15
+    )
+    assert (
+        server.metric("ntx_passes_total", "decode") + server.metric("ntx_passes_total", "prefill")
+        <= 102
+    )
+    assert (
+        server.metric("ntx_weight_bytes", "vram")
+        > 0
+        == server.metric("ntx_streamed_bytes_total", "disk")
+    )
 
 
 def test_a_long_prompt_with_a_new_last_message_prefills_only_the_new_tokens(serve, tiny):
@@ -71,7 +91,9 @@ def test_a_long_prompt_with_a_new_last_message_prefills_only_the_new_tokens(serv
     second = server.chat(manual + user("2?"), max_tokens=1).usage
     new = second.prompt_tokens - second.prompt_tokens_details.cached_tokens
     assert first.prompt_tokens > 8000 and first.prompt_tokens_details.cached_tokens == 0
-    assert server.metric("ntx_pass_tokens_total", "prefill") - before == new == 14  # "2?", and the template's ending
+    assert (
+        server.metric("ntx_pass_tokens_total", "prefill") - before == new == 14
+    )  # "2?", and the template's ending
 
 
 def test_a_prompt_cache_outlives_the_server(serve, tiny, endless, tmp_path):
@@ -87,7 +109,18 @@ def test_a_prompt_cache_outlives_the_server(serve, tiny, endless, tmp_path):
 
 
 def test_the_benchmark_runs(endless):
-    options = ["--clients", "3", "--tokens", "5", "--long-prompt", "50", "-m", endless, "--backend", "cpu"]
+    options = [
+        "--clients",
+        "3",
+        "--tokens",
+        "5",
+        "--long-prompt",
+        "50",
+        "-m",
+        endless,
+        "--backend",
+        "cpu",
+    ]
     command = [sys.executable, "-m", "tools.bench.serve", *options]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr

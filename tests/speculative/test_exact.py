@@ -37,11 +37,17 @@ def least(model):
 
 def answer(path, requests, drafter="none", nodes=None, backend="cpu", context=CONTEXT, **options):
     """A request is a prompt, settings, a limit and stop strings."""
-    speculative = SpeculativeConfig(drafter if isinstance(drafter, str) else Decoder(open_gguf(drafter)), nodes)
-    with load_drafted(path, backend, speculative=speculative, context=context, **options) as (runner, speculator):
+    speculative = SpeculativeConfig(
+        drafter if isinstance(drafter, str) else Decoder(open_gguf(drafter)), nodes
+    )
+    with load_drafted(path, backend, speculative=speculative, context=context, **options) as (
+        runner,
+        speculator,
+    ):
         tokenizer, pages = load_tokenizer(runner.model.file), len(runner.pages.free)
         answers = [
-            GenerationRequest(prompt, tokenizer, settings, context, *rest) for prompt, settings, *rest in requests
+            GenerationRequest(prompt, tokenizer, settings, context, *rest)
+            for prompt, settings, *rest in requests
         ]
         engine = EngineLoop(runner, speculator, Reporter())
         for _ in engine.run(answers):
@@ -83,13 +89,23 @@ def plain(models):
         ("self", 12, least, 1),
     ],
 )
-def test_any_drafter_gives_the_plain_answers(models, plain, sequences, drafter, nodes, room, least_per_pass):
+def test_any_drafter_gives_the_plain_answers(
+    models, plain, sequences, drafter, nodes, room, least_per_pass
+):
     requests, expected, logprobs = plain
     answers, meter, plan = answer(
-        models["target"], requests, models.get(drafter, drafter), nodes, room=room, ram=0, sequences=sequences
+        models["target"],
+        requests,
+        models.get(drafter, drafter),
+        nodes,
+        room=room,
+        ram=0,
+        sequences=sequences,
     )
     assert outcome(answers) == expected
-    assert [each.logprobs for each in answers] == [pytest.approx(each, abs=5e-3) for each in logprobs]
+    assert [each.logprobs for each in answers] == [
+        pytest.approx(each, abs=5e-3) for each in logprobs
+    ]
     assert meter.tokens_per_pass >= least_per_pass
     assert bool(plan.placement.copy_bytes) == (room is most)
 
@@ -98,8 +114,12 @@ def test_any_drafter_gives_the_plain_answers(models, plain, sequences, drafter, 
 @pytest.mark.parametrize("backend", [GPU])
 def test_on_the_gpu_answers_part_only_at_near_ties(tmp_path, backend, drafter):
     sizes = {"n_embd": 1024, "heads": 16, "n_ff": 4096, "types": Type.F16}
-    target, close = (write_tiny(tmp_path / f"{layers}.gguf", layers=layers, **sizes) for layers in (8, 7))
-    requests = [(random_tokens(9, n), replace(SETTINGS[0], repeat_penalty=1 + n % 2), 40) for n in range(4)]
+    target, close = (
+        write_tiny(tmp_path / f"{layers}.gguf", layers=layers, **sizes) for layers in (8, 7)
+    )
+    requests = [
+        (random_tokens(9, n), replace(SETTINGS[0], repeat_penalty=1 + n % 2), 40) for n in range(4)
+    ]
     drafter = close if drafter == "close" else drafter
     found, meter, _ = answer(target, requests, drafter, 100, backend, room=most, ram=0, sequences=2)
     with load(target, backend, context=CONTEXT) as reference:
@@ -108,7 +128,12 @@ def test_on_the_gpu_answers_part_only_at_near_ties(tmp_path, backend, drafter):
             assert stopped_by or len(ours.output_ids) == limit
             penalty = settings.repeat_penalty
             assert_greedy(
-                reference, prompt, ours.output_ids, ours.logprobs, repeat_penalty=penalty, stopped_by=stopped_by
+                reference,
+                prompt,
+                ours.output_ids,
+                ours.logprobs,
+                repeat_penalty=penalty,
+                stopped_by=stopped_by,
             )
     assert sum(len(ours.output_ids) for ours in found) > 60 and meter.tokens_per_pass > 4
 
@@ -121,12 +146,16 @@ def test_vocabularies_may_differ_by_padding(tmp_path, padded):
         n: write_tiny(tmp_path / f"{n}.gguf", layers=1, extra=extra if n == padded else None)
         for n in ("target", "draft")
     }
-    requests = [([1, 2, 310 if padded == "target" else 3], SamplerConfig(1.0, 0, 1.0, 0.0, seed=0), 40)]
+    requests = [
+        ([1, 2, 310 if padded == "target" else 3], SamplerConfig(1.0, 0, 1.0, 0.0, seed=0), 40)
+    ]
     expected = outcome(answer(paths["target"], requests)[0])
     assert outcome(answer(paths["target"], requests, paths["draft"], 64)[0]) == expected
 
 
 def test_a_full_context_fits_the_plan(models):
     requests = [(random_tokens(599), SETTINGS[0]), (random_tokens(590), SETTINGS[0])]
-    answers, _, _ = answer(models["target"], requests, models["close"], 256, context=600, room=half, sequences=2)
+    answers, _, _ = answer(
+        models["target"], requests, models["close"], 256, context=600, room=half, sequences=2
+    )
     assert [len(each.token_ids) for each in answers] == [600, 600]

@@ -27,7 +27,9 @@ def their_logits(path, shape):
     state = {f"mtp_block.{name}": values for name, values in translate(tensors, shape).items()}
     for ours, theirs in _OWN.items():
         values = tensors[name := f"nextn.{ours}.weight"]
-        state[f"{theirs}.weight"] = qwen_values(name, values, shape) if "qwen" in shape.arch else values
+        state[f"{theirs}.weight"] = (
+            qwen_values(name, values, shape) if "qwen" in shape.arch else values
+        )
     layer = filled(MtpLayer(model.config, type(base.layers[last]), type(base.norm), last), state)
 
     def logits(text, guesses):
@@ -36,7 +38,9 @@ def their_logits(path, shape):
             embedded = base.embed_tokens(torch.tensor([[*text[1:], *guesses[:count]]]))
             positions = torch.arange(length := embedded.shape[1])[None]
             mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
-            turns = base.rotary_emb(hidden, positions.expand(3, 1, -1) if "qwen" in shape.arch else positions)
+            turns = base.rotary_emb(
+                hidden, positions.expand(3, 1, -1) if "qwen" in shape.arch else positions
+            )
             out = layer(embedded, hidden, turns, mask, positions, None)[:, -1:]
             hidden = torch.cat([hidden, out], dim=1)
         return model.lm_head(out)[0, 0].numpy()
@@ -45,14 +49,20 @@ def their_logits(path, shape):
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "glm4moe", "deepseek2"])
-def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(tmp_path, monkeypatch, name):
+def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(
+    tmp_path, monkeypatch, name
+):
     shape, seen, odds = replace(steady(name), with_mtp=True), [], MtpDrafter._odds
     path = write_tiny(tmp_path / "m.gguf", shape)
 
     def spy(draft, node, shortlist, generation):
         seen.append((list(generation.token_ids), node.path(), shortlist))
         ahead = answer.token_ids[len(generation.token_ids) + node.depth :]
-        return {ahead[0]: 0.6, (ahead[0] + 1) % 200: 0.3} if ahead else odds(draft, node, shortlist, generation)
+        return (
+            {ahead[0]: 0.6, (ahead[0] + 1) % 200: 0.3}
+            if ahead
+            else odds(draft, node, shortlist, generation)
+        )
 
     with load(path) as runner:
         (answer,) = generations(path, [random_tokens(30)], 12)
@@ -64,7 +74,9 @@ def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(tmp_p
                 again := generations(path, [random_tokens(30)], 12)
             )
         )
-    assert again[0].output_ids == answer.output_ids and engine.decode.tokens > 2 * engine.decode.passes
+    assert (
+        again[0].output_ids == answer.output_ids and engine.decode.tokens > 2 * engine.decode.passes
+    )
     expected = their_logits(path, shape)
     assert max(len(guesses) for _, guesses, _ in seen) >= 2
     for text, guesses, (tokens, logits, _) in seen:
@@ -73,14 +85,21 @@ def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(tmp_p
 
 def test_they_are_not_read_unless_they_draft(file_of, tmp_path):
     names = (name for name in VARIANTS["glm4moe"].tensors().items() if name[0].startswith("blk.3."))
-    spoilt = write(tmp_path, "glm4moe", extra={name: np.full(shape, np.nan) for name, shape in names})
+    spoilt = write(
+        tmp_path, "glm4moe", extra={name: np.full(shape, np.nan) for name, shape in names}
+    )
     with load(spoilt) as runner, load(file_of("glm4moe")) as plain:
         assert np.array_equal(run(runner, [1, 2, 3]), run(plain, [1, 2, 3]))
         assert not any(
-            "blk.3." in each.name for each in (*runner.model.units, *runner.model.fixed, *runner.model.expert_layers)
+            "blk.3." in each.name
+            for each in (*runner.model.units, *runner.model.fixed, *runner.model.expert_layers)
         )
         (expected,) = generations(spoilt, [[1, 2, 3]], 8)
         list(EngineLoop(plain, None, Reporter()).run([expected]))
     with load_drafted(spoilt, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
-        list(EngineLoop(runner, speculator, Reporter()).run(answers := generations(spoilt, [[1, 2, 3]], 8)))
+        list(
+            EngineLoop(runner, speculator, Reporter()).run(
+                answers := generations(spoilt, [[1, 2, 3]], 8)
+            )
+        )
     assert answers[0].output_ids == expected.output_ids

@@ -19,8 +19,14 @@ def test_lookups_form_a_tree_of_earlier_text(seed):
     history, depth = [rng.randrange(3) for _ in range(rng.randrange(1, 60))], rng.randrange(1, 9)
     add_lookups(root := Node(history[-1]), history, depth, 1.0)
     nodes = list(root.best_first())
-    assert [node.path_prob for node in nodes] == sorted((node.path_prob for node in nodes), reverse=True)
-    assert all(node.parent in nodes[:place] and node.depth <= depth for place, node in enumerate(nodes) if place)
+    assert [node.path_prob for node in nodes] == sorted(
+        (node.path_prob for node in nodes), reverse=True
+    )
+    assert all(
+        node.parent in nodes[:place] and node.depth <= depth
+        for place, node in enumerate(nodes)
+        if place
+    )
     assert set(root.children) <= {
         after for token, after in zip(history, history[1:], strict=False) if token == root.token
     }
@@ -38,7 +44,9 @@ def test_the_longest_match_leads_and_a_loop_goes_round():
 def test_trust_finds_the_factor(truth):
     rng, trust, values = random.Random(0), AcceptanceCalibration(), []
     for _ in range(2000):
-        trust.learn({0: 0.6, 1: 0.2}, rng.choices(range(3), [0.6 * truth, 0.2 * truth, 1 - 0.8 * truth])[0])
+        trust.learn(
+            {0: 0.6, 1: 0.2}, rng.choices(range(3), [0.6 * truth, 0.2 * truth, 1 - 0.8 * truth])[0]
+        )
         values.append(trust.value)
     assert np.mean(values[200:]) == pytest.approx(truth, abs=0.05)
 

@@ -18,7 +18,9 @@ class Reference:
         self._runner = runner
         self._tokenizer = load_tokenizer(runner.model.file)
         pieces = map(self._tokenizer.piece, range(self._tokenizer.vocab_size))
-        self._ids = {piece.decode(errors="backslashreplace"): token for token, piece in enumerate(pieces)}
+        self._ids = {
+            piece.decode(errors="backslashreplace"): token for token, piece in enumerate(pieces)
+        }
 
     def token_ids(self, names):
         """Returns the ids of tokens that the OpenAI API has named."""

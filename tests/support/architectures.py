@@ -17,20 +17,52 @@ class LoudGptOss(GptOss):
         return gain * super().std(matrix, columns)
 
 
-_COMMON = {"n_embd": 96, "heads": 4, "kv_heads": 2, "n_ff": 32, "vocab": VOCAB, "context": 1024, "rope_base": 3000.0}
-_QWEN = {"head_dim": 64, "rope_size": 16, "key_heads": 2, "value_heads": 6, "state_size": 32, "shared": 64} | _COMMON
-_SCORED = {"experts": 12, "experts_used": 3, "dense_ffn": 160, "shared_experts": 2, "weights_scale": 1.7} | _COMMON
-_LATENT = {"head_dim": 96, "rope_size": 32, "value_size": 32, "q_rank": 64, "latent": 128, "yarn": (8.0, 128)}
+_COMMON = {
+    "n_embd": 96,
+    "heads": 4,
+    "kv_heads": 2,
+    "n_ff": 32,
+    "vocab": VOCAB,
+    "context": 1024,
+    "rope_base": 3000.0,
+}
+_QWEN = {
+    "head_dim": 64,
+    "rope_size": 16,
+    "key_heads": 2,
+    "value_heads": 6,
+    "state_size": 32,
+    "shared": 64,
+} | _COMMON
+_SCORED = {
+    "experts": 12,
+    "experts_used": 3,
+    "dense_ffn": 160,
+    "shared_experts": 2,
+    "weights_scale": 1.7,
+} | _COMMON
+_LATENT = {
+    "head_dim": 96,
+    "rope_size": 32,
+    "value_size": 32,
+    "q_rank": 64,
+    "latent": 128,
+    "yarn": (8.0, 128),
+}
 
 SHAPES = {
     "qwen35": Qwen35(4, arch="qwen35", interval=2, taps=3, tied=True, with_mtp=True, **_QWEN),
     "qwen35moe": Qwen35(4, arch="qwen35moe", experts=8, experts_used=3, with_mtp=True, **_QWEN),
-    "gpt-oss": LoudGptOss(4, head_dim=64, experts=6, experts_used=2, window=20, yarn=(8.0, 128), **_COMMON),
+    "gpt-oss": LoudGptOss(
+        4, head_dim=64, experts=6, experts_used=2, window=20, yarn=(8.0, 128), **_COMMON
+    ),
     "glm4moe": Glm4Moe(3, head_dim=64, with_mtp=True, **_SCORED),
     "deepseek2": DeepSeek2(3, groups=(4, 2), **_LATENT, **_SCORED),
 }
 VARIANTS = SHAPES | {
-    "glm4moe-air": replace(SHAPES["glm4moe"], head_norms=False, dense_layers=2, normalise=False, with_mtp=False),
+    "glm4moe-air": replace(
+        SHAPES["glm4moe"], head_norms=False, dense_layers=2, normalise=False, with_mtp=False
+    ),
     "deepseek2-joined": replace(SHAPES["deepseek2"], joined=True, mscale=0.707),
     "deepseek2-lite": replace(SHAPES["deepseek2"], q_rank=0, groups=(1, 1)),
 }
@@ -44,4 +76,6 @@ def steady(name):
 
 
 def write(folder, name, types=Type.F32, changes=None, **options):
-    return write_tiny(folder / f"{name}.gguf", replace(VARIANTS[name], **changes or {}), types=types, **options)
+    return write_tiny(
+        folder / f"{name}.gguf", replace(VARIANTS[name], **changes or {}), types=types, **options
+    )

@@ -32,5 +32,7 @@ def describe(b, sequences):
             batch.append(pool, sequence, [0] * new)
         else:
             batch.grow_tree(pool, sequence, [0] * len(new), new)
-    (rows,) = upload_metadata(batch, Staging(b.backend, b.backend.alloc(1 << 16)), b.ops, 512, PAGES)
+    (rows,) = upload_metadata(
+        batch, Staging(b.backend, b.backend.alloc(1 << 16)), b.ops, 512, PAGES
+    )
     return rows, filled, batch.slot_mapping

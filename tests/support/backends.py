@@ -42,7 +42,9 @@ def make_backend(kind, reporter=None):
     if kind == "emulated":
         if not shutil.which("g++") and not os.environ.get("CI"):
             pytest.skip("the kernel emulator needs g++")
-        return EmulatedBackend(replace(CARDS[int(os.environ.get("NTX_TEST_PTX", 86))], multiprocessors=6))
+        return EmulatedBackend(
+            replace(CARDS[int(os.environ.get("NTX_TEST_PTX", 86))], multiprocessors=6)
+        )
     try:
         backend = open_cuda(0, reporter)
     except NoCudaError:
@@ -63,7 +65,16 @@ def load(path, backend="cpu", **options):
 
 @contextmanager
 def load_drafted(
-    path, backend="cpu", *, speculative=None, room=None, ram=None, io="auto", kv_type="f16", reporter=None, **capacity
+    path,
+    backend="cpu",
+    *,
+    speculative=None,
+    room=None,
+    ram=None,
+    io="auto",
+    kv_type="f16",
+    reporter=None,
+    **capacity,
 ):
     """`room` is a function from the model to the VRAM for weights and slots; by default all of it fits."""
     speculative, reporter = speculative or SpeculativeConfig(), reporter or Reporter()
@@ -72,7 +83,12 @@ def load_drafted(
     with make_backend(backend, reporter) if isinstance(backend, str) else backend as device:
         plan = speculative.plan(model, device, capacity, None, ram, reporter)
         if room:
-            vram = plan.vram_bytes - plan.placement.device_bytes - plan.experts.device_bytes + room(model)
+            vram = (
+                plan.vram_bytes
+                - plan.placement.device_bytes
+                - plan.experts.device_bytes
+                + room(model)
+            )
             plan = speculative.plan(model, device, capacity, vram, ram, reporter)
         with speculative.load(model, device, plan, io, reporter) as (runner, draft):
             yield runner, speculative.speculator(runner, draft)

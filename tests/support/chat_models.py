@@ -22,7 +22,9 @@ HERMES = TOOLS_TURN + (
     "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n"
 )
-THINKING = HERMES + "{% if enable_thinking is false %}<think></think>{% elif opened %}<think>\n{% endif %}"
+THINKING = (
+    HERMES + "{% if enable_thinking is false %}<think></think>{% elif opened %}<think>\n{% endif %}"
+)
 LLAMA = TOOLS_TURN + (
     "{% for m in messages %}<|start_header_id|>{{ 'ipython' if m.role == 'tool' else m.role }}\n{{ m.content }}"
     "{% if 'tool_calls' in m %}{% if m.tool_calls | length != 1 %}{{ raise_exception('one call') }}{% endif %}"
@@ -49,7 +51,9 @@ def write_family(path, template, control=(), user_defined=(), metadata=None):
     specials = [*user_defined, *control, *SPECIALS]
     keys = byte_level_vocab(VOCAB, specials, "smollm", bos=SPECIALS[0], eos=SPECIALS[2])
     for text in user_defined:
-        keys["tokenizer.ggml.token_type"][keys["tokenizer.ggml.tokens"].index(text)] = TokenType.USER_DEFINED.value
+        keys["tokenizer.ggml.token_type"][keys["tokenizer.ggml.tokens"].index(text)] = (
+            TokenType.USER_DEFINED.value
+        )
     keys |= {"tokenizer.chat_template": template} | (metadata or {})
     return write_tiny(path, layers=2, n_embd=64, heads=2, kv_heads=1, n_ff=64, metadata=keys)
 
@@ -81,18 +85,29 @@ class Model:
         vocabulary = self.tokenizer.vocabulary
         marked = {token: f"«{text}»".encode() for text, token in vocabulary.special_ids.items()}
         tokens = self.accept(**body).generations[0].token_ids
-        return b"".join(marked.get(token) or self.tokenizer.piece(token) for token in tokens).decode()
+        return b"".join(
+            marked.get(token) or self.tokenizer.piece(token) for token in tokens
+        ).decode()
 
     def says(self, text, **body):
         """The choice when the model's favourite tokens spell this text, and then end the turn."""
         script = [*self.tokenizer.encode(text, add_bos=False), self.tokenizer.eos_id]
-        favourite = lambda place: 30.0 * (np.arange(self.tokenizer.vocab_size) == script[min(place, len(script) - 1)])  # noqa: E731
-        return self._answer(self.accept(temperature=0, **{"max_tokens": len(script)} | body), favourite)
+        favourite = lambda place: (
+            30.0 * (np.arange(self.tokenizer.vocab_size) == script[min(place, len(script) - 1)])
+        )  # noqa: E731
+        return self._answer(
+            self.accept(temperature=0, **{"max_tokens": len(script)} | body), favourite
+        )
 
     def babbles(self, seed, **body):
         """The choice from random logits, which lean towards markers, punctuation and ending."""
         rng, lean = np.random.default_rng(seed), np.zeros(self.tokenizer.vocab_size)
-        lean[[*self.tokenizer.encode('"{}[],>', add_bos=False), *self.tokenizer.vocabulary.special_ids.values()]] = 4
+        lean[
+            [
+                *self.tokenizer.encode('"{}[],>', add_bos=False),
+                *self.tokenizer.vocabulary.special_ids.values(),
+            ]
+        ] = 4
         exchange = self.accept(temperature=0, max_tokens=600, **body)
         return self._answer(exchange, lambda place: rng.gumbel(size=len(lean)) + lean)
 
@@ -100,7 +115,9 @@ class Model:
         def step():
             for generation in exchange.generations:
                 logits = logits_at(len(generation.output_ids)).astype(np.float32)
-                generation.sample(TopLogits(np.arange(len(logits)), logits, float(np.logaddexp.reduce(logits))))
+                generation.sample(
+                    TopLogits(np.arange(len(logits)), logits, float(np.logaddexp.reduce(logits)))
+                )
 
         return finish(exchange, step)["choices"][0]
 
@@ -116,7 +133,9 @@ def finish(exchange, step):
         json.dumps([chunks, exchange.response()], allow_nan=False, ensure_ascii=False).encode()
     )
     assert {chunk["id"] for chunk in chunks} == {response["id"]}
-    (_check_chat if response["object"] == "chat.completion" else _check_completion)(chunks, response)
+    (_check_chat if response["object"] == "chat.completion" else _check_completion)(
+        chunks, response
+    )
     return response | {"chunks": chunks}
 
 
@@ -138,7 +157,11 @@ def _summed_calls(parts):
         if delta["index"] in calls:
             calls[delta["index"]]["function"]["arguments"] += delta["function"]["arguments"]
         else:
-            calls[delta["index"]] = {"id": delta["id"], "type": delta["type"], "function": dict(delta["function"])}
+            calls[delta["index"]] = {
+                "id": delta["id"],
+                "type": delta["type"],
+                "function": dict(delta["function"]),
+            }
     return [calls[index] for index in range(len(calls))]
 
 
@@ -154,10 +177,16 @@ def _check_completion(chunks, response):
 
 
 def _parts(chunks, choice):
-    parts = [part for chunk in chunks for part in chunk["choices"] if part["index"] == choice["index"]]
-    assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [choice["finish_reason"]]
+    parts = [
+        part for chunk in chunks for part in chunk["choices"] if part["index"] == choice["index"]
+    ]
+    assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [
+        choice["finish_reason"]
+    ]
     for key, whole in (choice["logprobs"] or {}).items():
-        assert [item for part in parts if part["logprobs"] for item in part["logprobs"][key]] == whole
+        assert [
+            item for part in parts if part["logprobs"] for item in part["logprobs"][key]
+        ] == whole
     return parts
 
 

@@ -43,7 +43,9 @@ class DeferredStream(CpuStream):
     def run(self, work, ready=lambda: True):
         with self.scheduler.lock:
             self.queue.append((ready, work))
-            while self.scheduler.random.random() < self.scheduler.eagerness and self.scheduler.step():
+            while (
+                self.scheduler.random.random() < self.scheduler.eagerness and self.scheduler.step()
+            ):
                 pass
 
     def record(self, event):

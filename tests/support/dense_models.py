@@ -23,5 +23,10 @@ def larger(tmp_path_factory):
     """Its units are larger than a GPU's allocation granule."""
     path = tmp_path_factory.mktemp("larger") / "larger.gguf"
     return write_tiny(
-        path, layers=12, n_embd=512, n_ff=2048, shards=2, types=lambda n: Type.Q6_K if "v." in n else Type.Q8_0
+        path,
+        layers=12,
+        n_embd=512,
+        n_ff=2048,
+        shards=2,
+        types=lambda n: Type.Q6_K if "v." in n else Type.Q8_0,
     )

@@ -15,9 +15,7 @@ TEXT = (
     "  Naïve cafés serve 42 crêpes, and then the other foxes went home/away.\n"
 )
 VOCAB = 448  # more rows than the tokenizers have tokens, as in Qwen
-QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+QWEN_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 _GRANITE = {
     "embedding_multiplier": 12.0,
@@ -28,26 +26,45 @@ _GRANITE = {
 # Settings for `save_model`, by model type, in which everything that the type adds to Llama matters.
 MIXTURES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True},
-    "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True, **_GRANITE},
+    "qwen3_moe": {
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "tie_word_embeddings": True,
+        **_GRANITE,
+    },
 }
 GRANITE = {"granite": _GRANITE}
 
 
 def split_by(pattern):
     split = pre_tokenizers.Split(Regex(pattern), "isolated")
-    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    return pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
 
 
 def save_model(folder, model_type="llama", dtype=torch.float32, max_shard_size="1GB", **settings):
     """Saves the model with a byte-level tokenizer. Returns it in float32, holding exactly the saved values."""
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "vocab_size": VOCAB,
+    }
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **sizes | heads | settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, weights in model.named_parameters():
-        weights.normal_(float("norm" in name), 0.3 if weights.ndim == 1 else 1.3 * weights.shape[-1] ** -0.5)
+        weights.normal_(
+            float("norm" in name), 0.3 if weights.ndim == 1 else 1.3 * weights.shape[-1] ** -0.5
+        )
         weights.copy_(weights.to(dtype))
     state = {name: weights.to(dtype) for name, weights in model.named_parameters()}
     model.save_pretrained(folder, state_dict=state, max_shard_size=max_shard_size)
@@ -86,7 +103,9 @@ def save_sentencepiece(folder, **options):
     )
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": {"content": "</s>"}}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": "<s>", "eos_token": {"content": "</s>"}})
+    )
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 

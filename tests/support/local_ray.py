@@ -22,7 +22,9 @@ def main():
     from ray.cluster_utils import Cluster
 
     # Even with the dashboard and usage statistics off, that process asks cloud metadata services who the host is.
-    with mock.patch.object(Node, "start_api_server", lambda node, **_: setattr(node, "_webui_url", "")):
+    with mock.patch.object(
+        Node, "start_api_server", lambda node, **_: setattr(node, "_webui_url", "")
+    ):
         cluster = Cluster()
         for gpus in sys.argv[1].split(","):
             cluster.add_node(

@@ -19,7 +19,9 @@ class MockHub(ThreadingHTTPServer):
 
     def fetched(self):
         return sorted(
-            path.partition(f"{COMMIT}/")[2] for method, path in self.requests if method == "GET" and COMMIT in path
+            path.partition(f"{COMMIT}/")[2]
+            for method, path in self.requests
+            if method == "GET" and COMMIT in path
         )
 
 
@@ -33,7 +35,11 @@ class _Handler(BaseHTTPRequestHandler):
         if files is None:
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
-            listing = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            listing = {
+                "id": repo,
+                "sha": COMMIT,
+                "siblings": [{"rfilename": file} for file in files],
+            }
             self.answer(200, json.dumps(listing).encode(), {})
         elif repo in self.server.gated:
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
@@ -46,7 +52,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, body):
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
-        self.answer(200, body[:-10] if self.command == "GET" and name in self.server.cut else body, headers)
+        self.answer(
+            200, body[:-10] if self.command == "GET" and name in self.server.cut else body, headers
+        )
 
     def answer(self, status, body, headers):
         self.send_response(status)

@@ -33,14 +33,22 @@ def room_for(slots):
     """Everything else is resident."""
 
     def room(model):
-        experts = slots * sum(stack.slot_bytes for stack in model.expert_layers) // len(model.expert_layers)
+        experts = (
+            slots
+            * sum(stack.slot_bytes for stack in model.expert_layers)
+            // len(model.expert_layers)
+        )
         return model.head.nbytes + sum(unit.nbytes for unit in model.units) + experts + 2 * 4096
 
     return room
 
 
 def least(model):
-    return one_slot(model) + max(unit.nbytes for unit in model.units) + 4 * model.expert_layers[0].slot_bytes
+    return (
+        one_slot(model)
+        + max(unit.nbytes for unit in model.units)
+        + 4 * model.expert_layers[0].slot_bytes
+    )
 
 
 def ram_for(path, slots):
@@ -56,6 +64,8 @@ def always_look_ahead(patch):
         start(cache, guess, waiting)
         guessed.extend(set(cache._loading) - before)
 
-    patch.setattr(ExpertPrefetch, "one_pass", lambda _, rows: nullcontext(not MAX_ROWS < rows < PREFILL_ROWS))
+    patch.setattr(
+        ExpertPrefetch, "one_pass", lambda _, rows: nullcontext(not MAX_ROWS < rows < PREFILL_ROWS)
+    )
     patch.setattr(HostFetcher, "_start_guess", spy)
     return guessed

@@ -23,8 +23,19 @@ def llama_cpp(program: str) -> Path:
 
 
 def llama_tokenize(model, text, *flags):
-    command = [llama_cpp("llama-tokenize"), "-m", model, "--stdin", "--ids", "--no-escape", "--log-disable", *flags]
-    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+    command = [
+        llama_cpp("llama-tokenize"),
+        "-m",
+        model,
+        "--stdin",
+        "--ids",
+        "--no-escape",
+        "--log-disable",
+        *flags,
+    ]
+    return json.loads(
+        subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+    )
 
 
 def llama_cpp_logits(model: Path, prompt: str) -> tuple[list[int], np.ndarray]:
@@ -33,8 +44,23 @@ def llama_cpp_logits(model: Path, prompt: str) -> tuple[list[int], np.ndarray]:
     They come through files, as llama.cpp's programs sometimes exit before their last log lines are written.
     """
     with tempfile.TemporaryDirectory() as folder:
-        command = [llama_cpp("llama-debug"), "-m", model, "-p", prompt, "-t", "1", "-c", "2048", "--no-escape"]
-        run = subprocess.run([*command, "--save-logits", "--logits-output-dir", folder], capture_output=True)
+        command = [
+            llama_cpp("llama-debug"),
+            "-m",
+            model,
+            "-p",
+            prompt,
+            "-t",
+            "1",
+            "-c",
+            "2048",
+            "--no-escape",
+        ]
+        run = subprocess.run(
+            [*command, "--save-logits", "--logits-output-dir", folder], capture_output=True
+        )
         assert run.returncode == 0, run.stderr.decode(errors="replace")[-2000:]
-        tokens, logits = (Path(folder, f"llamacpp-{model.stem}{ending}.bin") for ending in ("-tokens", ""))
+        tokens, logits = (
+            Path(folder, f"llamacpp-{model.stem}{ending}.bin") for ending in ("-tokens", "")
+        )
         return np.fromfile(tokens, np.int32).tolist(), np.fromfile(logits, np.float32)

@@ -18,7 +18,9 @@ def ntx(*arguments, backend="cpu", stdin="", succeeds=True):
         with make_backend("gpu"):  # skips without one
             pass
     command = [*COMMAND, *map(str, arguments), *(["--backend", backend] if backend else [])]
-    result = subprocess.run(command, input=stdin, capture_output=True, text=True, cwd=ROOT, timeout=900)
+    result = subprocess.run(
+        command, input=stdin, capture_output=True, text=True, cwd=ROOT, timeout=900
+    )
     assert "Traceback" not in result.stderr and (result.returncode == 0) == succeeds, result.stderr
     return result
 

@@ -23,7 +23,10 @@ PROMPTS = [random_tokens(45)[: 8 + 5 * n] + random_tokens(n, n) * 2 for n in ran
 
 def generations(path, prompts=PROMPTS, most=30, context=CONTEXT):
     tokenizer = load_tokenizer(open_gguf(path))
-    return [GenerationRequest(prompt, tokenizer, SETTINGS[n % 3], context, most) for n, prompt in enumerate(prompts)]
+    return [
+        GenerationRequest(prompt, tokenizer, SETTINGS[n % 3], context, most)
+        for n, prompt in enumerate(prompts)
+    ]
 
 
 def finish(engine, answers):
@@ -42,7 +45,9 @@ def assert_same(answers, expected, tolerance=0.01):
 
 
 def scheduler_for(path, cache=None, reporter=None, **settings):
-    runtime = Runtime(Settings(str(path), CONTEXT, backend="cpu", **settings), reporter or Reporter())
+    runtime = Runtime(
+        Settings(str(path), CONTEXT, backend="cpu", **settings), reporter or Reporter()
+    )
     return runtime.engine(InteractiveWorkload(4), cache)
 
 

@@ -24,7 +24,9 @@ def write_scripted(path, pieces, *, endless=False, template=None, **options):
         vocabulary["tokenizer.ggml.token_type"][token] = TokenType.USER_DEFINED.value
         embedding[token] = np.eye(_WIDTH)[place]
     script = [ids[piece] for piece in pieces]
-    for before, token in zip([_FIRST - 1, *script], [*script, _FIRST if endless else _END], strict=True):
+    for before, token in zip(
+        [_FIRST - 1, *script], [*script, _FIRST if endless else _END], strict=True
+    ):
         place = before - _FIRST + 1
         head[token, place] = max(head[token, place], 8 if head[:, place].any() else 10)
     zeros = np.zeros((_WIDTH, _WIDTH), np.float32)
@@ -35,7 +37,9 @@ def write_scripted(path, pieces, *, endless=False, template=None, **options):
         "blk.0.attn_output.weight": zeros,
         "blk.0.ffn_down.weight": zeros,
     }
-    metadata = vocabulary | {"tokenizer.ggml.merges": vocabulary["tokenizer.ggml.merges"][len(ids) :]}
+    metadata = vocabulary | {
+        "tokenizer.ggml.merges": vocabulary["tokenizer.ggml.merges"][len(ids) :]
+    }
     metadata |= {"tokenizer.chat_template": template} if template else {}
     shape = {"layers": 1, "n_embd": _WIDTH, "heads": 1, "kv_heads": 1, "n_ff": _WIDTH}
     return write_tiny(path, **shape, **options, metadata=metadata, extra=tensors)

@@ -35,16 +35,31 @@ class Server:
     def __init__(self, folder, model, *arguments, limits=None, key=None, backend="cpu"):
         self.folder, self._headers = folder, {"authorization": f"Bearer {key}"} if key else {}
         (folder / "limits.json").write_text(json.dumps(limits or {}))
-        command = ["-m", "tests.support.gated", folder, "serve", "-m", model, "--port", 0, "--backend", backend]
+        command = [
+            "-m",
+            "tests.support.gated",
+            folder,
+            "serve",
+            "-m",
+            model,
+            "--port",
+            0,
+            "--backend",
+            backend,
+        ]
         env = os.environ | {"NTX_API_KEY": key or ""}
         with (folder / "log").open("w") as log:
             command = [sys.executable, *map(str, [*command, *arguments])]
             self.process = subprocess.Popen(command, cwd=ROOT, env=env, stderr=log)
-        wait_until(lambda: re.search(r"Listening on .*\n", self.log) or self.process.poll() is not None)
+        wait_until(
+            lambda: re.search(r"Listening on .*\n", self.log) or self.process.poll() is not None
+        )
         assert "Listening" in self.log, self.log
         self.port = int(re.search(r"Listening on http://127.0.0.1:(\d+)", self.log)[1])
         self.url = f"http://127.0.0.1:{self.port}/v1"
-        self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0, timeout=300)
+        self.client = openai.OpenAI(
+            base_url=self.url, api_key=key or "none", max_retries=0, timeout=300
+        )
 
     @property
     def log(self):
@@ -58,7 +73,9 @@ class Server:
 
     def chat(self, messages, **fields):
         messages = user(messages) if isinstance(messages, str) else messages
-        return self.client.chat.completions.create(**{"model": "any", "messages": messages, "temperature": 0} | fields)
+        return self.client.chat.completions.create(
+            **{"model": "any", "messages": messages, "temperature": 0} | fields
+        )
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -83,7 +100,9 @@ class Server:
     def metric(self, name, *labels):
         families = text_string_to_metric_families(self.request("GET", "/metrics")[1])
         samples = [sample for family in families for sample in family.samples]
-        return next((s.value for s in samples if (s.name, *s.labels.values()) == (name, *labels)), None)
+        return next(
+            (s.value for s in samples if (s.name, *s.labels.values()) == (name, *labels)), None
+        )
 
     def wait_for(self, name, value, *labels):
         wait_until(lambda: self.metric(name, *labels) == value)

@@ -28,7 +28,9 @@ def assert_rows_close(actual, expected, tolerance):
     assert actual.shape == expected.shape and actual.ndim == 2 and len(actual)
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
     wrong = np.flatnonzero(~(errors < tolerance))  # NaN is wrong too
-    assert not len(wrong), f"Positions {wrong.tolist()} are off by up to {errors.max():.3g}, over {tolerance}."
+    assert not len(wrong), (
+        f"Positions {wrong.tolist()} are off by up to {errors.max():.3g}, over {tolerance}."
+    )
 
 
 def assert_equals_numpy(path, backend, passes, tolerance):
@@ -83,7 +85,10 @@ def record_routing(runner):
         work()
 
     routing = []
-    with patch.object(runner.ops, "route", route_and_record), patch.object(runner.backend, "run_graph", run_directly):
+    with (
+        patch.object(runner.ops, "route", route_and_record),
+        patch.object(runner.backend, "run_graph", run_directly),
+    ):
         yield routing
     routing.extend(by_layer.values())
 
@@ -102,7 +107,9 @@ def follow_routing(runner, routing, tolerance):
 
     def route_and_follow(x, router, out):
         if router.norm.address not in layers:
-            layers[router.norm.address] = _FollowingRouter(runner, route, router, routing[len(layers)])
+            layers[router.norm.address] = _FollowingRouter(
+                runner, route, router, routing[len(layers)]
+            )
         layers[router.norm.address].follow(x, out)
 
     with patch.object(runner.ops, "route", route_and_follow):
@@ -144,11 +151,18 @@ class _FollowingRouter:
             if self._router.e_score_correction_bias
             else None
         )
-        for position, (logits, own, wanted) in enumerate(zip(self._logits, self._own, self._wanted, strict=True)):
+        for position, (logits, own, wanted) in enumerate(
+            zip(self._logits, self._own, self._wanted, strict=True)
+        ):
             if sorted(own) == sorted(wanted):
                 continue
-            is_tie = all(could_select(experts, logits, bias, self._router.config, slack) for experts in (own, wanted))
-            assert is_tie, f"MoE layer {layer}, position {position}: {own} and {wanted} are no near tie in {logits}."
+            is_tie = all(
+                could_select(experts, logits, bias, self._router.config, slack)
+                for experts in (own, wanted)
+            )
+            assert is_tie, (
+                f"MoE layer {layer}, position {position}: {own} and {wanted} are no near tie in {logits}."
+            )
 
     def _router_that_selects(self, experts):
         """The selection bias steers the choice, and leaves the experts' weights alone."""
@@ -157,7 +171,8 @@ class _FollowingRouter:
         bias = self._allocate(self._num_experts)
         self._runner.backend.from_host(values, bias)
         return self._router._replace(
-            e_score_correction_bias=bias, config=self._router.config._replace(n_group=1, topk_group=1)
+            e_score_correction_bias=bias,
+            config=self._router.config._replace(n_group=1, topk_group=1),
         )
 
     def _allocate(self, *shape):
@@ -181,7 +196,9 @@ def could_select(experts, logits, bias, rule, slack):
         if not eligible[selected].all():
             continue
         groups_win = _could_win(
-            np.isin(np.arange(rule.n_group), groups), _group_scores(lowest, rule), _group_scores(highest, rule)
+            np.isin(np.arange(rule.n_group), groups),
+            _group_scores(lowest, rule),
+            _group_scores(highest, rule),
         )
         if groups_win and _could_win(selected[eligible], lowest[eligible], highest[eligible]):
             return True
@@ -205,7 +222,16 @@ def _could_win(winners, lowest, highest):
     return highest[winners].min() >= lowest[~winners].max(initial=-np.inf)
 
 
-def assert_greedy(reference, prompt, tokens, logprobs, *, repeat_penalty=1.0, stopped_by=(), margin=LOGPROB_TOLERANCE):
+def assert_greedy(
+    reference,
+    prompt,
+    tokens,
+    logprobs,
+    *,
+    repeat_penalty=1.0,
+    stopped_by=(),
+    margin=LOGPROB_TOLERANCE,
+):
     """Asserts that every token is a greedy choice of the `reference` engine, after the tokens before it.
 
     The reference decodes the answer itself (teacher forcing), so the check goes on past a near tie. A token's score
@@ -224,7 +250,9 @@ def assert_greedy(reference, prompt, tokens, logprobs, *, repeat_penalty=1.0, st
 
     for position, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
         gaps, expected = judge(position)
-        assert gaps[token] < margin, f"Position {position}: token {token} is {gaps[token]:.3g} below the best."
+        assert gaps[token] < margin, (
+            f"Position {position}: token {token} is {gaps[token]:.3g} below the best."
+        )
         assert abs(logprob - expected[token]) < LOGPROB_TOLERANCE, (
             f"Position {position}: the log-probability is {logprob:.3f}, not {expected[token]:.3f}."
         )

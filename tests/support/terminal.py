@@ -18,17 +18,30 @@ class Terminal:
         self._stream = pyte.Stream(self.screen)
         command = ["-m", "tests.support.gated", folder, "chat", "--backend", backend, *arguments]
         ignored = ("COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR")
-        env = {name: value for name, value in os.environ.items() if name not in ignored} | {"TERM": "xterm-256color"}
+        env = {name: value for name, value in os.environ.items() if name not in ignored} | {
+            "TERM": "xterm-256color"
+        }
         self.child = pexpect.spawn(
-            sys.executable, list(map(str, command)), cwd=ROOT, env=env, dimensions=(rows, columns), encoding="utf-8"
+            sys.executable,
+            list(map(str, command)),
+            cwd=ROOT,
+            env=env,
+            dimensions=(rows, columns),
+            encoding="utf-8",
         )
         self.screen.write_process_input = self.child.send  # answers questions about the cursor
 
     @property
     def lines(self):
         """The scrollback, and then the screen."""
-        rows = [*self.screen.history.top, *(self.screen.buffer[row] for row in range(self.screen.lines))]
-        return ["".join(row[column].data for column in range(self.screen.columns)).rstrip() for row in rows]
+        rows = [
+            *self.screen.history.top,
+            *(self.screen.buffer[row] for row in range(self.screen.lines)),
+        ]
+        return [
+            "".join(row[column].data for column in range(self.screen.columns)).rstrip()
+            for row in rows
+        ]
 
     @property
     def text(self):
@@ -51,12 +64,19 @@ class Terminal:
         self.wait(lambda: text in self.text)
 
     def wait_for_prompt(self):
-        self.wait(lambda: self.text.endswith("\n>") and self.raw.rfind("?2004h") > self.raw.rfind("?2004l"))
+        self.wait(
+            lambda: (
+                self.text.endswith("\n>") and self.raw.rfind("?2004h") > self.raw.rfind("?2004l")
+            )
+        )
 
     def enter(self, keys):
         """Types a line, and returns what is shown from it to the next prompt."""
         self.wait_for_prompt()
-        start, prompts = len(self.text) - 1, self.raw.count("?2004h")  # each prompt turns on bracketed paste
+        start, prompts = (
+            len(self.text) - 1,
+            self.raw.count("?2004h"),
+        )  # each prompt turns on bracketed paste
         self.child.send(keys + "\r")
         self.wait(lambda: self.raw.count("?2004h") > prompts)
         self.wait_for_prompt()

@@ -5,7 +5,13 @@ import pytest
 
 from ntx_gds.backend.ops.moe import RouterConfig
 from tests.support.backends import load, random_tokens, run
-from tests.support.strict import assert_greedy, assert_rows_close, could_select, follow_routing, record_routing
+from tests.support.strict import (
+    assert_greedy,
+    assert_rows_close,
+    could_select,
+    follow_routing,
+    record_routing,
+)
 from tests.support.tiny import write_tiny
 
 SIZES = {"layers": 2, "n_embd": 64, "heads": 2, "kv_heads": 1, "n_ff": 32}
@@ -16,7 +22,9 @@ PROMPT = [1, 2, 3]
 
 @pytest.fixture(scope="module")
 def runner(tmp_path_factory):
-    with load(write_tiny(tmp_path_factory.mktemp("strict") / "m.gguf", experts=4, **SIZES)) as runner:
+    with load(
+        write_tiny(tmp_path_factory.mktemp("strict") / "m.gguf", experts=4, **SIZES)
+    ) as runner:
         yield runner
 
 
@@ -73,7 +81,14 @@ def test_a_tie_that_falls_the_other_way_is_followed(tmp_path):
 
 @pytest.mark.parametrize(
     ("experts", "possible"),
-    [([0, 1], True), ([2, 3], True), ([0, 2], False), ([4, 5], False), ([0, 0], False), ([0], False)],
+    [
+        ([0, 1], True),
+        ([2, 3], True),
+        ([0, 2], False),
+        ([4, 5], False),
+        ([0, 0], False),
+        ([0], False),
+    ],
 )
 def test_a_tie_between_groups_allows_only_those_groups(experts, possible):
     logits = np.array([1.0, 0.5, 0.5, 1.001, 2.0, -3.0])

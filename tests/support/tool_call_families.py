@@ -63,12 +63,22 @@ HARMONY = (
 
 _THINK, _CALL = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
 _GLM = (*_THINK, *_CALL, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-_SEEK = tuple(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep"))
+_SEEK = tuple(
+    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
 _KIMI = tuple(
     f"<|tool_{name}|>"
-    for name in ("calls_section_begin", "calls_section_end", "call_begin", "call_argument_begin", "call_end")
+    for name in (
+        "calls_section_begin",
+        "calls_section_end",
+        "call_begin",
+        "call_argument_begin",
+        "call_end",
+    )
 )
-HARMONY_TOKENS = tuple(f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call"))
+HARMONY_TOKENS = tuple(
+    f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call")
+)
 NEWER = {  # a template, its control tokens and its user-defined ones
     "qwen": (QWEN, (), (*_THINK, *_CALL)),
     "glm-4.5": (GLM_4_5, (), _GLM),
@@ -89,7 +99,9 @@ def written(family, calls):
         return "".join(map(form.format, arguments, values))
 
     def each(form, between="", argument=""):
-        texts = (tagged(arguments, argument) if argument else _json(arguments) for _, arguments in calls)
+        texts = (
+            tagged(arguments, argument) if argument else _json(arguments) for _, arguments in calls
+        )
         return between.join(form.format(calls[n][0], text, n) for n, text in enumerate(texts))
 
     match family:
@@ -97,14 +109,26 @@ def written(family, calls):
             call = "<tool_call>\n<function={}>\n{}</function>\n</tool_call>"
             return each(call, "\n", "<parameter={}>\n{}\n</parameter>\n")
         case "glm-4.5" | "glm-hidden":
-            return each("<tool_call>{}\n{}</tool_call>", "\n", "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n")
+            return each(
+                "<tool_call>{}\n{}</tool_call>",
+                "\n",
+                "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n",
+            )
         case "glm-4.7":
-            return each("<tool_call>{}{}</tool_call>", "", "<arg_key>{}</arg_key><arg_value>{}</arg_value>")
+            return each(
+                "<tool_call>{}{}</tool_call>", "", "<arg_key>{}</arg_key><arg_value>{}</arg_value>"
+            )
         case "deepseek-v3":
-            call = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{}\n```json\n{}\n```<｜tool▁call▁end｜>"
+            call = (
+                "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{}\n```json\n{}\n```<｜tool▁call▁end｜>"
+            )
             return _SEEK[0] + each(call, "\n") + _SEEK[1]
         case "deepseek-v3.1":
-            return _SEEK[0] + each("<｜tool▁call▁begin｜>{}<｜tool▁sep｜>{}<｜tool▁call▁end｜>") + _SEEK[1]
+            return (
+                _SEEK[0]
+                + each("<｜tool▁call▁begin｜>{}<｜tool▁sep｜>{}<｜tool▁call▁end｜>")
+                + _SEEK[1]
+            )
         case "kimi":
             call = "<|tool_call_begin|>functions.{0}:{2}<|tool_call_argument_begin|>{1}<|tool_call_end|>"
             return _KIMI[0] + each(call) + _KIMI[1]

@@ -51,7 +51,9 @@ def read_layers(path):
     layers = {}
     for tensor in GGUFReader(path).tensors:
         number, name = re.fullmatch(r"(?:blk\.(\d+)\.)?(.*)", tensor.name).groups()
-        layers.setdefault(number and int(number), {})[name] = np.array(dequantize(tensor.data, tensor.tensor_type))
+        layers.setdefault(number and int(number), {})[name] = np.array(
+            dequantize(tensor.data, tensor.tensor_type)
+        )
     return layers
 
 
@@ -60,14 +62,21 @@ def twin(path, shape, **rope):
     state = translate(layers[None], shape)
     state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
     for number in range(shape.layers):
-        state |= {f"model.layers.{number}.{name}": value for name, value in translate(layers[number], shape).items()}
-    model = transformers.AutoModelForCausalLM.from_config(config(shape, rope), attn_implementation="eager")
+        state |= {
+            f"model.layers.{number}.{name}": value
+            for name, value in translate(layers[number], shape).items()
+        }
+    model = transformers.AutoModelForCausalLM.from_config(
+        config(shape, rope), attn_implementation="eager"
+    )
     return filled(model, state)
 
 
 def filled(module, state):
     shapes = {name: value.shape for name, value in module.state_dict().items()}
-    module.load_state_dict({name: torch.tensor(value).reshape(shapes[name]) for name, value in state.items()})
+    module.load_state_dict(
+        {name: torch.tensor(value).reshape(shapes[name]) for name, value in state.items()}
+    )
     return module.eval().requires_grad_(False)
 
 
@@ -82,7 +91,9 @@ def translate(tensors, shape):
         halves = tensors.pop("attn_k_b.weight").swapaxes(1, 2), tensors.pop("attn_v_b.weight")
         tensors["attn_kv_b.weight"] = np.concatenate(halves, axis=1)
     if isinstance(shape, GptOss):
-        tensors |= {name: values.swapaxes(1, 2) for name, values in tensors.items() if values.ndim == 3}
+        tensors |= {
+            name: values.swapaxes(1, 2) for name, values in tensors.items() if values.ndim == 3
+        }
     if isinstance(shape, Qwen35):
         tensors = {name: qwen_values(name, values, shape) for name, values in tensors.items()}
     return {_name(name, shape): values for name, values in tensors.items()}
@@ -94,8 +105,12 @@ def qwen_values(name, values, shape):
     if not name.startswith(("ssm_", "attn_qkv", "attn_gate")):
         return values
     axis = int(name == "ssm_out.weight")
-    keys = 2 * shape.key_heads * shape.state_size if name.startswith(("attn_qkv", "ssm_conv1d")) else 0
-    by_key_head = np.arange(keys, values.shape[axis]).reshape(shape.value_heads // shape.key_heads, shape.key_heads, -1)
+    keys = (
+        2 * shape.key_heads * shape.state_size if name.startswith(("attn_qkv", "ssm_conv1d")) else 0
+    )
+    by_key_head = np.arange(keys, values.shape[axis]).reshape(
+        shape.value_heads // shape.key_heads, shape.key_heads, -1
+    )
     values = values.take([*range(keys), *by_key_head.swapaxes(0, 1).ravel()], axis)
     return np.log(-values) if name == "ssm_a" else values
 
@@ -109,10 +124,14 @@ def _name(name, shape):
 
 
 def config(shape, rope):
-    model_type, settings = {Qwen35: _qwen, GptOss: _gpt_oss, Glm4Moe: _glm, DeepSeek2: _deepseek}[_family(shape)](shape)
-    settings["rope_parameters"] = {"rope_type": "default", "rope_theta": shape.rope_base, **rope} | settings[
-        "rope_parameters"
-    ]
+    model_type, settings = {Qwen35: _qwen, GptOss: _gpt_oss, Glm4Moe: _glm, DeepSeek2: _deepseek}[
+        _family(shape)
+    ](shape)
+    settings["rope_parameters"] = {
+        "rope_type": "default",
+        "rope_theta": shape.rope_base,
+        **rope,
+    } | settings["rope_parameters"]
     common = {
         "vocab_size": shape.vocab,
         "hidden_size": shape.n_embd,
@@ -128,11 +147,17 @@ def config(shape, rope):
 
 
 def _family(shape):
-    return next(family for family in (Qwen35, GptOss, Glm4Moe, DeepSeek2) if isinstance(shape, family))
+    return next(
+        family for family in (Qwen35, GptOss, Glm4Moe, DeepSeek2) if isinstance(shape, family)
+    )
 
 
 def _yarn(shape):
-    return {"rope_type": "yarn", "factor": shape.yarn[0], "original_max_position_embeddings": shape.yarn[1]}
+    return {
+        "rope_type": "yarn",
+        "factor": shape.yarn[0],
+        "original_max_position_embeddings": shape.yarn[1],
+    }
 
 
 def _qwen(shape):
@@ -149,13 +174,22 @@ def _qwen(shape):
         "num_experts": shape.experts,
         "moe_intermediate_size": shape.n_ff,
         "shared_expert_intermediate_size": shape.shared,
-        "rope_parameters": {"partial_rotary_factor": shape.rope_size / shape.head_dim, "mrope_section": sections},
+        "rope_parameters": {
+            "partial_rotary_factor": shape.rope_size / shape.head_dim,
+            "mrope_section": sections,
+        },
     }
 
 
 def _gpt_oss(shape):
-    sizes = {"head_dim": shape.head_dim, "num_local_experts": shape.experts, "sliding_window": shape.window}
-    return "gpt_oss", sizes | {"rope_parameters": _yarn(shape) | {"truncate": True}}  # as llama.cpp does
+    sizes = {
+        "head_dim": shape.head_dim,
+        "num_local_experts": shape.experts,
+        "sliding_window": shape.window,
+    }
+    return "gpt_oss", sizes | {
+        "rope_parameters": _yarn(shape) | {"truncate": True}
+    }  # as llama.cpp does
 
 
 def _scored(shape):
@@ -173,8 +207,14 @@ def _scored(shape):
 
 
 def _glm(shape):
-    attention = {"head_dim": shape.head_dim, "attention_bias": True, "use_qk_norm": shape.head_norms}
-    return "glm4_moe", _scored(shape) | attention | {"rope_parameters": {"partial_rotary_factor": 0.5}}
+    attention = {
+        "head_dim": shape.head_dim,
+        "attention_bias": True,
+        "use_qk_norm": shape.head_norms,
+    }
+    return "glm4_moe", _scored(shape) | attention | {
+        "rope_parameters": {"partial_rotary_factor": 0.5}
+    }
 
 
 def _deepseek(shape):

@@ -35,7 +35,12 @@ def load(path):
 def write_vocab(path, keys, template=None):
     """Each key gets the prefix `tokenizer.ggml.`. A value of None leaves it out."""
     writer = gguf.GGUFWriter(path, "llama")
-    add = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32, list: writer.add_array}
+    add = {
+        str: writer.add_string,
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        list: writer.add_array,
+    }
     for key, value in keys.items():
         if value is not None:
             add[type(value)](f"tokenizer.ggml.{key}", value)

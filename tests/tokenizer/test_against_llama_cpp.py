@@ -4,12 +4,37 @@ from itertools import product
 import pytest
 
 from tests.support.oracles import llama_tokenize
-from tests.support.vocabularies import BYTES, ONE_NAME_PER_RULE, load, shared_vocab, spell, write_bpe, write_spm
+from tests.support.vocabularies import (
+    BYTES,
+    ONE_NAME_PER_RULE,
+    load,
+    shared_vocab,
+    spell,
+    write_bpe,
+    write_spm,
+)
 
 ATOMS = [
     *"aeZQ'.,!?/$+<|>^~`_-([)0179éÜßяЖאก中あ한²½٣。！“…€🦙々𠀀",
     *" \t\r\n\x0b\x1c\x85\xa0\u2003\u2028\u3000\u200b\u0301\u093e\x00",
-    *(" ", " ", "  ", "    ", "\n\n", "\r\n", " \n", "'s", "'S", "'ll", "'Re", "'ſ", "12345", "Hello", "abc", "<x>"),
+    *(
+        " ",
+        " ",
+        "  ",
+        "    ",
+        "\n\n",
+        "\r\n",
+        " \n",
+        "'s",
+        "'S",
+        "'ll",
+        "'Re",
+        "'ſ",
+        "12345",
+        "Hello",
+        "abc",
+        "<x>",
+    ),
 ]
 # Build 9222 gets these wrong. Later ones, and we, agree with the models' own tokenizers.
 MARKS = ("\u0301", "\u093e")
@@ -23,25 +48,38 @@ def random_text(seed, atoms, count=4000):
 def assert_same(path, text, *flags, **options):
     tokenizer = load(path)
     ours, theirs = tokenizer.encode(text, **options), llama_tokenize(path, text, *flags)
-    at = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours))
+    at = next(
+        (at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours)
+    )
     around = slice(max(0, at - 4), at + 6)
-    assert [tokenizer.piece(t) for t in ours[around]] == [tokenizer.piece(t) for t in theirs[around]]
+    assert [tokenizer.piece(t) for t in ours[around]] == [
+        tokenizer.piece(t) for t in theirs[around]
+    ]
     assert ours == theirs
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "refact"])
 def test_recorded_cases(name):
     path = shared_vocab(name)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [[int(token) for token in line.split()] for line in path.with_suffix(".gguf.out").open()]
+    texts = (
+        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    )
+    expected = [
+        [int(token) for token in line.split()] for line in path.with_suffix(".gguf.out").open()
+    ]
     tokenizer = load(path)
     assert texts
-    assert [tokenizer.encode(text, add_bos=False, parse_special=False) for text in texts] == expected
+    assert [
+        tokenizer.encode(text, add_bos=False, parse_special=False) for text in texts
+    ] == expected
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "refact"])
 def test_random_text_on_real_vocabularies(name):
-    assert_same(shared_vocab(name), "a" + random_text(1, [*ATOMS, "<s>", "</s>", "<|endoftext|>", " the", "ing"]))
+    assert_same(
+        shared_vocab(name),
+        "a" + random_text(1, [*ATOMS, "<s>", "</s>", "<|endoftext|>", " the", "ing"]),
+    )
 
 
 @pytest.mark.parametrize("name", ONE_NAME_PER_RULE)
@@ -56,13 +94,20 @@ def test_word_rules(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "word"), [("deepseek-v3", "$~"), ("tekken", "e\u0301e"), ("gpt-4o", "e\u0301e"), ("glm4", "Hello")]
+    ("name", "word"),
+    [("deepseek-v3", "$~"), ("tekken", "e\u0301e"), ("gpt-4o", "e\u0301e"), ("glm4", "Hello")],
 )
 def test_words_that_older_builds_cut(tmp_path, name, word):
     spelled = spell(word)
-    merges = [f"{spelled[:at]} {spelled[at]}" for at in range(1, len(spelled))] if name != "glm4" else ["a b"]
+    merges = (
+        [f"{spelled[:at]} {spelled[at]}" for at in range(1, len(spelled))]
+        if name != "glm4"
+        else ["a b"]
+    )
     tokenizer = load(write_bpe(tmp_path / "v.gguf", merges, [spelled], pre=name))
-    assert [tokenizer.piece(token) for token in tokenizer.encode(word, add_bos=False)] == [word.encode()]
+    assert [tokenizer.piece(token) for token in tokenizer.encode(word, add_bos=False)] == [
+        word.encode()
+    ]
 
 
 @pytest.mark.parametrize("parse_special", [True, False])

@@ -17,7 +17,12 @@ def stream(pieces, stops):
 def test_an_emoji_over_four_byte_tokens(tmp_path):
     tokenizer = load(write_spm(tmp_path / "v.gguf", {}, add_space_prefix=False))
     text = Detokenizer(tokenizer, [])
-    assert [text.push(token) for token in tokenizer.encode("🦙", add_bos=False)] == ["", "", "", "🦙"]
+    assert [text.push(token) for token in tokenizer.encode("🦙", add_bos=False)] == [
+        "",
+        "",
+        "",
+        "🦙",
+    ]
 
 
 def test_a_stop_inside_a_token():
@@ -44,6 +49,11 @@ def test_an_empty_stop_is_refused():
 )
 def test_streamed_equals_whole(pieces, stops):
     whole = b"".join(pieces).decode(errors="replace")
-    cuts = [(end, end - len(s)) for end in range(len(whole) + 1) for s in stops if whole[:end].endswith(s)]
+    cuts = [
+        (end, end - len(s))
+        for end in range(len(whole) + 1)
+        for s in stops
+        if whole[:end].endswith(s)
+    ]
     parts, stopped = stream(pieces, stops)
     assert ("".join(parts), stopped) == ((whole[: min(cuts)[1]], True) if cuts else (whole, False))

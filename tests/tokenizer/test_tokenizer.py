@@ -8,7 +8,17 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.tokenizer import byte_bpe
 from ntx_gds.tokenizer.vocabulary import read_vocabulary
-from tests.support.vocabularies import BOS, BYTES, EOS, IM_END, ONE_NAME_PER_RULE, load, spell, write_bpe, write_spm
+from tests.support.vocabularies import (
+    BOS,
+    BYTES,
+    EOS,
+    IM_END,
+    ONE_NAME_PER_RULE,
+    load,
+    spell,
+    write_bpe,
+    write_spm,
+)
 
 
 @pytest.fixture

@@ -19,7 +19,16 @@ from tools.bench.scenarios.table import SCENARIOS, Scenario
 from tools.synthetic.catalogue import SHAPES
 from tools.synthetic.write import tensor_specs
 
-TINY = replace(SHAPES["qwen3-30b-a3b"], layers=2, n_embd=256, heads=2, kv_heads=1, n_ff=256, vocab=600, experts=16)
+TINY = replace(
+    SHAPES["qwen3-30b-a3b"],
+    layers=2,
+    n_embd=256,
+    heads=2,
+    kv_heads=1,
+    n_ff=256,
+    vocab=600,
+    experts=16,
+)
 RUNS = [
     Run("ours", "bench", "-p 16 -n 4 -r 1 -c 64"),
     Run("waves", "bench_batch", "2 -p 4 -n 3 -c 64"),
@@ -44,7 +53,10 @@ def test_runs_are_logged_and_compared_across_commands(tmp_path, monkeypatch, cap
     failed, shown = scenarios()
     assert not failed and "decode, 2 sequences" in shown and shown.count("from the log") == 2
     whole = json.loads((tmp_path / "log").read_text().splitlines()[-1])
-    assert f"= decode 4: {whole['ours']['results'][1]['tok_s'] / whole['theirs']['decode 4']:.2f}x" in shown
+    assert (
+        f"= decode 4: {whole['ours']['results'][1]['tok_s'] / whole['theirs']['decode 4']:.2f}x"
+        in shown
+    )
     assert not list(tmp_path.glob("*.gguf"))
 
 
@@ -59,17 +71,28 @@ def test_llama_cpps_waves_are_credited_with_the_first_token():
         {"pp": 8, "tg": 7, "pl": 4, "speed_tg": 9, "t": 4},
     ]
     log = "llama_moe_cache: ubatch <= 8: hits = 3, misses = 1 (0 on the CPU), hit rate = 75.00%, uploaded = 1.00 MiB"
-    one, many = Run("", "llama-batched-bench", "").read("\n".join(["", *map(json.dumps, waves), '{"pp']), log)[0]
+    one, many = Run("", "llama-batched-bench", "").read(
+        "\n".join(["", *map(json.dumps, waves), '{"pp']), log
+    )[0]
     assert one == {"work": "decode 64", "tok_s": 200, "expert_hit_rate": 0.75}
     assert (many["work"], many["tok_s"]) == ("answers of 8 to 8", 8)
 
 
 def test_links_are_judged_while_experts_wait_for_them(capsys):
     def row(test, pass_s, ram, disk, **more):
-        figures = {"pass_s": pass_s, "bytes_per_pass": {"ram": ram, "disk": disk}, "expert_hit_rate": 0.5}
+        figures = {
+            "pass_s": pass_s,
+            "bytes_per_pass": {"ram": ram, "disk": disk},
+            "expert_hit_rate": 0.5,
+        }
         return {"work": test, "test": test, **figures, **more}
 
-    report = {"ceiling_gb_s": {"pcie": 50, "disk": 2}, "device": "", "load_gb_s": 1, "peak_rss_bytes": 0}
+    report = {
+        "ceiling_gb_s": {"pcie": 50, "disk": 2},
+        "device": "",
+        "load_gb_s": 1,
+        "peak_rss_bytes": 0,
+    }
     rows = [row("prefill", 3, 1e9, 4e9, disk_wait_s=2.5), row("decode", 0.007, 1e8, 0)]
     record = {"run": "", "peer": False, "flags": "", "seconds": 0, "vram": 0, "failure": None}
     show_run(record | {"report": report, "rows": rows}, {"rows": [row("decode", 0.003, 0, 0)]})
@@ -85,7 +108,9 @@ def test_links_are_judged_while_experts_wait_for_them(capsys):
         ("qwen3-30b-a3b", 8.6, 2048, 2048, PeerMemory.cpu_expert_layers, 32),
     ],
 )
-def test_llama_cpps_measured_peaks_give_back_its_flags(tmp_path, name, peak_gib, tokens, rows, flag, value):
+def test_llama_cpps_measured_peaks_give_back_its_flags(
+    tmp_path, name, peak_gib, tokens, rows, flag, value
+):
     tensors, path = tensor_specs(SHAPES[name], "Q4_K_M"), tmp_path / "sparse.gguf"
     os.truncate(path, write_header(path, SHAPES[name].metadata(), tensors)[-1] + tensors[-1].nbytes)
     assert flag(PeerMemory(path, int(peak_gib * GIB), tokens, rows)) == value

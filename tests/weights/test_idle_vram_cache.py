@@ -23,17 +23,28 @@ class Part(SimpleNamespace):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.integers(0, 40_000), max_size=5), st.lists(st.integers(1, 9), max_size=6), st.integers(0, 99))
+@given(
+    st.lists(st.integers(0, 40_000), max_size=5),
+    st.lists(st.integers(1, 9), max_size=6),
+    st.integers(0, 99),
+)
 def test_units_arrive_whole_and_owners_keep_their_bytes(region_sizes, unit_blocks, seed):
     rng = np.random.default_rng(seed)
-    units = [Part(nbytes=n * ALIGNMENT, data=rng.integers(256, size=n * ALIGNMENT)) for n in unit_blocks]
+    units = [
+        Part(nbytes=n * ALIGNMENT, data=rng.integers(256, size=n * ALIGNMENT)) for n in unit_blocks
+    ]
     with make_backend("cpu") as backend:
-        regions, slot = [backend.alloc(nbytes) for nbytes in region_sizes], backend.alloc(9 * ALIGNMENT)
+        regions, slot = (
+            [backend.alloc(nbytes) for nbytes in region_sizes],
+            backend.alloc(9 * ALIGNMENT),
+        )
         loans = IdleVramCache(backend.compute, regions, [units[:2], units[2:]])
 
         def one_pass(busy):
             loans.offer(busy)
-            owned = [as_bytes(region)[:nbytes] for region, nbytes in zip(regions, busy, strict=True)]
+            owned = [
+                as_bytes(region)[:nbytes] for region, nbytes in zip(regions, busy, strict=True)
+            ]
             for memory in owned:
                 memory.fill(7)
             loaded = []
@@ -49,10 +60,17 @@ def test_units_arrive_whole_and_owners_keep_their_bytes(region_sizes, unit_block
             return loaded
 
         for _ in range(4):
-            one_pass([int(rng.integers(nbytes + 1)) * int(rng.integers(2)) for nbytes in region_sizes])
+            one_pass(
+                [int(rng.integers(nbytes + 1)) * int(rng.integers(2)) for nbytes in region_sizes]
+            )
         one_pass([0] * len(regions))
-        loaded, lent = one_pass([0] * len(regions)), sum(nbytes // ALIGNMENT for nbytes in region_sizes)
-    assert sum(loaded[:2]) == max(sum(unit_blocks[:2]) - lent, 0) and sum(loaded) == max(sum(unit_blocks) - lent, 0)
+        loaded, lent = (
+            one_pass([0] * len(regions)),
+            sum(nbytes // ALIGNMENT for nbytes in region_sizes),
+        )
+    assert sum(loaded[:2]) == max(sum(unit_blocks[:2]) - lent, 0) and sum(loaded) == max(
+        sum(unit_blocks) - lent, 0
+    )
 
 
 @pytest.mark.parametrize("ram_share", [None, 0, 0.5])

@@ -43,7 +43,10 @@ def failing_reads(monkeypatch, *folders):
     fill = files._fill
 
     def maybe_fail(descriptor, *rest):
-        if any(os.readlink(f"/proc/self/fd/{descriptor}").startswith(f"{folder}/") for folder in folders):
+        if any(
+            os.readlink(f"/proc/self/fd/{descriptor}").startswith(f"{folder}/")
+            for folder in folders
+        ):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return fill(descriptor, *rest)
 
@@ -54,7 +57,23 @@ def failing_reads(monkeypatch, *folders):
 def test_mirrors_change_no_logit_and_are_compared_once(drives, backend):
     model, (first, second) = drives
     budget = ["--vram", "8MiB", "--ram", 0] if backend == "cpu" else []
-    command = "generate", "-m", model, "-p", "x", "-n", 4, "-t", 0, "-c", 64, "--draft", "none", "--json", *budget
+    command = (
+        "generate",
+        "-m",
+        model,
+        "-p",
+        "x",
+        "-n",
+        4,
+        "-t",
+        0,
+        "-c",
+        64,
+        "--draft",
+        "none",
+        "--json",
+        *budget,
+    )
     plain = json.loads(ntx(*command, backend=backend).stdout)
     for checks in 2, 0:
         result = ntx(*command, "--mirror", first, "--mirror", second / model.name, backend=backend)
@@ -70,7 +89,12 @@ def test_a_copy_that_differs_anywhere_is_refused_even_after_it_matched(drives, t
     data = bytearray(shard.read_bytes())
     data[place := random.Random(0).randrange(len(data) // 2, len(data))] ^= 1
     shard.write_bytes(data)
-    for path, cause in (mirror, f"byte {place:,}"), (tiny, "in size"), (model, "already"), (mirror / "no", "a copy"):
+    for path, cause in (
+        (mirror, f"byte {place:,}"),
+        (tiny, "in size"),
+        (model, "already"),
+        (mirror / "no", "a copy"),
+    ):
         with pytest.raises(NtxError, match=cause), streaming(model, [path]):
             pass
 
@@ -89,7 +113,10 @@ def test_a_failing_copy_is_dropped_and_the_last_one_stops_the_run(drives, monkey
                 os.truncate(shard, 100)
         for _ in range(2):
             assert np.array_equal(run(runner, random_tokens(5)), expected)
-        assert reporter.text.count("is dropped") == 1 and str(mirrors[0]) in reporter.text.splitlines()[-1]
+        assert (
+            reporter.text.count("is dropped") == 1
+            and str(mirrors[0]) in reporter.text.splitlines()[-1]
+        )
         failing_reads(monkeypatch, model.parent, *mirrors)
         with pytest.raises(NtxError, match="no copy is left"):
             run(runner, [1], [2])
@@ -111,7 +138,10 @@ def simulated_s(folder, rates, nbytes):
     paths = [folder / str(number) for number in range(len(rates))]
     for path in paths:
         path.write_bytes(b"x")
-    inner, copies = Held(dict.fromkeys(paths, 1)), [Copy({paths[0]: p}, r) for p, r in zip(paths, rates, strict=True)]
+    inner, copies = (
+        Held(dict.fromkeys(paths, 1)),
+        [Copy({paths[0]: p}, r) for p, r in zip(paths, rates, strict=True)],
+    )
     with closing(open_mirrored(lambda _: inner, {paths[0]: 1}, copies, Reporter())) as reader:
         read = reader.start(paths[0], 0, nbytes, None)
         inner.go.set()
@@ -126,6 +156,8 @@ def simulated_s(folder, rates, nbytes):
 @pytest.mark.parametrize("pieces", [0.01, 1, 5, 24, 25, 26, 100])
 def test_a_slow_third_drive_never_delays_a_read(tmp_path, pieces):
     nbytes = int(pieces * PIECE_BYTES)
-    one, two, three = (simulated_s(tmp_path, [5.7, 5.0, 0.44][:count], nbytes) for count in (1, 2, 3))
+    one, two, three = (
+        simulated_s(tmp_path, [5.7, 5.0, 0.44][:count], nbytes) for count in (1, 2, 3)
+    )
     assert three <= two <= one
     assert pieces < 100 or three < 1.02 * nbytes / 11.14e9

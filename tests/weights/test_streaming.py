@@ -47,10 +47,16 @@ def test_every_placement_and_read_path(larger, backend):
     passes = (random_tokens(600), random_tokens(100), *PASSES) if backend == "gpu" else PASSES[:2]
     with load(larger, backend, context=1024) as runner:
         resident = run(runner, *passes)
-    for ram, io, tiers in [(None, "auto", {"ram"}), (0, "direct", {"disk"}), (15 << 20, "buffered", {"ram", "disk"})]:
+    for ram, io, tiers in [
+        (None, "auto", {"ram"}),
+        (0, "direct", {"disk"}),
+        (15 << 20, "buffered", {"ram", "disk"}),
+    ]:
         with load(larger, backend, room=half, ram=ram, io=io, context=1024) as runner:
             assert np.array_equal(run(runner, *passes), resident)
-            assert {tier for tier, nbytes in runner.weights.traffic.streamed_bytes.items() if nbytes} == tiers
+            assert {
+                tier for tier, nbytes in runner.weights.traffic.streamed_bytes.items() if nbytes
+            } == tiers
             assert runner.backend.used_bytes() <= runner.plan.vram_budget
 
 
@@ -129,7 +135,9 @@ def test_a_missing_fence_is_noticed(tiny, expected, poisoned_slots, monkeypatch,
             monkeypatch.setattr(DeferredEvent, "sync", lambda event: None)
         else:
             (backend.compute if fence == "loaded" else backend.copy).wait = lambda event: None
-        with load(tiny, backend, room=half, ram=0 if fence == "released-on-the-host" else None) as runner:
+        with load(
+            tiny, backend, room=half, ram=0 if fence == "released-on-the-host" else None
+        ) as runner:
             return np.array_equal(run(runner, *PASSES), expected)
 
     assert not all(map(survives, range(6)))
@@ -141,18 +149,24 @@ def test_a_prompt_of_several_chunks_reads_each_weight_once(tiny, monkeypatch):
         resident = run(runner, random_tokens(70))
     with load(tiny, DeferredBackend(1), room=one_slot, ram=0) as runner:
         assert np.array_equal(run(runner, random_tokens(70)), resident)
-        assert runner.weights.traffic.streamed_bytes["disk"] == runner.plan.placement.bytes_in["disk"]
+        assert (
+            runner.weights.traffic.streamed_bytes["disk"] == runner.plan.placement.bytes_in["disk"]
+        )
 
 
 @pytest.mark.parametrize("layout", [{"alignment": 16}, {"alignment": 64}, {"shards": 3}])
 def test_file_layouts(tmp_path, expected, layout):
-    with load(write_tiny(tmp_path / "m.gguf", layers=8, types=mixed, **layout), room=half, ram=1 << 20) as runner:
+    with load(
+        write_tiny(tmp_path / "m.gguf", layers=8, types=mixed, **layout), room=half, ram=1 << 20
+    ) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
 
 
 def test_short_reads(tiny, expected, monkeypatch):
     preadv, rng = os.preadv, np.random.default_rng(0)
-    monkeypatch.setattr(os, "preadv", lambda *args: min(preadv(*args), int(rng.integers(4096, 90_000))))
+    monkeypatch.setattr(
+        os, "preadv", lambda *args: min(preadv(*args), int(rng.integers(4096, 90_000)))
+    )
     assert tiny.stat().st_size % 4096
     with load(tiny, room=half, ram=1 << 20) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
@@ -223,7 +237,9 @@ def test_reads_leave_the_page_cache_empty(larger, backend):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def cached():
-        return sum(map(int, subprocess.check_output(["fincore", "-nb", "-o", "RES", *shards]).split()))
+        return sum(
+            map(int, subprocess.check_output(["fincore", "-nb", "-o", "RES", *shards]).split())
+        )
 
     if cached():
         pytest.skip("this file system lives in memory")

@@ -39,12 +39,19 @@ class ModelTime:
 
 
 def run_wave(
-    engine: EngineLoop, runtime: Runtime, sampling: SamplerConfig, count: int, prompt: int, answer: int
+    engine: EngineLoop,
+    runtime: Runtime,
+    sampling: SamplerConfig,
+    count: int,
+    prompt: int,
+    answer: int,
 ) -> float:
     """Returns its seconds."""
     tokenizer, rng = runtime.tokenizer, np.random.default_rng([sampling.seed or 0, count])
     for tokens in rng.integers(tokenizer.vocab_size, size=(count, prompt)):
-        generation = GenerationRequest(tokens.tolist(), tokenizer, sampling, runtime.settings.context, answer)
+        generation = GenerationRequest(
+            tokens.tolist(), tokenizer, sampling, runtime.settings.context, answer
+        )
         generation.stop_ids = frozenset()
         engine.add(generation)
     engine.prefill, engine.decode, started = PhaseStats(), PhaseStats(), time.perf_counter()
@@ -54,13 +61,26 @@ def run_wave(
 
 
 def measure(
-    engine: EngineLoop, runtime: Runtime, model_time: ModelTime, options: argparse.Namespace, count: int
+    engine: EngineLoop,
+    runtime: Runtime,
+    model_time: ModelTime,
+    options: argparse.Namespace,
+    count: int,
 ) -> dict[str, Any]:
     if not options.cold:  # its prompts fit one pass, so that all of its sequences decode together
         prompt = min(options.p, max(engine.runner.plan.capacity.rows // count, 1))
-        run_wave(engine, runtime, SamplerConfig(options.temperature, seed=0), count, prompt, min(options.n, _WARM_UP))
+        run_wave(
+            engine,
+            runtime,
+            SamplerConfig(options.temperature, seed=0),
+            count,
+            prompt,
+            min(options.n, _WARM_UP),
+        )
     model_time.seconds, watch = 0.0, Stopwatch(engine.runner.backend)
-    seconds = run_wave(engine, runtime, SamplerConfig(options.temperature, seed=1), count, options.p, options.n)
+    seconds = run_wave(
+        engine, runtime, SamplerConfig(options.temperature, seed=1), count, options.p, options.n
+    )
     prefill, decode, host_s = engine.prefill, engine.decode, seconds - model_time.seconds
     return {
         "sequences": count,
@@ -73,7 +93,9 @@ def measure(
         "answer_tok_s": count * options.n / seconds,
         "host_pass_s": host_s / (prefill.passes + decode.passes),
         "host_share": host_s / seconds,
-        "bytes_per_pass": {tier: nbytes // max(decode.passes, 1) for tier, nbytes in decode.streamed_bytes.items()},
+        "bytes_per_pass": {
+            tier: nbytes // max(decode.passes, 1) for tier, nbytes in decode.streamed_bytes.items()
+        },
         **decode.hit_rates(),
     }
 
@@ -89,12 +111,16 @@ def _describe(wave: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.batch", description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("sequences", type=int, nargs="*", help="default: the planner's choice for a long job")
+    parser.add_argument(
+        "sequences", type=int, nargs="*", help="default: the planner's choice for a long job"
+    )
     parser.add_argument("-p", type=int, default=16, help="tokens of each prompt")
     parser.add_argument("-n", type=int, default=4, help="tokens of each answer")
     parser.add_argument("-t", "--temperature", type=float, default=SamplerConfig.temperature)
     parser.add_argument("-c", "--context", type=int, default=512)
-    parser.add_argument("--cold", action="store_true", help="skip the untimed first wave, which compiles")
+    parser.add_argument(
+        "--cold", action="store_true", help="skip the untimed first wave, which compiles"
+    )
     parser.add_argument("--draft", default="none")
     parser.add_argument("--vram")
     parser.add_argument("--ram")
@@ -102,8 +128,12 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="a line for each number of sequences")
     options = parser.parse_args()
     memory = options.vram, options.ram, None, options.backend
-    runtime = Runtime(Settings(options.model, options.context, *memory, draft=options.draft), TerminalReporter())
-    with runtime.engine(BatchWorkload(1 << 20, options.p, options.n, max(options.sequences, default=None))) as engine:
+    runtime = Runtime(
+        Settings(options.model, options.context, *memory, draft=options.draft), TerminalReporter()
+    )
+    with runtime.engine(
+        BatchWorkload(1 << 20, options.p, options.n, max(options.sequences, default=None))
+    ) as engine:
         model_time = ModelTime(engine)
         for count in options.sequences or [engine.max_seqs]:
             wave = measure(engine, runtime, model_time, options, count)

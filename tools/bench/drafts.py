@@ -51,7 +51,9 @@ class Run(NamedTuple):
 def answer_all(options: argparse.Namespace, draft: str) -> Run:
     memory = options.context, options.vram, options.ram, None, options.backend
     nodes = None if draft == "none" else options.tree_nodes
-    runtime = Runtime(Settings(options.model, *memory, "auto", "f16", None, draft, nodes), TerminalReporter())
+    runtime = Runtime(
+        Settings(options.model, *memory, "auto", "f16", None, draft, nodes), TerminalReporter()
+    )
     tokenizer, template = runtime.tokenizer, runtime.template
     prompts = [
         template.encode([{"role": "user", "content": text}]) if template else tokenizer.encode(text)
@@ -61,17 +63,25 @@ def answer_all(options: argparse.Namespace, draft: str) -> Run:
         for _ in range(1 + options.warm_up):
             answers = [
                 GenerationRequest(
-                    prompt, tokenizer, SamplerConfig(options.temperature, seed=seed), options.context, options.n
+                    prompt,
+                    tokenizer,
+                    SamplerConfig(options.temperature, seed=seed),
+                    options.context,
+                    options.n,
                 )
                 for seed, prompt in enumerate(prompts)
             ]
-            engine = EngineLoop(runner, runtime.speculative.speculator(runner, model_draft), Reporter())
+            engine = EngineLoop(
+                runner, runtime.speculative.speculator(runner, model_draft), Reporter()
+            )
             for _ in engine.run(answers):
                 pass
     return Run(answers, engine.decode)
 
 
-def partings(ours: Sequence[GenerationRequest], plain: Sequence[GenerationRequest]) -> tuple[int, list[float]]:
+def partings(
+    ours: Sequence[GenerationRequest], plain: Sequence[GenerationRequest]
+) -> tuple[int, list[float]]:
     """The tokens compared, and where an answer first differs, how far apart the two tokens' log-probabilities are."""
     compared, gaps = 0, []
     for one, other in zip(ours, plain, strict=True):

@@ -47,12 +47,21 @@ def record(runner: ModelRunner, tokens: list[int]) -> Array:
     with patch.object(CpuMoeOps, "route", spy):
         runner.forward(batch)
     runner.pages.truncate(sequence, 0)
-    return np.concatenate(layers).reshape(len(runner.model.expert_layers), len(tokens), -1).swapaxes(0, 1)
+    return (
+        np.concatenate(layers)
+        .reshape(len(runner.model.expert_layers), len(tokens), -1)
+        .swapaxes(0, 1)
+    )
 
 
 def ours(model: Decoder, picks: Array, slots: int) -> float:
     """The real cache, from cold counts, with one byte standing in for each expert."""
-    experts, files, traffic, quiet = model.expert_layers[0].experts, model.file.shards, Traffic(), Reporter()
+    experts, files, traffic, quiet = (
+        model.expert_layers[0].experts,
+        model.file.shards,
+        Traffic(),
+        Reporter(),
+    )
     tensor = replace(model.file.tensors["token_embd.weight"], shape=(experts, 1), nbytes=experts)
     stacks = [ExpertStack("", dict.fromkeys("gud", tensor), files) for _ in model.expert_layers]
     placement = place_experts(stacks, slots * stacks[0].slot_bytes, 1 << 40, lambda nbytes: nbytes)
@@ -61,9 +70,17 @@ def ours(model: Decoder, picks: Array, slots: int) -> float:
         closing(backend.open_reader(files, "buffered")) as reader,
         closing(HostReader(files, "buffered", quiet)) as host_reader,
     ):
-        buffers = allocate_arena(backend, {**cache_state_layout(stacks), "picks": ((1, picks.shape[2]), Type.I32)})
+        buffers = allocate_arena(
+            backend, {**cache_state_layout(stacks), "picks": ((1, picks.shape[2]), Type.I32)}
+        )
         cache = ExpertCache(
-            backend, backend.make_ops(model.dims, 1), stacks, picks.shape[2], placement, buffers, traffic
+            backend,
+            backend.make_ops(model.dims, 1),
+            stacks,
+            picks.shape[2],
+            placement,
+            buffers,
+            traffic,
         )
         cache.load(None, reader, host_reader, lambda nbytes: None, quiet)
         gate, up, down = map(Linear, stacks[0].matrices())
@@ -104,7 +121,9 @@ def optimum(uses: list[int], slots: int) -> float:
     for expert, again in zip(uses, next_use, strict=True):
         hits += expert in held
         if expert not in held and len(held) == slots:
-            held.remove(heapq.heappop(farthest)[1])  # stale entries are in the past, so never the farthest
+            held.remove(
+                heapq.heappop(farthest)[1]
+            )  # stale entries are in the past, so never the farthest
         held.add(expert)
         heapq.heappush(farthest, (-again, expert))
     return hits / len(uses)
@@ -128,11 +147,16 @@ def main() -> None:
     if not runtime.model.expert_layers:
         parser.error("the model has no experts")
     with runtime.runner() as (runner, _):
-        texts = (runtime.tokenizer.encode(path.read_text())[: options.tokens] for path in options.texts)
+        texts = (
+            runtime.tokenizer.encode(path.read_text())[: options.tokens] for path in options.texts
+        )
         picks = np.concatenate([record(runner, tokens) for tokens in texts])
     print(f"{len(picks)} tokens\ncached   LRU  ours  optimum")
     for parts in (8, 4, 2):
-        print(f"   1/{parts} " + " ".join(f"{rate:.3f}" for rate in hit_rates(runtime.model, picks, 1 / parts)))
+        print(
+            f"   1/{parts} "
+            + " ".join(f"{rate:.3f}" for rate in hit_rates(runtime.model, picks, 1 / parts))
+        )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ def matvec_seconds(backend: CudaBackend, kind: Type) -> float:
         x, out = (backend.alloc(4 * size).view(0, (1, size), Type.F32) for size in (COLUMNS, ROWS))
         backend.from_host(rng.normal(size=COLUMNS).astype(np.float32), x)
         count = ceil_div(10**9, blocks.nbytes)
-        matrices = [backend.alloc(blocks.nbytes).view(0, (ROWS, COLUMNS), kind) for _ in range(count)]
+        matrices = [
+            backend.alloc(blocks.nbytes).view(0, (ROWS, COLUMNS), kind) for _ in range(count)
+        ]
         for matrix in matrices:
             backend.from_host(blocks, matrix)
 
@@ -41,15 +43,24 @@ def matvec_seconds(backend: CudaBackend, kind: Type) -> float:
 
 
 def main(names: Sequence[str]) -> None:
-    kinds = [Type[name.upper()] for name in names] or sorted(WEIGHT_TYPES, key=lambda kind: kind.name)
+    kinds = [Type[name.upper()] for name in names] or sorted(
+        WEIGHT_TYPES, key=lambda kind: kind.name
+    )
     with CudaBackend(0, Reporter()) as backend:
-        ceiling, q4_k_s = backend.memory_gb_s(backend.free_bytes()), matvec_seconds(backend, Type.Q4_K)
+        ceiling, q4_k_s = (
+            backend.memory_gb_s(backend.free_bytes()),
+            matvec_seconds(backend, Type.Q4_K),
+        )
         print(f"{backend.description}: a copy moves {ceiling:.0f} GB/s\n")
-        print("| Type | Microseconds | GB/s | Of the copy | Of Q4_K's weights a second |\n|---|--:|--:|--:|--:|")
+        print(
+            "| Type | Microseconds | GB/s | Of the copy | Of Q4_K's weights a second |\n|---|--:|--:|--:|--:|"
+        )
         for kind in kinds:
             seconds = q4_k_s if kind == Type.Q4_K else matvec_seconds(backend, kind)
             gb_s = Tensor(0, (ROWS, COLUMNS), kind).nbytes / seconds / 1e9
-            print(f"| {kind.name} | {seconds * 1e6:.1f} | {gb_s:.0f} | {gb_s / ceiling:.0%} | {q4_k_s / seconds:.0%} |")
+            print(
+                f"| {kind.name} | {seconds * 1e6:.1f} | {gb_s:.0f} | {gb_s / ceiling:.0%} | {q4_k_s / seconds:.0%} |"
+            )
 
 
 if __name__ == "__main__":

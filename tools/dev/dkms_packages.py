@@ -16,7 +16,9 @@ _TOOLS = ("dkms", "kmod", "libkmod2")
 
 def folder() -> Path:
     """Holds `usr`, laid out as on a merged-/usr system. It exists only once it is complete."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ntx-gds-tests" / _NAME
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ntx-gds-tests" / _NAME
+    )
 
 
 def main() -> int:
@@ -58,7 +60,9 @@ def _header_packages(apt: list[str], work: Path) -> list[str]:
     for name in names:
         depends = _output(["apt-cache", *apt, "depends", name], work)
         names += [
-            found for found in re.findall(r"Depends: (linux-(?:headers|kbuild)\S+)", depends) if found not in names
+            found
+            for found in re.findall(r"Depends: (linux-(?:headers|kbuild)\S+)", depends)
+            if found not in names
         ]
     return names[1:]
 
@@ -72,7 +76,9 @@ def _merge_usr(tree: Path) -> None:
 
 def _output(command: list[str], work: Path, *, check: bool = True) -> str:
     environment = {**os.environ, "LC_ALL": "C"}
-    return subprocess.run(command, cwd=work, env=environment, check=check, capture_output=True, text=True).stdout
+    return subprocess.run(
+        command, cwd=work, env=environment, check=check, capture_output=True, text=True
+    ).stdout
 
 
 if __name__ == "__main__":

@@ -49,14 +49,28 @@ def prepare(venv: Path, extras: str, why: str) -> None:
     if usable and before == [identity, project]:
         return
     tell(f"Setting up {venv}. {why}")
-    if before and before[0] != identity:  # CUDA 12 and 13 wheels overwrite each other, and a venv cannot move
+    if (
+        before and before[0] != identity
+    ):  # CUDA 12 and 13 wheels overwrite each other, and a venv cannot move
         _create(venv, "--clear")
     elif not usable:
         _create(venv)
     stamp.write_text(identity)
     target = f"{ROOT}[{extras}]" if extras else str(ROOT)
-    if run([venv / "bin" / "python", "-m", "pip", "install", "--disable-pip-version-check", "--editable", target]):
-        sys.exit("error: pip could not install the project; its reason is above. Run this again once that is fixed.")
+    if run(
+        [
+            venv / "bin" / "python",
+            "-m",
+            "pip",
+            "install",
+            "--disable-pip-version-check",
+            "--editable",
+            target,
+        ]
+    ):
+        sys.exit(
+            "error: pip could not install the project; its reason is above. Run this again once that is fixed."
+        )
     stamp.write_text(f"{identity}\n{project}")
 
 
@@ -67,11 +81,15 @@ def run(command: list[str | Path]) -> int:
 
 def require_supported_system() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit(f"error: ntx-gds needs Python 3.11 or newer, and {sys.executable} is {sys.version.split()[0]}.")
+        sys.exit(
+            f"error: ntx-gds needs Python 3.11 or newer, and {sys.executable} is {sys.version.split()[0]}."
+        )
     if not sys.platform.startswith("linux"):
         sys.exit(f"error: ntx-gds runs on Linux only, and this is {sys.platform}.")
 
 
 def _create(venv: Path, *options: str) -> None:
     if run([sys.executable, "-m", "venv", *options, venv]):
-        sys.exit(f"error: cannot create {venv}. On Debian and Ubuntu, install the package python3-venv first.")
+        sys.exit(
+            f"error: cannot create {venv}. On Debian and Ubuntu, install the package python3-venv first."
+        )

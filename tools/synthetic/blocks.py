@@ -17,18 +17,24 @@ _SCALE_AT = {Type.Q2_K: 80, Type.Q3_K: 108, Type.Q6_K: 208, Type.TQ1_0: 52, Type
 _MINIMUM = {Type.Q4_1: -7.5, Type.Q5_1: -15.5, Type.Q2_K: 1.5, Type.Q4_K: 7.5, Type.Q5_K: 15.5}
 
 
-def random_blocks(type: Type, rows: int, columns: int, rng: np.random.Generator, std: float = 0.02) -> Bytes:
+def random_blocks(
+    type: Type, rows: int, columns: int, rng: np.random.Generator, std: float = 0.02
+) -> Bytes:
     """A matrix as (rows, bytes per row), with values of mean 0 and about that deviation.
 
     Scales are finite and differ from block to block. Every other bit is random.
     """
     block_values = GGML_QUANT_SIZES[type][0]
     if columns % block_values:
-        raise ValueError(f"a {type.name} row holds a multiple of {block_values} values, not {columns}")
+        raise ValueError(
+            f"a {type.name} row holds a multiple of {block_values} values, not {columns}"
+        )
     if type in _FLOATS:
         values = rng.standard_normal((rows, columns), dtype=np.float32) * np.float32(std)
         return np.asarray(quantize(values, type)).view(np.uint8)
-    return _blocks(type, rows * columns // block_values, std / _unit_std(type), rng).reshape(rows, -1)
+    return _blocks(type, rows * columns // block_values, std / _unit_std(type), rng).reshape(
+        rows, -1
+    )
 
 
 @cache
@@ -53,7 +59,9 @@ def _blocks(type: Type, count: int, scale: float, rng: np.random.Generator) -> B
 
 def _store_halves(blocks: Bytes, type: Type, values: NDArray[np.float64]) -> None:
     halves = values.astype(np.float16)
-    if type == Type.IQ1_M:  # spread over the top four bits of the last four 16-bit words, low bits first
+    if (
+        type == Type.IQ1_M
+    ):  # spread over the top four bits of the last four 16-bit words, low bits first
         nibbles = (halves.view(np.uint16) >> np.array([0, 4, 8, 12])) & 0xF
         blocks[:, -7::2] = (blocks[:, -7::2] & 0xF) | (nibbles << 4)
     else:

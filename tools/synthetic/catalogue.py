@@ -3,10 +3,14 @@
 from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
 from tools.synthetic.shapes import Shape
 
-_BRANCH = 0.05  # of a mixture, or the stream drifts to one direction and all tokens pick the same experts
+_BRANCH = (
+    0.05  # of a mixture, or the stream drifts to one direction and all tokens pick the same experts
+)
 
 SHAPES = {
-    "llama-3.2-1b": Shape(16, 2048, heads=32, kv_heads=8, head_dim=64, n_ff=8192, rope_factor=32, tied=True),
+    "llama-3.2-1b": Shape(
+        16, 2048, heads=32, kv_heads=8, head_dim=64, n_ff=8192, rope_factor=32, tied=True
+    ),
     "llama-3.1-8b": Shape(32, 4096, heads=32, kv_heads=8, head_dim=128, n_ff=14336, rope_factor=8),
     "llama-3.1-70b": Shape(80, 8192, heads=64, kv_heads=8, head_dim=128, n_ff=28672, rope_factor=8),
     "qwen3-30b-a3b": Shape(

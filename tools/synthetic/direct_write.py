@@ -64,7 +64,9 @@ def _write_chunks(descriptor: int, size: int, spans: Sequence[Span]) -> None:
     own = local()
 
     def allocate() -> None:
-        own.buffer = np.frombuffer(mmap.mmap(-1, _CHUNK_BYTES, mmap.MAP_PRIVATE), np.uint8)  # page-aligned
+        own.buffer = np.frombuffer(
+            mmap.mmap(-1, _CHUNK_BYTES, mmap.MAP_PRIVATE), np.uint8
+        )  # page-aligned
 
     def write(offset: int) -> None:
         chunk = own.buffer[: size - offset]

@@ -63,7 +63,9 @@ class Qwen35(Shape):
         layer = super()._feed_forward(index)
         layer["post_attention_norm.weight"] = layer.pop("ffn_norm.weight")
         if self.experts:
-            layer |= gated("_shexp", self.n_embd, self.shared) | {"ffn_gate_inp_shexp.weight": (self.n_embd,)}
+            layer |= gated("_shexp", self.n_embd, self.shared) | {
+                "ffn_gate_inp_shexp.weight": (self.n_embd,)
+            }
         return layer
 
 
@@ -82,7 +84,9 @@ class GptOss(Shape):
         return super()._attention(index) | self._biases() | own
 
     def _feed_forward(self, index: int) -> Sizes:
-        matrices = gated("_exps", self.n_embd, self.n_ff, self.experts) | {ROUTER: (self.experts, self.n_embd)}
+        matrices = gated("_exps", self.n_embd, self.n_ff, self.experts) | {
+            ROUTER: (self.experts, self.n_embd)
+        }
         biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
         return matrices | biases | {"post_attention_norm.weight": (self.n_embd,)}
 
@@ -127,7 +131,11 @@ class Glm4Moe(Scored):
         return super()._keys() | {"rope.dimension_count": self.head_dim // 2}
 
     def _attention(self, index: int) -> Sizes:
-        return super()._attention(index) | self._biases() | (self._head_norms() if self.head_norms else {})
+        return (
+            super()._attention(index)
+            | self._biases()
+            | (self._head_norms() if self.head_norms else {})
+        )
 
     def _feed_forward(self, index: int) -> Sizes:
         layer = super()._feed_forward(index)
@@ -177,11 +185,16 @@ class DeepSeek2(Scored):
             "attn_output.weight": (self.n_embd, self.heads * self.value_size),
         }
         if self.q_rank:
-            layer |= {"attn_q_a.weight": (self.q_rank, self.n_embd), "attn_q_b.weight": (q, self.q_rank)}
+            layer |= {
+                "attn_q_a.weight": (self.q_rank, self.n_embd),
+                "attn_q_b.weight": (q, self.q_rank),
+            }
             layer["attn_q_a_norm.weight"] = (self.q_rank,)
         else:
             layer["attn_q.weight"] = (q, self.n_embd)
         if self.joined:
-            return layer | {"attn_kv_b.weight": (self.heads * (plain + self.value_size), self.latent)}
+            return layer | {
+                "attn_kv_b.weight": (self.heads * (plain + self.value_size), self.latent)
+            }
         layer["attn_k_b.weight"] = (self.heads, self.latent, plain)
         return layer | {"attn_v_b.weight": (self.heads, self.value_size, self.latent)}

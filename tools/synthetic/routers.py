@@ -13,7 +13,9 @@ TOP_QUARTER_SHARE = 0.75  # of all picks
 def skewed_router(experts: int, used: int, n_embd: int, rng: np.random.Generator) -> Array:
     """A router has no bias, so an expert is favoured by a longer row: its logit is more often among the largest."""
     lengths = rng.permutation(_row_lengths(experts, used))
-    return np.asarray(rng.standard_normal((experts, n_embd)) * lengths[:, None] * n_embd**-0.5, np.float32)
+    return np.asarray(
+        rng.standard_normal((experts, n_embd)) * lengths[:, None] * n_embd**-0.5, np.float32
+    )
 
 
 def top_quarter_share(picks: Array, experts: int) -> float:

@@ -8,7 +8,12 @@ import numpy as np
 Sizes = dict[str, tuple[int, ...]]
 
 ROUTER = "ffn_gate_inp.weight"
-GRANITE_MULTIPLIERS = {"embedding_scale": 3.0, "residual_scale": 0.6, "attention.scale": 0.2, "logit_scale": 0.9}
+GRANITE_MULTIPLIERS = {
+    "embedding_scale": 3.0,
+    "residual_scale": 0.6,
+    "attention.scale": 0.2,
+    "logit_scale": 0.9,
+}
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,12 @@ class Shape:
     with_mtp: bool = False  # a multi-token-prediction layer follows the others
 
     def metadata(self) -> dict[str, Any]:
-        keys = self._keys() | ({"block_count": self.layers + 1, "nextn_predict_layers": 1} if self.with_mtp else {})
-        return {"general.architecture": self.arch} | {f"{self.arch}.{key}": value for key, value in keys.items()}
+        keys = self._keys() | (
+            {"block_count": self.layers + 1, "nextn_predict_layers": 1} if self.with_mtp else {}
+        )
+        return {"general.architecture": self.arch} | {
+            f"{self.arch}.{key}": value for key, value in keys.items()
+        }
 
     def _keys(self) -> dict[str, Any]:
         sizes = {
@@ -50,7 +59,10 @@ class Shape:
         if self.experts:
             sizes |= {"expert_count": self.experts, "expert_used_count": self.experts_used}
         if self.arch == "qwen3moe":
-            sizes |= {"expert_feed_forward_length": self.n_ff, "feed_forward_length": self.n_ff * self.experts_used}
+            sizes |= {
+                "expert_feed_forward_length": self.n_ff,
+                "feed_forward_length": self.n_ff * self.experts_used,
+            }
         if self.arch.startswith("granite"):
             sizes |= GRANITE_MULTIPLIERS
         if not self.arch.startswith("qwen"):
@@ -59,16 +71,28 @@ class Shape:
 
     def tensors(self) -> Sizes:
         """In llama-quantize's order: those outside the layers, then layer by layer, each group sorted by name."""
-        outer = {"output_norm.weight": (self.n_embd,), "token_embd.weight": (self.vocab, self.n_embd)}
+        outer = {
+            "output_norm.weight": (self.n_embd,),
+            "token_embd.weight": (self.vocab, self.n_embd),
+        }
         if not self.tied:
             outer["output.weight"] = (self.vocab, self.n_embd)
         if self.rope_factor:
             outer["rope_freqs.weight"] = (self.head_dim // 2,)
-        layers = [self._attention(index) | self._feed_forward(index) for index in range(self.layers + self.with_mtp)]
+        layers = [
+            self._attention(index) | self._feed_forward(index)
+            for index in range(self.layers + self.with_mtp)
+        ]
         if self.with_mtp:
-            layers[-1] |= {f"nextn.{name}norm.weight": (self.n_embd,) for name in ("e", "h", "shared_head_")}
+            layers[-1] |= {
+                f"nextn.{name}norm.weight": (self.n_embd,) for name in ("e", "h", "shared_head_")
+            }
             layers[-1]["nextn.eh_proj.weight"] = (self.n_embd, 2 * self.n_embd)
-        inner = {f"blk.{index}.{name}": layer[name] for index, layer in enumerate(layers) for name in sorted(layer)}
+        inner = {
+            f"blk.{index}.{name}": layer[name]
+            for index, layer in enumerate(layers)
+            for name in sorted(layer)
+        }
         return dict(sorted(outer.items())) | inner
 
     def _attention(self, index: int) -> Sizes:
@@ -95,11 +119,19 @@ class Shape:
         norm: Sizes = {"ffn_norm.weight": (self.n_embd,)}
         if not self.experts:
             return norm | gated("", self.n_embd, self.n_ff)
-        return norm | gated("_exps", self.n_embd, self.n_ff, self.experts) | {ROUTER: (self.experts, self.n_embd)}
+        return (
+            norm
+            | gated("_exps", self.n_embd, self.n_ff, self.experts)
+            | {ROUTER: (self.experts, self.n_embd)}
+        )
 
-    def floats(self, name: str, sizes: tuple[int, ...], rng: np.random.Generator, spread: float) -> np.ndarray:
+    def floats(
+        self, name: str, sizes: tuple[int, ...], rng: np.random.Generator, spread: float
+    ) -> np.ndarray:
         """Values for a tensor that `is_small`."""
-        if name.endswith(".ssm_a"):  # some heads forget within a few tokens, and some remember hundreds
+        if name.endswith(
+            ".ssm_a"
+        ):  # some heads forget within a few tokens, and some remember hundreds
             values = -np.exp(rng.permutation(np.linspace(-6, 0, sizes[0])))
         elif name.endswith((".ssm_conv1d.weight", ".ffn_gate_inp_shexp.weight")):
             values = rng.normal(0, sizes[-1] ** -0.5, sizes)

@@ -9,12 +9,16 @@ from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 
 
-def byte_level_vocab(size: int, specials: Sequence[str], pre: str, bos: str, eos: str) -> dict[str, Any]:
+def byte_level_vocab(
+    size: int, specials: Sequence[str], pre: str, bos: str, eos: str
+) -> dict[str, Any]:
     """Tokenizer metadata. Ids 0 to 255 are the bytes, short lower-case words follow, and the specials come last."""
     spelling = bytes_to_unicode()
     words = list(islice(_words(spelling[ord(" ")]), size - 256 - len(specials)))
     tokens = [*(spelling[byte] for byte in range(256)), *words, *specials]
-    types = [TokenType.NORMAL.value] * (256 + len(words)) + [TokenType.CONTROL.value] * len(specials)
+    types = [TokenType.NORMAL.value] * (256 + len(words)) + [TokenType.CONTROL.value] * len(
+        specials
+    )
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": pre,

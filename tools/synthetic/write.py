@@ -25,7 +25,19 @@ from tools.synthetic.vocab import byte_level_vocab
 
 __all__ = ["QUANTS", "random_blocks", "tensor_specs", "write_synthetic"]
 
-QUANTS = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "F16", "BF16", "MXFP4_MOE")
+QUANTS = (
+    "Q4_K_M",
+    "Q5_K_M",
+    "Q6_K",
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "F16",
+    "BF16",
+    "MXFP4_MOE",
+)
 _FOR_ODD_ROWS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 
 # Matrices repeat a pool of 256-value runs. Its length is a prime above any row count, so no two rows are alike.
@@ -60,7 +72,11 @@ def write_synthetic(shape: Shape, out: Path, quant: str = "Q4_K_M", seed: int = 
 def tensor_specs(shape: Shape, quant: str) -> list[TensorSpec]:
     return [
         TensorSpec(
-            name, Type.F32 if is_small(name, sizes) else _fitting(_matrix_type(shape, quant, name), sizes), sizes
+            name,
+            Type.F32
+            if is_small(name, sizes)
+            else _fitting(_matrix_type(shape, quant, name), sizes),
+            sizes,
         )
         for name, sizes in shape.tensors().items()
     ]
@@ -79,7 +95,9 @@ def _matrix_type(shape: Shape, quant: str, name: str) -> Type:
     base = Type.__members__[quant.removesuffix("_M")]
     if name == ("token_embd.weight" if shape.tied else "output.weight"):
         return base if base in (Type.Q8_0, Type.F16, Type.BF16) else Type.Q6_K
-    if not quant.endswith("_M") or not any(part in name for part in (".attn_v.", ".attn_qkv.", ".ffn_down")):
+    if not quant.endswith("_M") or not any(
+        part in name for part in (".attn_v.", ".attn_qkv.", ".ffn_down")
+    ):
         return base
     layer, first, last = int(name.split(".")[1]), shape.layers // 8, 7 * shape.layers // 8
     if not first <= layer < last or (layer - first) % 3 == 2:
@@ -95,7 +113,9 @@ def _metadata(shape: Shape, quant: str) -> dict[str, Any]:
         "general.name": "synthetic",
         "general.file_type": LlamaFileType[f"MOSTLY_{quant}"].value,
         "general.quantization_version": GGML_QUANT_VERSION,
-        **byte_level_vocab(shape.vocab, specials, "llama-bpe", bos="<|begin_of_text|>", eos="<|eot_id|>"),
+        **byte_level_vocab(
+            shape.vocab, specials, "llama-bpe", bos="<|begin_of_text|>", eos="<|eot_id|>"
+        ),
         "tokenizer.ggml.add_bos_token": True,
         "tokenizer.chat_template": _TEMPLATE,
     }
@@ -112,10 +132,17 @@ class _Weights:
         if is_small(tensor.name, tensor.shape):
             return Span(offset, tensor.nbytes, self._vector(tensor))
         if tensor.name.endswith(ROUTER):
-            router = skewed_router(self._shape.experts, self._shape.experts_used, self._shape.n_embd, self._rng)
+            router = skewed_router(
+                self._shape.experts, self._shape.experts_used, self._shape.n_embd, self._rng
+            )
             return Span(offset, tensor.nbytes, router.ravel().view(np.uint8))
         pool = self._pool(tensor.type, self._shape.std(tensor.name, tensor.shape[-1]))
-        return Span(offset, tensor.nbytes, pool.ravel(), phase=int(self._rng.integers(self._runs)) * pool.shape[1])
+        return Span(
+            offset,
+            tensor.nbytes,
+            pool.ravel(),
+            phase=int(self._rng.integers(self._runs)) * pool.shape[1],
+        )
 
     def _pool(self, type: Type, std: float) -> Bytes:
         if (type, std) not in self._pools:
@@ -125,13 +152,19 @@ class _Weights:
     def _vector(self, tensor: TensorSpec) -> Bytes:
         shape = self._shape
         if tensor.name == "rope_freqs.weight" and shape.rope_factor:
-            return llama3_rope_factors(shape.head_dim, shape.rope_base, shape.rope_factor).view(np.uint8)
-        spread = 0 if tensor.name.endswith(".ffn_gate_inp.bias") else 0.1  # it would add to the router's skew
+            return llama3_rope_factors(shape.head_dim, shape.rope_base, shape.rope_factor).view(
+                np.uint8
+            )
+        spread = (
+            0 if tensor.name.endswith(".ffn_gate_inp.bias") else 0.1
+        )  # it would add to the router's skew
         return shape.floats(tensor.name, tensor.shape, self._rng, spread).ravel().view(np.uint8)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.synthetic", description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.synthetic", description=__doc__.splitlines()[0]
+    )
     parser.add_argument("name", choices=SHAPES)
     parser.add_argument("out", type=Path)
     parser.add_argument("--quant", type=str.upper, choices=QUANTS, default="Q4_K_M")
@@ -143,7 +176,9 @@ def main() -> None:
     shape = replace(SHAPES[options.name], layers=options.layers or SHAPES[options.name].layers)
     started = time.monotonic()
     try:
-        gigabytes = write_synthetic(shape, options.out, options.quant, options.seed).stat().st_size / 1e9
+        gigabytes = (
+            write_synthetic(shape, options.out, options.quant, options.seed).stat().st_size / 1e9
+        )
     except OSError as error:
         sys.exit(f"error: cannot write {options.out}: {error.strerror}")
     print(f"{options.out}: {gigabytes:.2f} GB in {time.monotonic() - started:.1f} s")

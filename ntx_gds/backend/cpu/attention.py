@@ -28,24 +28,47 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
         self._place(q[:, 0::2], k, v, head_norms, angles, rows, cache, out)
 
     @queued
-    def gated_attention(self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor) -> None:
+    def gated_attention(
+        self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor
+    ) -> None:
         results = self._attend(as_array(q), rows, cache, self.dims.head_dim**-0.5)
         as_array(out)[:] = results.reshape(out.shape) * as_array(gates)
 
     @queued
-    def sink_attention(self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor) -> None:
-        results = self._attend(as_array(q), rows, cache, self.dims.head_dim**-0.5, as_array(sinks), window)
+    def sink_attention(
+        self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor
+    ) -> None:
+        results = self._attend(
+            as_array(q), rows, cache, self.dims.head_dim**-0.5, as_array(sinks), window
+        )
         as_array(out)[:] = results.reshape(out.shape)
 
     @queued
     def mla(
-        self, x: Tensor, norm: Tensor, w: MlaWeights, angles: Tensor, rows: Rows, cache: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        norm: Tensor,
+        w: MlaWeights,
+        angles: Tensor,
+        rows: Rows,
+        cache: Tensor,
+        out: Tensor,
     ) -> None:
         h, turn = self._norm(as_array(x), norm), as_array(angles)[as_array(rows.positions), None]
-        q = self._apply(w.q, self._norm(self._apply(w.q_down[0], h), w.q_down[1]) if w.q_down else h)
-        plain, turning = np.split(q.reshape(len(h), self.dims.heads, -1), [-2 * turn.shape[2]], axis=-1)
-        latent, key = np.split(self._apply(w.kv_down, h)[:, None], [self.dims.kv_lora_rank], axis=-1)
-        self._store(np.concatenate([self._norm(latent, w.kv_norm), self._rotate(key, turn)], axis=-1), rows, cache)
+        q = self._apply(
+            w.q, self._norm(self._apply(w.q_down[0], h), w.q_down[1]) if w.q_down else h
+        )
+        plain, turning = np.split(
+            q.reshape(len(h), self.dims.heads, -1), [-2 * turn.shape[2]], axis=-1
+        )
+        latent, key = np.split(
+            self._apply(w.kv_down, h)[:, None], [self.dims.kv_lora_rank], axis=-1
+        )
+        self._store(
+            np.concatenate([self._norm(latent, w.kv_norm), self._rotate(key, turn)], axis=-1),
+            rows,
+            cache,
+        )
         if isinstance(w.up, Tensor):
             keys_up, values_up = np.split(self._by_head(w.up), [plain.shape[-1]], axis=1)
         else:
@@ -56,7 +79,9 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
 
     def _by_head(self, matrices: Tensor) -> Array:
         heads, rows, columns = matrices.shape
-        return self._decode(matrices._replace(shape=(heads * rows, columns))).reshape(matrices.shape)
+        return self._decode(matrices._replace(shape=(heads * rows, columns))).reshape(
+            matrices.shape
+        )
 
 
 def _per_head(values: Array, matrices: Array) -> Array:

@@ -40,7 +40,9 @@ class CpuStream(Stream):
         work()
 
     def upload(self, source: Array, out: Tensor) -> None:
-        self.run(lambda: np.copyto(as_bytes(out)[: source.nbytes], source.reshape(-1).view(np.uint8)))
+        self.run(
+            lambda: np.copyto(as_bytes(out)[: source.nbytes], source.reshape(-1).view(np.uint8))
+        )
 
     def download(self, source: Tensor, out: Array) -> None:
         self.run(lambda: np.copyto(out.view(np.uint8)[: source.nbytes], as_bytes(source)))
@@ -67,7 +69,9 @@ class CpuReader(Reader[Tensor]):
         super().close()
         self._host.close()
 
-    def _start_piece(self, path: Path, offset: int, nbytes: int, out: Tensor, at: int) -> Callable[[], int]:
+    def _start_piece(
+        self, path: Path, offset: int, nbytes: int, out: Tensor, at: int
+    ) -> Callable[[], int]:
         return self._host._start_piece(path, offset, nbytes, as_bytes(out), at)
 
 
@@ -126,9 +130,16 @@ class CpuBackend(Backend):
 
     def memory_gb_s(self, budget: int) -> float:
         source, out = np.ones(128 * MIB, np.uint8), host_array(128 * MIB)
-        return 2 * source.nbytes / min(repeat(lambda: np.copyto(out, source), number=1, repeat=3)) / 1e9
+        return (
+            2
+            * source.nbytes
+            / min(repeat(lambda: np.copyto(out, source), number=1, repeat=3))
+            / 1e9
+        )
 
-    def pass_estimator(self, budget: int, spare_bytes: int) -> Callable[[Sequence[Tensor], int], float]:
+    def pass_estimator(
+        self, budget: int, spare_bytes: int
+    ) -> Callable[[Sequence[Tensor], int], float]:
         @cache
         def decoding_s(kind: Type) -> float:
             blocks = np.ones((_SAMPLE[0], bytes_of(kind, _SAMPLE[1])), np.uint8)
@@ -144,7 +155,9 @@ class CpuBackend(Backend):
             for matrix in matrices:
                 values = math.prod(matrix.shape)
                 spare -= 4 * values
-                seconds += values * (product_s(rows) + (decoding_s(matrix.type) if spare < 0 else 0))
+                seconds += values * (
+                    product_s(rows) + (decoding_s(matrix.type) if spare < 0 else 0)
+                )
             return seconds
 
         return estimate

@@ -20,13 +20,19 @@ _LARGEST_HALF = 65504.0
 
 
 def as_bytes(tensor: Tensor) -> Array:
-    return np.frombuffer(memoryview((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.address)), np.uint8)
+    return np.frombuffer(
+        memoryview((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.address)), np.uint8
+    )
 
 
 def as_array(tensor: Tensor) -> Array:
     """Floats and indices as such; anything else as rows of bytes."""
     if tensor.type in (Type.F32, Type.I32):
-        return as_bytes(tensor).view(np.float32 if tensor.type == Type.F32 else np.int32).reshape(tensor.shape)
+        return (
+            as_bytes(tensor)
+            .view(np.float32 if tensor.type == Type.F32 else np.int32)
+            .reshape(tensor.shape)
+        )
     return as_bytes(tensor).reshape(tensor.shape[0], -1)
 
 
@@ -70,7 +76,11 @@ def queued(op: Callable[Concatenate[_Self, _P], None]) -> Callable[Concatenate[_
 
 class CpuOps(Ops):
     def __init__(
-        self, dims: Dims, run: Callable[[Callable[[], None]], None], sync: Callable[[], None], decode: Decoder
+        self,
+        dims: Dims,
+        run: Callable[[Callable[[], None]], None],
+        sync: Callable[[], None],
+        decode: Decoder,
     ) -> None:
         self.dims, self.run, self._sync, self._decode = dims, run, sync, decode
 
@@ -87,14 +97,24 @@ class CpuOps(Ops):
             as_array(target)[:] = quantize(dequantize(as_array(source), source.type), Type.Q4_0)
 
     @queued
-    def copy_rows(self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None) -> None:
+    def copy_rows(
+        self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None
+    ) -> None:
         if source_rows:
             as_array(out)[: source_rows.shape[0]] = as_array(source)[as_array(source_rows)]
         elif out_rows:
             as_array(out)[as_array(out_rows)] = as_array(source)[: out_rows.shape[0]]
 
     @queued
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, norm: Tensor | None = None, add: bool = False) -> None:
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        out: Tensor,
+        *,
+        norm: Tensor | None = None,
+        add: bool = False,
+    ) -> None:
         y = self._apply(layer, self._norm(as_array(x), norm) if norm else as_array(x))
         as_array(out)[:] = as_array(out) + y if add else y
 
@@ -118,13 +138,17 @@ class CpuOps(Ops):
 
     @queued
     def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        as_array(out)[:] = self._attend(as_array(q), rows, cache, self.dims.head_dim**-0.5).reshape(out.shape)
+        as_array(out)[:] = self._attend(as_array(q), rows, cache, self.dims.head_dim**-0.5).reshape(
+            out.shape
+        )
 
     def top_logits(self, logits: Tensor, wanted: int) -> list[TopLogits]:
         self._sync()
         return [candidates_of(row, wanted) for row in as_array(logits)]
 
-    def _heads(self, x: Tensor, norm: Tensor, qkv: tuple[Linear, Linear, Linear]) -> tuple[Array, Array, Array]:
+    def _heads(
+        self, x: Tensor, norm: Tensor, qkv: tuple[Linear, Linear, Linear]
+    ) -> tuple[Array, Array, Array]:
         h = self._norm(as_array(x), norm)
         q, k, v = (self._apply(layer, h).reshape(len(h), -1, self.dims.head_dim) for layer in qkv)
         return q, k, v
@@ -151,7 +175,13 @@ class CpuOps(Ops):
         as_array(cache)[as_array(rows.slot_mapping), : entries.shape[1]] = entries
 
     def _attend(
-        self, q: Array, rows: Rows, cache: Tensor, scale: float, sinks: Array | None = None, window: int = 0
+        self,
+        q: Array,
+        rows: Rows,
+        cache: Tensor,
+        scale: float,
+        sinks: Array | None = None,
+        window: int = 0,
     ) -> Array:
         """[row, head, value]"""
         dims = self.dims
@@ -166,10 +196,15 @@ class CpuOps(Ops):
             )
             if window:
                 seen &= seen[:, ::-1].cumsum(1)[:, ::-1] <= window
-            entries = as_array(rows.page_table)[sequence, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+            entries = (
+                as_array(rows.page_table)[sequence, index // PAGE_SIZE] * PAGE_SIZE
+                + index % PAGE_SIZE
+            )
             kv = unpack_entries(as_array(cache)[entries], dims).transpose(1, 2, 0, 3)[:, :, None]
             scores = queries[own].transpose(1, 2, 0, 3) @ kv[0].swapaxes(-1, -2) * np.float32(scale)
-            scores = np.where(seen[:, start:], scores, np.float32(-np.inf))  # [KV head, group, row, key]
+            scores = np.where(
+                seen[:, start:], scores, np.float32(-np.inf)
+            )  # [KV head, group, row, key]
             top = np.maximum(scores.max(-1, keepdims=True), sink)
             shares = np.exp(scores - top)
             total = shares.sum(-1, keepdims=True) + np.exp(sink - top)
@@ -177,7 +212,11 @@ class CpuOps(Ops):
         return results.reshape(len(q), dims.heads, -1)
 
     def _norm(self, x: Array, weight: Tensor) -> Array:
-        normed: Array = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(self.dims.eps)) * as_array(weight)
+        normed: Array = (
+            x
+            / np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(self.dims.eps))
+            * as_array(weight)
+        )
         return normed
 
     def _gated(self, h: Array, gate: Linear, up: Linear, down: Linear) -> Array:
@@ -185,7 +224,9 @@ class CpuOps(Ops):
         return self._apply(down, g / (1 + np.exp(-g)) * self._apply(up, h))
 
     def _apply(self, layer: Linear, x: Array) -> Array:
-        y: Array = np.concatenate([x @ self._decode(tile).T for tile in _tiles(layer.weight)], axis=1)
+        y: Array = np.concatenate(
+            [x @ self._decode(tile).T for tile in _tiles(layer.weight)], axis=1
+        )
         if layer.scale:
             y *= as_array(layer.scale)
         if layer.bias:
@@ -217,8 +258,12 @@ def _tiles(matrix: Tensor) -> list[Tensor]:
 def _seen(visible: Array, tree_mask: Array, keys: int) -> Array:
     """[row, key]: whether the row attends to the key."""
     bit = np.arange(keys) - visible[:, None]
-    bits = np.pad(np.unpackbits(tree_mask.view(np.uint8), axis=1, bitorder="little"), ((0, 0), (0, 1)))
-    seen: Array = (bit < 0) | (np.take_along_axis(bits, np.clip(bit, 0, bits.shape[1] - 1), axis=1) == 1)
+    bits = np.pad(
+        np.unpackbits(tree_mask.view(np.uint8), axis=1, bitorder="little"), ((0, 0), (0, 1))
+    )
+    seen: Array = (bit < 0) | (
+        np.take_along_axis(bits, np.clip(bit, 0, bits.shape[1] - 1), axis=1) == 1
+    )
     return seen
 
 
@@ -229,7 +274,11 @@ def pack_entries(kv: Array, dims: Dims) -> Array:
         return values.astype(np.float16).view(np.uint8)
     runs = values.reshape(len(kv), -1, 32)
     scales = np.abs(runs).max(-1) / np.float32(127)
-    levels = np.rint(runs / np.where(scales > 0, scales, 1)[..., None]).astype(np.int8).reshape(len(kv), -1)
+    levels = (
+        np.rint(runs / np.where(scales > 0, scales, 1)[..., None])
+        .astype(np.int8)
+        .reshape(len(kv), -1)
+    )
     return np.concatenate([levels.view(np.uint8), scales.astype(np.float16).view(np.uint8)], axis=1)
 
 

@@ -26,15 +26,25 @@ class CpuMoeOps(CpuOps, MoeOps):
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
         as_array(out.normed)[:] = h = self._norm(as_array(x), router.norm)
         rule, logits = router.config, self._apply(router.logits, h).astype(np.float64)
-        scores = sigmoid(logits) if rule.sigmoid else _shares(np.exp(logits - logits.max(1, keepdims=True)))
-        merits = scores + as_array(router.e_score_correction_bias) if router.e_score_correction_bias else scores.copy()
+        scores = (
+            sigmoid(logits)
+            if rule.sigmoid
+            else _shares(np.exp(logits - logits.max(1, keepdims=True)))
+        )
+        merits = (
+            scores + as_array(router.e_score_correction_bias)
+            if router.e_score_correction_bias
+            else scores.copy()
+        )
         if rule.n_group > 1:
             grouped = merits.reshape(len(h), rule.n_group, -1)
             losers = _best_first(np.sort(grouped)[..., -2:].sum(-1))[:, rule.topk_group :]
             grouped[np.arange(len(h))[:, None], losers] = -np.inf
         as_array(out.topk_ids)[:] = picks = _best_first(merits)[:, : rule.top_k]
         weights = np.take_along_axis(scores, picks, axis=1)
-        as_array(out.topk_weights)[:] = rule.scale * (_shares(weights) if rule.normalise else weights)
+        as_array(out.topk_weights)[:] = rule.scale * (
+            _shares(weights) if rule.normalise else weights
+        )
         if router.shared_expert_gate:
             as_array(out.shared_gates)[:] = sigmoid(self._apply(router.shared_expert_gate, h))[:, 0]
 
@@ -43,21 +53,31 @@ class CpuMoeOps(CpuOps, MoeOps):
         as_array(places)[list(slots), SLOT] = list(slots.values())
 
     @queued
-    def cache_admit(self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState) -> None:
+    def cache_admit(
+        self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState
+    ) -> None:
         assert stack.table.host_slots
         places, scores, holders, tally = map(as_array, books)
-        wanted, counts = np.unique(as_array(picks) + layer * stack.table.locations.shape[0], return_counts=True)
+        wanted, counts = np.unique(
+            as_array(picks) + layer * stack.table.locations.shape[0], return_counts=True
+        )
         missing = wanted[places[wanted, SLOT] < 0]
         tally[0] += layer == 0
         tally[1 + 2 * layer :][:2] += len(wanted), len(missing)
-        scores[wanted] = np.logaddexp2(scores[wanted], np.log2(counts / picks.shape[0]) + tally[0] / HALF_LIFE)
+        scores[wanted] = np.logaddexp2(
+            scores[wanted], np.log2(counts / picks.shape[0]) + tally[0] / HALF_LIFE
+        )
         for expert in missing:
             slot = np.where(np.isin(holders, wanted), np.inf, scores[holders]).argmin()
             places[holders[slot], SLOT], places[expert, SLOT], holders[slot] = -1, slot, expert
-            as_array(stack.table.slots)[slot] = as_array(stack.table.host_slots)[places[expert, HOST_SLOT]]
+            as_array(stack.table.slots)[slot] = as_array(stack.table.host_slots)[
+                places[expert, HOST_SLOT]
+            ]
 
     @queued
-    def run_experts(self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor) -> None:
+    def run_experts(
+        self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor
+    ) -> None:
         for rank in ranks:
             as_array(out)[rank] = self._expert(
                 stack, int(as_array(routing.topk_ids)[0, rank]), as_array(routing.normed)
@@ -69,7 +89,9 @@ class CpuMoeOps(CpuOps, MoeOps):
             as_array(x)[:] += weight * y
 
     @queued
-    def add_experts(self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor) -> None:
+    def add_experts(
+        self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor
+    ) -> None:
         picks = as_array(routing.topk_ids)
         for number in np.intersect1d(picks, experts).tolist():
             rows, ranks = np.nonzero(picks == number)
@@ -78,9 +100,17 @@ class CpuMoeOps(CpuOps, MoeOps):
 
     @queued
     def add_shared(
-        self, normed: Tensor, gate: Linear, up: Linear, down: Linear, valves: Tensor | None, x: Tensor
+        self,
+        normed: Tensor,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        valves: Tensor | None,
+        x: Tensor,
     ) -> None:
-        as_array(x)[:] += self._gated(as_array(normed), gate, up, down) * (as_array(valves)[:, None] if valves else 1)
+        as_array(x)[:] += self._gated(as_array(normed), gate, up, down) * (
+            as_array(valves)[:, None] if valves else 1
+        )
 
     def _expert(self, stack: ExpertWeights, number: int, h: Array) -> Array:
         place = as_array(stack.table.locations)[number].tolist()
@@ -91,7 +121,9 @@ class CpuMoeOps(CpuOps, MoeOps):
                 bias and bias.rows(number, 1),
                 scale and scale.rows(number % scale.shape[0], 1),
             )
-            for (weight, bias, scale), offset in zip((stack.gate, stack.up, stack.down), place[OFFSETS:], strict=True)
+            for (weight, bias, scale), offset in zip(
+                (stack.gate, stack.up, stack.down), place[OFFSETS:], strict=True
+            )
         )
         if not stack.clamped:
             return self._gated(h, gate, up, down)

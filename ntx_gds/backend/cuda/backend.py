@@ -69,7 +69,9 @@ class CudaBackend(Backend):
         self._free_at_start = self.context.free_bytes()
         shared = self.limits, target, self.description, self.alloc(_BLAS_BYTES), reporter
         self.launcher = self.cleanup.enter_context(closing(CudaLauncher(self.compute, *shared)))
-        self._upload = KernelUpload(self.cleanup.enter_context(closing(CudaLauncher(self.copy, *shared))), self.copy)
+        self._upload = KernelUpload(
+            self.cleanup.enter_context(closing(CudaLauncher(self.copy, *shared))), self.copy
+        )
 
     def check_weights(self, tensors: Iterable[Tensor]) -> None:
         if any(tensor.address % 16 for tensor in tensors):
@@ -89,7 +91,9 @@ class CudaBackend(Backend):
 
     def used_bytes(self) -> int:
         own = _nvml_usage(self.context.pci_bus_id).own
-        return own or self._context_bytes + max(self.allocated_bytes, self._free_at_start - self.context.free_bytes())
+        return own or self._context_bytes + max(
+            self.allocated_bytes, self._free_at_start - self.context.free_bytes()
+        )
 
     def _allocate(self, nbytes: int) -> int:
         pointer = check(cu.cuMemAlloc(nbytes))
@@ -98,7 +102,9 @@ class CudaBackend(Backend):
 
     def pin(self, memory: Array) -> bool:
         flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP
-        if cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, flags)[0]:  # the driver API keeps no error to clear
+        if cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, flags)[
+            0
+        ]:  # the driver API keeps no error to clear
             return False
         self.cleanup.callback(lambda: cu.cuMemHostUnregister(memory.ctypes.data))
         return True
@@ -108,8 +114,12 @@ class CudaBackend(Backend):
         if status:
             return None
         blocks, source = ceil_div(scratch.nbytes, _PROBE_BYTES), memory[: scratch.nbytes]
-        args = struct.pack("4Qq", int(address), 0, scratch.address, 0, scratch.nbytes // blocks // 16)
-        by_kernel = self.launcher.seconds(lambda: self.launcher.launch(COPY_ROWS, (blocks, 1, 1), args))
+        args = struct.pack(
+            "4Qq", int(address), 0, scratch.address, 0, scratch.nbytes // blocks // 16
+        )
+        by_kernel = self.launcher.seconds(
+            lambda: self.launcher.launch(COPY_ROWS, (blocks, 1, 1), args)
+        )
         by_stream = self.launcher.seconds(lambda: self.compute.upload(source, scratch))
         return int(address) if by_kernel < by_stream + max(by_stream, _HOST_S) else None
 
@@ -131,7 +141,9 @@ class CudaBackend(Backend):
         return AllOps.make(self, self.launcher, dims, rows)
 
     def memory_gb_s(self, budget: int) -> float:
-        nbytes = max(16 * MIB, min(GIB, (min(budget, self.free_bytes()) - self.overhead_bytes()) // 2))
+        nbytes = max(
+            16 * MIB, min(GIB, (min(budget, self.free_bytes()) - self.overhead_bytes()) // 2)
+        )
         with self.scope():
             source, out = self.alloc(nbytes), self.alloc(nbytes)
 
@@ -142,7 +154,9 @@ class CudaBackend(Backend):
 
             return 2 * _COPIES * nbytes / min(repeat(copies, number=1, repeat=3)) / 1e9
 
-    def pass_estimator(self, budget: int, spare_bytes: int) -> Callable[[Sequence[Tensor], int], float]:
+    def pass_estimator(
+        self, budget: int, spare_bytes: int
+    ) -> Callable[[Sequence[Tensor], int], float]:
         bandwidth = self.memory_gb_s(budget) * 1e9
 
         @cache
@@ -152,13 +166,17 @@ class CudaBackend(Backend):
                 memory = self.alloc(2 * 4096 * (4096 + 3 * rows))
                 weight = memory.view(0, (4096, 4096), Type.F16)
                 x = memory.view(weight.nbytes, (rows, 4096), Type.F16)
-                seconds = self.launcher.seconds(lambda: self.launcher.gemm(x, weight, x.address + x.nbytes, 4096))
+                seconds = self.launcher.seconds(
+                    lambda: self.launcher.gemm(x, weight, x.address + x.nbytes, 4096)
+                )
             return seconds / 4096**2 + 2 / bandwidth
 
         def estimate(matrices: Sequence[Tensor], rows: int) -> float:
             seconds = sum(matrix.nbytes for matrix in matrices) / (_MATVEC_SHARE * bandwidth)
             if rows > ALWAYS_OURS:
-                seconds += sum(math.prod(matrix.shape) for matrix in matrices) * seconds_per_value(rows)
+                seconds += sum(math.prod(matrix.shape) for matrix in matrices) * seconds_per_value(
+                    rows
+                )
             return (seconds + len(matrices) * _MATRIX_LATENCY_S + _HOST_S) * (
                 _FEW_ROWS if 1 < rows <= ALWAYS_OURS else 1
             )
@@ -199,4 +217,6 @@ def _nvml_usage(pci_bus_id: str) -> _Usage:
 def _context_bytes(before: _Usage, after: _Usage) -> int:
     """CUDA cannot say what its own context costs, but NVML can."""
     grown = after.total - before.total
-    return after.own or (grown if 0 < grown < 2 * _ASSUMED_CONTEXT_BYTES else _ASSUMED_CONTEXT_BYTES)
+    return after.own or (
+        grown if 0 < grown < 2 * _ASSUMED_CONTEXT_BYTES else _ASSUMED_CONTEXT_BYTES
+    )

@@ -20,12 +20,16 @@ class Cublas:
         try:
             self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (OSError, RuntimeError) as error:
-            raise NtxError("cuBLAS was not found. Reinstall ntx-gds with its cu12 or cu13 extra.") from error
+            raise NtxError(
+                "cuBLAS was not found. Reinstall ntx-gds with its cu12 or cu13 extra."
+            ) from error
         self._handle = c_void_p()
         _check(self._library.cublasCreate_v2(byref(self._handle)))
         _check(self._library.cublasSetStream_v2(self._handle, c_void_p(stream)))
         _check(
-            self._library.cublasSetWorkspace_v2(self._handle, c_void_p(workspace.address), c_size_t(workspace.nbytes))
+            self._library.cublasSetWorkspace_v2(
+                self._handle, c_void_p(workspace.address), c_size_t(workspace.nbytes)
+            )
         )
 
     def gemm(self, x: Tensor, weight: Tensor, out: int, out_stride: int) -> None:
@@ -37,7 +41,9 @@ class Cublas:
         shape = (_TRANSPOSED, _PLAIN, rows, tokens, columns)
         how = (_COMPUTE_FLOAT, c_int(_DEFAULT_ALGORITHM))
         _check(
-            self._library.cublasGemmEx(self._handle, *shape, byref(_ONE), *left, *right, byref(_ZERO), *result, *how)
+            self._library.cublasGemmEx(
+                self._handle, *shape, byref(_ONE), *left, *right, byref(_ZERO), *result, *how
+            )
         )
 
     def close(self) -> None:
@@ -46,4 +52,6 @@ class Cublas:
 
 def _check(status: int) -> None:
     if status:
-        raise NtxError(f"cuBLAS failed with status {status}. If the GPU is short of memory, lower --vram.")
+        raise NtxError(
+            f"cuBLAS failed with status {status}. If the GPU is short of memory, lower --vram."
+        )

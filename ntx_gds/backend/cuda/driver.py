@@ -17,7 +17,9 @@ def check(result: tuple[Any, ...]) -> Any:
     """Unpacks cuda-python's (status, values...)."""
     status = result[0]
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise NtxError("The GPU ran out of memory. Close other programs that use it, or lower --vram.")
+        raise NtxError(
+            "The GPU ran out of memory. Close other programs that use it, or lower --vram."
+        )
     if status:
         raise NtxError(f"CUDA failed with {status.name}. Run `ntx-gds doctor` to check the driver.")
     return result[1] if len(result) == 2 else result[1:]
@@ -30,17 +32,22 @@ class Context:
         if status := cu.cuInit(0)[0]:
             raise NoCudaError(f"CUDA did not start ({status.name})")
         if ordinal >= (count := check(cu.cuDeviceGetCount())):
-            raise NtxError(f"--device {ordinal} does not exist. This machine has {count} GPU(s), numbered from 0.")
+            raise NtxError(
+                f"--device {ordinal} does not exist. This machine has {count} GPU(s), numbered from 0."
+            )
         self.device = check(cu.cuDeviceGet(ordinal))
         self.name = _text(check(cu.cuDeviceGetName(256, self.device)))
         self.pci_bus_id = _text(check(cu.cuDeviceGetPCIBusId(32, self.device))).lower()
         self.limits = Limits(
-            arch=10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR"),
+            arch=10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
+            + self.attribute("COMPUTE_CAPABILITY_MINOR"),
             multiprocessors=self.attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
         if self.limits.arch < OLDEST_ARCH:
-            raise NoCudaError(f"{self.name} is older than the RTX 20 series (compute capability 7.5)")
+            raise NoCudaError(
+                f"{self.name} is older than the RTX 20 series (compute capability 7.5)"
+            )
 
     def start(self) -> None:
         """It then lasts as long as the process, because KvikIO keeps streams of it in its threads."""
@@ -78,7 +85,9 @@ class CudaStream(Stream):
     """Non-blocking, because KvikIO synchronises with the default stream. An `urgent` one's blocks start first."""
 
     def __init__(self, urgent: bool) -> None:
-        self.handle = check(cu.cuStreamCreateWithPriority(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), -urgent))
+        self.handle = check(
+            cu.cuStreamCreateWithPriority(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), -urgent)
+        )
 
     def upload(self, source: Array, out: Tensor) -> None:
         check(cu.cuMemcpyHtoDAsync(out.address, source.ctypes.data, source.nbytes, self.handle))

@@ -24,11 +24,22 @@ _TIMED_RUNS = 3
 
 class CudaLauncher:
     def __init__(
-        self, stream: CudaStream, limits: Limits, target: str, device: str, blas_space: Tensor, reporter: Reporter
+        self,
+        stream: CudaStream,
+        limits: Limits,
+        target: str,
+        device: str,
+        blas_space: Tensor,
+        reporter: Reporter,
     ) -> None:
         self.limits = limits
         self.setup_s = 0.0
-        self._stream, self._target, self._blas_space, self._reporter = stream, target, blas_space, reporter
+        self._stream, self._target, self._blas_space, self._reporter = (
+            stream,
+            target,
+            blas_space,
+            reporter,
+        )
         self._cleanup = ExitStack()
         self._loaded: dict[Kernel, tuple[Any, Any]] = {}
         self._graphs: OrderedDict[Hashable, Any] = OrderedDict()  # None after the first, direct run
@@ -58,7 +69,9 @@ class CudaLauncher:
     def gemm(self, x: Tensor, weight: Tensor, out: int, out_stride: int) -> None:
         first = (shape := (x.shape, weight.shape)) not in self._gemm_shapes
         self._gemm_shapes.add(shape)
-        with self._setting_up() if first else nullcontext():  # cuBLAS loads its kernels as it needs them
+        with (
+            self._setting_up() if first else nullcontext()
+        ):  # cuBLAS loads its kernels as it needs them
             if self._cublas is None:
                 self._cublas = Cublas(int(self._stream.handle), self._blas_space)
                 self._cleanup.callback(self._cublas.close)
@@ -83,7 +96,13 @@ class CudaLauncher:
                 check(cu.cuGraphLaunch(graph, self._stream.handle))
                 check(cu.cuEventRecord(mark, self._stream.handle))
             self._stream.sync()
-            return min(float(check(cu.cuEventElapsedTime(a, b))) for a, b in zip(marks, marks[1:], strict=False)) / 1e3
+            return (
+                min(
+                    float(check(cu.cuEventElapsedTime(a, b)))
+                    for a, b in zip(marks, marks[1:], strict=False)
+                )
+                / 1e3
+            )
 
     def run_graph(self, key: Hashable, work: Callable[[], None], piece: bool) -> None:
         """The first time, work runs directly, which compiles and tunes it. The second time it is captured."""
@@ -110,7 +129,11 @@ class CudaLauncher:
 
     def _capture(self, work: Callable[[], object]) -> Any:
         # Thread-local, because reader threads call CUDA meanwhile.
-        check(cu.cuStreamBeginCapture(self._stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+        check(
+            cu.cuStreamBeginCapture(
+                self._stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+            )
+        )
         try:
             work()
         finally:
@@ -122,13 +145,17 @@ class CudaLauncher:
             cu.cuGraphDestroy(graph)
 
     def _load(self, kernel: Kernel) -> tuple[Any, Any]:
-        module = check(cu.cuModuleLoadData(nvrtc.cached(kernel, self._target) or self._compile(kernel)))
+        module = check(
+            cu.cuModuleLoadData(nvrtc.cached(kernel, self._target) or self._compile(kernel))
+        )
         self._cleanup.callback(cu.cuModuleUnload, module)
         function = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
         attribute = cu.CUfunction_attribute
         check(
             cu.cuFuncSetAttribute(
-                function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
+                function,
+                attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                kernel.shared_bytes,
             )
         )
         config = cu.CUlaunchConfig()
@@ -136,9 +163,15 @@ class CudaLauncher:
         config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream.handle
         if self.limits.overlaps_kernels:
             # Kernels can share a multiprocessor only if they agree on how its memory is divided.
-            check(cu.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
+            check(
+                cu.cuFuncSetAttribute(
+                    function, attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
+                )
+            )
             overlap = cu.CUlaunchAttribute()
-            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.id = (
+                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
         self._loaded[kernel] = function, config

@@ -22,12 +22,20 @@ def compile_kernel(kernel: Kernel, target: str) -> bytes:
     """A cubin for a target such as sm_86, or PTX for one such as compute_86."""
     headers = kernel.headers()
     names, texts = [name.encode() for name in headers], [text.encode() for text in headers.values()]
-    program = _check(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", len(names), texts, names))
+    program = _check(
+        nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", len(names), texts, names)
+    )
     try:
         options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={target}")]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
-            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0\n")
-            raise NtxError(f"NVRTC could not compile {kernel.name} for {target}. Upgrade the CUDA extra.\n{log}")
+            log = (
+                _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+                .decode()
+                .rstrip("\0\n")
+            )
+            raise NtxError(
+                f"NVRTC could not compile {kernel.name} for {target}. Upgrade the CUDA extra.\n{log}"
+            )
         if target.startswith("compute_"):
             return _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
         return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
@@ -64,7 +72,9 @@ def version() -> tuple[int, int]:
 
 def _path(kernel: Kernel, target: str) -> Path:
     key = repr((kernel.source(), kernel.headers(), _OPTIONS, target, version()))
-    return kernel_cache() / f"{kernel.name}-{target}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    return (
+        kernel_cache() / f"{kernel.name}-{target}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    )
 
 
 def _check(result: tuple[Any, ...]) -> Any:

@@ -12,7 +12,9 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.arrays import Array
 from ntx_gds.paths import shipped
 
-_GRID_OWNERS = {kind: kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3"))} | {Type.IQ1_M: Type.IQ1_S}
+_GRID_OWNERS = {kind: kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3"))} | {
+    Type.IQ1_M: Type.IQ1_S
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,11 @@ class Kernel:
         return dict(self.constants)[constant]
 
     def source(self) -> str:
-        constants = {"THREADS": self.threads, "SHARED_BYTES": self.shared_bytes, **dict(self.constants)}
+        constants = {
+            "THREADS": self.threads,
+            "SHARED_BYTES": self.shared_bytes,
+            **dict(self.constants),
+        }
         lines = [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
         for alias, kind in zip("ABC", self.formats + self.formats[:1] * 2, strict=False):
             lines += [f'#include "quant/{kind.name.lower()}.cuh"', f"using {alias} = {kind.name};"]
@@ -38,7 +44,9 @@ class Kernel:
     def headers(self) -> Mapping[str, str]:
         """All that `source` may include, by name."""
         owners = sorted({_GRID_OWNERS[kind] for kind in self.formats if kind in _GRID_OWNERS})
-        return _files() | {f"grids/{owner.name.lower()}.cuh": _grid_header(owner) for owner in owners}
+        return _files() | {
+            f"grids/{owner.name.lower()}.cuh": _grid_header(owner) for owner in owners
+        }
 
 
 def grid_bytes(kind: Type) -> int:
@@ -49,7 +57,10 @@ def grid_bytes(kind: Type) -> int:
 @cache
 def _files() -> dict[str, str]:
     folder = shipped("kernels")
-    return {path.relative_to(folder).as_posix(): path.read_text() for path in sorted(folder.rglob("*.cu*"))}
+    return {
+        path.relative_to(folder).as_posix(): path.read_text()
+        for path in sorted(folder.rglob("*.cu*"))
+    }
 
 
 @cache

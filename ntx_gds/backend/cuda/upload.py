@@ -41,4 +41,7 @@ class KernelUpload:
             self._stream.sync()
             return time.perf_counter() - started
 
-        return median(seconds(self) / seconds(self._stream.upload) for _ in range(_TURNS)) < _WORTHWHILE
+        return (
+            median(seconds(self) / seconds(self._stream.upload) for _ in range(_TURNS))
+            < _WORTHWHILE
+        )

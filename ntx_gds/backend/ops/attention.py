@@ -32,13 +32,17 @@ class GatedOps(ABC):
         """As `project_qkv`, but each head of q is followed by as many values, whose sigmoids go to `gates`."""
 
     @abstractmethod
-    def gated_attention(self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor) -> None:
+    def gated_attention(
+        self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor
+    ) -> None:
         """As `attention`, times the gates."""
 
 
 class SinkOps(ABC):
     @abstractmethod
-    def sink_attention(self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor) -> None:
+    def sink_attention(
+        self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor
+    ) -> None:
         """As `attention`, with one more score for each head, which has no value.
 
         Of the keys that a row sees, only the last `window` count, its own included. 0 is all.
@@ -58,13 +62,22 @@ class MlaWeights(NamedTuple):
     q: Linear  # to [head, plain values then rotated ones]
     kv_down: Linear  # to the latent and the key
     kv_norm: Tensor
-    up: tuple[Tensor, Tensor] | Tensor  # [head, latent, plain] and [head, value, latent], or [head, both, latent]
+    up: (
+        tuple[Tensor, Tensor] | Tensor
+    )  # [head, latent, plain] and [head, value, latent], or [head, both, latent]
     scale: float  # of the scores
 
 
 class MlaOps(ABC):
     @abstractmethod
     def mla(
-        self, x: Tensor, norm: Tensor, w: MlaWeights, angles: Tensor, rows: Rows, cache: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        norm: Tensor,
+        w: MlaWeights,
+        angles: Tensor,
+        rows: Rows,
+        cache: Tensor,
+        out: Tensor,
     ) -> None:
         """From the residual stream to out[row, head * value], storing the rows' entries on the way."""

@@ -24,7 +24,21 @@ FEW_ROWS = 256  # for which ops leave most of their workspace idle
 WEIGHT_TYPES = frozenset(
     Type[name]
     for name in (
-        *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+        *(
+            "F32",
+            "F16",
+            "BF16",
+            "Q8_0",
+            "Q4_0",
+            "Q4_1",
+            "Q5_0",
+            "Q5_1",
+            "Q2_K",
+            "Q3_K",
+            "Q4_K",
+            "Q5_K",
+            "Q6_K",
+        ),
         *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
         *("MXFP4", "NVFP4", "TQ1_0", "TQ2_0"),
     )
@@ -45,7 +59,9 @@ class Dims:
     rope_neox: bool  # rotate value i with i + head_size / 2, rather than neighbours
     kv_type: KVType = "f16"
     kv_lora_rank: int = 0  # in latent attention only keys are stored, and so many of a key's values serve as the value
-    extras: tuple[Hashable, ...] = ()  # the sizes that the ops of `extra` work with, each of its own type
+    extras: tuple[
+        Hashable, ...
+    ] = ()  # the sizes that the ops of `extra` work with, each of its own type
 
     def extra(self, kind: type[_Sizes]) -> _Sizes | None:
         return next((each for each in self.extras if isinstance(each, kind)), None)
@@ -80,7 +96,9 @@ class Rows(NamedTuple):
     page_table: Tensor
     tiles: Tensor  # [tile, 5]: first row, rows, sequence, keys that any row sees, leading keys that all see
     tile_rows: int  # the most rows that a tile may have
-    states: Tensor | None = None  # [sequence, 2]: its recurrent state's slot, and its tree's first record
+    states: Tensor | None = (
+        None  # [sequence, 2]: its recurrent state's slot, and its tree's first record
+    )
 
     @property
     def size(self) -> int:
@@ -117,11 +135,21 @@ class Ops(ABC):
         """Quantises a matrix again, to Q4_0."""
 
     @abstractmethod
-    def copy_rows(self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None) -> None:
+    def copy_rows(
+        self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None
+    ) -> None:
         """out[out_rows] = source[source_rows], with exactly one of the two index lists."""
 
     @abstractmethod
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, norm: Tensor | None = None, add: bool = False) -> None:
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        out: Tensor,
+        *,
+        norm: Tensor | None = None,
+        add: bool = False,
+    ) -> None:
         """out = layer(rms_norm(x) * norm), or of plain x; with `add`, out += instead."""
 
     @abstractmethod

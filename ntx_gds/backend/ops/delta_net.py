@@ -57,7 +57,13 @@ class RecurrentState(NamedTuple):
 class DeltaNetOps(ABC):
     @abstractmethod
     def delta_net(
-        self, x: Tensor, norm: Tensor, w: DeltaNetWeights, rows: Rows, memory: RecurrentState, out: Tensor
+        self,
+        x: Tensor,
+        norm: Tensor,
+        w: DeltaNetWeights,
+        rows: Rows,
+        memory: RecurrentState,
+        out: Tensor,
     ) -> None:
         """From the residual stream to out[row, head * value]. A row at position 0 starts from a state of zeros."""
 

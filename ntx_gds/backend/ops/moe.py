@@ -35,7 +35,9 @@ class Router(NamedTuple):
     norm: Tensor
     logits: Linear
     e_score_correction_bias: Tensor | None  # adds to the scores, for the choice alone
-    shared_expert_gate: Linear | None  # one value a row, which weighs the shared expert through a sigmoid
+    shared_expert_gate: (
+        Linear | None
+    )  # one value a row, which weighs the shared expert through a sigmoid
     config: RouterConfig
 
 
@@ -92,14 +94,18 @@ class MoeOps(ABC):
         """Notes the slots of these experts."""
 
     @abstractmethod
-    def cache_admit(self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState) -> None:
+    def cache_admit(
+        self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState
+    ) -> None:
         """Counts the uses, and gives each miss the slot with the lowest score that no pick has. There must be enough.
 
         The misses' bytes arrive in time for the ops below. The first layer starts a pass.
         """
 
     @abstractmethod
-    def run_experts(self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor) -> None:
+    def run_experts(
+        self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor
+    ) -> None:
         """For one row, out[rank] = expert(normed)."""
 
     @abstractmethod
@@ -107,11 +113,19 @@ class MoeOps(ABC):
         """For one row, x += weight * results[rank], in order of rank."""
 
     @abstractmethod
-    def add_experts(self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor) -> None:
+    def add_experts(
+        self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor
+    ) -> None:
         """For each pick of these experts, x[row] += weight * expert(normed[row]), in order of expert."""
 
     @abstractmethod
     def add_shared(
-        self, normed: Tensor, gate: Linear, up: Linear, down: Linear, valves: Tensor | None, x: Tensor
+        self,
+        normed: Tensor,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        valves: Tensor | None,
+        x: Tensor,
     ) -> None:
         """x += valve * expert(normed)"""

@@ -23,7 +23,8 @@ from ntx_gds.sampling.sampler import SamplerConfig
 def command(
     model: options.Model = options.DEFAULT_MODEL,
     max_tokens: Annotated[
-        int | None, Option("-n", "--max-tokens", min=1, help="The most for an answer. Default: until it ends.")
+        int | None,
+        Option("-n", "--max-tokens", min=1, help="The most for an answer. Default: until it ends."),
     ] = None,
     context: options.Context = 4096,
     temperature: options.Temperature = SamplerConfig.temperature,
@@ -52,7 +53,20 @@ def command(
     sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
     options.check_text_options(stop, system)
     cache = prompt_cache_options.prompt_cache_from(prompt_cache, prompt_cache_size)
-    settings = Settings(model, context, vram, ram, device, backend, io, kv_type, skip_layers, draft, tree_nodes, mirror)
+    settings = Settings(
+        model,
+        context,
+        vram,
+        ram,
+        device,
+        backend,
+        io,
+        kv_type,
+        skip_layers,
+        draft,
+        tree_nodes,
+        mirror,
+    )
     runtime = Runtime(settings, view := make_view())
     chat_format = ChatFormat(_template(runtime), runtime.tokenizer)
     variables = chat_format.effort_variables(reasoning_effort, options.EFFORT)
@@ -69,7 +83,9 @@ def _template(runtime: Runtime) -> ChatTemplate:
         cause = "has no chat template"
     except TemplateError as error:
         cause = f"has a chat template that {error.cause}"
-    raise NtxError(f"{runtime.model.file.path} {cause}. Use an instruct model, or `ntx-gds generate --raw`.")
+    raise NtxError(
+        f"{runtime.model.file.path} {cause}. Use an instruct model, or `ntx-gds generate --raw`."
+    )
 
 
 def _converse(session: Session) -> None:

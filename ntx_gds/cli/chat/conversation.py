@@ -24,7 +24,9 @@ class Conversation:
 
     @classmethod
     def of(cls, messages: list[Message]) -> Self:
-        system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+        system = "\n\n".join(
+            message["content"] for message in messages if message["role"] == "system"
+        )
         return cls(system or None, [message for message in messages if message["role"] != "system"])
 
     def since(self, first: int) -> list[Message]:
@@ -32,16 +34,27 @@ class Conversation:
         return system + self.messages[first:]
 
     def prompt(
-        self, question: Message, encode: Callable[[list[Message]], list[int]], context: int, max_tokens: int | None
+        self,
+        question: Message,
+        encode: Callable[[list[Message]], list[int]],
+        context: int,
+        max_tokens: int | None,
     ) -> Prompt:
         """Changes nothing. Dropping any turn means reading the rest again, so it frees half the context at a go."""
 
         def starting(first: int) -> Prompt:
             return Prompt(encode([*self.since(first), question]), first)
 
-        if len((whole := starting(self.first)).tokens) + min(context // 4, max_tokens or context) < context:
+        if (
+            len((whole := starting(self.first)).tokens) + min(context // 4, max_tokens or context)
+            < context
+        ):
             return whole
-        turns = [at for at in range(self.first, len(self.messages)) if self.messages[at]["role"] == "user"]
+        turns = [
+            at
+            for at in range(self.first, len(self.messages))
+            if self.messages[at]["role"] == "user"
+        ]
         found = bisect_left(turns, True, key=lambda at: len(starting(at).tokens) <= context // 2)
         prompt = starting([*turns, len(self.messages)][found])
         if len(prompt.tokens) >= context:

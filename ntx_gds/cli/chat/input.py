@@ -38,7 +38,9 @@ def typed_messages(commands: Iterable[str]) -> Iterator[str]:
 def piped_messages() -> Iterator[str]:
     while sys.stdin and (line := sys.stdin.buffer.readline(MAX_TEXT_BYTES + 1)):
         if len(line) > MAX_TEXT_BYTES:
-            raise NtxError(f"A line on stdin is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a part of it.")
+            raise NtxError(
+                f"A line on stdin is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a part of it."
+            )
         yield line.decode(errors="replace").rstrip("\r\n")
 
 

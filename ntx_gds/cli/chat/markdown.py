@@ -16,7 +16,11 @@ from ntx_gds.cli.output import printable
 Line = list[Segment]
 
 # Rich would hide HTML and link definitions, so they are left as text.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
+_PARSER = (
+    MarkdownIt("commonmark", {"html": False})
+    .enable(["strikethrough", "table"])
+    .disable("reference")
+)
 _DEEPEST = 12  # further in, the parser and the indentation start to lose text
 
 
@@ -37,7 +41,11 @@ class DimStream:
         return Layout(self._lines(whole), self._lines([rest] if rest else []))
 
     def _lines(self, texts: list[str]) -> list[Line]:
-        return [line for text in texts for line in _render(self._console, Text(text, "dim"), self._console.width)]
+        return [
+            line
+            for text in texts
+            for line in _render(self._console, Text(text, "dim"), self._console.width)
+        ]
 
 
 class MarkdownStream:
@@ -46,7 +54,10 @@ class MarkdownStream:
     def __init__(self, console: Console) -> None:
         self._console, self._source = console, ""
         self._gap = False  # whether a blank line goes above the open block
-        self._given, self._width = 0, console.width  # lines of the open block that are settled, and their width
+        self._given, self._width = (
+            0,
+            console.width,
+        )  # lines of the open block that are settled, and their width
 
     def push(self, text: str, *, final: bool = False) -> Layout:
         self._source += printable(text.replace("\r", ""))
@@ -66,7 +77,11 @@ class MarkdownStream:
         lines = self._source.split("\n")
         # A line that is unfinished may still turn out to belong to the block before.
         tokens = _PARSER.parse("\n".join(lines if final else lines[:-1]))
-        starts = [(t.map[0], t.level == 0) for t in tokens if t.map and t.level == (t.type == "list_item_open")]
+        starts = [
+            (t.map[0], t.level == 0)
+            for t in tokens
+            if t.map and t.level == (t.type == "list_item_open")
+        ]
         for line, gap in starts:
             if line > starts[0][0]:
                 self._source = "\n".join(lines[line:])
@@ -75,7 +90,9 @@ class MarkdownStream:
 
     def _fixed_lines(self) -> int:
         whole = self._source.rpartition("\n")[0]
-        if [(token.type, bool(token.content.strip())) for token in _PARSER.parse(whole)] != [("fence", True)]:
+        if [(token.type, bool(token.content.strip())) for token in _PARSER.parse(whole)] != [
+            ("fence", True)
+        ]:
             return 0
         return len(self._lines(whole)) - 1  # the last is padding
 
@@ -96,7 +113,9 @@ class _FoldedTable(TableElement):
 
 
 class _AlignedItem(ListItem):
-    def render_number(self, console: Console, options: ConsoleOptions, number: int, last_number: int) -> RenderResult:
+    def render_number(
+        self, console: Console, options: ConsoleOptions, number: int, last_number: int
+    ) -> RenderResult:
         """An item is laid out before the list's length is known."""
         return super().render_number(console, options, number, max(number, 99))
 
@@ -125,7 +144,10 @@ def _keep_as_text(tokens: Iterable[Token]) -> None:
 
 
 def _render(console: Console, renderable: RenderableType, width: int) -> list[Line]:
-    return [_trimmed(line) for line in console.render_lines(renderable, console.options.update(width=width), pad=False)]
+    return [
+        _trimmed(line)
+        for line in console.render_lines(renderable, console.options.update(width=width), pad=False)
+    ]
 
 
 def _trimmed(line: Line) -> Line:

@@ -42,12 +42,20 @@ class Answering:
     def generation(self, prompt: list[int]) -> GenerationRequest:
         tokenizer, stream = self.chat_format.tokenizer, self.chat_format.stream()
         return GenerationRequest(
-            prompt, tokenizer, self.sampling, self.context, self.max_tokens, self.stops, stream=stream
+            prompt,
+            tokenizer,
+            self.sampling,
+            self.context,
+            self.max_tokens,
+            self.stops,
+            stream=stream,
         )
 
 
 class Session:
-    def __init__(self, engine: EngineLoop, how: Answering, view: PlainView, system: str | None) -> None:
+    def __init__(
+        self, engine: EngineLoop, how: Answering, view: PlainView, system: str | None
+    ) -> None:
         self._engine, self._how, self._view = engine, how, view
         self._conversation = Conversation(system)
         self._stopping = self.ended = False
@@ -69,7 +77,9 @@ class Session:
             prompt = self._conversation.prompt(question, encode, how.context, how.max_tokens)
             answer = how.generation(prompt.tokens)
         except TemplateError as error:
-            return refuse(NtxError(f"The model's chat template {error.cause}. Try /system - or /reset."))
+            return refuse(
+                NtxError(f"The model's chat template {error.cause}. Try /system - or /reset.")
+            )
         except NtxError as error:
             return refuse(error)
         self._drop_before(prompt.first)
@@ -79,7 +89,11 @@ class Session:
 
     def _drop_before(self, first: int) -> None:
         conversation = self._conversation
-        dropped = [each["content"] for each in conversation.messages[conversation.first : first] if _is_user(each)]
+        dropped = [
+            each["content"]
+            for each in conversation.messages[conversation.first : first]
+            if _is_user(each)
+        ]
         conversation.first = first
         if dropped:
             which = _quote(dropped[0]) + (f" to {_quote(dropped[-1])}" if dropped[1:] else "")
@@ -103,17 +117,25 @@ class Session:
             pieces.append(splitter.finish())
             self._view.show(*pieces[-1])
         tokens, seconds = engine.decode.tokens - tokens, engine.decode.seconds - seconds
-        self._summarise(answer, stopped, tokens / seconds if seconds else None, time.monotonic() - started)
+        self._summarise(
+            answer, stopped, tokens / seconds if seconds else None, time.monotonic() - started
+        )
         reasoning, content = ("".join(part) for part in zip(*pieces, strict=True))
         if not content and (stopped or answer.error):
             self._view.note("There was no answer, so that message is left out of the conversation.")
             return None
-        return {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
+        return {"role": "assistant", "content": content} | (
+            {"reasoning_content": reasoning} if reasoning else {}
+        )
 
-    def _summarise(self, answer: GenerationRequest, stopped: bool, tok_s: float | None, seconds: float) -> None:
+    def _summarise(
+        self, answer: GenerationRequest, stopped: bool, tok_s: float | None, seconds: float
+    ) -> None:
         used, context = answer.prompt_tokens + len(answer.output_ids), self._how.context
         if used >= context:
-            self._view.warn(f"The answer was cut off, because the context of {context} is full. Raise -c.")
+            self._view.warn(
+                f"The answer was cut off, because the context of {context} is full. Raise -c."
+            )
         rate = "" if tok_s is None else f", {tok_s:.2f} tok/s"
         self._view.summarise(
             f"{'stopped at ' * stopped}{_count(len(answer.output_ids), 'token')}{rate}, {seconds:.1f} s | "
@@ -146,7 +168,9 @@ class Session:
                 raise NtxError(f"{name} needs a file. Write it like {name} chat.json.")
             case _:
                 cause = "takes nothing after it" if name in HELP else "is not a command"
-                raise NtxError(f"{name:.40} {cause}. See /help, or start the line with a space to send it as it is.")
+                raise NtxError(
+                    f"{name:.40} {cause}. See /help, or start the line with a space to send it as it is."
+                )
 
 
 def _path(text: str) -> Path:

@@ -59,8 +59,12 @@ class TerminalView(PlainView):
         self._stream: DimStream | MarkdownStream = DimStream(self._console)
         self._open, self._reasoned = SegmentLines([]), False
         ended = threading.Event()
-        live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
-        painter = threading.Thread(target=self._paint_until, args=(live, ended, stopping), name="painter")
+        live = Live(
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
+        )
+        painter = threading.Thread(
+            target=self._paint_until, args=(live, ended, stopping), name="painter"
+        )
         with _no_echo(), live:
             self._live = live
             painter.start()
@@ -80,7 +84,9 @@ class TerminalView(PlainView):
         self._console.print(Text(line, "dim"), end="\n\n")
 
     @contextmanager
-    def progress(self, label: str, total: float | None, *, in_bytes: bool = False) -> Iterator[Callable[[float], None]]:
+    def progress(
+        self, label: str, total: float | None, *, in_bytes: bool = False
+    ) -> Iterator[Callable[[float], None]]:
         if not self._live:
             with super().progress(label, total, in_bytes=in_bytes) as bar:
                 yield bar
@@ -97,11 +103,17 @@ class TerminalView(PlainView):
         finally:
             self._activity = before
 
-    def _paint_until(self, live: Live, ended: threading.Event, stopping: Callable[[], bool]) -> None:
+    def _paint_until(
+        self, live: Live, ended: threading.Event, stopping: Callable[[], bool]
+    ) -> None:
         rest_s = 0.0
         while not ended.wait(rest_s):
             started = time.thread_time()
-            status = "Stopping when this pass ends" if stopping() else self._activity or "Ctrl-C stops the answer"
+            status = (
+                "Stopping when this pass ends"
+                if stopping()
+                else self._activity or "Ctrl-C stops the answer"
+            )
             self._spinner.update(text=Text(printable(status), "dim"))
             self._take_pieces(live)
             live.update(Group(self._open, self._spinner), refresh=True)
@@ -129,14 +141,20 @@ class TerminalView(PlainView):
 
 def make_view() -> PlainView:
     screen = console()
-    return TerminalView() if sys.stdout.isatty() and screen.is_terminal and not screen.is_dumb_terminal else PlainView()
+    return (
+        TerminalView()
+        if sys.stdout.isatty() and screen.is_terminal and not screen.is_dumb_terminal
+        else PlainView()
+    )
 
 
 @contextmanager
 def _no_echo() -> Iterator[None]:
     """Keys typed meanwhile would move the cursor under the painter. They wait for the next prompt."""
     before = termios.tcgetattr(sys.stdout)
-    termios.tcsetattr(sys.stdout, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+    termios.tcsetattr(
+        sys.stdout, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+    )
     try:
         yield
     finally:

@@ -29,7 +29,11 @@ FORMAT_VERSION = 1
 FORMAT_KEY = "ntx_gds.conversion_version"
 DEFAULT_QUANT = "Q8_0"
 
-_FILE_TYPES = {"Q8_0": LlamaFileType.MOSTLY_Q8_0, "F16": LlamaFileType.MOSTLY_F16, "F32": LlamaFileType.ALL_F32}
+_FILE_TYPES = {
+    "Q8_0": LlamaFileType.MOSTLY_Q8_0,
+    "F16": LlamaFileType.MOSTLY_F16,
+    "F32": LlamaFileType.ALL_F32,
+}
 _CHUNK_VALUES = 1 << 21
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -44,7 +48,9 @@ class _Job:
     interleave: bool = False
 
 
-def convert(source: Path, out: Path, quant: str, reporter: Reporter, name: str | None = None) -> None:
+def convert(
+    source: Path, out: Path, quant: str, reporter: Reporter, name: str | None = None
+) -> None:
     """`quant` is Q8_0, F16 or F32. `out` appears only when it is whole."""
     name = name or source.resolve().name
     quant, config = check_quant(quant, name), read_config(source)
@@ -91,7 +97,9 @@ def _provenance(name: str, quant: str) -> dict[str, Any]:
 
 def _announce(name: str, quant: str, config: HFConfig, reporter: Reporter) -> None:
     if quant == "Q8_0":
-        reporter.note(f"Quantising {name} to Q8_0, once. Add :F16 to the model's name to keep it unquantised.")
+        reporter.note(
+            f"Quantising {name} to Q8_0, once. Add :F16 to the model's name to keep it unquantised."
+        )
     if config.window:
         reporter.warn(
             f"{name} has a sliding_window of {config.window:,} tokens, which its GGUF cannot express. "
@@ -100,17 +108,29 @@ def _announce(name: str, quant: str, config: HFConfig, reporter: Reporter) -> No
 
 
 def _jobs(source: Path, config: HFConfig, quant: str) -> list[_Job]:
-    stored = {name: tensor for file in weight_files(source) for name, tensor in open_safetensors(source / file).items()}
+    stored = {
+        name: tensor
+        for file in weight_files(source)
+        for name, tensor in open_safetensors(source / file).items()
+    }
     expected = expected_tensors(config, with_output=OUTPUT in stored or not config.tied)
     _check_tensors(source, stored, expected)
-    reads = {name: replace(tensor, shape=flattened(tensor.shape)).read for name, tensor in stored.items()}
+    reads = {
+        name: replace(tensor, shape=flattened(tensor.shape)).read for name, tensor in stored.items()
+    }
     jobs = [
-        _Job(_spec(tensor, quant), [(reads[part.source], part.rows) for part in tensor.parts()], tensor.interleave)
+        _Job(
+            _spec(tensor, quant),
+            [(reads[part.source], part.rows) for part in tensor.parts()],
+            tensor.interleave,
+        )
         for tensor in expected
     ]
     if (factors := config.rope_factors) is not None:
         spec = TensorSpec("rope_freqs.weight", GGMLQuantizationType.F32, factors.shape)
-        jobs.insert(0, _Job(spec, [(lambda rows: factors[rows.start : rows.stop], range(len(factors)))]))
+        jobs.insert(
+            0, _Job(spec, [(lambda rows: factors[rows.start : rows.stop], range(len(factors)))])
+        )
     return jobs
 
 
@@ -118,7 +138,9 @@ def _check_tensors(source: Path, stored: dict[str, StoredTensor], expected: list
     used = set()
     for name, shape, _ in (part for tensor in expected for part in tensor.parts()):
         if name not in stored or stored[name].shape != shape:
-            found = f"it has shape {stored[name].shape}" if name in stored else "the weights lack it"
+            found = (
+                f"it has shape {stored[name].shape}" if name in stored else "the weights lack it"
+            )
             raise NtxError(
                 f"The config.json in {source} calls for {name} of shape {shape}, but {found}. "
                 "Check that all the files come from one model."
@@ -133,7 +155,9 @@ def _check_tensors(source: Path, stored: dict[str, StoredTensor], expected: list
 
 
 def _spec(tensor: Expected, quant: str) -> TensorSpec:
-    exact = len(tensor.shape) == 1 or tensor.name.endswith(".ffn_gate_inp.weight")  # a rounded router picks others
+    exact = len(tensor.shape) == 1 or tensor.name.endswith(
+        ".ffn_gate_inp.weight"
+    )  # a rounded router picks others
     type = GGMLQuantizationType["F32" if exact else quant]
     if tensor.shape[-1] % GGML_QUANT_SIZES[type][0]:
         type = GGMLQuantizationType.F16
@@ -151,7 +175,11 @@ def _write_tensors(
 
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        chunks = [pool.submit(write, job, *chunk) for job, offset in jobs for chunk in _chunks(job, offset, head_dim)]
+        chunks = [
+            pool.submit(write, job, *chunk)
+            for job, offset in jobs
+            for chunk in _chunks(job, offset, head_dim)
+        ]
         for chunk in chunks:
             advance(chunk.result())
     finally:
@@ -178,5 +206,9 @@ def _encode(job: _Job, values: NDArray[np.float32], head_dim: int) -> bytes:
             "Download the model again, or convert it with :F32."
         )
     if job.interleave:
-        values = values.reshape(-1, 2, head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        values = (
+            values.reshape(-1, 2, head_dim // 2, values.shape[1])
+            .swapaxes(1, 2)
+            .reshape(values.shape)
+        )
     return quantize(values, job.spec.type).tobytes()

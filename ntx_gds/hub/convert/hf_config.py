@@ -24,10 +24,19 @@ _ARCHITECTURES = {
 # What transformers assumes for absent keys, where that depends on the model type.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "mistral": {
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
     "qwen2": {"max_position_embeddings": 32_768, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32_768, "sliding_window": 4096, "head_dim": 128},
-    "mixtral": {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "mixtral": {
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 8,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+    },
     "qwen3_moe": {
         "max_position_embeddings": 32_768,
         "num_key_value_heads": 4,
@@ -93,7 +102,8 @@ class HFConfig:
     def metadata(self) -> dict[str, Any]:
         keys: dict[str, Any] = {
             "block_count": self.layers,
-            "context_length": self.window or self.context,  # within one window, sliding attention is plain attention
+            "context_length": self.window
+            or self.context,  # within one window, sliding attention is plain attention
             "embedding_length": self.n_embd,
             "feed_forward_length": self.n_ff,
             "attention.head_count": self.heads,
@@ -112,7 +122,9 @@ class HFConfig:
             keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope_linear}
         if self.rotates_neighbours:
             keys |= {"vocab_size": self.vocab, "rope.dimension_count": self.head_dim}
-        return {"general.architecture": self.arch} | {f"{self.arch}.{key}": value for key, value in keys.items()}
+        return {"general.architecture": self.arch} | {
+            f"{self.arch}.{key}": value for key, value in keys.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -133,7 +145,9 @@ class _Settings:
         return float(value)
 
     def refuse(self, key: str, why: str) -> NtxError:
-        found = f"sets {key} to {self.values[key]!r:.200}" if key in self.values else f"has no {key}"
+        found = (
+            f"sets {key} to {self.values[key]!r:.200}" if key in self.values else f"has no {key}"
+        )
         return NtxError(f"{self.path} {found}: {why}. Use a GGUF of this model, or another model.")
 
 
@@ -141,7 +155,10 @@ def read_config(folder: Path) -> HFConfig:
     settings = _read_settings(folder / CONFIG)
     arch = _ARCHITECTURES[settings.values["model_type"]]
     n_embd, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    head_dim, context = settings.size("head_dim", n_embd // heads), settings.size("max_position_embeddings")
+    head_dim, context = (
+        settings.size("head_dim", n_embd // heads),
+        settings.size("max_position_embeddings"),
+    )
     if head_dim % 2:
         raise settings.refuse("head_dim", "rope needs an even size")
     scaling = _rope_scaling(settings, arch)
@@ -170,7 +187,9 @@ def read_config(folder: Path) -> HFConfig:
 def _read_settings(path: Path) -> _Settings:
     """The rope settings, which transformers 4 and 5 nest differently, are raised to the top level."""
     if not path.is_file():
-        raise NtxError(f"{path} is missing. Conversion needs the model's configuration beside its weights.")
+        raise NtxError(
+            f"{path} is missing. Conversion needs the model's configuration beside its weights."
+        )
     given = _Settings(path, read_json(path))
     model_type = str(given.values.get("model_type"))
     if model_type not in _ARCHITECTURES:
@@ -180,7 +199,9 @@ def _read_settings(path: Path) -> _Settings:
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise given.refuse(rope_key, "all layers must share one kind of rope")
     scaling = {"rope_type": rope.get("type", "default")}
-    settings = _Settings(path, {"rope_theta": 10_000} | _DEFAULTS[model_type] | given.values | scaling | rope)
+    settings = _Settings(
+        path, {"rope_theta": 10_000} | _DEFAULTS[model_type] | given.values | scaling | rope
+    )
     for key, supported in _FIXED.items():
         if settings.values.get(key) not in (None, supported):
             raise settings.refuse(key, "conversion does not support that")
@@ -192,11 +213,16 @@ def _experts(settings: _Settings) -> HFExperts | None:
     if model_type not in ("mixtral", "qwen3_moe", "granitemoe"):
         return None
     if model_type == "qwen3_moe" and not settings.values["norm_topk_prob"]:
-        raise settings.refuse("norm_topk_prob", "in a GGUF the weights of a token's experts add up to 1")
+        raise settings.refuse(
+            "norm_topk_prob", "in a GGUF the weights of a token's experts add up to 1"
+        )
     count = settings.size(
-        "num_experts" if "num_experts" in settings.values else "num_local_experts", limit=_MAX_EXPERTS
+        "num_experts" if "num_experts" in settings.values else "num_local_experts",
+        limit=_MAX_EXPERTS,
     )
-    n_ff = settings.size("moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size")
+    n_ff = settings.size(
+        "moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size"
+    )
     return HFExperts(count, settings.size("num_experts_per_tok", limit=count), n_ff)
 
 
@@ -210,11 +236,15 @@ def _rope_scaling(settings: _Settings, arch: str) -> str:
 def _llama3_factors(settings: _Settings, head_dim: int) -> NDArray[np.float32]:
     keys = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor")
     base, factor, low, high = map(settings.number, keys)
-    return llama3_rope_factors(head_dim, base, factor, low, high, settings.size("original_max_position_embeddings"))
+    return llama3_rope_factors(
+        head_dim, base, factor, low, high, settings.size("original_max_position_embeddings")
+    )
 
 
 def _window(settings: _Settings, context: int) -> int | None:
-    if settings.values["model_type"] not in ("mistral", "mixtral") and not settings.values.get("use_sliding_window"):
+    if settings.values["model_type"] not in ("mistral", "mixtral") and not settings.values.get(
+        "use_sliding_window"
+    ):
         return None
     window = settings.size("sliding_window", context)
     return window if window < context else None

@@ -42,7 +42,9 @@ def weight_files(folder: Path) -> list[str]:
     if not index.exists():
         return [WEIGHTS]
     match read_json(index):
-        case {"weight_map": dict(files)} if files and all(_is_file_name(name) for name in files.values()):
+        case {"weight_map": dict(files)} if files and all(
+            _is_file_name(name) for name in files.values()
+        ):
             return sorted(set(files.values()))
     raise damaged(index, "its weight_map does not name files in the same folder")
 

@@ -15,7 +15,10 @@ _RULES = {
     (_GPT4, "bytes"): "llama-bpe",
     (f"only {_GPT4}", "bytes"): "dbrx",
     (rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", "bytes"): "qwen2",
-    (rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", "bytes"): "tekken",
+    (
+        rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",
+        "bytes",
+    ): "tekken",
 }
 
 
@@ -32,7 +35,11 @@ def steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
         return []
     if stage["type"] != "Sequence":
         return [stage]
-    return [step for part in stage.get("pretokenizers", stage.get("normalizers", [])) for step in steps(part)]
+    return [
+        step
+        for part in stage.get("pretokenizers", stage.get("normalizers", []))
+        for step in steps(part)
+    ]
 
 
 def _describe(step: dict[str, Any]) -> str:
@@ -43,6 +50,11 @@ def _describe(step: dict[str, Any]) -> str:
             return "single digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
             return pattern
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+        case {
+            "type": "Split",
+            "pattern": {"Regex": str(pattern)},
+            "behavior": "Removed",
+            "invert": True,
+        }:
             return f"only {pattern}"
     return "unknown"

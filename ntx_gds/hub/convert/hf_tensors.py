@@ -46,9 +46,14 @@ def flattened(shape: tuple[int, ...]) -> tuple[int, ...]:
 def expected_tensors(config: HFConfig, with_output: bool) -> list[Expected]:
     """In the order in which a pass uses them."""
     layer = [*_attention(config), *_feed_forward(config)]
-    tensors = [Expected("model.embed_tokens.weight", "token_embd.weight", (config.vocab, config.n_embd))]
+    tensors = [
+        Expected("model.embed_tokens.weight", "token_embd.weight", (config.vocab, config.n_embd))
+    ]
     for index in range(config.layers):
-        tensors += (replace(t, source=f"model.layers.{index}.{t.source}", name=f"blk.{index}.{t.name}") for t in layer)
+        tensors += (
+            replace(t, source=f"model.layers.{index}.{t.source}", name=f"blk.{index}.{t.name}")
+            for t in layer
+        )
     tensors.append(Expected("model.norm.weight", "output_norm.weight", (config.n_embd,)))
     if with_output:
         tensors.append(Expected(OUTPUT, "output.weight", (config.vocab, config.n_embd)))
@@ -63,8 +68,18 @@ def is_derived(name: str) -> bool:
 def _attention(config: HFConfig) -> Iterator[Expected]:
     n_embd, q, kv = config.n_embd, config.heads * config.head_dim, config.kv_heads * config.head_dim
     yield Expected("input_layernorm.weight", "attn_norm.weight", (n_embd,))
-    yield Expected("self_attn.q_proj.weight", "attn_q.weight", (q, n_embd), interleave=config.rotates_neighbours)
-    yield Expected("self_attn.k_proj.weight", "attn_k.weight", (kv, n_embd), interleave=config.rotates_neighbours)
+    yield Expected(
+        "self_attn.q_proj.weight",
+        "attn_q.weight",
+        (q, n_embd),
+        interleave=config.rotates_neighbours,
+    )
+    yield Expected(
+        "self_attn.k_proj.weight",
+        "attn_k.weight",
+        (kv, n_embd),
+        interleave=config.rotates_neighbours,
+    )
     yield Expected("self_attn.v_proj.weight", "attn_v.weight", (kv, n_embd))
     yield Expected("self_attn.o_proj.weight", "attn_output.weight", (n_embd, q))
     if config.arch == "qwen2":
@@ -72,7 +87,9 @@ def _attention(config: HFConfig) -> Iterator[Expected]:
             yield Expected(f"self_attn.{part}_proj.bias", f"attn_{part}.bias", (size,))
     if config.arch in ("qwen3", "qwen3moe"):
         for part in "qk":
-            yield Expected(f"self_attn.{part}_norm.weight", f"attn_{part}_norm.weight", (config.head_dim,))
+            yield Expected(
+                f"self_attn.{part}_norm.weight", f"attn_{part}_norm.weight", (config.head_dim,)
+            )
 
 
 def _feed_forward(config: HFConfig) -> Iterator[Expected]:
@@ -87,12 +104,32 @@ def _feed_forward(config: HFConfig) -> Iterator[Expected]:
 
 def _experts(arch: str, experts: HFExperts, n_embd: int) -> Iterator[Expected]:
     module, router, gate, up, down = {
-        "llama": ("block_sparse_moe", "gate", *(f"experts.{{expert}}.w{number}" for number in (1, 3, 2))),
-        "qwen3moe": ("mlp", "gate", *(f"experts.{{expert}}.{part}_proj" for part in ("gate", "up", "down"))),
-        "granitemoe": ("block_sparse_moe", "router.layer", "input_linear", "input_linear", "output_linear"),
+        "llama": (
+            "block_sparse_moe",
+            "gate",
+            *(f"experts.{{expert}}.w{number}" for number in (1, 3, 2)),
+        ),
+        "qwen3moe": (
+            "mlp",
+            "gate",
+            *(f"experts.{{expert}}.{part}_proj" for part in ("gate", "up", "down")),
+        ),
+        "granitemoe": (
+            "block_sparse_moe",
+            "router.layer",
+            "input_linear",
+            "input_linear",
+            "output_linear",
+        ),
     }[arch]
     inward = (experts.count, experts.n_ff, n_embd)
     yield Expected(f"{module}.{router}.weight", "ffn_gate_inp.weight", (experts.count, n_embd))
-    yield Expected(f"{module}.{gate}.weight", "ffn_gate_exps.weight", inward, half=0 if gate == up else None)
-    yield Expected(f"{module}.{up}.weight", "ffn_up_exps.weight", inward, half=1 if gate == up else None)
-    yield Expected(f"{module}.{down}.weight", "ffn_down_exps.weight", (experts.count, n_embd, experts.n_ff))
+    yield Expected(
+        f"{module}.{gate}.weight", "ffn_gate_exps.weight", inward, half=0 if gate == up else None
+    )
+    yield Expected(
+        f"{module}.{up}.weight", "ffn_up_exps.weight", inward, half=1 if gate == up else None
+    )
+    yield Expected(
+        f"{module}.{down}.weight", "ffn_down_exps.weight", (experts.count, n_embd, experts.n_ff)
+    )

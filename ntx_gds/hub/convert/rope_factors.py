@@ -5,7 +5,12 @@ from numpy.typing import NDArray
 
 
 def llama3_rope_factors(
-    head_dim: int, base: float, factor: float, low: float = 1.0, high: float = 4.0, original_context: int = 8192
+    head_dim: int,
+    base: float,
+    factor: float,
+    low: float = 1.0,
+    high: float = 4.0,
+    original_context: int = 8192,
 ) -> NDArray[np.float32]:
     """What to divide each pair's frequency by.
 

@@ -11,7 +11,11 @@ from numpy.typing import NDArray
 from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_files import damaged
 
-_STORAGE: dict[str, np.dtype[np.generic]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE: dict[str, np.dtype[np.generic]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -35,29 +39,43 @@ class StoredTensor:
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
-        raise NtxError(f"{path} is missing. Download the whole model, with its weights as safetensors.")
+        raise NtxError(
+            f"{path} is missing. Download the whole model, with its weights as safetensors."
+        )
     size = path.stat().st_size
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > min(size - 8, _MAX_HEADER_BYTES):
-            raise damaged(path, "it has no safetensors header, and may be an LFS pointer or an error page")
+            raise damaged(
+                path, "it has no safetensors header, and may be an LFS pointer or an error page"
+            )
         try:
             entries = json.loads(file.read(header_bytes)).items()
         except (ValueError, AttributeError, RecursionError):
             raise damaged(path, "its header is not a JSON object") from None
     start = 8 + header_bytes
-    return {name: _tensor(path, name, entry, start, size) for name, entry in entries if name != "__metadata__"}
+    return {
+        name: _tensor(path, name, entry, start, size)
+        for name, entry in entries
+        if name != "__metadata__"
+    }
 
 
 def _tensor(path: Path, name: str, entry: object, data_start: int, file_size: int) -> StoredTensor:
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(first), int(end)]} if all(
-            isinstance(size, int) and size >= 0 for size in (*shape, first)
-        ):
+        case {
+            "dtype": str(dtype),
+            "shape": list(shape),
+            "data_offsets": [int(first), int(end)],
+        } if all(isinstance(size, int) and size >= 0 for size in (*shape, first)):
             if dtype not in _STORAGE:
-                raise NtxError(f"{path} stores {name} as {dtype}. Only F32, F16 and BF16 weights can be converted.")
+                raise NtxError(
+                    f"{path} stores {name} as {dtype}. Only F32, F16 and BF16 weights can be converted."
+                )
             if data_start + end > file_size:
-                raise damaged(path, f"it has {file_size:,} bytes, but {name} ends at {data_start + end:,}")
+                raise damaged(
+                    path, f"it has {file_size:,} bytes, but {name} ends at {data_start + end:,}"
+                )
             if end - first == prod(shape) * _STORAGE[dtype].itemsize:
                 return StoredTensor(path, data_start + first, dtype, tuple(shape))
     raise damaged(path, f"the entry for {name} is inconsistent")

@@ -38,7 +38,9 @@ class SentencePieceModel:
 def read_sentencepiece(path: Path) -> SentencePieceModel:
     try:
         fields = list(_fields(path.read_bytes()))
-        trainer, normalizer = (dict(_fields(dict(fields)[number])) for number in (_TRAINER, _NORMALIZER))
+        trainer, normalizer = (
+            dict(_fields(dict(fields)[number])) for number in (_TRAINER, _NORMALIZER)
+        )
         return SentencePieceModel(
             pieces=[_piece(dict(_fields(value))) for number, value in fields if number == _PIECE],
             is_bpe=trainer.get(_TRAINER_MODEL_TYPE) == _BPE,

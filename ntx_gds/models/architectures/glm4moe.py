@@ -24,4 +24,6 @@ def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
             else MoE(tensor_map, dims.n_embd, experts, _NORM),
         )
 
-    return ModelSpec(dims, read_rope(metadata, dims.head_dim, partial=True), layer, supports_mtp=True)
+    return ModelSpec(
+        dims, read_rope(metadata, dims.head_dim, partial=True), layer, supports_mtp=True
+    )

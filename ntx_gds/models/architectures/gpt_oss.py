@@ -16,11 +16,18 @@ def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
         metadata.size("attention.sliding_window", 1 << 24),
         metadata.size("attention.sliding_window_pattern", 1024, 2),
     )
-    if metadata.positive("rope.freq_base_swa", base := metadata.positive("rope.freq_base", 10_000.0)) != base:
+    if (
+        metadata.positive(
+            "rope.freq_base_swa", base := metadata.positive("rope.freq_base", 10_000.0)
+        )
+        != base
+    ):
         raise metadata.unsupported("with another rope for its windows")
 
     def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        attention = Attention(tensor_map, dims, sinks=True, window=window if (number + 1) % period else 0)
+        attention = Attention(
+            tensor_map, dims, sinks=True, window=window if (number + 1) % period else 0
+        )
         return attention, MoE(tensor_map, dims.n_embd, experts, "post_attention_norm")
 
     return ModelSpec(dims, read_rope(metadata, dims.head_dim), layer)

@@ -11,14 +11,22 @@ from ntx_gds.models.tensor_map import TensorMap
 
 
 def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    experts = read_experts(metadata, "feed_forward_length") if metadata.count("expert_count", 4096) else None
-    dims = read_dims(metadata, rope_neox=False)  # llama.cpp's converter permutes q and k, so that neighbours rotate
+    experts = (
+        read_experts(metadata, "feed_forward_length")
+        if metadata.count("expert_count", 4096)
+        else None
+    )
+    dims = read_dims(
+        metadata, rope_neox=False
+    )  # llama.cpp's converter permutes q and k, so that neighbours rotate
     is_scaled = outer.floats("rope_freqs.weight", dims.head_dim // 2, optional=True)
-    rope = read_rope(metadata, dims.head_dim, divisors=read_divisors(metadata.file) if is_scaled else 1.0)
+    rope = read_rope(
+        metadata, dims.head_dim, divisors=read_divisors(metadata.file) if is_scaled else 1.0
+    )
 
     def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        return Attention(tensor_map, dims), MoE(tensor_map, dims.n_embd, experts) if experts else FeedForward(
-            tensor_map, dims
-        )
+        return Attention(tensor_map, dims), MoE(
+            tensor_map, dims.n_embd, experts
+        ) if experts else FeedForward(tensor_map, dims)
 
     return ModelSpec(dims, rope, layer)

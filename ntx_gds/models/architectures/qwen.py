@@ -16,6 +16,8 @@ def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
 
     def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
         attention = Attention(tensor_map, dims, head_norms=metadata.architecture != "qwen2")
-        return attention, MoE(tensor_map, dims.n_embd, experts) if experts else FeedForward(tensor_map, dims)
+        return attention, MoE(tensor_map, dims.n_embd, experts) if experts else FeedForward(
+            tensor_map, dims
+        )
 
     return ModelSpec(dims, read_rope(metadata, dims.head_dim), layer)

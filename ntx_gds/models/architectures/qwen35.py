@@ -17,7 +17,9 @@ def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
     experts = None
     if metadata.architecture == "qwen35moe":
         shared_size = metadata.size("expert_shared_feed_forward_length", 1 << 20)
-        experts = read_experts(metadata)._replace(n_ff_shared=shared_size, has_shared_expert_gate=True)
+        experts = read_experts(metadata)._replace(
+            n_ff_shared=shared_size, has_shared_expert_gate=True
+        )
     dims, delta = read_dims(metadata, rope_neox=True, dense=not experts), read_delta_dims(metadata)
     rope = read_rope(metadata, dims.head_dim, partial=True)  # its sections differ only for images
 
@@ -27,7 +29,9 @@ def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
             GatedDeltaNet(tensor_map, dims.n_embd, delta)
             if is_recurrent
             else Attention(tensor_map, dims, head_norms=True, gated=True),
-            MoE(tensor_map, dims.n_embd, experts, _NORM) if experts else FeedForward(tensor_map, dims, _NORM),
+            MoE(tensor_map, dims.n_embd, experts, _NORM)
+            if experts
+            else FeedForward(tensor_map, dims, _NORM),
         )
 
     return ModelSpec(dims, rope, layer, supports_mtp=True)

@@ -43,12 +43,19 @@ class Attention(Block):
         self.unit = tensor_map.unit("attention", tensors)
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return dict.fromkeys(("q", "gates")[: 1 + self._gated], ((chunk_rows, self._q_width), Type.F32))
+        return dict.fromkeys(
+            ("q", "gates")[: 1 + self._gated], ((chunk_rows, self._q_width), Type.F32)
+        )
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        qkv, cache = (linear(weights, "attn_q"), linear(weights, "attn_k"), linear(weights, "attn_v")), ctx.caches[self]
+        qkv, cache = (
+            (linear(weights, "attn_q"), linear(weights, "attn_k"), linear(weights, "attn_v")),
+            ctx.caches[self],
+        )
         head_norms = (
-            (weights["attn_q_norm.weight"], weights["attn_k_norm.weight"]) if "attn_q_norm.weight" in weights else None
+            (weights["attn_q_norm.weight"], weights["attn_k_norm.weight"])
+            if "attn_q_norm.weight" in weights
+            else None
         )
         for rows in chunks:
             x, q = rows.of(ctx.x), ctx.scratch["q"].rows(0, rows.size)

@@ -29,8 +29,12 @@ class ForwardContext(NamedTuple):
     scales: Weights  # the diagram's, named as a file's own would be
     caches: Mapping["Block", Tensor]  # [entry, byte]
     recurrent_states: Mapping["Block", RecurrentState]
-    after_chunk: Callable[["Block", Rows], None] | None = None  # for recurrent blocks, so that states can be saved
-    prefetch_experts: bool = False  # mixtures guess the next one's picks, so all units must be resident
+    after_chunk: Callable[["Block", Rows], None] | None = (
+        None  # for recurrent blocks, so that states can be saved
+    )
+    prefetch_experts: bool = (
+        False  # mixtures guess the next one's picks, so all units must be resident
+    )
     run_graph_piece: Callable[[Hashable, Callable[[], None]], None] = lambda key, work: (
         work()
     )  # may replay it, by its key

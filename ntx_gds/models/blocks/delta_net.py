@@ -13,12 +13,22 @@ from ntx_gds.models.tensor_map import TensorMap, linear
 
 
 def read_delta_dims(metadata: Metadata) -> DeltaNetDims:
-    key_heads, heads = metadata.size("ssm.group_count", 1024), metadata.size("ssm.time_step_rank", 1024)
+    key_heads, heads = (
+        metadata.size("ssm.group_count", 1024),
+        metadata.size("ssm.time_step_rank", 1024),
+    )
     values = metadata.size("ssm.inner_size", 1 << 20)
     if heads % key_heads or values % heads:
-        raise damaged(metadata.file, f"its DeltaNet has {values} values in {heads} heads over {key_heads} key heads")
+        raise damaged(
+            metadata.file,
+            f"its DeltaNet has {values} values in {heads} heads over {key_heads} key heads",
+        )
     return DeltaNetDims(
-        key_heads, heads, metadata.size("ssm.state_size", 1024), values // heads, metadata.size("ssm.conv_kernel", 64)
+        key_heads,
+        heads,
+        metadata.size("ssm.state_size", 1024),
+        values // heads,
+        metadata.size("ssm.conv_kernel", 64),
     )
 
 
@@ -56,7 +66,9 @@ class GatedDeltaNet(Block):
         )
         for rows in chunks:
             x, out = rows.of(ctx.x), ctx.scratch["recalled"].rows(0, rows.size)
-            ctx.extra(DeltaNetOps).delta_net(x, weights["attn_norm.weight"], net, rows, ctx.recurrent_states[self], out)
+            ctx.extra(DeltaNetOps).delta_net(
+                x, weights["attn_norm.weight"], net, rows, ctx.recurrent_states[self], out
+            )
             if ctx.after_chunk:
                 ctx.after_chunk(self, rows)
             ctx.ops.linear(out, linear(weights, "ssm_out"), out=x, add=True)

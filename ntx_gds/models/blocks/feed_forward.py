@@ -20,6 +20,10 @@ class FeedForward(Block):
         self.unit = tensor_map.unit("ffn", tensors)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        gate, up, down = linear(weights, "ffn_gate"), linear(weights, "ffn_up"), linear(weights, "ffn_down")
+        gate, up, down = (
+            linear(weights, "ffn_gate"),
+            linear(weights, "ffn_up"),
+            linear(weights, "ffn_down"),
+        )
         for rows in chunks:
             ctx.ops.feed_forward(rows.of(ctx.x), weights[self._norm], gate, up, down)

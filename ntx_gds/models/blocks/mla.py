@@ -26,7 +26,10 @@ class MLA(Block):
 
     def __init__(self, tensor_map: TensorMap, dims: Dims, heads: MlaHeads) -> None:
         self._heads, self._out_width = heads, dims.heads * heads.value_size
-        plain, q_width = heads.key_size - (dims.head_dim - dims.kv_lora_rank), dims.heads * heads.key_size
+        plain, q_width = (
+            heads.key_size - (dims.head_dim - dims.kv_lora_rank),
+            dims.heads * heads.key_size,
+        )
         self.sizes = MlaDims(plain, heads.value_size, heads.q_lora_rank)
         tensors = (
             tensor_map.floats("attn_norm.weight", dims.n_embd)
@@ -35,18 +38,22 @@ class MLA(Block):
             | tensor_map.linear("attn_output", dims.n_embd, self._out_width)
         )
         if heads.q_lora_rank:
-            tensors |= tensor_map.linear("attn_q_a", heads.q_lora_rank, dims.n_embd) | tensor_map.linear(
-                "attn_q_b", q_width, heads.q_lora_rank
-            )
+            tensors |= tensor_map.linear(
+                "attn_q_a", heads.q_lora_rank, dims.n_embd
+            ) | tensor_map.linear("attn_q_b", q_width, heads.q_lora_rank)
             tensors |= tensor_map.floats("attn_q_a_norm.weight", heads.q_lora_rank)
         else:
             tensors |= tensor_map.linear("attn_q", q_width, dims.n_embd)
         self._joined_shape = dims.heads, plain + heads.value_size, dims.kv_lora_rank
         if "attn_k_b.weight" in tensor_map:
             tensors |= tensor_map.matrix("attn_k_b.weight", dims.heads, dims.kv_lora_rank, plain)
-            tensors |= tensor_map.matrix("attn_v_b.weight", dims.heads, heads.value_size, dims.kv_lora_rank)
+            tensors |= tensor_map.matrix(
+                "attn_v_b.weight", dims.heads, heads.value_size, dims.kv_lora_rank
+            )
         else:  # older files have the two as one
-            tensors |= tensor_map.matrix("attn_kv_b.weight", dims.heads * (plain + heads.value_size), dims.kv_lora_rank)
+            tensors |= tensor_map.matrix(
+                "attn_kv_b.weight", dims.heads * (plain + heads.value_size), dims.kv_lora_rank
+            )
         self.unit = tensor_map.unit("attention", tensors)
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
@@ -68,5 +75,7 @@ class MLA(Block):
         )
         for rows in chunks:
             x, out = rows.of(ctx.x), ctx.scratch["attended"].rows(0, rows.size)
-            ctx.extra(MlaOps).mla(x, weights["attn_norm.weight"], latent, ctx.angles, rows, ctx.caches[self], out)
+            ctx.extra(MlaOps).mla(
+                x, weights["attn_norm.weight"], latent, ctx.angles, rows, ctx.caches[self], out
+            )
             ctx.ops.linear(out, linear(weights, "attn_output"), out=x, add=True)

@@ -27,11 +27,16 @@ class MtpInput(Block):
         )
 
     def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {"hidden": ((rows, self._n_embd), Type.F32), "joined": ((chunk_rows, 2 * self._n_embd), Type.F32)}
+        return {
+            "hidden": ((rows, self._n_embd), Type.F32),
+            "joined": ((chunk_rows, 2 * self._n_embd), Type.F32),
+        }
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         for rows in chunks:
             x, joined = rows.of(ctx.x), ctx.scratch["joined"].rows(0, rows.size)
             ctx.extra(MtpOps).norm(x, weights["nextn.enorm.weight"], joined)
-            ctx.extra(MtpOps).norm(rows.of(ctx.scratch["hidden"]), weights["nextn.hnorm.weight"], joined, self._n_embd)
+            ctx.extra(MtpOps).norm(
+                rows.of(ctx.scratch["hidden"]), weights["nextn.hnorm.weight"], joined, self._n_embd
+            )
             ctx.ops.linear(joined, linear(weights, "nextn.eh_proj"), out=x)

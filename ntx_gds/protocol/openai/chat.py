@@ -24,17 +24,28 @@ class Chat:
         self._prompter, self._prompts = ChatPrompter(self._chat_format), prompts
         self._tokenizer = self._chat_format.tokenizer
         # Headers are read by their tokens, so a grammar must not let text pass for them.
-        self._grammars = AnswerGrammars(Grammars(self._tokenizer.hiding(MARKERS if template.channels else ())))
+        self._grammars = AnswerGrammars(
+            Grammars(self._tokenizer.hiding(MARKERS if template.channels else ()))
+        )
         texts = "".join([*self._prompter.style.texts, END_MARKER]) if self._prompter.style else ""
-        self._tool_tokenizer = self._tokenizer.showing(each for each in tokenizer.specials.control if each in texts)
+        self._tool_tokenizer = self._tokenizer.showing(
+            each for each in tokenizer.specials.control if each in texts
+        )
 
     def choices(self, request: ChatRequest) -> list[ChatChoice]:
         if request.top_logprobs and not request.logprobs:
-            raise RequestError("top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs")
+            raise RequestError(
+                "top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs"
+            )
         tools = tool_config_for(request, self._prompter.style)
         text = self._prompter.prompt(request)
-        prompt, tokenizer = self._prompts.chat(text), self._tool_tokenizer if tools else self._tokenizer
-        new_constraint = self._grammars.prepare(self._prompter.reasoning_after(text), request.answer_schema(), tools)
+        prompt, tokenizer = (
+            self._prompts.chat(text),
+            self._tool_tokenizer if tools else self._tokenizer,
+        )
+        new_constraint = self._grammars.prepare(
+            self._prompter.reasoning_after(text), request.answer_schema(), tools
+        )
         most = request.max_completion_tokens or request.max_tokens
 
         def choice(index: int) -> ChatChoice:
@@ -50,6 +61,8 @@ class Chat:
                 stream=self._chat_format.stream(calls=tools is not None),
             )
             logprobs = Logprobs(generation, tokenizer) if request.logprobs else None
-            return ChatChoice(index, generation, logprobs, reader_for(self._chat_format.splitter(prompt), tools))
+            return ChatChoice(
+                index, generation, logprobs, reader_for(self._chat_format.splitter(prompt), tools)
+            )
 
         return [choice(index) for index in range(request.n)]

@@ -13,7 +13,9 @@ Json = dict[str, Any]
 
 
 class Choice(ABC):
-    def __init__(self, index: int, generation: GenerationRequest, logprobs: Logprobs | None) -> None:
+    def __init__(
+        self, index: int, generation: GenerationRequest, logprobs: Logprobs | None
+    ) -> None:
         self.generation, self._index, self._logprobs = generation, index, logprobs
         self._all_logprobs: dict[str, list[Any]] = {}
         self._finished = False
@@ -35,7 +37,9 @@ class Choice(ABC):
     @abstractmethod
     def _whole(self) -> Json: ...
 
-    def _entry(self, body: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+    def _entry(
+        self, body: Json, logprobs: Json | None = None, finish_reason: str | None = None
+    ) -> Json:
         return {"index": self._index, **body, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _keep(self, logprobs: Json) -> Json | None:
@@ -45,7 +49,9 @@ class Choice(ABC):
 
 
 class CompletionChoice(Choice):
-    def __init__(self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, echo: str) -> None:
+    def __init__(
+        self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, echo: str
+    ) -> None:
         super().__init__(index, generation, logprobs)
         self._echo, self._text = echo, ""
 
@@ -57,22 +63,32 @@ class CompletionChoice(Choice):
         return [self._entry({"text": text}, logprobs, reason)] if text or logprobs or reason else []
 
     def _whole(self) -> Json:
-        return self._entry({"text": self._text}, self._all_logprobs or None, self.generation.finish_reason)
+        return self._entry(
+            {"text": self._text}, self._all_logprobs or None, self.generation.finish_reason
+        )
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, reader: Reader) -> None:
+    def __init__(
+        self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, reader: Reader
+    ) -> None:
         super().__init__(index, generation, logprobs)
         self._reader, self._opened = reader, False
         self._reasoning, self._content, self._calls = "", "", list[Json]()
 
     def _parts(self, text: str) -> list[Json]:
-        parts = [] if self._opened else [self._entry({"delta": {"role": "assistant", "content": ""}})]
+        parts = (
+            [] if self._opened else [self._entry({"delta": {"role": "assistant", "content": ""}})]
+        )
         self._opened = True
         logprobs = self._keep(self._logprobs.chat()) if self._logprobs else None
         deltas = self._deltas(text) or ([{}] if logprobs else [])
-        parts += (self._entry({"delta": delta}, None if n else logprobs) for n, delta in enumerate(deltas))
-        return [*parts, self._entry({"delta": {}}, None, self._reason())] if self._finished else parts
+        parts += (
+            self._entry({"delta": delta}, None if n else logprobs) for n, delta in enumerate(deltas)
+        )
+        return (
+            [*parts, self._entry({"delta": {}}, None, self._reason())] if self._finished else parts
+        )
 
     def _whole(self) -> Json:
         content = None if self._calls and not self._content else self._content
@@ -92,7 +108,11 @@ class ChatChoice(Choice):
         reasoning, content, calls = self._reader.read(text, self._finished)
         self._reasoning += reasoning
         self._content += content
-        texts = [{key: value} for key, value in (("reasoning_content", reasoning), ("content", content)) if value]
+        texts = [
+            {key: value}
+            for key, value in (("reasoning_content", reasoning), ("content", content))
+            if value
+        ]
         return [*texts, *({"tool_calls": [self._add_call(call)]} for call in calls)]
 
     def _add_call(self, delta: CallDelta) -> Json:

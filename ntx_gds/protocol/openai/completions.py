@@ -36,8 +36,14 @@ class Completions:
                 top_logprobs=request.logprobs or 0,
                 constraint=new_constraint(),
             )
-            logprobs = None if request.logprobs is None else Logprobs(generation, self._tokenizer, len(texts[which]))
-            return CompletionChoice(index, generation, logprobs, texts[which] if request.echo else "")
+            logprobs = (
+                None
+                if request.logprobs is None
+                else Logprobs(generation, self._tokenizer, len(texts[which]))
+            )
+            return CompletionChoice(
+                index, generation, logprobs, texts[which] if request.echo else ""
+            )
 
         return [choice(index) for index in range(len(prompts) * request.n)]
 
@@ -50,7 +56,8 @@ class Completions:
 def _check(request: CompletionRequest) -> None:
     if (count := len(request.prompt) * request.n) > MAX_CHOICES:
         raise RequestError(
-            f"The request asks for {count} choices, and the limit is {MAX_CHOICES}. Split it.", param="prompt"
+            f"The request asks for {count} choices, and the limit is {MAX_CHOICES}. Split it.",
+            param="prompt",
         )
     if request.best_of not in (None, request.n):
         raise unsupported("best_of", "Use n with logprobs, and choose among the answers.")

@@ -18,7 +18,9 @@ def _join_parts(content: Any) -> Any:
 def _part_text(part: Any) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind not in ("text", "refusal"):
-        raise ValueError(f"it has a part of type {kind!r:.40}, and the model reads only text. Send parts of type text")
+        raise ValueError(
+            f"it has a part of type {kind!r:.40}, and the model reads only text. Send parts of type text"
+        )
     if not isinstance(text := part.get(kind), str):
         raise ValueError(f"it has a {kind} part without a string in its field {kind}")
     return text
@@ -55,16 +57,25 @@ def for_template(messages: list[Message]) -> Objects:
     """Neighbouring system and developer messages become one system message."""
     plain = [_plain(message, index) for index, message in enumerate(messages)]
     runs = groupby(plain, _is_system)
-    return [message for is_system, run in runs for message in ([_merge(list(run))] if is_system else run)]
+    return [
+        message
+        for is_system, run in runs
+        for message in ([_merge(list(run))] if is_system else run)
+    ]
 
 
 def system_first(messages: Objects) -> Objects:
-    return [_merge(list(filter(_is_system, messages))), *(each for each in messages if not _is_system(each))]
+    return [
+        _merge(list(filter(_is_system, messages))),
+        *(each for each in messages if not _is_system(each)),
+    ]
 
 
 def _plain(message: Message, index: int) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
-        raise RequestError(f"messages[{index}] has no content. Add it.", param=f"messages[{index}].content")
+        raise RequestError(
+            f"messages[{index}] has no content. Add it.", param=f"messages[{index}].content"
+        )
     plain = {"role": message.role, "content": ""} | message.model_dump(exclude_none=True)
     if not message.tool_calls:  # templates test for the key
         plain.pop("tool_calls", None)

@@ -39,7 +39,10 @@ def _few_biases(value: Any) -> Any:
 def _prompts(value: Any) -> Any:
     one = not isinstance(value, list) or (value and isinstance(value[0], int))
     prompts = [value] if one else value
-    if not all(isinstance(p, str) or (isinstance(p, list) and all(type(t) is int for t in p)) for p in prompts):
+    if not all(
+        isinstance(p, str) or (isinstance(p, list) and all(type(t) is int for t in p))
+        for p in prompts
+    ):
         raise ValueError("it must be a string, a list of token ids, or a list of either")
     return prompts
 
@@ -50,8 +53,14 @@ def _tool_choice(value: Any) -> Any:
         return {"mode": value}
     kind = value.get("type") if isinstance(value, dict) else None
     if kind not in ("function", "allowed_tools") or kind not in value:
-        raise ValueError('it must be none, auto, required, or {"type": "function", "function": {"name": ...}}')
-    return {"mode": "required", "tools": [value], "single": True} if kind == "function" else value[kind]
+        raise ValueError(
+            'it must be none, auto, required, or {"type": "function", "function": {"name": ...}}'
+        )
+    return (
+        {"mode": "required", "tools": [value], "single": True}
+        if kind == "function"
+        else value[kind]
+    )
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -61,7 +70,10 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Stop = Annotated[str, StringConstraints(max_length=MAX_STOP_CHARS)]
 TokenKey = Annotated[str, _matching("[0-9]{1,9}", "the key must be a token id")]
-Name = Annotated[str, _matching("[A-Za-z0-9_.:/-]{1,128}", "it must be 1 to 128 letters, digits or any of _ . : / -")]
+Name = Annotated[
+    str,
+    _matching("[A-Za-z0-9_.:/-]{1,128}", "it must be 1 to 128 letters, digits or any of _ . : / -"),
+]
 
 
 class StreamOptions(Fields):

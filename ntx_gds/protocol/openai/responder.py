@@ -30,16 +30,26 @@ class Responder:
         self._chat = self._tool_chat = None
         try:
             self._chat = self._chat_with(runtime.template)
-            self._tool_chat = self._chat_with(load_chat_template(runtime.model.file, self._tokenizer, "tool_use"))
+            self._tool_chat = self._chat_with(
+                load_chat_template(runtime.model.file, self._tokenizer, "tool_use")
+            )
         except TemplateError as error:
             self._no_chat = error.cause
 
     def accept(self, url: str, body: object) -> ResponseBuilder:
         """Blocks while it renders, tokenises and compiles."""
         if url not in (CHAT_URL, COMPLETIONS_URL):
-            raise RequestError(f"The url {url!r:.80} is not known. Use {CHAT_URL} or {COMPLETIONS_URL}.", 404, "url")
+            raise RequestError(
+                f"The url {url!r:.80} is not known. Use {CHAT_URL} or {COMPLETIONS_URL}.",
+                404,
+                "url",
+            )
         try:
-            return self._accept_chat(checked(body)) if url == CHAT_URL else self._accept_completion(checked(body))
+            return (
+                self._accept_chat(checked(body))
+                if url == CHAT_URL
+                else self._accept_completion(checked(body))
+            )
         except RequestError:
             raise
         except NtxError as error:  # text that the tokenizer cannot spell
@@ -51,7 +61,10 @@ class Responder:
         self._prompts.check_ids(map(int, request.logit_bias), "logit_bias")
         chat = self._tool_chat if self._tool_chat and offers_tools(request) else self._chat
         if chat is None:
-            raise RequestError(f"The model's chat template {self._no_chat}. Use {COMPLETIONS_URL}.", param="messages")
+            raise RequestError(
+                f"The model's chat template {self._no_chat}. Use {COMPLETIONS_URL}.",
+                param="messages",
+            )
         return ResponseBuilder(request, self.model_name, chat.choices(request))
 
     def _accept_completion(self, body: object) -> ResponseBuilder:
@@ -67,5 +80,9 @@ class Responder:
 def _model_name(runtime: Runtime) -> str:
     """A hub name as it was given. Of a path only the last part, which tells a client nothing about the machine."""
     given = Path(runtime.settings.model).expanduser()
-    name = given.absolute().name.removesuffix(".gguf") if os.path.exists(given) else runtime.settings.model
+    name = (
+        given.absolute().name.removesuffix(".gguf")
+        if os.path.exists(given)
+        else runtime.settings.model
+    )
     return name.encode(errors="replace").decode()

@@ -42,7 +42,10 @@ class ResponseBuilder:
 
     def response(self) -> Json:
         self._check()
-        return self._head | {"choices": [choice.whole() for choice in self._choices], "usage": self._usage()}
+        return self._head | {
+            "choices": [choice.whole() for choice in self._choices],
+            "usage": self._usage(),
+        }
 
     def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
         chunk = self._head | {"object": self._chunk_object, "choices": choices}
@@ -57,7 +60,9 @@ class ResponseBuilder:
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(generation.cached_tokens for generation in firsts)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(generation.cached_tokens for generation in firsts)
+            },
         }
 
     def _check(self) -> None:

@@ -20,16 +20,33 @@ _GROUPS: list[tuple[str, tuple[object, ...], str]] = [
     (_REMOVE, ("medium",), "verbosity"),
     (_REMOVE, (), "web_search_options moderation"),
     (_REMOVE, (1,), "typical_p tfs_z length_penalty skip_special_tokens"),
-    (_REMOVE, _OFF, "suffix min_tokens ignore_eos use_beam_search include_stop_str_in_output prompt_logprobs"),
-    (_REMOVE, _OFF, "truncate_prompt_tokens top_a mirostat dry_multiplier xtc_probability dynatemp_range lora"),
+    (
+        _REMOVE,
+        _OFF,
+        "suffix min_tokens ignore_eos use_beam_search include_stop_str_in_output prompt_logprobs",
+    ),
+    (
+        _REMOVE,
+        _OFF,
+        "truncate_prompt_tokens top_a mirostat dry_multiplier xtc_probability dynatemp_range lora",
+    ),
 ]
 _FIELDS = {name: (remedy, neutral) for remedy, neutral, names in _GROUPS for name in names.split()}
-CHAT_ONLY = ("messages", "tools", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", "reasoning_effort")
+CHAT_ONLY = (
+    "messages",
+    "tools",
+    "max_completion_tokens",
+    "top_logprobs",
+    "chat_template_kwargs",
+    "reasoning_effort",
+)
 COMPLETION_ONLY = ("prompt", "echo")
 
 
 def unsupported(name: str, remedy: str = _REMOVE, where: str = "") -> RequestError:
-    return RequestError(f"{name} is not supported{where}. {remedy}", param=name, code="unsupported_parameter")
+    return RequestError(
+        f"{name} is not supported{where}. {remedy}", param=name, code="unsupported_parameter"
+    )
 
 
 def refuse_unsupported(body: object, other_url: str, its_fields: tuple[str, ...]) -> None:

@@ -48,14 +48,29 @@ class ToolCallFormat:
         return (*lists, *call, *(astuple(self.tags) if self.tags else ()))
 
 
-_OBJECT = ToolCallFormat(markers=(), opening="{", before_name='"name": "', after_name='", "arguments": ', closing="}")
+_OBJECT = ToolCallFormat(
+    markers=(), opening="{", before_name='"name": "', after_name='", "arguments": ', closing="}"
+)
 END_MARKER = "</tool_call>"
 
 HERMES = replace(
-    _OBJECT, markers=("<tool_call>",), before="\n", between="\n</tool_call>\n<tool_call>\n", after="\n</tool_call>"
+    _OBJECT,
+    markers=("<tool_call>",),
+    before="\n",
+    between="\n</tool_call>\n<tool_call>\n",
+    after="\n</tool_call>",
 )
-LLAMA = replace(_OBJECT, markers=("<|python_tag|>",), between=None, after_name='", "parameters": ', bare=True)
-GRANITE = replace(_OBJECT, markers=("<|tool_call|>", "<tool_call>"), before="[", between=", ", after="]", bare=True)
+LLAMA = replace(
+    _OBJECT, markers=("<|python_tag|>",), between=None, after_name='", "parameters": ', bare=True
+)
+GRANITE = replace(
+    _OBJECT,
+    markers=("<|tool_call|>", "<tool_call>"),
+    before="[",
+    between=", ",
+    after="]",
+    bare=True,
+)
 QWEN_XML = replace(
     HERMES,
     opening="<function=",

@@ -32,7 +32,10 @@ class Nesting:
     def end(self, text: str, start: int = 0) -> int | None:
         for at, char in enumerate(text[start:], start):
             if self._quoted:
-                self._quoted, self._escaped = self._escaped or char != '"', char == "\\" and not self._escaped
+                self._quoted, self._escaped = (
+                    self._escaped or char != '"',
+                    char == "\\" and not self._escaped,
+                )
             elif char == '"':
                 self._quoted = True
             elif char in "{}":
@@ -53,7 +56,9 @@ class CallParser:
         self._markers, self._bare_names = style.markers, bare_names
         self._marker = re.compile("|".join(map(re.escape, style.markers)))
         self._state: Callable[[], bool] = self._opening if bare_names else self._text
-        self._held = self._lead = ""  # the lead is what stands before a possible call, and goes if it is one
+        self._held = self._lead = (
+            ""  # the lead is what stands before a possible call, and goes if it is one
+        )
         self._marked, self._nesting, self._scanned = False, Nesting(), 0
         self._content, self._calls = "", list[CallDelta]()
 
@@ -67,14 +72,25 @@ class CallParser:
 
     def finish(self) -> tuple[str, list[CallDelta]]:
         """What was still waiting."""
-        return "" if self._state in (self._call_end, self._after_call) else self._lead + self._held, []
+        return "" if self._state in (
+            self._call_end,
+            self._after_call,
+        ) else self._lead + self._held, []
 
     def _text(self) -> bool:
         marker = self._marker.search(self._held)
-        certain = len(self._held[: marker.start()].rstrip()) if marker else certain_length(self._held, self._markers)
+        certain = (
+            len(self._held[: marker.start()].rstrip())
+            if marker
+            else certain_length(self._held, self._markers)
+        )
         self._content += self._take(certain)
         if marker:
-            self._lead, self._marked, self._state = self._take(marker.end() - certain), True, self._opening
+            self._lead, self._marked, self._state = (
+                self._take(marker.end() - certain),
+                True,
+                self._opening,
+            )
         return bool(marker)
 
     def _opening(self) -> bool:
@@ -114,7 +130,10 @@ class CallParser:
         """Small models often leave out the last brace."""
         self._held = self._held.lstrip()
         if self._held:
-            self._nesting, self._state = Nesting(1), self._other_keys if self._held[0] in ",}" else self._after_call
+            self._nesting, self._state = (
+                Nesting(1),
+                self._other_keys if self._held[0] in ",}" else self._after_call,
+            )
         return bool(self._held)
 
     def _other_keys(self) -> bool:

@@ -10,7 +10,18 @@ from ntx_gds.sampling.grammar import MAX_SCHEMA_BYTES, Grammars, json_rule
 
 _ANY_KEY = "/[A-Za-z0-9_.-]{1,64}/"
 _ABOUT_THE_WHOLE = {
-    *("$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *(
+        "$ref",
+        "anyOf",
+        "oneOf",
+        "allOf",
+        "not",
+        "if",
+        "enum",
+        "const",
+        "minProperties",
+        "maxProperties",
+    ),
     *("patternProperties", "propertyNames", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 }
@@ -54,7 +65,9 @@ class ParameterRules:
 
     def _key(self, key: str) -> str:
         if not key or key != key.strip() or self._tags.after_key in key:
-            raise NtxError(f"This model cannot write the parameter name {key!r:.60} between its tags. Rename it.")
+            raise NtxError(
+                f"This model cannot write the parameter name {key!r:.60} between its tags. Rename it."
+            )
         return _quoted(key)
 
     def _argument(self, key: str, parameter: Parameter, root: Schema, lenient: bool) -> str:
@@ -85,12 +98,16 @@ class ParameterRules:
     def _named(self, pattern: str, rule: str) -> str:
         self._chars += len(rule)
         if self._chars > _MAX_CHARS:
-            raise NtxError("The tools' parameters refer to too much of their schemas. Make the schemas smaller.")
+            raise NtxError(
+                "The tools' parameters refer to too much of their schemas. Make the schemas smaller."
+            )
         return self._names.setdefault(rule, pattern.format(len(self._names))).removesuffix("[lazy]")
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark's strings cannot hold it bare
+    return json.dumps(text, ensure_ascii=False).replace(
+        "\x7f", "\\u007f"
+    )  # Lark's strings cannot hold it bare
 
 
 def _standing_alone(schema: Any, root: Schema) -> Schema:

@@ -34,7 +34,9 @@ class Parameters:
         if "properties" not in root and isinstance(target := resolve(root, root.get("$ref")), dict):
             self.schema = target
         properties, required = self.schema.get("properties"), self.schema.get("required")
-        self.required = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+        self.required = (
+            [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+        )
         self.other = Parameter(self.schema.get("additionalProperties", True), root)
         given = properties.items() if isinstance(properties, dict) else ()
         self.named = {key: Parameter(schema, root) for key, schema in given}
@@ -69,7 +71,9 @@ class Parameter:
     def plain(self) -> bool:
         """Whether `words` or `lengths`, and perhaps a null that is long enough, say all that the schema does."""
         simple = all(whole and _is_simple(form) for form, whole in self._forms)
-        if not (simple and self.types <= {"string", "null"} and len(self._texts) + bool(self.words) == 1):
+        if not (
+            simple and self.types <= {"string", "null"} and len(self._texts) + bool(self.words) == 1
+        ):
             return False
         return "null" not in self.types or not self.lengths or self.lengths[0] <= len("null")
 
@@ -87,7 +91,9 @@ class Parameter:
 
     @property
     def _texts(self) -> list[Schema]:
-        return [form for form, _ in self._forms if "string" in _types(form) and _listed(form) is None]
+        return [
+            form for form, _ in self._forms if "string" in _types(form) and _listed(form) is None
+        ]
 
     @cached_property
     def _forms(self) -> list[tuple[Schema, bool]]:
@@ -100,7 +106,9 @@ class Parameter:
             elif id(schema) not in seen:
                 seen.add(id(schema))
                 inner = [] if schema.keys() & _OWN else list(self._forwarded(schema))
-                alone = len(schema.keys() & (_INTRICATE | _LENGTHS)) == 1 and (len(inner) == 1 or "allOf" not in schema)
+                alone = len(schema.keys() & (_INTRICATE | _LENGTHS)) == 1 and (
+                    len(inner) == 1 or "allOf" not in schema
+                )
                 todo += [(each, whole and alone) for each in reversed(inner)]
                 forms += [] if inner else [(schema, whole)]
         return forms
@@ -121,7 +129,11 @@ def resolve(root: Schema, reference: object) -> Any:
         if isinstance(part, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(part):
             part = part[int(step)]
         else:
-            part = part.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(part, dict) else None
+            part = (
+                part.get(step.replace("~1", "/").replace("~0", "~"))
+                if isinstance(part, dict)
+                else None
+            )
     return part
 
 
@@ -133,13 +145,21 @@ def _listed(form: Schema) -> list[Any] | None:
 
 def _types(form: Schema) -> set[str]:
     stated = form.get("type", list(_TYPES.values()))
-    kinds = {kind for kind in (stated if isinstance(stated, list) else [stated]) if isinstance(kind, str)}
+    kinds = {
+        kind for kind in (stated if isinstance(stated, list) else [stated]) if isinstance(kind, str)
+    }
     if (listed := _listed(form)) is None:
         return kinds
-    return (kinds | {"integer"} if "number" in kinds else kinds) & {_TYPES[type(value)] for value in listed}
+    return (kinds | {"integer"} if "number" in kinds else kinds) & {
+        _TYPES[type(value)] for value in listed
+    }
 
 
 def _is_simple(form: Schema) -> bool:
     bounds = [form[key] for key in _LENGTHS if key in form]
     limits = len(form.keys() & {"enum", "const"}) + bool(bounds)
-    return not form.keys() & _INTRICATE and limits <= 1 and all(type(each) is int and each >= 0 for each in bounds)
+    return (
+        not form.keys() & _INTRICATE
+        and limits <= 1
+        and all(type(each) is int and each >= 0 for each in bounds)
+    )

@@ -24,7 +24,9 @@ class NamedCallParser:
     It looks ahead by moving `_at` through `_held`, and takes text from `_held` once it is sure of it.
     """
 
-    def __init__(self, style: ToolCallFormat, schemas: Mapping[str, Parameters], enforced: bool) -> None:
+    def __init__(
+        self, style: ToolCallFormat, schemas: Mapping[str, Parameters], enforced: bool
+    ) -> None:
         self._style, self._schemas, self._enforced = style, schemas, enforced
         self._held, self._at, self._ended = "", 0, False
         self._content, self._calls = "", list[CallDelta]()
@@ -57,7 +59,9 @@ class NamedCallParser:
     def _text_to_marker(self) -> Reading[bool]:
         marker = self._style.markers[0]
         while (start := self._held.find(marker)) < 0:
-            self._content += self._take(len(self._held) if self._ended else certain_length(self._held, [marker]))
+            self._content += self._take(
+                len(self._held) if self._ended else certain_length(self._held, [marker])
+            )
             if self._ended:
                 return False
             yield
@@ -75,7 +79,10 @@ class NamedCallParser:
                 name, self._at = name + char, self._at + 1
             yield from self._pass(style.after_name)
             name, end = _NUMBER.sub("", name) if style.numbered else name, self._at
-            for follower in (style.tags.before_key if style.tags else "{", style.closing or style.after):
+            for follower in (
+                style.tags.before_key if style.tags else "{",
+                style.closing or style.after,
+            ):
                 if name and (yield from self._pass(follower)):
                     self._take(end)
                     return name
@@ -85,7 +92,9 @@ class NamedCallParser:
     def _call(self, name: str) -> Reading[None]:
         self._calls.append(CallDelta(name, ""))
         if self._style.tags:
-            yield from self._tagged_arguments(self._style.tags, self._schemas.get(name) or Parameters({}))
+            yield from self._tagged_arguments(
+                self._style.tags, self._schemas.get(name) or Parameters({})
+            )
         else:
             yield from self._json_arguments()
         yield from self._drop(self._style.closing)
@@ -121,11 +130,16 @@ class NamedCallParser:
 
     def _value(self, tags: Tags, parameter: Parameter) -> Reading[bool]:
         """A string streams. Any other value waits for its end."""
-        end, as_json = tags.after_value.rstrip(), self._enforced and not is_written_plainly(parameter, tags)
+        end, as_json = (
+            tags.after_value.rstrip(),
+            self._enforced and not is_written_plainly(parameter, tags),
+        )
         least = parameter.lengths[0] if self._enforced and not as_json and parameter.lengths else 0
         if parameter.types == {"string"} and not as_json:
             self._write('"')
-            closed = yield from self._through(end, lambda text: self._write(_json(text)[1:-1]), least)
+            closed = yield from self._through(
+                end, lambda text: self._write(_json(text)[1:-1]), least
+            )
             self._write('"' * closed)
             return closed
         pieces: list[str] = []
@@ -141,7 +155,11 @@ class NamedCallParser:
         """Keeps `least` characters or more, up to `end`, whose leading line break is optional. False if none came."""
         tag = end.lstrip()
         while (start := self._held.find(tag, least)) < 0:
-            keep(text := self._take(len(self._held) if self._ended else certain_length(self._held, [tag])))
+            keep(
+                text := self._take(
+                    len(self._held) if self._ended else certain_length(self._held, [tag])
+                )
+            )
             least = max(least - len(text), 0)
             if self._ended:
                 return False

@@ -20,7 +20,9 @@ class ToolConfig:
 
     @cached_property
     def parameters(self) -> dict[str, Parameters]:
-        return {function.name: Parameters(arguments_schema(function)) for function in self.functions}
+        return {
+            function.name: Parameters(arguments_schema(function)) for function in self.functions
+        }
 
 
 def arguments_schema(function: Function) -> Schema:
@@ -36,7 +38,10 @@ def tool_config_for(request: ChatRequest, style: ToolCallFormat | None) -> ToolC
     required = choice is not None and choice.mode == "required"
     if not offers_tools(request):
         if required:
-            raise RequestError("tool_choice asks for a call, but there are no tools. Add tools.", param="tool_choice")
+            raise RequestError(
+                "tool_choice asks for a call, but there are no tools. Add tools.",
+                param="tool_choice",
+            )
         return None
     if style is None:
         raise RequestError(
@@ -47,9 +52,15 @@ def tool_config_for(request: ChatRequest, style: ToolCallFormat | None) -> ToolC
         )
     functions, has_schema = _callable(request), request.answer_schema() is not None
     several = request.parallel_tool_calls and not (choice and choice.single)
-    limited = not several or len(functions) < len(request.tools) or any(each.strict for each in functions)
-    bare = style.bare and (required or not has_schema)  # or an answer in JSON could be taken for a call
-    return ToolConfig(style, functions, required, several, bare, enforced=required or limited or has_schema)
+    limited = (
+        not several or len(functions) < len(request.tools) or any(each.strict for each in functions)
+    )
+    bare = style.bare and (
+        required or not has_schema
+    )  # or an answer in JSON could be taken for a call
+    return ToolConfig(
+        style, functions, required, several, bare, enforced=required or limited or has_schema
+    )
 
 
 def _callable(request: ChatRequest) -> list[Function]:
@@ -61,5 +72,8 @@ def _callable(request: ChatRequest) -> list[Function]:
     names = dict.fromkeys(tool.function.name for tool in request.tool_choice.tools)
     if not names or names.keys() - functions:
         named = next((name for name in names if name not in functions), "nothing")
-        raise RequestError(f"tool_choice names {named}, which is not in tools. Name one that is.", param="tool_choice")
+        raise RequestError(
+            f"tool_choice names {named}, which is not in tools. Name one that is.",
+            param="tool_choice",
+        )
     return [functions[name] for name in names]

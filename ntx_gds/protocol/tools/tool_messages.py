@@ -11,7 +11,10 @@ from ntx_gds.protocol.tools.formats import DEEPSEEK, HARMONY, ToolCallFormat
 def with_past_calls(messages: Objects, style: ToolCallFormat, template: ChatTemplate) -> Objects:
     # DeepSeek's templates disagree on the type of `arguments`, and some drop calls or leave them unclosed.
     if style in DEEPSEEK or (style.in_json and "tool_calls" not in template.source):
-        return [_calls_as_content(each, style, template) if "tool_calls" in each else each for each in messages]
+        return [
+            _calls_as_content(each, style, template) if "tool_calls" in each else each
+            for each in messages
+        ]
     if style.numbered:
         return _numbered(messages, style, by_turn="loop.index0" in template.source)
     return _one_call_each(messages) if style.between is None else messages
@@ -22,7 +25,9 @@ def with_tools(
 ) -> tuple[Objects, Objects | None]:
     """The messages and the tools for the template. DeepSeek's leave it to the system message to list the tools."""
     if style is HARMONY:  # its templates fail without a description
-        return messages, [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        return messages, [
+            tool | {"function": {"description": ""} | tool["function"]} for tool in tools
+        ]
     if "tools" in template.source:
         return messages, tools
     system = [template.as_text(messages[0]["content"])] if messages[0]["role"] == "system" else []
@@ -43,17 +48,30 @@ def _described(function: dict[str, Any]) -> str:
 
 
 def _written(style: ToolCallFormat, calls: list[tuple[str, str]]) -> str:
-    each = (f"{style.opening}{style.before_name}{name}{style.after_name}{text}{style.closing}" for name, text in calls)
-    return style.markers[0] + style.before + ("; " if style.between is None else style.between).join(each) + style.after
+    each = (
+        f"{style.opening}{style.before_name}{name}{style.after_name}{text}{style.closing}"
+        for name, text in calls
+    )
+    return (
+        style.markers[0]
+        + style.before
+        + ("; " if style.between is None else style.between).join(each)
+        + style.after
+    )
 
 
-def _calls_as_content(message: dict[str, Any], style: ToolCallFormat, template: ChatTemplate) -> dict[str, Any]:
+def _calls_as_content(
+    message: dict[str, Any], style: ToolCallFormat, template: ChatTemplate
+) -> dict[str, Any]:
     def text(value: object) -> str:
         return template.as_text(json.dumps(value, ensure_ascii=False))
 
     functions = (call["function"] for call in message["tool_calls"])
     calls = [(text(each["name"])[1:-1], text(each["arguments"])) for each in functions]
-    return {"role": message["role"], "content": Guarded(template.as_text(message["content"]) + _written(style, calls))}
+    return {
+        "role": message["role"],
+        "content": Guarded(template.as_text(message["content"]) + _written(style, calls)),
+    }
 
 
 def _one_call_each(messages: Objects) -> Objects:
@@ -73,7 +91,9 @@ def _one_call_each(messages: Objects) -> Objects:
             places = {}
         answers = defaultdict(list)
         for place, result in enumerate(results):
-            answers[places.get(result.get("tool_call_id"), min(place, len(calls) - 1))].append(result)
+            answers[places.get(result.get("tool_call_id"), min(place, len(calls) - 1))].append(
+                result
+            )
         for place, call in enumerate(calls):
             turn = {"role": message["role"], "content": ""} if place else message
             turns += [turn | {"tool_calls": [call]}, *answers[place]]
@@ -83,13 +103,17 @@ def _one_call_each(messages: Objects) -> Objects:
 def _numbered(messages: Objects, style: ToolCallFormat, *, by_turn: bool) -> Objects:
     """A call's id is also how the model names the function, so any other id would teach it a wrong form."""
     turns, count = [], 0
-    ids: dict[str | None, deque[str]] = defaultdict(deque)  # of the latest calls: ours, by the client's
+    ids: dict[str | None, deque[str]] = defaultdict(
+        deque
+    )  # of the latest calls: ours, by the client's
     for message in messages:
         if "tool_calls" in message:
             calls, count = [], 0 if by_turn else count
             ids.clear()
             for call in message["tool_calls"]:
-                calls.append(call | {"id": f"{style.before_name}{call['function']['name']}:{count}"})
+                calls.append(
+                    call | {"id": f"{style.before_name}{call['function']['name']}:{count}"}
+                )
                 ids[call.get("id")].append(calls[-1]["id"])
                 count += 1
             message = message | {"tool_calls": calls}

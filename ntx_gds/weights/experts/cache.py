@@ -19,7 +19,9 @@ from ntx_gds.weights.experts.placement import ExpertPlacement
 from ntx_gds.weights.experts.pools import ExpertPools
 from ntx_gds.weights.traffic import Traffic
 
-_MAX_LEASED_ROWS = 16  # more would push out what decoding needs, and gain from loading beside the arithmetic
+_MAX_LEASED_ROWS = (
+    16  # more would push out what decoding needs, and gain from loading beside the arithmetic
+)
 
 
 class ExpertCache:
@@ -86,7 +88,9 @@ class ExpertCache:
 
     def prefetch(self, stack: ExpertStack, picks: Tensor, *, from_ram: bool) -> Prefetch:
         """Blocks."""
-        return Prefetch(self._layers[stack], np.flatnonzero(np.bincount(self._read(picks).ravel())), from_ram)
+        return Prefetch(
+            self._layers[stack], np.flatnonzero(np.bincount(self._read(picks).ravel())), from_ram
+        )
 
     def use(
         self,
@@ -104,7 +108,9 @@ class ExpertCache:
         meanwhile()
         if self._loan.passes:
             self._ops.cache_admit(picks, layer, matrices, self._loan.books(layer))
-        yield ReadyExperts(list(range(self._used)), range(stack.experts), picks.shape[0] * self._used)
+        yield ReadyExperts(
+            list(range(self._used)), range(stack.experts), picks.shape[0] * self._used
+        )
 
     def _read(self, picks: Tensor) -> Array:
         self._backend.compute.download(picks, self._picks)

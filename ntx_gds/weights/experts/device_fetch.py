@@ -33,18 +33,32 @@ class DeviceManagedCache:
     """All its transfers block."""
 
     def __init__(
-        self, backend: Backend, pools: ExpertPools, uses: UseCounts, buffers: Mapping[str, Tensor], traffic: Traffic
+        self,
+        backend: Backend,
+        pools: ExpertPools,
+        uses: UseCounts,
+        buffers: Mapping[str, Tensor],
+        traffic: Traffic,
     ) -> None:
         self._backend, self._pools, self._uses, self._traffic = backend, pools, uses, traffic
         self._scores, self._tally = buffers["expert_scores"], buffers["expert_tally"]
-        starts = zip(pools.all, accumulate((pool.sizes.vram for pool in pools.all), initial=0), strict=False)
-        self._holders = {pool: buffers["expert_holders"].rows(start, pool.sizes.vram) for pool, start in starts}
+        starts = zip(
+            pools.all, accumulate((pool.sizes.vram for pool in pools.all), initial=0), strict=False
+        )
+        self._holders = {
+            pool: buffers["expert_holders"].rows(start, pool.sizes.vram) for pool, start in starts
+        }
         self._expert_bytes = np.array([stack.expert_bytes for stack in pools.stacks])
         self._counted = np.zeros(self._tally.shape, np.int32)
         self.passes = self._passes_counted = 0  # since it began
 
     def books(self, layer: int) -> CacheState:
-        return CacheState(self._pools.places, self._scores, self._holders[self._pools.of_layer[layer]], self._tally)
+        return CacheState(
+            self._pools.places,
+            self._scores,
+            self._holders[self._pools.of_layer[layer]],
+            self._tally,
+        )
 
     def extend(self) -> None:
         """For one more pass."""
@@ -65,7 +79,9 @@ class DeviceManagedCache:
         if self._passes_counted < self.passes:
             tally = self._read(self._tally)
             uses, misses = (tally - self._counted)[1:].reshape(-1, 2).T
-            self._traffic.expert_uses.update({"vram": int((uses - misses).sum()), "ram": int(misses.sum())})
+            self._traffic.expert_uses.update(
+                {"vram": int((uses - misses).sum()), "ram": int(misses.sum())}
+            )
             self._traffic.streamed_bytes["ram"] += int(misses @ self._expert_bytes)
             self._counted, self._passes_counted = tally, self.passes
 

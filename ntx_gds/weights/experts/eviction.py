@@ -37,7 +37,9 @@ class UseCounts:
 
     def add(self, experts: Array, shares: Array) -> None:
         """An expert gains the share of the pass's rows that picked it, so a prompt weighs no more than one token."""
-        self.scores[experts] = np.logaddexp2(self.scores[experts], np.log2(shares) + self._half_lives)
+        self.scores[experts] = np.logaddexp2(
+            self.scores[experts], np.log2(shares) + self._half_lives
+        )
 
 
 class Slots:
@@ -64,7 +66,12 @@ class Slots:
         self.of[holders] = np.arange(len(holders))
 
     def cheapest(
-        self, scores: Array, spared: Array, count: int, below: float = np.inf, above: "Slots | None" = None
+        self,
+        scores: Array,
+        spared: Array,
+        count: int,
+        below: float = np.inf,
+        above: "Slots | None" = None,
     ) -> list[int]:
         """Up to `count` slots worth less than `below`, none a `spared` expert's.
 

@@ -21,7 +21,9 @@ from ntx_gds.weights.experts.pools import ExpertPools, SlotPool
 from ntx_gds.weights.placement import Tier
 from ntx_gds.weights.traffic import Traffic
 
-_WINDOWS_TO_GUESS = 4  # a pool's least size for it. Two layers' guesses hold slots, and the misses must find others
+_WINDOWS_TO_GUESS = (
+    4  # a pool's least size for it. Two layers' guesses hold slots, and the misses must find others
+)
 _WIDEST_WINDOW, _WINDOWS_IN_A_POOL = 64, 16
 _COPIES_TO_AN_EVENT, _EVENTS = 8, 32
 
@@ -62,9 +64,13 @@ class HostFetcher:
         self._backend, self._ops, self._pools, self._uses = backend, ops, pools, uses
         self._reader, self._used, self._traffic = reader, used, traffic
         # An event that comes round again early only makes someone wait longer.
-        self._after_copies, self._after_waves = (cycle([backend.event() for _ in range(_EVENTS)]) for _ in range(2))
+        self._after_copies, self._after_waves = (
+            cycle([backend.event() for _ in range(_EVENTS)]) for _ in range(2)
+        )
         self._in_use: dict[int, Event] = {}  # by expert: after the last kernel that reads it
-        self._loading: dict[int, _Loading] = {}  # experts that have slots, and may still be on their way
+        self._loading: dict[
+            int, _Loading
+        ] = {}  # experts that have slots, and may still be on their way
         self._unassigned: dict[int, int] = {}  # slots that the device has not been told of
         self._reading, self._reading_since = 0, 0.0
 
@@ -78,7 +84,11 @@ class HostFetcher:
         """
         if layer == 0:
             self._uses.start_pass()
-        pool, first, counts = self._pools.of_layer[layer], layer * self._pools.width, np.bincount(picks.ravel())
+        pool, first, counts = (
+            self._pools.of_layer[layer],
+            layer * self._pools.width,
+            np.bincount(picks.ravel()),
+        )
         picked, one_row = counts.nonzero()[0], len(picks) == 1
         self._uses.add(first + picked, counts[picked] / len(picks))
         self._in_use.clear()
@@ -89,17 +99,23 @@ class HostFetcher:
         self._start_misses(pool, waiting)
         meanwhile()
         while waiting:
-            if guess and all(expert in pool.vram for expert in waiting):  # so guesses queue behind every real miss
+            if guess and all(
+                expert in pool.vram for expert in waiting
+            ):  # so guesses queue behind every real miss
                 self._start_guess(guess, waiting)
                 guess = None
             length = self._wave_length(pool, waiting, one_row)
             wave, waiting = waiting[:length], waiting[length:]
             for expert in wave:
-                self._traffic.expert_uses[self._loading[expert].source if expert in self._loading else "vram"] += 1
+                self._traffic.expert_uses[
+                    self._loading[expert].source if expert in self._loading else "vram"
+                ] += 1
             self._arrive([expert for expert in wave if expert in self._loading])
             if one_row:
                 yield ReadyExperts(
-                    [rank for rank, pick in enumerate(picks[0].tolist()) if first + pick in wave], range(0), 0
+                    [rank for rank, pick in enumerate(picks[0].tolist()) if first + pick in wave],
+                    range(0),
+                    0,
                 )
             else:
                 numbers = range(wave[0] - first, wave[-1] - first + 1)
@@ -134,14 +150,25 @@ class HostFetcher:
         return len(waiting)
 
     def _start_misses(self, pool: SlotPool, waiting: list[int]) -> None:
-        misses = [expert for expert in waiting if expert in self._loading or expert not in pool.vram]
-        self._start(pool, [expert for expert in misses[: self._window(pool)] if expert not in self._loading], waiting)
+        misses = [
+            expert for expert in waiting if expert in self._loading or expert not in pool.vram
+        ]
+        self._start(
+            pool,
+            [expert for expert in misses[: self._window(pool)] if expert not in self._loading],
+            waiting,
+        )
         if waiting[0] not in pool.vram:  # all slots hold later experts. The last makes way
-            last = max(expert for expert in pool.vram.holders.tolist() if expert not in self._loading)
+            last = max(
+                expert for expert in pool.vram.holders.tolist() if expert not in self._loading
+            )
             self._fill_all(pool, {waiting[0]: int(pool.vram.of[last])}, np.array(waiting))
 
     def _start_guess(self, guess: Prefetch, waiting: list[int]) -> None:
-        pool, experts = self._pools.of_layer[guess.layer], guess.layer * self._pools.width + guess.experts
+        pool, experts = (
+            self._pools.of_layer[guess.layer],
+            guess.layer * self._pools.width + guess.experts,
+        )
         if pool.sizes.vram >= _WINDOWS_TO_GUESS * self._window(pool):
             absent = pool.vram.lacking(experts if guess.from_ram else pool.ram.lacking(experts))
             self._start(pool, absent[: self._window(pool)].tolist(), waiting + experts.tolist())
@@ -163,17 +190,26 @@ class HostFetcher:
             self._backend.copy.record(copied)
 
     def _fill(self, pool: SlotPool, slot: int, copied: Event, expert: int, spared: Array) -> None:
-        copy, unit, evicted = self._backend.copy, self._pools.unit(expert), int(pool.vram.holders[slot])
+        copy, unit, evicted = (
+            self._backend.copy,
+            self._pools.unit(expert),
+            int(pool.vram.holders[slot]),
+        )
         if released := self._in_use.pop(evicted, None):
             copy.wait(released)
         if evicted not in pool.ram:
             scores = self._uses.scores
-            for room in pool.ram.cheapest(scores, pool.vram.lacking(spared), 1, scores[evicted], pool.vram):
+            for room in pool.ram.cheapest(
+                scores, pool.vram.lacking(spared), 1, scores[evicted], pool.vram
+            ):
                 copy.download(pool.slot(slot), pool.host[room])
                 pool.ram.put(room, evicted)
         source: Tier = "ram" if expert in pool.ram else "disk"
         pool.vram.put(slot, expert)
-        self._unassigned[expert], self._loading[expert] = slot, _Loading(source, reads := list[Read](), copied)
+        self._unassigned[expert], self._loading[expert] = (
+            slot,
+            _Loading(source, reads := list[Read](), copied),
+        )
         self._traffic.streamed_bytes[source] += unit.nbytes
         if source == "ram":
             copy.upload(pool.host[pool.ram.of[expert], : unit.nbytes], pool.slot(slot))

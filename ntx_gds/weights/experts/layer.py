@@ -14,13 +14,17 @@ from ntx_gds.weights.units import Unit
 class ExpertStack:
     """The tensors are gate, up and down. The first two may be one, with the gate's rows first."""
 
-    def __init__(self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]) -> None:
+    def __init__(
+        self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]
+    ) -> None:
         self.name, self._tensors, self._file_sizes = name, tensors, file_sizes
         self._units: dict[int, Unit] = {}
         self.experts = next(iter(tensors.values())).shape[0]
         slices = [info.nbytes // self.experts for info in tensors.values()]
         self.expert_bytes = sum(slices)
-        self.slot_bytes = sum(round_up(nbytes, ALIGNMENT) + ALIGNMENT for nbytes in slices)  # at any offset
+        self.slot_bytes = sum(
+            round_up(nbytes, ALIGNMENT) + ALIGNMENT for nbytes in slices
+        )  # at any offset
 
     def unit(self, expert: int) -> Unit:
         if expert not in self._units:
@@ -32,8 +36,14 @@ class ExpertStack:
         """Gate, up and down, with addresses from the start of the unit."""
         first, *rest = map(self.unit(expert).tensors().__getitem__, self._tensors)
         size = first.shape[0] // 2
-        return [first, *rest] if len(rest) == 2 else [first.rows(0, size), first.rows(size, size), *rest]
+        return (
+            [first, *rest]
+            if len(rest) == 2
+            else [first.rows(0, size), first.rows(size, size), *rest]
+        )
 
     def _slice(self, info: TensorInfo, expert: int) -> TensorInfo:
         nbytes = info.nbytes // self.experts
-        return replace(info, shape=info.shape[1:], offset=info.offset + expert * nbytes, nbytes=nbytes)
+        return replace(
+            info, shape=info.shape[1:], offset=info.offset + expert * nbytes, nbytes=nbytes
+        )

@@ -42,7 +42,9 @@ class ExpertPlacement:
         return sum(pool.held(tier) * pool.slot_bytes for pool in self.pools)
 
     def share(self, tier: Tier) -> float:
-        return sum(pool.held(tier) for pool in self.pools) / sum(pool.experts for pool in self.pools)
+        return sum(pool.held(tier) for pool in self.pools) / sum(
+            pool.experts for pool in self.pools
+        )
 
 
 def least_expert_vram(stacks: Sequence[ExpertStack], footprint: Callable[[int], int]) -> int:
@@ -60,7 +62,9 @@ def place_experts(
     in_vram = _divide(experts, _MIN_SLOTS, lambda nbytes: footprint(nbytes) <= vram)
     cached_in_part = {size: count for size, count in experts.items() if in_vram[size] < count}
     in_ram = _divide(cached_in_part, 0, lambda nbytes: nbytes <= ram)
-    pools = tuple(Pool(size, count, in_vram[size], in_ram.get(size, 0)) for size, count in experts.items())
+    pools = tuple(
+        Pool(size, count, in_vram[size], in_ram.get(size, 0)) for size, count in experts.items()
+    )
     return ExpertPlacement(pools, footprint(sum(pool.vram * pool.slot_bytes for pool in pools)))
 
 
@@ -76,7 +80,9 @@ def _divide(experts: Mapping[int, int], least: int, fits: Callable[[int], bool])
     total = sum(experts.values())
 
     def slots(cached: int) -> dict[int, int]:
-        return {size: min(count, max(least, count * cached // total)) for size, count in experts.items()}
+        return {
+            size: min(count, max(least, count * cached // total)) for size, count in experts.items()
+        }
 
     def too_many(cached: int) -> bool:
         return not fits(sum(size * count for size, count in slots(cached).items()))

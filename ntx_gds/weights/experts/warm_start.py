@@ -19,17 +19,25 @@ _MAX_BYTES = 64 << 20
 
 def read_counts(file: GGUFFile, stacks: Sequence[ExpertStack]) -> Array | None:
     """[layer, expert]"""
-    with suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError), _path(file).open() as text:
+    with (
+        suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError),
+        _path(file).open() as text,
+    ):
         saved = json.loads(text.read(_MAX_BYTES))
         counts = np.array([saved["counts"][stack.name] for stack in stacks], np.float64)
-        fits = saved["model"] == file.identity() and counts.shape == (len(stacks), stacks[0].experts)
+        fits = saved["model"] == file.identity() and counts.shape == (
+            len(stacks),
+            stacks[0].experts,
+        )
         if fits and np.isfinite(counts).all() and (counts >= 0).all():
             return counts
     return None
 
 
 def save_counts(file: GGUFFile, stacks: Sequence[ExpertStack], counts: Array) -> None:
-    by_layer = {stack.name: row for stack, row in zip(stacks, counts.round(4).tolist(), strict=True)}
+    by_layer = {
+        stack.name: row for stack, row in zip(stacks, counts.round(4).tolist(), strict=True)
+    }
     with suppress(OSError):
         (path := _path(file)).parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}.partial")

@@ -12,11 +12,49 @@ from ntx_gds.cli.chat.markdown import DimStream, MarkdownStream
 from ntx_gds.cli.output import printable
 
 PARTS = [
-    *("\n", "\n", "\n\n", "\n\n", " ", "  ", "    ", "\t", "\r\n", "- ", "1. ", "12. ", "> ", "## ", "---", "==="),
+    *(
+        "\n",
+        "\n",
+        "\n\n",
+        "\n\n",
+        " ",
+        "  ",
+        "    ",
+        "\t",
+        "\r\n",
+        "- ",
+        "1. ",
+        "12. ",
+        "> ",
+        "## ",
+        "---",
+        "===",
+    ),
     "**",
-    *("`", "```", "```py\n", "\n```\n", "~~~", "| a | b |\n", "|---|---|\n", "<p>", "[x]: ", "![i](u)", "天气"),
+    *(
+        "`",
+        "```",
+        "```py\n",
+        "\n```\n",
+        "~~~",
+        "| a | b |\n",
+        "|---|---|\n",
+        "<p>",
+        "[x]: ",
+        "![i](u)",
+        "天气",
+    ),
     "long " * 9,
-    *("\x1b[2J", "\x9b", "&#27;", "&#13;", "&#12;", "&#x202e;", "<http://a/%1B%0D%C2%9B>", "[a](http://b/&#27;\x07)"),
+    *(
+        "\x1b[2J",
+        "\x9b",
+        "&#27;",
+        "&#13;",
+        "&#12;",
+        "&#x202e;",
+        "<http://a/%1B%0D%C2%9B>",
+        "[a](http://b/&#27;\x07)",
+    ),
 ]
 
 
@@ -27,7 +65,9 @@ def settle(pieces, kind=MarkdownStream, width=40):
         for line in layout.settled + layout.open:
             text = "".join(segment.text for segment in line)
             assert text == printable(text) and "\n" not in text and cell_len(text) <= width
-            assert not any(segment.control or (segment.style and segment.style.link) for segment in line)
+            assert not any(
+                segment.control or (segment.style and segment.style.link) for segment in line
+            )
         lines += ["".join(segment.text for segment in line).rstrip() for line in layout.settled]
     return lines
 
@@ -39,7 +79,9 @@ def test_streamed_equals_whole(kind):
         text = "".join(rng.choices(PARTS, k=rng.randrange(25)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=12))
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert "\n".join(settle(pieces, kind)).rstrip() == "\n".join(settle([text], kind)).rstrip(), pieces
+        assert (
+            "\n".join(settle(pieces, kind)).rstrip() == "\n".join(settle([text], kind)).rstrip()
+        ), pieces
 
 
 @pytest.mark.parametrize(

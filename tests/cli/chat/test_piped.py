@@ -21,11 +21,16 @@ def model(tmp_path_factory):
 
 
 def prompts(result):
-    return [(int(new), int(cached)) for new, cached in re.findall(r"prompt (\d+) new, (\d+) cached", result.stderr)]
+    return [
+        (int(new), int(cached))
+        for new, cached in re.findall(r"prompt (\d+) new, (\d+) cached", result.stderr)
+    ]
 
 
 def test_commands(model, tmp_path):
-    script = f"1\n\n2\n/save {tmp_path}/a\n/reset\n/system\n/system -\n /reset\n/save {tmp_path}/b\n"
+    script = (
+        f"1\n\n2\n/save {tmp_path}/a\n/reset\n/system\n/system -\n /reset\n/save {tmp_path}/b\n"
+    )
     script += f"/load {tmp_path}/a\n/system Be long\n/usr/bin\n/save {tmp_path}/a\n/exit\nnever"
     result = ntx("chat", "-m", model, "--system", "Be brief", stdin=script)
     assert result.stdout == "**Yes**, Indeed.\n" * 4 and "\nBe brief\n" in result.stderr
@@ -39,11 +44,24 @@ def test_commands(model, tmp_path):
     ]
     assert [each["content"] for each in saved["b"]["messages"]] == [" /reset", "**Yes**, Indeed."]
     (first, _), (new, cached) = prompts(result)[:2]
-    assert cached == first + 2 and new == 21  # the end of the answer, "2", and the template's text around it
+    assert (
+        cached == first + 2 and new == 21
+    )  # the end of the answer, "2", and the template's text around it
 
 
 def test_the_answer_is_generates(tmp_path):
-    flags = ("-m", write_tiny(tmp_path / "m.gguf"), "-n", 20, "--seed", 3, "--top-k", 9, "--system", "S")
+    flags = (
+        "-m",
+        write_tiny(tmp_path / "m.gguf"),
+        "-n",
+        20,
+        "--seed",
+        3,
+        "--top-k",
+        9,
+        "--system",
+        "S",
+    )
     assert ntx("chat", *flags, stdin="Hi\r\n").stdout == ntx("generate", *flags, "-p", "Hi").stdout
 
 
@@ -57,9 +75,9 @@ def test_a_full_context_drops_turns_seldom_and_says_which(model, tmp_path):
     script = "".join(f"Q{number:02}\n" for number in range(40)) + f"/save {tmp_path}/chat"
     result = ntx("chat", "-m", model, "-c", 400, "-n", 10, "--system", "S", stdin=script)
     drops = re.findall(r'no longer sees (\d+) earlier turns: "Q(\d+)" to "Q(\d+)"', result.stderr)
-    assert [number for _, first, last in drops for number in range(int(first), int(last) + 1)] == list(
-        range(sum(int(count) for count, *_ in drops))
-    )
+    assert [
+        number for _, first, last in drops for number in range(int(first), int(last) + 1)
+    ] == list(range(sum(int(count) for count, *_ in drops)))
     assert 2 <= len(drops) <= 5 and sum(new > 30 for new, _ in prompts(result)[1:]) <= len(drops)
     assert max(map(sum, prompts(result))) + 10 < 400 and len(load_chat(tmp_path / "chat")) == 81
 
@@ -91,8 +109,14 @@ def test_a_mistake_ends_a_script(model, tmp_path):
         ("[" * 100_000, "not a saved chat"),
         ('{"messages": []}', "format: Field required"),
         ('{"format": "ntx-gds-chat", "version": 2}', "version 2"),
-        ('{"format": "ntx-gds-chat", "version": 1, "messages": [{"role": "king", "content": ""}]}', "messages.0.role"),
-        ('{"format": "ntx-gds-chat", "version": 1, "messages": [{"role": "user", "content": "\\ud800"}]}', "JSON"),
+        (
+            '{"format": "ntx-gds-chat", "version": 1, "messages": [{"role": "king", "content": ""}]}',
+            "messages.0.role",
+        ),
+        (
+            '{"format": "ntx-gds-chat", "version": 1, "messages": [{"role": "user", "content": "\\ud800"}]}',
+            "JSON",
+        ),
     ],
     ids=range(6),
 )

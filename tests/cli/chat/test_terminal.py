@@ -48,7 +48,9 @@ def hold(tmp_path, passes):
 def cells(terminal, text):
     screen = terminal.screen
     rows = [*screen.history.top, *(screen.buffer[row] for row in range(screen.lines))]
-    [(row, line)] = [(row, line) for row, line in zip(rows, terminal.lines, strict=True) if text in line]
+    [(row, line)] = [
+        (row, line) for row, line in zip(rows, terminal.lines, strict=True) if text in line
+    ]
     return [row[column] for column in range(line.index(text), line.index(text) + len(text))]
 
 
@@ -58,7 +60,13 @@ def test_an_answer_taller_than_the_screen_streams_and_leaves_each_line_once(chat
     terminal.wait_for_prompt()
     terminal.child.send("Hello\r")
     terminal.wait_for("Reading 23 tokens")
-    for passes, visible in ((2, "Let me"), (4, "Some **bo"), (7, CODE[19]), (20, ITEMS[10]), (25, ROWS[-1])):
+    for passes, visible in (
+        (2, "Let me"),
+        (4, "Some **bo"),
+        (7, CODE[19]),
+        (20, ITEMS[10]),
+        (25, ROWS[-1]),
+    ):
         hold(tmp_path, passes)
         terminal.wait(lambda: visible in "".join(terminal.screen.display))  # noqa: B023
         if passes == 7:
@@ -68,18 +76,33 @@ def test_an_answer_taller_than_the_screen_streams_and_leaves_each_line_once(chat
     terminal.wait_for("> typed ahead")
 
     words = [line.strip() for line in terminal.lines]
-    expected = [*CODE, *(f"{number} {item}" for number, item in enumerate(ITEMS, 1)), *ROWS, "The end."]
+    expected = [
+        *CODE,
+        *(f"{number} {item}" for number, item in enumerate(ITEMS, 1)),
+        *ROWS,
+        "The end.",
+    ]
     assert [line for line in words if line in expected] == expected
-    assert "Some bold words, and <b>tags</b>." in words and all(cell.bold for cell in cells(terminal, "bold"))
+    assert "Some bold words, and <b>tags</b>." in words and all(
+        cell.bold for cell in cells(terminal, "bold")
+    )
     assert "\x1b[2mLet me *see*." in terminal.raw and "think>" not in terminal.text
     assert terminal.text.count("typed ahead") == 1 and "Ctrl-C stops" not in terminal.text
-    assert re.search(r"27 tokens, [\d.]+ tok/s, [\d.]+ s \| prompt 23 new, 0 cached \| context 50/4096", terminal.text)
-    assert not re.search("\x1b]|\x1b\\[2J|\x07|\u202e", terminal.raw) and r"\x1b]0;title\x07" in terminal.text
+    assert re.search(
+        r"27 tokens, [\d.]+ tok/s, [\d.]+ s \| prompt 23 new, 0 cached \| context 50/4096",
+        terminal.text,
+    )
+    assert (
+        not re.search("\x1b]|\x1b\\[2J|\x07|\u202e", terminal.raw)
+        and r"\x1b]0;title\x07" in terminal.text
+    )
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(chat, tmp_path):
     hold(tmp_path, 3)
-    terminal = chat("-m", write_scripted(tmp_path / "m.gguf", ["One,", " Two,", " Three,", " Four,", " Five."]))
+    terminal = chat(
+        "-m", write_scripted(tmp_path / "m.gguf", ["One,", " Two,", " Three,", " Four,", " Five."])
+    )
     terminal.wait_for_prompt()
     terminal.child.send("Count\r")
     terminal.wait(lambda: "Three," in terminal.text and (tmp_path / "pass.held").exists())
@@ -93,9 +116,14 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(chat, tmp_path):
     terminal.wait_for("> unwanted\n>")
 
     again = terminal.enter("Again")
-    assert "Five." in again and "26 cached" in again  # the prompt, and all of the answer that the model had read
+    assert (
+        "Five." in again and "26 cached" in again
+    )  # the prompt, and all of the answer that the model had read
     terminal.enter(f"/save {tmp_path}/chat.json")
-    texts = [message["content"] for message in json.loads((tmp_path / "chat.json").read_text())["messages"]]
+    texts = [
+        message["content"]
+        for message in json.loads((tmp_path / "chat.json").read_text())["messages"]
+    ]
     assert texts == ["Count", "One, Two, Three, Four,", "Again", "One, Two, Three, Four, Five."]
     terminal.child.sendeof()
     assert terminal.status() == 0
@@ -129,7 +157,10 @@ def test_a_failed_pass_ends_the_chat_and_restores_the_terminal(chat, tmp_path):
     terminal.wait_for_prompt()
     terminal.child.send("Hello\r")
     terminal.wait_for("error: [Errno 5]")
-    assert termios.tcgetattr(terminal.child.child_fd)[3] & termios.ECHO and not terminal.screen.cursor.hidden
+    assert (
+        termios.tcgetattr(terminal.child.child_fd)[3] & termios.ECHO
+        and not terminal.screen.cursor.hidden
+    )
     assert terminal.status() == 1
 
 
@@ -138,4 +169,8 @@ def test_the_real_model_remembers_and_reads_only_the_new_turn(chat, smol_q8):
     first = terminal.enter("What is the capital of France?")
     used = int(re.search(r"context (\d+)/", first)[1])
     second = terminal.enter("And of Italy?")
-    assert "Paris" in first and "Rome" in second and int(re.search(r"(\d+) cached", second)[1]) >= used - 1
+    assert (
+        "Paris" in first
+        and "Rome" in second
+        and int(re.search(r"(\d+) cached", second)[1]) >= used - 1
+    )

@@ -36,14 +36,26 @@ extern "C" int emulate(unsigned x, unsigned y, unsigned z, const void* args, int
 def build(kernel):
     own = {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.*h"))}
     files = {**kernel.headers(), **own, "main.cpp": kernel.source() + ENTRY % kernel.name}
-    library = cache_dir() / "emulated" / f"{hashlib.sha256(repr((files, FLAGS)).encode()).hexdigest()[:32]}.so"
+    library = (
+        cache_dir()
+        / "emulated"
+        / f"{hashlib.sha256(repr((files, FLAGS)).encode()).hexdigest()[:32]}.so"
+    )
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             for name, text in files.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_text(text.replace('_Pragma("unroll")', ""))
-            command = ["g++", *FLAGS.split(), "-fno-sanitize-recover", "-I.", "main.cpp", "-o", "kernel.so"]
+            command = [
+                "g++",
+                *FLAGS.split(),
+                "-fno-sanitize-recover",
+                "-I.",
+                "main.cpp",
+                "-o",
+                "kernel.so",
+            ]
             subprocess.run(command, cwd=folder, check=True)
             os.replace(Path(folder, "kernel.so"), library)
     return ctypes.CDLL(str(library))
@@ -59,9 +71,13 @@ class EmulatedLauncher:
         assert status == 0, f"{kernel}: {['', 'wrong size of arguments', 'deadlock'][status]}"
 
     def gemm(self, x, weight, out, out_stride):
-        left, right = (as_bytes(t).view(np.float16).reshape(t.shape).astype(np.float32) for t in (x, weight))
+        left, right = (
+            as_bytes(t).view(np.float16).reshape(t.shape).astype(np.float32) for t in (x, weight)
+        )
         memory = as_bytes(Tensor(out, (4 * ((len(left) - 1) * out_stride + len(right)),)))
-        np.ndarray((len(left), len(right)), np.float32, memory, strides=(4 * out_stride, 4))[:] = left @ right.T
+        np.ndarray((len(left), len(right)), np.float32, memory, strides=(4 * out_stride, 4))[:] = (
+            left @ right.T
+        )
 
     def fastest(self, key, ways):
         return len(ways) - 1

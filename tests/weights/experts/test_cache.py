@@ -40,7 +40,9 @@ def expected(moe):
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(4, ALL), st.integers(0, ALL), st.integers(0, 99))
 def test_any_cache_sizes_with_delayed_work(moe, expected, slots, ram_slots, seed):
-    with load(moe, DeferredBackend(seed), room=room_for(slots), ram=ram_for(moe, ram_slots)) as runner:
+    with load(
+        moe, DeferredBackend(seed), room=room_for(slots), ram=ram_for(moe, ram_slots)
+    ) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
         assert np.array_equal(run(runner, *PASSES), expected)  # now warm
         plan = runner.plan
@@ -68,7 +70,9 @@ def test_a_refusal_names_the_least_budget(moe):
 def test_a_missing_fence_is_noticed(moe, expected, monkeypatch, fence):
     def survives(seed):
         backend = DeferredBackend(seed)
-        with load(moe, backend, room=room_for(5), ram=0 if fence == "on-the-host" else None) as runner:
+        with load(
+            moe, backend, room=room_for(5), ram=0 if fence == "on-the-host" else None
+        ) as runner:
             if fence == "on-the-host":
                 monkeypatch.setattr(backend.copy, "sync", lambda: None)
             else:
@@ -145,26 +149,43 @@ def test_a_failed_read_stops_the_pass(tmp_path):
 def test_the_device_keeps_the_books_as_the_host_would(moe, monkeypatch, slots):
     def outcome():
         with load(moe, room=room_for(slots)) as runner:
-            run(runner, *PASSES, *([token] for token in random_tokens(30)), random_tokens(20), [3], [4])
+            run(
+                runner,
+                *PASSES,
+                *([token] for token in random_tokens(30)),
+                random_tokens(20),
+                [3],
+                [4],
+            )
             runner.weights.traffic.settle()
-            return runner._experts._loan.passes, runner.weights.traffic.expert_uses, runner._experts.counts()
+            return (
+                runner._experts._loan.passes,
+                runner.weights.traffic.expert_uses,
+                runner._experts.counts(),
+            )
 
     monkeypatch.setattr("ntx_gds.weights.experts.device_fetch._LONGEST_LOAN", 7)
     passes, uses, counts = outcome()
     monkeypatch.setattr(CpuBackend, "map_for_kernels", lambda *_: None)
     host_passes, host_uses, host_counts = outcome()
     assert (passes, host_passes) == (2, 0) and counts == pytest.approx(host_counts, rel=1e-4)
-    assert uses.total() == host_uses.total() and uses["ram"] == pytest.approx(host_uses["ram"], rel=0.03)
+    assert uses.total() == host_uses.total() and uses["ram"] == pytest.approx(
+        host_uses["ram"], rel=0.03
+    )
 
 
 def test_decoding_from_ram_asks_nothing_of_the_host(moe, expected, monkeypatch):
     with load(moe, room=room_for(ALL // 2)) as runner:
         replayed, replay = [], runner.backend.run_graph
         monkeypatch.setattr(
-            runner.backend, "replay", lambda key, work, **how: replayed.append(key) or replay(key, work)
+            runner.backend,
+            "replay",
+            lambda key, work, **how: replayed.append(key) or replay(key, work),
         )
         assert np.array_equal(run(runner, *PASSES), expected)
-    assert [rows.size for (rows,) in replayed] == [len(tokens) for tokens in PASSES[1:]] and len(set(replayed)) == 2
+    assert [rows.size for (rows,) in replayed] == [len(tokens) for tokens in PASSES[1:]] and len(
+        set(replayed)
+    ) == 2
 
 
 def test_counts_halve_in_a_half_life():

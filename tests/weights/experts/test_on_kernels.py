@@ -19,7 +19,12 @@ from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sizes import MIB
 from tests.support.backends import GPU, load, make_backend, random_tokens, run
 from tests.support.moe_models import always_look_ahead, room_for
-from tests.support.strict import assert_equals_numpy, assert_rows_close, follow_routing, record_routing
+from tests.support.strict import (
+    assert_equals_numpy,
+    assert_rows_close,
+    follow_routing,
+    record_routing,
+)
 from tests.support.tiny import write_tiny
 
 
@@ -35,8 +40,14 @@ def test_logits_equal_numpy(tmp_path, backend, arch):
 def test_the_emulated_cache_changes_no_bit(tmp_path, ram):
     path = write_tiny(tmp_path / "m.gguf", layers=2, experts=6, n_ff=64, types=Type.Q8_0)
     passes = [1], random_tokens(17), [2], [3, 4], [5]
-    with load(path, "emulated") as resident, load(path, "emulated", room=room_for(5), ram=ram) as small:
-        assert np.array_equal(run(small, *passes), run(resident, *passes)) and not small.plan.is_resident
+    with (
+        load(path, "emulated") as resident,
+        load(path, "emulated", room=room_for(5), ram=ram) as small,
+    ):
+        assert (
+            np.array_equal(run(small, *passes), run(resident, *passes))
+            and not small.plan.is_resident
+        )
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +55,25 @@ def large(tmp_path_factory):
     """Two sizes of expert, each over half a GPU's allocation granule."""
     sizes = {"layers": 4, "n_embd": 1024, "n_ff": 768, "experts": 24, "experts_used": 3}
     path = tmp_path_factory.mktemp("large") / "m.gguf"
-    return write_tiny(path, arch="qwen3moe", types=lambda n: Type.Q6_K if "1.ffn_down" in n else Type.Q4_K, **sizes)
+    return write_tiny(
+        path,
+        arch="qwen3moe",
+        types=lambda n: Type.Q6_K if "1.ffn_down" in n else Type.Q4_K,
+        **sizes,
+    )
 
 
 @pytest.mark.gpu
 def test_every_cache_gives_the_same_bits_on_a_gpu(large, monkeypatch):
     tokens = [[token] for token in random_tokens(12)]
-    passes = *tokens, random_tokens(PREFILL_ROWS + 30), *tokens, *[[1, 2, 3]] * 3, random_tokens(20), *tokens
+    passes = (
+        *tokens,
+        random_tokens(PREFILL_ROWS + 30),
+        *tokens,
+        *[[1, 2, 3]] * 3,
+        random_tokens(20),
+        *tokens,
+    )
     with load(large, "gpu", context=512) as runner:
         expected = run(runner, *passes)
     guessed, sources = always_look_ahead(monkeypatch), set()
@@ -59,7 +82,10 @@ def test_every_cache_gives_the_same_bits_on_a_gpu(large, monkeypatch):
             with load(large, "gpu", context=512, room=room_for(slots), ram=ram) as runner:
                 for _ in ("cold", "warm"):
                     assert np.array_equal(run(runner, *passes), expected), (slots, ram)
-                sources |= {(tier, bool(runner._experts._loan.passes)) for tier in runner.weights.traffic.expert_uses}
+                sources |= {
+                    (tier, bool(runner._experts._loan.passes))
+                    for tier in runner.weights.traffic.expert_uses
+                }
     assert guessed and {("ram", True), ("ram", False), ("disk", False)} <= sources
 
 

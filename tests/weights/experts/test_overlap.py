@@ -20,7 +20,16 @@ from ntx_gds.runner.expert_prefetch import MAX_ROWS, PERIOD, TRIAL, WARM_UP, Exp
 from ntx_gds.weights.experts.host_fetch import HostFetcher
 from tests.support.backends import error, load, random_tokens, run
 from tests.support.deferred import DeferredBackend
-from tests.support.moe_models import ALL, EXPERTS, LAYERS, USED, always_look_ahead, least, ram_for, room_for
+from tests.support.moe_models import (
+    ALL,
+    EXPERTS,
+    LAYERS,
+    USED,
+    always_look_ahead,
+    least,
+    ram_for,
+    room_for,
+)
 
 TOKENS = [[token] for token in random_tokens(12)]
 PASSES = *TOKENS, random_tokens(20), [1, 2, 3], *TOKENS
@@ -53,7 +62,9 @@ def test_lookahead_changes_no_bit(moe, expected, slots, ram_slots, seed):
     with pytest.MonkeyPatch.context() as patch:
         guessed = always_look_ahead(patch)
         delay_reads(patch, seed)
-        with load(moe, DeferredBackend(seed), room=room_for(slots), ram=ram_for(moe, ram_slots)) as runner:
+        with load(
+            moe, DeferredBackend(seed), room=room_for(slots), ram=ram_for(moe, ram_slots)
+        ) as runner:
             assert np.array_equal(run(runner, *PASSES), expected)
     assert guessed
 
@@ -66,7 +77,9 @@ def test_a_prompt_loads_the_next_layer_early_and_each_expert_once(moe, monkeypat
         whole = run(runner, tokens)
     fill, start = HostFetcher._fill, HostFetcher._start_guess
     monkeypatch.setattr(HostFetcher, "_fill", lambda *args: fills.append(args[-2]) or fill(*args))
-    monkeypatch.setattr(HostFetcher, "_start_guess", lambda *args: start(*args) or early.extend(args[0]._loading))
+    monkeypatch.setattr(
+        HostFetcher, "_start_guess", lambda *args: start(*args) or early.extend(args[0]._loading)
+    )
     delay_reads(monkeypatch, seed)
     with load(moe, DeferredBackend(seed), room=room_for(ROOMY), ram=ram) as runner:
         assert np.array_equal(run(runner, tokens), whole)
@@ -85,8 +98,14 @@ def test_a_right_guess_counts_as_a_miss_and_a_wrong_one_as_bytes(moe, monkeypatc
     monkeypatch.setattr(HostFetcher, "_fill", lambda *args: filled.append(args[-2]) or fill(*args))
     with load(moe, room=room_for(ROOMY), ram=0) as runner:
         run(runner, *TOKENS)
-        traffic, nbytes = runner.weights.traffic, sum(runner._experts._pools.unit(expert).nbytes for expert in filled)
-    assert traffic.expert_uses.total() == len(TOKENS) * LAYERS * USED and traffic.streamed_bytes["disk"] == nbytes
+        traffic, nbytes = (
+            runner.weights.traffic,
+            sum(runner._experts._pools.unit(expert).nbytes for expert in filled),
+        )
+    assert (
+        traffic.expert_uses.total() == len(TOKENS) * LAYERS * USED
+        and traffic.streamed_bytes["disk"] == nbytes
+    )
     assert len(filled) - len(guessed) < traffic.expert_uses["disk"] <= len(filled)
 
 
@@ -100,7 +119,10 @@ def test_a_failed_guess_stops_the_pass(moe, monkeypatch):
             start(cache, guess, waiting)
 
     monkeypatch.setattr(HostFetcher, "_start_guess", failing)
-    with load(moe, room=room_for(ROOMY), ram=0) as runner, pytest.raises(NtxError, match="Reading .* failed"):
+    with (
+        load(moe, room=room_for(ROOMY), ram=0) as runner,
+        pytest.raises(NtxError, match="Reading .* failed"),
+    ):
         run(runner, *TOKENS)
 
 
@@ -126,13 +148,17 @@ def test_misses_start_at_once_and_hits_compute_before_any_is_waited_for(moe, mon
 def test_small_and_large_passes_agree(moe):
     tokens = random_tokens(40)
     with load(moe) as runner:
-        assert error(run(runner, tokens[:16], tokens[16:32], tokens[32:]), run(runner, tokens)) < 5e-3
+        assert (
+            error(run(runner, tokens[:16], tokens[16:32], tokens[32:]), run(runner, tokens)) < 5e-3
+        )
 
 
 @pytest.mark.parametrize(("seconds_on", "stays_on"), [(0.9, True), (0.99, False), (1.1, False)])
 def test_lookahead_stays_on_only_where_it_measures_faster(monkeypatch, seconds_on, stays_on):
     now = [0.0]
-    monkeypatch.setattr("ntx_gds.runner.stats.time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(
+        "ntx_gds.runner.stats.time", type("Clock", (), {"perf_counter": lambda: now[0]})
+    )
 
     def passes(count, seconds, rows=1):
         for _ in range(count):

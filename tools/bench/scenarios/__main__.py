@@ -42,7 +42,11 @@ class Session:
         scenario, options = SCENARIOS[name], self._options
         model = self._model(self._path(name), scenario.shape, scenario.quant)
         for run in scenario.runs(Sizing(model, options.tokens, options.peer_extra_mib * MIB)):
-            wanted = options.llama_bench and options.only != "ours" if run.is_peer else options.only != "peer"
+            wanted = (
+                options.llama_bench and options.only != "ours"
+                if run.is_peer
+                else options.only != "peer"
+            )
             if wanted and not {run.name, f"{name}:{run.name}"} & set(options.skip.split(",")):
                 self._run(name, run, model)
         show_ratios(name, self._results)
@@ -51,7 +55,9 @@ class Session:
     def _run(self, name: str, run: Run, model: Path) -> None:
         scenario, options, draft = SCENARIOS[name], self._options, None
         if run.draft:
-            draft = self._model(model.with_name("llama-3.2-1b-Q4_K_M.gguf"), "llama-3.2-1b", "Q4_K_M")
+            draft = self._model(
+                model.with_name("llama-3.2-1b-Q4_K_M.gguf"), "llama-3.2-1b", "Q4_K_M"
+            )
         command = run.command(model, draft, options.backend, options.llama_bench)
         with ram_cap(scenario.ram_cap, model) as prefix:
             outcome = watch([*prefix, *command], options.timeout, self._used_vram)
@@ -85,24 +91,65 @@ class Session:
             started = time.monotonic()
             path.parent.mkdir(parents=True, exist_ok=True)
             self._written.add(write_synthetic(SHAPES[shape], path, quant))
-            say(f"  wrote {path}, {path.stat().st_size / 1e9:.1f} GB | {time.monotonic() - started:.0f} s")
+            say(
+                f"  wrote {path}, {path.stat().st_size / 1e9:.1f} GB | {time.monotonic() - started:.0f} s"
+            )
         return path
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.scenarios", description=scenarios.__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.bench.scenarios", description=scenarios.__doc__
+    )
     add = parser.add_argument
-    add("folder", type=Path, help="for the models, which are reused. The default scenarios' take 57 GB")
-    add("names", nargs="*", metavar="scenario", help=f"{' '.join(SCENARIOS)}; default: the first {len(DENSE)}")
-    add("--llama-bench", type=Path, help="a CUDA build, with llama-batched-bench beside it; without it, only we run")
-    add("--log", type=Path, help="appends a line of JSON for each run and each scenario. Ratios use its earlier runs")
+    add(
+        "folder",
+        type=Path,
+        help="for the models, which are reused. The default scenarios' take 57 GB",
+    )
+    add(
+        "names",
+        nargs="*",
+        metavar="scenario",
+        help=f"{' '.join(SCENARIOS)}; default: the first {len(DENSE)}",
+    )
+    add(
+        "--llama-bench",
+        type=Path,
+        help="a CUDA build, with llama-batched-bench beside it; without it, only we run",
+    )
+    add(
+        "--log",
+        type=Path,
+        help="appends a line of JSON for each run and each scenario. Ratios use its earlier runs",
+    )
     add("--only", choices=("ours", "peer"))
-    add("--skip", default="", metavar="RUN,SCENARIO:RUN", help="runs to leave out, such as ncmoe,moe-disk:cache")
+    add(
+        "--skip",
+        default="",
+        metavar="RUN,SCENARIO:RUN",
+        help="runs to leave out, such as ncmoe,moe-disk:cache",
+    )
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for each run; default: 300")
     add("--tokens", type=int, help="to decode from a mixture; default: 512, or 32 from disk")
-    add("--peer-extra-mib", type=int, default=0, metavar="N", help="corrects the estimate of llama.cpp's VRAM")
-    add("--ram-folder", type=Path, metavar="FOLDER", help="such as /dev/shm, for the scenarios without a RAM cap")
-    add("--delete", action="store_true", help="removes each model that it wrote, after its last scenario")
+    add(
+        "--peer-extra-mib",
+        type=int,
+        default=0,
+        metavar="N",
+        help="corrects the estimate of llama.cpp's VRAM",
+    )
+    add(
+        "--ram-folder",
+        type=Path,
+        metavar="FOLDER",
+        help="such as /dev/shm, for the scenarios without a RAM cap",
+    )
+    add(
+        "--delete",
+        action="store_true",
+        help="removes each model that it wrote, after its last scenario",
+    )
     add("--backend", choices=("cuda", "cpu"), default="cuda")
     options = parser.parse_intermixed_args()
     if unknown := set(options.names) - set(SCENARIOS):

@@ -19,13 +19,24 @@ class PeerMemory:
         file = open_gguf(model)
         tensors, arch = file.tensors, file.string("general.architecture")
         layers = file.integer(f"{arch}.block_count")
-        state_bytes = 4 * file.integer(f"{arch}.ssm.inner_size", 0) * file.integer(f"{arch}.ssm.state_size", 0)
+        state_bytes = (
+            4
+            * file.integer(f"{arch}.ssm.inner_size", 0)
+            * file.integer(f"{arch}.ssm.state_size", 0)
+        )
         self._experts, self._others = [0] * layers, [0] * layers
         for name, tensor in tensors.items():
             if name.startswith("blk."):
-                cache = 2 * tokens * tensor.shape[0] * name.endswith((".attn_k.weight", ".attn_v.weight"))
+                cache = (
+                    2
+                    * tokens
+                    * tensor.shape[0]
+                    * name.endswith((".attn_k.weight", ".attn_v.weight"))
+                )
                 cache += state_bytes * name.endswith(".ssm_out.weight")
-                (self._experts if "_exps." in name else self._others)[int(name.split(".")[1])] += tensor.nbytes + cache
+                (self._experts if "_exps." in name else self._others)[int(name.split(".")[1])] += (
+                    tensor.nbytes + cache
+                )
         head = tensors.get("output.weight") or tensors["token_embd.weight"]
         logits_bytes = 4 * head.shape[0]  # it reserves them for every row
         self._room = budget - _CONTEXT_BYTES - head.nbytes - rows * (logits_bytes + _ROW_BYTES)

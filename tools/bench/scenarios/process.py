@@ -33,8 +33,13 @@ def watch(command: Sequence[str], timeout_s: float, used_vram: Callable[[], int]
     """A program that runs out of time is killed with its children. What it has printed is kept."""
     idle = peak = used_vram()
     started = time.monotonic()
-    with TemporaryFile("w+", errors="replace") as output, TemporaryFile("w+", errors="replace") as errors:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, process_group=0)
+    with (
+        TemporaryFile("w+", errors="replace") as output,
+        TemporaryFile("w+", errors="replace") as errors,
+    ):
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, process_group=0
+        )
         try:
             while process.poll() is None and time.monotonic() < started + timeout_s:
                 peak = max(peak, used_vram())
@@ -46,8 +51,16 @@ def watch(command: Sequence[str], timeout_s: float, used_vram: Callable[[], int]
                 process.wait()
         output.seek(0)
         errors.seek(0)
-        failure = f"ended with {status}" if status else f"was stopped after {timeout_s:g} s" if status is None else None
-        return Outcome(output.read(), errors.read(), time.monotonic() - started, peak - idle, failure)
+        failure = (
+            f"ended with {status}"
+            if status
+            else f"was stopped after {timeout_s:g} s"
+            if status is None
+            else None
+        )
+        return Outcome(
+            output.read(), errors.read(), time.monotonic() - started, peak - idle, failure
+        )
 
 
 @contextmanager

@@ -28,7 +28,11 @@ class Results:
 
     def best(self, scenario: str, *, peer: bool) -> dict[str, tuple[Row, Record]]:
         """The quickest result for each piece of work, and the run that gave it."""
-        runs = (r for (name, _), r in self._records.items() if (name, r["peer"], r["draft"]) == (scenario, peer, False))
+        runs = (
+            r
+            for (name, _), r in self._records.items()
+            if (name, r["peer"], r["draft"]) == (scenario, peer, False)
+        )
         found = [(row, record) for record in runs for row in record["rows"] if "tok_s" in row]
         return {pair[0]["work"]: pair for pair in sorted(found, key=lambda pair: pair[0]["tok_s"])}
 
@@ -43,7 +47,9 @@ class Results:
         whole: Record = {"scenario": scenario}
         for run, vram in (("plan", None), ("ours", "our_vram"), ("drafted", "drafted_vram")):
             if record := self.get(scenario, run):
-                whole |= {run: record["report"] or record["rows"]} | ({vram: record["vram"]} if vram else {})
+                whole |= {run: record["report"] or record["rows"]} | (
+                    {vram: record["vram"]} if vram else {}
+                )
         if theirs := self.best(scenario, peer=True):
             whole["theirs"] = {work: row["tok_s"] for work, (row, _) in theirs.items()}
             whole["their_vram"] = max(record["vram"] for _, record in theirs.values())

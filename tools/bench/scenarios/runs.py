@@ -10,8 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-Row = dict[str, Any]  # a result. Its "work" is the same text for both programs, and its rate is "tok_s"
-Program = Literal["plan", "bench", "bench_batch", "bench_serve", "llama-bench", "llama-batched-bench"]
+Row = dict[
+    str, Any
+]  # a result. Its "work" is the same text for both programs, and its rate is "tok_s"
+Program = Literal[
+    "plan", "bench", "bench_batch", "bench_serve", "llama-bench", "llama-batched-bench"
+]
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,34 @@ class Run:
     def is_peer(self) -> bool:
         return self.program.startswith("llama-")
 
-    def command(self, model: Path, draft: Path | None, backend: str, llama_bench: Path | None) -> list[str]:
+    def command(
+        self, model: Path, draft: Path | None, backend: str, llama_bench: Path | None
+    ) -> list[str]:
         setting, path = ["env", self.environment] if self.environment else [], str(model)
         if self.is_peer:
             assert llama_bench
             # Only from verbosity 4 does it log the expert cache's hits.
             output = "-o jsonl" if self.program == "llama-bench" else "--output-format jsonl -lv 4"
             flags = f"-fa 1 -b 2048 -t {os.cpu_count()} {output} {self.flags}".split()
-            return [*setting, str(llama_bench.with_name(self.program)), "-m", str(draft or model), *flags]
-        module = ["ntx_gds", self.program] if self.program in ("plan", "bench") else [f"tools.{self.program}"]
-        flags = [*self.flags.split(), *(["--draft", str(draft)] if draft else []), "--backend", backend, "--json"]
+            return [
+                *setting,
+                str(llama_bench.with_name(self.program)),
+                "-m",
+                str(draft or model),
+                *flags,
+            ]
+        module = (
+            ["ntx_gds", self.program]
+            if self.program in ("plan", "bench")
+            else [f"tools.{self.program}"]
+        )
+        flags = [
+            *self.flags.split(),
+            *(["--draft", str(draft)] if draft else []),
+            "--backend",
+            backend,
+            "--json",
+        ]
         named = [path] if self.program == "bench_batch" else ["-m", path]
         return [*setting, sys.executable, "-m", *module, *named, *flags]
 
@@ -47,7 +69,10 @@ class Run:
                 return [], lines[0] if lines else {}
             case "bench":
                 report = lines[0] if lines else {}
-                return [{"work": f"{row['test']} {row['tokens']}", **row} for row in report.get("results", ())], report
+                return [
+                    {"work": f"{row['test']} {row['tokens']}", **row}
+                    for row in report.get("results", ())
+                ], report
             case "bench_batch":
                 return list(map(_our_wave, lines)), {}
             case "bench_serve":
@@ -84,7 +109,9 @@ def _our_wave(line: Row) -> Row:
 def _their_wave(line: Row) -> Row:
     if line["pl"] == 1:
         return {"work": f"decode {line['tg']}", "tok_s": line["speed_tg"]}
-    return _wave(line["pl"], line["pp"], line["tg"] + 1, line["speed_tg"], line["t"])  # the prompt's pass gives a token
+    return _wave(
+        line["pl"], line["pp"], line["tg"] + 1, line["speed_tg"], line["t"]
+    )  # the prompt's pass gives a token
 
 
 def _their_test(line: Row) -> Row:

@@ -34,12 +34,18 @@ class Scenario:
     baseline: str | None = None  # the scenario with the same model resident
 
 
-def _dense(_: Sizing, tests: str, ours: str = "", theirs: str = "", cycles: int = 0) -> Iterator[Run]:
+def _dense(
+    _: Sizing, tests: str, ours: str = "", theirs: str = "", cycles: int = 0
+) -> Iterator[Run]:
     yield Run("plan", "plan", ours)
     yield Run("ours", "bench", f"{ours} {tests}")
     if cycles:
         yield Run("drafted", "bench", f"{ours} -p 0 -n 0 -r {cycles} --tree-nodes 256", draft=True)
-    yield Run("theirs", "llama-bench", f"-ub {_PROMPT} {tests} {theirs}" + f" -p {CHAIN + 1}" * bool(cycles))
+    yield Run(
+        "theirs",
+        "llama-bench",
+        f"-ub {_PROMPT} {tests} {theirs}" + f" -p {CHAIN + 1}" * bool(cycles),
+    )
     if cycles:
         yield Run("their-draft", "llama-bench", f"-ub {_PROMPT} -p 0 -n 64 -r 2", draft=True)
 
@@ -50,13 +56,17 @@ def _resident(sizing: Sizing) -> Iterator[Run]:
     yield Run("theirs", "llama-bench", f"-ub {_PROMPT} {tests}")
 
 
-def _experts(sizing: Sizing, prompt: int = 0, on_disk: bool = False, vram: int = 8 * GIB) -> Iterator[Run]:
+def _experts(
+    sizing: Sizing, prompt: int = 0, on_disk: bool = False, vram: int = 8 * GIB
+) -> Iterator[Run]:
     """One stream of tokens, from cold use counts. Only mapping the file lets llama.cpp exceed its RAM."""
     tokens, mode = sizing.tokens or (32 if on_disk else 512), "-lm mmap" if on_disk else "-lm none"
     context = tokens + _FEW_ROWS
     yield Run("ours", "bench", f"--vram {vram // MIB}MiB -c {context} -p 0 -n {tokens} -r 1")
     if prompt:  # apart, since it would warm the counts
-        yield Run("our-prompt", "bench", f"--vram {vram // MIB}MiB -c {prompt} -p {prompt} -n 0 -r 1")
+        yield Run(
+            "our-prompt", "bench", f"--vram {vram // MIB}MiB -c {prompt} -p {prompt} -n 0 -r 1"
+        )
     cache_mib = sizing.peer(vram, context, _FEW_ROWS).cache_mib()
     stream = f"-ub {_FEW_ROWS} -c {context} -npp 1 -ntg {tokens} -npl 1"
     cached = f"{_ALL_LAYERS} -cmoe --moe-cache-mib {cache_mib} {mode} {stream}"
@@ -65,7 +75,11 @@ def _experts(sizing: Sizing, prompt: int = 0, on_disk: bool = False, vram: int =
     prompt = 0 if on_disk else prompt
     rows = prompt or _FEW_ROWS
     layers = sizing.peer(vram, max(prompt, tokens), rows).cpu_expert_layers()
-    yield Run("ncmoe", "llama-bench", f"{_ALL_LAYERS} -ncmoe {layers} {mode} -ub {rows} -p {prompt} -n {tokens} -r 1")
+    yield Run(
+        "ncmoe",
+        "llama-bench",
+        f"{_ALL_LAYERS} -ncmoe {layers} {mode} -ub {rows} -p {prompt} -n {tokens} -r 1",
+    )
 
 
 def _their_waves(sizing: Sizing, count: int, prompt: int, answer: int, rows: int) -> str:
@@ -77,13 +91,20 @@ def _their_waves(sizing: Sizing, count: int, prompt: int, answer: int, rows: int
 
 
 def _batch_ram(sizing: Sizing) -> Iterator[Run]:
-    for count in (8, 128):  # apart, so that each program sizes its KV cache for just these sequences
+    for count in (
+        8,
+        128,
+    ):  # apart, so that each program sizes its KV cache for just these sequences
         waves = _their_waves(sizing, count, 16, 4, min(16 * count, 512))
         yield Run(f"our-{count}", "bench_batch", f"{count} -p 16 -n 4 -c 128 --vram 24GiB")
         yield Run(f"offload-{count}", "llama-batched-bench", waves, "GGML_OP_OFFLOAD_MIN_BATCH=1")
-    yield Run("no-offload", "llama-batched-bench", _their_waves(sizing, 8, 16, 4, 128))  # 32 rows always offload
+    yield Run(
+        "no-offload", "llama-batched-bench", _their_waves(sizing, 8, 16, 4, 128)
+    )  # 32 rows always offload
     yield Run("our-best", "bench_batch", "-p 32 -n 32 -c 128 --vram 24GiB")
-    yield Run("their-best", "llama-batched-bench", _their_waves(sizing, 256, 32, 32, _PROMPT))  # the most it takes
+    yield Run(
+        "their-best", "llama-batched-bench", _their_waves(sizing, 256, 32, 32, _PROMPT)
+    )  # the most it takes
 
 
 def _batch_disk(_: Sizing) -> Iterator[Run]:
@@ -93,7 +114,11 @@ def _batch_disk(_: Sizing) -> Iterator[Run]:
 
 
 def _serve(_: Sizing) -> Iterator[Run]:
-    yield Run("ours", "bench_serve", "--clients 16 --tokens 16 --long-prompt 8000 -c 8192 --vram 24GiB --draft none")
+    yield Run(
+        "ours",
+        "bench_serve",
+        "--clients 16 --tokens 16 --long-prompt 8000 -c 8192 --vram 24GiB --draft none",
+    )
 
 
 def _mixture(name: str, shape: str, quant: str = "Q4_K_M", prompt: int = 0) -> dict[str, Scenario]:
@@ -112,9 +137,13 @@ DENSE = {
     "8b-q4": Scenario(_8B, _rows),
     "8b-q4-deep": Scenario(_8B, partial(_dense, tests="-p 0 -n 64 -d 16384 -r 2")),
     "70b": Scenario(_70B, partial(_dense, tests="-p 2048 -n 32 -r 2")),
-    "dense-ram": Scenario(_70B, partial(_streamed, tests="-p 2048 -n 4 -r 2", theirs="-ngl 45 -lm none", cycles=6)),
+    "dense-ram": Scenario(
+        _70B, partial(_streamed, tests="-p 2048 -n 4 -r 2", theirs="-ngl 45 -lm none", cycles=6)
+    ),
     "dense-disk": Scenario(
-        _70B, partial(_streamed, tests="-p 0 -n 2 -r 1", theirs="-ngl 45 --no-warmup", cycles=2), ram_cap=8 * GIB
+        _70B,
+        partial(_streamed, tests="-p 0 -n 2 -r 1", theirs="-ngl 45 --no-warmup", cycles=2),
+        ram_cap=8 * GIB,
     ),
 }
 SCENARIOS = {

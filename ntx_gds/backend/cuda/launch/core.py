@@ -31,7 +31,9 @@ class Limits:
         return (self.shared_bytes + KIB) // blocks - KIB
 
 
-def kernel(name: str, threads: int, shared_bytes: int = 0, formats: tuple[Type, ...] = (), **constants: int) -> Kernel:
+def kernel(
+    name: str, threads: int, shared_bytes: int = 0, formats: tuple[Type, ...] = (), **constants: int
+) -> Kernel:
     return Kernel(name, threads, shared_bytes, formats, tuple(constants.items()))
 
 
@@ -70,16 +72,22 @@ def matvec(
     """None if the input does not fit in shared memory."""
     grids = sum(map(grid_bytes, set(formats)))
     input_bytes = round_up(columns // 32 * 76 + 256, 16)
-    shapes = [(warps, runs) for warps in (16, 8, 4, 2) for runs in ((2, 1) if columns > 1024 else (1,))]
+    shapes = [
+        (warps, runs) for warps in (16, 8, 4, 2) for runs in ((2, 1) if columns > 1024 else (1,))
+    ]
     # Where kernels overlap, blocks go to whichever multiprocessor has room first, and two of ours on one hold up the
     # whole launch. So each takes over half the memory, and if it can, little enough for attention to start beside it.
     least = limits.shared_for(2) + 2 * KIB if limits.overlaps_kernels else 0
     rooms = [least + 7 * KIB] if limits.overlaps_kernels and limits.shared_bytes > 128 * KIB else []
-    if name == "expert_matvec" and rooms:  # down starts beside gate and up, and fetches its misses meanwhile
+    if (
+        name == "expert_matvec" and rooms
+    ):  # down starts beside gate and up, and fetches its misses meanwhile
         least, rooms = 0, [limits.shared_for(2)]
     for room in (*rooms, limits.shared_bytes):
         for warps, runs in shapes:
-            stage_bytes = warps * 2 * 16 * (1 + max(_chunks(kind, columns, 1024 * runs) for kind in formats))
+            stage_bytes = (
+                warps * 2 * 16 * (1 + max(_chunks(kind, columns, 1024 * runs) for kind in formats))
+            )
             stages = min(_MAX_STAGES, (room - grids - input_bytes) // stage_bytes)
             if stages >= 2 and (room == limits.shared_bytes or warps == 16):
                 return kernel(
@@ -104,15 +112,29 @@ def token_tile(tokens: int) -> int:
 
 @cache
 def matmul(
-    limits: Limits, formats: tuple[Type, ...], columns: int, tokens: int, wanted: tuple[int, int, int] = (8, 2, 4)
+    limits: Limits,
+    formats: tuple[Type, ...],
+    columns: int,
+    tokens: int,
+    wanted: tuple[int, int, int] = (8, 2, 4),
 ) -> Kernel | None:
     """`tokens` is a `token_tile`. `wanted` is warps, tiles and stages. None if no two stages fit in shared memory."""
     grids = sum(map(grid_bytes, set(formats))) + 8 * tokens  # expert_matmul also notes its tokens
     pitch = 16 * max(_chunks(kind, columns, MATMUL_STEP) | 1 for kind in formats)
-    for warps, tiles in (wanted[:2], (4, 2), (4, 1), (1, 1)):  # the more rows share a block's tokens, the faster
+    for warps, tiles in (
+        wanted[:2],
+        (4, 2),
+        (4, 1),
+        (1, 1),
+    ):  # the more rows share a block's tokens, the faster
         stage_bytes = warps * tiles * 16 * pitch + tokens * 576
         if (stages := min(wanted[2], (limits.shared_bytes - grids) // stage_bytes)) >= 2:
-            constants = {"COLUMNS": columns, "BLOCK_TOKENS": tokens, "WARP_TILES": tiles, "STAGES": stages}
+            constants = {
+                "COLUMNS": columns,
+                "BLOCK_TOKENS": tokens,
+                "WARP_TILES": tiles,
+                "STAGES": stages,
+            }
             return kernel("matmul", 32 * warps, stages * stage_bytes, formats, **constants)
     return matmul(limits, formats, columns, tokens // 2, wanted) if tokens > 8 else None
 

@@ -30,7 +30,14 @@ def direction_bytes(dims: DeltaNetDims) -> int:
 
 def _recur(dims: DeltaNetDims, formats: tuple[Type, ...], n_embd: int) -> Kernel:
     inputs = (1 if n_embd else 16) * (8 * dims.key_size + 4 * SLICE + 16)
-    return kernel("delta_recur", 128, inputs + 48 + 288 * max(n_embd // 32, 1), formats, N_EMBD=n_embd, **_sizes(dims))
+    return kernel(
+        "delta_recur",
+        128,
+        inputs + 48 + 288 * max(n_embd // 32, 1),
+        formats,
+        N_EMBD=n_embd,
+        **_sizes(dims),
+    )
 
 
 @cache
@@ -44,7 +51,9 @@ def recur(dims: DeltaNetDims) -> Kernel:
 
 
 @cache
-def recur_alone(limits: Limits, dims: DeltaNetDims, formats: tuple[Type, ...], n_embd: int) -> Kernel | None:
+def recur_alone(
+    limits: Limits, dims: DeltaNetDims, formats: tuple[Type, ...], n_embd: int
+) -> Kernel | None:
     """For one row. `formats` are those of strength and step. None if a row of each does not fit in shared memory."""
     chosen = _recur(dims, formats, n_embd)
     fits = chosen.shared_bytes + sum(map(grid_bytes, set(formats))) <= limits.shared_bytes
@@ -64,7 +73,9 @@ def carry(limits: Limits, dims: DeltaNetDims) -> Kernel:
     columns = 64 if wide else 32
     stage_bytes = CHUNK * (direction_bytes(dims) + 16 + LINK_BYTES + 4 * columns + 16)
     stages = min(3, limits.shared_bytes // stage_bytes)
-    return kernel("delta_carry", 2 * columns, stages * stage_bytes, (), STAGES=stages, **_sizes(dims))
+    return kernel(
+        "delta_carry", 2 * columns, stages * stage_bytes, (), STAGES=stages, **_sizes(dims)
+    )
 
 
 @cache

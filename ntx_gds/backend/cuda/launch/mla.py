@@ -31,8 +31,12 @@ def query(dims: Dims, plain: int) -> Kernel:
 
 
 @cache
-def heads(kind: Type, inputs: int, outputs: int, *, to_halves: bool, transposed: bool = False) -> Kernel:
-    slab = next((size for size in (128, 64) if outputs % size == 0 and size * inputs <= _SLAB_WEIGHTS), 32)
+def heads(
+    kind: Type, inputs: int, outputs: int, *, to_halves: bool, transposed: bool = False
+) -> Kernel:
+    slab = next(
+        (size for size in (128, 64) if outputs % size == 0 and size * inputs <= _SLAB_WEIGHTS), 32
+    )
     constants = {
         "INPUTS": inputs,
         "OUTPUTS": outputs,
@@ -52,7 +56,9 @@ def attention(limits: Limits, dims: Dims, queries: int) -> Kernel:
     def shared_bytes(keys: int, stages: int) -> int:
         return keys * (stages * (2 * dims.head_dim + 16) + 64 * warps)
 
-    keys, stages = next(each for each in ((32, 3), (32, 2), (16, 2)) if shared_bytes(*each) <= limits.shared_bytes)
+    keys, stages = next(
+        each for each in ((32, 3), (32, 2), (16, 2)) if shared_bytes(*each) <= limits.shared_bytes
+    )
     constants = {"STEP_KEYS": keys, "COLUMN_WARPS": parts, "STAGES": stages, **_entry(dims)}
     return kernel("mla_attention", 32 * warps, shared_bytes(keys, stages), (), **constants)
 

@@ -27,19 +27,29 @@ def add_picks(used: int) -> Kernel:
 
 
 @cache
-def matvecs(limits: Limits, gate: Tensor, up: Type, down: Tensor, clamped: bool) -> tuple[Kernel, Kernel]:
+def matvecs(
+    limits: Limits, gate: Tensor, up: Type, down: Tensor, clamped: bool
+) -> tuple[Kernel, Kernel]:
     """Of gate with up, and of down."""
     activation = CLAMPED_GATE if clamped else GATE
-    first = shapes.matvec(limits, (gate.type, up), gate.shape[1], False, activation, None, "expert_matvec")
-    second = shapes.matvec(limits, (down.type,), down.shape[1], False, STORE_ONE, None, "expert_matvec")
+    first = shapes.matvec(
+        limits, (gate.type, up), gate.shape[1], False, activation, None, "expert_matvec"
+    )
+    second = shapes.matvec(
+        limits, (down.type,), down.shape[1], False, STORE_ONE, None, "expert_matvec"
+    )
     assert first and second, "checked with the model's sizes"
     return first, second
 
 
 @cache
-def matmuls(limits: Limits, gate: Tensor, up: Type, down: Tensor, tokens: int) -> tuple[Kernel, Kernel]:
+def matmuls(
+    limits: Limits, gate: Tensor, up: Type, down: Tensor, tokens: int
+) -> tuple[Kernel, Kernel]:
     """Likewise. Both take tiles of the same size, which is `tokens` if that fits."""
-    block = (4, 2, 2) if tokens == 8 else (8, 2, 4)  # with few picks, small blocks hide each other's start
+    block = (
+        (4, 2, 2) if tokens == 8 else (8, 2, 4)
+    )  # with few picks, small blocks hide each other's start
     first = shapes.matmul(limits, (gate.type, up), gate.shape[1], tokens, block)
     second = shapes.matmul(limits, (down.type,), down.shape[1], tokens, block)
     assert first and second, "one warp's rows fit in any card's shared memory"

@@ -29,11 +29,15 @@ class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpO
     def idle_workspace(self) -> list[tuple[Tensor, int]]:
         pairs = ((self._space[name], self._space[f"few_{name}"].shape[0]) for name in _GROWING)
         idle = [(whole.rows(few, whole.shape[0] - few), FEW_ROWS) for whole, few in pairs]
-        return idle if self._dims.extras else [*idle, (self._space["tile"], ALWAYS_OURS)]  # some extras use the tile
+        return (
+            idle if self._dims.extras else [*idle, (self._space["tile"], ALWAYS_OURS)]
+        )  # some extras use the tile
 
 
 def workspace(limits: Limits, dims: Dims, rows: int) -> Layout:
     """Of each name, the most that any op needs."""
     kinds = CudaOps, CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps
-    needs = (need for kind in kinds for space in kind.needs(limits, dims, rows) for need in space.items())
+    needs = (
+        need for kind in kinds for space in kind.needs(limits, dims, rows) for need in space.items()
+    )
     return {name: ((values,), kind) for name, (values, kind) in sorted(needs)}

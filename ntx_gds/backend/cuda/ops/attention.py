@@ -13,7 +13,9 @@ class CudaAttentionOps(CudaOps, GatedOps, SinkOps):
     @staticmethod
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
         if gates := dims.extra(GateDims):
-            yield product_space(rows, dims.n_embd, gates.q_dim + (dims.heads + 2 * dims.kv_heads) * dims.head_dim)
+            yield product_space(
+                rows, dims.n_embd, gates.q_dim + (dims.heads + 2 * dims.kv_heads) * dims.head_dim
+            )
 
     def project_gated_qkv(
         self,
@@ -29,8 +31,12 @@ class CudaAttentionOps(CudaOps, GatedOps, SinkOps):
     ) -> None:
         self._project_heads(x, norm, qkv, head_norms, angles, rows, cache, out, gates)
 
-    def gated_attention(self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor) -> None:
+    def gated_attention(
+        self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor
+    ) -> None:
         self._attend_heads(q, rows, cache, out, gates=gates)
 
-    def sink_attention(self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor) -> None:
+    def sink_attention(
+        self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor
+    ) -> None:
         self._attend_heads(q, rows, cache, out, sinks=sinks, window=window)

@@ -12,27 +12,44 @@ from ntx_gds.backend.cuda.launch import attention as attention_shapes
 from ntx_gds.backend.cuda.launch import core as shapes
 from ntx_gds.backend.cuda.launch.attention import MAX_QUERIES
 from ntx_gds.backend.cuda.launch.core import ADD, GATE, ROPE, SHORTLIST_CAPACITY, STORE, Limits
-from ntx_gds.backend.cuda.ops.gemm import Gemm, Launcher, address, columns_of, formats_of, pack_matrices
+from ntx_gds.backend.cuda.ops.gemm import (
+    Gemm,
+    Launcher,
+    address,
+    columns_of,
+    formats_of,
+    pack_matrices,
+)
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import MIB, ceil_div
 
-Space = Mapping[str, tuple[int, Type]]  # values by name. All ops share what has the same name, for one op's time
+Space = Mapping[
+    str, tuple[int, Type]
+]  # values by name. All ops share what has the same name, for one op's time
 
 _FEW_QUERIES = 16
 _MAX_SPLITS = 32
 _TILE_BYTES = 128 * MIB
 _NO_ROPE = bytes(32)
 _LIST = np.dtype(  # of kernels/misc/topk_logits.cu
-    [("count", "i4"), ("log_total", "f4"), ("tokens", "i4", SHORTLIST_CAPACITY), ("logits", "f4", SHORTLIST_CAPACITY)]
+    [
+        ("count", "i4"),
+        ("log_total", "f4"),
+        ("tokens", "i4", SHORTLIST_CAPACITY),
+        ("logits", "f4", SHORTLIST_CAPACITY),
+    ]
 )
 
 
 def product_space(rows: int, columns: int, results: int) -> Space:
     """For so many rows times matrices that are so wide, and that give so many results together."""
     return {
-        "sums": (max(rows, 4 * LOGIT_ROWS) * (results + 24), Type.F32),  # few rows need room for slices
+        "sums": (
+            max(rows, 4 * LOGIT_ROWS) * (results + 24),
+            Type.F32,
+        ),  # few rows need room for slices
         "halves": (max(rows, LOGIT_ROWS) * columns, Type.F16),
         "token_scale": (max(rows, LOGIT_ROWS), Type.F32),
         "tile": (min(_TILE_BYTES // 2, max(min(results, columns), 256) * columns), Type.F16),
@@ -53,7 +70,9 @@ class CudaOps(Ops):
     @staticmethod
     def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
         """Raises if the kernels cannot take the model. Each kind of ops lists its own needs alone."""
-        check_sizes(("width", dims.n_embd, 32, 1 << 16), ("feed-forward width", dims.n_ff, 32, 1 << 17))
+        check_sizes(
+            ("width", dims.n_embd, 32, 1 << 16), ("feed-forward width", dims.n_ff, 32, 1 << 17)
+        )
         if not dims.kv_lora_rank:
             check_sizes(
                 ("head size", dims.head_dim, 16, 256),
@@ -71,10 +90,19 @@ class CudaOps(Ops):
             q_width, kv_width = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
             yield product_space(rows, dims.n_embd, q_width + 2 * kv_width)
             yield product_space(rows, q_width, dims.n_embd)
-            yield {"sums": (limits.multiprocessors * MAX_QUERIES * (dims.head_dim + 4), Type.F32)}  # split keys
+            yield {
+                "sums": (limits.multiprocessors * MAX_QUERIES * (dims.head_dim + 4), Type.F32)
+            }  # split keys
 
-    def __init__(self, backend: Backend, launcher: Launcher, dims: Dims, space: Mapping[str, Tensor]) -> None:
-        self._backend, self._launch, self._limits, self._dims = backend, launcher.launch, launcher.limits, dims
+    def __init__(
+        self, backend: Backend, launcher: Launcher, dims: Dims, space: Mapping[str, Tensor]
+    ) -> None:
+        self._backend, self._launch, self._limits, self._dims = (
+            backend,
+            launcher.launch,
+            launcher.limits,
+            dims,
+        )
         self._space, self._sums, self._arrivals = space, space["sums"], space["arrivals"]
         self._shortlists = space["shortlists"].view(0, (LOGIT_ROWS, _LIST.itemsize))
         self._many = Gemm(launcher, space, "sums", dims.eps)
@@ -91,13 +119,27 @@ class CudaOps(Ops):
     def requantize(self, blocks: Tensor, out: Tensor) -> None:
         self._many.convert(shapes.shrink(blocks.type), blocks, out)
 
-    def copy_rows(self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None) -> None:
+    def copy_rows(
+        self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None
+    ) -> None:
         indices = source_rows or out_rows
         assert indices
         pointers = (source.address, address(source_rows), out.address, address(out_rows))
-        self._launch(shapes.COPY_ROWS, (indices.shape[0], 1, 1), struct.pack("4Qq", *pointers, source.row_bytes // 16))
+        self._launch(
+            shapes.COPY_ROWS,
+            (indices.shape[0], 1, 1),
+            struct.pack("4Qq", *pointers, source.row_bytes // 16),
+        )
 
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, norm: Tensor | None = None, add: bool = False) -> None:
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        out: Tensor,
+        *,
+        norm: Tensor | None = None,
+        add: bool = False,
+    ) -> None:
         if not self._matvec(x, norm, [layer], out, ADD if add else STORE):
             self._many.load(x, norm)
             self._finish(self._many.multiply([layer], x.shape[0]), out, add)
@@ -108,7 +150,9 @@ class CudaOps(Ops):
             self.linear(hidden, down, x, add=True)
             return
         self._many.load(x, norm)
-        self._many.load_gated(self._many.multiply([gate, up], x.shape[0]), x.shape[0], hidden.shape[1])
+        self._many.load_gated(
+            self._many.multiply([gate, up], x.shape[0]), x.shape[0], hidden.shape[1]
+        )
         self._finish(self._many.multiply([down], x.shape[0]), x, add=True)
 
     def project_qkv(
@@ -155,16 +199,28 @@ class CudaOps(Ops):
         gates: Tensor | None = None,
     ) -> None:
         dims, tokens, rope_size = self._dims, x.shape[0], 2 * angles.shape[1]
-        rope = struct.pack("4Q", angles.address, rows.positions.address, rows.slot_mapping.address, cache.address)
+        rope = struct.pack(
+            "4Q", angles.address, rows.positions.address, rows.slot_mapping.address, cache.address
+        )
         # Norms and 8-bit scales span rows that different warps compute, so they cannot be fused.
-        plain = not head_norms and dims.kv_type == "f16" and not gates and rope_size == dims.head_dim
+        plain = (
+            not head_norms and dims.kv_type == "f16" and not gates and rope_size == dims.head_dim
+        )
         if plain and self._matvec(x, norm, qkv, out, ROPE, rope):
             return
         products = self._products(x, norm, qkv)
         chosen = attention_shapes.rope_store(dims, rope_size, gates is not None)
-        rest = struct.pack("3Qf4xQ", *map(address, head_norms or (None, None)), out.address, dims.eps, address(gates))
+        rest = struct.pack(
+            "3Qf4xQ",
+            *map(address, head_norms or (None, None)),
+            out.address,
+            dims.eps,
+            address(gates),
+        )
         warps = sum(layer.weight.shape[0] for layer in qkv) // dims.head_dim
-        self._launch(chosen, (ceil_div(warps, chosen.threads // 32), tokens, 1), products + rope + rest)
+        self._launch(
+            chosen, (ceil_div(warps, chosen.threads // 32), tokens, 1), products + rope + rest
+        )
 
     def _attend_heads(
         self,
@@ -178,12 +234,26 @@ class CudaOps(Ops):
     ) -> None:
         dims, tiles = self._dims, rows.tiles.shape[0]
         few = rows.tile_rows * dims.heads // dims.kv_heads <= _FEW_QUERIES
-        chosen = attention_shapes.attention(self._limits, dims, few, gates is not None, sinks is not None, window)
+        chosen = attention_shapes.attention(
+            self._limits, dims, few, gates is not None, sinks is not None, window
+        )
         most = min(_MAX_SPLITS, ceil_div(window, chosen["STEP_KEYS"])) if window else _MAX_SPLITS
         splits = max(1, min(most, self._limits.multiprocessors // (tiles * dims.kv_heads)))
-        tensors = (q, cache, rows.tiles, rows.page_table, rows.visible, rows.tree_mask, out, self._sums, self._arrivals)
+        tensors = (
+            q,
+            cache,
+            rows.tiles,
+            rows.page_table,
+            rows.visible,
+            rows.tree_mask,
+            out,
+            self._sums,
+            self._arrivals,
+        )
         pitches = rows.page_table.shape[1], rows.tree_mask.shape[1]
-        args = struct.pack("9Q2i2Q", *map(address, tensors), *pitches, address(gates), address(sinks))
+        args = struct.pack(
+            "9Q2i2Q", *map(address, tensors), *pitches, address(gates), address(sinks)
+        )
         self._launch(chosen, (dims.kv_heads, tiles, splits), args)
 
     def _products(self, x: Tensor, norm: Tensor, layers: Sequence[Linear]) -> bytes:
@@ -209,12 +279,18 @@ class CudaOps(Ops):
         )
         if chosen:
             rest = struct.pack("3Qf4x", x.address, address(norm), out.address, self._dims.eps)
-            self._launch(chosen, (self._limits.multiprocessors, 1, 1), pack_matrices(layers) + rope + rest)
+            self._launch(
+                chosen, (self._limits.multiprocessors, 1, 1), pack_matrices(layers) + rope + rest
+            )
         return bool(chosen)
 
-    def _finish(self, products: bytes, out: Tensor, add: bool, factors: Tensor | None = None) -> None:
+    def _finish(
+        self, products: bytes, out: Tensor, add: bool, factors: Tensor | None = None
+    ) -> None:
         tokens, n_embd = out.shape
         blocks = ceil_div(n_embd, 4 * shapes.FINISH[add].threads)
         self._launch(
-            shapes.FINISH[add], (blocks, tokens, 1), products + struct.pack("2Q", out.address, address(factors))
+            shapes.FINISH[add],
+            (blocks, tokens, 1),
+            products + struct.pack("2Q", out.address, address(factors)),
         )

@@ -63,11 +63,17 @@ def pack_matrices(layers: Sequence[Linear]) -> bytes:
 
 
 class Gemm:
-    def __init__(self, launcher: Launcher, space: Mapping[str, Tensor], sums: str, eps: float) -> None:
+    def __init__(
+        self, launcher: Launcher, space: Mapping[str, Tensor], sums: str, eps: float
+    ) -> None:
         """`sums` names the part of the workspace for its results."""
         self._launcher, self._eps = launcher, eps
         self._sums, self._few_sums = space[sums], space.get(f"few_{sums}", space[sums])
-        self._halves, self._token_scale, self._tile = space["halves"], space["token_scale"], space["tile"]
+        self._halves, self._token_scale, self._tile = (
+            space["halves"],
+            space["token_scale"],
+            space["tile"],
+        )
 
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
         self.convert(shapes.dequantize(blocks.type, out.type == Type.F16), blocks, out)
@@ -76,11 +82,15 @@ class Gemm:
         """Launches a kernel whose threads each take a run of 32 values."""
         runs = blocks.shape[0] * blocks.shape[1] // 32
         grid = min(ceil_div(runs, chosen.threads), 16 * self._launcher.limits.multiprocessors)
-        self._launcher.launch(chosen, (grid, 1, 1), struct.pack("2Qq", blocks.address, out.address, runs))
+        self._launcher.launch(
+            chosen, (grid, 1, 1), struct.pack("2Qq", blocks.address, out.address, runs)
+        )
 
     def load(self, x: Tensor, norm: Tensor | None) -> None:
         """Makes x the input of the next `multiply`."""
-        self._load(shapes.to_halves(x.shape[1], norm is not None, False), x.shape[0], _NO_PRODUCTS, x, norm)
+        self._load(
+            shapes.to_halves(x.shape[1], norm is not None, False), x.shape[0], _NO_PRODUCTS, x, norm
+        )
 
     def load_gated(self, products: bytes, tokens: int, columns: int) -> None:
         """Makes SwiGLU of two matrices' products the input of the next `multiply`."""
@@ -94,32 +104,57 @@ class Gemm:
         if tokens > _ALWAYS_CUBLAS:
             return self._by_cublas(layers, tokens)
         columns = columns_of(layers)
-        ours = shapes.matmul(self._launcher.limits, formats_of(layers), columns, shapes.token_tile(tokens))
+        ours = shapes.matmul(
+            self._launcher.limits, formats_of(layers), columns, shapes.token_tile(tokens)
+        )
         assert ours, "every card has room for any three formats"
-        ways = (lambda: self._by_kernel(ours, layers, tokens), lambda: self._by_cublas(layers, tokens))
+        ways = (
+            lambda: self._by_kernel(ours, layers, tokens),
+            lambda: self._by_cublas(layers, tokens),
+        )
         if tokens <= ALWAYS_OURS:
             return ways[0]()
         matrices = " ".join(f"{layer.weight.type.name}:{layer.weight.shape[0]}" for layer in layers)
-        return ways[self._launcher.fastest(f"{matrices} x{columns} x{round_up(tokens, 64)}", ways)]()
+        return ways[
+            self._launcher.fastest(f"{matrices} x{columns} x{round_up(tokens, 64)}", ways)
+        ]()
 
-    def _load(self, chosen: Kernel, tokens: int, products: bytes, x: Tensor | None, norm: Tensor | None) -> None:
-        rest = struct.pack("5Qf4x", *map(address, (x, norm, self._halves, self._token_scale, None)), self._eps)
+    def _load(
+        self, chosen: Kernel, tokens: int, products: bytes, x: Tensor | None, norm: Tensor | None
+    ) -> None:
+        rest = struct.pack(
+            "5Qf4x", *map(address, (x, norm, self._halves, self._token_scale, None)), self._eps
+        )
         self._launcher.launch(chosen, (tokens, 1, 1), products + rest)
 
     def _products(self, layers: Sequence[Linear], tokens: int, splits: int) -> bytes:
-        rest = struct.pack("2Q3i4x", self._sums.address, self._token_scale.address, splits, tokens, _starts(layers)[-1])
+        rest = struct.pack(
+            "2Q3i4x",
+            self._sums.address,
+            self._token_scale.address,
+            splits,
+            tokens,
+            _starts(layers)[-1],
+        )
         return pack_matrices(layers) + rest
 
     def _by_kernel(self, chosen: Kernel, layers: Sequence[Linear], tokens: int) -> bytes:
         token_blocks = ceil_div(tokens, chosen["BLOCK_TOKENS"])
         row_blocks = sum(
-            ceil_div(layer.weight.shape[0], chosen.threads // 2 * chosen["WARP_TILES"]) for layer in layers
+            ceil_div(layer.weight.shape[0], chosen.threads // 2 * chosen["WARP_TILES"])
+            for layer in layers
         )
-        room = (self._few_sums if tokens <= FEW_ROWS else self._sums).shape[0] // (tokens * _starts(layers)[-1])
-        splits = shapes.matmul_splits(self._launcher.limits, chosen, token_blocks * row_blocks, room)
+        room = (self._few_sums if tokens <= FEW_ROWS else self._sums).shape[0] // (
+            tokens * _starts(layers)[-1]
+        )
+        splits = shapes.matmul_splits(
+            self._launcher.limits, chosen, token_blocks * row_blocks, room
+        )
         products = self._products(layers, tokens, splits)
         self._launcher.launch(
-            chosen, (token_blocks, row_blocks, splits), products + struct.pack("Q", self._halves.address)
+            chosen,
+            (token_blocks, row_blocks, splits),
+            products + struct.pack("Q", self._halves.address),
         )
         return products
 
@@ -129,7 +164,11 @@ class Gemm:
         room = self._tile.shape[0] // columns // 128 * 128
         for (weight, _, _), start in zip(layers, starts, strict=False):
             count = weight.shape[0]
-            step = count if weight.type == Type.F16 else round_up(ceil_div(count, ceil_div(count, room)), 128)
+            step = (
+                count
+                if weight.type == Type.F16
+                else round_up(ceil_div(count, ceil_div(count, room)), 128)
+            )
             for first in range(0, count, step):
                 part = weight.rows(first, min(step, count - first))
                 if weight.type != Type.F16:

@@ -53,7 +53,10 @@ class CudaMlaOps(CudaOps, MlaOps):
             # Once q has been multiplied, its input and cuBLAS's tile are free.
             "tile": (queries * dims.head_dim, Type.F16),
             "halves": (
-                max(queries * sizes.qk_nope_head_dim, max(queries, split_queries) * dims.kv_lora_rank),
+                max(
+                    queries * sizes.qk_nope_head_dim,
+                    max(queries, split_queries) * dims.kv_lora_rank,
+                ),
                 Type.F16,
             ),
             "latent_totals": (2 * split_queries, Type.F32),
@@ -66,7 +69,14 @@ class CudaMlaOps(CudaOps, MlaOps):
         return min(longest, MAX_QUERIES // min(self._dims.heads, FEW_QUERIES))
 
     def mla(
-        self, x: Tensor, norm: Tensor, w: MlaWeights, angles: Tensor, rows: Rows, cache: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        norm: Tensor,
+        w: MlaWeights,
+        angles: Tensor,
+        rows: Rows,
+        cache: Tensor,
+        out: Tensor,
     ) -> None:
         dims, sizes = self._dims, self._dims.extra(MlaDims)
         assert sizes and not dims.rope_neox
@@ -74,14 +84,21 @@ class CudaMlaOps(CudaOps, MlaOps):
         if isinstance(w.up, Tensor):
             keys_up = w.up
             values_up = w.up._replace(
-                address=w.up.address + bytes_of(w.up.type, sizes.qk_nope_head_dim * dims.kv_lora_rank)
+                address=w.up.address
+                + bytes_of(w.up.type, sizes.qk_nope_head_dim * dims.kv_lora_rank)
             )
         else:
             keys_up, values_up = w.up
         inward = latent_shapes.heads(
-            keys_up.type, sizes.qk_nope_head_dim, dims.kv_lora_rank, to_halves=True, transposed=keys_up is w.up
+            keys_up.type,
+            sizes.qk_nope_head_dim,
+            dims.kv_lora_rank,
+            to_halves=True,
+            transposed=keys_up is w.up,
         )
-        outward = latent_shapes.heads(values_up.type, dims.kv_lora_rank, sizes.v_head_dim, to_halves=False)
+        outward = latent_shapes.heads(
+            values_up.type, dims.kv_lora_rank, sizes.v_head_dim, to_halves=False
+        )
         query, group = latent_shapes.query(dims, sizes.qk_nope_head_dim), _group_heads(rows.size)
 
         for first in range(0, dims.heads, group):
@@ -89,17 +106,33 @@ class CudaMlaOps(CudaOps, MlaOps):
             plain = self._space["halves"]
             queries = self._space["tile"].view(0, (rows.size, heads, dims.head_dim), Type.F16)
             args = struct.pack(
-                "4Q2if4x", *map(address, (angles, rows.positions, plain, queries)), first, heads, w.scale
+                "4Q2if4x",
+                *map(address, (angles, rows.positions, plain, queries)),
+                first,
+                heads,
+                w.scale,
             )
-            blocks = ceil_div(heads * (sizes.qk_nope_head_dim + dims.head_dim - dims.kv_lora_rank), 4 * query.threads)
+            blocks = ceil_div(
+                heads * (sizes.qk_nope_head_dim + dims.head_dim - dims.kv_lora_rank),
+                4 * query.threads,
+            )
             self._launch(query, (blocks, rows.size, 1), products + args)
             self._multiply_heads(inward, keys_up.rows(first, heads), plain, queries)
             means = self._attend_latents(queries, rows, cache)
-            results = out.view(4 * first * sizes.v_head_dim, (rows.size, dims.heads, sizes.v_head_dim), Type.F32)
+            results = out.view(
+                4 * first * sizes.v_head_dim, (rows.size, dims.heads, sizes.v_head_dim), Type.F32
+            )
             self._multiply_heads(outward, values_up.rows(first, heads), means, results)
 
     def _project_latent(
-        self, x: Tensor, norm: Tensor, w: MlaWeights, angles: Tensor, rows: Rows, cache: Tensor, q_rank: int
+        self,
+        x: Tensor,
+        norm: Tensor,
+        w: MlaWeights,
+        angles: Tensor,
+        rows: Rows,
+        cache: Tensor,
+        q_rank: int,
     ) -> bytes:
         """Stores the rows' entries, and returns products whose first matrix is q."""
         products = self._products(x, norm, [w.q_down[0] if w.q_down else w.q, w.kv_down])
@@ -113,11 +146,20 @@ class CudaMlaOps(CudaOps, MlaOps):
         """Writes the leading heads of out[row, head, value], and their leading values."""
         tokens, all_heads, pitch = out.shape
         args = struct.pack(
-            "3Q4i", *map(address, (matrices, x, out)), matrices.row_bytes, all_heads * pitch, pitch, tokens
+            "3Q4i",
+            *map(address, (matrices, x, out)),
+            matrices.row_bytes,
+            all_heads * pitch,
+            pitch,
+            tokens,
         )
         self._launch(
             chosen,
-            (chosen["OUTPUTS"] // chosen["BLOCK_OUTPUTS"], matrices.shape[0], ceil_div(tokens, _SLAB_TOKENS)),
+            (
+                chosen["OUTPUTS"] // chosen["BLOCK_OUTPUTS"],
+                matrices.shape[0],
+                ceil_div(tokens, _SLAB_TOKENS),
+            ),
             args,
         )
 
@@ -129,10 +171,23 @@ class CudaMlaOps(CudaOps, MlaOps):
         blocks = ceil_div(heads, block_heads)
         splits = max(1, min(_MAX_SPLITS, self._limits.multiprocessors // (blocks * tiles)))
         means, totals = self._space["halves"], self._space["latent_totals"]
-        tensors = (queries, cache, rows.tiles, rows.page_table, rows.visible, rows.tree_mask, means, totals)
+        tensors = (
+            queries,
+            cache,
+            rows.tiles,
+            rows.page_table,
+            rows.visible,
+            rows.tree_mask,
+            means,
+            totals,
+        )
         counts = rows.page_table.shape[1], rows.tree_mask.shape[1], rows.size, heads, block_heads
         args = struct.pack("8Q5i4x", *map(address, tensors), *counts)
-        self._launch(latent_shapes.attention(self._limits, self._dims, block_queries), (blocks, tiles, splits), args)
+        self._launch(
+            latent_shapes.attention(self._limits, self._dims, block_queries),
+            (blocks, tiles, splits),
+            args,
+        )
         if splits == 1:
             return means
         args = struct.pack("3Qi4x", means.address, totals.address, queries.address, splits)

@@ -25,5 +25,12 @@ class CudaMtpOps(CudaOps, MtpOps):
             yield product_space(rows, joined.input_dim, dims.n_embd)
 
     def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
-        args = struct.pack("3Qif", x.address, weight.address, out.address + 4 * column, out.shape[1], self._dims.eps)
+        args = struct.pack(
+            "3Qif",
+            x.address,
+            weight.address,
+            out.address + 4 * column,
+            out.shape[1],
+            self._dims.eps,
+        )
         self._launch(rms_norm(x.shape[1]), (x.shape[0], 1, 1), args)
