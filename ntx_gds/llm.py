@@ -1,4 +1,4 @@
-"""The Python API."""
+"""This module is the Python API."""
 
 import logging
 import os
@@ -19,38 +19,44 @@ from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import Grammars
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
-from ntx_gds.scheduler.thread import EngineThread
+from ntx_gds.scheduler.blocking_client import BlockingClient
 
 Conversation = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    temperature: float = SamplerConfig.temperature  # 0 is greedy
-    top_k: int = SamplerConfig.top_k  # 0 keeps all
+    """These parameters control one answer. Making them checks their ranges."""
+
+    temperature: float = SamplerConfig.temperature  # 0 is greedy.
+    top_k: int = SamplerConfig.top_k  # 0 keeps all tokens.
     top_p: float = SamplerConfig.top_p
     min_p: float = SamplerConfig.min_p
     repeat_penalty: float = SamplerConfig.repeat_penalty
     presence_penalty: float = SamplerConfig.presence_penalty
     frequency_penalty: float = SamplerConfig.frequency_penalty
     seed: int | None = None
-    max_tokens: int | None = None  # None runs until the answer ends or the context is full
+    max_tokens: int | None = None  # None runs until the answer ends or the context is full.
     stop: str | Sequence[str] = ()
     json_schema: dict[str, Any] | None = None
-    reasoning_effort: str | None = None  # for messages: "none", "low", "medium" or "high"
+    reasoning_effort: str | None = None  # Messages take "none", "low", "medium" or "high".
 
     def __post_init__(self) -> None:
-        for name in ("top_k", "seed", "max_tokens"):
-            if (value := getattr(self, name)) is not None and not (
-                isinstance(value, int) and value >= 0
-            ):
-                raise NtxError(f"{name} is {value!r}. It must be a whole number, 0 or more.")
-        self._sampling()
+        _check_whole_number("top_k", self.top_k)
+        _check_whole_number("seed", self.seed)
+        _check_whole_number("max_tokens", self.max_tokens)
+        self._sampler_config()  # This checks the other ranges.
 
-    def _sampling(self) -> SamplerConfig:
-        shape = self.temperature, self.top_k, self.top_p, self.min_p
+    def _sampler_config(self) -> SamplerConfig:
         return SamplerConfig(
-            *shape, self.repeat_penalty, self.seed, self.presence_penalty, self.frequency_penalty
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repeat_penalty=self.repeat_penalty,
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
         )
 
 
@@ -59,12 +65,14 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
+    """A completion is one finished answer."""
+
     text: str
     tokens: list[int]
-    logprobs: list[float]  # the model's own, of each token
+    logprobs: list[float]  # Each is the model's own, before any sampling setting.
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
-    cached_tokens: int  # of the prompt, that the model did not have to read again
+    cached_tokens: int  # So many of the prompt's tokens came from the prefix cache.
 
 
 class _LogReporter(Reporter):
@@ -76,7 +84,10 @@ class _LogReporter(Reporter):
 
 
 class LLM:
-    """A loaded model. The arguments are the command line's options. Threads may share one, and then share passes."""
+    """Loads a model. The arguments are the command line's options.
+
+    Threads may share one `LLM`, and their calls then share passes.
+    """
 
     def __init__(
         self,
@@ -95,21 +106,27 @@ class LLM:
         tree_nodes: int | None = None,
         skip_layers: float | None = None,
     ) -> None:
-        workload, (vram, ram) = (
-            InteractiveWorkload(max_seqs),
-            (None if size is None else str(size) for size in (vram, ram)),
-        )
-        placement, drafts = (vram, ram, device, backend, io), (os.fspath(draft), tree_nodes)
-        copies = (
-            [Path(mirrors)] if isinstance(mirrors, str | os.PathLike) else list(map(Path, mirrors))
-        )
+        workload = InteractiveWorkload(max_seqs)
+        if isinstance(mirrors, str | os.PathLike):
+            mirrors = [mirrors]
         settings = Settings(
-            os.fspath(model), context, *placement, kv_type, skip_layers, *drafts, copies
+            model=os.fspath(model),
+            context=context,
+            vram=None if vram is None else str(vram),
+            ram=None if ram is None else str(ram),
+            device=device,
+            backend=backend,
+            io=io,
+            kv_type=kv_type,
+            skip_layers=skip_layers,
+            draft=os.fspath(draft),
+            tree_nodes=tree_nodes,
+            mirrors=[Path(mirror) for mirror in mirrors],
         )
         self._runtime = Runtime(settings, _LogReporter())
         self._grammars = Grammars(self._runtime.tokenizer)
-        self._engine = EngineThread(self._runtime.engine(workload))
-        weakref.finalize(self, self._engine.close, wait=False)
+        self._client = BlockingClient(self._runtime.engine(workload))
+        weakref.finalize(self, self._client.close, wait=False)
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +136,7 @@ class LLM:
 
     def close(self) -> None:
         """Blocks until the GPU's memory and the pinned RAM are free."""
-        self._engine.close()
+        self._client.close()
 
     @overload
     def generate(self, prompts: str, params: SamplingParams | None = None) -> Completion: ...  # type: ignore[overload-overlap]
@@ -139,25 +156,29 @@ class LLM:
     def chat(self, messages: Sequence[Conversation], params: Params = None) -> list[Completion]: ...
     def chat(self, messages: Sequence[Any], params: Params = None) -> Completion | list[Completion]:
         """Answers a list of {"role": ..., "content": ...}, or many such lists in shared passes."""
-        if all(isinstance(each, list | tuple) for each in messages):
+        if all(isinstance(item, list | tuple) for item in messages):
             return self._complete(self._chat_prompt, messages, params)
         return self._complete(self._chat_prompt, [messages], params)[0]
 
     def stream(
         self, prompt: str | Conversation, params: SamplingParams | None = None
     ) -> Generator[str, None, None]:
-        """The text of `generate` for a string, or of `chat` for messages, in pieces. Closing it stops the answer."""
-        params = params or SamplingParams()
-        encoded = (
-            self._text_prompt(prompt, params)
-            if isinstance(prompt, str)
-            else self._chat_prompt(prompt, params)
-        )
-        return self._pieces(self._generation(encoded, params))
+        """Yields, in pieces, the text of `generate` for a string, or of `chat` for messages.
 
-    def _pieces(self, request: GenerationRequest) -> Generator[str, None, None]:
-        with closing(self._engine.run([request])) as pieces:
-            yield from (text for _, text in pieces)
+        Closing the generator stops the answer.
+        """
+        params = params or SamplingParams()
+        if isinstance(prompt, str):
+            encoded = self._text_prompt(prompt, params)
+        else:
+            encoded = self._chat_prompt(prompt, params)
+        # The generator is a separate function, so that bad input raises here and not on `next`.
+        return self._stream_text(self._make_request(encoded, params))
+
+    def _stream_text(self, request: GenerationRequest) -> Generator[str, None, None]:
+        with closing(self._client.stream([request])) as pieces:
+            for _, text in pieces:
+                yield text
 
     def _complete(
         self,
@@ -165,64 +186,76 @@ class LLM:
         prompts: Sequence[Any],
         params: Params,
     ) -> list[Completion]:
-        each = (
-            params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        )
-        if len(each) != len(prompts):
+        if not isinstance(params, Sequence):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
             raise NtxError(
-                f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each."
+                f"There are {len(prompts)} prompts but {len(params)} SamplingParams. "
+                "Give one, or one each."
             )
-        requests, texts = (
-            list(map(self._generation, map(encode, prompts, each), each)),
-            [""] * len(prompts),
-        )
-        with closing(self._engine.run(requests)) as pieces:
-            for number, text in pieces:
-                texts[number] += text
-        return list(map(_completion, requests, texts))
+        requests = []
+        for prompt, prompt_params in zip(prompts, params, strict=True):
+            encoded = encode(prompt, prompt_params)
+            requests.append(self._make_request(encoded, prompt_params))
 
-    def _generation(self, prompt: TextPrompt, params: SamplingParams) -> GenerationRequest:
-        stops = [params.stop] if isinstance(params.stop, str) else params.stop
-        constraint = (
-            None if params.json_schema is None else self._grammars.json_schema(params.json_schema)
-        )
-        (tokens, tokenizer, stream), context = prompt, self._runtime.settings.context
-        sampling, most = params._sampling(), params.max_tokens
+        texts = [""] * len(requests)
+        with closing(self._client.stream(requests)) as pieces:
+            for index, text in pieces:
+                texts[index] += text
+        return [_completion(request, text) for request, text in zip(requests, texts, strict=True)]
+
+    def _make_request(self, prompt: TextPrompt, params: SamplingParams) -> GenerationRequest:
+        constraint = None
+        if params.json_schema is not None:
+            constraint = self._grammars.json_schema(params.json_schema)
         return GenerationRequest(
-            tokens, tokenizer, sampling, context, most, stops, constraint=constraint, stream=stream
+            prompt.tokens,
+            prompt.tokenizer,
+            params._sampler_config(),
+            context=self._runtime.settings.context,
+            max_tokens=params.max_tokens,
+            stops=[params.stop] if isinstance(params.stop, str) else params.stop,
+            constraint=constraint,
+            stream=prompt.stream,
         )
 
     def _text_prompt(self, prompt: object, params: SamplingParams) -> TextPrompt:
         if not isinstance(prompt, str):
             raise NtxError(
-                f"A prompt is a {type(prompt).__name__}. Give strings to generate, and messages to chat."
+                f"A prompt is a {type(prompt).__name__}. "
+                "Give strings to generate, and messages to chat."
             )
         if params.reasoning_effort is not None:
             raise NtxError(
-                "reasoning_effort needs the chat template, which a string does not get. Give messages."
+                "reasoning_effort needs the chat template, which a string does not get. "
+                "Give messages."
             )
         return TextPrompt.raw(self._runtime.tokenizer, prompt)
 
     def _chat_prompt(self, messages: Conversation, params: SamplingParams) -> TextPrompt:
-        if not messages or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
+        if not messages or not all(_is_message(message) for message in messages):
             raise NtxError(
                 'A conversation is a list of messages such as {"role": "user", "content": "Hello"}.'
             )
-        variables, direct = (
-            self._chat_format.effort_variables(params.reasoning_effort),
-            params.json_schema is not None,
-        )
-        return self._chat_format.text_prompt(
-            [dict(message) for message in messages], variables, direct=direct
-        )
+        variables = self._chat_format.effort_variables(params.reasoning_effort)
+        copies = [dict(message) for message in messages]
+        has_schema = params.json_schema is not None
+        return self._chat_format.text_prompt(copies, variables, direct=has_schema)
 
     @cached_property
     def _chat_format(self) -> ChatFormat:
         if not self._runtime.template:
             raise NtxError(f"{self._runtime.model.file.path} has no chat template. Use generate().")
         return ChatFormat(self._runtime.template, self._runtime.tokenizer)
+
+
+def _check_whole_number(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int) and value >= 0):
+        raise NtxError(f"{name} is {value!r}. It must be a whole number, 0 or more.")
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
 
 
 def _completion(request: GenerationRequest, text: str) -> Completion:

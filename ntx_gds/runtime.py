@@ -1,4 +1,4 @@
-"""From the options that choose memory and devices to a plan, a loaded engine or a scheduler."""
+"""The runtime turns settings into a plan, a loaded model runner or an engine loop."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -40,22 +40,30 @@ from ntx_gds.system.probe import choose_io
 from ntx_gds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ntx_gds.weights.mirrors import checked_copies, open_mirrors
 
-_MAX_SPILL = 4  # prefixes in RAM, as a multiple of the KV cache
+Workload = InteractiveWorkload | BatchWorkload
+
+_MAX_SPILL_FACTOR = 4  # Prefixes in RAM take at most this multiple of the KV cache.
 _MAX_CHECKPOINTS = 64
 
 
 class Runtime:
-    """Making one checks the settings and the model's header. Nothing large happens until `engine` or `scheduler`."""
+    """Making one checks the settings and the model's header, and loads no weights.
+
+    `planned`, `runner` and `engine` each go one step further. They size the KV cache for their
+    workload, or for one sequence if there is none.
+    """
 
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
-        self.settings, self.reporter = settings, reporter
+        self.settings = settings
+        self.reporter = reporter
         self._vram = None if settings.vram is None else parse_size(settings.vram, "--vram")
         self._ram = None if settings.ram is None else parse_size(settings.ram, "--ram")
-        file, with_mtp = open_gguf(resolve_model(settings.model, reporter)), settings.draft == "mtp"
-        self.model = Decoder(file, settings.kv_type, with_mtp=with_mtp)
-        self._mirrors = open_mirrors(self.model.file, settings.mirrors or ())
-        self.speculative = SpeculativeConfig(self._drafter(settings.draft), settings.tree_nodes)
-        self._layers_to_drop = settings.skip_layers is not None
+        file = open_gguf(resolve_model(settings.model, reporter))
+        self.model = Decoder(file, settings.kv_type, with_mtp=settings.draft == "mtp")
+        self._mirrors = open_mirrors(file, settings.mirrors or ())
+        drafter = self._open_drafter(settings.draft)
+        self.speculative = SpeculativeConfig(drafter, settings.tree_nodes)
+        self._pending_skip_threshold = settings.skip_layers
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -66,99 +74,99 @@ class Runtime:
         return load_chat_template(self.model.file, self.tokenizer)
 
     @contextmanager
-    def planned(
-        self, workload: InteractiveWorkload | BatchWorkload | None = None
-    ) -> Iterator[tuple[Backend, Plan, IOChoice]]:
-        """For one sequence, unless there is a demand. Layers are skipped from here on."""
-        if self._layers_to_drop:
-            self._skip()
+    def planned(self, workload: Workload | None = None) -> Iterator[tuple[Backend, Plan, IOChoice]]:
+        """Opens the backend, and plans its memory. From here on, `model` lacks skipped layers."""
+        self._skip_layers()
         with open_backend(self.settings.backend, self.settings.device, self.reporter) as backend:
             mirrors = tuple(checked_copies(self.model.file, self._mirrors, self.reporter))
+            io = self._choose_io(backend)
 
-            def plan_for(capacity: Capacity, reporter: Reporter | None = None) -> Plan:
+            def plan_for(capacity: Capacity, reporter: Reporter) -> Plan:
                 plan = self.speculative.plan(
-                    self.model, backend, capacity, self._vram, self._ram, reporter or Reporter()
+                    self.model, backend, capacity, self._vram, self._ram, reporter
                 )
                 return replace(plan, mirrors=mirrors)
 
-            capacity, io = Capacity(self.settings.context), self._choose_io(backend)
+            capacity = Capacity(self.settings.context)
             if workload:
-                state_bytes = sum(
-                    m.state_bytes
-                    for m in (self.model, self.speculative.drafter)
-                    if isinstance(m, Decoder)
+                planner = Planner(
+                    model=self.model,
+                    backend=backend,
+                    io=io,
+                    context=self.settings.context,
+                    plan=lambda candidate: plan_for(candidate, Reporter()),
+                    state_bytes=self._state_bytes_per_sequence(),
                 )
-                capacity = workload.capacity(
-                    Planner(self.model, backend, io, capacity.context, plan_for, state_bytes)
-                )
-            self._warn(plan := plan_for(capacity, self.reporter))
+                capacity = workload.capacity(planner)
+            plan = plan_for(capacity, self.reporter)
+            self._report_drawbacks(plan)
             yield backend, plan, io
 
     @contextmanager
     def runner(
-        self, workload: InteractiveWorkload | BatchWorkload | None = None
+        self, workload: Workload | None = None
     ) -> Iterator[tuple[ModelRunner, ModelDrafter | None]]:
-        with (
-            self.planned(workload) as (backend, plan, io),
-            self.speculative.load(
-                self.model, backend, replace(plan, warm_start=True), io, self.reporter
-            ) as loaded,
-        ):
-            yield loaded
+        """Loads the weights of the model, and those of its drafter."""
+        with self.planned(workload) as (backend, plan, io):
+            plan = replace(plan, warm_start=True)
+            with self.speculative.load(self.model, backend, plan, io, self.reporter) as loaded:
+                yield loaded
 
     @contextmanager
     def engine(
-        self,
-        workload: InteractiveWorkload | BatchWorkload,
-        prompt_cache: DiskCacheConfig | None = None,
+        self, workload: Workload | None = None, prompt_cache: DiskCacheConfig | None = None
     ) -> Iterator[EngineLoop]:
-        """Only a lone sequence's prompt gets a progress bar."""
+        """Loads the model, and gives the loop that runs requests on it."""
         with ExitStack() as cleanup:
-            store = (
-                cleanup.enter_context(closing(DiskCache(prompt_cache, self.reporter)))
-                if prompt_cache
-                else None
-            )
-            runner, draft = cleanup.enter_context(self.runner(workload))
-            interactive = isinstance(workload, InteractiveWorkload)
-            pages, states = _room_in_ram(runner)
-            prefixes = PrefixCache(
-                runner.pages,
-                runner.kv,
-                pages * interactive,
-                store,
-                CheckpointPolicy(states, interactive),
-            )
-            reporter = self.reporter if interactive and workload.max_seqs == 1 else Reporter()
-            yield EngineLoop(runner, self.speculative.speculator(runner, draft), reporter, prefixes)
+            disk_cache = None
+            if prompt_cache:
+                disk_cache = cleanup.enter_context(closing(DiskCache(prompt_cache, self.reporter)))
+            runner, drafter = cleanup.enter_context(self.runner(workload))
+            prefix_cache = _make_prefix_cache(runner, workload, disk_cache) if workload else None
+            speculator = self.speculative.speculator(runner, drafter)
+            # Only a lone sequence's prefill gets a progress bar.
+            is_alone = workload in (None, InteractiveWorkload(max_seqs=1))
+            reporter = self.reporter if is_alone else Reporter()
+            yield EngineLoop(runner, speculator, reporter, prefix_cache)
 
-    def _drafter(self, name: str) -> DraftMethod | Decoder:
+    def _open_drafter(self, name: str) -> DraftMethod | Decoder:
         if name in get_args(DraftMethod):
             return cast(DraftMethod, name)
         try:
-            draft = Decoder(open_gguf(resolve_model(name, self.reporter)))
+            draft_model = Decoder(open_gguf(resolve_model(name, self.reporter)))
         except NtxError as error:
             raise NtxError(f"--draft takes a model, self, mtp, lookup or none. {error}") from error
-        check_same_tokens(self.model.file, draft.file)
-        return draft
+        check_same_tokens(self.model.file, draft_model.file)
+        return draft_model
+
+    def _state_bytes_per_sequence(self) -> int:
+        """Counts the recurrent state of the model and of a separate draft model."""
+        drafter = self.speculative.drafter
+        draft_bytes = drafter.state_bytes if isinstance(drafter, Decoder) else 0
+        return self.model.state_bytes + draft_bytes
 
     def _choose_io(self, backend: Backend) -> IOChoice:
-        io = self.settings.io
         if not backend.pci_bus_id:
-            return io
-        files = [shard for file in (self.model.file, *self._mirrors) for shard in file.shards]
-        return choose_io(io, files, self.settings.device or 0, backend.pci_bus_id, self.reporter)
+            return self.settings.io
+        shards = [shard for file in (self.model.file, *self._mirrors) for shard in file.shards]
+        device = self.settings.device or 0
+        return choose_io(self.settings.io, shards, device, backend.pci_bus_id, self.reporter)
 
-    def _skip(self) -> None:
-        model, threshold, self._layers_to_drop = self.model, self.settings.skip_layers or 0.0, False
-        skipped = layers_to_skip(
-            cached_similarities(model.file, model.layers, self._measure_layers), threshold
-        )
-        self.model = Decoder(model.file, model.dims.kv_type, skipped, with_mtp=bool(model.mtp))
+    def _skip_layers(self) -> None:
+        """Applies --skip-layers to `model`, the first time that it is called."""
+        threshold = self._pending_skip_threshold
+        if threshold is None:
+            return
+        self._pending_skip_threshold = None
+
+        whole = self.model
+        similarities = cached_similarities(whole.file, whole.layers, self._measure_layers)
+        skipped = layers_to_skip(similarities, threshold or 0.0)
+        self.model = Decoder(whole.file, whole.dims.kv_type, skipped, with_mtp=bool(whole.mtp))
         if skipped:
-            names = ", ".join(map(str, sorted(skipped)))
+            names = ", ".join(str(layer) for layer in sorted(skipped))
             self.reporter.warn(
-                f"--skip-layers drops {len(skipped)} of {model.layers} layers ({names}). "
+                f"--skip-layers drops {len(skipped)} of {whole.layers} layers ({names}). "
                 "That makes the model worse, and changes its text."
             )
         else:
@@ -167,19 +175,22 @@ class Runtime:
             )
 
     def _measure_layers(self) -> list[float]:
-        """One pass, so nothing is worth keeping in RAM."""
+        """Measures how little each layer changes the residual stream, on a fixed text."""
         tokens = self.tokenizer.encode(SAMPLE)[:SAMPLE_TOKENS]
         with open_backend(self.settings.backend, self.settings.device, Reporter()) as backend:
-            plan = make_plan(self.model, backend, Capacity(len(tokens)), self._vram, 0)
-            with closing(
-                ModelRunner(self.model, backend, plan, self._choose_io(backend), self.reporter)
-            ) as runner:
+            # There is one pass, so no weight is worth keeping in RAM.
+            plan = make_plan(self.model, backend, Capacity(len(tokens)), vram=self._vram, ram=0)
+            io = self._choose_io(backend)
+            with closing(ModelRunner(self.model, backend, plan, io, self.reporter)) as runner:
                 return measure_similarities(runner, tokens, self.reporter)
 
-    def _warn(self, plan: Plan) -> None:
-        if (context := self.settings.context) > (trained := self.model.trained_context):
+    def _report_drawbacks(self, plan: Plan) -> None:
+        context = self.settings.context
+        trained_context = self.model.trained_context
+        if context > trained_context:
             self.reporter.warn(
-                f"The context of {context} is longer than the {trained} that the model was trained on."
+                f"The context of {context} is longer than the {trained_context} "
+                "that the model was trained on."
             )
         if self.model.dims.kv_type != "f16":
             self.reporter.note(
@@ -187,8 +198,8 @@ class Runtime:
             )
         if plan.kv_ram_bytes:
             self.reporter.note(
-                f"The KV cache of {plan.capacity.sequences} sequences takes {format_size(plan.kv_ram_bytes)} of RAM, "
-                "and is streamed by layer."
+                f"The KV cache of {plan.capacity.sequences} sequences takes "
+                f"{format_size(plan.kv_ram_bytes)} of RAM, and is streamed by layer."
             )
         if plan.placement.slots == 1:
             self.reporter.warn(
@@ -196,12 +207,26 @@ class Runtime:
             )
 
 
-def _room_in_ram(runner: ModelRunner) -> tuple[int, int]:
-    """For pages, and for recurrent states, which get half."""
-    plan, model = runner.plan, runner.model
-    spare = plan.ram_budget - plan.ram_bytes - plan.embedding_in_ram * model.embedding.nbytes
-    spare, states = min(spare, available_ram() // 2), 0
+def _make_prefix_cache(
+    runner: ModelRunner, workload: Workload, disk_cache: DiskCache | None
+) -> PrefixCache:
+    """Gives spare host RAM to the prefix cache. Checkpoints of recurrent states get half."""
+    plan = runner.plan
+    model = runner.model
+    embedding_bytes = model.embedding.nbytes if plan.embedding_in_ram else 0
+    spare_bytes = min(plan.ram_budget - plan.ram_bytes - embedding_bytes, available_ram() // 2)
+
+    num_checkpoints = 0
     if model.state_bytes:
-        states = min(max(spare // 2 // model.state_bytes, MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
-    pages = max(spare - states * model.state_bytes, 0) // runner.kv.page_bytes
-    return min(pages, _MAX_SPILL * plan.capacity.pages), states
+        affordable = spare_bytes // 2 // model.state_bytes
+        num_checkpoints = min(max(affordable, MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
+
+    is_interactive = isinstance(workload, InteractiveWorkload)
+    spill_pages = 0
+    if is_interactive:
+        spill_bytes = max(spare_bytes - num_checkpoints * model.state_bytes, 0)
+        max_spill_pages = _MAX_SPILL_FACTOR * plan.capacity.pages
+        spill_pages = min(spill_bytes // runner.kv.page_bytes, max_spill_pages)
+
+    checkpoints = CheckpointPolicy(num_checkpoints, is_interactive)
+    return PrefixCache(runner.pages, runner.kv, spill_pages, disk_cache, checkpoints)

@@ -75,18 +75,18 @@ def command(
     defaults = Defaults(sampling, max_tokens, tuple(stop or ()), system, raw)
     options.check_text_options(stop, system, raw)
     settings = Settings(
-        model,
-        context,
-        vram,
-        ram,
-        device,
-        backend,
-        io,
-        kv_type,
-        skip_layers,
-        draft,
-        tree_nodes,
-        mirror,
+        model=model,
+        context=context,
+        vram=vram,
+        ram=ram,
+        device=device,
+        backend=backend,
+        io=io,
+        kv_type=kv_type,
+        skip_layers=skip_layers,
+        draft=draft,
+        tree_nodes=tree_nodes,
+        mirrors=mirror,
     )
     run = run_here if ray is None else _ray_runner(ray, device)
     with open_job(Runtime(settings, TerminalReporter()), source, output, defaults) as job:

@@ -78,18 +78,18 @@ def command(
         )
     context = context or max(4096, needed)
     settings = Settings(
-        model,
-        context,
-        vram,
-        ram,
-        device,
-        backend,
-        io,
-        kv_type,
-        skip_layers,
-        draft,
-        tree_nodes,
-        mirror,
+        model=model,
+        context=context,
+        vram=vram,
+        ram=ram,
+        device=device,
+        backend=backend,
+        io=io,
+        kv_type=kv_type,
+        skip_layers=skip_layers,
+        draft=draft,
+        tree_nodes=tree_nodes,
+        mirrors=mirror,
     )
     runtime = Runtime(settings, TerminalReporter())
     with runtime.planned() as (chosen, plan, io_choice):

@@ -68,18 +68,18 @@ def command(
     if not (text := read_text(prompt, file)) and not raw:
         check_prompt([], context)
     settings = Settings(
-        model,
-        context,
-        vram,
-        ram,
-        device,
-        backend,
-        io,
-        kv_type,
-        skip_layers,
-        draft,
-        tree_nodes,
-        mirror,
+        model=model,
+        context=context,
+        vram=vram,
+        ram=ram,
+        device=device,
+        backend=backend,
+        io=io,
+        kv_type=kv_type,
+        skip_layers=skip_layers,
+        draft=draft,
+        tree_nodes=tree_nodes,
+        mirrors=mirror,
     )
     runtime = Runtime(settings, TerminalReporter())
     if raw:
@@ -100,13 +100,16 @@ def command(
         stream=stream,
     )
 
-    with runtime.runner() as (runner, model_draft):
-        engine = EngineLoop(
-            runner, runtime.speculative.speculator(runner, model_draft), runtime.reporter
-        )
-        text = "".join(
-            answer.read() if as_json else _show(answer.read()) for _ in engine.run([answer])
-        )
+    pieces = []
+
+    def take_text() -> None:
+        pieces.append(answer.read())
+        if not as_json:
+            print_text(pieces[-1])
+
+    with runtime.engine() as engine:
+        engine.complete([answer], on_pass=take_text)
+        runner = engine.runner
         stats = _stats(runner, engine)
     if as_json:
         fields = {
@@ -114,9 +117,9 @@ def command(
             "logprobs": answer.logprobs,
             "finish_reason": answer.finish_reason,
         }
-        print_json({"text": text, **fields, "stats": stats})
+        print_json({"text": "".join(pieces), **fields, "stats": stats})
     else:
-        _show("\n")
+        print_text("\n")
     if len(tokens) + len(answer.output_ids) == context and answer.finish_reason == "length":
         runtime.reporter.warn(
             f"The answer was cut off, because the context of {context} is full. Raise -c."
@@ -150,11 +153,6 @@ def _chat_prompt(
         "The model has no chat template, so it continues the text, as with --raw."
     )
     return TextPrompt.raw(runtime.tokenizer, text)
-
-
-def _show(piece: str) -> str:
-    print_text(piece)
-    return piece
 
 
 def _stats(runner: ModelRunner, engine: EngineLoop) -> dict[str, Any]:

@@ -33,7 +33,16 @@ def command(
     """Measure perplexity on a text from -f or stdin, as llama-perplexity does."""
     text = read_text(None, file).removesuffix("\n")  # llama.cpp drops a file's last newline
     settings = Settings(
-        model, context, vram, ram, device, backend, io, kv_type, skip_layers, mirrors=mirror
+        model=model,
+        context=context,
+        vram=vram,
+        ram=ram,
+        device=device,
+        backend=backend,
+        io=io,
+        kv_type=kv_type,
+        skip_layers=skip_layers,
+        mirrors=mirror,
     )
     runtime = Runtime(settings, TerminalReporter())
     tokenizer = runtime.tokenizer

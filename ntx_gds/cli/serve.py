@@ -45,18 +45,18 @@ def command(
             "The API key is empty, or cannot go in a header. Use printable ASCII without spaces."
         )
     settings = Settings(
-        model,
-        context,
-        vram,
-        ram,
-        device,
-        backend,
-        io,
-        kv_type,
-        skip_layers,
-        draft,
-        tree_nodes,
-        mirror,
+        model=model,
+        context=context,
+        vram=vram,
+        ram=ram,
+        device=device,
+        backend=backend,
+        io=io,
+        kv_type=kv_type,
+        skip_layers=skip_layers,
+        draft=draft,
+        tree_nodes=tree_nodes,
+        mirrors=mirror,
     )
     workload, cache = (
         InteractiveWorkload(max_seqs),

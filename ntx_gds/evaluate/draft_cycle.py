@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import islice
+from itertools import count, islice
 
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.planner.tree_shape import SELF
@@ -63,7 +63,14 @@ def time_cycles(
     request = _Scripted(prompt, tokenizer, SamplerConfig(seed=0), runner.plan.capacity.context)
     request.script, request.stop_ids = deque(), frozenset()
     engine = EngineLoop(runner, _Forcing(runner, draft, fixed=True), Reporter())
-    for number, _ in enumerate(islice(engine.run([request]), 1 + _WARM_UP_CYCLES + cycles)):
-        if number == _WARM_UP_CYCLES:
+    passes = count(1)
+
+    def on_pass() -> None:
+        timed_cycles = next(passes) - 1 - _WARM_UP_CYCLES  # The first pass is the prefill.
+        if timed_cycles == 0:
             engine.decode = PhaseStats()
+        if timed_cycles == cycles:
+            engine.cancel(request)
+
+    engine.complete([request], on_pass)
     return engine.decode

@@ -48,9 +48,13 @@ class Actor(Reporter):
 
     def step(self, requests: Sequence[Request]) -> Reply:
         """Runs on until a request ends, so that quick passes do not each wait for the network."""
-        deadline, total = time.monotonic() + _REPLY_EVERY_S, self._worker.step(requests)
-        while not total.results and self._worker.busy and time.monotonic() < deadline:
-            total += self._worker.step([])
+        total = Step(self._worker.add(requests))
+        deadline = time.monotonic() + _REPLY_EVERY_S
+
+        def wants_pass() -> bool:
+            return self._worker.busy and not total.results and time.monotonic() < deadline
+
+        self._worker.run(wants_pass, report=total.add)
         return self._reply(total)
 
     def _reply(self, step: Step) -> Reply:

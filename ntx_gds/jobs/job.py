@@ -108,10 +108,16 @@ def open_job(
 def run_here(job: BatchJob, workload: BatchWorkload) -> None:
     with job.runtime.engine(workload) as engine:
         worker = Worker(job.responder, engine)
+
+        def refill() -> bool:
+            """Fills every free place, also those of refused requests. Tells whether any is taken."""
+            while refused := worker.add(job.take(worker.room)):
+                job.finish(Step(refused))
+            return worker.busy
+
         job.start()
         try:
-            while (requests := job.take(worker.room)) or worker.busy:
-                job.finish(worker.step(requests))
+            worker.run(wants_pass=refill, report=job.finish)
         finally:
             job.tally.joules = worker.energy.joules()
 

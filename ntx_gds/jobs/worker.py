@@ -1,7 +1,8 @@
-"""One engine's share of a job, in this process or in a Ray actor."""
+"""A worker runs one engine's share of a job, in this process or in a Ray actor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ntx_gds.jobs.energy import EnergyMeter
 from ntx_gds.jobs.requests import Request
@@ -14,84 +15,98 @@ from ntx_gds.scheduler.loop import EngineLoop
 
 @dataclass
 class Step:
+    """A step is what a worker has done since it last reported."""
+
     results: list[Result] = field(default_factory=list)
-    generated_tokens: int = 0  # in this step, those of unfinished answers included
+    generated_tokens: int = 0  # This includes the tokens of unfinished answers.
     passes: int = 0
     pass_s: float = 0.0
 
-    def __add__(self, other: "Step") -> "Step":
-        tokens = self.generated_tokens + other.generated_tokens
-        return Step(
-            self.results + other.results,
-            tokens,
-            self.passes + other.passes,
-            self.pass_s + other.pass_s,
-        )
+    def add(self, later: "Step") -> None:
+        self.results += later.results
+        self.generated_tokens += later.generated_tokens
+        self.passes += later.passes
+        self.pass_s += later.pass_s
+
+
+class _OpenRequest(NamedTuple):
+    line: int
+    custom_id: CustomId
+    response: ResponseBuilder
 
 
 class Worker:
     """Holds only as many requests as can run at once, so its memory does not grow with the job."""
 
     def __init__(self, responder: Responder, engine: EngineLoop) -> None:
-        self._responder, self._engine = responder, engine
-        self._open: list[tuple[int, CustomId, ResponseBuilder]] = []
         self.energy = EnergyMeter(engine.runner.backend.pci_bus_id)
+        self._responder = responder
+        self._engine = engine
+        self._open: list[_OpenRequest] = []
+        self._reported = self._totals()
 
     @property
     def room(self) -> int:
-        """How many more requests it wants."""
-        engine = self._engine
-        return max(engine.max_seqs - len(engine.running) - len(engine.waiting), 0)
+        """Tells how many more requests the worker wants."""
+        num_held = len(self._engine.running) + len(self._engine.waiting)
+        return max(self._engine.max_seqs - num_held, 0)
 
     @property
     def busy(self) -> bool:
         return bool(self._open)
 
-    def step(self, requests: Sequence[Request]) -> Step:
-        """Runs a pass, unless a request was refused: then the caller can first fill its place."""
-        engine = self._engine
-        if refused := [failure for request in requests if (failure := self._add(request))]:
-            return Step(list(refused))
-        tokens, passes, seconds = self._counters()
-        if engine.busy:
-            engine.step()
-        now = self._counters()
-        return Step(self._collect(), now[0] - tokens, now[1] - passes, now[2] - seconds)
+    def add(self, requests: Sequence[Request]) -> list[Result]:
+        """Queues the valid requests. Returns a failure for each of the others."""
+        refused: list[Result] = []
+        for request in requests:
+            try:
+                response = self._responder.accept(request.url, request.body)
+            except RequestError as error:
+                refused.append(_failure(request.line, request.custom_id, error))
+                continue
+            for generation in response.generations:
+                self._engine.add(generation)
+            self._open.append(_OpenRequest(request.line, request.custom_id, response))
+        return refused
 
-    def _counters(self) -> tuple[int, int, float]:
-        prefill, decode = self._engine.prefill, self._engine.decode
-        return (
-            self._engine.generated_tokens,
-            prefill.passes + decode.passes,
-            prefill.seconds + decode.seconds,
+    def run(self, wants_pass: Callable[[], bool], report: Callable[[Step], None]) -> None:
+        """Runs the engine loop while `wants_pass` returns true, and reports each pass."""
+        self._engine.run(wants_pass, after_pass=lambda requests: report(self._take_step()))
+
+    def _take_step(self) -> Step:
+        before = self._reported
+        now = self._totals()
+        self._reported = now
+        return Step(
+            results=self._take_results(),
+            generated_tokens=now.generated_tokens - before.generated_tokens,
+            passes=now.passes - before.passes,
+            pass_s=now.pass_s - before.pass_s,
         )
 
-    def _add(self, request: Request) -> Failure | None:
-        try:
-            exchange = self._responder.accept(request.url, request.body)
-        except RequestError as error:
-            return _failure(request.line, request.custom_id, error)
-        for generation in exchange.generations:
-            self._engine.add(generation)
-        self._open.append((request.line, request.custom_id, exchange))
-        return None
+    def _totals(self) -> Step:
+        engine = self._engine
+        return Step(
+            generated_tokens=engine.generated_tokens,
+            passes=engine.prefill.passes + engine.decode.passes,
+            pass_s=engine.prefill.seconds + engine.decode.seconds,
+        )
 
-    def _collect(self) -> list[Result]:
-        ended = [each for each in self._open if each[2].ended]
-        if ended:
-            self._open = [each for each in self._open if not each[2].ended]
-        return [_result(*each) for each in ended]
+    def _take_results(self) -> list[Result]:
+        finished = [request for request in self._open if request.response.ended]
+        if finished:
+            self._open = [request for request in self._open if not request.response.ended]
+        return [_result(request) for request in finished]
 
 
-def _result(line: int, custom_id: CustomId, exchange: ResponseBuilder) -> Result:
+def _result(request: _OpenRequest) -> Result:
     try:
-        return Answer(line, custom_id, exchange.response())
+        return Answer(request.line, request.custom_id, request.response.response())
     except RequestError as error:
-        return _failure(line, custom_id, error)
+        return _failure(request.line, request.custom_id, error)
 
 
 def _failure(line: int, custom_id: CustomId, error: RequestError) -> Failure:
     fields = error.body()["error"]
-    return Failure(
-        line, custom_id, fields["code"] or fields["type"], fields["message"], fields["param"]
-    )
+    code = fields["code"] or fields["type"]
+    return Failure(line, custom_id, code, fields["message"], fields["param"])

@@ -69,6 +69,14 @@ class GenerationRequest:
         self.finish_reason: Literal["stop", "length"] = "length"
         self.stop_ids, self._text, self._unread = tokenizer.stop_ids, stream(tokenizer, stops), ""
 
+    @property
+    def finished(self) -> bool:
+        return self.remaining_tokens == 0
+
+    def abort(self) -> None:
+        """Finishes the request with the tokens that it has."""
+        self.remaining_tokens = 0
+
     def num_logits_needed(self, vocabulary: int) -> int:
         """How many of the largest logits `draw` needs."""
         if self._constraint:

@@ -1,4 +1,4 @@
-"""Who takes part in the next pass. Plain bookkeeping: first come, first served, and the latest to start gives way."""
+"""The scheduler decides which requests take part in the next pass. It makes no device calls."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,80 +11,99 @@ from ntx_gds.sampling.request import GenerationRequest
 
 
 class Scheduler:
+    """Admits requests first come, first served. When KV pages run out, it preempts the newest.
+
+    `on_release` is called for each request that finishes, is cancelled or is preempted.
+    """
+
     def __init__(
         self,
-        prefixes: PrefixCache,
+        prefix_cache: PrefixCache,
         capacity: Capacity,
-        on_leaving: Callable[[GenerationRequest], None] | None,
+        on_release: Callable[[GenerationRequest], None] | None,
     ) -> None:
-        self._prefix_cache, self._capacity, self._on_leaving = prefixes, capacity, on_leaving
+        self._prefix_cache = prefix_cache
+        self._capacity = capacity
+        self._on_release = on_release
         self.waiting: deque[GenerationRequest] = deque()
-        self.running: list[
-            GenerationRequest
-        ] = []  # in the order of their rows, so that a shared page is written first
+        # These are in the order of their rows, so a shared page is written before it is read.
+        self.running: list[GenerationRequest] = []
         self.preemptions = 0
 
-    def next_pass(self) -> list[GenerationRequest]:
-        """Gives all that run the pages for their unread tokens. Returns those that have just been let in."""
-        for number, request in enumerate(self.running):
-            while (
-                request.sequence.pages_needed(len(request.token_ids)) > self._prefix_cache.available
-            ):
-                self._preempt()
-                if number == len(self.running):
+    def schedule(self) -> list[GenerationRequest]:
+        """Gives each running request the KV pages for its next pass, and then admits more.
+
+        Returns the requests that it has just admitted.
+        """
+        for index, request in enumerate(self.running):
+            num_tokens = len(request.token_ids)
+            while request.sequence.pages_needed(num_tokens) > self._prefix_cache.available:
+                self._preempt_newest()
+                if index == len(self.running):  # The request has preempted itself.
                     return []
-            self._prefix_cache.reserve(request.sequence, len(request.token_ids))
+            self._prefix_cache.reserve(request.sequence, num_tokens)
         return self._admit() if self.waiting else []
 
-    def passed(self) -> None:
+    def finish_pass(self) -> None:
+        """Offers the pages that the pass has filled for reuse, and releases finished requests."""
         self._prefix_cache.passed()
-        everyone, self.running[:] = (
-            list(self.running),
-            [each for each in self.running if each.remaining_tokens],
-        )
-        for request in everyone:
-            if request.remaining_tokens:
-                self._prefix_cache.share(request.sequence, request.token_ids)
+        requests = list(self.running)
+        self.running[:] = [request for request in requests if not request.finished]
+        for request in requests:
+            if request.finished:
+                self._release(request)
             else:
-                self._leave(request)
+                self._prefix_cache.share(request.sequence, request.token_ids)
 
     def remove(self, request: GenerationRequest) -> None:
+        """Takes a request out of whichever queue holds it, if any does."""
         if request in self.running:
             self.running.remove(request)
-            self._leave(request)
+            self._release(request)
         else:
             with suppress(ValueError):
                 self.waiting.remove(request)
 
     def _admit(self) -> list[GenerationRequest]:
-        first, rows = len(self.running), self._capacity.rows - len(self.running)
-        headroom = sum(
-            map(_grows_soon, self.running)
-        )  # so that a newcomer is not put out again at once
+        admitted = []
+        free_rows = self._capacity.rows - len(self.running)
+        # These pages stay free, so that a request is not preempted right after its admission.
+        headroom = sum(1 for request in self.running if _may_outgrow_last_page(request))
         while self.waiting and len(self.running) < self._capacity.sequences:
             request = self.waiting[0]
-            pages, unread = self._prefix_cache.cost(request.token_ids)
-            headroom += _grows_soon(request)
-            if self.running and (unread > rows or pages + headroom > self._prefix_cache.available):
+            num_pages, num_rows = self._prefix_cache.cost(request.token_ids)
+            if _may_outgrow_last_page(request):
+                headroom += 1
+            fits = num_rows <= free_rows and num_pages + headroom <= self._prefix_cache.available
+            if self.running and not fits:
                 break
-            self._prefix_cache.claim(request.sequence, request.token_ids)
-            if not request.output_ids:
-                request.cached_tokens = request.sequence.length
-            rows -= len(request.token_ids) - request.sequence.length
-            self.running.append(self.waiting.popleft())
-        return self.running[first:]
 
-    def _preempt(self) -> None:
-        """Its pages stay cached until they are needed, and what it has lost by then is read again."""
-        self._leave(request := self.running.pop(), preempted=True)
+            self._prefix_cache.claim(request.sequence, request.token_ids)
+            if not request.output_ids:  # A preempted request keeps its first count.
+                request.cached_tokens = request.sequence.length
+            free_rows -= len(request.token_ids) - request.sequence.length
+            self.waiting.popleft()
+            self.running.append(request)
+            admitted.append(request)
+        return admitted
+
+    def _preempt_newest(self) -> None:
+        """Sends the newest request back to the head of the queue.
+
+        Its pages stay cached until others need them. What it has lost by then is recomputed.
+        """
+        request = self.running.pop()
+        self._release(request, preempted=True)
         self.waiting.appendleft(request)
         self.preemptions += 1
 
-    def _leave(self, request: GenerationRequest, *, preempted: bool = False) -> None:
+    def _release(self, request: GenerationRequest, *, preempted: bool = False) -> None:
         self._prefix_cache.release(request.sequence, request.token_ids, preempted=preempted)
-        if self._on_leaving:
-            self._on_leaving(request)
+        if self._on_release:
+            self._on_release(request)
 
 
-def _grows_soon(request: GenerationRequest) -> bool:
-    return request.remaining_tokens - 1 > -len(request.token_ids) % PAGE_SIZE
+def _may_outgrow_last_page(request: GenerationRequest) -> bool:
+    free_in_last_page = -len(request.token_ids) % PAGE_SIZE
+    tokens_to_store = request.remaining_tokens - 1  # The last token never enters the KV cache.
+    return tokens_to_store > free_in_last_page

@@ -1,110 +1,94 @@
-"""A scheduler on a thread of its own, which steps only while a caller waits for it.
+"""The engine thread runs the engine loop for callers on other threads: `serve` and `LLM`.
 
-CUDA ties a context to a thread, and Ctrl-C must not land within a pass. Callers on any threads share passes.
-
-The garbage collector closes a forgotten LLM or stream at any allocation, whatever locks that thread holds. So work is
-posted to a SimpleQueue, whose `put` is reentrant: an executor's `submit` takes a lock that all executors share.
+CUDA ties a context to a thread, so one thread loads the model, runs every pass and unloads it.
+That also keeps Ctrl-C, which lands on the main thread, from interrupting a pass.
 """
 
-import atexit
 import threading
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Protocol
 
-from ntx_gds.errors import NtxError
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.scheduler.loop import EngineLoop
 
-_T = TypeVar("_T")
-_CLOSED = "This LLM has been closed, or its engine has failed. Make a new one."
+Command = Callable[[EngineLoop], None]
+
+
+class Frontend(Protocol):
+    """A frontend takes the engine's output. Its methods run on the engine thread."""
+
+    def wants_pass(self, engine: EngineLoop) -> bool:
+        """Tells whether to run a pass now. If not, the thread sleeps until the next command."""
+
+    def after_pass(self, engine: EngineLoop, requests: list[GenerationRequest]) -> None:
+        """Takes the requests that the pass has advanced."""
 
 
 class EngineThread:
-    def __init__(self, loading: AbstractContextManager[EngineLoop]) -> None:
-        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._scheduler: EngineLoop | None = None
-        self._cleanup, self._closed = ExitStack(), False
-        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
-        atexit.register(self.close)
-        self._thread.start()
-        try:
-            self._post(partial(self._load, loading)).result()
-        except BaseException:
-            self.close(wait=False)
-            raise
+    """Starts at once. It enters `loading`, and serves until it is stopped or an error occurs.
 
-    def close(self, wait: bool = True) -> None:
-        self._closed = True
-        self._post(self._unload)
-        self._queue.put(None)
+    Last, after unloading, it calls `on_exit` with the error, or with None. Commands that are
+    posted later never run.
+    """
+
+    def __init__(
+        self,
+        loading: AbstractContextManager[EngineLoop],
+        frontend: Frontend,
+        on_exit: Callable[[BaseException | None], None],
+    ) -> None:
+        self._frontend = frontend
+        self._on_exit = on_exit
+        # The garbage collector may close a forgotten LLM or stream at any allocation, whatever
+        # locks that thread holds. A SimpleQueue's `put` is reentrant, where an executor's
+        # `submit` takes a lock that all executors share.
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._stopping = False
+        self._thread = threading.Thread(
+            target=self._main, args=(loading,), name="engine", daemon=True
+        )
+        self._thread.start()
+
+    def post(self, command: Command) -> None:
+        """Queues a command to run between two passes. It never blocks, on any thread."""
+        self._commands.put(command)
+
+    def wake(self) -> None:
+        """Makes a sleeping thread ask its frontend again whether it wants a pass."""
+        self.post(lambda engine: None)
+
+    def stop(self, *, wait: bool = True) -> None:
+        """Ends the thread after its current pass. With `wait`, blocks until it has unloaded."""
+        self.post(self._stop)
         if wait:
             self._thread.join()
 
-    def run(self, requests: Sequence[GenerationRequest]) -> Generator[tuple[int, str], None, None]:
-        """Runs them together, and yields their text one after another, by number. Closing it cancels the rest."""
+    def _stop(self, engine: EngineLoop) -> None:
+        self._stopping = True
+
+    def _main(self, loading: AbstractContextManager[EngineLoop]) -> None:
         try:
-            self._post(partial(self._for_each, EngineLoop.add, requests))
-            for number, request in enumerate(requests):
-                ended = False
-                while not ended:
-                    advanced = self._post(partial(self._advance, request))
-                    if self._closed:  # asked after posting, so work that is waited for is ahead of the queue's end
-                        raise NtxError(_CLOSED)
-                    text, ended = advanced.result()
-                    if text:
-                        yield number, text
-        finally:
-            self._post(partial(self._for_each, EngineLoop.cancel, requests))
+            with loading as engine:
+                self._serve(engine)
+        except BaseException as error:
+            self._on_exit(error)
+        else:
+            self._on_exit(None)
 
-    def _post(self, work: Callable[[], _T]) -> Future[_T]:
-        outcome: Future[_T] = Future()
-        self._queue.put(partial(_settle, outcome, work))
-        return outcome
+    def _serve(self, engine: EngineLoop) -> None:
+        wants_pass = partial(self._wants_pass, engine)
+        after_pass = partial(self._frontend.after_pass, engine)
+        while not self._stopping:
+            command = self._commands.get()  # This blocks while the engine is idle.
+            command(engine)
+            engine.run(wants_pass, after_pass)
 
-    def _serve(self) -> None:
-        while work := self._queue.get():
-            work()
-            del work  # an error's traceback would keep the caller's LLM alive
-        atexit.unregister(self.close)
-
-    def _load(self, loading: AbstractContextManager[EngineLoop]) -> None:
-        self._scheduler = self._cleanup.enter_context(loading)
-
-    def _unload(self) -> None:
-        self._scheduler = None
-        self._cleanup.close()
-
-    def _for_each(
-        self,
-        act: Callable[[EngineLoop, GenerationRequest], None],
-        requests: Sequence[GenerationRequest],
-    ) -> None:
-        for request in requests:
-            if self._scheduler and request.remaining_tokens:
-                act(self._scheduler, request)
-
-    def _advance(self, request: GenerationRequest) -> tuple[str, bool]:
-        """Takes a pass, unless one that was taken for another has left something to report."""
-        if not self._scheduler:
-            raise NtxError(_CLOSED)
-        if not (text := request.read()) and request.remaining_tokens:
-            try:
-                self._scheduler.step()
-            except Exception:
-                self._unload()
-                raise
-            text = request.read()
-        if request.error:
-            raise request.error
-        return text, not request.remaining_tokens
-
-
-def _settle(outcome: Future[_T], work: Callable[[], _T]) -> None:
-    try:
-        outcome.set_result(work())
-    except BaseException as error:
-        outcome.set_exception(error)
+    def _wants_pass(self, engine: EngineLoop) -> bool:
+        """Runs the commands that have arrived, and then asks the frontend."""
+        for _ in range(self._commands.qsize()):
+            command = self._commands.get()
+            command(engine)
+        return not self._stopping and self._frontend.wants_pass(engine)

@@ -1,9 +1,7 @@
-"""The engine thread's loop: takes requests between passes, and hands back what the passes made."""
+"""The dispatcher is the server's frontend on the engine thread. It sends output to the event loop."""
 
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
-from typing import Literal
 
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
@@ -12,85 +10,86 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.server import limits
 from ntx_gds.server.request_handle import OutputChunk, RequestHandle
 
-Order = tuple[Literal["add", "cancel"], RequestHandle] | None  # None ends the loop
-Deliveries = list[tuple[RequestHandle, OutputChunk]]
+Outputs = list[tuple[RequestHandle, OutputChunk]]
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        engine: EngineLoop,
-        orders: SimpleQueue[Order],
-        hand_over: Callable[[Deliveries], None],
-    ) -> None:
-        self._engine, self._orders, self._hand_over = engine, orders, hand_over
+    """Collects the output of HTTP requests between passes, and gives it to `hand_over`.
+
+    Quick passes share one hand-over, since waking the event loop takes the GIL from the engine.
+    Every method runs on the engine thread.
+    """
+
+    def __init__(self, hand_over: Callable[[EngineLoop, Outputs], None]) -> None:
+        self._hand_over = hand_over
         self._handles: dict[GenerationRequest, RequestHandle] = {}
-        self._advanced: set[RequestHandle] = set()
-        self._due_at = 0.0
+        self._advanced: set[RequestHandle] = set()  # These may have new output.
+        self._requests_changed = False
+        self._next_flush_at = 0.0
 
-    def run(self) -> None:
-        while self._take_orders():
-            self._pass()
-            if not self._engine.busy or time.monotonic() >= self._due_at:
-                self._deliver()
-
-    def _take_orders(self) -> bool:
-        """Blocks while there is nothing to do. Returns whether to go on."""
-        orders = [] if self._engine.busy else [self._orders.get()]
-        orders += [self._orders.get() for _ in range(self._orders.qsize())]
-        for order in orders:
-            if order is None:
-                return False
-            self._add(order[1]) if order[0] == "add" else self._forget(order[1])
-        if orders and self._engine.busy:  # a prompt's pass is next, and may be long
-            self._deliver()
-            self._due_at = 0.0  # and its first tokens should not wait
-        return True
-
-    def _add(self, handle: RequestHandle) -> None:
+    def add(self, handle: RequestHandle, engine: EngineLoop) -> None:
+        """Queues every generation of an HTTP request."""
+        self._requests_changed = True
         self._advanced.add(handle)
         for generation in handle.exchange.generations:
             self._handles[generation] = handle
-            self._engine.add(generation)
+            engine.add(generation)
 
-    def _forget(self, handle: RequestHandle) -> None:
+    def cancel(self, handle: RequestHandle, engine: EngineLoop) -> None:
+        """Stops an HTTP request whose client has left."""
+        self._requests_changed = True
+        self._forget(handle, engine)
+
+    def wants_pass(self, engine: EngineLoop) -> bool:
+        if self._requests_changed:
+            self._requests_changed = False
+            # A prefill may be next, and may be long. Neither the output so far nor its first
+            # tokens should wait.
+            self._flush(engine)
+            self._next_flush_at = 0.0
+        return engine.busy
+
+    def after_pass(self, engine: EngineLoop, requests: list[GenerationRequest]) -> None:
+        for generation in requests:
+            handle = self._handles.get(generation)
+            if handle:
+                self._advanced.add(handle)
+            if generation.finished:
+                self._next_flush_at = 0.0
+        if not engine.busy or time.monotonic() >= self._next_flush_at:
+            self._flush(engine)
+
+    def _flush(self, engine: EngineLoop) -> None:
+        outputs: Outputs = []
+        for handle in self._advanced:
+            chunk = _collect(handle)
+            if chunk:
+                outputs.append((handle, chunk))
+        self._advanced.clear()
+        for handle, chunk in outputs:
+            if chunk.last:
+                self._forget(handle, engine)
+        self._hand_over(engine, outputs)
+        self._next_flush_at = time.monotonic() + limits.HAND_OVER_S
+
+    def _forget(self, handle: RequestHandle, engine: EngineLoop) -> None:
         self._advanced.discard(handle)
         for generation in handle.exchange.generations:
             if self._handles.pop(generation, None):
-                self._engine.cancel(generation)
-
-    def _pass(self) -> None:
-        for generation in self._engine.step() if self._engine.busy else ():
-            if handle := self._handles.get(generation):
-                self._advanced.add(handle)
-            if not generation.remaining_tokens:
-                self._due_at = 0.0
-
-    def _deliver(self) -> None:
-        deliveries = [
-            (handle, delivery) for handle in self._advanced if (delivery := _collect(handle))
-        ]
-        self._advanced.clear()
-        for handle, delivery in deliveries:
-            if delivery.last:
-                self._forget(handle)
-        self._hand_over(deliveries)
-        self._due_at = time.monotonic() + limits.HAND_OVER_S
+                engine.cancel(generation)
 
 
 def _collect(handle: RequestHandle) -> OutputChunk | None:
     try:
         return handle.collect()
-    except Exception as error:  # whatever one answer's text provokes, the others go on
+    except Exception as error:  # Whatever one answer's text provokes, the others go on.
         return OutputChunk(last=True, error=as_request_error(error))
 
 
 def as_request_error(error: Exception) -> RequestError:
+    """Turns any error into one that a client can be sent."""
     if isinstance(error, RequestError):
         return error
-    cause = (
-        str(error)
-        if isinstance(error, NtxError)
-        else f"The server failed on this request: {error!r:.300}"
-    )
-    return RequestError(cause, status=500)
+    if isinstance(error, NtxError):
+        return RequestError(str(error), status=500)
+    return RequestError(f"The server failed on this request: {error!r:.300}", status=500)

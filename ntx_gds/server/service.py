@@ -1,13 +1,11 @@
-"""The model as the event loop sees it. One thread loads it, and runs every pass."""
+"""The service is the model as the event loop sees it. The engine thread does the work."""
 
 import asyncio
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from queue import SimpleQueue
 from typing import Literal
 
 from ntx_gds.config import Settings
@@ -21,14 +19,14 @@ from ntx_gds.protocol.openai.response import ResponseBuilder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import EngineLoop
-from ntx_gds.server.dispatcher import Deliveries, Dispatcher, Order
+from ntx_gds.scheduler.thread import EngineThread
+from ntx_gds.server.dispatcher import Dispatcher, Outputs
 from ntx_gds.server.loading import LoadReporter
 from ntx_gds.server.metrics import Reading, read_scheduler
 from ntx_gds.server.request_handle import OutputChunk, RequestHandle
 
-_PARSERS = (
-    4  # enough that a huge prompt holds up no other, and few enough to leave the engine the GIL
-)
+# There are enough that a huge prompt holds up no other, and few enough to leave the engine the GIL.
+_PARSER_THREADS = 4
 
 
 class Service:
@@ -41,117 +39,129 @@ class Service:
         prompt_cache: DiskCacheConfig | None,
         reporter: Reporter,
     ) -> None:
-        self._settings, self._prompt_cache = settings, prompt_cache
-        self.workload, self.reporter = workload, LoadReporter(reporter)
-        self._failed = False
-        self._error: Exception | None = None  # what ended the engine thread
+        self.workload = workload
+        self.reporter = LoadReporter(reporter)
         self.reading: Reading | None = None
+        self._settings = settings
+        self._prompt_cache = prompt_cache
+        self._failed = False
+        self._error: BaseException | None = None  # This is what ended the engine thread.
         self._responder: Responder | None = None
-        self._opened = asyncio.Event()  # the header has been read, or cannot be
-        self._orders = SimpleQueue[Order]()
+        self._opened = asyncio.Event()  # The model's header has been read, or cannot be.
+        self._dispatcher = Dispatcher(self._hand_over)
         self._handles: set[RequestHandle] = set()
-        self._parsers = ThreadPoolExecutor(_PARSERS, "parser")
+        self._parsers = ThreadPoolExecutor(_PARSER_THREADS, "parser")
 
     @property
     def status(self) -> Literal["loading", "ok", "failed"]:
-        return "failed" if self._failed else "ok" if self.reporter.loaded else "loading"
+        if self._failed:
+            return "failed"
+        return "ok" if self.reporter.loaded else "loading"
 
     def start(self, address: str, give_up: Callable[[], None]) -> None:
-        """`give_up` is called if the model cannot be loaded."""
-        self._loop, self._give_up = asyncio.get_running_loop(), give_up
-        self._thread = threading.Thread(
-            target=self._run, args=(address,), name="engine", daemon=True
-        )
-        self._thread.start()
+        """Starts loading the model. `give_up` is called if it cannot be loaded."""
+        self._loop = asyncio.get_running_loop()
+        self._give_up = give_up
+        self._thread = EngineThread(self._load(address), self._dispatcher, self._on_exit)
 
     def close(self) -> None:
-        """Blocks until the pass has ended, and the engine is closed. Raises what stopped it, if anything did."""
-        self._orders.put(None)
-        self._thread.join()
+        """Blocks until the pass has ended and the model is unloaded.
+
+        Raises the error that stopped the engine, if one did.
+        """
+        self._thread.stop()
         if self._error:
             raise self._error
 
     async def responder(self) -> Responder:
+        """Waits for the model's header and tokenizer, but not for its weights."""
         await self._opened.wait()
         if self._failed or not self._responder:
             raise self._unavailable()
         return self._responder
 
     async def accept(self, url: str, body: bytes) -> ResponseBuilder:
+        """Parses and tokenizes a request, off the event loop."""
         responder = await self.responder()
-        return await self._loop.run_in_executor(
-            self._parsers, lambda: responder.accept(url, parse_json(body))
-        )
+
+        def parse() -> ResponseBuilder:
+            return responder.accept(url, parse_json(body))
+
+        return await self._loop.run_in_executor(self._parsers, parse)
 
     @contextmanager
-    def running(self, exchange: ResponseBuilder) -> Iterator[RequestHandle]:
-        """Leaving cancels whatever is left of it."""
+    def running(self, response: ResponseBuilder) -> Iterator[RequestHandle]:
+        """Submits a request to the engine. Leaving the block cancels whatever is left of it."""
         if self._failed:
             raise self._unavailable()
-        self._handles.add(handle := RequestHandle(exchange))
-        self._orders.put(("add", handle))
+        handle = RequestHandle(response)
+        self._handles.add(handle)
+        self._thread.post(partial(self._dispatcher.add, handle))
         try:
             yield handle
         finally:
             if handle in self._handles:
                 self._handles.remove(handle)
-                self._orders.put(("cancel", handle))
+                self._thread.post(partial(self._dispatcher.cancel, handle))
 
     def _unavailable(self) -> RequestError:
         message = "The engine has stopped. The server's log says why; restart the server."
         return RequestError(message, status=503, code="engine_failed")
 
-    def _deliver(self, deliveries: Deliveries) -> None:
-        for handle, delivery in deliveries:
-            handle.deliveries.put_nowait(delivery)
-            if delivery.last:
+    def _deliver(self, outputs: Outputs) -> None:
+        for handle, chunk in outputs:
+            handle.deliveries.put_nowait(chunk)
+            if chunk.last:
                 self._handles.discard(handle)
 
     def _fail(self) -> None:
+        """Fails every open request, and all later ones."""
         self._failed = True
         self._opened.set()
-        self._deliver(
-            [
-                (handle, OutputChunk(last=True, error=self._unavailable()))
-                for handle in self._handles
-            ]
-        )
+        failure = OutputChunk(last=True, error=self._unavailable())
+        self._deliver([(handle, failure) for handle in self._handles])
         if not self.reporter.loaded:
             self._give_up()
 
-    # The rest runs in the engine thread.
+    # The rest runs on the engine thread.
 
-    def _run(self, address: str) -> None:
-        try:
-            runtime = Runtime(self._settings, self.reporter)
-            self._responder = Responder(runtime)
-            self._call(self._opened.set)
-            self.reporter.note(f"Listening on {address}")
-            with runtime.engine(self.workload, self._prompt_cache) as engine:
-                self.reading, self.reporter.loaded = read_scheduler(engine), True
-                self.reporter.note(f"Serving {self._responder.model_name} at {address}/v1")
-                self._dispatch(engine)
-        except Exception as error:
+    @contextmanager
+    def _load(self, address: str) -> Iterator[EngineLoop]:
+        runtime = Runtime(self._settings, self.reporter)
+        self._responder = Responder(runtime)
+        self._call_on_loop(self._opened.set)
+        self.reporter.note(f"Listening on {address}")
+        with runtime.engine(self.workload, self._prompt_cache) as engine:
+            self.reading = read_scheduler(engine)
+            self.reporter.loaded = True
+            self.reporter.note(f"Serving {self._responder.model_name} at {address}/v1")
+            try:
+                yield engine
+            except Exception as error:
+                # Clients are told before the engine is closed, since closing a broken one may hang.
+                self._call_on_loop(self._fail)
+                self._log_failure(error)
+                raise
+
+    def _log_failure(self, error: Exception) -> None:
+        if isinstance(error, NtxError | OSError | MemoryError):
+            cause = str(error) or repr(error)
+        else:
+            cause = traceback.format_exc()
+        self.reporter.warn(
+            f"The engine has stopped, so every request fails until a restart. {cause}"
+        )
+
+    def _on_exit(self, error: BaseException | None) -> None:
+        if error:
             self._error = error
-            self._call(self._fail)
+            self._call_on_loop(self._fail)
 
-    def _dispatch(self, engine: EngineLoop) -> None:
-        try:
-            Dispatcher(engine, self._orders, partial(self._hand_over, engine)).run()
-        except Exception as error:
-            self._call(self._fail)  # now, since closing a broken engine may hang
-            expected = isinstance(error, NtxError | OSError | MemoryError)
-            cause = str(error) or repr(error) if expected else traceback.format_exc()
-            self.reporter.warn(
-                f"The engine has stopped, so every request fails until a restart. {cause}"
-            )
-            raise
-
-    def _hand_over(self, engine: EngineLoop, deliveries: Deliveries) -> None:
+    def _hand_over(self, engine: EngineLoop, outputs: Outputs) -> None:
         self.reading = read_scheduler(engine)
-        if deliveries:
-            self._call(partial(self._deliver, deliveries))
+        if outputs:
+            self._call_on_loop(partial(self._deliver, outputs))
 
-    def _call(self, callback: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # the loop has ended
+    def _call_on_loop(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # The event loop has ended.
             self._loop.call_soon_threadsafe(callback)

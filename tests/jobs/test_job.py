@@ -12,9 +12,10 @@ from ntx_gds.jobs.energy import EnergyMeter
 from ntx_gds.jobs.job import open_job, run_here
 from ntx_gds.jobs.rows import Answer
 from ntx_gds.jobs.tally import Tally
-from ntx_gds.jobs.worker import Step, Worker
+from ntx_gds.jobs.worker import Step
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
+from ntx_gds.scheduler.loop import EngineLoop
 from tests.support.batch_jobs import prompts, write_lines
 
 BUS_ID = "0000:01:00.0"
@@ -43,7 +44,9 @@ def mock_nvml(monkeypatch, *millijoules):
 
 
 def opened(model, folder, lines):
-    runtime = Runtime(Settings(str(model), 1024, backend="cpu", io="buffered"), Reporter())
+    runtime = Runtime(
+        Settings(model=str(model), context=1024, backend="cpu", io="buffered"), Reporter()
+    )
     return open_job(
         runtime, write_lines(folder / "in.jsonl", lines), folder / "out.jsonl", Defaults()
     )
@@ -89,16 +92,32 @@ def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
     ) == (600, 50, 8, 5)
 
 
-def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(model, tmp_path):
+def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(
+    model, tmp_path, monkeypatch
+):
     lines = [line for good in prompts(40) for line in (good, {"prompt": "x", "top_p": 2})]
-    with opened(model, tmp_path, lines) as job, job.runtime.engine(job.workload(4)) as engine:
-        worker, taken = Worker(job.responder, engine), 0
-        while (requests := job.take(worker.room)) or worker.busy:
-            taken += len(requests)
-            held = taken - job.output.rows
-            job.finish(step := worker.step(requests))
-            assert held <= 4 and (held == 4 or not step.passes or taken == len(lines))
-        assert (job.output.rows, job.output.failed, engine.pages_in_use) == (80, 40, 0)
+    taken = []
+    pages_in_use = []
+    step = EngineLoop.step
+    with opened(model, tmp_path, lines) as job:
+        take = job.take
+
+        def counting_take(count):
+            requests = take(count)
+            taken.extend(requests)
+            assert len(taken) - job.output.rows <= 4
+            return requests
+
+        def checked_step(engine):
+            assert len(taken) - job.output.rows == 4 or len(taken) == len(lines)
+            requests = step(engine)
+            pages_in_use.append(engine.pages_in_use)
+            return requests
+
+        monkeypatch.setattr(job, "take", counting_take)
+        monkeypatch.setattr(EngineLoop, "step", checked_step)
+        run_here(job, job.workload(4))
+        assert (job.output.rows, job.output.failed, pages_in_use[-1]) == (80, 40, 0)
 
 
 def test_time_left_is_known_before_any_answer_ends(monkeypatch):

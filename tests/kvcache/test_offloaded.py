@@ -139,7 +139,10 @@ def test_runs_cover_the_numbers_and_bridge_only_short_gaps(numbers, gap):
 
 def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, resident_crowd, monkeypatch):
     monkeypatch.setattr(workload, "pass_timer", lambda *_: lambda plan, rows: 1.0)
-    runtime = Runtime(Settings(str(small), CONTEXT, "4MiB", backend="cpu"), reporter := Recorder())
+    runtime = Runtime(
+        Settings(model=str(small), context=CONTEXT, vram="4MiB", backend="cpu"),
+        reporter := Recorder(),
+    )
     with runtime.engine(BatchWorkload(100, 6, 90)) as engine:
         assert engine.runner.backend.used_bytes() <= 4 << 20 < engine.runner.plan.kv_ram_bytes
         assert_same(finish(engine, generations(small)), resident_crowd("none")[:9])

@@ -79,7 +79,7 @@ class Machine:
         return answer
 
     def step(self):
-        self.queue.next_pass()
+        self.queue.schedule()
         entries, before = self.cache.reshape(-1), self.rows
         for each in self.queue.running:
             sequence, wanted = (
@@ -97,7 +97,7 @@ class Machine:
             each.output_ids.append(wanted[-1] % 3)
             each.token_ids.append(each.output_ids[-1])
         assert 0 < self.rows - before <= self.capacity.rows
-        self.queue.passed()
+        self.queue.finish_pass()
 
     def finish(self):
         while self.queue.waiting or self.queue.running:

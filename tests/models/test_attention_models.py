@@ -51,10 +51,8 @@ def test_predictions_equal_numpy(tmp_path, monkeypatch, backend):
             runner,
             speculator,
         ):
-            list(
-                EngineLoop(runner, speculator, Reporter()).run(
-                    generations(path, [random_tokens(30)], 4)
-                )
+            EngineLoop(runner, speculator, Reporter()).complete(
+                generations(path, [random_tokens(30)], 4)
             )
         return seen[0]
 

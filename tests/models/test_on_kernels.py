@@ -84,7 +84,7 @@ def test_prediction_changes_no_token(steady_file_of, name):
             speculator,
         ):
             answers = generations(steady_file_of(name), [random_tokens(30)], 12)
-            list(EngineLoop(runner, speculator, Reporter()).run(answers))
+            EngineLoop(runner, speculator, Reporter()).complete(answers)
         return answers[0].output_ids
 
     assert answer(SpeculativeConfig("mtp", 8)) == answer(SpeculativeConfig())

@@ -55,7 +55,7 @@ def alone(steady_file_of):
         if name not in known:
             with load_drafted(steady_file_of(name), context=CONTEXT) as (runner, _):
                 for answer in known.setdefault(name, answers(steady_file_of(name))):
-                    list(EngineLoop(runner, None, Reporter()).run([answer]))
+                    EngineLoop(runner, None, Reporter()).complete([answer])
         return known[name]
 
     return of
@@ -130,7 +130,7 @@ def test_a_recurrent_model_accepts_its_own_guesses(steady_file_of, alone):
         runner,
         speculator,
     ):
-        list((engine := EngineLoop(runner, speculator, Reporter())).run(one := answers(path)[:1]))
+        (engine := EngineLoop(runner, speculator, Reporter())).complete(one := answers(path)[:1])
     assert_same(one, alone("qwen35")[:1])
     assert engine.decode.tokens > 3 * engine.decode.passes
 
@@ -142,7 +142,7 @@ def test_a_recurrent_model_resumes_from_the_nearest_saved_state(steady_file_of):
         return finish(engine, generations(path, [prompt], 5, 1024))[0]
 
     with (
-        Runtime(Settings(str(path), 1024, backend="cpu"), Reporter()).engine(
+        Runtime(Settings(model=str(path), context=1024, backend="cpu"), Reporter()).engine(
             InteractiveWorkload(2)
         ) as engine,
         load_drafted(path, context=1024) as (fresh, _),
@@ -156,10 +156,8 @@ def test_a_recurrent_model_resumes_from_the_nearest_saved_state(steady_file_of):
             ([*text[:300], 298], 300),  # where the last one parted
         ):
             assert (ours := answer(engine, prompt)).cached_tokens == cached
-            list(
-                EngineLoop(fresh, None, Reporter()).run(
-                    expected := generations(path, [prompt], 5, 1024)
-                )
+            EngineLoop(fresh, None, Reporter()).complete(
+                expected := generations(path, [prompt], 5, 1024)
             )
             assert_same([ours], expected)
 
@@ -179,7 +177,8 @@ def test_states_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_file_
 def test_sequences_are_as_many_as_their_states_have_room_for(steady_file_of):
     def sequences(vram):
         runtime = Runtime(
-            Settings(str(steady_file_of("qwen35")), 256, vram, backend="cpu"), Reporter()
+            Settings(model=str(steady_file_of("qwen35")), context=256, vram=vram, backend="cpu"),
+            Reporter(),
         )
         with runtime.planned(InteractiveWorkload(256)) as (_, plan, _):
             assert plan.vram_bytes <= plan.vram_budget and plan.is_resident

@@ -39,7 +39,7 @@ def alone(small):
     answers = generations(small)
     with load_drafted(small, context=CONTEXT) as (runner, _):
         for answer in answers:
-            list(EngineLoop(runner, None, Reporter()).run([answer]))
+            EngineLoop(runner, None, Reporter()).complete([answer])
     return answers
 
 

@@ -50,8 +50,7 @@ def answer(path, requests, drafter="none", nodes=None, backend="cpu", context=CO
             for prompt, settings, *rest in requests
         ]
         engine = EngineLoop(runner, speculator, Reporter())
-        for _ in engine.run(answers):
-            pass
+        engine.complete(answers)
         assert len(runner.pages.free) == pages
         return answers, engine.decode, runner.plan
 

@@ -66,13 +66,11 @@ def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(
 
     with load(path) as runner:
         (answer,) = generations(path, [random_tokens(30)], 12)
-        list(EngineLoop(runner, None, Reporter()).run([answer]))
+        EngineLoop(runner, None, Reporter()).complete([answer])
     monkeypatch.setattr(MtpDrafter, "_odds", spy)
     with load_drafted(path, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
-        list(
-            (engine := EngineLoop(runner, speculator, Reporter())).run(
-                again := generations(path, [random_tokens(30)], 12)
-            )
+        (engine := EngineLoop(runner, speculator, Reporter())).complete(
+            again := generations(path, [random_tokens(30)], 12)
         )
     assert (
         again[0].output_ids == answer.output_ids and engine.decode.tokens > 2 * engine.decode.passes
@@ -95,11 +93,9 @@ def test_they_are_not_read_unless_they_draft(file_of, tmp_path):
             for each in (*runner.model.units, *runner.model.fixed, *runner.model.expert_layers)
         )
         (expected,) = generations(spoilt, [[1, 2, 3]], 8)
-        list(EngineLoop(plain, None, Reporter()).run([expected]))
+        EngineLoop(plain, None, Reporter()).complete([expected])
     with load_drafted(spoilt, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
-        list(
-            EngineLoop(runner, speculator, Reporter()).run(
-                answers := generations(spoilt, [[1, 2, 3]], 8)
-            )
+        EngineLoop(runner, speculator, Reporter()).complete(
+            answers := generations(spoilt, [[1, 2, 3]], 8)
         )
     assert answers[0].output_ids == expected.output_ids

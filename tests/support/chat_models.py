@@ -72,7 +72,9 @@ def with_schema(schema):
 
 class Model:
     def __init__(self, path, context=2048, **settings):
-        self.runtime = Runtime(Settings(str(path), context, backend="cpu", **settings), Reporter())
+        self.runtime = Runtime(
+            Settings(model=str(path), context=context, backend="cpu", **settings), Reporter()
+        )
         self.responder, self.tokenizer = Responder(self.runtime), self.runtime.tokenizer
 
     def accept(self, **body):
@@ -92,9 +94,12 @@ class Model:
     def says(self, text, **body):
         """The choice when the model's favourite tokens spell this text, and then end the turn."""
         script = [*self.tokenizer.encode(text, add_bos=False), self.tokenizer.eos_id]
-        favourite = lambda place: (
-            30.0 * (np.arange(self.tokenizer.vocab_size) == script[min(place, len(script) - 1)])
-        )  # noqa: E731
+
+        def favourite(place):
+            return 30.0 * (
+                np.arange(self.tokenizer.vocab_size) == script[min(place, len(script) - 1)]
+            )
+
         return self._answer(
             self.accept(temperature=0, **{"max_tokens": len(script)} | body), favourite
         )

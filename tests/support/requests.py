@@ -46,7 +46,8 @@ def assert_same(answers, expected, tolerance=0.01):
 
 def scheduler_for(path, cache=None, reporter=None, **settings):
     runtime = Runtime(
-        Settings(str(path), CONTEXT, backend="cpu", **settings), reporter or Reporter()
+        Settings(model=str(path), context=CONTEXT, backend="cpu", **settings),
+        reporter or Reporter(),
     )
     return runtime.engine(InteractiveWorkload(4), cache)
 

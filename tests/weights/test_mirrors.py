@@ -35,7 +35,9 @@ def drives(tmp_path, monkeypatch):
 
 
 def streaming(model, mirrors, reporter=None):
-    settings = Settings(str(model), 32, "8MiB", "3MiB", backend="cpu", mirrors=mirrors)
+    settings = Settings(
+        model=str(model), context=32, vram="8MiB", ram="3MiB", backend="cpu", mirrors=mirrors
+    )
     return Runtime(settings, reporter or Reporter()).runner()
 
 

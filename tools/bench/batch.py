@@ -55,8 +55,7 @@ def run_wave(
         generation.stop_ids = frozenset()
         engine.add(generation)
     engine.prefill, engine.decode, started = PhaseStats(), PhaseStats(), time.perf_counter()
-    while engine.busy:
-        engine.step()
+    engine.run(lambda: engine.busy, after_pass=lambda requests: None)
     return time.perf_counter() - started
 
 
@@ -127,9 +126,16 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--json", action="store_true", help="a line for each number of sequences")
     options = parser.parse_args()
-    memory = options.vram, options.ram, None, options.backend
     runtime = Runtime(
-        Settings(options.model, options.context, *memory, draft=options.draft), TerminalReporter()
+        Settings(
+            model=options.model,
+            context=options.context,
+            vram=options.vram,
+            ram=options.ram,
+            backend=options.backend,
+            draft=options.draft,
+        ),
+        TerminalReporter(),
     )
     with runtime.engine(
         BatchWorkload(1 << 20, options.p, options.n, max(options.sequences, default=None))

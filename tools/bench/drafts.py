@@ -49,10 +49,18 @@ class Run(NamedTuple):
 
 
 def answer_all(options: argparse.Namespace, draft: str) -> Run:
-    memory = options.context, options.vram, options.ram, None, options.backend
     nodes = None if draft == "none" else options.tree_nodes
     runtime = Runtime(
-        Settings(options.model, *memory, "auto", "f16", None, draft, nodes), TerminalReporter()
+        Settings(
+            model=options.model,
+            context=options.context,
+            vram=options.vram,
+            ram=options.ram,
+            backend=options.backend,
+            draft=draft,
+            tree_nodes=nodes,
+        ),
+        TerminalReporter(),
     )
     tokenizer, template = runtime.tokenizer, runtime.template
     prompts = [
@@ -74,8 +82,7 @@ def answer_all(options: argparse.Namespace, draft: str) -> Run:
             engine = EngineLoop(
                 runner, runtime.speculative.speculator(runner, model_draft), Reporter()
             )
-            for _ in engine.run(answers):
-                pass
+            engine.complete(answers)
     return Run(answers, engine.decode)
 
 

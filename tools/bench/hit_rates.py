@@ -143,7 +143,9 @@ def main() -> None:
     parser.add_argument("texts", nargs="+", type=Path, help="replayed one after another")
     parser.add_argument("--tokens", type=int, default=400, help="from the start of each text")
     options = parser.parse_args()
-    runtime = Runtime(Settings(options.model, options.tokens, backend="cpu"), Reporter())
+    runtime = Runtime(
+        Settings(model=options.model, context=options.tokens, backend="cpu"), Reporter()
+    )
     if not runtime.model.expert_layers:
         parser.error("the model has no experts")
     with runtime.runner() as (runner, _):

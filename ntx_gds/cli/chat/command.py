@@ -54,18 +54,18 @@ def command(
     options.check_text_options(stop, system)
     cache = prompt_cache_options.prompt_cache_from(prompt_cache, prompt_cache_size)
     settings = Settings(
-        model,
-        context,
-        vram,
-        ram,
-        device,
-        backend,
-        io,
-        kv_type,
-        skip_layers,
-        draft,
-        tree_nodes,
-        mirror,
+        model=model,
+        context=context,
+        vram=vram,
+        ram=ram,
+        device=device,
+        backend=backend,
+        io=io,
+        kv_type=kv_type,
+        skip_layers=skip_layers,
+        draft=draft,
+        tree_nodes=tree_nodes,
+        mirrors=mirror,
     )
     runtime = Runtime(settings, view := make_view())
     chat_format = ChatFormat(_template(runtime), runtime.tokenizer)

@@ -106,13 +106,18 @@ class Session:
         engine, started = self._engine, time.monotonic()
         splitter, pieces = self._how.chat_format.splitter(prompt.tokens), []
         tokens, seconds = engine.decode.tokens, engine.decode.seconds
+
+        def wants_pass() -> bool:
+            return not answer.finished and not self._stopping
+
+        def show_new_text(requests: list[GenerationRequest]) -> None:
+            pieces.append(splitter.push(answer.read()))
+            self._view.show(*pieces[-1])
+
         with self._view.answer(lambda: self._stopping):
             engine.add(answer)
-            while answer.remaining_tokens and not self._stopping:
-                engine.step()
-                pieces.append(splitter.push(answer.read()))
-                self._view.show(*pieces[-1])
-            stopped = bool(answer.remaining_tokens)
+            engine.run(wants_pass, after_pass=show_new_text)
+            stopped = not answer.finished
             engine.cancel(answer)
             pieces.append(splitter.finish())
             self._view.show(*pieces[-1])

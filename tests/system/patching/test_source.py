@@ -10,7 +10,16 @@ import pytest
 from ntx_gds.errors import NtxError
 from ntx_gds.system.patching import diff, journal
 from ntx_gds.system.patching.source_plan import kernel_pattern
-from tests.system.patching.systems import KERNEL, MLOCK, PFN, REFCOUNT, SOURCE, UVM, VERSION, PaperSystem
+from tests.system.patching.systems import (
+    KERNEL,
+    MLOCK,
+    PFN,
+    REFCOUNT,
+    SOURCE,
+    UVM,
+    VERSION,
+    PaperSystem,
+)
 
 TEST = "if (!pci_p2pdma_page_free(page))"
 CERTIFICATE = b"\x30\x82 our certificate"
