@@ -1,6 +1,7 @@
 """Several tensors in one allocation, whose size is known before it is made."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from gguf import GGMLQuantizationType as Type
 
@@ -9,6 +10,44 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
 Layout = Mapping[str, tuple[tuple[int, ...], Type]]
+
+_Buffers = TypeVar("_Buffers")
+_ALIGNMENT = 256
+
+
+class Arena:
+    """Hands out consecutive tensors from one allocation, each aligned to 256 bytes.
+
+    A set of buffers is declared once, as a function that takes its tensors from an arena and
+    returns them in a dataclass. `measure` and `allocate` both call that function, so a plan
+    cannot disagree with what is allocated.
+    """
+
+    def __init__(self, address: int = 0) -> None:
+        self._address = address
+        self.nbytes = 0
+
+    def take(self, shape: tuple[int, ...], dtype: Type) -> Tensor:
+        tensor = Tensor(self._address + self.nbytes, shape, dtype)
+        self.nbytes += round_up(tensor.nbytes, _ALIGNMENT)
+        return tensor
+
+
+def measure(backend: Backend, declare: Callable[[Arena], object]) -> int:
+    """Returns the device memory that `allocate` would take, and allocates nothing."""
+    return backend.footprint(_unrounded_bytes(declare))
+
+
+def allocate(backend: Backend, declare: Callable[[Arena], _Buffers]) -> _Buffers:
+    """Makes one allocation for all the buffers. It lasts until the backend's scope ends."""
+    memory = backend.alloc(_unrounded_bytes(declare))
+    return declare(Arena(memory.address))
+
+
+def _unrounded_bytes(declare: Callable[[Arena], object]) -> int:
+    arena = Arena()
+    declare(arena)
+    return arena.nbytes
 
 
 def _padded(shape: tuple[int, ...], kind: Type) -> int:
