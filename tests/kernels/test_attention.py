@@ -49,7 +49,7 @@ def test_batches(both, name, kv_type):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size"),
+    ("heads", "kv_heads", "head_dim"),
     [(9, 3, 64), (2, 2, 80), (7, 1, 96), (2, 1, 256), (20, 1, 32)],
 )
 def test_head_shapes(both, heads, kv_heads, head_dim):
@@ -60,7 +60,7 @@ def test_head_shapes(both, heads, kv_heads, head_dim):
 
 @pytest.mark.parametrize("name", ["decode", "mixed-with-tree"])
 @pytest.mark.parametrize(
-    ("halves", "head_norms", "kv_type", "head_size"),
+    ("halves", "head_norms", "kv_type", "head_dim"),
     [
         (False, False, "f16", 128),
         (True, False, "f16", 80),

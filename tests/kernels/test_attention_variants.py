@@ -83,7 +83,7 @@ def test_a_sink_far_from_the_scores(both, sink):
     assert attend(both, SMALL, CASES["long-decode"], 0, sink) < 5e-3
 
 
-@pytest.mark.parametrize(("head_size", "kv_type"), [(256, "f16"), (64, "q8_0")])
+@pytest.mark.parametrize(("head_dim", "kv_type"), [(256, "f16"), (64, "q8_0")])
 def test_gates(both, head_dim, kv_type):
     dims = replace(SMALL, head_dim=head_dim, kv_type=kv_type)
     for name in ("first-token", "long-decode", "late-prompt", "mixed-with-tree"):

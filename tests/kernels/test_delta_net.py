@@ -139,7 +139,7 @@ def worst(actual, expected):
 
 
 def compare(both, sizes, story, rows=128, **options):
-    dims = replace(DIMS, n_embd=options.get("width", DIMS.n_embd), extras=(sizes,))
+    dims = replace(DIMS, n_embd=options.get("n_embd", DIMS.n_embd), extras=(sizes,))
     return worst(*both(lambda b: play(b, sizes, story, **options), dims, rows))
 
 
@@ -186,7 +186,7 @@ def test_a_nan_stays_in_its_sequence(both):
 
 @pytest.mark.parametrize("kind", [GPU])
 @pytest.mark.parametrize(
-    ("sizes", "width"), [(QWEN_35B, 2048), (QWEN_397B, 4096)], ids=["35B", "397B"]
+    ("sizes", "n_embd"), [(QWEN_35B, 2048), (QWEN_397B, 4096)], ids=["35B", "397B"]
 )
 def test_real_sizes(kind, sizes, n_embd):
     story = [0, 9], [[(0, 700), (1, 5), (1, TREE)], (1, 40), [(0, 1), (1, 1)], [(0, 1)], [(1, 100)]]

@@ -183,7 +183,7 @@ def test_more_picks_than_the_workspace_holds_and_large_activations(both, monkeyp
 @pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 @pytest.mark.parametrize("rows", [1, 16, 700])
 @pytest.mark.parametrize(
-    ("width", "size", "kinds"),
+    ("n_embd", "size", "kinds"),
     [(2048, 768, (Type.Q4_K, Type.Q4_K, Type.Q6_K)), (2880, 2880, (Type.MXFP4,) * 3)],
 )
 def test_real_sizes(both, rows, n_embd, size, kinds):

@@ -12,7 +12,7 @@ def compiled(limits):
     yield from map(rms_norm, (2048, 7168))
 
 
-@pytest.mark.parametrize("width", [96, 2048, 7168])
+@pytest.mark.parametrize("n_embd", [96, 2048, 7168])
 def test_norm_fills_its_columns_alone_or_works_in_place(both, n_embd):
     def case(b):
         x = b.put(b.rng.normal(size=(3, n_embd)) * [[0.1], [1], [1e6]])

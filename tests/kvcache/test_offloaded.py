@@ -60,7 +60,7 @@ def crowd(small, backend, drafter, **options):
         "context": CONTEXT,
         "sequences": 6,
         "shared_pages": 12,
-        "prompt_rows": 0,
+        "prefill_rows": 0,
         "speculative": speculative,
     }
     with load_drafted(small, backend, **options) as (runner, speculator):

@@ -21,6 +21,10 @@ CONTEXT = 96
 class Answer(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
 
+    @property
+    def finished(self):
+        return self.remaining_tokens == 0
+
 
 class States:
     """A state is the hash of the text too."""
@@ -73,7 +77,11 @@ class Machine:
 
     def add(self, prompt, room):
         answer = Answer(
-            history=list(prompt), tokens=[], room=room, sequence=CachedSequence(), cached_tokens=0
+            token_ids=list(prompt),
+            output_ids=[],
+            remaining_tokens=room,
+            sequence=CachedSequence(),
+            cached_tokens=0,
         )
         self.queue.waiting.append(answer)
         return answer

@@ -82,7 +82,7 @@ def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter,
         "context": CONTEXT,
         "sequences": 4,
         "shared_pages": 9,
-        "prompt_rows": 0,
+        "prefill_rows": 0,
         "speculative": speculative,
     }
     with load_drafted(path, DeferredBackend(0), **options) as (runner, speculator):
@@ -105,7 +105,7 @@ def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
     options = {
         "sequences": 4,
         "shared_pages": 9,
-        "prompt_rows": 0,
+        "prefill_rows": 0,
         "speculative": SpeculativeConfig(Decoder(open_gguf(path)), 12),
     }
     with load_drafted(path, "gpu", context=CONTEXT, **options) as (runner, speculator):

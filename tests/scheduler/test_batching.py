@@ -54,7 +54,7 @@ def test_a_crowded_cache_changes_no_answer(small, alone, backend, drafter):
         "context": CONTEXT,
         "sequences": 6,
         "shared_pages": 12,
-        "prompt_rows": 0,
+        "prefill_rows": 0,
         "speculative": speculative,
     }
     if backend == "deferred":
