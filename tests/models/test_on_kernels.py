@@ -30,7 +30,9 @@ def test_logits_equal_numpy(file_of, name, backend):
         *([token] for token in range(6)),
         *[[7, 8]] * 3,
     )
-    assert_equals_numpy(file_of(name), backend, passes, CLOSE)
+    errors = assert_equals_numpy(file_of(name), backend, passes, CLOSE)
+    # Beside the bound on every position, there is a tighter one on typical decode.
+    assert np.median(errors[-12:]) < CLOSE / 2
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])

@@ -27,6 +27,6 @@ class Reference:
         return [self._ids[name] for name in names]
 
     def assert_greedy(self, prompt, tokens, logprobs, length):
-        """Asserts that the answer to the text `prompt` has `length` tokens, and that each is a greedy choice."""
+        """Asserts that the answer to the text `prompt` is `length` greedy tokens."""
         assert len(tokens) == length
         assert_greedy(self._runner, self._tokenizer.encode(prompt), tokens, logprobs)

@@ -1,8 +1,9 @@
 """Comparisons that check every position of a run, although rounding can change a discrete choice.
 
-Two correct runs round differently, so at a near tie they may select different experts or tokens. All later positions
-then differ too, through the KV cache. Here the second run is made to follow the choices of the first, and each choice
-that it would not have made itself must be a near tie by its own scores. So no position needs an excuse.
+Two correct runs round differently, so at a near tie they may select different experts or tokens.
+All later positions then differ too, through the KV cache. Here the second run is made to follow the
+choices of the first, and each choice that it would not have made itself must be a near tie by its
+own scores. So no position needs an excuse.
 """
 
 from collections import defaultdict
@@ -22,7 +23,10 @@ _FORCING_BIAS = 10.0  # a router's scores are between 0 and 1
 
 
 def assert_rows_close(actual, expected, tolerance):
-    """Asserts that the relative error of every row is below `tolerance`. Both arrays are [position, value]."""
+    """Asserts that the relative error of every row is below `tolerance`. Returns those errors.
+
+    Both arrays are [position, value].
+    """
     actual = np.asarray(actual, np.float64)
     expected = np.asarray(expected, np.float64)
     assert actual.shape == expected.shape and actual.ndim == 2 and len(actual)
@@ -31,10 +35,14 @@ def assert_rows_close(actual, expected, tolerance):
     assert not len(wrong), (
         f"Positions {wrong.tolist()} are off by up to {errors.max():.3g}, over {tolerance}."
     )
+    return errors
 
 
 def assert_equals_numpy(path, backend, passes, tolerance):
-    """Asserts that the logits of every token on `backend` are those of the CPU backend."""
+    """Asserts that the logits of every token on `backend` are those of the CPU backend.
+
+    Returns the relative error of each position.
+    """
     with load(path, backend, context=1024) as runner:
         with record_routing(runner) as routing:
             runs = [run(runner, *passes)]
@@ -42,12 +50,12 @@ def assert_equals_numpy(path, backend, passes, tolerance):
             runs.append(run(runner, *passes))  # with CUDA graphs, which recording turns off
     with load(path, context=1024) as reference, follow_routing(reference, routing, tolerance):
         expected = run(reference, *passes)
-    for actual in runs:
-        assert_rows_close(actual, expected, tolerance)
+    errors = [assert_rows_close(actual, expected, tolerance) for actual in runs]
+    return np.max(errors, axis=0)
 
 
 def assert_equals_transformers(path, model, passes, tolerance):
-    """Asserts that the logits of every token on the CPU backend are those of the transformers `model`."""
+    """Asserts that every token's logits on the CPU backend are those of a transformers model."""
     import torch
 
     routing = []
@@ -69,9 +77,10 @@ def assert_equals_transformers(path, model, passes, tolerance):
 
 @contextmanager
 def record_routing(runner):
-    """Yields a list that holds, after the block, the selected experts as [MoE layer][position][rank].
+    """Yields a list of the selected experts, as [MoE layer][position][rank].
 
-    The block must feed one sequence, in order. It runs without CUDA graphs, as a graph cannot wait for the host.
+    The list fills when the block ends. The block must feed one sequence, in order. It runs without
+    CUDA graphs, as a graph cannot wait for the host.
     """
     assert runner.plan.is_resident  # otherwise routers also run for prefetch
     route = runner.ops.route
@@ -95,11 +104,12 @@ def record_routing(runner):
 
 @contextmanager
 def follow_routing(runner, routing, tolerance):
-    """Makes a CPU engine select the experts in `routing`, which is [MoE layer][position][rank].
+    """Makes a CPU runner select the experts in `routing`, which is [MoE layer][position][rank].
 
-    The engine still computes the experts' weights itself. After the block, this asserts that wherever the engine would
-    have selected other experts, both choices were a near tie: each can result from moving no router logit by more than
-    `tolerance` times the RMS of that layer's router logits.
+    The runner still computes the experts' weights itself. After the block, this asserts that
+    wherever the runner would have selected other experts, both choices were a near tie: each can
+    result from moving no router logit by more than `tolerance` times the RMS of that layer's router
+    logits.
     """
     assert runner.plan.is_resident  # otherwise routers also run for prefetch
     route = runner.ops.route
@@ -120,7 +130,7 @@ def follow_routing(runner, routing, tolerance):
 
 
 class _FollowingRouter:
-    """Routes one MoE layer as another run did, and keeps what is needed to judge the differences."""
+    """Routes one MoE layer as another run did, and keeps the logits to judge differences."""
 
     def __init__(self, runner, route, router, wanted):
         self._runner = runner
@@ -146,14 +156,11 @@ class _FollowingRouter:
     def assert_only_near_ties(self, layer, tolerance):
         assert len(self._own) == len(self._wanted)
         slack = tolerance * np.sqrt(np.square(self._logits).mean())
-        bias = (
-            self._runner.backend.to_host(self._router.e_score_correction_bias)
-            if self._router.e_score_correction_bias
-            else None
-        )
-        for position, (logits, own, wanted) in enumerate(
-            zip(self._logits, self._own, self._wanted, strict=True)
-        ):
+        bias = self._router.e_score_correction_bias
+        if bias is not None:
+            bias = self._runner.backend.to_host(bias)
+        rows = zip(self._logits, self._own, self._wanted, strict=True)
+        for position, (logits, own, wanted) in enumerate(rows):
             if sorted(own) == sorted(wanted):
                 continue
             is_tie = all(
@@ -161,7 +168,8 @@ class _FollowingRouter:
                 for experts in (own, wanted)
             )
             assert is_tie, (
-                f"MoE layer {layer}, position {position}: {own} and {wanted} are no near tie in {logits}."
+                f"MoE layer {layer}, position {position}: "
+                f"{own} and {wanted} are no near tie in {logits}."
             )
 
     def _router_that_selects(self, experts):
@@ -183,39 +191,39 @@ def _selected_experts(runner, out):
     return runner.backend.to_host(out.topk_ids).view(np.int32).reshape(out.topk_ids.shape).tolist()
 
 
-def could_select(experts, logits, bias, rule, slack):
-    """Returns whether a router could select these experts if each of its logits were off by up to `slack`."""
+def could_select(experts, logits, bias, config, slack):
+    """Returns whether these experts could be selected if each logit were off by up to `slack`."""
     selected = np.isin(np.arange(len(logits)), experts)
-    if not len(experts) == selected.sum() == rule.top_k:
+    if not len(experts) == selected.sum() == config.top_k:
         return False
-    lowest = _selection_scores(logits - slack, bias, rule)
-    highest = _selection_scores(logits + slack, bias, rule)
-    group_of = np.arange(len(logits)) // (len(logits) // rule.n_group)
-    for groups in combinations(range(rule.n_group), rule.topk_group):
+    lowest = _selection_scores(logits - slack, bias, config)
+    highest = _selection_scores(logits + slack, bias, config)
+    group_of = np.arange(len(logits)) // (len(logits) // config.n_group)
+    for groups in combinations(range(config.n_group), config.topk_group):
         eligible = np.isin(group_of, groups)
         if not eligible[selected].all():
             continue
         groups_win = _could_win(
-            np.isin(np.arange(rule.n_group), groups),
-            _group_scores(lowest, rule),
-            _group_scores(highest, rule),
+            np.isin(np.arange(config.n_group), groups),
+            _group_scores(lowest, config),
+            _group_scores(highest, config),
         )
         if groups_win and _could_win(selected[eligible], lowest[eligible], highest[eligible]):
             return True
     return False
 
 
-def _selection_scores(logits, bias, rule):
-    if not rule.sigmoid:
-        assert bias is None and rule.n_group == 1
+def _selection_scores(logits, bias, config):
+    if not config.sigmoid:
+        assert bias is None and config.n_group == 1
         return logits  # a softmax keeps their order
     scores = 1 / (1 + np.exp(-logits))
     return scores if bias is None else scores + bias
 
 
-def _group_scores(scores, rule):
+def _group_scores(scores, config):
     """A group's score is the sum of its two best experts' scores."""
-    return np.sort(scores.reshape(rule.n_group, -1))[:, -2:].sum(axis=1)
+    return np.sort(scores.reshape(config.n_group, -1))[:, -2:].sum(axis=1)
 
 
 def _could_win(winners, lowest, highest):
@@ -232,11 +240,12 @@ def assert_greedy(
     stopped_by=(),
     margin=LOGPROB_TOLERANCE,
 ):
-    """Asserts that every token is a greedy choice of the `reference` engine, after the tokens before it.
+    """Asserts that every token is a greedy choice of `reference`, after the tokens before it.
 
-    The reference decodes the answer itself (teacher forcing), so the check goes on past a near tie. A token's score
-    must be within `margin` of the best, and its log-probability must be the reference's. If the answer ended at a stop
-    token, `stopped_by` has the stop tokens, and one of them must be a greedy choice after the last token.
+    The reference decodes the answer itself (teacher forcing), so the check goes on past a near tie.
+    A token's score must be within `margin` of the best, and its log-probability must be the
+    reference's. If the answer ended at a stop token, `stopped_by` has the stop tokens, and one of
+    them must be a greedy choice after the last token.
     """
     assert len(tokens) == len(logprobs) and (tokens or stopped_by)
     logits = run(reference, prompt, *([token] for token in tokens))[len(prompt) - 1 :]

@@ -51,7 +51,7 @@ def test_an_error_at_one_position_is_rejected(runner, factor):
 
 def test_decode_without_experts_is_rejected(runner, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(runner.ops, "add_picks", lambda *arguments: None)
+        patch.setattr(runner.ops, "combine", lambda *arguments: None)
         logits, routing = recorded_run(runner)
     with pytest.raises(AssertionError, match=r"position 4[012]|Positions \[40, 41, 42\]"):
         assert_follows(runner, logits, routing)
@@ -65,7 +65,7 @@ def test_other_experts_without_a_tie_are_rejected(runner):
 
 
 def test_a_tie_that_falls_the_other_way_is_followed(tmp_path):
-    """The router's logits for experts 0 and 1 are nearly equal, and the two files put them in opposite orders."""
+    """Experts 0 and 1 have nearly equal router logits, in opposite orders in the two files."""
     router = np.random.default_rng(0).normal(0, 0.2, (4, 64))
     paths = []
     for factor in (1 + 1e-4, 1 - 1e-4):
@@ -97,7 +97,7 @@ def test_a_tie_between_groups_allows_only_those_groups(experts, possible):
 
 
 def decode(runner, ranks):
-    """Returns the tokens and log-probabilities of an answer whose tokens have these ranks. Rank 0 is the best."""
+    """Returns an answer's tokens and log-probabilities, given each token's rank (0 is best)."""
     tokens = []
     logprobs = []
     for rank in ranks:

@@ -132,5 +132,7 @@ def test_the_first_layers_of_granite(granite_q4km):
         with_graphs = residuals(runner)
     with two_layers("cpu") as reference, follow_routing(reference, routing, tolerance):
         expected = residuals(reference)
-    assert_rows_close(without_graphs, expected, tolerance)
-    assert_rows_close(with_graphs, expected, tolerance)
+    for actual in (without_graphs, with_graphs):
+        errors = assert_rows_close(actual, expected, tolerance)
+        # Beside the bound on every position, there is a tighter one on typical prefill and decode.
+        assert np.median(errors[:100]) < 3e-3 and np.median(errors[100:]) < 3e-3
