@@ -1,4 +1,4 @@
-"""`ntx-gds patch`: reversible changes to the NVIDIA driver and its settings."""
+"""Implements `ntx-gds patch`, which makes reversible changes to the NVIDIA driver's setup."""
 
 import shlex
 import sys
@@ -21,83 +21,133 @@ from ntx_gds.system.patching.status import statuses
 command = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Apply and revert changes to the NVIDIA driver. None is shown to give cuFile DMA on GeForce.",
+    help=(
+        "Apply and revert changes to the NVIDIA driver. "
+        "None is shown to give cuFile DMA on GeForce."
+    ),
 )
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="A recipe that `status` lists.", show_default=False)]
-Root = Annotated[Path, typer.Option("--root", metavar="DIR", help="Work on the system in DIR, chrooted to it.")]
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="A recipe that `status` lists.", show_default=False)
+]
+Root = Annotated[
+    Path, typer.Option("--root", metavar="DIR", help="Work on the system in DIR, chrooted to it.")
+]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
+]
 
 
 @command.command()
 def status(as_json: Json = False, root: Root = Path("/")) -> None:
     """List every recipe with its state on this machine."""
-    found = statuses(Machine(root))
+    recipes = statuses(Machine(root))
     if as_json:
-        print_json({"recipes": [asdict(recipe) for recipe in found]})
+        print_json({"recipes": [asdict(recipe) for recipe in recipes]})
         return
-    out = console()
-    for recipe in found:
-        out.print(f"{recipe.name}: {recipe.state}{', reboot pending' if recipe.reboot_pending else ''}", style="bold")
-        out.print(printable(f"{recipe.detail}\n{recipe.purpose}\nFor: {recipe.versions}\n"), soft_wrap=True)
+    terminal = console()
+    for recipe in recipes:
+        heading = f"{recipe.name}: {recipe.state}"
+        if recipe.reboot_pending:
+            heading += ", reboot pending"
+        terminal.print(heading, style="bold")
+        body = f"{recipe.detail}\n{recipe.purpose}\nFor: {recipe.versions}\n"
+        terminal.print(printable(body), soft_wrap=True)
 
 
 @command.command()
-def apply(name: Name, yes: Yes = False, dry_run: DryRun = False, as_json: Json = False, root: Root = Path("/")) -> None:
-    """Show a recipe's diff, risk and recovery, ask, and apply it. It never reboots or loads a module."""
+def apply(
+    name: Name,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    root: Root = Path("/"),
+) -> None:
+    """Show a recipe's diff, risk and recovery, ask, and apply it.
+    It never reboots or loads a module.
+    """
     recipe = find_recipe(name)
 
     def confirm(plan: Plan) -> bool:
-        _show([recipe.purpose, *_describe(plan), f"Risk: {recipe.risk}", _recovery(recipe, plan)], as_json)
-        return yes or dry_run or _ask(f"Apply {name}?")
+        paragraphs = [
+            recipe.purpose,
+            *_describe(plan),
+            f"Risk: {recipe.risk}",
+            _recovery(recipe, plan),
+        ]
+        _show(paragraphs, as_json=as_json)
+        if not yes and not dry_run:
+            _require_yes(f"Apply {name}?")
+        return True
 
-    _finish(name, actions.apply(Machine(root), recipe, confirm, TerminalReporter(), dry_run=dry_run), as_json)
+    outcome = actions.apply(Machine(root), recipe, confirm, TerminalReporter(), dry_run=dry_run)
+    _print_outcome(name, outcome, as_json=as_json)
 
 
 @command.command()
 def revert(
-    name: Name, yes: Yes = False, dry_run: DryRun = False, as_json: Json = False, root: Root = Path("/")
+    name: Name,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    root: Root = Path("/"),
 ) -> None:
     """Put back the files that a recipe changed, unless someone has edited them since."""
 
     def confirm(plan: Plan) -> bool:
-        _show(_describe(plan), as_json)
-        return yes or dry_run or _ask(f"Revert {name}?")
+        _show(_describe(plan), as_json=as_json)
+        if not yes and not dry_run:
+            _require_yes(f"Revert {name}?")
+        return True
 
-    _finish(name, actions.revert(Machine(root), name, confirm, TerminalReporter(), dry_run=dry_run), as_json)
+    outcome = actions.revert(Machine(root), name, confirm, TerminalReporter(), dry_run=dry_run)
+    _print_outcome(name, outcome, as_json=as_json)
 
 
 def _describe(plan: Plan) -> list[str]:
-    steps = "\n".join(f"{number}. {step}" for number, step in enumerate(plan.steps(), 1))
-    warnings = [f"Warning: {warning}" for warning in plan.warnings]
-    return [plan.diff().rstrip("\n"), f"Steps:\n{steps}" if steps else "Only the journal will change.", *warnings]
+    """Returns the paragraphs that show a plan: its diff, its steps and its warnings."""
+    paragraphs = [plan.diff().rstrip("\n")]
+    steps = [f"{number}. {step}" for number, step in enumerate(plan.steps(), start=1)]
+    if steps:
+        paragraphs.append("Steps:\n" + "\n".join(steps))
+    else:
+        paragraphs.append("Only the journal will change.")
+    for warning in plan.warnings:
+        paragraphs.append(f"Warning: {warning}")
+    return paragraphs
 
 
 def _recovery(recipe: Recipe, plan: Plan) -> str:
-    # Spelled out, because root's PATH on a text console will not include this virtual environment.
-    names = {"ntx_gds": f"{shlex.quote(sys.executable)} -m ntx_gds"}
+    """Returns the recipe's recovery instructions, with this machine's names filled in."""
+    # The interpreter's path is spelled out: root's PATH on a text console lacks this environment.
+    values = {"ntx_gds": f"{shlex.quote(sys.executable)} -m ntx_gds"}
     if plan.driver:
-        names |= {"driver": str(plan.driver), "override": plan.driver.override}
-    return f"Recovery from a text console (keep a copy off this screen):\n{Template(recipe.recovery).substitute(names)}"
+        values["driver"] = str(plan.driver)
+        values["override"] = plan.driver.override
+    instructions = Template(recipe.recovery).substitute(values)
+    return f"Recovery from a text console (keep a copy off this screen):\n{instructions}"
 
 
-def _show(paragraphs: list[str], as_json: bool) -> None:
-    text = "\n\n".join(filter(None, paragraphs)) + "\n"
-    print(printable(text), file=sys.stderr if as_json else sys.stdout, flush=True)
+def _show(paragraphs: list[str], *, as_json: bool) -> None:
+    """Prints the paragraphs that are not empty: to stderr if stdout is kept for JSON."""
+    text = "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"
+    stream = sys.stderr if as_json else sys.stdout
+    print(printable(text), file=stream, flush=True)
 
 
-def _ask(question: str) -> bool:
+def _require_yes(question: str) -> None:
+    """Asks the question, and blocks for a line of input. Raises NtxError unless that says yes."""
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.buffer.readline() if sys.stdin else b""
     if answer.strip().lower() in (b"y", b"yes"):
-        return True
+        return
     if not answer:
-        tell("")
+        tell("")  # The input ended without a newline, so the question's line is still open.
     raise NtxError("That was not confirmed, so nothing was changed. Answer y, or pass --yes.")
 
 
-def _finish(name: str, outcome: actions.Outcome, as_json: bool) -> None:
+def _print_outcome(name: str, outcome: actions.Outcome, *, as_json: bool) -> None:
     if as_json:
         print_json({"name": name, **asdict(outcome)})
     else:

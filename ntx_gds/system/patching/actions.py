@@ -1,4 +1,4 @@
-"""`apply` and `revert`: recover, plan, ask, and carry the plan out."""
+"""Runs `apply` and `revert`. Both recover from an interrupted run, plan, ask, and then act."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
-from ntx_gds.system.patching import dkms, files, journal, secure_boot
+from ntx_gds.system.patching import dkms, files, secure_boot
 from ntx_gds.system.patching.dkms import Build, Driver
-from ntx_gds.system.patching.journal import LOG, Journal
+from ntx_gds.system.patching.journal import LOG, Journal, load_journal
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.plan import NothingToDo, Plan
 from ntx_gds.system.patching.recipe import Recipe, find_recipe, module_tag
@@ -18,126 +18,175 @@ from ntx_gds.system.patching.revert_plan import plan_revert
 from ntx_gds.system.patching.status import applied_state, plan_apply
 from ntx_gds.system.patching.transaction import STAGE, Edit, Transaction, locked, roll_back
 
-# Shows the plan and says whether to go ahead.
+# Shows the plan to the user and returns whether to go ahead.
 Confirm = Callable[[Plan], bool]
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """Reports how `apply` or `revert` ended. The field names are keys of the `--json` output."""
+
     changed: bool
     detail: str
     diff: str = ""
 
 
-def apply(machine: Machine, recipe: Recipe, confirm: Confirm, reporter: Reporter, *, dry_run: bool = False) -> Outcome:
-    book = _recovered(machine, reporter, dry_run)
-    if record := book.record_of(recipe.name):
-        state, detail = applied_state(machine, book, record)
+def apply(
+    machine: Machine, recipe: Recipe, confirm: Confirm, reporter: Reporter, *, dry_run: bool = False
+) -> Outcome:
+    """Applies a recipe, and blocks while the driver builds. A failure rolls everything back."""
+    journal = _recover(machine, reporter, dry_run=dry_run)
+    record = journal.record_of(recipe.name)
+    if record:
+        state, detail = applied_state(machine, journal, record)
         if state != "applied":
             raise NtxError(detail)
-        return Outcome(False, f"{recipe.name} is already applied. {detail}")
+        return Outcome(changed=False, detail=f"{recipe.name} is already applied. {detail}")
+
     plan = plan_apply(machine, recipe)
     if isinstance(plan, NothingToDo):
-        return Outcome(False, f"{recipe.name} is not needed. {plan.reason}")
-    if not _agreed(machine, plan, confirm, dry_run):
-        return Outcome(False, "Nothing was changed.", plan.diff())
-    with _transaction(machine, book, recipe.name, plan, reporter) as transaction:
-        _carry_out(transaction, plan, patched=True)
+        return Outcome(changed=False, detail=f"{recipe.name} is not needed. {plan.reason}")
+    if not _should_proceed(machine, plan, confirm, dry_run=dry_run):
+        return Outcome(changed=False, detail="Nothing was changed.", diff=plan.diff())
+
+    with _transaction(machine, journal, recipe.name, plan, reporter) as transaction:
+        _execute(transaction, plan, patched=True)
         transaction.commit_apply()
-    return Outcome(True, f"{recipe.name} is applied. It takes effect when you reboot.", plan.diff())
+    detail = f"{recipe.name} is applied. It takes effect when you reboot."
+    return Outcome(changed=True, detail=detail, diff=plan.diff())
 
 
-def revert(machine: Machine, name: str, confirm: Confirm, reporter: Reporter, *, dry_run: bool = False) -> Outcome:
-    book = _recovered(machine, reporter, dry_run)
-    record = book.record_of(name)
+def revert(
+    machine: Machine, name: str, confirm: Confirm, reporter: Reporter, *, dry_run: bool = False
+) -> Outcome:
+    """Undoes an applied recipe, even one that this release does not ship."""
+    journal = _recover(machine, reporter, dry_run=dry_run)
+    record = journal.record_of(name)
     if record is None:
-        return Outcome(False, f"{find_recipe(name).name} is not applied.")
-    plan = plan_revert(machine, book, record)
-    if not _agreed(machine, plan, confirm, dry_run):
-        return Outcome(False, "Nothing was changed.", plan.diff())
-    with _transaction(machine, book, name, plan, reporter) as transaction:
-        _carry_out(transaction, plan, patched=False)
+        recipe = find_recipe(name)  # A misspelt name is an error.
+        return Outcome(changed=False, detail=f"{recipe.name} is not applied.")
+
+    plan = plan_revert(machine, journal, record)
+    if not _should_proceed(machine, plan, confirm, dry_run=dry_run):
+        return Outcome(changed=False, detail="Nothing was changed.", diff=plan.diff())
+
+    with _transaction(machine, journal, name, plan, reporter) as transaction:
+        _execute(transaction, plan, patched=False)
         transaction.commit_revert(record)
-    return Outcome(True, f"{name} is reverted. That takes effect when you reboot.", plan.diff())
+    detail = f"{name} is reverted. That takes effect when you reboot."
+    return Outcome(changed=True, detail=detail, diff=plan.diff())
 
 
-def _recovered(machine: Machine, reporter: Reporter, dry_run: bool) -> Journal:
-    book = journal.load(machine)
-    if book.pending is None:
-        return book
+def _recover(machine: Machine, reporter: Reporter, *, dry_run: bool) -> Journal:
+    """Rolls back an interrupted run, if there is one. Returns the journal as it is afterwards."""
+    journal = load_journal(machine)
+    if journal.pending is None:
+        return journal
     if dry_run:
-        raise NtxError(f"A run of {book.pending.recipe} has not finished. Run without --dry-run to recover it first.")
+        raise NtxError(
+            f"A run of {journal.pending.recipe} has not finished. "
+            "Run without --dry-run to recover it first."
+        )
     _require_root(machine)
     with locked(machine, reporter):
-        if pending := journal.load(machine).pending:
+        # The run may have been alive, and have finished while this one waited for the lock.
+        pending = load_journal(machine).pending
+        if pending:
             reporter.note(f"Recovering from an interrupted run of {pending.recipe}.")
             roll_back(machine, reporter)
-        return journal.load(machine)
+        return load_journal(machine)
 
 
-def _agreed(machine: Machine, plan: Plan, confirm: Confirm, dry_run: bool) -> bool:
-    if not dry_run:
-        _require_root(machine)
-    return confirm(plan) and not dry_run
+def _should_proceed(machine: Machine, plan: Plan, confirm: Confirm, *, dry_run: bool) -> bool:
+    if dry_run:
+        confirm(plan)  # This shows the plan.
+        return False
+    _require_root(machine)
+    return confirm(plan)
 
 
 def _require_root(machine: Machine) -> None:
     if machine.root == Path("/") and os.geteuid() != 0:
-        raise NtxError("Changing the driver needs root. Run this command with sudo, or add --dry-run to only look.")
+        raise NtxError(
+            "Changing the driver needs root. "
+            "Run this command with sudo, or add --dry-run to only look."
+        )
 
 
 @contextmanager
-def _transaction(machine: Machine, book: Journal, name: str, plan: Plan, reporter: Reporter) -> Iterator[Transaction]:
+def _transaction(
+    machine: Machine, journal: Journal, recipe_name: str, plan: Plan, reporter: Reporter
+) -> Iterator[Transaction]:
+    """Holds the lock, and undoes what the block leaves uncommitted. `plan` rests on `journal`."""
     with locked(machine, reporter):
-        if journal.load(machine) != book:
-            raise NtxError("Another `ntx-gds patch` ran since this plan was made. Run this command again.")
+        if load_journal(machine) != journal:
+            raise NtxError(
+                "Another `ntx-gds patch` ran since this plan was made. Run this command again."
+            )
         files.replace(machine.path(LOG), b"", 0o644)
+        driver = str(plan.driver) if plan.driver else None
         try:
-            yield Transaction(machine, name, str(plan.driver) if plan.driver else None, reporter)
+            yield Transaction(machine, recipe_name, driver, reporter)
         except (NtxError, OSError) as error:
             roll_back(machine, reporter)
-            cause = error if isinstance(error, NtxError) else f"{error}."
+            cause = str(error) if isinstance(error, NtxError) else f"{error}."
             raise NtxError(f"{cause} Everything was rolled back.") from None
         except BaseException:
             roll_back(machine, reporter)
             raise
-        roll_back(machine, reporter)  # after a commit, this only finishes and tidies
+        roll_back(machine, reporter)  # After a commit, this only finishes and tidies up.
 
 
-def _carry_out(transaction: Transaction, plan: Plan, *, patched: bool) -> None:
-    modules = list(plan.restored_modules)
-    if plan.driver:
-        transaction.write(plan.edits)
-        for build in plan.rebuilds:
-            modules += _rebuild(transaction, plan.driver, build, patched)
-    transaction.write(modules if plan.driver else plan.edits, initramfs=plan.initramfs is not None)
+def _execute(transaction: Transaction, plan: Plan, *, patched: bool) -> None:
+    """Makes the plan's changes. `patched` says whether rebuilt modules must hold the patch."""
+    rebuild_initramfs = plan.initramfs is not None
+    if plan.driver is None:
+        transaction.write(plan.edits, initramfs=rebuild_initramfs)
+        return
+    transaction.write(plan.edits)
+    module_edits = list(plan.restored_modules)
+    for build in plan.rebuilds:
+        module_edits += _rebuild(transaction, plan.driver, build, patched=patched)
+    transaction.write(module_edits, initramfs=rebuild_initramfs)
 
 
-def _rebuild(transaction: Transaction, driver: Driver, build: Build, patched: bool) -> list[Edit]:
+def _rebuild(
+    transaction: Transaction, driver: Driver, build: Build, *, patched: bool
+) -> list[Edit]:
+    """Builds the driver for one kernel. Returns the edits that would install the new modules."""
     machine = transaction.machine
     with transaction.reporter.progress(f"Building {driver} for kernel {build.kernel}", None):
         folder = dkms.build_aside(machine, driver, build, STAGE)
-    targets = dkms.module_files(machine, driver, build)
-    if machine.names(folder, "*.ko*") != sorted(targets):
+    paths_by_module = dkms.module_files(machine, driver, build)
+    if machine.names(folder, dkms.MODULE_GLOB) != sorted(paths_by_module):
         raise NtxError(
-            f"The new build's module files are named differently from those installed for kernel {build.kernel}. "
-            f"Run `dkms build --force {driver} -k {build.kernel}`, then `dkms install` likewise, and try again."
+            "The new build's module files are named differently from those installed for "
+            f"kernel {build.kernel}. Run `dkms build --force {driver} -k {build.kernel}`, "
+            "then `dkms install` likewise, and try again."
         )
-    _check_modules(machine, folder, transaction.record.recipe, patched)
-    return [
-        Edit(path, files.read(machine.path(path)), machine.path(f"{folder}/{name}").read_bytes(), build.kernel)
-        for name, copies in targets.items()
-        for path in copies
-    ]
+    _check_modules(machine, folder, transaction.record.recipe, patched=patched)
+
+    edits = []
+    for name, paths in paths_by_module.items():
+        new = machine.path(f"{folder}/{name}").read_bytes()
+        for path in paths:
+            old = files.read(machine.path(path))
+            edits.append(Edit(path, old, new, kernel=build.kernel))
+    return edits
 
 
-def _check_modules(machine: Machine, folder: str, recipe: str, patched: bool) -> None:
-    if any(dkms.field_values(machine, folder, module_tag(recipe))) != patched:
+def _check_modules(machine: Machine, folder: str, recipe_name: str, *, patched: bool) -> None:
+    """Raises NtxError unless the new modules are patched as asked, and signed if need be."""
+    has_patch = any(dkms.modinfo_values(machine, folder, module_tag(recipe_name)))
+    if has_patch != patched:
+        preposition = "with" if has_patch else "without"
         raise NtxError(
-            f"DKMS built the driver {'without' if patched else 'with'} {recipe}. "
+            f"DKMS built the driver {preposition} {recipe_name}. "
             "Look for another file in /etc/dkms that sets PATCH or MAKE."
         )
-    if secure_boot.signatures_required(machine) and not all(dkms.field_values(machine, folder, "sig_id")):
+    if not secure_boot.signatures_required(machine):
+        return
+    if not all(dkms.modinfo_values(machine, folder, "sig_id")):
         raise NtxError(
             f"DKMS did not sign the modules, so Secure Boot would reject them; see {LOG}. "
             "Check sign_file and mok_signing_key in /etc/dkms/framework.conf."

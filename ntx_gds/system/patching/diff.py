@@ -1,14 +1,19 @@
-"""Unified diffs that `patch` accepts."""
+"""Makes unified diffs that the `patch` program accepts."""
 
 import difflib
 import re
 
 
 def unified(old: str, new: str, old_name: str, new_name: str) -> str:
-    lines = difflib.unified_diff(_lines(old), _lines(new), old_name, new_name)
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    """Returns the diff from `old` to `new`, which is empty if they are equal."""
+    lines = []
+    for line in difflib.unified_diff(_split_lines(old), _split_lines(new), old_name, new_name):
+        lines.append(line)
+        if not line.endswith("\n"):
+            lines.append("\n\\ No newline at end of file\n")
+    return "".join(lines)
 
 
-def _lines(text: str) -> list[str]:
+def _split_lines(text: str) -> list[str]:
     # str.splitlines also splits at form feeds, which `patch` does not.
     return re.findall(r"[^\n]*\n|[^\n]+", text)

@@ -1,4 +1,4 @@
-"""The system being changed: this one, or a tree that stands in for `/`."""
+"""Gives access to the system being patched: this machine, or a folder that stands in for `/`."""
 
 import os
 import signal
@@ -12,60 +12,85 @@ from posixpath import dirname, join
 from ntx_gds.errors import NtxError
 
 _SEARCH_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+# The caller's compiler, flags and virtual environment must not reach a kernel build.
+_ENVIRONMENT = {"PATH": ":".join(_SEARCH_PATH), "LC_ALL": "C", "HOME": "/root"}
 _MAX_LINKS = 40
 _QUERY_TIMEOUT_S = 30
 
 
 class Machine:
-    """Paths given as `str` are absolute inside the root. Programs run chrooted to it."""
+    """Reads files and runs programs under a root folder.
+
+    A path given as `str` is absolute inside the root. Programs run chrooted to the root.
+    """
 
     def __init__(self, root: Path = Path("/")) -> None:
         if not root.is_dir():
-            raise NtxError(f"--root {root} is not a folder. Name the folder that holds the system's etc and usr.")
+            raise NtxError(
+                f"--root {root} is not a folder. "
+                "Name the folder that holds the system's etc and usr."
+            )
         self.root = root.absolute()
         # Programs inherit the lock, so one that outlives a killed run still keeps the next run out.
         self.inherited_fds: tuple[int, ...] = ()
 
     def resolve(self, path: str) -> str:
         """Follows links as a chrooted process would, so that none leads out of the root."""
-        done, todo, links = "/", path.split("/"), 0
-        while todo:
-            part = todo.pop(0)
-            if part in ("", ".", ".."):
-                done = dirname(done) if part == ".." else done
-            elif not os.path.islink(link := self.root / done[1:] / part):
-                done = join(done, part)
-            elif (links := links + 1) > _MAX_LINKS:
+        resolved = "/"
+        remaining = path.split("/")
+        num_links = 0
+        while remaining:
+            part = remaining.pop(0)
+            if part in ("", "."):
+                continue
+            if part == "..":
+                resolved = dirname(resolved)
+                continue
+            host_path = self.root / resolved.removeprefix("/") / part
+            if not os.path.islink(host_path):
+                resolved = join(resolved, part)
+                continue
+            num_links += 1
+            if num_links > _MAX_LINKS:
                 raise NtxError(f"{path} is a loop of symbolic links. Repair or remove it.")
-            else:
-                target = os.readlink(link)
-                done, todo = "/" if target.startswith("/") else done, target.split("/") + todo
-        return done
+            target = os.readlink(host_path)
+            if target.startswith("/"):
+                resolved = "/"
+            remaining = target.split("/") + remaining
+        return resolved
 
     def path(self, path: str) -> Path:
-        return self.root / self.resolve(path)[1:]
+        """Returns the path by which this process, which is not chrooted, reaches the file."""
+        return self.root / self.resolve(path).removeprefix("/")
 
     def exists(self, path: str) -> bool:
         return os.path.exists(self.path(path))
 
     def peek(self, path: str) -> bytes | None:
-        """None if missing or unreadable. Not for files that will be changed."""
+        """Returns the file's content, or None if it is missing or unreadable.
+
+        For a file that will be changed, use `files.read`, which tells those two cases apart.
+        """
         try:
             return self.path(path).read_bytes()
         except OSError:
             return None
 
     def text(self, path: str) -> str:
+        """Returns the file's text, which is empty if the file is missing or unreadable."""
         return decode(self.peek(path) or b"")
 
     def names(self, folder: str, pattern: str = "*") -> list[str]:
+        """Returns the sorted names in a folder that match a glob. An unreadable folder has none."""
         try:
-            return sorted(name for name in os.listdir(self.path(folder)) if fnmatchcase(name, pattern))
+            names = os.listdir(self.path(folder))
         except OSError:
             return []
+        return sorted(name for name in names if fnmatchcase(name, pattern))
 
     @property
     def kernel(self) -> str:
+        """Returns the running kernel's release."""
         return self.text("/proc/sys/kernel/osrelease").strip()
 
     @property
@@ -76,23 +101,26 @@ class Machine:
         return any(self.exists(f"{folder}/{name}") for folder in _SEARCH_PATH)
 
     def query(self, *command: str) -> str | None:
-        """What a program that changes nothing prints, or None if it fails."""
+        """Runs a program that changes nothing. Returns its output, or None if it fails or hangs."""
         if not self.has_program(command[0]):
             return None
         try:
-            done = subprocess.run(
+            result = subprocess.run(
                 self._chrooted(command),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                env=_environment(),
+                env=_ENVIRONMENT,
                 timeout=_QUERY_TIMEOUT_S,
             )
         except (OSError, subprocess.TimeoutExpired):
             return None
-        return decode(done.stdout) if done.returncode == 0 else None
+        return decode(result.stdout) if result.returncode == 0 else None
 
     def run(self, command: Sequence[str], log: str) -> bool:
-        """Blocks, appending the output to `log`. True on success. Ctrl-C ends the program and its children."""
+        """Runs a program and appends its output to `log`. Returns whether it succeeded.
+
+        This blocks with no time limit. Ctrl-C ends the program and its children.
+        """
         with self.path(log).open("ab", buffering=0) as output:
             output.write(encode(f"$ {' '.join(command)}\n"))
             child = subprocess.Popen(
@@ -101,9 +129,11 @@ class Machine:
                 stdout=output,
                 stderr=output,
                 cwd="/",
-                env=_environment(),
+                env=_ENVIRONMENT,
                 pass_fds=self.inherited_fds,
-                start_new_session=True,  # dkms runs make in the background, where it ignores Ctrl-C
+                # dkms runs make in the background, where it ignores Ctrl-C. A session of its own
+                # lets the whole process group be ended below.
+                start_new_session=True,
             )
         try:
             return child.wait() == 0
@@ -114,15 +144,13 @@ class Machine:
             raise
 
     def _chrooted(self, command: Sequence[str]) -> list[str]:
-        return [*command] if self.root == Path("/") else ["chroot", str(self.root), *command]
-
-
-def _environment() -> dict[str, str]:
-    """The caller's compiler, flags and virtual environment must not reach a kernel build."""
-    return {"PATH": ":".join(_SEARCH_PATH), "LC_ALL": "C", "HOME": "/root"}
+        if self.root == Path("/"):
+            return list(command)
+        return ["chroot", str(self.root), *command]
 
 
 def decode(data: bytes) -> str:
+    """Decodes UTF-8 in such a way that `encode` restores even the invalid bytes."""
     return data.decode(errors="surrogateescape")
 
 

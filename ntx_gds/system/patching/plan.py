@@ -1,4 +1,4 @@
-"""What `apply` or `revert` is about to do. Making a plan changes nothing."""
+"""Describes what `apply` or `revert` is about to do. Making a plan changes nothing."""
 
 from dataclasses import dataclass, field
 
@@ -10,34 +10,50 @@ from ntx_gds.system.patching.transaction import Edit
 
 @dataclass(frozen=True)
 class NothingToDo:
+    """Takes the place of a plan when the machine does not need the recipe."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`edits` are made first, then `rebuilds` of `driver`, and only then is any module replaced."""
+    """Lists the steps of a run.
+
+    The `edits` are made first, then the `rebuilds` of `driver`. Only then is any module replaced.
+    """
 
     edits: list[Edit]
     driver: Driver | None = None
     rebuilds: list[Build] = field(default_factory=list)
     restored_modules: list[Edit] = field(default_factory=list)
-    initramfs: tuple[str, ...] | None = None
+    initramfs: tuple[str, ...] | None = None  # the command that rebuilds it
     warnings: list[str] = field(default_factory=list)
-    # Shown in place of an edit's own diff, by path: a diff of a patch file is hard to read.
+    # Maps a path to the text shown in place of its diff: a diff of a patch file is hard to read.
     shown_as: dict[str, str] = field(default_factory=dict)
 
     def diff(self) -> str:
-        return "".join(self.shown_as.get(edit.path) or _diff(edit) for edit in self.edits)
+        """Returns the edits as one unified diff, for the user to read."""
+        return "".join(self.shown_as.get(edit.path) or _edit_diff(edit) for edit in self.edits)
 
     def steps(self) -> list[str]:
-        restored = sorted({edit.kernel for edit in self.restored_modules if edit.kernel})
-        steps = [f"{'Remove' if edit.new is None else 'Write'} {edit.path}" for edit in self.edits]
-        steps += [f"Build {self.driver} for kernel {build.kernel}, aside" for build in self.rebuilds]
-        steps += ["Once every build has succeeded, replace the modules"] if self.rebuilds else []
-        steps += [f"Restore the saved modules of kernel {kernel}" for kernel in restored]
-        return steps + ([f"Run {' '.join(self.initramfs)}"] if self.initramfs else [])
+        """Returns a line of text for each step, in order."""
+        steps = []
+        for edit in self.edits:
+            verb = "Remove" if edit.new is None else "Write"
+            steps.append(f"{verb} {edit.path}")
+        for build in self.rebuilds:
+            steps.append(f"Build {self.driver} for kernel {build.kernel}, aside")
+        if self.rebuilds:
+            steps.append("Once every build has succeeded, replace the modules")
+        restored_kernels = {edit.kernel for edit in self.restored_modules if edit.kernel}
+        for kernel in sorted(restored_kernels):
+            steps.append(f"Restore the saved modules of kernel {kernel}")
+        if self.initramfs:
+            steps.append(f"Run {' '.join(self.initramfs)}")
+        return steps
 
 
-def _diff(edit: Edit) -> str:
-    old_name, new_name = ("/dev/null" if data is None else edit.path for data in (edit.old, edit.new))
+def _edit_diff(edit: Edit) -> str:
+    old_name = "/dev/null" if edit.old is None else edit.path
+    new_name = "/dev/null" if edit.new is None else edit.path
     return diff.unified(decode(edit.old or b""), decode(edit.new or b""), old_name, new_name)

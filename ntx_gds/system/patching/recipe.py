@@ -3,6 +3,7 @@
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ntx_gds import paths
 from ntx_gds.errors import NtxError
@@ -10,7 +11,7 @@ from ntx_gds.errors import NtxError
 
 @dataclass(frozen=True)
 class Site:
-    """A place in a function: `text` replaces the group named `at` of the pattern `find`."""
+    """Describes a place in a function: `text` replaces the group `at` of the pattern `find`."""
 
     find: str
     text: str
@@ -18,16 +19,20 @@ class Site:
 
 @dataclass(frozen=True)
 class SourcePatch:
+    """Describes a change to one function in the driver's source."""
+
     file: str
     function: str
-    min_kernel: tuple[int, int]
-    branches: tuple[int, int]
-    fixed: str
+    min_kernel: tuple[int, int]  # (major, minor)
+    branches: tuple[int, int]  # the first and last driver branch whose source is known
+    fixed: str  # a pattern that matches source which already has the fix
     sites: tuple[Site, ...]
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Lists the driver's registry keys and the cufile.json switches that P2PDMA needs."""
+
     min_branch: int
     registry: dict[str, str]
     registry_before_hopper: dict[str, str]
@@ -36,6 +41,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Recipe:
+    """Holds a change and the texts that explain it to the user."""
+
     name: str
     purpose: str
     versions: str
@@ -49,26 +56,50 @@ def all_recipes() -> list[Recipe]:
 
 
 def find_recipe(name: str) -> Recipe:
+    """Returns the recipe of that name, or raises an NtxError that lists the valid names."""
     recipes = {recipe.name: recipe for recipe in all_recipes()}
     if name not in recipes:
         raise NtxError(f"There is no recipe called {name!r}. Choose from {', '.join(recipes)}.")
     return recipes[name]
 
 
-def module_tag(name: str) -> str:
-    """The `modinfo` field that marks a module built with a source patch."""
-    return "ntx_gds_" + name.replace("-", "_")
+def module_tag(recipe_name: str) -> str:
+    """Returns the `modinfo` field that marks a module as built with a source patch."""
+    return "ntx_gds_" + recipe_name.replace("-", "_")
 
 
 def _load(path: Path) -> Recipe:
-    raw = tomllib.loads(path.read_text(encoding="utf-8"))
+    document = tomllib.loads(path.read_text(encoding="utf-8"))
     change: SourcePatch | Settings
-    if part := raw.get("source"):
-        sites = tuple(Site(**site) for site in part["sites"])
-        ranges = tuple(part["min_kernel"]), tuple(part["branches"])
-        change = SourcePatch(part["file"], part["function"], *ranges, part["fixed"], sites)
+    if document.get("source"):
+        change = _source_patch(document["source"])
     else:
-        part = raw["settings"]
-        switches = tuple(part["cufile_switches"])
-        change = Settings(part["min_branch"], part["registry"], part["registry_before_hopper"], switches)
-    return Recipe(path.stem, raw["purpose"], raw["versions"], raw["risk"], raw["recovery"].rstrip(), change)
+        change = _settings(document["settings"])
+    return Recipe(
+        name=path.stem,
+        purpose=document["purpose"],
+        versions=document["versions"],
+        risk=document["risk"],
+        recovery=document["recovery"].rstrip(),
+        change=change,
+    )
+
+
+def _source_patch(table: dict[str, Any]) -> SourcePatch:
+    return SourcePatch(
+        file=table["file"],
+        function=table["function"],
+        min_kernel=tuple(table["min_kernel"]),
+        branches=tuple(table["branches"]),
+        fixed=table["fixed"],
+        sites=tuple(Site(**site) for site in table["sites"]),
+    )
+
+
+def _settings(table: dict[str, Any]) -> Settings:
+    return Settings(
+        min_branch=table["min_branch"],
+        registry=table["registry"],
+        registry_before_hopper=table["registry_before_hopper"],
+        cufile_switches=tuple(table["cufile_switches"]),
+    )

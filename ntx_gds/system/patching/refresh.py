@@ -1,4 +1,4 @@
-"""Regenerates what is derived from modules and their options: the module index and the initramfs."""
+"""Regenerates what derives from modules and their options: the module index and the initramfs."""
 
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
@@ -13,27 +13,32 @@ _INITRAMFS_COMMANDS = (
 
 
 def initramfs_command(machine: Machine) -> tuple[str, ...] | None:
-    """None on a machine that boots without an initramfs."""
+    """Returns the command that rebuilds the initramfs, or None if the machine boots without one."""
     for command in _INITRAMFS_COMMANDS:
         if machine.has_program(command[0]):
             return command
-    if images := machine.names("/boot", "initr*"):
+    images = machine.names("/boot", "initr*")
+    if images:
         raise NtxError(
-            f"/boot/{images[0]} may hold the driver and its options, and there is no tool to rebuild it. "
-            "Install update-initramfs, dracut or mkinitcpio."
+            f"/boot/{images[0]} may hold the driver and its options, and there is no tool to "
+            "rebuild it. Install update-initramfs, dracut or mkinitcpio."
         )
     return None
 
 
 def refresh(machine: Machine, record: Record, reporter: Reporter) -> None:
+    """Runs depmod and rebuilds the initramfs, as far as the record asks. Blocks until both end."""
     for kernel in record.depmod:
         if machine.exists(f"/lib/modules/{kernel}"):
             _run(machine, ("depmod", "-a", kernel), reporter)
-    if record.initramfs and (command := initramfs_command(machine)):
-        _run(machine, command, reporter)
+    if record.initramfs:
+        command = initramfs_command(machine)
+        if command:
+            _run(machine, command, reporter)
 
 
 def _run(machine: Machine, command: tuple[str, ...], reporter: Reporter) -> None:
-    with reporter.progress(f"Running {' '.join(command)}", None):
+    command_line = " ".join(command)
+    with reporter.progress(f"Running {command_line}", None):
         if not machine.run(command, LOG):
-            raise NtxError(f"`{' '.join(command)}` failed; {LOG} has its output.")
+            raise NtxError(f"`{command_line}` failed; {LOG} has its output.")

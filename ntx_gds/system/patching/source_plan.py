@@ -12,89 +12,140 @@ from ntx_gds.system.patching.recipe import Recipe, SourcePatch, module_tag
 from ntx_gds.system.patching.refresh import initramfs_command
 from ntx_gds.system.patching.transaction import Edit
 
+_LISTED_PATCH = re.compile(r"^\s*PATCH\[.*?\]=[\"']?([^\"'\s]+)", re.MULTILINE)  # in dkms.conf
+_NEW_FILE_MARK = re.compile(r"^\+\+\+ ", re.MULTILINE)  # in a unified diff
+_ADDED_LINE = re.compile(r"^\+(.*)", re.MULTILINE)
+
 
 def plan_source(machine: Machine, recipe: Recipe, patch: SourcePatch) -> Plan | NothingToDo:
+    """Plans the patch for the driver in use. Raises NtxError if it cannot be applied or built."""
     driver = dkms.active_driver(machine)
-    text = decode(files.read(machine.path(f"{driver.source}/{driver.prefix}{patch.file}")) or b"")
+    source_path = machine.path(f"{driver.source}/{driver.prefix}{patch.file}")
+    text = decode(files.read(source_path) or b"")
     if c_source.has_fix(patch, text) or _vendor_patches_it(machine, driver, patch):
         return NothingToDo(f"{driver} already has this fix.")
-    affected = [build for build in driver.builds if version_numbers(build.kernel) >= patch.min_kernel]
+    affected = [
+        build for build in driver.builds if version_numbers(build.kernel) >= patch.min_kernel
+    ]
     if not affected:
-        oldest = ".".join(map(str, patch.min_kernel))
-        return NothingToDo(f"Only kernel {oldest} and later need it, and {driver} is built for none of those.")
-    change = _source_diff(machine, recipe, patch, driver, text)
-    builds = [build for build in affected if dkms.has_headers(machine, build.kernel) or build.kernel == machine.kernel]
-    for build in builds or affected:
+        major, minor = patch.min_kernel
+        return NothingToDo(
+            f"Only kernel {major}.{minor} and later need it, "
+            f"and {driver} is built for none of those."
+        )
+    source_diff = _source_diff(machine, recipe, patch, driver, text)
+
+    rebuilds = []
+    warnings = []
+    for build in affected:
+        if dkms.has_headers(machine, build.kernel) or build.kernel == machine.kernel:
+            rebuilds.append(build)
+        else:
+            warnings.append(f"Kernel {build.kernel} has no headers, so it stays unpatched.")
+    # If no kernel has headers, this check of the affected builds refuses the recipe.
+    for build in rebuilds or affected:
         require_buildable(machine, driver, build)
-    patch_file = _patch_file(machine, recipe, driver, change)
+
+    patch_file_edit = _patch_file_edit(machine, recipe, driver, source_diff)
     return Plan(
-        edits=[patch_file, _override(machine, recipe, patch, driver)],
+        edits=[patch_file_edit, _override_edit(machine, recipe, patch, driver)],
         driver=driver,
-        rebuilds=builds,
+        rebuilds=rebuilds,
         initramfs=initramfs_command(machine),
-        warnings=[f"Kernel {b.kernel} has no headers, so it stays unpatched." for b in affected if b not in builds],
-        shown_as={patch_file.path: change},
+        warnings=warnings,
+        shown_as={patch_file_edit.path: source_diff},
     )
 
 
 def require_buildable(machine: Machine, driver: Driver, build: Build) -> None:
+    """Raises NtxError unless the build can be made again, installed and loaded."""
     if not machine.has_program("dkms"):
         raise NtxError("The dkms program is missing. Install your distribution's dkms package.")
     if not dkms.has_headers(machine, build.kernel):
-        raise NtxError(f"The headers of kernel {build.kernel} are missing. Install them, so that DKMS can build.")
-    dkms.module_files(machine, driver, build)
+        raise NtxError(
+            f"The headers of kernel {build.kernel} are missing. "
+            "Install them, so that DKMS can build."
+        )
+    dkms.module_files(machine, driver, build)  # This raises if an installed module was edited.
     secure_boot.require_enrolled_key(machine, build.kernel)
 
 
-def kernel_pattern(oldest: tuple[int, int]) -> str:
-    """A POSIX expression for this release and later ones. DKMS re-quotes it, so it has no backslash."""
-    major, (tens, units) = oldest[0], divmod(oldest[1], 10)
-    minors = f"{tens or ''}[{units}-9]|[{tens + 1}-9][0-9]"
-    return f"^({major}[.]({minors})|[{major + 1}-9][.]|[1-9][0-9]+[.])"
+def kernel_pattern(min_kernel: tuple[int, int]) -> str:
+    """Returns a POSIX regular expression that matches this kernel release and later ones.
+
+    It has no backslash, because DKMS quotes it again.
+    """
+    major, minor = min_kernel
+    tens, units = divmod(minor, 10)
+    minors_with_same_tens = f"{tens or ''}[{units}-9]"
+    minors_with_more_tens = f"[{tens + 1}-9][0-9]"
+    same_major = f"{major}[.]({minors_with_same_tens}|{minors_with_more_tens})"
+    later_majors = f"[{major + 1}-9][.]|[1-9][0-9]+[.]"
+    return f"^({same_major}|{later_majors})"
 
 
-def _source_diff(machine: Machine, recipe: Recipe, patch: SourcePatch, driver: Driver, text: str) -> str:
+def _source_diff(
+    machine: Machine, recipe: Recipe, patch: SourcePatch, driver: Driver, text: str
+) -> str:
+    """Returns the diff that patches `text`. Raises NtxError if the source is unknown."""
     branch = version_numbers(driver.version)[0]
-    if not patch.branches[0] <= branch <= patch.branches[1]:
+    min_branch, max_branch = patch.branches
+    if not min_branch <= branch <= max_branch:
         raise NtxError(
-            f"{recipe.name} knows the source of drivers {patch.branches[0]} to {patch.branches[1]}, "
+            f"{recipe.name} knows the source of drivers {min_branch} to {max_branch}, "
             f"and this is {driver}. Upgrade to a driver that has the fix."
         )
     if not dkms.is_open(machine, driver):
-        raise NtxError(f"{driver} is the proprietary driver, and {recipe.name} needs the open modules. Install those.")
-    file = driver.prefix + patch.file
-    new = c_source.patched(patch, text, module_tag(recipe.name))
-    if new is None:
         raise NtxError(
-            f"{driver.source}/{file} is unknown source: {recipe.name} does not recognise {patch.function} there. "
-            "Reinstall the driver's package if the file was edited, or upgrade to a driver that has the fix."
+            f"{driver} is the proprietary driver, and {recipe.name} needs the open modules. "
+            "Install those."
         )
-    return diff.unified(text, new, f"a/{file}", f"b/{file}")
+    file = driver.prefix + patch.file
+    patched = c_source.apply_patch(patch, text, module_tag(recipe.name))
+    if patched is None:
+        raise NtxError(
+            f"{driver.source}/{file} is unknown source: {recipe.name} does not recognise "
+            f"{patch.function} there. Reinstall the driver's package if the file was edited, "
+            "or upgrade to a driver that has the fix."
+        )
+    return diff.unified(text, patched, f"a/{file}", f"b/{file}")
 
 
 def _vendor_patches_it(machine: Machine, driver: Driver, patch: SourcePatch) -> bool:
-    """Some distributions leave the source as it is and list their fixes in dkms.conf."""
-    listed = re.findall(r"^\s*PATCH\[.*?\]=[\"']?([^\"'\s]+)", machine.text(f"{driver.source}/dkms.conf"), re.MULTILINE)
-    for name in listed:
-        for part in re.split(r"^\+\+\+ ", machine.text(f"{driver.source}/patches/{name}"), flags=re.MULTILINE):
-            added = "\n".join(re.findall(r"^\+(.*)", part, re.MULTILINE))
-            if patch.file in part.partition("\n")[0] and c_source.has_fix(patch, added):
+    """Returns whether a patch that dkms.conf lists adds the fix.
+
+    Some distributions leave the source as it is, and have DKMS apply their fixes at each build.
+    """
+    dkms_conf = machine.text(f"{driver.source}/dkms.conf")
+    for name in _LISTED_PATCH.findall(dkms_conf):
+        vendor_diff = machine.text(f"{driver.source}/patches/{name}")
+        for file_diff in _NEW_FILE_MARK.split(vendor_diff):
+            header, _, _ = file_diff.partition("\n")
+            added_code = "\n".join(_ADDED_LINE.findall(file_diff))
+            if patch.file in header and c_source.has_fix(patch, added_code):
                 return True
     return False
 
 
-def _patch_file(machine: Machine, recipe: Recipe, driver: Driver, change: str) -> Edit:
+def _patch_file_edit(machine: Machine, recipe: Recipe, driver: Driver, source_diff: str) -> Edit:
     path = f"{driver.source}/patches/ntx-gds-{recipe.name}.patch"
     if machine.exists(path):
-        raise NtxError(f"{path} exists, but the journal has no record of it. Remove it, and its lines in /etc/dkms.")
-    return Edit(path, None, encode(change))
+        raise NtxError(
+            f"{path} exists, but the journal has no record of it. "
+            "Remove it, and its lines in /etc/dkms."
+        )
+    return Edit(path, old=None, new=encode(source_diff))
 
 
-def _override(machine: Machine, recipe: Recipe, patch: SourcePatch, driver: Driver) -> Edit:
+def _override_edit(machine: Machine, recipe: Recipe, patch: SourcePatch, driver: Driver) -> Edit:
+    """Appends our patch to DKMS's list of patches, for the kernels that need it."""
     old = files.read(machine.path(driver.override))
-    lines = (
+    # In bash, ${#PATCH[@]} is the list's length, and so the next free index.
+    new = encode(
         f"# Added by `ntx-gds patch apply {recipe.name}`.\n"
         f'PATCH_MATCH[${{#PATCH[@]}}]="{kernel_pattern(patch.min_kernel)}"\n'
         f'PATCH[${{#PATCH[@]}}]="ntx-gds-{recipe.name}.patch"\n'
     )
-    return Edit(driver.override, old, (old + b"\n" if old else b"") + encode(lines))
+    if old:
+        new = old + b"\n" + new
+    return Edit(driver.override, old, new)

@@ -1,11 +1,12 @@
-"""The state of each recipe. Reading it needs no root and changes nothing."""
+"""Works out the state of each recipe. That needs no root and changes nothing."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ntx_gds.errors import NtxError
-from ntx_gds.system.patching import dkms, files, gpus, journal, modprobe
-from ntx_gds.system.patching.journal import Journal, Record
+from ntx_gds.system.patching import dkms, files, modprobe
+from ntx_gds.system.patching.gpus import loaded_driver
+from ntx_gds.system.patching.journal import Journal, Record, load_journal
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.plan import NothingToDo, Plan
 from ntx_gds.system.patching.recipe import Recipe, SourcePatch, all_recipes
@@ -13,11 +14,15 @@ from ntx_gds.system.patching.revert_plan import recorded_driver
 from ntx_gds.system.patching.settings_plan import plan_settings
 from ntx_gds.system.patching.source_plan import plan_source
 
-State = Literal["available", "not-needed", "unavailable", "applied", "edited", "stale", "interrupted", "unknown"]
+State = Literal[
+    "available", "not-needed", "unavailable", "applied", "edited", "stale", "interrupted", "unknown"
+]
 
 
 @dataclass(frozen=True)
 class Status:
+    """Reports one recipe's state. The field names are keys of the `--json` output."""
+
     name: str
     purpose: str
     versions: str
@@ -31,55 +36,92 @@ def statuses(machine: Machine) -> list[Status]:
 
 
 def status_of(machine: Machine, recipe: Recipe) -> Status:
+    """Returns the recipe's status. A file that cannot be read makes its state `unknown`."""
     reboot_pending = False
     try:
-        book = journal.load(machine)
-        reboot_pending = _reboot_pending(machine, book, recipe)
-        state, detail = _state(machine, book, recipe)
+        journal = load_journal(machine)
+        reboot_pending = _is_reboot_pending(machine, journal, recipe)
+        state, detail = _state(machine, journal, recipe)
     except (NtxError, OSError) as error:
-        state, detail = "unknown", str(error)
-    return Status(recipe.name, recipe.purpose, recipe.versions, state, detail, reboot_pending)
+        state = "unknown"
+        detail = str(error)
+    return Status(
+        name=recipe.name,
+        purpose=recipe.purpose,
+        versions=recipe.versions,
+        state=state,
+        detail=detail,
+        reboot_pending=reboot_pending,
+    )
 
 
 def plan_apply(machine: Machine, recipe: Recipe) -> Plan | NothingToDo:
+    """Plans a recipe that is not applied. Raises NtxError if this machine cannot take it."""
     if isinstance(recipe.change, SourcePatch):
         return plan_source(machine, recipe, recipe.change)
     return plan_settings(machine, recipe.change)
 
 
-def applied_state(machine: Machine, book: Journal, record: Record) -> tuple[State, str]:
-    again = f"Run `ntx-gds patch revert {record.recipe}`, then apply it again if it is still needed."
+def applied_state(machine: Machine, journal: Journal, record: Record) -> tuple[State, str]:
+    """Returns whether a recorded recipe is still `applied`, or `stale` or `edited`, and why."""
+    remedy = (
+        f"Run `ntx-gds patch revert {record.recipe}`, then apply it again if it is still needed."
+    )
     driver = recorded_driver(machine, record)
-    if record.driver and not (driver and driver in dkms.drivers_in_use(machine)):
-        return "stale", f"{record.recipe} was applied to {record.driver}, which is no longer the driver. {again}"
-    for path in (change.path for change in record.changes if change.kernel is None):
-        expected = book.latest(path)[1].after
-        if files.current_digest(machine.path(path)) != (expected.sha256 if expected else None):
-            return "edited", f"{path} was edited or deleted after {record.recipe} was applied. {again}"
+    if record.driver and (driver is None or driver not in dkms.drivers_in_use(machine)):
+        problem = f"{record.recipe} was applied to {record.driver}, which is no longer the driver."
+        return "stale", f"{problem} {remedy}"
+
+    edited_path = _first_edited_path(machine, journal, record)
+    if edited_path:
+        problem = f"{edited_path} was edited or deleted after {record.recipe} was applied."
+        return "edited", f"{problem} {remedy}"
+
     if driver:
         return _modules_state(machine, record, driver)
-    ours = modprobe.registry_keys(modprobe.options_in(machine, modprobe.OUR_PATH))
-    others = modprobe.registry_keys(modprobe.foreign_options(machine))
-    if hidden := [pair for key, pair in others.items() if key not in ours]:
-        return "stale", f"{modprobe.OUR_PATH} hides registry keys that were set later: {', '.join(hidden)}. {again}"
-    return "applied", _liveness(machine, ours)
+
+    our_keys = modprobe.registry_keys(modprobe.options_in(machine, modprobe.OUR_PATH))
+    foreign_keys = modprobe.registry_keys(modprobe.foreign_options(machine))
+    hidden = ", ".join(pair for name, pair in foreign_keys.items() if name not in our_keys)
+    if hidden:
+        problem = f"{modprobe.OUR_PATH} hides registry keys that were set later: {hidden}."
+        return "stale", f"{problem} {remedy}"
+    return "applied", _describe_live_keys(machine, our_keys)
 
 
-def _state(machine: Machine, book: Journal, recipe: Recipe) -> tuple[State, str]:
-    if book.pending and book.pending.recipe == recipe.name:
-        return "interrupted", "A run has not finished. If it is over, `apply` or `revert` recovers; do that first."
-    if record := book.record_of(recipe.name):
-        return applied_state(machine, book, record)
+def _state(machine: Machine, journal: Journal, recipe: Recipe) -> tuple[State, str]:
+    if journal.pending and journal.pending.recipe == recipe.name:
+        detail = (
+            "A run has not finished. If it is over, `apply` or `revert` recovers; do that first."
+        )
+        return "interrupted", detail
+    record = journal.record_of(recipe.name)
+    if record:
+        return applied_state(machine, journal, record)
     try:
         plan = plan_apply(machine, recipe)
     except NtxError as refusal:
         return "unavailable", str(refusal)
     if isinstance(plan, NothingToDo):
         return "not-needed", plan.reason
-    return "available", " ".join([*plan.warnings, f"See `ntx-gds patch apply {recipe.name} --dry-run`."])
+    hint = f"See `ntx-gds patch apply {recipe.name} --dry-run`."
+    return "available", " ".join([*plan.warnings, hint])
+
+
+def _first_edited_path(machine: Machine, journal: Journal, record: Record) -> str | None:
+    """Finds a text file of the record that differs from what the last recipe left there."""
+    for change in record.changes:
+        if change.kernel is not None:
+            continue
+        _, latest = journal.latest(change.path)
+        expected_digest = latest.after.sha256 if latest.after else None
+        if files.current_digest(machine.path(change.path)) != expected_digest:
+            return change.path
+    return None
 
 
 def _modules_state(machine: Machine, record: Record, driver: dkms.Driver) -> tuple[State, str]:
+    """Returns `edited` if an installed module differs from DKMS's copy, or else `applied`."""
     try:
         for build in driver.builds:
             if build.kernel in record.depmod:
@@ -89,19 +131,27 @@ def _modules_state(machine: Machine, record: Record, driver: dkms.Driver) -> tup
     return "applied", f"DKMS builds {driver} with it."
 
 
-def _liveness(machine: Machine, keys: dict[str, str]) -> str:
-    driver = gpus.loaded_driver(machine)
+def _describe_live_keys(machine: Machine, keys: dict[str, str]) -> str:
+    """Says whether the loaded driver has these registry keys."""
+    driver = loaded_driver(machine)
     if driver is None:
         return "The driver is not loaded. If it fails to start, revert this recipe."
-    missing = [pair for pair in keys.values() if pair not in (driver.live_keys or "").split(";")]
-    return f"The loaded driver lacks {', '.join(missing)}." if missing else "The loaded driver has the keys."
+    live_pairs = (driver.live_keys or "").split(";")
+    missing = [pair for pair in keys.values() if pair not in live_pairs]
+    if missing:
+        return f"The loaded driver lacks {', '.join(missing)}."
+    return "The loaded driver has the keys."
 
 
-def _reboot_pending(machine: Machine, book: Journal, recipe: Recipe) -> bool:
-    if machine.boot_id and book.changed_in_boot.get(recipe.name) == machine.boot_id:
+def _is_reboot_pending(machine: Machine, journal: Journal, recipe: Recipe) -> bool:
+    """Returns whether the recipe or the installed driver's version has changed since the boot."""
+    if machine.boot_id and journal.changed_in_boot.get(recipe.name) == machine.boot_id:
         return True
-    loaded = gpus.loaded_driver(machine)
+    loaded = loaded_driver(machine)
     if loaded is None:
         return False
-    on_disk = {d.version for d in dkms.drivers(machine) for b in d.builds if b.installed and b.kernel == machine.kernel}
-    return bool(on_disk) and loaded.version not in on_disk
+    installed_versions = set()
+    for driver in dkms.drivers(machine):
+        if driver.is_installed_for(machine.kernel):
+            installed_versions.add(driver.version)
+    return bool(installed_versions) and loaded.version not in installed_versions

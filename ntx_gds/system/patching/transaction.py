@@ -10,35 +10,48 @@ from posixpath import dirname
 
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
-from ntx_gds.system.patching import files, journal
+from ntx_gds.system.patching import files
 from ntx_gds.system.patching.files import FileState
-from ntx_gds.system.patching.journal import FOLDER, SAVED, Change, Record
+from ntx_gds.system.patching.journal import (
+    FOLDER,
+    SAVED,
+    Change,
+    Record,
+    drop_unused_copies,
+    load_journal,
+    read_copy,
+    save_copy,
+    store_journal,
+)
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.refresh import refresh
 
-STAGE = f"{FOLDER}/build"
+STAGE = f"{FOLDER}/build"  # New modules are built in this DKMS tree.
 
 
 @dataclass(frozen=True)
 class Edit:
-    """A file's whole content now and afterwards; None is no file. `state` overrides the mode and owner."""
+    """Holds a file's whole content before and after a change. None means that there is no file."""
 
     path: str
     old: bytes | None
     new: bytes | None
-    kernel: str | None = None
-    state: FileState | None = None
+    kernel: str | None = None  # set only if the file is a kernel module
+    state: FileState | None = None  # overrides the mode and owner that the file has
 
 
 @contextmanager
 def locked(machine: Machine, reporter: Reporter) -> Iterator[None]:
+    """Holds the lock that keeps other runs out. Blocks until it is free."""
     files.make_folder(machine.path(FOLDER))
     descriptor = os.open(machine.path(f"{FOLDER}/lock"), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            reporter.note("Waiting for another `ntx-gds patch`, or a build that one started, to end.")
+            reporter.note(
+                "Waiting for another `ntx-gds patch`, or a build that one started, to end."
+            )
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         machine.inherited_fds = (descriptor,)
         yield
@@ -48,88 +61,130 @@ def locked(machine: Machine, reporter: Reporter) -> Iterator[None]:
 
 
 class Transaction:
-    """Use it while holding the lock. Until it commits, `roll_back` undoes it, in this process or a later one."""
+    """Makes the changes of one run. Use it only while holding the lock.
 
-    def __init__(self, machine: Machine, recipe: str, driver: str | None, reporter: Reporter) -> None:
-        self.machine, self.reporter = machine, reporter
-        self.journal = journal.load(machine)
-        self.record = self.journal.pending = Record(recipe, driver)
+    Until it commits, `roll_back` undoes it, in this process or in a later one.
+    """
+
+    def __init__(
+        self, machine: Machine, recipe: str, driver: str | None, reporter: Reporter
+    ) -> None:
+        self.machine = machine
+        self.reporter = reporter
+        self.record = Record(recipe, driver)
+        self.journal = load_journal(machine)
+        self.journal.pending = self.record
 
     def write(self, edits: Sequence[Edit], *, initramfs: bool = False) -> None:
-        """`initramfs` says that it must be rebuilt from here on, whether the run goes forward or back."""
+        """Records the edits in the journal, and then makes them.
+
+        `initramfs` says that from here on it must be rebuilt, whether the run goes on or back.
+        """
         changes = [self._prepare(edit) for edit in edits]
-        folders = {folder for edit in edits if edit.new is not None for folder in self._missing_folders(edit.path)}
-        self.record.changes += changes
-        self.record.folders += sorted(folders)
-        self.record.depmod = sorted({change.kernel for change in self.record.changes if change.kernel})
-        self.record.initramfs |= initramfs
-        journal.store(self.machine, self.journal)
+        new_folders: set[str] = set()
+        for edit in edits:
+            if edit.new is not None:
+                new_folders.update(self._missing_folders(edit.path))
+
+        record = self.record
+        record.changes += changes
+        record.folders += sorted(new_folders)
+        record.depmod = sorted({change.kernel for change in record.changes if change.kernel})
+        if initramfs:
+            record.initramfs = True
+        store_journal(self.machine, self.journal)
+
         for change in changes:
-            _put(self.machine, change.path, change.after)
+            _set_state(self.machine, change.path, change.after)
 
     def commit_apply(self) -> None:
+        """Refreshes the module index and the initramfs, and then records the recipe as applied."""
         refresh(self.machine, self.record, self.reporter)
         self.journal.applied.append(self.record)
-        self._commit(None)
+        self._commit(pending=None)
 
-    def commit_revert(self, undone: Record) -> None:
-        """Commits before the refresh, so that its failure cannot bring back a setting that stops the GPU."""
-        self.journal.applied.remove(undone)
-        self._commit(replace(self.record, changes=[], folders=undone.folders))
+    def commit_revert(self, reverted: Record) -> None:
+        """Drops the reverted record, and leaves the refresh and the empty folders to `roll_back`.
 
-    def _commit(self, left_to_do: Record | None) -> None:
-        self.journal.pending = left_to_do
+        The commit comes first so that a failed refresh cannot bring back a setting that stops the
+        GPU.
+        """
+        self.journal.applied.remove(reverted)
+        remaining_work = replace(self.record, changes=[], folders=reverted.folders)
+        self._commit(pending=remaining_work)
+
+    def _commit(self, pending: Record | None) -> None:
+        self.journal.pending = pending
         self.journal.changed_in_boot[self.record.recipe] = self.machine.boot_id
-        journal.store(self.machine, self.journal)
+        store_journal(self.machine, self.journal)
 
     def _prepare(self, edit: Edit) -> Change:
+        """Saves copies of the old and the new content. Returns the edit in the journal's form."""
         path = self.machine.path(edit.path)
         if files.read(path) != edit.old:
             raise NtxError(f"{edit.path} changed while this command was running. Run it again.")
-        for data in (edit.old, edit.new):
-            if data is not None:
-                journal.save_copy(self.machine, data)
-        before = None if edit.old is None else files.state_for(path, edit.old)
-        after = None if edit.new is None else edit.state or files.state_for(path, edit.new)
-        return Change(self.machine.resolve(edit.path), before, after, edit.kernel)
+        before = None
+        if edit.old is not None:
+            save_copy(self.machine, edit.old)
+            before = files.state_for(path, edit.old)
+        after = None
+        if edit.new is not None:
+            save_copy(self.machine, edit.new)
+            after = edit.state or files.state_for(path, edit.new)
+        return Change(self.machine.resolve(edit.path), before, after, kernel=edit.kernel)
 
     def _missing_folders(self, path: str) -> Iterator[str]:
-        path = self.machine.resolve(path)
-        while not self.machine.exists(path := dirname(path)):
-            yield path
+        folder = dirname(self.machine.resolve(path))
+        while not self.machine.exists(folder):
+            yield folder
+            folder = dirname(folder)
 
 
 def roll_back(machine: Machine, reporter: Reporter) -> None:
     """Undoes the pending record, if any, and tidies up. It is safe to interrupt and to repeat."""
-    book = journal.load(machine)
-    shutil.rmtree(machine.path(STAGE), ignore_errors=True)  # first: the disk may be full
-    if record := book.pending:
-        for change in [change for change in reversed(record.changes) if _needs_roll_back(machine, change)]:
-            _put(machine, change.path, change.before)
-        for change in record.changes:
-            files.discard_draft(machine.path(change.path))
-        for folder in sorted(record.folders, reverse=True):
-            with suppress(OSError):  # someone else has put a file there
-                machine.path(folder).rmdir()
-        _refresh_restored(machine, record, reporter)
-        book.pending = None
-        journal.store(machine, book)
-    journal.drop_unused_copies(machine, book)
+    journal = load_journal(machine)
+    shutil.rmtree(machine.path(STAGE), ignore_errors=True)  # This is first: the disk may be full.
+    if journal.pending:
+        _restore_files(machine, journal.pending)
+        _refresh_restored(machine, journal.pending, reporter)
+        journal.pending = None
+        store_journal(machine, journal)
+    drop_unused_copies(machine, journal)
 
 
 def needs_undo(machine: Machine, change: Change) -> bool:
-    """False if the file is back as it was, or someone has deleted it. Refuses if someone has edited it."""
-    now = files.current_digest(machine.path(change.path))
-    before, after = (state.sha256 if state else None for state in (change.before, change.after))
-    if now == after:
-        return now != before
-    if now in (before, None):
+    """Returns False if the file is back as it was, or if someone has deleted it.
+
+    Raises NtxError if someone has edited it.
+    """
+    current = files.current_digest(machine.path(change.path))
+    before = change.before.sha256 if change.before else None
+    after = change.after.sha256 if change.after else None
+    if current == before:
         return False
+    if current == after:
+        return True
+    if current is None:
+        return False
+    remedy = "Move the edited file away"
+    if after:
+        remedy += f" and copy {SAVED}/{after} to its place"
     raise NtxError(
-        f"{change.path} was edited after ntx-gds changed it, and undoing the change would lose that edit. "
-        f"Move the edited file away{f' and copy {SAVED}/{after} to its place' if after else ''}, "
-        "then run this command again."
+        f"{change.path} was edited after ntx-gds changed it, and undoing the change would lose "
+        f"that edit. {remedy}, then run this command again."
     )
+
+
+def _restore_files(machine: Machine, record: Record) -> None:
+    # Every file is checked before any is restored, so that a refusal changes nothing.
+    to_undo = [change for change in reversed(record.changes) if _needs_roll_back(machine, change)]
+    for change in to_undo:
+        _set_state(machine, change.path, change.before)
+    for change in record.changes:
+        files.discard_partial(machine.path(change.path))
+    for folder in sorted(record.folders, reverse=True):
+        with suppress(OSError):  # Someone else may have put a file there.
+            machine.path(folder).rmdir()
 
 
 def _needs_roll_back(machine: Machine, change: Change) -> bool:
@@ -144,14 +199,18 @@ def _refresh_restored(machine: Machine, record: Record, reporter: Reporter) -> N
         refresh(machine, record, reporter)
     except NtxError as error:
         raise NtxError(
-            f"{error} The files of {record.recipe} are restored, but the initramfs or module index may be out of "
-            "date. Fix the cause (often a full /boot) and run this command again before you reboot."
+            f"{error} The files of {record.recipe} are restored, but the initramfs or module index "
+            "may be out of date. "
+            "Fix the cause (often a full /boot) and run this command again before you reboot."
         ) from None
 
 
-def _put(machine: Machine, path: str, state: FileState | None) -> None:
+def _set_state(machine: Machine, path: str, state: FileState | None) -> None:
+    """Puts the saved copy for `state` at `path`, or removes the file if `state` is None."""
+    host_path = machine.path(path)
     if state is None:
-        files.remove(machine.path(path))
-    else:
-        files.make_folder(machine.path(path).parent)
-        files.replace(machine.path(path), journal.saved_copy(machine, path, state), state.mode, (state.uid, state.gid))
+        files.remove(host_path)
+        return
+    files.make_folder(host_path.parent)
+    data = read_copy(machine, path, state)
+    files.replace(host_path, data, state.mode, (state.uid, state.gid))

@@ -15,7 +15,9 @@ def is_step(root, event, arguments):
     if event not in ("os.rename", "os.remove", "os.mkdir", "os.rmdir"):
         return False
     path = str(arguments[1 if event == "os.rename" else 0])
-    return path.endswith("journal.json") or (path.startswith(root) and "/var/lib/ntx-gds" not in path)
+    return path.endswith("journal.json") or (
+        path.startswith(root) and "/var/lib/ntx-gds" not in path
+    )
 
 
 def main(root, action, recipe, fatal_step):

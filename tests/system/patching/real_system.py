@@ -46,13 +46,24 @@ class RealSystem(System):
         self.dkms("install", kernel, version)
 
     def dkms(self, action, kernel=KERNEL, version=VERSION):
-        self.inside("dkms", action, "--force", f"nvidia-standin/{version}", "-k", kernel, "-a", platform.machine())
+        self.inside(
+            "dkms",
+            action,
+            "--force",
+            f"nvidia-standin/{version}",
+            "-k",
+            kernel,
+            "-a",
+            platform.machine(),
+        )
         self.inside("update-initramfs")
 
     def tags(self, kernel=KERNEL):
         folder = f"/lib/modules/{kernel}/updates/dkms"
         info = self.query("modinfo", *(f"{folder}/{name}" for name in self.names(folder)))
-        return sorted(line.partition(":")[0] for line in info.splitlines() if line.startswith("ntx_gds_"))
+        return sorted(
+            line.partition(":")[0] for line in info.splitlines() if line.startswith("ntx_gds_")
+        )
 
     def start(self, *arguments):
         command = [sys.executable, "-m", "ntx_gds", "patch", *arguments, "--root", self.root]
@@ -69,7 +80,16 @@ class RealSystem(System):
 
 
 def _state(root):
-    patterns = ("etc", "var", "boot", "sys", "proc/sys", "proc/driver", "usr/lib/modules/*", "usr/src/nvidia-standin-*")
+    patterns = (
+        "etc",
+        "var",
+        "boot",
+        "sys",
+        "proc/sys",
+        "proc/driver",
+        "usr/lib/modules/*",
+        "usr/src/nvidia-standin-*",
+    )
     return [path for pattern in patterns for path in root.glob(pattern)]
 
 
@@ -81,13 +101,26 @@ def _copy_state(source, target):
 @contextmanager
 def real_system(folder, packages):
     """Yields None where there is no right to mount. The mounts vanish with the process that holds them."""
-    command = ["unshare", "--mount", "--propagation", "private", "sh", "-c", _MOUNTS, "sh", folder, packages]
+    command = [
+        "unshare",
+        "--mount",
+        "--propagation",
+        "private",
+        "sh",
+        "-c",
+        _MOUNTS,
+        "sh",
+        folder,
+        packages,
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if holder.stdout.readline() != b"ready\n":
             yield None
             return
         headers = next(packages.glob("usr/src/linux-headers-*-cloud-*"))
-        system = RealSystem(Path(f"/proc/{holder.pid}/root{folder}/root"), f"/usr/src/{headers.name}")
+        system = RealSystem(
+            Path(f"/proc/{holder.pid}/root{folder}/root"), f"/usr/src/{headers.name}"
+        )
         _install(system)
         system.save("fresh")
         yield system
@@ -95,7 +128,12 @@ def real_system(folder, packages):
 
 def _install(system):
     system.lay_out()
-    shutil.copytree("/etc/alternatives", system.root / "etc/alternatives", symlinks=True, ignore=_unneeded_alternatives)
+    shutil.copytree(
+        "/etc/alternatives",
+        system.root / "etc/alternatives",
+        symlinks=True,
+        ignore=_unneeded_alternatives,
+    )
     system.write("/etc/dkms/framework.conf", "")
     system.write("/etc/ssl/openssl.cnf", "[req]\ndistinguished_name=dn\n[dn]\n")
     system.write("/etc/cufile.json", CUFILE_JSON)

@@ -67,35 +67,70 @@ class System(Machine):
     def add_source(self, version=VERSION, prefix=""):
         source = f"/usr/src/nvidia-standin-{version}"
         shutil.copytree(STANDIN, self.path(f"{source}/{prefix}"))
-        self.write(f"{source}/dkms.conf", (STANDIN / "dkms.conf").read_text().replace("@VERSION@", version))
+        self.write(
+            f"{source}/dkms.conf", (STANDIN / "dkms.conf").read_text().replace("@VERSION@", version)
+        )
         return source
 
     def load_driver(self, version=VERSION, flavour="Open Kernel Module for x86_64", keys=""):
-        self.write("/proc/driver/nvidia/version", f"NVRM version: NVIDIA UNIX {flavour}  {version}  Release Build\n")
-        self.write("/proc/driver/nvidia/params", f'RegistryDwords: "{keys}"\nRegistryDwordsPerDevice: ""\n')
+        self.write(
+            "/proc/driver/nvidia/version",
+            f"NVRM version: NVIDIA UNIX {flavour}  {version}  Release Build\n",
+        )
+        self.write(
+            "/proc/driver/nvidia/params", f'RegistryDwords: "{keys}"\nRegistryDwordsPerDevice: ""\n'
+        )
 
     def add_gpu(self, bus=1, device=H100, bar1=128 * GIB, vram=80 * GIB, wide_bar0=True):
         folder = f"/sys/bus/pci/devices/0000:{bus:02x}:00.0"
-        for name, value in (("vendor", "0x10de"), ("class", "0x030200"), ("device", f"{device:#06x}")):
+        for name, value in (
+            ("vendor", "0x10de"),
+            ("class", "0x030200"),
+            ("device", f"{device:#06x}"),
+        ):
             self.write(f"{folder}/{name}", f"{value}\n")
-        sizes = [16 * MIB, 0, bar1, 0, 32 * MIB, 0] if wide_bar0 else [16 * MIB, bar1, 0, 32 * MIB, 0, 128]
+        sizes = (
+            [16 * MIB, 0, bar1, 0, 32 * MIB, 0]
+            if wide_bar0
+            else [16 * MIB, bar1, 0, 32 * MIB, 0, 128]
+        )
         spans = [(1 << 40, (1 << 40) + size - 1) if size else (0, 0) for size in sizes]
-        self.write(f"{folder}/resource", "".join(f"{start:#018x} {end:#018x} {0:#018x}\n" for start, end in spans))
+        self.write(
+            f"{folder}/resource",
+            "".join(f"{start:#018x} {end:#018x} {0:#018x}\n" for start, end in spans),
+        )
         if vram is not None:
-            self.write("/smi.csv", self.text("/smi.csv") + f"00000000:{bus:02X}:00.0, {vram // MIB or '[N/A]'}\n")
+            self.write(
+                "/smi.csv",
+                self.text("/smi.csv") + f"00000000:{bus:02X}:00.0, {vram // MIB or '[N/A]'}\n",
+            )
 
     def enable_secure_boot(self, **lists):
-        self.write("/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c", b"\6\0\0\0\1")
+        self.write(
+            "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c",
+            b"\6\0\0\0\1",
+        )
         for name, certificate in lists.items():
-            self.write(f"/sys/firmware/efi/efivars/{name}-0000", b"\6\0\0\0header" + certificate + b"more")
+            self.write(
+                f"/sys/firmware/efi/efivars/{name}-0000", b"\6\0\0\0header" + certificate + b"more"
+            )
 
     def snapshot(self):
         found = {}
         for top in self.watched:
             for path in (self.root / top).rglob("*"):
                 info = path.lstat()
-                content = os.readlink(path) if path.is_symlink() else stat.S_ISREG(info.st_mode) and path.read_bytes()
-                found[f"/{path.relative_to(self.root)}"] = (info.st_mode, info.st_uid, info.st_gid, content)
+                content = (
+                    os.readlink(path)
+                    if path.is_symlink()
+                    else stat.S_ISREG(info.st_mode) and path.read_bytes()
+                )
+                found[f"/{path.relative_to(self.root)}"] = (
+                    info.st_mode,
+                    info.st_uid,
+                    info.st_gid,
+                    content,
+                )
         return found
 
     def apply(self, name, **options):
@@ -126,7 +161,14 @@ class PaperSystem(System):
         self.commands.append(" ".join(command))
         return not self.failing
 
-    def add_driver(self, version=VERSION, kernels=(KERNEL,), name="nvidia-standin", module="standin.ko", prefix=""):
+    def add_driver(
+        self,
+        version=VERSION,
+        kernels=(KERNEL,),
+        name="nvidia-standin",
+        module="standin.ko",
+        prefix="",
+    ):
         home = f"/var/lib/dkms/{name}"
         self.link(f"{home}/{version}/source", self.add_source(version, prefix))
         for kernel in kernels:

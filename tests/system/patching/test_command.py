@@ -12,7 +12,9 @@ from tests.system.patching.systems import CONFIG, OVERRIDE, PFN, REFCOUNT, VERSI
 
 
 def invoke(*arguments, answer=None):
-    return CliRunner().invoke(patch.command, list(map(str, arguments)), input=answer, catch_exceptions=False)
+    return CliRunner().invoke(
+        patch.command, list(map(str, arguments)), input=answer, catch_exceptions=False
+    )
 
 
 @pytest.fixture
@@ -30,7 +32,8 @@ def test_status_lists_every_recipe_on_an_empty_machine(tmp_path):
     assert all("GeForce" in recipe["purpose"] for recipe in recipes)
     assert "no NVIDIA driver" in recipes[0]["detail"] and "No NVIDIA GPU" in recipes[1]["detail"]
     assert (
-        "I/O-memory registration (cudaHostRegisterIoMemory), not cuFile" in invoke("status", "--root", tmp_path).stdout
+        "I/O-memory registration (cudaHostRegisterIoMemory), not cuFile"
+        in invoke("status", "--root", tmp_path).stdout
     )
     assert list(tmp_path.iterdir()) == []
 
@@ -39,10 +42,21 @@ def test_status_lists_every_recipe_on_an_empty_machine(tmp_path):
 def test_a_dry_run_shows_diff_risk_and_recovery_and_writes_nothing(on_paper, recipe):
     before = on_paper.snapshot()
     shown = invoke("apply", recipe, "--dry-run").stdout
-    for part in ("\n@@ ", "Risk: ", "Recovery from a text console", f"-m ntx_gds patch revert {recipe}"):
+    for part in (
+        "\n@@ ",
+        "Risk: ",
+        "Recovery from a text console",
+        f"-m ntx_gds patch revert {recipe}",
+    ):
         assert part in shown
-    assert recipe == CONFIG or (OVERRIDE in shown and f"dkms build --force nvidia-standin/{VERSION}" in shown)
-    assert (on_paper.snapshot(), on_paper.exists(journal.FOLDER), on_paper.commands) == (before, False, [])
+    assert recipe == CONFIG or (
+        OVERRIDE in shown and f"dkms build --force nvidia-standin/{VERSION}" in shown
+    )
+    assert (on_paper.snapshot(), on_paper.exists(journal.FOLDER), on_paper.commands) == (
+        before,
+        False,
+        [],
+    )
 
 
 @pytest.mark.parametrize("answer", [b"", b"\n", b"n\n", b"yesterday\n", b"\xff\n"])
@@ -58,7 +72,8 @@ def test_json_is_alone_on_stdout(on_paper):
     assert result.stderr.index("Risk: ") < result.stderr.index("[y/N]")
     assert "p2pdma-config: applied, reboot pending" in invoke("status").stdout
     changed = [
-        json.loads(invoke("revert", CONFIG, flag, "--json").stdout)["changed"] for flag in ("--dry-run", "--yes")
+        json.loads(invoke("revert", CONFIG, flag, "--json").stdout)["changed"]
+        for flag in ("--dry-run", "--yes")
     ]
     assert changed == [False, True]
 

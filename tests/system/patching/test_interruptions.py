@@ -19,7 +19,15 @@ MODULE = f"/lib/modules/{KERNEL}/updates/dkms/standin.ko"
 
 
 def killed(system, action, recipe, step):
-    command = [sys.executable, "-m", "tests.system.patching.killed_run", system.root, action, recipe, str(step)]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.system.patching.killed_run",
+        system.root,
+        action,
+        recipe,
+        str(step),
+    ]
     code = subprocess.run(command, cwd=Path(__file__).parents[3]).returncode
     assert code in (0, -signal.SIGKILL)
     return code != 0
@@ -42,7 +50,9 @@ def test_a_kill_at_each_step_of_apply_is_recovered(real, recipe, steps):
         assert real.snapshot() == before, f"step {step}"
     assert len(crashes) == steps
     old, new = modules(before), modules(real.snapshot())
-    assert all(crash[path] in (old[path], new[path]) for crash in crashes for path in old), "a module was not whole"
+    assert all(crash[path] in (old[path], new[path]) for crash in crashes for path in old), (
+        "a module was not whole"
+    )
 
 
 @pytest.mark.parametrize(("recipe", "steps"), [(PFN, 13), (CONFIG, 7)])
@@ -79,7 +89,7 @@ def test_recovery_comes_before_any_other_recipe_and_spares_newer_modules(real):
     with pytest.raises(NtxError, match="has not finished"):
         real.apply(CONFIG, dry_run=True)
     actions.apply(real, find_recipe(CONFIG), lambda plan: False, Reporter())
-    assert (journal.load(real), real.text(MODULE)) == (journal.Journal(), "from an upgrade")
+    assert (journal.load_journal(real), real.text(MODULE)) == (journal.Journal(), "from an upgrade")
 
 
 def start_and_hold_the_build(system):

@@ -42,11 +42,14 @@ def test_format_1_is_recovered_and_reverted(paper):
     paper.write("/var/lib/ntx-gds/journal.json", text)
     paper.write("/etc/a.conf", "NEW")
     paper.write("/etc/made/b.ko", "NEW")
-    journal.store(paper, journal.load(paper))
+    journal.store_journal(paper, journal.load_journal(paper))
     assert json.loads(paper.text(journal.JOURNAL)) == json.loads(text)
 
     paper.revert("since-retired")
-    assert (paper.text("/etc/a.conf"), paper.path("/etc/a.conf").stat().st_mode & 0o777) == ("OLD", 0o600)
+    assert (paper.text("/etc/a.conf"), paper.path("/etc/a.conf").stat().st_mode & 0o777) == (
+        "OLD",
+        0o600,
+    )
     assert not paper.exists("/etc/made")
     assert paper.commands == ["depmod -a 6.15.0-scratch", "update-initramfs -u -k all"]
 
@@ -82,7 +85,10 @@ def test_revert_refuses_an_edit_and_its_remedy_works(paper):
     with pytest.raises(NtxError, match="edited"):
         paper.apply(CONFIG)
     assert (paper.snapshot(), paper.status(CONFIG).state) == (edited, "edited")
-    paper.write("/etc/cufile.json", paper.peek(next(w for w in str(refusal.value).split() if journal.SAVED in w)))
+    paper.write(
+        "/etc/cufile.json",
+        paper.peek(next(w for w in str(refusal.value).split() if journal.SAVED in w)),
+    )
     paper.revert(CONFIG)
     assert paper.text("/etc/cufile.json") == CUFILE_JSON
 
@@ -144,5 +150,7 @@ def test_an_edit_made_while_the_question_waits_is_kept(paper):
 
 def test_a_run_that_overtakes_another_is_kept(paper):
     with pytest.raises(NtxError, match="Another"):
-        actions.apply(paper, find_recipe(CONFIG), lambda plan: paper.apply(CONFIG).changed, Reporter())
-    assert (paper.status(CONFIG).state, len(journal.load(paper).applied)) == ("applied", 1)
+        actions.apply(
+            paper, find_recipe(CONFIG), lambda plan: paper.apply(CONFIG).changed, Reporter()
+        )
+    assert (paper.status(CONFIG).state, len(journal.load_journal(paper).applied)) == ("applied", 1)

@@ -96,7 +96,9 @@ def test_kernels_that_come_and_go(real):
     real.write(unrelated, built)
     assert real.tags("7.0.0-newer") == []
     assert not real.exists(f"/lib/modules/{KERNEL}")
-    assert [line.rpartition(": ")[2] for line in real.query("dkms", "status").splitlines()] == ["installed"] * 2
+    assert [line.rpartition(": ")[2] for line in real.query("dkms", "status").splitlines()] == [
+        "installed"
+    ] * 2
 
 
 def test_a_driver_upgrade_inherits_nothing_and_keeps_its_modules(real):
@@ -110,7 +112,11 @@ def test_a_driver_upgrade_inherits_nothing_and_keeps_its_modules(real):
     with pytest.raises(NtxError, match=f"{VERSION}, which is no longer the driver"):
         real.apply(PFN)
     real.revert(PFN)
-    assert (real.peek(MODULE), real.exists(OVERRIDE), real.status(PFN).state) == (module, False, "available")
+    assert (real.peek(MODULE), real.exists(OVERRIDE), real.status(PFN).state) == (
+        module,
+        False,
+        "available",
+    )
 
 
 def test_revert_refuses_edited_files(real):
@@ -149,5 +155,7 @@ def test_secure_boot_needs_signed_modules(real):
 def test_nothing_is_loaded_even_where_dkms_would(real):
     real.write("/etc/dkms/framework.conf", "modprobe_on_install=true\n")
     real.apply(PFN)
-    programs = [line.split()[1:3] for line in real.text(journal.LOG).splitlines() if line.startswith("$ ")]
+    programs = [
+        line.split()[1:3] for line in real.text(journal.LOG).splitlines() if line.startswith("$ ")
+    ]
     assert programs == [["dkms", "build"], ["depmod", "-a"], ["update-initramfs", "-u"]]

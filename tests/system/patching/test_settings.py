@@ -28,7 +28,11 @@ def refused(system, message):
     before = system.snapshot()
     with pytest.raises(NtxError, match=message):
         system.apply(CONFIG)
-    assert (system.snapshot(), system.commands, system.exists(journal.FOLDER)) == (before, [], False)
+    assert (system.snapshot(), system.commands, system.exists(journal.FOLDER)) == (
+        before,
+        [],
+        False,
+    )
     assert system.status(CONFIG).state == "unavailable"
 
 
@@ -36,7 +40,10 @@ def test_apply_twice_and_revert(paper):
     paper.path("/etc/cufile.json").chmod(0o640)
     before = paper.snapshot()
     assert paper.apply(CONFIG).changed
-    assert options(paper) == [f'options nvidia NVreg_RegistryDwords="{KEYS}"', "options nvme_core multipath=N"]
+    assert options(paper) == [
+        f'options nvidia NVreg_RegistryDwords="{KEYS}"',
+        "options nvme_core multipath=N",
+    ]
     assert paper.text("/etc/cufile.json") == CUFILE_JSON.replace("false, /*", "true, /*").replace(
         "{\n", '{\n    "block": {"nvme": {"use_pci_p2pdma": true}},\n', 1
     )
@@ -49,7 +56,9 @@ def test_apply_twice_and_revert(paper):
 
 
 def test_existing_keys_are_merged_from_every_file_that_counts(paper):
-    paper.write("/lib/modprobe.d/a.conf", "options nvidia NVreg_A=1 \\\n NVreg_RegistryDwords=One=0x1\n")
+    paper.write(
+        "/lib/modprobe.d/a.conf", "options nvidia NVreg_A=1 \\\n NVreg_RegistryDwords=One=0x1\n"
+    )
     paper.write("/lib/modprobe.d/hidden.conf", "options nvidia NVreg_RegistryDwords=Hidden=1\n")
     paper.link("/etc/modprobe.d/hidden.conf", "/dev/null")
     paper.write("/etc/modprobe.d/b.conf.bak", "options nvidia NVreg_RegistryDwords=Backup=1\n")
@@ -62,16 +71,24 @@ def test_existing_keys_are_merged_from_every_file_that_counts(paper):
     paper.apply(CONFIG)
     merged = f'NVreg_RegistryDwords="One=0x1;Two=2;{KEYS}"'
     assert options(paper)[:-1] == [f"options nvidia {merged}", f"options nvidia_current {merged}"]
-    assert all(paper.snapshot()[path] == state for path, state in before.items() if "modprobe.d" in path)
+    assert all(
+        paper.snapshot()[path] == state for path, state in before.items() if "modprobe.d" in path
+    )
 
 
 def test_debians_renamed_module_gets_the_keys(paper):
     paper.add_driver("580.95.05", name="nvidia-current-open", module="nvidia-current-open.ko.xz")
     paper.apply(CONFIG)
-    assert [line.split()[1] for line in options(paper)] == ["nvidia", "nvidia_current_open", "nvme_core"]
+    assert [line.split()[1] for line in options(paper)] == [
+        "nvidia",
+        "nvidia_current_open",
+        "nvme_core",
+    ]
 
 
-@pytest.mark.parametrize(("device", "older"), [(0x20B0, True), (L40S, True), (0x2335, False), (0x2901, False)])
+@pytest.mark.parametrize(
+    ("device", "older"), [(0x20B0, True), (L40S, True), (0x2335, False), (0x2901, False)]
+)
 def test_force_p2p_only_before_hopper(paper, device, older):
     paper.add_gpu(2, device)
     paper.apply(CONFIG)
@@ -81,7 +98,10 @@ def test_force_p2p_only_before_hopper(paper, device, older):
 @pytest.mark.parametrize(
     ("gpu", "message"),
     [
-        ({"bar1": 8 * GIB, "vram": 12 * GIB, "wide_bar0": False}, "8.0 GiB of BAR1 for 12.0 GiB of VRAM"),
+        (
+            {"bar1": 8 * GIB, "vram": 12 * GIB, "wide_bar0": False},
+            "8.0 GiB of BAR1 for 12.0 GiB of VRAM",
+        ),
         ({"bar1": 256 * MIB, "vram": 24 * GIB}, "256.0 MiB of BAR1"),
         ({"bar1": 16 * GIB, "vram": 16 * GIB + MIB}, "would not start"),
         ({"bar1": 0, "wide_bar0": False}, "BAR1 size of GPU 0000:ab:00.0 is unknown"),
@@ -106,11 +126,27 @@ def test_bar1_equal_to_vram_is_enough(paper):
         ("/smi.csv", "00000000:01:00.0, 1\n00000000:02:00.0, 1\n", "BAR1 size of GPU 0000:02:00.0"),
         ("/sys/bus/pci/devices/0000:01:00.0/device", "", "device ID"),
         ("/proc/driver/nvidia/version", "", "not loaded"),
-        ("/proc/driver/nvidia/version", "NVRM version: Open Kernel Module  560.35.03  x", "open driver 560.35.03"),
-        ("/proc/driver/nvidia/version", "NVRM version: x86_64 Kernel Module  580.95.05  x", "proprietary"),
-        ("/proc/cmdline", 'ro nvidia.NVreg_RegistryDwords="A=1; B=2" quiet', "command line sets nvidia"),
+        (
+            "/proc/driver/nvidia/version",
+            "NVRM version: Open Kernel Module  560.35.03  x",
+            "open driver 560.35.03",
+        ),
+        (
+            "/proc/driver/nvidia/version",
+            "NVRM version: x86_64 Kernel Module  580.95.05  x",
+            "proprietary",
+        ),
+        (
+            "/proc/cmdline",
+            'ro nvidia.NVreg_RegistryDwords="A=1; B=2" quiet',
+            "command line sets nvidia",
+        ),
         ("/proc/cmdline", "ro nvme-core.multipath=Y", "command line sets nvme_core.multipath"),
-        ("/etc/modprobe.d/zzz.conf", "options nvidia NVreg_RegistryDwords=A=1", "zzz.conf .* would override"),
+        (
+            "/etc/modprobe.d/zzz.conf",
+            "options nvidia NVreg_RegistryDwords=A=1",
+            "zzz.conf .* would override",
+        ),
         ("/etc/modprobe.d/a.conf", 'options nvidia NVreg_RegistryDwords="$(x)"', "not Key=value"),
         (OUR_PATH, "# mine", "no record"),
         ("/etc/cufile.json", '{\n"properties": {', "not valid.*line 2"),
@@ -149,7 +185,9 @@ def test_warnings_name_what_the_recipe_cannot_do(paper, monkeypatch):
     paper.write("/sys/module/nvme_core/parameters/multipath", "Y\n")
     paper.write(f"/lib/modules/{KERNEL}/modules.builtin", "kernel/drivers/nvme/host/nvme-core.ko\n")
     monkeypatch.setenv("CUFILE_ENV_PATH_JSON", "/srv/cufile.json")
-    assert re.search("lacks CONFIG_PCI_P2PDMA.*built in.*CUFILE_ENV_PATH_JSON", paper.status(CONFIG).detail)
+    assert re.search(
+        "lacks CONFIG_PCI_P2PDMA.*built in.*CUFILE_ENV_PATH_JSON", paper.status(CONFIG).detail
+    )
 
 
 def test_a_linked_cufile_json_is_followed_inside_the_root(paper):
@@ -159,7 +197,9 @@ def test_a_linked_cufile_json_is_followed_inside_the_root(paper):
     before = paper.snapshot()
     paper.apply(CONFIG)
     assert (paper.root / "etc/cufile.json").is_symlink()
-    assert json.loads((paper.root / "opt/cuda/cufile.json").read_text())["properties"] == {"use_pci_p2pdma": True}
+    assert json.loads((paper.root / "opt/cuda/cufile.json").read_text())["properties"] == {
+        "use_pci_p2pdma": True
+    }
     paper.revert(CONFIG)
     assert paper.snapshot() == before
 
@@ -169,7 +209,9 @@ def test_a_missing_cufile_json_is_made_and_removed(tmp_path):
     system.add_gpu()
     system.load_driver()
     system.apply(CONFIG)
-    assert json.loads(system.text("/etc/cufile.json"))["block"] == {"nvme": {"use_pci_p2pdma": True}}
+    assert json.loads(system.text("/etc/cufile.json"))["block"] == {
+        "nvme": {"use_pci_p2pdma": True}
+    }
     system.revert(CONFIG)
     assert system.names("/etc") == ["os-release"]
 

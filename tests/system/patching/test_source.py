@@ -40,11 +40,16 @@ def test_refcount_keeps_the_guard_where_the_driver_has_one(paper):
     tag = 'MODULE_INFO(ntx_gds_uvm_p2pdma_refcount, "1");'
     assert added(paper, REFCOUNT) == ["set_page_count(page, 1);", tag]
     paper.edit(UVM, TEST, TEST.replace("(!", "(!gpu->parent->cdmm_enabled && !"))
-    assert added(paper, REFCOUNT) == ["if (!gpu->parent->cdmm_enabled)", "set_page_count(page, 1);", tag]
+    assert added(paper, REFCOUNT) == [
+        "if (!gpu->parent->cdmm_enabled)",
+        "set_page_count(page, 1);",
+        tag,
+    ]
 
 
 @pytest.mark.parametrize(
-    ("recipe", "path", "call"), [(PFN, MLOCK, "follow_pfnmap_start(&a);"), (REFCOUNT, UVM, "set_page_count(page, 1);")]
+    ("recipe", "path", "call"),
+    [(PFN, MLOCK, "follow_pfnmap_start(&a);"), (REFCOUNT, UVM, "set_page_count(page, 1);")],
 )
 def test_a_driver_that_has_the_fix_is_recognised_but_not_by_a_comment(paper, recipe, path, call):
     paper.write(path, paper.text(path) + f"/*\n{call}\n*/\n")
@@ -56,7 +61,10 @@ def test_a_driver_that_has_the_fix_is_recognised_but_not_by_a_comment(paper, rec
 
 
 def test_a_distributions_own_patch_is_recognised_once_it_is_listed(paper):
-    paper.write(f"{SOURCE}/patches/fix.patch", "--- a/x\n+++ b/nvidia/os-mlock.c\n+ follow_pfnmap_start(&a);\n")
+    paper.write(
+        f"{SOURCE}/patches/fix.patch",
+        "--- a/x\n+++ b/nvidia/os-mlock.c\n+ follow_pfnmap_start(&a);\n",
+    )
     assert paper.status(PFN).state == "available"
     paper.write(f"{SOURCE}/dkms.conf", 'PATCH[0]="fix.patch"\n')
     assert paper.status(PFN).state == "not-needed"
@@ -104,7 +112,9 @@ def test_source_below_kernel_open_and_a_moved_dkms_tree(tmp_path):
     system.add_driver(prefix="kernel-open")
     system.path("/var/lib/dkms").rename(system.path("/var/lib/moved"))
     refused(system, PFN, "no NVIDIA driver")
-    system.write("/etc/dkms/framework.conf.d/a.conf", '# dkms_tree=/x\ndkms_tree="/var/lib/moved" # here\n')
+    system.write(
+        "/etc/dkms/framework.conf.d/a.conf", '# dkms_tree=/x\ndkms_tree="/var/lib/moved" # here\n'
+    )
     assert "+++ b/kernel-open/nvidia/os-mlock.c\n" in system.apply(PFN, dry_run=True).diff
     system.write("/etc/dkms/framework.conf.d/b.conf", "dkms_tree=$(pwd)\n")
     refused(system, PFN, "plain path")
@@ -172,12 +182,20 @@ def test_secure_boot_that_cannot_be_read_counts_as_on(paper):
 @pytest.mark.parametrize("oldest", [(6, 12), (6, 15), (5, 3), (6, 20)])
 def test_the_kernel_pattern_matches_that_release_and_later(oldest):
     for release in [(major, minor) for major in range(3, 12) for minor in range(40)]:
-        assert bool(re.match(kernel_pattern(oldest), "{}.{}.15-6.15".format(*release))) == (release >= oldest)
+        assert bool(re.match(kernel_pattern(oldest), "{}.{}.15-6.15".format(*release))) == (
+            release >= oldest
+        )
 
 
 @pytest.mark.skipif(not shutil.which("patch"), reason="needs patch")
 def test_patch_accepts_a_diff_of_awkward_text(tmp_path):
     old, new = "one\f\ntwo\nlast", "one\f\n2\nlast\nmore"
     (tmp_path / "f").write_text(old)
-    subprocess.run(["patch", "-p1"], input=diff.unified(old, new, "a/f", "b/f"), cwd=tmp_path, text=True, check=True)
+    subprocess.run(
+        ["patch", "-p1"],
+        input=diff.unified(old, new, "a/f", "b/f"),
+        cwd=tmp_path,
+        text=True,
+        check=True,
+    )
     assert (tmp_path / "f").read_text() == new
