@@ -1,4 +1,4 @@
-"""`ntx-gds doctor`."""
+"""Implements `ntx-gds doctor`, which diagnoses this machine or a record of another."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -15,32 +15,56 @@ from ntx_gds.system.doctor.collect import collect
 from ntx_gds.system.doctor.machine import Machine
 from ntx_gds.system.doctor.verdict import diagnose
 
+_MAX_DEVICE = 1023
+
+ExaminedPath = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="PATH",
+        help="A model file, or a folder for models. The default is the current folder.",
+    ),
+]
+Device = Annotated[
+    int | None,
+    typer.Option(min=0, max=_MAX_DEVICE, metavar="N", help="Which GPU. The default is 0."),
+]
+RequireGds = Annotated[
+    bool, typer.Option("--require-gds", help="Exit with 1 unless DMA is proven.")
+]
+Save = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Record what was read, without names.")
+]
+Source = Annotated[
+    Path | None, typer.Option("--from", metavar="FILE", help="Diagnose a record instead.")
+]
+
 
 def command(
-    path: Annotated[
-        Path | None,
-        typer.Argument(metavar="PATH", help="A model file, or a folder for models. The default is the current folder."),
-    ] = None,
-    device: Annotated[
-        int | None, typer.Option(min=0, max=1023, metavar="N", help="Which GPU. The default is 0.")
-    ] = None,
-    require_gds: Annotated[bool, typer.Option("--require-gds", help="Exit with 1 unless DMA is proven.")] = False,
-    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Record what was read, without names.")] = None,
-    source: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="Diagnose a record instead.")] = None,
+    path: ExaminedPath = None,
+    device: Device = None,
+    require_gds: RequireGds = False,
+    save: Save = None,
+    source: Source = None,
     as_json: Json = False,
 ) -> None:
     """Prove which read path this machine gets, and say what blocks GPUDirect Storage."""
     if source and (path or device is not None):
-        raise NtxError("a record already fixes the path and the GPU. Leave out PATH and --device, or --from.")
+        raise NtxError(
+            "a record already fixes the path and the GPU. Leave out PATH and --device, or --from."
+        )
     facts = record.load(source) if source else collect(path or Path(), device or 0, Machine())
     if save:
         record.save(facts, save)
+
     diagnosis = diagnose(facts)
     if as_json:
-        checks = [{"id": name, **asdict(finding)} for name, finding in diagnosis.findings.items()]
+        checks = []
+        for check_id, finding in diagnosis.findings.items():
+            checks.append({"id": check_id, **asdict(finding)})
         print_json({"io_path": diagnosis.io_path, "checks": checks})
     else:
         show(facts, diagnosis)
+
     if require_gds and diagnosis.io_path != "gds":
         tell("error: --require-gds was given, but DMA is not proven.")
         raise typer.Exit(1)

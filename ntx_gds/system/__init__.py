@@ -1,1 +1,1 @@
-"""The machine: probes, diagnosis and driver changes."""
+"""Probes, diagnoses and patches the machine that ntx-gds runs on."""

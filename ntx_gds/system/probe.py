@@ -1,4 +1,7 @@
-"""The live read: tries each route from a file to VRAM, in a subprocess, because cuFile can hang or abort."""
+"""Runs the live read, which tries each path from a file to VRAM.
+
+The read runs in a subprocess, `probe_worker`, because cuFile can hang or abort.
+"""
 
 import ctypes
 import json
@@ -15,74 +18,119 @@ from ntx_gds.io.reader import IOChoice
 from ntx_gds.report import Reporter
 from ntx_gds.system.probe_result import ProbeResult, RouteResult
 
-ROUTES = ("direct", "buffered", "gds")  # cuFile goes last, so that the others have reported if it hangs
+# cuFile goes last, so that the others have reported if it hangs.
+ROUTES = ("direct", "buffered", "gds")
 
 
-def live_read(path: Path, *, device: int = 0, timeout_s: float = 14, routes: Sequence[str] = ROUTES) -> ProbeResult:
-    """Never raises for trouble with CUDA or cuFile, and leaves no file behind."""
+def live_read(
+    path: Path, *, device: int = 0, timeout_s: float = 14, routes: Sequence[str] = ROUTES
+) -> ProbeResult:
+    """Reads the file into VRAM on each route, and blocks for `timeout_s` at most.
+
+    Trouble with CUDA or cuFile is reported in the result, never raised. No file is left behind.
+    """
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return ProbeResult(error="No NVIDIA driver was found (libcuda.so.1)")
-    lines, ending = _run_worker([str(path.absolute()), str(device), *routes], timeout_s)
-    if not lines or "error" in lines[0]:
-        return ProbeResult(error=lines[0]["error"] if lines else f"Starting CUDA {ending}")
-    results = {route: RouteResult(**line) for route, line in zip(routes, lines[1:], strict=False)}
+    arguments = [str(path.absolute()), str(device), *routes]
+    reports, ending = _run_worker(arguments, timeout_s)
+    if not reports:
+        return ProbeResult(error=f"Starting CUDA {ending}")
+    gpu_report, *route_reports = reports
+    if "error" in gpu_report:
+        return ProbeResult(error=gpu_report["error"])
+
+    results = {}
+    for route, report in zip(routes, route_reports, strict=False):
+        results[route] = RouteResult(**report)
     if len(results) < len(routes):
-        results[routes[len(results)]] = RouteResult(error=f"The read {ending}")
-    return ProbeResult(**lines[0], routes=results)
+        unfinished_route = routes[len(results)]
+        results[unfinished_route] = RouteResult(error=f"The read {ending}")
+    return ProbeResult(**gpu_report, routes=results)
 
 
-def choose_io(choice: IOChoice, files: Collection[Path], device: int, pci_bus_id: str, reporter: Reporter) -> IOChoice:
-    """Gives `gds` only when cuFile's counters show DMA from every file system involved."""
+def choose_io(
+    choice: IOChoice, files: Collection[Path], device: int, pci_bus_id: str, reporter: Reporter
+) -> IOChoice:
+    """Turns the `--io` option into a read path.
+
+    It returns `gds` only if cuFile's counters show DMA from the file system of every file, which
+    takes a live read of each. Otherwise `auto` becomes `direct`, and `gds` raises NtxError.
+    """
     if choice in ("direct", "buffered"):
         return choice
     if choice == "auto" and not _has_dma_route(pci_bus_id):
         return "direct"
-    for path in {path.stat().st_dev: path for path in files}.values():
+    path_by_file_system = {path.stat().st_dev: path for path in files}
+    for path in path_by_file_system.values():
         result = live_read(path, device=device, routes=["gds"])
-        if result.io_path != "gds":
-            problem = f"GPUDirect Storage does not work for {path}: {_why_not(result)}."
-            if choice == "gds":
-                raise NtxError(f"{problem} Use --io auto, or run `ntx-gds doctor` on the file.")
-            reporter.warn(f"{problem} Using O_DIRECT; `ntx-gds doctor` says more.")
-            return "direct"
+        if result.io_path == "gds":
+            continue
+        problem = f"GPUDirect Storage does not work for {path}: {_why_no_dma(result)}."
+        if choice == "gds":
+            raise NtxError(f"{problem} Use --io auto, or run `ntx-gds doctor` on the file.")
+        reporter.warn(f"{problem} Using O_DIRECT; `ntx-gds doctor` says more.")
+        return "direct"
     return "gds"
 
 
 def _has_dma_route(pci_bus_id: str) -> bool:
-    """Without nvidia-fs or published BAR1 memory there is nothing to probe."""
-    return os.path.exists("/proc/driver/nvidia-fs") or os.path.exists(f"/sys/bus/pci/devices/{pci_bus_id}/p2pmem")
+    """Returns whether a live read is worth trying: it needs nvidia-fs or published BAR1 memory."""
+    has_nvidia_fs = os.path.exists("/proc/driver/nvidia-fs")
+    return has_nvidia_fs or os.path.exists(f"/sys/bus/pci/devices/{pci_bus_id}/p2pmem")
 
 
-def _why_not(result: ProbeResult) -> str:
-    route = result.routes.get("gds", RouteResult(error=result.error))
-    if route.error:
-        return route.error.rstrip(".")
-    if not route.bytes_match:
+def _why_no_dma(result: ProbeResult) -> str:
+    gds = result.routes.get("gds", RouteResult(error=result.error))
+    if gds.error:
+        return gds.error.rstrip(".")
+    if not gds.bytes_match:
         return "cuFile returned wrong bytes"
-    return "cuFile's counters show no DMA (" + ", ".join(f"{key} {n}" for key, n in route.counters.items()) + ")"
+    counts = ", ".join(f"{name} {count}" for name, count in gds.counters.items())
+    return f"cuFile's counters show no DMA ({counts})"
 
 
 def _run_worker(arguments: list[str], timeout_s: float) -> tuple[list[dict[str, Any]], str]:
-    """The objects that it printed, and how it ended."""
-    package_root = str(Path(__file__).resolve().parents[2])
-    paths = [package_root, *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
+    """Returns the objects that the worker printed, and a phrase to explain any missing one."""
     command = [sys.executable, "-B", "-m", "ntx_gds.system.probe_worker", *arguments]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:  # cufile.log lands in the folder
+    # The folder catches cufile.log.
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         environment = {
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(paths),
+            "PYTHONPATH": _worker_python_path(),
             "CUFILE_LOGFILE_PATH": f"{folder}/cufile.log",
         }
         worker = subprocess.Popen(
-            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL
+            command,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
         )
         try:
-            ending = f"crashed with status {worker.wait(timeout_s)}"
+            status = worker.wait(timeout_s)
+            ending = f"crashed with status {status}"
         except subprocess.TimeoutExpired:
             ending = f"timed out after {timeout_s:.0f} s"
         finally:
-            worker.kill()  # and no wait: a process stuck in the driver may never end
+            worker.kill()  # Do not wait for it: a process stuck in the driver may never end.
+
         output.seek(0)
-        return [json.loads(line) for line in output if line.startswith(b"{") and line.endswith(b"}\n")], ending
+        reports = []
+        for line in output:
+            # cuFile prints lines of its own, and a kill can cut the last line short.
+            if line.startswith(b"{") and line.endswith(b"}\n"):
+                reports.append(json.loads(line))
+        return reports, ending
+
+
+def _worker_python_path() -> str:
+    """Returns a PYTHONPATH with which the worker finds this package from another folder."""
+    package_root = Path(__file__).resolve().parents[2]
+    folders = [str(package_root)]
+    for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+        if folder:
+            folders.append(os.path.abspath(folder))
+    return os.pathsep.join(folders)

@@ -1,16 +1,21 @@
-"""What the live read reports. It is plain data, so that a record of it can be judged on any machine."""
+"""Defines what the live read reports.
+
+It is plain data, so that it can be judged on any machine. These fields are part of doctor's record
+format: add to them, but never rename one.
+"""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class RouteResult:
-    """One way of reading a file into VRAM."""
+    """Reports a read of a file into VRAM on one path: gds, direct or buffered."""
 
     error: str | None = None  # why it gave no result: an exception, a crash or a timeout
     bytes_match: bool = False
     gb_s: float | None = None
-    counters: dict[str, int] = field(default_factory=dict)  # cuFile's n_p2p_reads, n_nvfs_reads, n_posix_reads
+    # These are cuFile's n_p2p_reads, n_nvfs_reads and n_posix_reads.
+    counters: dict[str, int] = field(default_factory=dict)
 
     @property
     def works(self) -> bool:
@@ -18,24 +23,29 @@ class RouteResult:
 
     @property
     def proves_dma(self) -> bool:
-        direct = self.counters.get("n_p2p_reads", 0) + self.counters.get("n_nvfs_reads", 0)
-        return self.works and direct > 0 and self.counters.get("n_posix_reads") == 0
+        """Returns whether the bytes are right and cuFile read them all by DMA."""
+        num_dma_reads = self.counters.get("n_p2p_reads", 0) + self.counters.get("n_nvfs_reads", 0)
+        never_fell_back = self.counters.get("n_posix_reads") == 0
+        return self.works and num_dma_reads > 0 and never_fell_back
 
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """Reports what CUDA says of the GPU, and how each read ended."""
+
     error: str | None = None  # why CUDA did not start
-    attributes: dict[str, int] = field(default_factory=dict)  # CUDA's gpu_direct_rdma and dma_buf: 0 or 1
+    attributes: dict[str, int] = field(default_factory=dict)  # gpu_direct_rdma and dma_buf: 0 or 1
     pci_bus_id: str | None = None  # of the GPU that was used, as 0000:01:00.0
     p2pmem_bytes: int | None = None  # the GPU's p2pmem/size in sysfs while a context exists
-    ram_gb_s: float | None = None  # pinned RAM to VRAM
-    routes: dict[str, RouteResult] = field(default_factory=dict)  # gds, direct, buffered; absent if not tried
+    ram_gb_s: float | None = None  # from pinned RAM to VRAM
+    routes: dict[str, RouteResult] = field(default_factory=dict)  # only those that were tried
 
     @property
     def io_path(self) -> str:
-        """The path that `--io auto` takes: gds, direct, buffered or none."""
+        """Returns the path that `--io auto` takes: gds, direct, buffered or none."""
         if "gds" in self.routes and self.routes["gds"].proves_dma:
             return "gds"
-        return next(
-            (name for name in ("direct", "buffered") if name in self.routes and self.routes[name].works), "none"
-        )
+        for name in ("direct", "buffered"):
+            if name in self.routes and self.routes[name].works:
+                return name
+        return "none"

@@ -1,4 +1,7 @@
-"""The subprocess behind `probe.live_read`. It prints a JSON line about the GPU, then one for each route."""
+"""Does the work of `probe.live_read`, in a subprocess.
+
+It prints one line of JSON about the GPU, and then one for each route as soon as that is tried.
+"""
 
 import dataclasses
 import json
@@ -19,87 +22,105 @@ from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 from ntx_gds.system.probe_result import RouteResult
 
-_CHECKED_BYTES = 64 * MIB
-_TIMED_S = 0.4
+_MAX_CHECKED_BYTES = 64 * MIB
+_TIMED_READ_S = 0.4
+_PER_GPU_STATS_LEVEL = 3
 _COUNTERS = ("n_p2p_reads", "n_nvfs_reads", "n_posix_reads")
 
 
-def _describe(backend: Backend) -> dict[str, Any]:
+def _describe_gpu(backend: Backend) -> dict[str, Any]:
+    """Returns the fields of `ProbeResult` that describe the GPU."""
     from ntx_gds.backend.cuda.backend import CudaBackend
 
     assert isinstance(backend, CudaBackend)
     context = backend.context
-    published = Path(f"/sys/bus/pci/devices/{context.pci_bus_id}/p2pmem/size")
+    p2pmem_size = Path(f"/sys/bus/pci/devices/{context.pci_bus_id}/p2pmem/size")
+    p2pmem_bytes = int(p2pmem_size.read_text()) if os.access(p2pmem_size, os.R_OK) else None
     return {
         "attributes": {
             "gpu_direct_rdma": context.attribute("GPU_DIRECT_RDMA_SUPPORTED"),
             "dma_buf": context.attribute("DMA_BUF_SUPPORTED"),
         },
         "pci_bus_id": context.pci_bus_id,
-        "p2pmem_bytes": int(published.read_text()) if os.access(published, os.R_OK) else None,
+        "p2pmem_bytes": p2pmem_bytes,
         "ram_gb_s": links.ram_gb_s(backend, kernels=False),
     }
 
 
 def _start_counting() -> None:
+    """Starts cuFile, and has it count the reads of each GPU."""
     import kvikio.cufile_driver
     from cuda.bindings import cufile
 
     if not os.path.exists("/proc/modules"):
         raise RuntimeError("cuFile would hang, because /proc/modules is missing")
     kvikio.cufile_driver.initialize()
-    cufile.set_stats_level(3)
+    cufile.set_stats_level(_PER_GPU_STATS_LEVEL)
     cufile.stats_start()
 
 
-def _counters() -> dict[str, int]:
+def _read_counters() -> dict[str, int]:
+    """Returns cuFile's counts of reads on each route, summed over all GPUs."""
     from cuda.bindings import cufile
 
     stats = cufile.StatsLevel3()
     cufile.get_stats_l3(stats.ptr)
-    gpus = stats.per_gpu_stats
-    return {name: sum(int(getattr(gpus[i], name)) for i in range(len(gpus))) for name in _COUNTERS}
+    per_gpu_stats = stats.per_gpu_stats
+    totals = dict.fromkeys(_COUNTERS, 0)
+    for index in range(len(per_gpu_stats)):
+        for name in _COUNTERS:
+            totals[name] += int(getattr(per_gpu_stats[index], name))
+    return totals
 
 
 def _try_route(backend: Backend, path: Path, route: IOPath) -> RouteResult:
-    files = {path: path.stat().st_size}
-    nbytes = min(_CHECKED_BYTES, files[path] - files[path] % ALIGNMENT)
+    """Reads the start of the file into VRAM and compares it with a host read. Then times reads."""
+    file_bytes = path.stat().st_size
+    files = {path: file_bytes}
+    aligned_bytes = file_bytes - file_bytes % ALIGNMENT
+    nbytes = min(_MAX_CHECKED_BYTES, aligned_bytes)
     if route == "gds":
         _start_counting()
     with backend.scope() as cleanup:
-        expected, buffer = host_array(nbytes), backend.alloc(nbytes)
-        cleanup.enter_context(closing(HostReader(files, route, Reporter()))).start(path, 0, nbytes, expected).wait()
+        expected = host_array(nbytes)
+        buffer = backend.alloc(nbytes)
+        host_reader = cleanup.enter_context(closing(HostReader(files, route, Reporter())))
+        host_reader.start(path, 0, nbytes, expected).wait()
+        # Every byte starts wrong, so that a read that skips some cannot match.
         backend.from_host(~expected, buffer)
+
         reader = cleanup.enter_context(closing(backend.open_reader(files, route)))
         if reader.path != route:
             return RouteResult(error="The file system refuses O_DIRECT")
         reader.register(buffer)
         reader.start(path, 0, nbytes, buffer).wait()
         bytes_match = np.array_equal(backend.to_host(buffer), expected)
-        counters = _counters() if route == "gds" else {}
-    gb_s, _ = links.disk_to_device_gb_s(backend, files, route, _TIMED_S)
-    return RouteResult(None, bytes_match, gb_s, counters)
+        counters = _read_counters() if route == "gds" else {}
+    gb_s, _ = links.disk_to_device_gb_s(backend, files, route, _TIMED_READ_S)
+    return RouteResult(bytes_match=bytes_match, gb_s=gb_s, counters=counters)
 
 
-def _say(value: dict[str, Any]) -> None:
-    print(f"\n{json.dumps(value)}", flush=True)  # on a line of its own, whatever cuFile has printed
+def _report(value: dict[str, Any]) -> None:
+    # The newline puts it on a line of its own, whatever cuFile has printed.
+    print(f"\n{json.dumps(value)}", flush=True)
 
 
 def main(path: str, device: str, *routes: str) -> None:
+    """Tries the routes in order. An exception is reported as a result, not raised."""
     try:
         backend = open_cuda(int(device), Reporter())
-        _say(_describe(backend))
+        _report(_describe_gpu(backend))
     except Exception as error:
-        _say({"error": str(error)})
+        _report({"error": str(error)})
         return
     for route in routes:
         try:
             result = _try_route(backend, Path(path), cast(IOPath, route))
         except Exception as error:
             result = RouteResult(error=str(error))
-        _say(dataclasses.asdict(result))
+        _report(dataclasses.asdict(result))
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
-    os._exit(0)  # cuFile can hang while it shuts down
+    os._exit(0)  # cuFile can hang while it shuts down.

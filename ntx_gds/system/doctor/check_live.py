@@ -1,69 +1,88 @@
-"""What the live read showed. It outranks every other check."""
+"""Reports what the live read showed. That outranks every other check."""
 
 from ntx_gds.system.doctor.facts import Facts
 from ntx_gds.system.doctor.finding import NO_CUDA, Finding
 
-COUNTERS = {"nvidia-fs": "n_nvfs_reads", "P2PDMA": "n_p2p_reads"}
+# Maps each GDS route to the cuFile counter of its reads.
+_DMA_COUNTERS = {"nvidia-fs": "n_nvfs_reads", "P2PDMA": "n_p2p_reads"}
+_FALLBACK_COUNTER = "n_posix_reads"
 _NO_SAMPLE = Finding(
     "unknown",
     "No file of 1 MiB or more was found here, and none could be made.",
     "Name a model file, or a folder that you can write to.",
 )
-_CORRUPT = Finding("fail", "The bytes in VRAM differ from the file's.", "Do not use this path. Check `dmesg`.")
 
 
 def proven_routes(facts: Facts) -> list[str]:
+    """Returns the GDS routes on which cuFile's counters prove DMA."""
     if not facts.probe or facts.io_path != "gds":
         return []
-    return [route for route, counter in COUNTERS.items() if facts.probe.routes["gds"].counters.get(counter, 0) > 0]
+    counters = facts.probe.routes["gds"].counters
+    return [route for route, counter in _DMA_COUNTERS.items() if counters.get(counter, 0) > 0]
 
 
 def cuda(facts: Facts) -> Finding:
+    """Checks that CUDA started."""
     if not facts.probe:
         return _NO_SAMPLE
     if facts.probe.error:
-        return Finding("fail", f"CUDA did not start: {facts.probe.error}", "Fix the checks above; try `nvidia-smi`.")
+        detail = f"CUDA did not start: {facts.probe.error}"
+        return Finding("fail", detail, "Fix the checks above; try `nvidia-smi`.")
     return Finding("pass", "CUDA starts.")
 
 
 def ram_copy(facts: Facts) -> Finding:
+    """Reports the rate of a copy from pinned RAM to VRAM."""
     if not facts.probe:
         return _NO_SAMPLE
     if facts.probe.ram_gb_s:
         return Finding("pass", f"Pinned RAM to GPU: {facts.probe.ram_gb_s:.1f} GB/s.")
-    return NO_CUDA if facts.probe.error else Finding("unknown", "The copy from RAM was not measured.")
+    if facts.probe.error:
+        return NO_CUDA
+    return Finding("unknown", "The copy from RAM was not measured.")
 
 
 def read_gds(facts: Facts) -> Finding:
-    finding = _read(facts, "gds", "Disk to GPU through cuFile")
+    """Checks that a read through cuFile gave the right bytes, and that its counters show DMA."""
+    finding = _check_read(facts, "gds", "Disk to GPU through cuFile")
     if not facts.probe or finding.status != "pass":
         return finding
-    route = facts.probe.routes["gds"]
-    if not route.counters:
-        return Finding("unknown", f"{finding.detail} cuFile gave no counters, so DMA is not proven.")
-    counts = ", ".join(f"{name}={route.counters.get(name, '?')}" for name in (*COUNTERS.values(), "n_posix_reads"))
-    if route.proves_dma:
-        return Finding("pass", f"{finding.detail} DMA by {' and '.join(proven_routes(facts))}: {counts}.")
-    outcome = "cuFile fell back to host memory" if route.counters.get("n_posix_reads") else "DMA is not proven"
-    return Finding("fail", f"{finding.detail} But {outcome}: {counts}.", "Clear the blockers of one route.")
+    result = facts.probe.routes["gds"]
+    if not result.counters:
+        detail = f"{finding.detail} cuFile gave no counters, so DMA is not proven."
+        return Finding("unknown", detail)
+
+    names = [*_DMA_COUNTERS.values(), _FALLBACK_COUNTER]
+    counts = ", ".join(f"{name}={result.counters.get(name, '?')}" for name in names)
+    if result.proves_dma:
+        routes = " and ".join(proven_routes(facts))
+        return Finding("pass", f"{finding.detail} DMA by {routes}: {counts}.")
+    outcome = "DMA is not proven"
+    if result.counters.get(_FALLBACK_COUNTER):
+        outcome = "cuFile fell back to host memory"
+    detail = f"{finding.detail} But {outcome}: {counts}."
+    return Finding("fail", detail, "Clear the blockers of one route.")
 
 
 def read_direct(facts: Facts) -> Finding:
-    return _read(facts, "direct", "Disk to GPU with O_DIRECT")
+    return _check_read(facts, "direct", "Disk to GPU with O_DIRECT")
 
 
 def read_buffered(facts: Facts) -> Finding:
-    return _read(facts, "buffered", "Disk to GPU through the page cache")
+    return _check_read(facts, "buffered", "Disk to GPU through the page cache")
 
 
-def _read(facts: Facts, name: str, label: str) -> Finding:
+def _check_read(facts: Facts, io_path: str, label: str) -> Finding:
+    """Checks that a read on one path put the file's bytes in VRAM, and reports its rate."""
     if not facts.probe:
         return _NO_SAMPLE
-    route = facts.probe.routes.get(name)
-    if route is None:
+    result = facts.probe.routes.get(io_path)
+    if result is None:
         return NO_CUDA if facts.probe.error else Finding("skip", "This path was not tried.")
-    if route.error is not None:
-        return Finding("fail", f"{label} failed: {route.error}", "Fix the failed checks above.")
-    if not route.bytes_match:
-        return _CORRUPT
-    return Finding("pass", f"{label}: {f'{route.gb_s:.2f} GB/s, ' if route.gb_s else ''}bytes match.")
+    if result.error is not None:
+        return Finding("fail", f"{label} failed: {result.error}", "Fix the failed checks above.")
+    if not result.bytes_match:
+        detail = "The bytes in VRAM differ from the file's."
+        return Finding("fail", detail, "Do not use this path. Check `dmesg`.")
+    rate = f"{result.gb_s:.2f} GB/s, " if result.gb_s else ""
+    return Finding("pass", f"{label}: {rate}bytes match.")

@@ -1,4 +1,4 @@
-"""Checks of the nvidia-fs route."""
+"""Checks what only the nvidia-fs route needs."""
 
 from ntx_gds.system.doctor.check_gpu import RESIZE_BAR1
 from ntx_gds.system.doctor.check_storage import NETWORK_FILE_SYSTEMS
@@ -7,41 +7,58 @@ from ntx_gds.system.doctor.finding import Finding
 
 
 def module(facts: Facts) -> Finding:
-    state = facts.nvidia_fs
-    if state.loaded is None:
+    """Checks that the nvidia_fs kernel module is loaded."""
+    nvidia_fs = facts.nvidia_fs
+    if nvidia_fs.loaded is None:
         return Finding("unknown", "The loaded modules are unreadable.")
-    if state.loaded:
-        return Finding("pass", f"nvidia_fs {state.version} is loaded." if state.version else "nvidia_fs is loaded.")
-    detail = f"nvidia_fs {state.version} is installed but not loaded." if state.version else "nvidia_fs is not loaded."
-    first = "Install the open kernel modules first. " if facts.driver.is_open is False else ""
-    load = "Run `modprobe nvidia_fs`." if state.version else "Install nvidia-fs, then run `modprobe nvidia_fs`."
-    return Finding("fail", detail, first + load)
+    name = f"nvidia_fs {nvidia_fs.version}" if nvidia_fs.version else "nvidia_fs"
+    if nvidia_fs.loaded:
+        return Finding("pass", f"{name} is loaded.")
+    if nvidia_fs.version:
+        detail = f"{name} is installed but not loaded."
+        fix = "Run `modprobe nvidia_fs`."
+    else:
+        detail = "nvidia_fs is not loaded."
+        fix = "Install nvidia-fs, then run `modprobe nvidia_fs`."
+    if facts.driver.is_open is False:
+        fix = f"Install the open kernel modules first. {fix}"
+    return Finding("fail", detail, fix)
 
 
 def nvme_hooks(facts: Facts) -> Finding:
+    """Checks that the nvme driver is NVIDIA's patched one, which can hand reads to nvidia_fs."""
     if facts.storage.fs_type in NETWORK_FILE_SYSTEMS:
         return Finding("skip", "A network file system does not use the nvme driver.")
-    if facts.nvidia_fs.nvme_registered:
+    is_registered = facts.nvidia_fs.nvme_registered
+    has_hooks = facts.host.nvme_nvfs_hooks
+    if is_registered:
         return Finding("pass", "The nvme driver is registered with nvidia_fs.")
-    if facts.host.nvme_nvfs_hooks and facts.nvidia_fs.nvme_registered is None:
+    if has_hooks and is_registered is None:
         return Finding("pass", "The nvme driver has the nvfs_dma hooks.")
-    if facts.host.nvme_nvfs_hooks:
+    if has_hooks:
         detail = "The nvme driver has the nvfs_dma hooks, but is not registered with nvidia_fs."
-        return Finding("fail", detail, "Reload nvidia_fs; if that fails, match its version to the nvme driver's.")
-    if facts.host.nvme_nvfs_hooks is None and facts.nvidia_fs.nvme_registered is None:
+        fix = "Reload nvidia_fs; if that fails, match its version to the nvme driver's."
+        return Finding("fail", detail, fix)
+    if has_hooks is None and is_registered is None:
         return Finding("unknown", "The kernel's symbols are unreadable.")
-    fix = "Install the patched nvme driver from DOCA or MLNX_OFED, rebuild the initramfs and reboot; or use P2PDMA."
-    return Finding("fail", "No nvme driver with the nvfs_dma hooks is loaded; the stock one lacks them.", fix)
+    detail = "No nvme driver with the nvfs_dma hooks is loaded; the stock one lacks them."
+    fix = (
+        "Install the patched nvme driver from DOCA or MLNX_OFED, rebuild the initramfs and reboot; "
+        "or use P2PDMA."
+    )
+    return Finding("fail", detail, fix)
 
 
 def statistics(facts: Facts) -> Finding:
-    state = facts.nvidia_fs
-    if not state.loaded:
+    """Warns if nvidia_fs has counted failures to map GPU memory."""
+    nvidia_fs = facts.nvidia_fs
+    if not nvidia_fs.loaded:
         return Finding("skip", "nvidia_fs is not loaded.")
-    if state.bar1_map_errors:
+    if nvidia_fs.bar1_map_errors:
+        detail = f"nvidia_fs failed to map GPU memory {nvidia_fs.bar1_map_errors} times."
         fix = f"On a supported GPU, register smaller buffers or enlarge BAR1. {RESIZE_BAR1}"
-        return Finding("warn", f"nvidia_fs failed to map GPU memory {state.bar1_map_errors} times.", fix)
-    if state.counts_reads is None:
+        return Finding("warn", detail, fix)
+    if nvidia_fs.counts_reads is None:
         return Finding("unknown", "nvidia_fs's statistics are unreadable.")
-    counting = "on" if state.counts_reads else "off (rw_stats_enabled=0), which DMA does not need"
-    return Finding("pass", f"nvidia_fs reports no mapping error. Its read counters are {counting}.")
+    state = "on" if nvidia_fs.counts_reads else "off (rw_stats_enabled=0), which DMA does not need"
+    return Finding("pass", f"nvidia_fs reports no mapping error. Its read counters are {state}.")

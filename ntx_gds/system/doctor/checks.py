@@ -1,4 +1,4 @@
-"""Every check, in the order to fix them: what cannot be changed comes before what can."""
+"""Lists every check, in the order to fix them: what cannot be changed comes before what can."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from ntx_gds.system.doctor import (
 from ntx_gds.system.doctor.facts import Facts
 from ntx_gds.system.doctor.finding import Finding
 
-# What a failure blocks.
+# These name what a failed check blocks. GENERATION is any use of the GPU.
 GENERATION = "generation"
 BOTH = "both routes"
 NVIDIA_FS = "nvidia-fs"
@@ -26,6 +26,8 @@ NOTHING = "nothing"
 
 @dataclass(frozen=True)
 class Check:
+    """Names a check. Its `id` appears in the output and in the table in docs/gds.md."""
+
     id: str
     blocks: str
     judge: Callable[[Facts], Finding]

@@ -1,4 +1,4 @@
-"""Gathers the facts. The readers run beside the live read, so that everything ends within 20 seconds."""
+"""Gathers the facts. The readers run beside the live read, so that all ends within 20 seconds."""
 
 import os
 import stat
@@ -9,57 +9,78 @@ from pathlib import Path
 from ntx_gds.errors import NtxError
 from ntx_gds.system.doctor.facts import CuFile, Driver, Facts, Gpu, Host, NvidiaFs, Storage
 from ntx_gds.system.doctor.machine import Background, Machine
-from ntx_gds.system.doctor.privacy import anonymous_probe
+from ntx_gds.system.doctor.privacy import anonymise_probe
 from ntx_gds.system.doctor.read_cufile import read_cufile, read_nvidia_fs
 from ntx_gds.system.doctor.read_gpu import read_driver, read_gpus, read_nvml
 from ntx_gds.system.doctor.read_host import read_host
 from ntx_gds.system.doctor.read_storage import read_storage
-from ntx_gds.system.doctor.sample import FULL_BYTES, MIN_BYTES, Sample, choose_sample, reads_direct
+from ntx_gds.system.doctor.sample import (
+    MAX_SCRATCH_BYTES,
+    MIN_SAMPLE_BYTES,
+    Sample,
+    choose_sample,
+    supports_o_direct,
+)
 from ntx_gds.system.probe_result import ProbeResult
 
-_SAMPLE_S = 5
-_PROBE_S = 14
-_TOTAL_S = 17  # leaves time to start Python, to kill a hung probe and to print
-_DRIVER_SIGNS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/dxg")
+_SAMPLE_TIMEOUT_S = 5
+_PROBE_TIMEOUT_S = 14
+_TOTAL_TIMEOUT_S = 17  # This leaves time to start Python, to kill a hung probe and to print.
+_DRIVER_PATHS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/dxg")
 
 
 def collect(path: Path, device: int, machine: Machine) -> Facts:
-    """Blocks for the live read. What has not answered in time is left unknown."""
+    """Reads the machine, and blocks for the live read. What answers too late is left unknown."""
     start = time.monotonic()
-    deadline = start + _TOTAL_S
-    real = Background(lambda: _real_path(machine, path)).result(start + _SAMPLE_S)
-    if real is None:
-        raise NtxError(f"{path} does not answer. Check its mount, or name a path on another file system.")
-    nvidia = Background(lambda: _read_nvidia(machine))
-    host = Background(lambda: read_host(machine))
-    nvidia_fs = Background(lambda: read_nvidia_fs(machine))
-    cufile = Background(lambda: read_cufile(machine, _working_folder()))
-    storage = Background(lambda: read_storage(machine, real))
-    sample, o_direct = Background(lambda: _prepare(machine, real)).result(start + _SAMPLE_S) or (None, None)
-    probe = _probe(sample, device, min(_PROBE_S, deadline - time.monotonic())) if sample else None
-    gpus, driver = nvidia.result(deadline) or ([], Driver(nvml="failed", nvml_error="the driver did not answer"))
+    sample_deadline = start + _SAMPLE_TIMEOUT_S
+    deadline = start + _TOTAL_TIMEOUT_S
+    real_path = Background(lambda: _real_path(machine, path)).result(sample_deadline)
+    if real_path is None:
+        raise NtxError(
+            f"{path} does not answer. Check its mount, or name a path on another file system."
+        )
+
+    nvidia_task = Background(lambda: _read_nvidia(machine))
+    host_task = Background(lambda: read_host(machine))
+    nvidia_fs_task = Background(lambda: read_nvidia_fs(machine))
+    cufile_task = Background(lambda: read_cufile(machine, _working_folder()))
+    storage_task = Background(lambda: read_storage(machine, real_path))
+    sample_task = Background(lambda: _prepare_sample(machine, real_path))
+
+    probe = None
+    o_direct = None
+    prepared = sample_task.result(sample_deadline)
+    if prepared:
+        sample, o_direct = prepared
+        timeout_s = min(_PROBE_TIMEOUT_S, deadline - time.monotonic())
+        probe = _run_probe(sample, device, timeout_s)
+
+    hung_driver = Driver(nvml="failed", nvml_error="the driver did not answer")
+    gpus, driver = nvidia_task.result(deadline) or ([], hung_driver)
+    storage = storage_task.result(deadline) or Storage()
     return Facts(
         device=device,
         gpus=gpus,
         driver=driver,
-        storage=replace(storage.result(deadline) or Storage(), o_direct=o_direct),
-        host=host.result(deadline) or Host(),
-        nvidia_fs=nvidia_fs.result(deadline) or NvidiaFs(),
-        cufile=cufile.result(deadline) or CuFile(config="unreadable", gdscheck="failed"),
+        storage=replace(storage, o_direct=o_direct),
+        host=host_task.result(deadline) or Host(),
+        nvidia_fs=nvidia_fs_task.result(deadline) or NvidiaFs(),
+        cufile=cufile_task.result(deadline) or CuFile(config="unreadable", gdscheck="failed"),
         probe=probe,
     )
 
 
 def _real_path(machine: Machine, path: Path) -> Path:
+    """Resolves the path's links. Raises NtxError unless it names a file or a folder."""
     remedy = "Name a model file, or the folder that will hold your models."
     try:
-        real = Path(os.path.realpath(path))
-        mode = machine.path(real).stat().st_mode
+        real_path = Path(os.path.realpath(path))
+        mode = machine.path(real_path).stat().st_mode
     except OSError as error:
         raise NtxError(f"cannot examine {path}: {error.strerror}. {remedy}") from None
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         raise NtxError(f"{path} is neither a file nor a folder. {remedy}")
-    return real
+    return real_path
 
 
 def _working_folder() -> Path:
@@ -74,16 +95,23 @@ def _read_nvidia(machine: Machine) -> tuple[list[Gpu], Driver]:
     return read_gpus(machine, nvml), read_driver(machine, nvml)
 
 
-def _prepare(machine: Machine, path: Path) -> tuple[Sample | None, bool | None]:
-    has_driver = any(map(machine.exists, _DRIVER_SIGNS))
-    sample = choose_sample(machine.path(path), FULL_BYTES if has_driver else MIN_BYTES)
-    return sample, reads_direct(sample.path) if sample else None
+def _prepare_sample(machine: Machine, path: Path) -> tuple[Sample, bool | None] | None:
+    """Returns the file for the live read and whether O_DIRECT works on it, or None for no file."""
+    # Without a driver no read will be timed, so a small scratch file will do.
+    has_driver = any(machine.exists(driver_path) for driver_path in _DRIVER_PATHS)
+    scratch_bytes = MAX_SCRATCH_BYTES if has_driver else MIN_SAMPLE_BYTES
+    sample = choose_sample(machine.path(path), scratch_bytes)
+    if sample is None:
+        return None
+    return sample, supports_o_direct(sample.path)
 
 
-def _probe(sample: Sample, device: int, timeout_s: float) -> ProbeResult:
+def _run_probe(sample: Sample, device: int, timeout_s: float) -> ProbeResult:
+    """Runs the live read, and closes the sample."""
     from ntx_gds.system.probe import live_read
 
     try:
-        return anonymous_probe(live_read(sample.path, device=device, timeout_s=timeout_s), sample.path)
+        result = live_read(sample.path, device=device, timeout_s=timeout_s)
+        return anonymise_probe(result, sample.path)
     finally:
         sample.close()

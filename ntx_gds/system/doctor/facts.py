@@ -1,6 +1,7 @@
-"""What doctor knows about a machine. These fields are the record format: add to them, but never rename one.
+"""Defines what doctor knows about a machine.
 
-None means that the value could not be read. Nothing here may identify a machine or a person.
+These fields are the record format: add to them, but never rename one. None means that the value
+could not be read. Nothing here may identify a machine or a person.
 """
 
 import re
@@ -11,6 +12,8 @@ from ntx_gds.system.probe_result import ProbeResult
 
 @dataclass(frozen=True)
 class PciDevice:
+    """Describes a PCI function and its link. Speeds are in GT/s for each lane."""
+
     address: str = ""
     link_gt_s: float | None = None
     max_link_gt_s: float | None = None
@@ -23,6 +26,8 @@ class PciDevice:
 
 @dataclass(frozen=True)
 class PciRoute:
+    """Describes the path from the CPU down to one PCI device."""
+
     root: str = ""  # pci0000:00
     host_bridge: str | None = None  # vendor:device
     bridges: list[PciDevice] = field(default_factory=list)  # the root port comes first
@@ -31,6 +36,8 @@ class PciRoute:
 
 @dataclass(frozen=True)
 class Gpu:
+    """Describes one NVIDIA GPU."""
+
     address: str = ""
     name: str | None = None
     brand: int | None = None  # nvmlBrandType_t
@@ -43,18 +50,23 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Driver:
+    """Describes NVIDIA's kernel driver."""
+
     version: str | None = None
     cuda_version: int | None = None  # 12080 is 12.8
     is_open: bool | None = None
     nvml: str = "missing"  # ok, failed, or missing: nvidia-ml-py is not installed
     nvml_error: str | None = None
     live_keys: str | None = None  # RegistryDwords of the loaded module
-    configured_keys: list[str] | None = None  # each NVreg_RegistryDwords setting, in the order modprobe passes them
-    refcount_source: str | None = None  # the DKMS source: fixed, patched (by an override) or affected
+    # This holds each NVreg_RegistryDwords setting, in the order that modprobe passes them.
+    configured_keys: list[str] | None = None
+    refcount_source: str | None = None  # DKMS's source: fixed, affected, or patched by a recipe
 
 
 @dataclass(frozen=True)
 class Drive:
+    """Describes one disk under the file system."""
+
     name: str = ""
     transport: str | None = None  # NVMe only: pcie, rdma, tcp...
     route: PciRoute | None = None
@@ -62,10 +74,12 @@ class Drive:
 
 @dataclass(frozen=True)
 class Storage:
+    """Describes the file system that holds the examined path, and what lies under it."""
+
     fs_type: str | None = None
     journal_mode: str | None = None  # the data= mount option, if the mount table shows one
     block_device: str | None = None
-    layers: list[str] = field(default_factory=list)  # from the top: lvm, luks, device-mapper, loop, raid0...
+    layers: list[str] = field(default_factory=list)  # from the top: lvm, luks, loop, raid0...
     drives: list[Drive] = field(default_factory=list)
     udev: str | None = None  # ok, absent (no /run/udev) or no-entry
     o_direct: bool | None = None
@@ -73,6 +87,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class Host:
+    """Describes the kernel, the CPU, and the environment that doctor ran in."""
+
     kernel: str | None = None  # the numbers only
     cpu_vendor: str | None = None
     cpu_family: int | None = None
@@ -92,6 +108,8 @@ class Host:
 
 @dataclass(frozen=True)
 class NvidiaFs:
+    """Describes the nvidia_fs kernel module."""
+
     loaded: bool | None = None
     version: str | None = None  # of the loaded module, else of the installed one
     nvme_registered: bool | None = None
@@ -101,16 +119,20 @@ class NvidiaFs:
 
 @dataclass(frozen=True)
 class CuFile:
+    """Describes cuFile's settings, and what its tools and its log say."""
+
     config: str = "missing"  # cufile.json: ok, missing, unreadable or invalid
     switches: dict[str, bool] = field(default_factory=dict)  # by dotted name
     gdscheck: str = "missing"  # ok, failed or missing
     gdscheck_routes: list[str] = field(default_factory=list)  # nvfs, p2pdma
-    log_signs: list[str] | None = None  # known messages in a cufile.log that another program left
+    log_signs: list[str] | None = None  # known messages in another program's cufile.log
 
 
 @dataclass(frozen=True)
 class Facts:
-    device: int = 0
+    """Holds everything that was read from one machine. The checks see nothing else."""
+
+    device: int = 0  # the value of --device
     gpus: list[Gpu] = field(default_factory=list)
     driver: Driver = field(default_factory=Driver)
     storage: Storage = field(default_factory=Storage)
@@ -121,24 +143,33 @@ class Facts:
 
     @property
     def gpu(self) -> Gpu | None:
-        """The GPU under examination. CUDA's numbering can differ from the bus order, so its word comes first."""
+        """Returns the GPU under examination.
+
+        CUDA's numbering can differ from the bus order, so the address that CUDA gave comes first.
+        """
         if self.probe and self.probe.pci_bus_id:
             address = pci_address(self.probe.pci_bus_id)
-            return next((gpu for gpu in self.gpus if gpu.address == address), Gpu(address))
+            for gpu in self.gpus:
+                if gpu.address == address:
+                    return gpu
+            return Gpu(address)
+        # CUDA does not count a GPU that NVML cannot see, whose VRAM is therefore unknown.
         usable = [gpu for gpu in self.gpus if gpu.vram_bytes] or self.gpus
         return usable[self.device] if 0 <= self.device < len(usable) else None
 
     @property
     def io_path(self) -> str:
+        """Returns the path that `--io auto` takes: gds, direct, buffered or none."""
         return self.probe.io_path if self.probe else "none"
 
 
 def pci_address(text: str) -> str:
-    """In sysfs's spelling. NVML writes capitals and a domain of eight digits."""
+    """Respells a PCI address as sysfs does. NVML writes capitals and a domain of eight digits."""
     domain, _, rest = text.lower().partition(":")
-    return f"{domain.lstrip('0').zfill(4)}:{rest}"
+    domain = domain.lstrip("0").zfill(4)
+    return f"{domain}:{rest}"
 
 
 def version_numbers(version: str | None) -> tuple[int, ...]:
-    """(580, 95, 5) for 580.95.05; empty if it is unknown."""
+    """Returns (580, 95, 5) for "580.95.05", and an empty tuple for an unknown version."""
     return tuple(int(part) for part in re.findall(r"[0-9]{1,6}", version or ""))

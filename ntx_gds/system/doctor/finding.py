@@ -1,4 +1,4 @@
-"""What one check concludes."""
+"""Defines the result of a check, and the results that several checks share."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +8,8 @@ Status = Literal["pass", "warn", "fail", "unknown", "skip"]
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds what one check concludes. The field names are keys of the `--json` output."""
+
     status: Status
     detail: str
     fix: str = ""

@@ -1,4 +1,4 @@
-"""Reading a machine without raising and without waiting for ever: whatever cannot be had is None."""
+"""Reads a machine without raising and without waiting for ever. What cannot be read is None."""
 
 import os
 import re
@@ -12,11 +12,15 @@ from typing import Generic, TypeVar
 
 from ntx_gds.sizes import MIB
 
+_MODINFO_TIMEOUT_S = 1
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Machine:
+    """Reads files and runs programs. Paths are absolute inside `root`, which tests replace."""
+
     root: Path = Path("/")
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
 
@@ -26,49 +30,63 @@ class Machine:
     def exists(self, name: str | Path) -> bool:
         return os.path.exists(self.path(name))
 
-    def data(self, name: str | Path, limit: int = MIB, *, tail: bool = False) -> bytes | None:
+    def data(self, name: str | Path, max_bytes: int = MIB, *, tail: bool = False) -> bytes | None:
+        """Returns the start of a regular file or, with `tail`, its end."""
         path = self.path(name)
         try:
-            if not path.is_file():  # opening a pipe would block
+            if not path.is_file():  # Opening a pipe would block.
                 return None
             with path.open("rb") as file:
                 if tail:
-                    file.seek(max(0, path.stat().st_size - limit))
-                return file.read(limit)
+                    file.seek(max(0, path.stat().st_size - max_bytes))
+                return file.read(max_bytes)
         except OSError:
             return None
 
-    def text(self, name: str | Path, limit: int = MIB) -> str | None:
-        data = self.data(name, limit)
+    def text(self, name: str | Path, max_bytes: int = MIB) -> str | None:
+        """Returns the start of a file as text, without the white space around it."""
+        data = self.data(name, max_bytes)
         return None if data is None else data.decode(errors="replace").strip()
 
     def number(self, name: str | Path, base: int = 10) -> int | None:
+        """Returns the integer that a file holds."""
         try:
             return int(self.text(name) or "", base)
         except ValueError:
             return None
 
     def names(self, folder: str | Path) -> list[str]:
+        """Returns the sorted names in a folder. An unreadable folder has none."""
         try:
             return sorted(os.listdir(self.path(folder)))
         except OSError:
             return []
 
     def resolve(self, name: str | Path) -> Path | None:
+        """Follows links. Returns None if the target does not exist or is outside the root."""
         try:
-            return "/" / self.path(name).resolve(strict=True).relative_to(self.root.resolve())
+            target = self.path(name).resolve(strict=True)
+            return "/" / target.relative_to(self.root.resolve())
         except (OSError, ValueError, RuntimeError):
             return None
 
-    def program(self, name: str, *folders: str) -> Path | None:
-        for folder in (*self.environ.get("PATH", "").split(":"), *folders):
+    def program(self, name: str, *extra_folders: str) -> Path | None:
+        """Finds an executable in the absolute folders of PATH, or else in `extra_folders`."""
+        folders = self.environ.get("PATH", "").split(":")
+        folders.extend(extra_folders)
+        for folder in folders:
             path = self.path(f"{folder}/{name}")
             if folder.startswith("/") and os.path.isfile(path) and os.access(path, os.X_OK):
                 return path
         return None
 
-    def output(self, command: list[str | Path], timeout_s: float, cwd: str = "/", **environ: str) -> str | None:
-        """What a program prints, whatever its exit status."""
+    def output(
+        self, command: list[str | Path], timeout_s: float, cwd: str = "/", **environ: str
+    ) -> str | None:
+        """Runs a program, and returns what it prints whatever its exit status.
+
+        Returns None if the program does not start, or does not end within `timeout_s`.
+        """
         try:
             process = subprocess.Popen(
                 command,
@@ -81,43 +99,53 @@ class Machine:
         except OSError:
             return None
         try:
-            return process.communicate(timeout=timeout_s)[0].decode(errors="replace")
+            stdout, _ = process.communicate(timeout=timeout_s)
         except subprocess.TimeoutExpired:
             process.kill()
-            Background(process.communicate)  # a process stuck in a driver outlives SIGKILL
+            Background(process.communicate)  # A process stuck in a driver outlives SIGKILL.
             return None
+        return stdout.decode(errors="replace")
 
     def module_field(self, name: str, *modules: str) -> str | None:
-        """A modinfo field of the first of these modules that is installed."""
+        """Returns a `modinfo` field of the first of these kernel modules that is installed."""
         modinfo = self.program("modinfo", "/usr/sbin", "/sbin")
-        values = ((self.output([modinfo, "-F", name, module], 1) or "").strip() for module in modules if modinfo)
-        return next((value for value in values if value), None)
+        if not modinfo:
+            return None
+        for module in modules:
+            output = self.output([modinfo, "-F", name, module], _MODINFO_TIMEOUT_S)
+            value = (output or "").strip()
+            if value:
+                return value
+        return None
 
 
 class Background(Generic[T]):
-    """Starts a call that may never return, as on a dead network mount."""
+    """Runs a call that may never return, as on a dead network mount, in a daemon thread."""
 
     def __init__(self, call: Callable[[], T]) -> None:
-        self._values: list[T] = []
+        self._value: T | None = None
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, args=(call,), daemon=True)
         self._thread.start()
 
     def _run(self, call: Callable[[], T]) -> None:
         try:
-            self._values.append(call())
+            self._value = call()
         except Exception as error:
             self._error = error
 
     def result(self, deadline: float) -> T | None:
-        """Blocks until `deadline` on the monotonic clock at the latest."""
+        """Returns the call's result, or raises its exception.
+
+        Blocks until `deadline` on the monotonic clock at the latest, and then returns None.
+        """
         self._thread.join(max(0, deadline - time.monotonic()))
         if self._error:
             raise self._error
-        return self._values[0] if self._values else None
+        return self._value
 
 
 def find(pattern: str, text: str | None) -> str | None:
-    """The first group of the first match; ^ and $ match at each line."""
+    """Returns the first group of the first match. ^ and $ match at each line."""
     match = re.search(pattern, text or "", re.MULTILINE | re.ASCII)
     return match.group(1) if match else None

@@ -1,4 +1,7 @@
-"""Prints what NVML knows as JSON. It runs as a script in its own process, because a sick driver makes NVML hang."""
+"""Prints what NVML knows, as JSON.
+
+This runs as a script in a process of its own, because a faulty driver makes NVML hang.
+"""
 
 import json
 from collections.abc import Callable
@@ -6,16 +9,17 @@ from typing import Any
 
 
 def query() -> dict[str, Any]:
+    """Asks NVML about the driver and every GPU. `read_nvml` needs "state" as the first key."""
     try:
         import pynvml
     except ImportError:
         return {"state": "missing"}
     try:
         pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
+        num_gpus = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return {"state": "failed", "error": str(error)}
-    gpus = [_optional(_describe, pynvml, index) for index in range(count)]
+    gpus = [_optional(_describe_gpu, pynvml, index) for index in range(num_gpus)]
     return {
         "state": "ok",
         "version": _optional(pynvml.nvmlSystemGetDriverVersion),
@@ -24,7 +28,7 @@ def query() -> dict[str, Any]:
     }
 
 
-def _describe(nvml: Any, index: int) -> dict[str, Any]:
+def _describe_gpu(nvml: Any, index: int) -> dict[str, Any]:
     handle = nvml.nvmlDeviceGetHandleByIndex(index)
     return {
         "address": _optional(lambda: nvml.nvmlDeviceGetPciInfo(handle).busId),
@@ -37,10 +41,11 @@ def _describe(nvml: Any, index: int) -> dict[str, Any]:
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns the call's result, with bytes decoded, or None if it fails in any way."""
     try:
         value = call(*arguments)
         return value.decode() if isinstance(value, bytes) else value
-    except Exception:  # any query can be unsupported, and under WSL a name can be invalid UTF-8
+    except Exception:  # Any query can be unsupported, and under WSL a name can be invalid UTF-8.
         return None
 
 

@@ -9,41 +9,66 @@ from pathlib import Path
 
 from ntx_gds.system.probe_result import ProbeResult
 
-_MAX_CHARACTERS = 500
-_PLAIN_SETTING = re.compile(r"\d{1,12}|on|off|true|false|yes|no|auto|error|warn|info|debug|trace", re.IGNORECASE)
-_PUBLIC_PATHS = {"/proc/modules", "/run/udev", "/etc/cufile.json", "/dev/nvidiactl", "/dev/nvidia-uvm"}
+_MAX_ERROR_CHARS = 500
+_PLAIN_SETTING = re.compile(
+    r"\d{1,12}|on|off|true|false|yes|no|auto|error|warn|info|debug|trace", re.IGNORECASE
+)
+_PUBLIC_PATHS = {
+    "/proc/modules",
+    "/run/udev",
+    "/etc/cufile.json",
+    "/dev/nvidiactl",
+    "/dev/nvidia-uvm",
+}
 _QUOTED_PATH = re.compile(r"""(?<=')/[^']*(?=')|(?<=")/[^"]*(?=")""")
-_PATH = re.compile(r"""(?<![\w>])/[^\s'":,;)]*[^\s'":,;).]""")
+_BARE_PATH = re.compile(r"""(?<![\w>])/[^\s'":,;)]*[^\s'":,;).]""")
 _IDENTIFIER = re.compile(
-    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{32}\b|\b\d{13,}\b|\b\d{1,3}(?:\.\d{1,3}){3}\b",
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # a UUID
+    r"|\b[0-9a-f]{32}\b"  # a machine ID
+    r"|\b\d{13,}\b"  # a serial number
+    r"|\b\d{1,3}(?:\.\d{1,3}){3}\b",  # an IPv4 address
     re.IGNORECASE,
 )
 
 
-def setting(value: str) -> str:
-    """An environment variable's value if it is a number or a switch."""
+def anonymise_setting(value: str) -> str:
+    """Hides an environment variable's value, unless it is a number, a switch or a log level."""
     return value if _PLAIN_SETTING.fullmatch(value) else "<set>"
 
 
-def anonymous_probe(probe: ProbeResult, sample: Path) -> ProbeResult:
-    routes = {name: replace(route, error=_anonymous(route.error, sample)) for name, route in probe.routes.items()}
-    return replace(probe, error=_anonymous(probe.error, sample), routes=routes)
+def anonymise_probe(probe: ProbeResult, sample_path: Path) -> ProbeResult:
+    """Replaces the paths, names and identifiers in the live read's error messages."""
+    routes = {}
+    for name, result in probe.routes.items():
+        routes[name] = replace(result, error=_anonymise_error(result.error, sample_path))
+    return replace(probe, error=_anonymise_error(probe.error, sample_path), routes=routes)
 
 
-def _anonymous(text: str | None, sample: Path) -> str | None:
+def _anonymise_error(text: str | None, sample_path: Path) -> str | None:
     if text is None:
         return None
-    text = text.replace(str(sample), "<path>")
-    for pattern in (_QUOTED_PATH, _PATH):
-        text = pattern.sub(lambda match: match[0] if match[0] in _PUBLIC_PATHS else "<path>", text)
-    for name in sorted(_own_names(), key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text)
-    return _IDENTIFIER.sub("<id>", text)[:_MAX_CHARACTERS]
+    text = text.replace(str(sample_path), "<path>")
+    text = _QUOTED_PATH.sub(_hide_private_path, text)
+    text = _BARE_PATH.sub(_hide_private_path, text)
+    # The longest name goes first, because a full host name contains the short one.
+    for name in sorted(_host_and_user_names(), key=len, reverse=True):
+        whole_word = rf"(?<![^\W_]){re.escape(name)}(?![^\W_])"  # An underscore ends a word too.
+        text = re.sub(whole_word, "<name>", text)
+    text = _IDENTIFIER.sub("<id>", text)
+    return text[:_MAX_ERROR_CHARS]
 
 
-def _own_names() -> set[str]:
-    host = os.uname().nodename
-    names = {host, host.partition(".")[0], *(os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER"))}
+def _hide_private_path(match: re.Match[str]) -> str:
+    path = match.group()
+    return path if path in _PUBLIC_PATHS else "<path>"
+
+
+def _host_and_user_names() -> set[str]:
+    host_name = os.uname().nodename
+    short_host_name, _, _ = host_name.partition(".")
+    names = {host_name, short_host_name}
+    for variable in ("USER", "LOGNAME", "SUDO_USER"):
+        names.add(os.environ.get(variable, ""))
     with suppress(KeyError):
         names.add(pwd.getpwuid(os.getuid()).pw_name)
     return names - {""}

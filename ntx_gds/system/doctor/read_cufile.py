@@ -1,4 +1,4 @@
-"""NVIDIA's GDS software: the nvidia-fs module, cufile.json, gdscheck and an earlier cufile.log."""
+"""Reads the state of NVIDIA's GDS software: nvidia-fs, cufile.json, gdscheck and cufile.log."""
 
 import json
 import tempfile
@@ -9,76 +9,123 @@ from ntx_gds.system.doctor.facts import CuFile, NvidiaFs
 from ntx_gds.system.doctor.machine import Machine, find
 from ntx_gds.system.jsonc import blank_comments
 
+_NVIDIA_FS_PROC = "/proc/driver/nvidia-fs"
 _SWITCHES = (
     "properties.use_pci_p2pdma",
     "block.nvme.use_pci_p2pdma",
     "properties.allow_compat_mode",
     "properties.force_compat_mode",
 )
-_LOG_SIGNS = {"801": b"errornum: 801", "invalid-value": b"CUDA_ERROR_INVALID_VALUE", "bar1": b"Inc-bar-usage failed"}
+# Maps the name that a record gives each known message to its text in cufile.log.
+_LOG_SIGNS = {
+    "801": b"errornum: 801",
+    "invalid-value": b"CUDA_ERROR_INVALID_VALUE",
+    "bar1": b"Inc-bar-usage failed",
+}
 _GDSCHECK_TIMEOUT_S = 10
 
 
 def read_nvidia_fs(machine: Machine) -> NvidiaFs:
-    folder = "/proc/driver/nvidia-fs"
-    if not machine.exists(folder) and not machine.exists("/sys/module/nvidia_fs"):
-        visible = machine.exists("/proc/driver") or machine.exists("/sys/module")
-        return NvidiaFs(loaded=False if visible else None, version=machine.module_field("version", "nvidia_fs"))
-    modules, stats = machine.text(f"{folder}/modules"), machine.text(f"{folder}/stats")
-    counting = machine.number("/sys/module/nvidia_fs/parameters/rw_stats_enabled")
-    switch = find(r"^IO stats: (\w+)", stats)
-    errors = find(r"^Bar1-map\s*:.*?\berr=(\d+)", stats)
+    """Reads the state of the nvidia_fs kernel module."""
+    if not machine.exists(_NVIDIA_FS_PROC) and not machine.exists("/sys/module/nvidia_fs"):
+        can_see_modules = machine.exists("/proc/driver") or machine.exists("/sys/module")
+        return NvidiaFs(
+            loaded=False if can_see_modules else None,
+            version=machine.module_field("version", "nvidia_fs"),
+        )
+    registered_modules = machine.text(f"{_NVIDIA_FS_PROC}/modules")
+    nvme_registered = None
+    if registered_modules is not None:
+        nvme_registered = bool(find(r"^(nvme)\b", registered_modules))
+    stats = machine.text(f"{_NVIDIA_FS_PROC}/stats")
+    map_errors = find(r"^Bar1-map\s*:.*?\berr=(\d+)", stats)
     return NvidiaFs(
         loaded=True,
-        version=find(r"(\d+(?:\.\d+)+)", machine.text(f"{folder}/version")),
-        nvme_registered=None if modules is None else bool(find(r"^(nvme)\b", modules)),
-        counts_reads=switch == "Enabled" if switch else None if counting is None else counting > 0,
-        bar1_map_errors=int(errors) if errors else None,
+        version=find(r"(\d+(?:\.\d+)+)", machine.text(f"{_NVIDIA_FS_PROC}/version")),
+        nvme_registered=nvme_registered,
+        counts_reads=_counts_reads(machine, stats),
+        bar1_map_errors=int(map_errors) if map_errors else None,
     )
+
+
+def _counts_reads(machine: Machine, stats: str | None) -> bool | None:
+    """Returns whether nvidia_fs counts reads, going by its statistics or else by its parameter."""
+    state = find(r"^IO stats: (\w+)", stats)
+    if state:
+        return state == "Enabled"
+    parameter = machine.number("/sys/module/nvidia_fs/parameters/rw_stats_enabled")
+    return None if parameter is None else parameter > 0
 
 
 def read_cufile(machine: Machine, working_folder: Path) -> CuFile:
-    config, switches = _config(
-        machine, working_folder / machine.environ.get("CUFILE_ENV_PATH_JSON", "/etc/cufile.json")
+    """Reads cuFile's settings and log, and blocks while gdscheck runs."""
+    config_path = working_folder / machine.environ.get("CUFILE_ENV_PATH_JSON", "/etc/cufile.json")
+    config_state, switches = _read_config(machine, config_path)
+
+    log_path = working_folder / machine.environ.get("CUFILE_LOGFILE_PATH", "cufile.log")
+    log = machine.data(log_path, tail=True)
+    log_signs = None
+    if log is not None:
+        log_signs = [sign for sign, message in _LOG_SIGNS.items() if message in log]
+
+    gdscheck_state, gdscheck_routes = _run_gdscheck(machine)
+    return CuFile(
+        config=config_state,
+        switches=switches,
+        gdscheck=gdscheck_state,
+        gdscheck_routes=gdscheck_routes,
+        log_signs=log_signs,
     )
-    log = machine.data(working_folder / machine.environ.get("CUFILE_LOGFILE_PATH", "cufile.log"), tail=True)
-    signs = None if log is None else [sign for sign, message in _LOG_SIGNS.items() if message in log]
-    return CuFile(config, switches, *_gdscheck(machine), log_signs=signs)
 
 
-def _config(machine: Machine, path: Path) -> tuple[str, dict[str, bool]]:
+def _read_config(machine: Machine, path: Path) -> tuple[str, dict[str, bool]]:
+    """Returns the state of cufile.json, and those of the known switches that it sets."""
     text = machine.text(path)
     if text is None:
-        return "unreadable" if machine.exists(path) else "missing", {}
+        state = "unreadable" if machine.exists(path) else "missing"
+        return state, {}
     try:
         document = json.loads(blank_comments(text))
     except (ValueError, RecursionError):
         return "invalid", {}
-    return "ok", {name: value for name in _SWITCHES if isinstance(value := _lookup(document, name), bool)}
+    switches = {}
+    for name in _SWITCHES:
+        value = _look_up(document, name)
+        if isinstance(value, bool):
+            switches[name] = value
+    return "ok", switches
 
 
-def _lookup(value: Any, dotted: str) -> Any:
-    for key in dotted.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
+def _look_up(value: Any, dotted_name: str) -> Any:
+    for key in dotted_name.split("."):
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
     return value
 
 
-def _gdscheck(machine: Machine) -> tuple[str, list[str]]:
+def _run_gdscheck(machine: Machine) -> tuple[str, list[str]]:
+    """Returns how `gdscheck -p` ended, and the routes that it offers for NVMe."""
     program = machine.program("gdscheck", "/usr/local/cuda/gds/tools")
     if not program:
         return "missing", []
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            log = f"{folder}/cufile.log"
-            output = machine.output([program, "-p"], _GDSCHECK_TIMEOUT_S, cwd=folder, CUFILE_LOGFILE_PATH=log)
+        with tempfile.TemporaryDirectory() as folder:  # gdscheck leaves a cufile.log behind.
+            output = machine.output(
+                [program, "-p"],
+                _GDSCHECK_TIMEOUT_S,
+                cwd=folder,
+                CUFILE_LOGFILE_PATH=f"{folder}/cufile.log",
+            )
     except OSError:
         return "failed", []
-    nvme = find(r"^\s*NVMe\s*:(.*)", output)
-    if nvme is None:
+    nvme_row = find(r"^\s*NVMe\s*:(.*)", output)
+    if nvme_row is None:
         return "failed", []
-    # Up to GDS 1.15 each route has a row that says Supported; later ones list routes on the NVMe row.
-    offered = {
-        "nvfs": "nvfs" in nvme or "Supported" in nvme,
-        "p2pdma": "p2pdma" in nvme or bool(find(r"^\s*NVMe P2PDMA\s*:\s*(Supported)", output)),
-    }
-    return "ok", [route for route, is_offered in offered.items() if is_offered]
+    # Up to GDS 1.15 each route has a row that says Supported. Later ones list routes on NVMe's row.
+    routes = []
+    if "nvfs" in nvme_row or "Supported" in nvme_row:
+        routes.append("nvfs")
+    if "p2pdma" in nvme_row or find(r"^\s*NVMe P2PDMA\s*:\s*(Supported)", output):
+        routes.append("p2pdma")
+    return "ok", routes

@@ -1,4 +1,4 @@
-"""The GPUs and their driver. NVML and sysfs fill each other's gaps: either can be absent."""
+"""Reads the GPUs and their driver. NVML and sysfs fill each other's gaps: either can be absent."""
 
 import json
 import re
@@ -11,64 +11,97 @@ from ntx_gds.system.doctor.facts import Driver, Gpu, pci_address
 from ntx_gds.system.doctor.machine import Machine, find
 from ntx_gds.system.doctor.read_pci import read_route
 
-_PCI = "/sys/bus/pci/devices"
+_PCI_DEVICES = "/sys/bus/pci/devices"
 _NVIDIA_VENDOR = 0x10DE
 _DISPLAY_CLASS = 0x03
 _NVML_TIMEOUT_S = 12
-_MODULES = ("nvidia", "nvidia-current-open", "nvidia-current")
-_MODPROBE_FOLDERS = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")  # a later one hides an earlier one's file
-_KEYS = r"""NVreg_RegistryDwords=(?:"([^"]*)"|([^\s"]*))"""
-_P2P_SOURCE = "nvidia-uvm/uvm_va_range_device_p2p.c"
+_MODULE_NAMES = ("nvidia", "nvidia-current-open", "nvidia-current")
+# A file in a later folder hides one of the same name in an earlier folder.
+_MODPROBE_PREFIXES = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")
+_NVIDIA_OPTIONS_LINE = re.compile(
+    r"^[ \t]*options\s+nvidia(?:[-_]current)?(?:[-_]open)?[ \t].*", re.MULTILINE
+)
+_KEYS_OPTION = r"""NVreg_RegistryDwords=(?:"([^"]*)"|([^\s"]*))"""  # quoted or bare
+_UVM_P2P_SOURCE = "nvidia-uvm/uvm_va_range_device_p2p.c"
+_REFCOUNT_FIX = re.compile(r"\b(set|init)_page_count\(")
 
 
 def read_nvml(machine: Machine) -> dict[str, Any]:
+    """Runs `nvml_query` in a process of its own, and blocks for its answer or its time limit."""
     script = Path(__file__).with_name("nvml_query.py")
     output = machine.output([sys.executable, "-P", script], _NVML_TIMEOUT_S, cwd=".")
-    answer = find(r'^(\{"state".*\})$', output)  # the library prints its own warnings on stdout
-    return json.loads(answer) if answer else {"state": "failed", "error": "it hung or crashed"}
+    answer = find(r'^(\{"state".*\})$', output)  # The library prints its own warnings on stdout.
+    if not answer:
+        return {"state": "failed", "error": "it hung or crashed"}
+    nvml: dict[str, Any] = json.loads(answer)
+    return nvml
 
 
 def read_gpus(machine: Machine, nvml: dict[str, Any]) -> list[Gpu]:
-    known = {pci_address(gpu["address"]) if gpu["address"] else "": gpu for gpu in nvml.get("gpus", [])}
-    addresses = {name for name in machine.names(_PCI) if _is_gpu(machine, name)} | set(known)
-    return [_gpu(machine, address, known.get(address, {})) for address in sorted(addresses)]
+    """Returns every NVIDIA GPU that sysfs or NVML's answer lists, in the order of the bus."""
+    nvml_by_address = {}
+    for nvml_gpu in nvml.get("gpus", []):
+        address = pci_address(nvml_gpu["address"]) if nvml_gpu["address"] else ""
+        nvml_by_address[address] = nvml_gpu
+    addresses = {name for name in machine.names(_PCI_DEVICES) if _is_nvidia_gpu(machine, name)}
+    addresses.update(nvml_by_address)
+    return [
+        _read_gpu(machine, address, nvml_by_address.get(address, {}))
+        for address in sorted(addresses)
+    ]
 
 
-def _is_gpu(machine: Machine, address: str) -> bool:
-    if machine.number(f"{_PCI}/{address}/vendor", 16) != _NVIDIA_VENDOR:
+def _is_nvidia_gpu(machine: Machine, address: str) -> bool:
+    if machine.number(f"{_PCI_DEVICES}/{address}/vendor", base=16) != _NVIDIA_VENDOR:
         return False
-    return (machine.number(f"{_PCI}/{address}/class", 16) or 0) >> 16 == _DISPLAY_CLASS
+    class_code = machine.number(f"{_PCI_DEVICES}/{address}/class", base=16) or 0
+    base_class = class_code >> 16
+    return base_class == _DISPLAY_CLASS
 
 
-def _gpu(machine: Machine, address: str, nvml: dict[str, Any]) -> Gpu:
+def _read_gpu(machine: Machine, address: str, nvml_gpu: dict[str, Any]) -> Gpu:
+    folder = f"{_PCI_DEVICES}/{address}"
     information = machine.text(f"/proc/driver/nvidia/gpus/{address}/information")
-    sizes = machine.number(f"{_PCI}/{address}/resource1_resize", 16)  # bit n: 2^n MiB is on offer
     return Gpu(
         address=address,
-        name=nvml.get("name") or find(r"^Model:[ \t]*(?!Unknown)(\S.*)", information),
-        brand=nvml.get("brand"),
-        compute_major=nvml.get("compute_major"),
-        vram_bytes=nvml.get("vram_bytes"),
-        bar1_bytes=nvml.get("bar1_bytes") or _bar1_bytes(machine.text(f"{_PCI}/{address}/resource")),
-        bar1_max_bytes=MIB << (sizes.bit_length() - 1) if sizes else None,
-        route=read_route(machine, f"{_PCI}/{address}"),
+        name=nvml_gpu.get("name") or find(r"^Model:[ \t]*(?!Unknown)(\S.*)", information),
+        brand=nvml_gpu.get("brand"),
+        compute_major=nvml_gpu.get("compute_major"),
+        vram_bytes=nvml_gpu.get("vram_bytes"),
+        bar1_bytes=nvml_gpu.get("bar1_bytes") or _bar1_bytes(machine, folder),
+        bar1_max_bytes=_bar1_max_bytes(machine, folder),
+        route=read_route(machine, folder),
     )
 
 
-def _bar1_bytes(resource: str | None) -> int | None:
-    spans = re.findall(r"^0x([0-9a-f]+) 0x([0-9a-f]+)", resource or "", re.MULTILINE)
+def _bar1_bytes(machine: Machine, folder: str) -> int | None:
+    resources = machine.text(f"{folder}/resource") or ""
+    spans = re.findall(r"^0x([0-9a-f]+) 0x([0-9a-f]+)", resources, re.MULTILINE)
     # BAR1 is on line 2, or on line 3 where a 64-bit BAR0 takes two slots, as on Hopper.
-    sizes = (int(end, 16) - int(start, 16) + 1 for start, end in spans[1:3])
-    return next((size for size in sizes if size > 1), None)
+    for first_address, last_address in spans[1:3]:
+        size = int(last_address, 16) - int(first_address, 16) + 1
+        if size > 1:  # An unused slot runs from 0 to 0.
+            return size
+    return None
+
+
+def _bar1_max_bytes(machine: Machine, folder: str) -> int | None:
+    # Bit n is set if Resizable BAR offers 2^n MiB.
+    offered_sizes = machine.number(f"{folder}/resource1_resize", base=16)
+    if not offered_sizes:
+        return None
+    highest_bit = offered_sizes.bit_length() - 1
+    return MIB << highest_bit
 
 
 def read_driver(machine: Machine, nvml: dict[str, Any]) -> Driver:
+    """Reads the loaded driver, its options and its source. `nvml` is NVML's answer."""
     banner = find(r"^(NVRM version:.*)", machine.text("/proc/driver/nvidia/version"))
     version = find(r"\s(\d{3,}\.\d+(?:\.\d+)?)\s", banner) or nvml.get("version")
     return Driver(
         version=version,
         cuda_version=nvml.get("cuda_version"),
-        is_open="Open Kernel Module" in banner if banner else _installed_is_open(machine),
+        is_open=_is_open(machine, banner),
         nvml=nvml.get("state", "failed"),
         nvml_error=nvml.get("error"),
         live_keys=find(r'^RegistryDwords: "(.*)"', machine.text("/proc/driver/nvidia/params")),
@@ -77,31 +110,58 @@ def read_driver(machine: Machine, nvml: dict[str, Any]) -> Driver:
     )
 
 
-def _installed_is_open(machine: Machine) -> bool | None:
-    licence = machine.module_field("license", *_MODULES)
-    return "MIT/GPL" in licence if licence else None
+def _is_open(machine: Machine, banner: str | None) -> bool | None:
+    """Returns whether the loaded modules are the open ones or, if none are, the installed ones."""
+    if banner:
+        return "Open Kernel Module" in banner
+    licence = machine.module_field("license", *_MODULE_NAMES)
+    if not licence:
+        return None
+    return "MIT/GPL" in licence
 
 
 def _configured_keys(machine: Machine) -> list[str] | None:
-    folders = [f"{prefix}/modprobe.d" for prefix in _MODPROBE_FOLDERS]
-    files = {name: f"{folder}/{name}" for folder in folders for name in machine.names(folder) if name.endswith(".conf")}
-    paths = [files[name] for name in sorted(files) if machine.path(files[name]).resolve() != Path("/dev/null")]
-    texts = [machine.text(path) for path in paths]
-    if None in texts:
+    """Returns each NVreg_RegistryDwords value in modprobe.d and then on the kernel command line."""
+    config = _modprobe_config(machine)
+    if config is None:
         return None
-    joined = "\n".join(filter(None, texts)).replace("\\\n", "")
-    lines = re.findall(r"^[ \t]*options\s+nvidia(?:[-_]current)?(?:[-_]open)?[ \t].*", joined, re.MULTILINE)
-    found = re.findall(_KEYS, "\n".join(lines)) + re.findall(rf"nvidia\.{_KEYS}", machine.text("/proc/cmdline") or "")
-    return [quoted or bare for quoted, bare in found]
+    nvidia_options = "\n".join(_NVIDIA_OPTIONS_LINE.findall(config))
+    command_line = machine.text("/proc/cmdline") or ""
+    matches = re.findall(_KEYS_OPTION, nvidia_options)
+    matches += re.findall(rf"nvidia\.{_KEYS_OPTION}", command_line)
+    return [quoted or bare for quoted, bare in matches]
+
+
+def _modprobe_config(machine: Machine) -> str | None:
+    """Joins the modprobe.d files in modprobe's order. Returns None if one is unreadable."""
+    paths_by_name = {}
+    for prefix in _MODPROBE_PREFIXES:
+        folder = f"{prefix}/modprobe.d"
+        for name in machine.names(folder):
+            if name.endswith(".conf"):
+                paths_by_name[name] = f"{folder}/{name}"
+    texts = []
+    for _, path in sorted(paths_by_name.items()):
+        if machine.path(path).resolve() == Path("/dev/null"):  # Such a link masks a file.
+            continue
+        text = machine.text(path)
+        if text is None:
+            return None
+        if text:
+            texts.append(text)
+    return "\n".join(texts).replace("\\\n", "")  # A backslash continues a line.
 
 
 def _refcount_source(machine: Machine, version: str) -> str | None:
+    """Says whether the DKMS source is `fixed`, `patched` or `affected` by the UVM refcount bug."""
     for tree in machine.names("/usr/src"):
-        if not (tree.startswith("nvidia") and tree.endswith(f"-{version}")):
+        if not tree.startswith("nvidia") or not tree.endswith(f"-{version}"):
             continue
-        if "uvm-p2pdma-refcount" in (machine.text(f"/etc/dkms/{tree}.conf") or ""):
+        dkms_override = machine.text(f"/etc/dkms/{tree}.conf") or ""
+        if "uvm-p2pdma-refcount" in dkms_override:
             return "patched"
         for folder in (tree, f"{tree}/kernel-open"):
-            if source := machine.text(f"/usr/src/{folder}/{_P2P_SOURCE}"):
-                return "fixed" if re.search(r"\b(set|init)_page_count\(", source) else "affected"
+            source = machine.text(f"/usr/src/{folder}/{_UVM_P2P_SOURCE}")
+            if source:
+                return "fixed" if _REFCOUNT_FIX.search(source) else "affected"
     return None

@@ -1,22 +1,25 @@
-"""The file system that holds a path, and the block devices under it."""
+"""Reads the file system that holds a path, and the block devices under it."""
 
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ntx_gds.sizes import MIB
 from ntx_gds.system.doctor.facts import Drive, Storage
 from ntx_gds.system.doctor.machine import Machine, find
 from ntx_gds.system.doctor.read_pci import read_route
 
-_MOUNT = re.compile(r"^\d+ \d+ (\d+:\d+) \S+ (\S+) .*? - (\S+) (\S*) (\S*)", re.MULTILINE)
-_MAPPERS = {"LVM": "lvm", "CRYPT": "luks"}
+_MOUNTINFO_LINE = re.compile(r"^\d+ \d+ (\d+:\d+) \S+ (\S+) .*? - (\S+) (\S*) (\S*)", re.MULTILINE)
+_OCTAL_ESCAPE = re.compile(r"\\([0-7]{3})")  # A mount point has \040 for a space, for example.
+_MAX_MOUNTINFO_BYTES = 16 * MIB
+_LAYER_BY_DM_PREFIX = {"LVM": "lvm", "CRYPT": "luks"}  # by the start of a device-mapper UUID
 _MAX_LAYERS = 8
 
 
 @dataclass(frozen=True)
 class _Mount:
-    number: str  # major:minor
+    device_number: str  # major:minor
     point: Path
     fs_type: str
     source: str
@@ -24,80 +27,119 @@ class _Mount:
 
 
 def read_storage(machine: Machine, path: Path) -> Storage:
-    """`path` is absolute and free of links."""
+    """Describes the storage under `path`, which must be absolute and free of links."""
     mount = _mount_of(machine, path)
     if not mount:
         return Storage()
-    node = machine.resolve(f"/sys/dev/block/{mount.number}") or _source_node(machine, mount.source)
-    layers, drives = _descend(machine, node, _MAX_LAYERS) if node else ([], [])
+    journal_mode = find(r"(?:^|,)data=(ordered|writeback|journal)\b", mount.options)
+    node = _block_node(machine, mount)
+    if not node:
+        udev = _udev_state(machine, mount.device_number)
+        return Storage(fs_type=mount.fs_type, journal_mode=journal_mode, udev=udev)
+
+    layers, drives = _walk_block_stack(machine, node, _MAX_LAYERS)
+    drives_by_name = {drive.name: drive for drive in drives}
+    device_number = machine.text(node / "dev") or mount.device_number
     return Storage(
         fs_type=mount.fs_type,
-        journal_mode=find(r"(?:^|,)data=(ordered|writeback|journal)\b", mount.options),
-        block_device=re.sub(r"^md_.*", "md", node.name) if node else None,  # a named array can carry a host name
+        journal_mode=journal_mode,
+        block_device=re.sub(r"^md_.*", "md", node.name),  # An array's name can hold a host name.
         layers=list(dict.fromkeys(layers)),
-        drives=list({drive.name: drive for drive in drives}.values()),
-        udev=_udev(machine, (node and machine.text(node / "dev")) or mount.number),
+        drives=list(drives_by_name.values()),
+        udev=_udev_state(machine, device_number),
     )
 
 
+def _read_mounts(machine: Machine) -> list[_Mount]:
+    mountinfo = os.fsdecode(machine.data("/proc/self/mountinfo", _MAX_MOUNTINFO_BYTES) or b"")
+    mounts = []
+    for number, escaped_point, fs_type, source, options in _MOUNTINFO_LINE.findall(mountinfo):
+        point = _OCTAL_ESCAPE.sub(lambda escape: chr(int(escape[1], 8)), escaped_point)
+        mounts.append(_Mount(number, Path(point), fs_type, source, options))
+    return mounts
+
+
 def _mount_of(machine: Machine, path: Path) -> _Mount | None:
-    mounts = [
-        _Mount(number, Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point)), *rest)
-        for number, point, *rest in _MOUNT.findall(os.fsdecode(machine.data("/proc/self/mountinfo", 1 << 24) or b""))
-    ]
+    """Returns the deepest mount above `path`, preferring those with the file's device number.
+
+    The number cannot be required: Btrfs and overlayfs give files other numbers than their mounts.
+    """
     try:
         device = machine.path(path).stat().st_dev
     except OSError:
         return None
-    number = f"{os.major(device)}:{os.minor(device)}"
-    # Btrfs and overlayfs give files other numbers than their mounts. Of equals, the last one mounted is on top.
-    above = [mount for mount in reversed(mounts) if path.is_relative_to(mount.point)]
-    return max(above, key=lambda mount: (mount.number == number, len(mount.point.parts)), default=None)
+    device_number = f"{os.major(device)}:{os.minor(device)}"
+
+    def rank(mount: _Mount) -> tuple[bool, int]:
+        return mount.device_number == device_number, len(mount.point.parts)
+
+    candidates = [mount for mount in _read_mounts(machine) if path.is_relative_to(mount.point)]
+    # Of mounts that rank the same, the last one mounted is on top.
+    return max(reversed(candidates), key=rank, default=None)
 
 
-def _source_node(machine: Machine, source: str) -> Path | None:
-    if not source.startswith("/dev/"):
+def _block_node(machine: Machine, mount: _Mount) -> Path | None:
+    """Finds the sysfs folder of a mount's block device, by its number or else by its source."""
+    node = machine.resolve(f"/sys/dev/block/{mount.device_number}")
+    if node:
+        return node
+    if not mount.source.startswith("/dev/"):
         return None
-    return machine.resolve(f"/sys/class/block/{(machine.resolve(source) or Path(source)).name}")
+    device_file = machine.resolve(mount.source) or Path(mount.source)
+    return machine.resolve(f"/sys/class/block/{device_file.name}")
 
 
-def _descend(machine: Machine, node: Path, depth: int) -> tuple[list[str], list[Drive]]:
+def _walk_block_stack(
+    machine: Machine, node: Path, max_depth: int
+) -> tuple[list[str], list[Drive]]:
+    """Returns the layers from a block device downward, and the drives below. Both may repeat."""
     disk = node.parent if machine.exists(node / "partition") else node
-    layer = _layer(machine, disk)
+    layer = _layer_name(machine, disk)
     if not layer:
-        return [], [_drive(machine, disk)]
-    layers, drives = [layer], []
-    for name in machine.names(disk / "slaves") if depth else []:
-        if below := machine.resolve(disk / "slaves" / name):
-            more_layers, more_drives = _descend(machine, below, depth - 1)
-            layers += more_layers
-            drives += more_drives
+        return [], [_read_drive(machine, disk)]
+    if max_depth == 0:
+        return [layer], []
+    layers = [layer]
+    drives = []
+    for name in machine.names(disk / "slaves"):
+        lower_node = machine.resolve(disk / "slaves" / name)
+        if lower_node:
+            lower_layers, lower_drives = _walk_block_stack(machine, lower_node, max_depth - 1)
+            layers += lower_layers
+            drives += lower_drives
     return layers, drives
 
 
-def _layer(machine: Machine, disk: Path) -> str | None:
+def _layer_name(machine: Machine, disk: Path) -> str | None:
+    """Names the type of a virtual block device, such as lvm or raid0. A real drive gives None."""
     if machine.exists(disk / "dm"):
-        return _MAPPERS.get((machine.text(disk / "dm/uuid") or "").partition("-")[0], "device-mapper")
+        uuid = machine.text(disk / "dm/uuid") or ""
+        prefix, _, _ = uuid.partition("-")
+        return _LAYER_BY_DM_PREFIX.get(prefix, "device-mapper")
     if machine.exists(disk / "md"):
         return machine.text(disk / "md/level") or "md"
     return find(r"^(loop|bcache)\d", disk.name)
 
 
-def _drive(machine: Machine, disk: Path) -> Drive:
+def _read_drive(machine: Machine, disk: Path) -> Drive:
     if not disk.name.startswith("nvme"):
-        return Drive(disk.name, None, read_route(machine, disk))
+        return Drive(disk.name, transport=None, route=read_route(machine, disk))
     # With multipath a namespace belongs to a virtual subsystem, which links to its controllers.
     links = [name for name in machine.names(disk.parent) if re.fullmatch(r"nvme\d+", name)]
     controller = disk.parent / links[0] if links else disk.parent
-    return Drive(disk.name, machine.text(controller / "transport"), read_route(machine, controller))
+    transport = machine.text(controller / "transport")
+    return Drive(disk.name, transport=transport, route=read_route(machine, controller))
 
 
-def _udev(machine: Machine, number: str) -> str | None:
+def _udev_state(machine: Machine, device_number: str) -> str | None:
+    """Says whether udev knows the device's file system: `ok`, `no-entry`, or udev is `absent`."""
     if not machine.exists("/run/udev"):
         return "absent"
-    name = f"/run/udev/data/b{number}"
-    entry = machine.text(name)
-    if entry is None:
-        hidden = machine.exists(name) or not os.access(machine.path("/run/udev"), os.X_OK)
-        return None if hidden else "no-entry"
-    return "ok" if "E:ID_FS_USAGE=" in entry else "no-entry"
+    entry_path = f"/run/udev/data/b{device_number}"
+    entry = machine.text(entry_path)
+    if entry is not None:
+        return "ok" if "E:ID_FS_USAGE=" in entry else "no-entry"
+    can_search = os.access(machine.path("/run/udev"), os.X_OK)
+    if machine.exists(entry_path) or not can_search:
+        return None
+    return "no-entry"

@@ -1,4 +1,4 @@
-"""Chooses the file that the live read reads."""
+"""Chooses the sample, which is the file that the live read reads."""
 
 import errno
 import mmap
@@ -13,19 +13,21 @@ from pathlib import Path
 
 from ntx_gds.sizes import MIB
 
-FULL_BYTES = 256 * MIB
-MIN_BYTES = MIB
-_LARGE_BYTES = 64 * MIB  # a smaller file gives a poor measure of speed
-_CHUNK_BYTES = 16 * MIB
-_MAX_ENTRIES = 5000
-_SEARCH_S = 0.5
-_WRITE_S = 1.0
+MIN_SAMPLE_BYTES = MIB
+MAX_SCRATCH_BYTES = 256 * MIB
+_MIN_LARGE_BYTES = 64 * MIB  # A smaller file gives a poor measure of speed.
+_MAX_SEARCHED_ENTRIES = 5000
+_MAX_SEARCH_S = 0.5
+_MAX_WRITE_S = 1.0
+_WRITE_CHUNK_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Names the file to read. For a scratch file, the path is valid only until `close`."""
+
     path: Path
-    descriptor: int | None = None  # keeps an unnamed file alive
+    descriptor: int | None = None  # keeps an unnamed scratch file alive
 
     def close(self) -> None:
         if self.descriptor is not None:
@@ -33,38 +35,61 @@ class Sample:
 
 
 def choose_sample(path: Path, scratch_bytes: int) -> Sample | None:
-    """`path` itself, a large file near it, an unnamed file of up to `scratch_bytes`, or a small file near it."""
+    """Finds or makes a file to read on the file system of `path`.
+
+    The first choice is `path` itself, then a large file near it, then an unnamed scratch file of
+    up to `scratch_bytes`, and last a small file near it.
+    """
     if _usable_bytes(path):
         return Sample(path)
     folder = path if path.is_dir() else path.parent
-    sizes = {file: size for file in _files_under(folder) if (size := _usable_bytes(file))}
-    best = max(sizes, key=lambda file: (sizes[file] >= _LARGE_BYTES, file.suffix == ".gguf", sizes[file]), default=None)
-    if best and sizes[best] >= _LARGE_BYTES:
+    sizes = {}
+    for file in _files_under(folder):
+        size = _usable_bytes(file)
+        if size:
+            sizes[file] = size
+
+    def rank(file: Path) -> tuple[bool, bool, int]:
+        is_large = sizes[file] >= _MIN_LARGE_BYTES
+        is_model = file.suffix == ".gguf"
+        return is_large, is_model, sizes[file]
+
+    best = max(sizes, key=rank, default=None)
+    if best and sizes[best] >= _MIN_LARGE_BYTES:
         return Sample(best)
-    return _unnamed_file(folder, scratch_bytes) or (Sample(best) if best else None)
+    scratch = _scratch_file(folder, scratch_bytes)
+    if scratch:
+        return scratch
+    return Sample(best) if best else None
 
 
 def _usable_bytes(path: Path) -> int:
-    """The size of a readable file without holes, which are read without touching the drive; else 0."""
+    """Returns the file's size, or 0 if it is unreadable, too small or has holes.
+
+    A hole is read without touching the drive, so it would spoil the measurement.
+    """
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size < MIN_BYTES:
+        info = path.stat()
+        if not stat.S_ISREG(info.st_mode) or info.st_size < MIN_SAMPLE_BYTES:
             return 0
         with path.open("rb", buffering=0) as file:
-            return status.st_size if file.seek(0, os.SEEK_HOLE) >= status.st_size else 0
+            first_hole = file.seek(0, os.SEEK_HOLE)
     except OSError:
         return 0
+    return info.st_size if first_hole >= info.st_size else 0
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    """Breadth first, within one file system, for a moment only."""
-    deadline, entries_left = time.monotonic() + _SEARCH_S, _MAX_ENTRIES
-    folders, device = deque([folder]), folder.stat().st_dev
+    """Yields files breadth first, within one file system, until a limit of time or entries."""
+    deadline = time.monotonic() + _MAX_SEARCH_S
+    device = folder.stat().st_dev
+    folders = deque([folder])
+    num_entries = 0
     while folders:
         with suppress(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
-                entries_left -= 1
-                if entries_left < 0 or time.monotonic() > deadline:
+                num_entries += 1
+                if num_entries > _MAX_SEARCHED_ENTRIES or time.monotonic() > deadline:
                     return
                 if entry.is_dir(follow_symlinks=False):
                     if entry.stat().st_dev == device:
@@ -73,15 +98,21 @@ def _files_under(folder: Path) -> Iterator[Path]:
                     yield Path(entry.path)
 
 
-def _unnamed_file(folder: Path, nbytes: int) -> Sample | None:
-    """The kernel frees it when this process ends, however it ends."""
+def _scratch_file(folder: Path, max_bytes: int) -> Sample | None:
+    """Writes an unnamed file, which the kernel frees however this process ends.
+
+    The file takes at most a quarter of the free space, and is dropped from the page cache.
+    """
     try:
         descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
     except OSError:
         return None
     with suppress(OSError):
-        space = os.fstatvfs(descriptor)
-        if _fill(descriptor, min(nbytes, space.f_bavail * space.f_frsize // 4) // MIB * MIB) >= MIN_BYTES:
+        file_system = os.fstatvfs(descriptor)
+        free_bytes = file_system.f_bavail * file_system.f_frsize
+        size_mib = min(max_bytes, free_bytes // 4) // MIB
+        written = _fill(descriptor, size_mib * MIB)
+        if written >= MIN_SAMPLE_BYTES:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             return Sample(Path(f"/proc/{os.getpid()}/fd/{descriptor}"), descriptor)
     os.close(descriptor)
@@ -89,20 +120,25 @@ def _unnamed_file(folder: Path, nbytes: int) -> Sample | None:
 
 
 def _fill(descriptor: int, nbytes: int) -> int:
-    written, deadline = 0, time.monotonic() + _WRITE_S
-    while written < nbytes and (not written or time.monotonic() < deadline):
-        written += os.write(descriptor, os.urandom(min(_CHUNK_BYTES, nbytes - written)))
+    """Writes up to `nbytes` of random data, stopping early on a slow drive. Returns the count."""
+    deadline = time.monotonic() + _MAX_WRITE_S
+    written = 0
+    while written < nbytes:
+        chunk = os.urandom(min(_WRITE_CHUNK_BYTES, nbytes - written))
+        written += os.write(descriptor, chunk)
         os.fsync(descriptor)
+        if time.monotonic() >= deadline:
+            break
     return written
 
 
-def reads_direct(path: Path) -> bool | None:
-    """Whether an O_DIRECT read of the file works."""
+def supports_o_direct(path: Path) -> bool | None:
+    """Returns whether an O_DIRECT read of the file works, or None if it fails for another cause."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
         try:
-            with mmap.mmap(-1, mmap.PAGESIZE) as aligned:
-                return os.preadv(descriptor, [aligned], 0) > 0
+            with mmap.mmap(-1, mmap.PAGESIZE) as aligned_buffer:
+                return os.preadv(descriptor, [aligned_buffer], 0) > 0
         finally:
             os.close(descriptor)
     except OSError as error:

@@ -19,7 +19,12 @@ from ntx_gds.system.probe_result import ProbeResult, RouteResult
 
 KEYS = "RMForceStaticBar1=1;RmForceDisableIomapWC=1;"
 SWITCHES = {"properties.use_pci_p2pdma": True, "block.nvme.use_pci_p2pdma": True}
-PACKAGES = {"cupy-cuda12x": "14.0.1", "kvikio-cu12": "26.10.0", "cuda-python": "12.9.2", "nvidia-ml-py": "13.620.70"}
+PACKAGES = {
+    "cupy-cuda12x": "14.0.1",
+    "kvikio-cu12": "26.10.0",
+    "cuda-python": "12.9.2",
+    "nvidia-ml-py": "13.620.70",
+}
 
 
 def change(value, **changes):
@@ -27,7 +32,9 @@ def change(value, **changes):
     for name, new in changes.items():
         key, _, rest = name.partition("__")
         if is_dataclass(value):
-            value = replace(value, **{key: change(getattr(value, key), **{rest: new}) if rest else new})
+            value = replace(
+                value, **{key: change(getattr(value, key), **{rest: new}) if rest else new}
+            )
         else:
             value, key = value.copy(), int(key) if isinstance(value, list) else key
             value[key] = change(value[key], **{rest: new}) if rest else new
@@ -35,21 +42,31 @@ def change(value, **changes):
 
 
 def device(address, lanes=16):
-    return PciDevice(address, 16.0, 16.0, lanes, lanes, numa_node=0, iommu="identity", acs_control=0)
+    return PciDevice(
+        address, 16.0, 16.0, lanes, lanes, numa_node=0, iommu="identity", acs_control=0
+    )
 
 
 def cufile_read(nvfs=0, p2p=0, posix=0, gb_s=6.0):
-    return RouteResult(None, True, gb_s, {"n_nvfs_reads": nvfs, "n_p2p_reads": p2p, "n_posix_reads": posix})
+    return RouteResult(
+        None, True, gb_s, {"n_nvfs_reads": nvfs, "n_p2p_reads": p2p, "n_posix_reads": posix}
+    )
 
 
 SWITCH = [device("0000:00:01.0"), device("0000:01:00.0")]
-GPU_ROUTE = PciRoute("pci0000:00", "8086:09a2", [*SWITCH, device("0000:02:00.0")], device("0000:03:00.0"))
-NVME_ROUTE = PciRoute("pci0000:00", "8086:09a2", [*SWITCH, device("0000:02:01.0", 4)], device("0000:04:00.0", 4))
+GPU_ROUTE = PciRoute(
+    "pci0000:00", "8086:09a2", [*SWITCH, device("0000:02:00.0")], device("0000:03:00.0")
+)
+NVME_ROUTE = PciRoute(
+    "pci0000:00", "8086:09a2", [*SWITCH, device("0000:02:01.0", 4)], device("0000:04:00.0", 4)
+)
 
 HEALTHY_NVIDIA_FS = Facts(
     gpus=[Gpu("0000:03:00.0", "NVIDIA H100 PCIe", 14, 9, 80 * GIB, 128 * GIB, None, GPU_ROUTE)],
     driver=Driver("580.95.05", 13000, True, "ok", None, "", []),
-    storage=Storage("ext4", "ordered", "nvme0n1p1", [], [Drive("nvme0n1", "pcie", NVME_ROUTE)], "ok", True),
+    storage=Storage(
+        "ext4", "ordered", "nvme0n1p1", [], [Drive("nvme0n1", "pcie", NVME_ROUTE)], "ok", True
+    ),
     host=Host(
         kernel="6.8.0",
         cpu_vendor="GenuineIntel",
@@ -102,18 +119,31 @@ BENCHMARK = Facts(
             9,
             80 * GIB,
             128 * GIB,
-            route=PciRoute("pci0000:00", "8086:0d57", [], PciDevice("0000:00:06.0", 32.0, 32.0, 16, 16, iommu="off")),
+            route=PciRoute(
+                "pci0000:00",
+                "8086:0d57",
+                [],
+                PciDevice("0000:00:06.0", 32.0, 32.0, 16, 16, iommu="off"),
+            ),
         )
     ],
     driver=Driver("580.95.05", 13000, True, "ok", None, "", []),
     storage=Storage(
         fs_type="ext4",
         block_device="vda",
-        drives=[Drive("vda", None, PciRoute("pci0000:00", "8086:0d57", [], PciDevice("0000:00:02.0", iommu="off")))],
+        drives=[
+            Drive(
+                "vda",
+                None,
+                PciRoute("pci0000:00", "8086:0d57", [], PciDevice("0000:00:02.0", iommu="off")),
+            )
+        ],
         udev="absent",
         o_direct=True,
     ),
-    host=change(HEALTHY_NVIDIA_FS.host, virtual_machine=True, nvme_nvfs_hooks=False, nvme_multipath=None),
+    host=change(
+        HEALTHY_NVIDIA_FS.host, virtual_machine=True, nvme_nvfs_hooks=False, nvme_multipath=None
+    ),
     nvidia_fs=NvidiaFs(loaded=False),
     probe=ProbeResult(
         attributes={"gpu_direct_rdma": 1, "dma_buf": 1},
@@ -129,5 +159,12 @@ BENCHMARK = Facts(
 
 
 def with_geforce(facts, name="NVIDIA GeForce RTX 3090", bar1_bytes=32 * GIB):
-    gpu = replace(facts.gpus[0], name=name, brand=5, compute_major=8, vram_bytes=24 * GIB, bar1_bytes=bar1_bytes)
+    gpu = replace(
+        facts.gpus[0],
+        name=name,
+        brand=5,
+        compute_major=8,
+        vram_bytes=24 * GIB,
+        bar1_bytes=bar1_bytes,
+    )
     return change(facts, gpus=[gpu], probe__attributes={"gpu_direct_rdma": 0, "dma_buf": 0})

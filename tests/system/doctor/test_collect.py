@@ -36,7 +36,14 @@ MODELS = Path("/home/alice/my models")
 NVML = {
     "state": "ok",
     "cuda_version": 13000,
-    "gpus": [{"address": "00000000:03:00.0", "name": "NVIDIA H100 PCIe", "compute_major": 9, "vram_bytes": 80 * GIB}],
+    "gpus": [
+        {
+            "address": "00000000:03:00.0",
+            "name": "NVIDIA H100 PCIe",
+            "compute_major": 9,
+            "vram_bytes": 80 * GIB,
+        }
+    ],
 }
 
 
@@ -61,14 +68,25 @@ def write(machine, files):
 
 
 def link(folder, lanes):
-    speeds = {"current_link_speed": "2.5 GT/s PCIe", "max_link_speed": "16.0 GT/s PCIe", "numa_node": "0"}
-    values = {**speeds, "current_link_width": lanes, "max_link_width": lanes, "iommu_group/type": "identity"}
+    speeds = {
+        "current_link_speed": "2.5 GT/s PCIe",
+        "max_link_speed": "16.0 GT/s PCIe",
+        "numa_node": "0",
+    }
+    values = {
+        **speeds,
+        "current_link_width": lanes,
+        "max_link_width": lanes,
+        "iommu_group/type": "identity",
+    }
     return {f"{folder}/{name}": value for name, value in values.items()}
 
 
 @pytest.fixture
 def machine(tmp_path):
-    machine = Machine(tmp_path / "root", {"CUFILE_LOGFILE_PATH": "/home/alice/cufile.log", "KVIKIO_NTHREADS": "8"})
+    machine = Machine(
+        tmp_path / "root", {"CUFILE_LOGFILE_PATH": "/home/alice/cufile.log", "KVIKIO_NTHREADS": "8"}
+    )
     files = {
         MODELS / "secret.gguf": os.urandom(MIB),
         "/proc/self/mountinfo": "1 0 0:9999 / / rw - zfs tank/alice rw\n"
@@ -124,7 +142,9 @@ def facts(machine, monkeypatch):
         error = f"{os.uname().nodename}: GPU-{UUID} failed on {path} ('{MODELS}/x', /home/alice/a.py:3), see /run/udev."
         return change(HEALTHY_P2PDMA.probe, routes__buffered=RouteResult(error))
 
-    monkeypatch.setitem(sys.modules, "ntx_gds.system.probe", types.SimpleNamespace(live_read=live_read))
+    monkeypatch.setitem(
+        sys.modules, "ntx_gds.system.probe", types.SimpleNamespace(live_read=live_read)
+    )
     monkeypatch.setattr(collector, "read_nvml", lambda machine: NVML)
     return collector.collect(MODELS / "secret.gguf", 0, machine)
 
@@ -139,13 +159,21 @@ def test_whole_tree(facts, doctor):
     assert facts.host.nvme_nvfs_hooks and facts.host.nokaslr
     report = doctor(facts)
     assert report.io_path == "gds"
-    assert set(report.with_status("warn", "unknown")) - {"packages", "o-direct"} == {"secure-boot", "acs", "cufile-log"}
+    assert set(report.with_status("warn", "unknown")) - {"packages", "o-direct"} == {
+        "secure-boot",
+        "acs",
+        "cufile-log",
+    }
 
 
 def test_record_identifies_nobody(facts, tmp_path):
     record.save(facts, tmp_path / "r")
     text = (tmp_path / "r").read_text()
-    assert [word for word in ("alice", "buildhost", UUID, "S6B0NL0T", "secret", "models") if word in text] == []
+    assert [
+        word
+        for word in ("alice", "buildhost", UUID, "S6B0NL0T", "secret", "models")
+        if word in text
+    ] == []
     error = facts.probe.routes["buffered"].error
     assert error == "<name>: GPU-<id> failed on <path> ('<path>', <path>:3), see /run/udev."
     assert facts.host.environment == {"CUFILE_LOGFILE_PATH": "<set>", "KVIKIO_NTHREADS": "8"}
@@ -181,12 +209,22 @@ def test_luks_on_raid0_on_multipath_nvme(machine):
     write(machine, files)
     storage = read_storage(machine, MODELS)
     [drive] = storage.drives
-    assert (storage.block_device, storage.layers, storage.udev) == ("dm-0", ["luks", "raid0"], "no-entry")
-    assert (drive.name, drive.transport, drive.route.endpoint.address) == ("nvme0n2", "pcie", "0000:04:00.0")
+    assert (storage.block_device, storage.layers, storage.udev) == (
+        "dm-0",
+        ["luks", "raid0"],
+        "no-entry",
+    )
+    assert (drive.name, drive.transport, drive.route.endpoint.address) == (
+        "nvme0n2",
+        "pcie",
+        "0000:04:00.0",
+    )
 
 
 def test_btrfs_is_traced_through_its_source(machine):
-    mounts = "1 0 0:9999 /@ / rw - btrfs /dev/nvme0n1p1 rw\n2 1 0:9998 / /home/al rw - tmpfs none rw"
+    mounts = (
+        "1 0 0:9999 /@ / rw - btrfs /dev/nvme0n1p1 rw\n2 1 0:9998 / /home/al rw - tmpfs none rw"
+    )
     write(machine, {"/proc/self/mountinfo": mounts, "/sys/class/block/nvme0n1p1": Path(PARTITION)})
     storage = read_storage(machine, MODELS)
     assert (storage.fs_type, storage.drives[0].name) == ("btrfs", "nvme0n1")
@@ -200,14 +238,23 @@ def test_driver_flavour_and_source(machine):
     assert (driver.is_open, driver.refcount_source) == (False, "affected")
     write(machine, {source: "set_page_count(page, 1);"})
     assert read_driver(machine, NVML).refcount_source == "fixed"
-    write(machine, {"/etc/dkms/nvidia-580.95.05.conf": 'PATCH[${#PATCH[@]}]="ntx-gds-uvm-p2pdma-refcount.patch"'})
+    write(
+        machine,
+        {
+            "/etc/dkms/nvidia-580.95.05.conf": 'PATCH[${#PATCH[@]}]="ntx-gds-uvm-p2pdma-refcount.patch"'
+        },
+    )
     assert read_driver(machine, NVML).refcount_source == "patched"
-    write(machine, {"/proc/driver/nvidia/version": None, "/sbin/modinfo": "#!/bin/sh\necho Dual MIT/GPL"})
+    write(
+        machine,
+        {"/proc/driver/nvidia/version": None, "/sbin/modinfo": "#!/bin/sh\necho Dual MIT/GPL"},
+    )
     assert read_driver(machine, NVML).is_open is True
 
 
 @pytest.mark.parametrize(
-    ("config", "expected"), [("CONFIG_PCI_P2PDMA=y", True), ("# CONFIG_PCI_P2PDMA is not set", False)]
+    ("config", "expected"),
+    [("CONFIG_PCI_P2PDMA=y", True), ("# CONFIG_PCI_P2PDMA is not set", False)],
 )
 def test_kernel_config_stands_in_for_symbols(machine, config, expected):
     write(machine, {"/proc/kallsyms": None, "/boot/config-6.8.0-buildhost": config})
@@ -226,7 +273,10 @@ def test_kernel_config_stands_in_for_symbols(machine, config, expected):
 )
 def test_gdscheck_is_parsed_and_leaves_no_log(machine, tmp_path, monkeypatch, output, expected):
     monkeypatch.chdir(tmp_path)
-    write(machine, {"/usr/local/cuda/gds/tools/gdscheck": f"#!/bin/sh\necho > cufile.log\necho '{output}'"})
+    write(
+        machine,
+        {"/usr/local/cuda/gds/tools/gdscheck": f"#!/bin/sh\necho > cufile.log\necho '{output}'"},
+    )
     cufile = read_cufile(machine, Path("/"))
     assert (cufile.gdscheck, cufile.gdscheck_routes) == expected
     assert os.listdir(tmp_path) == ["root"]
@@ -252,9 +302,13 @@ def test_nvml_query_through_the_real_bindings(monkeypatch):
         "nvmlSystemGetDriverVersion": lambda text, size: ctypes.memmove(text, b"580.95.05", 9),
         "nvmlSystemGetCudaDriverVersion": lambda version: setattr(version._obj, "value", 13000),
         "nvmlDeviceGetName": lambda gpu, text, size: ctypes.memmove(text, b"H100", 4),
-        "nvmlDeviceGetPciInfo_v3": lambda gpu, info: setattr(info._obj, "busId", b"00000000:3B:00.0"),
+        "nvmlDeviceGetPciInfo_v3": lambda gpu, info: setattr(
+            info._obj, "busId", b"00000000:3B:00.0"
+        ),
         "nvmlDeviceGetBrand": lambda gpu, brand: setattr(brand._obj, "value", 14),
-        "nvmlDeviceGetCudaComputeCapability": lambda gpu, major, minor: setattr(major._obj, "value", 9),
+        "nvmlDeviceGetCudaComputeCapability": lambda gpu, major, minor: setattr(
+            major._obj, "value", 9
+        ),
         "nvmlDeviceGetMemoryInfo": lambda gpu, memory: setattr(memory._obj, "total", 80 * GIB),
     }
 
@@ -279,8 +333,14 @@ def test_nvml_script_answers():
 
 
 def test_sample_prefers_a_large_model_without_holes(tmp_path, monkeypatch):
-    monkeypatch.setattr("ntx_gds.system.doctor.sample._LARGE_BYTES", 2 * MIB)
-    sizes = {"deep/model.gguf": 2 * MIB, "larger.bin": 3 * MIB, "small.gguf": MIB, "sparse.gguf": 1, "tiny": 1}
+    monkeypatch.setattr("ntx_gds.system.doctor.sample._MIN_LARGE_BYTES", 2 * MIB)
+    sizes = {
+        "deep/model.gguf": 2 * MIB,
+        "larger.bin": 3 * MIB,
+        "small.gguf": MIB,
+        "sparse.gguf": 1,
+        "tiny": 1,
+    }
     write(Machine(tmp_path), {name: os.urandom(size) for name, size in sizes.items()})
     os.truncate(tmp_path / "sparse.gguf", GIB)
     os.mkfifo(tmp_path / "pipe.gguf")
@@ -302,7 +362,11 @@ def test_no_sample_where_nothing_can_be_written():
 
 def test_this_machine(tmp_path):
     def doctor(*arguments):
-        environment = {**os.environ, "TMPDIR": str(folder), "PYTHONPATH": str(Path(__file__).parents[3])}
+        environment = {
+            **os.environ,
+            "TMPDIR": str(folder),
+            "PYTHONPATH": str(Path(__file__).parents[3]),
+        }
         command = [sys.executable, "-m", "ntx_gds", "doctor", *arguments]
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 

@@ -63,7 +63,10 @@ def test_bad_arguments(tmp_path):
         (["--from", tmp_path / "absent"], "cannot read"),
         (["--from", tmp_path / "r", tmp_path], "Leave out PATH"),
         (["--from", tmp_path / "r", "--save", tmp_path / "absent/r"], "cannot write"),
-        (["--from", tmp_path / "r", "--save", tmp_path / "model.gguf"], "would overwrite the model"),
+        (
+            ["--from", tmp_path / "r", "--save", tmp_path / "model.gguf"],
+            "would overwrite the model",
+        ),
         ([tmp_path / "absent"], "cannot examine"),
         (["/dev/null"], "neither a file nor a folder"),
     ]:
@@ -74,9 +77,15 @@ def test_bad_arguments(tmp_path):
 
 def test_text_in_a_record_stays_text(doctor):
     text = "\x1b]0;x\x07[red]:smile:\ud800\nVerdict: forged"
-    facts = change(BENCHMARK, gpus__0__name=text, host__cpu_model=text, storage__drives__0__name=text)
+    facts = change(
+        BENCHMARK, gpus__0__name=text, host__cpu_model=text, storage__drives__0__name=text
+    )
     report = doctor(change(facts, probe__routes__gds__error=text))
-    assert "\x1b" not in report.text and "\x07" not in report.text and "\nVerdict: forged" not in report.text
+    assert (
+        "\x1b" not in report.text
+        and "\x07" not in report.text
+        and "\nVerdict: forged" not in report.text
+    )
     assert "[red]:smile:" in report.text
 
 
@@ -90,7 +99,9 @@ def slots(value):
 ODD_VALUES = [None, 0, -1, 2**62, 5e-324, True, False, "", "%s{}", "9" * 4096, [], {}, [{}]]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
 @given(data=st.data(), facts=st.sampled_from([HEALTHY_P2PDMA, P2PDMA_FALLS_BACK, BENCHMARK]))
 def test_any_record_that_loads_can_be_diagnosed(tmp_path, data, facts):
     fields = asdict(facts)

@@ -20,20 +20,33 @@ from tests.system.doctor.machines import (
 )
 
 
-@pytest.mark.parametrize(("facts", "route"), [(HEALTHY_NVIDIA_FS, "nvidia-fs"), (HEALTHY_P2PDMA, "P2PDMA")])
+@pytest.mark.parametrize(
+    ("facts", "route"), [(HEALTHY_NVIDIA_FS, "nvidia-fs"), (HEALTHY_P2PDMA, "P2PDMA")]
+)
 def test_healthy_machine(doctor, facts, route):
     report = doctor(facts)
     assert (report.io_path, report.exit_code) == ("gds", 0)
     assert report.with_status("fail", "warn", "unknown") == []
-    assert f"{route} route: DMA is proven." in report.text and "1.20 times the direct path" in report.text
+    assert (
+        f"{route} route: DMA is proven." in report.text
+        and "1.20 times the direct path" in report.text
+    )
     assert run("--from", report.path, "--require-gds").exit_code == 0
 
 
 def test_benchmark_machine(doctor):
     report = doctor(BENCHMARK)
     assert (report.io_path, report.exit_code) == ("direct", 0)
-    assert report.blockers("nvidia-fs") == ["nvme", "mount-options", "udev", "nvfs-module", "nvfs-nvme"]
-    assert "Projection, not measured" in report.text and "at most 4% of the read time" in report.text
+    assert report.blockers("nvidia-fs") == [
+        "nvme",
+        "mount-options",
+        "udev",
+        "nvfs-module",
+        "nvfs-nvme",
+    ]
+    assert (
+        "Projection, not measured" in report.text and "at most 4% of the read time" in report.text
+    )
     assert run("--from", report.path, "--require-gds").exit_code == 1
 
 
@@ -41,7 +54,9 @@ def test_json_lists_every_check_even_when_nothing_is_known(doctor):
     report = doctor(Facts())
     assert (report.io_path, report.exit_code) == ("none", 1)
     assert list(report.json) == ["io_path", "checks"]
-    assert [list(check) for check in report.json["checks"]] == [["id", "status", "detail", "fix"]] * len(CHECKS)
+    assert [list(check) for check in report.json["checks"]] == [
+        ["id", "status", "detail", "fix"]
+    ] * len(CHECKS)
     assert report.with_status("pass") == ["environment"]
     assert report.status("read-gds") == "unknown"
 
@@ -49,7 +64,9 @@ def test_json_lists_every_check_even_when_nothing_is_known(doctor):
 def test_guide_lists_every_check():
     guide = (Path(__file__).parents[3] / "docs/gds.md").read_text()
     table = guide.split("| Id | Blocks |")[1].split("###")[0]
-    assert re.findall(r"^\| `([\w-]+)` \| ([\w -]+?) \|", table, re.MULTILINE) == [(c.id, c.blocks) for c in CHECKS]
+    assert re.findall(r"^\| `([\w-]+)` \| ([\w -]+?) \|", table, re.MULTILINE) == [
+        (c.id, c.blocks) for c in CHECKS
+    ]
 
 
 @pytest.mark.parametrize(
@@ -99,13 +116,20 @@ def test_gain_is_capped_by_the_links(doctor):
 def test_cuda_chooses_among_several_gpus(doctor):
     display = change(with_geforce(HEALTHY_P2PDMA).gpus[0], address="0000:02:00.0")
     report = doctor(
-        change(P2PDMA_FALLS_BACK, gpus=[display, *HEALTHY_P2PDMA.gpus], probe__pci_bus_id="00000000:03:00.0")
+        change(
+            P2PDMA_FALLS_BACK,
+            gpus=[display, *HEALTHY_P2PDMA.gpus],
+            probe__pci_bus_id="00000000:03:00.0",
+        )
     )
     assert "H100" in report.says("gpu")
 
 
 def on_host_bridge(identity, *, switch=False, drive_root="pci0000:00"):
-    changes = {"gpus__0__route__host_bridge": identity, "storage__drives__0__route__host_bridge": identity}
+    changes = {
+        "gpus__0__route__host_bridge": identity,
+        "storage__drives__0__route__host_bridge": identity,
+    }
     apart = PciRoute(drive_root, identity, [device("0000:00:06.0", 4)], device("0000:04:00.0", 4))
     return changes if switch else {**changes, "storage__drives__0__route": apart}
 
@@ -124,7 +148,11 @@ ACS = "gpus__0__route__bridges__2__acs_control"
         (on_host_bridge("8086:1234"), "p2pdma-topology", "warn"),
         ({**on_host_bridge("8086:a700"), **DESKTOP}, "p2pdma-topology", "fail"),
         (
-            {**on_host_bridge("1022:14d8"), "host__cpu_vendor": "AuthenticAMD", "host__cpu_family": 25},
+            {
+                **on_host_bridge("1022:14d8"),
+                "host__cpu_vendor": "AuthenticAMD",
+                "host__cpu_family": 25,
+            },
             "p2pdma-topology",
             "pass",
         ),
@@ -158,9 +186,17 @@ ACS = "gpus__0__route__bridges__2__acs_control"
         ({"host__kernel": "6.15.0", "driver__version": "595.44.02"}, "uvm-refcount", "pass"),
         ({"host__kernel": "6.15.0", "driver__refcount_source": "patched"}, "uvm-refcount", "warn"),
         ({"gpus__0__compute_major": 8}, "p2pdma-keys", "fail"),
-        ({"driver__live_keys": "rmforcestaticbar1=0x1; RmForceDisableIomapWC=1"}, "p2pdma-keys", "pass"),
+        (
+            {"driver__live_keys": "rmforcestaticbar1=0x1; RmForceDisableIomapWC=1"},
+            "p2pdma-keys",
+            "pass",
+        ),
         ({"driver__live_keys": "RmForceDisableIomapWC=1"}, "p2pdma-keys", "warn"),
-        ({"driver__live_keys": "RmForceDisableIomapWC=1", "driver__version": "575.64"}, "p2pdma-keys", "fail"),
+        (
+            {"driver__live_keys": "RmForceDisableIomapWC=1", "driver__version": "575.64"},
+            "p2pdma-keys",
+            "fail",
+        ),
         ({"driver__configured_keys": ["Other=1", KEYS]}, "configured-keys", "warn"),
         ({"driver__configured_keys": ["RMForceStaticBar1=2", KEYS]}, "configured-keys", "pass"),
         ({"driver__configured_keys": [], "host__container": True}, "configured-keys", "skip"),
