@@ -1,3 +1,5 @@
+"""Runs `ntx-gds doctor` on records that the tests make up."""
+
 import json
 import re
 
@@ -18,7 +20,7 @@ def run(*arguments):
 
 
 class Report:
-    """What `doctor --from` prints, as JSON and as text."""
+    """Holds what `doctor --from` prints for a record, as JSON and as text."""
 
     def __init__(self, path):
         self.path = path
@@ -33,18 +35,21 @@ class Report:
         return self.checks[name]["status"]
 
     def says(self, name):
+        """Returns a check's detail and fix together."""
         return f"{self.checks[name]['detail']} {self.checks[name]['fix']}"
 
     def with_status(self, *statuses):
         return [name for name in self.checks if self.status(name) in statuses]
 
     def blockers(self, route):
+        """Returns the ids of the checks that the verdict lists for a route, in order."""
         section = self.text.split(f"\n{route} route:")[1].split("\n\n")[0]
         return re.findall(r"^ *\d+\. +([\w-]+):", section, re.MULTILINE)
 
 
 @pytest.fixture
 def doctor(tmp_path, monkeypatch):
+    """Returns a function that turns facts into a `Report`, through a record file."""
     monkeypatch.setenv("COLUMNS", "500")
 
     def diagnose(facts):

@@ -1,4 +1,4 @@
-"""Imaginary machines, as the facts that a record holds."""
+"""Describes imaginary machines, as the facts that a record holds."""
 
 from dataclasses import is_dataclass, replace
 
@@ -28,29 +28,38 @@ PACKAGES = {
 
 
 def change(value, **changes):
-    """`replace` at any depth: change(facts, host__wsl=True, gpus__0__name="A40")."""
+    """Replaces fields at any depth, as in change(facts, host__wsl=True, gpus__0__name="A40")."""
     for name, new in changes.items():
         key, _, rest = name.partition("__")
+        if isinstance(value, list):
+            key = int(key)
+        if rest:
+            old = getattr(value, key) if is_dataclass(value) else value[key]
+            new = change(old, **{rest: new})
         if is_dataclass(value):
-            value = replace(
-                value, **{key: change(getattr(value, key), **{rest: new}) if rest else new}
-            )
+            value = replace(value, **{key: new})
         else:
-            value, key = value.copy(), int(key) if isinstance(value, list) else key
-            value[key] = change(value[key], **{rest: new}) if rest else new
+            value = value.copy()
+            value[key] = new
     return value
 
 
 def device(address, lanes=16):
     return PciDevice(
-        address, 16.0, 16.0, lanes, lanes, numa_node=0, iommu="identity", acs_control=0
+        address=address,
+        link_gt_s=16.0,
+        max_link_gt_s=16.0,
+        link_width=lanes,
+        max_link_width=lanes,
+        numa_node=0,
+        iommu="identity",
+        acs_control=0,
     )
 
 
 def cufile_read(nvfs=0, p2p=0, posix=0, gb_s=6.0):
-    return RouteResult(
-        None, True, gb_s, {"n_nvfs_reads": nvfs, "n_p2p_reads": p2p, "n_posix_reads": posix}
-    )
+    counters = {"n_nvfs_reads": nvfs, "n_p2p_reads": p2p, "n_posix_reads": posix}
+    return RouteResult(bytes_match=True, gb_s=gb_s, counters=counters)
 
 
 SWITCH = [device("0000:00:01.0"), device("0000:01:00.0")]
@@ -62,10 +71,35 @@ NVME_ROUTE = PciRoute(
 )
 
 HEALTHY_NVIDIA_FS = Facts(
-    gpus=[Gpu("0000:03:00.0", "NVIDIA H100 PCIe", 14, 9, 80 * GIB, 128 * GIB, None, GPU_ROUTE)],
-    driver=Driver("580.95.05", 13000, True, "ok", None, "", []),
+    gpus=[
+        Gpu(
+            address="0000:03:00.0",
+            name="NVIDIA H100 PCIe",
+            brand=14,
+            compute_major=9,
+            vram_bytes=80 * GIB,
+            bar1_bytes=128 * GIB,
+            bar1_max_bytes=None,
+            route=GPU_ROUTE,
+        )
+    ],
+    driver=Driver(
+        version="580.95.05",
+        cuda_version=13000,
+        is_open=True,
+        nvml="ok",
+        nvml_error=None,
+        live_keys="",
+        configured_keys=[],
+    ),
     storage=Storage(
-        "ext4", "ordered", "nvme0n1p1", [], [Drive("nvme0n1", "pcie", NVME_ROUTE)], "ok", True
+        fs_type="ext4",
+        journal_mode="ordered",
+        block_device="nvme0n1p1",
+        layers=[],
+        drives=[Drive("nvme0n1", "pcie", NVME_ROUTE)],
+        udev="ok",
+        o_direct=True,
     ),
     host=Host(
         kernel="6.8.0",
@@ -80,16 +114,18 @@ HEALTHY_NVIDIA_FS = Facts(
         nvme_multipath=True,
         packages=PACKAGES,
     ),
-    nvidia_fs=NvidiaFs(True, "2.28", True, False, 0),
-    cufile=CuFile("ok"),
+    nvidia_fs=NvidiaFs(
+        loaded=True, version="2.28", nvme_registered=True, counts_reads=False, bar1_map_errors=0
+    ),
+    cufile=CuFile(config="ok"),
     probe=ProbeResult(
         attributes={"gpu_direct_rdma": 1, "dma_buf": 1},
         pci_bus_id="0000:03:00.0",
         ram_gb_s=25.0,
         routes={
             "gds": cufile_read(nvfs=16),
-            "direct": RouteResult(None, True, 5.0),
-            "buffered": RouteResult(None, True, 2.0),
+            "direct": RouteResult(bytes_match=True, gb_s=5.0),
+            "buffered": RouteResult(bytes_match=True, gb_s=2.0),
         },
     ),
 )
@@ -113,21 +149,36 @@ P2PDMA_FALLS_BACK = change(HEALTHY_P2PDMA, probe__routes__gds=cufile_read(posix=
 BENCHMARK = Facts(
     gpus=[
         Gpu(
-            "0000:00:06.0",
-            "NVIDIA H100 80GB HBM3",
-            14,
-            9,
-            80 * GIB,
-            128 * GIB,
+            address="0000:00:06.0",
+            name="NVIDIA H100 80GB HBM3",
+            brand=14,
+            compute_major=9,
+            vram_bytes=80 * GIB,
+            bar1_bytes=128 * GIB,
             route=PciRoute(
                 "pci0000:00",
                 "8086:0d57",
                 [],
-                PciDevice("0000:00:06.0", 32.0, 32.0, 16, 16, iommu="off"),
+                PciDevice(
+                    address="0000:00:06.0",
+                    link_gt_s=32.0,
+                    max_link_gt_s=32.0,
+                    link_width=16,
+                    max_link_width=16,
+                    iommu="off",
+                ),
             ),
         )
     ],
-    driver=Driver("580.95.05", 13000, True, "ok", None, "", []),
+    driver=Driver(
+        version="580.95.05",
+        cuda_version=13000,
+        is_open=True,
+        nvml="ok",
+        nvml_error=None,
+        live_keys="",
+        configured_keys=[],
+    ),
     storage=Storage(
         fs_type="ext4",
         block_device="vda",
@@ -135,7 +186,9 @@ BENCHMARK = Facts(
             Drive(
                 "vda",
                 None,
-                PciRoute("pci0000:00", "8086:0d57", [], PciDevice("0000:00:02.0", iommu="off")),
+                PciRoute(
+                    "pci0000:00", "8086:0d57", [], PciDevice(address="0000:00:02.0", iommu="off")
+                ),
             )
         ],
         udev="absent",
@@ -150,15 +203,16 @@ BENCHMARK = Facts(
         pci_bus_id="0000:00:06.0",
         ram_gb_s=45.0,
         routes={
-            "gds": RouteResult("file descriptor is not registered"),
-            "direct": RouteResult(None, True, 1.9),
-            "buffered": RouteResult(None, True, 1.6),
+            "gds": RouteResult(error="file descriptor is not registered"),
+            "direct": RouteResult(bytes_match=True, gb_s=1.9),
+            "buffered": RouteResult(bytes_match=True, gb_s=1.6),
         },
     ),
 )
 
 
 def with_geforce(facts, name="NVIDIA GeForce RTX 3090", bar1_bytes=32 * GIB):
+    """Swaps the GPU for a GeForce, for which CUDA offers no RDMA."""
     gpu = replace(
         facts.gpus[0],
         name=name,

@@ -1,4 +1,4 @@
-"""The collector, on a made-up /proc and /sys and on the machine that runs the tests."""
+"""Tests the collector on a made-up /proc and /sys, and on the machine that runs the tests."""
 
 import ctypes
 import json
@@ -29,9 +29,11 @@ from tests.system.doctor.machines import HEALTHY_P2PDMA, KEYS, SWITCHES, change
 
 ROOT = "/sys/devices/pci0000:00"
 GPU = f"{ROOT}/0000:00:01.0/0000:03:00.0"
+GPU_AUDIO = f"{ROOT}/0000:00:01.0/0000:03:00.1"
 NVME = f"{ROOT}/0000:00:02.0/0000:04:00.0"
 PARTITION = f"{NVME}/nvme/nvme0/nvme0n1/nvme0n1p1"
 UUID = "4964db7b-bd9e-ca31-0000-0123456789ab"
+SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 MODELS = Path("/home/alice/my models")
 NVML = {
     "state": "ok",
@@ -48,6 +50,7 @@ NVML = {
 
 
 def config_space(control):
+    """Returns a PCI configuration space whose second extended capability is ACS."""
     space = bytearray(4096)
     space[0x100:0x104] = (0x148 << 20 | 0x01).to_bytes(4, "little")
     space[0x148:0x150] = b"\x0d\x00\x01\x00\x1f\x00" + control.to_bytes(2, "little")
@@ -55,7 +58,7 @@ def config_space(control):
 
 
 def write(machine, files):
-    """A Path is the target of a link."""
+    """Writes files under the root. A Path is the target of a link, and None removes the file."""
     for name, content in files.items():
         path = machine.path(name)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,6 +71,7 @@ def write(machine, files):
 
 
 def link(folder, lanes):
+    """Returns the sysfs files that describe a device's PCIe link."""
     speeds = {
         "current_link_speed": "2.5 GT/s PCIe",
         "max_link_speed": "16.0 GT/s PCIe",
@@ -84,33 +88,53 @@ def link(folder, lanes):
 
 @pytest.fixture
 def machine(tmp_path):
-    machine = Machine(
-        tmp_path / "root", {"CUFILE_LOGFILE_PATH": "/home/alice/cufile.log", "KVIKIO_NTHREADS": "8"}
-    )
+    """Returns a healthy P2PDMA machine whose files are full of names that must stay private."""
+    environ = {"CUFILE_LOGFILE_PATH": "/home/alice/cufile.log", "KVIKIO_NTHREADS": "8"}
+    machine = Machine(tmp_path / "root", environ)
     files = {
         MODELS / "secret.gguf": os.urandom(MIB),
-        "/proc/self/mountinfo": "1 0 0:9999 / / rw - zfs tank/alice rw\n"
-        r"2 1 259:9999 / /home/alice/my\040models rw shared:1 - ext4 /dev/nvme0n1p1 rw,data=ordered,usrjquota=alice",
+        "/proc/self/mountinfo": (
+            "1 0 0:9999 / / rw - zfs tank/alice rw\n"
+            r"2 1 259:9999 / /home/alice/my\040models rw shared:1"
+            " - ext4 /dev/nvme0n1p1 rw,data=ordered,usrjquota=alice"
+        ),
         "/proc/sys/kernel/osrelease": "6.8.0-buildhost",
-        "/proc/cpuinfo": "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel name\t: AMD EPYC\nflags\t\t: fpu sse",
+        "/proc/cpuinfo": (
+            "vendor_id\t: AuthenticAMD\ncpu family\t: 25\n"
+            "model name\t: AMD EPYC\nflags\t\t: fpu sse"
+        ),
         "/proc/cmdline": f"root=UUID={UUID} nokaslr",
         "/proc/modules": "",
         "/proc/kallsyms": "0 T pci_p2pdma_add_resource\n0 t nvme_v2_register_nvfs_dma_ops\t[nvme]",
-        "/proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.95.05  Release"
-        " Build  (alice@buildhost)\nGCC version:  gcc version 12.2.0",
+        "/proc/driver/nvidia/version": (
+            "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.95.05"
+            "  Release Build  (alice@buildhost)\n"
+            "GCC version:  gcc version 12.2.0"
+        ),
         "/proc/driver/nvidia/params": f'RegistryDwords: "{KEYS}"\nRegistryDwordsPerDevice: ""',
-        "/proc/driver/nvidia/gpus/0000:03:00.0/information": f"Model: \t\t NVIDIA H100 PCIe\nGPU UUID: GPU-{UUID}",
+        "/proc/driver/nvidia/gpus/0000:03:00.0/information": (
+            f"Model: \t\t NVIDIA H100 PCIe\nGPU UUID: GPU-{UUID}"
+        ),
         "/proc/driver/nvidia-fs/version": "version: 2.28",
         "/proc/driver/nvidia-fs/modules": "nvme_rdma: 0\nnvme: 0",
-        "/proc/driver/nvidia-fs/stats": f"IO stats: Enabled, peer\nBar1-map\t\t: n=3 ok=1 err=2 free=1\nuuid:{UUID}",
-        "/etc/modprobe.d/gds.conf": f'# options nvidia NVreg_RegistryDwords="Off=1"\noptions nvidia \\\n A=1'
-        f' NVreg_RegistryDwords="{KEYS}"',
+        "/proc/driver/nvidia-fs/stats": (
+            f"IO stats: Enabled, peer\nBar1-map\t\t: n=3 ok=1 err=2 free=1\nuuid:{UUID}"
+        ),
+        "/etc/modprobe.d/gds.conf": (
+            '# options nvidia NVreg_RegistryDwords="Off=1"\n'
+            "options nvidia \\\n"
+            f' A=1 NVreg_RegistryDwords="{KEYS}"'
+        ),
         "/lib/modprobe.d/gds.conf": "options nvidia NVreg_RegistryDwords=Hidden=1",
-        "/etc/cufile.json": '{"logging": {"dir": "//home/alice"}, // a "comment"\n /* and\n another */'
-        ' "properties": {"use_pci_p2pdma": true}, "block": {"nvme": {"use_pci_p2pdma": true}}}',
+        "/etc/cufile.json": (
+            '{"logging": {"dir": "//home/alice"}, // a "comment"\n /* and\n another */'
+            ' "properties": {"use_pci_p2pdma": true}, "block": {"nvme": {"use_pci_p2pdma": true}}}'
+        ),
         "/home/alice/cufile.log": "buildhost ERROR errornum: 801",
-        "/run/udev/data/b259:9999": f"E:ID_FS_USAGE=filesystem\nE:ID_FS_UUID={UUID}\nE:ID_SERIAL=S6B0NL0T",
-        "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c": b"\x06\0\0\0\x01",
+        "/run/udev/data/b259:9999": (
+            f"E:ID_FS_USAGE=filesystem\nE:ID_FS_UUID={UUID}\nE:ID_SERIAL=S6B0NL0T"
+        ),
+        SECURE_BOOT: b"\x06\0\0\0\x01",
         "/sys/module/nvme_core/parameters/multipath": "N",
         f"{ROOT}/0000:00:00.0/vendor": "0x1022",
         f"{ROOT}/0000:00:00.0/device": "0x14a4",
@@ -122,10 +146,10 @@ def machine(tmp_path):
         f"{GPU}/class": "0x030200",
         f"{GPU}/resource": "0x1000000 0x1ffffff 0x1\n0x0 0x0 0x0\n0x2000000000 0x3fffffffff 0x1",
         f"{GPU}/resource1_resize": "000000000003ffc0",
-        f"{GPU[:-1]}1/vendor": "0x10de",
-        f"{GPU[:-1]}1/class": "0x040300",
+        f"{GPU_AUDIO}/vendor": "0x10de",
+        f"{GPU_AUDIO}/class": "0x040300",
         "/sys/bus/pci/devices/0000:03:00.0": Path(GPU),
-        "/sys/bus/pci/devices/0000:03:00.1": Path(f"{GPU[:-1]}1"),
+        "/sys/bus/pci/devices/0000:03:00.1": Path(GPU_AUDIO),
         f"{NVME}/nvme/nvme0/transport": "pcie",
         f"{NVME}/nvme/nvme0/serial": "S6B0NL0T",
         f"{PARTITION}/partition": "1",
@@ -138,9 +162,14 @@ def machine(tmp_path):
 @pytest.fixture
 def facts(machine, monkeypatch):
     def live_read(path, *, device, timeout_s):
-        assert path.stat().st_size >= MIB and device == 0 and timeout_s <= 14
-        error = f"{os.uname().nodename}: GPU-{UUID} failed on {path} ('{MODELS}/x', /home/alice/a.py:3), see /run/udev."
-        return change(HEALTHY_P2PDMA.probe, routes__buffered=RouteResult(error))
+        assert path.stat().st_size >= MIB
+        assert device == 0
+        assert timeout_s <= 14
+        error = (
+            f"{os.uname().nodename}: GPU-{UUID} failed on {path} "
+            f"('{MODELS}/x', /home/alice/a.py:3), see /run/udev."
+        )
+        return change(HEALTHY_P2PDMA.probe, routes__buffered=RouteResult(error=error))
 
     monkeypatch.setitem(
         sys.modules, "ntx_gds.system.probe", types.SimpleNamespace(live_read=live_read)
@@ -150,30 +179,33 @@ def facts(machine, monkeypatch):
 
 
 def test_whole_tree(facts, doctor):
-    [gpu], [drive] = facts.gpus, facts.storage.drives
-    assert (gpu.vram_bytes, gpu.bar1_bytes, gpu.bar1_max_bytes) == (80 * GIB, 128 * GIB, 128 * GIB)
-    assert (gpu.route.host_bridge, drive.route.endpoint.address) == ("1022:14a4", "0000:04:00.0")
-    assert (facts.driver.version, facts.driver.configured_keys) == ("580.95.05", [KEYS])
-    assert facts.nvidia_fs == NvidiaFs(True, "2.28", True, True, 2)
+    [gpu] = facts.gpus
+    [drive] = facts.storage.drives
+    assert gpu.vram_bytes == 80 * GIB
+    assert gpu.bar1_bytes == 128 * GIB
+    assert gpu.bar1_max_bytes == 128 * GIB
+    assert gpu.route.host_bridge == "1022:14a4"
+    assert drive.route.endpoint.address == "0000:04:00.0"
+    assert facts.driver.version == "580.95.05"
+    assert facts.driver.configured_keys == [KEYS]
+    assert facts.nvidia_fs == NvidiaFs(
+        loaded=True, version="2.28", nvme_registered=True, counts_reads=True, bar1_map_errors=2
+    )
     assert facts.cufile.switches == SWITCHES
-    assert facts.host.nvme_nvfs_hooks and facts.host.nokaslr
+    assert facts.host.nvme_nvfs_hooks
+    assert facts.host.nokaslr
     report = doctor(facts)
     assert report.io_path == "gds"
-    assert set(report.with_status("warn", "unknown")) - {"packages", "o-direct"} == {
-        "secure-boot",
-        "acs",
-        "cufile-log",
-    }
+    # The packages and O_DIRECT are those of the machine that runs the test.
+    doubts = set(report.with_status("warn", "unknown")) - {"packages", "o-direct"}
+    assert doubts == {"secure-boot", "acs", "cufile-log"}
 
 
 def test_record_identifies_nobody(facts, tmp_path):
     record.save(facts, tmp_path / "r")
     text = (tmp_path / "r").read_text()
-    assert [
-        word
-        for word in ("alice", "buildhost", UUID, "S6B0NL0T", "secret", "models")
-        if word in text
-    ] == []
+    for word in ("alice", "buildhost", UUID, "S6B0NL0T", "secret", "models"):
+        assert word not in text
     error = facts.probe.routes["buffered"].error
     assert error == "<name>: GPU-<id> failed on <path> ('<path>', <path>:3), see /run/udev."
     assert facts.host.environment == {"CUFILE_LOGFILE_PATH": "<set>", "KVIKIO_NTHREADS": "8"}
@@ -182,19 +214,27 @@ def test_record_identifies_nobody(facts, tmp_path):
 def test_empty_tree_is_unknown(tmp_path):
     machine = Machine(tmp_path, {})
     host = read_host(machine)
-    assert (host.kernel, host.kernel_p2pdma, host.secure_boot, host.nvme_multipath) == (None,) * 4
+    assert host.kernel is None
+    assert host.kernel_p2pdma is None
+    assert host.secure_boot is None
+    assert host.nvme_multipath is None
     assert read_storage(machine, Path("/")).fs_type is None
     [gpu] = read_gpus(machine, NVML)
-    assert (gpu.address, gpu.route, gpu.bar1_bytes) == ("0000:03:00.0", None, None)
+    assert gpu.address == "0000:03:00.0"
+    assert gpu.route is None
+    assert gpu.bar1_bytes is None
 
 
 def test_gpu_without_nvml(machine):
     [gpu] = read_gpus(machine, {"state": "missing"})
-    assert (gpu.name, gpu.bar1_bytes, gpu.vram_bytes) == ("NVIDIA H100 PCIe", 128 * GIB, None)
+    assert gpu.name == "NVIDIA H100 PCIe"
+    assert gpu.bar1_bytes == 128 * GIB
+    assert gpu.vram_bytes is None
 
 
 def test_luks_on_raid0_on_multipath_nvme(machine):
-    mapper, array = "/sys/devices/virtual/block/dm-0", "/sys/devices/virtual/block/md0"
+    mapper = "/sys/devices/virtual/block/dm-0"
+    array = "/sys/devices/virtual/block/md0"
     subsystem = "/sys/devices/virtual/nvme-subsystem/nvme-subsys0"
     files = {
         "/sys/dev/block/259:9999": Path(mapper),
@@ -209,16 +249,12 @@ def test_luks_on_raid0_on_multipath_nvme(machine):
     write(machine, files)
     storage = read_storage(machine, MODELS)
     [drive] = storage.drives
-    assert (storage.block_device, storage.layers, storage.udev) == (
-        "dm-0",
-        ["luks", "raid0"],
-        "no-entry",
-    )
-    assert (drive.name, drive.transport, drive.route.endpoint.address) == (
-        "nvme0n2",
-        "pcie",
-        "0000:04:00.0",
-    )
+    assert storage.block_device == "dm-0"
+    assert storage.layers == ["luks", "raid0"]
+    assert storage.udev == "no-entry"
+    assert drive.name == "nvme0n2"
+    assert drive.transport == "pcie"
+    assert drive.route.endpoint.address == "0000:04:00.0"
 
 
 def test_btrfs_is_traced_through_its_source(machine):
@@ -227,7 +263,8 @@ def test_btrfs_is_traced_through_its_source(machine):
     )
     write(machine, {"/proc/self/mountinfo": mounts, "/sys/class/block/nvme0n1p1": Path(PARTITION)})
     storage = read_storage(machine, MODELS)
-    assert (storage.fs_type, storage.drives[0].name) == ("btrfs", "nvme0n1")
+    assert storage.fs_type == "btrfs"
+    assert storage.drives[0].name == "nvme0n1"
 
 
 def test_driver_flavour_and_source(machine):
@@ -235,15 +272,12 @@ def test_driver_flavour_and_source(machine):
     banner = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.95.05  Tue Sep 23"
     write(machine, {"/proc/driver/nvidia/version": banner, source: "int x;"})
     driver = read_driver(machine, NVML)
-    assert (driver.is_open, driver.refcount_source) == (False, "affected")
+    assert driver.is_open is False
+    assert driver.refcount_source == "affected"
     write(machine, {source: "set_page_count(page, 1);"})
     assert read_driver(machine, NVML).refcount_source == "fixed"
-    write(
-        machine,
-        {
-            "/etc/dkms/nvidia-580.95.05.conf": 'PATCH[${#PATCH[@]}]="ntx-gds-uvm-p2pdma-refcount.patch"'
-        },
-    )
+    override = 'PATCH[${#PATCH[@]}]="ntx-gds-uvm-p2pdma-refcount.patch"'
+    write(machine, {"/etc/dkms/nvidia-580.95.05.conf": override})
     assert read_driver(machine, NVML).refcount_source == "patched"
     write(
         machine,
@@ -284,8 +318,11 @@ def test_gdscheck_is_parsed_and_leaves_no_log(machine, tmp_path, monkeypatch, ou
 
 def test_acs_capability_walk():
     looping = bytes(0x100) + (0x100 << 20 | 0x01).to_bytes(4, "little") + bytes(0xEFC)
-    spaces = (config_space(0x1D), looping, b"\xff" * 4096, bytes(256), bytes(64))
-    assert [acs_control(space) for space in spaces] == [0x1D, 0, 0, 0, None]
+    assert acs_control(config_space(0x1D)) == 0x1D
+    assert acs_control(looping) == 0
+    assert acs_control(b"\xff" * 4096) == 0
+    assert acs_control(bytes(256)) == 0
+    assert acs_control(bytes(64)) is None
 
 
 def test_hung_readers_are_abandoned():
@@ -323,9 +360,14 @@ def test_nvml_query_through_the_real_bindings(monkeypatch):
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", function)
     answer = json.loads(json.dumps(nvml_query.query()))
     [gpu] = read_gpus(Machine(Path("/absent")), answer)
-    assert (answer["version"], answer["cuda_version"]) == ("580.95.05", 13000)
-    assert (gpu.address, gpu.name, gpu.brand, gpu.compute_major) == ("0000:3b:00.0", "H100", 14, 9)
-    assert (gpu.vram_bytes, gpu.bar1_bytes) == (80 * GIB, None)
+    assert answer["version"] == "580.95.05"
+    assert answer["cuda_version"] == 13000
+    assert gpu.address == "0000:3b:00.0"
+    assert gpu.name == "H100"
+    assert gpu.brand == 14
+    assert gpu.compute_major == 9
+    assert gpu.vram_bytes == 80 * GIB
+    assert gpu.bar1_bytes is None
 
 
 def test_nvml_script_answers():
@@ -351,7 +393,8 @@ def test_sample_prefers_a_large_model_without_holes(tmp_path, monkeypatch):
 
 def test_sample_in_an_empty_folder_has_no_name(tmp_path):
     sample = choose_sample(tmp_path, MIB)
-    assert len(set(sample.path.read_bytes())) == 256 and sample.path.stat().st_size == MIB
+    assert len(set(sample.path.read_bytes())) == 256
+    assert sample.path.stat().st_size == MIB
     assert os.listdir(tmp_path) == []
     sample.close()
 
@@ -374,7 +417,8 @@ def test_this_machine(tmp_path):
     folder.mkdir()
     live = doctor("--json", "--save", tmp_path / "record.json")
     report = json.loads(live.stdout)
-    assert (live.returncode, live.stderr) == (int(report["io_path"] == "none"), "")
+    assert live.returncode == int(report["io_path"] == "none")
+    assert live.stderr == ""
     assert [check["id"] for check in report["checks"]] == [check.id for check in CHECKS]
     assert os.listdir(folder) == []
     assert record.load(tmp_path / "record.json").storage.fs_type

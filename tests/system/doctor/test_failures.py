@@ -1,4 +1,4 @@
-"""Failures that users of GDS have reported in public, each rebuilt as a record."""
+"""Tests the diagnosis of failures that users of GDS have reported, each rebuilt as a record."""
 
 from ntx_gds.sizes import GIB, MIB
 from ntx_gds.system.doctor.facts import NvidiaFs, Storage
@@ -16,10 +16,12 @@ from tests.system.doctor.machines import (
 def test_geforce_is_refused_with_no_fix_promised(doctor):
     report = doctor(
         change(
-            with_geforce(NVIDIA_FS_FALLS_BACK), probe__routes__gds=RouteResult("cuFileRead gave -1")
+            with_geforce(NVIDIA_FS_FALLS_BACK),
+            probe__routes__gds=RouteResult(error="cuFileRead gave -1"),
         )
     )
-    assert (report.io_path, report.exit_code) == ("direct", 0)
+    assert report.io_path == "direct"
+    assert report.exit_code == 0
     assert report.blockers("nvidia-fs") == ["gpu-class", "cuda-rdma"]
     assert report.blockers("P2PDMA")[0] == "gpu-class"
     assert "no known driver patch" in report.says("gpu-class")
@@ -51,7 +53,11 @@ def test_geforce_is_named_before_the_stock_nvme_driver(doctor):
 
 def test_proprietary_driver_keeps_nvidia_fs_from_loading(doctor):
     report = doctor(
-        change(NVIDIA_FS_FALLS_BACK, driver__is_open=False, nvidia_fs=NvidiaFs(False, "2.20.5"))
+        change(
+            NVIDIA_FS_FALLS_BACK,
+            driver__is_open=False,
+            nvidia_fs=NvidiaFs(loaded=False, version="2.20.5"),
+        )
     )
     assert report.blockers("nvidia-fs") == ["open-driver", "nvfs-module"]
     assert "Install the open kernel modules" in report.says("open-driver")
@@ -83,7 +89,7 @@ def test_one_p2pdma_switch_is_not_enough(doctor):
     facts = change(
         NVIDIA_FS_FALLS_BACK,
         nvidia_fs=NvidiaFs(loaded=False),
-        probe__routes__gds=RouteResult("error 5008"),
+        probe__routes__gds=RouteResult(error="error 5008"),
     )
     report = doctor(change(facts, cufile__switches={"properties.use_pci_p2pdma": True}))
     assert report.blockers("P2PDMA") == [
@@ -92,10 +98,8 @@ def test_one_p2pdma_switch_is_not_enough(doctor):
         "p2pdma-switches",
         "p2pmem",
     ]
-    assert (
-        report.checks["p2pdma-switches"]["detail"]
-        == "Not true in cufile.json: block.nvme.use_pci_p2pdma."
-    )
+    detail = report.checks["p2pdma-switches"]["detail"]
+    assert detail == "Not true in cufile.json: block.nvme.use_pci_p2pdma."
 
 
 def test_container_without_udev_data_on_device_mapper(doctor):
@@ -106,7 +110,7 @@ def test_container_without_udev_data_on_device_mapper(doctor):
         storage__udev="absent",
     )
     report = doctor(
-        change(facts, host__container=True, probe__routes__gds=RouteResult("error 5030"))
+        change(facts, host__container=True, probe__routes__gds=RouteResult(error="error 5030"))
     )
     assert report.blockers("nvidia-fs") == ["block-stack", "udev"]
     assert "/run/udev:ro" in report.says("udev")
@@ -117,9 +121,8 @@ def test_device_mapper_is_refused(doctor):
         change(NVIDIA_FS_FALLS_BACK, storage__block_device="dm-0", storage__layers=["lvm", "luks"])
     )
     assert report.blockers("nvidia-fs") == ["block-stack"]
-    assert "lvm, luks" in report.says("block-stack") and "plain NVMe partition" in report.says(
-        "block-stack"
-    )
+    assert "lvm, luks" in report.says("block-stack")
+    assert "plain NVMe partition" in report.says("block-stack")
 
 
 def test_stock_nvme_driver(doctor):
@@ -127,9 +130,8 @@ def test_stock_nvme_driver(doctor):
         change(NVIDIA_FS_FALLS_BACK, host__nvme_nvfs_hooks=False, nvidia_fs__nvme_registered=False)
     )
     assert report.blockers("nvidia-fs") == ["nvfs-nvme"]
-    assert "patched nvme" in report.says("nvfs-nvme") and "or use P2PDMA" in report.says(
-        "nvfs-nvme"
-    )
+    assert "patched nvme" in report.says("nvfs-nvme")
+    assert "or use P2PDMA" in report.says("nvfs-nvme")
 
 
 def test_cufile_aborts_on_wsl(doctor):
@@ -137,19 +139,24 @@ def test_cufile_aborts_on_wsl(doctor):
         change(
             NVIDIA_FS_FALLS_BACK,
             host__wsl=True,
-            probe__routes__gds=RouteResult("killed by SIGABRT"),
+            probe__routes__gds=RouteResult(error="killed by SIGABRT"),
         )
     )
-    assert (report.io_path, report.exit_code) == ("direct", 0)
+    assert report.io_path == "direct"
+    assert report.exit_code == 0
     assert report.blockers("nvidia-fs") == ["platform"]
-    assert "WSL" in report.says("platform") and "SIGABRT" in report.says("read-gds")
+    assert "WSL" in report.says("platform")
+    assert "SIGABRT" in report.says("read-gds")
 
 
 def test_tmpfs_without_o_direct(doctor):
-    refused = RouteResult("Invalid argument")
-    facts = change(NVIDIA_FS_FALLS_BACK, storage=Storage("tmpfs", udev="no-entry", o_direct=False))
+    refused = RouteResult(error="Invalid argument")
+    facts = change(
+        NVIDIA_FS_FALLS_BACK, storage=Storage(fs_type="tmpfs", udev="no-entry", o_direct=False)
+    )
     report = doctor(change(facts, probe__routes__gds=refused, probe__routes__direct=refused))
-    assert (report.io_path, report.exit_code) == ("buffered", 0)
+    assert report.io_path == "buffered"
+    assert report.exit_code == 0
     assert report.blockers("nvidia-fs") == ["file-system", "o-direct"]
     assert {
         report.status(name) for name in ("nvme", "block-stack", "udev", "mount-options", "acs")
@@ -162,9 +169,8 @@ def test_registration_beyond_the_bar1_budget(doctor):
     )
     assert report.io_path == "gds"
     assert report.with_status("warn", "fail") == ["bar1", "cufile-log"]
-    assert "smaller buffers" in report.says("bar1") and "smaller buffers" in report.says(
-        "cufile-log"
-    )
+    assert "smaller buffers" in report.says("bar1")
+    assert "smaller buffers" in report.says("cufile-log")
     assert not any("RAID" in check["fix"] for check in report.checks.values())
 
 
@@ -191,11 +197,10 @@ def test_uvm_refcount_bug(doctor):
         driver__refcount_source="affected",
         cufile__log_signs=["invalid-value"],
     )
-    report = doctor(change(facts, probe__routes__gds=RouteResult("error 5001")))
+    report = doctor(change(facts, probe__routes__gds=RouteResult(error="error 5001")))
     assert report.blockers("P2PDMA") == ["uvm-refcount"]
-    assert "595" in report.says(
-        "uvm-refcount"
-    ) and "patch apply uvm-p2pdma-refcount" in report.says("uvm-refcount")
+    assert "595" in report.says("uvm-refcount")
+    assert "patch apply uvm-p2pdma-refcount" in report.says("uvm-refcount")
     assert "refcount" in report.says("cufile-log")
 
 
@@ -209,9 +214,10 @@ A2000 = change(
 
 def test_static_bar1_stopped_the_gpu(doctor):
     report = doctor(
-        change(A2000, gpus__0__vram_bytes=None, probe=ProbeResult("CUDA_ERROR_NO_DEVICE"))
+        change(A2000, gpus__0__vram_bytes=None, probe=ProbeResult(error="CUDA_ERROR_NO_DEVICE"))
     )
-    assert (report.io_path, report.exit_code) == ("none", 1)
+    assert report.io_path == "none"
+    assert report.exit_code == 1
     assert report.with_status("fail")[0] == "static-bar1"
     assert "remove RMForceStaticBar1" in report.says("static-bar1")
 

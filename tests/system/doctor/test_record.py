@@ -1,6 +1,11 @@
+"""Tests doctor's record file: saving it, and loading good, bad and odd ones."""
+
 import json
+import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -30,6 +35,15 @@ def test_absent_fields_are_unknown_and_new_ones_are_ignored(tmp_path):
     assert record.load(tmp_path / "r") == Facts(device=1)
 
 
+def test_pydantic_is_not_imported_until_a_file_must_be_checked():
+    script = (
+        "import sys, ntx_gds.cli.doctor, ntx_gds.cli.patch, ntx_gds.system.probe\n"
+        "print('pydantic' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[3])
+    assert output == b"False\n"
+
+
 BAD_RECORDS = {
     "not valid JSON": "{",
     "lacks": "[]",
@@ -45,6 +59,10 @@ BAD_RECORDS = {
     "device must be a whole number": document({"device": 10**400}),
     "ram_gb_s must be a finite number": document({"probe": {"ram_gb_s": float("nan")}}),
     "kernel must be text of at most": document({"host": {"kernel": "6" * 5000}}),
+    "there is no version 0": document({}, version=0),
+    r"routes\['gds'\].gb_s must be": document({"probe": {"routes": {"gds": {"gb_s": True}}}}),
+    "a key of facts.host.packages must be": document({"host": {"packages": {"k" * 5000: ""}}}),
+    "host must be an object of at most": document({"host": dict.fromkeys(range(257))}),
     "wsl must be true or false": document({"host": {"wsl": None}}),
 }
 
@@ -81,19 +99,19 @@ def test_text_in_a_record_stays_text(doctor):
         BENCHMARK, gpus__0__name=text, host__cpu_model=text, storage__drives__0__name=text
     )
     report = doctor(change(facts, probe__routes__gds__error=text))
-    assert (
-        "\x1b" not in report.text
-        and "\x07" not in report.text
-        and "\nVerdict: forged" not in report.text
-    )
+    assert "\x1b" not in report.text
+    assert "\x07" not in report.text
+    assert "\nVerdict: forged" not in report.text
     assert "[red]:smile:" in report.text
 
 
-def slots(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+def value_locations(value):
+    """Yields (container, key) for every value inside parsed JSON."""
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
         yield value, key
         if isinstance(item, dict | list):
-            yield from slots(item)
+            yield from value_locations(item)
 
 
 ODD_VALUES = [None, 0, -1, 2**62, 5e-324, True, False, "", "%s{}", "9" * 4096, [], {}, [{}]]
@@ -106,13 +124,14 @@ ODD_VALUES = [None, 0, -1, 2**62, 5e-324, True, False, "", "%s{}", "9" * 4096, [
 def test_any_record_that_loads_can_be_diagnosed(tmp_path, data, facts):
     fields = asdict(facts)
     for _ in range(8):
-        places = list(slots(fields))
-        owner, key = places[data.draw(st.integers(0, len(places) - 1))]
-        owner[key] = data.draw(st.sampled_from(ODD_VALUES).map(json.dumps).map(json.loads))
+        locations = list(value_locations(fields))
+        container, key = locations[data.draw(st.integers(0, len(locations) - 1))]
+        container[key] = data.draw(st.sampled_from(ODD_VALUES).map(json.dumps).map(json.loads))
         (tmp_path / "r").write_text(document(fields))
         with suppress(NtxError):
             facts = record.load(tmp_path / "r")
         fields = asdict(facts)
     diagnosis = diagnose(facts)
     assert len(diagnosis.findings) == len(CHECKS)
-    assert _tree(facts).children and list(_verdict(diagnosis))
+    assert _tree(facts).children
+    assert list(_verdict(diagnosis))

@@ -1,3 +1,5 @@
+"""Tests doctor's verdict, and what each check says when one fact changes."""
+
 import re
 from pathlib import Path
 
@@ -25,18 +27,18 @@ from tests.system.doctor.machines import (
 )
 def test_healthy_machine(doctor, facts, route):
     report = doctor(facts)
-    assert (report.io_path, report.exit_code) == ("gds", 0)
+    assert report.io_path == "gds"
+    assert report.exit_code == 0
     assert report.with_status("fail", "warn", "unknown") == []
-    assert (
-        f"{route} route: DMA is proven." in report.text
-        and "1.20 times the direct path" in report.text
-    )
+    assert f"{route} route: DMA is proven." in report.text
+    assert "1.20 times the direct path" in report.text
     assert run("--from", report.path, "--require-gds").exit_code == 0
 
 
 def test_benchmark_machine(doctor):
     report = doctor(BENCHMARK)
-    assert (report.io_path, report.exit_code) == ("direct", 0)
+    assert report.io_path == "direct"
+    assert report.exit_code == 0
     assert report.blockers("nvidia-fs") == [
         "nvme",
         "mount-options",
@@ -44,19 +46,19 @@ def test_benchmark_machine(doctor):
         "nvfs-module",
         "nvfs-nvme",
     ]
-    assert (
-        "Projection, not measured" in report.text and "at most 4% of the read time" in report.text
-    )
+    assert "Projection, not measured" in report.text
+    assert "at most 4% of the read time" in report.text
     assert run("--from", report.path, "--require-gds").exit_code == 1
 
 
 def test_json_lists_every_check_even_when_nothing_is_known(doctor):
     report = doctor(Facts())
-    assert (report.io_path, report.exit_code) == ("none", 1)
+    assert report.io_path == "none"
+    assert report.exit_code == 1
     assert list(report.json) == ["io_path", "checks"]
-    assert [list(check) for check in report.json["checks"]] == [
-        ["id", "status", "detail", "fix"]
-    ] * len(CHECKS)
+    assert len(report.json["checks"]) == len(CHECKS)
+    for check in report.json["checks"]:
+        assert list(check) == ["id", "status", "detail", "fix"]
     assert report.with_status("pass") == ["environment"]
     assert report.status("read-gds") == "unknown"
 
@@ -64,9 +66,8 @@ def test_json_lists_every_check_even_when_nothing_is_known(doctor):
 def test_guide_lists_every_check():
     guide = (Path(__file__).parents[3] / "docs/gds.md").read_text()
     table = guide.split("| Id | Blocks |")[1].split("###")[0]
-    assert re.findall(r"^\| `([\w-]+)` \| ([\w -]+?) \|", table, re.MULTILINE) == [
-        (c.id, c.blocks) for c in CHECKS
-    ]
+    rows = re.findall(r"^\| `([\w-]+)` \| ([\w -]+?) \|", table, re.MULTILINE)
+    assert rows == [(check.id, check.blocks) for check in CHECKS]
 
 
 @pytest.mark.parametrize(
@@ -75,25 +76,29 @@ def test_guide_lists_every_check():
         (cufile_read(p2p=8, posix=8), "fail"),
         (cufile_read(), "fail"),
         (change(cufile_read(p2p=16), bytes_match=False), "fail"),
-        (RouteResult(None, True, 6.0), "unknown"),
+        (RouteResult(bytes_match=True, gb_s=6.0), "unknown"),
     ],
 )
 def test_good_settings_do_not_prove_dma(doctor, read, status):
     report = doctor(change(HEALTHY_P2PDMA, probe__routes__gds=read))
-    assert (report.io_path, report.status("read-gds")) == ("direct", status)
+    assert report.io_path == "direct"
+    assert report.status("read-gds") == status
     assert "no blocker of its own was found, but DMA is not proven" in report.text
 
 
 def test_wrong_bytes_on_every_path(doctor):
-    corrupt = RouteResult(None, False, 5.0)
+    corrupt = RouteResult(bytes_match=False, gb_s=5.0)
     report = doctor(change(HEALTHY_P2PDMA, probe__routes={"direct": corrupt, "buffered": corrupt}))
-    assert (report.io_path, report.exit_code) == ("none", 1)
-    assert "every read failed" in report.text and "Fix: Do not use this path." in report.text
+    assert report.io_path == "none"
+    assert report.exit_code == 1
+    assert "every read failed" in report.text
+    assert "Fix: Do not use this path." in report.text
 
 
 def test_measured_dma_outranks_the_rules(doctor):
     report = doctor(with_geforce(HEALTHY_NVIDIA_FS))
-    assert (report.io_path, report.status("gpu-class")) == ("gds", "warn")
+    assert report.io_path == "gds"
+    assert report.status("gpu-class") == "warn"
 
 
 def test_tree_joins_the_routes_at_their_switch(doctor):
@@ -126,12 +131,16 @@ def test_cuda_chooses_among_several_gpus(doctor):
 
 
 def on_host_bridge(identity, *, switch=False, drive_root="pci0000:00"):
+    """Returns the changes that put both devices under a host bridge, with or without a switch."""
     changes = {
         "gpus__0__route__host_bridge": identity,
         "storage__drives__0__route__host_bridge": identity,
     }
-    apart = PciRoute(drive_root, identity, [device("0000:00:06.0", 4)], device("0000:04:00.0", 4))
-    return changes if switch else {**changes, "storage__drives__0__route": apart}
+    if not switch:
+        root_port = device("0000:00:06.0", lanes=4)
+        drive = device("0000:04:00.0", lanes=4)
+        changes["storage__drives__0__route"] = PciRoute(drive_root, identity, [root_port], drive)
+    return changes
 
 
 DESKTOP = {"host__cpu_model": "Intel(R) Core(TM) i9-14900K"}

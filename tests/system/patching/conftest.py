@@ -1,16 +1,19 @@
+"""Provides the systems that the tests patch."""
+
 import os
 import shutil
 
 import pytest
 
 from tests.system.patching.real_system import real_system
-from tests.system.patching.systems import CUFILE_JSON, PaperSystem
+from tests.system.patching.systems import CUFILE_JSON, FakeSystem
 from tools.dev import dkms_packages
 
 
 @pytest.fixture
-def paper(tmp_path):
-    system = PaperSystem(tmp_path)
+def fake(tmp_path):
+    """Returns a system with a driver, an H100 and a cufile.json, on which no program runs."""
+    system = FakeSystem(tmp_path)
     system.add_driver()
     system.add_gpu()
     system.load_driver()
@@ -33,5 +36,6 @@ def _real_once(tmp_path_factory):
 
 @pytest.fixture
 def real(_real_once):
+    """Returns the scratch root with the real dkms, in its fresh state."""
     _real_once.restore("fresh")
     return _real_once

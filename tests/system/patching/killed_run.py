@@ -1,4 +1,7 @@
-"""Runs `apply` or `revert`, and dies by SIGKILL just before its Nth step: killed_run.py ROOT ACTION RECIPE N."""
+"""Runs `apply` or `revert`, and dies by SIGKILL just before its Nth step.
+
+Usage: killed_run.py ROOT ACTION RECIPE N
+"""
 
 import os
 import signal
@@ -9,23 +12,31 @@ from tests.system.patching.systems import System
 
 
 def is_step(root, event, arguments):
-    """A program that changes something, or a change to the journal or to a file outside our own folder."""
+    """Returns whether an audit event is a step.
+
+    A step runs a program that changes something, or changes the journal or a file outside our own
+    folder.
+    """
     if event == "subprocess.Popen":
-        return not {"modinfo", "nvidia-smi"} & set(arguments[1])
+        command = arguments[1]
+        return "modinfo" not in command and "nvidia-smi" not in command
     if event not in ("os.rename", "os.remove", "os.mkdir", "os.rmdir"):
         return False
-    path = str(arguments[1 if event == "os.rename" else 0])
-    return path.endswith("journal.json") or (
-        path.startswith(root) and "/var/lib/ntx-gds" not in path
-    )
+    path = str(arguments[1] if event == "os.rename" else arguments[0])
+    if path.endswith("journal.json"):
+        return True
+    return path.startswith(root) and "/var/lib/ntx-gds" not in path
 
 
 def main(root, action, recipe, fatal_step):
-    steps = 0
+    num_steps = 0
 
     def count(event, arguments):
-        nonlocal steps
-        if is_step(root, event, arguments) and (steps := steps + 1) == int(fatal_step):
+        nonlocal num_steps
+        if not is_step(root, event, arguments):
+            return
+        num_steps += 1
+        if num_steps == int(fatal_step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(count)

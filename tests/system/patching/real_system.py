@@ -1,4 +1,4 @@
-"""A scratch root in a private mount namespace, where the real dkms builds the stand-in driver."""
+"""Makes a scratch root in a private mount namespace, where dkms builds the stand-in driver."""
 
 import platform
 import shutil
@@ -25,20 +25,23 @@ echo ready
 exec cat
 """
 _UPDATE_INITRAMFS = """#!/bin/sh
-cat /etc/modprobe.d/*.conf /lib/modules/*/updates/dkms/*.ko 2>/dev/null | sha256sum >/boot/initrd.img
+cat /etc/modprobe.d/*.conf /lib/modules/*/updates/dkms/*.ko 2>/dev/null |
+    sha256sum >/boot/initrd.img
 """
 
 
 class RealSystem(System):
+    """Runs the real dkms, compiler and kmod, chrooted to the scratch root."""
+
     def __init__(self, root, headers):
         super().__init__(root)
         self.headers = headers
 
-    def inside(self, *command):
+    def run_inside(self, *command):
         assert self.run(command, "/tmp/test.log"), self.text("/tmp/test.log")[-3000:]
 
     def add_kernel(self, kernel, version=VERSION, suffix=".ko"):
-        """Every kernel is the same headers under another name."""
+        """Installs the driver for a new kernel, which is the same headers under another name."""
         self.link(f"/lib/modules/{kernel}/build", self.headers)
         # dkms compresses to match the kernel's own modules.
         self.write(f"/lib/modules/{kernel}/modules.dep", f"kernel/any{suffix}:\n")
@@ -46,26 +49,19 @@ class RealSystem(System):
         self.dkms("install", kernel, version)
 
     def dkms(self, action, kernel=KERNEL, version=VERSION):
-        self.inside(
-            "dkms",
-            action,
-            "--force",
-            f"nvidia-standin/{version}",
-            "-k",
-            kernel,
-            "-a",
-            platform.machine(),
-        )
-        self.inside("update-initramfs")
+        target = [f"nvidia-standin/{version}", "-k", kernel, "-a", platform.machine()]
+        self.run_inside("dkms", action, "--force", *target)
+        self.run_inside("update-initramfs")
 
     def tags(self, kernel=KERNEL):
+        """Returns the tags of the recipes that the installed modules were built with."""
         folder = f"/lib/modules/{kernel}/updates/dkms"
-        info = self.query("modinfo", *(f"{folder}/{name}" for name in self.names(folder)))
-        return sorted(
-            line.partition(":")[0] for line in info.splitlines() if line.startswith("ntx_gds_")
-        )
+        paths = [f"{folder}/{name}" for name in self.names(folder)]
+        fields = [line.partition(":")[0] for line in self.query("modinfo", *paths).splitlines()]
+        return sorted(field for field in fields if field.startswith("ntx_gds_"))
 
     def start(self, *arguments):
+        """Starts `ntx-gds patch` on this system, and returns the process without waiting."""
         command = [sys.executable, "-m", "ntx_gds", "patch", *arguments, "--root", self.root]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -74,12 +70,17 @@ class RealSystem(System):
         _copy_state(self.root, self.root.parent / name)
 
     def restore(self, name):
-        for entry in [*_state(self.root), *self.root.glob("tmp/hold*")]:
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        """Puts the system back in a state that `save` kept."""
+        for path in [*_state_paths(self.root), *self.root.glob("tmp/hold*")]:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         _copy_state(self.root.parent / name, self.root)
 
 
-def _state(root):
+def _state_paths(root):
+    """Lists the folders that a test can change."""
     patterns = (
         "etc",
         "var",
@@ -94,33 +95,25 @@ def _state(root):
 
 
 def _copy_state(source, target):
-    for path in _state(source):
+    for path in _state_paths(source):
         shutil.copytree(path, target / path.relative_to(source), symlinks=True)
 
 
 @contextmanager
 def real_system(folder, packages):
-    """Yields None where there is no right to mount. The mounts vanish with the process that holds them."""
-    command = [
-        "unshare",
-        "--mount",
-        "--propagation",
-        "private",
-        "sh",
-        "-c",
-        _MOUNTS,
-        "sh",
-        folder,
-        packages,
-    ]
+    """Yields the system, or None where there is no right to mount.
+
+    The mounts vanish with the process that holds them.
+    """
+    unshare = ["unshare", "--mount", "--propagation", "private"]
+    command = [*unshare, "sh", "-c", _MOUNTS, "sh", folder, packages]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if holder.stdout.readline() != b"ready\n":
             yield None
             return
+        root = Path(f"/proc/{holder.pid}/root{folder}/root")
         headers = next(packages.glob("usr/src/linux-headers-*-cloud-*"))
-        system = RealSystem(
-            Path(f"/proc/{holder.pid}/root{folder}/root"), f"/usr/src/{headers.name}"
-        )
+        system = RealSystem(root, f"/usr/src/{headers.name}")
         _install(system)
         system.save("fresh")
         yield system

@@ -1,4 +1,4 @@
-"""Scratch systems to patch: a folder that stands in for `/`."""
+"""Builds scratch systems to patch, each in a folder that stands in for `/`."""
 
 import os
 import shutil
@@ -18,9 +18,14 @@ SOURCE = f"/usr/src/nvidia-standin-{VERSION}"
 OVERRIDE = f"/etc/dkms/nvidia-standin-{VERSION}.conf"
 MLOCK = f"{SOURCE}/nvidia/os-mlock.c"
 UVM = f"{SOURCE}/nvidia-uvm/uvm_va_range_device_p2p.c"
-PFN, REFCOUNT, CONFIG = "follow-pfn", "uvm-p2pdma-refcount", "p2pdma-config"
+# These are the names of the shipped recipes.
+PFN = "follow-pfn"
+REFCOUNT = "uvm-p2pdma-refcount"
+CONFIG = "p2pdma-config"
 STANDIN = Path(__file__).with_name("standin")
-H100, L40S = 0x2330, 0x26B9
+# These are PCI device IDs.
+H100 = 0x2330
+L40S = 0x26B9
 CUFILE_JSON = """{
     // "use_pci_p2pdma": false, in a comment
     "logging": { "dir": "/var//log" },
@@ -33,10 +38,13 @@ CUFILE_JSON = """{
 
 
 class System(Machine):
-    # What a recipe may change. The journal's folder is checked apart.
+    """Adds to `Machine` the means to set up a system, to patch it and to compare its files."""
+
+    # A recipe may change these folders. The journal's folder is checked apart.
     watched = ("etc", "boot", "var/lib/dkms", "usr/lib/modules", "opt", SOURCE[1:])
 
     def lay_out(self):
+        """Writes the files that every system has."""
         for name in ("bin", "sbin", "lib", "lib64"):
             (self.root / name).symlink_to(f"usr/{name}")
         self.write("/proc/sys/kernel/osrelease", f"{KERNEL}\n")
@@ -65,73 +73,61 @@ class System(Machine):
         self.write("/proc/sys/kernel/random/boot_id", os.urandom(16).hex())
 
     def add_source(self, version=VERSION, prefix=""):
+        """Copies the stand-in driver's source to /usr/src. Returns its folder."""
         source = f"/usr/src/nvidia-standin-{version}"
         shutil.copytree(STANDIN, self.path(f"{source}/{prefix}"))
-        self.write(
-            f"{source}/dkms.conf", (STANDIN / "dkms.conf").read_text().replace("@VERSION@", version)
-        )
+        dkms_conf = (STANDIN / "dkms.conf").read_text().replace("@VERSION@", version)
+        self.write(f"{source}/dkms.conf", dkms_conf)
         return source
 
     def load_driver(self, version=VERSION, flavour="Open Kernel Module for x86_64", keys=""):
-        self.write(
-            "/proc/driver/nvidia/version",
-            f"NVRM version: NVIDIA UNIX {flavour}  {version}  Release Build\n",
-        )
-        self.write(
-            "/proc/driver/nvidia/params", f'RegistryDwords: "{keys}"\nRegistryDwordsPerDevice: ""\n'
-        )
+        """Writes the files that a loaded driver shows in /proc."""
+        banner = f"NVRM version: NVIDIA UNIX {flavour}  {version}  Release Build\n"
+        params = f'RegistryDwords: "{keys}"\nRegistryDwordsPerDevice: ""\n'
+        self.write("/proc/driver/nvidia/version", banner)
+        self.write("/proc/driver/nvidia/params", params)
 
     def add_gpu(self, bus=1, device=H100, bar1=128 * GIB, vram=80 * GIB, wide_bar0=True):
+        """Adds a GPU to sysfs. nvidia-smi shows a `vram` of 0 as N/A, and omits one of None."""
         folder = f"/sys/bus/pci/devices/0000:{bus:02x}:00.0"
-        for name, value in (
-            ("vendor", "0x10de"),
-            ("class", "0x030200"),
-            ("device", f"{device:#06x}"),
-        ):
-            self.write(f"{folder}/{name}", f"{value}\n")
-        sizes = (
-            [16 * MIB, 0, bar1, 0, 32 * MIB, 0]
-            if wide_bar0
-            else [16 * MIB, bar1, 0, 32 * MIB, 0, 128]
-        )
-        spans = [(1 << 40, (1 << 40) + size - 1) if size else (0, 0) for size in sizes]
-        self.write(
-            f"{folder}/resource",
-            "".join(f"{start:#018x} {end:#018x} {0:#018x}\n" for start, end in spans),
-        )
+        self.write(f"{folder}/vendor", "0x10de\n")
+        self.write(f"{folder}/class", "0x030200\n")
+        self.write(f"{folder}/device", f"{device:#06x}\n")
+        if wide_bar0:
+            bar_sizes = [16 * MIB, 0, bar1, 0, 32 * MIB, 0]
+        else:
+            bar_sizes = [16 * MIB, bar1, 0, 32 * MIB, 0, 128]
+        resources = ""
+        for size in bar_sizes:
+            start = 1 << 40 if size else 0
+            end = start + size - 1 if size else 0
+            resources += f"{start:#018x} {end:#018x} {0:#018x}\n"
+        self.write(f"{folder}/resource", resources)
         if vram is not None:
-            self.write(
-                "/smi.csv",
-                self.text("/smi.csv") + f"00000000:{bus:02X}:00.0, {vram // MIB or '[N/A]'}\n",
-            )
+            row = f"00000000:{bus:02X}:00.0, {vram // MIB or '[N/A]'}\n"
+            self.write("/smi.csv", self.text("/smi.csv") + row)
 
     def enable_secure_boot(self, **lists):
-        self.write(
-            "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c",
-            b"\6\0\0\0\1",
-        )
+        """Turns Secure Boot on, and writes each named EFI list with its certificate inside."""
+        efivars = "/sys/firmware/efi/efivars"
+        self.write(f"{efivars}/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c", b"\6\0\0\0\1")
         for name, certificate in lists.items():
-            self.write(
-                f"/sys/firmware/efi/efivars/{name}-0000", b"\6\0\0\0header" + certificate + b"more"
-            )
+            self.write(f"{efivars}/{name}-0000", b"\6\0\0\0header" + certificate + b"more")
 
     def snapshot(self):
-        found = {}
+        """Maps every path in the watched folders to its mode, owner and content."""
+        states = {}
         for top in self.watched:
             for path in (self.root / top).rglob("*"):
                 info = path.lstat()
-                content = (
-                    os.readlink(path)
-                    if path.is_symlink()
-                    else stat.S_ISREG(info.st_mode) and path.read_bytes()
-                )
-                found[f"/{path.relative_to(self.root)}"] = (
-                    info.st_mode,
-                    info.st_uid,
-                    info.st_gid,
-                    content,
-                )
-        return found
+                content = None
+                if stat.S_ISLNK(info.st_mode):
+                    content = os.readlink(path)
+                elif stat.S_ISREG(info.st_mode):
+                    content = path.read_bytes()
+                name = f"/{path.relative_to(self.root)}"
+                states[name] = (info.st_mode, info.st_uid, info.st_gid, content)
+        return states
 
     def apply(self, name, **options):
         return actions.apply(self, find_recipe(name), lambda plan: True, Reporter(), **options)
@@ -143,18 +139,23 @@ class System(Machine):
         return status_of(self, find_recipe(name))
 
 
-class PaperSystem(System):
-    """Runs no program, so it needs no root. Its DKMS tree is enough to plan from, not to build."""
+class FakeSystem(System):
+    """Records commands instead of running them, so it needs no root.
+
+    Its DKMS tree is enough to plan from, but not to build.
+    """
 
     def __init__(self, root):
         super().__init__(root)
-        self.commands, self.failing = [], False
+        self.commands = []
+        self.failing = False
         self.lay_out()
         self.write("/usr/sbin/update-initramfs", "")
         self.write("/usr/sbin/dkms", "")
 
     def query(self, *command):
-        assert command[0] == "nvidia-smi" and self.exists("/proc/driver/nvidia/version")
+        assert command[0] == "nvidia-smi"
+        assert self.exists("/proc/driver/nvidia/version")
         return self.text("/smi.csv")
 
     def run(self, command, log):
@@ -169,6 +170,7 @@ class PaperSystem(System):
         module="standin.ko",
         prefix="",
     ):
+        """Writes the DKMS tree of a driver that is built and installed for `kernels`."""
         home = f"/var/lib/dkms/{name}"
         self.link(f"{home}/{version}/source", self.add_source(version, prefix))
         for kernel in kernels:

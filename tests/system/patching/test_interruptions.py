@@ -1,4 +1,4 @@
-"""Real processes, killed while they work through the real dkms."""
+"""Kills real processes while they work through the real dkms, and tests the recovery."""
 
 import itertools
 import signal
@@ -19,18 +19,12 @@ MODULE = f"/lib/modules/{KERNEL}/updates/dkms/standin.ko"
 
 
 def killed(system, action, recipe, step):
-    command = [
-        sys.executable,
-        "-m",
-        "tests.system.patching.killed_run",
-        system.root,
-        action,
-        recipe,
-        str(step),
-    ]
-    code = subprocess.run(command, cwd=Path(__file__).parents[3]).returncode
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
+    """Runs the action in a process that dies before that step. Returns False if it ends first."""
+    module = "tests.system.patching.killed_run"
+    command = [sys.executable, "-m", module, system.root, action, recipe, str(step)]
+    status = subprocess.run(command, cwd=Path(__file__).parents[3]).returncode
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
 
 
 def modules(snapshot):
@@ -39,7 +33,8 @@ def modules(snapshot):
 
 @pytest.mark.parametrize(("recipe", "steps"), [(PFN, 13), (CONFIG, 6)])
 def test_a_kill_at_each_step_of_apply_is_recovered(real, recipe, steps):
-    before, crashes = real.snapshot(), []
+    before = real.snapshot()
+    crashes = []
     for step in itertools.count(1):
         real.restore("fresh")
         if not killed(real, "apply", recipe, step):
@@ -49,10 +44,11 @@ def test_a_kill_at_each_step_of_apply_is_recovered(real, recipe, steps):
         assert not real.revert(recipe).changed
         assert real.snapshot() == before, f"step {step}"
     assert len(crashes) == steps
-    old, new = modules(before), modules(real.snapshot())
-    assert all(crash[path] in (old[path], new[path]) for crash in crashes for path in old), (
-        "a module was not whole"
-    )
+    old = modules(before)
+    new = modules(real.snapshot())
+    for crash in crashes:
+        for path in old:
+            assert crash[path] in (old[path], new[path]), "a module was not whole"
 
 
 @pytest.mark.parametrize(("recipe", "steps"), [(PFN, 13), (CONFIG, 7)])
@@ -89,10 +85,12 @@ def test_recovery_comes_before_any_other_recipe_and_spares_newer_modules(real):
     with pytest.raises(NtxError, match="has not finished"):
         real.apply(CONFIG, dry_run=True)
     actions.apply(real, find_recipe(CONFIG), lambda plan: False, Reporter())
-    assert (journal.load_journal(real), real.text(MODULE)) == (journal.Journal(), "from an upgrade")
+    assert journal.load_journal(real) == journal.Journal()
+    assert real.text(MODULE) == "from an upgrade"
 
 
 def start_and_hold_the_build(system):
+    """Starts `apply`, and returns its process once the build waits for /tmp/hold to go."""
     system.write("/tmp/hold", "")
     process = system.start("apply", PFN, "--yes")
     while not system.exists("/tmp/holding"):
@@ -106,11 +104,12 @@ def test_the_next_apply_waits_for_an_orphaned_build_and_finishes(real):
     first.kill()
     first.communicate()
     second = real.start("apply", PFN, "--yes")
-    said = second.stderr.readline()
+    first_line = second.stderr.readline()
     real.path("/tmp/hold").unlink()
     second.communicate()
-    assert said.startswith("Waiting for another")
-    assert (second.returncode, real.tags()) == (0, ["ntx_gds_follow_pfn"])
+    assert first_line.startswith("Waiting for another")
+    assert second.returncode == 0
+    assert real.tags() == ["ntx_gds_follow_pfn"]
 
 
 def test_ctrl_c_during_the_build_rolls_back_at_once(real):
@@ -119,5 +118,6 @@ def test_ctrl_c_during_the_build_rolls_back_at_once(real):
     process.send_signal(signal.SIGINT)
     process.communicate()
     assert process.returncode != 0
-    assert (real.snapshot(), real.status(PFN).state) == (before, "available")
-    assert real.apply(CONFIG).changed  # the build has let go of the lock
+    assert real.snapshot() == before
+    assert real.status(PFN).state == "available"
+    assert real.apply(CONFIG).changed  # The build has released the lock.

@@ -1,8 +1,9 @@
-"""The stored format, and what happens when a run cannot go on."""
+"""Tests the journal's stored format, and what happens when a run cannot go on."""
 
 import errno
 import hashlib
 import json
+import os
 
 import pytest
 
@@ -13,7 +14,7 @@ from ntx_gds.system.patching.modprobe import OUR_PATH
 from ntx_gds.system.patching.recipe import find_recipe
 from tests.system.patching.systems import CONFIG, CUFILE_JSON
 
-# Format 1, as users have it on disk. Never edit this to suit the code.
+# This is format 1, as users have it on disk. Never edit this to suit the code.
 FORMAT_1 = """{
  "version": 1,
  "applied": [{
@@ -23,8 +24,8 @@ FORMAT_1 = """{
                "after": {"sha256": "NEW", "mode": 384, "uid": UID, "gid": GID}}]
  }],
  "pending": {
-  "recipe": "follow-pfn", "driver": "nvidia/565.77", "folders": ["/etc/made"], "depmod": ["6.15.0-scratch"],
-  "initramfs": false,
+  "recipe": "follow-pfn", "driver": "nvidia/565.77", "folders": ["/etc/made"],
+  "depmod": ["6.15.0-scratch"], "initramfs": false,
   "changes": [{"path": "/etc/made/b.ko", "kernel": "6.15.0-scratch", "before": null,
                "after": {"sha256": "NEW", "mode": 420, "uid": UID, "gid": GID}}]
  },
@@ -32,26 +33,24 @@ FORMAT_1 = """{
 }"""
 
 
-def test_format_1_is_recovered_and_reverted(paper):
-    owner = paper.root.stat()
+def test_format_1_is_recovered_and_reverted(fake):
+    owner = fake.root.stat()
     text = FORMAT_1.replace("UID", str(owner.st_uid)).replace("GID", str(owner.st_gid))
     for word in ("OLD", "NEW"):
         digest = hashlib.sha256(word.encode()).hexdigest()
         text = text.replace(word, digest)
-        paper.write(f"/var/lib/ntx-gds/saved/{digest}", word)
-    paper.write("/var/lib/ntx-gds/journal.json", text)
-    paper.write("/etc/a.conf", "NEW")
-    paper.write("/etc/made/b.ko", "NEW")
-    journal.store_journal(paper, journal.load_journal(paper))
-    assert json.loads(paper.text(journal.JOURNAL)) == json.loads(text)
+        fake.write(f"/var/lib/ntx-gds/saved/{digest}", word)
+    fake.write("/var/lib/ntx-gds/journal.json", text)
+    fake.write("/etc/a.conf", "NEW")
+    fake.write("/etc/made/b.ko", "NEW")
+    journal.store_journal(fake, journal.load_journal(fake))
+    assert json.loads(fake.text(journal.JOURNAL)) == json.loads(text)
 
-    paper.revert("since-retired")
-    assert (paper.text("/etc/a.conf"), paper.path("/etc/a.conf").stat().st_mode & 0o777) == (
-        "OLD",
-        0o600,
-    )
-    assert not paper.exists("/etc/made")
-    assert paper.commands == ["depmod -a 6.15.0-scratch", "update-initramfs -u -k all"]
+    fake.revert("since-retired")
+    assert fake.text("/etc/a.conf") == "OLD"
+    assert fake.path("/etc/a.conf").stat().st_mode & 0o777 == 0o600
+    assert not fake.exists("/etc/made")
+    assert fake.commands == ["depmod -a 6.15.0-scratch", "update-initramfs -u -k all"]
 
 
 @pytest.mark.parametrize(
@@ -63,69 +62,94 @@ def test_format_1_is_recovered_and_reverted(paper):
         ('"sha256": "', '"sha256": "../', "damaged"),
         ('"path": "/', '"path": "', "damaged"),
         ("{", "[", "damaged"),
+        ('"mode": 420', '"mode": true', r"damaged \(applied.0.changes.0.after.mode: .*integer\)"),
+        ('"initramfs": true', '"initramfs": 1', r"damaged \(applied.0.initramfs: .*boolean\)"),
+        ('"depmod"', '"other"', r"damaged \(applied.0.depmod: Field required\)"),
+        ('"pending": null', '"pending": []', r"damaged \(pending: Input should be an object\)"),
     ],
 )
-def test_a_journal_that_cannot_be_read_is_left_alone(paper, old, new, message):
-    paper.apply(CONFIG)
-    paper.edit(journal.JOURNAL, old, new)
-    before = paper.snapshot(), paper.text(journal.JOURNAL), paper.names(journal.SAVED)
-    for action in (paper.apply, paper.revert):
+def test_a_journal_that_cannot_be_read_is_left_alone(fake, old, new, message):
+    fake.apply(CONFIG)
+    fake.edit(journal.JOURNAL, old, new)
+    before = fake.snapshot(), fake.text(journal.JOURNAL), fake.names(journal.SAVED)
+    for action in (fake.apply, fake.revert):
         with pytest.raises(NtxError, match=message):
             action(CONFIG)
-    assert (paper.snapshot(), paper.text(journal.JOURNAL), paper.names(journal.SAVED)) == before
-    assert paper.status(CONFIG).state == "unknown"
+    assert (fake.snapshot(), fake.text(journal.JOURNAL), fake.names(journal.SAVED)) == before
+    assert fake.status(CONFIG).state == "unknown"
 
 
-def test_revert_refuses_an_edit_and_its_remedy_works(paper):
-    paper.apply(CONFIG)
-    paper.edit("/etc/cufile.json", "kept", "mine")
-    edited = paper.snapshot()
+def test_unknown_fields_are_ignored(fake):
+    fake.apply(CONFIG)
+    expected = journal.load_journal(fake)
+    fake.edit(journal.JOURNAL, '"path"', '"added_later": [1], "path"')
+    assert journal.load_journal(fake) == expected
+
+
+def test_a_path_that_is_not_utf_8_is_reverted(fake):
+    path = os.fsdecode(b"/opt/\xff/cufile.json")
+    fake.write(path, CUFILE_JSON)
+    fake.link("/etc/cufile.json", path)
+    fake.apply(CONFIG)
+    assert fake.text(path) != CUFILE_JSON
+    fake.revert(CONFIG)
+    assert fake.text(path) == CUFILE_JSON
+
+
+def test_revert_refuses_an_edit_and_its_remedy_works(fake):
+    fake.apply(CONFIG)
+    fake.edit("/etc/cufile.json", "kept", "mine")
+    edited = fake.snapshot()
     with pytest.raises(NtxError, match="cufile.json was edited") as refusal:
-        paper.revert(CONFIG)
+        fake.revert(CONFIG)
     with pytest.raises(NtxError, match="edited"):
-        paper.apply(CONFIG)
-    assert (paper.snapshot(), paper.status(CONFIG).state) == (edited, "edited")
-    paper.write(
-        "/etc/cufile.json",
-        paper.peek(next(w for w in str(refusal.value).split() if journal.SAVED in w)),
-    )
-    paper.revert(CONFIG)
-    assert paper.text("/etc/cufile.json") == CUFILE_JSON
+        fake.apply(CONFIG)
+    assert fake.snapshot() == edited
+    assert fake.status(CONFIG).state == "edited"
+    [copy_path] = [word for word in str(refusal.value).split() if journal.SAVED in word]
+    fake.write("/etc/cufile.json", fake.peek(copy_path))
+    fake.revert(CONFIG)
+    assert fake.text("/etc/cufile.json") == CUFILE_JSON
 
 
-def test_revert_after_recovery_by_hand(paper):
-    before = paper.snapshot()
-    paper.apply(CONFIG)
-    paper.path(OUR_PATH).unlink()
-    paper.revert(CONFIG)
-    assert (paper.snapshot(), len(paper.commands)) == (before, 2)
+def test_revert_after_recovery_by_hand(fake):
+    before = fake.snapshot()
+    fake.apply(CONFIG)
+    fake.path(OUR_PATH).unlink()
+    fake.revert(CONFIG)
+    assert fake.snapshot() == before
+    assert len(fake.commands) == 2
 
 
-def test_a_damaged_copy_is_never_restored(paper):
-    paper.apply(CONFIG)
-    applied = paper.snapshot()
-    paper.write(f"{journal.SAVED}/{files.digest(CUFILE_JSON.encode())}", "rot")
+def test_a_damaged_copy_is_never_restored(fake):
+    fake.apply(CONFIG)
+    applied = fake.snapshot()
+    fake.write(f"{journal.SAVED}/{files.digest(CUFILE_JSON.encode())}", "rot")
     with pytest.raises(NtxError, match="missing or damaged"):
-        paper.revert(CONFIG)
-    assert paper.snapshot() == applied
+        fake.revert(CONFIG)
+    assert fake.snapshot() == applied
 
 
 @pytest.mark.parametrize("action", ["apply", "revert"])
-def test_a_failing_initramfs_leaves_the_safe_files_and_is_retried(paper, action):
-    before = paper.snapshot()
+def test_a_failing_initramfs_leaves_the_safe_files_and_is_retried(fake, action):
+    before = fake.snapshot()
     if action == "revert":
-        paper.apply(CONFIG)
-    paper.failing = True
+        fake.apply(CONFIG)
+    fake.failing = True
     with pytest.raises(NtxError, match="update-initramfs.*failed.*before you reboot"):
-        getattr(paper, action)(CONFIG)
-    assert (paper.snapshot(), paper.status(CONFIG).state) == (before, "interrupted")
-    paper.failing, paper.commands = False, []
-    paper.revert(CONFIG)
-    assert (len(paper.commands), paper.status(CONFIG).state) == (1, "available")
+        getattr(fake, action)(CONFIG)
+    assert fake.snapshot() == before
+    assert fake.status(CONFIG).state == "interrupted"
+    fake.failing = False
+    fake.commands = []
+    fake.revert(CONFIG)
+    assert len(fake.commands) == 1
+    assert fake.status(CONFIG).state == "available"
 
 
-def test_a_full_disk_rolls_back(paper, monkeypatch):
-    before, replace = paper.snapshot(), files.replace
+def test_a_full_disk_rolls_back(fake, monkeypatch):
+    before = fake.snapshot()
+    replace = files.replace
 
     def full_at_cufile(path, *arguments):
         if path.name == "cufile.json":
@@ -134,23 +158,26 @@ def test_a_full_disk_rolls_back(paper, monkeypatch):
 
     monkeypatch.setattr(files, "replace", full_at_cufile)
     with pytest.raises(NtxError, match="No space left.*rolled back"):
-        paper.apply(CONFIG)
-    assert paper.snapshot() == before
+        fake.apply(CONFIG)
+    assert fake.snapshot() == before
 
 
-def test_an_edit_made_while_the_question_waits_is_kept(paper):
+def test_an_edit_made_while_the_question_waits_is_kept(fake):
     def confirm(plan):
-        paper.write("/etc/cufile.json", "{} // mine")
+        fake.write("/etc/cufile.json", "{} // mine")
         return True
 
     with pytest.raises(NtxError, match="changed while"):
-        actions.apply(paper, find_recipe(CONFIG), confirm, Reporter())
-    assert (paper.text("/etc/cufile.json"), paper.exists(OUR_PATH)) == ("{} // mine", False)
+        actions.apply(fake, find_recipe(CONFIG), confirm, Reporter())
+    assert fake.text("/etc/cufile.json") == "{} // mine"
+    assert not fake.exists(OUR_PATH)
 
 
-def test_a_run_that_overtakes_another_is_kept(paper):
+def test_a_run_that_overtakes_another_is_kept(fake):
+    def confirm(plan):
+        return fake.apply(CONFIG).changed
+
     with pytest.raises(NtxError, match="Another"):
-        actions.apply(
-            paper, find_recipe(CONFIG), lambda plan: paper.apply(CONFIG).changed, Reporter()
-        )
-    assert (paper.status(CONFIG).state, len(journal.load_journal(paper).applied)) == ("applied", 1)
+        actions.apply(fake, find_recipe(CONFIG), confirm, Reporter())
+    assert fake.status(CONFIG).state == "applied"
+    assert len(journal.load_journal(fake).applied) == 1

@@ -1,4 +1,4 @@
-"""The shipped recipes, through the real dkms, compiler and kmod."""
+"""Tests the shipped recipes through the real dkms, compiler and kmod."""
 
 import json
 import shutil
@@ -9,7 +9,8 @@ from ntx_gds.errors import NtxError
 from ntx_gds.system.patching import journal
 from tests.system.patching.systems import KERNEL, OVERRIDE, PFN, REFCOUNT, SOURCE, VERSION
 
-PFN_TAG, REFCOUNT_TAG = "ntx_gds_follow_pfn", "ntx_gds_uvm_p2pdma_refcount"
+PFN_TAG = "ntx_gds_follow_pfn"
+REFCOUNT_TAG = "ntx_gds_uvm_p2pdma_refcount"
 MODULE = f"/lib/modules/{KERNEL}/updates/dkms/standin.ko"
 
 
@@ -24,18 +25,20 @@ def test_apply_then_revert_restores_every_byte(real):
     applied = real.snapshot()
     assert all(applied[path] == state for path, state in before.items() if path.startswith(SOURCE))
     assert applied["/boot/initrd.img"] != before["/boot/initrd.img"]
-    assert (real.status(PFN).state, real.status(PFN).reboot_pending) == ("applied", True)
+    assert real.status(PFN).state == "applied"
+    assert real.status(PFN).reboot_pending
 
     assert not real.apply(PFN).changed
     assert real.snapshot() == applied
     real.reboot()
     assert not real.status(PFN).reboot_pending
 
-    real.edit(f"{SOURCE}/build.sh", "set -e", "exit 1 #")  # a revert must not need a build
+    real.edit(f"{SOURCE}/build.sh", "set -e", "exit 1 #")  # A revert must not need a build.
     assert real.revert(PFN).changed
     real.edit(f"{SOURCE}/build.sh", "exit 1 #", "set -e")
     assert real.snapshot() == before
-    assert (real.status(PFN).state, real.status(PFN).reboot_pending) == ("available", True)
+    assert real.status(PFN).state == "available"
+    assert real.status(PFN).reboot_pending
     assert real.names(journal.SAVED) == []
 
 
@@ -56,7 +59,8 @@ def test_no_module_is_replaced_until_every_kernel_has_built(real):
     inode = real.path(MODULE).stat().st_ino
     with pytest.raises(NtxError, match="did not build for kernel 6.16.0-later"):
         real.apply(PFN)
-    assert (real.path(MODULE).stat().st_ino, real.tags()) == (inode, [])
+    assert real.path(MODULE).stat().st_ino == inode
+    assert real.tags() == []
 
 
 def test_a_build_that_left_the_patch_out_is_refused(real):
@@ -86,19 +90,20 @@ def test_kernels_that_come_and_go(real):
     real.add_kernel("6.11.0-older")
     real.add_kernel("7.0.0-newer", suffix=".ko.xz")
     assert real.exists("/lib/modules/7.0.0-newer/updates/dkms/standin.ko.xz")
-    assert (real.tags("6.11.0-older"), real.tags("7.0.0-newer")) == ([], [PFN_TAG])
+    assert real.tags("6.11.0-older") == []
+    assert real.tags("7.0.0-newer") == [PFN_TAG]
     real.dkms("remove")
     shutil.rmtree(real.path(f"/lib/modules/{KERNEL}"))
     unrelated = MODULE.replace(KERNEL, "6.11.0-older")
-    real.write(unrelated, (built := real.peek(unrelated)) + b"signed by hand")
+    built = real.peek(unrelated)
+    real.write(unrelated, built + b"signed by hand")
     assert real.status(PFN).state == "applied"
     real.revert(PFN)
     real.write(unrelated, built)
     assert real.tags("7.0.0-newer") == []
     assert not real.exists(f"/lib/modules/{KERNEL}")
-    assert [line.rpartition(": ")[2] for line in real.query("dkms", "status").splitlines()] == [
-        "installed"
-    ] * 2
+    lines = real.query("dkms", "status").splitlines()
+    assert [line.rpartition(": ")[2] for line in lines] == ["installed", "installed"]
 
 
 def test_a_driver_upgrade_inherits_nothing_and_keeps_its_modules(real):
@@ -107,16 +112,17 @@ def test_a_driver_upgrade_inherits_nothing_and_keeps_its_modules(real):
     real.dkms("remove")
     real.add_source("570.124.04")
     real.add_kernel(KERNEL, "570.124.04")
-    status, module = real.status(PFN), real.peek(MODULE)
-    assert (status.state, status.reboot_pending, real.tags()) == ("stale", True, [])
+    status = real.status(PFN)
+    module = real.peek(MODULE)
+    assert status.state == "stale"
+    assert status.reboot_pending
+    assert real.tags() == []
     with pytest.raises(NtxError, match=f"{VERSION}, which is no longer the driver"):
         real.apply(PFN)
     real.revert(PFN)
-    assert (real.peek(MODULE), real.exists(OVERRIDE), real.status(PFN).state) == (
-        module,
-        False,
-        "available",
-    )
+    assert real.peek(MODULE) == module
+    assert not real.exists(OVERRIDE)
+    assert real.status(PFN).state == "available"
 
 
 def test_revert_refuses_edited_files(real):
@@ -139,7 +145,8 @@ def test_the_documented_recovery_by_hand(real):
     real.dkms("install")
     assert real.tags() == []
     real.revert(PFN)
-    assert (real.status(PFN).state, real.exists(f"{SOURCE}/patches")) == ("available", False)
+    assert real.status(PFN).state == "available"
+    assert not real.exists(f"{SOURCE}/patches")
 
 
 def test_secure_boot_needs_signed_modules(real):

@@ -1,4 +1,4 @@
-"""Planning a source patch: where it goes, when it is not needed, and when it is refused."""
+"""Tests planning a source patch: where it goes, when it is not needed, and when it is refused."""
 
 import base64
 import re
@@ -18,29 +18,33 @@ from tests.system.patching.systems import (
     SOURCE,
     UVM,
     VERSION,
-    PaperSystem,
+    FakeSystem,
 )
 
-TEST = "if (!pci_p2pdma_page_free(page))"
+CONDITION = "if (!pci_p2pdma_page_free(page))"
 CERTIFICATE = b"\x30\x82 our certificate"
 
 
-def added(system, recipe):
-    lines = system.apply(recipe, dry_run=True).diff.partition("--- /dev/null")[0].splitlines()
+def added_lines(system, recipe):
+    """Returns the lines of code, without comments, that the recipe would add to the source."""
+    source_diff, _, _ = system.apply(recipe, dry_run=True).diff.partition("--- /dev/null")
+    lines = source_diff.splitlines()
     return [line[1:].strip() for line in lines if re.match(r"\+(?!\+| *//).", line)]
 
 
-def refused(system, recipe, message):
+def assert_refused(system, recipe, message):
+    """Asserts that the recipe is refused with this message, and that no journal is started."""
     with pytest.raises(NtxError, match=message):
         system.apply(recipe)
-    assert (system.status(recipe).state, system.exists(journal.FOLDER)) == ("unavailable", False)
+    assert system.status(recipe).state == "unavailable"
+    assert not system.exists(journal.FOLDER)
 
 
-def test_refcount_keeps_the_guard_where_the_driver_has_one(paper):
+def test_refcount_keeps_the_guard_where_the_driver_has_one(fake):
     tag = 'MODULE_INFO(ntx_gds_uvm_p2pdma_refcount, "1");'
-    assert added(paper, REFCOUNT) == ["set_page_count(page, 1);", tag]
-    paper.edit(UVM, TEST, TEST.replace("(!", "(!gpu->parent->cdmm_enabled && !"))
-    assert added(paper, REFCOUNT) == [
+    assert added_lines(fake, REFCOUNT) == ["set_page_count(page, 1);", tag]
+    fake.edit(UVM, CONDITION, CONDITION.replace("(!", "(!gpu->parent->cdmm_enabled && !"))
+    assert added_lines(fake, REFCOUNT) == [
         "if (!gpu->parent->cdmm_enabled)",
         "set_page_count(page, 1);",
         tag,
@@ -51,23 +55,24 @@ def test_refcount_keeps_the_guard_where_the_driver_has_one(paper):
     ("recipe", "path", "call"),
     [(PFN, MLOCK, "follow_pfnmap_start(&a);"), (REFCOUNT, UVM, "set_page_count(page, 1);")],
 )
-def test_a_driver_that_has_the_fix_is_recognised_but_not_by_a_comment(paper, recipe, path, call):
-    paper.write(path, paper.text(path) + f"/*\n{call}\n*/\n")
-    assert paper.status(recipe).state == "available"
-    paper.write(path, paper.text(path) + call)
-    assert paper.status(recipe).state == "not-needed"
-    outcome = paper.apply(recipe)
-    assert (outcome.changed, "already has this fix" in outcome.detail) == (False, True)
+def test_a_driver_that_has_the_fix_is_recognised_but_not_by_a_comment(fake, recipe, path, call):
+    fake.write(path, fake.text(path) + f"/*\n{call}\n*/\n")
+    assert fake.status(recipe).state == "available"
+    fake.write(path, fake.text(path) + call)
+    assert fake.status(recipe).state == "not-needed"
+    outcome = fake.apply(recipe)
+    assert not outcome.changed
+    assert "already has this fix" in outcome.detail
 
 
-def test_a_distributions_own_patch_is_recognised_once_it_is_listed(paper):
-    paper.write(
+def test_a_distributions_own_patch_is_recognised_once_it_is_listed(fake):
+    fake.write(
         f"{SOURCE}/patches/fix.patch",
         "--- a/x\n+++ b/nvidia/os-mlock.c\n+ follow_pfnmap_start(&a);\n",
     )
-    assert paper.status(PFN).state == "available"
-    paper.write(f"{SOURCE}/dkms.conf", 'PATCH[0]="fix.patch"\n')
-    assert paper.status(PFN).state == "not-needed"
+    assert fake.status(PFN).state == "available"
+    fake.write(f"{SOURCE}/dkms.conf", 'PATCH[0]="fix.patch"\n')
+    assert fake.status(PFN).state == "not-needed"
 
 
 @pytest.mark.parametrize(
@@ -76,14 +81,14 @@ def test_a_distributions_own_patch_is_recognised_once_it_is_listed(paper):
         (PFN, MLOCK, "nv_follow_pfn", "other"),
         (PFN, MLOCK, "unsigned long *pfn)", "u64 *pfn)"),
         (PFN, MLOCK, "follow_pte(vma, address)", "vma->vm_pgoff"),
-        (REFCOUNT, UVM, TEST, "if (busy || !pci_p2pdma_page_free(page))"),
-        (REFCOUNT, UVM, TEST, f"{TEST}\n        {TEST}"),
+        (REFCOUNT, UVM, CONDITION, "if (busy || !pci_p2pdma_page_free(page))"),
+        (REFCOUNT, UVM, CONDITION, f"{CONDITION}\n        {CONDITION}"),
         (REFCOUNT, UVM, "alloc_device_p2p_mem", "other"),
     ],
 )
-def test_unknown_source_is_refused(paper, recipe, path, old, new):
-    paper.edit(path, old, new)
-    refused(paper, recipe, "unknown source")
+def test_unknown_source_is_refused(fake, recipe, path, old, new):
+    fake.edit(path, old, new)
+    assert_refused(fake, recipe, "unknown source")
 
 
 @pytest.mark.parametrize(
@@ -97,48 +102,48 @@ def test_unknown_source_is_refused(paper, recipe, path, old, new):
     ],
 )
 def test_version_limits(tmp_path, version, kernel, states):
-    system = PaperSystem(tmp_path)
+    system = FakeSystem(tmp_path)
     system.add_driver(version, [kernel])
     assert [system.status(name).state for name in (PFN, REFCOUNT)] == states
 
 
-def test_the_proprietary_driver_is_refused(paper):
-    paper.edit(f"{SOURCE}/nvidia/nv.c", "Dual MIT/GPL", "NVIDIA")
-    refused(paper, PFN, "proprietary")
+def test_the_proprietary_driver_is_refused(fake):
+    fake.edit(f"{SOURCE}/nvidia/nv.c", "Dual MIT/GPL", "NVIDIA")
+    assert_refused(fake, PFN, "proprietary")
 
 
 def test_source_below_kernel_open_and_a_moved_dkms_tree(tmp_path):
-    system = PaperSystem(tmp_path)
+    system = FakeSystem(tmp_path)
     system.add_driver(prefix="kernel-open")
     system.path("/var/lib/dkms").rename(system.path("/var/lib/moved"))
-    refused(system, PFN, "no NVIDIA driver")
+    assert_refused(system, PFN, "no NVIDIA driver")
     system.write(
         "/etc/dkms/framework.conf.d/a.conf", '# dkms_tree=/x\ndkms_tree="/var/lib/moved" # here\n'
     )
     assert "+++ b/kernel-open/nvidia/os-mlock.c\n" in system.apply(PFN, dry_run=True).diff
     system.write("/etc/dkms/framework.conf.d/b.conf", "dkms_tree=$(pwd)\n")
-    refused(system, PFN, "plain path")
+    assert_refused(system, PFN, "plain path")
 
 
-def test_the_running_kernel_picks_among_drivers(paper):
-    paper.add_driver("570.124.04", ["6.16.0"])
-    assert f"nvidia-standin-{VERSION}.conf" in paper.apply(PFN, dry_run=True).diff
-    paper.add_driver("565.77", name="nvidia-other", module="other.ko")
-    refused(paper, PFN, "several NVIDIA drivers")
+def test_the_running_kernel_picks_among_drivers(fake):
+    fake.add_driver("570.124.04", ["6.16.0"])
+    assert f"nvidia-standin-{VERSION}.conf" in fake.apply(PFN, dry_run=True).diff
+    fake.add_driver("565.77", name="nvidia-other", module="other.ko")
+    assert_refused(fake, PFN, "several NVIDIA drivers")
 
 
 def test_headers_are_needed_for_the_running_kernel_only(tmp_path):
-    system = PaperSystem(tmp_path)
+    system = FakeSystem(tmp_path)
     system.add_driver(kernels=[KERNEL, "6.14.0"])
     shutil.rmtree(system.path("/lib/modules/6.14.0/build"))
     assert "Kernel 6.14.0 has no headers" in system.status(PFN).detail
     shutil.rmtree(system.path(f"/lib/modules/{KERNEL}/build"))
-    refused(system, PFN, f"headers of kernel {KERNEL}")
+    assert_refused(system, PFN, f"headers of kernel {KERNEL}")
 
 
-def test_an_installed_module_that_dkms_did_not_build_is_refused(paper):
-    paper.write(f"/lib/modules/{KERNEL}/updates/dkms/standin.ko", "signed by hand")
-    refused(paper, PFN, "dkms install --force")
+def test_an_installed_module_that_dkms_did_not_build_is_refused(fake):
+    fake.write(f"/lib/modules/{KERNEL}/updates/dkms/standin.ko", "signed by hand")
+    assert_refused(fake, PFN, "dkms install --force")
 
 
 @pytest.mark.parametrize(
@@ -151,51 +156,49 @@ def test_an_installed_module_that_dkms_did_not_build_is_refused(paper):
         ({"MokListRT": CERTIFICATE, "MokListXRT": CERTIFICATE}, False),
     ],
 )
-def test_secure_boot_needs_an_enrolled_key(paper, lists, allowed):
-    paper.enable_secure_boot(**lists)
-    refused(paper, PFN, "mok.pub is missing")
-    paper.write("/var/lib/dkms/mok.pub", CERTIFICATE)
+def test_secure_boot_needs_an_enrolled_key(fake, lists, allowed):
+    fake.enable_secure_boot(**lists)
+    assert_refused(fake, PFN, "mok.pub is missing")
+    fake.write("/var/lib/dkms/mok.pub", CERTIFICATE)
     if allowed:
-        assert paper.status(PFN).state == "available"
+        assert fake.status(PFN).state == "available"
     else:
-        refused(paper, PFN, "not enrolled.*mokutil --import /var/lib/dkms/mok.pub")
+        assert_refused(fake, PFN, "not enrolled.*mokutil --import /var/lib/dkms/mok.pub")
 
 
-def test_the_certificate_is_the_one_dkms_uses(paper):
-    paper.enable_secure_boot(MokListRT=CERTIFICATE)
-    paper.write("/etc/os-release", "ID=ubuntu\n")
-    refused(paper, PFN, "/var/lib/shim-signed/mok/MOK.der")
-    pem = f"-----BEGIN CERTIFICATE-----\n{base64.b64encode(CERTIFICATE).decode()}\n-----END CERTIFICATE-----\n"
-    paper.write(f"/root/{KERNEL}.pem", pem)
-    paper.write("/etc/dkms/framework.conf", "mok_certificate=/root/${kernelver}.pem\n")
-    assert paper.status(PFN).state == "available"
+def test_the_certificate_is_the_one_dkms_uses(fake):
+    fake.enable_secure_boot(MokListRT=CERTIFICATE)
+    fake.write("/etc/os-release", "ID=ubuntu\n")
+    assert_refused(fake, PFN, "/var/lib/shim-signed/mok/MOK.der")
+    encoded = base64.b64encode(CERTIFICATE).decode()
+    pem = f"-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n"
+    fake.write(f"/root/{KERNEL}.pem", pem)
+    fake.write("/etc/dkms/framework.conf", "mok_certificate=/root/${kernelver}.pem\n")
+    assert fake.status(PFN).state == "available"
 
 
-def test_secure_boot_that_cannot_be_read_counts_as_on(paper):
+def test_secure_boot_that_cannot_be_read_counts_as_on(fake):
     variable = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
-    paper.write(variable, b"\6\0\0\0\0")
-    assert paper.status(PFN).state == "available"
-    paper.path(variable).unlink()
-    refused(paper, PFN, "Secure Boot")
+    fake.write(variable, b"\6\0\0\0\0")
+    assert fake.status(PFN).state == "available"
+    fake.path(variable).unlink()
+    assert_refused(fake, PFN, "Secure Boot")
 
 
-@pytest.mark.parametrize("oldest", [(6, 12), (6, 15), (5, 3), (6, 20)])
-def test_the_kernel_pattern_matches_that_release_and_later(oldest):
-    for release in [(major, minor) for major in range(3, 12) for minor in range(40)]:
-        assert bool(re.match(kernel_pattern(oldest), "{}.{}.15-6.15".format(*release))) == (
-            release >= oldest
-        )
+@pytest.mark.parametrize("min_kernel", [(6, 12), (6, 15), (5, 3), (6, 20)])
+def test_the_kernel_pattern_matches_that_release_and_later(min_kernel):
+    pattern = kernel_pattern(min_kernel)
+    for major in range(3, 12):
+        for minor in range(40):
+            matches = bool(re.match(pattern, f"{major}.{minor}.15-6.15"))
+            assert matches == ((major, minor) >= min_kernel)
 
 
 @pytest.mark.skipif(not shutil.which("patch"), reason="needs patch")
 def test_patch_accepts_a_diff_of_awkward_text(tmp_path):
-    old, new = "one\f\ntwo\nlast", "one\f\n2\nlast\nmore"
+    old = "one\f\ntwo\nlast"
+    new = "one\f\n2\nlast\nmore"
     (tmp_path / "f").write_text(old)
-    subprocess.run(
-        ["patch", "-p1"],
-        input=diff.unified(old, new, "a/f", "b/f"),
-        cwd=tmp_path,
-        text=True,
-        check=True,
-    )
+    unified = diff.unified(old, new, "a/f", "b/f")
+    subprocess.run(["patch", "-p1"], input=unified, cwd=tmp_path, text=True, check=True)
     assert (tmp_path / "f").read_text() == new
