@@ -1,9 +1,11 @@
-"""These settings choose a model, its memory and its device. Every command and `LLM` share them."""
+"""Settings choose a model, its memory and its device. The commands and `LLM` share them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, get_args
+
+from typer import Option
 
 from ntx_gds.backend.ops.core import KVType
 from ntx_gds.backend.select import BackendChoice
@@ -16,20 +18,62 @@ MAX_CONTEXT = 1 << 24
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is the command-line option of the same name. Making one checks their ranges."""
+    """Holds the settings, and checks their ranges when it is made.
+
+    Each field is an option of every command that runs a model, so a new option needs only a new
+    field. `--help` lists them in this order. cli/shared_options.py gives `model` its flags, and
+    gives `model` and `draft` the defaults that they have on the command line.
+    """
 
     model: str
-    context: int = 4096
-    vram: str | None = None
-    ram: str | None = None
-    device: int | None = None
-    backend: BackendChoice = "auto"
-    io: IOChoice = "auto"
-    kv_type: KVType = "f16"
-    skip_layers: float | None = None
-    draft: str = "none"
-    tree_nodes: int | None = None
-    mirrors: Sequence[Path] | None = None
+    context: Annotated[
+        int, Option("-c", "--context", help="Tokens of context for each sequence.")
+    ] = 4096
+    vram: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Bound on all our device memory. Default: what is free."),
+    ] = None
+    ram: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="RAM for weights; 0 streams from disk. Default: what is free."),
+    ] = None
+    device: Annotated[
+        int | None, Option(metavar="N", min=0, max=1023, help="The GPU. Default: 0.")
+    ] = None
+    backend: Annotated[BackendChoice, Option(help="Where to compute.")] = "auto"
+    io: Annotated[
+        IOChoice, Option(help="How to read the disk. gds fails unless DMA is proven.")
+    ] = "auto"
+    mirrors: Annotated[
+        list[Path] | None,
+        Option(
+            "--mirror",
+            metavar="PATH",
+            help="A copy of the model on another drive, to share reads. Repeatable.",
+        ),
+    ] = None
+    kv_type: Annotated[KVType, Option(help="q8_0 halves the KV cache, and is slightly lossy.")] = (
+        "f16"
+    )
+    draft: Annotated[
+        str,
+        Option(
+            metavar="MODEL|self|mtp|lookup|none",
+            help="What guesses tokens ahead; the text stays the same. "
+            "auto is lookup if the model is streamed.",
+        ),
+    ] = "none"
+    tree_nodes: Annotated[
+        int | None, Option(metavar="N", help="Check N tokens a pass. Default: as many as pay.")
+    ] = None
+    skip_layers: Annotated[
+        float | None,
+        Option(
+            metavar="THRESHOLD",
+            help="Lossy: drop middle layers whose input and output have a higher "
+            "cosine similarity, such as 0.98.",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         _check_choice("backend", self.backend, get_args(BackendChoice))

@@ -1,1 +1,1 @@
-"""The command line: one file per command."""
+"""This package is the command line. Each command has a module, which app.py lists."""

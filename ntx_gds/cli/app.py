@@ -1,30 +1,53 @@
-"""The `ntx-gds` program: its commands, and how it ends."""
+"""The `ntx-gds` program picks a command, runs it, and turns its errors into exit statuses."""
 
 import signal
 import sys
 from importlib import import_module
+from typing import NoReturn
 
 import typer
 
 from ntx_gds.cli.output import tell
 from ntx_gds.errors import NtxError
 
-# Each is a module here that defines `command`: a function, or a typer.Typer of subcommands.
-_COMMANDS = (
-    "generate",
-    "chat",
-    "serve",
-    "batch",
-    "plan",
-    "tokenize",
-    "perplexity",
-    "bench",
-    "doctor",
-    "patch",
-)
+# Each module defines `command`, which is a function or a typer.Typer of subcommands.
+_COMMAND_MODULES = {
+    "generate": "ntx_gds.cli.generate",
+    "chat": "ntx_gds.cli.chat.command",
+    "serve": "ntx_gds.cli.serve",
+    "batch": "ntx_gds.cli.batch",
+    "plan": "ntx_gds.cli.plan",
+    "tokenize": "ntx_gds.cli.tokenize",
+    "perplexity": "ntx_gds.cli.perplexity",
+    "bench": "ntx_gds.cli.bench",
+    "doctor": "ntx_gds.cli.doctor",
+    "patch": "ntx_gds.cli.patch",
+}
+_SIGNAL_STATUS_BASE = 128  # A shell reports death by a signal as this plus the signal's number.
 
 
-def _build(arguments: list[str]) -> typer.Typer:
+def main() -> None:
+    """Runs the command that `sys.argv` names. An expected failure gets one line on stderr."""
+    try:
+        app = build_app(sys.argv[1:])
+        app(prog_name="ntx-gds")
+    except NtxError as error:
+        _fail(str(error))
+    except KeyboardInterrupt:
+        sys.exit(_SIGNAL_STATUS_BASE + signal.SIGINT)
+    except SystemExit as system_exit:
+        # Typer silences a closed pipe, but exits as if the command had failed.
+        if isinstance(system_exit.__context__, BrokenPipeError):
+            sys.exit(_SIGNAL_STATUS_BASE + signal.SIGPIPE)
+        raise
+    except MemoryError:
+        _fail("the machine ran out of memory. Lower --ram, --vram or -c, or close other programs.")
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def build_app(arguments: list[str]) -> typer.Typer:
+    """Builds the program. If `arguments` name a command, it imports no other, to start quickly."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -36,10 +59,12 @@ def _build(arguments: list[str]) -> typer.Typer:
     def root() -> None:
         """Run GGUF language models larger than VRAM and RAM on one NVIDIA GPU."""
 
-    # Importing only the command that was asked for keeps start-up short.
-    for name in [name for name in _COMMANDS if [name] == arguments[:1]] or _COMMANDS:
-        module = "chat.command" if name == "chat" else name
-        command = import_module(f"ntx_gds.cli.{module}").command
+    if arguments and arguments[0] in _COMMAND_MODULES:
+        names = [arguments[0]]
+    else:
+        names = list(_COMMAND_MODULES)
+    for name in names:
+        command = import_module(_COMMAND_MODULES[name]).command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
@@ -47,25 +72,6 @@ def _build(arguments: list[str]) -> typer.Typer:
     return app
 
 
-def main() -> None:
-    try:
-        _build(sys.argv[1:])(prog_name="ntx-gds")
-    except NtxError as error:
-        tell(f"error: {error}")
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except SystemExit as ending:
-        if isinstance(
-            ending.__context__, BrokenPipeError
-        ):  # typer has silenced it, but calls it a failure
-            sys.exit(128 + signal.SIGPIPE)
-        raise
-    except MemoryError:
-        tell(
-            "error: the machine ran out of memory. Lower --ram, --vram or -c, or close other programs."
-        )
-        sys.exit(1)
-    except OSError as error:
-        tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        sys.exit(1)
+def _fail(message: str) -> NoReturn:
+    tell(f"error: {message}")
+    sys.exit(1)

@@ -1,4 +1,4 @@
-"""`ntx-gds batch`"""
+"""`ntx-gds batch` starts or resumes a job, in this process or on a Ray cluster."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,38 +9,38 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from ntx_gds.cli import options
-from ntx_gds.cli.batch_view import summarise, summary_fields, watching
+from ntx_gds.cli.batch_view import print_summary, show_progress, summary_fields
 from ntx_gds.cli.output import TerminalReporter, print_json, tell
+from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.defaults import Defaults
-from ntx_gds.jobs.job import BatchJob, open_job, run_here
+from ntx_gds.jobs.defaults import JobDefaults
+from ntx_gds.jobs.job import BatchJob, open_job, run_locally
 from ntx_gds.planner.workload import MAX_SEQS, BatchWorkload
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.sampler import SamplerConfig
 
-SOME_FAILED = 3
+_STATUS_SOME_FAILED = 3
+
+_Executor = Callable[[BatchJob, BatchWorkload], None]
+_Seed = Annotated[int | None, Option(help="The job's seed, from which each line gets its own.")]
 
 
+@with_shared_options(
+    list_first=["input_path", "output_path", "model", "max_tokens", "context"],
+    annotations={"seed": _Seed},
+)
 def command(
-    source: Annotated[
+    *,
+    input_path: Annotated[
         Path, Argument(metavar="IN", help="JSON Lines of requests, or text with a prompt a line.")
     ],
-    output: Annotated[
+    output_path: Annotated[
         Path, Option("-o", "--output", metavar="OUT", help="Gets a row for each line of IN.")
     ],
-    model: options.Model = options.DEFAULT_MODEL,
     max_tokens: options.MaxTokens = None,
-    context: options.Context = 4096,
-    temperature: options.Temperature = SamplerConfig.temperature,
-    top_k: options.TopK = SamplerConfig.top_k,
-    top_p: options.TopP = SamplerConfig.top_p,
-    min_p: options.MinP = SamplerConfig.min_p,
-    repeat_penalty: options.RepeatPenalty = SamplerConfig.repeat_penalty,
-    seed: Annotated[
-        int | None, Option(help="The job's seed, from which each line gets its own.")
-    ] = None,
-    stop: options.Stop = None,
+    sampling: SamplerConfig,
+    stops: options.Stops = None,
     system: Annotated[str | None, Option(help="A system message for chats that have none.")] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue a text file's lines, with no chat template.")
@@ -58,63 +58,38 @@ def command(
         str | None,
         Option(metavar="ADDRESS", help="Use each GPU of the Ray cluster at HOST:PORT, or auto."),
     ] = None,
-    vram: options.Vram = None,
-    ram: options.Ram = None,
-    device: options.Device = None,
-    backend: options.Backend = "auto",
-    io: options.Io = "auto",
-    mirror: options.Mirror = None,
-    kv_type: options.KVType = "f16",
-    draft: options.Draft = "auto",
-    tree_nodes: options.TreeNodes = None,
-    skip_layers: options.SkipLayers = None,
+    settings: Settings,
     as_json: options.Json = False,
 ) -> None:
-    """Answer a file of requests, many to a pass. The same command resumes a job that was stopped."""
-    sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
-    defaults = Defaults(sampling, max_tokens, tuple(stop or ()), system, raw)
-    options.check_text_options(stop, system, raw)
-    settings = Settings(
-        model=model,
-        context=context,
-        vram=vram,
-        ram=ram,
-        device=device,
-        backend=backend,
-        io=io,
-        kv_type=kv_type,
-        skip_layers=skip_layers,
-        draft=draft,
-        tree_nodes=tree_nodes,
-        mirrors=mirror,
+    """Answer a file of requests, many to a pass. The same command resumes a job that was
+    stopped.
+    """
+    defaults = JobDefaults(
+        sampling=sampling, max_tokens=max_tokens, stops=tuple(stops or ()), system=system, raw=raw
     )
-    run = run_here if ray is None else _ray_runner(ray, device)
-    with open_job(Runtime(settings, TerminalReporter()), source, output, defaults) as job:
-        if job.output.rows:
-            tell(f"{output} already has {job.output.rows:,} of {job.lines:,} rows.")
-        if job.tally.lines:
-            _run(job, run, max_seqs)
-    summarise(job)
+    options.check_stops(stops)
+    if raw:
+        options.refuse_with_raw("--system", system)
+    executor = _choose_executor(ray, settings.device)
+
+    runtime = Runtime(settings, TerminalReporter())
+    with open_job(runtime, input_path, output_path, defaults) as job:
+        if job.output.num_rows:
+            tell(f"{output_path} already has {job.output.num_rows:,} of {job.num_items:,} rows.")
+        if job.stats.num_items:
+            _run(job, executor, max_seqs)
+
+    print_summary(job)
     if as_json:
         print_json(summary_fields(job))
-    if job.output.failed:
-        raise Exit(SOME_FAILED)
+    if job.output.num_failed:
+        raise Exit(_STATUS_SOME_FAILED)
 
 
-def _run(
-    job: BatchJob, run: Callable[[BatchJob, BatchWorkload], None], max_seqs: int | None
-) -> None:
-    try:
-        with watching(job):
-            run(job, job.workload(max_seqs))
-    except KeyboardInterrupt:
-        tell(
-            f"Stopped with {job.output.rows:,} of {job.lines:,} rows written. Run the same command to resume."
-        )
-        raise
-
-
-def _ray_runner(address: str, device: int | None) -> Callable[[BatchJob, BatchWorkload], None]:
+def _choose_executor(ray_address: str | None, device: int | None) -> _Executor:
+    """Returns the function that runs the job. Ray is imported only if it is asked for."""
+    if ray_address is None:
+        return run_locally
     if device is not None:
         raise NtxError(
             "--ray uses every GPU of the cluster, so --device cannot choose one. Drop one of them."
@@ -123,4 +98,17 @@ def _ray_runner(address: str, device: int | None) -> Callable[[BatchJob, BatchWo
         raise NtxError("--ray needs the ray package. Install ntx-gds with its ray extra.")
     from ntx_gds.jobs.dispatch import run_on_ray
 
-    return partial(run_on_ray, address=address)
+    return partial(run_on_ray, address=ray_address)
+
+
+def _run(job: BatchJob, executor: _Executor, max_seqs: int | None) -> None:
+    try:
+        with show_progress(job):
+            workload = job.estimate_workload(max_seqs)
+            executor(job, workload)
+    except KeyboardInterrupt:
+        tell(
+            f"Stopped with {job.output.num_rows:,} of {job.num_items:,} rows written. "
+            "Run the same command to resume."
+        )
+        raise

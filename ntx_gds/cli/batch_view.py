@@ -1,4 +1,4 @@
-"""A batch job's progress bar and summary."""
+"""Shows a batch job's progress while it runs, and its summary at the end."""
 
 import sys
 import time
@@ -6,92 +6,101 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, TextColumn
 
-from ntx_gds.cli.output import console, tell
+from ntx_gds.cli.output import LOG_INTERVAL_S, progress_bar, tell
 from ntx_gds.jobs.job import BatchJob
-
-_LOG_INTERVAL_S = 10
 
 
 @contextmanager
-def watching(job: BatchJob) -> Iterator[None]:
-    """The bar appears at the job's first report, when loading is over."""
+def show_progress(job: BatchJob) -> Iterator[None]:
+    """Shows a bar on a terminal, and an occasional line in a log.
+
+    It waits for the job's first report, since loading has a bar of its own until then.
+    """
     with ExitStack() as cleanup:
 
-        def begin() -> None:
-            job.on_progress = (
-                cleanup.enter_context(_bar(job)) if sys.stderr.isatty() else _log_lines(job)
-            )
+        def on_first_report() -> None:
+            if sys.stderr.isatty():
+                job.on_progress = cleanup.enter_context(_bar_updater(job))
+            else:
+                job.on_progress = _log_updater(job)
             job.on_progress()
 
-        job.on_progress = begin
+        job.on_progress = on_first_report
         yield
 
 
 def summary_fields(job: BatchJob) -> dict[str, Any]:
-    tally = job.tally
+    """Returns the object that --json prints."""
+    stats = job.stats
     return {
-        "rows": job.output.rows,
-        "failed": job.output.failed,
-        "new_rows": tally.finished,
-        "prompt_tokens": tally.prompt_tokens,
-        "completion_tokens": tally.completion_tokens,
-        "seconds": tally.seconds,
-        "tok_s": tally.tok_s,
-        "passes": tally.passes,
-        "pass_s": tally.pass_s / tally.passes if tally.passes else 0.0,
-        "energy_wh": None if tally.joules is None else tally.joules / 3600,
+        "rows": job.output.num_rows,
+        "failed": job.output.num_failed,
+        "new_rows": stats.num_finished,
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": stats.completion_tokens,
+        "seconds": stats.seconds,
+        "tok_s": stats.tok_s,
+        "passes": stats.passes,
+        "pass_s": stats.pass_s / stats.passes if stats.passes else 0.0,
+        "energy_wh": stats.energy_wh,
     }
 
 
-def summarise(job: BatchJob) -> None:
-    tally, output = job.tally, job.output
-    tell(
-        f"rows    {output.rows - output.failed:,} answered and {output.failed:,} failed, in {output.path}"
-    )
-    if tally.passes:
-        tell(f"tokens  {tally.prompt_tokens:,} of prompts, {tally.completion_tokens:,} generated")
-        tell(f"time    {_clock(tally.seconds)}, {tally.tok_s:,.2f} tok/s, {tally.passes:,} passes")
-    if tally.joules is not None and (rate := tally.wh_per_1000_tokens) is not None:
-        tell(f"energy  {tally.joules / 3600:,.2f} Wh, {rate:,.3f} Wh per 1,000 generated tokens")
-    if output.failed:
+def print_summary(job: BatchJob) -> None:
+    stats = job.stats
+    output = job.output
+    num_answered = output.num_rows - output.num_failed
+    tell(f"rows    {num_answered:,} answered and {output.num_failed:,} failed, in {output.path}")
+    if stats.passes:
+        duration = _format_duration(stats.seconds)
+        tell(f"tokens  {stats.prompt_tokens:,} of prompts, {stats.completion_tokens:,} generated")
+        tell(f"time    {duration}, {stats.tok_s:,.2f} tok/s, {stats.passes:,} passes")
+    if stats.wh_per_1000_tokens is not None:
+        tell(
+            f"energy  {stats.energy_wh:,.2f} Wh, "
+            f"{stats.wh_per_1000_tokens:,.3f} Wh per 1,000 generated tokens"
+        )
+    if output.num_failed:
         tell('Each failed row has an "error" with its line and the reason.')
 
 
 @contextmanager
-def _bar(job: BatchJob) -> Iterator[Callable[[], None]]:
-    columns = (BarColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(
-        *columns, console=console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("", total=job.lines)
-        yield lambda: bar.update(task, completed=job.output.rows, description=_status(job))
+def _bar_updater(job: BatchJob) -> Iterator[Callable[[], None]]:
+    with progress_bar(BarColumn(), TextColumn("{task.description}", markup=False)) as bar:
+        task = bar.add_task("", total=job.num_items)
+
+        def update() -> None:
+            bar.update(task, completed=job.output.num_rows, description=_status_line(job))
+
+        yield update
 
 
-def _log_lines(job: BatchJob) -> Callable[[], None]:
-    said_at = float("-inf")
+def _log_updater(job: BatchJob) -> Callable[[], None]:
+    logged_at = float("-inf")
 
-    def show() -> None:
-        nonlocal said_at
-        if time.monotonic() - said_at > _LOG_INTERVAL_S:
-            said_at = time.monotonic()
-            tell(_status(job))
+    def update() -> None:
+        nonlocal logged_at
+        if time.monotonic() - logged_at > LOG_INTERVAL_S:
+            logged_at = time.monotonic()
+            tell(_status_line(job))
 
-    return show
-
-
-def _status(job: BatchJob) -> str:
-    tally, output = job.tally, job.output
-    failed = f" ({output.failed:,} failed)" if output.failed else ""
-    pace = (
-        ""
-        if (left_s := tally.left_s) is None
-        else f", {tally.tok_s:,.1f} tok/s, {_clock(left_s)} left"
-    )
-    return f"{output.rows:,}/{job.lines:,} rows{failed}{pace}"
+    return update
 
 
-def _clock(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+def _status_line(job: BatchJob) -> str:
+    line = f"{job.output.num_rows:,}/{job.num_items:,} rows"
+    if job.output.num_failed:
+        line += f" ({job.output.num_failed:,} failed)"
+    remaining_s = job.stats.remaining_s
+    if remaining_s is not None:
+        line += f", {job.stats.tok_s:,.1f} tok/s, {_format_duration(remaining_s)} left"
+    return line
+
+
+def _format_duration(duration_s: float) -> str:
+    """Formats a duration as H:MM:SS."""
+    total_minutes, seconds = divmod(round(duration_s), 60)
+    hours, minutes = divmod(total_minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}"

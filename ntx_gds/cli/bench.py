@@ -1,36 +1,78 @@
-"""`ntx-gds bench`"""
+"""`ntx-gds bench` times prefill, decode and speculative cycles on random tokens."""
 
 import resource
+from dataclasses import replace
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from rich.table import Table
 from typer import Option
 
 from ntx_gds.backend import links
 from ntx_gds.backend.base import Backend
 from ntx_gds.cli import options
-from ntx_gds.cli.output import TerminalReporter, console, print_json, printable
+from ntx_gds.cli.bench_view import show_report
+from ntx_gds.cli.output import TerminalReporter, print_json
+from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.evaluate.benchmark import Benchmark
 from ntx_gds.evaluate.draft_cycle import cycle_context
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
+from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import PhaseStats
 from ntx_gds.runtime import Runtime
-from ntx_gds.sizes import format_size
+from ntx_gds.speculative.draft_model import ModelDrafter
 
 _DISK_PROBE_S = 2.0
+_MAX_LENGTH_DIGITS = 9
+
+_Draft = Annotated[
+    str,
+    Option(
+        metavar="MODEL|self|mtp",
+        help="Also time whole speculative cycles, with acceptance forced.",
+    ),
+]
 
 
+class _Test(NamedTuple):
+    """A test times `passes` passes of `rows` tokens each."""
+
+    name: str
+    rows: int
+    passes: int
+
+    @property
+    def num_tokens(self) -> int:
+        return self.rows * self.passes
+
+
+class _Timing(NamedTuple):
+    """A timing is the outcome of one test, or of the speculative cycles."""
+
+    name: str
+    num_tokens: int
+    stats: PhaseStats
+    logits_hash: str
+
+
+# The default context depends on the tests, so this command has a `-c` of its own.
+@with_shared_options(
+    list_first=["model"],
+    defaults={"draft": "none"},
+    annotations={"draft": _Draft},
+    without=["context"],
+)
 def command(
-    model: options.Model = options.DEFAULT_MODEL,
-    prompts: Annotated[
+    *,
+    prompt_lengths: Annotated[
         str, Option("-p", "--prompt-tokens", help="Prompt lengths, such as 16,512; 0 for none.")
     ] = "512",
-    answers: Annotated[str, Option("-n", "--max-tokens", help="Answer lengths, likewise.")] = "128",
+    answer_lengths: Annotated[
+        str, Option("-n", "--max-tokens", help="Answer lengths, likewise.")
+    ] = "128",
     depth: Annotated[
         int, Option("-d", "--depth", min=0, help="Tokens already in the context.")
     ] = 0,
@@ -39,172 +81,163 @@ def command(
     ] = 3,
     seed: Annotated[int, Option(min=0, help="Of the random tokens.")] = 0,
     context: Annotated[
-        int | None, Option("-c", "--context", help="Default: 4096, or what the tests need.")
+        int | None,
+        Option("-c", "--context", help=f"Default: {Settings.context}, or what the tests need."),
     ] = None,
-    vram: options.Vram = None,
-    ram: options.Ram = None,
-    device: options.Device = None,
-    backend: options.Backend = "auto",
-    io: options.Io = "auto",
-    mirror: options.Mirror = None,
-    kv_type: options.KVType = "f16",
-    draft: Annotated[
-        str,
-        Option(
-            metavar="MODEL|self|mtp",
-            help="Also time whole speculative cycles, with acceptance forced.",
-        ),
-    ] = "none",
-    tree_nodes: options.TreeNodes = None,
-    skip_layers: options.SkipLayers = None,
+    settings: Settings,
     as_json: options.Json = False,
 ) -> None:
     """Time prefill and decode on random tokens, beside the ceiling of each link."""
-    tests = [("prefill", rows, 1) for rows in _lengths(prompts, "-p")]
-    tests += [("decode", 1, passes) for passes in _lengths(answers, "-n")]
-    if draft in ("auto", "lookup") or (draft != "none" and tree_nodes in (0, 1)):
+    tests = _parse_tests(prompt_lengths, answer_lengths)
+    _check_draft(settings)
+    needed_context = depth + _longest_test(tests, settings.draft, repetitions)
+    settings = replace(settings, context=_choose_context(context, needed_context))
+
+    reporter = TerminalReporter()
+    runtime = Runtime(settings, reporter)
+    with runtime.planned() as (backend, plan, io):
+        with reporter.progress("Measuring the links", None):
+            ceilings = _measure_ceilings(runtime.model, backend, plan)
+        with runtime.speculative.load(runtime.model, backend, plan, io, reporter) as loaded:
+            runner, drafter = loaded
+            benchmark = Benchmark(runner, depth, seed)
+            timings = [_time_test(benchmark, test, repetitions, reporter) for test in tests]
+            if drafter:
+                timings.append(_time_cycles(benchmark, drafter, repetitions, reporter))
+            report = _make_report(runner, timings, ceilings)
+
+    if as_json:
+        print_json(report)
+    else:
+        show_report(report)
+
+
+def _parse_tests(prompt_lengths: str, answer_lengths: str) -> list[_Test]:
+    tests = []
+    for length in _parse_lengths(prompt_lengths, "-p"):
+        tests.append(_Test("prefill", rows=length, passes=1))
+    for length in _parse_lengths(answer_lengths, "-n"):
+        tests.append(_Test("decode", rows=1, passes=length))
+    return tests
+
+
+def _parse_lengths(text: str, flag: str) -> list[int]:
+    """Parses a list such as "16,512", and leaves out its zeros."""
+    lengths = []
+    for part in text.split(","):
+        digits = part.strip()
+        if not digits.isdecimal() or len(digits) > _MAX_LENGTH_DIGITS:
+            raise NtxError(
+                f"{flag} {text!r} is not a list of lengths. Write it like 512 or 16,128,2048."
+            )
+        lengths.append(int(digits))
+    return [length for length in lengths if length > 0]
+
+
+def _check_draft(settings: Settings) -> None:
+    if settings.draft == "none":
+        return
+    if settings.draft in ("auto", "lookup") or settings.tree_nodes in (0, 1):
         raise NtxError(
-            "bench times a draft model's trees. Use --draft MODEL or self, with 2 or more --tree-nodes."
+            "bench times a draft model's trees. "
+            "Use --draft MODEL or self, with 2 or more --tree-nodes."
         )
-    if not tests and draft == "none":
+
+
+def _longest_test(tests: list[_Test], draft: str, repetitions: int) -> int:
+    """Counts the tokens of the longest test. With a draft, the speculative cycles are one too."""
+    lengths = [test.num_tokens for test in tests]
+    if draft != "none":
+        lengths.append(cycle_context(repetitions))
+    if not lengths:
         raise NtxError(
             "-p and -n are both 0, so there is nothing to time. Give one of them a length."
         )
-    cycle_tokens = 0 if draft == "none" else cycle_context(repetitions)
-    needed = depth + max([cycle_tokens, *(rows * passes for _, rows, passes in tests)])
-    if context is not None and context < needed:
+    return max(lengths)
+
+
+def _choose_context(given: int | None, needed: int) -> int:
+    if given is None:
+        return max(Settings.context, needed)
+    if given < needed:
         raise NtxError(
-            f"The tests need a context of {needed}, but -c is {context}. Raise it, or leave it out."
+            f"The tests need a context of {needed}, but -c is {given}. Raise it, or leave it out."
         )
-    context = context or max(4096, needed)
-    settings = Settings(
-        model=model,
-        context=context,
-        vram=vram,
-        ram=ram,
-        device=device,
-        backend=backend,
-        io=io,
-        kv_type=kv_type,
-        skip_layers=skip_layers,
-        draft=draft,
-        tree_nodes=tree_nodes,
-        mirrors=mirror,
-    )
-    runtime = Runtime(settings, TerminalReporter())
-    with runtime.planned() as (chosen, plan, io_choice):
-        with runtime.reporter.progress("Measuring the links", None):
-            ceilings = _ceilings(runtime.model, chosen, plan)
-        with runtime.speculative.load(runtime.model, chosen, plan, io_choice, runtime.reporter) as (
-            runner,
-            model_draft,
-        ):
-            benchmark, results = Benchmark(runner, depth, seed), []
-            for name, rows, passes in tests:
-                with runtime.reporter.progress(f"Timing {name} of {rows * passes} tokens", None):
-                    meter, logits_hash = benchmark.run(rows, passes, repetitions)
-                figures = _figures(runner, meter, ceilings)
-                results.append(
-                    {"test": name, "tokens": rows * passes, **figures, "logits_hash": logits_hash}
-                )
-            if model_draft:
-                with runtime.reporter.progress("Timing speculative cycles", None):
-                    meter = benchmark.cycles(model_draft, repetitions)
-                figures = _figures(runner, meter, ceilings)
-                results.append(
-                    {
-                        "test": "cycle",
-                        "tokens": meter.tokens // meter.passes,
-                        **figures,
-                        "logits_hash": "",
-                    }
-                )
-            report = {
-                "backend": chosen.name,
-                "device": chosen.description,
-                "io_path": runner.io_path,
-                "ceiling_gb_s": ceilings,
-                "load_s": runner.load_s,
-                "load_gb_s": runner.loaded_bytes / runner.load_s / 1e9,
-                "peak_vram_bytes": chosen.used_bytes(),
-                "peak_rss_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-                "results": results,
-            }
-    (print_json if as_json else _show)(report)
+    return given
 
 
-def _lengths(text: str, option: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and len(part) < 10 for part in parts):
-        raise NtxError(
-            f"{option} {text!r} is not a list of lengths. Write it like 512 or 16,128,2048."
-        )
-    return [length for length in map(int, parts) if length]
-
-
-def _ceilings(model: Decoder, backend: Backend, plan: Plan) -> dict[str, float]:
-    disk = sum(copy.gb_s for copy in plan.mirrors) or links.disk_to_host_gb_s(
-        model.file.shards, _DISK_PROBE_S
-    )
+def _measure_ceilings(model: Decoder, backend: Backend, plan: Plan) -> dict[str, float]:
+    """Returns each link's bandwidth in GB/s. Planning has already measured any mirrors."""
+    disk_gb_s = sum(mirror.gb_s for mirror in plan.mirrors)
+    if not disk_gb_s:
+        disk_gb_s = links.disk_to_host_gb_s(model.file.shards, _DISK_PROBE_S)
     return {
         "vram": backend.memory_gb_s(plan.vram_budget),
         "pcie": links.ram_gb_s(backend),
-        "disk": disk,
+        "disk": disk_gb_s,
     }
 
 
-def _figures(runner: ModelRunner, meter: PhaseStats, ceilings: dict[str, float]) -> dict[str, Any]:
-    experts_bytes = meter.expert_uses.total() * fmean(
-        [stack.expert_bytes for stack in runner.model.expert_layers] or [0]
-    )
-    weights_gb = (sum(runner.plan.placement.bytes_in.values()) * meter.passes + experts_bytes) / 1e9
-    gb_s = {
-        "vram": weights_gb / meter.seconds,
-        "pcie": meter.gb_s("ram", "disk"),
-        "disk": meter.gb_s("disk"),
-    }
+def _time_test(benchmark: Benchmark, test: _Test, repetitions: int, reporter: Reporter) -> _Timing:
+    with reporter.progress(f"Timing {test.name} of {test.num_tokens} tokens", None):
+        stats, logits_hash = benchmark.run(test.rows, test.passes, repetitions)
+    return _Timing(test.name, test.num_tokens, stats, logits_hash)
+
+
+def _time_cycles(
+    benchmark: Benchmark, drafter: ModelDrafter, repetitions: int, reporter: Reporter
+) -> _Timing:
+    with reporter.progress("Timing speculative cycles", None):
+        stats = benchmark.cycles(drafter, repetitions)
+    tokens_per_cycle = stats.tokens // stats.passes
+    return _Timing("cycle", tokens_per_cycle, stats, logits_hash="")
+
+
+def _make_report(
+    runner: ModelRunner, timings: list[_Timing], ceilings: dict[str, float]
+) -> dict[str, Any]:
+    """Returns the object that --json prints. The model must still be loaded."""
+    peak_rss_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
-        "tok_s": meter.tok_s,
-        "pass_s": meter.seconds / meter.passes,
-        "bytes_per_pass": {
-            tier: nbytes // meter.passes for tier, nbytes in meter.streamed_bytes.items()
-        },
+        "backend": runner.backend.name,
+        "device": runner.backend.description,
+        "io_path": runner.io_path,
+        "ceiling_gb_s": ceilings,
+        "load_s": runner.load_s,
+        "load_gb_s": runner.loaded_bytes / runner.load_s / 1e9,
+        "peak_vram_bytes": runner.backend.used_bytes(),
+        "peak_rss_bytes": 1024 * peak_rss_kib,
+        "results": [_result_fields(runner, timing, ceilings) for timing in timings],
+    }
+
+
+def _result_fields(
+    runner: ModelRunner, timing: _Timing, ceilings: dict[str, float]
+) -> dict[str, Any]:
+    stats = timing.stats
+    gb_s = {
+        "vram": _weight_bytes_read(runner, stats) / 1e9 / stats.seconds,
+        "pcie": stats.gb_s("ram", "disk"),
+        "disk": stats.gb_s("disk"),
+    }
+    bytes_per_pass = {tier: nbytes // stats.passes for tier, nbytes in stats.streamed_bytes.items()}
+    return {
+        "test": timing.name,
+        "tokens": timing.num_tokens,
+        "tok_s": stats.tok_s,
+        "pass_s": stats.seconds / stats.passes,
+        "bytes_per_pass": bytes_per_pass,
         "gb_s": gb_s,
         "share": {link: gb_s[link] / ceilings[link] for link in ceilings},
-        "disk_wait_s": meter.disk_wait_s / meter.passes,
-        **meter.hit_rates(),
+        "disk_wait_s": stats.disk_wait_s / stats.passes,
+        **stats.hit_rates(),
+        "logits_hash": timing.logits_hash,
     }
 
 
-def _show(report: dict[str, Any]) -> None:
-    out, ceilings = console(), report["ceiling_gb_s"]
-    out.print(printable(f"{report['device']}, {report['io_path']} reads"))
-    out.print(f"Loaded in {report['load_s']:.1f} s at {report['load_gb_s']:.2f} GB/s")
-    out.print(
-        f"Peaks: {format_size(report['peak_vram_bytes'])} of VRAM, {format_size(report['peak_rss_bytes'])} of RAM"
-    )
-    table = Table(
-        "test", "tok/s", *(f"{link} GB/s" for link in ceilings), "logits", box=None, pad_edge=False
-    )
-    table.add_row("ceiling", "", *(f"{rate:.2f}" for rate in ceilings.values()))
-    for row in report["results"]:
-        rates = (
-            f"{row['gb_s'][link]:.1f} {row['share'][link]:.0%}" if row["gb_s"][link] else "-"
-            for link in ceilings
-        )
-        table.add_row(
-            f"{row['test']} {row['tokens']}", f"{row['tok_s']:.2f}", *rates, row["logits_hash"]
-        )
-    out.print(table)
-    for row in report["results"]:
-        if (rate := row["expert_hit_rate"]) is not None:
-            in_ram = (
-                "" if rate == 1 else f", and {row['expert_ram_hit_rate']:.0%} of the rest in RAM"
-            )
-            out.print(
-                f"{row['test']} {row['tokens']}: {rate:.0%} of the experts were in VRAM{in_ram}"
-            )
-    if (last := report["results"][-1])["test"] == "cycle":
-        out.print(
-            f"A cycle takes {last['pass_s'] * 1e3:.1f} ms. Its tok/s is a projection: acceptance was forced."
-        )
+def _weight_bytes_read(runner: ModelRunner, stats: PhaseStats) -> float:
+    """Counts what kernels read from VRAM: the dense weights in each pass, and each expert used."""
+    dense_bytes = sum(runner.plan.placement.bytes_in.values()) * stats.passes
+    expert_sizes = [layer.expert_bytes for layer in runner.model.expert_layers]
+    mean_expert_bytes = fmean(expert_sizes) if expert_sizes else 0.0
+    return dense_bytes + stats.expert_uses.total() * mean_expert_bytes

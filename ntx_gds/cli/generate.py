@@ -1,4 +1,4 @@
-"""`ntx-gds generate`"""
+"""`ntx-gds generate` streams one answer to stdout, and prints its statistics on stderr."""
 
 from typing import Annotated, Any
 
@@ -7,10 +7,10 @@ from typer import Option
 from ntx_gds.chat.format import ChatFormat, TextPrompt
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, print_json, print_text, tell
+from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.cli.text_input import read_schema, read_text
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import Grammars
 from ntx_gds.sampling.request import GenerationRequest, check_prompt
@@ -19,135 +19,99 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import format_size
 from ntx_gds.weights.placement import STREAMED, TIERS
 
-_PATH_NAMES = {
+_IO_PATH_NAMES = {
     "gds": "GPUDirect Storage",
     "direct": "O_DIRECT",
     "buffered": "through the page cache",
 }
 
 
+@with_shared_options(list_first=["model", "prompt", "file", "max_tokens", "context"])
 def command(
-    model: options.Model = options.DEFAULT_MODEL,
+    *,
     prompt: options.Prompt = None,
     file: options.TextFile = None,
     max_tokens: options.MaxTokens = None,
-    context: options.Context = 4096,
-    temperature: options.Temperature = SamplerConfig.temperature,
-    top_k: options.TopK = SamplerConfig.top_k,
-    top_p: options.TopP = SamplerConfig.top_p,
-    min_p: options.MinP = SamplerConfig.min_p,
-    repeat_penalty: options.RepeatPenalty = SamplerConfig.repeat_penalty,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    stop: options.Stop = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    reasoning_effort: options.Effort = None,
+    sampling: SamplerConfig,
+    stops: options.Stops = None,
+    system: options.System = None,
+    reasoning_effort: options.ReasoningEffort = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     json_schema: Annotated[
         str | None, Option(metavar="JSON|FILE", help="Answer with JSON that fits this schema.")
     ] = None,
-    vram: options.Vram = None,
-    ram: options.Ram = None,
-    device: options.Device = None,
-    backend: options.Backend = "auto",
-    io: options.Io = "auto",
-    mirror: options.Mirror = None,
-    kv_type: options.KVType = "f16",
-    draft: options.Draft = "auto",
-    tree_nodes: options.TreeNodes = None,
-    skip_layers: options.SkipLayers = None,
+    settings: Settings,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt from -p, -f or stdin."""
-    sampling = SamplerConfig(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+    _check_max_tokens(max_tokens)
+    options.check_stops(stops)
+    if raw:
+        options.refuse_with_raw("--system", system)
+        options.refuse_with_raw(options.EFFORT_FLAG, reasoning_effort)
+    schema = None if json_schema is None else read_schema(json_schema)
+    has_schema = schema is not None
+    text = read_text(prompt, file)
+    if not text and not raw:
+        check_prompt([], settings.context)  # The chat template would hide that it is empty.
+
+    runtime = Runtime(settings, TerminalReporter())
+    if raw:
+        encoded = TextPrompt.raw(runtime.tokenizer, text)
+    else:
+        encoded = _chat_prompt(runtime, text, system, reasoning_effort, skip_reasoning=has_schema)
+    constraint = None if schema is None else Grammars(encoded.tokenizer).json_schema(schema)
+    request = GenerationRequest(
+        encoded.tokens,
+        encoded.tokenizer,
+        sampling,
+        settings.context,
+        max_tokens,
+        stops or (),
+        constraint=constraint,
+        stream=encoded.stream,
+    )
+
+    with runtime.engine() as engine:
+        answer = _complete(engine, request, stream_to_stdout=not as_json)
+        stats = _collect_stats(engine)
+
+    if as_json:
+        print_json(_json_fields(answer, request, stats))
+    else:
+        print_text("\n")
+    _warn_if_cut_off(runtime, request, has_schema=has_schema)
+    _print_summary(engine, len(request.output_ids), stats["peak_vram_bytes"])
+
+
+def _check_max_tokens(max_tokens: int | None) -> None:
     if max_tokens is not None and max_tokens < 0:
         raise NtxError(
             f"-n {max_tokens} is negative. Leave it out to generate until the answer ends."
         )
-    options.check_text_options(stop, system, raw, reasoning_effort)
-    schema = None if json_schema is None else read_schema(json_schema)
-    if not (text := read_text(prompt, file)) and not raw:
-        check_prompt([], context)
-    settings = Settings(
-        model=model,
-        context=context,
-        vram=vram,
-        ram=ram,
-        device=device,
-        backend=backend,
-        io=io,
-        kv_type=kv_type,
-        skip_layers=skip_layers,
-        draft=draft,
-        tree_nodes=tree_nodes,
-        mirrors=mirror,
-    )
-    runtime = Runtime(settings, TerminalReporter())
-    if raw:
-        tokens, tokenizer, stream = TextPrompt.raw(runtime.tokenizer, text)
-    else:
-        tokens, tokenizer, stream = _chat_prompt(
-            runtime, text, system, reasoning_effort, direct=schema is not None
-        )
-    constraint = None if schema is None else Grammars(tokenizer).json_schema(schema)
-    answer = GenerationRequest(
-        tokens,
-        tokenizer,
-        sampling,
-        context,
-        max_tokens,
-        stop or (),
-        constraint=constraint,
-        stream=stream,
-    )
-
-    pieces = []
-
-    def take_text() -> None:
-        pieces.append(answer.read())
-        if not as_json:
-            print_text(pieces[-1])
-
-    with runtime.engine() as engine:
-        engine.complete([answer], on_pass=take_text)
-        runner = engine.runner
-        stats = _stats(runner, engine)
-    if as_json:
-        fields = {
-            "tokens": answer.output_ids,
-            "logprobs": answer.logprobs,
-            "finish_reason": answer.finish_reason,
-        }
-        print_json({"text": "".join(pieces), **fields, "stats": stats})
-    else:
-        print_text("\n")
-    if len(tokens) + len(answer.output_ids) == context and answer.finish_reason == "length":
-        runtime.reporter.warn(
-            f"The answer was cut off, because the context of {context} is full. Raise -c."
-        )
-    elif constraint and answer.finish_reason == "length":
-        runtime.reporter.warn(
-            "The JSON may be unfinished, because the answer was cut off. Raise -n."
-        )
-    _summarise(runner, engine, len(answer.output_ids), stats["peak_vram_bytes"])
 
 
 def _chat_prompt(
-    runtime: Runtime, text: str, system: str | None, effort: str | None, *, direct: bool
+    runtime: Runtime, text: str, system: str | None, effort: str | None, *, skip_reasoning: bool
 ) -> TextPrompt:
-    if template := runtime.template:
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        chat_format = ChatFormat(template, runtime.tokenizer)
-        variables = chat_format.effort_variables(effort, options.EFFORT)
-        return chat_format.text_prompt(
-            [*messages, {"role": "user", "content": text}], variables, direct=direct
-        )
+    """Applies the chat template. A model that has none continues the text instead."""
+    if runtime.template:
+        messages = []
+        if system is not None:
+            messages.append({"role": "system", "content": system})
+        messages.append({"role": "user", "content": text})
+        chat_format = ChatFormat(runtime.template, runtime.tokenizer)
+        variables = chat_format.effort_variables(effort, options.EFFORT_FLAG)
+        return chat_format.text_prompt(messages, variables, direct=skip_reasoning)
+
+    path = runtime.model.file.path
     if effort is not None:
         raise NtxError(
-            f"{options.EFFORT} needs a chat template, and {runtime.model.file.path} has none. Drop it."
+            f"{options.EFFORT_FLAG} needs a chat template, and {path} has none. Drop it."
         )
     if system is not None:
         raise NtxError(
-            f"--system needs a chat template, and {runtime.model.file.path} has none. Put it in the prompt."
+            f"--system needs a chat template, and {path} has none. Put it in the prompt."
         )
     runtime.reporter.note(
         "The model has no chat template, so it continues the text, as with --raw."
@@ -155,7 +119,24 @@ def _chat_prompt(
     return TextPrompt.raw(runtime.tokenizer, text)
 
 
-def _stats(runner: ModelRunner, engine: EngineLoop) -> dict[str, Any]:
+def _complete(engine: EngineLoop, request: GenerationRequest, *, stream_to_stdout: bool) -> str:
+    """Runs the request to its end, and returns its text."""
+    pieces = []
+
+    def read_new_text() -> None:
+        piece = request.read()
+        pieces.append(piece)
+        if stream_to_stdout:
+            print_text(piece)
+
+    engine.complete([request], on_pass=read_new_text)
+    return "".join(pieces)
+
+
+def _collect_stats(engine: EngineLoop) -> dict[str, Any]:
+    """Returns the "stats" object of --json. The model must still be loaded."""
+    runner = engine.runner
+    streamed_bytes = runner.weights.traffic.streamed_bytes
     return {
         "backend": runner.backend.name,
         "io_path": runner.io_path,
@@ -165,34 +146,66 @@ def _stats(runner: ModelRunner, engine: EngineLoop) -> dict[str, Any]:
         "decode_tok_s": engine.decode.tok_s,
         "decode_passes": engine.decode.passes,
         "tokens_per_pass": engine.decode.tokens_per_pass,
-        "ram_bytes": runner.weights.traffic.streamed_bytes["ram"],
-        "disk_bytes": runner.weights.traffic.streamed_bytes["disk"],
+        "ram_bytes": streamed_bytes["ram"],
+        "disk_bytes": streamed_bytes["disk"],
         **engine.decode.hit_rates(),
-        "peak_vram_bytes": runner.backend.used_bytes(),  # nothing is freed during a run, so this is the peak
+        # Nothing is freed during a run, so what is in use at its end is the peak.
+        "peak_vram_bytes": runner.backend.used_bytes(),
     }
 
 
-def _summarise(runner: ModelRunner, engine: EngineLoop, tokens: int, peak_bytes: int) -> None:
-    prefill, decode, held = engine.prefill, engine.decode, runner.plan.weight_bytes
-    tell(f"prompt  {prefill.tokens} tokens, {prefill.tok_s:.2f} tok/s")
+def _json_fields(answer: str, request: GenerationRequest, stats: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "text": answer,
+        "tokens": request.output_ids,
+        "logprobs": request.logprobs,
+        "finish_reason": request.finish_reason,
+        "stats": stats,
+    }
+
+
+def _warn_if_cut_off(runtime: Runtime, request: GenerationRequest, *, has_schema: bool) -> None:
+    if request.finish_reason != "length":
+        return
+    context = runtime.settings.context
+    if request.prompt_tokens + len(request.output_ids) == context:
+        runtime.reporter.warn(
+            f"The answer was cut off, because the context of {context} is full. Raise -c."
+        )
+    elif has_schema:
+        runtime.reporter.warn(
+            "The JSON may be unfinished, because the answer was cut off. Raise -n."
+        )
+
+
+def _print_summary(engine: EngineLoop, num_output_tokens: int, peak_vram_bytes: int) -> None:
+    runner = engine.runner
+    decode = engine.decode
+    tell(f"prompt  {engine.prefill.tokens} tokens, {engine.prefill.tok_s:.2f} tok/s")
     tell(
-        f"answer  {tokens} tokens, {decode.tok_s:.2f} tok/s, {decode.tokens_per_pass:.2f} tokens a pass"
+        f"answer  {num_output_tokens} tokens, {decode.tok_s:.2f} tok/s, "
+        f"{decode.tokens_per_pass:.2f} tokens a pass"
     )
     tell(
-        f"vram    {format_size(held['vram'])} resident, peak {format_size(peak_bytes)} on {runner.backend.description}"
+        f"vram    {format_size(runner.plan.weight_bytes['vram'])} resident, "
+        f"peak {format_size(peak_vram_bytes)} on {runner.backend.description}"
     )
     for tier in STREAMED:
-        nbytes, seconds = (
-            runner.weights.traffic.streamed_bytes[tier],
-            prefill.seconds + decode.seconds,
-        )
-        each = format_size(nbytes // max(prefill.passes + decode.passes, 1))
-        rate = f" at {nbytes / seconds / 1e9:.2f} GB/s, {each} a pass" if nbytes else ""
-        tell(f"{tier:<8}{format_size(nbytes)} streamed{rate}")
-    if uses := decode.expert_uses:
-        tell(
-            "experts " + ", ".join(f"{uses[tier] / uses.total():.0%} from {tier}" for tier in TIERS)
-        )
-    tell(
-        f"reads   {runner.io_path} ({_PATH_NAMES[runner.io_path]}), loaded in {runner.load_s:.1f} s"
-    )
+        nbytes = runner.weights.traffic.streamed_bytes[tier]
+        tell(f"{tier:<8}{_describe_streaming(engine, nbytes)}")
+    uses = decode.expert_uses
+    if uses:
+        shares = [f"{uses[tier] / uses.total():.0%} from {tier}" for tier in TIERS]
+        tell(f"experts {', '.join(shares)}")
+    io_path_name = _IO_PATH_NAMES[runner.io_path]
+    tell(f"reads   {runner.io_path} ({io_path_name}), loaded in {runner.load_s:.1f} s")
+
+
+def _describe_streaming(engine: EngineLoop, nbytes: int) -> str:
+    total = f"{format_size(nbytes)} streamed"
+    if not nbytes:
+        return total
+    seconds = engine.prefill.seconds + engine.decode.seconds
+    num_passes = engine.prefill.passes + engine.decode.passes
+    bytes_per_pass = nbytes // max(num_passes, 1)
+    return f"{total} at {nbytes / seconds / 1e9:.2f} GB/s, {format_size(bytes_per_pass)} a pass"

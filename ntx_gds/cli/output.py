@@ -1,4 +1,4 @@
-"""Everything that reaches the terminal passes through here, so that foreign text stays text."""
+"""All terminal output passes through here, so that text from a model or a file cannot drive it."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from rich.progress import (
     BarColumn,
     DownloadColumn,
     Progress,
+    ProgressColumn,
     TaskProgressColumn,
     TextColumn,
     TimeRemainingColumn,
@@ -21,23 +22,27 @@ from rich.progress import (
 
 from ntx_gds.report import Reporter
 
+LOG_INTERVAL_S = 10  # Without a terminal, progress gets a line this often.
+
+# This matches C0 and C1 controls but for tab and newline, bidi controls and lone surrogates.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_LOG_INTERVAL_S = 10
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, except newline and tab, so that they cannot drive a terminal."""
-    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+    """Escapes control characters, except newline and tab, so that they cannot drive a terminal."""
+    return _CONTROL.sub(_escape, text)
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that interprets no markup. Pass foreign text through `printable` first."""
+    """Makes a console that interprets no markup. Pass untrusted text through `printable` first."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def print_text(piece: str) -> None:
-    """Part of an answer, at once. Only a terminal gets escapes for control characters."""
-    sys.stdout.buffer.write((printable(piece) if sys.stdout.isatty() else piece).encode())
+def print_text(text: str) -> None:
+    """Writes part of an answer to stdout, and flushes. Only a terminal gets escaped controls."""
+    if sys.stdout.isatty():
+        text = printable(text)
+    sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
 
 
@@ -46,12 +51,17 @@ def print_json(value: Any) -> None:
 
 
 def tell(message: str) -> None:
-    """One line on stderr, never wrapped."""
+    """Prints a line on stderr, and never wraps it."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def progress_bar(*columns: ProgressColumn) -> Progress:
+    """Makes a bar on stderr that vanishes when it ends, and leaves stdout alone."""
+    return Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False)
+
+
 class TerminalReporter(Reporter):
-    """Bars on a terminal; a line now and then in a log."""
+    """Reports on stderr. Progress is a bar on a terminal, and an occasional line in a log."""
 
     def note(self, message: str) -> None:
         tell(message)
@@ -64,35 +74,35 @@ class TerminalReporter(Reporter):
         self, label: str, total: float | None, *, in_bytes: bool = False
     ) -> Iterator[Callable[[float], None]]:
         if not sys.stderr.isatty():
-            yield _log_lines(label, total)
+            yield _log_progress(label, total)
             return
-        amounts = (
-            (DownloadColumn(binary_units=True), TransferSpeedColumn())
-            if in_bytes
-            else (TaskProgressColumn(),)
-        )
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            *amounts,
-            TimeRemainingColumn(),
-        )
-        with Progress(
-            *columns, console=console(stderr=True), transient=True, redirect_stdout=False
-        ) as bar:
+
+        columns = [TextColumn("{task.description}", markup=False), BarColumn()]
+        if in_bytes:
+            columns += [DownloadColumn(binary_units=True), TransferSpeedColumn()]
+        else:
+            columns.append(TaskProgressColumn())
+        columns.append(TimeRemainingColumn())
+        with progress_bar(*columns) as bar:
             task = bar.add_task(printable(label), total=total)
             yield lambda amount: bar.advance(task, amount)
 
 
-def _log_lines(label: str, total: float | None) -> Callable[[float], None]:
+def _escape(match: re.Match[str]) -> str:
+    return match.group().encode("unicode_escape").decode()
+
+
+def _log_progress(label: str, total: float | None) -> Callable[[float], None]:
+    """Logs the label. Returns an `advance` that logs the percentage now and then."""
     tell(f"{label}...")
-    done, said_at = 0.0, time.monotonic()
+    completed = 0.0
+    logged_at = time.monotonic()
 
     def advance(amount: float) -> None:
-        nonlocal done, said_at
-        done += amount
-        if total and time.monotonic() - said_at > _LOG_INTERVAL_S:
-            said_at = time.monotonic()
-            tell(f"{label}: {done / total:.0%}")
+        nonlocal completed, logged_at
+        completed += amount
+        if total and time.monotonic() - logged_at > LOG_INTERVAL_S:
+            logged_at = time.monotonic()
+            tell(f"{label}: {completed / total:.0%}")
 
     return advance

@@ -1,11 +1,13 @@
-"""`ntx-gds plan`"""
+"""`ntx-gds plan` shows the memory plan and the forecast of speed. It loads no weights."""
 
 from dataclasses import asdict
+from typing import Any
 
 from rich.table import Column, Table
 
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, console, print_json, printable
+from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.forecast import Forecast, forecast
@@ -13,80 +15,60 @@ from ntx_gds.planner.plan import Plan
 from ntx_gds.runtime import Runtime
 from ntx_gds.sizes import format_size
 
+_NOTABLE_SPEED_RATIO = 0.99  # The speed at a full context is shown if it falls below this share.
 
-def command(
-    model: options.Model = options.DEFAULT_MODEL,
-    context: options.Context = 4096,
-    vram: options.Vram = None,
-    ram: options.Ram = None,
-    device: options.Device = None,
-    backend: options.Backend = "auto",
-    io: options.Io = "auto",
-    mirror: options.Mirror = None,
-    kv_type: options.KVType = "f16",
-    draft: options.Draft = "auto",
-    tree_nodes: options.TreeNodes = None,
-    skip_layers: options.SkipLayers = None,
-    as_json: options.Json = False,
-) -> None:
+
+@with_shared_options()
+def command(*, settings: Settings, as_json: options.Json = False) -> None:
     """Show what would go where, and the speed to expect, without loading the model."""
-    settings = Settings(
-        model=model,
-        context=context,
-        vram=vram,
-        ram=ram,
-        device=device,
-        backend=backend,
-        io=io,
-        kv_type=kv_type,
-        skip_layers=skip_layers,
-        draft=draft,
-        tree_nodes=tree_nodes,
-        mirrors=mirror,
-    )
     runtime = Runtime(settings, TerminalReporter())
-    with runtime.planned() as (chosen, plan, io_choice):
-        separate = (
-            runtime.speculative.drafter
-            if isinstance(runtime.speculative.drafter, Decoder)
-            else None
-        )
-        expected = forecast(runtime.model, separate, chosen, plan, io_choice)
-    if not as_json:
-        _show(runtime.model, chosen.description, plan, expected)
-        return
-    print_json(
-        {
-            "backend": chosen.name,
-            "vram_budget_bytes": plan.vram_budget,
-            "ram_budget_bytes": plan.ram_budget,
-            "vram_bytes": plan.vram_bytes,
-            "kv_bytes": plan.kv_bytes,
-            "state_bytes": plan.state_bytes,
-            "draft_bytes": plan.draft_bytes + plan.placement.copy_bytes,
-            "weight_bytes": plan.weight_bytes,
-            **asdict(expected),
-        }
-    )
+    with runtime.planned() as (backend, plan, io):
+        drafter = runtime.speculative.drafter
+        draft_model = drafter if isinstance(drafter, Decoder) else None
+        expected = forecast(runtime.model, draft_model, backend, plan, io)
+
+    if as_json:
+        print_json(_json_fields(backend.name, plan, expected))
+    else:
+        _show(runtime.model, backend.description, plan, expected)
+
+
+def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str, Any]:
+    return {
+        "backend": backend_name,
+        "vram_budget_bytes": plan.vram_budget,
+        "ram_budget_bytes": plan.ram_budget,
+        "vram_bytes": plan.vram_bytes,
+        "kv_bytes": plan.kv_bytes,
+        "state_bytes": plan.state_bytes,
+        "draft_bytes": plan.draft_bytes + plan.placement.copy_bytes,
+        "weight_bytes": plan.weight_bytes,
+        **asdict(expected),
+    }
 
 
 def _show(model: Decoder, device: str, plan: Plan, expected: Forecast) -> None:
-    placement, out = plan.placement, console()
-    held, embedding = placement.bytes_in, model.embedding.nbytes
-    slots = placement.slots * len(placement.slot_bytes)
-    out.print(
-        printable(
-            f"{model.file.path.name}: {model.architecture}, {model.layers} layers, on {device}"
-        )
+    stdout = console()
+    title = f"{model.file.path.name}: {model.architecture}, {model.layers} layers, on {device}"
+    stdout.print(printable(title))
+    stdout.print(_memory_table(model, plan))
+    stdout.print(
+        f"Budgets: {format_size(plan.vram_budget)} of VRAM, {format_size(plan.ram_budget)} of RAM"
     )
-    table = Table("Where", "What", Column("Size", justify="right"), box=None, pad_edge=False)
-    for where, what, nbytes in (
-        ("VRAM", "resident weights", held["vram"]),
-        (
-            "VRAM",
-            f"{slots} slots for streamed weights",
-            placement.slots * sum(placement.slot_bytes.values()),
-        ),
+    for line in _speed_lines(plan, expected):
+        stdout.print(line)
+    stdout.print(_draft_line(plan, expected))
+
+
+def _memory_table(model: Decoder, plan: Plan) -> Table:
+    """Lists what each tier holds, without the entries that take no bytes."""
+    placement = plan.placement
+    num_slots = placement.slots * len(placement.slot_bytes)
+    ring_bytes = placement.slots * sum(placement.slot_bytes.values())
+    embedding_tier = "RAM" if plan.embedding_in_ram else "disk"
+    entries = [
+        ("VRAM", "resident weights", placement.bytes_in["vram"]),
+        ("VRAM", f"{num_slots} slots for streamed weights", ring_bytes),
         ("VRAM", "a cache of experts", plan.experts.bytes_in("vram")),
         ("VRAM", "4-bit copies, for drafting", placement.copy_bytes),
         ("VRAM", "the draft, with its cache and scratch", plan.draft_bytes),
@@ -94,49 +76,55 @@ def _show(model: Decoder, device: str, plan: Plan, expected: Forecast) -> None:
         ("VRAM", "recurrent states", plan.state_bytes),
         ("VRAM", "scratch", plan.scratch_bytes),
         ("VRAM", "CUDA context and libraries", plan.overhead_bytes),
-        ("RAM", "weights streamed every pass", held["ram"]),
+        ("RAM", "weights streamed every pass", placement.bytes_in["ram"]),
         ("RAM", "a cache of experts", plan.experts.ram_bytes),
-        ("RAM" if plan.embedding_in_ram else "disk", "embeddings, read by row", embedding),
-        ("disk", "weights streamed every pass", held["disk"]),
+        (embedding_tier, "embeddings, read by row", model.embedding.nbytes),
+        ("disk", "weights streamed every pass", placement.bytes_in["disk"]),
         ("disk", "experts, read when picked", plan.experts.bytes_in("disk")),
-    ):
+    ]
+    table = Table("Where", "What", Column("Size", justify="right"), box=None, pad_edge=False)
+    for tier, description, nbytes in entries:
         if nbytes:
-            table.add_row(where, what, format_size(nbytes))
-    out.print(table)
-    out.print(
-        f"Budgets: {format_size(plan.vram_budget)} of VRAM, {format_size(plan.ram_budget)} of RAM"
-    )
-    out.print(
-        f"Links: disk {expected.disk_gb_s:.2f} GB/s ({expected.io_path}), PCIe {expected.pcie_gb_s:.1f} GB/s"
-    )
+            table.add_row(tier, description, format_size(nbytes))
+    return table
+
+
+def _speed_lines(plan: Plan, expected: Forecast) -> list[str]:
+    lines = [
+        f"Links: disk {expected.disk_gb_s:.2f} GB/s ({expected.io_path}), "
+        f"PCIe {expected.pcie_gb_s:.1f} GB/s"
+    ]
     if expected.expert_hit_rate is not None:
-        cached = plan.experts.share("vram")
-        out.print(
-            f"Experts: {cached:.0%} fit in VRAM, which is assumed to serve {expected.expert_hit_rate:.0%} of picks"
+        share_in_vram = plan.experts.share("vram")
+        lines.append(
+            f"Experts: {share_in_vram:.0%} fit in VRAM, "
+            f"which is assumed to serve {expected.expert_hit_rate:.0%} of picks"
         )
-    out.print(
-        "A pass: "
-        + ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in expected.pass_s.items())
+    pass_times = [f"{name} {seconds * 1e3:.1f} ms" for name, seconds in expected.pass_s.items()]
+    lines.append(f"A pass: {', '.join(pass_times)}")
+    lines.append(
+        f"Bottleneck: {expected.bottleneck}. "
+        f"Expected: {expected.decode_tok_s:.3g} tok/s (a projection)"
     )
-    out.print(
-        f"Bottleneck: {expected.bottleneck}. Expected: {expected.decode_tok_s:.3g} tok/s (a projection)"
-    )
-    if expected.full_context_tok_s < 0.99 * expected.decode_tok_s:
-        out.print(
-            f"Unused KV cache holds weights, so a full context slows that to {expected.full_context_tok_s:.3g}"
+    if expected.full_context_tok_s < _NOTABLE_SPEED_RATIO * expected.decode_tok_s:
+        lines.append(
+            "Unused KV cache holds weights, "
+            f"so a full context slows that to {expected.full_context_tok_s:.3g}"
         )
-    drafted = expected.draft
-    which = (
-        "this draft"
-        if plan.draft or placement.copy_bytes
-        else "a small model of the same family as --draft"
-    )
-    if drafted.decode_tok_s > expected.decode_tok_s:
-        gain = (
-            f"{drafted.decode_tok_s:.3g} tok/s, {drafted.decode_tok_s / expected.decode_tok_s:.1f}x"
-        )
+    return lines
+
+
+def _draft_line(plan: Plan, expected: Forecast) -> str:
+    """Says what speculative decoding would gain, with the planned draft or a typical one."""
+    if plan.draft or plan.placement.copy_bytes:
+        draft = "this draft"
+    else:
+        draft = "a small model of the same family as --draft"
+
+    tok_s = expected.draft.decode_tok_s
+    if tok_s > expected.decode_tok_s:
+        gain = f"{tok_s:.3g} tok/s, {tok_s / expected.decode_tok_s:.1f}x"
     else:
         gain = "no gain from a full tree"
-    out.print(
-        f"With {which}: {gain} (a projection, at {drafted.tokens_per_pass:.1f} tokens a pass)"
-    )
+    tokens_per_pass = expected.draft.tokens_per_pass
+    return f"With {draft}: {gain} (a projection, at {tokens_per_pass:.1f} tokens a pass)"

@@ -1,8 +1,8 @@
-"""`ntx-gds tokenize`"""
+"""`ntx-gds tokenize` lists the tokens of a text. It loads no weights."""
 
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, print_json, printable
@@ -17,25 +17,34 @@ def command(
     prompt: options.Prompt = None,
     file: options.TextFile = None,
     no_bos: Annotated[
-        bool, typer.Option("--no-bos", help="Add no BOS token, even if the model asks for one.")
+        bool, Option("--no-bos", help="Add no BOS token, even if the model asks for one.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show the tokens of a text. Special tokens in it are parsed, and no chat template is applied."""
+    """Show the tokens of a text. Special tokens in it are parsed, and no chat template is
+    applied.
+    """
     text = read_text(prompt, file)
-    tokenizer = load_tokenizer(open_gguf(resolve_model(model, TerminalReporter())))
-    tokens = tokenizer.encode(text, add_bos=False if no_bos else None)
+    model_path = resolve_model(model, TerminalReporter())
+    tokenizer = load_tokenizer(open_gguf(model_path))
+    add_bos = False if no_bos else None  # None leaves it to the model.
+    tokens = tokenizer.encode(text, add_bos=add_bos)
     if as_json:
         print_json({"tokens": tokens})
     else:
-        lines = {token: _line(tokenizer, token) for token in set(tokens)}
-        print("".join(lines[token] for token in tokens), end="", flush=True)
+        lines = {token: _format_token(tokenizer, token) for token in set(tokens)}
+        listing = "".join(lines[token] for token in tokens)
+        print(listing, end="", flush=True)
 
 
-def _line(tokenizer: Tokenizer, token: int) -> str:
+def _format_token(tokenizer: Tokenizer, token: int) -> str:
+    """Returns a line with the token's id and its text, or its bytes if they are not UTF-8."""
     piece = tokenizer.piece(token)
-    try:
-        shown = repr(piece.decode()) if piece else tokenizer.vocabulary.texts[token]
-    except UnicodeDecodeError:
-        shown = repr(piece)
+    if not piece:
+        shown = tokenizer.vocabulary.texts[token]
+    else:
+        try:
+            shown = repr(piece.decode())
+        except UnicodeDecodeError:
+            shown = repr(piece)
     return f"{token:>7}  {printable(shown)}\n"

@@ -1,1 +1,1 @@
-"""Batch jobs: a file of requests in, a file of results out, and a resume after any stop."""
+"""A batch job reads a file of requests, writes a file of results, and resumes after any stop."""

@@ -1,4 +1,4 @@
-"""What runs in each Ray worker. It does not import Ray."""
+"""An actor runs one engine in a Ray worker process. This module does not import Ray."""
 
 import time
 from collections.abc import Sequence
@@ -8,48 +8,60 @@ from dataclasses import dataclass
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.fingerprint import fingerprint
-from ntx_gds.jobs.requests import Request
+from ntx_gds.jobs.items import BatchItem
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 
-_REPLY_EVERY_S = 1.0
+_REPLY_INTERVAL_S = 1.0
 
 
 @dataclass(frozen=True)
-class Reply:
+class ActorReply:
+    """Each call of an actor returns one of these to the dispatcher."""
+
     step: Step
-    room: int
-    joules: float | None  # since loading
+    num_items_wanted: int
+    joules: float | None  # This counts from when the model was loaded.
     warnings: list[str]
 
 
 class Actor(Reporter):
-    """Its engine lives until Ray ends the process."""
+    """Wraps a `Worker` for remote calls. Its engine lives until Ray ends the process.
+
+    It is also the engine's reporter, so that warnings reach the user with the next reply.
+    """
 
     def __init__(self) -> None:
-        self._cleanup, self._warnings = ExitStack(), list[str]()
+        self._cleanup = ExitStack()
+        self._warnings: list[str] = []
 
     def warn(self, message: str) -> None:
         self._warnings.append(message)
 
-    def load(self, settings: Settings, workload: BatchWorkload, model_digest: str) -> Reply:
-        runtime = Runtime(settings, self)
-        if fingerprint(runtime.model.file) != model_digest:
+    def load(self, settings: Settings, workload: BatchWorkload, model_digest: str) -> ActorReply:
+        """Checks that this node has the job's model, and loads it. Call it once, before `step`."""
+        runtime = Runtime(settings, reporter=self)
+        file = runtime.model.file
+        if fingerprint(file) != model_digest:
             raise NtxError(
-                f"Its {runtime.model.file.path} is not the job's model. Copy the same file to every node."
+                f"Its {file.path} is not the job's model. Copy the same file to every node."
             )
-        self._worker = Worker(
-            Responder(runtime), self._cleanup.enter_context(runtime.engine(workload))
-        )
+        responder = Responder(runtime)
+        engine = self._cleanup.enter_context(runtime.engine(workload))
+        self._worker = Worker(responder, engine)
         return self._reply(Step())
 
-    def step(self, requests: Sequence[Request]) -> Reply:
-        """Runs on until a request ends, so that quick passes do not each wait for the network."""
-        total = Step(self._worker.add(requests))
-        deadline = time.monotonic() + _REPLY_EVERY_S
+    def step(self, items: Sequence[BatchItem]) -> ActorReply:
+        """Adds the items, and runs until one finishes or a reply is due.
+
+        It runs many passes in one call, so that quick passes do not each wait for the network.
+        """
+        refused = self._worker.add(items)
+        total = Step(results=refused)
+        deadline = time.monotonic() + _REPLY_INTERVAL_S
 
         def wants_pass() -> bool:
             return self._worker.busy and not total.results and time.monotonic() < deadline
@@ -57,6 +69,12 @@ class Actor(Reporter):
         self._worker.run(wants_pass, report=total.add)
         return self._reply(total)
 
-    def _reply(self, step: Step) -> Reply:
-        warnings, self._warnings = self._warnings, []
-        return Reply(step, self._worker.room, self._worker.energy.joules(), warnings)
+    def _reply(self, step: Step) -> ActorReply:
+        warnings = self._warnings
+        self._warnings = []
+        return ActorReply(
+            step=step,
+            num_items_wanted=self._worker.num_items_wanted,
+            joules=self._worker.energy.joules(),
+            warnings=warnings,
+        )

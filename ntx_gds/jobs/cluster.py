@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, and decides which engines run where."""
+"""Joins a Ray cluster, and decides which workers run on which nodes."""
 
 import logging
 import os
@@ -21,136 +21,157 @@ from ntx_gds.io.host_memory import available_ram
 from ntx_gds.report import Reporter
 from ntx_gds.speculative.config import DraftMethod
 
-_CONNECT_S = 10
-_RAM_SHARE = 0.8  # of a node's free RAM, for all its engines
+_CONNECT_TIMEOUT_S = 10
+_RAM_SHARE = 0.8  # The workers of a node with several GPUs divide this share of its free RAM.
+
+_Node = dict[str, Any]  # This is an entry of `ray.nodes()`.
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A place for one engine."""
+class WorkerSpec:
+    """A spec says where one worker runs, and with which settings."""
 
     host: str
-    options: dict[str, Any]  # Ray's, for the actor
+    actor_options: dict[str, Any]
     settings: Settings
 
 
 @contextmanager
-def connected(address: str) -> Iterator[None]:
+def connect(address: str) -> Iterator[None]:
+    """Stays connected to the cluster inside the block. `address` is HOST:PORT or "auto"."""
     if address != "auto":
         _check_reachable(address)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError, RayError) as error:
         raise NtxError(
-            f"cannot join Ray at {address}: {describe(error)} Run this on a node of the cluster, after `ray start`."
+            f"cannot join Ray at {address}: {describe_error(error)} "
+            "Run this on a node of the cluster, after `ray start`."
         ) from None
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler prints a stack dump
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler prints a stack dump.
     try:
-        with redirect_stdout(sys.stderr):  # where Ray reports a node's death
+        with redirect_stdout(sys.stderr):  # Ray reports a node's death on stdout.
             yield
     finally:
         ray.shutdown()
 
 
-def find_seats(settings: Settings, reporter: Reporter) -> list[Seat]:
-    """One for each GPU, or on the CPU one for each node."""
+def plan_workers(settings: Settings, reporter: Reporter) -> list[WorkerSpec]:
+    """Plans a worker for each GPU. On the CPU backend, it plans one for each node."""
     nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    mirrors = [path.absolute() for path in settings.mirrors or ()]
-    settings = replace(
-        settings,
-        model=_absolute(settings.model),
-        draft=_absolute_draft(settings.draft),
-        mirrors=mirrors,
-    )
-    if settings.backend != "cpu":
-        if seats := [seat for node in nodes for seat in _gpu_seats(node, settings)]:
-            return seats
-        if settings.backend == "cuda":
-            raise NtxError(
-                "The Ray cluster has no GPU, so --backend cuda cannot work. Add one, or use --backend cpu."
-            )
-        reporter.warn("The Ray cluster has no GPU. Using the CPU backend, which is much slower.")
-    on_cpu = replace(settings, backend="cpu")
-    seats = [
-        Seat(_host(node), _on(node, num_cpus=1), on_cpu)
-        for node in nodes
-        if node["Resources"].get("CPU", 0) >= 1
-    ]
-    if not seats:
+    settings = _with_absolute_paths(settings)
+    if settings.backend == "cpu":
+        return _cpu_workers(nodes, settings)
+
+    specs = []
+    for node in nodes:
+        specs += _gpu_workers(node, settings)
+    if specs:
+        return specs
+    if settings.backend == "cuda":
         raise NtxError(
-            "No node of the Ray cluster offers a CPU. Start one with `ray start --num-cpus 1`."
+            "The Ray cluster has no GPU, so --backend cuda cannot work. "
+            "Add one, or use --backend cpu."
         )
-    return seats
+    reporter.warn("The Ray cluster has no GPU. Using the CPU backend, which is much slower.")
+    return _cpu_workers(nodes, settings)
 
 
-def describe(error: BaseException) -> str:
-    """One line, where Ray's own text has a traceback."""
+def describe_error(error: BaseException) -> str:
+    """Returns the error's first line, as a sentence. Ray's own text would hold a traceback."""
     cause = error.cause if isinstance(error, RayTaskError) else error
-    lines = str(cause).strip().splitlines() or [type(cause).__name__]
-    return f"{lines[0].rstrip('.')}."
+    lines = str(cause).strip().splitlines()
+    summary = lines[0] if lines else type(cause).__name__
+    return f"{summary.rstrip('.')}."
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
-    try:
-        parts = urlsplit(f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if not host or not port or parts.netloc != address:
+    """Fails early if nothing listens at the address. Ray itself would retry for minutes."""
+    host_and_port = _split_address(address)
+    if host_and_port is None:
         raise NtxError(
-            f"--ray {address!r} is not an address. Give HOST:PORT as `ray start --head` prints it, or auto."
+            f"--ray {address!r} is not an address. "
+            "Give HOST:PORT as `ray start --head` prints it, or auto."
         )
     try:
-        socket.create_connection((host, port), _CONNECT_S).close()
+        socket.create_connection(host_and_port, _CONNECT_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
         raise NtxError(
             f"cannot reach Ray at {address}: {error}. Check the address, or run `ray start --head`."
         ) from None
 
 
-def _gpu_seats(node: dict[str, Any], settings: Settings) -> list[Seat]:
-    gpus, ram = int(node["Resources"].get("GPU", 0)), settings.ram
-    if gpus > 1 and ram is None:  # else each engine would plan with all that is free
-        ram = str(int(_free_ram(node) * _RAM_SHARE / gpus))
-    return [
-        Seat(
-            _host(node),
-            _on(node, num_cpus=0, num_gpus=1),
-            replace(settings, backend="cuda", ram=ram),
-        )
-    ] * gpus
-
-
-def _free_ram(node: dict[str, Any]) -> int:
+def _split_address(address: str) -> tuple[str, int] | None:
+    """Returns the host and the port, or None unless the address is exactly HOST:PORT."""
     try:
-        return int(ray.get(ray.remote(available_ram).options(**_on(node, num_cpus=0)).remote()))
+        parts = urlsplit(f"//{address}")
+        host = parts.hostname
+        port = parts.port
+    except ValueError:
+        return None
+    if not host or not port or parts.netloc != address:
+        return None
+    return host, port
+
+
+def _cpu_workers(nodes: list[_Node], settings: Settings) -> list[WorkerSpec]:
+    settings = replace(settings, backend="cpu")
+    specs = []
+    for node in nodes:
+        if node["Resources"].get("CPU", 0) >= 1:
+            specs.append(WorkerSpec(_host(node), _pin_to(node, num_cpus=1), settings))
+    if not specs:
+        raise NtxError(
+            "No node of the Ray cluster offers a CPU. Start one with `ray start --num-cpus 1`."
+        )
+    return specs
+
+
+def _gpu_workers(node: _Node, settings: Settings) -> list[WorkerSpec]:
+    num_gpus = int(node["Resources"].get("GPU", 0))
+    settings = replace(settings, backend="cuda")
+    if num_gpus > 1 and settings.ram is None:
+        # Otherwise each worker would plan with all the RAM that is free.
+        ram_bytes = int(_free_ram(node) * _RAM_SHARE / num_gpus)
+        settings = replace(settings, ram=str(ram_bytes))
+    spec = WorkerSpec(_host(node), _pin_to(node, num_cpus=0, num_gpus=1), settings)
+    return [spec] * num_gpus
+
+
+def _free_ram(node: _Node) -> int:
+    """Asks the node how many bytes of RAM it has free, and waits for the reply."""
+    try:
+        task = ray.remote(available_ram).options(**_pin_to(node, num_cpus=0))
+        return int(ray.get(task.remote()))
     except RayError as error:
         raise NtxError(
-            f"cannot ask {_host(node)} for its free RAM: {describe(error)} Give --ram."
+            f"cannot ask {_host(node)} for its free RAM: {describe_error(error)} Give --ram."
         ) from None
 
 
-def _on(node: dict[str, Any], **resources: int) -> dict[str, Any]:
-    return {
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-        **resources,
-    }
+def _pin_to(node: _Node, **resources: int) -> dict[str, Any]:
+    """Returns the Ray options that run a task or an actor on this node and no other."""
+    strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    return {"scheduling_strategy": strategy, **resources}
 
 
-def _host(node: dict[str, Any]) -> str:
+def _host(node: _Node) -> str:
     return str(node["NodeManagerAddress"])
 
 
-def _absolute(model: str) -> str:
-    """A worker starts in another folder. A hub name stays as it is."""
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """Makes every path absolute, because a worker starts in another folder."""
+    draft = settings.draft
+    if draft not in get_args(DraftMethod):
+        draft = _absolute_model(draft)
+    mirrors = [path.absolute() for path in settings.mirrors or ()]
+    return replace(settings, model=_absolute_model(settings.model), draft=draft, mirrors=mirrors)
+
+
+def _absolute_model(model: str) -> str:
+    """Makes a local model's path absolute, with or without `:quant`. A hub name stays as it is."""
     path = os.path.expanduser(model)
-    return (
-        os.path.abspath(path)
-        if os.path.exists(path) or os.path.exists(path.rpartition(":")[0])
-        else model
-    )
-
-
-def _absolute_draft(draft: str) -> str:
-    return draft if draft in get_args(DraftMethod) else _absolute(draft)
+    path_without_quant = path.rpartition(":")[0]
+    if os.path.exists(path) or os.path.exists(path_without_quant):
+        return os.path.abspath(path)
+    return model

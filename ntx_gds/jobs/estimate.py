@@ -1,36 +1,50 @@
-"""Guesses the size of what is left of a job, for the planner and the progress bar."""
+"""Estimates the size of what is left of a job, for the planner and the progress bar."""
 
 from collections.abc import Iterable
 from statistics import fmean
 
-from ntx_gds.jobs.requests import Request
+from ntx_gds.jobs.items import BatchItem
 from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder
+from ntx_gds.sampling.request import GenerationRequest
 
-_UNBOUNDED_ANSWER_TOKENS = 256  # assumed where only the context bounds an answer
+_UNBOUNDED_ANSWER_TOKENS = 256  # This is assumed where only the context bounds an answer.
 
 
-def estimate(
-    sample: Iterable[Request], lines: int, responder: Responder, context: int, max_seqs: int | None
+def estimate_from_sample(
+    sample: Iterable[BatchItem],
+    num_items: int,
+    responder: Responder,
+    context: int,
+    max_seqs: int | None,
 ) -> BatchWorkload:
-    """`sample` stands for so many lines. A request for several choices counts as that many."""
-    sizes = [size for request in sample if (size := _measure(request, responder, context))]
-    if not sizes:
-        return BatchWorkload(lines, 1, 1, max_seqs)
-    prompts, answers = zip(*(pair for size in sizes for pair in size), strict=True)
+    """Scales a sample up to `num_items`. An item with several choices is that many requests."""
+    requests_per_item = []
+    prompt_lengths = []
+    answer_lengths = []
+    for item in sample:
+        try:
+            requests = responder.accept(item.url, item.body).generations
+        except RequestError:
+            continue
+        requests_per_item.append(len(requests))
+        for request in requests:
+            prompt_lengths.append(request.prompt_tokens)
+            answer_lengths.append(_expected_answer_tokens(request, context))
+
+    if not prompt_lengths:
+        return BatchWorkload(num_items, prompt_tokens=1, answer_tokens=1, max_seqs=max_seqs)
     return BatchWorkload(
-        round(lines * fmean(map(len, sizes))), fmean(prompts), fmean(answers), max_seqs
+        requests=round(num_items * fmean(requests_per_item)),
+        prompt_tokens=fmean(prompt_lengths),
+        answer_tokens=fmean(answer_lengths),
+        max_seqs=max_seqs,
     )
 
 
-def _measure(request: Request, responder: Responder, context: int) -> list[tuple[int, int]]:
-    try:
-        generations = responder.accept(request.url, request.body).generations
-    except RequestError:
-        return []
-    sizes = [(each.prompt_tokens, each.remaining_tokens) for each in generations]
-    return [
-        (prompt, room if prompt + room < context else min(room, _UNBOUNDED_ANSWER_TOKENS))
-        for prompt, room in sizes
-    ]
+def _expected_answer_tokens(request: GenerationRequest, context: int) -> int:
+    has_own_limit = request.prompt_tokens + request.remaining_tokens < context
+    if has_own_limit:
+        return request.remaining_tokens
+    return min(request.remaining_tokens, _UNBOUNDED_ANSWER_TOKENS)

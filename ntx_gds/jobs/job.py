@@ -1,140 +1,179 @@
-"""Joins a job's input to its output. An engine's loop takes requests from here, and hands back its steps."""
+"""A job joins an input file to an output file. Workers take its items and hand back results."""
 
+import itertools
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from itertools import count
 from pathlib import Path
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.defaults import Defaults
-from ntx_gds.jobs.estimate import estimate
+from ntx_gds.jobs.defaults import JobDefaults
+from ntx_gds.jobs.estimate import estimate_from_sample
 from ntx_gds.jobs.fingerprint import fingerprint
+from ntx_gds.jobs.items import BatchItem, ItemReader
 from ntx_gds.jobs.lines import LineFile
-from ntx_gds.jobs.output import Output, check_apart, open_output
-from ntx_gds.jobs.record import Record
-from ntx_gds.jobs.requests import Request, Requests
+from ntx_gds.jobs.output import OutputFile, check_not_input, open_output
+from ntx_gds.jobs.record import JobRecord
 from ntx_gds.jobs.rows import Failure, Result
-from ntx_gds.jobs.tally import Tally
+from ntx_gds.jobs.stats import JobStats
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.runtime import Runtime
 
-_SAMPLE_LINES = 64
-_MAX_HELD_FAILURES = 1024
+_SAMPLE_ITEMS = 64
+_MAX_BUFFERED_FAILURES = 1024
 
 
 class BatchJob:
+    """Gives out the items that have no row in the output yet, and writes their results.
+
+    `num_items` counts the whole input, while `stats` covers only this run.
+    """
+
     def __init__(
         self,
         runtime: Runtime,
         responder: Responder,
-        requests: Requests,
-        output: Output,
-        defaults: Defaults,
+        reader: ItemReader,
+        output: OutputFile,
+        defaults: JobDefaults,
     ) -> None:
-        self.runtime, self.responder, self.output, self.lines = (
-            runtime,
-            responder,
-            output,
-            requests.count,
-        )
-        self.tally = Tally(requests.count - output.rows)
+        self.runtime = runtime
+        self.responder = responder
+        self.output = output
+        self.num_items = reader.num_items
+        self.stats = JobStats(num_items=reader.num_items - output.num_rows)
         self.on_progress: Callable[[], None] = lambda: None
-        self._requests, self._defaults = requests, defaults
-        self._unread = requests.read(lambda line: not output.done[line])
+        self._reader = reader
+        self._defaults = defaults
+        self._unread = reader.read(wants_line=lambda line: not output.has_row(line))
 
-    def workload(self, max_seqs: int | None) -> BatchWorkload:
-        """From lines spread over those that are left. Call it before `take`."""
-        left, places = self.tally.lines, count()
-        chosen = {left * number // _SAMPLE_LINES for number in range(_SAMPLE_LINES)}
-        lines = self._requests.read(
-            lambda line: not self.output.done[line] and next(places) in chosen
-        )
-        sample = (self._fill(line) for line in lines if isinstance(line, Request))
-        workload = estimate(sample, left, self.responder, self.runtime.settings.context, max_seqs)
-        self.tally.guessed_tokens = workload.answer_tokens * workload.requests / left
+    def estimate_workload(self, max_seqs: int | None) -> BatchWorkload:
+        """Estimates what is left, and gives `stats` the expected length of an answer.
+
+        Call it before `take_items`, because both read through the same open file.
+        """
+        num_items = self.stats.num_items
+        context = self.runtime.settings.context
+        sample = self._sample_items()
+        workload = estimate_from_sample(sample, num_items, self.responder, context, max_seqs)
+        self.stats.expected_tokens_per_item = workload.answer_tokens * workload.requests / num_items
         return workload
 
     def start(self) -> None:
-        """An engine is loaded."""
-        self.tally.start()
+        """Starts the clock. Call it when the first engine has loaded."""
+        self.stats.start()
         self.on_progress()
 
-    def take(self, most: int) -> list[Request]:
-        """Fewer only at the end of the input. Lines that hold no request get their rows on the way."""
-        taken, failures = list[Request](), list[Result]()
-        while len(taken) < most and (line := next(self._unread, None)):
-            if isinstance(line, Failure):
-                failures.append(line)
+    def take_items(self, max_items: int) -> list[BatchItem]:
+        """Reads the next items. It returns fewer than `max_items` only at the end of the input.
+
+        Each invalid line that it passes gets its failed row here.
+        """
+        items: list[BatchItem] = []
+        failures: list[Result] = []
+        while len(items) < max_items:
+            parsed = next(self._unread, None)
+            if parsed is None:
+                break
+            if isinstance(parsed, Failure):
+                failures.append(parsed)
             else:
-                taken.append(self._fill(line))
-            if len(failures) == _MAX_HELD_FAILURES:
-                self.finish(Step(failures))
+                items.append(self._fill_defaults(parsed))
+            if len(failures) == _MAX_BUFFERED_FAILURES:
+                self.record_step(Step(results=failures))
                 failures = []
         if failures:
-            self.finish(Step(failures))
-        return taken
+            self.record_step(Step(results=failures))
+        return items
 
-    def finish(self, step: Step) -> None:
+    def record_step(self, step: Step) -> None:
+        """Writes the step's results, and reports progress."""
         self.output.append(step.results)
-        self.tally.add(step)
+        self.stats.add(step)
         self.on_progress()
 
-    def _fill(self, request: Request) -> Request:
-        return self._defaults.fill(request, self.output.record.seed)
+    def _sample_items(self) -> Iterator[BatchItem]:
+        """Yields valid items that are spread evenly over the unfinished ones."""
+        num_items = self.stats.num_items
+        sampled_indices = {num_items * step // _SAMPLE_ITEMS for step in range(_SAMPLE_ITEMS)}
+        unfinished_indices = itertools.count()
+
+        def is_sampled(line: int) -> bool:
+            if self.output.has_row(line):
+                return False
+            return next(unfinished_indices) in sampled_indices
+
+        for parsed in self._reader.read(wants_line=is_sampled):
+            if isinstance(parsed, BatchItem):
+                yield self._fill_defaults(parsed)
+
+    def _fill_defaults(self, item: BatchItem) -> BatchItem:
+        return self._defaults.fill(item, self.output.record.seed)
 
 
 @contextmanager
 def open_job(
-    runtime: Runtime, source: Path, target: Path, defaults: Defaults
+    runtime: Runtime, input_path: Path, output_path: Path, defaults: JobDefaults
 ) -> Iterator[BatchJob]:
-    """Reads both files, and loads no weights. The output stays locked inside."""
+    """Reads both files, and loads no weights. The output stays locked inside the block."""
     if defaults.system is not None and not runtime.template:
         raise NtxError(
-            f"--system needs a chat template, and {runtime.model.file.path} has none. Put it in the prompts."
+            f"--system needs a chat template, and {runtime.model.file.path} has none. "
+            "Put it in the prompts."
         )
-    defaults.check(responder := Responder(runtime))
-    with closing(LineFile(source)) as file:
-        check_apart(target, source)
-        requests = Requests(file, text_is_chat=bool(runtime.template) and not defaults.raw)
-        with open_output(
-            target, _new_record(runtime, file, defaults), requests.last_line, runtime.reporter
-        ) as output:
-            yield BatchJob(runtime, responder, requests, output, defaults)
+    responder = Responder(runtime)
+    defaults.check(responder)
+
+    with closing(LineFile(input_path)) as input_file:
+        check_not_input(output_path, input_path)
+        text_is_chat = bool(runtime.template) and not defaults.raw
+        reader = ItemReader(input_file, text_is_chat=text_is_chat)
+        record = _new_record(runtime, input_file, defaults)
+        with open_output(output_path, record, reader.last_line, runtime.reporter) as output:
+            yield BatchJob(runtime, responder, reader, output, defaults)
 
 
-def run_here(job: BatchJob, workload: BatchWorkload) -> None:
+def run_locally(job: BatchJob, workload: BatchWorkload) -> None:
+    """Loads the model in this process, and blocks until the job is finished."""
     with job.runtime.engine(workload) as engine:
         worker = Worker(job.responder, engine)
 
         def refill() -> bool:
-            """Fills every free place, also those of refused requests. Tells whether any is taken."""
-            while refused := worker.add(job.take(worker.room)):
-                job.finish(Step(refused))
-            return worker.busy
+            """Fills every free place, also those of refused items. Tells whether work is left."""
+            while True:
+                items = job.take_items(worker.num_items_wanted)
+                refused = worker.add(items)
+                if not refused:
+                    return worker.busy
+                job.record_step(Step(results=refused))
 
         job.start()
         try:
-            worker.run(wants_pass=refill, report=job.finish)
+            worker.run(wants_pass=refill, report=job.record_step)
         finally:
-            job.tally.joules = worker.energy.joules()
+            job.stats.joules = worker.energy.joules()
 
 
-def _new_record(runtime: Runtime, file: LineFile, defaults: Defaults) -> Record:
-    settings, model, seed = runtime.settings, runtime.model.file, defaults.sampling.seed
+def _new_record(runtime: Runtime, input_file: LineFile, defaults: JobDefaults) -> JobRecord:
+    settings = runtime.settings
+    model_file = runtime.model.file
+    seed = defaults.sampling.seed
+    if seed is None:
+        seed = secrets.randbits(32)
     flags = {
         "--context": settings.context,
         "--kv-type": settings.kv_type,
         "--skip-layers": settings.skip_layers,
+        **defaults.flags(),
     }
-    return Record(
+    return JobRecord(
         id=secrets.token_hex(6),
-        seed=secrets.randbits(32) if seed is None else seed,
-        model=str(model.path),
-        model_digest=fingerprint(model),
-        input=str(file.path),
-        input_digest=file.digest,
-        options=flags | defaults.flags(),
+        seed=seed,
+        model=str(model_file.path),
+        model_digest=fingerprint(model_file),
+        input=str(input_file.path),
+        input_digest=input_file.digest,
+        options=flags,
     )

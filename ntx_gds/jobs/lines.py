@@ -1,4 +1,4 @@
-"""Reads the input's lines, as often as needed, whatever encoding and line ends it was saved with."""
+"""Reads the input's lines as often as needed, in whichever encoding and line ends it has."""
 
 import codecs
 import hashlib
@@ -14,75 +14,101 @@ from ntx_gds.errors import NtxError
 
 MAX_LINE_CHARS = 16 << 20
 
-# No valid text decodes to a lone surrogate, so one marks the lines that have undecodable bytes.
-codecs.register_error("ntx-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+_READ_LIMIT_CHARS = (
+    MAX_LINE_CHARS + 2
+)  # A line of the greatest length may have a BOM and a newline.
+_HASH_BLOCK_BYTES = 256 << 10
+_BOM = "\ufeff"
+_MARK_ERRORS = "ntx-mark"
+
+
+def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
+    """Replaces undecodable bytes with a lone surrogate, which no valid text decodes to."""
+    return "\udcff", getattr(error, "end", 0)
+
+
+codecs.register_error(_MARK_ERRORS, _mark_undecodable)
 
 
 class Line(NamedTuple):
-    number: int  # from 1, blank lines included
-    text: str  # longer than MAX_LINE_CHARS if it was cut
+    """A line's number starts at 1 and counts blank lines too.
+
+    A text that was cut is still longer than MAX_LINE_CHARS.
+    """
+
+    number: int
+    text: str
 
 
 class LineFile:
-    """Holds the file open, so renaming another over it is harmless. One iteration at a time."""
+    """Iterates over a file's lines, and raises NtxError if its content changes meanwhile.
+
+    It holds the file open, so renaming another over it is harmless. Only one iteration may be
+    under way at a time.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._file = path, _open(path)
-        encoding = json.detect_encoding(self._file.peek(4)[:4])
+        self.path = path
+        self._file = _open_regular_file(path)
+        first_bytes = self._file.peek(4)[:4]
+        encoding = json.detect_encoding(first_bytes)
         self.encoding = encoding.removesuffix("-sig").upper()
-        self._text = io.TextIOWrapper(self._file, encoding, "ntx-mark")
-        self._stamp = self._read_stamp()
+        self._text = io.TextIOWrapper(self._file, encoding, errors=_MARK_ERRORS)
+        self._size_and_mtime = self._stat()
         self.digest = self._hash()
 
     def close(self) -> None:
         self._text.close()
 
     def __iter__(self) -> Iterator[Line]:
-        """Leaves out blank lines."""
+        """Yields the lines that are not blank, from the start of the file."""
         self._text.seek(0)
-        number = 0
-        while text := self._read_line():
-            number += 1
-            if text.strip("\ufeff").strip():
-                yield Line(
-                    number, text.removesuffix("\n").removeprefix("\ufeff")
-                )  # joined files have several BOMs
+        for number, text in enumerate(iter(self._read_line, ""), 1):
+            # Any line may start with a BOM, since files get concatenated.
+            if text.strip(_BOM).strip():
+                yield Line(number, text.removesuffix("\n").removeprefix(_BOM))
 
     def _read_line(self) -> str:
-        rest = text = self._text.readline(MAX_LINE_CHARS + 2)
-        while len(rest) == MAX_LINE_CHARS + 2 and not rest.endswith("\n"):
-            rest = self._text.readline(MAX_LINE_CHARS + 2)
+        """Reads a line, and skips whatever exceeds the limit. Returns "" at the end of the file."""
+        text = self._text.readline(_READ_LIMIT_CHARS)
+        last_read = text
+        while len(last_read) == _READ_LIMIT_CHARS and not last_read.endswith("\n"):
+            last_read = self._text.readline(_READ_LIMIT_CHARS)
         self._check_unchanged()
         return text
 
     def _check_unchanged(self) -> None:
-        if (stamp := self._read_stamp()) == self._stamp:
+        size_and_mtime = self._stat()
+        if size_and_mtime == self._size_and_mtime:
             return
         if self._hash() != self.digest:
             raise NtxError(
-                f"{self.path} changed while the job ran. Restore it, and run the same command to resume."
+                f"{self.path} changed while the job ran. "
+                "Restore it, and run the same command to resume."
             )
-        self._stamp = stamp
+        self._size_and_mtime = size_and_mtime
 
-    def _read_stamp(self) -> tuple[int, int]:
-        info = os.fstat(self._file.fileno())
-        return info.st_size, info.st_mtime_ns
+    def _stat(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
 
     def _hash(self) -> str:
-        digest, offset = hashlib.sha256(), 0
-        while block := os.pread(self._file.fileno(), 1 << 18, offset):
+        """Hashes the whole file, without moving the position of an iteration."""
+        digest = hashlib.sha256()
+        offset = 0
+        while block := os.pread(self._file.fileno(), _HASH_BLOCK_BYTES, offset):
             digest.update(block)
             offset += len(block)
         return digest.hexdigest()
 
 
-def _open(path: Path) -> io.BufferedReader:
+def _open_regular_file(path: Path) -> io.BufferedReader:
     try:
-        if not stat.S_ISREG(
-            path.stat().st_mode
-        ):  # before opening: opening a pipe waits for a writer
+        # Check before opening, because opening a pipe waits for a writer.
+        if not stat.S_ISREG(path.stat().st_mode):
             raise NtxError(
-                f"{path} is not a regular file. A job reads its input more than once, so save it to a file."
+                f"{path} is not a regular file. "
+                "A job reads its input more than once, so save it to a file."
             )
         return path.open("rb")
     except OSError as error:

@@ -1,47 +1,65 @@
-"""The file beside the output that says which job its rows belong to."""
+"""The job record is a file beside the output that says which job its rows belong to."""
 
 import json
 import os
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, InstanceOf
 
 from ntx_gds.errors import NtxError
 
 VERSION = 1
-_MAX_BYTES = 16 << 20
+_MAX_FILE_BYTES = 16 << 20
 
 
-@dataclass(frozen=True)
-class Record:
-    id: str  # part of every row's id
-    seed: int
-    model: str  # names are only for messages; the digests decide
+class JobRecord(BaseModel):
+    """Identifies a job. The fields' names and order are the file's format.
+
+    The digests decide whether a run may resume the job. The two paths are only for messages.
+    """
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    id: str  # This is part of every row's id.
+    seed: InstanceOf[int]  # Unlike a strict int, this also takes a JSON boolean.
+    model: str
     model_digest: str
     input: str
     input_digest: str
-    options: dict[str, Any]  # those that change answers, by flag
+    options: dict[str, Any]  # These are the options that change answers, by flag.
 
-    def difference(self, now: "Record") -> str | None:
-        """Why rows of `now` cannot join this job's. A flag that is newer than the record counts as not given."""
-        if now.model_digest != self.model_digest:
+    def describe_difference(self, current: "JobRecord") -> str | None:
+        """Says why the current run cannot add rows to this job, or returns None if it can.
+
+        A flag that is newer than this record counts as not given in it.
+        """
+        if current.model_digest != self.model_digest:
             return f"a different model ({self.model}, as it was then)"
-        if now.input_digest != self.input_digest:
+        if current.input_digest != self.input_digest:
             return f"different input ({self.input}, as it was then)"
-        for flag, value in now.options.items():
-            if (before := self.options.get(flag)) != value:
-                return f"{_spell(flag, before)}, and this run has {_spell(flag, value)}"
+        for flag, value in current.options.items():
+            recorded = self.options.get(flag)
+            if recorded != value:
+                before = _describe_option(flag, recorded)
+                now = _describe_option(flag, value)
+                return f"{before}, and this run has {now}"
         return None
 
 
-def record_path(output: Path) -> Path:
-    return Path(f"{os.path.realpath(output)}.ntx-job")
+def record_path(output_path: Path) -> Path:
+    """Returns where the record of an output is, under whichever symbolic link names the output."""
+    return Path(f"{os.path.realpath(output_path)}.ntx-job")
 
 
-def write_record(path: Path, record: Record) -> None:
-    """Need not be atomic: a record counts only once the output has something in it."""
+def write_record(path: Path, record: JobRecord) -> None:
+    """Writes the record, and waits until it and its folder are on the disk.
+
+    This need not be atomic, because a record counts only once the output has something in it.
+    """
+    fields = {"version": VERSION, **record.model_dump()}
     with path.open("w") as file:
-        print(json.dumps({"version": VERSION, **asdict(record)}, indent=2), file=file, flush=True)
+        print(json.dumps(fields, indent=2), file=file, flush=True)
         os.fsync(file.fileno())
     folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -50,27 +68,29 @@ def write_record(path: Path, record: Record) -> None:
         os.close(folder)
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Path) -> JobRecord:
+    """Reads a record. Raises NtxError if it is damaged, or if a newer release wrote it."""
+    with path.open("rb") as file:
+        data = file.read(_MAX_FILE_BYTES)
     try:
-        with path.open("rb") as file:
-            fields = json.loads(file.read(_MAX_BYTES))
-        if (version := fields["version"]) > VERSION:
+        # Pydantic's own parser refuses lone surrogates, which a path that is not UTF-8 has.
+        fields = json.loads(data)
+        version = fields["version"]
+        if version > VERSION:
             raise NtxError(
                 f"{path} has format {version}, from a newer ntx-gds. Upgrade to resume this job."
             )
-        kinds: dict[str, Any] = {
-            name: get_origin(kind) or kind for name, kind in Record.__annotations__.items()
-        }
-        if all(isinstance(fields[name], kind) for name, kind in kinds.items()):
-            return Record(**{name: fields[name] for name in kinds})
+        return JobRecord.model_validate(fields)
     except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise NtxError(
-        f"The job record {path} is damaged, so the job cannot resume. Restore it, or give -o a new file."
-    )
+        raise NtxError(
+            f"The job record {path} is damaged, so the job cannot resume. "
+            "Restore it, or give -o a new file."
+        ) from None
 
 
-def _spell(flag: str, value: object) -> str:
+def _describe_option(flag: str, value: object) -> str:
     if value is None:
         return f"no {flag}"
-    return flag if value is True else f"{flag} {value!r:.80}"
+    if value is True:
+        return flag
+    return f"{flag} {value!r:.80}"

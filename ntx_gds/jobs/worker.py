@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ntx_gds.jobs.energy import EnergyMeter
-from ntx_gds.jobs.requests import Request
+from ntx_gds.jobs.items import BatchItem
 from ntx_gds.jobs.rows import Answer, CustomId, Failure, Result
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder
@@ -29,25 +29,25 @@ class Step:
         self.pass_s += later.pass_s
 
 
-class _OpenRequest(NamedTuple):
+class _OpenItem(NamedTuple):
     line: int
     custom_id: CustomId
     response: ResponseBuilder
 
 
 class Worker:
-    """Holds only as many requests as can run at once, so its memory does not grow with the job."""
+    """Holds only as many items as can run at once, so its memory does not grow with the job."""
 
     def __init__(self, responder: Responder, engine: EngineLoop) -> None:
         self.energy = EnergyMeter(engine.runner.backend.pci_bus_id)
         self._responder = responder
         self._engine = engine
-        self._open: list[_OpenRequest] = []
+        self._open: list[_OpenItem] = []
         self._reported = self._totals()
 
     @property
-    def room(self) -> int:
-        """Tells how many more requests the worker wants."""
+    def num_items_wanted(self) -> int:
+        """Tells how many more items the worker has places for."""
         num_held = len(self._engine.running) + len(self._engine.waiting)
         return max(self._engine.max_seqs - num_held, 0)
 
@@ -55,18 +55,18 @@ class Worker:
     def busy(self) -> bool:
         return bool(self._open)
 
-    def add(self, requests: Sequence[Request]) -> list[Result]:
-        """Queues the valid requests. Returns a failure for each of the others."""
+    def add(self, items: Sequence[BatchItem]) -> list[Result]:
+        """Queues the valid items. Returns a failure for each of the others."""
         refused: list[Result] = []
-        for request in requests:
+        for item in items:
             try:
-                response = self._responder.accept(request.url, request.body)
+                response = self._responder.accept(item.url, item.body)
             except RequestError as error:
-                refused.append(_failure(request.line, request.custom_id, error))
+                refused.append(_failure(item.line, item.custom_id, error))
                 continue
-            for generation in response.generations:
-                self._engine.add(generation)
-            self._open.append(_OpenRequest(request.line, request.custom_id, response))
+            for request in response.generations:
+                self._engine.add(request)
+            self._open.append(_OpenItem(item.line, item.custom_id, response))
         return refused
 
     def run(self, wants_pass: Callable[[], bool], report: Callable[[Step], None]) -> None:
@@ -93,17 +93,17 @@ class Worker:
         )
 
     def _take_results(self) -> list[Result]:
-        finished = [request for request in self._open if request.response.ended]
+        finished = [item for item in self._open if item.response.ended]
         if finished:
-            self._open = [request for request in self._open if not request.response.ended]
-        return [_result(request) for request in finished]
+            self._open = [item for item in self._open if not item.response.ended]
+        return [_result(item) for item in finished]
 
 
-def _result(request: _OpenRequest) -> Result:
+def _result(item: _OpenItem) -> Result:
     try:
-        return Answer(request.line, request.custom_id, request.response.response())
+        return Answer(item.line, item.custom_id, item.response.response())
     except RequestError as error:
-        return _failure(request.line, request.custom_id, error)
+        return _failure(item.line, item.custom_id, error)
 
 
 def _failure(line: int, custom_id: CustomId, error: RequestError) -> Failure:

@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.defaults import Defaults
+from ntx_gds.jobs.defaults import JobDefaults
+from ntx_gds.jobs.items import BatchItem, ItemReader
 from ntx_gds.jobs.lines import MAX_LINE_CHARS, LineFile
-from ntx_gds.jobs.requests import Request, Requests
 from ntx_gds.jobs.rows import Failure
 from ntx_gds.protocol.openai.responder import CHAT_URL as CHAT
 from ntx_gds.protocol.openai.responder import COMPLETIONS_URL as COMPLETIONS
@@ -21,9 +21,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def read(path, text_is_chat=False):
     with closing(LineFile(path)) as file:
-        requests = Requests(file, text_is_chat=text_is_chat)
+        requests = ItemReader(file, text_is_chat=text_is_chat)
         found = list(requests.read(lambda line: True))
-    assert requests.count == len(found) and requests.last_line == found[-1].line
+    assert requests.num_items == len(found) and requests.last_line == found[-1].line
     return found
 
 
@@ -45,7 +45,7 @@ def test_files_as_people_save_them(tmp_path, encoding, bom, newline, as_json):
         (bom + newline.join([spelt[1], "", " \t", spelt[4], spelt[5]])).encode(encoding)
     )
     assert read(path) == [
-        Request(n, f"line-{n}", COMPLETIONS, {"prompt": text}) for n, text in wanted.items()
+        BatchItem(n, f"line-{n}", COMPLETIONS, {"prompt": text}) for n, text in wanted.items()
     ]
 
 
@@ -57,10 +57,10 @@ def test_each_form_of_line(tmp_path):
         "\ufeff" + json.dumps({"custom_id": "b", "prompt": "x"}),
     ]
     assert read(write_lines(tmp_path / "in.jsonl", lines)) == [
-        Request(1, "a", CHAT, {"messages": HELLO}),
-        Request(2, 7, COMPLETIONS, {"prompt": "x"}),
-        Request(3, "line-3", CHAT, {"messages": HELLO, "seed": 1}),
-        Request(4, "b", COMPLETIONS, {"prompt": "x"}),
+        BatchItem(1, "a", CHAT, {"messages": HELLO}),
+        BatchItem(2, 7, COMPLETIONS, {"prompt": "x"}),
+        BatchItem(3, "line-3", CHAT, {"messages": HELLO, "seed": 1}),
+        BatchItem(4, "b", COMPLETIONS, {"prompt": "x"}),
     ]
 
 
@@ -70,7 +70,7 @@ def test_the_content_decides_where_the_name_does_not(tmp_path):
         write_lines(tmp_path / "in.txt", ['{"prompt": 1} means what?', "Hello", "Bye"]),
         text_is_chat=True,
     )
-    assert text[1] == Request(2, "line-2", CHAT, {"messages": HELLO})
+    assert text[1] == BatchItem(2, "line-2", CHAT, {"messages": HELLO})
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_each_repeat_of_an_id_names_the_first(tmp_path, seed):
     )
     for place, (custom_id, each) in enumerate(zip(ids, found, strict=True)):
         if (first := ids.index(custom_id)) == place:
-            assert isinstance(each, Request)
+            assert isinstance(each, BatchItem)
         else:
             assert (
                 each.custom_id is None
@@ -167,11 +167,11 @@ def test_an_edit_during_the_job_stops_it_but_a_touch_does_not(tmp_path):
 
 
 def test_defaults_fill_only_what_a_line_leaves_out():
-    defaults = Defaults(
+    defaults = JobDefaults(
         SamplerConfig(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief."
     )
     bare = defaults.fill(
-        Request(1, "a", CHAT, {"messages": HELLO, "max_tokens": None, "stream": True}), 5
+        BatchItem(1, "a", CHAT, {"messages": HELLO, "max_tokens": None, "stream": True}), 5
     ).body
     assert (bare["temperature"], bare["max_tokens"], bare["stop"]) == (
         0.3,
@@ -184,5 +184,5 @@ def test_defaults_fill_only_what_a_line_leaves_out():
         "temperature": 0,
         "max_completion_tokens": 2,
     }
-    filled = defaults.fill(Request(1, "a", CHAT, own := own | {"stop": [], "seed": 0}), 5).body
+    filled = defaults.fill(BatchItem(1, "a", CHAT, own := own | {"stop": [], "seed": 0}), 5).body
     assert filled.items() >= own.items() and "max_tokens" not in filled

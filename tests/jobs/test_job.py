@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from ntx_gds.backend.cpu.backend import CpuBackend
-from ntx_gds.cli.batch_view import summarise, summary_fields
+from ntx_gds.cli.batch_view import print_summary, summary_fields
 from ntx_gds.config import Settings
-from ntx_gds.jobs.defaults import Defaults
+from ntx_gds.jobs.defaults import JobDefaults
 from ntx_gds.jobs.energy import EnergyMeter
-from ntx_gds.jobs.job import open_job, run_here
+from ntx_gds.jobs.job import open_job, run_locally
 from ntx_gds.jobs.rows import Answer
-from ntx_gds.jobs.tally import Tally
+from ntx_gds.jobs.stats import JobStats
 from ntx_gds.jobs.worker import Step
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
@@ -48,7 +48,7 @@ def opened(model, folder, lines):
         Settings(model=str(model), context=1024, backend="cpu", io="buffered"), Reporter()
     )
     return open_job(
-        runtime, write_lines(folder / "in.jsonl", lines), folder / "out.jsonl", Defaults()
+        runtime, write_lines(folder / "in.jsonl", lines), folder / "out.jsonl", JobDefaults()
     )
 
 
@@ -56,8 +56,8 @@ def test_the_summary_has_the_gpus_energy(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(CpuBackend, "pci_bus_id", BUS_ID)
     mock_nvml(monkeypatch, 5_000_000, 12_200_000)
     with opened(model, tmp_path, [{"prompt": "a", "max_tokens": 10, "temperature": 0}] * 4) as job:
-        run_here(job, job.workload(None))
-    summarise(job)
+        run_locally(job, job.estimate_workload(None))
+    print_summary(job)
     assert "energy  2.00 Wh, 50.000 Wh per 1,000 generated tokens" in capsys.readouterr().err
     assert summary_fields(job)["energy_wh"] == 2
 
@@ -75,7 +75,7 @@ def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
         {"prompt": "x" * 50, "max_tokens": 8, "n": 2}
     ] * 300
     with opened(model, tmp_path, lines) as job:
-        workload = job.workload(None)
+        workload = job.estimate_workload(None)
         job.output.append([Answer(line, None, {}) for line in range(1, 301)])
     assert (workload.requests, round(workload.prompt_tokens), workload.answer_tokens) == (
         900,
@@ -83,7 +83,7 @@ def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
         6,
     )
     with opened(model, tmp_path, lines) as job:
-        workload = job.workload(5)
+        workload = job.estimate_workload(5)
     assert (
         workload.requests,
         workload.prompt_tokens,
@@ -100,31 +100,31 @@ def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(
     pages_in_use = []
     step = EngineLoop.step
     with opened(model, tmp_path, lines) as job:
-        take = job.take
+        take = job.take_items
 
         def counting_take(count):
             requests = take(count)
             taken.extend(requests)
-            assert len(taken) - job.output.rows <= 4
+            assert len(taken) - job.output.num_rows <= 4
             return requests
 
         def checked_step(engine):
-            assert len(taken) - job.output.rows == 4 or len(taken) == len(lines)
+            assert len(taken) - job.output.num_rows == 4 or len(taken) == len(lines)
             requests = step(engine)
             pages_in_use.append(engine.pages_in_use)
             return requests
 
-        monkeypatch.setattr(job, "take", counting_take)
+        monkeypatch.setattr(job, "take_items", counting_take)
         monkeypatch.setattr(EngineLoop, "step", checked_step)
-        run_here(job, job.workload(4))
-        assert (job.output.rows, job.output.failed, pages_in_use[-1]) == (80, 40, 0)
+        run_locally(job, job.estimate_workload(4))
+        assert (job.output.num_rows, job.output.num_failed, pages_in_use[-1]) == (80, 40, 0)
 
 
 def test_time_left_is_known_before_any_answer_ends(monkeypatch):
-    tally, now = Tally(lines=100, guessed_tokens=20), [0.0]
+    stats, now = JobStats(num_items=100, expected_tokens_per_item=20), [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    tally.start()
-    assert tally.left_s is None
+    stats.start()
+    assert stats.remaining_s is None
     now[0] = 50
-    tally.add(Step(generated_tokens=500))
-    assert (tally.tok_s, tally.left_s) == (10, 150)
+    stats.add(Step(generated_tokens=500))
+    assert (stats.tok_s, stats.remaining_s) == (10, 150)

@@ -1,20 +1,25 @@
 import errno
 import os
 import random
-from dataclasses import replace
 
 import pytest
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.output import check_apart, open_output
-from ntx_gds.jobs.record import Record, record_path
+from ntx_gds.jobs.output import check_not_input, open_output
+from ntx_gds.jobs.record import JobRecord, record_path
 from ntx_gds.jobs.rows import Answer, Failure
 from ntx_gds.report import Reporter
 from tests.support.batch_jobs import rows
 from tests.support.recorder import Recorder
 
-RECORD = Record(
-    "abc123", 5, "m.gguf", "model", "in.jsonl", "input", {"--kv-type": "f16", "--raw": None}
+RECORD = JobRecord(
+    id="abc123",
+    seed=5,
+    model="m.gguf",
+    model_digest="model",
+    input="in.jsonl",
+    input_digest="input",
+    options={"--kv-type": "f16", "--raw": None},
 )
 RESULTS = [
     Answer(3, "\u2028\ud800", {"text": "\x1b\0\n"}),
@@ -24,14 +29,14 @@ RESULTS = [
 
 
 def opened(path, reporter=None, **changes):
-    return open_output(path, replace(RECORD, **changes), 3, reporter or Reporter())
+    return open_output(path, RECORD.model_copy(update=changes), 3, reporter or Reporter())
 
 
 def finish(path, reporter=None):
     with opened(path, reporter) as output:
-        kept = output.rows
-        output.append([result for result in RESULTS if not output.done[result.line]])
-    assert (output.rows, output.failed) == (3, 1)
+        kept = output.num_rows
+        output.append([result for result in RESULTS if not output.has_row(result.line)])
+    assert (output.num_rows, output.num_failed) == (3, 1)
     return kept
 
 
@@ -91,12 +96,12 @@ def test_another_job_is_refused_until_the_output_is_empty(out, changes, reason):
     assert out.read_bytes() == torn
     out.unlink()
     with opened(out, **changes) as output:
-        assert output.record == replace(RECORD, **changes)
+        assert output.record == RECORD.model_copy(update=changes)
 
 
 def test_a_resume_keeps_the_id_and_seed_under_new_names(out):
     with opened(out, id="new", seed=6, model="moved.gguf", input="moved.jsonl") as output:
-        assert (output.record, output.rows) == (RECORD, 3)
+        assert (output.record, output.num_rows) == (RECORD, 3)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +162,7 @@ def test_unusable_paths(out, tmp_path):
     (link := tmp_path / "link").hardlink_to(out)
     for source in (link, record_path(out)):
         with pytest.raises(NtxError, match="is the input"):
-            check_apart(out, source)
+            check_not_input(out, source)
 
 
 @pytest.mark.parametrize("edit", [os.unlink, lambda path: os.truncate(path, 0)])

@@ -1,1 +1,1 @@
-"""The `chat` command, which talks with a model in the terminal."""
+"""This package is the `chat` command, which talks with a model in the terminal."""

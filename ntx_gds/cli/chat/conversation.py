@@ -1,4 +1,4 @@
-"""The messages so far, and which of them still fit in the context."""
+"""A conversation holds the messages so far, and decides which of them still fit in the context."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -10,56 +10,79 @@ from ntx_gds.errors import NtxError
 
 
 class Prompt(NamedTuple):
+    """A prompt holds the conversation's messages from index `first_visible` on."""
+
     tokens: list[int]
-    first: int  # the oldest of the conversation's messages that it holds
+    first_visible: int
 
 
 @dataclass
 class Conversation:
-    """Messages before `first` are no longer shown to the model, but are still saved."""
+    """The model no longer sees the messages before `first_visible`, but /save still writes them."""
 
     system: str | None = None
     messages: list[Message] = field(default_factory=list)
-    first: int = 0
+    first_visible: int = 0
 
     @classmethod
-    def of(cls, messages: list[Message]) -> Self:
-        system = "\n\n".join(
-            message["content"] for message in messages if message["role"] == "system"
-        )
-        return cls(system or None, [message for message in messages if message["role"] != "system"])
+    def from_messages(cls, messages: list[Message]) -> Self:
+        """Makes a conversation from a saved chat, whose system messages it joins into one."""
+        system_texts = [message["content"] for message in messages if message["role"] == "system"]
+        others = [message for message in messages if message["role"] != "system"]
+        system = "\n\n".join(system_texts)
+        return cls(system or None, others)
 
-    def since(self, first: int) -> list[Message]:
-        system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return system + self.messages[first:]
+    def to_messages(self, start: int = 0) -> list[Message]:
+        """Lists the system message, if there is one, and the messages from index `start` on."""
+        if self.system is None:
+            return self.messages[start:]
+        return [{"role": "system", "content": self.system}, *self.messages[start:]]
 
-    def prompt(
+    def make_prompt(
         self,
         question: Message,
         encode: Callable[[list[Message]], list[int]],
         context: int,
         max_tokens: int | None,
     ) -> Prompt:
-        """Changes nothing. Dropping any turn means reading the rest again, so it frees half the context at a go."""
+        """Encodes the conversation and a new question, without changing the conversation.
 
-        def starting(first: int) -> Prompt:
-            return Prompt(encode([*self.since(first), question]), first)
+        If too little of the context is left for the answer, it leaves out the oldest turns.
+        Dropping any turn means prefilling the rest again, so it frees half of the context at once.
+        """
 
-        if (
-            len((whole := starting(self.first)).tokens) + min(context // 4, max_tokens or context)
-            < context
-        ):
-            return whole
-        turns = [
-            at
-            for at in range(self.first, len(self.messages))
-            if self.messages[at]["role"] == "user"
-        ]
-        found = bisect_left(turns, True, key=lambda at: len(starting(at).tokens) <= context // 2)
-        prompt = starting([*turns, len(self.messages)][found])
+        def prompt_from(start: int) -> Prompt:
+            messages = [*self.to_messages(start), question]
+            return Prompt(encode(messages), start)
+
+        def fits_in_half(start: int) -> bool:
+            return len(prompt_from(start).tokens) <= context // 2
+
+        prompt = prompt_from(self.first_visible)
+        answer_reserve = min(context // 4, max_tokens or context)
+        if len(prompt.tokens) + answer_reserve < context:
+            return prompt
+
+        turn_starts = self._visible_turn_starts()
+        first_fitting = bisect_left(turn_starts, True, key=fits_in_half)
+        if first_fitting < len(turn_starts):
+            prompt = prompt_from(turn_starts[first_fitting])
+        else:
+            prompt = prompt_from(len(self.messages))
         if len(prompt.tokens) >= context:
             raise NtxError(
-                f"With the system message, this one takes {len(prompt.tokens)} tokens, which leaves no room for an "
-                f"answer in a context of {context}. Shorten it, or start again with a larger -c."
+                f"With the system message, this one takes {len(prompt.tokens)} tokens, "
+                f"which leaves no room for an answer in a context of {context}. "
+                "Shorten it, or start again with a larger -c."
             )
         return prompt
+
+    def hide_before(self, first_visible: int) -> list[str]:
+        """Hides the earlier messages from the model. Returns the user's texts among them."""
+        hidden = self.messages[self.first_visible : first_visible]
+        self.first_visible = first_visible
+        return [message["content"] for message in hidden if message["role"] == "user"]
+
+    def _visible_turn_starts(self) -> list[int]:
+        indices = range(self.first_visible, len(self.messages))
+        return [index for index in indices if self.messages[index]["role"] == "user"]

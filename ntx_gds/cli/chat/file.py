@@ -1,17 +1,20 @@
-"""The file that /save writes and /load reads."""
+"""A saved chat is the JSON file that /save writes and /load reads."""
 
 import json
 import os
-import tempfile
+import uuid
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from ntx_gds.atomic_write import atomic_write
 from ntx_gds.errors import NtxError
 
-FORMAT, VERSION = "ntx-gds-chat", 1
-MAX_FILE_BYTES = 64 << 20
+FORMAT = "ntx-gds-chat"
+VERSION = 1
+MAX_FILE_MIB = 64
+MAX_FILE_BYTES = MAX_FILE_MIB << 20
 
 Message = dict[str, str]
 
@@ -32,63 +35,65 @@ class _Body(BaseModel):
 
 
 def save_chat(path: Path, messages: list[Message]) -> None:
-    """Replaces the file whole or not at all, and only if it is a saved chat. Only its owner can read it."""
-    data = json.dumps(
-        {"format": FORMAT, "version": VERSION, "messages": messages}, ensure_ascii=False, indent=1
-    )
+    """Writes the file atomically, for only its owner to read.
+
+    It replaces an existing file only if that is empty or a saved chat.
+    """
+    fields = {"format": FORMAT, "version": VERSION, "messages": messages}
+    text = json.dumps(fields, ensure_ascii=False, indent=1)
     try:
         if path.exists() and not _is_replaceable(path):
             raise NtxError(
                 f"{path} exists and is not a saved chat, so it is left alone. Choose another name."
             )
-        _replace(Path(os.path.realpath(path)), f"{data}\n".encode())
+        _write_private(path, f"{text}\n".encode())
     except OSError as error:
         raise NtxError(f"cannot write {path}: {error.strerror}. Save it somewhere else.") from None
 
 
 def load_chat(path: Path) -> list[Message]:
+    """Reads a saved chat. Raises NtxError for any other file."""
     try:
         data = _read(path)
-        if (version := _Header.model_validate_json(data).version) != VERSION:
+        version = _Header.model_validate_json(data).version
+        if version != VERSION:
             raise NtxError(
-                f"{path} has format version {version}, and this ntx-gds reads {VERSION}. Upgrade ntx-gds."
+                f"{path} has format version {version}, and this ntx-gds reads {VERSION}. "
+                "Upgrade ntx-gds."
             )
-        return [
-            message.model_dump(exclude_none=True)
-            for message in _Body.model_validate_json(data).messages
-        ]
+        body = _Body.model_validate_json(data)
     except OSError as error:
         raise NtxError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the file"
+        problem = error.errors()[0]
+        location = ".".join(str(part) for part in problem["loc"]) or "the file"
         raise NtxError(
-            f"{path} is not a saved chat ({place}: {first['msg']}). Name one that /save wrote."
+            f"{path} is not a saved chat ({location}: {problem['msg']}). Name one that /save wrote."
         ) from None
+    return [message.model_dump(exclude_none=True) for message in body.messages]
 
 
 def _read(path: Path) -> bytes:
     if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
         raise NtxError(
-            f"{path} is not a plain file of at most {MAX_FILE_BYTES >> 20} MiB. Name one that /save wrote."
+            f"{path} is not a plain file of at most {MAX_FILE_MIB} MiB. Name one that /save wrote."
         )
     return path.read_bytes()
 
 
 def _is_replaceable(path: Path) -> bool:
     try:
-        return not (data := _read(path)) or bool(_Header.model_validate_json(data))
+        data = _read(path)
+        if data:
+            _Header.model_validate_json(data)
     except (NtxError, ValidationError):
         return False
+    return True
 
 
-def _replace(path: Path, data: bytes) -> None:
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".ntx-gds-chat-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+def _write_private(path: Path, data: bytes) -> None:
+    target = Path(os.path.realpath(path))  # A symbolic link is written through, not replaced.
+    # The temporary name leaves out the file's own, which may already be as long as a name can be.
+    partial = target.with_name(f".ntx-gds-chat-{uuid.uuid4().hex}")
+    with atomic_write(target, mode=0o600, fsync=True, partial=partial) as file:
+        file.write(data)

@@ -15,142 +15,191 @@ from ntx_gds.cli.output import printable
 
 Line = list[Segment]
 
-# Rich would hide HTML and link definitions, so they are left as text.
-_PARSER = (
-    MarkdownIt("commonmark", {"html": False})
-    .enable(["strikethrough", "table"])
-    .disable("reference")
-)
-_DEEPEST = 12  # further in, the parser and the indentation start to lose text
+# Rich would hide HTML and link definitions, so the parser leaves them as text.
+_PARSER = MarkdownIt("commonmark", {"html": False})
+_PARSER.enable(["strikethrough", "table"])
+_PARSER.disable("reference")
+
+_MAX_NESTING = 12  # Any deeper, the parser and the indentation start to lose text.
+_ASSUMED_LIST_LENGTH = 99
 
 
 class Layout(NamedTuple):
-    settled: list[Line]  # given once
-    open: list[Line]
+    """Each settled line is returned once. The pending lines replace those of the last layout."""
+
+    settled: list[Line]
+    pending: list[Line]
+
+
+class _Block(NamedTuple):
+    source: str
+    has_gap_after: bool
 
 
 class DimStream:
+    """Lays out reasoning as dim, plain text. A line settles when its newline arrives."""
+
     def __init__(self, console: Console) -> None:
-        self._console, self._source = console, ""
+        self._console = console
+        self._unfinished_line = ""
 
     def push(self, text: str, *, final: bool = False) -> Layout:
-        *whole, rest = (self._source + printable(text)).split("\n")
-        if final and rest:
-            whole, rest = [*whole, rest], ""
-        self._source = rest
-        return Layout(self._lines(whole), self._lines([rest] if rest else []))
+        """Adds text. With `final`, every line settles."""
+        source = self._unfinished_line + printable(text)
+        finished = source.split("\n")
+        unfinished = finished.pop()
+        if final and unfinished:
+            finished.append(unfinished)
+            unfinished = ""
+        self._unfinished_line = unfinished
 
-    def _lines(self, texts: list[str]) -> list[Line]:
-        return [
-            line
-            for text in texts
-            for line in _render(self._console, Text(text, "dim"), self._console.width)
-        ]
+        settled = []
+        for line in finished:
+            settled += self._wrap(line)
+        pending = self._wrap(unfinished) if unfinished else []
+        return Layout(settled, pending)
+
+    def _wrap(self, text: str) -> list[Line]:
+        return _render(self._console, Text(text, style="dim"), self._console.width)
 
 
 class MarkdownStream:
-    """A block, or an item of a list, settles when the next has begun. Fenced code settles line by line."""
+    """Lays out an answer as Markdown.
+
+    A block, or an item of a list, settles when the next has begun. Fenced code settles line by
+    line. The open block is the first one that has not wholly settled.
+    """
 
     def __init__(self, console: Console) -> None:
-        self._console, self._source = console, ""
-        self._gap = False  # whether a blank line goes above the open block
-        self._given, self._width = (
-            0,
-            console.width,
-        )  # lines of the open block that are settled, and their width
+        self._console = console
+        self._source = ""  # This starts at the open block, which the other attributes describe.
+        self._has_gap_before = False
+        self._num_settled_lines = 0
+        self._width = console.width
 
     def push(self, text: str, *, final: bool = False) -> Layout:
+        """Adds text. With `final`, every line settles."""
         self._source += printable(text.replace("\r", ""))
         settled: list[Line] = []
-        while block := self._cut_block(final):
-            source, gap = block
-            settled += self._lines(source)[self._given :]
-            self._gap, self._given = gap, 0
-        lines = self._lines(self._source)
-        end = len(lines) if final else max(self._given, self._fixed_lines())
-        settled += lines[self._given : end]
-        self._given = end
-        return Layout(settled, lines[end:])
+        while block := self._pop_finished_block(final):
+            lines = self._render_block(block.source)
+            settled += lines[self._num_settled_lines :]
+            self._has_gap_before = block.has_gap_after
+            self._num_settled_lines = 0
 
-    def _cut_block(self, final: bool) -> tuple[str, bool] | None:
-        """The first block, if a second has begun, and whether a gap follows it."""
+        lines = self._render_block(self._source)
+        if final:
+            settled_end = len(lines)
+        else:
+            settled_end = max(self._num_settled_lines, self._count_finished_code_lines())
+        settled += lines[self._num_settled_lines : settled_end]
+        self._num_settled_lines = settled_end
+        return Layout(settled, pending=lines[settled_end:])
+
+    def _pop_finished_block(self, final: bool) -> _Block | None:
+        """Removes the first block from the source, if a second has begun."""
         lines = self._source.split("\n")
         # A line that is unfinished may still turn out to belong to the block before.
-        tokens = _PARSER.parse("\n".join(lines if final else lines[:-1]))
-        starts = [
-            (t.map[0], t.level == 0)
-            for t in tokens
-            if t.map and t.level == (t.type == "list_item_open")
-        ]
-        for line, gap in starts:
-            if line > starts[0][0]:
-                self._source = "\n".join(lines[line:])
-                return "\n".join(lines[:line]), gap
+        finished_lines = lines if final else lines[:-1]
+        first_start = None
+        for token in _PARSER.parse("\n".join(finished_lines)):
+            if not token.map or not _starts_block(token):
+                continue
+            start = token.map[0]
+            if first_start is None:
+                first_start = start
+            elif start > first_start:
+                self._source = "\n".join(lines[start:])
+                # No blank line goes between the items of a list.
+                return _Block("\n".join(lines[:start]), has_gap_after=token.level == 0)
         return None
 
-    def _fixed_lines(self) -> int:
-        whole = self._source.rpartition("\n")[0]
-        if [(token.type, bool(token.content.strip())) for token in _PARSER.parse(whole)] != [
-            ("fence", True)
-        ]:
+    def _count_finished_code_lines(self) -> int:
+        """Counts the rendered lines that cannot change, which only fenced code has."""
+        finished_source = self._source.rpartition("\n")[0]
+        tokens = _PARSER.parse(finished_source)
+        is_fenced_code = len(tokens) == 1 and tokens[0].type == "fence"
+        if not is_fenced_code or not tokens[0].content.strip():
             return 0
-        return len(self._lines(whole)) - 1  # the last is padding
+        return len(self._render_block(finished_source)) - 1  # The last line is padding.
 
-    def _lines(self, source: str) -> list[Line]:
-        if not self._given:
+    def _render_block(self, source: str) -> list[Line]:
+        """Renders the open block, with no blank lines around it but for its gap."""
+        # Once some lines have settled, the rest must wrap alike even if the terminal is resized.
+        if not self._num_settled_lines:
             self._width = self._console.width
-        lines = _render(self._console, _markdown(source), self._width)
-        filled = [number for number, line in enumerate(lines) if line]
-        return [[]] * self._gap + lines[filled[0] : filled[-1] + 1] if filled else []
+        lines = _render(self._console, _parse_markdown(source), self._width)
+        filled_indices = [index for index, line in enumerate(lines) if line]
+        if not filled_indices:
+            return []
+        lines = lines[filled_indices[0] : filled_indices[-1] + 1]
+        if self._has_gap_before:
+            lines.insert(0, [])
+        return lines
 
 
 class _FoldedTable(TableElement):
+    """Wraps a long cell, where Rich would cut it short."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for table in super().__rich_console__(console, options):
-            for column in table.columns if isinstance(table, Table) else ():
-                column.overflow = "fold"
-            yield table
+        for renderable in super().__rich_console__(console, options):
+            if isinstance(renderable, Table):
+                for column in renderable.columns:
+                    column.overflow = "fold"
+            yield renderable
 
 
 class _AlignedItem(ListItem):
+    """Pads its number to a fixed width, since it is laid out before the list's length is known."""
+
     def render_number(
         self, console: Console, options: ConsoleOptions, number: int, last_number: int
     ) -> RenderResult:
-        """An item is laid out before the list's length is known."""
-        return super().render_number(console, options, number, max(number, 99))
+        return super().render_number(console, options, number, max(number, _ASSUMED_LIST_LENGTH))
 
 
 class _Markdown(Markdown):
     elements = Markdown.elements | {"table_open": _FoldedTable, "list_item_open": _AlignedItem}
 
 
-def _markdown(source: str) -> RenderableType:
+def _starts_block(token: Token) -> bool:
+    """Tells whether the token is a top-level block, or an item of a top-level list."""
+    if token.type == "list_item_open":
+        return token.level == 1
+    return token.level == 0
+
+
+def _parse_markdown(source: str) -> RenderableType:
     tokens = _PARSER.parse(source)
-    if any(token.level > _DEEPEST for token in tokens):
+    if any(token.level > _MAX_NESTING for token in tokens):
         return Text(source)
-    _keep_as_text(tokens)
+    _prepare_tokens(tokens)
     markdown = _Markdown("", hyperlinks=False)
     markdown.parsed = tokens
     return markdown
 
 
-def _keep_as_text(tokens: Iterable[Token]) -> None:
-    """Entities and %-escapes can spell control characters, which the parser has now decoded."""
+def _prepare_tokens(tokens: Iterable[Token]) -> None:
+    """Escapes control characters again, and keeps single newlines, in place."""
     for token in tokens:
+        # Entities and %-escapes can spell control characters, which the parser has decoded.
         token.content = printable(token.content)
-        if token.type == "softbreak":  # models write verse and addresses with single newlines
+        # Models write verse and addresses with single newlines.
+        if token.type == "softbreak":
             token.type = "hardbreak"
-        _keep_as_text(token.children or ())
+        _prepare_tokens(token.children or ())
 
 
 def _render(console: Console, renderable: RenderableType, width: int) -> list[Line]:
-    return [
-        _trimmed(line)
-        for line in console.render_lines(renderable, console.options.update(width=width), pad=False)
-    ]
+    """Renders to lines that have no invisible padding at their ends."""
+    options = console.options.update(width=width)
+    lines = console.render_lines(renderable, options, pad=False)
+    for line in lines:
+        while line and _is_invisible(line[-1]):
+            line.pop()
+    return lines
 
 
-def _trimmed(line: Line) -> Line:
-    while line and not line[-1].text.strip() and not (line[-1].style and line[-1].style.bgcolor):
-        line.pop()
-    return line
+def _is_invisible(segment: Segment) -> bool:
+    has_background = segment.style and segment.style.bgcolor
+    return not segment.text.strip() and not has_background

@@ -1,4 +1,4 @@
-"""Shows an answer as it arrives: as Markdown on a terminal, and as it is anywhere else."""
+"""A view shows an answer as it arrives: as Markdown on a terminal, and unchanged anywhere else."""
 
 import sys
 import termios
@@ -17,145 +17,169 @@ from rich.text import Text
 from ntx_gds.cli.chat.markdown import DimStream, Layout, MarkdownStream
 from ntx_gds.cli.output import TerminalReporter, console, print_text, printable, tell
 
-_PAINT_INTERVAL_S = 0.1
-_REST_PER_PAINT = 10  # painting holds the GIL, so it gets a tenth of the time at most
+_MIN_PAINT_INTERVAL_S = 0.1
+_IDLE_TO_PAINT_RATIO = 10  # Painting holds the GIL, so it gets a tenth of the time at most.
+_RESERVED_SCREEN_ROWS = 3  # Pending lines leave these free, for the spinner and a margin.
+_LFLAG_INDEX = 3  # The local modes are at this index of what tcgetattr returns.
 
 
 class PlainView(TerminalReporter):
-    """The answer goes to stdout, and the reasoning to stderr."""
+    """Writes the answer to stdout, and the reasoning to stderr."""
 
     @contextmanager
-    def answer(self, stopping: Callable[[], bool]) -> Iterator[None]:
+    def answer(self, is_stopping: Callable[[], bool]) -> Iterator[None]:
+        """Brackets one answer. Call `show` only inside the block."""
         self._in_reasoning = False
         yield
         self.show("", "\n")
 
     def show(self, reasoning: str, content: str) -> None:
-        self._in_reasoning |= bool(reasoning)
+        """Adds new text to the answer. Either part may be empty."""
+        if reasoning:
+            self._in_reasoning = True
         print(printable(reasoning), end="", file=sys.stderr, flush=True)
         if content and self._in_reasoning:
             self._in_reasoning = False
             tell("")
         print_text(content)
 
-    def summarise(self, line: str) -> None:
+    def show_summary(self, line: str) -> None:
         tell(line)
 
 
 class TerminalView(PlainView):
-    """Settled lines scroll away. Only the rest is repainted, and of that only what fits on the screen.
+    """Lets settled lines scroll away, and repaints as many pending lines as fit on the screen.
 
-    A thread paints, so the screen stays alive during a long pass.
+    A thread paints, so the screen stays alive during a long pass. `show` only queues text for it.
     """
 
     def __init__(self) -> None:
-        self._console, self._spinner = console(), Spinner("dots", style="dim")
-        self._pieces = SimpleQueue[tuple[str, str]]()
-        self._live: Live | None = None
-        self._activity = ""
+        self._console = console()
+        self._spinner = Spinner("dots", style="dim")
+        self._pieces: SimpleQueue[tuple[str, str]] = SimpleQueue()  # (reasoning, content)
+        self._is_painting = False
+        self._progress_text = ""
 
     @contextmanager
-    def answer(self, stopping: Callable[[], bool]) -> Iterator[None]:
+    def answer(self, is_stopping: Callable[[], bool]) -> Iterator[None]:
         self._stream: DimStream | MarkdownStream = DimStream(self._console)
-        self._open, self._reasoned = SegmentLines([]), False
+        self._pending_lines = SegmentLines([])
+        self._has_reasoning = False
         ended = threading.Event()
         live = Live(
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
         )
         painter = threading.Thread(
-            target=self._paint_until, args=(live, ended, stopping), name="painter"
+            target=self._paint_until, args=(live, ended, is_stopping), name="painter"
         )
         with _no_echo(), live:
-            self._live = live
+            self._is_painting = True
             painter.start()
             try:
                 yield
             finally:
                 ended.set()
                 painter.join()
-                self._live = None
-                self._take_pieces(live)
-                self._lay(live, self._stream.push("", final=True))
+                self._is_painting = False
+                self._lay_out_queued_text(live)
+                self._apply_layout(live, self._stream.push("", final=True))
 
     def show(self, reasoning: str, content: str) -> None:
         self._pieces.put((reasoning, content))
 
-    def summarise(self, line: str) -> None:
-        self._console.print(Text(line, "dim"), end="\n\n")
+    def show_summary(self, line: str) -> None:
+        self._console.print(Text(line, style="dim"), end="\n\n")
 
     @contextmanager
     def progress(
         self, label: str, total: float | None, *, in_bytes: bool = False
     ) -> Iterator[Callable[[float], None]]:
-        if not self._live:
-            with super().progress(label, total, in_bytes=in_bytes) as bar:
-                yield bar
+        """Shows progress beside the spinner during an answer, and as a bar at other times."""
+        if not self._is_painting:
+            with super().progress(label, total, in_bytes=in_bytes) as advance_bar:
+                yield advance_bar
             return
-        done, before, self._activity = 0.0, self._activity, label
+
+        completed = 0.0
+        previous_text = self._progress_text
+        self._progress_text = label
 
         def advance(amount: float) -> None:
-            nonlocal done
-            done += amount
-            self._activity = f"{label}: {done / total:.0%}" if total else label
+            nonlocal completed
+            completed += amount
+            self._progress_text = f"{label}: {completed / total:.0%}" if total else label
 
         try:
             yield advance
         finally:
-            self._activity = before
+            self._progress_text = previous_text
 
     def _paint_until(
-        self, live: Live, ended: threading.Event, stopping: Callable[[], bool]
+        self, live: Live, ended: threading.Event, is_stopping: Callable[[], bool]
     ) -> None:
-        rest_s = 0.0
-        while not ended.wait(rest_s):
-            started = time.thread_time()
-            status = (
-                "Stopping when this pass ends"
-                if stopping()
-                else self._activity or "Ctrl-C stops the answer"
-            )
-            self._spinner.update(text=Text(printable(status), "dim"))
-            self._take_pieces(live)
-            live.update(Group(self._open, self._spinner), refresh=True)
-            rest_s = max(_PAINT_INTERVAL_S, _REST_PER_PAINT * (time.thread_time() - started))
+        idle_s = 0.0
+        while not ended.wait(idle_s):
+            started_at = time.thread_time()
+            if is_stopping():
+                status = "Stopping when this pass ends"
+            else:
+                status = self._progress_text or "Ctrl-C stops the answer"
+            self._spinner.update(text=Text(printable(status), style="dim"))
+            self._lay_out_queued_text(live)
+            live.update(Group(self._pending_lines, self._spinner), refresh=True)
 
-    def _take_pieces(self, live: Live) -> None:
+            paint_s = time.thread_time() - started_at
+            idle_s = max(_MIN_PAINT_INTERVAL_S, _IDLE_TO_PAINT_RATIO * paint_s)
+
+    def _lay_out_queued_text(self, live: Live) -> None:
         pieces = [self._pieces.get() for _ in range(self._pieces.qsize())]
-        if reasoning := "".join(piece[0] for piece in pieces):
-            self._reasoned = True
-            self._lay(live, self._stream.push(reasoning))
-        if content := "".join(piece[1] for piece in pieces):
+        new_reasoning = "".join(reasoning for reasoning, _ in pieces)
+        new_content = "".join(content for _, content in pieces)
+        if new_reasoning:
+            self._has_reasoning = True
+            self._apply_layout(live, self._stream.push(new_reasoning))
+        if new_content:
             if isinstance(self._stream, DimStream):
-                last = self._stream.push("", final=True).settled
-                self._lay(live, Layout(last + [[]] * self._reasoned, []))
-                self._stream = MarkdownStream(self._console)
-            self._lay(live, self._stream.push(content))
+                self._end_reasoning(live)
+            self._apply_layout(live, self._stream.push(new_content))
 
-    def _lay(self, live: Live, layout: Layout) -> None:
-        self._open = SegmentLines(layout.open[-max(1, self._console.height - 3) :], new_lines=True)
-        live.update(Group(self._open, self._spinner))
+    def _end_reasoning(self, live: Live) -> None:
+        """Settles any reasoning, with a blank line after it, and switches to Markdown."""
+        settled = self._stream.push("", final=True).settled
+        if self._has_reasoning:
+            settled.append([])
+        self._apply_layout(live, Layout(settled, pending=[]))
+        self._stream = MarkdownStream(self._console)
+
+    def _apply_layout(self, live: Live, layout: Layout) -> None:
+        """Prints the settled lines for good, and puts the pending ones in the repainted area."""
+        max_lines = max(1, self._console.height - _RESERVED_SCREEN_ROWS)
+        self._pending_lines = SegmentLines(layout.pending[-max_lines:], new_lines=True)
+        live.update(Group(self._pending_lines, self._spinner))
         if layout.settled:
             self._console.print(SegmentLines(layout.settled, new_lines=True), end="", crop=False)
             live.refresh()
 
 
 def make_view() -> PlainView:
-    screen = console()
-    return (
-        TerminalView()
-        if sys.stdout.isatty() and screen.is_terminal and not screen.is_dumb_terminal
-        else PlainView()
-    )
+    """Picks the view that suits stdout."""
+    stdout = console()
+    if sys.stdout.isatty() and stdout.is_terminal and not stdout.is_dumb_terminal:
+        return TerminalView()
+    return PlainView()
 
 
 @contextmanager
 def _no_echo() -> Iterator[None]:
-    """Keys typed meanwhile would move the cursor under the painter. They wait for the next prompt."""
-    before = termios.tcgetattr(sys.stdout)
-    termios.tcsetattr(
-        sys.stdout, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
-    )
+    """Turns off echo, which would move the cursor under the painter.
+
+    Keys that are typed meanwhile wait for the next prompt.
+    """
+    original = termios.tcgetattr(sys.stdout)
+    silent = list(original)
+    silent[_LFLAG_INDEX] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdout, termios.TCSANOW, silent)
     try:
         yield
     finally:
-        termios.tcsetattr(sys.stdout, termios.TCSANOW, before)
+        termios.tcsetattr(sys.stdout, termios.TCSANOW, original)

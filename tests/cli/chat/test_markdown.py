@@ -62,7 +62,7 @@ def settle(pieces, kind=MarkdownStream, width=40):
     stream, lines = kind(Console(file=io.StringIO(), width=width, force_terminal=True)), []
     for piece, final in (*((piece, False) for piece in pieces), ("", True)):
         layout = stream.push(piece, final=final)
-        for line in layout.settled + layout.open:
+        for line in layout.settled + layout.pending:
             text = "".join(segment.text for segment in line)
             assert text == printable(text) and "\n" not in text and cell_len(text) <= width
             assert not any(
