@@ -1,4 +1,4 @@
-"""Writes inputs, runs `batch`, and reads what it wrote."""
+"""Writes inputs for `batch`, runs it, and reads what it wrote."""
 
 import json
 import subprocess
@@ -9,38 +9,39 @@ from tests.support.program import COMMAND, ROOT
 
 
 def write_lines(path, lines):
-    path.write_text(
-        "".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines)
-    )
+    """Writes each string as it is, and anything else as JSON. Returns the path."""
+    with path.open("w") as file:
+        for line in lines:
+            print(line if isinstance(line, str) else json.dumps(line), file=file)
     return path
 
 
 def prompts(count):
+    """Makes input lines whose answers differ in length."""
     return [
         {"custom_id": f"p{n}", "prompt": f"Count from {n}:", "max_tokens": 4 + n % 9}
         for n in range(count)
     ]
 
 
-def command(model, source, output, *more):
-    return [
-        *COMMAND,
-        *map(
-            str, ["batch", "-m", model, source, "-o", output, "--backend", "cpu", "-c", 256, *more]
-        ),
-    ]
+def command(model, source, output, *flags):
+    arguments = ["batch", "-m", model, source, "-o", output, "--backend", "cpu", "-c", 256, *flags]
+    return COMMAND + [str(argument) for argument in arguments]
 
 
 def batch(*arguments, status=0, cwd=ROOT, **popen):
+    """Runs a job to its end, and asserts its exit status and that there is no traceback."""
     result = subprocess.run(
         command(*arguments), capture_output=True, text=True, cwd=cwd, timeout=600, **popen
     )
-    assert "Traceback" not in result.stderr and result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == status, result.stderr
     return result
 
 
 @contextmanager
 def started(*arguments, **popen):
+    """Yields the process of a running job, and kills it when the block ends."""
     with subprocess.Popen(
         command(*arguments), stderr=subprocess.PIPE, text=True, cwd=ROOT, **popen
     ) as process:
@@ -57,21 +58,23 @@ def wait_for_rows(process, output, count):
 
 
 def rows(output):
-    """By line of the input."""
-    found = [json.loads(line) for line in output.read_text().splitlines()]
-    by_line = {int(row["id"].rpartition("_")[2]): row for row in found}
-    assert len(by_line) == len(found)
+    """Maps each line of the input to its row, in order. Asserts that no line has two."""
+    by_line = {}
+    for text in output.read_text().splitlines():
+        row = json.loads(text)
+        line = int(row["id"].rpartition("_")[2])
+        assert line not in by_line
+        by_line[line] = row
     return dict(sorted(by_line.items()))
 
 
 def texts(output):
-    """By line; an error's code where there is no answer."""
-    return {
-        line: row["error"]["code"] if row["error"] else _text(row)
-        for line, row in rows(output).items()
-    }
+    """Maps each line of the input to its answer's text, or to its error's code."""
+    return {line: _text(row) for line, row in rows(output).items()}
 
 
 def _text(row):
+    if row["error"]:
+        return row["error"]["code"]
     choice = row["response"]["body"]["choices"][0]
     return choice["text"] if "text" in choice else choice["message"]["content"]
