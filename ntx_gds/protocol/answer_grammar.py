@@ -1,7 +1,33 @@
-"""The grammar of a chat answer, in llguidance's Lark: perhaps reasoning, then JSON, tool calls or text."""
+r"""This module writes the grammar that constrains an answer, in llguidance's Lark syntax.
+
+An answer needs one if the request has a JSON schema, or limits its tool calls. The grammar lets
+the model reason freely, and then allows tool calls, a JSON value or free text, as the request
+asks. For a Hermes model that must call the tool `ping`, it accepts
+
+    <think>Hm.</think>
+    <tool_call>
+    {"name": "ping", "arguments": {}}
+    </tool_call>
+
+through these rules, which are shortened here:
+
+    start: (thought GAP?)? answer
+    thought[lazy]: GAP? "<think>" ANY_TEXT "</think>"
+    answer: calls
+    calls: "<tool_call>" listed
+    listed: "\n" "{" begun
+    begun: call ("\n</tool_call>\n<tool_call>\n" "{" call)* "\n</tool_call>"
+    call: call_0
+    call_0: "\"name\": \"ping" "\", \"arguments\": " %json {...} "}"
+
+`listed` is what follows the marker, and `begun` is what follows the start of the first call. They
+are rules of their own because free text can lead into either (see `_free_text_rules`).
+
+In Lark, a `[lazy]` rule ends at its first match, `%json` embeds a JSON schema, `<[7]>` is the token
+with id 7, and `&` and `~` intersect and negate regular expressions.
+"""
 
 import json
-from collections.abc import Callable
 from typing import Any, Literal
 
 from ntx_gds.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
@@ -9,171 +35,231 @@ from ntx_gds.chat.reasoning import CLOSE, OPEN
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.request import Function
-from ntx_gds.protocol.tools.parameter_grammar import ParameterRules
+from ntx_gds.protocol.tools.parameter_grammar import ParameterRules, is_token_literal
 from ntx_gds.protocol.tools.tool_choice import ToolConfig, arguments_schema
-from ntx_gds.sampling.grammar import Grammars, json_rule
-from ntx_gds.sampling.request import Constraint
+from ntx_gds.sampling.grammar import Grammars, Matcher, json_rule
 
-Reasoning = Literal["none", "possible", "open", "closed", "channels"]
+# This says what the prompt has left the model to write before the answer proper:
+#   none      The answer starts at once.
+#   possible  The model may open a reasoning block.
+#   open      The prompt has opened the block, and the model must close it.
+#   closed    The prompt ends with the closing tag, so whitespace may follow.
+#   harmony   The model may write one message to Harmony's analysis channel.
+ReasoningMode = Literal["none", "possible", "open", "closed", "harmony"]
 
-_ANY = "/(?s:.*)/"
+_Rules = dict[str, str]  # This maps each rule's name to its body.
+
+_ANY_TEXT = "/(?s:.*)/"
 _GAP = r"/[ \n]{1,4}/"
-_BARE_START = r"\s*\[?\s*\{"
+_UNMARKED_CALL_START = r"\s*\[?\s*\{"
 
 
 class AnswerGrammars:
+    """Compiles the grammars of answers for one tokenizer. Threads may share one."""
+
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
 
-    def prepare(
-        self, reasoning: Reasoning, schema: dict[str, Any] | None, tools: ToolConfig | None
-    ) -> Callable[[], Constraint | None]:
-        """Compiles the grammar, if the answer needs one. The result gives a constraint for each choice."""
-        if schema is None and not (tools and tools.enforced):
-            return lambda: None
+    def compile(
+        self, reasoning: ReasoningMode, schema: dict[str, Any] | None, tools: ToolConfig | None
+    ) -> Matcher | None:
+        """Blocks while it compiles a request's grammar. Returns None if the answer needs none.
+
+        Each generation needs a matcher of its own, which the result's `fresh` gives.
+        """
+        constrains_tools = tools is not None and tools.constrained
+        if schema is None and not constrains_tools:
+            return None
         try:
-            if reasoning == "channels":
-                rules = _channel_rules(self._grammars, schema, tools)
+            if reasoning == "harmony":
+                rules = _harmony_rules(self._grammars, schema, tools)
             else:
                 rules = _answer_rules(self._grammars, reasoning, schema, tools)
-            return self._grammars.lark(
-                "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-            ).fresh
+            grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
+            return self._grammars.lark(grammar)
         except RequestError:
             raise
         except NtxError as error:
-            raise self._blame(schema, tools) or RequestError(str(error), param="tools") from None
+            self._check_each_schema(schema, tools)
+            raise RequestError(str(error), param="tools") from None
 
-    def _blame(
-        self, schema: dict[str, Any] | None, tools: ToolConfig | None
-    ) -> RequestError | None:
-        """Finds the schema at fault by compiling each alone."""
-        functions = tools.functions if tools else []
-        suspects = (
-            [("response_format", "response_format", schema, False)] if schema is not None else []
-        )
-        suspects += [
-            (f"the tool {each.name}", "tools", arguments_schema(each), not each.strict)
-            for each in functions
-        ]
-        for name, param, suspect, lenient in suspects:
+    def _check_each_schema(self, schema: dict[str, Any] | None, tools: ToolConfig | None) -> None:
+        """Compiles each schema alone, so that the error can name the one at fault."""
+        if schema is not None:
             try:
-                self._grammars.json_schema(suspect, lenient=lenient)
+                self._grammars.json_schema(schema, lenient=False)
             except NtxError as error:
-                return RequestError(f"In {name}: {error}", param=param)
-        return None
+                message = f"In response_format: {error}"
+                raise RequestError(message, param="response_format") from None
+        if tools is None:
+            return
+        for function in tools.functions:
+            try:
+                self._grammars.json_schema(arguments_schema(function), lenient=not function.strict)
+            except NtxError as error:
+                raise _tool_error(function, error) from None
 
 
 def _answer_rules(
     grammars: Grammars,
-    reasoning: Reasoning,
+    reasoning: ReasoningMode,
     schema: dict[str, Any] | None,
     tools: ToolConfig | None,
-) -> dict[str, str]:
-    rules = {} if tools is None else _call_rules(grammars, tools)
-    answers = ["calls"] if tools else []
-    if schema is not None and not (tools and tools.required):
-        rules["value"] = json_rule(schema)
-        answers.append("value")
-    elif tools and not tools.required:
-        rules |= _text_rules(grammars, tools)
-        answers.append("text")
-    return _start_rules(reasoning, "text" in answers) | rules | {"answer": " | ".join(answers)}
+) -> _Rules:
+    """Returns the whole grammar for any model that does not use Harmony."""
+    rules: _Rules = {}
+    alternatives = []
+    if tools:
+        rules |= _tool_call_rules(grammars, tools)
+        alternatives.append("calls")
+
+    must_call = tools is not None and tools.required
+    if not must_call:
+        if schema is not None:
+            rules["value"] = json_rule(schema)
+            alternatives.append("value")
+        elif tools:
+            rules |= _free_text_rules(grammars, tools)
+            alternatives.append("text")
+    rules["answer"] = " | ".join(alternatives)
+    return _start_rules(reasoning, allows_free_text="text" in alternatives) | rules
 
 
-def _start_rules(reasoning: Reasoning, free_text: bool) -> dict[str, str]:
-    gap = "" if free_text else f"{_GAP}?"  # free text takes the white space itself
+def _start_rules(reasoning: ReasoningMode, *, allows_free_text: bool) -> _Rules:
+    """Returns the rules that lead through any reasoning to `answer`."""
+    gap = "" if allows_free_text else f"{_GAP}?"  # Free text takes the whitespace itself.
     if reasoning == "open":
-        return {"start": f"thought {gap} answer", "thought[lazy]": f'{_ANY} "{CLOSE}"'}
+        return {
+            "start": f"thought {gap} answer",
+            "thought[lazy]": f'{_ANY_TEXT} "{CLOSE}"',
+        }
     if reasoning == "possible":
         return {
             "start": f"(thought {gap})? answer",
-            "thought[lazy]": f'{_GAP}? "{OPEN}" {_ANY} "{CLOSE}"',
+            "thought[lazy]": f'{_GAP}? "{OPEN}" {_ANY_TEXT} "{CLOSE}"',
         }
-    return {"start": f"{gap} answer" if reasoning == "closed" else "answer"}
+    if reasoning == "closed":
+        return {"start": f"{gap} answer"}
+    return {"start": "answer"}
 
 
-def _call_rules(grammars: Grammars, tools: ToolConfig) -> dict[str, str]:
-    style, literal = tools.style, grammars.literal
-    tagged = ParameterRules(grammars, style.tags) if style.tags else None
-    number = '":" /[0-9]{1,4}/' if style.numbered else ""
-    calls = {}
-    for n, function in enumerate(tools.functions):
-        head = f"{literal(style.before_name + function.name)} {number} {literal(style.after_name)}"
-        arguments = _tagged_arguments(function, tagged) if tagged else _json_arguments(function)
-        calls[f"call_{n}"] = f"{head} {arguments} {literal(style.closing)}"
-    marker, opening = literal(style.markers[0]), literal(style.opening)
-    more = (
-        f"({literal(style.between)} {opening} call)*"
-        if tools.several and style.between is not None
-        else ""
-    )
-    return {
-        "calls": f"({marker})? listed" if tools.bare and not style.before else f"{marker} listed",
-        "listed": f"{literal(style.before)} {opening} begun",
-        "begun": f"call {more} {literal(style.after)}",
-        "call": " | ".join(calls),
-        **calls,
-        **(tagged.rules if tagged else {}),
+def _tool_call_rules(grammars: Grammars, tools: ToolConfig) -> _Rules:
+    """Returns `calls` and the rules below it, which follow the layout of a `ToolCallFormat`."""
+    tool_format = tools.format
+    literal = grammars.literal
+    parameter_rules = ParameterRules(grammars, tool_format.tags) if tool_format.tags else None
+    call_number = '":" /[0-9]{1,4}/' if tool_format.numbered else ""
+
+    function_rules: _Rules = {}
+    for index, function in enumerate(tools.functions):
+        name = literal(tool_format.before_name + function.name)
+        header = f"{name} {call_number} {literal(tool_format.after_name)}"
+        if parameter_rules:
+            arguments = _tagged_arguments(function, parameter_rules)
+        else:
+            arguments = _json_arguments(function)
+        function_rules[f"call_{index}"] = f"{header} {arguments} {literal(tool_format.call_end)}"
+
+    marker = literal(tool_format.markers[0])
+    if tools.marker_optional and not tool_format.before_calls:
+        marker = f"({marker})?"
+    call_start = literal(tool_format.call_start)
+    more_calls = ""
+    if tools.parallel and tool_format.between_calls is not None:
+        more_calls = f"({literal(tool_format.between_calls)} {call_start} call)*"
+
+    rules = {
+        "calls": f"{marker} listed",
+        "listed": f"{literal(tool_format.before_calls)} {call_start} begun",
+        "begun": f"call {more_calls} {literal(tool_format.after_calls)}",
+        "call": " | ".join(function_rules),
     }
+    rules |= function_rules
+    if parameter_rules:
+        rules |= parameter_rules.rules
+    return rules
 
 
 def _json_arguments(function: Function) -> str:
-    """A grammar of their own, and so the root of their references."""
+    """Embeds the arguments' schema as a grammar of its own, so that it is the root for `$ref`."""
     return json_rule(arguments_schema(function), lenient=not function.strict)
 
 
-def _tagged_arguments(function: Function, rules: ParameterRules) -> str:
+def _tagged_arguments(function: Function, parameter_rules: ParameterRules) -> str:
     try:
-        return rules.arguments(arguments_schema(function), lenient=not function.strict)
+        return parameter_rules.add_function(arguments_schema(function), lenient=not function.strict)
     except NtxError as error:
-        raise RequestError(f"In the tool {function.name}: {error}", param="tools") from None
+        raise _tool_error(function, error) from None
 
 
-def _text_rules(grammars: Grammars, tools: ToolConfig) -> dict[str, str]:
-    """Free text, up to a marker. It must not start like reasoning or a bare call, which have their own rules."""
-    markers, other_starts = (
-        tools.style.markers,
-        rf"\s*{OPEN}|{_BARE_START}" if tools.bare else rf"\s*{OPEN}",
-    )
-    tokens = [rule for rule in map(grammars.literal, markers) if rule.startswith("<[")]
-    forms = ["TEXT?", "up_to_marker listed", *(f"TEXT {token} listed" for token in tokens)]
+def _tool_error(function: Function, error: NtxError) -> RequestError:
+    return RequestError(f"In the tool {function.name}: {error}", param="tools")
+
+
+def _free_text_rules(grammars: Grammars, tools: ToolConfig) -> _Rules:
+    """Returns the rules of `text`, which is free up to a marker. Valid calls must follow a marker.
+
+    The text must not start like reasoning or like an unmarked call, which have their own rules.
+    """
+    markers = tools.format.markers
+    alternatives = ["TEXT?", "up_to_marker listed"]
+    for marker in markers:
+        marker_literal = grammars.literal(marker)
+        if is_token_literal(marker_literal):
+            alternatives.append(f"TEXT {marker_literal} listed")
+
+    forbidden_starts = rf"\s*{OPEN}"
+    if tools.marker_optional:
+        forbidden_starts += f"|{_UNMARKED_CALL_START}"
+        alternatives.append("bare_start begun")
+
+    spelled_markers = " | ".join(json.dumps(marker) for marker in markers)
     return {
-        "text": " | ".join([*forms, "bare_start begun"] if tools.bare else forms),
-        "bare_start[lazy]": f"/{_BARE_START}/",
-        "up_to_marker[lazy]": f"TEXT ({' | '.join(map(json.dumps, markers))})",
-        "TEXT": f"{_ANY} & ~/({other_starts})(?s:.*)/",
+        "text": " | ".join(alternatives),
+        "bare_start[lazy]": f"/{_UNMARKED_CALL_START}/",
+        "up_to_marker[lazy]": f"TEXT ({spelled_markers})",
+        "TEXT": f"{_ANY_TEXT} & ~/({forbidden_starts})(?s:.*)/",
     }
 
 
-def _channel_rules(
+def _harmony_rules(
     grammars: Grammars, schema: dict[str, Any] | None, tools: ToolConfig | None
-) -> dict[str, str]:
-    """Harmony. It may reason only once, or a model that wants an answer which is not allowed would never stop."""
+) -> _Rules:
+    """Returns the whole grammar for Harmony, in which a tool call is a message of its own:
+
+        <|channel|>commentary to=functions.ping <|constrain|>json<|message|>{}
+
+    The model may reason only once. Otherwise, one that wants a forbidden answer would never stop.
+    """
     literal = grammars.literal
-    channel, message, next_message = (
-        literal(CHANNEL),
-        literal(MESSAGE),
-        literal(f"{END}{START}assistant"),
-    )
+    channel = literal(CHANNEL)
+    message = literal(MESSAGE)
+    next_message = literal(f"{END}{START}assistant")
     rules = {
-        "start": f'({channel} "analysis" {message} {_ANY} {next_message})? answer',
+        "start": f'({channel} "analysis" {message} {_ANY_TEXT} {next_message})? answer',
+        # This ends the header of a JSON message, which may state its content type.
         "typed": f'(" "? {literal(CONSTRAIN)} "json" | " " "json")? {message}',
     }
-    calls = {}
-    for n, function in enumerate(tools.functions if tools else ()):
+
+    functions = tools.functions if tools else []
+    function_rules: _Rules = {}
+    for index, function in enumerate(functions):
         recipient = literal(f" to={FUNCTIONS}{function.name}")
         header = f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'
-        calls[f"call_{n}"] = f"{header} typed {_json_arguments(function)}"
-    answers = ["call"] if calls else []
-    if schema is not None and not (tools and tools.required):
-        answers.append(f'{channel} "final" typed {json_rule(schema)}')
-    elif tools and not tools.required:
-        answers.append(f'{channel} "final" {message} {_ANY}')
-        answers.append(f'{channel} "commentary" {message} {_ANY} {next_message} call')
-    return (
-        rules
-        | calls
-        | ({"call": " | ".join(calls)} if calls else {})
-        | {"answer": " | ".join(answers)}
-    )
+        function_rules[f"call_{index}"] = f"{header} typed {_json_arguments(function)}"
+
+    alternatives = []
+    if function_rules:
+        rules |= function_rules
+        rules["call"] = " | ".join(function_rules)
+        alternatives.append("call")
+
+    must_call = tools is not None and tools.required
+    if not must_call:
+        if schema is not None:
+            alternatives.append(f'{channel} "final" typed {json_rule(schema)}')
+        elif tools:
+            alternatives.append(f'{channel} "final" {message} {_ANY_TEXT}')
+            alternatives.append(f'{channel} "commentary" {message} {_ANY_TEXT} {next_message} call')
+    rules["answer"] = " | ".join(alternatives)
+    return rules

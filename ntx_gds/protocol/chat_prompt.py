@@ -1,4 +1,4 @@
-"""Renders a chat request with the model's template."""
+"""This module renders a chat request with the model's chat template."""
 
 from functools import cached_property
 from typing import Any
@@ -7,90 +7,99 @@ from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.reasoning import CLOSE, opens_reasoning
 from ntx_gds.chat.template import RESERVED_VARIABLES, Objects, TemplateError
 from ntx_gds.errors import NtxError
-from ntx_gds.protocol.answer_grammar import Reasoning
+from ntx_gds.protocol.answer_grammar import ReasoningMode
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.messages import for_template, system_first
+from ntx_gds.protocol.openai.messages import move_system_first, to_template_messages
 from ntx_gds.protocol.openai.request import ChatRequest
-from ntx_gds.protocol.openai.unsupported import unsupported
+from ntx_gds.protocol.openai.unsupported import unsupported_error
 from ntx_gds.protocol.tools.formats import detect_format
 from ntx_gds.protocol.tools.tool_choice import offers_tools
-from ntx_gds.protocol.tools.tool_messages import with_past_calls, with_tools
+from ntx_gds.protocol.tools.tool_messages import adapt_past_calls, adapt_tools
 
-_PROBE = "A later instruction."
+_PROBE_TEXT = "A later instruction."
 
 
-class ChatPrompter:
+class ChatRenderer:
+    """Renders chat requests, and works around what one chat template cannot do.
+
+    `tool_format` is None if the template has no tool-call format that is known.
+    """
+
     def __init__(self, chat_format: ChatFormat) -> None:
-        self._chat_format, self._template = chat_format, chat_format.template
-        self.style = detect_format(chat_format.template)
+        self._chat_format = chat_format
+        self._template = chat_format.template
+        self.tool_format = detect_format(chat_format.template)
 
-    def prompt(self, request: ChatRequest) -> str:
-        """Text for `Tokenizer.encode_with_breaks`."""
-        messages, tools = self._messages(request), None
-        if self.style and offers_tools(request):
-            given = [tool.model_dump(exclude_unset=True) for tool in request.tools]
-            messages, tools = with_tools(messages, given, self.style, self._template)
+    def render(self, request: ChatRequest) -> str:
+        """Returns the prompt, as text for `PromptEncoder.encode_chat`."""
+        messages = self._prepare_messages(request)
+        tools = None
+        if self.tool_format and offers_tools(request):
+            given_tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
+            messages, tools = adapt_tools(messages, given_tools, self.tool_format, self._template)
+        variables = self._template_variables(request)
         try:
-            return self._template.guarded(messages, tools, self._variables(request))
+            return self._template.guarded(messages, tools, variables)
         except TemplateError as error:
             raise RequestError(
-                f"The model's chat template {error.cause}. Change the messages, or use /v1/completions.",
+                f"The model's chat template {error.cause}. "
+                "Change the messages, or use /v1/completions.",
                 param="messages",
             ) from None
 
-    def reasoning_after(self, prompt: str) -> Reasoning:
+    def reasoning_mode(self, prompt: str) -> ReasoningMode:
+        """Tells what reasoning may come between a rendered prompt and the answer proper."""
         if self._template.channels:
-            return "channels"
+            return "harmony"
         if opens_reasoning(prompt):
             return "open"
-        if prompt.endswith(CLOSE):  # white space may follow, unless the template wrote it
+        if prompt.endswith(CLOSE):
             return "closed"
-        return (
-            "possible"
-            if self._chat_format.reasons and not prompt.rstrip().endswith(CLOSE)
-            else "none"
-        )
+        # Here the template has also written the whitespace that follows the closing tag.
+        if prompt.rstrip().endswith(CLOSE):
+            return "none"
+        return "possible" if self._chat_format.reasons else "none"
 
     @cached_property
-    def _keeps_late_system(self) -> bool:
-        """Some templates refuse a system message that is not the first message, and some drop it."""
-        turns = [("user", "a"), ("assistant", "b"), ("system", _PROBE), ("user", "c")]
+    def _keeps_late_system_message(self) -> bool:
+        """Probes the template, since some refuse or drop a system message that is not the first."""
+        messages = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "b"},
+            {"role": "system", "content": _PROBE_TEXT},
+            {"role": "user", "content": "c"},
+        ]
         try:
-            return _PROBE in self._template.render(
-                [{"role": role, "content": text} for role, text in turns]
-            )
+            return _PROBE_TEXT in self._template.render(messages)
         except TemplateError:
             return False
 
-    def _messages(self, request: ChatRequest) -> Objects:
-        messages = for_template(request.messages)
-        if (
-            any(message["role"] == "system" for message in messages[1:])
-            and not self._keeps_late_system
-        ):
-            messages = system_first(messages)
-        if self.style:
-            return with_past_calls(messages, self.style, self._template)
-        if "tool_calls" not in self._template.source and any(
-            "tool_calls" in message for message in messages
-        ):
+    def _prepare_messages(self, request: ChatRequest) -> Objects:
+        messages = to_template_messages(request.messages)
+        has_late_system_message = any(message["role"] == "system" for message in messages[1:])
+        if has_late_system_message and not self._keeps_late_system_message:
+            messages = move_system_first(messages)
+        if self.tool_format:
+            return adapt_past_calls(messages, self.tool_format, self._template)
+
+        has_tool_calls = any("tool_calls" in message for message in messages)
+        if has_tool_calls and "tool_calls" not in self._template.source:
             raise RequestError(
-                "The messages hold tool calls, which this model's chat template would drop. Write them as text.",
+                "The messages hold tool calls, which this model's chat template would drop. "
+                "Write them as text.",
                 param="messages",
             )
         return messages
 
-    def _variables(self, request: ChatRequest) -> dict[str, Any]:
-        if reserved := RESERVED_VARIABLES & request.chat_template_kwargs.keys():
-            raise unsupported(
-                f"chat_template_kwargs.{min(reserved)}", "The server sets it, so remove it."
-            )
+    def _template_variables(self, request: ChatRequest) -> dict[str, Any]:
+        reserved = RESERVED_VARIABLES & request.chat_template_kwargs.keys()
+        if reserved:
+            param = f"chat_template_kwargs.{min(reserved)}"
+            raise unsupported_error(param, "The server sets it, so remove it.")
         try:
-            return (
-                self._chat_format.effort_variables(request.reasoning_effort)
-                | request.chat_template_kwargs
-            )
+            effort_variables = self._chat_format.effort_variables(request.reasoning_effort)
         except NtxError as error:
             raise RequestError(
                 str(error), param="reasoning_effort", code="unsupported_parameter"
             ) from None
+        return effort_variables | request.chat_template_kwargs

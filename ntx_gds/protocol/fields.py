@@ -1,19 +1,21 @@
-"""The base of every object in a request, and the wording of its faults."""
+"""This module holds the pydantic base of every object in a request, and words its errors."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ntx_gds.protocol.errors import RequestError
 
+_MAX_KEY_CHARS = 64  # An error message quotes no more than this of a client's key.
+
 _Item = TypeVar("_Item")
-Items = Annotated[
-    list[_Item], Field(fail_fast=True)
-]  # or a million bad items make a million errors
+# This list stops at its first bad item. Otherwise a million bad items make a million errors.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class Fields(BaseModel):
-    """A null is as good as a field left out. Unknown fields are ignored."""
+    """Validates a JSON object strictly. A null counts as absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True)
 
@@ -26,26 +28,35 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, body: object) -> Self:
+        """Validates a request's body. Raises a RequestError that names the first bad field."""
         try:
             return cls.model_validate(body)
         except ValidationError as error:
-            raise _explain(error) from None
+            raise _to_request_error(error) from None
 
 
-def _explain(error: ValidationError) -> RequestError:
-    fault = error.errors(include_url=False, include_input=False)[0]
-    steps = (
-        f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
-        for step in fault["loc"]
-        if step != "[key]"
-    )
-    param = "".join(steps).lstrip(".") or None
-    if fault["type"] == "missing":
-        return RequestError(
-            f"{param} is missing. Add it.", param=param, code="missing_required_parameter"
-        )
-    cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    cause = cause.replace(" after validation", "").replace("valid dictionary", "JSON object")
-    return RequestError(
-        f"{param or 'The request'} is invalid: {cause[0].lower()}{cause[1:]}.", param=param
-    )
+def _to_request_error(error: ValidationError) -> RequestError:
+    first_error = error.errors(include_url=False, include_input=False)[0]
+    param = _field_path(first_error["loc"])
+    if first_error["type"] == "missing":
+        message = f"{param} is missing. Add it."
+        return RequestError(message, param=param, code="missing_required_parameter")
+
+    cause = first_error["msg"].removeprefix("Value error, ")
+    cause = cause.replace("Input should", "it should")
+    cause = cause.replace(" after validation", "")
+    cause = cause.replace("valid dictionary", "JSON object")
+    cause = cause[0].lower() + cause[1:]
+    subject = param or "The request"
+    return RequestError(f"{subject} is invalid: {cause}.", param=param)
+
+
+def _field_path(location: Iterable[int | str]) -> str | None:
+    """Writes a pydantic location as a path such as `messages[0].role`. The root gives None."""
+    path = ""
+    for step in location:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif step != "[key]":  # Pydantic adds this step when a dict's key is at fault.
+            path += f".{step[:_MAX_KEY_CHARS]}"
+    return path.lstrip(".") or None

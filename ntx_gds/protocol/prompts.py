@@ -1,4 +1,4 @@
-"""Turns a request's prompts into token ids that fit the model and its context."""
+"""This module turns a request's prompts into token ids that fit the model and its context."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,46 +6,56 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
-class Prompts:
+class PromptEncoder:
+    """Tokenizes prompts. It refuses one that is empty, or that leaves no context for an answer."""
+
     def __init__(self, tokenizer: Tokenizer, context: int) -> None:
-        self._tokenizer, self.context = tokenizer, context
-        self._longest_token = max(map(len, tokenizer.vocabulary.texts))
+        self.context = context
+        self._tokenizer = tokenizer
+        self._max_token_chars = max(map(len, tokenizer.vocabulary.texts))
 
-    def chat(self, guarded: str) -> list[int]:
-        return self._encode(guarded, self._tokenizer.encode_with_breaks, "messages")
+    def encode_chat(self, text: str) -> list[int]:
+        """Tokenizes a rendered chat, in which only the template's own text makes control tokens."""
+        return self._encode(text, self._tokenizer.encode_with_breaks, "messages")
 
-    def completion(self, prompt: str | list[int]) -> list[int]:
-        """The client has formatted it, so special tokens in it are parsed."""
+    def encode_completion(self, prompt: str | list[int]) -> list[int]:
+        """Tokenizes a raw prompt. The client has formatted it, so its special tokens are parsed."""
         if isinstance(prompt, str):
             return self._encode(prompt, self._tokenizer.encode, "prompt")
-        self.check_ids(prompt, "prompt")
-        return self._fitting(prompt, "prompt")
+        self.check_token_ids(prompt, "prompt")
+        self._check_length(prompt, "prompt")
+        return prompt
 
-    def check_ids(self, tokens: Iterable[int], param: str) -> None:
-        size = self._tokenizer.vocab_size
-        if (bad := next((token for token in tokens if not 0 <= token < size), None)) is not None:
-            raise RequestError(
-                f"{param} has the token id {bad!s:.30}. Use ids from 0 to {size - 1}.", param=param
-            )
+    def check_token_ids(self, token_ids: Iterable[int], param: str) -> None:
+        """Refuses ids outside the vocabulary. `param` names the request's field that holds them."""
+        vocab_size = self._tokenizer.vocab_size
+        for token in token_ids:
+            if not 0 <= token < vocab_size:
+                raise RequestError(
+                    f"{param} has the token id {token!s:.30}. Use ids from 0 to {vocab_size - 1}.",
+                    param=param,
+                )
 
     def _encode(self, text: str, encode: Callable[[str], list[int]], param: str) -> list[int]:
-        if (
-            at_least := len(text) // self._longest_token
-        ) >= self.context:  # without minutes of tokenising
-            raise self._too_long(f"at least {at_least}", param)
-        return self._fitting(encode(text), param)
+        # This bound refuses a huge text without minutes of tokenizing.
+        min_tokens = len(text) // self._max_token_chars
+        if min_tokens >= self.context:
+            raise self._too_long_error(f"at least {min_tokens}", param)
+        token_ids = encode(text)
+        self._check_length(token_ids, param)
+        return token_ids
 
-    def _fitting(self, tokens: list[int], param: str) -> list[int]:
-        if not tokens:
+    def _check_length(self, token_ids: list[int], param: str) -> None:
+        if not token_ids:
             raise RequestError("The prompt is empty. Give some text.", param=param)
-        if len(tokens) >= self.context:
-            raise self._too_long(str(len(tokens)), param)
-        return tokens
+        if len(token_ids) >= self.context:
+            raise self._too_long_error(str(len(token_ids)), param)
 
-    def _too_long(self, count: str, param: str) -> RequestError:
+    def _too_long_error(self, num_tokens: str, param: str) -> RequestError:
         return RequestError(
-            f"The prompt has {count} tokens, which leaves no room for an answer: the maximum context length is "
-            f"{self.context} tokens. Shorten the prompt, or start ntx-gds with a larger -c.",
+            f"The prompt has {num_tokens} tokens, which leaves no room for an answer: "
+            f"the maximum context length is {self.context} tokens. "
+            "Shorten the prompt, or start ntx-gds with a larger -c.",
             param=param,
             code="context_length_exceeded",
         )

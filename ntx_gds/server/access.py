@@ -1,4 +1,8 @@
-"""Who may use the server: holders of the key or, without one, any program but a browser showing a foreign page."""
+"""This module decides who may use the server.
+
+With an API key, only its holders may. Without one, any program may, except a browser that is
+showing another site's page.
+"""
 
 import hashlib
 import hmac
@@ -9,44 +13,67 @@ from urllib.parse import urlsplit
 from ntx_gds.protocol.errors import RequestError
 
 
-class Access:
-    def __init__(self, key: str | None, host: str, on_loopback: bool) -> None:
-        self._digest = None if key is None else _digest(key)
-        self._host, self._on_loopback = host.lower(), on_loopback
+class AccessGuard:
+    """Checks the headers of each request. `host` is the name that the server was told to bind."""
+
+    def __init__(self, api_key: str | None, host: str, *, on_loopback: bool) -> None:
+        self._key_digest = None if api_key is None else _digest(api_key)
+        self._host = host.lower()
+        self._on_loopback = on_loopback
 
     def check(self, method: str, headers: Mapping[str, str]) -> None:
-        if self._digest:
-            _check_key(self._digest, headers.get("authorization", ""))
+        """Raises a RequestError unless the request may go on."""
+        if self._key_digest:
+            _check_api_key(self._key_digest, headers.get("authorization", ""))
             return
-        # A page can point its own DNS name at this machine, and is then same-origin. It cannot change Host.
-        if self._on_loopback and not self._is_our_name(headers.get("host", "localhost")):
-            message = "Without a key, this server answers only to localhost or an IP address. Use one, or --api-key."
-            raise RequestError(message, status=403, code="host_not_allowed")
-        # A browser sends this type to another origin only after a preflight, which is never granted.
-        if (
-            method == "POST"
-            and headers.get("content-type", "").partition(";")[0].strip().lower()
-            != "application/json"
-        ):
+        if self._on_loopback:
+            self._check_host(headers.get("host", "localhost"))
+        if method == "POST":
+            _check_content_type(headers.get("content-type", ""))
+
+    def _check_host(self, header: str) -> None:
+        """Guards against DNS rebinding.
+
+        A page can point its own DNS name at this machine, and is then same-origin. But it cannot
+        change the Host header.
+        """
+        if not self._is_allowed_host(header):
             raise RequestError(
-                "The body must be JSON. Send the header Content-Type: application/json.", status=415
+                "Without a key, this server answers only to localhost or an IP address. "
+                "Use one, or --api-key.",
+                status=403,
+                code="host_not_allowed",
             )
 
-    def _is_our_name(self, header: str) -> bool:
+    def _is_allowed_host(self, header: str) -> bool:
         try:
             name = urlsplit(f"//{header}").hostname or ""
-            return name in ("localhost", self._host) or bool(ipaddress.ip_address(name))
+            if name not in ("localhost", self._host):
+                ipaddress.ip_address(name)  # This raises for anything but an IP address.
         except ValueError:
             return False
+        return True
 
 
-def _check_key(digest: bytes, header: str) -> None:
-    scheme, _, given = header.partition(" ")
-    if not hmac.compare_digest(_digest(given.strip()), digest) or scheme.lower() != "bearer":
+def _check_content_type(header: str) -> None:
+    """Guards against cross-origin posts.
+
+    A browser sends JSON to another origin only after a CORS preflight, which is never granted.
+    """
+    media_type = header.partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        message = "The body must be JSON. Send the header Content-Type: application/json."
+        raise RequestError(message, status=415)
+
+
+def _check_api_key(key_digest: bytes, header: str) -> None:
+    scheme, _, given_key = header.partition(" ")
+    key_matches = hmac.compare_digest(_digest(given_key.strip()), key_digest)
+    if not key_matches or scheme.lower() != "bearer":
         message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
         raise RequestError(message, status=401, code="invalid_api_key")
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so the comparison's time does not tell the key's."""
+    """Hashes a key. Digests have one length, so a comparison's time does not reveal the key's."""
     return hashlib.sha256(key.encode()).digest()

@@ -1,4 +1,4 @@
-"""One completion request, from its body to its line in the log."""
+"""This module serves one request to either completion route, from its body to its log line."""
 
 import asyncio
 import time
@@ -12,78 +12,102 @@ from ntx_gds.protocol.openai.response import ResponseBuilder
 from ntx_gds.server import limits
 from ntx_gds.server.dispatcher import as_request_error
 from ntx_gds.server.metrics import Metrics
-from ntx_gds.server.reply import Reply
+from ntx_gds.server.response_writer import ResponseWriter
 from ntx_gds.server.service import Service
 
-_DISCONNECTED = 499  # nginx's number for it
+_CLIENT_CLOSED_STATUS = 499  # This is nginx's number. It appears only in the log and the metrics.
+_MAX_LOGGED_ERROR_CHARS = 300
 
 
-class Completion(Response):
-    """It speaks ASGI itself: Starlette's responses notice a disconnect only while they stream, if then."""
+class CompletionResponse(Response):
+    """Reads a request's body, runs the request and sends the answer. A disconnect cancels it.
+
+    It speaks ASGI itself, because Starlette's responses notice a disconnect only while they stream,
+    if at all.
+    """
 
     def __init__(self, url: str, service: Service, metrics: Metrics) -> None:
         super().__init__()
-        self._url, self._service, self._metrics = url, service, metrics
-        self._status, self._detail = _DISCONNECTED, "the client left"
+        self._url = url
+        self._service = service
+        self._metrics = metrics
+        # This outcome stands unless the request is answered or fails.
+        self._status = _CLIENT_CLOSED_STATUS
+        self._log_detail = "the client left"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, started = Reply(send), time.monotonic()
+        writer = ResponseWriter(send)
+        started_at = time.monotonic()
         self._metrics.open_requests += 1
         try:
-            self._check_queue()
-            if (body := await _read_body(Headers(scope=scope), receive)) is not None:
-                await self._answer_while_connected(body, reply, receive)
+            self._check_queue_limit()
+            body = await _read_body(Headers(scope=scope), receive)
+            if body is not None:
+                await self._respond_while_connected(body, writer, receive)
         except Exception as error:
-            refusal = as_request_error(error)
-            self._status, self._detail = refusal.status, " ".join(str(refusal).split())[:300]
-            await reply.fail(refusal)
+            request_error = as_request_error(error)
+            self._record_failure(request_error)
+            await writer.send_error(request_error)
         finally:
             self._metrics.open_requests -= 1
+
         self._metrics.requests.labels(self._status).inc()
-        self._service.reporter.note(
-            f"{self._url} {self._status} in {time.monotonic() - started:.1f} s: {self._detail}"
-        )
+        elapsed_s = time.monotonic() - started_at
+        log_line = f"{self._url} {self._status} in {elapsed_s:.1f} s: {self._log_detail}"
+        self._service.reporter.note(log_line)
 
-    def _check_queue(self) -> None:
-        if self._metrics.open_requests > (
-            most := self._service.workload.max_seqs + limits.MAX_QUEUED
-        ):
-            message = (
-                f"The server already has {most} requests, which is its limit. Try again later."
+    def _check_queue_limit(self) -> None:
+        max_requests = self._service.workload.max_seqs + limits.MAX_QUEUED
+        if self._metrics.open_requests > max_requests:
+            raise RequestError(
+                f"The server already has {max_requests} requests, which is its limit. "
+                "Try again later.",
+                status=429,
+                code="queue_full",
             )
-            raise RequestError(message, status=429, code="queue_full")
 
-    async def _answer_while_connected(self, body: bytes, reply: Reply, receive: Receive) -> None:
-        answering = asyncio.create_task(self._answer(body, reply))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+    async def _respond_while_connected(
+        self, body: bytes, writer: ResponseWriter, receive: Receive
+    ) -> None:
+        respond = asyncio.create_task(self._respond(body, writer))
+        disconnect = asyncio.ensure_future(receive())  # After the body, nothing else can come.
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([respond, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            leaving.cancel()
-            answering.cancel()
-        await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
+            disconnect.cancel()
+            respond.cancel()
+        await asyncio.wait([respond])  # A cancelled task must still withdraw its generations.
+        if not respond.cancelled():
+            respond.result()  # This raises the task's error, if it had one.
 
-    async def _answer(self, body: bytes, reply: Reply) -> None:
-        exchange = await self._service.accept(self._url, body)
-        with self._service.running(exchange) as handle:
-            await reply.relay(handle)
-        self._count(exchange)
+    async def _respond(self, body: bytes, writer: ResponseWriter) -> None:
+        builder = await self._service.accept(self._url, body)
+        with self._service.running(builder) as handle:
+            await writer.send_output(handle)
+        self._record_success(builder)
 
-    def _count(self, exchange: ResponseBuilder) -> None:
-        cached = sum(each.cached_tokens for each in exchange.generations)
-        new = sum(each.prompt_tokens for each in exchange.generations) - cached
-        generated = sum(len(each.output_ids) for each in exchange.generations)
-        self._metrics.prompt_tokens.labels("new").inc(new)
-        self._metrics.prompt_tokens.labels("cached").inc(cached)
-        self._status, self._detail = 200, f"prompt {new} new, {cached} cached; answer {generated}"
+    def _record_success(self, builder: ResponseBuilder) -> None:
+        generations = builder.generations
+        num_prompt = sum(generation.prompt_tokens for generation in generations)
+        num_cached = sum(generation.cached_tokens for generation in generations)
+        num_generated = sum(len(generation.output_ids) for generation in generations)
+        num_new = num_prompt - num_cached
+        self._metrics.prompt_tokens.labels("new").inc(num_new)
+        self._metrics.prompt_tokens.labels("cached").inc(num_cached)
+        self._status = 200
+        self._log_detail = f"prompt {num_new} new, {num_cached} cached; answer {num_generated}"
+
+    def _record_failure(self, error: RequestError) -> None:
+        single_line = " ".join(str(error).split())
+        self._status = error.status
+        self._log_detail = single_line[:_MAX_LOGGED_ERROR_CHARS]
 
 
 async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
-    """None if the client leaves first."""
-    body, declared = bytearray(), int(headers.get("content-length", 0))
-    while max(declared, len(body)) <= limits.MAX_BODY_BYTES:
+    """Waits for the whole body. Returns None if the client disconnects first."""
+    _check_body_size(int(headers.get("content-length", 0)))
+    body = bytearray()
+    while True:
         try:
             message = await asyncio.wait_for(receive(), limits.STALL_S)
         except TimeoutError:
@@ -93,8 +117,13 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
         if message["type"] == "http.disconnect":
             return None
         body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= limits.MAX_BODY_BYTES:
+        _check_body_size(len(body))
+        if not message.get("more_body"):
             return bytes(body)
-    raise RequestError(
-        f"The body is over the limit of {limits.MAX_BODY_BYTES >> 20} MiB. Shorten it.", status=413
-    )
+
+
+def _check_body_size(num_bytes: int) -> None:
+    if num_bytes > limits.MAX_BODY_BYTES:
+        limit_mib = limits.MAX_BODY_BYTES >> 20
+        message = f"The body is over the limit of {limit_mib} MiB. Shorten it."
+        raise RequestError(message, status=413)

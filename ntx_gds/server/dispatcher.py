@@ -1,4 +1,4 @@
-"""The dispatcher is the server's frontend on the engine thread. It sends output to the event loop."""
+"""The dispatcher runs on the engine thread, and sends the requests' output to the event loop."""
 
 import time
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Dispatcher:
         """Queues every generation of an HTTP request."""
         self._requests_changed = True
         self._advanced.add(handle)
-        for generation in handle.exchange.generations:
+        for generation in handle.builder.generations:
             self._handles[generation] = handle
             engine.add(generation)
 
@@ -74,7 +74,7 @@ class Dispatcher:
 
     def _forget(self, handle: RequestHandle, engine: EngineLoop) -> None:
         self._advanced.discard(handle)
-        for generation in handle.exchange.generations:
+        for generation in handle.builder.generations:
             if self._handles.pop(generation, None):
                 engine.cancel(generation)
 

@@ -1,11 +1,25 @@
-"""The server's limits and timers, which docs/serve.md states."""
+"""These are the server's limits and timers. docs/serve.md states them for users.
+
+Read them as `limits.NAME` at each use, since tests change them.
+"""
 
 MAX_BODY_BYTES = 8 << 20
-MAX_QUEUED = 256  # requests in the server beyond --max-seqs
-MAX_UNSENT_BYTES = (
-    256 << 10
-)  # past this, a stream's chunks are not made until its client catches up
-STALL_S = 60.0  # for a body that stops arriving, and for a client that stops reading
+
+# The server holds this many requests beyond --max-seqs, and answers any more with 429.
+MAX_QUEUED = 256
+
+# Once this much of a stream is unsent, no more chunks are made until its client catches up.
+MAX_UNSENT_BYTES = 256 << 10
+
+# A body that stops arriving, or a client that stops reading, is given up after this long.
+STALL_S = 60.0
+
+# A response that has started is never silent for longer than this.
 KEEP_ALIVE_S = 5.0
-HOLD_STATUS_S = 30.0  # under the minute after which proxies commonly give up
-HAND_OVER_S = 0.025  # passes quicker than this share a hand-over to the event loop
+
+# A response that is not streamed holds back its status for this long, so that a failure can still
+# set it. Proxies commonly give up after a minute.
+HOLD_STATUS_S = 30.0
+
+# Passes that are quicker than this share one hand-over of output to the event loop.
+HAND_OVER_S = 0.025

@@ -1,4 +1,4 @@
-"""Keeps the progress of loading for /health, and keeps the log from harming requests."""
+"""This module tracks the load's progress for /health, and shields requests from a broken log."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,25 +8,34 @@ from ntx_gds.report import Reporter
 
 
 @dataclass
-class Stage:
+class LoadStage:
+    """Holds the progress of one stage of the load. `total` is None if it is not known."""
+
     label: str
     total: float | None
     done: float = 0.0
 
     @property
     def fraction(self) -> float | None:
-        return min(self.done / self.total, 1.0) if self.total else None
+        """Gives the progress from 0 to 1, or None without a total."""
+        if not self.total:
+            return None
+        return min(self.done / self.total, 1.0)
 
 
 class LoadReporter(Reporter):
-    """Once loaded it shows no progress, or every prompt would draw a bar."""
+    """Wraps the server's reporter, and keeps the latest stage of the load.
+
+    Once `loaded` is set it shows no progress, or every prefill would draw a bar.
+    """
 
     def __init__(self, inner: Reporter) -> None:
         self._inner = inner
-        self.stage, self.loaded = Stage("Starting", None), False
+        self.stage = LoadStage("Starting", total=None)
+        self.loaded = False
 
     def note(self, message: str) -> None:
-        with suppress(OSError):  # the log's reader has gone, or its disk is full
+        with suppress(OSError):  # The log's reader has gone, or its disk is full.
             self._inner.note(message)
 
     def warn(self, message: str) -> None:
@@ -40,11 +49,12 @@ class LoadReporter(Reporter):
         if self.loaded:
             yield lambda amount: None
             return
-        self.stage = stage = Stage(label, total)
-        with self._inner.progress(label, total, in_bytes=in_bytes) as shown:
+        stage = LoadStage(label, total)
+        self.stage = stage
+        with self._inner.progress(label, total, in_bytes=in_bytes) as advance_inner:
 
             def advance(amount: float) -> None:
                 stage.done += amount
-                shown(amount)
+                advance_inner(amount)
 
             yield advance

@@ -1,4 +1,4 @@
-"""What the event loop and the engine thread share about one request."""
+"""A request handle is what the event loop and the engine thread share about one request."""
 
 import asyncio
 import json
@@ -8,42 +8,57 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.response import ResponseBuilder
 from ntx_gds.server import limits
 
+_SSE_DONE = b"data: [DONE]\n\n"
+
 
 class OutputChunk(NamedTuple):
+    """Carries encoded bytes of a response, or its error, from the engine thread to the loop."""
+
     data: bytes = b""
     last: bool = False
     error: RequestError | None = None
 
 
 class RequestHandle:
-    """From being submitted until its last delivery, the exchange belongs to the engine thread."""
+    """Links a request's response builder to the queue from which its response is written.
 
-    def __init__(self, exchange: ResponseBuilder) -> None:
-        self.exchange = exchange
-        self.deliveries = asyncio.Queue[OutputChunk]()
-        self.sent_bytes = 0  # only the event loop writes this
-        self._made_bytes = 0
+    From submission until the last output chunk, the builder belongs to the engine thread. The queue
+    always belongs to the event loop.
+    """
+
+    def __init__(self, builder: ResponseBuilder) -> None:
+        self.builder = builder
+        self.output_queue = asyncio.Queue[OutputChunk]()
+        self.sent_bytes = 0  # Only the event loop writes this.
+        self._collected_bytes = 0  # Only the engine thread writes this.
 
     def collect(self) -> OutputChunk | None:
-        """For the engine thread, between passes. Raises RequestError if a generation has failed."""
-        exchange = self.exchange
-        if not exchange.stream:
-            return (
-                OutputChunk(encode_json(exchange.response()), last=True) if exchange.ended else None
-            )
-        if self._made_bytes - self.sent_bytes > limits.MAX_UNSENT_BYTES and not exchange.ended:
+        """Encodes the output that is ready, if any is. Raises RequestError if a generation failed.
+
+        Call it on the engine thread, between passes.
+        """
+        finished = self.builder.ended
+        if not self.builder.stream:
+            if not finished:
+                return None
+            return OutputChunk(encode_json(self.builder.response()), last=True)
+
+        # A slow client's generations go on, but their output waits in them as tokens and text.
+        unsent_bytes = self._collected_bytes - self.sent_bytes
+        if unsent_bytes > limits.MAX_UNSENT_BYTES and not finished:
             return None
-        data = b"".join(map(encode_event, exchange.chunks()))
-        self._made_bytes += len(data)
-        if exchange.ended:
-            return OutputChunk(data + b"data: [DONE]\n\n", last=True)
+        data = b"".join(map(encode_sse_event, self.builder.chunks()))
+        self._collected_bytes += len(data)
+        if finished:
+            return OutputChunk(data + _SSE_DONE, last=True)
         return OutputChunk(data) if data else None
 
 
 def encode_json(value: Any) -> bytes:
-    """ASCII, since some clients end a line at U+2028."""
+    """Encodes a value as compact JSON. It is ASCII, since some clients end a line at U+2028."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
-def encode_event(value: Any) -> bytes:
+def encode_sse_event(value: Any) -> bytes:
+    """Encodes a value as one server-sent event."""
     return b"data: %s\n\n" % encode_json(value)

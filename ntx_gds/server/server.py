@@ -1,4 +1,4 @@
-"""The server's life: the port opens, the model loads, and a signal drains it."""
+"""This module runs the server: it opens the port, loads the model, and drains on a signal."""
 
 import ipaddress
 import logging
@@ -13,62 +13,65 @@ import uvicorn
 
 from ntx_gds.errors import NtxError
 from ntx_gds.server import limits
-from ntx_gds.server.access import Access
+from ntx_gds.server.access import AccessGuard
 from ntx_gds.server.app import make_app
 from ntx_gds.server.service import Service
 
-# The engine gives up the GIL at every launch and read, and would wait 5 ms each time for a thread that is tokenizing.
-_SWITCH_INTERVAL_S = 0.0005
-_IDLE_CONNECTION_S = (
-    75  # longer than clients keep one, so that none sends on a connection as it closes
-)
+# The engine gives up the GIL at every launch and read. With Python's default, it would then wait
+# 5 ms each time for a thread that is tokenizing.
+_GIL_SWITCH_INTERVAL_S = 0.0005
+# This is longer than clients keep an idle connection, so that none sends on one as it closes.
+_IDLE_CONNECTION_S = 75
+_SIGNAL_EXIT_BASE = 128  # Shells report a death by signal as this plus the signal's number.
+_STDERR_FD = 2
+_SHOW_CURSOR = b"\x1b[?25h"
 
 
 def serve(service: Service, host: str, port: int, key: str | None) -> None:
-    """Blocks until a signal has drained the server. Raises what stopped the engine, if anything did."""
+    """Blocks until a signal has drained the server. Raises the engine's error, if it had one."""
     with _listen(host, port) as listener:
-        bound, port = listener.getsockname()[:2]
-        on_loopback = ipaddress.ip_address(bound).is_loopback
+        bound_ip, bound_port = listener.getsockname()[:2]
+        on_loopback = ipaddress.ip_address(bound_ip).is_loopback
         if key is None and not on_loopback:
             service.reporter.warn(
-                f"Anyone who can reach {bound} port {port} can use this model. Set --api-key."
+                f"Anyone who can reach {bound_ip} port {bound_port} can use this model. "
+                "Set --api-key."
             )
-        address = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
-        server = _Server(service, Access(key, host, on_loopback), address)
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        for number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-        ):  # uvicorn's own last only until the connections have closed
-            signal.signal(number, server.handle_exit)
+        url_host = f"[{bound_ip}]" if ":" in bound_ip else bound_ip
+        guard = AccessGuard(key, host, on_loopback=on_loopback)
+        server = _Server(service, guard, address=f"http://{url_host}:{bound_port}")
+
+        sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
+        # Uvicorn's own handlers last only until the connections have closed.
+        signal.signal(signal.SIGINT, server.handle_exit)
+        signal.signal(signal.SIGTERM, server.handle_exit)
         server.run([listener])
-    if service.status == "loading":  # nothing can interrupt a load, and there is nothing to save
+
+    if service.status == "loading":  # Nothing can interrupt a load, and there is nothing to save.
         _exit_now(0)
     service.close()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, access: Access, address: str) -> None:
-        self._service, self._address = service, address
-        app = make_app(service, access)
-        super().__init__(
-            uvicorn.Config(
-                app,
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                log_level="error",
-                access_log=False,
-                timeout_keep_alive=_IDLE_CONNECTION_S,
-            )
+    """Starts the service with uvicorn. A first signal drains it, and a second exits at once."""
+
+    def __init__(self, service: Service, guard: AccessGuard, address: str) -> None:
+        self._service = service
+        self._address = address
+        config = uvicorn.Config(
+            make_app(service, guard),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            timeout_keep_alive=_IDLE_CONNECTION_S,
         )
-        # That is how a reply says that it failed after its status was sent.
-        logging.getLogger("uvicorn.error").addFilter(
-            lambda record: "without completing" not in str(record.msg)
-        )
+        super().__init__(config)
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.start(self._address, self._stop)
+        self._service.start(self._address, give_up=self._begin_shutdown)
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -80,33 +83,42 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
-            _exit_now(128 + sig)
-        self._stop()
+            _exit_now(_SIGNAL_EXIT_BASE + sig)
+        self._begin_shutdown()
 
-    def _stop(self) -> None:
+    def _begin_shutdown(self) -> None:
         self.should_exit = True
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drops uvicorn's complaint about an unfinished response.
+
+    A response is left unfinished on purpose when it fails after its status was sent.
+    """
+    return "without completing" not in str(record.msg)
+
+
 def _exit_now(status: int) -> NoReturn:
-    if os.isatty(2):
-        os.write(2, b"\x1b[?25h\n")  # a progress bar may have hidden the cursor
+    if os.isatty(_STDERR_FD):
+        os.write(_STDERR_FD, _SHOW_CURSOR + b"\n")  # A progress bar may have hidden the cursor.
     os._exit(status)
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Opens the listening socket. A name with both kinds of address gets IPv4."""
     try:
-        family, kind, protocol, _, address = min(
-            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        )
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, socket_type, protocol, _, address = min(candidates)
+        descriptor = socket.create_server(address, family=family).detach()
         # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
-        listener = socket.socket(
-            family, kind, protocol, socket.create_server(address, family=family).detach()
-        )
+        listener = socket.socket(family, socket_type, protocol, descriptor)
     except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        description = str(getattr(error, "strerror", error))
+        cause = description.partition(" (while")[0]
         raise NtxError(
             f"cannot listen on {host!r:.100} port {port}: {cause}. Change --host or --port."
         ) from None
-    # Connections inherit this: the kernel drops one whose peer has vanished, or has stopped reading.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(limits.STALL_S * 1000))
+    # Connections inherit this. The kernel drops one whose peer has vanished or stopped reading.
+    stall_ms = int(limits.STALL_S * 1000)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall_ms)
     return listener

@@ -22,7 +22,7 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.scheduler.thread import EngineThread
 from ntx_gds.server.dispatcher import Dispatcher, Outputs
 from ntx_gds.server.loading import LoadReporter
-from ntx_gds.server.metrics import Reading, read_scheduler
+from ntx_gds.server.metrics import EngineSnapshot, take_snapshot
 from ntx_gds.server.request_handle import OutputChunk, RequestHandle
 
 # There are enough that a huge prompt holds up no other, and few enough to leave the engine the GIL.
@@ -41,7 +41,7 @@ class Service:
     ) -> None:
         self.workload = workload
         self.reporter = LoadReporter(reporter)
-        self.reading: Reading | None = None
+        self.snapshot: EngineSnapshot | None = None
         self._settings = settings
         self._prompt_cache = prompt_cache
         self._failed = False
@@ -90,11 +90,11 @@ class Service:
         return await self._loop.run_in_executor(self._parsers, parse)
 
     @contextmanager
-    def running(self, response: ResponseBuilder) -> Iterator[RequestHandle]:
+    def running(self, builder: ResponseBuilder) -> Iterator[RequestHandle]:
         """Submits a request to the engine. Leaving the block cancels whatever is left of it."""
         if self._failed:
             raise self._unavailable()
-        handle = RequestHandle(response)
+        handle = RequestHandle(builder)
         self._handles.add(handle)
         self._thread.post(partial(self._dispatcher.add, handle))
         try:
@@ -108,9 +108,9 @@ class Service:
         message = "The engine has stopped. The server's log says why; restart the server."
         return RequestError(message, status=503, code="engine_failed")
 
-    def _deliver(self, outputs: Outputs) -> None:
+    def _enqueue_outputs(self, outputs: Outputs) -> None:
         for handle, chunk in outputs:
-            handle.deliveries.put_nowait(chunk)
+            handle.output_queue.put_nowait(chunk)
             if chunk.last:
                 self._handles.discard(handle)
 
@@ -119,7 +119,7 @@ class Service:
         self._failed = True
         self._opened.set()
         failure = OutputChunk(last=True, error=self._unavailable())
-        self._deliver([(handle, failure) for handle in self._handles])
+        self._enqueue_outputs([(handle, failure) for handle in self._handles])
         if not self.reporter.loaded:
             self._give_up()
 
@@ -132,7 +132,7 @@ class Service:
         self._call_on_loop(self._opened.set)
         self.reporter.note(f"Listening on {address}")
         with runtime.engine(self.workload, self._prompt_cache) as engine:
-            self.reading = read_scheduler(engine)
+            self.snapshot = take_snapshot(engine)
             self.reporter.loaded = True
             self.reporter.note(f"Serving {self._responder.model_name} at {address}/v1")
             try:
@@ -158,9 +158,9 @@ class Service:
             self._call_on_loop(self._fail)
 
     def _hand_over(self, engine: EngineLoop, outputs: Outputs) -> None:
-        self.reading = read_scheduler(engine)
+        self.snapshot = take_snapshot(engine)
         if outputs:
-            self._call_on_loop(partial(self._deliver, outputs))
+            self._call_on_loop(partial(self._enqueue_outputs, outputs))
 
     def _call_on_loop(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # The event loop has ended.

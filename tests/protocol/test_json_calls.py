@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from ntx_gds.protocol.tools import formats as call_styles
-from ntx_gds.protocol.tools.json_parser import CallParser
+from ntx_gds.protocol.tools import formats
+from ntx_gds.protocol.tools.json_parser import JsonCallParser
 from tests.support.chat_models import calls_of, parsed_by, tool
 
 TOOLS = [tool("f", {"type": "object"}), tool("g")]
@@ -102,10 +102,10 @@ def test_a_call_that_is_cut_off_ends_with_length(family):
 
 
 def parse(style, pieces):
-    return parsed_by(CallParser(style, {"f", "g"} if style.bare else ()), pieces)
+    return parsed_by(JsonCallParser(style, {"f", "g"} if style.marker_optional else ()), pieces)
 
 
-@pytest.mark.parametrize("style", [call_styles.HERMES, call_styles.LLAMA, call_styles.GRANITE])
+@pytest.mark.parametrize("style", [formats.HERMES, formats.LLAMA, formats.GRANITE])
 def test_the_result_does_not_depend_on_where_the_text_is_cut(style):
     words = [
         *style.markers * 3,

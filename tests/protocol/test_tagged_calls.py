@@ -7,9 +7,9 @@ import pytest
 from jsonschema import validate
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.tools import formats as call_styles
+from ntx_gds.protocol.tools import formats
 from ntx_gds.protocol.tools.parameters import Parameters
-from ntx_gds.protocol.tools.tagged_parser import NamedCallParser
+from ntx_gds.protocol.tools.tagged_parser import TaggedCallParser
 from tests.support.chat_models import calls_of, parsed_by, tool, user, with_schema
 from tests.support.schemas import SCHEMAS, SIZE, STRICT, TOOLS, babbling, closed, valid_calls
 from tests.support.tool_call_families import NEWER, written
@@ -226,7 +226,7 @@ def test_careless_calls_and_text_that_is_none(family, name, text, content, calls
 
 
 def test_a_string_streams_and_one_that_is_cut_off_stays_open():
-    parser = NamedCallParser(call_styles.QWEN_XML, {"f": Parameters(WRITE)}, enforced=False)
+    parser = TaggedCallParser(formats.QWEN_XML, {"f": Parameters(WRITE)}, constrained=False)
     pieces = ["<tool_call>\n<function=f>\n<parameter=text>\nOn", "ce\n</", "b>"]
     found = [*map(parser.push, pieces), parser.finish()]
     assert [[call.arguments for call in calls] for _, calls in found] == [
@@ -238,25 +238,27 @@ def test_a_string_streams_and_one_that_is_cut_off_stays_open():
 
 
 def parse(style, pieces, enforced):
-    return parsed_by(NamedCallParser(style, {"fs.write": Parameters(WRITE)}, enforced), pieces)
+    return parsed_by(
+        TaggedCallParser(style, {"fs.write": Parameters(WRITE)}, constrained=enforced), pieces
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "style"),
     [
-        ("qwen", call_styles.QWEN_XML),
-        ("glm-4.5", call_styles.GLM_4_5),
-        ("glm-4.7", call_styles.GLM_4_7),
-        ("deepseek-v3", call_styles.DEEPSEEK_V3),
-        ("deepseek-v3.1", call_styles.DEEPSEEK_V3_1),
-        ("kimi", call_styles.KIMI),
+        ("qwen", formats.QWEN_XML),
+        ("glm-4.5", formats.GLM_4_5),
+        ("glm-4.7", formats.GLM_4_7),
+        ("deepseek-v3", formats.DEEPSEEK_V3),
+        ("deepseek-v3.1", formats.DEEPSEEK_V3_1),
+        ("kimi", formats.KIMI),
     ],
 )
 def test_the_result_does_not_depend_on_where_the_text_is_cut(name, style):
     rng, whole, with_calls = random.Random(0), written(name, BOTH), 0
     for _ in range(400):
         ends = rng.choices(range(len(whole)), k=2)
-        words = [whole, whole[: ends[0]], whole[ends[1] :], *style.texts, *' \n<{}"a']
+        words = [whole, whole[: ends[0]], whole[ends[1] :], *style.delimiters, *' \n<{}"a']
         text = "".join(rng.choices(words, [4, 8, 4] + [1] * (len(words) - 3), k=rng.randint(1, 4)))
         cuts, enforced = sorted(rng.choices(range(len(text) + 1), k=4)), rng.random() < 0.5
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]

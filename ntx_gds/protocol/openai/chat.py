@@ -1,68 +1,72 @@
-"""The choices of a chat request."""
+"""This module sets up the choices of a request to /v1/chat/completions."""
 
 from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.harmony import MARKERS
 from ntx_gds.chat.template import ChatTemplate
 from ntx_gds.protocol.answer_grammar import AnswerGrammars
-from ntx_gds.protocol.chat_prompt import ChatPrompter
+from ntx_gds.protocol.chat_prompt import ChatRenderer
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.choices import ChatChoice
-from ntx_gds.protocol.openai.logprobs import Logprobs
+from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.openai.request import ChatRequest
-from ntx_gds.protocol.prompts import Prompts
-from ntx_gds.protocol.readers import reader_for
+from ntx_gds.protocol.output_parser import make_output_parser
+from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.protocol.tools.formats import END_MARKER
-from ntx_gds.protocol.tools.tool_choice import tool_config_for
+from ntx_gds.protocol.tools.tool_choice import make_tool_config
 from ntx_gds.sampling.grammar import Grammars
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
-class Chat:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, prompts: Prompts) -> None:
+class ChatEndpoint:
+    """Turns chat requests into choices, with one chat template."""
+
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, encoder: PromptEncoder
+    ) -> None:
+        self._encoder = encoder
         self._chat_format = ChatFormat(template, tokenizer)
-        self._prompter, self._prompts = ChatPrompter(self._chat_format), prompts
+        self._renderer = ChatRenderer(self._chat_format)
         self._tokenizer = self._chat_format.tokenizer
-        # Headers are read by their tokens, so a grammar must not let text pass for them.
-        self._grammars = AnswerGrammars(
-            Grammars(self._tokenizer.hiding(MARKERS if template.channels else ()))
-        )
-        texts = "".join([*self._prompter.style.texts, END_MARKER]) if self._prompter.style else ""
-        self._tool_tokenizer = self._tokenizer.showing(
-            each for each in tokenizer.specials.control if each in texts
-        )
 
-    def choices(self, request: ChatRequest) -> list[ChatChoice]:
+        # Harmony's headers are found by their tokens, so a grammar must not let text pass for them.
+        hidden_markers = MARKERS if template.channels else ()
+        self._grammars = AnswerGrammars(Grammars(self._tokenizer.hiding(hidden_markers)))
+
+        # The tool-call parsers work on text, so the format's control tokens must be decoded too.
+        tool_format = self._renderer.tool_format
+        delimiters = ""
+        if tool_format:
+            delimiters = "".join(tool_format.delimiters) + END_MARKER
+        shown_tokens = [text for text in tokenizer.specials.control if text in delimiters]
+        self._tool_tokenizer = self._tokenizer.showing(shown_tokens)
+
+    def make_choices(self, request: ChatRequest) -> list[ChatChoice]:
+        """Returns the request's `n` choices. Blocks while it renders, tokenizes and compiles."""
         if request.top_logprobs and not request.logprobs:
-            raise RequestError(
-                "top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs"
-            )
-        tools = tool_config_for(request, self._prompter.style)
-        text = self._prompter.prompt(request)
-        prompt, tokenizer = (
-            self._prompts.chat(text),
-            self._tool_tokenizer if tools else self._tokenizer,
-        )
-        new_constraint = self._grammars.prepare(
-            self._prompter.reasoning_after(text), request.answer_schema(), tools
-        )
-        most = request.max_completion_tokens or request.max_tokens
+            message = "top_logprobs needs logprobs. Set logprobs to true."
+            raise RequestError(message, param="top_logprobs")
+        tools = make_tool_config(request, self._renderer.tool_format)
+        prompt = self._renderer.render(request)
+        prompt_ids = self._encoder.encode_chat(prompt)
+        reasoning = self._renderer.reasoning_mode(prompt)
+        matcher = self._grammars.compile(reasoning, request.answer_schema(), tools)
+        tokenizer = self._tool_tokenizer if tools else self._tokenizer
 
-        def choice(index: int) -> ChatChoice:
+        choices = []
+        for index in range(request.n):
             generation = GenerationRequest(
-                prompt,
+                prompt_ids,
                 tokenizer,
-                request.sampling(index),
-                self._prompts.context,
-                most,
-                request.stops(),
+                request.sampler_config(index),
+                context=self._encoder.context,
+                max_tokens=request.max_completion_tokens or request.max_tokens,
+                stops=request.stop_strings(),
                 top_logprobs=request.top_logprobs,
-                constraint=new_constraint(),
+                constraint=matcher.fresh() if matcher else None,
                 stream=self._chat_format.stream(calls=tools is not None),
             )
-            logprobs = Logprobs(generation, tokenizer) if request.logprobs else None
-            return ChatChoice(
-                index, generation, logprobs, reader_for(self._chat_format.splitter(prompt), tools)
-            )
-
-        return [choice(index) for index in range(request.n)]
+            logprobs = LogprobsFormatter(generation, tokenizer) if request.logprobs else None
+            parser = make_output_parser(self._chat_format.splitter(prompt_ids), tools)
+            choices.append(ChatChoice(index, generation, logprobs, parser))
+        return choices

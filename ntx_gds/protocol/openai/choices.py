@@ -1,125 +1,182 @@
-"""One answer of a request, as parts of a stream and as a whole. The whole is the sum of the parts."""
+"""A choice formats the output of one generation as entries for a response's `choices`.
+
+Streamed and whole responses take the same path. A choice adds up its stream entries as it makes
+them, and its whole entry is that sum, so the two cannot disagree.
+"""
 
 import secrets
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ntx_gds.protocol.openai.logprobs import Logprobs
-from ntx_gds.protocol.readers import Reader
-from ntx_gds.protocol.tools.json_parser import CallDelta
+from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
+from ntx_gds.protocol.output_parser import OutputParser
+from ntx_gds.protocol.tools.streaming import ToolCallDelta
 from ntx_gds.sampling.request import GenerationRequest
 
 Json = dict[str, Any]
 
+_CALL_ID_BYTES = 12
+
 
 class Choice(ABC):
+    """Holds what the choices of both routes share. `logprobs` is None unless they are wanted."""
+
     def __init__(
-        self, index: int, generation: GenerationRequest, logprobs: Logprobs | None
+        self, index: int, generation: GenerationRequest, logprobs: LogprobsFormatter | None
     ) -> None:
-        self.generation, self._index, self._logprobs = generation, index, logprobs
+        self.generation = generation
+        self._index = index
+        self._logprobs = logprobs
         self._all_logprobs: dict[str, list[Any]] = {}
         self._finished = False
 
-    def parts(self) -> list[Json]:
-        """Entries for a chunk's `choices` that are new since the last call."""
+    def stream_entries(self) -> list[Json]:
+        """Returns the entries that are new since the last call. Each goes in a chunk of its own."""
         if self._finished:
             return []
-        self._finished = not self.generation.remaining_tokens
-        return self._parts(self.generation.read())
+        self._finished = self.generation.remaining_tokens == 0
+        return self._make_stream_entries(self.generation.read())
 
-    def whole(self) -> Json:
-        self.parts()
-        return self._whole()
-
-    @abstractmethod
-    def _parts(self, text: str) -> list[Json]: ...
+    def whole_entry(self) -> Json:
+        """Returns the entry for a response that is not streamed."""
+        self.stream_entries()  # This adds the unread output to the sums.
+        return self._make_whole_entry()
 
     @abstractmethod
-    def _whole(self) -> Json: ...
+    def _make_stream_entries(self, text: str) -> list[Json]:
+        """Formats the generation's new text, and adds it to the sums."""
+
+    @abstractmethod
+    def _make_whole_entry(self) -> Json:
+        """Formats the sums."""
 
     def _entry(
-        self, body: Json, logprobs: Json | None = None, finish_reason: str | None = None
+        self, key: str, value: Any, logprobs: Json | None = None, finish_reason: str | None = None
     ) -> Json:
-        return {"index": self._index, **body, "logprobs": logprobs, "finish_reason": finish_reason}
+        return {
+            "index": self._index,
+            key: value,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason,
+        }
 
-    def _keep(self, logprobs: Json) -> Json | None:
+    def _record_logprobs(self, logprobs: Json) -> Json | None:
+        """Adds new logprobs to the sums. Returns them, or None if they cover no token."""
         for key, values in logprobs.items():
             self._all_logprobs.setdefault(key, []).extend(values)
         return logprobs if any(logprobs.values()) else None
 
 
 class CompletionChoice(Choice):
+    """Formats a choice of /v1/completions. Its text starts with `echo`."""
+
     def __init__(
-        self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, echo: str
+        self,
+        index: int,
+        generation: GenerationRequest,
+        logprobs: LogprobsFormatter | None,
+        echo: str,
     ) -> None:
         super().__init__(index, generation, logprobs)
-        self._echo, self._text = echo, ""
+        self._unsent_echo = echo
+        self._text = ""
 
-    def _parts(self, text: str) -> list[Json]:
-        text, self._echo = self._echo + text, ""
+    def _make_stream_entries(self, text: str) -> list[Json]:
+        text = self._unsent_echo + text
+        self._unsent_echo = ""
         self._text += text
-        logprobs = self._keep(self._logprobs.completion()) if self._logprobs else None
-        reason = self.generation.finish_reason if self._finished else None
-        return [self._entry({"text": text}, logprobs, reason)] if text or logprobs or reason else []
+        logprobs = None
+        if self._logprobs:
+            logprobs = self._record_logprobs(self._logprobs.next_for_completion())
+        finish_reason = self.generation.finish_reason if self._finished else None
+        if text or logprobs or finish_reason:
+            return [self._entry("text", text, logprobs, finish_reason)]
+        return []
 
-    def _whole(self) -> Json:
-        return self._entry(
-            {"text": self._text}, self._all_logprobs or None, self.generation.finish_reason
-        )
+    def _make_whole_entry(self) -> Json:
+        logprobs = self._all_logprobs or None
+        return self._entry("text", self._text, logprobs, self.generation.finish_reason)
 
 
 class ChatChoice(Choice):
+    """Formats a choice of /v1/chat/completions.
+
+    Its stream has one entry for the role, then the deltas, and last one for the finish reason.
+    """
+
     def __init__(
-        self, index: int, generation: GenerationRequest, logprobs: Logprobs | None, reader: Reader
+        self,
+        index: int,
+        generation: GenerationRequest,
+        logprobs: LogprobsFormatter | None,
+        parser: OutputParser,
     ) -> None:
         super().__init__(index, generation, logprobs)
-        self._reader, self._opened = reader, False
-        self._reasoning, self._content, self._calls = "", "", list[Json]()
+        self._parser = parser
+        self._role_sent = False
+        self._reasoning = ""
+        self._content = ""
+        self._tool_calls: list[Json] = []
 
-    def _parts(self, text: str) -> list[Json]:
-        parts = (
-            [] if self._opened else [self._entry({"delta": {"role": "assistant", "content": ""}})]
-        )
-        self._opened = True
-        logprobs = self._keep(self._logprobs.chat()) if self._logprobs else None
-        deltas = self._deltas(text) or ([{}] if logprobs else [])
-        parts += (
-            self._entry({"delta": delta}, None if n else logprobs) for n, delta in enumerate(deltas)
-        )
-        return (
-            [*parts, self._entry({"delta": {}}, None, self._reason())] if self._finished else parts
-        )
+    def _make_stream_entries(self, text: str) -> list[Json]:
+        entries = []
+        if not self._role_sent:
+            entries.append(self._entry("delta", {"role": "assistant", "content": ""}))
+            self._role_sent = True
 
-    def _whole(self) -> Json:
-        content = None if self._calls and not self._content else self._content
+        logprobs = None
+        if self._logprobs:
+            logprobs = self._record_logprobs(self._logprobs.next_for_chat())
+        deltas = self._make_deltas(text)
+        if logprobs and not deltas:  # The text is held back, but its logprobs are not.
+            deltas = [{}]
+        for delta in deltas:
+            entries.append(self._entry("delta", delta, logprobs))
+            logprobs = None  # Only the first delta carries them.
+
+        if self._finished:
+            entries.append(self._entry("delta", {}, finish_reason=self._finish_reason()))
+        return entries
+
+    def _make_whole_entry(self) -> Json:
+        has_only_calls = self._tool_calls and not self._content
+        content = None if has_only_calls else self._content
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if self._reasoning:
             message["reasoning_content"] = self._reasoning
-        if self._calls:
-            message["tool_calls"] = self._calls
-        return self._entry({"message": message}, self._all_logprobs or None, self._reason())
+        if self._tool_calls:
+            message["tool_calls"] = self._tool_calls
+        logprobs = self._all_logprobs or None
+        return self._entry("message", message, logprobs, self._finish_reason())
 
-    def _reason(self) -> str:
+    def _finish_reason(self) -> str:
         reason = self.generation.finish_reason
-        return "tool_calls" if self._calls and reason == "stop" else reason
+        return "tool_calls" if self._tool_calls and reason == "stop" else reason
 
-    def _deltas(self, text: str) -> list[Json]:
-        """One kind in each, as some clients read only the first that they find."""
-        reasoning, content, calls = self._reader.read(text, self._finished)
-        self._reasoning += reasoning
-        self._content += content
-        texts = [
-            {key: value}
-            for key, value in (("reasoning_content", reasoning), ("content", content))
-            if value
-        ]
-        return [*texts, *({"tool_calls": [self._add_call(call)]} for call in calls)]
+    def _make_deltas(self, text: str) -> list[Json]:
+        """Parses new text. Each delta has one field, as some clients read only the first."""
+        reasoning, content, call_deltas = self._parser.parse(text, self._finished)
+        deltas: list[Json] = []
+        if reasoning:
+            self._reasoning += reasoning
+            deltas.append({"reasoning_content": reasoning})
+        if content:
+            self._content += content
+            deltas.append({"content": content})
+        for call_delta in call_deltas:
+            deltas.append({"tool_calls": [self._record_call_delta(call_delta)]})
+        return deltas
 
-    def _add_call(self, delta: CallDelta) -> Json:
+    def _record_call_delta(self, delta: ToolCallDelta) -> Json:
+        """Adds a delta to the whole tool calls. Returns it in the shape that streams have."""
         if delta.name is None:
-            self._calls[-1]["function"]["arguments"] += delta.arguments
-            return {"index": len(self._calls) - 1, "function": {"arguments": delta.arguments}}
+            self._tool_calls[-1]["function"]["arguments"] += delta.arguments
+            index = len(self._tool_calls) - 1
+            return {"index": index, "function": {"arguments": delta.arguments}}
+
+        index = len(self._tool_calls)
+        call_id = f"call_{secrets.token_hex(_CALL_ID_BYTES)}"
         function = {"name": delta.name, "arguments": delta.arguments}
-        call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-        self._calls.append(call | {"function": dict(function)})
-        return {"index": len(self._calls) - 1, **call, "function": function}
+        # The whole call gets a copy, since later deltas add to its arguments.
+        self._tool_calls.append({"id": call_id, "type": "function", "function": dict(function)})
+        return {"index": index, "id": call_id, "type": "function", "function": function}

@@ -1,65 +1,71 @@
-"""The choices of a plain completion request."""
+"""This module sets up the choices of a request to /v1/completions."""
 
 from ntx_gds.protocol.answer_grammar import AnswerGrammars
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.choices import CompletionChoice
-from ntx_gds.protocol.openai.logprobs import Logprobs
+from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.openai.request import MAX_CHOICES, CompletionRequest
-from ntx_gds.protocol.openai.unsupported import unsupported
-from ntx_gds.protocol.prompts import Prompts
+from ntx_gds.protocol.openai.unsupported import unsupported_error
+from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.sampling.grammar import Grammars
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
-class Completions:
-    def __init__(self, tokenizer: Tokenizer, prompts: Prompts) -> None:
-        self._tokenizer, self._prompts = tokenizer, prompts
+class CompletionsEndpoint:
+    """Turns completion requests into choices. No chat template is involved."""
+
+    def __init__(self, tokenizer: Tokenizer, encoder: PromptEncoder) -> None:
+        self._tokenizer = tokenizer
+        self._encoder = encoder
         self._grammars = AnswerGrammars(Grammars(tokenizer))
 
-    def choices(self, request: CompletionRequest) -> list[CompletionChoice]:
-        """The n choices of the first prompt, then those of the next."""
-        _check(request)
-        prompts = [self._prompts.completion(prompt) for prompt in request.prompt]
-        texts = [self._text(prompt) for prompt in request.prompt]
-        new_constraint = self._grammars.prepare("none", request.answer_schema(), None)
+    def make_choices(self, request: CompletionRequest) -> list[CompletionChoice]:
+        """Returns the `n` choices of the first prompt, then those of the next, and so on.
 
-        def choice(index: int) -> CompletionChoice:
-            which, number = divmod(index, request.n)
-            generation = GenerationRequest(
-                prompts[which],
-                self._tokenizer,
-                request.sampling(number),
-                self._prompts.context,
-                request.max_tokens,
-                request.stops(),
-                top_logprobs=request.logprobs or 0,
-                constraint=new_constraint(),
-            )
-            logprobs = (
-                None
-                if request.logprobs is None
-                else Logprobs(generation, self._tokenizer, len(texts[which]))
-            )
-            return CompletionChoice(
-                index, generation, logprobs, texts[which] if request.echo else ""
-            )
+        It blocks while it tokenizes and compiles.
+        """
+        _check_request(request)
+        encoded_prompts = [self._encoder.encode_completion(prompt) for prompt in request.prompt]
+        matcher = self._grammars.compile("none", request.answer_schema(), tools=None)
 
-        return [choice(index) for index in range(len(prompts) * request.n)]
+        choices: list[CompletionChoice] = []
+        for prompt, prompt_ids in zip(request.prompt, encoded_prompts, strict=True):
+            prompt_text = self._prompt_text(prompt)
+            echo = prompt_text if request.echo else ""
+            for sample_index in range(request.n):
+                generation = GenerationRequest(
+                    prompt_ids,
+                    self._tokenizer,
+                    request.sampler_config(sample_index),
+                    context=self._encoder.context,
+                    max_tokens=request.max_tokens,
+                    stops=request.stop_strings(),
+                    top_logprobs=request.logprobs or 0,
+                    constraint=matcher.fresh() if matcher else None,
+                )
+                logprobs = None
+                if request.logprobs is not None:
+                    logprobs = LogprobsFormatter(generation, self._tokenizer, len(prompt_text))
+                choices.append(CompletionChoice(len(choices), generation, logprobs, echo))
+        return choices
 
-    def _text(self, prompt: str | list[int]) -> str:
+    def _prompt_text(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
-        return b"".join(map(self._tokenizer.piece, prompt)).decode(errors="replace")
+        data = b"".join(map(self._tokenizer.piece, prompt))
+        return data.decode(errors="replace")
 
 
-def _check(request: CompletionRequest) -> None:
-    if (count := len(request.prompt) * request.n) > MAX_CHOICES:
+def _check_request(request: CompletionRequest) -> None:
+    num_choices = len(request.prompt) * request.n
+    if num_choices > MAX_CHOICES:
         raise RequestError(
-            f"The request asks for {count} choices, and the limit is {MAX_CHOICES}. Split it.",
+            f"The request asks for {num_choices} choices, and the limit is {MAX_CHOICES}. "
+            "Split it.",
             param="prompt",
         )
     if request.best_of not in (None, request.n):
-        raise unsupported("best_of", "Use n with logprobs, and choose among the answers.")
+        raise unsupported_error("best_of", "Use n with logprobs, and choose among the answers.")
     if request.echo and request.logprobs is not None:
-        raise unsupported("echo", "Remove one of them.", " with logprobs")
+        raise unsupported_error("echo", "Remove one of them.", where=" with logprobs")

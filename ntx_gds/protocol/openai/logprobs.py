@@ -1,4 +1,4 @@
-"""Log-probabilities, in the shapes of chat and of plain completions."""
+"""This module formats a generation's logprobs, in the shape of either route."""
 
 import codecs
 from typing import Any
@@ -6,66 +6,86 @@ from typing import Any
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-_LEAST = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-class Logprobs:
-    """Each call reports the tokens since the last one."""
+class LogprobsFormatter:
+    """Formats the logprobs of one generation. Each call covers the tokens since the last one.
+
+    `text_offset` is the number of characters that come before the generated text.
+    """
 
     def __init__(
-        self, generation: GenerationRequest, tokenizer: Tokenizer, offset: int = 0
+        self, generation: GenerationRequest, tokenizer: Tokenizer, text_offset: int = 0
     ) -> None:
-        self._generation, self._tokenizer = generation, tokenizer
-        self._reported, self._offset = 0, offset
+        self._generation = generation
+        self._tokenizer = tokenizer
+        self._num_reported = 0
+        self._text_offset = text_offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def chat(self) -> dict[str, Any]:
-        content = [
-            self._entry(*drawn) | {"top_logprobs": [self._entry(*each) for each in others]}
-            for drawn, others in self._new()
-        ]
+    def next_for_chat(self) -> dict[str, Any]:
+        """Returns the `logprobs` object of a chat choice."""
+        generation = self._generation
+        content = []
+        for position in self._take_new_positions():
+            entry = self._chat_entry(generation.output_ids[position], generation.logprobs[position])
+            entry["top_logprobs"] = [
+                self._chat_entry(token, logprob)
+                for token, logprob in generation.top_logprobs[position]
+            ]
+            content.append(entry)
         return {"content": content}
 
-    def completion(self) -> dict[str, Any]:
-        """Here the drawn token is always among the alternatives."""
-        new = self._new()
+    def next_for_completion(self) -> dict[str, Any]:
+        """Returns the `logprobs` object of a completion choice.
+
+        In this shape, the sampled token is always among the `top_logprobs`.
+        """
+        generation = self._generation
+        tokens = []
+        token_logprobs = []
+        top_logprobs = []
+        text_offsets = []
+        for position in self._take_new_positions():
+            token = generation.output_ids[position]
+            token_text = self._token_text(token)
+            logprob = max(generation.logprobs[position], _MIN_LOGPROB)
+            tokens.append(token_text)
+            token_logprobs.append(logprob)
+
+            top = {}
+            for top_token, top_logprob in generation.top_logprobs[position]:
+                top[self._token_text(top_token)] = max(top_logprob, _MIN_LOGPROB)
+            top[token_text] = logprob
+            top_logprobs.append(top)
+
+            text_offsets.append(self._text_offset)
+            self._text_offset += len(self._decoder.decode(self._tokenizer.piece(token)))
         return {
-            "tokens": [self._name(token) for (token, _), _ in new],
-            "token_logprobs": [max(logprob, _LEAST) for (_, logprob), _ in new],
-            "top_logprobs": [
-                {self._name(t): max(p, _LEAST) for t, p in [*others, drawn]}
-                for drawn, others in new
-            ],
-            "text_offset": [self._advance(token) for (token, _), _ in new],
+            "tokens": tokens,
+            "token_logprobs": token_logprobs,
+            "top_logprobs": top_logprobs,
+            "text_offset": text_offsets,
         }
 
-    def _new(self) -> list[tuple[tuple[int, float], list[tuple[int, float]]]]:
-        generation = self._generation
-        places, self._reported = (
-            range(self._reported, len(generation.output_ids)),
-            len(generation.output_ids),
-        )
-        return [
-            ((generation.output_ids[at], generation.logprobs[at]), generation.top_logprobs[at])
-            for at in places
-        ]
+    def _take_new_positions(self) -> range:
+        start = self._num_reported
+        self._num_reported = len(self._generation.output_ids)
+        return range(start, self._num_reported)
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+    def _chat_entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {
-            "token": self._name(token),
-            "logprob": max(logprob, _LEAST),
+            "token": self._token_text(token),
+            "logprob": max(logprob, _MIN_LOGPROB),
             "bytes": list(self._tokenizer.piece(token)),
         }
 
-    def _name(self, token: int) -> str:
-        """Part of a character is spelled in escapes, so that two tokens do not share a name."""
-        texts = self._tokenizer.vocabulary.texts
-        piece = self._tokenizer.piece(token) or (
-            texts[token].encode(errors="replace") if token < len(texts) else b""
-        )
+    def _token_text(self, token: int) -> str:
+        """Names a token. Part of a character is escaped, so that two tokens do not share a name."""
+        piece = self._tokenizer.piece(token)
+        if not piece:  # A control token decodes to nothing, so the vocabulary names it.
+            texts = self._tokenizer.vocabulary.texts
+            if token < len(texts):
+                piece = texts[token].encode(errors="replace")
         return piece.decode(errors="backslashreplace")
-
-    def _advance(self, token: int) -> int:
-        start = self._offset
-        self._offset += len(self._decoder.decode(self._tokenizer.piece(token)))
-        return start

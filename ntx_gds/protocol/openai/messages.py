@@ -1,4 +1,4 @@
-"""A chat request's messages, and the form in which templates expect them."""
+"""This module validates a chat request's messages, and converts them for chat templates."""
 
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -11,80 +11,93 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.fields import Fields, Items
 
 
-def _join_parts(content: Any) -> Any:
-    return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+def _join_content_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    return "\n".join(_content_part_text(part) for part in content)
 
 
-def _part_text(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in ("text", "refusal"):
+def _content_part_text(part: Any) -> str:
+    part_type = part.get("type") if isinstance(part, dict) else None
+    if part_type not in ("text", "refusal"):
         raise ValueError(
-            f"it has a part of type {kind!r:.40}, and the model reads only text. Send parts of type text"
+            f"it has a part of type {part_type!r:.40}, and the model reads only text. "
+            "Send parts of type text"
         )
-    if not isinstance(text := part.get(kind), str):
-        raise ValueError(f"it has a {kind} part without a string in its field {kind}")
+    text = part.get(part_type)
+    if not isinstance(text, str):
+        raise ValueError(f"it has a {part_type} part without a string in its field {part_type}")
     return text
 
 
 def _parse_arguments(arguments: Any) -> Any:
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        return parse_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        return parse_json(arguments.strip() or "{}")
     except RequestError as error:
         raise ValueError(str(error).rstrip(".")) from None
 
 
 class PastFunction(Fields):
+    """Names the function of a past call. Clients send JSON text, but templates want a dict."""
+
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_parse_arguments)] = {}
 
 
 class PastCall(Fields):
+    """Holds a tool call that the assistant made earlier in the conversation."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: PastFunction
 
 
 class Message(Fields):
+    """Holds one message. Content that comes as a list of parts becomes one line for each part."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_join_parts)] = None
+    content: Annotated[str | None, BeforeValidator(_join_content_parts)] = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[PastCall] | None = None
     tool_call_id: str | None = None
 
 
-def for_template(messages: list[Message]) -> Objects:
-    """Neighbouring system and developer messages become one system message."""
-    plain = [_plain(message, index) for index, message in enumerate(messages)]
-    runs = groupby(plain, _is_system)
-    return [
-        message
-        for is_system, run in runs
-        for message in ([_merge(list(run))] if is_system else run)
-    ]
+def to_template_messages(messages: list[Message]) -> Objects:
+    """Converts messages to dicts. Adjacent system and developer messages become one."""
+    dicts = [_to_dict(message, index) for index, message in enumerate(messages)]
+    merged = []
+    for is_system, group in groupby(dicts, _is_system):
+        if is_system:
+            merged.append(_merge_system_messages(list(group)))
+        else:
+            merged.extend(group)
+    return merged
 
 
-def system_first(messages: Objects) -> Objects:
-    return [
-        _merge(list(filter(_is_system, messages))),
-        *(each for each in messages if not _is_system(each)),
-    ]
+def move_system_first(messages: Objects) -> Objects:
+    """Merges all the system messages into one, which opens the conversation."""
+    system_messages = [message for message in messages if _is_system(message)]
+    other_messages = [message for message in messages if not _is_system(message)]
+    return [_merge_system_messages(system_messages), *other_messages]
 
 
-def _plain(message: Message, index: int) -> dict[str, Any]:
+def _to_dict(message: Message, index: int) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
-        raise RequestError(
-            f"messages[{index}] has no content. Add it.", param=f"messages[{index}].content"
-        )
-    plain = {"role": message.role, "content": ""} | message.model_dump(exclude_none=True)
-    if not message.tool_calls:  # templates test for the key
-        plain.pop("tool_calls", None)
-    return plain
+        path = f"messages[{index}]"
+        raise RequestError(f"{path} has no content. Add it.", param=f"{path}.content")
+    fields = {"role": message.role, "content": ""} | message.model_dump(exclude_none=True)
+    if not message.tool_calls:  # Templates test for the key, so an empty list must go.
+        fields.pop("tool_calls", None)
+    return fields
 
 
 def _is_system(message: dict[str, Any]) -> bool:
     return message["role"] in ("system", "developer")
 
 
-def _merge(messages: Objects) -> dict[str, Any]:
-    return {"role": "system", "content": "\n\n".join(message["content"] for message in messages)}
+def _merge_system_messages(messages: Objects) -> dict[str, Any]:
+    content = "\n\n".join(message["content"] for message in messages)
+    return {"role": "system", "content": content}

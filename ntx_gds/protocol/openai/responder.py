@@ -1,88 +1,102 @@
-"""Turns a request's body into generations for one model."""
+"""This module is the package's entry point. It turns a request's body into generations."""
 
 import os
 from pathlib import Path
 
 from ntx_gds.chat.template import ChatTemplate, TemplateError, load_chat_template
 from ntx_gds.errors import NtxError
-from ntx_gds.protocol.body import checked
+from ntx_gds.protocol.body import sanitize_json
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.chat import Chat
-from ntx_gds.protocol.openai.completions import Completions
-from ntx_gds.protocol.openai.request import ChatRequest, CompletionRequest
+from ntx_gds.protocol.openai.chat import ChatEndpoint
+from ntx_gds.protocol.openai.completions import CompletionsEndpoint
+from ntx_gds.protocol.openai.request import ChatRequest, CompletionRequest, Request
 from ntx_gds.protocol.openai.response import ResponseBuilder
-from ntx_gds.protocol.openai.unsupported import CHAT_ONLY, COMPLETION_ONLY, refuse_unsupported
-from ntx_gds.protocol.prompts import Prompts
+from ntx_gds.protocol.openai.unsupported import (
+    CHAT_ONLY_FIELDS,
+    COMPLETION_ONLY_FIELDS,
+    refuse_unsupported_fields,
+)
+from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.protocol.tools.tool_choice import offers_tools
 from ntx_gds.runtime import Runtime
 
-CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"
+CHAT_URL = "/v1/chat/completions"
+COMPLETIONS_URL = "/v1/completions"
 
 
 class Responder:
-    """Making one reads the tokenizer, but no weights. Threads may share one."""
+    """Accepts the requests of both routes for one model. Threads may share one.
+
+    Making one loads the tokenizer and the chat templates, but no weights. A model without a usable
+    chat template still serves /v1/completions.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
-        self.model_name = _model_name(runtime)
-        self._tokenizer, self._no_chat = runtime.tokenizer, "is missing from its file"
-        self._prompts = Prompts(self._tokenizer, runtime.settings.context)
-        self._completions = Completions(self._tokenizer, self._prompts)
-        self._chat = self._tool_chat = None
+        self.model_name = _public_model_name(runtime.settings.model)
+        self._tokenizer = runtime.tokenizer
+        self._encoder = PromptEncoder(self._tokenizer, runtime.settings.context)
+        self._completions = CompletionsEndpoint(self._tokenizer, self._encoder)
+        self._chat: ChatEndpoint | None = None
+        self._tool_chat: ChatEndpoint | None = None  # Some models have a second template for tools.
+        self._no_chat_cause = "is missing from its file"
         try:
-            self._chat = self._chat_with(runtime.template)
-            self._tool_chat = self._chat_with(
-                load_chat_template(runtime.model.file, self._tokenizer, "tool_use")
-            )
+            self._chat = self._make_chat_endpoint(runtime.template)
+            tool_template = load_chat_template(runtime.model.file, self._tokenizer, "tool_use")
+            self._tool_chat = self._make_chat_endpoint(tool_template)
         except TemplateError as error:
-            self._no_chat = error.cause
+            self._no_chat_cause = error.cause
 
     def accept(self, url: str, body: object) -> ResponseBuilder:
-        """Blocks while it renders, tokenises and compiles."""
+        """Validates a request, or raises a RequestError. The caller runs the result's generations.
+
+        It blocks while it renders the prompt, tokenizes it and compiles any grammar.
+        """
         if url not in (CHAT_URL, COMPLETIONS_URL):
-            raise RequestError(
-                f"The url {url!r:.80} is not known. Use {CHAT_URL} or {COMPLETIONS_URL}.",
-                404,
-                "url",
-            )
+            message = f"The url {url!r:.80} is not known. Use {CHAT_URL} or {COMPLETIONS_URL}."
+            raise RequestError(message, status=404, param="url")
+        body = sanitize_json(body)
         try:
-            return (
-                self._accept_chat(checked(body))
-                if url == CHAT_URL
-                else self._accept_completion(checked(body))
-            )
+            if url == CHAT_URL:
+                return self._accept_chat(body)
+            return self._accept_completion(body)
         except RequestError:
             raise
-        except NtxError as error:  # text that the tokenizer cannot spell
+        except NtxError as error:  # The request has text that the tokenizer cannot spell.
             raise RequestError(str(error)) from error
 
     def _accept_chat(self, body: object) -> ResponseBuilder:
-        refuse_unsupported(body, COMPLETIONS_URL, COMPLETION_ONLY)
+        refuse_unsupported_fields(body, COMPLETIONS_URL, COMPLETION_ONLY_FIELDS)
         request = ChatRequest.parse(body)
-        self._prompts.check_ids(map(int, request.logit_bias), "logit_bias")
-        chat = self._tool_chat if self._tool_chat and offers_tools(request) else self._chat
-        if chat is None:
-            raise RequestError(
-                f"The model's chat template {self._no_chat}. Use {COMPLETIONS_URL}.",
-                param="messages",
-            )
-        return ResponseBuilder(request, self.model_name, chat.choices(request))
+        self._check_logit_bias(request)
+        endpoint = self._chat
+        if self._tool_chat and offers_tools(request):
+            endpoint = self._tool_chat
+        if endpoint is None:
+            message = f"The model's chat template {self._no_chat_cause}. Use {COMPLETIONS_URL}."
+            raise RequestError(message, param="messages")
+        return ResponseBuilder(request, self.model_name, endpoint.make_choices(request))
 
     def _accept_completion(self, body: object) -> ResponseBuilder:
-        refuse_unsupported(body, CHAT_URL, CHAT_ONLY)
+        refuse_unsupported_fields(body, CHAT_URL, CHAT_ONLY_FIELDS)
         request = CompletionRequest.parse(body)
-        self._prompts.check_ids(map(int, request.logit_bias), "logit_bias")
-        return ResponseBuilder(request, self.model_name, self._completions.choices(request))
+        self._check_logit_bias(request)
+        return ResponseBuilder(request, self.model_name, self._completions.make_choices(request))
 
-    def _chat_with(self, template: ChatTemplate | None) -> Chat | None:
-        return Chat(template, self._tokenizer, self._prompts) if template else None
+    def _check_logit_bias(self, request: Request) -> None:
+        token_ids = [int(key) for key in request.logit_bias]
+        self._encoder.check_token_ids(token_ids, "logit_bias")
+
+    def _make_chat_endpoint(self, template: ChatTemplate | None) -> ChatEndpoint | None:
+        return ChatEndpoint(template, self._tokenizer, self._encoder) if template else None
 
 
-def _model_name(runtime: Runtime) -> str:
-    """A hub name as it was given. Of a path only the last part, which tells a client nothing about the machine."""
-    given = Path(runtime.settings.model).expanduser()
-    name = (
-        given.absolute().name.removesuffix(".gguf")
-        if os.path.exists(given)
-        else runtime.settings.model
-    )
+def _public_model_name(model: str) -> str:
+    """Returns the name that clients see. A hub name stays as it was given.
+
+    Of a path only the last part is kept, which tells a client nothing about the machine.
+    """
+    name = model
+    path = Path(model).expanduser()
+    if os.path.exists(path):
+        name = path.absolute().name.removesuffix(".gguf")
     return name.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""An accepted request: the generations that answer it, and the response that they make."""
+"""This module builds the response to an accepted request, either whole or as a stream's chunks."""
 
 import secrets
 import time
@@ -8,64 +8,84 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.choices import Choice, Json
 from ntx_gds.protocol.openai.request import ChatRequest, Request
 
+_RESPONSE_ID_BYTES = 12
+
 
 class ResponseBuilder:
-    """Read it between a scheduler's steps, never during one."""
+    """Holds a request's generations, one for each choice, and builds the response from them.
+
+    The caller adds `generations` to an engine. Use the builder between passes, never during one.
+    Building raises a RequestError with status 500 if any generation has failed.
+    """
 
     def __init__(self, request: Request, model_name: str, choices: Sequence[Choice]) -> None:
         self.generations = [choice.generation for choice in choices]
         self.stream = request.stream
-        self._choices, self._choices_per_prompt = choices, request.n
-        self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._closed = False
-        chat = isinstance(request, ChatRequest)
-        self._chunk_object = "chat.completion.chunk" if chat else "text_completion"
-        self._head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": "chat.completion" if chat else "text_completion",
+        self._choices = choices
+        self._choices_per_prompt = request.n
+        options = request.stream_options
+        self._include_usage = options is not None and options.include_usage
+        self._usage_sent = False
+
+        if isinstance(request, ChatRequest):
+            id_prefix = "chatcmpl"
+            response_object = "chat.completion"
+            chunk_object = "chat.completion.chunk"
+        else:
+            id_prefix = "cmpl"
+            response_object = "text_completion"
+            chunk_object = "text_completion"
+        self._response_fields: Json = {
+            "id": f"{id_prefix}-{secrets.token_hex(_RESPONSE_ID_BYTES)}",
+            "object": response_object,
             "created": int(time.time()),
             "model": model_name,
         }
+        self._chunk_fields = self._response_fields | {"object": chunk_object}
 
     @property
     def ended(self) -> bool:
+        """Tells whether every generation has finished."""
         return not any(generation.remaining_tokens for generation in self.generations)
 
     def chunks(self) -> list[Json]:
-        """The payloads that are new since the last call. `[DONE]` is not among them."""
-        self._check()
-        chunks = [self._chunk([part]) for choice in self._choices for part in choice.parts()]
-        if self._streams_usage and self.ended and not self._closed:
-            chunks.append(self._chunk([], self._usage()))
-        self._closed = self.ended
+        """Returns the stream's chunks that are new since the last call, without SSE's `[DONE]`."""
+        self._raise_if_failed()
+        chunks = []
+        for choice in self._choices:
+            for entry in choice.stream_entries():
+                chunks.append(self._make_chunk([entry]))
+        if self._include_usage and not self._usage_sent and self.ended:
+            chunks.append(self._make_chunk([], self._usage()))
+            self._usage_sent = True
         return chunks
 
     def response(self) -> Json:
-        self._check()
-        return self._head | {
-            "choices": [choice.whole() for choice in self._choices],
-            "usage": self._usage(),
-        }
+        """Returns the whole response. Call it once every generation has finished."""
+        self._raise_if_failed()
+        entries = [choice.whole_entry() for choice in self._choices]
+        return self._response_fields | {"choices": entries, "usage": self._usage()}
 
-    def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
-        chunk = self._head | {"object": self._chunk_object, "choices": choices}
-        return chunk | {"usage": usage} if self._streams_usage else chunk
+    def _make_chunk(self, entries: list[Json], usage: Json | None = None) -> Json:
+        chunk = self._chunk_fields | {"choices": entries}
+        if self._include_usage:
+            chunk["usage"] = usage
+        return chunk
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        firsts = self.generations[:: self._choices_per_prompt]
-        prompt = sum(generation.prompt_tokens for generation in firsts)
-        completion = sum(len(generation.output_ids) for generation in self.generations)
+        """Counts the tokens. A prompt counts once, however many choices it has."""
+        first_of_each_prompt = self.generations[:: self._choices_per_prompt]
+        prompt_tokens = sum(generation.prompt_tokens for generation in first_of_each_prompt)
+        cached_tokens = sum(generation.cached_tokens for generation in first_of_each_prompt)
+        completion_tokens = sum(len(generation.output_ids) for generation in self.generations)
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(generation.cached_tokens for generation in firsts)
-            },
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         for generation in self.generations:
             if generation.error:
-                raise RequestError(str(generation.error), 500)
+                raise RequestError(str(generation.error), status=500)

@@ -1,38 +1,13 @@
-"""Fields of OpenAI's and other servers' requests that would change the answer, and that ntx-gds does not have."""
+"""This module refuses the request fields that ntx-gds lacks and that would change the answer.
+
+They come from OpenAI's API and from other servers. Any other unknown field is ignored.
+"""
+
+from typing import NamedTuple
 
 from ntx_gds.protocol.errors import RequestError
 
-_REMOVE = "Remove it."
-_OFF: tuple[object, ...] = (0, "", [], {})  # 0 is also false
-# The remedy, the values that ask for nothing, and the fields.
-_GROUPS: list[tuple[str, tuple[object, ...], str]] = [
-    ("Use tools and tool_choice.", (*_OFF, "none", "auto"), "functions function_call"),
-    ("Use response_format.", _OFF, "grammar json_schema structured_outputs"),
-    ("Use response_format.", _OFF, "guided_json guided_regex guided_choice guided_grammar"),
-    ("Use repeat_penalty.", (1,), "repetition_penalty"),
-    ("Use max_tokens.", (-1,), "n_predict max_new_tokens"),
-    ("Use stop.", _OFF, "stop_token_ids"),
-    ("Use logit_bias.", _OFF, "bad_words allowed_token_ids"),
-    ("Send the whole prompt to /v1/completions.", _OFF, "chat_template continue_final_message"),
-    ("Send the whole prompt to /v1/completions.", (True,), "add_generation_prompt"),
-    ("Put it in chat_template_kwargs.", (), "enable_thinking documents"),
-    ("The model writes only text.", (["text"], []), "modalities audio"),
-    (_REMOVE, ("medium",), "verbosity"),
-    (_REMOVE, (), "web_search_options moderation"),
-    (_REMOVE, (1,), "typical_p tfs_z length_penalty skip_special_tokens"),
-    (
-        _REMOVE,
-        _OFF,
-        "suffix min_tokens ignore_eos use_beam_search include_stop_str_in_output prompt_logprobs",
-    ),
-    (
-        _REMOVE,
-        _OFF,
-        "truncate_prompt_tokens top_a mirostat dry_multiplier xtc_probability dynatemp_range lora",
-    ),
-]
-_FIELDS = {name: (remedy, neutral) for remedy, neutral, names in _GROUPS for name in names.split()}
-CHAT_ONLY = (
+CHAT_ONLY_FIELDS = (
     "messages",
     "tools",
     "max_completion_tokens",
@@ -40,18 +15,79 @@ CHAT_ONLY = (
     "chat_template_kwargs",
     "reasoning_effort",
 )
-COMPLETION_ONLY = ("prompt", "echo")
+COMPLETION_ONLY_FIELDS = ("prompt", "echo")
+
+_REMOVE = "Remove it."
+_USE_RESPONSE_FORMAT = "Use response_format."
+_USE_COMPLETIONS = "Send the whole prompt to /v1/completions."
+_EMPTY_VALUES: tuple[object, ...] = (0, "", [], {})  # False equals 0, so it is among them.
 
 
-def unsupported(name: str, remedy: str = _REMOVE, where: str = "") -> RequestError:
-    return RequestError(
-        f"{name} is not supported{where}. {remedy}", param=name, code="unsupported_parameter"
-    )
+class _Unsupported(NamedTuple):
+    remedy: str
+    # These values ask for nothing, so they are accepted. So is null.
+    neutral_values: tuple[object, ...] = _EMPTY_VALUES
 
 
-def refuse_unsupported(body: object, other_url: str, its_fields: tuple[str, ...]) -> None:
-    for name, value in body.items() if isinstance(body, dict) else ():
-        if name in _FIELDS and value is not None and value not in _FIELDS[name][1]:
-            raise unsupported(name, _FIELDS[name][0])
-        if name in its_fields and value:
-            raise unsupported(name, f"Remove it, or use {other_url}.", " here")
+_UNSUPPORTED_FIELDS = {
+    "functions": _Unsupported("Use tools and tool_choice.", (*_EMPTY_VALUES, "none", "auto")),
+    "function_call": _Unsupported("Use tools and tool_choice.", (*_EMPTY_VALUES, "none", "auto")),
+    "grammar": _Unsupported(_USE_RESPONSE_FORMAT),
+    "json_schema": _Unsupported(_USE_RESPONSE_FORMAT),
+    "structured_outputs": _Unsupported(_USE_RESPONSE_FORMAT),
+    "guided_json": _Unsupported(_USE_RESPONSE_FORMAT),
+    "guided_regex": _Unsupported(_USE_RESPONSE_FORMAT),
+    "guided_choice": _Unsupported(_USE_RESPONSE_FORMAT),
+    "guided_grammar": _Unsupported(_USE_RESPONSE_FORMAT),
+    "repetition_penalty": _Unsupported("Use repeat_penalty.", (1,)),
+    "n_predict": _Unsupported("Use max_tokens.", (-1,)),
+    "max_new_tokens": _Unsupported("Use max_tokens.", (-1,)),
+    "stop_token_ids": _Unsupported("Use stop."),
+    "bad_words": _Unsupported("Use logit_bias."),
+    "allowed_token_ids": _Unsupported("Use logit_bias."),
+    "chat_template": _Unsupported(_USE_COMPLETIONS),
+    "continue_final_message": _Unsupported(_USE_COMPLETIONS),
+    "add_generation_prompt": _Unsupported(_USE_COMPLETIONS, (True,)),
+    "enable_thinking": _Unsupported("Put it in chat_template_kwargs.", ()),
+    "documents": _Unsupported("Put it in chat_template_kwargs.", ()),
+    "modalities": _Unsupported("The model writes only text.", (["text"], [])),
+    "audio": _Unsupported("The model writes only text.", (["text"], [])),
+    "verbosity": _Unsupported(_REMOVE, ("medium",)),
+    "web_search_options": _Unsupported(_REMOVE, ()),
+    "moderation": _Unsupported(_REMOVE, ()),
+    "typical_p": _Unsupported(_REMOVE, (1,)),
+    "tfs_z": _Unsupported(_REMOVE, (1,)),
+    "length_penalty": _Unsupported(_REMOVE, (1,)),
+    "skip_special_tokens": _Unsupported(_REMOVE, (True,)),
+    "suffix": _Unsupported(_REMOVE),
+    "min_tokens": _Unsupported(_REMOVE),
+    "ignore_eos": _Unsupported(_REMOVE),
+    "use_beam_search": _Unsupported(_REMOVE),
+    "include_stop_str_in_output": _Unsupported(_REMOVE),
+    "prompt_logprobs": _Unsupported(_REMOVE),
+    "truncate_prompt_tokens": _Unsupported(_REMOVE),
+    "top_a": _Unsupported(_REMOVE),
+    "mirostat": _Unsupported(_REMOVE),
+    "dry_multiplier": _Unsupported(_REMOVE),
+    "xtc_probability": _Unsupported(_REMOVE),
+    "dynatemp_range": _Unsupported(_REMOVE),
+    "lora": _Unsupported(_REMOVE),
+}
+
+
+def unsupported_error(name: str, remedy: str, *, where: str = "") -> RequestError:
+    """Returns the error for a field. `where` qualifies the message, and starts with a space."""
+    message = f"{name} is not supported{where}. {remedy}"
+    return RequestError(message, param=name, code="unsupported_parameter")
+
+
+def refuse_unsupported_fields(body: object, other_url: str, other_fields: tuple[str, ...]) -> None:
+    """Raises for the first field that is unsupported, or that only the other route has."""
+    if not isinstance(body, dict):  # Validation refuses it later.
+        return
+    for name, value in body.items():
+        field = _UNSUPPORTED_FIELDS.get(name)
+        if field and value is not None and value not in field.neutral_values:
+            raise unsupported_error(name, field.remedy)
+        if name in other_fields and value:
+            raise unsupported_error(name, f"Remove it, or use {other_url}.", where=" here")

@@ -1,1 +1,1 @@
-"""These modules describe, constrain and parse tool calls."""
+"""These modules describe, constrain and parse tool calls. Start at formats.py."""

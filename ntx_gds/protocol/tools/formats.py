@@ -1,4 +1,21 @@
-"""How each family of models writes tool calls. The parsers, the grammars and earlier calls all follow these."""
+"""A tool-call format says how one family of models writes its tool calls.
+
+The parsers, the grammars and the rendering of past calls all follow these descriptions. There are
+three shapes, shown here with a call of `weather`:
+
+- The whole call is one JSON object (Hermes, Llama, Granite). json_parser.py parses it.
+
+      <tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>
+
+- The name comes first, and then the arguments, either as JSON (DeepSeek, Kimi) or each between
+  tags (Qwen XML, GLM). tagged_parser.py parses both.
+
+      <tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>
+
+- The call is a Harmony message (gpt-oss). chat/harmony.py parses it.
+
+      <|channel|>commentary to=functions.weather<|message|>{"city": "Oslo"}
+"""
 
 from dataclasses import astuple, dataclass, replace
 
@@ -6,9 +23,9 @@ from ntx_gds.chat.harmony import FUNCTIONS
 from ntx_gds.chat.template import ChatTemplate
 
 
-@dataclass(frozen=True)
-class Tags:
-    """What surrounds each argument, where they are not one JSON object."""
+@dataclass(frozen=True, kw_only=True)
+class ArgumentTags:
+    """Holds the text around each argument, in a format whose arguments are not one JSON object."""
 
     before_key: str
     after_key: str
@@ -18,125 +35,161 @@ class Tags:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCallFormat:
-    """An answer's calls are: marker, before, a call, (between, a call)..., after.
+    """Holds the fixed text of a format. The calls of one answer are laid out like this:
 
-    A call is: opening, before_name, its name, after_name, its arguments, closing.
+    calls = marker before_calls call (between_calls call)* after_calls
+    call  = call_start before_name NAME after_name ARGUMENTS call_end
     """
 
-    markers: tuple[str, ...]  # the first is the proper one
-    before: str = ""
-    between: str | None = ""  # None where a turn holds one call
-    after: str = ""
-    opening: str = ""
+    markers: tuple[str, ...]  # The first is the proper one. Models sometimes write the others.
+    before_calls: str = ""
+    between_calls: str | None = ""  # None means that a turn holds only one call.
+    after_calls: str = ""
+    call_start: str = ""
     before_name: str = ""
     after_name: str = ""
-    closing: str = ""
-    tags: Tags | None = None
-    numbered: bool = False  # the name is followed by ":" and a count of the conversation's calls
-    bare: bool = False  # an answer may also start with a call, without a marker
+    call_end: str = ""
+    tags: ArgumentTags | None = None  # None means that the arguments are one JSON object.
+    numbered: bool = False  # The name is followed by ":" and a count of the conversation's calls.
+    marker_optional: bool = False  # An answer may also start with a call that has no marker.
 
     @property
-    def in_json(self) -> bool:
-        """Whether a call, with its name, is one JSON object."""
-        return self.opening == "{"
+    def is_json(self) -> bool:
+        """Tells whether a call, with its name, is one JSON object."""
+        return self.call_start == "{"
 
     @property
-    def texts(self) -> tuple[str, ...]:
-        """All that a model writes around names and arguments."""
-        lists = (*self.markers, self.before, self.between or "", self.after)
-        call = (self.opening, self.before_name, self.after_name, self.closing)
-        return (*lists, *call, *(astuple(self.tags) if self.tags else ()))
+    def delimiters(self) -> list[str]:
+        """Lists every text that a model writes around names and arguments."""
+        texts = list(self.markers)
+        texts += [self.before_calls, self.between_calls or "", self.after_calls]
+        texts += [self.call_start, self.before_name, self.after_name, self.call_end]
+        if self.tags:
+            texts += astuple(self.tags)
+        return texts
 
 
-_OBJECT = ToolCallFormat(
-    markers=(), opening="{", before_name='"name": "', after_name='", "arguments": ', closing="}"
-)
+# Every JSON format skips this after a call, whether or not it is among the format's delimiters.
 END_MARKER = "</tool_call>"
 
+_JSON_OBJECT = ToolCallFormat(
+    markers=(),
+    call_start="{",
+    before_name='"name": "',
+    after_name='", "arguments": ',
+    call_end="}",
+)
 HERMES = replace(
-    _OBJECT,
+    _JSON_OBJECT,
     markers=("<tool_call>",),
-    before="\n",
-    between="\n</tool_call>\n<tool_call>\n",
-    after="\n</tool_call>",
+    before_calls="\n",
+    between_calls="\n</tool_call>\n<tool_call>\n",
+    after_calls="\n</tool_call>",
 )
 LLAMA = replace(
-    _OBJECT, markers=("<|python_tag|>",), between=None, after_name='", "parameters": ', bare=True
+    _JSON_OBJECT,
+    markers=("<|python_tag|>",),
+    between_calls=None,
+    after_name='", "parameters": ',
+    marker_optional=True,
 )
 GRANITE = replace(
-    _OBJECT,
+    _JSON_OBJECT,
     markers=("<|tool_call|>", "<tool_call>"),
-    before="[",
-    between=", ",
-    after="]",
-    bare=True,
+    before_calls="[",
+    between_calls=", ",
+    after_calls="]",
+    marker_optional=True,
 )
 QWEN_XML = replace(
     HERMES,
-    opening="<function=",
+    call_start="<function=",
     before_name="",
     after_name=">\n",
-    closing="</function>",
-    tags=Tags("<parameter=", ">", "\n", "\n</parameter>\n"),
+    call_end="</function>",
+    tags=ArgumentTags(
+        before_key="<parameter=",
+        after_key=">",
+        before_value="\n",
+        after_value="\n</parameter>\n",
+    ),
 )
 GLM_4_5 = ToolCallFormat(
     markers=("<tool_call>",),
-    between="</tool_call>\n<tool_call>",
-    after="</tool_call>",
+    between_calls="</tool_call>\n<tool_call>",
+    after_calls="</tool_call>",
     after_name="\n",
-    tags=Tags("<arg_key>", "</arg_key>", "\n<arg_value>", "</arg_value>\n"),
+    tags=ArgumentTags(
+        before_key="<arg_key>",
+        after_key="</arg_key>",
+        before_value="\n<arg_value>",
+        after_value="</arg_value>\n",
+    ),
 )
 GLM_4_7 = ToolCallFormat(
     markers=("<tool_call>",),
-    between="</tool_call><tool_call>",
-    after="</tool_call>",
-    tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    between_calls="</tool_call><tool_call>",
+    after_calls="</tool_call>",
+    tags=ArgumentTags(
+        before_key="<arg_key>",
+        after_key="</arg_key>",
+        before_value="<arg_value>",
+        after_value="</arg_value>",
+    ),
 )
 DEEPSEEK_V3_1 = ToolCallFormat(
     markers=("<｜tool▁calls▁begin｜>",),
-    after="<｜tool▁calls▁end｜>",
-    opening="<｜tool▁call▁begin｜>",
+    after_calls="<｜tool▁calls▁end｜>",
+    call_start="<｜tool▁call▁begin｜>",
     after_name="<｜tool▁sep｜>",
-    closing="<｜tool▁call▁end｜>",
+    call_end="<｜tool▁call▁end｜>",
 )
 DEEPSEEK_V3 = replace(
     DEEPSEEK_V3_1,
-    between="\n",
+    between_calls="\n",
     before_name="function<｜tool▁sep｜>",
     after_name="\n```json\n",
-    closing="\n```<｜tool▁call▁end｜>",
+    call_end="\n```<｜tool▁call▁end｜>",
 )
 KIMI = ToolCallFormat(
     markers=("<|tool_calls_section_begin|>",),
-    after="<|tool_calls_section_end|>",
-    opening="<|tool_call_begin|>",
+    after_calls="<|tool_calls_section_end|>",
+    call_start="<|tool_call_begin|>",
     before_name="functions.",
     numbered=True,
     after_name="<|tool_call_argument_begin|>",
-    closing="<|tool_call_end|>",
+    call_end="<|tool_call_end|>",
 )
-HARMONY = ToolCallFormat(markers=(), between=None)  # a call is a message; see format/channels.py
+HARMONY = ToolCallFormat(markers=(), between_calls=None)
 
-DEEPSEEK = (DEEPSEEK_V3, DEEPSEEK_V3_1)
-KNOWN = "Qwen/Hermes, Qwen XML, Llama 3, Granite, Harmony, GLM, DeepSeek or Kimi"
-# The first whose signs are all in a template is its style.
-_SIGNS: tuple[tuple[ToolCallFormat | None, tuple[str, ...]], ...] = (
+DEEPSEEK_FORMATS = (DEEPSEEK_V3, DEEPSEEK_V3_1)
+KNOWN_FORMAT_NAMES = "Qwen/Hermes, Qwen XML, Llama 3, Granite, Harmony, GLM, DeepSeek or Kimi"
+
+# A template has the format of the first row whose texts all occur in its source.
+_SIGNATURES: list[tuple[ToolCallFormat | None, tuple[str, ...]]] = [
     (DEEPSEEK_V3, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "```json")),
     (DEEPSEEK_V3_1, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>")),
     (KIMI, ("tools", "<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>")),
     (QWEN_XML, ("tools", "<tool_call>", "<function=", "<parameter=")),
     (GLM_4_7, ("tools", "<tool_call>", "</arg_key><arg_value>")),
     (GLM_4_5, ("tools", "<tool_call>", "<arg_key>", "<arg_value>")),
-    *((None, (other_form,)) for other_form in ("<function=", "<arg_key>", "<invoke")),
+    # These rows keep an unknown tagged format from passing for one of the JSON formats below.
+    (None, ("<function=",)),
+    (None, ("<arg_key>",)),
+    (None, ("<invoke",)),
     (GRANITE, ("tools", "<|tool_call|>", "<|start_of_role|>")),
     (HERMES, ("tools", "<tool_call>")),
     (LLAMA, ("tools", "<|start_header_id|>", "ipython")),
-)
+]
 
 
 def detect_format(template: ChatTemplate) -> ToolCallFormat | None:
-    """None if the template knows no tools, or asks for calls in a form that is not known."""
+    """Returns a template's tool-call format, or None if it has no tools or an unknown format."""
     source = template.source
     if template.channels:
-        return HARMONY if "tools" in source and FUNCTIONS in source else None
-    return next((style for style, signs in _SIGNS if all(sign in source for sign in signs)), None)
+        has_tools = "tools" in source and FUNCTIONS in source
+        return HARMONY if has_tools else None
+    for tool_format, signature in _SIGNATURES:
+        if all(text in source for text in signature):
+            return tool_format
+    return None

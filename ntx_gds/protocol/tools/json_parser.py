@@ -1,183 +1,199 @@
-"""Finds tool calls that are JSON objects, as the text arrives."""
+"""This streaming parser finds tool calls that are JSON objects (Hermes, Llama and Granite).
+
+It is a state machine with one method for each state. Here each state stands under its text:
+
+    Hm. <tool_call> [ {"name": "f", "arguments": {"a": 1} , "id": 7} ]</tool_call> Done.
+    |               | |                          |       ||         |              |
+    content         | header                     |       |extra_keys|              content
+                    list_start                   |       call_end   after_call
+                                                 arguments
+
+A call is certain as soon as its header has been seen, so its arguments stream. If the keys come
+in any other order, the parser waits for the whole object, and gives the call in one delta.
+"""
 
 import json
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 from ntx_gds.chat.reasoning import certain_length
 from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.tools.formats import END_MARKER, ToolCallFormat
+from ntx_gds.protocol.tools.streaming import JsonObjectScanner, ToolCallDelta
 
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+# This matches `{"name": "f", "arguments": ` once the arguments' opening brace has arrived.
+_HEADER = re.compile(
+    r'\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+)
 _LIST_START = re.compile(r"\s*\[?\s*")
-_BETWEEN = re.compile(rf"(?:[\s,;\]]|{END_MARKER})*")
+_SEPARATORS = re.compile(rf"(?:[\s,;\]]|{END_MARKER})*")
 
 
-@dataclass
-class CallDelta:
-    """With a name it starts a call. Without one it adds to the arguments of the latest."""
+class JsonCallParser:
+    """Implements `ToolCallParser` for the formats in which a call is one JSON object.
 
-    name: str | None
-    arguments: str
+    Without a marker, an object is a call only if it opens the answer or follows another call, and
+    names one of `unmarked_names`.
 
-
-class Nesting:
-    """Finds the end of a JSON object that arrives in parts."""
-
-    def __init__(self, depth: int = 0) -> None:
-        self._depth, self._quoted, self._escaped = depth, False, False
-
-    def end(self, text: str, start: int = 0) -> int | None:
-        for at, char in enumerate(text[start:], start):
-            if self._quoted:
-                self._quoted, self._escaped = (
-                    self._escaped or char != '"',
-                    char == "\\" and not self._escaped,
-                )
-            elif char == '"':
-                self._quoted = True
-            elif char in "{}":
-                self._depth += 1 if char == "{" else -1
-                if not self._depth:
-                    return at + 1
-        return None
-
-
-class CallParser:
-    """What turns out not to be a call is content, unchanged. The sums do not depend on how the text was cut.
-
-    Each state reads from `_held`, and returns whether the next state can go on without more text.
+    Each state's method consumes what it can of `_buffer`. It returns True if it has moved to
+    another state, and False if it needs more text.
     """
 
-    def __init__(self, style: ToolCallFormat, bare_names: Collection[str]) -> None:
-        """Without a marker, only an object that names one of `bare_names` is a call."""
-        self._markers, self._bare_names = style.markers, bare_names
-        self._marker = re.compile("|".join(map(re.escape, style.markers)))
-        self._state: Callable[[], bool] = self._opening if bare_names else self._text
-        self._held = self._lead = (
-            ""  # the lead is what stands before a possible call, and goes if it is one
-        )
-        self._marked, self._nesting, self._scanned = False, Nesting(), 0
-        self._content, self._calls = "", list[CallDelta]()
+    def __init__(self, tool_format: ToolCallFormat, unmarked_names: Collection[str]) -> None:
+        self._markers = tool_format.markers
+        self._marker_pattern = re.compile("|".join(map(re.escape, tool_format.markers)))
+        self._unmarked_names = unmarked_names
+        self._state: Callable[[], bool] = self._in_content
+        if unmarked_names:
+            self._state = self._in_list_start
+        self._buffer = ""
+        # This is the marker, bracket and whitespace before a possible call. It is dropped if a
+        # call follows, and is content otherwise.
+        self._prefix = ""
+        self._seen_marker = False
+        self._scanner = JsonObjectScanner()
+        self._num_scanned = 0  # In the header state, the scanner has seen this much of the buffer.
+        self._content = ""
+        self._deltas: list[ToolCallDelta] = []
 
-    def push(self, text: str) -> tuple[str, list[CallDelta]]:
-        self._held += text
+    def push(self, text: str) -> tuple[str, list[ToolCallDelta]]:
+        self._buffer += text
         while self._state():
             pass
-        found = self._content, self._calls
-        self._content, self._calls = "", []
-        return found
+        content = self._content
+        deltas = self._deltas
+        self._content = ""
+        self._deltas = []
+        return content, deltas
 
-    def finish(self) -> tuple[str, list[CallDelta]]:
-        """What was still waiting."""
-        return "" if self._state in (
-            self._call_end,
-            self._after_call,
-        ) else self._lead + self._held, []
+    def finish(self) -> tuple[str, list[ToolCallDelta]]:
+        if self._state in (self._in_call_end, self._after_call):
+            return "", []  # The buffer holds at most the start of an end marker.
+        return self._prefix + self._buffer, []
 
-    def _text(self) -> bool:
-        marker = self._marker.search(self._held)
-        certain = (
-            len(self._held[: marker.start()].rstrip())
-            if marker
-            else certain_length(self._held, self._markers)
-        )
-        self._content += self._take(certain)
-        if marker:
-            self._lead, self._marked, self._state = (
-                self._take(marker.end() - certain),
-                True,
-                self._opening,
-            )
-        return bool(marker)
+    def _in_content(self) -> bool:
+        marker = self._marker_pattern.search(self._buffer)
+        if marker is None:
+            self._content += self._take(certain_length(self._buffer, self._markers))
+            return False
+        content_length = len(self._buffer[: marker.start()].rstrip())
+        self._content += self._take(content_length)
+        self._prefix = self._take(marker.end() - content_length)
+        self._seen_marker = True
+        self._state = self._in_list_start
+        return True
 
-    def _opening(self) -> bool:
-        rest = self._held[_skip(_LIST_START, self._held) :]
-        if rest.startswith("{"):
-            self._lead += self._take(len(self._held) - len(rest))
-            self._nesting, self._scanned, self._state = Nesting(), 0, self._object
-        elif rest:
-            self._give_up(0)
-        return bool(rest)
+    def _in_list_start(self) -> bool:
+        start = _match_length(_LIST_START, self._buffer)
+        if start == len(self._buffer):
+            return False
+        if self._buffer[start] == "{":
+            self._prefix += self._take(start)
+            self._scanner = JsonObjectScanner()
+            self._num_scanned = 0
+            self._state = self._in_header
+        else:
+            self._fall_back_to_content(0)
+        return True
 
-    def _object(self) -> bool:
-        """A call in the usual order streams. In any other it waits for its end."""
-        if (head := _HEAD.match(self._held)) and self._is_call(head[1]):
-            self._start(head[1], "", head.end())
-            self._nesting, self._state = Nesting(), self._arguments
+    def _in_header(self) -> bool:
+        """Waits for the usual header or else for the object's end, and consumes nothing before."""
+        header = _HEADER.match(self._buffer)
+        if header and self._accepts(header["name"]):
+            self._start_call(ToolCallDelta(header["name"], ""), header.end())
+            self._scanner = JsonObjectScanner()
+            self._state = self._in_arguments
             return True
-        end, self._scanned = self._nesting.end(self._held, self._scanned), len(self._held)
+
+        end = self._scanner.find_end(self._buffer, self._num_scanned)
+        self._num_scanned = len(self._buffer)
         if end is None:
             return False
-        if (call := _whole_call(self._held[:end])) and self._is_call(call[0]):
-            self._start(*call, end)
+        call = _parse_whole_call(self._buffer[:end])
+        if call and self._accepts(call.name):
+            self._start_call(call, end)
             self._state = self._after_call
         else:
-            self._give_up(end)
+            self._fall_back_to_content(end)
         return True
 
-    def _arguments(self) -> bool:
-        end = self._nesting.end(self._held)
-        if text := self._take(end or len(self._held)):
-            self._calls.append(CallDelta(None, text))
-        if end:
-            self._state = self._call_end
-        return bool(end)
+    def _in_arguments(self) -> bool:
+        end = self._scanner.find_end(self._buffer)
+        arguments = self._take(len(self._buffer) if end is None else end)
+        if arguments:
+            self._deltas.append(ToolCallDelta(None, arguments))
+        if end is None:
+            return False
+        self._state = self._in_call_end
+        return True
 
-    def _call_end(self) -> bool:
-        """Small models often leave out the last brace."""
-        self._held = self._held.lstrip()
-        if self._held:
-            self._nesting, self._state = (
-                Nesting(1),
-                self._other_keys if self._held[0] in ",}" else self._after_call,
-            )
-        return bool(self._held)
-
-    def _other_keys(self) -> bool:
-        end = self._nesting.end(self._held)
-        self._take(end or len(self._held))
-        if end:
+    def _in_call_end(self) -> bool:
+        """Checks whether the call's object goes on. Small models often leave out its last brace."""
+        self._buffer = self._buffer.lstrip()
+        if not self._buffer:
+            return False
+        if self._buffer[0] in ",}":
+            self._scanner = JsonObjectScanner(depth=1)
+            self._state = self._in_extra_keys
+        else:
             self._state = self._after_call
-        return bool(end)
+        return True
+
+    def _in_extra_keys(self) -> bool:
+        """Drops the rest of the call's object, through its closing brace."""
+        end = self._scanner.find_end(self._buffer)
+        if end is None:
+            self._buffer = ""
+            return False
+        self._take(end)
+        self._state = self._after_call
+        return True
 
     def _after_call(self) -> bool:
-        self._take(_skip(_BETWEEN, self._held))
-        if END_MARKER.startswith(self._held):
+        self._take(_match_length(_SEPARATORS, self._buffer))
+        if END_MARKER.startswith(self._buffer):  # This holds for an empty buffer too.
             return False
-        self._state = self._opening if self._held[0] == "{" else self._text
+        self._state = self._in_list_start if self._buffer[0] == "{" else self._in_content
         return True
 
-    def _is_call(self, name: str) -> bool:
-        return self._marked or name in self._bare_names
+    def _accepts(self, name: str | None) -> bool:
+        return self._seen_marker or name in self._unmarked_names
 
-    def _start(self, name: str, arguments: str, length: int) -> None:
-        self._calls.append(CallDelta(name, arguments))
-        self._lead, self._held = "", self._held[length:]
+    def _start_call(self, delta: ToolCallDelta, length: int) -> None:
+        """Emits a call's first delta in place of the prefix and `length` buffered characters."""
+        self._deltas.append(delta)
+        self._prefix = ""
+        self._take(length)
 
-    def _give_up(self, length: int) -> None:
-        self._content += self._lead + self._take(length)
-        self._lead, self._state = "", self._text
+    def _fall_back_to_content(self, length: int) -> None:
+        """Emits the prefix and `length` buffered characters as content, since they are no call."""
+        self._content += self._prefix + self._take(length)
+        self._prefix = ""
+        self._state = self._in_content
 
     def _take(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
+        text = self._buffer[:length]
+        self._buffer = self._buffer[length:]
         return text
 
 
-def _skip(pattern: re.Pattern[str], text: str) -> int:
-    return match.end() if (match := pattern.match(text)) else 0
+def _match_length(pattern: re.Pattern[str], text: str) -> int:
+    match = pattern.match(text)
+    return match.end() if match else 0
 
 
-def _whole_call(text: str) -> tuple[str, str] | None:
+def _parse_whole_call(text: str) -> ToolCallDelta | None:
+    """Parses a complete JSON object as a call. Returns None if it is not one."""
     try:
         call = parse_json(text)
         assert isinstance(call, dict)
         arguments = call.get("arguments", call.get("parameters")) or {}
-        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments)
     except RequestError:
         return None
-    if not (isinstance(name := call.get("name"), str) and name and isinstance(arguments, dict)):
+    name = call.get("name")
+    if not name or not isinstance(name, str) or not isinstance(arguments, dict):
         return None
-    return name, json.dumps(arguments, ensure_ascii=False)
+    return ToolCallDelta(name, json.dumps(arguments, ensure_ascii=False))

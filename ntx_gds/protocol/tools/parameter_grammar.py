@@ -1,135 +1,210 @@
-"""The grammar of arguments that stand between tags, in llguidance's Lark."""
+r"""This module writes the grammar of arguments that stand between tags (Qwen XML and GLM).
+
+llguidance enforces a JSON schema only on JSON text, so each parameter gets its own piece of Lark.
+Take a required `city` of at most 20 characters, and an optional integer `days`. GLM writes
+
+    <arg_key>city</arg_key><arg_value>Oslo</arg_value><arg_key>days</arg_key><arg_value>3</arg_value>
+
+and the grammar, somewhat shortened, is
+
+    ("<arg_key>" "city" "</arg_key><arg_value>" text_1)
+    ("<arg_key>" "days" "</arg_key><arg_value>" json_2 "</arg_value>")?
+
+    TEXT_0: /(?s:.{0,20})/
+    text_1[lazy]: TEXT_0 "</arg_value>"
+    json_2: %json {"allOf": [{"type": "integer"}]}
+
+The arguments come in the schema's order. A simple string is raw text, as the model expects. Any
+other value is JSON, even a string with a `pattern`. answer_grammar.py explains the Lark syntax.
+"""
 
 import json
 from typing import Any
 
 from ntx_gds.errors import NtxError
-from ntx_gds.protocol.tools.formats import Tags
-from ntx_gds.protocol.tools.parameters import Parameter, Parameters, Schema, resolve
+from ntx_gds.protocol.tools.formats import ArgumentTags
+from ntx_gds.protocol.tools.parameters import Parameter, Parameters, Schema, resolve_ref
 from ntx_gds.sampling.grammar import MAX_SCHEMA_BYTES, Grammars, json_rule
 
 _ANY_KEY = "/[A-Za-z0-9_.-]{1,64}/"
-_ABOUT_THE_WHOLE = {
-    *(
-        "$ref",
-        "anyOf",
-        "oneOf",
-        "allOf",
-        "not",
-        "if",
-        "enum",
-        "const",
-        "minProperties",
-        "maxProperties",
-    ),
-    *("patternProperties", "propertyNames", "unevaluatedProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
+# These keywords limit the arguments together, so a rule for each argument cannot enforce them.
+_WHOLE_OBJECT_KEYWORDS = {
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "not",
+    "if",
+    "enum",
+    "const",
+    "minProperties",
+    "maxProperties",
+    "patternProperties",
+    "propertyNames",
+    "unevaluatedProperties",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
 }
-_MAX_CHARS = 8 * MAX_SCHEMA_BYTES  # each parameter has its own copy of what it refers to
+# The rules can far outgrow the schema, as each parameter has its own copy of what it refers to.
+_MAX_RULE_CHARS = 8 * MAX_SCHEMA_BYTES
 
 
-def is_written_plainly(parameter: Parameter, tags: Tags) -> bool:
-    """Under a grammar, any other value is written as JSON, even a string."""
-    return parameter.plain and not any(tags.after_value.strip() in word for word in parameter.words)
+def is_written_raw(parameter: Parameter, tags: ArgumentTags) -> bool:
+    """Tells whether the grammar has a parameter's value written as raw text, and not as JSON."""
+    if not parameter.is_simple_string:
+        return False
+    end_tag = tags.after_value.strip()
+    return not any(end_tag in string for string in parameter.enum_strings)
+
+
+def is_token_literal(lark: str) -> bool:
+    """Tells whether a result of `Grammars.literal` starts with a token's id, and not with text."""
+    return lark.startswith("<[")
 
 
 class ParameterRules:
-    """Gathers the rules that the arguments of several functions need."""
+    """Collects the named rules that the arguments of several functions need."""
 
-    def __init__(self, grammars: Grammars, tags: Tags) -> None:
-        self._literal, self._tags = grammars.literal, tags
-        self._names: dict[str, str] = {}  # by rule
-        self._chars = 0
+    def __init__(self, grammars: Grammars, tags: ArgumentTags) -> None:
+        self._literal = grammars.literal
+        self._tags = tags
+        self._name_by_body: dict[str, str] = {}  # Equal rules share one name.
+        self._num_chars = 0
 
     @property
     def rules(self) -> dict[str, str]:
-        return {name: rule for rule, name in self._names.items()}
+        """Maps the name of each rule so far to its body."""
+        return {name: body for body, name in self._name_by_body.items()}
 
-    def arguments(self, schema: Schema, *, lenient: bool) -> str:
-        json_rule(schema)  # for its limits on size and depth
+    def add_function(self, schema: Schema, *, lenient: bool) -> str:
+        """Returns the Lark expression for one function's arguments, and adds the rules it uses.
+
+        `lenient` passes over keywords that cannot be enforced. Otherwise they raise an NtxError.
+        """
+        json_rule(schema)  # This call only checks the schema's size and depth.
         parameters = Parameters(schema)
-        unread = (schema.keys() - {"$ref"}) | parameters.schema.keys()
-        if not lenient and (keywords := _ABOUT_THE_WHOLE & unread):
-            raise NtxError(
-                f"The schema cannot be enforced: this model writes each argument apart, so {min(keywords)} cannot "
-                "apply to them together. Move it into a property, or turn strict off."
-            )
-        if not parameters.named and parameters.other.schema is not False:
-            return f"({self._argument(_ANY_KEY, parameters.other, parameters.root, lenient)})*"
-        required = set(parameters.required)
-        return " ".join(
-            f"({self._argument(self._key(key), parameter, parameters.root, lenient)}){'' if key in required else '?'}"
-            for key, parameter in parameters.named.items()
-            if key in required or parameter.schema is not False
-        )
+        if not lenient:
+            _check_enforceable(parameters)
 
-    def _key(self, key: str) -> str:
+        if not parameters.named and parameters.additional.schema is not False:
+            argument = self._argument(_ANY_KEY, parameters.additional, parameters.root, lenient)
+            return f"({argument})*"
+
+        required = set(parameters.required)
+        expressions = []
+        for key, parameter in parameters.named.items():
+            if parameter.schema is False and key not in required:
+                continue
+            argument = self._argument(self._key_literal(key), parameter, parameters.root, lenient)
+            expressions.append(f"({argument})" if key in required else f"({argument})?")
+        return " ".join(expressions)
+
+    def _key_literal(self, key: str) -> str:
         if not key or key != key.strip() or self._tags.after_key in key:
             raise NtxError(
-                f"This model cannot write the parameter name {key!r:.60} between its tags. Rename it."
+                f"This model cannot write the parameter name {key!r:.60} between its tags. "
+                "Rename it."
             )
-        return _quoted(key)
+        return _lark_string(key)
 
     def _argument(self, key: str, parameter: Parameter, root: Schema, lenient: bool) -> str:
-        literal, tags = self._literal, self._tags
-        if is_written_plainly(parameter, tags):
-            value = self._plain_value(parameter)
+        """Returns the expression for one argument with its tags. `key` is already Lark."""
+        tags = self._tags
+        if is_written_raw(parameter, tags):
+            value = self._raw_value(parameter)
         else:
-            rule = json_rule(_standing_alone(parameter.schema, root), lenient=lenient)
-            value = f"{self._named('json_{}', rule)} {literal(tags.after_value)}"
-        return f"{literal(tags.before_key)} {key} {literal(tags.after_key + tags.before_value)} {value}"
+            schema = _make_self_contained(parameter.schema, root)
+            rule_name = self._add_rule("json_{}", json_rule(schema, lenient=lenient))
+            value = f"{rule_name} {self._literal(tags.after_value)}"
+        before_key = self._literal(tags.before_key)
+        after_key = self._literal(tags.after_key + tags.before_value)
+        return f"{before_key} {key} {after_key} {value}"
 
-    def _plain_value(self, parameter: Parameter) -> str:
-        """With its closing tag: the first that leaves it long enough. Spelled out, that must be in the same lexeme."""
-        end = self._tags.after_value.strip()
-        before, _, after = self._tags.after_value.partition(end)
-        words = [*parameter.words, *["null", "None"] * ("null" in parameter.types)]
-        forms = [_quoted(word + before) for word in words]
-        if parameter.lengths:
-            least, most = parameter.lengths
-            line_break = f"{json.dumps(before)}?" if before else ""
-            forms.append(f"/(?s:.{{{least},{'' if most is None else most}}})/ {line_break}")
-        text = self._named("TEXT_{}", " | ".join(forms))
-        closed = [self._named("text_{}[lazy]", f"{text} {json.dumps(end)}")]
-        if (token := self._literal(end)).startswith("<["):
-            closed.append(f"{text} {token}")
-        return f"({' | '.join(closed)}) {self._literal(after)}"
+    def _raw_value(self, parameter: Parameter) -> str:
+        """Returns the expression for a raw string and its end tag.
 
-    def _named(self, pattern: str, rule: str) -> str:
-        self._chars += len(rule)
-        if self._chars > _MAX_CHARS:
+        The string ends at the first end tag that leaves it long enough. For that, a tag that is
+        spelled out as text must be in the same lazy lexeme as the string.
+        """
+        end_tag = self._tags.after_value.strip()
+        space_before, _, space_after = self._tags.after_value.partition(end_tag)
+
+        strings = list(parameter.enum_strings)
+        if "null" in parameter.types:
+            strings += ["null", "None"]
+        alternatives = [_lark_string(string + space_before) for string in strings]
+        if parameter.length_bounds:
+            minimum, maximum = parameter.length_bounds
+            repeat = f"{minimum}," if maximum is None else f"{minimum},{maximum}"
+            optional_space = f"{json.dumps(space_before)}?" if space_before else ""
+            alternatives.append(f"/(?s:.{{{repeat}}})/ {optional_space}")
+        text = self._add_rule("TEXT_{}", " | ".join(alternatives))
+
+        closed_text = self._add_rule("text_{}[lazy]", f"{text} {json.dumps(end_tag)}")
+        end_literal = self._literal(end_tag)
+        if is_token_literal(end_literal):
+            closed_text += f" | {text} {end_literal}"
+        return f"({closed_text}) {self._literal(space_after)}"
+
+    def _add_rule(self, name_pattern: str, body: str) -> str:
+        """Adds a rule, unless an equal one exists. Returns the name by which to refer to it."""
+        self._num_chars += len(body)
+        if self._num_chars > _MAX_RULE_CHARS:
             raise NtxError(
-                "The tools' parameters refer to too much of their schemas. Make the schemas smaller."
+                "The tools' parameters refer to too much of their schemas. "
+                "Make the schemas smaller."
             )
-        return self._names.setdefault(rule, pattern.format(len(self._names))).removesuffix("[lazy]")
+        if body not in self._name_by_body:
+            self._name_by_body[body] = name_pattern.format(len(self._name_by_body))
+        return self._name_by_body[body].removesuffix("[lazy]")
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace(
-        "\x7f", "\\u007f"
-    )  # Lark's strings cannot hold it bare
+def _check_enforceable(parameters: Parameters) -> None:
+    # The root's own `$ref` does no harm once `Parameters` has followed it.
+    keywords = (parameters.root.keys() - {"$ref"}) | parameters.schema.keys()
+    unenforceable = keywords & _WHOLE_OBJECT_KEYWORDS
+    if unenforceable:
+        raise NtxError(
+            "The schema cannot be enforced: this model writes each argument apart, "
+            f"so {min(unenforceable)} cannot apply to them together. "
+            "Move it into a property, or turn strict off."
+        )
 
 
-def _standing_alone(schema: Any, root: Schema) -> Schema:
-    """A part of the root, with copies of the parts that it refers to."""
-    names: dict[str, str] = {}
+def _lark_string(text: str) -> str:
+    quoted = json.dumps(text, ensure_ascii=False)
+    return quoted.replace("\x7f", "\\u007f")  # Lark's strings cannot hold DEL unescaped.
+
+
+def _make_self_contained(schema: Any, root: Schema) -> Schema:
+    """Returns a part of `root` as a schema of its own, with copies of all that it refers to."""
+    name_by_reference: dict[str, str] = {}
     targets = []
 
-    def moved(value: Any) -> Any:
+    def copy_with_new_refs(value: Any) -> Any:
+        if isinstance(value, list):
+            return [copy_with_new_refs(item) for item in value]
         if not isinstance(value, dict):
-            return [moved(item) for item in value] if isinstance(value, list) else value
-        copy = {key: item if _is_data(key, item) else moved(item) for key, item in value.items()}
-        if (target := resolve(root, reference := value.get("$ref"))) is not None:
-            if reference not in names:
-                names[str(reference)] = f"part-{len(names)}"
+            return value
+
+        copy = {}
+        for key, item in value.items():
+            is_data = key in ("enum", "examples") and isinstance(item, list)
+            copy[key] = item if is_data else copy_with_new_refs(item)
+
+        target = resolve_ref(root, value.get("$ref"))
+        if target is not None:
+            reference = value["$ref"]
+            if reference not in name_by_reference:
+                name_by_reference[reference] = f"part-{len(name_by_reference)}"
                 targets.append(target)
-            copy["$ref"] = f"#/$defs/{names[str(reference)]}"
+            copy["$ref"] = f"#/$defs/{name_by_reference[reference]}"
         return copy
 
-    alone = moved(schema)
-    parts = [moved(target) for target in targets]  # which grows meanwhile
-    return {"allOf": [alone], "$defs": dict(zip(names.values(), parts, strict=True))}
-
-
-def _is_data(key: str, item: Any) -> bool:
-    return key in ("enum", "examples") and isinstance(item, list)
+    schema_copy = copy_with_new_refs(schema)
+    target_copies = []
+    for target in targets:  # The list grows meanwhile, as targets refer to further ones.
+        target_copies.append(copy_with_new_refs(target))
+    definitions = dict(zip(name_by_reference.values(), target_copies, strict=True))
+    return {"allOf": [schema_copy], "$defs": definitions}

@@ -1,9 +1,15 @@
-"""Reads a tool's schema, for the styles that write a string argument as it is, and any other as JSON."""
+"""This module reads a tool's JSON schema, for the formats that write each argument between tags.
+
+Those formats write a string raw, without quotes, and any other value as JSON. So the text `12` is
+the string "12" under {"type": "string"}, but the number 12 under {"type": "integer"}. The parser
+asks a `Parameter` which it is. The grammar asks whether it can enforce the schema on raw text.
+
+The schema comes from the client unchecked, so any keyword may hold a value of the wrong type.
+"""
 
 import re
-from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ntx_gds.protocol.body import parse_json
@@ -11,7 +17,7 @@ from ntx_gds.protocol.errors import RequestError
 
 Schema = dict[str, Any]
 
-_TYPES = {
+_JSON_TYPES = {
     str: "string",
     type(None): "null",
     bool: "boolean",
@@ -20,146 +26,237 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-_PYTHON = {"True": True, "False": False, "None": None}  # as Qwen's templates write them
-_OWN = {"type", "enum", "const"}
-_FORWARDS = {"$ref", "anyOf", "oneOf", "allOf"}
-_LENGTHS = {"minLength", "maxLength"}
-_INTRICATE = {"pattern", "format", "not", "if", *_FORWARDS}
-_MAX_PARTS = 1024  # that are followed for one parameter; the rest may be anything
+_PYTHON_LITERALS = {"True": True, "False": False, "None": None}  # Qwen's templates write these.
+
+_TYPE_KEYWORDS = {"type", "enum", "const"}
+_COMBINATORS = ("anyOf", "oneOf", "allOf")
+_LENGTH_KEYWORDS = {"minLength", "maxLength"}
+# The grammar of a raw string cannot enforce these.
+_COMPLEX_KEYWORDS = {"pattern", "format", "not", "if", "$ref", *_COMBINATORS}
+_MAX_SUBSCHEMAS = 1024  # No more are followed for one parameter. The rest may be anything.
+
+
+class LengthBounds(NamedTuple):
+    """Holds a string's `minLength` and `maxLength`, in characters."""
+
+    minimum: int
+    maximum: int | None
+
+
+class _Alternative(NamedTuple):
+    """Holds one of the schemas that a reference or a union leads to."""
+
+    schema: Any
+    complete: bool  # No keyword that was passed on the way to it limits the value further.
 
 
 class Parameters:
+    """Holds the parameters of one function. Indexing gives the parameter for any key.
+
+    `schema` is the object's schema: `root` itself, or what `root` refers to.
+    """
+
     def __init__(self, root: Schema) -> None:
-        self.root = self.schema = root
-        if "properties" not in root and isinstance(target := resolve(root, root.get("$ref")), dict):
-            self.schema = target
-        properties, required = self.schema.get("properties"), self.schema.get("required")
-        self.required = (
-            [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
-        )
-        self.other = Parameter(self.schema.get("additionalProperties", True), root)
-        given = properties.items() if isinstance(properties, dict) else ()
-        self.named = {key: Parameter(schema, root) for key, schema in given}
-        self.named |= {key: self.other for key in self.required if key not in self.named}
+        self.root = root
+        self.schema = root
+        if "properties" not in root:
+            target = resolve_ref(root, root.get("$ref"))
+            if isinstance(target, dict):
+                self.schema = target
+
+        self.required: list[str] = []
+        required = self.schema.get("required")
+        if isinstance(required, list):
+            self.required = [key for key in required if isinstance(key, str)]
+
+        self.additional = Parameter(self.schema.get("additionalProperties", True), root)
+        self.named: dict[str, Parameter] = {}
+        properties = self.schema.get("properties")
+        if isinstance(properties, dict):
+            self.named = {key: Parameter(schema, root) for key, schema in properties.items()}
+        for key in self.required:
+            self.named.setdefault(key, self.additional)
 
     def __getitem__(self, key: str) -> "Parameter":
-        return self.named.get(key, self.other)
+        return self.named.get(key, self.additional)
 
 
 class Parameter:
+    """Says which values one parameter may have. References in `schema` point into `root`."""
+
     def __init__(self, schema: Any, root: Schema) -> None:
-        self.schema, self._root = schema, root
+        self.schema = schema
+        self._root = root
 
     @cached_property
     def types(self) -> frozenset[str]:
-        """Those that a value may have."""
-        return frozenset(kind for form, _ in self._forms for kind in _types(form))
+        """Gives the JSON types that a value may have."""
+        types: set[str] = set()
+        for alternative in self._alternatives:
+            types |= _allowed_types(alternative.schema)
+        return frozenset(types)
 
     @cached_property
-    def words(self) -> list[str]:
-        """The strings that the schema lists."""
-        forms = (form for form, _ in self._forms if "string" in _types(form))
-        return [value for form in forms for value in _listed(form) or () if isinstance(value, str)]
+    def enum_strings(self) -> list[str]:
+        """Gives the strings that the schema lists in `enum` or `const`."""
+        strings = []
+        for schema in self._string_schemas():
+            values = _enum_values(schema) or []
+            strings += [value for value in values if isinstance(value, str)]
+        return strings
 
     @cached_property
-    def lengths(self) -> tuple[int, int | None] | None:
-        """The bounds on a string that is not listed, if there may be one."""
-        texts = self._texts
-        return (texts[0].get("minLength", 0), texts[0].get("maxLength")) if texts else None
+    def length_bounds(self) -> LengthBounds | None:
+        """Gives the bounds on a string that is not listed, or None if there can be none."""
+        schemas = self._free_string_schemas()
+        if not schemas:
+            return None
+        return LengthBounds(schemas[0].get("minLength", 0), schemas[0].get("maxLength"))
 
     @cached_property
-    def plain(self) -> bool:
-        """Whether `words` or `lengths`, and perhaps a null that is long enough, say all that the schema does."""
-        simple = all(whole and _is_simple(form) for form, whole in self._forms)
-        if not (
-            simple and self.types <= {"string", "null"} and len(self._texts) + bool(self.words) == 1
-        ):
+    def is_simple_string(self) -> bool:
+        """Tells whether `enum_strings` alone, or `length_bounds` alone, says all the schema does.
+
+        The schema may also allow null, as long as the text `null` is not too short for the bounds.
+        """
+        for alternative in self._alternatives:
+            if not alternative.complete or not _has_only_simple_limits(alternative.schema):
+                return False
+        if not self.types <= {"string", "null"}:
             return False
-        return "null" not in self.types or not self.lengths or self.lengths[0] <= len("null")
 
-    def value(self, text: str) -> Any:
-        """A text that is no value of the other types is a string."""
-        if text in self.words:
-            return text
-        try:
-            value = _PYTHON[word] if (word := text.strip()) in _PYTHON else parse_json(text)
-        except RequestError:
-            return text
-        kind = _TYPES[type(value)]
-        fits = kind in self.types or (kind == "integer" and "number" in self.types)
-        return value if "string" not in self.types or (fits and kind != "string") else text
+        num_string_rules = len(self._free_string_schemas())
+        if self.enum_strings:
+            num_string_rules += 1
+        if num_string_rules != 1:
+            return False
 
-    @property
-    def _texts(self) -> list[Schema]:
-        return [
-            form for form, _ in self._forms if "string" in _types(form) and _listed(form) is None
-        ]
+        if "null" in self.types and self.length_bounds:
+            return self.length_bounds.minimum <= len("null")
+        return True
+
+    def parse_value(self, text: str) -> Any:
+        """Returns the value that raw text stands for. Text that fits no other type is a string."""
+        if text in self.enum_strings:
+            return text
+        stripped = text.strip()
+        value: object
+        if stripped in _PYTHON_LITERALS:
+            value = _PYTHON_LITERALS[stripped]
+        else:
+            try:
+                value = parse_json(text)
+            except RequestError:
+                return text
+        if "string" not in self.types:
+            return value
+
+        value_type = _JSON_TYPES[type(value)]
+        if value_type == "string":  # The quotes are part of a raw string.
+            return text
+        fits = value_type in self.types or (value_type == "integer" and "number" in self.types)
+        return value if fits else text
+
+    def _string_schemas(self) -> list[Schema]:
+        return [schema for schema, _ in self._alternatives if "string" in _allowed_types(schema)]
+
+    def _free_string_schemas(self) -> list[Schema]:
+        """Returns the alternatives that allow strings without listing them."""
+        return [schema for schema in self._string_schemas() if _enum_values(schema) is None]
 
     @cached_property
-    def _forms(self) -> list[tuple[Schema, bool]]:
-        """The alternatives behind references and unions, and whether each holds all that applies to it."""
-        forms, todo, seen = [], [(self.schema, True)], set[int]()
-        while todo:
-            schema, whole = todo.pop()
-            if not isinstance(schema, dict) or len(seen) == _MAX_PARTS:
-                forms.append((Schema(), False))
-            elif id(schema) not in seen:
-                seen.add(id(schema))
-                inner = [] if schema.keys() & _OWN else list(self._forwarded(schema))
-                alone = len(schema.keys() & (_INTRICATE | _LENGTHS)) == 1 and (
-                    len(inner) == 1 or "allOf" not in schema
-                )
-                todo += [(each, whole and alone) for each in reversed(inner)]
-                forms += [] if inner else [(schema, whole)]
-        return forms
+    def _alternatives(self) -> list[_Alternative]:
+        """Follows references and unions, depth first, to the schemas that lead no further."""
+        alternatives = []
+        stack = [_Alternative(self.schema, complete=True)]
+        seen_ids: set[int] = set()
+        while stack:
+            schema, complete = stack.pop()
+            if not isinstance(schema, dict) or len(seen_ids) == _MAX_SUBSCHEMAS:
+                alternatives.append(_Alternative({}, complete=False))
+                continue
+            if id(schema) in seen_ids:
+                continue
+            seen_ids.add(id(schema))
 
-    def _forwarded(self, schema: Schema) -> Iterator[Any]:
+            subschemas = self._subschemas(schema)
+            if not subschemas:
+                alternatives.append(_Alternative(schema, complete))
+                continue
+            # One of these keywords is the reference or the union. Any second one is lost below it.
+            num_keywords = len(schema.keys() & (_COMPLEX_KEYWORDS | _LENGTH_KEYWORDS))
+            is_intersection = "allOf" in schema and len(subschemas) > 1
+            stays_complete = complete and num_keywords == 1 and not is_intersection
+            for subschema in reversed(subschemas):
+                stack.append(_Alternative(subschema, stays_complete))
+        return alternatives
+
+    def _subschemas(self, schema: Schema) -> list[Any]:
+        """Returns what a schema refers to or combines, unless it states its own type."""
+        if schema.keys() & _TYPE_KEYWORDS:
+            return []
+        subschemas = []
         if "$ref" in schema:
-            yield resolve(self._root, schema["$ref"])
-        for key in ("anyOf", "oneOf", "allOf"):
-            yield from members if isinstance(members := schema.get(key), list) else ()
+            subschemas.append(resolve_ref(self._root, schema["$ref"]))
+        for keyword in _COMBINATORS:
+            members = schema.get(keyword)
+            if isinstance(members, list):
+                subschemas += members
+        return subschemas
 
 
-def resolve(root: Schema, reference: object) -> Any:
-    """None unless it is a pointer to a part of the root."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+def resolve_ref(root: Schema, reference: object) -> Any:
+    """Follows a JSON pointer such as `#/$defs/size`. Returns None unless it points into `root`."""
+    if not isinstance(reference, str):
         return None
-    part: Any = root
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    target: Any = root
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(part, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(part):
-            part = part[int(step)]
+        if isinstance(target, dict):
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key)
+        elif isinstance(target, list) and _is_index(step, len(target)):
+            target = target[int(step)]
         else:
-            part = (
-                part.get(step.replace("~1", "/").replace("~0", "~"))
-                if isinstance(part, dict)
-                else None
-            )
-    return part
+            return None
+    return target
 
 
-def _listed(form: Schema) -> list[Any] | None:
-    if "const" in form:
-        return [form["const"]]
-    return form["enum"] if isinstance(form.get("enum"), list) else None
+def _is_index(step: str, length: int) -> bool:
+    return re.fullmatch("[0-9]{1,9}", step) is not None and int(step) < length
 
 
-def _types(form: Schema) -> set[str]:
-    stated = form.get("type", list(_TYPES.values()))
-    kinds = {
-        kind for kind in (stated if isinstance(stated, list) else [stated]) if isinstance(kind, str)
-    }
-    if (listed := _listed(form)) is None:
-        return kinds
-    return (kinds | {"integer"} if "number" in kinds else kinds) & {
-        _TYPES[type(value)] for value in listed
-    }
+def _enum_values(schema: Schema) -> list[Any] | None:
+    if "const" in schema:
+        return [schema["const"]]
+    values = schema.get("enum")
+    return values if isinstance(values, list) else None
 
 
-def _is_simple(form: Schema) -> bool:
-    bounds = [form[key] for key in _LENGTHS if key in form]
-    limits = len(form.keys() & {"enum", "const"}) + bool(bounds)
-    return (
-        not form.keys() & _INTRICATE
-        and limits <= 1
-        and all(type(each) is int and each >= 0 for each in bounds)
-    )
+def _allowed_types(schema: Schema) -> set[str]:
+    """Returns the JSON types that both `type` and any listed values allow."""
+    stated = schema.get("type", list(_JSON_TYPES.values()))
+    if not isinstance(stated, list):
+        stated = [stated]
+    types = {name for name in stated if isinstance(name, str)}
+
+    values = _enum_values(schema)
+    if values is None:
+        return types
+    if "number" in types:
+        types.add("integer")
+    return types & {_JSON_TYPES[type(value)] for value in values}
+
+
+def _has_only_simple_limits(schema: Schema) -> bool:
+    """Tells whether a schema limits strings by at most one of `enum`, `const` and valid lengths."""
+    if schema.keys() & _COMPLEX_KEYWORDS:
+        return False
+    bounds = [schema[keyword] for keyword in _LENGTH_KEYWORDS if keyword in schema]
+    if not all(type(bound) is int and bound >= 0 for bound in bounds):
+        return False
+    num_limits = len(schema.keys() & {"enum", "const"})
+    if bounds:
+        num_limits += 1
+    return num_limits <= 1

@@ -1,79 +1,100 @@
-"""What a request's tool fields ask of the answer."""
+"""This module works out what `tools`, `tool_choice` and `parallel_tool_calls` ask of an answer."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.request import ChatRequest, Function
-from ntx_gds.protocol.tools.formats import KNOWN, ToolCallFormat
+from ntx_gds.protocol.tools.formats import KNOWN_FORMAT_NAMES, ToolCallFormat
 from ntx_gds.protocol.tools.parameters import Parameters, Schema
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolConfig:
-    style: ToolCallFormat
-    functions: list[Function]  # those that may be called
-    required: bool
-    several: bool  # calls in one answer
-    bare: bool  # a call needs no marker
-    enforced: bool  # by a grammar
+    """Says which tool calls the answers of one request may make, and in which format."""
+
+    format: ToolCallFormat
+    functions: list[Function]  # Only these may be called.
+    required: bool  # The answer must make a call.
+    parallel: bool  # The answer may make several calls.
+    marker_optional: bool  # The answer may start with a call that has no marker.
+    constrained: bool  # A grammar enforces all this. Otherwise the calls are only parsed.
 
     @cached_property
     def parameters(self) -> dict[str, Parameters]:
+        """Maps each function's name to its parameters."""
         return {
             function.name: Parameters(arguments_schema(function)) for function in self.functions
         }
 
 
 def arguments_schema(function: Function) -> Schema:
-    return (function.parameters or {"additionalProperties": False}) | {"type": "object"}
+    """Returns the JSON schema of a function's arguments. Without `parameters` it takes none."""
+    schema = function.parameters or {"additionalProperties": False}
+    return schema | {"type": "object"}
 
 
 def offers_tools(request: ChatRequest) -> bool:
-    return bool(request.tools) and not (request.tool_choice and request.tool_choice.mode == "none")
+    """Tells whether the model is shown any tools."""
+    if request.tool_choice and request.tool_choice.mode == "none":
+        return False
+    return bool(request.tools)
 
 
-def tool_config_for(request: ChatRequest, style: ToolCallFormat | None) -> ToolConfig | None:
-    choice = request.tool_choice
-    required = choice is not None and choice.mode == "required"
+def make_tool_config(request: ChatRequest, tool_format: ToolCallFormat | None) -> ToolConfig | None:
+    """Validates a request's tool fields. Returns None if the request offers no tools."""
+    tool_choice = request.tool_choice
+    required = tool_choice is not None and tool_choice.mode == "required"
     if not offers_tools(request):
         if required:
-            raise RequestError(
-                "tool_choice asks for a call, but there are no tools. Add tools.",
-                param="tool_choice",
-            )
+            message = "tool_choice asks for a call, but there are no tools. Add tools."
+            raise RequestError(message, param="tool_choice")
         return None
-    if style is None:
+    if tool_format is None:
         raise RequestError(
-            f"This model's chat template has no tool calls in the {KNOWN} style. "
+            f"This model's chat template has no tool calls in the {KNOWN_FORMAT_NAMES} style. "
             "Remove tools, or use a model of those families.",
             param="tools",
             code="unsupported_parameter",
         )
-    functions, has_schema = _callable(request), request.answer_schema() is not None
-    several = request.parallel_tool_calls and not (choice and choice.single)
-    limited = (
-        not several or len(functions) < len(request.tools) or any(each.strict for each in functions)
-    )
-    bare = style.bare and (
-        required or not has_schema
-    )  # or an answer in JSON could be taken for a call
+
+    functions = _allowed_functions(request)
+    names_one_function = tool_choice is not None and tool_choice.single
+    parallel = request.parallel_tool_calls and not names_one_function
+    has_schema = request.answer_schema() is not None
+    excludes_tools = len(functions) < len(request.tools)
+    has_strict_tool = any(function.strict for function in functions)
+    # An answer in JSON could be taken for a call, so beside a schema the marker is needed.
+    may_answer_in_json = has_schema and not required
     return ToolConfig(
-        style, functions, required, several, bare, enforced=required or limited or has_schema
+        format=tool_format,
+        functions=functions,
+        required=required,
+        parallel=parallel,
+        marker_optional=tool_format.marker_optional and not may_answer_in_json,
+        constrained=required or not parallel or excludes_tools or has_strict_tool or has_schema,
     )
 
 
-def _callable(request: ChatRequest) -> list[Function]:
+def _allowed_functions(request: ChatRequest) -> list[Function]:
+    """Returns the functions that `tool_choice` names, or all of them if it names none."""
     functions = {tool.function.name: tool.function for tool in request.tools}
     if len(functions) < len(request.tools):
         raise RequestError("Two tools have the same name. Rename one.", param="tools")
-    if not request.tool_choice or request.tool_choice.tools is None:
+    if request.tool_choice is None or request.tool_choice.tools is None:
         return list(functions.values())
-    names = dict.fromkeys(tool.function.name for tool in request.tool_choice.tools)
-    if not names or names.keys() - functions:
-        named = next((name for name in names if name not in functions), "nothing")
-        raise RequestError(
-            f"tool_choice names {named}, which is not in tools. Name one that is.",
-            param="tool_choice",
-        )
-    return [functions[name] for name in names]
+
+    allowed = {}
+    for tool in request.tool_choice.tools:
+        name = tool.function.name
+        if name not in functions:
+            raise _unknown_tool_error(name)
+        allowed[name] = functions[name]
+    if not allowed:
+        raise _unknown_tool_error("nothing")
+    return list(allowed.values())
+
+
+def _unknown_tool_error(name: str) -> RequestError:
+    message = f"tool_choice names {name}, which is not in tools. Name one that is."
+    return RequestError(message, param="tool_choice")
