@@ -1,4 +1,4 @@
-"""Reads GGUF headers, of one file or of every shard of a split model. Tensor data stays on disk."""
+"""Opens a GGUF model, whole or in shards. Only the headers are read; tensor data stays on disk."""
 
 import hashlib
 from dataclasses import dataclass
@@ -14,25 +14,30 @@ from ntx_gds.modelfile.shards import read_shards
 
 __all__ = ["GGUFFile", "TensorInfo", "open_gguf"]
 
+_REMEDY = "Convert the model again, or get another build of it."
+
 
 @dataclass(frozen=True)
 class GGUFFile:
-    """The accessors refuse a value of the wrong type, and a missing key unless they are given a default."""
+    """Holds a model's metadata, and says where its tensors are.
+
+    The typed accessors raise `NtxError` for a value of the wrong type, and for a missing key
+    unless they are given a default.
+    """
 
     path: Path  # the first shard
-    shards: dict[Path, int]  # every file, with its size
-    metadata: dict[
-        str, Any
-    ]  # Python scalars; an array of numbers is an ndarray, one of strings a list
+    shards: dict[Path, int]  # every file, with its size in bytes
+    # Scalars are Python's. An array of numbers is an ndarray, and an array of strings is a list.
+    metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
 
     def identity(self) -> str:
-        """A key for caches, which changes if a shard is moved or written to."""
-        shards = [
+        """Returns a key for caches, which changes if a shard is moved or written to."""
+        shard_states = [
             (str(shard.resolve()), size, shard.stat().st_mtime_ns)
             for shard, size in self.shards.items()
         ]
-        return hashlib.sha256(repr(shards).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr(shard_states).encode()).hexdigest()[:32]
 
     def integer(self, key: str, default: int | None = None) -> int:
         return int(self._get(key, default, (int,), "an integer"))
@@ -48,49 +53,50 @@ class GGUFFile:
 
     def strings(self, key: str, default: list[str] | None = None) -> list[str]:
         value = self._get(key, default, (list,), "a list of strings")
-        if value and not isinstance(value[0], str):
+        if value and not isinstance(value[0], str):  # An array of arrays is a list too.
             raise self._wrong_type(key, "a list of strings")
         return cast(list[str], value)
 
     def numbers(self, key: str, default: np.ndarray | None = None) -> np.ndarray:
         return np.asarray(self._get(key, default, (np.ndarray,), "a list of numbers"))
 
-    def _get(self, key: str, default: Any, types: tuple[type, ...], wanted: str) -> Any:
+    def _get(self, key: str, default: Any, types: tuple[type, ...], expected: str) -> Any:
         if key not in self.metadata:
             if default is None:
-                raise NtxError(
-                    f"{self.path} lacks the key {key}. Convert the model again, or get another build of it."
-                )
+                raise NtxError(f"{self.path} lacks the key {key}. {_REMEDY}")
             return default
-        if type(self.metadata[key]) not in types:
-            raise self._wrong_type(key, wanted)
-        return self.metadata[key]
-
-    def _wrong_type(self, key: str, wanted: str) -> NtxError:
         value = self.metadata[key]
-        found = (
-            f"a list of {len(value):,} values"
-            if isinstance(value, list | np.ndarray)
-            else f"{value!r:.60}"
-        )
-        return NtxError(
-            f"{self.path}: {key} should be {wanted}, but is {found}. "
-            "Convert the model again, or get another build of it."
-        )
+        if type(value) not in types:  # `isinstance` would take a bool for an integer.
+            raise self._wrong_type(key, expected)
+        return value
+
+    def _wrong_type(self, key: str, expected: str) -> NtxError:
+        value = self.metadata[key]
+        if isinstance(value, list | np.ndarray):
+            found = f"a list of {len(value):,} values"
+        else:
+            found = f"{value!r:.60}"
+        return NtxError(f"{self.path}: {key} should be {expected}, but is {found}. {_REMEDY}")
 
 
 def open_gguf(path: Path) -> GGUFFile:
     """Opens a file, any shard of a split model, or a folder that holds one model."""
     headers = read_shards(path)
-    sizes = {header.path: header.size for header in headers}
-    return GGUFFile(headers[0].path, sizes, headers[0].metadata, _tensors_by_name(headers))
+    return GGUFFile(
+        path=headers[0].path,
+        shards={header.path: header.file_size for header in headers},
+        metadata=headers[0].metadata,
+        tensors=_tensors_by_name(headers),
+    )
 
 
 def _tensors_by_name(headers: list[Header]) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     for header in headers:
         for tensor in header.tensors:
-            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                where = "twice" if first.path == tensor.path else f"in {first.path.name} too"
+            if tensor.name in tensors:
+                first_path = tensors[tensor.name].path
+                where = "twice" if first_path == tensor.path else f"in {first_path.name} too"
                 raise damaged(tensor.path, f"tensor {tensor.name} appears {where}")
+            tensors[tensor.name] = tensor
     return tensors

@@ -1,4 +1,4 @@
-"""Writes a GGUF header and says where each tensor belongs, so that the data can follow in pieces."""
+"""Writes a GGUF header and lays out the tensors, so that their data can be written in any order."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,17 +18,21 @@ from gguf import (
 
 from ntx_gds.sizes import round_up
 
+_MAX_UINT32 = (1 << 32) - 1
+
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """Describes a tensor that is to be written."""
+
     name: str
     type: GGMLQuantizationType
-    shape: tuple[int, ...]  # NumPy's order
+    shape: tuple[int, ...]  # in NumPy's order
 
     @property
     def nbytes(self) -> int:
-        block_values, block_bytes = GGML_QUANT_SIZES[self.type]
-        return prod(self.shape) // block_values * block_bytes
+        block_size, block_bytes = GGML_QUANT_SIZES[self.type]
+        return prod(self.shape) // block_size * block_bytes
 
 
 def write_header(
@@ -37,14 +41,15 @@ def write_header(
     tensors: Sequence[TensorSpec],
     alignment: int = GGUF_DEFAULT_ALIGNMENT,
 ) -> list[int]:
-    """Creates the file at its full size, with zeros for data, and returns each tensor's offset in it.
+    """Creates the file at its full size, with zeros for data. Returns each tensor's offset in it.
 
-    A Python int is stored as uint32, or as int32 in a list; a NumPy scalar keeps its type.
+    A Python int is stored as uint32, or as int32 in a list. A NumPy scalar keeps its type.
     """
-    writer = GGUFWriter(path, arch="")  # an empty name adds no key, as later shards need
+    # An empty name adds no `general.architecture`, which shards after the first do not have.
+    writer = GGUFWriter(path, arch="")
     writer.data_alignment = alignment
     for key, value in metadata.items():
-        _add(writer, key, value)
+        _add_metadata(writer, key, value)
     for tensor in tensors:
         writer.add_tensor_info(
             tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=tensor.type
@@ -55,19 +60,22 @@ def write_header(
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    offsets = [round_up(path.stat().st_size, alignment)]
+
+    offsets = []
+    end = round_up(path.stat().st_size, alignment)
     for tensor in tensors:
-        offsets.append(offsets[-1] + round_up(tensor.nbytes, alignment))
-    os.truncate(path, offsets.pop())
+        offsets.append(end)
+        end += round_up(tensor.nbytes, alignment)
+    os.truncate(path, end)
     return offsets
 
 
-def _add(writer: GGUFWriter, key: str, value: Any) -> None:
+def _add_metadata(writer: GGUFWriter, key: str, value: Any) -> None:
     if isinstance(value, np.number):
-        writer.add_key_value(key, value.item(), GGUFValueType[value.dtype.name.upper()])
+        value_type = GGUFValueType[value.dtype.name.upper()]
+        value = value.item()
     elif type(value) is int and value >= 0:
-        writer.add_key_value(
-            key, value, GGUFValueType.UINT32 if value < 1 << 32 else GGUFValueType.UINT64
-        )
+        value_type = GGUFValueType.UINT32 if value <= _MAX_UINT32 else GGUFValueType.UINT64
     else:
-        writer.add_key_value(key, value, GGUFValueType.get_type(value))
+        value_type = GGUFValueType.get_type(value)
+    writer.add_key_value(key, value, value_type)

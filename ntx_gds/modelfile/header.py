@@ -20,9 +20,12 @@ MAX_TENSORS = 65_536
 MAX_NAME_BYTES = 1_024
 MAX_DIMENSIONS = 4
 
+_MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-_SNIFF_BYTES = 64
+_SNIFF_BYTES = 64  # This much of a file that is not GGUF is read, to tell what it is.
 _OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
+_ZIP_MAGIC = b"PK\x03\x04"
+_UTF8_BOM = b"\xef\xbb\xbf"
 _RETIRED_TYPES = {
     4: "Q4_2",
     5: "Q4_3",
@@ -37,9 +40,12 @@ _RETIRED_TYPES = {
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """Describes a tensor, and says where its data is on disk."""
+
     name: str
     type: GGMLQuantizationType
-    shape: tuple[int, ...]  # NumPy's order: a matrix is (rows, columns), and blocks run along a row
+    # The order is NumPy's: a matrix is (rows, columns), and quantisation blocks run along a row.
+    shape: tuple[int, ...]
     path: Path  # the shard that holds it
     offset: int  # from the start of that file
     nbytes: int
@@ -47,44 +53,54 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
+    """Holds what a single file declares. A split model has a header for each shard."""
+
     path: Path
-    size: int
+    file_size: int
     metadata: dict[str, Any]
     tensors: list[TensorInfo]
 
 
 def read_header(path: Path) -> Header:
+    """Reads a header, and checks that its tensors are aligned, disjoint and inside the file."""
     with _open(path) as reader:
-        tensor_count, key_count = _read_preamble(reader)
-        metadata = _read_metadata(reader, key_count)
-        tensors = [_read_tensor(reader) for _ in range(tensor_count)]
+        _check_magic(reader)
+        _check_version(path, reader.uint32())
+        num_tensors, num_keys = reader.unpack("<QQ")
+        _check_count(path, "tensors", num_tensors, MAX_TENSORS)
+        _check_count(path, "metadata keys", num_keys, MAX_KEYS)
+        metadata = _read_metadata(reader, num_keys)
+        tensors = [_read_tensor_info(reader) for _ in range(num_tensors)]
+
     alignment = _alignment(path, metadata)
     _check_layout(path, tensors, alignment)
     data_start = round_up(reader.position, alignment)
     tensors = [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
-    _check_size(path, tensors, reader.size)
-    return Header(path, reader.size, metadata, tensors)
+    _check_file_size(path, tensors, reader.file_size)
+    return Header(path, reader.file_size, metadata, tensors)
 
 
 @contextmanager
 def _open(path: Path) -> Iterator[HeaderReader]:
+    """Yields a reader of the file. Turns an `OSError`, also from the block, into an `NtxError`."""
     try:
-        if not stat.S_ISREG(
-            path.stat().st_mode
-        ):  # before opening: opening a pipe waits for a writer
+        # Check before opening, because opening a pipe waits for a writer.
+        if not stat.S_ISREG(path.stat().st_mode):
             raise NtxError(
-                f"{path} is not a regular file. Weights are read again and again, so save them to a disk."
+                f"{path} is not a regular file. "
+                "Weights are read again and again, so save them to a disk."
             )
         with path.open("rb", buffering=0) as file:
-            with suppress(
-                AttributeError, OSError
-            ):  # no read-ahead into the tensor data, where the system can be told
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            yield HeaderReader(path, file.fileno(), os.fstat(file.fileno()).st_size)
+            fd = file.fileno()
+            # Turn off read-ahead into the tensor data, on systems that allow it.
+            with suppress(AttributeError, OSError):
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+            yield HeaderReader(path, fd, os.fstat(fd).st_size)
     except FileNotFoundError:
-        problem = (
-            "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
-        )
+        if path.is_symlink():
+            problem = "is a link to a file that does not exist"
+        else:
+            problem = "does not exist"
         raise NtxError(f"{path} {problem}. Check the path.") from None
     except OSError as error:
         raise NtxError(
@@ -92,37 +108,36 @@ def _open(path: Path) -> Iterator[HeaderReader]:
         ) from None
 
 
-def _read_preamble(reader: HeaderReader) -> tuple[int, int]:
-    magic = reader.take(min(4, reader.size))
-    if magic != b"GGUF":
-        start = magic + reader.take(min(_SNIFF_BYTES, reader.size) - len(magic))
-        raise NtxError(f"{reader.path} {_describe_foreign_file(start)}")
-    _check_version(reader.path, *reader.unpack("<I"))
-    tensor_count, key_count = reader.unpack("<QQ")
-    for what, count, limit in (
-        ("tensors", tensor_count, MAX_TENSORS),
-        ("metadata keys", key_count, MAX_KEYS),
-    ):
-        if count > limit:
-            raise damaged(
-                reader.path, f"its header claims {count:,} {what}, and the limit is {limit:,}"
-            )
-    return tensor_count, key_count
+def _check_magic(reader: HeaderReader) -> None:
+    magic = reader.read(min(len(_MAGIC), reader.file_size))
+    if magic != _MAGIC:
+        rest = reader.read(min(_SNIFF_BYTES, reader.file_size) - len(magic))
+        raise NtxError(f"{reader.path} {_describe_foreign_file(magic + rest)}")
 
 
 def _describe_foreign_file(start: bytes) -> str:
+    """Tells from its first bytes what a file is instead of GGUF, and what to do about it."""
     if not start:
         return "is empty. Download it again."
     if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the model. Run `git lfs pull`, or give -m the hub name owner/repo."
-    if start[:4] in _OLD_GGML_MAGICS:
+        return (
+            "is a Git LFS pointer, not the model. "
+            "Run `git lfs pull`, or give -m the hub name owner/repo."
+        )
+    if start.startswith(_OLD_GGML_MAGICS):
         return "is in the old GGML format. Get a GGUF build of the model."
-    if start[4:9] == b"\0\0\0\0{":
-        return "is a safetensors file, not GGUF. Give -m the model's hub name, owner/repo, to have it converted."
-    if start.startswith(b"PK\x03\x04"):
+    if start[4:9] == b"\0\0\0\0{":  # This is the high half of a 64-bit length, and then JSON.
+        return (
+            "is a safetensors file, not GGUF. "
+            "Give -m the model's hub name, owner/repo, to have it converted."
+        )
+    if start.startswith(_ZIP_MAGIC):
         return "is a zip archive or a PyTorch checkpoint, not GGUF. Get a GGUF build of the model."
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
-        return "is an HTML page, not a model: the download probably saved an error or a preview page. Fetch the file."
+    if start.removeprefix(_UTF8_BOM).lstrip().startswith(b"<"):
+        return (
+            "is an HTML page, not a model: "
+            "the download probably saved an error or a preview page. Fetch the file."
+        )
     if not any(start):
         return "starts with zeros, as an unfinished download does. Download it again."
     return f"is not a GGUF file: it starts with {start[:16]!r}. Give -m a .gguf file."
@@ -131,65 +146,81 @@ def _describe_foreign_file(start: bytes) -> str:
 def _check_version(path: Path, version: int) -> None:
     if version in _VERSIONS:
         return
-    if int.from_bytes(version.to_bytes(4, "little"), "big") in _VERSIONS:
+    byte_swapped = int.from_bytes(version.to_bytes(4, "little"), "big")
+    if byte_swapped in _VERSIONS:
         raise NtxError(
-            f"{path} is a big-endian GGUF file. Get the little-endian build, or run gguf-convert-endian."
+            f"{path} is a big-endian GGUF file. "
+            "Get the little-endian build, or run gguf-convert-endian."
         )
     raise NtxError(
-        f"{path} is GGUF version {version}, and ntx-gds reads 2 and 3. Get another build of the model."
+        f"{path} is GGUF version {version}, and ntx-gds reads 2 and 3. "
+        "Get another build of the model."
     )
 
 
+def _check_count(path: Path, noun: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise damaged(path, f"its header claims {count:,} {noun}, and the limit is {limit:,}")
+
+
 def _read_name(reader: HeaderReader) -> str:
-    (length,) = reader.unpack("<Q")
+    """Reads a metadata key or a tensor's name, in a form that is safe to print."""
+    length = reader.uint64()
     if length > MAX_NAME_BYTES:
         raise damaged(
             reader.path,
             f"its header has a name of {length:,} bytes, and the limit is {MAX_NAME_BYTES:,}",
         )
-    return reader.take(length).decode("utf-8", "backslashreplace")
+    return reader.read(length).decode("utf-8", "backslashreplace")
 
 
-def _read_metadata(reader: HeaderReader, count: int) -> dict[str, Any]:
+def _read_metadata(reader: HeaderReader, num_keys: int) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
-    for _ in range(count):
+    for _ in range(num_keys):
         key = _read_name(reader)
         if key in metadata:
             raise damaged(reader.path, f"the key {key!r} appears twice")
-        metadata[key] = reader.value(*reader.unpack("<I"))
+        value_type = reader.uint32()
+        metadata[key] = reader.value(value_type)
     return metadata
 
 
-def _read_tensor(reader: HeaderReader) -> TensorInfo:
-    """The offset still counts from the start of the data."""
-    path, name = reader.path, _read_name(reader)
-    (rank,) = reader.unpack("<I")
-    if not 1 <= rank <= MAX_DIMENSIONS:
-        raise damaged(path, f"tensor {name} has {rank:,} dimensions, not 1 to {MAX_DIMENSIONS}")
-    *sizes, type_number, offset = reader.unpack(f"<{rank}QIQ")
-    shape = tuple(reversed(sizes))
+def _read_tensor_info(reader: HeaderReader) -> TensorInfo:
+    """Reads a tensor's entry. Its offset still counts from the start of the tensor data."""
+    path = reader.path
+    name = _read_name(reader)
+    n_dims = reader.uint32()
+    if not 1 <= n_dims <= MAX_DIMENSIONS:
+        raise damaged(path, f"tensor {name} has {n_dims:,} dimensions, not 1 to {MAX_DIMENSIONS}")
+
+    *dims, type_number, offset = reader.unpack(f"<{n_dims}QIQ")
+    shape = tuple(reversed(dims))
     if 0 in shape:
         raise damaged(path, f"tensor {name} has the empty shape {shape}")
-    kind = _tensor_type(path, name, type_number)
-    block_size, block_bytes = GGML_QUANT_SIZES[kind]
+
+    tensor_type = _tensor_type(path, name, type_number)
+    block_size, block_bytes = GGML_QUANT_SIZES[tensor_type]
     if shape[-1] % block_size:
         raise damaged(
             path,
-            f"tensor {name} has rows of {shape[-1]:,}, not whole {kind.name} blocks of {block_size}",
+            f"tensor {name} has rows of {shape[-1]:,}, "
+            f"not whole {tensor_type.name} blocks of {block_size}",
         )
-    return TensorInfo(name, kind, shape, path, offset, math.prod(shape) // block_size * block_bytes)
-
-
-def _tensor_type(path: Path, name: str, number: int) -> GGMLQuantizationType:
-    if number in GGML_QUANT_SIZES:
-        return GGMLQuantizationType(number)
-    kind = (
-        f"the type {_RETIRED_TYPES[number]}, which llama.cpp has retired"
-        if number in _RETIRED_TYPES
-        else f"an unknown type (number {number}), from a newer llama.cpp or a fork of it"
+    nbytes = math.prod(shape) // block_size * block_bytes
+    return TensorInfo(
+        name=name, type=tensor_type, shape=shape, path=path, offset=offset, nbytes=nbytes
     )
+
+
+def _tensor_type(path: Path, name: str, type_number: int) -> GGMLQuantizationType:
+    if type_number in GGML_QUANT_SIZES:
+        return GGMLQuantizationType(type_number)
+    if type_number in _RETIRED_TYPES:
+        found = f"the type {_RETIRED_TYPES[type_number]}, which llama.cpp has retired"
+    else:
+        found = f"an unknown type (number {type_number}), from a newer llama.cpp or a fork of it"
     raise NtxError(
-        f"{path}: tensor {name} has {kind}. Use a standard quantisation such as Q4_K_M or Q8_0."
+        f"{path}: tensor {name} has {found}. Use a standard quantisation such as Q4_K_M or Q8_0."
     )
 
 
@@ -206,16 +237,18 @@ def _check_layout(path: Path, tensors: list[TensorInfo], alignment: int) -> None
         if tensor.offset % alignment:
             raise damaged(
                 path,
-                f"tensor {tensor.name} is at offset {tensor.offset:,}, not a multiple of {alignment}",
+                f"tensor {tensor.name} is at offset {tensor.offset:,}, "
+                f"not a multiple of {alignment}",
             )
         if previous and previous.offset + previous.nbytes > tensor.offset:
             raise damaged(path, f"tensors {previous.name} and {tensor.name} overlap")
         previous = tensor
 
 
-def _check_size(path: Path, tensors: list[TensorInfo], size: int) -> None:
-    expected = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
-    if expected > size:
+def _check_file_size(path: Path, tensors: list[TensorInfo], file_size: int) -> None:
+    data_end = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
+    if data_end > file_size:
         raise NtxError(
-            f"{path} is cut short: expected {expected:,} bytes, found {size:,}. Finish the download, or start it again."
+            f"{path} is cut short: expected {data_end:,} bytes, found {file_size:,}. "
+            "Finish the download, or start it again."
         )

@@ -1,4 +1,4 @@
-"""Reads the values of a GGUF header from the start of a file, within fixed limits."""
+"""Reads the values of a GGUF header, within limits that bound the cost of a damaged file."""
 
 import os
 import struct
@@ -11,14 +11,15 @@ from gguf import GGUFValueType
 from ntx_gds.errors import NtxError
 
 MAX_HEADER_BYTES = 256 << 20
-MAX_LIST_ITEMS = (
-    4_000_000  # strings and inner arrays, over the whole header: each costs a Python object
-)
+# This counts the strings and inner arrays in all of a header's arrays. Each is a Python object.
+MAX_LIST_ITEMS = 4_000_000
 MAX_NESTING = 4
-READ_BYTES = 256 << 10  # and so the most tensor data that reading a header touches
+# This is the size of a read, so it also bounds how much tensor data a header's reader touches.
+READ_BYTES = 256 << 10
 
-_INNER_ARRAY_COST = 40  # in list items: an inner array takes that much longer to read than a string
-_LENGTH = struct.Struct("<Q")
+# An inner array counts as this many items, because it takes as long to read as that many strings.
+_INNER_ARRAY_COST = 40
+_STRING_LENGTH = struct.Struct("<Q")
 _NUMBER_FORMATS: dict[int, str] = {
     GGUFValueType.UINT8: "<B",
     GGUFValueType.INT8: "<b",
@@ -35,115 +36,151 @@ _NUMBER_FORMATS: dict[int, str] = {
 
 
 def damaged(path: Path, problem: str) -> NtxError:
+    """Returns the error for a GGUF file whose contents make no sense."""
     return NtxError(f"{path} is damaged: {problem}. Download or convert it again.")
 
 
 class HeaderReader:
-    """A cursor over an open file. Bytes that are not UTF-8 survive in strings as surrogate escapes."""
+    """Reads values one after another from the start of a file, which the caller keeps open.
 
-    def __init__(self, path: Path, fd: int, size: int) -> None:
+    In strings, bytes that are not UTF-8 survive as surrogate escapes.
+    """
+
+    def __init__(self, path: Path, fd: int, file_size: int) -> None:
         self.path = path
-        self.size = size
+        self.file_size = file_size
         self._fd = fd
         self._buffer = b""
         self._buffer_offset = 0  # where the buffer starts in the file
-        self._at = 0  # in the buffer
+        self._cursor = 0  # the next unread byte of the buffer
         self._items_left = MAX_LIST_ITEMS
 
     @property
     def position(self) -> int:
-        return self._buffer_offset + self._at
+        """Returns the file offset of the next unread byte."""
+        return self._buffer_offset + self._cursor
 
-    def take(self, nbytes: int) -> bytes:
-        if self._at + nbytes > len(self._buffer):
+    def read(self, nbytes: int) -> bytes:
+        """Reads exactly `nbytes`, or raises `NtxError`."""
+        if self._cursor + nbytes > len(self._buffer):
             self._refill(nbytes)
-        self._at += nbytes
-        return self._buffer[self._at - nbytes : self._at]
+        start = self._cursor
+        self._cursor += nbytes
+        return self._buffer[start : self._cursor]
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack(layout, self.take(struct.calcsize(layout)))
+        """Reads the fields of a `struct` format."""
+        return struct.unpack(layout, self.read(struct.calcsize(layout)))
+
+    def uint32(self) -> int:
+        return int.from_bytes(self.read(4), "little")
+
+    def uint64(self) -> int:
+        return int.from_bytes(self.read(8), "little")
 
     def string(self) -> str:
-        return self.take(*self.unpack("<Q")).decode("utf-8", "surrogateescape")
+        length = self.uint64()
+        return self.read(length).decode("utf-8", "surrogateescape")
 
-    def value(self, kind: int, depth: int = 0) -> Any:
-        if kind == GGUFValueType.STRING:
+    def value(self, value_type: int) -> Any:
+        """Reads a metadata value of the given `GGUFValueType`."""
+        if value_type == GGUFValueType.STRING:
             return self.string()
-        if kind == GGUFValueType.ARRAY:
-            return self._array(depth + 1)
-        return self.unpack(self._number_format(kind))[0]
+        if value_type == GGUFValueType.ARRAY:
+            return self._array(depth=1)
+        (number,) = self.unpack(self._number_format(value_type))
+        return number
 
-    def _number_format(self, kind: int) -> str:
-        if kind not in _NUMBER_FORMATS:
-            raise damaged(self.path, f"unknown value type {kind} before byte {self.position:,}")
-        return _NUMBER_FORMATS[kind]
+    def _number_format(self, value_type: int) -> str:
+        if value_type not in _NUMBER_FORMATS:
+            problem = f"unknown value type {value_type} before byte {self.position:,}"
+            raise damaged(self.path, problem)
+        return _NUMBER_FORMATS[value_type]
 
     def _array(self, depth: int) -> Any:
         if depth > MAX_NESTING:
-            raise damaged(
-                self.path, f"its header nests arrays deeper than the limit of {MAX_NESTING}"
-            )
-        kind, count = self.unpack("<IQ")
-        if kind == GGUFValueType.STRING:
-            self._spend_items(count, count)
-            return self._strings(count)
-        if kind == GGUFValueType.ARRAY:
-            self._spend_items(count, count * _INNER_ARRAY_COST)
-            return [self._array(depth + 1) for _ in range(count)]
-        dtype = np.dtype(self._number_format(kind))
-        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+            problem = f"its header nests arrays deeper than the limit of {MAX_NESTING}"
+            raise damaged(self.path, problem)
 
-    def _spend_items(self, count: int, cost: int) -> None:
-        self._items_left -= cost
+        item_type, count = self.unpack("<IQ")
+        if item_type == GGUFValueType.STRING:
+            self._count_items(count, cost_per_item=1)
+            return self._strings(count)
+        if item_type == GGUFValueType.ARRAY:
+            self._count_items(count, cost_per_item=_INNER_ARRAY_COST)
+            return [self._array(depth + 1) for _ in range(count)]
+        dtype = np.dtype(self._number_format(item_type))
+        return np.frombuffer(self.read(count * dtype.itemsize), dtype)
+
+    def _count_items(self, count: int, cost_per_item: int) -> None:
+        self._items_left -= count * cost_per_item
         if self._items_left < 0:
             raise damaged(
                 self.path,
-                f"a list of {count:,} items takes its header past the limit of {MAX_LIST_ITEMS:,} strings",
+                f"a list of {count:,} items takes its header past the limit of "
+                f"{MAX_LIST_ITEMS:,} strings",
             )
 
     def _strings(self, count: int) -> list[str]:
         strings: list[str] = []
         while len(strings) < count:
-            strings.append(self.string())
-            self._append_buffered_strings(strings, count - len(strings))
+            strings.append(self.string())  # This refills the buffer if it must.
+            strings += self._buffered_strings(max_count=count - len(strings))
         return strings
 
-    def _append_buffered_strings(self, strings: list[str], most: int) -> None:
-        """The hot loop: a vocabulary and its merges are several hundred thousand strings."""
-        buffer, at, limit, length_at = (
-            self._buffer,
-            self._at,
-            len(self._buffer),
-            _LENGTH.unpack_from,
-        )
-        for _ in range(most):
-            start = at + 8
-            if start > limit or (end := start + length_at(buffer, at)[0]) > limit:
+    def _buffered_strings(self, max_count: int) -> list[str]:
+        """Reads the strings that are wholly in the buffer.
+
+        This is the hot loop: a vocabulary and its merges are several hundred thousand strings.
+        """
+        buffer = self._buffer
+        buffer_end = len(buffer)
+        cursor = self._cursor
+        unpack_length = _STRING_LENGTH.unpack_from
+        length_bytes = _STRING_LENGTH.size
+
+        strings = []
+        for _ in range(max_count):
+            start = cursor + length_bytes
+            if start > buffer_end:
+                break
+            (length,) = unpack_length(buffer, cursor)
+            end = start + length
+            if end > buffer_end:
                 break
             strings.append(buffer[start:end].decode("utf-8", "surrogateescape"))
-            at = end
-        self._at = at
+            cursor = end
+        self._cursor = cursor
+        return strings
 
     def _refill(self, nbytes: int) -> None:
+        """Makes the buffer start at the current position, and hold at least `nbytes`."""
         start = self.position
-        if start + nbytes > MAX_HEADER_BYTES:
+        end = start + nbytes
+        if end > MAX_HEADER_BYTES:
             raise damaged(
                 self.path,
-                f"a value of {nbytes:,} bytes takes its header past the limit of {MAX_HEADER_BYTES:,} bytes",
+                f"a value of {nbytes:,} bytes takes its header past the limit of "
+                f"{MAX_HEADER_BYTES:,} bytes",
             )
-        if start + nbytes > self.size:
-            raise self._cut_short(start + nbytes)
-        buffer = self._buffer[self._at :]
-        while len(buffer) < nbytes:
-            chunk = os.pread(self._fd, max(nbytes - len(buffer), READ_BYTES), start + len(buffer))
-            if not chunk:
-                self.size = start + len(buffer)
-                raise self._cut_short(start + nbytes)
-            buffer += chunk
-        self._buffer, self._buffer_offset, self._at = buffer, start, 0
+        if end > self.file_size:
+            raise self._cut_short(end)
 
-    def _cut_short(self, needed: int) -> NtxError:
+        buffer = self._buffer[self._cursor :]
+        while len(buffer) < nbytes:
+            read_offset = start + len(buffer)
+            chunk = os.pread(self._fd, max(nbytes - len(buffer), READ_BYTES), read_offset)
+            if not chunk:  # The file has shrunk since it was opened.
+                self.file_size = read_offset
+                raise self._cut_short(end)
+            buffer += chunk
+        self._buffer = buffer
+        self._buffer_offset = start
+        self._cursor = 0
+
+    def _cut_short(self, needed_bytes: int) -> NtxError:
         return NtxError(
-            f"{self.path} is cut short inside its header: expected at least {needed:,} bytes, found {self.size:,}. "
+            f"{self.path} is cut short inside its header: "
+            f"expected at least {needed_bytes:,} bytes, found {self.file_size:,}. "
             "Download it again."
         )

@@ -1,118 +1,152 @@
-"""Finds the files that make up one model, and checks that they belong together."""
+"""Finds the shards that make up a model, and checks that they belong together."""
 
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header import Header, read_header
 from ntx_gds.modelfile.header_reader import damaged
 
 _SHARD_NAME = re.compile(
-    r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S
+    r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<total>[0-9]{5})(?P<suffix>\.gguf)",
+    re.IGNORECASE | re.DOTALL,
 )
-_SHARED_KEYS = ("split.tensors.count", "general.architecture", "general.name", "general.file_type")
-_MAX_LISTED = 12
+_TENSOR_COUNT_KEY = "split.tensors.count"
+# A shard that has one of these keys must agree on it with the first shard.
+_SHARED_KEYS = (_TENSOR_COUNT_KEY, "general.architecture", "general.name", "general.file_type")
+_MAX_LISTED_NAMES = 12
+_MAX_VALUE_CHARS = 200
+
+
+class _ShardPosition(NamedTuple):
+    """Says that a file is shard `number` of `total`. Numbers start at 1, as in file names."""
+
+    number: int
+    total: int
 
 
 def read_shards(path: Path) -> list[Header]:
-    """The headers of the model at `path`, in order. `path` is a file, any shard, or a folder."""
-    given = read_header(_only_model(path) if os.path.isdir(path) else path)
-    number, count = _place(given)
-    if count == 1:
+    """Returns the headers of a model's shards, in order. `path` is any shard, or their folder."""
+    if os.path.isdir(path):
+        path = _only_model_in(path)
+    given = read_header(path)
+    position = _shard_position(given)
+    if position.total == 1:
         return [given]
-    paths = _shard_paths(given.path, number, count)
-    if missing := [shard.name for shard in paths if not shard.exists()]:
+
+    shard_paths = _shard_paths(path, position)
+    missing = [shard.name for shard in shard_paths if not shard.exists()]
+    if missing:
         raise NtxError(
-            f"{given.path} is one of {count} shards, and its folder lacks {_listing(missing)}. Download every shard."
+            f"{path} is one of {position.total} shards, "
+            f"and its folder lacks {_format_names(missing)}. Download every shard."
         )
-    headers = [given if shard == given.path else read_header(shard) for shard in paths]
-    _check_set(headers)
+    headers = [given if shard == path else read_header(shard) for shard in shard_paths]
+    _check_shards_match(headers)
     return headers
 
 
-def _only_model(folder: Path) -> Path:
-    models: dict[str, str] = {}
+def _only_model_in(folder: Path) -> Path:
+    """Returns a file of the folder's model. There must be just one, whole or split."""
+    first_files: dict[str, str] = {}
     for name in _gguf_names(folder):
-        shard = _SHARD_NAME.fullmatch(name)
-        models.setdefault(f"{shard['stem']}/{shard['count']}" if shard else name, name)
-    names = list(models.values())
+        match = _SHARD_NAME.fullmatch(name)
+        model = f"{match['stem']}/{match['total']}" if match else name
+        first_files.setdefault(model, name)
+
+    names = list(first_files.values())
     if not names:
         raise NtxError(
             f"{folder} holds no .gguf model. Give -m a GGUF file or the folder that holds it."
         )
     if len(names) > 1:
         raise NtxError(
-            f"{folder} holds {len(names)} models: {_listing(names)}. Give -m one of them."
+            f"{folder} holds {len(names)} models: {_format_names(names)}. Give -m one of them."
         )
     return folder / names[0]
 
 
 def _gguf_names(folder: Path) -> list[str]:
-    """Leaves out hidden files and vision projectors."""
+    """Lists the folder's GGUF files by name, without hidden files and vision projectors."""
     try:
-        names = sorted(os.listdir(folder))
+        all_names = sorted(os.listdir(folder))
     except OSError as error:
         raise NtxError(f"cannot list {folder}: {error.strerror}. Check its permissions.") from None
-    return [
-        name
-        for name in names
-        if name.lower().endswith(".gguf") and name[0] != "." and "mmproj" not in name.lower()
-    ]
+
+    names = []
+    for name in all_names:
+        lower_name = name.lower()
+        if lower_name.endswith(".gguf") and not name.startswith(".") and "mmproj" not in lower_name:
+            names.append(name)
+    return names
 
 
-def _listing(names: list[str]) -> str:
-    more = len(names) - _MAX_LISTED
-    return ", ".join(names[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
+def _format_names(names: list[str]) -> str:
+    text = ", ".join(names[:_MAX_LISTED_NAMES])
+    if len(names) > _MAX_LISTED_NAMES:
+        text += f" and {len(names) - _MAX_LISTED_NAMES} more"
+    return text
 
 
-def _place(header: Header) -> tuple[int, int]:
-    """The shard's number, from 1 as in file names, and how many there are. A merged file says 0 shards."""
-    index, count = header.metadata.get("split.no", 0), header.metadata.get("split.count", 0)
+def _shard_position(header: Header) -> _ShardPosition:
+    """Reads the position that a shard declares. A merged file says that there are 0 shards."""
+    index = header.metadata.get("split.no", 0)
+    count = header.metadata.get("split.count", 0)
     if type(index) is not int or type(count) is not int or not 0 <= index < max(count, 1):
         raise damaged(header.path, f"split.no is {index!r:.40} and split.count is {count!r:.40}")
-    return index + 1, max(count, 1)
+    return _ShardPosition(number=index + 1, total=max(count, 1))
 
 
-def _shard_paths(path: Path, number: int, count: int) -> list[Path]:
-    name = _SHARD_NAME.fullmatch(path.name)
-    if not name or (int(name["number"]), int(name["count"])) != (number, count):
+def _shard_paths(path: Path, position: _ShardPosition) -> list[Path]:
+    """Derives the paths of all the shards from the name of one."""
+    number, total = position
+    match = _SHARD_NAME.fullmatch(path.name)
+    if not match or int(match["number"]) != number or int(match["total"]) != total:
         raise NtxError(
-            f"{path} is shard {number} of {count}, so its name must end in -{number:05}-of-{count:05}.gguf "
+            f"{path} is shard {number} of {total}, "
+            f"so its name must end in -{number:05}-of-{total:05}.gguf "
             "for the others to be found. Restore the original names."
         )
     return [
-        path.with_name(f"{name['stem']}-{n:05}-of-{count:05}{name['suffix']}")
-        for n in range(1, count + 1)
+        path.with_name(f"{match['stem']}-{sibling:05}-of-{total:05}{match['suffix']}")
+        for sibling in range(1, total + 1)
     ]
 
 
-def _check_set(headers: list[Header]) -> None:
+def _check_shards_match(headers: list[Header]) -> None:
     first = headers[0]
-    for number, header in enumerate(headers, 1):
-        if (place := _place(header)) != (number, len(headers)):
-            raise _mismatch(header, f"inside, it is shard {place[0]} of {place[1]}")
-        for key in _SHARED_KEYS:
-            if (
-                key in header.metadata
-                and key in first.metadata
-                and _shown(header, key) != _shown(first, key)
-            ):
-                raise _mismatch(
-                    header, f"its {key} is {_shown(header, key)}, not {_shown(first, key)}"
-                )
-    found = sum(len(header.tensors) for header in headers)
-    if "split.tensors.count" in first.metadata and (
-        expected := _shown(first, "split.tensors.count")
-    ) != str(found):
-        raise _mismatch(first, f"it expects {expected} tensors, and the shards hold {found}")
+    for number, header in enumerate(headers, start=1):
+        position = _shard_position(header)
+        if position != _ShardPosition(number, len(headers)):
+            raise _mismatch(header, f"inside, it is shard {position.number} of {position.total}")
+        _check_shared_keys(header, first)
+
+    if _TENSOR_COUNT_KEY in first.metadata:
+        expected = _format_value(first, _TENSOR_COUNT_KEY)
+        found = sum(len(header.tensors) for header in headers)
+        if expected != str(found):
+            raise _mismatch(first, f"it expects {expected} tensors, and the shards hold {found}")
 
 
-def _shown(header: Header, key: str) -> str:
-    return repr(header.metadata[key])[:200]
+def _check_shared_keys(header: Header, first: Header) -> None:
+    for key in _SHARED_KEYS:
+        if key not in header.metadata or key not in first.metadata:
+            continue
+        found = _format_value(header, key)
+        expected = _format_value(first, key)
+        if found != expected:
+            raise _mismatch(header, f"its {key} is {found}, not {expected}")
+
+
+def _format_value(header: Header, key: str) -> str:
+    """Returns a value as text, in which form even an array can be compared and printed."""
+    return repr(header.metadata[key])[:_MAX_VALUE_CHARS]
 
 
 def _mismatch(header: Header, problem: str) -> NtxError:
     return NtxError(
-        f"{header.path} does not match the other shards: {problem}. Download all of them from one source."
+        f"{header.path} does not match the other shards: {problem}. "
+        "Download all of them from one source."
     )

@@ -1,3 +1,5 @@
+"""Tests reading GGUF headers: good files, damaged files and split models."""
+
 import os
 import random
 import struct
@@ -11,7 +13,9 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile import header_reader
 from ntx_gds.modelfile.gguf_file import open_gguf
 
-ARRAY, STRING, UINT32 = GGUFValueType.ARRAY, GGUFValueType.STRING, GGUFValueType.UINT32
+ARRAY = GGUFValueType.ARRAY
+STRING = GGUFValueType.STRING
+UINT32 = GGUFValueType.UINT32
 TENSORS = {
     name: np.arange(size * 3, dtype=np.float32).reshape(3, size) + size
     for name, size in [("token_embd.weight", 5), ("middle", 7), ("output.weight", 1)]
@@ -24,6 +28,7 @@ def path(tmp_path):
 
 
 def write(path, tensors=TENSORS, fill=lambda writer: None, **options):
+    """Writes a file with the gguf package. `fill` adds metadata to its writer."""
     writer = gguf.GGUFWriter(path, "llama", **options)
     fill(writer)
     for name, data in tensors.items():
@@ -44,21 +49,18 @@ def string(text):
     return struct.pack("<Q", len(text)) + text
 
 
-def key(name, kind, layout, *values):
-    return string(name) + struct.pack(f"<I{layout}", kind, *values)
+def key(name, value_type, layout, *values):
+    return string(name) + struct.pack(f"<I{layout}", value_type, *values)
 
 
-def tensor(name=b"t", sizes=(8,), kind=0, offset=0):
-    return string(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, kind, offset)
+def tensor(name=b"t", sizes=(8,), tensor_type=0, offset=0):
+    return string(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, tensor_type, offset)
 
 
 def raw(keys=(), tensors=(), version=3):
-    return (
-        b"GGUF"
-        + struct.pack("<IQQ", version, len(tensors), len(keys))
-        + b"".join([*keys, *tensors])
-        + bytes(256)
-    )
+    """Packs a file by hand from `key` and `tensor` entries, so that it can be malformed."""
+    preamble = b"GGUF" + struct.pack("<IQQ", version, len(tensors), len(keys))
+    return preamble + b"".join(keys) + b"".join(tensors) + bytes(256)
 
 
 def assert_holds_the_tensors(file):
@@ -70,6 +72,7 @@ def assert_holds_the_tensors(file):
 
 
 def refusal(path):
+    """Returns the message with which the file is refused."""
     with pytest.raises(NtxError) as caught:
         open_gguf(path)
     assert str(path.parent) in str(caught.value)
@@ -78,13 +81,12 @@ def refusal(path):
 
 @pytest.mark.parametrize("alignment", [16, 32, 64])
 def test_exact_bytes_at_each_alignment(path, alignment):
-    assert_holds_the_tensors(
-        open_gguf(write(path, fill=lambda writer: writer.add_custom_alignment(alignment)))
-    )
+    write(path, fill=lambda writer: writer.add_custom_alignment(alignment))
+    assert_holds_the_tensors(open_gguf(path))
 
 
 def test_quantised_shapes_count_values(path):
-    path.write_bytes(raw(tensors=[tensor(sizes=(64, 3), kind=GGMLQuantizationType.Q8_0)]))
+    path.write_bytes(raw(tensors=[tensor(sizes=(64, 3), tensor_type=GGMLQuantizationType.Q8_0)]))
     info = open_gguf(path).tensors["t"]
     assert (info.shape, info.nbytes) == ((3, 64), 6 * 34)
 
@@ -104,22 +106,25 @@ def test_metadata_across_short_reads(path, monkeypatch, read_bytes):
         os, "pread", lambda fd, size, offset: pread(fd, min(size, read_bytes), offset)
     )
     file = open_gguf(write(path, {}, fill))
-    assert (file.strings("words"), file.numbers("numbers").tolist()) == (words, [1, -2])
-    assert (file.metadata["nested"], file.integer("last"), file.tensors) == (
-        [["a"], ["b", "c"]],
-        -(2**40),
-        {},
-    )
+    assert file.strings("words") == words
+    assert file.numbers("numbers").tolist() == [1, -2]
+    assert file.metadata["nested"] == [["a"], ["b", "c"]]
+    assert file.integer("last") == -(2**40)
+    assert file.tensors == {}
 
 
 def test_tensor_data_is_not_read(path, monkeypatch):
     write(path, {"big": np.zeros(1 << 20, np.float32)})
-    ends, pread = [], os.pread
-    monkeypatch.setattr(
-        os, "pread", lambda fd, size, offset: ends.append(offset + size) or pread(fd, size, offset)
-    )
+    read_ends = []
+    pread = os.pread
+
+    def recording_pread(fd, size, offset):
+        read_ends.append(offset + size)
+        return pread(fd, size, offset)
+
+    monkeypatch.setattr(os, "pread", recording_pread)
     open_gguf(path)
-    assert max(ends) <= header_reader.READ_BYTES
+    assert max(read_ends) <= header_reader.READ_BYTES
 
 
 def test_accessors(path):
@@ -133,6 +138,7 @@ def test_accessors(path):
         file.integer("f", 1)
 
 
+# Each key is part of the message that the file must get.
 BAD_FILES = {
     "is empty": b"",
     "HTML page": b"\n<!DOCTYPE html><html>",
@@ -164,9 +170,11 @@ BAD_FILES = {
     "0 dimensions": raw(tensors=[tensor(sizes=())]),
     "5 dimensions": raw(tensors=[tensor(sizes=(1,) * 5)]),
     "cut short": raw(tensors=[tensor(sizes=(2**63,) * 4)]),
-    "unknown type (number 999)": raw(tensors=[tensor(kind=999)]),
-    "Q4_0_4_4": raw(tensors=[tensor(kind=31)]),
-    "not whole Q4_K blocks": raw(tensors=[tensor(sizes=(128, 2), kind=GGMLQuantizationType.Q4_K)]),
+    "unknown type (number 999)": raw(tensors=[tensor(tensor_type=999)]),
+    "Q4_0_4_4": raw(tensors=[tensor(tensor_type=31)]),
+    "not whole Q4_K blocks": raw(
+        tensors=[tensor(sizes=(128, 2), tensor_type=GGMLQuantizationType.Q4_K)]
+    ),
 }
 
 
@@ -196,32 +204,30 @@ def test_a_cut_anywhere_is_refused(path):
 
 
 def test_random_damage_is_refused_or_stays_inside_the_file(path):
-    whole, rng, refused = write(path).read_bytes(), random.Random(0), 0
+    intact = write(path).read_bytes()
+    rng = random.Random(0)
+    num_refused = 0
     for _ in range(500):
-        data = bytearray(whole)
+        data = bytearray(intact)
         data[rng.randrange(230)] = rng.choice([0, 1, 9, 255, rng.randrange(256)])
         path.write_bytes(data)
         try:
-            assert all(
-                info.offset + info.nbytes <= len(data) for info in open_gguf(path).tensors.values()
-            )
+            file = open_gguf(path)
         except NtxError:
-            refused += 1
-    assert 0 < refused < 500
+            num_refused += 1
+        else:
+            assert all(info.offset + info.nbytes <= len(data) for info in file.tensors.values())
+    assert 0 < num_refused < 500
 
 
 def test_a_split_model_opens_from_any_shard_or_its_folder(shards):
     write(shards[0].with_name("mmproj-F16.gguf"))
     for given in [*shards, shards[0].parent]:
         file = open_gguf(given)
-        assert (file.path, file.shards) == (
-            shards[0],
-            {shard: shard.stat().st_size for shard in shards},
-        )
-        assert (file.string("general.architecture"), file.tensors["output.weight"].path) == (
-            "llama",
-            shards[2],
-        )
+        assert file.path == shards[0]
+        assert file.shards == {shard: shard.stat().st_size for shard in shards}
+        assert file.string("general.architecture") == "llama"
+        assert file.tensors["output.weight"].path == shards[2]
         assert_holds_the_tensors(file)
 
 
