@@ -1,4 +1,4 @@
-"""How a model sets out its replies, as far as its template tells: whether and where it reasons."""
+"""A chat format tells how a model lays out its replies: whether it reasons, and where."""
 
 import re
 from collections.abc import Sequence
@@ -18,13 +18,15 @@ from ntx_gds.errors import NtxError
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-_CHANNEL_EFFORTS = ("low", "medium", "high")
-_THINKING_SWITCH = re.compile(r"(?<![\w.])thinking is (?:not )?defined")  # DeepSeek V3.1's
-_TAIL_TOKENS = 16  # of a prompt: enough to see whether the template has opened the reasoning
+_HARMONY_EFFORTS = ("low", "medium", "high")
+# DeepSeek V3.1's template switches reasoning on with a variable called `thinking`.
+_THINKING_SWITCH = re.compile(r"(?<![\w.])thinking is (?:not )?defined")
+# This much of a prompt's end shows whether the template has opened the reasoning.
+_PROMPT_TAIL_TOKENS = 16
 
 
 class TextPrompt(NamedTuple):
-    """What a generation needs when its answer is shown as one text."""
+    """Holds a prompt's token ids, and what is needed to show the reply as a single text."""
 
     tokens: list[int]
     tokenizer: Tokenizer
@@ -32,66 +34,90 @@ class TextPrompt(NamedTuple):
 
     @classmethod
     def raw(cls, tokenizer: Tokenizer, text: str) -> Self:
+        """Encodes the text as it is, without a chat template."""
         return cls(tokenizer.encode(text), tokenizer)
 
 
 class ChatFormat:
-    """Generations take `tokenizer`, which shows the reasoning's tags even where they are control tokens."""
+    """Infers a model's reasoning format from its chat template, and makes the parsers for it.
+
+    Requests must decode with this object's `tokenizer`, which shows the reasoning tags even where
+    they are control tokens.
+    """
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self.template, self._plain, self.tokenizer = (
-            template,
-            tokenizer,
-            tokenizer.showing([OPEN, CLOSE]),
-        )
-        self.reasons = template.channels or OPEN in template.source or CLOSE in template.source
+        self.template = template
+        self.tokenizer = tokenizer.showing([OPEN, CLOSE])
+        self._plain_tokenizer = tokenizer
+        has_reasoning_tags = OPEN in template.source or CLOSE in template.source
+        self.reasons = template.channels or has_reasoning_tags
 
     def effort_variables(
         self, effort: str | None, option: str = "reasoning_effort"
     ) -> dict[str, Any]:
-        """What the template reads in place of OpenAI's `reasoning_effort`."""
-        source = self.template.source
+        """Translates OpenAI's `reasoning_effort` into the variables that the template reads.
+
+        `option` is the user's name for the setting, which an error quotes.
+        """
         if effort is None:
             return {}
-        if self.template.channels and effort not in _CHANNEL_EFFORTS:
-            raise _unsupported(option, effort, "Use low, medium or high.")
+        if self.template.channels and effort not in _HARMONY_EFFORTS:
+            raise _unsupported_effort(option, effort, "Use low, medium or high.")
+
+        source = self.template.source
+        wants_reasoning = effort != "none"
         if "reasoning_effort" in source:
             return {"reasoning_effort": effort}
         if "enable_thinking" in source:
-            return {"enable_thinking": effort != "none"}
+            return {"enable_thinking": wants_reasoning}
         if _THINKING_SWITCH.search(source):
-            return {"thinking": effort != "none"}
-        if effort == "none" and not self.reasons:
+            return {"thinking": wants_reasoning}
+        if not wants_reasoning and not self.reasons:
             return {}
-        raise _unsupported(option, effort, "Remove it.")
+        raise _unsupported_effort(option, effort, "Remove it.")
 
     def stream(self, *, calls: bool = False) -> TextStreamFactory:
-        """For text that goes on to a `splitter`."""
-        return partial(HarmonyStream, calls=calls) if self.template.channels else Detokenizer
+        """Returns the factory of the detokenizer whose text `splitter` expects.
+
+        `calls` tells whether the reply may hold tool calls.
+        """
+        if self.template.channels:
+            return partial(HarmonyStream, calls=calls)
+        return Detokenizer
 
     def splitter(self, prompt: Sequence[int]) -> Splitter:
+        """Returns a parser that separates reasoning from content in the reply to this prompt."""
         if self.template.channels:
             return HarmonySplitter()
-        pieces = (
-            self.tokenizer.piece(token) or b"|" for token in prompt[-_TAIL_TOKENS:]
-        )  # a control token is no space
-        return ReasoningSplitter(b"".join(pieces).decode(errors="replace"))
+        # A control token decodes to nothing. The bar keeps it from passing for white space.
+        pieces = [self.tokenizer.piece(token) or b"|" for token in prompt[-_PROMPT_TAIL_TOKENS:]]
+        prompt_tail = b"".join(pieces).decode(errors="replace")
+        return ReasoningSplitter(prompt_tail)
 
     def text_prompt(
         self, messages: Objects, variables: dict[str, Any], *, direct: bool
     ) -> TextPrompt:
-        """The answer has any reasoning between both its tags. A `direct` prompt leads past the reasoning."""
-        prompt, encode = (
-            self.template.guarded(messages, None, variables),
-            self.tokenizer.encode_with_breaks,
-        )
-        if direct:
-            return TextPrompt(encode(prompt + self._past_reasoning(prompt)), self._plain)
-        lead = prompt[prompt.rindex(OPEN) :] if opens_reasoning(prompt) else ""
-        stream = TaggedHarmonyStream if self.template.channels else partial(Detokenizer, lead=lead)
-        return TextPrompt(encode(prompt), self.tokenizer, stream)
+        """Renders a prompt whose reply is a single text, with any reasoning between both tags.
 
-    def _past_reasoning(self, prompt: str) -> str:
+        With `direct`, the prompt leads past the reasoning, so the reply starts with the answer.
+        """
+        prompt = self.template.guarded(messages, None, variables)
+        if direct:
+            prompt += self._skip_reasoning(prompt)
+            return TextPrompt(self.tokenizer.encode_with_breaks(prompt), self._plain_tokenizer)
+
+        stream: TextStreamFactory
+        if self.template.channels:
+            stream = TaggedHarmonyStream
+        elif opens_reasoning(prompt):
+            opening_tag = prompt[prompt.rindex(OPEN) :]
+            stream = partial(Detokenizer, prefix=opening_tag)
+        else:
+            stream = Detokenizer
+        return TextPrompt(self.tokenizer.encode_with_breaks(prompt), self.tokenizer, stream)
+
+    def _skip_reasoning(self, prompt: str) -> str:
+        """Returns the text to append to the prompt so that the answer comes next."""
         if self.template.channels:
             return f"{CHANNEL}final{MESSAGE}"
         if not opens_reasoning(prompt):
@@ -99,7 +125,7 @@ class ChatFormat:
         return f"\n{CLOSE}\n\n" if prompt.endswith("\n") else CLOSE
 
 
-def _unsupported(option: str, effort: str, remedy: str) -> NtxError:
+def _unsupported_effort(option: str, effort: str, remedy: str) -> NtxError:
     return NtxError(
         f"{option} {effort!r:.40} is not supported by this model's chat template. {remedy}"
     )

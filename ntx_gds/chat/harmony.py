@@ -1,8 +1,11 @@
-"""Harmony, gpt-oss's format, in which an answer is several messages, each with a header that names its channel.
+"""Parses Harmony, the chat format of gpt-oss.
+
+A reply is several messages, each with a header that names its channel:
 
     <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.
 
-Headers are found by their tokens. So a message may quote a marker, and no stop string matches in a header.
+Headers are recognised by their token ids. So a message may quote a marker, and no stop string
+matches in a header.
 """
 
 import re
@@ -13,146 +16,196 @@ from ntx_gds.chat.reasoning import CLOSE, OPEN, ReasoningSplitter
 from ntx_gds.tokenizer.detokenizer import Detokenizer
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-START, CHANNEL, CONSTRAIN, MESSAGE, END = MARKERS = (
-    "<|start|>",
-    "<|channel|>",
-    "<|constrain|>",
-    "<|message|>",
-    "<|end|>",
-)
-FUNCTIONS = "functions."
-# Each says what the text after it is. They are lone surrogates, which decoded text cannot hold.
-REASONING, CONTENT, NAME, ARGUMENTS = "\ud801\ud802\ud803\ud804"
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
+FUNCTIONS = "functions."  # The recipient of a tool call starts with this.
 
-_LABEL = re.compile(f"([{REASONING}-{ARGUMENTS}])")
+# A label says what the text after it is. Labels are lone surrogates, which no decoded text holds.
+REASONING = "\ud801"
+CONTENT = "\ud802"
+NAME = "\ud803"  # of a function
+ARGUMENTS = "\ud804"
+
+_LABEL = re.compile(f"([{REASONING}{CONTENT}{NAME}{ARGUMENTS}])")
 _CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
-_HEADER_START = re.compile(r"\s*(?:t|to|to=\S*\s*)?")  # what may precede the first marker
+# Before its first marker, a header can hold only a recipient, or the start of one.
+_HEADER_START = re.compile(r"\s*(?:t|to|to=\S*\s*)?")
 _MAX_HEADER_CHARS = 300
+_MESSAGE_SEPARATOR = "\n\n"
 
 
-def uses_harmony(source: str, tokenizer: Tokenizer) -> bool:
-    return CHANNEL in source and tokenizer.vocabulary.special_ids.keys() >= {
-        START,
-        CHANNEL,
-        MESSAGE,
-        END,
-    }
+def uses_harmony(template_source: str, tokenizer: Tokenizer) -> bool:
+    """Tells whether the template writes channels, and the vocabulary has the markers for them."""
+    special_ids = tokenizer.vocabulary.special_ids
+    has_markers = all(marker in special_ids for marker in (START, CHANNEL, MESSAGE, END))
+    return CHANNEL in template_source and has_markers
 
 
-def with_thinking(message: dict[str, Any]) -> dict[str, Any]:
-    """An earlier message as Harmony's templates take it: reasoning in `thinking`, and beside a call no content."""
-    reasoning, content = message.get("reasoning_content"), message.get("content")
-    if message.get("role") != "assistant" or not isinstance(content, str):
+def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns an earlier message in the form that Harmony's templates take.
+
+    They expect an assistant's reasoning in `thinking`, and no content beside a tool call.
+    """
+    text = message.get("content")
+    if message.get("role") != "assistant" or not isinstance(text, str):
         return message
+
     splitter = ReasoningSplitter("")
-    tagged, content = map("".join, zip(splitter.push(content), splitter.finish(), strict=True))
-    thoughts = [message.get("thinking") or reasoning or tagged]
+    tagged_reasoning, content = splitter.push(text)
+    last_reasoning, last_content = splitter.finish()
+    tagged_reasoning += last_reasoning
+    content += last_content
+
+    thoughts = [message.get("thinking") or message.get("reasoning_content") or tagged_reasoning]
     if message.get("tool_calls"):
-        thoughts, content = [*thoughts, content], ""
-    thinking = "\n\n".join(str(thought) for thought in thoughts if thought)
-    return message | {"content": content} | ({"thinking": thinking} if thinking else {})
+        thoughts.append(content)
+        content = ""
+    thinking = _MESSAGE_SEPARATOR.join(str(thought) for thought in thoughts if thought)
+
+    converted = message | {"content": content}
+    if thinking:
+        converted["thinking"] = thinking
+    return converted
 
 
 class HarmonyStream:
-    """A `Stream` that writes a label in place of each header. Text that turns out to be no header is content."""
+    """Detokenizes a Harmony reply, and writes a label in place of each header.
+
+    Text that turns out to be no header is content. A message to a built-in tool is reasoning, and
+    so is a message to a function unless `calls` is set.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, calls: bool = False
     ) -> None:
-        """Without `calls`, a message to a function is reasoning, as one to a built-in tool always is."""
-        self._tokenizer, self._stops, self._calls = tokenizer, stops, calls
-        ids = tokenizer.vocabulary.special_ids
-        self._markers = {ids[marker]: marker for marker in MARKERS if marker in ids}
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._parses_tool_calls = calls
+        special_ids = tokenizer.vocabulary.special_ids
+        self._markers = {special_ids[marker]: marker for marker in MARKERS if marker in special_ids}
         self._body = Detokenizer(tokenizer, stops)
-        self._header: list[int] | None = []  # None inside a message
-        self._kinds: list[str] = []  # of the messages so far
+        self._header_ids: list[int] | None = []  # This is None inside a message's body.
+        self._labels: list[str] = []  # Each message so far has its label here.
 
     @property
     def stopped(self) -> bool:
+        """Tells whether a stop string has ended the text."""
         return self._body.stopped
 
     def push(self, token: int) -> str:
+        """Takes the next token. Returns the new text and labels that no later token can change."""
         marker = self._markers.get(token)
-        if self._header is None:
+        if self._header_ids is None:
             if self.stopped or marker not in (END, START, CHANNEL):
                 return self._body.push(token)
-            self._header = [token]
+            self._header_ids = [token]
             return self._body.finish()
+
         if marker == MESSAGE:
-            return self._open(*self._read(self._header))
-        self._header.append(token)
-        if self._may_be_header(self._header):
+            label, function_name = self._parse_header(self._header_ids)
+            return self._start_message(label, function_name)
+
+        self._header_ids.append(token)
+        if self._may_be_header(self._header_ids):
             return ""
-        text = [each for each in self._header if each not in self._markers]
-        return self._open(CONTENT) + "".join(map(self._body.push, text))
+
+        content_ids = [token_id for token_id in self._header_ids if token_id not in self._markers]
+        text = self._start_message(CONTENT)
+        for token_id in content_ids:
+            text += self._body.push(token_id)
+        return text
 
     def finish(self) -> str:
+        """Returns the text that was still held back. An unfinished header is dropped."""
         return self._body.finish()
 
-    def _may_be_header(self, tokens: list[int]) -> bool:
-        text = self._text(tokens)
-        marked = any(token in self._markers for token in tokens)
-        return len(text) <= _MAX_HEADER_CHARS and (marked or bool(_HEADER_START.fullmatch(text)))
+    def _may_be_header(self, token_ids: list[int]) -> bool:
+        text = self._decode(token_ids)
+        if len(text) > _MAX_HEADER_CHARS:
+            return False
+        has_marker = any(token_id in self._markers for token_id in token_ids)
+        return has_marker or _HEADER_START.fullmatch(text) is not None
 
-    def _read(self, header: list[int]) -> tuple[str, str]:
-        """The kind of message, and the function that it calls. The model sometimes writes two channels."""
-        text = self._text(header)
-        recipient = next((name for name in _RECIPIENT.findall(text) if name != "assistant"), "")
-        if (
-            self._calls
-            and recipient.startswith(FUNCTIONS)
-            and (name := recipient.removeprefix(FUNCTIONS))
-        ):
-            return ARGUMENTS, name
-        return REASONING if recipient or _CHANNEL_NAME.findall(text)[-1:] == [
-            "analysis"
-        ] else CONTENT, ""
+    def _parse_header(self, token_ids: list[int]) -> tuple[str, str]:
+        """Returns the label for the message, and the name of the function that it calls, if any."""
+        header = self._decode(token_ids)
+        recipients = [name for name in _RECIPIENT.findall(header) if name != "assistant"]
+        if recipients:
+            recipient = recipients[0]
+            function_name = recipient.removeprefix(FUNCTIONS)
+            if self._parses_tool_calls and recipient.startswith(FUNCTIONS) and function_name:
+                return ARGUMENTS, function_name
+            return REASONING, ""
 
-    def _open(self, kind: str, name: str = "") -> str:
-        label = self._label(kind, name)
-        self._header, self._body = None, Detokenizer(self._tokenizer, self._stops)
-        self._kinds.append(kind)
+        # The model sometimes writes two channels. The last one counts.
+        channels = _CHANNEL_NAME.findall(header)
+        if channels and channels[-1] == "analysis":
+            return REASONING, ""
+        return CONTENT, ""
+
+    def _start_message(self, label: str, function_name: str = "") -> str:
+        text = self._header_text(label, function_name)
+        self._header_ids = None
+        self._body = Detokenizer(self._tokenizer, self._stops)
+        self._labels.append(label)
+        return text
+
+    def _header_text(self, label: str, function_name: str) -> str:
+        """Returns what is written in place of the next message's header."""
+        if function_name:
+            return NAME + function_name + label
+        if label in self._labels:
+            return label + _MESSAGE_SEPARATOR
         return label
 
-    def _label(self, kind: str, name: str) -> str:
-        return NAME + name + kind if name else kind + "\n\n" * (kind in self._kinds)
-
-    def _text(self, tokens: list[int]) -> str:
-        return b"".join(map(self._tokenizer.piece, tokens)).decode(errors="replace")
+    def _decode(self, token_ids: list[int]) -> str:
+        return b"".join(map(self._tokenizer.piece, token_ids)).decode(errors="replace")
 
 
 class TaggedHarmonyStream(HarmonyStream):
-    """Plain text, with the reasoning between the tags that other models write."""
+    """Detokenizes a Harmony reply to plain text, with its reasoning between `<think>` tags."""
 
-    def _label(self, kind: str, name: str) -> str:
-        was_reasoning = self._kinds[-1:] == [REASONING]
-        gap = "\n\n" * bool(self._kinds)
-        if was_reasoning == (kind == REASONING):
-            return gap
-        return f"\n{CLOSE}{gap}" if was_reasoning else f"{gap}{OPEN}\n"
+    def _header_text(self, label: str, function_name: str) -> str:
+        separator = _MESSAGE_SEPARATOR if self._labels else ""
+        was_reasoning = self._labels[-1:] == [REASONING]
+        is_reasoning = label == REASONING
+        if is_reasoning and not was_reasoning:
+            return f"{separator}{OPEN}\n"
+        if was_reasoning and not is_reasoning:
+            return f"\n{CLOSE}{separator}"
+        return separator
 
 
 class HarmonySplitter:
-    """A `Splitter` for a `ChannelStream`'s text."""
+    """Separates reasoning from content by the labels in a `HarmonyStream`'s text."""
 
     def __init__(self) -> None:
-        self._kind = CONTENT
+        self._label = CONTENT
 
     def parts(self, text: str) -> Iterator[tuple[str, str]]:
-        """Each run of text, after its label."""
+        """Yields (label, text) for each run of text. The last label holds into the next call."""
         for part in _LABEL.split(text):
             if _LABEL.fullmatch(part):
-                self._kind = part
+                self._label = part
             elif part:
-                yield self._kind, part
+                yield self._label, part
 
     def push(self, text: str) -> tuple[str, str]:
-        parts = list(self.parts(text))
-        reasoning, content = (
-            "".join(part for kind, part in parts if kind == each) for each in (REASONING, CONTENT)
-        )
+        """Takes more text. Returns the (reasoning, content) in it, and drops tool calls."""
+        reasoning = ""
+        content = ""
+        for label, part in self.parts(text):
+            if label == REASONING:
+                reasoning += part
+            elif label == CONTENT:
+                content += part
         return reasoning, content
 
     def finish(self) -> tuple[str, str]:
+        """Returns empty texts, because this splitter holds nothing back."""
         return "", ""

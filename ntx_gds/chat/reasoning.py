@@ -3,66 +3,100 @@
 from collections.abc import Iterable
 from typing import Literal, Protocol
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 
 
 def opens_reasoning(prompt: str) -> bool:
+    """Tells whether the prompt ends with the opening tag, so that the reply starts as reasoning."""
     return prompt.rstrip().endswith(OPEN)
 
 
 def certain_length(text: str, markers: Iterable[str]) -> int:
-    """How much of the text is neither a trailing start of a marker, nor white space before that or the end."""
-    begun = (
-        size for marker in markers for size in range(1, len(marker)) if text.endswith(marker[:size])
-    )
-    return len(text[: len(text) - max(begun, default=0)].rstrip())
+    """Returns how many characters of streamed text can be emitted before more text arrives.
+
+    That leaves out a suffix that may start one of the markers, and the white space before that
+    suffix or at the end.
+    """
+    longest_partial = 0
+    for marker in markers:
+        for length in range(longest_partial + 1, len(marker)):
+            if text.endswith(marker[:length]):
+                longest_partial = length
+    before_partial = text[: len(text) - longest_partial]
+    return len(before_partial.rstrip())
 
 
 class Splitter(Protocol):
-    """Both calls return what is now certain, as (reasoning, content). The sums do not depend on the text's cuts."""
+    """Parses a reply into reasoning and content. How the text is cut up does not change either."""
 
-    def push(self, text: str) -> tuple[str, str]: ...
-    def finish(self) -> tuple[str, str]: ...
+    def push(self, text: str) -> tuple[str, str]:
+        """Takes more text. Returns the new (reasoning, content) that no later text can change."""
+
+    def finish(self) -> tuple[str, str]:
+        """Returns the (reasoning, content) that was still held back."""
 
 
 class ReasoningSplitter:
-    """Reasoning is a block that opens the answer, or that the prompt left open. White space at its tags is dropped."""
+    """Parses a reply whose reasoning is between `<think>` tags.
+
+    Only a block that opens the reply is reasoning, or one that the prompt has left open. The white
+    space around the tags is dropped.
+    """
 
     def __init__(self, prompt_tail: str) -> None:
-        self._state: Literal["start", "reasoning", "content"] = (
-            "reasoning" if opens_reasoning(prompt_tail) else "start"
-        )
-        self._held = ""
+        self._state: Literal["start", "reasoning", "content"]
+        self._state = "reasoning" if opens_reasoning(prompt_tail) else "start"
+        self._held_text = ""
+        # This is true from a tag until the first character that is not white space.
         self._after_tag = prompt_tail.rstrip().endswith((OPEN, CLOSE))
 
     def push(self, text: str) -> tuple[str, str]:
-        self._held += text
+        """Takes more text. Returns the new (reasoning, content) that no later text can change."""
+        self._held_text += text
+        reasoning = ""
+        content = ""
+        # Each step may move on to the next state, so one text can pass through all three.
         if self._state == "start":
-            self._read_start()
-        reasoning = self._read_reasoning() if self._state == "reasoning" else ""
-        return reasoning, self._take(len(self._held)) if self._state == "content" else ""
+            self._parse_start()
+        if self._state == "reasoning":
+            reasoning = self._parse_reasoning()
+        if self._state == "content":
+            content = self._take(len(self._held_text))
+        return reasoning, content
 
     def finish(self) -> tuple[str, str]:
-        rest = self._take(len(self._held))
-        return (rest.rstrip(), "") if self._state == "reasoning" else ("", rest)
+        """Returns the (reasoning, content) that was still held back."""
+        rest = self._take(len(self._held_text))
+        if self._state == "reasoning":
+            return rest.rstrip(), ""
+        return "", rest
 
-    def _read_start(self) -> None:
-        start = self._held.lstrip()
-        if start.startswith(OPEN):
-            self._state, self._held, self._after_tag = "reasoning", start.removeprefix(OPEN), True
-        elif not OPEN.startswith(start):
+    def _parse_start(self) -> None:
+        """Leaves the start state as soon as it is clear whether the reply opens with the tag."""
+        text = self._held_text.lstrip()
+        if text.startswith(OPEN):
+            self._state = "reasoning"
+            self._held_text = text.removeprefix(OPEN)
+            self._after_tag = True
+        elif not OPEN.startswith(text):
             self._state = "content"
 
-    def _read_reasoning(self) -> str:
-        before, closed, after = self._held.partition(CLOSE)
-        if not closed:
-            return self._take(certain_length(before, [CLOSE]))
-        reasoning = self._take(len(before)).rstrip()
-        self._state, self._held, self._after_tag = "content", after, True
+    def _parse_reasoning(self) -> str:
+        before_tag, tag, after_tag = self._held_text.partition(CLOSE)
+        if not tag:
+            return self._take(certain_length(before_tag, [CLOSE]))
+
+        reasoning = self._take(len(before_tag)).rstrip()
+        self._state = "content"
+        self._held_text = after_tag
+        self._after_tag = True
         return reasoning
 
     def _take(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
+        """Removes the start of the held text. Returns it, less white space that follows a tag."""
+        text = self._held_text[:length]
+        self._held_text = self._held_text[length:]
         if self._after_tag:
             text = text.lstrip()
             self._after_tag = not text

@@ -1,10 +1,10 @@
-"""Turns a conversation into token ids with the chat template in the model's file."""
+"""Turns a conversation into token ids, with the chat template in the model's file."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ntx_gds.chat.harmony import uses_harmony, with_thinking
+from ntx_gds.chat.harmony import to_harmony_message, uses_harmony
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
@@ -12,10 +12,11 @@ from ntx_gds.tokenizer.special_tokens import (
     BREAK,
     break_specials,
     break_unfinished_special,
-    well_formed,
+    replace_stray_surrogates,
 )
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
+# Each of these template variables holds the text of the token with that role.
 _TOKEN_VARIABLES = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -23,126 +24,168 @@ _TOKEN_VARIABLES = {
     "pad_token": "padding",
 }
 RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", *_TOKEN_VARIABLES})
+
 _FREE_TEXT_KEYS = ("content", "text", "reasoning_content", "thinking")
-_ESCAPED_BREAK = ascii(BREAK)[1:-1]  # what a template makes of it by printing a whole object
+# A template that prints a whole list or dict writes a BREAK in it as this escape sequence.
+_BREAK_REPR = ascii(BREAK)[1:-1]
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile("<[|｜].+[|｜]>")
-_REMEDY = "Use --raw to give the model the prompt as it is."
+_DEFAULT_REMEDY = "Use --raw to give the model the prompt as it is."
 
-
-Objects = list[dict[str, Any]]
+Objects = list[dict[str, Any]]  # JSON objects, such as messages or tools
 
 
 class TemplateError(NtxError):
-    """`cause` completes "the template ...", for callers that have a remedy of their own."""
+    """Reports that a chat template cannot render a conversation.
 
-    def __init__(self, name: str, cause: str, remedy: str = _REMEDY) -> None:
+    `cause` completes the sentence "the template ...", for callers that have a remedy of their own.
+    """
+
+    def __init__(self, name: str, cause: str, remedy: str = _DEFAULT_REMEDY) -> None:
         super().__init__(f"{name} {cause}. {remedy}")
         self.cause = cause
 
     def __reduce__(self) -> tuple[type[NtxError], tuple[str]]:
+        # By default, unpickling would call the constructor with the message alone, and fail.
         return NtxError, (str(self),)
 
 
 class Guarded(str):
-    """Reaches the template as it is. Whatever a user wrote in it must have been through `as_text`."""
+    """Marks a string that reaches the template as it is, with any special tokens in it.
+
+    Whatever a user wrote in it must already have been escaped with `ChatTemplate.as_text`.
+    """
 
 
 class ChatTemplate:
-    """Each call ends the conversation with the opening of the assistant's turn. Threads may share one."""
+    """Renders conversations, each ending with the opening of the assistant's turn.
+
+    Rendering blocks on another process. Threads may share a template.
+    """
 
     def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str) -> None:
         self._name = f"the chat template in {file.path}"
         if "messages" not in source:
             raise TemplateError(self._name, f"never reads the messages: it starts {source[:40]!r}")
-        self.source, self.channels = source, uses_harmony(source, tokenizer)
+        self.source = source
+        self.channels = uses_harmony(source, tokenizer)
         self._tokenizer = tokenizer
         self._process = TemplateProcess(source)
-        texts, roles = tokenizer.vocabulary.texts, tokenizer.vocabulary.roles
-        self._variables = {
-            name: texts[roles[role]] for name, role in _TOKEN_VARIABLES.items() if role in roles
-        }
+
+        vocabulary = tokenizer.vocabulary
+        self._token_variables = {}
+        for name, role in _TOKEN_VARIABLES.items():
+            if role in vocabulary.roles:
+                self._token_variables[name] = vocabulary.texts[vocabulary.roles[role]]
+
         # Some files mark turns with tokens that are typed as user-defined, not as control.
-        defined = tokenizer.specials.user_defined
-        control = tokenizer.specials.control.union(filter(_BARRED_TAG.fullmatch, defined))
-        self._control = _Guard(control)
-        self._markers = _Guard(
-            control | {text for text in defined if _TAG.fullmatch(text) and text in source}
-        )
+        user_defined = tokenizer.specials.user_defined
+        barred_tags = {text for text in user_defined if _BARRED_TAG.fullmatch(text)}
+        template_tags = {text for text in user_defined if _TAG.fullmatch(text) and text in source}
+        control_tokens = tokenizer.specials.control | barred_tags
+        self._control_escaper = _Escaper(control_tokens)
+        self._escaper = _Escaper(control_tokens | template_tags)
 
     def render(
         self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}
     ) -> str:
-        """The prompt as text, where a special token and a message that quotes one look the same."""
-        conversation = {"messages": messages, "tools": tools, "add_generation_prompt": True}
-        reply = self._process.render(
-            {"documents": None, **variables, **self._variables, **conversation}
-        )
+        """Returns the prompt as plain text, where a quoted special token looks like a real one."""
+        context = {
+            "documents": None,
+            **variables,
+            **self._token_variables,
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": True,
+        }
+        reply = self._process.render(context)
         if "refused" in reply:
             cause = f"refuses these messages: {reply['refused']!r}"
             raise TemplateError(self._name, cause, "Change them, or use --raw.")
         if not reply.get("text"):
-            raise TemplateError(self._name, f"failed: {reply.get('failed', 'it wrote nothing')}")
+            problem = reply.get("failed", "it wrote nothing")
+            raise TemplateError(self._name, f"failed: {problem}")
         return reply["text"]
 
     def guarded(
         self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}
     ) -> str:
-        """The prompt for `Tokenizer.encode_with_breaks`. Only the template can write control tokens in it."""
-        values = {
-            name: self._markers.keep(value, free_text=True) for name, value in variables.items()
+        """Renders the prompt with its inputs escaped, so only the template writes control tokens.
+
+        The result is for `Tokenizer.encode_with_breaks`.
+        """
+        escaped_variables = {
+            name: self._escaper.escape(value, free_text=True) for name, value in variables.items()
         }
-        messages = list(map(with_thinking, messages)) if self.channels else messages
-        text = self.render(
-            [self._guard(message) for message in messages], self._markers.keep(tools), values
-        )
-        return text.replace(_ESCAPED_BREAK, BREAK)
+        if self.channels:
+            messages = [to_harmony_message(message) for message in messages]
+        escaped_messages = [self._escape_message(message) for message in messages]
+        escaped_tools = self._escaper.escape(tools)
+        prompt = self.render(escaped_messages, escaped_tools, escaped_variables)
+        return prompt.replace(_BREAK_REPR, BREAK)
 
     def encode(self, messages: Objects, variables: Mapping[str, Any] = {}) -> list[int]:
-        return self._tokenizer.encode_with_breaks(self.guarded(messages, None, variables))
+        """Returns the prompt's token ids. Special tokens in the messages stay text."""
+        prompt = self.guarded(messages, None, variables)
+        return self._tokenizer.encode_with_breaks(prompt)
 
     def as_text(self, text: str) -> str:
-        return str(self._markers.keep(text, free_text=True))
+        """Escapes the special tokens in a user's text, so that they are encoded as text."""
+        return str(self._escaper.escape(text, free_text=True))
 
-    def _guard(self, message: dict[str, Any]) -> Any:
-        guarded = self._markers.keep(message)
-        # The model itself writes user-defined tokens such as </think>, and templates look for them in its turns.
+    def _escape_message(self, message: dict[str, Any]) -> Any:
+        escaped = self._escaper.escape(message)
+        # The model itself writes user-defined tokens such as </think>, and templates look for
+        # them in its turns.
         if message.get("role") == "assistant" and "content" in message:
-            guarded["content"] = self._control.keep(message["content"], free_text=True)
-        return guarded
+            escaped["content"] = self._control_escaper.escape(message["content"], free_text=True)
+        return escaped
 
 
 def load_chat_template(
     file: GGUFFile, tokenizer: Tokenizer, variant: str = ""
 ) -> ChatTemplate | None:
-    """Some files have further templates by name, such as the variant `tool_use`."""
-    source = file.string(f"tokenizer.chat_template.{variant}".rstrip("."), "")
-    return ChatTemplate(file, tokenizer, source) if source.strip() else None
+    """Returns the file's chat template, or None if it has none.
+
+    Some files have further templates by name, such as the variant `tool_use`.
+    """
+    key = f"tokenizer.chat_template.{variant}".rstrip(".")
+    source = file.string(key, "")
+    if not source.strip():
+        return None
+    return ChatTemplate(file, tokenizer, source)
 
 
-class _Guard:
-    """Keeps some special tokens as text, in every string of a JSON value."""
+class _Escaper:
+    """Puts a BREAK into some special tokens, wherever they occur in a JSON value."""
 
     def __init__(self, specials: frozenset[str]) -> None:
-        self._specials = specials | {_ESCAPED_BREAK}
-        self._starts = {special[0] for special in self._specials}
+        self._specials = specials | {_BREAK_REPR}
+        self._first_chars = {special[0] for special in self._specials}
 
-    def keep(self, value: Any, free_text: bool = False) -> Any:
+    def escape(self, value: Any, *, free_text: bool = False) -> Any:
+        """Returns a copy of the value with all its strings escaped, keys included.
+
+        A template may join `free_text` to other text, so it must not end in half a special token.
+        """
+        if isinstance(value, Guarded):
+            return value
         if isinstance(value, str):
-            return (
-                value if isinstance(value, Guarded) else self._break(well_formed(value), free_text)
-            )
+            return self._escape_string(value, free_text=free_text)
         if isinstance(value, list | tuple):
-            return [self.keep(item, free_text) for item in value]
+            return [self.escape(item, free_text=free_text) for item in value]
         if isinstance(value, dict):
             return {
-                self.keep(key): self.keep(item, key in _FREE_TEXT_KEYS)
+                self.escape(key): self.escape(item, free_text=key in _FREE_TEXT_KEYS)
                 for key, item in value.items()
             }
         return value
 
-    def _break(self, text: str, free_text: bool) -> str:
-        if not any(start in text for start in self._starts):
+    def _escape_string(self, text: str, *, free_text: bool) -> str:
+        text = replace_stray_surrogates(text)
+        if not any(char in text for char in self._first_chars):
             return text
         text = break_specials(text, self._specials)
-        return break_unfinished_special(text, self._specials) if free_text else text
+        if free_text:
+            text = break_unfinished_special(text, self._specials)
+        return text

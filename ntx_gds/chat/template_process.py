@@ -1,4 +1,4 @@
-"""Starts, talks to and stops the process that renders a chat template."""
+"""Starts, talks to and stops the worker process that renders a chat template."""
 
 import signal
 import subprocess
@@ -9,11 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 from ntx_gds.chat import template_worker
-from ntx_gds.chat.template_worker import CPU_LIMIT_S, parse, send
+from ntx_gds.chat.template_worker import CPU_LIMIT_S, decode_line, write_line
 
 
 class TemplateProcess:
-    """Starts at the first call, and again after a death. Threads may share one."""
+    """Renders a template in a worker process. Threads may share it.
+
+    The worker starts at the first call, and again at the first call after it has died.
+    """
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -21,47 +24,55 @@ class TemplateProcess:
         self._worker: _Worker | None = None
 
     def render(self, variables: dict[str, Any]) -> dict[str, str]:
-        """Blocks for the worker's reply: one of `text`, `refused` and `failed`."""
+        """Blocks until the worker replies. The reply has one key: `text`, `refused` or `failed`."""
         with self._lock:
-            # A worker is put back only after a whole exchange, so an interrupted one cannot answer the next call.
-            worker, self._worker = self._worker, None
+            # The worker is put back only after a whole exchange. Otherwise its reply to an
+            # interrupted call would answer the next call.
+            worker = self._worker
+            self._worker = None
             if worker and worker.is_alive():
-                reply = worker.ask(variables)
+                reply = worker.exchange(variables)
             else:
                 worker = _Worker()
-                reply = worker.ask(self._source, variables)
+                reply = worker.exchange(self._source, variables)
             self._worker = worker
             return reply
 
 
 class _Worker:
+    """Owns a worker process, which is killed when this object is collected."""
+
     def __init__(self) -> None:
-        # -P keeps the script's folder off the import path. Its own session keeps Ctrl-C for the parent.
         self._process = subprocess.Popen(
+            # -P keeps the script's folder off the import path.
             [sys.executable, "-P", template_worker.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,
+            start_new_session=True,  # Ctrl-C must reach only the parent.
         )
-        weakref.finalize(self, _stop, self._process)
+        weakref.finalize(self, _kill, self._process)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, *values: Any) -> dict[str, str]:
+    def exchange(self, *values: Any) -> dict[str, str]:
+        """Sends a line for each value, and waits for a reply or for the worker's death."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
             for value in values:
-                send(self._process.stdin, value)
+                write_line(self._process.stdin, value)
         line = self._process.stdout.readline()
         if line.endswith(b"\n"):
-            return dict(parse(line))
-        if (status := self._process.wait()) == -signal.SIGPROF:
+            return dict(decode_line(line))
+
+        status = self._process.wait()
+        if status == -signal.SIGPROF:
             return {"failed": f"it ran for more than {CPU_LIMIT_S} seconds"}
         return {"failed": f"the process that renders it ended with status {status}"}
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    # Leaving the block closes the pipes and waits for the process.
     with suppress(BrokenPipeError), process:
         process.kill()

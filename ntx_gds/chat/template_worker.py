@@ -1,10 +1,11 @@
-"""The process that renders one chat template. Run as a script, it imports nothing from the package.
+"""This worker process renders a chat template. It is a script, and imports nothing of ntx_gds.
 
-Jinja's sandbox keeps a template away from Python's internals, but not from using up time and memory: one call of
-`'a'.ljust(n)` or `9 ** n` is beyond any check made from Python. So the kernel enforces those limits, on this process.
+Jinja's sandbox keeps a template away from Python's internals, but not from using up time and
+memory: a single `'a'.ljust(n)` or `9 ** n` is beyond any check made from Python. So the operating
+system enforces those limits, on this process.
 
-The first line on stdin is the template. Each further line holds its variables, and gets one line in reply:
-`{"text": ...}`, `{"refused": ...}` from `raise_exception`, or `{"failed": ...}`.
+The first line on stdin is the template. Each further line holds its variables, and gets one line in
+reply: `{"text": ...}`, `{"refused": ...}` from `raise_exception`, or `{"failed": ...}`.
 """
 
 import json
@@ -19,24 +20,29 @@ from typing import IO, TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from jinja2 import Template
 
-CPU_LIMIT_S = 3
+CPU_LIMIT_S = 3  # for each request
 MEMORY_LIMIT_BYTES = 1 << 30
-_OWN_TEXT_CHARS = 1 << 20  # what a template may write beyond copies of the messages
-_COPIES = 4
-_MESSAGE_CHARS = 300
+
+# The output may be as long as a few copies of the request, plus the template's own text.
+_MAX_REQUEST_COPIES = 4
+_MAX_OWN_CHARS = 1 << 20
+_MAX_ERROR_CHARS = 300
 
 
 class _Refusal(Exception):
-    pass
+    """The template has called `raise_exception`."""
 
 
-def send(pipe: IO[bytes], value: Any) -> None:
-    # Not as \u escapes, which would join neighbouring surrogates into one character.
-    pipe.write(json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass") + b"\n")
+def write_line(pipe: IO[bytes], value: Any) -> None:
+    """Sends a value as a line of JSON. Lone surrogates survive the trip."""
+    # ASCII escapes would not do: the decoder joins neighbouring surrogates into one character.
+    text = json.dumps(value, ensure_ascii=False)
+    pipe.write(text.encode("utf-8", "surrogatepass") + b"\n")
     pipe.flush()
 
 
-def parse(line: bytes) -> Any:
+def decode_line(line: bytes) -> Any:
+    """Returns the value that `write_line` sent."""
     return json.loads(line.decode("utf-8", "surrogatepass"))
 
 
@@ -55,7 +61,7 @@ def _tojson(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    """Writes JSON as models saw it in training. Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -63,21 +69,22 @@ def _tojson(
 
 @cache
 def _compile(source: str) -> "Template":
-    # Imported here because the parent imports this module too, and has no use for Jinja.
+    """Compiles the template, with the tags, filters and functions that transformers offers."""
+    # The parent process imports this module too, and has no use for Jinja.
     from jinja2 import ext, nodes, parser, sandbox
 
     class GenerationTag(ext.Extension):
-        """Marks the assistant's text for training. Here it only renders its body."""
+        """Renders the body of `{% generation %}`, which marks the assistant's text for training."""
 
         tags = {"generation"}
 
         def parse(self, parser: parser.Parser) -> nodes.Node:
-            line = next(parser.stream).lineno
-            return nodes.Scope(
-                parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
-            )
+            tag = next(parser.stream)
+            body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+            return nodes.Scope(body, lineno=tag.lineno)
 
-    # Not the immutable one, as some of Kimi's templates append to lists. Each call has its own copy of the variables.
+    # The immutable sandbox would break some of Kimi's templates, which append to lists.
+    # Mutation does no harm, as each request has its own copy of the variables.
     environment = sandbox.SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
@@ -87,36 +94,40 @@ def _compile(source: str) -> "Template":
 
 
 def _render(source: str, request: bytes) -> dict[str, str]:
-    most_chars = _OWN_TEXT_CHARS + _COPIES * len(request)
+    """Renders the template with the variables in a request line. Returns the reply."""
     try:
-        text = _compile(source).render(parse(request))
+        text = _compile(source).render(decode_line(request))
     except _Refusal as refusal:
-        return {"refused": str(refusal)[:_MESSAGE_CHARS]}
+        return {"refused": str(refusal)[:_MAX_ERROR_CHARS]}
     except MemoryError:
         return {"failed": f"it needs more than {MEMORY_LIMIT_BYTES >> 30} GiB of memory"}
     except RecursionError:
         return {"failed": "it nests or recurses too deeply"}
     except Exception as error:
-        line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-        return {
-            "failed": f"{type(error).__name__}{line}: {str(error)[:_MESSAGE_CHARS].rstrip('.')}"
-        }
-    if len(text) > most_chars:
-        return {
-            "failed": f"it wrote {len(text):,} characters, and the limit for these messages is {most_chars:,}"
-        }
+        location = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+        message = str(error)[:_MAX_ERROR_CHARS].rstrip(".")
+        return {"failed": f"{type(error).__name__}{location}: {message}"}
+
+    max_chars = _MAX_OWN_CHARS + _MAX_REQUEST_COPIES * len(request)
+    if len(text) > max_chars:
+        problem = (
+            f"it wrote {len(text):,} characters, and the limit for these messages is {max_chars:,}"
+        )
+        return {"failed": problem}
     return {"text": text}
 
 
 def _serve() -> None:
-    with suppress(ValueError, OSError):  # the limit is already lower
+    with suppress(ValueError, OSError):  # This fails if the limit is already lower.
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside a C loop
+    # The default action for the timer's signal ends the process, even inside a C loop.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    source = parse(sys.stdin.buffer.readline())
+
+    source = decode_line(sys.stdin.buffer.readline())
     for request in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)
-        send(sys.stdout.buffer, _render(source, request))
+        write_line(sys.stdout.buffer, _render(source, request))
 
 
 if __name__ == "__main__":

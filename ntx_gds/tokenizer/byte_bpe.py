@@ -1,85 +1,122 @@
-"""Byte-level BPE: the tokenizer model `gpt2`."""
+"""Byte-level BPE, which GGUF calls the tokenizer model `gpt2`."""
 
 import re
 from collections.abc import Iterator
 
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, models, pre_tokenizers
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
-from ntx_gds.tokenizer.merging import merge_symbols
-from ntx_gds.tokenizer.pre_tokenizers import WORD_RULES, PreTokenizer
+from ntx_gds.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from ntx_gds.tokenizer.vocabulary import Vocabulary
 
-# Tokens spell each byte as a visible character: itself in Latin-1, or else the next one from U+0100.
+# Tokens spell each byte as a visible character. A byte that is visible in Latin-1 stands for
+# itself, and the others take the code points from U+0100 on, in order.
 _INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_SPELLING = {byte: 0x100 + index for index, byte in enumerate(_INVISIBLE_BYTES)}
-_BYTE_OF = {chr(_SPELLING.get(byte, byte)): bytes([byte]) for byte in range(256)}
+_TO_VISIBLE = {byte: 0x100 + index for index, byte in enumerate(_INVISIBLE_BYTES)}
+_CHAR_TO_BYTE = {chr(_TO_VISIBLE.get(byte, byte)): bytes([byte]) for byte in range(256)}
+
+# A merge can apply only if it is two symbols of that alphabet, with a space between them.
+_SYMBOL = f"[{re.escape(''.join(_CHAR_TO_BYTE))}]+"
+_MERGE = re.compile(f"{_SYMBOL} {_SYMBOL}")
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-# Where every word rule ends a word, whatever follows.
+# Every pre-tokenizer ends a word at these places, whatever follows.
 _SAFE_CUT = re.compile(r"(?<=[A-Za-z]) |(?<=[^\W\d_])[\n\uff0c\u3002]")
-_CHUNK_CHARS = 1 << 14  # the splitter needs a few hundred bytes for each word that it holds
-_MAX_CHUNK_CHARS = 1 << 20  # Oniguruma aborts a match that backtracks ten million times
+# The pre-tokenizer needs a few hundred bytes for each word, so it gets a long text in chunks.
+_MIN_CHUNK_CHARS = 1 << 14
+# Oniguruma aborts a match that backtracks ten million times.
+_MAX_CHUNK_CHARS = 1 << 20
 
 
 class ByteBPE:
-    def __init__(self, file: GGUFFile, vocabulary: Vocabulary) -> None:
-        self._rule = _word_rule(file)
-        self.adds_bos = self._rule.adds_bos
-        self._ids = vocabulary.plain_ids
-        merges = file.strings("tokenizer.ggml.merges")
-        self._ranks = dict(
-            zip(reversed(merges), reversed(range(len(merges))), strict=True)
-        )  # the first copy counts
-        self._splitter = pre_tokenizers.Sequence(
-            [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._rule.patterns]
-        )
+    """Splits text with the file's pre-tokenizer, and merges the bytes of each word by rank."""
 
-    def words(self, text: str) -> Iterator[str]:
+    def __init__(self, file: GGUFFile, vocabulary: Vocabulary) -> None:
+        pre_tokenizer = _find_pre_tokenizer(file)
+        self.adds_bos = pre_tokenizer.adds_bos
+        self._ignore_merges = pre_tokenizer.ignore_merges
+        self._ids = vocabulary.plain_ids
+        self._bpe = _build_bpe(file.strings("tokenizer.ggml.merges"))
+        splits = [
+            pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns
+        ]
+        self._splitter = pre_tokenizers.Sequence(splits)
+
+    def pre_tokenize(self, text: str) -> Iterator[str]:
+        """Yields the words of the text. No merge crosses from one word into the next."""
         for chunk in _chunks(text):
-            for _, (start, end) in self._splitter.pre_tokenize_str(
-                _ESCAPED_BYTE.sub("\ufffd", chunk)
-            ):
+            # The library takes only valid Unicode. The replacement leaves the offsets as they are.
+            valid_chunk = _ESCAPED_BYTE.sub("\ufffd", chunk)
+            for _, (start, end) in self._splitter.pre_tokenize_str(valid_chunk):
                 yield chunk[start:end]
 
     def encode_word(self, word: str) -> list[int]:
-        """A byte that the vocabulary lacks is dropped, as the model's own tokenizer drops it."""
-        spelled = word.encode("utf-8", "surrogateescape").decode("latin-1").translate(_SPELLING)
+        """Returns the token ids of a word.
+
+        A merged symbol that is not a token falls back to its bytes. A byte that the vocabulary
+        lacks is dropped, as the model's own tokenizer drops it.
+        """
         ids = self._ids
-        if self._rule.whole_words and spelled in ids:
+        word_bytes = word.encode("utf-8", "surrogateescape")
+        spelled = word_bytes.decode("latin-1").translate(_TO_VISIBLE)
+        if self._ignore_merges and spelled in ids:
             return [ids[spelled]]
-        symbols = merge_symbols(spelled, self._rank)
-        return [
-            ids[part]
-            for symbol in symbols
-            for part in ([symbol] if symbol in ids else symbol)
-            if part in ids
-        ]
+
+        token_ids = []
+        for merged in self._bpe.tokenize(spelled):
+            symbol = merged.value
+            if symbol in ids:
+                token_ids.append(ids[symbol])
+            else:
+                token_ids.extend(ids[char] for char in symbol if char in ids)
+        return token_ids
 
     def decode_token(self, text: str) -> bytes:
+        """Returns the bytes that a token spells. A character outside the alphabet is itself."""
         return b"".join(
-            _BYTE_OF.get(char) or char.encode("utf-8", "surrogateescape") for char in text
+            _CHAR_TO_BYTE.get(char) or char.encode("utf-8", "surrogateescape") for char in text
         )
 
-    def _rank(self, left: str, right: str) -> int | None:
-        return self._ranks.get(f"{left} {right}")
 
-
-def _word_rule(file: GGUFFile) -> PreTokenizer:
+def _find_pre_tokenizer(file: GGUFFile) -> PreTokenizer:
     name = file.string("tokenizer.ggml.pre", "") or "default"
-    if name not in WORD_RULES:
+    if name not in PRE_TOKENIZERS:
         raise NtxError(
-            f"{file.path} needs the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre), which ntx-gds does not have. "
-            f"Use a model with one of: {', '.join(sorted(WORD_RULES))}."
+            f"{file.path} needs the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre), "
+            "which ntx-gds does not have. "
+            f"Use a model with one of: {', '.join(sorted(PRE_TOKENIZERS))}."
         )
-    return WORD_RULES[name]
+    return PRE_TOKENIZERS[name]
+
+
+def _build_bpe(merges: list[str]) -> models.BPE:
+    """Builds a model that applies the merges, in order of rank, to a word in the byte alphabet.
+
+    llama.cpp merges whether or not the parts and the result are tokens, while the library demands
+    that they are. So the library's vocabulary is every symbol that merging can produce, and its
+    ids are not the file's.
+    """
+    # Of two equal merges the first counts. The library would keep the last.
+    usable_merges = list(filter(_MERGE.fullmatch, dict.fromkeys(merges)))
+    symbols = list(_CHAR_TO_BYTE)
+    symbols += [merge.replace(" ", "") for merge in usable_merges]
+    symbol_ids = dict(zip(symbols, range(len(symbols)), strict=True))
+
+    pairs = []
+    for merge in usable_merges:
+        left, right = merge.split(" ")
+        if left in symbol_ids and right in symbol_ids:
+            pairs.append((left, right))
+    return models.BPE(symbol_ids, pairs, cache_capacity=0)  # `Tokenizer` caches words itself.
 
 
 def _chunks(text: str) -> Iterator[str]:
+    """Cuts a long text where a word ends anyway, or at the size limit if no word does."""
     start = 0
     while start < len(text):
-        cut = _SAFE_CUT.search(text, start + _CHUNK_CHARS, start + _MAX_CHUNK_CHARS)
-        end = cut.start() if cut else start + _MAX_CHUNK_CHARS
+        limit = start + _MAX_CHUNK_CHARS
+        cut = _SAFE_CUT.search(text, start + _MIN_CHUNK_CHARS, limit)
+        end = cut.start() if cut else limit
         yield text[start:end]
         start = end

@@ -1,4 +1,4 @@
-"""Turns generated tokens into text as they arrive."""
+"""The detokenizer turns generated tokens into text as they arrive."""
 
 import codecs
 from collections.abc import Callable, Sequence
@@ -9,56 +9,87 @@ from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
 class TextStream(Protocol):
+    """Turns the tokens of a request into text. `Detokenizer` is the plain implementation."""
+
     @property
-    def stopped(self) -> bool: ...
-    def push(self, token: int) -> str: ...
-    def finish(self) -> str: ...
+    def stopped(self) -> bool:
+        """Tells whether a stop string has ended the text."""
+
+    def push(self, token: int) -> str:
+        """Takes the next token. Returns the new text that no later token can change."""
+
+    def finish(self) -> str:
+        """Returns the text that was still held back."""
 
 
-TextStreamFactory = Callable[
-    [Tokenizer, Sequence[str]], TextStream
-]  # from a tokenizer and stop strings
+# Makes a stream from a tokenizer and the stop strings.
+TextStreamFactory = Callable[[Tokenizer, Sequence[str]], TextStream]
 
 
 class Detokenizer:
-    """The text ends before the stop string that is completed first, wherever the tokens' edges fall."""
+    """Decodes tokens incrementally, and watches for stop strings.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, lead: str = "") -> None:
-        """`lead` is written first, and no stop string matches in it."""
+    The text ends before the stop string that is completed first, wherever the token boundaries
+    fall. `prefix` is written before the first token's text, and no stop string matches in it.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, prefix: str = ""
+    ) -> None:
         if "" in stops:
             raise NtxError("a stop string is empty, so it would end the text at once. Remove it.")
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = tuple(stops)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._lead = "", lead
+        self._held_text = ""
+        self._prefix = prefix
 
     def push(self, token: int) -> str:
-        """The text that is now certain. Part of a character, or what may start a stop string, waits."""
-        lead, self._lead = self._lead, ""
-        return lead + self._advance(self._tokenizer.piece(token), final=False)
+        """Takes the next token. Returns the new text that no later token can change.
+
+        An incomplete character is held back, and so is text that may start a stop string.
+        """
+        prefix = self._prefix
+        self._prefix = ""
+        return prefix + self._decode(self._tokenizer.piece(token), final=False)
 
     def finish(self) -> str:
-        """Whatever was still waiting. An unfinished character becomes U+FFFD."""
-        return self._advance(b"", final=True)
+        """Returns the text that was still held back. An incomplete character becomes U+FFFD."""
+        return self._decode(b"", final=True)
 
-    def _advance(self, piece: bytes, final: bool) -> str:
+    def _decode(self, piece: bytes, *, final: bool) -> str:
         if self.stopped:
             return ""
-        text = self._held + self._decoder.decode(piece, final)
+        text = self._held_text + self._decoder.decode(piece, final)
         if not self._stops:
             return text
-        if matches := [
-            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
-        ]:
-            self.stopped = True
-            return text[: min(matches)[1]]
-        certain = len(text) if final else self._possible_stop_start(text)
-        self._held = text[certain:]
-        return text[:certain]
 
-    def _possible_stop_start(self, text: str) -> int:
-        starts = (
-            at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)
-        )
-        return next(starts, len(text))
+        stop_start = self._find_stop(text)
+        if stop_start is not None:
+            self.stopped = True
+            return text[:stop_start]
+
+        num_certain = len(text) if final else self._find_partial_stop(text)
+        self._held_text = text[num_certain:]
+        return text[:num_certain]
+
+    def _find_stop(self, text: str) -> int | None:
+        """Returns the start of the stop string that ends first. Of a tie, the longest wins."""
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if not matches:
+            return None
+        _, first_start = min(matches)
+        return first_start
+
+    def _find_partial_stop(self, text: str) -> int:
+        """Returns where the longest suffix that begins a stop string starts, or else the length."""
+        for start in range(len(text)):
+            suffix = text[start:]
+            if any(stop.startswith(suffix) for stop in self._stops):
+                return start
+        return len(text)

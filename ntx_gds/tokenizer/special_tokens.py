@@ -1,73 +1,96 @@
-"""Finds special tokens in text, and keeps them from being found in text that must stay text."""
+"""Finds special tokens in text, and escapes them in text that must not produce any."""
 
 import re
 from collections.abc import Iterable
 
-from ntx_gds.tokenizer.vocabulary import HIDDEN_TYPES, Vocabulary
+from ntx_gds.tokenizer.vocabulary import CONTROL_TYPES, Vocabulary
 
-# Written inside a special token's text so that it does not match, and removed before merging.
-# A lone high surrogate: `well_formed` text cannot hold one.
+# A BREAK inside a special token's text keeps it from matching, and is removed before BPE.
+# It is a lone high surrogate, which no text holds after `replace_stray_surrogates`.
 BREAK = "\ud800"
 
 _STRAY_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 _ASCII_SPACE = " \t\n\v\f\r"
 
 
-def well_formed(text: str) -> str:
-    """Keeps the surrogates that stand for invalid UTF-8 bytes. Others, which JSON can carry, become U+FFFD."""
+def replace_stray_surrogates(text: str) -> str:
+    """Replaces lone surrogates, which JSON can carry, with U+FFFD.
+
+    Those that stand for invalid UTF-8 bytes (`surrogateescape`) are kept.
+    """
     return _STRAY_SURROGATE.sub("\ufffd", text)
 
 
 class SpecialTokens:
-    def __init__(self, vocabulary: Vocabulary, eat_space: Iterable[str]) -> None:
-        """Tokens in `eat_space` swallow the white space after them."""
+    """Splits text at the control and user-defined tokens, which match whole and before BPE.
+
+    The tokens in `rstrip_tokens` swallow the white space after them.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, rstrip_tokens: Iterable[str]) -> None:
         self._ids = vocabulary.special_ids
-        self._eat_space = frozenset(eat_space)
-        self._longest_first = sorted(
-            self._ids, key=lambda text: -len(text.encode("utf-8", "surrogateescape"))
-        )
+        self._rstrip_tokens = frozenset(rstrip_tokens)
+        self._longest_first = sorted(self._ids, key=_num_bytes, reverse=True)
         self.control = frozenset(
-            text for text, token in self._ids.items() if vocabulary.types[token] in HIDDEN_TYPES
+            text
+            for text, token_id in self._ids.items()
+            if vocabulary.types[token_id] in CONTROL_TYPES
         )
         self.user_defined = frozenset(self._ids.keys() - self.control)
 
     def split(self, text: str, *, parse_control: bool) -> list[str | int]:
-        """Ids, and the non-empty texts between them. Of two tokens that overlap, the longer wins."""
-        parts: list[str | int] = [text] if text else []
+        """Returns the ids of the special tokens in the text, and the non-empty texts between them.
+
+        Of two tokens that overlap, the longer wins. User-defined tokens always match.
+        """
+        fragments: list[str | int] = [text] if text else []
         for special in self._longest_first:
             if special in text and (parse_control or special not in self.control):
-                parts = self._split_at(special, parts)
-        return parts
+                fragments = self._split_at(special, fragments)
+        return fragments
 
-    def _split_at(self, special: str, parts: list[str | int]) -> list[str | int]:
-        found: list[str | int] = []
-        for part in parts:
-            if isinstance(part, int) or special not in part:
-                found.append(part)
+    def _split_at(self, special: str, fragments: list[str | int]) -> list[str | int]:
+        result: list[str | int] = []
+        for fragment in fragments:
+            if isinstance(fragment, int) or special not in fragment:
+                result.append(fragment)
                 continue
-            first, *others = part.split(special)
-            found.append(first)
-            for other in others:
-                found += (
-                    self._ids[special],
-                    other.lstrip(_ASCII_SPACE) if special in self._eat_space else other,
-                )
-        return [part for part in found if part != ""]
+
+            first_text, *later_texts = fragment.split(special)
+            result.append(first_text)
+            for text in later_texts:
+                if special in self._rstrip_tokens:
+                    text = text.lstrip(_ASCII_SPACE)
+                result.append(self._ids[special])
+                result.append(text)
+        return [fragment for fragment in result if fragment != ""]
 
 
 def break_specials(text: str, specials: frozenset[str]) -> str:
-    """Puts BREAK after the first character of each of `specials` in the text."""
-    present = "|".join(re.escape(special) for special in specials if special in text)
-    return re.sub(f"(?s)(?={present}).", rf"\g<0>{BREAK}", text) if present else text
+    """Puts a BREAK after the first character of every occurrence of one of `specials`."""
+    present = [re.escape(special) for special in specials if special in text]
+    if not present:
+        return text
+    first_char = f"(?s)(?={'|'.join(present)})."
+    return re.sub(first_char, rf"\g<0>{BREAK}", text)
 
 
 def break_unfinished_special(text: str, specials: frozenset[str]) -> str:
-    """Puts BREAK after a trailing start of one of `specials`, which the text placed next could complete."""
-    kept = text.rstrip()  # templates trim
+    """Appends a BREAK if the text ends with the start of one of `specials`.
+
+    Otherwise the text that a template puts next could complete the token. Templates trim
+    messages, so the BREAK goes before any trailing white space.
+    """
+    trimmed = text.rstrip()
     for special in specials:
-        start = kept.find(special[0], max(0, len(kept) - len(special) + 1))
+        earliest_start = max(0, len(trimmed) - len(special) + 1)
+        start = trimmed.find(special[0], earliest_start)
         while start >= 0:
-            if special.startswith(kept[start:]):
-                return kept + BREAK + text[len(kept) :]
-            start = kept.find(special[0], start + 1)
+            if special.startswith(trimmed[start:]):
+                return trimmed + BREAK + text[len(trimmed) :]
+            start = trimmed.find(special[0], start + 1)
     return text
+
+
+def _num_bytes(text: str) -> int:
+    return len(text.encode("utf-8", "surrogateescape"))

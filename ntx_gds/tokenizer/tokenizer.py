@@ -1,4 +1,4 @@
-"""Turns text into token ids and ids into bytes, as llama.cpp does for the same file."""
+"""The tokenizer turns text into token ids and ids into bytes, as llama.cpp does with the file."""
 
 import copy
 import re
@@ -13,109 +13,137 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.byte_bpe import ByteBPE
 from ntx_gds.tokenizer.sentencepiece import SentencePiece
-from ntx_gds.tokenizer.special_tokens import BREAK, SpecialTokens, well_formed
+from ntx_gds.tokenizer.special_tokens import BREAK, SpecialTokens, replace_stray_surrogates
 from ntx_gds.tokenizer.vocabulary import Vocabulary, read_vocabulary
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
-class WordModel(Protocol):
-    """Handles the text between special tokens."""
+class TokenizerModel(Protocol):
+    """Encodes the text between special tokens. `tokenizer.ggml.model` names the algorithm."""
 
-    adds_bos: bool  # when the file does not say
+    adds_bos: bool  # This is the default for a file without `tokenizer.ggml.add_bos_token`.
 
-    def words(self, text: str) -> Iterable[str]: ...
-    def encode_word(self, word: str) -> list[int]: ...
-    def decode_token(self, text: str) -> bytes: ...
+    def pre_tokenize(self, text: str) -> Iterable[str]:
+        """Splits the text into words, each of which can be encoded by itself."""
+
+    def encode_word(self, word: str) -> list[int]:
+        """Returns the token ids of a word."""
+
+    def decode_token(self, text: str) -> bytes:
+        """Returns the bytes that the text of an ordinary token spells."""
 
 
 class Tokenizer:
-    """Holds no state between calls, so threads may share one."""
+    """Encodes text and decodes tokens. It keeps no state between calls, so threads may share it."""
 
-    def __init__(self, file: GGUFFile, vocabulary: Vocabulary, model: WordModel) -> None:
+    def __init__(self, file: GGUFFile, vocabulary: Vocabulary, model: TokenizerModel) -> None:
         self._model = model
         self.vocabulary = vocabulary
-        self.specials = SpecialTokens(vocabulary, _space_eaters(file, vocabulary))
+        self.specials = SpecialTokens(vocabulary, _rstrip_tokens(file, vocabulary))
         self.vocab_size = len(vocabulary.texts)
         self.bos_id: int | None = vocabulary.roles.get("bos")
         self.eos_id: int | None = vocabulary.roles.get("eos")
-        self.adds_bos = (
-            file.flag("tokenizer.ggml.add_bos_token", model.adds_bos) and self.bos_id is not None
-        )
+        wants_bos = file.flag("tokenizer.ggml.add_bos_token", model.adds_bos)
+        self.adds_bos = wants_bos and self.bos_id is not None
         self.stop_ids = vocabulary.stop_ids
 
     def encode(
         self, text: str, *, add_bos: bool | None = None, parse_special: bool = True
     ) -> list[int]:
-        """Adds no BOS to a text that starts with one. Surrogate escapes are encoded as the bytes they stand for."""
-        return self._encode(
-            well_formed(text), self.adds_bos if add_bos is None else add_bos, parse_special
-        )
+        """Returns the token ids of the text. Surrogate escapes count as the bytes they stand for.
+
+        Args:
+            add_bos: The default is the file's setting. A text that starts with BOS gets no second.
+            parse_special: Control tokens in the text become their ids. User-defined ones always do.
+        """
+        if add_bos is None:
+            add_bos = self.adds_bos
+        text = replace_stray_surrogates(text)
+        return self._encode(text, add_bos=add_bos, parse_special=parse_special)
 
     def encode_with_breaks(self, text: str) -> list[int]:
-        """As `encode`, but a special token with BREAK inside it stays text."""
-        return self._encode(
-            BREAK.join(map(well_formed, text.split(BREAK))), self.adds_bos, parse_special=True
-        )
+        """Encodes as `encode` does, except that a special token with a BREAK in it stays text."""
+        parts = [replace_stray_surrogates(part) for part in text.split(BREAK)]
+        return self._encode(BREAK.join(parts), add_bos=self.adds_bos, parse_special=True)
 
     def piece(self, token: int) -> bytes:
-        """Empty for control tokens, and for the rows that pad an embedding past the vocabulary."""
+        """Returns the bytes of a token.
+
+        They are empty for control tokens, and for ids that pad the embedding past the vocabulary.
+        """
         if not 0 <= token < self.vocab_size:
             return b""
-        text, kind = self.vocabulary.texts[token], self.vocabulary.types[token]
-        if kind == TokenType.USER_DEFINED:
+        text = self.vocabulary.texts[token]
+        token_type = self.vocabulary.types[token]
+        if token_type == TokenType.NORMAL:
+            return self._model.decode_token(text)
+        if token_type == TokenType.USER_DEFINED:
             return text.encode("utf-8", "surrogateescape")
-        if kind == TokenType.BYTE and (byte := _BYTE_TOKEN.fullmatch(text)):
-            return bytes.fromhex(byte[1])
-        return self._model.decode_token(text) if kind in (TokenType.NORMAL, TokenType.BYTE) else b""
+        if token_type == TokenType.BYTE:
+            match = _BYTE_TOKEN.fullmatch(text)
+            return bytes.fromhex(match[1]) if match else self._model.decode_token(text)
+        return b""
 
     def showing(self, texts: Iterable[str]) -> Self:
-        """A tokenizer whose `piece` spells these, even where they are control tokens. It encodes as this one does."""
-        return self._retyped(self.specials.control.intersection(texts), TokenType.USER_DEFINED)
+        """Returns a tokenizer that decodes these control tokens to their text. It encodes alike."""
+        hidden = self.specials.control.intersection(texts)
+        return self._with_token_type(hidden, TokenType.USER_DEFINED)
 
     def hiding(self, texts: Iterable[str]) -> Self:
-        """The reverse of `showing`."""
-        return self._retyped(self.specials.user_defined.intersection(texts), TokenType.CONTROL)
+        """Returns a tokenizer that decodes these user-defined tokens to b"". It encodes alike."""
+        shown = self.specials.user_defined.intersection(texts)
+        return self._with_token_type(shown, TokenType.CONTROL)
 
-    def _retyped(self, texts: frozenset[str], kind: TokenType) -> Self:
+    def _with_token_type(self, texts: frozenset[str], token_type: TokenType) -> Self:
         if not texts:
             return self
-        other, types = copy.copy(self), list(self.vocabulary.types)
+        types = list(self.vocabulary.types)
         for text in texts:
-            types[self.vocabulary.special_ids[text]] = kind
-        other.vocabulary = replace(self.vocabulary, types=types)
-        return other
+            types[self.vocabulary.special_ids[text]] = token_type
+        tokenizer = copy.copy(self)
+        tokenizer.vocabulary = replace(self.vocabulary, types=types)
+        return tokenizer
 
-    def _encode(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:
-        encode_word = cache(self._model.encode_word)
-        tokens: list[int] = []
-        for part in self.specials.split(text, parse_control=parse_special):
-            if isinstance(part, int):
-                tokens.append(part)
-            elif plain := part.replace(BREAK, ""):
-                for word in self._model.words(plain):
-                    tokens += encode_word(word)
-        if add_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
-            tokens.insert(0, self.bos_id)
-        return tokens
+    def _encode(self, text: str, *, add_bos: bool, parse_special: bool) -> list[int]:
+        encode_word = cache(self._model.encode_word)  # The cache lasts for this call only.
+        token_ids: list[int] = []
+        for fragment in self.specials.split(text, parse_control=parse_special):
+            if isinstance(fragment, int):
+                token_ids.append(fragment)
+                continue
+            plain_text = fragment.replace(BREAK, "")
+            if plain_text:
+                for word in self._model.pre_tokenize(plain_text):
+                    token_ids += encode_word(word)
+
+        if add_bos and self.bos_id is not None and token_ids[:1] != [self.bos_id]:
+            token_ids.insert(0, self.bos_id)
+        return token_ids
 
 
 def load_tokenizer(file: GGUFFile) -> Tokenizer:
-    kind = file.string("tokenizer.ggml.model")
-    if kind == "gpt2":
-        vocabulary = read_vocabulary(file, {})
+    """Builds the tokenizer that the file's metadata describes."""
+    model_name = file.string("tokenizer.ggml.model")
+    if model_name == "gpt2":
+        vocabulary = read_vocabulary(file, default_roles={})
         return Tokenizer(file, vocabulary, ByteBPE(file, vocabulary))
-    if kind == "llama":
-        vocabulary = read_vocabulary(file, {"unknown": 0, "bos": 1, "eos": 2})
+    if model_name == "llama":
+        vocabulary = read_vocabulary(file, default_roles=_SENTENCEPIECE_DEFAULT_IDS)
         return Tokenizer(file, vocabulary, SentencePiece(file, vocabulary))
     raise NtxError(
-        f"{file.path} has the tokenizer model {kind!r:.60}, which ntx-gds does not have. "
+        f"{file.path} has the tokenizer model {model_name!r:.60}, which ntx-gds does not have. "
         "Use a model with gpt2 (byte-level BPE) or llama (SentencePiece)."
     )
 
 
-def _space_eaters(file: GGUFFile, vocabulary: Vocabulary) -> set[str]:
-    """GGUF has no key for this, so llama.cpp recognises Phi-3, which needs it, by name."""
-    if not re.search("phi-?3", file.string("general.name", ""), re.IGNORECASE):
+def _rstrip_tokens(file: GGUFFile, vocabulary: Vocabulary) -> set[str]:
+    """Returns the special tokens that swallow the white space after them.
+
+    GGUF has no key for this. Phi-3 needs it, and llama.cpp recognises that model by its name.
+    """
+    model_name = file.string("general.name", "")
+    if not re.search("phi-?3", model_name, re.IGNORECASE):
         return set()
     return vocabulary.special_ids.keys() - {"<unk>", "<s>", "<|endoftext|>"}

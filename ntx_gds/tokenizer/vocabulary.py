@@ -1,4 +1,4 @@
-"""A file's tokens and their roles, with the corrections that llama.cpp makes to what converters wrote."""
+"""Reads a file's tokens and their roles, and corrects converters' mistakes as llama.cpp does."""
 
 from dataclasses import dataclass
 
@@ -8,37 +8,39 @@ from gguf import TokenType
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.modelfile.header_reader import damaged
 
-HIDDEN_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+# Tokens of these types decode to nothing, and ordinary text never produces them.
+CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+_SPECIAL_TYPES = (*CONTROL_TYPES, TokenType.USER_DEFINED)
 
-_END_TEXTS = (
-    *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
-    *(
-        "<|im_end|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|eot|>",
-        "<|end|>",
-        "<EOT>",
-        "_<EOT>",
-        "[EOT]",
-        "[e~[",
-    ),
-    *(
-        "<end_of_turn>",
-        "<end_of_utterance>",
-        "<turn|>",
-        "<|return|>",
-        "<|call|>",
-        "<|calls|>",
-        "<|flush|>",
-    ),
+# These end the generation, whether or not the file says so.
+_STOP_TOKENS = (
+    "</s>",
+    "<eos>",
+    "[EOS]",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<｜end▁of▁sentence｜>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOT]",
+    "[e~[",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<turn|>",
+    "<|return|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|flush|>",
 )
-_GLM_TURNS = (
-    "<|user|>",
-    "<|observation|>",
-)  # GLM ends its turn by opening the next; early files name only one
-# Fill-in-the-middle roles, and the texts that take them when the file names no id.
-_FILL_TEXTS = {
+# GLM ends its turn by opening the next. Early files name only one of these as a stop token.
+_GLM_TURN_TOKENS = ("<|user|>", "<|observation|>")
+# These tokens take the fill-in-the-middle (FIM) roles for which the file names no id.
+_FIM_TOKENS = {
     "fim_pre": (
         "<|fim_prefix|>",
         "<fim-prefix>",
@@ -70,80 +72,107 @@ _FILL_TEXTS = {
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>",),
 }
-_ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", *_FILL_TEXTS)
+_ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", *_FIM_TOKENS)
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_CHANNEL_TEXTS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+
+_HARMONY_HEADER_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+_HARMONY_END = "<|end|>"
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    texts: list[str]
+    """Holds a model's tokens, by id and by text."""
+
+    texts: list[str]  # by id, spelled as in the file
     types: list[int]  # a TokenType for each id
-    plain_ids: dict[str, int]  # what ordinary text may become: no control tokens
-    special_ids: dict[str, int]  # control, unknown and user-defined tokens, which are matched whole
+    plain_ids: dict[str, int]  # what ordinary text may become, so without control tokens
+    special_ids: dict[str, int]  # control, unknown and user-defined tokens, which match whole
     roles: dict[str, int]  # "bos", "eos" and so on, as in `tokenizer.ggml.bos_token_id`
     stop_ids: frozenset[int]
 
 
 def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary:
+    """Reads the vocabulary. `default_roles` has the ids for roles that the file does not name."""
     texts = file.strings("tokenizer.ggml.tokens")
     if not texts:
         raise damaged(file.path, "tokenizer.ggml.tokens is empty")
-    ids = dict(zip(texts, range(len(texts)), strict=True))
+    vocab_size = len(texts)
+    ids = dict(zip(texts, range(vocab_size), strict=True))  # Of two equal tokens the last counts.
     ids.pop("", None)
-    types = per_token(file, "tokenizer.ggml.token_type", len(texts), TokenType.NORMAL).copy()
-    roles = _read_roles(file, default_roles, len(texts))
-    _find_fill_tokens(ids, types, roles)
-    stop_ids = _find_stop_tokens(ids, types, roles)
+    types = per_token(file, "tokenizer.ggml.token_type", vocab_size, TokenType.NORMAL).copy()
 
-    specials = np.flatnonzero(np.isin(types, (*HIDDEN_TYPES, TokenType.USER_DEFINED))).tolist()
-    special_ids = {texts[token]: token for token in specials if texts[token]}
-    for text, token in special_ids.items():
-        if types[token] != TokenType.USER_DEFINED:
+    roles = _read_roles(file, default_roles, vocab_size)
+    _mark_fim_tokens(ids, types, roles)
+    stop_ids = _mark_stop_tokens(ids, types, roles)
+    _mark_harmony_tokens(ids, types, stop_ids)
+
+    special_ids = {}
+    for token_id in np.flatnonzero(np.isin(types, _SPECIAL_TYPES)).tolist():
+        if texts[token_id]:
+            special_ids[texts[token_id]] = token_id
+    for text, token_id in special_ids.items():
+        if types[token_id] != TokenType.USER_DEFINED:
             del ids[text]
-    return Vocabulary(texts, types.tolist(), ids, special_ids, roles, stop_ids)
+
+    return Vocabulary(
+        texts=texts,
+        types=types.tolist(),
+        plain_ids=ids,
+        special_ids=special_ids,
+        roles=roles,
+        stop_ids=frozenset(stop_ids),
+    )
 
 
-def per_token(file: GGUFFile, key: str, count: int, default: float) -> np.ndarray:
-    values = file.numbers(key, np.full(count, default))
-    if len(values) < count:
-        raise damaged(file.path, f"{key} has {len(values):,} entries for {count:,} tokens")
-    return values[:count]
+def per_token(file: GGUFFile, key: str, vocab_size: int, default: float) -> np.ndarray:
+    """Reads an array that has a value for each token. Without the key, all are `default`."""
+    values = file.numbers(key, np.full(vocab_size, default))
+    if len(values) < vocab_size:
+        raise damaged(file.path, f"{key} has {len(values):,} entries for {vocab_size:,} tokens")
+    return values[:vocab_size]
 
 
-def _read_roles(file: GGUFFile, defaults: dict[str, int], count: int) -> dict[str, int]:
-    """An id outside the vocabulary counts as none: converters write -1 for that."""
-    stated = {role: file.integer(f"tokenizer.ggml.{role}_token_id", -1) for role in _ROLES}
-    return {
-        role: token
-        for roles in (defaults, stated)
-        for role, token in roles.items()
-        if 0 <= token < count
-    }
+def _read_roles(file: GGUFFile, defaults: dict[str, int], vocab_size: int) -> dict[str, int]:
+    """Reads the id for each role. An id outside the vocabulary, such as -1, counts as none."""
+    roles = {role: token_id for role, token_id in defaults.items() if token_id < vocab_size}
+    for role in _ROLES:
+        token_id = file.integer(f"tokenizer.ggml.{role}_token_id", -1)
+        if 0 <= token_id < vocab_size:
+            roles[role] = token_id
+    return roles
 
 
-def _find_fill_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, int]) -> None:
-    for role, texts in _FILL_TEXTS.items():
-        if role not in roles and (found := [ids[text] for text in texts if text in ids]):
-            roles[role] = found[0]
-            types[found[0]] = TokenType.CONTROL
+def _mark_fim_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, int]) -> None:
+    """Gives each vacant FIM role to the first known token for it, which becomes a control token."""
+    for role, texts in _FIM_TOKENS.items():
+        candidates = [ids[text] for text in texts if text in ids]
+        if candidates and role not in roles:
+            roles[role] = candidates[0]
+            types[candidates[0]] = TokenType.CONTROL
 
 
-def _find_stop_tokens(
-    ids: dict[str, int], types: np.ndarray, roles: dict[str, int]
-) -> frozenset[int]:
-    next_turns = _GLM_TURNS if ids.keys() >= {"[gMASK]", *_GLM_TURNS} else ()
-    ends = [ids[text] for text in (*_END_TEXTS, *next_turns) if text in ids]
-    types[ends] = TokenType.CONTROL
-    stops = {*ends, *(roles[role] for role in _STOP_ROLES if role in roles)}
-    # In channel formats such as gpt-oss's, <|end|> closes one message of a turn, and the markers must be seen.
-    shown = [ids[text] for text in _CHANNEL_TEXTS if text in ids]
-    if (
-        "<|end|>" in ids
-        and ids.keys() & {"<|call|>", "<|calls|>"}
-        and ids.keys() & {"<|return|>", "<|flush|>"}
-    ):
-        stops.discard(ids["<|end|>"])
-        shown.append(ids["<|end|>"])
-    types[shown] = TokenType.USER_DEFINED
-    return frozenset(stops)
+def _mark_stop_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, int]) -> set[int]:
+    """Makes control tokens of the well-known stop tokens. Returns every id that ends generation."""
+    stop_texts = list(_STOP_TOKENS)
+    is_glm = "[gMASK]" in ids and all(text in ids for text in _GLM_TURN_TOKENS)
+    if is_glm:
+        stop_texts += _GLM_TURN_TOKENS
+    known_ids = [ids[text] for text in stop_texts if text in ids]
+    types[known_ids] = TokenType.CONTROL
+
+    named_ids = [roles[role] for role in _STOP_ROLES if role in roles]
+    return set(known_ids + named_ids)
+
+
+def _mark_harmony_tokens(ids: dict[str, int], types: np.ndarray, stop_ids: set[int]) -> None:
+    """Makes the markers of Harmony and similar formats user-defined, as parsers must see them.
+
+    In those formats `<|end|>` closes only one message of a turn, so it leaves `stop_ids`.
+    """
+    marker_ids = [ids[text] for text in _HARMONY_HEADER_TOKENS if text in ids]
+    has_call = "<|call|>" in ids or "<|calls|>" in ids
+    has_return = "<|return|>" in ids or "<|flush|>" in ids
+    if _HARMONY_END in ids and has_call and has_return:
+        stop_ids.discard(ids[_HARMONY_END])
+        marker_ids.append(ids[_HARMONY_END])
+    types[marker_ids] = TokenType.USER_DEFINED

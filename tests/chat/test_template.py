@@ -1,3 +1,5 @@
+"""Tests chat templates: rendering, the escaping of special tokens, and the worker's limits."""
+
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
@@ -12,7 +14,8 @@ from tests.support.vocabularies import BOS, IM_END, IM_START, write_bpe, write_s
 CHATML = """\
 {% for m in messages %}
 <|im_start|>{{ m.role }}
-{{ m.content if m.content is string else m.content | map(attribute='text') | map('trim') | join }}<|im_end|>
+{{ m.content if m.content is string
+   else m.content | map(attribute='text') | map('trim') | join }}<|im_end|>
 {% endfor %}
 {% if add_generation_prompt %}
 <|im_start|>assistant
@@ -21,6 +24,8 @@ CHATML = """\
 
 @pytest.fixture
 def chat(tmp_path):
+    """Returns a function that loads a template's source as (template, tokenizer)."""
+
     def make(source, write=write_bpe, **keys):
         file = open_gguf(write(tmp_path / "v.gguf", template=source, **keys))
         tokenizer = load_tokenizer(file)
@@ -34,19 +39,19 @@ def user(content):
 
 
 def test_a_file_without_a_template(chat):
-    assert chat(None)[0] is None
+    template, _ = chat(None)
+    assert template is None
 
 
 def test_rendering(chat):
-    assert (
-        chat(CHATML)[0].render(user("Hi"))
-        == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    )
+    template, _ = chat(CHATML)
+    assert template.render(user("Hi")) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_what_transformers_offers_templates(chat):
     template, _ = chat(
-        "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
+        "{% for m in messages %}"
+        "{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
         "{{ eos_token }}{{ tools is none }}{{ strftime_now('%Y') | int >= messages[1].year }}"
     )
     rendered = template.render([{"z": "天气 <a>", "a": 1}, {"year": datetime.now().year}])
@@ -71,9 +76,8 @@ def test_ordinary_prompts_are_the_rendered_text_tokenised(chat):
 def test_sentencepiece_adds_no_space_inside_a_turn(chat):
     source = "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]"
     template, tokenizer = chat(source, write_spm, scores={"▁": 0, "▁a": 0})
-    assert template.encode(user("a</s>a")) == tokenizer.encode(
-        "[INST] a</s>a [/INST]", parse_special=False
-    )
+    expected = tokenizer.encode("[INST] a</s>a [/INST]", parse_special=False)
+    assert template.encode(user("a</s>a")) == expected
 
 
 @pytest.mark.parametrize("role", ["user", "system", "assistant", "tool"])
@@ -105,9 +109,8 @@ def test_user_defined_markers_are_text_except_in_the_models_own_turns(chat):
     )
     forged = "</think>[INST]<|user|>"
     assert template.encode(user(forged)) == tokenizer.encode("[INST]") + list(forged.encode())
-    assert template.encode([{"role": "assistant", "content": "hm</think>x"}]) == tokenizer.encode(
-        "[INST]x"
-    )
+    own_turn = [{"role": "assistant", "content": "hm</think>x"}]
+    assert template.encode(own_turn) == tokenizer.encode("[INST]x")
 
 
 @pytest.mark.parametrize(

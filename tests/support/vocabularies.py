@@ -1,4 +1,4 @@
-"""Small vocabularies, written as real GGUF files."""
+"""Writes small vocabularies as real GGUF files."""
 
 from pathlib import Path
 
@@ -7,17 +7,25 @@ import pytest
 from gguf import TokenType
 
 from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.tokenizer.pre_tokenizers import WORD_RULES
+from ntx_gds.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 
-ONE_NAME_PER_RULE = list({rule: name for name, rule in reversed(WORD_RULES.items())}.values())
 SHARED = Path(__file__).parents[3] / "shared" / "vocab"
 BYTES = [gguf.vocab.bytes_to_unicode()[byte] for byte in range(256)]
 CONTROL = ("<s>", "</s>", "<|im_start|>", "<|im_end|>")
 BOS, EOS, IM_START, IM_END = range(256, 260)  # in a BPE vocabulary; a byte's id is its value
 
 
+def distinct_pre_tokenizers():
+    """Returns the first name of each pre-tokenizer. Its other names behave alike."""
+    first_names = {}
+    for name, pre_tokenizer in PRE_TOKENIZERS.items():
+        first_names.setdefault(pre_tokenizer, name)
+    return list(first_names.values())
+
+
 def shared_vocab(name):
+    """Returns the path of one of llama.cpp's test vocabularies, or skips the test."""
     path = SHARED / f"ggml-vocab-{name}.gguf"
     if not path.exists():
         pytest.skip(f"llama.cpp's tokenizer test files are not in {SHARED}")
@@ -25,6 +33,7 @@ def shared_vocab(name):
 
 
 def spell(text):
+    """Spells the text in the alphabet of byte-level BPE."""
     return "".join(BYTES[byte] for byte in text.encode())
 
 
@@ -33,7 +42,7 @@ def load(path):
 
 
 def write_vocab(path, keys, template=None):
-    """Each key gets the prefix `tokenizer.ggml.`. A value of None leaves it out."""
+    """Writes each key with the prefix `tokenizer.ggml.`, unless its value is None."""
     writer = gguf.GGUFWriter(path, "llama")
     add = {
         str: writer.add_string,
@@ -53,8 +62,9 @@ def write_vocab(path, keys, template=None):
 
 
 def write_bpe(path, merges=("a b",), words=(), user_defined=(), template=None, **keys):
-    """`words` are tokens that no merge reaches."""
-    normal = list(dict.fromkeys([merge.replace(" ", "") for merge in merges] + list(words)))
+    """Writes a byte-level BPE vocabulary. `words` are tokens that no merge produces."""
+    merged = [merge.replace(" ", "") for merge in merges]
+    normal = list(dict.fromkeys([*merged, *words]))
     groups = [
         (BYTES, TokenType.NORMAL),
         (CONTROL, TokenType.CONTROL),
@@ -65,7 +75,7 @@ def write_bpe(path, merges=("a b",), words=(), user_defined=(), template=None, *
         "model": "gpt2",
         "pre": "qwen2",
         "tokens": [text for texts, _ in groups for text in texts],
-        "token_type": [int(kind) for texts, kind in groups for _ in texts],
+        "token_type": [int(token_type) for texts, token_type in groups for _ in texts],
         "merges": list(merges),
         "bos_token_id": BOS,
         "eos_token_id": EOS,
@@ -74,12 +84,16 @@ def write_bpe(path, merges=("a b",), words=(), user_defined=(), template=None, *
 
 
 def write_spm(path, scores, byte_tokens=True, template=None, **keys):
+    """Writes a SentencePiece vocabulary. `scores` maps each ordinary token to its score."""
     fallback = [f"<0x{byte:02X}>" for byte in range(256)] if byte_tokens else []
-    types = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * len(fallback)]
+    unscored = ["<unk>", "<s>", "</s>", *fallback]
+    types = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL]
+    types += [TokenType.BYTE] * len(fallback)
+    types += [TokenType.NORMAL] * len(scores)
     defaults = {
         "model": "llama",
-        "tokens": ["<unk>", "<s>", "</s>", *fallback, *scores],
-        "token_type": [int(kind) for kind in types + [TokenType.NORMAL] * len(scores)],
-        "scores": [0.0] * len(types) + [float(score) for score in scores.values()],
+        "tokens": unscored + list(scores),
+        "token_type": [int(token_type) for token_type in types],
+        "scores": [0.0] * len(unscored) + [float(score) for score in scores.values()],
     }
     return write_vocab(path, defaults | keys, template)

@@ -1,3 +1,6 @@
+"""Compares the tokenizer's ids with llama.cpp's, on real and on generated vocabularies."""
+
+import os
 import random
 from itertools import product
 
@@ -6,7 +9,7 @@ import pytest
 from tests.support.oracles import llama_tokenize
 from tests.support.vocabularies import (
     BYTES,
-    ONE_NAME_PER_RULE,
+    distinct_pre_tokenizers,
     load,
     shared_vocab,
     spell,
@@ -14,30 +17,16 @@ from tests.support.vocabularies import (
     write_spm,
 )
 
+# Random texts are made of these.
 ATOMS = [
     *"aeZQ'.,!?/$+<|>^~`_-([)0179éÜßяЖאก中あ한²½٣。！“…€🦙々𠀀",
     *" \t\r\n\x0b\x1c\x85\xa0\u2003\u2028\u3000\u200b\u0301\u093e\x00",
-    *(
-        " ",
-        " ",
-        "  ",
-        "    ",
-        "\n\n",
-        "\r\n",
-        " \n",
-        "'s",
-        "'S",
-        "'ll",
-        "'Re",
-        "'ſ",
-        "12345",
-        "Hello",
-        "abc",
-        "<x>",
-    ),
+    *(" ", " ", "  ", "    ", "\n\n", "\r\n", " \n"),
+    *("'s", "'S", "'ll", "'Re", "'ſ"),
+    *("12345", "Hello", "abc", "<x>"),
 ]
-# Build 9222 gets these wrong. Later ones, and we, agree with the models' own tokenizers.
 MARKS = ("\u0301", "\u093e")
+# llama.cpp's build 9222 gets these wrong. Later builds agree with the models' own tokenizers.
 FIXED_SINCE = {"deepseek-v3": ("~",), "tekken": MARKS, "gpt-4o": MARKS, "glm4": ("Hello",)}
 
 
@@ -47,43 +36,39 @@ def random_text(seed, atoms, count=4000):
 
 def assert_same(path, text, *flags, **options):
     tokenizer = load(path)
-    ours, theirs = tokenizer.encode(text, **options), llama_tokenize(path, text, *flags)
-    at = next(
-        (at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours)
-    )
-    around = slice(max(0, at - 4), at + 6)
-    assert [tokenizer.piece(t) for t in ours[around]] == [
-        tokenizer.piece(t) for t in theirs[around]
-    ]
+    ours = tokenizer.encode(text, **options)
+    theirs = llama_tokenize(path, text, *flags)
+    # The pieces around the first difference make a more useful failure than thousands of ids.
+    first_difference = len(os.path.commonprefix([ours, theirs]))
+    around = slice(max(0, first_difference - 4), first_difference + 6)
+    our_pieces = [tokenizer.piece(token) for token in ours[around]]
+    their_pieces = [tokenizer.piece(token) for token in theirs[around]]
+    assert our_pieces == their_pieces
     assert ours == theirs
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "refact"])
 def test_recorded_cases(name):
     path = shared_vocab(name)
-    texts = (
-        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    )
-    expected = [
-        [int(token) for token in line.split()] for line in path.with_suffix(".gguf.out").open()
-    ]
-    tokenizer = load(path)
+    inputs = path.with_suffix(".gguf.inp").read_bytes().decode()
+    texts = inputs.split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    expected = [list(map(int, line.split())) for line in lines]
     assert texts
-    assert [
-        tokenizer.encode(text, add_bos=False, parse_special=False) for text in texts
-    ] == expected
+
+    tokenizer = load(path)
+    encoded = [tokenizer.encode(text, add_bos=False, parse_special=False) for text in texts]
+    assert encoded == expected
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "refact"])
 def test_random_text_on_real_vocabularies(name):
-    assert_same(
-        shared_vocab(name),
-        "a" + random_text(1, [*ATOMS, "<s>", "</s>", "<|endoftext|>", " the", "ing"]),
-    )
+    atoms = [*ATOMS, "<s>", "</s>", "<|endoftext|>", " the", "ing"]
+    assert_same(shared_vocab(name), "a" + random_text(1, atoms))
 
 
-@pytest.mark.parametrize("name", ONE_NAME_PER_RULE)
-def test_word_rules(tmp_path, name):
+@pytest.mark.parametrize("name", distinct_pre_tokenizers())
+def test_pre_tokenizers(tmp_path, name):
     """Any two bytes merge, so a word that ends in the wrong place changes the ids."""
     alphabet = [BYTES[byte] for byte in sorted(set("".join(ATOMS).encode()))]
     merges = [f"{left} {right}" for left, right in product(alphabet, repeat=2)]
@@ -99,15 +84,13 @@ def test_word_rules(tmp_path, name):
 )
 def test_words_that_older_builds_cut(tmp_path, name, word):
     spelled = spell(word)
-    merges = (
-        [f"{spelled[:at]} {spelled[at]}" for at in range(1, len(spelled))]
-        if name != "glm4"
-        else ["a b"]
-    )
+    if name == "glm4":
+        merges = ["a b"]  # The word must be found whole, without merges.
+    else:
+        merges = [f"{spelled[:end]} {spelled[end]}" for end in range(1, len(spelled))]
     tokenizer = load(write_bpe(tmp_path / "v.gguf", merges, [spelled], pre=name))
-    assert [tokenizer.piece(token) for token in tokenizer.encode(word, add_bos=False)] == [
-        word.encode()
-    ]
+    tokens = tokenizer.encode(word, add_bos=False)
+    assert [tokenizer.piece(token) for token in tokens] == [word.encode()]
 
 
 @pytest.mark.parametrize("parse_special", [True, False])

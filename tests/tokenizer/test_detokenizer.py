@@ -1,3 +1,5 @@
+"""Tests incremental decoding and stop strings."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -10,19 +12,19 @@ from tests.support.vocabularies import load, write_spm
 
 
 def stream(pieces, stops):
-    text = Detokenizer(SimpleNamespace(piece=pieces.__getitem__), stops)
-    return [*map(text.push, range(len(pieces))), text.finish()], text.stopped
+    """Returns the text of each push and of `finish`, and whether a stop string matched."""
+    tokenizer = SimpleNamespace(piece=lambda token: pieces[token])
+    detokenizer = Detokenizer(tokenizer, stops)
+    texts = [detokenizer.push(token) for token in range(len(pieces))]
+    texts.append(detokenizer.finish())
+    return texts, detokenizer.stopped
 
 
 def test_an_emoji_over_four_byte_tokens(tmp_path):
     tokenizer = load(write_spm(tmp_path / "v.gguf", {}, add_space_prefix=False))
-    text = Detokenizer(tokenizer, [])
-    assert [text.push(token) for token in tokenizer.encode("🦙", add_bos=False)] == [
-        "",
-        "",
-        "",
-        "🦙",
-    ]
+    detokenizer = Detokenizer(tokenizer, [])
+    tokens = tokenizer.encode("🦙", add_bos=False)
+    assert [detokenizer.push(token) for token in tokens] == ["", "", "", "🦙"]
 
 
 def test_a_stop_inside_a_token():
@@ -48,12 +50,14 @@ def test_an_empty_stop_is_refused():
     st.lists(st.text("abé", min_size=1, max_size=4), max_size=3),
 )
 def test_streamed_equals_whole(pieces, stops):
-    whole = b"".join(pieces).decode(errors="replace")
-    cuts = [
-        (end, end - len(s))
-        for end in range(len(whole) + 1)
-        for s in stops
-        if whole[:end].endswith(s)
-    ]
-    parts, stopped = stream(pieces, stops)
-    assert ("".join(parts), stopped) == ((whole[: min(cuts)[1]], True) if cuts else (whole, False))
+    expected = b"".join(pieces).decode(errors="replace")
+    matches = []
+    for end in range(len(expected) + 1):
+        matches += [(end, end - len(stop)) for stop in stops if expected[:end].endswith(stop)]
+    if matches:
+        _, first_start = min(matches)
+        expected = expected[:first_start]
+
+    texts, stopped = stream(pieces, stops)
+    assert "".join(texts) == expected
+    assert stopped == bool(matches)

@@ -1,3 +1,5 @@
+"""Tests merging, special tokens and odd input, on small generated vocabularies."""
+
 import random
 
 import pytest
@@ -13,7 +15,7 @@ from tests.support.vocabularies import (
     BYTES,
     EOS,
     IM_END,
-    ONE_NAME_PER_RULE,
+    distinct_pre_tokenizers,
     load,
     spell,
     write_bpe,
@@ -27,14 +29,14 @@ def path(tmp_path):
 
 
 @pytest.fixture(scope="module", params=["bpe", "spm"])
-def either(request, tmp_path_factory):
+def any_tokenizer(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("vocab") / "vocab.gguf"
     if request.param == "bpe":
         return load(write_bpe(path, ["a b", "ab ab"]))
     return load(write_spm(path, {"▁": 0, "a": 0, "b": 0, "ab": 1}, add_space_prefix=False))
 
 
-def texts(tokenizer, text, **options):
+def token_texts(tokenizer, text, **options):
     return [tokenizer.vocabulary.texts[token] for token in tokenizer.encode(text, **options)]
 
 
@@ -44,18 +46,54 @@ def bpe_model(path, pre):
 
 
 @pytest.mark.parametrize(("pre", "count"), [("llama-bpe", 1), ("qwen2", len(" Việt".encode()))])
-def test_whole_word_lookup_comes_before_merges(path, pre, count):
+def test_ignore_merges_looks_up_whole_words(path, pre, count):
     tokenizer = load(write_bpe(path, words=[spell(" Việt")], pre=pre))
     assert len(tokenizer.encode(" Việt", add_bos=False)) == count
 
 
 def test_the_first_of_two_equal_merges_counts(path):
-    assert texts(load(write_bpe(path, ["b c", "a b", "b c"])), "abc") == ["a", "bc"]
+    assert token_texts(load(write_bpe(path, ["b c", "a b", "b c"])), "abc") == ["a", "bc"]
+
+
+@pytest.mark.parametrize(
+    ("merges", "tokens", "expected"),
+    [
+        pytest.param(["a b", "b c"], ["a", "b", "c", "bc"], ["a", "b", "c"], id="missing result"),
+        pytest.param(["a b", "ab c"], ["a", "b", "c", "abc"], ["abc"], id="missing part"),
+        pytest.param(
+            ["ab c"], ["a", "b", "c", "ab", "abc"], ["a", "b", "c"], id="unreachable part"
+        ),
+        pytest.param(["a b"], ["a", "c", "ab"], ["ab", "c"], id="missing byte that merges"),
+        pytest.param(["a c"], ["a", "c", "ac"], ["a", "c"], id="missing byte that is dropped"),
+        pytest.param(
+            ["", "a", " a", "a b c", "a  b", "b c"],
+            ["a", "b", "c", "ab", "bc", "abc"],
+            ["a", "bc"],
+            id="malformed merges",
+        ),
+    ],
+)
+def test_merges_apply_whatever_the_vocabulary_lacks(path, merges, tokens, expected):
+    tokenizer = load(write_bpe(path, merges, tokens=tokens, token_type=None))
+    assert token_texts(tokenizer, "abc") == expected
+
+
+def test_tokens_and_merges_may_hold_invalid_utf8(path):
+    write_bpe(path, ["a QQ", "a b"])
+    path.write_bytes(path.read_bytes().replace(b"QQ", b"\xff\xfe"))
+    tokenizer = load(path)
+    assert "a\udcff\udcfe" in tokenizer.vocabulary.texts
+    assert token_texts(tokenizer, "ab") == ["ab"]
+
+
+def test_the_last_of_two_equal_tokens_counts(path):
+    tokenizer = load(write_bpe(path, tokens=["a", "b", "ab", "ab"], token_type=None))
+    assert tokenizer.encode("ab") == [3]
 
 
 def test_scores_decide_merges_and_bytes_fill_in(path):
     tokenizer = load(write_spm(path, {"▁": 0, "a": 0, "b": 0, "c": 0, "ab": -2, "bc": -1}))
-    assert texts(tokenizer, "abcé") == ["<s>", "▁", "a", "bc", "<0xC3>", "<0xA9>"]
+    assert token_texts(tokenizer, "abcé") == ["<s>", "▁", "a", "bc", "<0xC3>", "<0xA9>"]
 
 
 def test_text_without_tokens_or_byte_tokens_is_refused(path):
@@ -63,14 +101,14 @@ def test_text_without_tokens_or_byte_tokens_is_refused(path):
         load(write_spm(path, {"▁": 0}, byte_tokens=False)).encode("é")
 
 
-def test_one_bos(path):
+def test_bos_is_added_once(path):
     tokenizer = load(write_bpe(path, add_bos_token=True))
     assert tokenizer.encode("x") == tokenizer.encode("<s>x") == [BOS, ord("x")]
     assert tokenizer.encode("x", add_bos=False) == [ord("x")]
     assert tokenizer.encode("") == [BOS]
 
 
-def test_the_file_overrides_its_rules_bos(path):
+def test_the_file_overrides_the_bos_default_of_its_pre_tokenizer(path):
     assert load(write_bpe(path, pre="llama-bpe")).adds_bos
     tokenizer = load(write_bpe(path, pre="llama-bpe", add_bos_token=False))
     assert tokenizer.encode("") == []
@@ -79,18 +117,19 @@ def test_the_file_overrides_its_rules_bos(path):
 
 def test_a_bos_outside_the_vocabulary_is_none(path):
     tokenizer = load(write_bpe(path, add_bos_token=True, bos_token_id=2**32 - 1))
-    assert (tokenizer.bos_id, tokenizer.encode("x")) == (None, [ord("x")])
+    assert tokenizer.bos_id is None
+    assert tokenizer.encode("x") == [ord("x")]
 
 
 def test_only_user_defined_tokens_match_without_parse_special(path):
     tokenizer = load(write_bpe(path, user_defined=["<a b>"]))
-    assert texts(tokenizer, "<s><a b>") == ["<s>", "<a b>"]
-    assert texts(tokenizer, "<s><a b>", parse_special=False) == ["<", "s", ">", "<a b>"]
+    assert token_texts(tokenizer, "<s><a b>") == ["<s>", "<a b>"]
+    assert token_texts(tokenizer, "<s><a b>", parse_special=False) == ["<", "s", ">", "<a b>"]
 
 
 def test_merges_never_build_a_control_token(path):
     tokenizer = load(write_spm(path, {"<s": 0, ">": 0}, add_space_prefix=False))
-    assert texts(tokenizer, "<s>", add_bos=False, parse_special=False) == ["<s", ">"]
+    assert token_texts(tokenizer, "<s>", add_bos=False, parse_special=False) == ["<s", ">"]
 
 
 def test_stop_ids(path):
@@ -100,7 +139,7 @@ def test_stop_ids(path):
     assert tokenizer.piece(eot) == b""
 
 
-def test_a_channel_end_is_shown_and_does_not_stop(path):
+def test_the_harmony_end_marker_is_shown_and_does_not_stop(path):
     tokenizer = load(write_bpe(path, words=["<|return|>", "<|call|>", "<|end|>"]))
     (end,) = tokenizer.encode("<|end|>")
     assert end not in tokenizer.stop_ids
@@ -123,32 +162,33 @@ def test_pieces(path):
 
 @settings(deadline=None, derandomize=True)
 @given(st.binary() | st.text("ab <s>é🦙\r\n\0").map(str.encode))
-def test_any_bytes_come_back(either, data):
-    tokens = either.encode(data.decode("utf-8", "surrogateescape"), parse_special=False)
-    assert b"".join(map(either.piece, tokens)) == data.replace("▁".encode(), b" ")
+def test_any_bytes_come_back(any_tokenizer, data):
+    tokens = any_tokenizer.encode(data.decode("utf-8", "surrogateescape"), parse_special=False)
+    assert b"".join(map(any_tokenizer.piece, tokens)) == data.replace("▁".encode(), b" ")
 
 
-def test_stray_surrogates_become_replacement_characters(either):
-    assert either.encode("a\ud800b\udfff") == either.encode("a\ufffdb\ufffd")
+def test_stray_surrogates_become_replacement_characters(any_tokenizer):
+    assert any_tokenizer.encode("a\ud800b\udfff") == any_tokenizer.encode("a\ufffdb\ufffd")
 
 
-def test_one_very_long_word(either):
-    assert b"".join(map(either.piece, either.encode("ab" * 50_000))) == b"ab" * 50_000
+def test_one_very_long_word(any_tokenizer):
+    tokens = any_tokenizer.encode("ab" * 50_000)
+    assert b"".join(map(any_tokenizer.piece, tokens)) == b"ab" * 50_000
 
 
-@pytest.mark.parametrize("pre", ONE_NAME_PER_RULE)
-def test_dividing_a_long_text_changes_nothing(path, monkeypatch, pre):
+@pytest.mark.parametrize("pre", distinct_pre_tokenizers())
+def test_chunking_a_long_text_changes_nothing(path, monkeypatch, pre):
     symbols = "aZ'1.é中א²，。 \n"
     model = bpe_model(path, pre)
     text = "".join(random.Random(0).choices(symbols, k=5000))
-    whole = list(model.words(text))
-    monkeypatch.setattr(byte_bpe, "_CHUNK_CHARS", 1)
-    assert list(model.words(text)) == whole
+    whole = list(model.pre_tokenize(text))
+    monkeypatch.setattr(byte_bpe, "_MIN_CHUNK_CHARS", 1)
+    assert list(model.pre_tokenize(text)) == whole
 
 
 def test_a_run_too_long_for_the_regex_engine(path):
     text = " " * 11_000_000 + "x"
-    assert "".join(bpe_model(path, "qwen2").words(text)) == text
+    assert "".join(bpe_model(path, "qwen2").pre_tokenize(text)) == text
 
 
 @pytest.mark.parametrize(
