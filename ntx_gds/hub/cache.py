@@ -1,4 +1,4 @@
-"""Remembers downloads and keeps conversions, so that a model's second start needs neither network nor work."""
+"""The model cache records downloads and keeps conversions, so a second start needs neither."""
 
 import fcntl
 import hashlib
@@ -10,68 +10,92 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ntx_gds.hub.convert.convert import FORMAT_VERSION
-from ntx_gds.hub.convert.hf_files import DESCRIPTIONS, weight_files
+from ntx_gds.hub.convert.hf_files import METADATA_FILES, weight_files
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
 
 
-def hub_conversion(repo: str, quant: str) -> Path:
-    return _root() / _folder_name(repo) / f"{quote(quant.upper(), safe='')}.gguf"
+def hub_conversion_path(repo: str, quant: str) -> Path:
+    """Returns where the GGUF that is converted from a hub repository belongs."""
+    return _repo_dir(repo) / f"{_quant_file_name(quant)}.gguf"
 
 
-def local_conversion(source: Path, quant: str) -> Path:
-    """The name changes when any of the source's files does."""
+def local_conversion_path(source: Path, quant: str) -> Path:
+    """Returns where the GGUF that is converted from a local folder belongs.
+
+    The name changes when any of the source's files does.
+    """
     source = source.resolve()
-    files = [source / name for name in (*DESCRIPTIONS, *weight_files(source))]
-    state = [
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()
-    ]
-    return _root() / "local" / _digest(source) / f"{quant}-{_digest(state)}.gguf"
+    file_states = []
+    for name in (*METADATA_FILES, *weight_files(source)):
+        file = source / name
+        if file.exists():
+            status = file.stat()
+            file_states.append((file.name, status.st_size, status.st_mtime_ns))
+    return _root() / "local" / _digest(source) / f"{quant}-{_digest(file_states)}.gguf"
 
 
 @contextmanager
 def making(out: Path, reporter: Reporter) -> Iterator[bool]:
-    """Yields whether `out` is still to be made, to one process at a time. Clears what earlier attempts left."""
+    """Blocks until no other process is making `out`. Yields whether it is still to be made.
+
+    It also deletes the quant's other files in that folder, which are what killed conversions have
+    left and what an earlier state of the source was converted to.
+    """
     out.parent.mkdir(parents=True, exist_ok=True)
     quant = out.stem.partition("-")[0]
-    with out.with_name(f".{quant}.lock").open("w") as lock:
+    with out.with_name(f".{quant}.lock").open("w") as lock_file:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             reporter.note(f"Waiting for another process to finish {out}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        for stale in set(out.parent.glob(f"{quant}[.-]*")) - {out}:
-            stale.unlink()
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+
+        stale_files = set(out.parent.glob(f"{quant}[.-]*")) - {out}
+        for stale_file in stale_files:
+            stale_file.unlink()
         yield not out.exists()
 
 
-def remember_download(repo: str, quant: str | None, shards: list[Path]) -> None:
-    record = _record(repo, quant)
+def record_download(repo: str, quant: str | None, shards: list[Path]) -> None:
+    """Notes the paths and sizes of downloaded shards, for `find_download`."""
+    sizes = {str(shard.absolute()): shard.stat().st_size for shard in shards}
+    record = _record_path(repo, quant)
     record.parent.mkdir(parents=True, exist_ok=True)
-    record.write_text(json.dumps({str(shard.absolute()): shard.stat().st_size for shard in shards}))
+    record.write_text(json.dumps(sizes))
 
 
-def recall_download(repo: str, quant: str | None) -> Path | None:
-    """The first shard, if all are as they were. A record that is cut short does not parse, and counts as none."""
+def find_download(repo: str, quant: str | None) -> Path | None:
+    """Returns the first shard of an earlier download, if all its shards still have their sizes.
+
+    A record that is cut short does not parse, and counts as none.
+    """
     try:
-        sizes = json.loads(_record(repo, quant).read_text())
+        sizes = json.loads(_record_path(repo, quant).read_text())
         if sizes and all(os.stat(shard).st_size == size for shard, size in sizes.items()):
-            return Path(next(iter(sizes)))
+            first_shard = next(iter(sizes))
+            return Path(first_shard)
     except (OSError, ValueError, AttributeError):
         pass
     return None
 
 
-def _record(repo: str, quant: str | None) -> Path:
-    return _root() / _folder_name(repo) / f"download-{quote((quant or '').upper(), safe='')}.json"
+def _record_path(repo: str, quant: str | None) -> Path:
+    return _repo_dir(repo) / f"download-{_quant_file_name(quant or '')}.json"
 
 
 def _root() -> Path:
     return cache_dir() / "models" / f"v{FORMAT_VERSION}"
 
 
-def _folder_name(repo: str) -> str:
-    return repo.lower().replace("/", "--")  # the hub ignores case, and forbids `--` in names
+def _repo_dir(repo: str) -> Path:
+    # These names cannot collide: the hub ignores case, and forbids `--` in names.
+    return _root() / repo.lower().replace("/", "--")
+
+
+def _quant_file_name(quant: str) -> str:
+    """Escapes what the user wrote after the colon, which may be a path in the repository."""
+    return quote(quant.upper(), safe="")
 
 
 def _digest(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Picks one model, of one or more files, from a repository of GGUFs."""
+"""Picks a model, of one or more files, from a repository of GGUFs."""
 
 import re
 from collections.abc import Iterable
@@ -8,77 +8,98 @@ from ntx_gds.errors import NtxError
 
 DEFAULT_GGUF_QUANT = "Q4_K_M"
 
-_FILE = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?\.gguf")
+_GGUF_NAME = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<num_shards>\d{5}))?\.gguf")
 _QUANT = re.compile(
-    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
+    r"(?<![A-Z0-9])"
+    r"(?:UD-)?"  # Unsloth marks its dynamic quants so.
+    r"(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"
+    r"(?![A-Z0-9])"
 )
 
 
 @dataclass(frozen=True, order=True)
 class HubModel:
+    """Names a GGUF model in a repository."""
+
     stem: str  # the path, without shard numbers and suffix
-    shards: int  # 0 if it is not split
+    num_shards: int  # 0 if it is not split
 
     @property
     def quant(self) -> str | None:
-        found: list[str] = _QUANT.findall(self.stem.upper())
-        return found[-1].replace("FP16", "F16").replace("FP32", "F32") if found else None
+        """Returns the last quant that the path names, if it names any."""
+        quants: list[str] = _QUANT.findall(self.stem.upper())
+        return _canonical_quant(quants[-1]) if quants else None
 
     @property
     def files(self) -> list[str]:
-        numbered = [
-            f"{self.stem}-{number:05}-of-{self.shards:05}.gguf"
-            for number in range(1, self.shards + 1)
+        """Returns the paths of all its shards, in order."""
+        if self.num_shards == 0:
+            return [f"{self.stem}.gguf"]
+        return [
+            f"{self.stem}-{number:05}-of-{self.num_shards:05}.gguf"
+            for number in range(1, self.num_shards + 1)
         ]
-        return numbered or [f"{self.stem}.gguf"]
 
 
 def gguf_models(files: Iterable[str]) -> list[HubModel]:
-    """A model that is there both whole and split counts once, as the whole file."""
-    found = {
-        HubModel(match["stem"], int(match["count"] or 0))
-        for match in map(_FILE.fullmatch, files)
-        if match
-    }
-    by_stem = {model.stem: model for model in sorted(found, reverse=True) if _is_model(model)}
-    return sorted(by_stem.values())
+    """Lists the models among a repository's files. One that is whole and split counts as whole."""
+    candidates = set()
+    for file in files:
+        match = _GGUF_NAME.fullmatch(file)
+        if match:
+            candidates.add(HubModel(match["stem"], int(match["num_shards"] or 0)))
+
+    by_stem: dict[str, HubModel] = {}
+    for candidate in sorted(candidates):  # A whole file sorts before its split twin.
+        if not _is_auxiliary(candidate):
+            by_stem.setdefault(candidate.stem, candidate)
+    return list(by_stem.values())
 
 
-def choose(repo: str, files: list[str], wanted: str | None) -> HubModel:
-    """`wanted` is a quant or a file's name. Without it: Q4_K_M, or the only model there is."""
+def choose_model(repo: str, files: list[str], wanted: str | None) -> HubModel:
+    """Returns the model that `wanted` names, by its quant or by a file's name.
+
+    The default is the repository's only model, or else its Q4_K_M.
+    """
     models = gguf_models(files)
-    matches = (
-        models
-        if wanted is None and len(models) == 1
-        else _matching(models, wanted or DEFAULT_GGUF_QUANT)
-    )
+    if wanted is None and len(models) == 1:
+        model = models[0]
+    else:
+        model = _only_match(repo, models, wanted or DEFAULT_GGUF_QUANT)
+
+    for file in model.files:
+        if file not in files:
+            raise NtxError(f"{repo} lacks the shard {file}. Choose another quant or repository.")
+    return model
+
+
+def _only_match(repo: str, models: list[HubModel], wanted: str) -> HubModel:
+    matches = _matches(models, wanted)
     if not matches:
-        offers = ", ".join(sorted({model.quant or model.files[0] for model in models}))
-        raise NtxError(
-            f"{repo} has no {wanted or DEFAULT_GGUF_QUANT}. Write {repo}:QUANT with one of: {offers}."
-        )
+        quants = {model.quant or model.files[0] for model in models}
+        choices = ", ".join(sorted(quants))
+        raise NtxError(f"{repo} has no {wanted}. Write {repo}:QUANT with one of: {choices}.")
     if len(matches) > 1:
-        offers = ", ".join(model.files[0] for model in matches)
-        raise NtxError(
-            f"{repo} has several {wanted or DEFAULT_GGUF_QUANT}. Write {repo}:FILE with one of: {offers}."
-        )
-    if missing := [file for file in matches[0].files if file not in files]:
-        raise NtxError(f"{repo} lacks the shard {missing[0]}. Choose another quant or repository.")
+        choices = ", ".join(model.files[0] for model in matches)
+        raise NtxError(f"{repo} has several {wanted}. Write {repo}:FILE with one of: {choices}.")
     return matches[0]
 
 
-def _is_model(model: HubModel) -> bool:
-    """Beside models lie vision projectors, draft heads and importance matrices."""
+def _matches(models: list[HubModel], wanted: str) -> list[HubModel]:
+    """Matches by file name, failing that by quant, and failing that by the quant's UD- variant."""
+    quant = _canonical_quant(wanted)
+    by_file_name = [model for model in models if wanted.lower() in map(str.lower, model.files)]
+    by_quant = [model for model in models if model.quant == quant]
+    by_dynamic_quant = [model for model in models if model.quant == f"UD-{quant}"]
+    return by_file_name or by_quant or by_dynamic_quant
+
+
+def _canonical_quant(quant: str) -> str:
+    return quant.upper().replace("FP16", "F16").replace("FP32", "F32")
+
+
+def _is_auxiliary(model: HubModel) -> bool:
+    """Recognises the vision projectors, MTP heads and importance matrices beside the models."""
     name = model.stem.lower().rpartition("/")[2]
-    return not (
-        "mmproj" in name or name.startswith("mtp-") or ("imatrix" in name and model.quant is None)
-    )
-
-
-def _matching(models: list[HubModel], wanted: str) -> list[HubModel]:
-    name = wanted.upper().replace("FP16", "F16").replace("FP32", "F32")
-    return (
-        [model for model in models if wanted.lower() in map(str.lower, model.files)]
-        or [model for model in models if model.quant == name]
-        or [model for model in models if model.quant == f"UD-{name}"]
-    )
+    is_imatrix = "imatrix" in name and model.quant is None
+    return "mmproj" in name or name.startswith("mtp-") or is_imatrix

@@ -1,4 +1,4 @@
-"""Turns what the user gave as `-m` into a GGUF on disk, downloading and converting it if need be."""
+"""Turns the value of `-m` into a GGUF on disk, and downloads and converts it if need be."""
 
 import os
 import re
@@ -6,88 +6,128 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ntx_gds.errors import NtxError
-from ntx_gds.hub import cache as model_cache
-from ntx_gds.hub.choose_quant import choose, gguf_models
+from ntx_gds.hub import cache
+from ntx_gds.hub.choose_quant import choose_model, gguf_models
 from ntx_gds.hub.convert.convert import DEFAULT_QUANT, check_quant, convert, converted_bytes
-from ntx_gds.hub.convert.hf_files import CONFIG, DESCRIPTIONS, WEIGHTS, WEIGHTS_INDEX, weight_files
+from ntx_gds.hub.convert.hf_files import (
+    CONFIG,
+    METADATA_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    weight_files,
+)
+from ntx_gds.hub.disk_space import SpaceNeed
 from ntx_gds.report import Reporter
 
 if TYPE_CHECKING:
     from ntx_gds.hub.client import Repository
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
-_REPO = re.compile(rf"(?!.*(?:--|\.\.)){_NAME}/{_NAME}", re.ASCII)
+_REPO_ID = re.compile(rf"(?!.*(?:--|\.\.)){_NAME}/{_NAME}", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
 def resolve_model(spec: str, reporter: Reporter) -> Path:
-    """A GGUF file, or the folder of a split one. What is on disk comes before a hub name that is spelt alike."""
-    if path := _existing(spec):
-        return _from_disk(path, None, reporter)
-    name, quant = spec.rsplit(":", 1) if ":" in spec else (spec, "")
-    if path := _existing(name):
-        return _from_disk(path, quant or None, reporter)
-    if not _REPO.fullmatch(name) or (name.lower().endswith(_FILE_SUFFIXES) and not quant):
+    """Returns the path of a GGUF file, or of the folder that holds one model.
+
+    `spec` is a path or a hub's `owner/repo`, either with an optional `:quant`. A path that exists
+    comes before a hub name that is spelt alike.
+    """
+    path = _existing_path(spec)
+    if path:
+        return _resolve_local(path, None, reporter)
+
+    name, quant = _split_quant(spec)
+    path = _existing_path(name)
+    if path:
+        return _resolve_local(path, quant, reporter)
+
+    looks_like_file = name.lower().endswith(_FILE_SUFFIXES) and not quant
+    if looks_like_file or not _REPO_ID.fullmatch(name):
         raise NtxError(
-            f"The model {spec!r} does not exist. Give -m a GGUF file, a model's folder or a hub's owner/repo[:quant]."
+            f"The model {spec!r} does not exist. "
+            "Give -m a GGUF file, a model's folder or a hub's owner/repo[:quant]."
         )
-    return _from_cache(name, quant or None) or _from_hub(name, quant or None, reporter)
+    return _find_cached(name, quant) or _fetch_from_hub(name, quant, reporter)
 
 
-def _existing(text: str) -> Path | None:
+def _split_quant(spec: str) -> tuple[str, str | None]:
+    if ":" not in spec:
+        return spec, None
+    name, quant = spec.rsplit(":", 1)
+    return name, quant or None
+
+
+def _existing_path(text: str) -> Path | None:
+    # Unlike pathlib's, these functions raise nothing for an unknown user or an overlong name.
     path = os.path.expanduser(text)
     return Path(path) if os.path.exists(path) else None
 
 
-def _from_disk(path: Path, quant: str | None, reporter: Reporter) -> Path:
+def _resolve_local(path: Path, quant: str | None, reporter: Reporter) -> Path:
+    """Converts a folder of safetensors, unless it has a GGUF too and no quant is asked for."""
     has_safetensors = path.is_dir() and any(path.glob("*.safetensors"))
-    if not has_safetensors and quant:
-        raise NtxError(
-            f"{path} is not a folder of safetensors, so it cannot be converted to {quant}. Drop :{quant}."
-        )
-    if not has_safetensors or (not quant and any(path.glob("*.gguf"))):
+    if not has_safetensors:
+        if quant:
+            raise NtxError(
+                f"{path} is not a folder of safetensors, so it cannot be converted to {quant}. "
+                f"Drop :{quant}."
+            )
         return path
+    if not quant and any(path.glob("*.gguf")):
+        return path
+
     quant = check_quant(quant or DEFAULT_QUANT, str(path))
-    out = model_cache.local_conversion(path, quant)
+    out = cache.local_conversion_path(path, quant)
     if not out.exists():
-        with model_cache.making(out, reporter) as needed:
-            if needed:
+        with cache.making(out, reporter) as is_missing:
+            if is_missing:
                 convert(path, out, quant, reporter)
     return out
 
 
-def _from_cache(name: str, quant: str | None) -> Path | None:
-    converted = model_cache.hub_conversion(name, quant or DEFAULT_QUANT)
-    return converted if converted.exists() else model_cache.recall_download(name, quant)
+def _find_cached(repo: str, quant: str | None) -> Path | None:
+    converted = cache.hub_conversion_path(repo, quant or DEFAULT_QUANT)
+    if converted.exists():
+        return converted
+    return cache.find_download(repo, quant)
 
 
-def _from_hub(name: str, quant: str | None, reporter: Reporter) -> Path:
-    from ntx_gds.hub.client import (
-        open_repository,
-    )  # slow to import, and a cached model does without it
+def _fetch_from_hub(repo: str, quant: str | None, reporter: Reporter) -> Path:
+    # huggingface_hub is slow to import, and a cached model does without it.
+    from ntx_gds.hub.client import open_repository
 
-    reporter.note(f"{name} is not on disk; looking for it on the Hugging Face hub.")
-    repository = open_repository(name)
+    reporter.note(f"{repo} is not on disk; looking for it on the Hugging Face hub.")
+    repository = open_repository(repo)
     if gguf_models(repository.files):
-        shards = repository.download(choose(name, repository.files, quant).files, reporter)
-        model_cache.remember_download(name, quant, shards)
+        model = choose_model(repo, repository.files, quant)
+        shards = repository.download(model.files, reporter)
+        cache.record_download(repo, quant, shards)
         return shards[0]
-    if CONFIG not in repository.files or not {WEIGHTS, WEIGHTS_INDEX} & set(repository.files):
+
+    has_weights = WEIGHTS in repository.files or WEIGHTS_INDEX in repository.files
+    if CONFIG not in repository.files or not has_weights:
         raise NtxError(
-            f"{name} has neither a GGUF model nor {CONFIG} with {WEIGHTS}. Name a repository that has."
+            f"{repo} has neither a GGUF model nor {CONFIG} with {WEIGHTS}. "
+            "Name a repository that has."
         )
-    return _convert_repository(repository, check_quant(quant or DEFAULT_QUANT, name), reporter)
-
-
-def _convert_repository(repository: "Repository", quant: str, reporter: Reporter) -> Path:
-    out = model_cache.hub_conversion(repository.name, quant)
-    with model_cache.making(out, reporter) as needed:
-        if needed:
-            source = repository.download(
-                [file for file in DESCRIPTIONS if file in repository.files], Reporter()
-            )[0].parent
-            repository.download(
-                weight_files(source), reporter, also=[(out, converted_bytes(source, quant))]
-            )
-            convert(source, out, quant, reporter, repository.name)
+    quant = check_quant(quant or DEFAULT_QUANT, repo)
+    out = cache.hub_conversion_path(repo, quant)
+    with cache.making(out, reporter) as is_missing:
+        if is_missing:
+            _download_and_convert(repository, out, quant, reporter)
     return out
+
+
+def _download_and_convert(
+    repository: "Repository", out: Path, quant: str, reporter: Reporter
+) -> None:
+    """Fetches the small files first, so that a model is refused before its weights download."""
+    metadata_files = [file for file in METADATA_FILES if file in repository.files]
+    metadata_paths = repository.download(metadata_files, Reporter())  # They need no progress bar.
+    source = metadata_paths[0].parent
+
+    shards = weight_files(source)
+    output_space = SpaceNeed(out, converted_bytes(source, quant))
+    repository.download(shards, reporter, extra_space=[output_space])
+    convert(source, out, quant, reporter, repository.name)

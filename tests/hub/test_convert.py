@@ -1,3 +1,5 @@
+"""Tests conversion from safetensors, with transformers and llama.cpp as the oracles."""
+
 import json
 import shutil
 
@@ -19,9 +21,9 @@ from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.hf_models import (
     GRANITE,
     MIXTURES,
-    QWEN_WORDS,
+    QWEN_PATTERN,
     TEXT,
-    VOCAB,
+    VOCAB_SIZE,
     edit_json,
     save_byte_level,
     save_model,
@@ -74,6 +76,7 @@ def converted(source, quant="F32", reporter=None):
 
 
 def refusal(source, quant="F16"):
+    """Returns the message with which conversion fails, which must leave no file behind."""
     with pytest.raises(NtxError) as caught:
         converted(source, quant)
     assert list(source.parent.iterdir()) == [source]
@@ -81,11 +84,10 @@ def refusal(source, quant="F16"):
 
 
 def edit_weights(source, changes):
-    weights = load_file(source / "model.safetensors") | changes
-    save_file(
-        {name: value for name, value in weights.items() if value is not None},
-        source / "model.safetensors",
-    )
+    """Replaces or adds tensors. A value of None removes one."""
+    path = source / "model.safetensors"
+    weights = load_file(path) | changes
+    save_file({name: value for name, value in weights.items() if value is not None}, path)
 
 
 def assert_tokens(file, text, expected):
@@ -117,28 +119,25 @@ def test_rope_settings_of_transformers_4_convert_alike(source):
 
 def test_q8_0_is_announced_and_leaves_vectors_and_odd_rows_unquantised(tmp_path):
     save_model(tmp_path / "source", intermediate_size=80)
-    said = Recorder()
-    file = converted(tmp_path / "source", "q8_0", said)
+    recorder = Recorder()
+    file = converted(tmp_path / "source", "q8_0", recorder)
     types = [file.tensors[f"blk.0.ffn_{part}.weight"].type for part in ("up", "down", "norm")]
     assert types == [Type.Q8_0, Type.F16, Type.F32]
-    assert "Quantising source to Q8_0" in said.text and ":F16" in said.text
+    assert "Quantising source to Q8_0" in recorder.text
+    assert ":F16" in recorder.text
     assert file.metadata[FORMAT_KEY] == FORMAT_VERSION
     total = converted_bytes(tmp_path / "source", "Q8_0")
-    assert said.bars == [[total, total]] and total == sum(
-        tensor.nbytes for tensor in file.tensors.values()
-    )
+    assert recorder.bars == [[total, total]]
+    assert total == sum(tensor.nbytes for tensor in file.tensors.values())
 
 
 def test_experts_are_quantised_and_routers_are_not(tmp_path):
-    save_model(tmp_path / "source", **MODELS["granitemoe"])
-    tensors = converted(tmp_path / "source", "Q8_0").tensors
-    assert [tensors[f"blk.0.ffn_gate_{part}.weight"].type for part in ("exps", "inp")] == [
-        Type.Q8_0,
-        Type.F32,
-    ]
-    assert converted_bytes(tmp_path / "source", "Q8_0") == sum(
-        tensor.nbytes for tensor in tensors.values()
-    )
+    source = tmp_path / "source"
+    save_model(source, **MODELS["granitemoe"])
+    tensors = converted(source, "Q8_0").tensors
+    assert tensors["blk.0.ffn_gate_exps.weight"].type == Type.Q8_0
+    assert tensors["blk.0.ffn_gate_inp.weight"].type == Type.F32
+    assert converted_bytes(source, "Q8_0") == sum(tensor.nbytes for tensor in tensors.values())
 
 
 @pytest.mark.parametrize(
@@ -153,34 +152,36 @@ def test_experts_are_quantised_and_routers_are_not(tmp_path):
         ({"moe_intermediate_size": 64}, "experts.0.gate_proj"),
     ],
 )
-def test_mixtures_that_would_convert_wrongly_are_named(changes, named, tmp_path):
-    save_model(source := tmp_path / "source", **MODELS["qwen3_moe"])
+def test_moe_settings_that_would_convert_wrongly_are_named(changes, named, tmp_path):
+    source = tmp_path / "source"
+    save_model(source, **MODELS["qwen3_moe"])
     edit_json(source / "config.json", **changes)
     assert named in refusal(source)
 
 
 def test_a_sliding_window_shortens_the_context(source):
     edit_json(source / "config.json", model_type="mistral", sliding_window=512)
-    said = Recorder()
-    assert converted(source, reporter=said).metadata["llama.context_length"] == 512
-    assert "sliding_window" in said.text
+    recorder = Recorder()
+    assert converted(source, reporter=recorder).metadata["llama.context_length"] == 512
+    assert "sliding_window" in recorder.text
 
 
 @pytest.mark.parametrize(
-    ("pre", "rule"),
+    ("pre", "pre_tokenizer"),
     [
         ("gpt-2", pre_tokenizers.ByteLevel(add_prefix_space=False)),
         (
             "smollm",
             pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]),
         ),
-        ("qwen2", split_by(QWEN_WORDS)),
-        ("llama-bpe", split_by(QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))),
+        ("qwen2", split_by(QWEN_PATTERN)),
+        ("llama-bpe", split_by(QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_byte_level_vocabularies(pre, rule, source):
-    theirs, text = save_byte_level(source, rule), f"<|im_start|>{TEXT}<think> 😀 9876"
+def test_byte_level_vocabularies(pre, pre_tokenizer, source):
+    theirs = save_byte_level(source, pre_tokenizer)
+    text = f"<|im_start|>{TEXT}<think> 😀 9876"
     file = converted(source)
     assert file.metadata["tokenizer.ggml.pre"] == pre
     assert_tokens(file, text, theirs.encode(text).ids)
@@ -191,19 +192,18 @@ def test_special_tokens_padding_and_the_template(source):
     edit_json(
         source / "generation_config.json", eos_token_id=[id_of("<|im_end|>"), id_of("<|im_start|>")]
     )
-    keys = converted(source).metadata
-    types = keys["tokenizer.ggml.token_type"]
-    assert len(types) == VOCAB
+    metadata = converted(source).metadata
+    types = metadata["tokenizer.ggml.token_type"]
+    assert len(types) == VOCAB_SIZE
     assert list(types[id_of("<|im_end|>") :][:3]) == [
         TokenType.CONTROL,
         TokenType.USER_DEFINED,
         TokenType.UNUSED,
     ]
     roles = {"bos": "<|endoftext|>", "eos": "<|im_end|>", "eot": "<|im_start|>"}
-    assert [keys[f"tokenizer.ggml.{role}_token_id"] for role in roles] == list(
-        map(id_of, roles.values())
-    )
-    assert keys["tokenizer.chat_template"] == CHATML
+    for role, token in roles.items():
+        assert metadata[f"tokenizer.ggml.{role}_token_id"] == id_of(token)
+    assert metadata["tokenizer.chat_template"] == CHATML
 
 
 @pytest.mark.parametrize("adds_space", [True, False])
@@ -216,9 +216,10 @@ def test_sentencepiece_vocabularies(as_json, adds_space, source):
             vocab, [(text, theirs.get_score(index)) for text, index in vocab.items()]
         )
         fast = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
-        fast.normalizer = normalizers.Sequence(
-            [normalizers.Prepend("▁")] * adds_space + [normalizers.Replace(" ", "▁")]
-        )
+        steps = [normalizers.Replace(" ", "▁")]
+        if adds_space:
+            steps.insert(0, normalizers.Prepend("▁"))
+        fast.normalizer = normalizers.Sequence(steps)
         fast.add_special_tokens(["<unk>", "<s>", "</s>"])
         fast.save(str(source / "tokenizer.json"))
         (source / "tokenizer.model").unlink()
@@ -255,7 +256,7 @@ def test_settings_that_would_convert_wrongly_are_named(changes, named, source):
         ({"lm_head.weight": None}, "lm_head.weight"),
         ({"model.norm.weight": np.ones(64, np.int8)}, "I8"),
         ({"model.norm.weight": np.full(64, np.nan, np.float32)}, "output_norm.weight"),
-        ({"lm_head.weight": np.full((VOCAB, 64), 1e6, np.float32)}, "too large for F16"),
+        ({"lm_head.weight": np.full((VOCAB_SIZE, 64), 1e6, np.float32)}, "too large for F16"),
     ],
 )
 def test_bad_tensors_are_named(changes, named, source):
@@ -272,13 +273,35 @@ def test_stored_rope_frequencies_are_left_out(source):
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
 @pytest.mark.parametrize("damage", ["missing", "empty", "cut", "pointer"])
 def test_a_damaged_file_is_named(name, damage, source):
-    whole = (source / name).read_bytes()
-    (source / name).unlink()
-    if damage != "missing":
-        (source / name).write_bytes(
-            {"empty": b"", "cut": whole[:-9], "pointer": b"version 1\noid sha256:0\n"}[damage]
-        )
+    path = source / name
+    if damage == "missing":
+        path.unlink()
+    else:
+        contents = {
+            "empty": b"",
+            "cut": path.read_bytes()[:-9],
+            "pointer": b"version 1\noid sha256:0\n",
+        }
+        path.write_bytes(contents[damage])
     assert name in refusal(source)
+
+
+@pytest.mark.parametrize("damage", ["empty", "cut", "cut between pieces", "text", "token type"])
+def test_a_damaged_sentencepiece_model_is_named(damage, source):
+    save_sentencepiece(source)
+    path = source / "tokenizer.model"
+    intact = path.read_bytes()
+    unknown_piece = b"<unk>\x15\0\0\0\0\x18\x02"  # its text, its score and its type
+    end_of_piece = intact.index(unknown_piece) + len(unknown_piece)
+    contents = {
+        "empty": b"",
+        "cut": intact[:-3],
+        "cut between pieces": intact[:end_of_piece],
+        "text": intact.replace(b"<0x41>", b"<0x\xff\xff>"),
+        "token type": intact.replace(unknown_piece, unknown_piece[:-1] + b"\x63"),
+    }
+    path.write_bytes(contents[damage])
+    assert "tokenizer.model is damaged: it is not a SentencePiece model" in refusal(source)
 
 
 def test_an_index_cannot_name_files_elsewhere(source):

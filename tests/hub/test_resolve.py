@@ -1,3 +1,5 @@
+"""Tests how `-m` is resolved: choosing a quant, downloading from a mock hub, and caching."""
+
 import json
 import shutil
 import socket
@@ -12,9 +14,8 @@ from gguf import GGMLQuantizationType as Type
 from huggingface_hub import constants, hf_api
 
 from ntx_gds.errors import NtxError
-from ntx_gds.hub import cache as model_cache
-from ntx_gds.hub import client as hub_client
-from ntx_gds.hub.choose_quant import choose
+from ntx_gds.hub import cache, client
+from ntx_gds.hub.choose_quant import choose_model
 from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.modelfile.gguf_file import open_gguf
 from tests.support.hf_models import edit_json, save_model
@@ -51,7 +52,8 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    ggufs, weights = tmp_path_factory.mktemp("ggufs"), tmp_path_factory.mktemp("weights")
+    ggufs = tmp_path_factory.mktemp("ggufs")
+    weights = tmp_path_factory.mktemp("weights")
     (ggufs / "Q8_0").mkdir()
     write_tiny(ggufs / "Tiny-Q4_K_M.gguf", layers=1, types=Type.Q4_K)
     write_tiny(ggufs / "Q8_0/Tiny-Q8_0.gguf", layers=1, types=Type.Q8_0, shards=2)
@@ -61,7 +63,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def hub(folders, tmp_path, monkeypatch):
-    """Serves me/ggufs and me/weights, to this process and its children, which start with empty caches."""
+    """Serves me/ggufs and me/weights to this process and its children, whose caches are empty."""
     with MockHub() as server:
         server.repos = {
             "me/ggufs": contents(folders.ggufs),
@@ -81,7 +83,7 @@ def hub(folders, tmp_path, monkeypatch):
 
 
 def point_at(url, monkeypatch):
-    """huggingface_hub reads HF_ENDPOINT once, when it is imported."""
+    """Redirects huggingface_hub, which reads HF_ENDPOINT only when it is imported."""
     monkeypatch.setenv("HF_ENDPOINT", url)
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(
@@ -118,48 +120,51 @@ def matrix_type(path):
     ],
 )
 def test_choosing_a_quant(wanted, files):
-    assert choose("me/repo", LISTING, wanted).files == files
+    assert choose_model("me/repo", LISTING, wanted).files == files
 
 
 @pytest.mark.parametrize(
-    ("wanted", "said"),
+    ("wanted", "message"),
     [
         ("Q2_K", "one of: BF16, F16, IQ4_XS, Q4_0, Q4_K_M, Q6_K, Q6_K_L, Q8_0, UD-Q4_K_XL.$"),
         ("Q4_0", "large-Q4_0.gguf, small-Q4_0.gguf"),
         ("Q8_0", "lacks the shard Model-Q8_0-00002-of-00002.gguf"),
     ],
 )
-def test_a_choice_that_fails_says_what_there_is(wanted, said):
-    with pytest.raises(NtxError, match=said):
-        choose("me/repo", LISTING, wanted)
+def test_a_choice_that_fails_says_what_there_is(wanted, message):
+    with pytest.raises(NtxError, match=message):
+        choose_model("me/repo", LISTING, wanted)
 
 
 def test_a_repository_of_one_model_needs_no_quant():
-    assert choose("me/repo", ["model.gguf", "mmproj.gguf"], None).files == ["model.gguf"]
+    assert choose_model("me/repo", ["model.gguf", "mmproj.gguf"], None).files == ["model.gguf"]
 
 
 def test_only_the_chosen_shards_download_under_one_bar(hub):
-    said = Recorder()
-    assert matrix_type(resolve_model("me/ggufs:q8_0", said)) == Type.Q8_0
+    recorder = Recorder()
+    assert matrix_type(resolve_model("me/ggufs:q8_0", recorder)) == Type.Q8_0
     assert hub.fetched() == [
         "Q8_0/Tiny-Q8_0-00001-of-00002.gguf",
         "Q8_0/Tiny-Q8_0-00002-of-00002.gguf",
     ]
     total = sum(len(hub.repos["me/ggufs"][name]) for name in hub.fetched())
-    assert said.bars == [[total, total]]
+    assert recorder.bars == [[total, total]]
 
 
 @pytest.mark.parametrize(
-    ("spec", "type"),
+    ("spec", "tensor_type"),
     [("me/ggufs", Type.Q4_K), ("me/weights", Type.Q8_0), ("me/weights:f16", Type.F16)],
 )
-def test_a_cached_model_needs_no_request(spec, type, hub):
+def test_a_cached_model_needs_no_request(spec, tensor_type, hub):
     path = resolve(spec)
-    assert matrix_type(path) == type and "consolidated.safetensors" not in hub.fetched()
+    assert matrix_type(path) == tensor_type
+    assert "consolidated.safetensors" not in hub.fetched()
     hub.requests.clear()
-    said = Recorder()
-    assert resolve_model(spec, said) == path
-    assert (hub.requests, said.text, said.bars) == ([], "", [])
+    recorder = Recorder()
+    assert resolve_model(spec, recorder) == path
+    assert hub.requests == []
+    assert recorder.text == ""
+    assert recorder.bars == []
 
 
 def test_a_shard_deleted_from_the_cache_is_fetched_again():
@@ -170,15 +175,15 @@ def test_a_shard_deleted_from_the_cache_is_fetched_again():
 
 @pytest.mark.parametrize("repo", ["me/ggufs", "me/weights"])
 def test_a_download_that_is_cut_short_never_passes(repo, hub):
-    hub.cut = {name for name in hub.repos[repo] if name.endswith((".gguf", ".safetensors"))}
+    hub.truncated = {name for name in hub.repos[repo] if name.endswith((".gguf", ".safetensors"))}
     assert repo in refusal(repo)
     assert repo in refusal(repo)
-    hub.cut.clear()
+    hub.truncated.clear()
     assert matrix_type(resolve(repo)) in (Type.Q4_K, Type.Q8_0)
 
 
 def test_what_a_killed_conversion_left_is_cleared():
-    out = model_cache.hub_conversion("me/weights", "Q8_0")
+    out = cache.hub_conversion_path("me/weights", "Q8_0")
     out.parent.mkdir(parents=True)
     leftover = out.with_name(f"{out.name}.1234.partial")
     leftover.write_bytes(b"GGUF")
@@ -187,18 +192,19 @@ def test_what_a_killed_conversion_left_is_cleared():
 
 
 def test_concurrent_starts_convert_once():
+    def start(recorder):
+        return matrix_type(resolve_model("me/weights", recorder))
+
     recorders = [Recorder() for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        types = list(
-            pool.map(lambda said: matrix_type(resolve_model("me/weights", said)), recorders)
-        )
+        types = list(pool.map(start, recorders))
     assert types == [Type.Q8_0] * 3
-    assert sum("Quantising" in said.text for said in recorders) == 1
+    assert sum("Quantising" in recorder.text for recorder in recorders) == 1
 
 
 def test_a_new_format_version_converts_again(monkeypatch):
     old = resolve("me/weights")
-    monkeypatch.setattr(model_cache, "FORMAT_VERSION", model_cache.FORMAT_VERSION + 1)
+    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
     assert resolve("me/weights") != old
 
 
@@ -234,7 +240,7 @@ def test_an_unreachable_hub(accepts, monkeypatch):
             silent.listen()
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         point_at(url, monkeypatch)
-        monkeypatch.setattr(hub_client, "_LISTING_TIMEOUT_S", 0.2)
+        monkeypatch.setattr(client, "_LISTING_TIMEOUT_S", 0.2)
         assert f"Cannot get me/ggufs from {url}" in refusal("me/ggufs")
 
 
@@ -273,25 +279,30 @@ def test_a_local_path_comes_before_a_hub_name(folders, tmp_path, monkeypatch):
 
 def test_a_local_folder_converts_again_when_it_changes(folders, tmp_path):
     source = shutil.copytree(folders.weights, tmp_path / "source")
-    first, half = resolve(source), resolve(f"{source}:F16")
-    assert (matrix_type(first), matrix_type(half), resolve(source)) == (Type.Q8_0, Type.F16, first)
+    first = resolve(source)
+    f16 = resolve(f"{source}:F16")
+    assert matrix_type(first) == Type.Q8_0
+    assert matrix_type(f16) == Type.F16
+    assert resolve(source) == first
+
     edit_json(source / "config.json", max_position_embeddings=999)
     assert open_gguf(resolve(source)).metadata["llama.context_length"] == 999
     assert not first.exists()
 
 
 def test_the_command_line_keeps_progress_off_stdout():
-    command = [
-        sys.executable,
-        "-m",
-        "ntx_gds",
-        "tokenize",
-        "-m",
-        "me/weights",
-        "-p",
-        "fox",
-        "--json",
-    ]
+    arguments = ["tokenize", "-m", "me/weights", "-p", "fox", "--json"]
+    command = [sys.executable, "-m", "ntx_gds", *arguments]
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(run.stdout)["tokens"]
-    assert "Downloading me/weights" in run.stderr and "Quantising me/weights to Q8_0" in run.stderr
+    assert "Downloading me/weights" in run.stderr
+    assert "Quantising me/weights to Q8_0" in run.stderr
+
+
+def test_sentencepiece_and_protobuf_are_not_imported_until_a_conversion_needs_them():
+    script = "import sys, ntx_gds.hub.resolve; print(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    modules = run.stdout.split()
+    assert "ntx_gds.hub.convert.sentencepiece_model" in modules
+    assert "sentencepiece.sentencepiece_model_pb2" not in modules
+    assert "google.protobuf" not in modules

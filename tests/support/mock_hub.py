@@ -1,4 +1,4 @@
-"""The part of the Hugging Face hub's HTTP interface that downloads use, on loopback."""
+"""Serves, on loopback, the part of the Hugging Face hub's HTTP API that downloads use."""
 
 import hashlib
 import json
@@ -9,15 +9,18 @@ COMMIT = "c0ffee00" * 5
 
 
 class MockHub(ThreadingHTTPServer):
+    """Serves `repos` at `url`, and records each request's method and path."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # name -> {file name -> bytes}
-        self.gated = set()
-        self.cut = set()  # files whose body ends early
+        self.gated = set()  # repositories that list their files but refuse to send them
+        self.truncated = set()  # files whose body ends early
         self.requests = []
 
     def fetched(self):
+        """Returns the sorted names of the files that have been downloaded."""
         return sorted(
             path.partition(f"{COMMIT}/")[2]
             for method, path in self.requests
@@ -29,8 +32,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
-        owner, name, *rest = path.removeprefix("/api/models").lstrip("/").split("/", 4) + [""]
-        repo = f"{owner}/{name}"
+        # A path is /api/models/OWNER/NAME or /OWNER/NAME/resolve/REVISION/FILE.
+        segments = path.removeprefix("/api/models").lstrip("/").split("/")
+        repo = "/".join(segments[:2])
+        file_name = "/".join(segments[4:])
         files = self.server.repos.get(repo)
         if files is None:
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
@@ -43,18 +48,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(listing).encode(), {})
         elif repo in self.server.gated:
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-        elif rest[2] not in files:
+        elif file_name not in files:
             self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
         else:
-            self.send_file(rest[2], files[rest[2]])
+            self.send_file(file_name, files[file_name])
 
     do_HEAD = do_GET
 
     def send_file(self, name, body):
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
-        self.answer(
-            200, body[:-10] if self.command == "GET" and name in self.server.cut else body, headers
-        )
+        if self.command == "GET" and name in self.server.truncated:
+            body = body[:-10]  # HEAD has announced the full length.
+        self.answer(200, body, headers)
 
     def answer(self, status, body, headers):
         self.send_response(status)

@@ -1,26 +1,32 @@
-"""Converts a folder of safetensors to one GGUF, a few rows at a time."""
+"""Converts a folder of safetensors to a single GGUF, a few rows at a time."""
 
 import os
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
 from gguf.quants import quantize
 from numpy.typing import NDArray
 
+from ntx_gds.atomic_write import atomic_write
 from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_config import HFConfig, read_config
 from ntx_gds.hub.convert.hf_files import weight_files
-from ntx_gds.hub.convert.hf_tensors import OUTPUT, Expected, expected_tensors, flattened, is_derived
+from ntx_gds.hub.convert.hf_tensors import (
+    LM_HEAD,
+    TensorMapping,
+    as_matrix_shape,
+    is_derived,
+    tensor_mappings,
+)
 from ntx_gds.hub.convert.hf_vocab import vocab_metadata
 from ntx_gds.hub.convert.safetensors import StoredTensor, open_safetensors
-from ntx_gds.hub.disk_space import require_space
+from ntx_gds.hub.disk_space import SpaceNeed, require_space
 from ntx_gds.modelfile.gguf_write import TensorSpec, write_header
 from ntx_gds.report import Reporter
 
@@ -34,42 +40,66 @@ _FILE_TYPES = {
     "F16": LlamaFileType.MOSTLY_F16,
     "F32": LlamaFileType.ALL_F32,
 }
-_CHUNK_VALUES = 1 << 21
-_THREADS = min(8, os.cpu_count() or 1)
+_CHUNK_VALUES = 1 << 21  # A thread converts about this many values at a time.
+_NUM_THREADS = min(8, os.cpu_count() or 1)
 
 
-_Read = Callable[[range], NDArray[np.float32]]
+class _SourceRows(NamedTuple):
+    """Names some rows of a source tensor, which `read(rows)` returns as FP32."""
+
+    read: Callable[[range], NDArray[np.float32]]
+    rows: range
 
 
 @dataclass(frozen=True)
-class _Job:
+class _OutputTensor:
+    """Describes a tensor of the GGUF, and lists the rows that make it up, in order."""
+
     spec: TensorSpec
-    parts: list[tuple[_Read, range]]  # the rows that make it up, and where to read them
-    interleave: bool = False
+    sources: list[_SourceRows]
+    permute: bool = False  # See `TensorMapping.permute`.
+
+
+class _Chunk(NamedTuple):
+    """Holds one task for a thread: some rows of a tensor, and their offset in the GGUF."""
+
+    tensor: _OutputTensor
+    source: _SourceRows
+    offset: int
 
 
 def convert(
     source: Path, out: Path, quant: str, reporter: Reporter, name: str | None = None
 ) -> None:
-    """`quant` is Q8_0, F16 or F32. `out` appears only when it is whole."""
+    """Converts the checkpoint in the folder `source`. `out` appears only when it is whole.
+
+    `quant` is Q8_0, F16 or F32. `name` is the model's name, by default that of the folder.
+    """
     name = name or source.resolve().name
-    quant, config = check_quant(quant, name), read_config(source)
-    jobs = _jobs(source, config, quant)
-    metadata = config.metadata() | _provenance(name, quant) | vocab_metadata(source, config.vocab)
-    total = sum(job.spec.nbytes for job in jobs)
-    require_space([(out, total)])
-    _announce(name, quant, config, reporter)
-    partial = out.with_name(f"{out.name}.{uuid.uuid4().hex}.partial")
-    try:
-        offsets = write_header(partial, metadata, [job.spec for job in jobs])
-        with reporter.progress(f"Converting {name}", total, in_bytes=True) as advance:
-            _write_tensors(partial, zip(jobs, offsets, strict=True), config.head_dim, advance)
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+    quant = check_quant(quant, name)
+    config = read_config(source)
+    tensors = _output_tensors(source, config, quant)
+    metadata = config.metadata()
+    metadata |= _general_metadata(name, quant)
+    metadata |= vocab_metadata(source, config.vocab_size)
+
+    specs = [tensor.spec for tensor in tensors]
+    total_bytes = sum(spec.nbytes for spec in specs)
+    require_space([SpaceNeed(out, total_bytes)])
+    _report_losses(name, quant, config, reporter)
+
+    with atomic_write(out, fsync=True) as file:
+        partial_path = Path(file.name)
+        offsets = write_header(partial_path, metadata, specs)
+        chunks: list[_Chunk] = []
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            chunks += _split_into_chunks(tensor, offset, config.head_dim)
+        with reporter.progress(f"Converting {name}", total_bytes, in_bytes=True) as advance:
+            _write_chunks(partial_path, chunks, config.head_dim, advance)
 
 
 def check_quant(quant: str, name: str) -> str:
+    """Returns the quant in upper case, or refuses it if safetensors cannot be converted to it."""
     if quant.upper() not in _FILE_TYPES:
         raise NtxError(
             f"{name} holds safetensors, which convert to {', '.join(_FILE_TYPES)}, not {quant}. "
@@ -79,13 +109,17 @@ def check_quant(quant: str, name: str) -> str:
 
 
 def converted_bytes(source: Path, quant: str) -> int:
-    """Needs no weights, and raises what `convert` would about the other files: call it before a long download."""
+    """Returns the size of the converted tensors, without reading the weights.
+
+    It raises whatever `convert` would about the other files, so call it before a long download.
+    """
     config = read_config(source)
-    vocab_metadata(source, config.vocab)
-    return sum(_spec(tensor, quant).nbytes for tensor in expected_tensors(config, not config.tied))
+    vocab_metadata(source, config.vocab_size)  # This refuses a tokenizer that cannot be converted.
+    mappings = tensor_mappings(config, with_lm_head=not config.tied_embeddings)
+    return sum(_tensor_spec(mapping, quant).nbytes for mapping in mappings)
 
 
-def _provenance(name: str, quant: str) -> dict[str, Any]:
+def _general_metadata(name: str, quant: str) -> dict[str, Any]:
     return {
         "general.type": "model",
         "general.name": name,
@@ -95,120 +129,141 @@ def _provenance(name: str, quant: str) -> dict[str, Any]:
     }
 
 
-def _announce(name: str, quant: str, config: HFConfig, reporter: Reporter) -> None:
+def _report_losses(name: str, quant: str, config: HFConfig, reporter: Reporter) -> None:
+    """Tells the user where the GGUF will fall short of the checkpoint."""
     if quant == "Q8_0":
         reporter.note(
             f"Quantising {name} to Q8_0, once. Add :F16 to the model's name to keep it unquantised."
         )
-    if config.window:
+    if config.sliding_window:
         reporter.warn(
-            f"{name} has a sliding_window of {config.window:,} tokens, which its GGUF cannot express. "
-            f"The GGUF's context length is {config.window:,} instead of {config.context:,}."
+            f"{name} has a sliding_window of {config.sliding_window:,} tokens, "
+            "which its GGUF cannot express. The GGUF's context length is "
+            f"{config.sliding_window:,} instead of {config.context_length:,}."
         )
 
 
-def _jobs(source: Path, config: HFConfig, quant: str) -> list[_Job]:
-    stored = {
-        name: tensor
-        for file in weight_files(source)
-        for name, tensor in open_safetensors(source / file).items()
-    }
-    expected = expected_tensors(config, with_output=OUTPUT in stored or not config.tied)
-    _check_tensors(source, stored, expected)
-    reads = {
-        name: replace(tensor, shape=flattened(tensor.shape)).read for name, tensor in stored.items()
-    }
-    jobs = [
-        _Job(
-            _spec(tensor, quant),
-            [(reads[part.source], part.rows) for part in tensor.parts()],
-            tensor.interleave,
-        )
-        for tensor in expected
-    ]
-    if (factors := config.rope_factors) is not None:
-        spec = TensorSpec("rope_freqs.weight", GGMLQuantizationType.F32, factors.shape)
-        jobs.insert(
-            0, _Job(spec, [(lambda rows: factors[rows.start : rows.stop], range(len(factors)))])
-        )
-    return jobs
+def _output_tensors(source: Path, config: HFConfig, quant: str) -> list[_OutputTensor]:
+    """Matches the checkpoint's tensors to the GGUF's. Returns those in the file's order."""
+    stored: dict[str, StoredTensor] = {}
+    for file in weight_files(source):
+        stored |= open_safetensors(source / file)
+    with_lm_head = LM_HEAD in stored or not config.tied_embeddings
+    mappings = tensor_mappings(config, with_lm_head=with_lm_head)
+    _check_tensors(source, stored, mappings)
+
+    tensors = []
+    if config.rope_factors is not None:
+        tensors.append(_rope_freqs_tensor(config.rope_factors))
+    for mapping in mappings:
+        sources = []
+        for part in mapping.parts():
+            matrix = replace(stored[part.hf_name], shape=as_matrix_shape(part.hf_shape))
+            sources.append(_SourceRows(matrix.read, part.rows))
+        spec = _tensor_spec(mapping, quant)
+        tensors.append(_OutputTensor(spec, sources, permute=mapping.permute))
+    return tensors
 
 
-def _check_tensors(source: Path, stored: dict[str, StoredTensor], expected: list[Expected]) -> None:
-    used = set()
-    for name, shape, _ in (part for tensor in expected for part in tensor.parts()):
-        if name not in stored or stored[name].shape != shape:
-            found = (
-                f"it has shape {stored[name].shape}" if name in stored else "the weights lack it"
-            )
-            raise NtxError(
-                f"The config.json in {source} calls for {name} of shape {shape}, but {found}. "
-                "Check that all the files come from one model."
-            )
-        used.add(name)
-    for name, tensor in stored.items():
-        if name not in used and not is_derived(name):
-            raise NtxError(
-                f"{tensor.path} has a tensor {name} that this architecture does not use, and dropping it could "
-                "change the model's answers. Use a GGUF of this model, or another model."
-            )
+def _rope_freqs_tensor(factors: NDArray[np.float32]) -> _OutputTensor:
+    def read(rows: range) -> NDArray[np.float32]:
+        return factors[rows.start : rows.stop]
+
+    spec = TensorSpec("rope_freqs.weight", GGMLQuantizationType.F32, factors.shape)
+    return _OutputTensor(spec, [_SourceRows(read, range(len(factors)))])
 
 
-def _spec(tensor: Expected, quant: str) -> TensorSpec:
-    exact = len(tensor.shape) == 1 or tensor.name.endswith(
-        ".ffn_gate_inp.weight"
-    )  # a rounded router picks others
-    type = GGMLQuantizationType["F32" if exact else quant]
-    if tensor.shape[-1] % GGML_QUANT_SIZES[type][0]:
-        type = GGMLQuantizationType.F16
-    return TensorSpec(tensor.name, type, tensor.shape)
-
-
-def _write_tensors(
-    path: Path, jobs: Iterator[tuple[_Job, int]], head_dim: int, advance: Callable[[float], None]
+def _check_tensors(
+    source: Path, stored: dict[str, StoredTensor], mappings: list[TensorMapping]
 ) -> None:
-    def write(job: _Job, offset: int, read: _Read, rows: range) -> int:
-        data = _encode(job, read(rows), head_dim)
-        with path.open("r+b") as file:
-            file.seek(offset)
-            return file.write(data)
+    """Refuses a checkpoint with a tensor that is missing, has the wrong shape or is left over."""
+    used_names = set()
+    for mapping in mappings:
+        for name, shape, _ in mapping.parts():
+            tensor = stored.get(name)
+            if tensor is None or tensor.shape != shape:
+                found = f"it has shape {tensor.shape}" if tensor else "the weights lack it"
+                raise NtxError(
+                    f"The config.json in {source} calls for {name} of shape {shape}, but {found}. "
+                    "Check that all the files come from one model."
+                )
+            used_names.add(name)
 
-    pool = ThreadPoolExecutor(_THREADS)
+    for name, tensor in stored.items():
+        if name not in used_names and not is_derived(name):
+            raise NtxError(
+                f"{tensor.path} has a tensor {name} that this architecture does not use, "
+                "and dropping it could change the model's answers. "
+                "Use a GGUF of this model, or another model."
+            )
+
+
+def _tensor_spec(mapping: TensorMapping, quant: str) -> TensorSpec:
+    """Chooses the type of a tensor. Vectors and MoE routers stay in FP32."""
+    is_vector = len(mapping.shape) == 1
+    # A router with rounded weights would select other experts.
+    is_router = mapping.gguf_name.endswith(".ffn_gate_inp.weight")
+    if is_vector or is_router:
+        tensor_type = GGMLQuantizationType.F32
+    else:
+        tensor_type = GGMLQuantizationType[quant]
+
+    block_size, _ = GGML_QUANT_SIZES[tensor_type]
+    if mapping.shape[-1] % block_size:
+        tensor_type = GGMLQuantizationType.F16
+    return TensorSpec(mapping.gguf_name, tensor_type, mapping.shape)
+
+
+def _split_into_chunks(tensor: _OutputTensor, offset: int, head_dim: int) -> Iterator[_Chunk]:
+    """Cuts a tensor that starts at `offset` into chunks of whole heads, as permuting needs."""
+    num_rows, *row_shape = as_matrix_shape(tensor.spec.shape)
+    row_bytes = tensor.spec.nbytes // num_rows
+    heads_per_chunk = max(1, _CHUNK_VALUES // prod(row_shape) // head_dim)
+    rows_per_chunk = heads_per_chunk * head_dim
+    for source in tensor.sources:
+        for start in range(0, len(source.rows), rows_per_chunk):
+            rows = source.rows[start : start + rows_per_chunk]
+            yield _Chunk(tensor, _SourceRows(source.read, rows), offset)
+            offset += len(rows) * row_bytes
+
+
+def _write_chunks(
+    path: Path, chunks: list[_Chunk], head_dim: int, advance: Callable[[float], None]
+) -> None:
+    """Converts the chunks on several threads. None of them is left running, even on an error."""
+    pool = ThreadPoolExecutor(_NUM_THREADS)
     try:
-        chunks = [
-            pool.submit(write, job, *chunk)
-            for job, offset in jobs
-            for chunk in _chunks(job, offset, head_dim)
-        ]
-        for chunk in chunks:
-            advance(chunk.result())
+        futures = [pool.submit(_write_chunk, path, chunk, head_dim) for chunk in chunks]
+        for future in futures:
+            advance(future.result())
     finally:
         pool.shutdown(cancel_futures=True)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())  # or a power cut could leave the final name on a file with holes
 
 
-def _chunks(job: _Job, offset: int, head_dim: int) -> Iterator[tuple[int, _Read, range]]:
-    """Ranges of rows that hold whole heads, each after its offset in the file."""
-    count, *columns = flattened(job.spec.shape)
-    step = max(1, _CHUNK_VALUES // prod(columns) // head_dim) * head_dim
-    for read, rows in job.parts:
-        for start in range(0, len(rows), step):
-            yield offset, read, (chunk := rows[start : start + step])
-            offset += len(chunk) * job.spec.nbytes // count
+def _write_chunk(path: Path, chunk: _Chunk, head_dim: int) -> int:
+    """Reads, quantises and writes a chunk. Returns the number of bytes written."""
+    spec = chunk.tensor.spec
+    values = chunk.source.read(chunk.source.rows)
+    _check_range(spec, values)
+    if chunk.tensor.permute:
+        values = _permute(values, head_dim)
+    data = quantize(values, spec.type).tobytes()
+    with path.open("r+b") as file:
+        file.seek(chunk.offset)
+        return file.write(data)
 
 
-def _encode(job: _Job, values: NDArray[np.float32], head_dim: int) -> bytes:
-    limit = np.finfo(np.float32 if job.spec.type == GGMLQuantizationType.F32 else np.float16).max
-    if not np.abs(values).max() <= limit:
+def _check_range(spec: TensorSpec, values: NDArray[np.float32]) -> None:
+    float_type = np.float32 if spec.type == GGMLQuantizationType.F32 else np.float16
+    if not np.abs(values).max() <= np.finfo(float_type).max:  # NaN fails this comparison too.
         raise NtxError(
-            f"The weights of {job.spec.name} are not finite, or too large for {job.spec.type.name}. "
+            f"The weights of {spec.name} are not finite, or too large for {spec.type.name}. "
             "Download the model again, or convert it with :F32."
         )
-    if job.interleave:
-        values = (
-            values.reshape(-1, 2, head_dim // 2, values.shape[1])
-            .swapaxes(1, 2)
-            .reshape(values.shape)
-        )
-    return quantize(values, job.spec.type).tobytes()
+
+
+def _permute(values: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """Interleaves the two halves of each head's rows."""
+    num_columns = values.shape[1]
+    by_half = values.reshape(-1, 2, head_dim // 2, num_columns)
+    return by_half.swapaxes(1, 2).reshape(values.shape)

@@ -1,4 +1,4 @@
-"""Reads a transformers `config.json`, refusing whatever the converted GGUF would get wrong."""
+"""Reads a transformers `config.json`, and refuses whatever the converted GGUF would get wrong."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_files import CONFIG, read_json
 from ntx_gds.hub.convert.rope_factors import llama3_rope_factors
 
+# This maps transformers' `model_type` to GGUF's `general.architecture`.
 _ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
@@ -21,7 +22,8 @@ _ARCHITECTURES = {
     "granite": "granite",
     "granitemoe": "granitemoe",
 }
-# What transformers assumes for absent keys, where that depends on the model type.
+_MOE_MODEL_TYPES = ("mixtral", "qwen3_moe", "granitemoe")
+# transformers assumes these values for absent keys, depending on the model type.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {
@@ -46,8 +48,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "granite": {"max_position_embeddings": 2048},
     "granitemoe": {"max_position_embeddings": 2048},
 }
-# Settings that change the arithmetic, each with the only value that we can convert.
-_FIXED: dict[str, Any] = {
+_DEFAULT_ROPE_THETA = 10_000
+_DEFAULT_RMS_NORM_EPS = 1e-6
+# These settings change the arithmetic. Each can be converted only if it has this value, or none.
+_REQUIRED_VALUES: dict[str, Any] = {
     "quantization_config": None,
     "hidden_act": "silu",
     "attention_bias": False,
@@ -57,194 +61,237 @@ _FIXED: dict[str, Any] = {
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
 }
+# This maps GGUF's keys to transformers'.
 _GRANITE_MULTIPLIERS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "attention.scale": "attention_multiplier",
     "logit_scale": "logits_scaling",
 }
-_MAX_SIZE = 1 << 24
-_MAX_LAYERS = _MAX_EXPERTS = 4096
+_MAX_NUMBER = 1e30
+_MAX_INTEGER = 1 << 24
+_MAX_LAYERS = 4096
+_MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
-class HFExperts:
-    count: int
-    used: int  # by a token
-    n_ff: int
+class HFMoEConfig:
+    """Holds the sizes of a checkpoint's MoE layers."""
+
+    n_expert: int
+    n_expert_used: int  # by each token
+    n_ff: int  # of a single expert
 
 
 @dataclass(frozen=True)
 class HFConfig:
+    """Holds a checkpoint's hyperparameters, checked and with transformers' defaults filled in."""
+
     arch: str  # GGUF's name
-    layers: int
+    n_layer: int
     n_embd: int
     n_ff: int
-    heads: int
-    kv_heads: int
+    n_head: int
+    n_head_kv: int
     head_dim: int
-    vocab: int
-    context: int
-    window: int | None  # of sliding attention, if shorter than the context
-    norm_epsilon: float
-    tied: bool
+    vocab_size: int
+    context_length: int
+    sliding_window: int | None  # None unless it is shorter than the context
+    rms_norm_eps: float
+    tied_embeddings: bool
     rope_base: float
-    rope_linear: float | None
-    rope_factors: NDArray[np.float32] | None
-    experts: HFExperts | None
-    multipliers: dict[str, float]  # by GGUF's keys
+    rope_linear_factor: float | None
+    rope_factors: NDArray[np.float32] | None  # Llama 3's, of shape (head_dim / 2,)
+    moe: HFMoEConfig | None
+    multipliers: dict[str, float]  # Granite's, by GGUF's keys
 
     @property
-    def rotates_neighbours(self) -> bool:
-        """In the GGUF. transformers always rotates row i of a head with row i + head_size / 2."""
-        return not self.arch.startswith("qwen")
+    def rope_neox(self) -> bool:
+        """Tells whether the GGUF's RoPE pairs row i of a head with row i + head_dim / 2.
+
+        transformers always does. The other GGUF architectures pair neighbouring rows.
+        """
+        return self.arch.startswith("qwen")
 
     def metadata(self) -> dict[str, Any]:
-        keys: dict[str, Any] = {
-            "block_count": self.layers,
-            "context_length": self.window
-            or self.context,  # within one window, sliding attention is plain attention
+        """Returns the GGUF metadata that describes the architecture."""
+        values: dict[str, Any] = {
+            "block_count": self.n_layer,
+            # Within a single window, sliding-window attention equals full attention.
+            "context_length": self.sliding_window or self.context_length,
             "embedding_length": self.n_embd,
             "feed_forward_length": self.n_ff,
-            "attention.head_count": self.heads,
-            "attention.head_count_kv": self.kv_heads,
+            "attention.head_count": self.n_head,
+            "attention.head_count_kv": self.n_head_kv,
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
-            "attention.layer_norm_rms_epsilon": self.norm_epsilon,
+            "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
             "rope.freq_base": self.rope_base,
             **self.multipliers,
         }
-        if self.experts:
-            keys |= {"expert_count": self.experts.count, "expert_used_count": self.experts.used}
-        if self.experts and self.arch == "qwen3moe":
-            keys["expert_feed_forward_length"] = self.experts.n_ff
-        if self.rope_linear:
-            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope_linear}
-        if self.rotates_neighbours:
-            keys |= {"vocab_size": self.vocab, "rope.dimension_count": self.head_dim}
-        return {"general.architecture": self.arch} | {
-            f"{self.arch}.{key}": value for key, value in keys.items()
-        }
+        if self.moe:
+            values["expert_count"] = self.moe.n_expert
+            values["expert_used_count"] = self.moe.n_expert_used
+            if self.arch == "qwen3moe":
+                values["expert_feed_forward_length"] = self.moe.n_ff
+        if self.rope_linear_factor:
+            values["rope.scaling.type"] = "linear"
+            values["rope.scaling.factor"] = self.rope_linear_factor
+        if not self.rope_neox:
+            values["vocab_size"] = self.vocab_size
+            values["rope.dimension_count"] = self.head_dim
+
+        prefixed = {f"{self.arch}.{key}": value for key, value in values.items()}
+        return {"general.architecture": self.arch, **prefixed}
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _ConfigFile:
+    """Holds the values of a `config.json`, and checks each as it is read."""
+
     path: Path
     values: dict[str, Any]
 
-    def size(self, key: str, default: int | None = None, limit: int = _MAX_SIZE) -> int:
+    def integer(self, key: str, default: int | None = None, limit: int = _MAX_INTEGER) -> int:
+        """Returns a positive integer. A missing key and a null both get the default."""
         value = self.number(key, default, limit)
         if not value.is_integer():
-            raise self.refuse(key, "it must be a whole number")
+            raise self.error(key, "it must be a whole number")
         return int(value)
 
-    def number(self, key: str, default: float | None = None, limit: float = 1e30) -> float:
-        value = default if self.values.get(key) is None else self.values[key]
+    def number(self, key: str, default: float | None = None, limit: float = _MAX_NUMBER) -> float:
+        """Returns a positive number. A missing key and a null both get the default."""
+        value = self.values.get(key)
+        if value is None:
+            value = default
         if not isinstance(value, int | float) or not 0 < value <= limit:
-            raise self.refuse(key, f"it must be a positive number, at most {limit:,}")
+            raise self.error(key, f"it must be a positive number, at most {limit:,}")
         return float(value)
 
-    def refuse(self, key: str, why: str) -> NtxError:
-        found = (
-            f"sets {key} to {self.values[key]!r:.200}" if key in self.values else f"has no {key}"
+    def error(self, key: str, reason: str) -> NtxError:
+        """Returns the error for a key whose value, or absence, cannot be converted."""
+        if key in self.values:
+            found = f"sets {key} to {self.values[key]!r:.200}"
+        else:
+            found = f"has no {key}"
+        return NtxError(
+            f"{self.path} {found}: {reason}. Use a GGUF of this model, or another model."
         )
-        return NtxError(f"{self.path} {found}: {why}. Use a GGUF of this model, or another model.")
 
 
 def read_config(folder: Path) -> HFConfig:
-    settings = _read_settings(folder / CONFIG)
-    arch = _ARCHITECTURES[settings.values["model_type"]]
-    n_embd, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    head_dim, context = (
-        settings.size("head_dim", n_embd // heads),
-        settings.size("max_position_embeddings"),
-    )
+    """Reads the `config.json` in a checkpoint's folder."""
+    file = _read_config_file(folder / CONFIG)
+    arch = _ARCHITECTURES[file.values["model_type"]]
+    n_embd = file.integer("hidden_size")
+    n_head = file.integer("num_attention_heads")
+    head_dim = file.integer("head_dim", default=n_embd // n_head)
+    context_length = file.integer("max_position_embeddings")
     if head_dim % 2:
-        raise settings.refuse("head_dim", "rope needs an even size")
-    scaling = _rope_scaling(settings, arch)
-    multipliers = _GRANITE_MULTIPLIERS if arch.startswith("granite") else {}
+        raise file.error("head_dim", "rope needs an even size")
+    rope_type = _rope_type(file, arch)
+
     return HFConfig(
         arch=arch,
-        layers=settings.size("num_hidden_layers", limit=_MAX_LAYERS),
+        n_layer=file.integer("num_hidden_layers", limit=_MAX_LAYERS),
         n_embd=n_embd,
-        n_ff=settings.size("intermediate_size"),
-        heads=heads,
-        kv_heads=settings.size("num_key_value_heads", heads),
+        n_ff=file.integer("intermediate_size"),
+        n_head=n_head,
+        n_head_kv=file.integer("num_key_value_heads", default=n_head),
         head_dim=head_dim,
-        vocab=settings.size("vocab_size"),
-        context=context,
-        window=_window(settings, context),
-        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
-        tied=bool(settings.values.get("tie_word_embeddings")),
-        rope_base=settings.number("rope_theta"),
-        rope_linear=settings.number("factor") if scaling == "linear" else None,
-        rope_factors=_llama3_factors(settings, head_dim) if scaling == "llama3" else None,
-        experts=_experts(settings),
-        multipliers={key: settings.number(name, 1) for key, name in multipliers.items()},
+        vocab_size=file.integer("vocab_size"),
+        context_length=context_length,
+        sliding_window=_sliding_window(file, context_length),
+        rms_norm_eps=file.number("rms_norm_eps", default=_DEFAULT_RMS_NORM_EPS),
+        tied_embeddings=bool(file.values.get("tie_word_embeddings")),
+        rope_base=file.number("rope_theta"),
+        rope_linear_factor=file.number("factor") if rope_type == "linear" else None,
+        rope_factors=_llama3_rope_factors(file, head_dim) if rope_type == "llama3" else None,
+        moe=_moe_config(file),
+        multipliers=_multipliers(file, arch),
     )
 
 
-def _read_settings(path: Path) -> _Settings:
-    """The rope settings, which transformers 4 and 5 nest differently, are raised to the top level."""
+def _read_config_file(path: Path) -> _ConfigFile:
+    """Reads the file, fills in the defaults, and lifts the RoPE settings to the top level."""
     if not path.is_file():
         raise NtxError(
             f"{path} is missing. Conversion needs the model's configuration beside its weights."
         )
-    given = _Settings(path, read_json(path))
-    model_type = str(given.values.get("model_type"))
+    raw_file = _ConfigFile(path, read_json(path))
+    model_type = str(raw_file.values.get("model_type"))
     if model_type not in _ARCHITECTURES:
-        raise given.refuse("model_type", f"only {', '.join(_ARCHITECTURES)} can be converted")
-    rope_key = "rope_scaling" if given.values.get("rope_scaling") else "rope_parameters"
-    rope = given.values.get(rope_key) or {}
+        raise raw_file.error("model_type", f"only {', '.join(_ARCHITECTURES)} can be converted")
+
+    values: dict[str, Any] = {"rope_theta": _DEFAULT_ROPE_THETA}
+    values |= _DEFAULTS[model_type]
+    values |= raw_file.values
+    values |= _rope_settings(raw_file)
+    file = _ConfigFile(path, values)
+    for key, required in _REQUIRED_VALUES.items():
+        if values.get(key) not in (None, required):
+            raise file.error(key, "conversion does not support that")
+    return file
+
+
+def _rope_settings(file: _ConfigFile) -> dict[str, Any]:
+    """Returns the nested RoPE settings, which transformers 4 and 5 keep under different keys."""
+    key = "rope_scaling" if file.values.get("rope_scaling") else "rope_parameters"
+    rope = file.values.get(key) or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        raise given.refuse(rope_key, "all layers must share one kind of rope")
-    scaling = {"rope_type": rope.get("type", "default")}
-    settings = _Settings(
-        path, {"rope_theta": 10_000} | _DEFAULTS[model_type] | given.values | scaling | rope
-    )
-    for key, supported in _FIXED.items():
-        if settings.values.get(key) not in (None, supported):
-            raise settings.refuse(key, "conversion does not support that")
-    return settings
+        raise file.error(key, "all layers must share one kind of rope")
+    # Older files say `type` where newer ones say `rope_type`.
+    return {"rope_type": rope.get("type", "default"), **rope}
 
 
-def _experts(settings: _Settings) -> HFExperts | None:
-    model_type = settings.values["model_type"]
-    if model_type not in ("mixtral", "qwen3_moe", "granitemoe"):
-        return None
-    if model_type == "qwen3_moe" and not settings.values["norm_topk_prob"]:
-        raise settings.refuse(
-            "norm_topk_prob", "in a GGUF the weights of a token's experts add up to 1"
-        )
-    count = settings.size(
-        "num_experts" if "num_experts" in settings.values else "num_local_experts",
-        limit=_MAX_EXPERTS,
-    )
-    n_ff = settings.size(
-        "moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size"
-    )
-    return HFExperts(count, settings.size("num_experts_per_tok", limit=count), n_ff)
+def _rope_type(file: _ConfigFile, arch: str) -> str:
+    supported = ["default", "linear"]
+    if arch == "llama":
+        supported.append("llama3")
+    rope_type = file.values["rope_type"]
+    if rope_type not in supported:
+        raise file.error("rope_type", f"only {', '.join(supported)} can be converted")
+    return str(rope_type)
 
 
-def _rope_scaling(settings: _Settings, arch: str) -> str:
-    supported = ("default", "linear", "llama3") if arch == "llama" else ("default", "linear")
-    if settings.values["rope_type"] not in supported:
-        raise settings.refuse("rope_type", f"only {', '.join(supported)} can be converted")
-    return str(settings.values["rope_type"])
-
-
-def _llama3_factors(settings: _Settings, head_dim: int) -> NDArray[np.float32]:
-    keys = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor")
-    base, factor, low, high = map(settings.number, keys)
+def _llama3_rope_factors(file: _ConfigFile, head_dim: int) -> NDArray[np.float32]:
     return llama3_rope_factors(
-        head_dim, base, factor, low, high, settings.size("original_max_position_embeddings")
+        head_dim,
+        base=file.number("rope_theta"),
+        factor=file.number("factor"),
+        low_freq_factor=file.number("low_freq_factor"),
+        high_freq_factor=file.number("high_freq_factor"),
+        original_context=file.integer("original_max_position_embeddings"),
     )
 
 
-def _window(settings: _Settings, context: int) -> int | None:
-    if settings.values["model_type"] not in ("mistral", "mixtral") and not settings.values.get(
-        "use_sliding_window"
-    ):
+def _sliding_window(file: _ConfigFile, context_length: int) -> int | None:
+    always_slides = file.values["model_type"] in ("mistral", "mixtral")
+    if not always_slides and not file.values.get("use_sliding_window"):
         return None
-    window = settings.size("sliding_window", context)
-    return window if window < context else None
+    window = file.integer("sliding_window", default=context_length)
+    return window if window < context_length else None
+
+
+def _moe_config(file: _ConfigFile) -> HFMoEConfig | None:
+    model_type = file.values["model_type"]
+    if model_type not in _MOE_MODEL_TYPES:
+        return None
+    is_qwen = model_type == "qwen3_moe"
+    if is_qwen and not file.values["norm_topk_prob"]:
+        raise file.error("norm_topk_prob", "in a GGUF the weights of a token's experts add up to 1")
+
+    n_expert_key = "num_experts" if "num_experts" in file.values else "num_local_experts"
+    n_expert = file.integer(n_expert_key, limit=_MAX_EXPERTS)
+    n_ff = file.integer("moe_intermediate_size" if is_qwen else "intermediate_size")
+    n_expert_used = file.integer("num_experts_per_tok", limit=n_expert)
+    return HFMoEConfig(n_expert=n_expert, n_expert_used=n_expert_used, n_ff=n_ff)
+
+
+def _multipliers(file: _ConfigFile, arch: str) -> dict[str, float]:
+    if not arch.startswith("granite"):
+        return {}
+    return {
+        gguf_key: file.number(hf_key, default=1)
+        for gguf_key, hf_key in _GRANITE_MULTIPLIERS.items()
+    }

@@ -1,4 +1,4 @@
-"""The files of a transformers model folder."""
+"""Names and reads the files in the folder of a transformers checkpoint."""
 
 import json
 from pathlib import Path
@@ -9,8 +9,8 @@ from ntx_gds.errors import NtxError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-# Everything that conversion reads, apart from weights.
-DESCRIPTIONS = (
+# These are all the files that conversion reads, apart from the weights.
+METADATA_FILES = (
     CONFIG,
     WEIGHTS_INDEX,
     "generation_config.json",
@@ -24,7 +24,7 @@ DESCRIPTIONS = (
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """An absent file counts as an empty object."""
+    """Reads a file that holds a JSON object. An absent file counts as an empty object."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -37,21 +37,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names that hold the weights, whether or not they are there yet. Other safetensors files are not ours."""
-    index = folder / WEIGHTS_INDEX
-    if not index.exists():
+    """Returns the names of the checkpoint's shards, whether or not they are there yet.
+
+    Any other safetensors file in the folder is not part of the checkpoint.
+    """
+    index_path = folder / WEIGHTS_INDEX
+    if not index_path.exists():
         return [WEIGHTS]
-    match read_json(index):
-        case {"weight_map": dict(files)} if files and all(
-            _is_file_name(name) for name in files.values()
-        ):
-            return sorted(set(files.values()))
-    raise damaged(index, "its weight_map does not name files in the same folder")
+    weight_map = read_json(index_path).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(_is_plain_file_name(name) for name in names):
+        raise damaged(index_path, "its weight_map does not name files in the same folder")
+    return sorted(set(names))
 
 
-def _is_file_name(name: object) -> bool:
+def damaged(path: Path, problem: str) -> NtxError:
+    """Returns the error for a checkpoint's file whose contents make no sense."""
+    return NtxError(f"{path} is damaged: {problem}. Download it again.")
+
+
+def _is_plain_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
-
-
-def damaged(path: Path, why: str) -> NtxError:
-    return NtxError(f"{path} is damaged: {why}. Download it again.")

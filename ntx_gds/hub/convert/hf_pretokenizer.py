@@ -1,48 +1,55 @@
-"""Finds the `tokenizer.ggml.pre` name whose rule splits text as a `tokenizer.json` does."""
+"""Finds the value of `tokenizer.ggml.pre` that splits text as a `tokenizer.json` does."""
 
 from typing import Any
 
+# These patterns are spelled exactly as `tokenizer.json` files spell them.
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_WORD = _WORD_PREFIX + r"\p{L}+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+|{_WORD_PREFIX}{_UPPER}+{_LOWER}*"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT4 = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 
-_RULES = {
+_GPT4 = rf"{_CONTRACTIONS}|{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_QWEN2 = rf"{_CONTRACTIONS}|{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+# A key lists the steps of a pre-tokenizer, as `_describe_step` puts them.
+_NAMES = {
     ("gpt-2 words",): "gpt-2",
     ("single digits", "gpt-2 words"): "smollm",
     (_GPT4, "bytes"): "llama-bpe",
     (f"only {_GPT4}", "bytes"): "dbrx",
-    (rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", "bytes"): "qwen2",
-    (
-        rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",
-        "bytes",
-    ): "tekken",
+    (_QWEN2, "bytes"): "qwen2",
+    (_TEKKEN, "bytes"): "tekken",
 }
 
 
-def pre_name(tokenizer: dict[str, Any]) -> str | None:
-    # A GGUF has no normalizer. Qwen's NFC changes only decomposed accents, and llama.cpp leaves it out too.
-    if any(step["type"] != "NFC" for step in steps(tokenizer.get("normalizer"))):
+def pre_tokenizer_name(tokenizer_json: dict[str, Any]) -> str | None:
+    """Returns GGUF's name for the tokenizer's pre-tokenizer, or None if there is none for it."""
+    # A GGUF has no normalizer. Qwen's NFC changes only decomposed accents, and llama.cpp leaves it
+    # out too.
+    if any(step["type"] != "NFC" for step in flatten_steps(tokenizer_json.get("normalizer"))):
         return None
-    return _RULES.get(tuple(_describe(step) for step in steps(tokenizer.get("pre_tokenizer"))))
+    steps = flatten_steps(tokenizer_json.get("pre_tokenizer"))
+    return _NAMES.get(tuple(_describe_step(step) for step in steps))
 
 
-def steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The parts of a normalizer or pre-tokenizer, with sequences flattened."""
+def flatten_steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Lists the steps of a normalizer or pre-tokenizer, which may be nested in sequences."""
     if not stage:
         return []
     if stage["type"] != "Sequence":
         return [stage]
-    return [
-        step
-        for part in stage.get("pretokenizers", stage.get("normalizers", []))
-        for step in steps(part)
-    ]
+    steps = []
+    for inner_stage in stage.get("pretokenizers", stage.get("normalizers", [])):
+        steps += flatten_steps(inner_stage)
+    return steps
 
 
-def _describe(step: dict[str, Any]) -> str:
+def _describe_step(step: dict[str, Any]) -> str:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "gpt-2 words" if step.get("use_regex", True) else "bytes"

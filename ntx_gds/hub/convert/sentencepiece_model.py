@@ -1,8 +1,5 @@
-"""Reads the few fields of a SentencePiece `tokenizer.model`, a protocol buffer, that a GGUF keeps."""
+"""Reads the parts of a SentencePiece `tokenizer.model` that a GGUF keeps."""
 
-import io
-import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,69 +8,64 @@ from gguf import TokenType
 
 from ntx_gds.hub.convert.hf_files import damaged
 
-# Field numbers, from sentencepiece_model.proto.
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _TYPE = 1, 2, 3
-_TRAINER_MODEL_TYPE, _BPE = 3, 2
-_NORMALIZER_RULES, _NORMALIZER_DUMMY_PREFIX = 2, 3
-
-_VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
+_NOT_A_MODEL = "it is not a SentencePiece model"
 
 
 class Piece(NamedTuple):
+    """Describes a token of a vocabulary."""
+
     text: str
-    type: TokenType  # GGUF took its numbers from SentencePiece
+    type: TokenType  # GGUF took these numbers from SentencePiece.
     score: float = 0.0
 
 
 @dataclass(frozen=True)
 class SentencePieceModel:
+    """Holds a model's pieces, by token id, and the settings that decide whether it converts."""
+
     pieces: list[Piece]
     is_bpe: bool
     normalizes: bool
-    adds_space: bool
+    add_space_prefix: bool
 
 
 def read_sentencepiece(path: Path) -> SentencePieceModel:
+    """Parses a `tokenizer.model`, which is a protocol buffer."""
+    # Every start imports this module, and only a conversion needs these packages.
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
     try:
-        fields = list(_fields(path.read_bytes()))
-        trainer, normalizer = (
-            dict(_fields(dict(fields)[number])) for number in (_TRAINER, _NORMALIZER)
-        )
-        return SentencePieceModel(
-            pieces=[_piece(dict(_fields(value))) for number, value in fields if number == _PIECE],
-            is_bpe=trainer.get(_TRAINER_MODEL_TYPE) == _BPE,
-            normalizes=bool(normalizer.get(_NORMALIZER_RULES)),
-            adds_space=bool(normalizer.get(_NORMALIZER_DUMMY_PREFIX, True)),
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error):
-        raise damaged(path, "it is not a SentencePiece model") from None
+        proto = ModelProto.FromString(path.read_bytes())
+    except (DecodeError, UnicodeDecodeError):
+        raise damaged(path, _NOT_A_MODEL) from None
+
+    # Every field is optional, so even an empty file parses. The two specs follow the pieces, which
+    # makes them the proof that the file is not cut short.
+    has_specs = proto.HasField("trainer_spec") and proto.HasField("normalizer_spec")
+    if not has_specs or _has_unreadable_field(proto) or not all(map(_is_intact, proto.pieces)):
+        raise damaged(path, _NOT_A_MODEL)
+
+    return SentencePieceModel(
+        pieces=[Piece(piece.piece, TokenType(piece.type), piece.score) for piece in proto.pieces],
+        is_bpe=proto.trainer_spec.model_type == TrainerSpec.BPE,
+        normalizes=bool(proto.normalizer_spec.precompiled_charsmap),
+        add_space_prefix=proto.normalizer_spec.add_dummy_prefix,
+    )
 
 
-def _piece(fields: dict[int, Any]) -> Piece:
-    (score,) = struct.unpack("<f", fields.get(_SCORE, bytes(4)))
-    return Piece(fields[_TEXT].decode(), TokenType(fields.get(_TYPE, TokenType.NORMAL)), score)
+def _is_intact(piece: Any) -> bool:
+    # protobuf returns bytes for a text that is not UTF-8.
+    has_text = piece.HasField("piece") and isinstance(piece.piece, str)
+    return has_text and not _has_unreadable_field(piece)
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    stream = io.BytesIO(message)
-    while stream.tell() < len(message):
-        number, wire_type = divmod(_varint(stream), 8)
-        if wire_type == _VARINT:
-            yield number, _varint(stream)
-            continue
-        size = _varint(stream) if wire_type == _DELIMITED else _FIXED_BYTES[wire_type]
-        if size > len(message) - stream.tell():
-            raise ValueError("a field runs past the end")
-        yield number, stream.read(size)
+def _has_unreadable_field(message: Any) -> bool:
+    """Tells whether a field of the schema has the wrong wire type or an undefined enum value.
 
+    protobuf raises nothing for those. It sets the field aside as unknown, and gives the default.
+    """
+    from google.protobuf.unknown_fields import UnknownFieldSet
 
-def _varint(stream: io.BytesIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = stream.read(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ValueError("a number runs past 64 bits")
+    schema_numbers = message.DESCRIPTOR.fields_by_number
+    return any(field.field_number in schema_numbers for field in UnknownFieldSet(message))
