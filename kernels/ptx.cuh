@@ -14,13 +14,13 @@ __forceinline__ u8* dynamic_shared() {
 __forceinline__ u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
 // The low 16 bits of `bits`.
-__forceinline__ float half_to_float(u32 bits) {
+__forceinline__ float f16_to_f32(u32 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
     return value;
 }
 
-__forceinline__ u32 pack_halves(float low, float high) {
+__forceinline__ u32 pack_f16x2(float low, float high) {
     u32 pair;
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -31,12 +31,12 @@ __forceinline__ u32 pack_halves(float low, float high) {
     return pair;
 }
 
-__forceinline__ u32 halves_sub(u32 a, u32 b) {
+__forceinline__ u32 sub_f16x2(u32 a, u32 b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
 }
 
-__forceinline__ u32 halves_fma(u32 a, u32 b, u32 c) {
+__forceinline__ u32 fma_f16x2(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
@@ -46,8 +46,8 @@ __forceinline__ float fast_exp2(float x) {
     return x;
 }
 
-// 16 bytes from global to shared memory, or zeros if not `valid`. They are there after `copies_wait`.
-__forceinline__ void copy_async(void* shared, const void* global, bool valid = true) {
+// 16 bytes from global to shared memory, or zeros if not `valid`. They are there after `cp_async_wait`.
+__forceinline__ void cp_async(void* shared, const void* global, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
@@ -56,7 +56,7 @@ __forceinline__ void copy_async(void* shared, const void* global, bool valid = t
 #endif
 }
 
-__forceinline__ void copies_commit() {
+__forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -64,7 +64,7 @@ __forceinline__ void copies_commit() {
 
 // Waits until at most PENDING of this thread's committed groups are in flight.
 template <int PENDING>
-__forceinline__ void copies_wait() {
+__forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 #endif
@@ -80,7 +80,7 @@ __forceinline__ void await_previous_kernel() {
 #endif
 }
 
-__forceinline__ void admit_next_kernel() {
+__forceinline__ void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -88,7 +88,7 @@ __forceinline__ void admit_next_kernel() {
 
 // Four 8x8 matrices of halves; lane i gives the address of row i % 8 of matrix i / 8.
 template <bool TRANSPOSE>
-__forceinline__ void load_matrices(u32 (&m)[4], const void* shared) {
+__forceinline__ void ldmatrix(u32 (&m)[4], const void* shared) {
     if constexpr (TRANSPOSE)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(shared)) : "memory");

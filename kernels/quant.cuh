@@ -46,7 +46,7 @@ struct Format {
 };
 
 __forceinline__ u32 load_u16(const u8* p) { return *(const u16*)p; }
-__forceinline__ float load_half(const u8* p) { return half_to_float(load_u16(p)); }
+__forceinline__ float load_f16(const u8* p) { return f16_to_f32(load_u16(p)); }
 __forceinline__ u32 byte_of(u32 word, int i) { return word >> 8 * i & 255; }
 
 // Bit i of the low four becomes bit 0 of byte i.
@@ -86,7 +86,7 @@ __forceinline__ u32* grid() {
 
 // A block-wide barrier must follow.
 template <class Q>
-__forceinline__ void load_grid() {
+__forceinline__ void load_codebook() {
     if constexpr (Q::GRID_WORDS > 0)
         for (int i = threadIdx.x; i < Q::GRID_WORDS; i += THREADS) grid<Q>()[i] = Q::grid_source()[i];
 }
@@ -109,7 +109,7 @@ __forceinline__ Run decode_run(const u8* row, u32 run) {
 }
 
 template <class Q>
-__forceinline__ void run_floats(float (&v)[32], const u8* row, u32 run) {
+__forceinline__ void dequantize_run(float (&v)[32], const u8* row, u32 run) {
     if constexpr (Q::FLOAT) {
         Q::floats(block_of<Q>(row, run), v);
     } else {
@@ -125,20 +125,20 @@ __forceinline__ void run_floats(float (&v)[32], const u8* row, u32 run) {
 }
 
 template <class Q>
-__forceinline__ void run_halves(u32 (&pairs)[16], const u8* row, u32 run) {
+__forceinline__ void dequantize_run_f16(u32 (&pairs)[16], const u8* row, u32 run) {
     if constexpr (Q::FLOAT) {
         float v[32];
         Q::floats(block_of<Q>(row, run), v);
-        UNROLL for (int i = 0; i < 16; i++) pairs[i] = pack_halves(v[2 * i], v[2 * i + 1]);
+        UNROLL for (int i = 0; i < 16; i++) pairs[i] = pack_f16x2(v[2 * i], v[2 * i + 1]);
     } else {
         const Run r = decode_run<Q>(row, run);
         constexpr u32 FLIP = Q::SIGNED ? 0x80808080u : 0;
         constexpr u32 BIAS = (0x6400u + Q::ZERO + (Q::SIGNED ? 128 : 0)) * 0x10001u;  // a byte under 0x64 is 1024 + byte
         UNROLL for (int i = 0; i < 16; i++) {
             const int h = Q::SPLIT ? i / 8 : 0;
-            const u32 q = halves_sub(__byte_perm(r.q[i / 2] ^ FLIP, 0x64646464u, i % 2 ? 0x4342 : 0x4140), BIAS);
-            pairs[i] = halves_fma(q, pack_halves(r.scale[h], r.scale[h]),
-                                  Q::OFFSET ? pack_halves(r.offset[h], r.offset[h]) : 0);
+            const u32 q = sub_f16x2(__byte_perm(r.q[i / 2] ^ FLIP, 0x64646464u, i % 2 ? 0x4342 : 0x4140), BIAS);
+            pairs[i] = fma_f16x2(q, pack_f16x2(r.scale[h], r.scale[h]),
+                                  Q::OFFSET ? pack_f16x2(r.offset[h], r.offset[h]) : 0);
         }
     }
 }

@@ -63,7 +63,7 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
     int entries[ROUNDS];  // looked up first, so that the loads overlap
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         const u32 key = min(first_key(tile) + step * STEP_KEYS + (int)(r * THREADS + threadIdx.x) / PIECES, tile.keys - 1);
-        entries[r] = pages[key / PAGE_ENTRIES] * PAGE_ENTRIES + key % PAGE_ENTRIES;
+        entries[r] = pages[key / PAGE_SIZE] * PAGE_SIZE + key % PAGE_SIZE;
     }
     UNROLL for (int r = 0; r < ROUNDS; r++) UNROLL for (int side = 0; side < 2; side++) {
         const int local = (r * THREADS + threadIdx.x) / PIECES, piece = (r * THREADS + threadIdx.x) % PIECES;
@@ -74,7 +74,7 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
             const uint4 bytes = *(const uint4*)(entry + at);
             const u32 scale = ((const u16*)(entry + 2 * KV_HEADS * HEAD_DIM))[at / 32] * 0x10001u;
             const auto two = [&](u32 word, u32 pick) {  // a byte under 0x64 is the half 1024 + byte
-                return halves_fma(halves_sub(__byte_perm(word ^ 0x80808080u, 0x64646464u, pick), 0x64806480u), scale, 0);
+                return fma_f16x2(sub_f16x2(__byte_perm(word ^ 0x80808080u, 0x64646464u, pick), 0x64806480u), scale, 0);
             };
             const auto eight = [&](u32 x, u32 y) {
                 return make_uint4(two(x, 0x4140), two(x, 0x4342), two(y, 0x4140), two(y, 0x4342));
@@ -82,7 +82,7 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
             to.rows[side][local][2 * piece] = eight(bytes.x, bytes.y);
             to.rows[side][local][2 * piece + 1] = eight(bytes.z, bytes.w);
         } else {
-            copy_async(&to.rows[side][local][piece], entry + 2 * at);
+            cp_async(&to.rows[side][local][piece], entry + 2 * at);
         }
     }
 }
@@ -115,20 +115,20 @@ __forceinline__ void merge_warps(State& s) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     __syncthreads();
     if (warp > 0) {
-        UNROLL for (int n = 0; n < HEAD_DIM / 8; n++) store_four(&slots[warp - 1].out[n][lane].x, s.out[n]);
+        UNROLL for (int n = 0; n < HEAD_DIM / 8; n++) store_float4(&slots[warp - 1].out[n][lane].x, s.out[n]);
         slots[warp - 1].rest[lane] = make_float4(s.peak[0], s.peak[1], s.weight[0], s.weight[1]);
     }
     __syncthreads();
     if (warp > 0) return;
     for (int w = 0; w < KEY_WARPS - 1; w++) {
         float rest[4], share[2], out[4];
-        load_four(rest, &slots[w].rest[lane].x);
+        load_float4(rest, &slots[w].rest[lane].x);
         UNROLL for (int h = 0; h < 2; h++) {
             s.raise(h, rest[h]);
             share[h] = fast_exp2(rest[h] - s.peak[h]), s.weight[h] += share[h] * rest[2 + h];
         }
         UNROLL for (int n = 0; n < HEAD_DIM / 8; n++) {
-            load_four(out, &slots[w].out[n][lane].x);
+            load_float4(out, &slots[w].out[n][lane].x);
             UNROLL for (int c = 0; c < 4; c++) s.out[n][c] += share[c / 2] * out[c];
         }
     }
@@ -141,7 +141,7 @@ __forceinline__ void merge_splits(const Args& a, const Tile& tile, const float* 
         float peak = NO_PEAK, weight = 0.f, out[MERGE_SPAN][4] = {}, gates[MERGE_SPAN][4];
         if (GATED) {
             UNROLL for (int j = 0; j < MERGE_SPAN; j++)
-                load_four(gates[j], a.gates + query_offset(tile, query) + column + j * APART);
+                load_float4(gates[j], a.gates + query_offset(tile, query) + column + j * APART);
         }
         _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
             const float* p = partials + (split * QUERIES + query) * PARTIAL;
@@ -157,7 +157,7 @@ __forceinline__ void merge_splits(const Args& a, const Tile& tile, const float* 
         }
         UNROLL for (int j = 0; j < MERGE_SPAN; j++) {
             UNROLL for (int i = 0; i < 4; i++) out[j][i] = out[j][i] / weight * (GATED ? gates[j][i] : 1.f);
-            store_four(a.out + query_offset(tile, query) + column + j * APART, out[j]);
+            store_float4(a.out + query_offset(tile, query) + column + j * APART, out[j]);
         }
     }
 }
@@ -181,30 +181,30 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
         if (SINKS) sink[h] = LOG2_E * a.sinks[blockIdx.x * GROUP + query[h] % GROUP];
     }
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; i++) {
         if (begin + i < end) stage_keys(a, tile, stages[i], begin + i);
-        copies_commit();
+        cp_async_commit();
     }
     u32 q[HEAD_DIM / 16][4];
     const float scale = LOG2_E / sqrtf(HEAD_DIM);
     UNROLL for (int k = 0; k < HEAD_DIM / 16; k++) UNROLL for (int i = 0; i < 4; i++) {
         const float2 v = *(const float2*)(a.q + query_offset(tile, query[i % 2]) + 16 * k + i / 2 * 8 + 2 * t);
-        q[k][i] = pack_halves(clamp_to_half(v.x * scale), clamp_to_half(v.y * scale));
+        q[k][i] = pack_f16x2(clamp_to_f16(v.x * scale), clamp_to_f16(v.y * scale));
     }
 
     State s = {{}, {NO_PEAK, NO_PEAK}, {}};
     _Pragma("unroll 1") for (int step = begin; step < end; step++) {
-        copies_wait<STAGES - 2>();
+        cp_async_wait<STAGES - 2>();
         __syncthreads();  // this step has arrived, and everyone has left the stage that is refilled next
         if (step + STAGES - 1 < end) stage_keys(a, tile, stages[(step - begin + STAGES - 1) % STAGES], step + STAGES - 1);
-        copies_commit();
+        cp_async_commit();
         const Stage& now = stages[(step - begin) % STAGES];
 
         float scores[WARP_KEYS / 8][4] = {};
         UNROLL for (int k = 0; k < HEAD_DIM / 16; k++) UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
             u32 m[4];
-            load_matrices<false>(m, &now.rows[0][own_key + 16 * n + lane / 16 * 8 + lane % 8][2 * k + lane / 8 % 2]);
+            ldmatrix<false>(m, &now.rows[0][own_key + 16 * n + lane / 16 * 8 + lane % 8][2 * k + lane / 8 % 2]);
             mma(scores[2 * n], q[k][0], q[k][1], q[k][2], q[k][3], m[0], m[1]);
             mma(scores[2 * n + 1], q[k][0], q[k][1], q[k][2], q[k][3], m[2], m[3]);
         }
@@ -225,12 +225,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
             s.raise(h, warp_max<4>(top));
             UNROLL for (int n = 0; n < WARP_KEYS / 8; n++) {
                 const float x = fast_exp2(scores[n][2 * h] - s.peak[h]), y = fast_exp2(scores[n][2 * h + 1] - s.peak[h]);
-                s.weight[h] += x + y, shares[n][h] = pack_halves(x, y);
+                s.weight[h] += x + y, shares[n][h] = pack_f16x2(x, y);
             }
         }
         UNROLL for (int k = 0; k < WARP_KEYS / 16; k++) UNROLL for (int n = 0; n < HEAD_DIM / 16; n++) {
             u32 m[4];
-            load_matrices<true>(m, &now.rows[1][own_key + 16 * k + lane % 16][2 * n + lane / 16]);
+            ldmatrix<true>(m, &now.rows[1][own_key + 16 * k + lane % 16][2 * n + lane / 16]);
             const u32 *near = shares[2 * k], *far = shares[2 * k + 1];
             mma(s.out[2 * n], near[0], near[1], far[0], far[1], m[0], m[1]);
             mma(s.out[2 * n + 1], near[0], near[1], far[0], far[1], m[2], m[3]);

@@ -3,7 +3,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int PAGE_ENTRIES = 16;
+constexpr int PAGE_SIZE = 16;
 
 struct Rope {
     const float2* cos_sin;    // [position][rotated dimensions / 2]
@@ -16,4 +16,4 @@ __forceinline__ float2 rotate(float2 pair, float2 angle) {
     return make_float2(pair.x * angle.x - pair.y * angle.y, pair.x * angle.y + pair.y * angle.x);
 }
 
-__forceinline__ float clamp_to_half(float value) { return fabsf(value) > 65504.f ? copysignf(65504.f, value) : value; }
+__forceinline__ float clamp_to_f16(float value) { return fabsf(value) > 65504.f ? copysignf(65504.f, value) : value; }

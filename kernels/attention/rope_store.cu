@@ -35,9 +35,9 @@ __forceinline__ void store_kv(u8* entry, int at, const float (&v)[4], bool insid
         u32 word = 0;
         UNROLL for (int i = 0; i < 4; i++) word |= (__float2int_rn(v[i] * inverse) & 255u) << 8 * i;
         if (inside) *(u32*)(entry + at) = word;
-        if (inside && at % 32 == 0) ((u16*)(entry + 2 * KV_HEADS * HEAD_DIM))[at / 32] = pack_halves(scale, 0.f);
+        if (inside && at % 32 == 0) ((u16*)(entry + 2 * KV_HEADS * HEAD_DIM))[at / 32] = pack_f16x2(scale, 0.f);
     } else if (inside) {
-        *(uint2*)(entry + 2 * at) = make_uint2(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]));
+        *(uint2*)(entry + 2 * at) = make_uint2(pack_f16x2(v[0], v[1]), pack_f16x2(v[2], v[3]));
     }
 }
 
@@ -46,7 +46,7 @@ __forceinline__ void store_gates(const Args& a, int token, int number) {
         float v[4];
         load_results(v, a.results, token, 0, (2 * number + 1) * HEAD_DIM + at);
         UNROLL for (int i = 0; i < 4; i++) v[i] = 1.f / (1.f + fast_exp2(-LOG2_E * v[i]));
-        store_four(a.gates + ((size_t)token * HEADS + number) * HEAD_DIM + at, v);
+        store_float4(a.gates + ((size_t)token * HEADS + number) * HEAD_DIM + at, v);
     }
 }
 
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope_store(const __grid_co
     const float2* angles = a.rope.cos_sin + a.rope.positions[token] * (ROPE_DIM / 2);
     u8* entry = a.rope.kv_cache + (size_t)a.rope.slot_mapping[token] * ENTRY_BYTES;
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     if (index >= ALL_HEADS) {
         if (GATED && index < ALL_HEADS + HEADS) store_gates(a, token, index - ALL_HEADS);
         return;
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope_store(const __grid_co
         float v[4];
         load_results(v, a.results, token, which, (GATED && which == 0 ? 2 * number : number) * HEAD_DIM + at);
         UNROLL for (int i = 0; i < 4; i++) squares += v[i] * v[i], v[i] *= norm ? norm[at + i] : 1.f;
-        store_four(head + at, v);
+        store_float4(head + at, v);
     }
     const float factor = norm ? rsqrtf(warp_sum(squares) / HEAD_DIM + a.eps) : 1.f;
     __syncwarp();
@@ -84,9 +84,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope_store(const __grid_co
             UNROLL for (int i = 0; i < 4; i++) v[i] = which < 2 ? factor * rotated(head, at + i, angles) : head[at + i];
         }
         if (which == 0) {
-            if (inside) store_four(a.q + ((size_t)token * HEADS + number) * HEAD_DIM + at, v);
+            if (inside) store_float4(a.q + ((size_t)token * HEADS + number) * HEAD_DIM + at, v);
         } else {
-            UNROLL for (int i = 0; i < 4; i++) v[i] = clamp_to_half(v[i]);
+            UNROLL for (int i = 0; i < 4; i++) v[i] = clamp_to_f16(v[i]);
             store_kv(entry, (index - HEADS) * HEAD_DIM + at, v, inside);
         }
     }

@@ -31,7 +31,7 @@ __forceinline__ void shift_recent(RecurrentState& state, int channel, int inputs
     float v[CONV_KERNEL - 1][4] = {};
     UNROLL for (int i = 0; i < CONV_KERNEL - 1; i++) {
         if (i + inputs >= CONV_KERNEL - 1) load(v[i], i + inputs - (CONV_KERNEL - 1));
-        else if (!fresh) load_four(v[i], state.recent[i + inputs] + channel);
+        else if (!fresh) load_float4(v[i], state.recent[i + inputs] + channel);
     }
-    UNROLL for (int i = 0; i < CONV_KERNEL - 1; i++) store_four(state.recent[i] + channel, v[i]);
+    UNROLL for (int i = 0; i < CONV_KERNEL - 1; i++) store_float4(state.recent[i] + channel, v[i]);
 }

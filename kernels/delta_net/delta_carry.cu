@@ -22,7 +22,7 @@ __forceinline__ void fetch(const Args& a, const Span& span, Stage& to, int first
         stage_rows<LINKS>(to.links, a.coefficients + head, VALUE_HEADS * LINKS, first, begin, end);
         stage_rows<4 * COLUMNS>(to.v, a.out + blockIdx.x * COLUMNS, 4 * VALUES, first, begin, end);
     }
-    copies_commit();
+    cp_async_commit();
 }
 
 // Rows outside the run are all zeros, and so add nothing.
@@ -60,7 +60,7 @@ __forceinline__ void carry(const Args& a, const Span& span) {
     _Pragma("unroll 1") for (int chunk = begin; chunk * CHUNK < span.tree; chunk++) {
         const int ahead = chunk + STAGES - 1;
         fetch(a, span, stages[ahead % STAGES], ahead * CHUNK);
-        copies_wait<STAGES - 1>();
+        cp_async_wait<STAGES - 1>();
         __syncthreads();
         advance(a, span, memory, stages[chunk % STAGES], chunk * CHUNK);
         __syncthreads();
@@ -70,10 +70,10 @@ __forceinline__ void carry(const Args& a, const Span& span) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) delta_carry(const __grid_constant__ Args a) {
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     for (int first = 0; first < a.num_sequences; first += 32) {
         const int sequence = first + threadIdx.x % 32;
-        u32 chunked = __ballot_sync(ALL_LANES, sequence < a.num_sequences && Span(a, sequence).chunked);
+        u32 chunked = __ballot_sync(FULL_MASK, sequence < a.num_sequences && Span(a, sequence).chunked);
         for (; chunked; chunked &= chunked - 1) carry(a, Span(a, first + __ffs(chunked) - 1));
     }
 }

@@ -11,7 +11,7 @@ struct Args {
 
 extern "C" __global__ void __launch_bounds__(THREADS) delta_commit(const __grid_constant__ Args a) {
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     Slice memory;
     memory.load(*a.state);
     const float log = a.records[a.path[a.path_length - 1]].heads[Slice::head()].log;

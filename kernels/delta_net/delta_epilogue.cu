@@ -7,7 +7,7 @@ constexpr int ROW_BLOCKS = ceil_div(VALUE_HEADS, WARPS), SEQUENCE_BLOCKS = ceil_
 __forceinline__ void keep_run(const Args& a, int sequence, int channel) {
     const Span span(a, sequence);
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     if (channel < CHANNELS && (span.first < span.tree || span.fresh))
         shift_recent(*span.state, channel, span.tree - span.first, span.fresh,
                      [&](float* to, int i) { load_results(to, a.qkv_gate, span.first + i, 0, channel); });
@@ -29,14 +29,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_epilogue(const __gri
     const int head = thread / 32, at = thread % 32 * 4;
     const bool inside = head < VALUE_HEADS && at < VALUE_DIM, in_tree = is_tree_node(a, row);
     float v[4] = {}, gates[4] = {}, norm[4], squares = 0.f;
-    load_four(norm, a.head_norm_weight + at % VALUE_DIM);
+    load_float4(norm, a.head_norm_weight + at % VALUE_DIM);
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     float* out = a.out + (size_t)row * VALUES + head * VALUE_DIM + at;
-    if (inside) load_four(v, out), load_results(gates, a.qkv_gate, row, 1, head * VALUE_DIM + at);
+    if (inside) load_float4(v, out), load_results(gates, a.qkv_gate, row, 1, head * VALUE_DIM + at);
     UNROLL for (int i = 0; i < 4; i++) v[i] *= rsqrtf((float)KEY_DIM), squares += v[i] * v[i];  // q's own factor
     const float factor = rsqrtf(warp_sum(squares) / VALUE_DIM + a.eps);
     UNROLL for (int i = 0; i < 4; i++) v[i] = swiglu(gates[i], v[i] * factor * norm[i]);
-    if (inside) store_four(out, v);
+    if (inside) store_float4(out, v);
     if (in_tree) keep_node(a, row, thread);
 }

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_inputs(const __grid_
     if (row >= a.rows) return;
     const Window window(a, Span::of_row(a, row), row);
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     for (int part = blockIdx.y; part <= LAST_PART; part += gridDim.y) {
         float v[4];
         if (part < 2 * KEY_HEADS) {
@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_inputs(const __grid_
         } else if (at < VALUE_DIM) {
             const int value = (part - 2 * KEY_HEADS) * VALUE_DIM + at;
             window.convolve(a, v, FIRST_VALUE + value);
-            store_four(a.out + (size_t)row * VALUES + value, v);
+            store_float4(a.out + (size_t)row * VALUES + value, v);
         }
     }
 }

@@ -16,7 +16,7 @@ __forceinline__ void stage_rows(T (&to)[CHUNK], const void* row_0, int pitch, in
         const int local = at / PIECES, byte = at % PIECES * 16, row = first + local;
         const bool valid = row >= begin && row < end;
         if (CHUNK * PIECES % THREADS == 0 || local < CHUNK)
-            copy_async((u8*)&to[local] + byte, (const u8*)row_0 + (valid ? (size_t)row * pitch + byte : 0), valid);
+            cp_async((u8*)&to[local] + byte, (const u8*)row_0 + (valid ? (size_t)row * pitch + byte : 0), valid);
     }
 }
 
@@ -43,7 +43,7 @@ struct Operand {
     __forceinline__ Operand(const u16* high, int pitch) : scales{1.f, 1.f} {
         const u16* own = high + threadIdx.x % 16 * (pitch / 2) + threadIdx.x % 32 / 16 * 8;
         UNROLL for (int h = 0; h < 2; h++) UNROLL for (int k = 0; k < DEPTH / 16; k++)
-            load_matrices<false>(parts[h][k], own + h * DEPTH + 16 * k);
+            ldmatrix<false>(parts[h][k], own + h * DEPTH + 16 * k);
     }
 
     __forceinline__ Operand(const Sums<DEPTH>& from) {
@@ -69,7 +69,7 @@ struct Operand {
         UNROLL for (int k = 0; k < DEPTH / 16; k++) {
             u32 b[2][COLUMNS / 16][4];
             UNROLL for (int h = 0; h < 2; h++) UNROLL for (int n = 0; n < COLUMNS / 16; n++)
-                load_matrices<BY_DEPTH>(b[h][n], own + (BY_DEPTH ? h * COLUMNS + 16 * (k * line + n)
+                ldmatrix<BY_DEPTH>(b[h][n], own + (BY_DEPTH ? h * COLUMNS + 16 * (k * line + n)
                                                                  : h * DEPTH + 16 * (n * line + k)));
             UNROLL for (int term = 0; term < 3; term++) UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
                 const u32 *x = parts[term == 0 ? LOW : HIGH][k], *y = b[term == 1 ? LOW : HIGH][n / 2] + n % 2 * 2;

@@ -63,7 +63,7 @@ __forceinline__ bool is_tree_node(const Args& a, int row) { return a.mask_words 
 // The last node before `node` in a row's lineage, or -1.
 __forceinline__ int node_before(const Args& a, int row, int node) {
     for (int word = (node + 31) / 32 - 1; word >= 0; word--) {
-        const u32 bits = a.tree_mask[row * a.mask_words + word] & ALL_LANES >> max(32 * word + 32 - node, 0);
+        const u32 bits = a.tree_mask[row * a.mask_words + word] & FULL_MASK >> max(32 * word + 32 - node, 0);
         if (bits) return 32 * word + 31 - __clz(bits);
     }
     return -1;
@@ -111,6 +111,6 @@ struct Span {
 };
 
 __forceinline__ void split_pair(float x, float y, u32& high, u32& low) {
-    high = pack_halves(x, y);
-    low = pack_halves(x - half_to_float(high), y - half_to_float(high >> 16));
+    high = pack_f16x2(x, y);
+    low = pack_f16x2(x - f16_to_f32(high), y - f16_to_f32(high >> 16));
 }

@@ -17,7 +17,7 @@ struct __align__(16) Inputs {
 struct Shared {
     Inputs rows[STAGED];
     float sums[3][WARPS];
-    float weights[2][larger(N_EMBD / 32, 1)][36];  // by run of 32, padded against bank conflicts
+    float weights[2][const_max(N_EMBD / 32, 1)][36];  // by run of 32, padded against bank conflicts
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && WARPS == 4);
 
@@ -30,12 +30,12 @@ __forceinline__ void stage(const Args& a, Shared& s, int first, int count) {
     UNROLL for (int which = 0; which < 2; which++) UNROLL for (int i = 0; i < QUADS / 8; i++)
         UNROLL for (int h = 0; h < 2; h++) halves[which][i][h] = *(const uint2*)(from.halves[which][h] + 32 * i + at);
     float v[4];
-    load_four(v, a.out + (size_t)(first + local) * VALUES + head * VALUE_DIM + Slice::first_column() + at);
+    load_float4(v, a.out + (size_t)(first + local) * VALUES + head * VALUE_DIM + Slice::first_column() + at);
     if (at == 0) s.rows[local].rates = a.gates[(first + local) * VALUE_HEADS + head];
-    store_four(s.rows[local].v + at, v);
+    store_float4(s.rows[local].v + at, v);
     UNROLL for (int which = 0; which < 2; which++) UNROLL for (int i = 0; i < QUADS / 8; i++) {
         const uint2 high = halves[which][i][HIGH], low = halves[which][i][LOW];
-        const auto sum = [](u32 x, u32 y) { return half_to_float(x) + half_to_float(y); };
+        const auto sum = [](u32 x, u32 y) { return f16_to_f32(x) + f16_to_f32(y); };
         *(float4*)(s.rows[local].directions[which] + 32 * i + at) = make_float4(
             sum(high.x, low.x), sum(high.x >> 16, low.x >> 16), sum(high.y, low.y), sum(high.y >> 16, low.y >> 16));
     }
@@ -47,11 +47,11 @@ __forceinline__ void decode_row(const Args& a, Shared& s, int which) {
     const u8* row = a.beta_alpha.matrices[which].data + (size_t)Slice::head() * bytes_of<Q>(N_EMBD);
     for (int run = threadIdx.x % (THREADS / 2); run < N_EMBD / 32; run += THREADS / 2) {
         float w[32], norm[4];
-        run_floats<Q>(w, row, run);
+        dequantize_run<Q>(w, row, run);
         UNROLL for (int i = 0; i < 32; i += 4) {
-            load_four(norm, a.norm_weight + 32 * run + i);
+            load_float4(norm, a.norm_weight + 32 * run + i);
             UNROLL for (int j = 0; j < 4; j++) w[i + j] *= norm[j];
-            store_four(s.weights[which][run] + i, w + i);
+            store_float4(s.weights[which][run] + i, w + i);
         }
     }
 }
@@ -67,7 +67,7 @@ __forceinline__ int own_channel() {
 __forceinline__ void prepare_row(const Args& a, Shared& s, const RecurrentState& state) {
     prefetch_l2(a.conv_weight + own_channel() * CONV_KERNEL);
     UNROLL for (int i = 0; i < CONV_KERNEL - 1; i++) prefetch_l2(state.recent[i] + own_channel());
-    load_grid<A>(), load_grid<B>();
+    load_codebook<A>(), load_codebook<B>();
     __syncthreads();
     if (threadIdx.x < THREADS / 2) decode_row<A>(a, s, 0);
     else decode_row<B>(a, s, 1);
@@ -76,21 +76,21 @@ __forceinline__ void prepare_row(const Args& a, Shared& s, const RecurrentState&
 
 __forceinline__ void make_row(const Args& a, Shared& s, const Span& span, float step_bias, float rate) {
     const int head = Slice::head(), warp = threadIdx.x / 32, at = threadIdx.x % 32 * 4;
-    constexpr int ROUNDS = larger(ceil_div(N_EMBD, 4 * THREADS), 1);
+    constexpr int ROUNDS = const_max(ceil_div(N_EMBD, 4 * THREADS), 1);
     float x[ROUNDS][4] = {}, v[4], dots[2] = {}, squares = 0.f;
     UNROLL for (int r = 0; r < ROUNDS; r++)
-        if (const int column = 4 * (r * THREADS + threadIdx.x); column < N_EMBD) load_four(x[r], a.x + column);
+        if (const int column = 4 * (r * THREADS + threadIdx.x); column < N_EMBD) load_float4(x[r], a.x + column);
     const Window window(a, span, 0);
     if (warp < 2) {
-        if (window.direction(a, v, warp, head % KEY_HEADS)) store_four(s.rows[0].directions[warp] + at, v);
+        if (window.direction(a, v, warp, head % KEY_HEADS)) store_float4(s.rows[0].directions[warp] + at, v);
     } else if (warp == 2 && at < SLICE) {
         window.convolve(a, v, own_channel());
-        store_four(s.rows[0].v + at, v);
+        store_float4(s.rows[0].v + at, v);
     }
     UNROLL for (int r = 0; r < ROUNDS; r++) {
-        const int column = min(4 * (r * THREADS + (int)threadIdx.x), larger(N_EMBD - 4, 0));
+        const int column = min(4 * (r * THREADS + (int)threadIdx.x), const_max(N_EMBD - 4, 0));
         UNROLL for (int which = 0; which < 2; which++) {
-            load_four(v, s.weights[which][column / 32] + column % 32);
+            load_float4(v, s.weights[which][column / 32] + column % 32);
             UNROLL for (int i = 0; i < 4; i++) dots[which] += v[i] * x[r][i];
         }
         UNROLL for (int i = 0; i < 4; i++) squares += x[r][i] * x[r][i];
@@ -102,7 +102,7 @@ __forceinline__ void make_row(const Args& a, Shared& s, const Span& span, float 
     __syncthreads();
     if (threadIdx.x > 0) return;
     const auto total = [&](int i) { return s.sums[i][0] + s.sums[i][1] + s.sums[i][2] + s.sums[i][3]; };
-    const float factor = rsqrtf(total(2) / larger(N_EMBD, 1) + a.eps);
+    const float factor = rsqrtf(total(2) / const_max(N_EMBD, 1) + a.eps);
     const auto result = [&](int which) { return scale_and_bias(a.beta_alpha.matrices[which], total(which) * factor, head); };
     s.rows[0].rates = rates_of(result(0), result(1) + step_bias, rate);
 }
@@ -111,7 +111,7 @@ __forceinline__ void make_row(const Args& a, Shared& s, const Span& span, float 
 __forceinline__ float2 advance(const Args& a, Slice& memory, const Inputs& in, int row) {
     float q[Slice::KEYS], k[Slice::KEYS];
     UNROLL for (int i = 0; i < Slice::KEYS; i += 4)
-        load_four(q + i, in.directions[QUERY] + Slice::key(i)), load_four(k + i, in.directions[KEY] + Slice::key(i));
+        load_float4(q + i, in.directions[QUERY] + Slice::key(i)), load_float4(k + i, in.directions[KEY] + Slice::key(i));
     memory.scale(expf(in.rates.log_decay));
     const float2 known = memory.read(k), v = *(const float2*)(in.v + Slice::column() % SLICE);
     const float2 u = make_float2(in.rates.strength * (v.x - known.x), in.rates.strength * (v.y - known.y));
@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_recur(const __grid_c
         if constexpr (N_EMBD > 0) prepare_row(a, s, *span.state);
     }
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     if (begin == span.end) return;
 
     Slice memory = {};

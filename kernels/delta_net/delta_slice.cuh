@@ -42,7 +42,7 @@ struct Slice {
         float2 sum = make_float2(0.f, 0.f);
         UNROLL for (int i = 0; i < KEYS; i++) sum.x += k[i] * cells[i].x, sum.y += k[i] * cells[i].y;
         UNROLL for (int i = 4; i < 32; i *= 2)
-            sum.x += __shfl_xor_sync(ALL_LANES, sum.x, i), sum.y += __shfl_xor_sync(ALL_LANES, sum.y, i);
+            sum.x += __shfl_xor_sync(FULL_MASK, sum.x, i), sum.y += __shfl_xor_sync(FULL_MASK, sum.y, i);
         return sum;
     }
 };

@@ -50,14 +50,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_solve(const __grid_c
     const Span span = Span::of_row(a, min(row, a.rows - 1));
     const int run = span.chunked && row < span.tree ? span.first : -1;
     await_previous_kernel();
-    admit_next_kernel();
-    if (!__ballot_sync(ALL_LANES, run >= 0)) return;
+    allow_next_kernel();
+    if (!__ballot_sync(FULL_MASK, run >= 0)) return;
 
     constexpr int BYTES = sizeof(NormedQK), PITCH = sizeof(PaddedDirections);
     stage_rows<BYTES>(s.rows, a.normed_qk + blockIdx.y, KEY_HEADS * BYTES, first, 0, a.rows);
-    copies_commit();
+    cp_async_commit();
     if (warp == 0) s.runs[threadIdx.x] = run;
-    copies_wait<0>();
+    cp_async_wait<0>();
     __syncthreads();
     const int which = warp / 2, top = warp % 2 * 16;
     Sums<CHUNK> overlaps = {};

@@ -26,7 +26,7 @@ struct Window {
     // Four channels, through silu.
     __forceinline__ void convolve(const Args& a, float (&v)[4], int channel) const {
         float weights[4 * CONV_KERNEL], inputs[CONV_KERNEL][4] = {};
-        UNROLL for (int i = 0; i < 4 * CONV_KERNEL; i += 4) load_four(weights + i, a.conv_weight + channel * CONV_KERNEL + i);
+        UNROLL for (int i = 0; i < 4 * CONV_KERNEL; i += 4) load_float4(weights + i, a.conv_weight + channel * CONV_KERNEL + i);
         UNROLL for (int tap = 0; tap < CONV_KERNEL; tap++) {
             if (rows[tap] >= 0) load_results(inputs[tap], a.qkv_gate, rows[tap], 0, channel);
             else if (stored[tap]) load_unaligned(inputs[tap], stored[tap] + channel);

@@ -13,14 +13,14 @@ constexpr int RUN_CHUNKS = TO_F16 ? 4 : 8;
 extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ Args a) {
     __shared__ uint4 turned[THREADS / 32][32][RUN_CHUNKS + 1];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    load_grid<A>();
+    load_codebook<A>();
     __syncthreads();
     await_previous_kernel();
     for (long long first = blockIdx.x * THREADS + 32 * warp; first < a.runs; first += gridDim.x * THREADS) {
         if (first + lane < a.runs) {
             float v[32];
-            run_floats<A>(v, a.blocks + first / 32 * bytes_of<A>(32 * 32), lane);
-            const auto word = [&](int i) { return TO_F16 ? pack_halves(v[2 * i], v[2 * i + 1]) : __float_as_uint(v[i]); };
+            dequantize_run<A>(v, a.blocks + first / 32 * bytes_of<A>(32 * 32), lane);
+            const auto word = [&](int i) { return TO_F16 ? pack_f16x2(v[2 * i], v[2 * i + 1]) : __float_as_uint(v[i]); };
             UNROLL for (int i = 0; i < RUN_CHUNKS; i++)
                 turned[warp][lane][i] = make_uint4(word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3));
         }

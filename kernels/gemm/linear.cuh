@@ -29,11 +29,11 @@ struct GemmResults {
 __forceinline__ void load_results(float* v, const GemmResults& r, int token, int which, int row) {
     const Matrix& m = r.matrices[which];
     const float* p = r.accumulators + (size_t)token * r.stride + m.out_offset + row;
-    load_four(v, p);
+    load_float4(v, p);
     if (!r.token_scales) return;
     _Pragma("unroll 4") for (int s = 1; s < r.splits; s++) {
         float more[4];
-        load_four(more, p + (size_t)s * r.tokens * r.stride);
+        load_float4(more, p + (size_t)s * r.tokens * r.stride);
         UNROLL for (int i = 0; i < 4; i++) v[i] += more[i];
     }
     UNROLL for (int i = 0; i < 4; i++) v[i] = scale_and_bias(m, v[i] * r.token_scales[token], min(row + i, m.rows - 1));
@@ -42,9 +42,9 @@ __forceinline__ void load_results(float* v, const GemmResults& r, int token, int
 // Calls f with the format of matrix `which`, with one copy of the code for each distinct format.
 template <class A, class B, class C, class F>
 __forceinline__ void with_format(int which, F f) {
-    if constexpr (same<A, B> && same<A, C>) f(A{});
-    else if constexpr (same<A, B>) which == 2 ? f(C{}) : f(A{});
-    else if constexpr (same<A, C>) which == 1 ? f(B{}) : f(A{});
-    else if constexpr (same<B, C>) which == 0 ? f(A{}) : f(B{});
+    if constexpr (is_same<A, B> && is_same<A, C>) f(A{});
+    else if constexpr (is_same<A, B>) which == 2 ? f(C{}) : f(A{});
+    else if constexpr (is_same<A, C>) which == 1 ? f(B{}) : f(A{});
+    else if constexpr (is_same<B, C>) which == 0 ? f(A{}) : f(B{});
     else which == 0 ? f(A{}) : which == 1 ? f(B{}) : f(C{});
 }

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) matmul(const __grid_consta
     with_format<A, B, C>(which, [&](auto q) {
         const Matrix& m = p.matrices[which];
         float* out = (float*)p.accumulators + (size_t)blockIdx.z * p.tokens * p.stride + m.out_offset;
-        multiply<decltype(q)>(m, block * BLOCK_ROWS, a.x, source, [&](int i, int row, float sum) {
+        run_matmul<decltype(q)>(m, block * BLOCK_ROWS, a.x, source, [&](int i, int row, float sum) {
             const int token = blockIdx.x * BLOCK_TOKENS + i;
             if (token < p.tokens) out[(size_t)token * p.stride + row] = sum;
         });

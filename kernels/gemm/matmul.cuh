@@ -18,7 +18,7 @@ template <class Q> constexpr int CHUNKS = ceil_div(STEP_BYTES<Q>, 16) + !ALIGNED
 template <class Q> constexpr int PITCH = CHUNKS<Q> | 1;  // odd, to spread rows over banks
 
 struct Stage {
-    uint4 weights[BLOCK_ROWS * larger(PITCH<A>, larger(PITCH<B>, PITCH<C>))];
+    uint4 weights[BLOCK_ROWS * const_max(PITCH<A>, const_max(PITCH<B>, PITCH<C>))];
     uint4 x[BLOCK_TOKENS][32 + 4];  // each 128 values as [quarter of a run][run], so that a quad reads 64 bytes in a row
 };
 static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES);
@@ -41,12 +41,12 @@ struct Rows {
             const u32 at = base + threadIdx.x;
             const int row = at / CHUNKS<Q>, chunk = at % CHUNKS<Q>;
             if (row < BLOCK_ROWS && 16 * chunk < skew(row, step) + bytes)
-                copy_async(to.weights + row * PITCH<Q> + chunk, source(row, step) - skew(row, step) + 16 * chunk);
+                cp_async(to.weights + row * PITCH<Q> + chunk, source(row, step) - skew(row, step) + 16 * chunk);
         }
     }
 
     __forceinline__ void decode(u32 (&pairs)[16], const Stage& from, int row, int step, int run) const {
-        run_halves<Q>(pairs, (const u8*)(from.weights + row * PITCH<Q>) + skew(row, step), run);
+        dequantize_run_f16<Q>(pairs, (const u8*)(from.weights + row * PITCH<Q>) + skew(row, step), run);
         if (COLUMNS % STEP_VALUES && step * STEP_VALUES + 32 * run >= COLUMNS) {
             UNROLL for (int i = 0; i < 16; i++) pairs[i] = 0;
         }
@@ -59,7 +59,7 @@ __forceinline__ void stage_tokens(const u8* x, Source source, Stage& to, int ste
         const int local = (base + threadIdx.x) / 32, chunk = threadIdx.x % 32;
         const int token = source(local), column = step * STEP_VALUES + 8 * chunk;
         const bool valid = token >= 0 && column < COLUMNS;
-        copy_async(&to.x[local][(chunk & 16) + chunk % 4 * 4 + chunk / 4 % 4],
+        cp_async(&to.x[local][(chunk & 16) + chunk % 4 * 4 + chunk / 4 % 4],
                    x + (valid ? 2 * ((size_t)token * COLUMNS + column) : 0), valid);
     }
 }
@@ -67,31 +67,31 @@ __forceinline__ void stage_tokens(const u8* x, Source source, Stage& to, int ste
 // x is halves [token][COLUMNS]. source(i) is the block's i-th token, or negative for none; store(i, row, sum) takes
 // the results of all BLOCK_TOKENS.
 template <class Q, class Source, class Store>
-__forceinline__ void multiply(const Matrix& m, int first_row, const u8* x, Source source, Store store) {
+__forceinline__ void run_matmul(const Matrix& m, int first_row, const u8* x, Source source, Store store) {
     Stage* stages = (Stage*)dynamic_shared();
     const Rows<Q> rows{m.data, first_row, m.rows - 1};
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, own = threadIdx.x / 32 * WARP_ROWS + g;
     const int begin = STEPS * blockIdx.z / gridDim.z, end = STEPS * (blockIdx.z + 1) / gridDim.z;
 
-    load_grid<Q>();
+    load_codebook<Q>();
     _Pragma("unroll 1") for (int i = 0; i < STAGES - 1 && begin + i < end; i++) rows.stage(stages[i], begin + i);
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; i++) {
         if (begin + i < end) stage_tokens(x, source, stages[i], begin + i);
-        copies_commit();
+        cp_async_commit();
     }
 
     float sums[WARP_TILES][BLOCK_TOKENS / 8][4] = {};
     _Pragma("unroll 1") for (int step = begin; step < end; step++) {
-        copies_wait<STAGES - 2>();
+        cp_async_wait<STAGES - 2>();
         __syncthreads();  // this step has arrived, and everyone has left the stage that is refilled next
         if (step + STAGES - 1 < end) {
             Stage& next = stages[(step - begin + STAGES - 1) % STAGES];
             rows.stage(next, step + STAGES - 1);
             stage_tokens(x, source, next, step + STAGES - 1);
         }
-        copies_commit();
+        cp_async_commit();
         const Stage& now = stages[(step - begin) % STAGES];
         UNROLL for (int side = 0; side < 2; side++) {
             u32 w[2 * WARP_TILES][16];

@@ -6,5 +6,5 @@ struct Args {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) matvec(const __grid_constant__ Args a) {
-    multiply(a.matvec, blockIdx.x, gridDim.x);
+    run_matvec(a.matvec, blockIdx.x, gridDim.x);
 }

@@ -29,7 +29,7 @@ constexpr int STEP_VALUES = LANE_RUNS * 32 * 32, STEPS = ceil_div(COLUMNS, STEP_
 template <class Q> constexpr int STEP_BYTES = bytes_of<Q>(STEP_VALUES);
 template <class Q> constexpr bool ALIGNED = STEP_BYTES<Q> % 16 == 0 && bytes_of<Q>(COLUMNS) % 16 == 0;
 template <class Q> constexpr int STEP_CHUNKS = ceil_div(STEP_BYTES<Q>, 16) + !ALIGNED<Q>;
-constexpr int BUFFER_CHUNKS = larger(STEP_CHUNKS<A>, larger(STEP_CHUNKS<B>, STEP_CHUNKS<C>)) + 1;  // loads overshoot
+constexpr int BUFFER_CHUNKS = const_max(STEP_CHUNKS<A>, const_max(STEP_CHUNKS<B>, STEP_CHUNKS<C>)) + 1;  // loads overshoot
 
 struct Shared {
     uint4 buffers[WARPS][STAGES][2][BUFFER_CHUNKS];
@@ -89,7 +89,7 @@ template <class Q>
 __forceinline__ void stage(uint4* buffer, const u8* source, int step) {
     const int lane = threadIdx.x % 32, skew = skew_of<Q>(source), end = skew + bytes_in<Q>(step);
     UNROLL for (int i = 0; i < STEP_CHUNKS<Q>; i += 32)
-        if (16 * (i + lane) < end) copy_async(buffer + i + lane, source - skew + 16 * (i + lane));
+        if (16 * (i + lane) < end) cp_async(buffer + i + lane, source - skew + 16 * (i + lane));
 }
 
 // Walks a warp's steps ahead of the arithmetic.
@@ -111,7 +111,7 @@ struct Cursor {
             });
             advance(a);
         }
-        copies_commit();
+        cp_async_commit();
     }
 };
 
@@ -122,10 +122,10 @@ __forceinline__ float quantise_input(const Matvec& a, Shared& s) {
         const bool inside = base + threadIdx.x < COLUMNS / 8;
         const int at = inside ? base + threadIdx.x : 0;
         float v[8], top = 0.f;
-        load_four(v, a.x + 8 * at), load_four(v + 4, a.x + 8 * at + 4);
+        load_float4(v, a.x + 8 * at), load_float4(v + 4, a.x + 8 * at + 4);
         if (NORM) {
             float w[8];
-            load_four(w, a.norm_weight + 8 * at), load_four(w + 4, a.norm_weight + 8 * at + 4);
+            load_float4(w, a.norm_weight + 8 * at), load_float4(w + 4, a.norm_weight + 8 * at + 4);
             UNROLL for (int i = 0; i < 8; i++) squares += inside ? v[i] * v[i] : 0.f, v[i] *= w[i];
         }
         UNROLL for (int i = 0; i < 8; i++) top = fmaxf(top, fabsf(v[i]));
@@ -139,7 +139,7 @@ __forceinline__ float quantise_input(const Matvec& a, Shared& s) {
                                    __float_as_uint(fmaf(v[2 * i + 1], inverse, 12582912.f)), 0x5410);
             sum = __dp2a_lo((int)pairs[i], 0x0101, sum);
         }
-        sum += __shfl_xor_sync(ALL_LANES, sum, 1);
+        sum += __shfl_xor_sync(FULL_MASK, sum, 1);
         if (!inside) continue;
         s.x[at % 4][at / 4] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         if (at % 2 == 0) ((float*)s.sums)[at / 2] = sum;
@@ -154,7 +154,7 @@ template <class Q>
 __forceinline__ float dot(const u8* bytes, int run, const u32 (&x)[16], float2 sums) {
     if constexpr (Q::FLOAT) {
         float w[32], total = 0.f;
-        run_floats<Q>(w, bytes, run);
+        dequantize_run<Q>(w, bytes, run);
         UNROLL for (int i = 0; i < 32; i++) total += w[i] * (int)(short)(x[i / 2] >> i % 2 * 16);
         return total;
     } else {
@@ -190,7 +190,7 @@ __forceinline__ void write_pair(const Matvec& a, const Pair& pair, float2 v, flo
     const Matrix& m = a.matrices[pair.which[0]];
     v = make_float2(scale_and_bias(m, v.x, pair.row[0]), scale_and_bias(a.matrices[pair.which[1]], v.y, pair.row[1]));
     if (GATED) {
-        a.out[pair.row[0]] = activate<EPILOGUE == CLAMPED_GATE>(v.x, v.y);
+        a.out[pair.row[0]] = gated_activation<EPILOGUE == CLAMPED_GATE>(v.x, v.y);
     } else if (EPILOGUE == ADD) {  // each result has one writer: the atomic only spares it the wait for a load
         atomicAdd(a.out + pair.row[0], v.x);
         if (pair.row[1] != pair.row[0]) atomicAdd(a.out + pair.row[1], v.y);
@@ -198,7 +198,7 @@ __forceinline__ void write_pair(const Matvec& a, const Pair& pair, float2 v, flo
         if (EPILOGUE == ROPE && pair.which[0] < 2) v = rotate(v, angle);
         if (EPILOGUE == ROPE && pair.which[0] > 0) {
             u16* to = (u16*)a.rope.kv_cache + ((size_t)entry * 2 + pair.which[0] - 1) * m.rows;
-            const u32 halves = pack_halves(clamp_to_half(v.x), clamp_to_half(v.y));
+            const u32 halves = pack_f16x2(clamp_to_f16(v.x), clamp_to_f16(v.y));
             to[pair.row[0]] = halves, to[pair.row[1]] = halves >> 16;
         } else {
             a.out[m.out_offset + pair.row[0]] = v.x, a.out[m.out_offset + pair.row[1]] = v.y;
@@ -207,18 +207,18 @@ __forceinline__ void write_pair(const Matvec& a, const Pair& pair, float2 v, flo
 }
 
 // As one of so many blocks that share the rows.
-__forceinline__ void multiply(const Matvec& a, int block, int blocks) {
+__forceinline__ void run_matvec(const Matvec& a, int block, int blocks) {
     Shared& s = *(Shared*)dynamic_shared();
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), start = warp * blocks + block;
+    const int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0), start = warp * blocks + block;
     auto& ring = s.buffers[warp];
     Cursor ahead{start, WARPS * blocks, 0, Pair(a, start)};
     _Pragma("unroll 1") for (int i = 0; i < STAGES; i++) ahead.fetch(a, ring[i]);
-    load_grid<A>(), load_grid<B>(), load_grid<C>();
+    load_codebook<A>(), load_codebook<B>(), load_codebook<C>();
     if (NORM && threadIdx.x < ROW_RUNS) prefetch_l2(a.norm_weight + 32 * threadIdx.x);
     const int position = EPILOGUE == ROPE ? *a.rope.positions : 0, entry = EPILOGUE == ROPE ? *a.rope.slot_mapping : 0;
 
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     const float factor = quantise_input(a, s);
 
     int slot = 0;
@@ -227,7 +227,7 @@ __forceinline__ void multiply(const Matvec& a, int block, int blocks) {
         float2 total = make_float2(0.f, 0.f), angle = total;
         if (EPILOGUE == ROPE) angle = a.rope.cos_sin[position * (HEAD_DIM / 2) + index % (HEAD_DIM / 2)];
         _Pragma("unroll 1") for (int step = 0; step < STEPS; step++) {
-            copies_wait<STAGES - 1>();
+            cp_async_wait<STAGES - 1>();
             __syncwarp();
             pair.with_formats([&](auto p, auto q) {
                 using P = decltype(p);

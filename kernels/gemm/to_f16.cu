@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_f16(const __grid_consta
     __shared__ float scratch[2][32];
     const size_t token = blockIdx.x;
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     if (a.sorted_rows && a.sorted_rows[token] < 0) return;
     float v[ROUNDS][4], squares = 0.f, top = 1e-30f;
     UNROLL for (int r = 0; r < ROUNDS; r++) {
@@ -30,12 +30,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_f16(const __grid_consta
         float other[4];
         if (GATED) {
             load_results(v[r], a.results, token, 0, column), load_results(other, a.results, token, 1, column);
-            UNROLL for (int i = 0; i < 4; i++) v[r][i] = activate<CLAMPED>(v[r][i], other[i]);
+            UNROLL for (int i = 0; i < 4; i++) v[r][i] = gated_activation<CLAMPED>(v[r][i], other[i]);
         } else {
-            load_four(v[r], a.x + token * COLUMNS + column);
+            load_float4(v[r], a.x + token * COLUMNS + column);
         }
         if (NORM) {
-            load_four(other, a.norm_weight + column);
+            load_float4(other, a.norm_weight + column);
             UNROLL for (int i = 0; i < 4; i++) squares += v[r][i] * v[r][i], v[r][i] *= other[i];
         }
         UNROLL for (int i = 0; i < 4; i++) top = fmaxf(top, fabsf(v[r][i]));
@@ -47,6 +47,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_f16(const __grid_consta
         const int at = r * THREADS + threadIdx.x;
         if (at >= COLUMNS / 4) break;
         a.out[token * (COLUMNS / 4) + at] =
-            make_uint2(pack_halves(v[r][0] * k, v[r][1] * k), pack_halves(v[r][2] * k, v[r][3] * k));
+            make_uint2(pack_f16x2(v[r][0] * k, v[r][1] * k), pack_f16x2(v[r][2] * k, v[r][3] * k));
     }
 }

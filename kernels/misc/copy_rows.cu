@@ -13,6 +13,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_rows(const __grid_con
     const uint4* from = a.source + (a.source_rows ? a.source_rows[blockIdx.x] : blockIdx.x) * a.row_chunks;
     uint4* to = a.out + (a.out_rows ? a.out_rows[blockIdx.x] : blockIdx.x) * a.row_chunks;
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     for (int i = threadIdx.x; i < a.row_chunks; i += THREADS) to[i] = from[i];
 }

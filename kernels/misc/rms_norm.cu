@@ -15,16 +15,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_cons
     __shared__ float scratch[32];
     const float* x = a.x + (size_t)blockIdx.x * COLUMNS;
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     float v[4], w[4], squares = 0.f;
     for (int at = 4 * threadIdx.x; at < COLUMNS; at += 4 * THREADS) {
-        load_four(v, x + at);
+        load_float4(v, x + at);
         UNROLL for (int i = 0; i < 4; i++) squares += v[i] * v[i];
     }
     const float factor = rsqrtf(block_sum(squares, scratch) / COLUMNS + a.eps);
     for (int at = 4 * threadIdx.x; at < COLUMNS; at += 4 * THREADS) {
-        load_four(v, x + at), load_four(w, a.weight + at);
+        load_float4(v, x + at), load_float4(w, a.weight + at);
         UNROLL for (int i = 0; i < 4; i++) v[i] *= factor * w[i];
-        store_four(a.out + (size_t)blockIdx.x * a.out_pitch + at, v);
+        store_float4(a.out + (size_t)blockIdx.x * a.out_pitch + at, v);
     }
 }

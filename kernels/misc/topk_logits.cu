@@ -35,15 +35,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) topk_logits(const __grid_c
     const float top = block_max(own, scratch[0]);
     total = block_sum(total * fast_exp2(LOG2_E * (own - top)), scratch[1]);
 
-    u32 floor = a.top_k == 1 ? rank_of(top) : 0;
+    u32 floor = a.top_k == 1 ? sort_key(top) : 0;
     for (u32 bit = 1u << 31; bit && a.top_k > 1; bit >>= 1)
-        if (__syncthreads_count(rank_of(own) >= (floor | bit)) >= a.top_k) floor |= bit;
+        if (__syncthreads_count(sort_key(own) >= (floor | bit)) >= a.top_k) floor |= bit;
     constexpr int BATCH = 16;  // loads in flight
-    for (int first = threadIdx.x; first < a.vocab_size && rank_of(own) >= floor; first += BATCH * THREADS) {
+    for (int first = threadIdx.x; first < a.vocab_size && sort_key(own) >= floor; first += BATCH * THREADS) {
         float v[BATCH];
         UNROLL for (int j = 0; j < BATCH; j++) v[j] = logits[min(first + j * THREADS, a.vocab_size - 1)];
         UNROLL for (int j = 0; j < BATCH; j++) {
-            if (first + j * THREADS >= a.vocab_size || rank_of(v[j]) < floor) continue;
+            if (first + j * THREADS >= a.vocab_size || sort_key(v[j]) < floor) continue;
             const int at = atomicAdd(&count, 1);
             if (at < CAPACITY) list.token_ids[at] = first + j * THREADS, list.logits[at] = v[j];
         }

@@ -40,8 +40,8 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
     constexpr int LANES = THREADS / STEP_KEYS, PIECES = HEAD_DIM / (KV_Q8 ? 16 : 8);
     const int local = threadIdx.x / LANES;
     const u32 key = min(step * STEP_KEYS + local, tile.keys - 1);
-    const int page = a.page_table[tile.sequence * a.table_pitch + key / PAGE_ENTRIES];
-    const u8* entry = a.kv_cache + ((size_t)page * PAGE_ENTRIES + key % PAGE_ENTRIES) * ENTRY_BYTES;
+    const int page = a.page_table[tile.sequence * a.table_pitch + key / PAGE_SIZE];
+    const u8* entry = a.kv_cache + ((size_t)page * PAGE_SIZE + key % PAGE_SIZE) * ENTRY_BYTES;
     if constexpr (KV_Q8) {
         constexpr int ROUNDS = ceil_div(PIECES, LANES);
         uint4 bytes[ROUNDS];  // read first, so that the loads overlap; spare lanes repeat the last piece
@@ -53,8 +53,8 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
         UNROLL for (int r = 0; r < ROUNDS; r++) {
             const int piece = r * LANES + threadIdx.x % LANES;
             const auto two = [&](u32 word, u32 pick) {  // a byte under 0x64 is the half 1024 + byte
-                const u32 levels = halves_sub(__byte_perm(word ^ 0x80808080u, 0x64646464u, pick), 0x64806480u);
-                return halves_fma(levels, scales[r] * 0x10001u, 0);
+                const u32 levels = sub_f16x2(__byte_perm(word ^ 0x80808080u, 0x64646464u, pick), 0x64806480u);
+                return fma_f16x2(levels, scales[r] * 0x10001u, 0);
             };
             const auto eight = [&](u32 x, u32 y) {
                 return make_uint4(two(x, 0x4140), two(x, 0x4342), two(y, 0x4140), two(y, 0x4342));
@@ -65,7 +65,7 @@ __forceinline__ void stage_keys(const Args& a, const Tile& tile, Stage& to, int 
     } else {
         UNROLL for (int first = 0; first < PIECES; first += LANES) {
             const int piece = first + threadIdx.x % LANES;
-            if (piece < PIECES) copy_async(&to[local][piece], entry + 16 * piece);
+            if (piece < PIECES) cp_async(&to[local][piece], entry + 16 * piece);
         }
     }
 }
@@ -98,10 +98,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_attention(const __grid
     const auto inside = [&](int strip) { return HEAD_DIM / 16 % COLUMN_WARPS == 0 || part * KEY_STRIPS + strip < HEAD_DIM / 16; };
 
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; i++) {
         if (begin + i < end) stage_keys(a, tile, s.stages[i], begin + i);
-        copies_commit();
+        cp_async_commit();
     }
     u32 q[KEY_STRIPS][4];
     UNROLL for (int h = 0; h < 2; h++) {
@@ -112,10 +112,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_attention(const __grid
 
     float out[2 * VALUE_STRIPS][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, weight[2] = {};
     _Pragma("unroll 1") for (int step = begin; step < end; step++) {
-        copies_wait<STAGES - 2>();
+        cp_async_wait<STAGES - 2>();
         __syncthreads();  // this step has arrived, and everyone has left the scores and the stage that is refilled next
         if (step + STAGES - 1 < end) stage_keys(a, tile, s.stages[(step - begin + STAGES - 1) % STAGES], step + STAGES - 1);
-        copies_commit();
+        cp_async_commit();
         const Stage& now = s.stages[(step - begin) % STAGES];
 
         float scores[STEP_KEYS / 8][4] = {};
@@ -123,17 +123,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_attention(const __grid
             UNROLL for (int k = 0; k < KEY_STRIPS; k++) UNROLL for (int n = 0; n < STEP_KEYS / 16; n++) {
                 if (!inside(k)) continue;
                 u32 m[4];
-                load_matrices<false>(m, &now[16 * n + lane / 16 * 8 + lane % 8][2 * (part * KEY_STRIPS + k) + lane / 8 % 2]);
+                ldmatrix<false>(m, &now[16 * n + lane / 16 * 8 + lane % 8][2 * (part * KEY_STRIPS + k) + lane / 8 % 2]);
                 mma(scores[2 * n], q[k][0], q[k][1], q[k][2], q[k][3], m[0], m[1]);
                 mma(scores[2 * n + 1], q[k][0], q[k][1], q[k][2], q[k][3], m[2], m[3]);
             }
-            UNROLL for (int n = 0; n < STEP_KEYS / 8; n++) store_four(&s.scores[warp][n][lane].x, scores[n]);
+            UNROLL for (int n = 0; n < STEP_KEYS / 8; n++) store_float4(&s.scores[warp][n][lane].x, scores[n]);
         }
         __syncthreads();
         if (!busy) continue;
         UNROLL for (int other = 1; other < COLUMN_WARPS; other++) UNROLL for (int n = 0; n < STEP_KEYS / 8; n++) {
             float more[4];
-            load_four(more, &s.scores[warp ^ other][n][lane].x);
+            load_float4(more, &s.scores[warp ^ other][n][lane].x);
             UNROLL for (int c = 0; c < 4; c++) scores[n][c] += more[c];
         }
         if ((step + 1) * STEP_KEYS > tile.unmasked_keys) {
@@ -154,12 +154,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_attention(const __grid
             UNROLL for (int n = 0; n < 2 * VALUE_STRIPS; n++) out[n][2 * h] *= shrink, out[n][2 * h + 1] *= shrink;
             UNROLL for (int n = 0; n < STEP_KEYS / 8; n++) {
                 const float x = fast_exp2(scores[n][2 * h] - top), y = fast_exp2(scores[n][2 * h + 1] - top);
-                weight[h] += x + y, shares[n][h] = pack_halves(x, y);
+                weight[h] += x + y, shares[n][h] = pack_f16x2(x, y);
             }
         }
         UNROLL for (int k = 0; k < STEP_KEYS / 16; k++) UNROLL for (int n = 0; n < VALUE_STRIPS; n++) {
             u32 m[4];
-            load_matrices<true>(m, &now[16 * k + lane % 16][2 * (part * VALUE_STRIPS + n) + lane / 16]);
+            ldmatrix<true>(m, &now[16 * k + lane % 16][2 * (part * VALUE_STRIPS + n) + lane / 16]);
             const u32 *near = shares[2 * k], *far = shares[2 * k + 1];
             mma(out[2 * n], near[0], near[1], far[0], far[1], m[0], m[1]);
             mma(out[2 * n + 1], near[0], near[1], far[0], far[1], m[2], m[3]);
@@ -175,6 +175,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_attention(const __grid
         u32* to = a.out + query * (KV_LORA_RANK / 2) + 8 * part * VALUE_STRIPS + t;
         const float k = 1.f / weight[h];
         UNROLL for (int n = 0; n < 2 * VALUE_STRIPS; n++)
-            to[4 * n] = pack_halves(clamp_to_half(out[n][2 * h] * k), clamp_to_half(out[n][2 * h + 1] * k));
+            to[4 * n] = pack_f16x2(clamp_to_f16(out[n][2 * h] * k), clamp_to_f16(out[n][2 * h + 1] * k));
     }
 }

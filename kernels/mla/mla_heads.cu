@@ -30,12 +30,12 @@ __forceinline__ void decode_slab(const u8* matrix, Quarter* to) {
         u32 w[16];
         if constexpr (TRANSPOSED) {
             const int input = at % INPUTS, run = at / INPUTS;
-            run_halves<A>(w, matrix + input * bytes_of<A>(OUTPUTS), blockIdx.x * (BLOCK_OUTPUTS / 32) + run);
+            dequantize_run_f16<A>(w, matrix + input * bytes_of<A>(OUTPUTS), blockIdx.x * (BLOCK_OUTPUTS / 32) + run);
             UNROLL for (int i = 0; i < 32; i++)
                 ((u16*)&to[input / 8 % 4].runs[32 * run + i][input / 32])[input % 8] = w[i / 2] >> i % 2 * 16;
         } else {
             const int output = at / RUNS, run = at % RUNS;
-            run_halves<A>(w, matrix + (blockIdx.x * BLOCK_OUTPUTS + output) * bytes_of<A>(INPUTS), run);
+            dequantize_run_f16<A>(w, matrix + (blockIdx.x * BLOCK_OUTPUTS + output) * bytes_of<A>(INPUTS), run);
             UNROLL for (int i = 0; i < 4; i++)
                 to[i].runs[output][run] = make_uint4(w[4 * i], w[4 * i + 1], w[4 * i + 2], w[4 * i + 3]);
         }
@@ -45,12 +45,12 @@ __forceinline__ void decode_slab(const u8* matrix, Quarter* to) {
 extern "C" __global__ void __launch_bounds__(THREADS, 4) mla_heads(const __grid_constant__ Args a) {
     Quarter* quarters = (Quarter*)dynamic_shared();
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, head = blockIdx.y;
-    load_grid<A>();
+    load_codebook<A>();
     __syncthreads();
     decode_slab(a.weights + (size_t)head * a.head_bytes, quarters);
     __syncthreads();
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
 
     for (int first = 16 * (blockIdx.z * WARPS + threadIdx.x / 32); first < a.tokens; first += 16 * WARPS * gridDim.z) {
         const uint4* x[2];  // spare tokens repeat the last, and are not written
@@ -73,9 +73,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) mla_heads(const __grid_
                 const size_t at = (size_t)token * a.token_pitch + head * a.head_pitch + blockIdx.x * BLOCK_OUTPUTS + output + 8 * t;
                 float v[8];
                 UNROLL for (int i = 0; i < 8; i++) v[i] = sums[i / 2][2 * h + i % 2];
-                const auto two = [&](int i) { return pack_halves(clamp_to_half(v[i]), clamp_to_half(v[i + 1])); };
+                const auto two = [&](int i) { return pack_f16x2(clamp_to_f16(v[i]), clamp_to_f16(v[i + 1])); };
                 if (TO_F16) *(uint4*)((u16*)a.out + at) = make_uint4(two(0), two(2), two(4), two(6));
-                else store_four((float*)a.out + at, v), store_four((float*)a.out + at + 4, v + 4);
+                else store_float4((float*)a.out + at, v), store_float4((float*)a.out + at + 4, v + 4);
             }
         }
     }

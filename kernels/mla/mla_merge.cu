@@ -17,7 +17,7 @@ static_assert(KV_LORA_RANK <= 2 * THREADS && THREADS % AT_ONCE == 0);
 extern "C" __global__ void __launch_bounds__(THREADS) mla_merge(const __grid_constant__ Args a) {
     __shared__ float scratch[2][32], shares[THREADS];
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     const float2 own = threadIdx.x < a.splits ? a.softmax_stats[threadIdx.x * gridDim.x + blockIdx.x] : make_float2(NO_PEAK, 0.f);
     const float share = own.y * fast_exp2(own.x - block_max(own.x, scratch[0]));
     shares[threadIdx.x] = share;
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_merge(const __grid_con
             pairs[i] = shares[first + i] > 0.f ? a.partials[query * (KV_LORA_RANK / 2) + threadIdx.x] : 0;
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++)
-            x += shares[first + i] * half_to_float(pairs[i]), y += shares[first + i] * half_to_float(pairs[i] >> 16);
+            x += shares[first + i] * f16_to_f32(pairs[i]), y += shares[first + i] * f16_to_f32(pairs[i] >> 16);
     }
-    a.out[(size_t)blockIdx.x * (KV_LORA_RANK / 2) + threadIdx.x] = pack_halves(x / total, y / total);
+    a.out[(size_t)blockIdx.x * (KV_LORA_RANK / 2) + threadIdx.x] = pack_f16x2(x / total, y / total);
 }

@@ -24,13 +24,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_query(const __grid_con
     const int index = 4 * (blockIdx.x * THREADS + threadIdx.x), head = index / KEY_SIZE, at = index % KEY_SIZE;
     const int token = blockIdx.y, position = a.positions[token];
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     if (head >= a.heads) return;
     float v[4];
     load_results(v, a.results, token, 0, a.first_head * KEY_SIZE + index);
     if (at >= QK_NOPE_DIM) rotate_four(v, a.cos_sin, position, at - QK_NOPE_DIM);
-    UNROLL for (int i = 0; i < 4; i++) v[i] = clamp_to_half(v[i] * (a.scale * LOG2_E));
+    UNROLL for (int i = 0; i < 4; i++) v[i] = clamp_to_f16(v[i] * (a.scale * LOG2_E));
     const size_t query = token * a.heads + head;
     u16* to = at < QK_NOPE_DIM ? a.q_nope + query * QK_NOPE_DIM + at : a.q + query * HEAD_DIM + KV_LORA_RANK + at - QK_NOPE_DIM;
-    *(uint2*)to = make_uint2(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]));
+    *(uint2*)to = make_uint2(pack_f16x2(v[0], v[1]), pack_f16x2(v[2], v[3]));
 }

@@ -9,6 +9,6 @@ struct Args {
 
 extern "C" __global__ void __launch_bounds__(THREADS) assign(const __grid_constant__ Args a) {
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     if (a.expert_slots[threadIdx.x][0] >= 0) a.locations[a.expert_slots[threadIdx.x][0]].slot = a.expert_slots[threadIdx.x][1];
 }

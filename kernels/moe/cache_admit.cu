@@ -23,7 +23,7 @@ __forceinline__ u64 cheapest_own_slot(const Args& a, const int* wanted) {
     u64 best = ~0ull;
     _Pragma("unroll 4") for (int slot = threadIdx.x; slot < a.num_slots; slot += THREADS) {
         const u32 holder = a.slot_to_expert[slot], own = holder - a.layer * a.num_experts;
-        const u64 key = (u64)rank_of(a.scores[holder]) << 32 | slot;
+        const u64 key = (u64)sort_key(a.scores[holder]) << 32 | slot;
         if (key < best && !(own < a.num_experts && wanted[own])) best = key;
     }
     return best;
@@ -31,7 +31,7 @@ __forceinline__ u64 cheapest_own_slot(const Args& a, const int* wanted) {
 
 __forceinline__ u64 warp_least(u64 key) {
     UNROLL for (int i = 16; i > 0; i /= 2) {
-        const u64 other = __shfl_xor_sync(ALL_LANES, key, i);
+        const u64 other = __shfl_xor_sync(FULL_MASK, key, i);
         key = other < key ? other : key;
     }
     return key;
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) cache_admit(const __grid_c
     wanted[threadIdx.x] = 0;
     __syncthreads();
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     const bool real = threadIdx.x < a.num_experts, absent = real && a.locations[own].slot < 0;
     const float old = real ? a.scores[own] : 0.f;
     const int passes = a.counters[0] + (a.layer == 0);
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) cache_admit(const __grid_c
         a.scores[own] = fmaxf(old, gain) + log2f(1.f + exp2f(-fabsf(old - gain)));
     }
     if (real) a.locations[own].missed = missed;
-    const u32 picked_lanes = __ballot_sync(ALL_LANES, picked), missed_lanes = __ballot_sync(ALL_LANES, missed);
+    const u32 picked_lanes = __ballot_sync(FULL_MASK, picked), missed_lanes = __ballot_sync(FULL_MASK, missed);
     if (lane == 0) missing[warp] = missed_lanes;
     if (lane == 0 && picked_lanes) atomicAdd(a.counters + 1 + 2 * a.layer, __popc(picked_lanes));
     const int misses = __syncthreads_count(missed);

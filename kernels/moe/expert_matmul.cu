@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) expert_matmul(const __grid
     float* out = a.out + (size_t)blockIdx.y * BLOCK_TOKENS * stride + which * rows;
     __syncthreads();
     with_format<A, B, A>(which, [&](auto q) {
-        multiply<decltype(q)>(
+        run_matmul<decltype(q)>(
             m, (blockIdx.x - which * blocks) * BLOCK_ROWS, a.x, [&](int i) { return tokens[i]; },
             [&](int i, int row, float sum) {
                 if (tokens[i] >= 0) out[i * stride + row] = scale_and_bias(m, sum * scales[i], row);

@@ -34,5 +34,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) expert_matvec(const __g
     if (GATED) own.matrices[1] = own_rows<B>(a, 1, expert, first, last);
     own.x = a.x + (GATED ? 0 : rank * COLUMNS), own.out = a.out + rank * rows + first;
     __syncthreads();
-    multiply(own, 0, 1);
+    run_matvec(own, 0, 1);
 }

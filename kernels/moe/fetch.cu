@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fetch(const __grid_constan
     await_previous_kernel();
     for (int first = 0; first < a.num_experts; first += 32) {
         const int own = first + threadIdx.x % 32;
-        for (u32 bits = __ballot_sync(ALL_LANES, own < a.num_experts && a.table.locations[own].missed); bits; bits &= bits - 1)
+        for (u32 bits = __ballot_sync(FULL_MASK, own < a.num_experts && a.table.locations[own].missed); bits; bits &= bits - 1)
             UNROLL for (int part = 0; part < 3; part++) {
                 const int share = ceil_div(a.matrix_bytes[part], 512 * gridDim.x) * 512, begin = blockIdx.x * share;
                 const ExpertLocation& place = a.table.locations[first + __ffs(bits) - 1];

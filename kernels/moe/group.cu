@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) group(const __grid_constan
     __shared__ int counts[THREADS], tiles[THREADS], starts[THREADS];
     counts[threadIdx.x] = 0;
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     for (int i = threadIdx.x; i < a.num_tiles * a.tile_size; i += THREADS) a.sorted_rows[i] = -1;
     for (int i = threadIdx.x; i < a.num_tiles; i += THREADS) a.tile_experts[i] = -1;
     __syncthreads();

@@ -27,14 +27,14 @@ __forceinline__ void norm_row(const Args& a, float* scratch) {
     const size_t first = (size_t)blockIdx.x * a.n_embd;
     float squares = 0.f, v[4], w[4];
     _Pragma("unroll 4") for (int at = 4 * threadIdx.x; at < a.n_embd; at += 4 * THREADS) {
-        load_four(v, a.x + first + at);
+        load_float4(v, a.x + first + at);
         UNROLL for (int i = 0; i < 4; i++) squares += v[i] * v[i];
     }
     const float factor = rsqrtf(block_sum(squares, scratch) / a.n_embd + a.eps);
     _Pragma("unroll 4") for (int at = 4 * threadIdx.x; at < a.n_embd; at += 4 * THREADS) {
-        load_four(v, a.x + first + at), load_four(w, a.norm_weight + at);
+        load_float4(v, a.x + first + at), load_float4(w, a.norm_weight + at);
         UNROLL for (int i = 0; i < 4; i++) v[i] *= factor * w[i];
-        store_four(a.normed + first + at, v);
+        store_float4(a.normed + first + at, v);
     }
 }
 
@@ -55,7 +55,7 @@ __forceinline__ bool in_a_used_group(const Args& a, int experts, float merit) {
         float best = minus_infinity(), second = best;
         for (int i = threadIdx.x * size; i < (threadIdx.x + 1) * size; i++)
             second = fmaxf(second, fminf(best, merits[i])), best = fmaxf(best, merits[i]);
-        worth[threadIdx.x] = rank_of(size > 1 ? best + second : best);
+        worth[threadIdx.x] = sort_key(size > 1 ? best + second : best);
     }
     __syncthreads();
     return threadIdx.x < experts && place_among(worth, a.num_groups, threadIdx.x / size) < a.topk_groups;
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
     const int experts = a.results.matrices[0].rows, expert = threadIdx.x, row = blockIdx.x;
     const bool real = expert < experts;
     await_previous_kernel();
-    admit_next_kernel();
+    allow_next_kernel();
     float v[4] = {};
     if (blockIdx.y) {
         if (threadIdx.x == 0 && a.results.matrices[1].rows) load_results(v, a.results, row, 1, 0), a.shared_expert_gates[row] = logistic(v[0]);
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
     // Logits keep apart what scores would round together.
     const float merit = a.correction_bias && real ? score + a.correction_bias[expert] : a.num_groups > 1 ? score : logit;
     const bool allowed = a.num_groups == 1 || in_a_used_group(a, experts, merit);
-    keys[expert] = allowed ? rank_of(merit) : 0;
+    keys[expert] = allowed ? sort_key(merit) : 0;
     __syncthreads();
     const int rank = real ? place_among(keys, experts, expert) : a.top_k;
     if (a.renormalize) score /= block_sum(rank < a.top_k ? score : 0.f, scratch[2]) + 1e-20f;

@@ -6,6 +6,6 @@ struct F32 : Format<32, 128> {
     static constexpr bool FLOAT = true;
 
     static __forceinline__ void floats(const u8* block, float (&v)[32]) {
-        UNROLL for (int i = 0; i < 32; i += 4) load_four(v + i, (const float*)block + i);
+        UNROLL for (int i = 0; i < 32; i += 4) load_float4(v + i, (const float*)block + i);
     }
 };

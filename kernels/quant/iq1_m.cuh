@@ -15,7 +15,7 @@ struct IQ1_M : Format<256, 56> {
         const u32 low = ((const u32*)block)[run], high = load_u16(block + 32 + 2 * run);
         UNROLL for (int i = 0; i < 4; i++)
             IQ1_S::eighths<IQ1_M>(r.q + 2 * i, byte_of(low, i) | (high >> 4 * i & 7) << 8, high >> 4 * i & 8);
-        const float d = half_to_float((s[0] >> 12 & 15) | (s[0] >> 24 & 0xf0) | (s[1] >> 4 & 0xf00) | (s[1] >> 16 & 0xf000));
+        const float d = f16_to_f32((s[0] >> 12 & 15) | (s[0] >> 24 & 0xf0) | (s[1] >> 4 & 0xf00) | (s[1] >> 16 & 0xf000));
         const u32 scales = (run < 4 ? s[0] : s[1]) >> ((run & 2) * 8 + run % 2 * 6);
         UNROLL for (int h = 0; h < 2; h++) r.scale[h] = d * (int)(2 * (scales >> 3 * h & 7) + 1) * 0.125f;
         return r;

@@ -21,7 +21,7 @@ struct IQ1_S : Format<256, 50> {
         load<1, 2>(&low, block + 2 + 4 * run);
         const u32 high = load_u16(block + 34 + 2 * run);
         UNROLL for (int i = 0; i < 4; i++) eighths<IQ1_S>(r.q + 2 * i, byte_of(low, i) | (high >> 3 * i & 7) << 8, high >> 15);
-        r.scale[0] = load_half(block) * (int)(2 * (high >> 12 & 7) + 1) * 0.125f;
+        r.scale[0] = load_f16(block) * (int)(2 * (high >> 12 & 7) + 1) * 0.125f;
         return r;
     }
 };

@@ -16,7 +16,7 @@ struct IQ2_S : Format<256, 82> {
         const u32 high = block[66 + run];
         UNROLL for (int i = 0; i < 4; i++)
             signed_entry<IQ2_S>(r.q + 2 * i, byte_of(low, i) | (high >> 2 * i & 3) << 8, signs >> 8 * i);
-        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_half(block) * (0.5f + (block[74 + run] >> 4 * h & 15)) * 0.25f;
+        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_f16(block) * (0.5f + (block[74 + run] >> 4 * h & 15)) * 0.25f;
         return r;
     }
 };

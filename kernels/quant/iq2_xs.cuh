@@ -16,7 +16,7 @@ struct IQ2_XS : Format<256, 74> {
             const u32 code = w[i / 2] >> i % 2 * 16;
             signed_entry<IQ2_XS>(r.q + 2 * i, code & 511, with_parity(code >> 9));
         }
-        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_half(block) * (0.5f + (block[66 + run] >> 4 * h & 15)) * 0.25f;
+        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_f16(block) * (0.5f + (block[66 + run] >> 4 * h & 15)) * 0.25f;
         return r;
     }
 };

@@ -13,7 +13,7 @@ struct IQ2_XXS : Format<256, 66> {
         u32 w[2];
         load<2, 2>(w, block + 2 + 8 * run);
         UNROLL for (int i = 0; i < 4; i++) signed_entry<IQ2_XXS>(r.q + 2 * i, byte_of(w[0], i), with_parity(w[1] >> 7 * i));
-        r.scale[0] = load_half(block) * (0.5f + (int)(w[1] >> 28)) * 0.25f;
+        r.scale[0] = load_f16(block) * (0.5f + (int)(w[1] >> 28)) * 0.25f;
         return r;
     }
 };

@@ -16,7 +16,7 @@ struct IQ3_S : Format<256, 110> {
         const u32 ninth = block[66 + run];
         UNROLL for (int i = 0; i < 8; i++)
             r.q[i] = negate_bytes(grid<IQ3_S>()[byte_of(index[i / 4], i % 4) | (ninth >> i & 1) << 8], signs >> 4 * i);
-        r.scale[0] = load_half(block) * (1 + 2 * (block[106 + run / 2] >> run % 2 * 4 & 15));
+        r.scale[0] = load_f16(block) * (1 + 2 * (block[106 + run / 2] >> run % 2 * 4 & 15));
         return r;
     }
 };

@@ -15,7 +15,7 @@ struct IQ3_XXS : Format<256, 98> {
         load<1, 2>(&signs, block + 66 + 4 * run);
         UNROLL for (int i = 0; i < 8; i++)
             r.q[i] = negate_bytes(grid<IQ3_XXS>()[byte_of(index[i / 4], i % 4)], with_parity(signs >> i / 2 * 7) >> i % 2 * 4);
-        r.scale[0] = load_half(block) * (0.5f + (int)(signs >> 28)) * 0.5f;
+        r.scale[0] = load_f16(block) * (0.5f + (int)(signs >> 28)) * 0.5f;
         return r;
     }
 };

@@ -15,7 +15,7 @@ struct IQ4_NL : Format<32, 18> {
         u32 w[4];
         load<4, 2>(w, block + 2);
         levels(r, w);
-        r.scale[0] = load_half(block);
+        r.scale[0] = load_f16(block);
         return r;
     }
 };

@@ -12,7 +12,7 @@ struct IQ4_XS : Format<256, 136> {
         load<4, 8>(w, block + 8 + 16 * run);
         IQ4_NL::levels(r, w);
         const int scale = (head[1] >> 4 * run & 15) | (head[0] >> (16 + 2 * run) & 3) << 4;
-        r.scale[0] = half_to_float(head[0]) * (scale - 32);
+        r.scale[0] = f16_to_f32(head[0]) * (scale - 32);
         return r;
     }
 };

@@ -14,7 +14,7 @@ struct NVFP4 : Format<64, 36> {
         UNROLL for (int h = 0; h < 2; h++) {
             // Shifted into a half's fields, E4M3 reads 256 times too small. 0x7f is its NaN, and counts as zero.
             const u32 bits = byte_of(scales, h);
-            r.scale[h] = bits == 0x7f ? 0.f : 128.f * half_to_float((bits & 0x7f) << 7);
+            r.scale[h] = bits == 0x7f ? 0.f : 128.f * f16_to_f32((bits & 0x7f) << 7);
         }
         return r;
     }

@@ -11,8 +11,8 @@ struct Q2_K : Format<256, 84> {
         UNROLL for (int i = 0; i < 8; i++) r.q[i] = r.q[i] >> run % 4 * 2 & 0x03030303u;
         const u32 d = *(const u32*)(block + 80), scales = load_u16(block + 2 * run);
         UNROLL for (int h = 0; h < 2; h++) {
-            r.scale[h] = half_to_float(d) * (int)(scales >> 8 * h & 15);
-            r.offset[h] = -half_to_float(d >> 16) * (int)(scales >> (8 * h + 4) & 15);
+            r.scale[h] = f16_to_f32(d) * (int)(scales >> 8 * h & 15);
+            r.offset[h] = -f16_to_f32(d >> 16) * (int)(scales >> (8 * h + 4) & 15);
         }
         return r;
     }

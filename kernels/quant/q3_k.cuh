@@ -15,7 +15,7 @@ struct Q3_K : Format<256, 110> {
             r.q[i] = (r.q[i] >> run % 4 * 2 & 0x03030303u) + 4 * (third[i] >> run & 0x01010101u);
         const u32 low = load_u16(block + 96 + run % 4 * 2) >> run / 4 * 4 & 0x0f0f;
         const u32 high = load_u16(block + 104 + run % 2 * 2) >> run / 2 * 2 & 0x0303;
-        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_half(block + 108) * ((int)byte_of(low | high << 4, h) - 32);
+        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_f16(block + 108) * ((int)byte_of(low | high << 4, h) - 32);
         return r;
     }
 };

@@ -10,7 +10,7 @@ struct Q4_0 : Format<32, 18> {
         u32 w[4];
         load<4, 2>(w, block + 2);
         split_nibbles(r.q, w);
-        r.scale[0] = load_half(block);
+        r.scale[0] = load_f16(block);
         return r;
     }
 };

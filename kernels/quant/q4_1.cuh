@@ -10,7 +10,7 @@ struct Q4_1 : Format<32, 20> {
         u32 w[5];
         load<5>(w, block);
         split_nibbles(r.q, w + 1);
-        r.scale[0] = half_to_float(w[0]), r.offset[0] = half_to_float(w[0] >> 16);
+        r.scale[0] = f16_to_f32(w[0]), r.offset[0] = f16_to_f32(w[0] >> 16);
         return r;
     }
 };

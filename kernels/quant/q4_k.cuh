@@ -12,8 +12,8 @@ struct Q4_K : Format<256, 144> {
         load<4>(head, block);
         const u32 both = __byte_perm(head[1], head[2], 0x40 + run % 4 * 0x11), rest = head[3] >> run % 4 * 8;
         const u32 six = run < 4 ? both : (both >> 2 & 0x3030) | (rest & 15) | (rest << 4 & 0x0f00);
-        r.scale[0] = half_to_float(head[0]) * (int)(six & 63);
-        r.offset[0] = -half_to_float(head[0] >> 16) * (int)(six >> 8 & 63);
+        r.scale[0] = f16_to_f32(head[0]) * (int)(six & 63);
+        r.offset[0] = -f16_to_f32(head[0] >> 16) * (int)(six >> 8 & 63);
         load<8>(r.q, nibbles + run / 2 * 32);
         UNROLL for (int i = 0; i < 8; i++) r.q[i] = r.q[i] >> run % 2 * 4 & 0x0f0f0f0fu;
         return r;

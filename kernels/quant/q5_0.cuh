@@ -11,7 +11,7 @@ struct Q5_0 : Format<32, 22> {
         load<5, 2>(w, block + 2);
         split_nibbles(r.q, w + 1);
         UNROLL for (int i = 0; i < 8; i++) r.q[i] += 16 * spread_bits(w[0] >> 4 * i);
-        r.scale[0] = load_half(block);
+        r.scale[0] = load_f16(block);
         return r;
     }
 };

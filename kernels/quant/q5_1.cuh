@@ -11,7 +11,7 @@ struct Q5_1 : Format<32, 24> {
         load<6>(w, block);
         split_nibbles(r.q, w + 2);
         UNROLL for (int i = 0; i < 8; i++) r.q[i] += 16 * spread_bits(w[1] >> 4 * i);
-        r.scale[0] = half_to_float(w[0]), r.offset[0] = half_to_float(w[0] >> 16);
+        r.scale[0] = f16_to_f32(w[0]), r.offset[0] = f16_to_f32(w[0] >> 16);
         return r;
     }
 };

@@ -14,7 +14,7 @@ struct Q6_K : Format<256, 210> {
         UNROLL for (int i = 0; i < 8; i++)
             r.q[i] = (r.q[i] >> (run & 2) * 2 & 0x0f0f0f0fu) + 16 * (top[i] >> run % 4 * 2 & 0x03030303u);
         const u32 scales = load_u16(block + 192 + 2 * run);
-        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_half(block + 208) * (int)(signed char)(scales >> 8 * h);
+        UNROLL for (int h = 0; h < 2; h++) r.scale[h] = load_f16(block + 208) * (int)(signed char)(scales >> 8 * h);
         return r;
     }
 };

@@ -25,7 +25,7 @@ struct TQ1_0 : Format<256, 54> {
             const u32 power = power_of_three(run < 5 ? run : 2 * (run - 5) + h);
             UNROLL for (int i = 0; i < 4; i++) r.q[4 * h + i] = trits(tail ? last : w[i], tail ? power_of_three(i) : power);
         }
-        r.scale[0] = load_half(block + 52);
+        r.scale[0] = load_f16(block + 52);
         return r;
     }
 };

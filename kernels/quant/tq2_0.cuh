@@ -9,7 +9,7 @@ struct TQ2_0 : Format<256, 66> {
         Run r;
         load<8>(r.q, block + run / 4 * 32);
         UNROLL for (int i = 0; i < 8; i++) r.q[i] = r.q[i] >> run % 4 * 2 & 0x03030303u;
-        r.scale[0] = load_half(block + 64);
+        r.scale[0] = load_f16(block + 64);
         return r;
     }
 };
