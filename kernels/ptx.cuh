@@ -1,19 +1,24 @@
-// Every line of inline PTX, each behind a function. The kernels need no header of the CUDA toolkit,
-// and the tests run them on a CPU by replacing this one file. Halves travel in pairs, as u32.
+// This file holds all inline PTX, each instruction behind a function. So the kernels need no header
+// of the CUDA toolkit, and the tests can run them on a CPU by replacing this one file.
+//
+// FP16 values travel in pairs, as the low and high 16 bits of a u32.
 #pragma once
 
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 
+// Returns the block's SHARED_BYTES of dynamic shared memory.
 __forceinline__ u8* dynamic_shared() {
     extern __shared__ __align__(16) u8 memory[];
     return memory;
 }
 
-__forceinline__ u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
+__forceinline__ u32 shared_address(const void* pointer) {
+    return (u32)__cvta_generic_to_shared(pointer);
+}
 
-// The low 16 bits of `bits`.
+// Converts the low 16 bits of `bits`.
 __forceinline__ float f16_to_f32(u32 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
@@ -26,7 +31,8 @@ __forceinline__ u32 pack_f16x2(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
     asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
-        : "=r"(pair) : "f"(low), "f"(high));
+        : "=r"(pair)
+        : "f"(low), "f"(high));
 #endif
     return pair;
 }
@@ -46,19 +52,23 @@ __forceinline__ float fast_exp2(float x) {
     return x;
 }
 
-// 16 bytes from global to shared memory, or zeros if not `valid`. They are there after `cp_async_wait`.
+// Starts to copy 16 bytes from global to shared memory, or to write zeros if not `valid`. The bytes
+// are there only after `cp_async_commit` and `cp_async_wait`.
 __forceinline__ void cp_async(void* shared, const void* global, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0)
+                 : "memory");
 #else
     *(uint4*)shared = valid ? *(const uint4*)global : make_uint4(0, 0, 0, 0);
 #endif
 }
 
+// Makes a group of the copies that this thread has started since the last call, even if none.
 __forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    asm volatile("cp.async.commit_group;" : : : "memory");
 #endif
 }
 
@@ -66,48 +76,67 @@ __forceinline__ void cp_async_commit() {
 template <int PENDING>
 __forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 #endif
 }
 
-__forceinline__ void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
+__forceinline__ void prefetch_l2(const void* global) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
+}
 
-// From sm_90 on, a kernel starts while the one before it still runs. Until this call it may read
-// weights and batch metadata, which no kernel writes, and nothing else. Every kernel must make it.
+// From sm_90 on, a kernel starts while the one before it still runs (programmatic dependent
+// launch). Until this call it may read weights and batch metadata, which no kernel writes, and
+// nothing else. Every kernel must make this call.
 __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
 }
 
+// Lets the next kernel start, and run as far as its `await_previous_kernel`.
 __forceinline__ void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
 #endif
 }
 
-// Four 8x8 matrices of halves; lane i gives the address of row i % 8 of matrix i / 8.
+// Loads four 8x8 FP16 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool TRANSPOSE>
-__forceinline__ void ldmatrix(u32 (&m)[4], const void* shared) {
-    if constexpr (TRANSPOSE)
+__forceinline__ void ldmatrix(u32 (&fragments)[4], const void* shared) {
+    if constexpr (TRANSPOSE) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(shared)) : "memory");
-    else
+                     : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]),
+                       "=r"(fragments[3])
+                     : "r"(shared_address(shared))
+                     : "memory");
+    } else {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(shared)) : "memory");
+                     : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]),
+                       "=r"(fragments[3])
+                     : "r"(shared_address(shared))
+                     : "memory");
+    }
 }
 
-// c[16x8] += a[16x16] b[16x8]. With g = lane / 4 and t = lane % 4, a lane holds
-//   a0 (g, 2t..) a1 (g + 8, 2t..) a2 (g, 2t + 8..) a3 (g + 8, 2t + 8..);  b0 (2t.., g) b1 (2t + 8.., g);
-//   c[0], c[1] (g, 2t..) c[2], c[3] (g + 8, 2t..).
+// Computes c[16x8] += a[16x16] b[16x8] on tensor cores, from FP16 into floats.
+//
+// A quad is four neighbouring lanes. With g = lane / 4 and t = lane % 4, which the kernels call
+// `quad` and `quad_lane`, a lane holds these (row, column) pairs:
+//   a0: (g, 2t..)    a1: (g + 8, 2t..)    a2: (g, 2t + 8..)    a3: (g + 8, 2t + 8..)
+//   b0: (2t.., g)    b1: (2t + 8.., g)
+//   c[0], c[1]: (g, 2t..)    c[2], c[3]: (g + 8, 2t..)
 __forceinline__ void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #else
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
-        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #endif
 }

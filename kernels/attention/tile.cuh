@@ -1,4 +1,5 @@
-// Consecutive rows of one sequence, as ntx_gds/engine/staging.py describes them.
+// A tile is some consecutive rows of one sequence. The host cuts each batch into tiles, and uploads
+// them with the batch's other metadata.
 #pragma once
 
 struct Tile {

@@ -1,37 +1,64 @@
-// Gated DeltaNet's sizes, and its states and records, which ntx_gds/backend/extra/delta.py lays out.
+// The sizes of Gated DeltaNet, and the layout of its states and records. The host sizes them to
+// match.
+//
+// Each value head has a state S of [KEY_DIM][VALUE_DIM]. A token does this to it:
+//   S *= decay;  delta = beta * (v - k S);  S += k^T delta;  output = q S.
+// Value head i takes its q and k from key head i % KEY_HEADS.
 //
 // Parameters of all its kernels: KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM, CONV_KERNEL.
 #pragma once
 #include "common.cuh"
 
-constexpr int WARPS = THREADS / 32;
-constexpr int FIRST_VALUE = 2 * KEY_HEADS * KEY_DIM, VALUES = VALUE_HEADS * VALUE_DIM, CHANNELS = FIRST_VALUE + VALUES;
+// The channels of the convolution are all heads of q, then of k, and then of v.
+constexpr int FIRST_VALUE_CHANNEL = 2 * KEY_HEADS * KEY_DIM;
+constexpr int VALUES = VALUE_HEADS * VALUE_DIM;
+constexpr int CHANNELS = FIRST_VALUE_CHANNEL + VALUES;
 
+// What a layer remembers of one sequence.
 struct RecurrentState {
-    float recent[CONV_KERNEL - 1][CHANNELS];
-    float memory[VALUE_HEADS][KEY_DIM][VALUE_DIM];
+    float conv[CONV_KERNEL - 1][CHANNELS];  // the convolution's last inputs, oldest first
+    float ssm[VALUE_HEADS][KEY_DIM][VALUE_DIM];
 };
 
-struct Addition {
-    float key[KEY_DIM], correction[VALUE_DIM], log;
+// What a node of a draft tree would add to one head's state.
+struct HeadUpdate {
+    float key[KEY_DIM];
+    float delta[VALUE_DIM];
+    float log_decay;  // summed from the root to this node
 };
 
-struct NodeRecord {  // aligned to 4 bytes only
-    float input[CHANNELS];
-    Addition heads[VALUE_HEADS];
+// A state cannot be rolled back, so a tree's nodes leave it alone and each writes one of these.
+// Records are aligned to only 4 bytes.
+struct NodeRecord {
+    float conv_input[CHANNELS];
+    HeadUpdate heads[VALUE_HEADS];
 };
 
+// Loads four floats that need not be 16-byte aligned.
 __forceinline__ void load_unaligned(float* to, const float* from) {
-    UNROLL for (int i = 0; i < 4; i++) to[i] = from[i];
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        to[i] = from[i];
+    }
 }
 
-// Moves four channels of `recent` on by so many inputs. load(to, i) fetches those channels of input i.
-template <class F>
-__forceinline__ void shift_recent(RecurrentState& state, int channel, int inputs, bool fresh, F load) {
-    float v[CONV_KERNEL - 1][4] = {};
-    UNROLL for (int i = 0; i < CONV_KERNEL - 1; i++) {
-        if (i + inputs >= CONV_KERNEL - 1) load(v[i], i + inputs - (CONV_KERNEL - 1));
-        else if (!fresh) load_float4(v[i], state.recent[i + inputs] + channel);
+// Shifts `count` new inputs into four channels of the convolution's state, which counts as zeros if
+// `fresh`. `load_input(to, i)` loads those channels of new input i.
+template <class LoadInput>
+__forceinline__ void shift_conv_state(RecurrentState& state, int channel, int count, bool fresh,
+                                      LoadInput load_input) {
+    constexpr int KEPT = CONV_KERNEL - 1;
+    float shifted[KEPT][4] = {};
+    #pragma unroll
+    for (int i = 0; i < KEPT; i++) {
+        if (i + count >= KEPT) {
+            load_input(shifted[i], i + count - KEPT);
+        } else if (!fresh) {
+            load_float4(shifted[i], state.conv[i + count] + channel);
+        }
     }
-    UNROLL for (int i = 0; i < CONV_KERNEL - 1; i++) store_float4(state.recent[i] + channel, v[i]);
+    #pragma unroll
+    for (int i = 0; i < KEPT; i++) {
+        store_float4(state.conv[i] + channel, shifted[i]);
+    }
 }

@@ -1,4 +1,5 @@
-// Adds the records of a path to a state. A block takes a slice of a head, and a share of the channels.
+// Adds the records of a tree's accepted path to a state. A block takes a slice of a head, and a
+// share of the convolution's channels.
 #include "delta_net/delta_slice.cuh"
 
 struct Args {
@@ -9,16 +10,26 @@ struct Args {
     int padding;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_commit(const __grid_constant__ Args a) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    delta_commit(const __grid_constant__ Args args) {
     await_previous_kernel();
     allow_next_kernel();
-    Slice memory;
-    memory.load(*a.state);
-    const float log = a.records[a.path[a.path_length - 1]].heads[Slice::head()].log;
-    memory.scale(expf(log));
-    for (int i = 0; i < a.path_length; i++) memory.add(a.records[a.path[i]].heads[Slice::head()], log);
-    memory.store(*a.state);
-    for (int channel = 4 * (blockIdx.x * THREADS + threadIdx.x); channel < CHANNELS; channel += 4 * THREADS * gridDim.x)
-        shift_recent(*a.state, channel, a.path_length, false,
-                     [&](float* to, int i) { load_unaligned(to, a.records[a.path[i]].input + channel); });
+
+    StateSlice state;
+    state.load(*args.state);
+    const NodeRecord& last = args.records[args.path[args.path_length - 1]];
+    const float log_decay = last.heads[StateSlice::head()].log_decay;
+    state.scale(expf(log_decay));
+    for (int i = 0; i < args.path_length; i++) {
+        state.add(args.records[args.path[i]].heads[StateSlice::head()], log_decay);
+    }
+    state.store(*args.state);
+
+    const int start = 4 * (blockIdx.x * THREADS + threadIdx.x);
+    for (int channel = start; channel < CHANNELS; channel += 4 * THREADS * gridDim.x) {
+        const auto load_input = [&](float* to, int i) {
+            load_unaligned(to, args.records[args.path[i]].conv_input + channel);
+        };
+        shift_conv_state(*args.state, channel, args.path_length, /*fresh=*/false, load_input);
+    }
 }

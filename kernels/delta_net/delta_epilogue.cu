@@ -1,42 +1,83 @@
-// Norms and gates the results, with ROW_BLOCKS blocks to a row and a warp to a head. Now that nothing reads them, it
-// also keeps the convolution's inputs: a node's in its record, and a run's in the state, by blocks after the rows'.
+// Applies the gated RMS norm to the outputs, with ROW_BLOCKS blocks to a row and a warp to a head.
+//
+// Now that nothing reads the convolution's old inputs, it also saves the new ones. A node's go to
+// its record. A run's go to the state, by SEQUENCE_BLOCKS further blocks for each sequence.
 #include "delta_net/delta_pass.cuh"
 
-constexpr int ROW_BLOCKS = ceil_div(VALUE_HEADS, WARPS), SEQUENCE_BLOCKS = ceil_div(CHANNELS, 4 * THREADS);
+constexpr int ROW_BLOCKS = ceil_div(VALUE_HEADS, WARPS);
+constexpr int SEQUENCE_BLOCKS = ceil_div(CHANNELS, 4 * THREADS);
 
-__forceinline__ void keep_run(const Args& a, int sequence, int channel) {
-    const Span span(a, sequence);
+// Shifts a run's last inputs into four channels of its state. It is all that the thread does.
+__forceinline__ void save_run_inputs(const Args& args, int sequence, int channel) {
+    const Span span(args, sequence);
     await_previous_kernel();
     allow_next_kernel();
-    if (channel < CHANNELS && (span.first < span.tree || span.fresh))
-        shift_recent(*span.state, channel, span.tree - span.first, span.fresh,
-                     [&](float* to, int i) { load_results(to, a.qkv_gate, span.first + i, 0, channel); });
-}
-
-__forceinline__ void keep_node(const Args& a, int row, int thread) {
-    const Span span = Span::of_row(a, row);
-    for (int channel = 4 * thread; channel < CHANNELS; channel += 4 * ROW_BLOCKS * THREADS) {
-        float v[4];
-        load_results(v, a.qkv_gate, row, 0, channel);
-        UNROLL for (int i = 0; i < 4; i++) span.records[span.node(row)].input[channel + i] = v[i];
+    if (channel < CHANNELS && (span.begin < span.tree_begin || span.fresh)) {
+        const auto load_input = [&](float* to, int i) {
+            load_results(to, args.qkv_gate, span.begin + i, MATRIX_QKV, channel);
+        };
+        shift_conv_state(*span.state, channel, span.tree_begin - span.begin, span.fresh,
+                         load_input);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_epilogue(const __grid_constant__ Args a) {
-    if (const int block = (int)blockIdx.x - a.rows * ROW_BLOCKS; block >= 0)
-        return keep_run(a, block / SEQUENCE_BLOCKS, 4 * (block % SEQUENCE_BLOCKS * THREADS + threadIdx.x));
-    const int row = blockIdx.x / ROW_BLOCKS, thread = blockIdx.x % ROW_BLOCKS * THREADS + threadIdx.x;
-    const int head = thread / 32, at = thread % 32 * 4;
-    const bool inside = head < VALUE_HEADS && at < VALUE_DIM, in_tree = is_tree_node(a, row);
-    float v[4] = {}, gates[4] = {}, norm[4], squares = 0.f;
-    load_float4(norm, a.head_norm_weight + at % VALUE_DIM);
+// Writes this thread's share of a node's input to its record. `thread` counts through the row's
+// blocks.
+__forceinline__ void save_node_input(const Args& args, int row, int thread) {
+    const Span span = Span::of_row(args, row);
+    for (int channel = 4 * thread; channel < CHANNELS; channel += 4 * ROW_BLOCKS * THREADS) {
+        float values[4];
+        load_results(values, args.qkv_gate, row, MATRIX_QKV, channel);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            span.records[span.node_of(row)].conv_input[channel + i] = values[i];
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    delta_epilogue(const __grid_constant__ Args args) {
+    const int further_block = (int)blockIdx.x - args.rows * ROW_BLOCKS;
+    if (further_block >= 0) {
+        const int sequence = further_block / SEQUENCE_BLOCKS;
+        const int channel = 4 * (further_block % SEQUENCE_BLOCKS * THREADS + threadIdx.x);
+        save_run_inputs(args, sequence, channel);
+        return;
+    }
+
+    const int row = blockIdx.x / ROW_BLOCKS;
+    const int thread = blockIdx.x % ROW_BLOCKS * THREADS + threadIdx.x;
+    const int head = thread / WARP_SIZE;
+    const int dim = thread % WARP_SIZE * 4;
+    const bool in_range = head < VALUE_HEADS && dim < VALUE_DIM;
+    const bool is_node = is_tree_node(args, row);
+    float norm_weights[4];
+    load_float4(norm_weights, args.head_norm_weight + dim % VALUE_DIM);
     await_previous_kernel();
     allow_next_kernel();
-    float* out = a.out + (size_t)row * VALUES + head * VALUE_DIM + at;
-    if (inside) load_float4(v, out), load_results(gates, a.qkv_gate, row, 1, head * VALUE_DIM + at);
-    UNROLL for (int i = 0; i < 4; i++) v[i] *= rsqrtf((float)KEY_DIM), squares += v[i] * v[i];  // q's own factor
-    const float factor = rsqrtf(warp_sum(squares) / VALUE_DIM + a.eps);
-    UNROLL for (int i = 0; i < 4; i++) v[i] = swiglu(gates[i], v[i] * factor * norm[i]);
-    if (inside) store_float4(out, v);
-    if (in_tree) keep_node(a, row, thread);
+
+    float* out = args.out + (size_t)row * VALUES + head * VALUE_DIM + dim;
+    float values[4] = {};
+    float gates[4] = {};
+    if (in_range) {
+        load_float4(values, out);
+        load_results(gates, args.qkv_gate, row, MATRIX_GATE, head * VALUE_DIM + dim);
+    }
+    float sum_squares = 0.f;
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        values[i] *= rsqrtf((float)KEY_DIM);  // This is q's scale, which the other kernels omit.
+        sum_squares += values[i] * values[i];
+    }
+    const float inv_rms = rsqrtf(warp_sum(sum_squares) / VALUE_DIM + args.eps);
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        values[i] = swiglu(gates[i], values[i] * inv_rms * norm_weights[i]);
+    }
+    if (in_range) {
+        store_float4(out, values);
+    }
+    if (is_node) {
+        save_node_input(args, row, thread);
+    }
 }

@@ -1,28 +1,44 @@
-// The arguments that the kernels of `delta_net` share, and what they say about each sequence's rows.
+// The arguments that the kernels of a DeltaNet layer share, and what they say about each sequence's
+// rows.
+//
+// The kernels run in this order: delta_inputs; delta_solve and delta_carry for long runs, in the
+// chunked form; delta_recur for short runs and for trees; and delta_epilogue. A run is a sequence's
+// rows that are not nodes of a draft tree.
 #pragma once
+#include "attention/tile.cuh"
 #include "delta_net/delta.cuh"
 #include "gemm/linear.cuh"
-#include "attention/tile.cuh"
 
 constexpr int CHUNK = 32;  // rows
+
 enum { QUERY, KEY };
+
+// Some floats are stored as the sum of two FP16 parts, so that tensor cores lose next to nothing.
 enum { HIGH, LOW };
 
-// One row of one key head, at length 1. A value is the sum of two halves, so tensor cores lose next to nothing.
+// The order of the matrices in `Args::qkv_gate` and in `Args::beta_alpha`.
+enum { MATRIX_QKV, MATRIX_GATE };
+
+enum { MATRIX_BETA, MATRIX_ALPHA };
+
+// The L2-normalised q and k of one row and key head.
 struct __align__(16) NormedQK {
-    u16 halves[2][2][KEY_DIM];  // [QUERY or KEY][HIGH or LOW]
+    u16 parts[2][2][KEY_DIM];  // FP16 [QUERY or KEY][HIGH or LOW][dim]
 };
 
+// The gates of one row and value head.
 struct __align__(8) Gates {
-    float strength, log_decay;
+    float beta;
+    float log_decay;
 };
 
-// How one row of one head depends on the rows of its chunk.
+// How one row of one value head depends on the rows of its chunk. A row's error is its v less what
+// the state at the chunk's start, once decayed, predicts for its k.
 struct __align__(16) ChunkCoefficients {
-    u16 solve[2][CHUNK];  // from their errors against the chunk's first memory to its correction
-    u16 read[2][CHUNK];   // from their corrections to its result
-    float left;           // what remains of the first memory at this row
-    float kept;           // what remains of its addition at the last row
+    u16 delta_from_errors[2][CHUNK];   // FP16 [HIGH or LOW][row of the chunk]
+    u16 output_from_deltas[2][CHUNK];  // FP16 [HIGH or LOW][row of the chunk]
+    float decay_from_start;            // what remains of the chunk's first state at this row
+    float decay_to_end;                // what remains of this row's update at the chunk's last row
 };
 
 struct SequenceSlots {
@@ -40,76 +56,108 @@ struct Args {
     const u32* tree_mask;                 // [rows][mask_words]
     RecurrentState* states;
     NodeRecord* records;
-    const float* x;                       // [rows][n_embd]: the residual stream
-    const float* norm_weight;             // [n_embd]
-    const float* conv_weight;             // [CHANNELS][CONV_KERNEL]
-    const float* dt_bias;                 // [VALUE_HEADS]
-    const float* ssm_a;                   // [VALUE_HEADS]: the negative rate of decay
-    const float* head_norm_weight;        // [VALUE_DIM]
-    float* out;                           // [rows][VALUES]: v, then the state's output, then the result
-    NormedQK* normed_qk;                  // [rows][KEY_HEADS]
-    Gates* gates;                         // [rows][VALUE_HEADS]
-    ChunkCoefficients* coefficients;      // [rows][VALUE_HEADS]
+    const float* x;                   // [rows][n_embd]: the residual stream
+    const float* norm_weight;         // [n_embd]
+    const float* conv_weight;         // [CHANNELS][CONV_KERNEL]
+    const float* dt_bias;             // [VALUE_HEADS]
+    const float* ssm_a;               // [VALUE_HEADS]: the negative rate of decay
+    const float* head_norm_weight;    // [VALUE_DIM]
+    float* out;                       // [rows][VALUES]: v, then the state's output, then the result
+    NormedQK* normed_qk;              // [rows][KEY_HEADS]
+    Gates* gates;                     // [rows][VALUE_HEADS]
+    ChunkCoefficients* coefficients;  // [rows][VALUE_HEADS]
     int rows;
     int num_tiles;
     int num_sequences;
     int mask_words;
-    int min_chunked_rows;                 // the shortest run that takes the chunked form
+    int min_chunked_rows;  // the shortest run that takes the chunked form
     float eps;
 };
 
-__forceinline__ bool is_tree_node(const Args& a, int row) { return a.mask_words && a.positions[row] >= a.visible[row]; }
+__forceinline__ bool is_tree_node(const Args& args, int row) {
+    return args.mask_words != 0 && args.positions[row] >= args.visible[row];
+}
 
-// The last node before `node` in a row's lineage, or -1.
-__forceinline__ int node_before(const Args& a, int row, int node) {
+// Returns the last node before `node` in a row's tree mask, or -1. For the row's own node or one of
+// its ancestors, that is the parent.
+__forceinline__ int node_before(const Args& args, int row, int node) {
     for (int word = (node + 31) / 32 - 1; word >= 0; word--) {
-        const u32 bits = a.tree_mask[row * a.mask_words + word] & FULL_MASK >> max(32 * word + 32 - node, 0);
-        if (bits) return 32 * word + 31 - __clz(bits);
+        const u32 mask = args.tree_mask[row * args.mask_words + word];
+        const u32 before_node = ~0u >> max(32 * word + 32 - node, 0);
+        const u32 bits = mask & before_node;
+        if (bits != 0) {
+            return 32 * word + 31 - __clz(bits);
+        }
     }
     return -1;
 }
 
-// The first index in a range for which `reached` holds, as it does for all after it; or the end.
-template <class F>
-__forceinline__ int bisect(int begin, int end, F reached) {
+// Returns the first index of a range for which `reached` holds, or `end`. It must also hold for all
+// later ones.
+template <class Predicate>
+__forceinline__ int bisect(int begin, int end, Predicate reached) {
     while (begin < end) {
         const int middle = (begin + end) / 2;
-        if (reached(middle)) end = middle;
-        else begin = middle + 1;
+        if (reached(middle)) {
+            end = middle;
+        } else {
+            begin = middle + 1;
+        }
     }
     return begin;
 }
 
-// A sequence's rows, which may be none: a run from `first`, then consecutive nodes of its tree from `tree`.
+// A sequence's rows, which may be none. Its run is `begin` to `tree_begin`, and from there to `end`
+// come consecutive nodes of its tree.
 struct Span {
-    int first, tree, end, first_node;
-    bool fresh;  // nothing comes before it, so its state counts as zeros
-    bool chunked;
+    int begin;
+    int tree_begin;
+    int end;
+    int first_node;  // that of row `tree_begin`
+    bool fresh;      // whether nothing comes before it, so that its state counts as zeros
+    bool chunked;    // whether its run takes the chunked form
     RecurrentState* state;
-    NodeRecord* records;
+    NodeRecord* records;  // [node]
 
-    __forceinline__ Span(const Args& a, int sequence) {
-        const auto start = [&](int wanted) {
-            const int tile = bisect(0, a.num_tiles, [&](int i) { return a.tiles[i].sequence >= wanted; });
-            return tile < a.num_tiles ? a.tiles[tile].first_row : a.rows;
+    __forceinline__ Span(const Args& args, int sequence) {
+        // A sequence that has no rows starts where the next one does.
+        const auto first_row_of = [&](int wanted) {
+            const auto reached = [&](int i) {
+                return args.tiles[i].sequence >= wanted;
+            };
+            const int tile = bisect(0, args.num_tiles, reached);
+            return tile < args.num_tiles ? args.tiles[tile].first_row : args.rows;
         };
-        first = sequence ? start(sequence) : 0;
-        end = sequence + 1 < a.num_sequences ? start(sequence + 1) : a.rows;
-        tree = a.mask_words ? bisect(first, end, [&](int row) { return is_tree_node(a, row); }) : end;
-        first_node = tree < end ? node_before(a, tree, 32 * a.mask_words) : 0;
-        fresh = first < end && a.visible[first] == (first < tree);
-        chunked = tree - first >= a.min_chunked_rows;
-        state = a.states + a.sequence_slots[sequence].state_slot, records = a.records + a.sequence_slots[sequence].first_record;
+        begin = sequence != 0 ? first_row_of(sequence) : 0;
+        end = sequence + 1 < args.num_sequences ? first_row_of(sequence + 1) : args.rows;
+        const auto in_tree = [&](int row) {
+            return is_tree_node(args, row);
+        };
+        tree_begin = args.mask_words != 0 ? bisect(begin, end, in_tree) : end;
+        first_node = tree_begin < end ? node_before(args, tree_begin, 32 * args.mask_words) : 0;
+        // A row of a run counts itself among its visible keys, but a node does not.
+        fresh = begin < end && args.visible[begin] == (begin < tree_begin ? 1 : 0);
+        chunked = tree_begin - begin >= args.min_chunked_rows;
+        state = args.states + args.sequence_slots[sequence].state_slot;
+        records = args.records + args.sequence_slots[sequence].first_record;
     }
 
-    static __forceinline__ Span of_row(const Args& a, int row) {
-        if (a.num_sequences == 1) return Span(a, 0);
-        return Span(a, a.tiles[bisect(0, a.num_tiles, [&](int i) { return a.tiles[i].first_row > row; }) - 1].sequence);
+    static __forceinline__ Span of_row(const Args& args, int row) {
+        if (args.num_sequences == 1) {
+            return Span(args, 0);
+        }
+        const auto is_later = [&](int i) {
+            return args.tiles[i].first_row > row;
+        };
+        return Span(args, args.tiles[bisect(0, args.num_tiles, is_later) - 1].sequence);
     }
 
-    __forceinline__ int node(int row) const { return first_node + row - tree; }
+    __forceinline__ int node_of(int row) const {
+        return first_node + row - tree_begin;
+    }
 };
 
+// Splits two floats into a pair of HIGH parts and a pair of LOW parts.
 __forceinline__ void split_pair(float x, float y, u32& high, u32& low) {
     high = pack_f16x2(x, y);
     low = pack_f16x2(x - f16_to_f32(high), y - f16_to_f32(high >> 16));

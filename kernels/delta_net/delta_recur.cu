@@ -1,180 +1,342 @@
-// The recurrent form, for short runs and for trees. A block takes a slice of a head (x) of one sequence (y).
-// A node continues from its parent's memory, which is rebuilt from the records unless the parent came just before.
+// The recurrent form, for short runs and for trees. A block takes a slice of a head (x) of one
+// sequence (y).
 //
-// Parameters: N_EMBD, which is 0 if delta_inputs has run. Otherwise there is one row, of that width, and
-// this kernel makes its own inputs; the strength and step matrices have the formats A and B.
+// A node continues from its parent's state. That is rebuilt from the records, unless the parent
+// came just before.
+//
+// Parameters: N_EMBD, which is 0 if delta_inputs has run. Otherwise there is one row of that width,
+// and this kernel makes its own inputs. The beta and alpha matrices then have the formats A and B.
 #include "delta_net/delta_slice.cuh"
 #include "delta_net/delta_window.cuh"
 #include "quant.cuh"
 
-constexpr int STAGED = N_EMBD ? 1 : 16;  // rows
+constexpr bool FUSED_INPUTS = N_EMBD > 0;
+constexpr int STAGED_ROWS = FUSED_INPUTS ? 1 : 16;
 
-struct __align__(16) Inputs {
-    float directions[2][KEY_DIM], v[SLICE];
-    Gates rates;
+// What the block needs of one row.
+struct __align__(16) RowInputs {
+    float qk[2][KEY_DIM];  // [QUERY or KEY][dim]
+    float v[SLICE_COLUMNS];
+    Gates gates;
 };
 
 struct Shared {
-    Inputs rows[STAGED];
-    float sums[3][WARPS];
-    float weights[2][const_max(N_EMBD / 32, 1)][36];  // by run of 32, padded against bank conflicts
+    RowInputs rows[STAGED_ROWS];
+    // Each warp's share of the dot products for beta and alpha, and of the sum of squares.
+    float warp_sums[3][WARPS];
+    // The head's rows of beta and alpha, by run, padded against bank conflicts.
+    float weights[2][const_max(N_EMBD / RUN_VALUES, 1)][RUN_VALUES + 4];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && WARPS == 4);
 
-__forceinline__ void stage(const Args& a, Shared& s, int first, int count) {
-    constexpr int QUADS = KEY_DIM / 4;
-    const int head = Slice::head(), local = threadIdx.x / 8, at = threadIdx.x % 8 * 4;
-    if (local >= count) return;
-    const NormedQK& from = a.normed_qk[(first + local) * KEY_HEADS + head % KEY_HEADS];
-    uint2 halves[2][QUADS / 8][2];
-    UNROLL for (int which = 0; which < 2; which++) UNROLL for (int i = 0; i < QUADS / 8; i++)
-        UNROLL for (int h = 0; h < 2; h++) halves[which][i][h] = *(const uint2*)(from.halves[which][h] + 32 * i + at);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(WARPS == 4);
+
+// Adds the low 16 bits of a HIGH and a LOW part.
+__forceinline__ float join_parts(u32 high, u32 low) {
+    return f16_to_f32(high) + f16_to_f32(low);
+}
+
+// Copies what delta_inputs made for `count` rows to shared memory, with eight threads to a row.
+__forceinline__ void stage_rows(const Args& args, Shared& shared, int first_row, int count) {
+    constexpr int ROUNDS = KEY_DIM / 32;
+    const int head = StateSlice::head();
+    const int index = threadIdx.x / 8;
+    const int dim = threadIdx.x % 8 * 4;
+    if (index >= count) {
+        return;
+    }
+    const int row = first_row + index;
+
+    // Everything is read first, so that the loads overlap.
+    const NormedQK& qk = args.normed_qk[row * KEY_HEADS + head % KEY_HEADS];
+    uint2 parts[2][ROUNDS][2];
+    #pragma unroll
+    for (int which = QUERY; which <= KEY; which++) {
+        #pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            #pragma unroll
+            for (int part = HIGH; part <= LOW; part++) {
+                parts[which][round][part] =
+                    *(const uint2*)(qk.parts[which][part] + 32 * round + dim);
+            }
+        }
+    }
     float v[4];
-    load_float4(v, a.out + (size_t)(first + local) * VALUES + head * VALUE_DIM + Slice::first_column() + at);
-    if (at == 0) s.rows[local].rates = a.gates[(first + local) * VALUE_HEADS + head];
-    store_float4(s.rows[local].v + at, v);
-    UNROLL for (int which = 0; which < 2; which++) UNROLL for (int i = 0; i < QUADS / 8; i++) {
-        const uint2 high = halves[which][i][HIGH], low = halves[which][i][LOW];
-        const auto sum = [](u32 x, u32 y) { return f16_to_f32(x) + f16_to_f32(y); };
-        *(float4*)(s.rows[local].directions[which] + 32 * i + at) = make_float4(
-            sum(high.x, low.x), sum(high.x >> 16, low.x >> 16), sum(high.y, low.y), sum(high.y >> 16, low.y >> 16));
+    const float* head_v = args.out + (size_t)row * VALUES + head * VALUE_DIM;
+    load_float4(v, head_v + StateSlice::block_column() + dim);
+    if (dim == 0) {
+        shared.rows[index].gates = args.gates[row * VALUE_HEADS + head];
+    }
+
+    store_float4(shared.rows[index].v + dim, v);
+    #pragma unroll
+    for (int which = QUERY; which <= KEY; which++) {
+        #pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            const uint2 high = parts[which][round][HIGH];
+            const uint2 low = parts[which][round][LOW];
+            float joined[4];
+            joined[0] = join_parts(high.x, low.x);
+            joined[1] = join_parts(high.x >> 16, low.x >> 16);
+            joined[2] = join_parts(high.y, low.y);
+            joined[3] = join_parts(high.y >> 16, low.y >> 16);
+            store_float4(shared.rows[index].qk[which] + 32 * round + dim, joined);
+        }
     }
 }
 
-// The head's row of a narrow matrix, times the norm's weights. Half the block takes each matrix.
+// Dequantises the head's row of the beta or alpha matrix into shared memory, times the norm's
+// weights. Half the block takes each matrix.
 template <class Q>
-__forceinline__ void decode_row(const Args& a, Shared& s, int which) {
-    const u8* row = a.beta_alpha.matrices[which].data + (size_t)Slice::head() * bytes_of<Q>(N_EMBD);
-    for (int run = threadIdx.x % (THREADS / 2); run < N_EMBD / 32; run += THREADS / 2) {
-        float w[32], norm[4];
-        dequantize_run<Q>(w, row, run);
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            load_float4(norm, a.norm_weight + 32 * run + i);
-            UNROLL for (int j = 0; j < 4; j++) w[i + j] *= norm[j];
-            store_float4(s.weights[which][run] + i, w + i);
+__forceinline__ void dequantize_gate_row(const Args& args, Shared& shared, int which) {
+    const u8* row =
+        args.beta_alpha.matrices[which].data + (size_t)StateSlice::head() * bytes_of<Q>(N_EMBD);
+    for (int run = threadIdx.x % (THREADS / 2); run < N_EMBD / RUN_VALUES; run += THREADS / 2) {
+        float weights[RUN_VALUES];
+        dequantize_run<Q>(weights, row, run);
+        #pragma unroll
+        for (int i = 0; i < RUN_VALUES; i += 4) {
+            float norm_weights[4];
+            load_float4(norm_weights, args.norm_weight + RUN_VALUES * run + i);
+            #pragma unroll
+            for (int j = 0; j < 4; j++) {
+                weights[i + j] *= norm_weights[j];
+            }
+            store_float4(shared.weights[which][run] + i, weights + i);
         }
     }
 }
 
-// Warps 0, 1 and 2 make q, k and v. This is a lane's first channel.
-__forceinline__ int own_channel() {
-    const int warp = threadIdx.x / 32, at = threadIdx.x % 32 * 4;
-    if (warp < 2) return (warp * KEY_HEADS + Slice::head() % KEY_HEADS) * KEY_DIM + at % KEY_DIM;
-    return FIRST_VALUE + Slice::head() * VALUE_DIM + Slice::first_column() + at % SLICE;
+// Returns the first of the four channels that this lane convolves. Warps 0, 1 and 2 make q, k and
+// v.
+__forceinline__ int lane_channel() {
+    const int warp = threadIdx.x / WARP_SIZE;
+    const int dim = threadIdx.x % WARP_SIZE * 4;
+    if (warp <= KEY) {
+        return (warp * KEY_HEADS + StateSlice::head() % KEY_HEADS) * KEY_DIM + dim % KEY_DIM;
+    }
+    const int head_start = FIRST_VALUE_CHANNEL + StateSlice::head() * VALUE_DIM;
+    return head_start + StateSlice::block_column() + dim % SLICE_COLUMNS;
 }
 
-// All that can be done for a lone row while its wide projections are still being made.
-__forceinline__ void prepare_row(const Args& a, Shared& s, const RecurrentState& state) {
-    prefetch_l2(a.conv_weight + own_channel() * CONV_KERNEL);
-    UNROLL for (int i = 0; i < CONV_KERNEL - 1; i++) prefetch_l2(state.recent[i] + own_channel());
-    load_codebook<A>(), load_codebook<B>();
+// Does all that can be done for a lone row while the previous kernel still projects its q, k and v.
+__forceinline__ void prepare_lone_row(const Args& args, Shared& shared,
+                                      const RecurrentState& state) {
+    prefetch_l2(args.conv_weight + lane_channel() * CONV_KERNEL);
+    #pragma unroll
+    for (int i = 0; i < CONV_KERNEL - 1; i++) {
+        prefetch_l2(state.conv[i] + lane_channel());
+    }
+    load_codebook<A>();
+    load_codebook<B>();
     __syncthreads();
-    if (threadIdx.x < THREADS / 2) decode_row<A>(a, s, 0);
-    else decode_row<B>(a, s, 1);
+    if (threadIdx.x < THREADS / 2) {
+        dequantize_gate_row<A>(args, shared, MATRIX_BETA);
+    } else {
+        dequantize_gate_row<B>(args, shared, MATRIX_ALPHA);
+    }
     __syncthreads();
 }
 
-__forceinline__ void make_row(const Args& a, Shared& s, const Span& span, float step_bias, float rate) {
-    const int head = Slice::head(), warp = threadIdx.x / 32, at = threadIdx.x % 32 * 4;
+// Makes a lone row's inputs in shared memory. A barrier must follow.
+__forceinline__ void make_lone_row(const Args& args, Shared& shared, const Span& span,
+                                   float dt_bias, float ssm_a) {
     constexpr int ROUNDS = const_max(ceil_div(N_EMBD, 4 * THREADS), 1);
-    float x[ROUNDS][4] = {}, v[4], dots[2] = {}, squares = 0.f;
-    UNROLL for (int r = 0; r < ROUNDS; r++)
-        if (const int column = 4 * (r * THREADS + threadIdx.x); column < N_EMBD) load_float4(x[r], a.x + column);
-    const Window window(a, span, 0);
-    if (warp < 2) {
-        if (window.direction(a, v, warp, head % KEY_HEADS)) store_float4(s.rows[0].directions[warp] + at, v);
-    } else if (warp == 2 && at < SLICE) {
-        window.convolve(a, v, own_channel());
-        store_float4(s.rows[0].v + at, v);
-    }
-    UNROLL for (int r = 0; r < ROUNDS; r++) {
-        const int column = min(4 * (r * THREADS + (int)threadIdx.x), const_max(N_EMBD - 4, 0));
-        UNROLL for (int which = 0; which < 2; which++) {
-            load_float4(v, s.weights[which][column / 32] + column % 32);
-            UNROLL for (int i = 0; i < 4; i++) dots[which] += v[i] * x[r][i];
+    constexpr int SUM_SQUARES = 2;  // its index in `warp_sums`
+    const int head = StateSlice::head();
+    const int warp = threadIdx.x / WARP_SIZE;
+    const int dim = threadIdx.x % WARP_SIZE * 4;
+
+    // The loads of x start first, and overlap the convolution.
+    float x[ROUNDS][4] = {};
+    #pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        const int column = 4 * (round * THREADS + threadIdx.x);
+        if (column < N_EMBD) {
+            load_float4(x[round], args.x + column);
         }
-        UNROLL for (int i = 0; i < 4; i++) squares += x[r][i] * x[r][i];
     }
-    const float sums[3] = {warp_sum(dots[0]), warp_sum(dots[1]), warp_sum(squares)};
-    if (at == 0) {
-        UNROLL for (int i = 0; i < 3; i++) s.sums[i][warp] = sums[i];
+
+    const ConvWindow window(args, span, 0);
+    float values[4];
+    if (warp <= KEY) {
+        if (window.normed_head(args, values, warp, head % KEY_HEADS)) {
+            store_float4(shared.rows[0].qk[warp] + dim, values);
+        }
+    } else if (warp == 2 && dim < SLICE_COLUMNS) {
+        window.convolve(args, values, lane_channel());
+        store_float4(shared.rows[0].v + dim, values);
+    }
+
+    // Project x to beta and alpha. Past the row's end x is zero, so any weights will do.
+    float dots[2] = {};
+    float sum_squares = 0.f;
+    #pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        const int column = min(4 * (round * THREADS + (int)threadIdx.x), const_max(N_EMBD - 4, 0));
+        #pragma unroll
+        for (int which = MATRIX_BETA; which <= MATRIX_ALPHA; which++) {
+            float weights[4];
+            load_float4(weights, shared.weights[which][column / RUN_VALUES] + column % RUN_VALUES);
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                dots[which] += weights[i] * x[round][i];
+            }
+        }
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            sum_squares += x[round][i] * x[round][i];
+        }
+    }
+    const float sums[3] = {warp_sum(dots[0]), warp_sum(dots[1]), warp_sum(sum_squares)};
+    if (dim == 0) {
+        #pragma unroll
+        for (int i = 0; i < 3; i++) {
+            shared.warp_sums[i][warp] = sums[i];
+        }
     }
     __syncthreads();
-    if (threadIdx.x > 0) return;
-    const auto total = [&](int i) { return s.sums[i][0] + s.sums[i][1] + s.sums[i][2] + s.sums[i][3]; };
-    const float factor = rsqrtf(total(2) / const_max(N_EMBD, 1) + a.eps);
-    const auto result = [&](int which) { return scale_and_bias(a.beta_alpha.matrices[which], total(which) * factor, head); };
-    s.rows[0].rates = rates_of(result(0), result(1) + step_bias, rate);
+    if (threadIdx.x > 0) {
+        return;
+    }
+
+    const auto total = [&](int i) {
+        const float* by_warp = shared.warp_sums[i];
+        return by_warp[0] + by_warp[1] + by_warp[2] + by_warp[3];
+    };
+    const float inv_rms = rsqrtf(total(SUM_SQUARES) / const_max(N_EMBD, 1) + args.eps);
+    const auto projection = [&](int which) {
+        return scale_and_bias(args.beta_alpha.matrices[which], total(which) * inv_rms, head);
+    };
+    const float beta_logit = projection(MATRIX_BETA);
+    const float dt = projection(MATRIX_ALPHA) + dt_bias;
+    shared.rows[0].gates = gates_of(beta_logit, dt, ssm_a);
 }
 
-// Returns the row's correction.
-__forceinline__ float2 advance(const Args& a, Slice& memory, const Inputs& in, int row) {
-    float q[Slice::KEYS], k[Slice::KEYS];
-    UNROLL for (int i = 0; i < Slice::KEYS; i += 4)
-        load_float4(q + i, in.directions[QUERY] + Slice::key(i)), load_float4(k + i, in.directions[KEY] + Slice::key(i));
-    memory.scale(expf(in.rates.log_decay));
-    const float2 known = memory.read(k), v = *(const float2*)(in.v + Slice::column() % SLICE);
-    const float2 u = make_float2(in.rates.strength * (v.x - known.x), in.rates.strength * (v.y - known.y));
-    memory.add(k, u);
-    const float2 result = memory.read(q);
-    float* out = a.out + (size_t)row * VALUES + Slice::head() * VALUE_DIM + Slice::column();
-    if (threadIdx.x % 32 < 4) *(float2*)out = result;
-    return u;
+// Applies the delta rule for one row, and writes the row's output. Returns its delta.
+__forceinline__ float2 advance(const Args& args, StateSlice& state, const RowInputs& inputs,
+                               int row) {
+    float q[StateSlice::LANE_DIMS];
+    float k[StateSlice::LANE_DIMS];
+    #pragma unroll
+    for (int i = 0; i < StateSlice::LANE_DIMS; i += 4) {
+        load_float4(q + i, inputs.qk[QUERY] + StateSlice::key_dim(i));
+        load_float4(k + i, inputs.qk[KEY] + StateSlice::key_dim(i));
+    }
+
+    state.scale(expf(inputs.gates.log_decay));
+    const float2 predicted = state.read(k);
+    const float2 v = *(const float2*)(inputs.v + StateSlice::lane_column() % SLICE_COLUMNS);
+    const float beta = inputs.gates.beta;
+    const float2 delta = make_float2(beta * (v.x - predicted.x), beta * (v.y - predicted.y));
+    state.add(k, delta);
+
+    const float2 output = state.read(q);
+    float* head_out = args.out + (size_t)row * VALUES + StateSlice::head() * VALUE_DIM;
+    float* out = head_out + StateSlice::lane_column();
+    if (threadIdx.x % WARP_SIZE < 4) {
+        *(float2*)out = output;
+    }
+    return delta;
 }
 
-// Goes through a tree's rows. All slices of a head write the same keys and logs, so that none waits for another.
-struct Climber {
-    Slice root;
-    int node = -1;  // whose memory is at hand
-    float log = 0.f;
+// Takes a state through a tree's rows, and writes their records. All slices of a head write the
+// same keys and decays, so that none waits for another.
+struct TreeWalker {
+    StateSlice root;        // the state before the tree
+    int node = -1;          // the node after which the caller's state stands
+    float log_decay = 0.f;  // summed from the root to that node
 
-    __forceinline__ void visit(const Args& a, const Span& span, Slice& memory, const Inputs& in, int row) {
-        const int head = Slice::head(), lane = threadIdx.x % 32, parent = node_before(a, row, span.node(row));
-        if (row == span.tree) root = memory;
-        if (parent != node) {
-            log = parent < 0 ? 0.f : span.records[parent].heads[head].log;
-            memory = root;
-            memory.scale(expf(log));
-            for (int n = parent; n >= 0; n = node_before(a, row, n)) memory.add(span.records[n].heads[head], log);
+    __forceinline__ void visit(const Args& args, const Span& span, StateSlice& state,
+                               const RowInputs& inputs, int row) {
+        const int head = StateSlice::head();
+        const int lane = threadIdx.x % WARP_SIZE;
+        const int parent = node_before(args, row, span.node_of(row));
+        if (row == span.tree_begin) {
+            root = state;
         }
-        const float2 u = advance(a, memory, in, row);
-        node = span.node(row), log += in.rates.log_decay;
-        Addition& own = span.records[node].heads[head];
-        UNROLL for (int i = 0; i < KEY_DIM; i += 32) own.key[i + lane] = in.directions[KEY][i + lane];
-        if (lane < 4) own.correction[Slice::column()] = u.x, own.correction[Slice::column() + 1] = u.y;
-        if (lane == 0) own.log = log;
-        __syncwarp();
+        if (parent != node) {
+            log_decay = parent < 0 ? 0.f : span.records[parent].heads[head].log_decay;
+            state = root;
+            state.scale(expf(log_decay));
+            for (int ancestor = parent; ancestor >= 0;
+                 ancestor = node_before(args, row, ancestor)) {
+                state.add(span.records[ancestor].heads[head], log_decay);
+            }
+        }
+
+        const float2 delta = advance(args, state, inputs, row);
+        node = span.node_of(row);
+        log_decay += inputs.gates.log_decay;
+
+        HeadUpdate& update = span.records[node].heads[head];
+        #pragma unroll
+        for (int i = 0; i < KEY_DIM; i += WARP_SIZE) {
+            update.key[i + lane] = inputs.qk[KEY][i + lane];
+        }
+        if (lane < 4) {
+            update.delta[StateSlice::lane_column()] = delta.x;
+            update.delta[StateSlice::lane_column() + 1] = delta.y;
+        }
+        if (lane == 0) {
+            update.log_decay = log_decay;
+        }
+        __syncwarp();  // The next row may read this record.
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_recur(const __grid_constant__ Args a) {
-    Shared& s = *(Shared*)dynamic_shared();
-    const Span span(a, blockIdx.y);
-    const int head = Slice::head(), begin = span.chunked ? span.tree : span.first;
-    const float step_bias = a.dt_bias[head], rate = a.ssm_a[head];
+extern "C" __global__ void __launch_bounds__(THREADS)
+    delta_recur(const __grid_constant__ Args args) {
+    Shared& shared = *(Shared*)dynamic_shared();
+    const Span span(args, blockIdx.y);
+    const int head = StateSlice::head();
+    const int begin = span.chunked ? span.tree_begin : span.begin;
+    const float dt_bias = args.dt_bias[head];
+    const float ssm_a = args.ssm_a[head];
     if (begin < span.end) {
-        if (threadIdx.x < KEY_DIM) prefetch_l2(&span.state->memory[head][threadIdx.x][Slice::first_column()]);
-        if constexpr (N_EMBD > 0) prepare_row(a, s, *span.state);
+        if (threadIdx.x < KEY_DIM) {
+            prefetch_l2(&span.state->ssm[head][threadIdx.x][StateSlice::block_column()]);
+        }
+        if constexpr (FUSED_INPUTS) {
+            prepare_lone_row(args, shared, *span.state);
+        }
     }
     await_previous_kernel();
     allow_next_kernel();
-    if (begin == span.end) return;
+    if (begin == span.end) {
+        return;
+    }
 
-    Slice memory = {};
-    if (!span.fresh || span.chunked) memory.load(*span.state);
-    else if (begin == span.tree) memory.store(*span.state);
-    Climber climber;
-    for (int first = begin; first < span.end; first += STAGED) {
-        const int count = min(STAGED, span.end - first);
-        if constexpr (N_EMBD > 0) make_row(a, s, span, step_bias, rate);
-        else stage(a, s, first, count);
-        __syncthreads();
-        _Pragma("unroll 1") for (int row = first; row < first + count; row++) {
-            if (row >= span.tree) climber.visit(a, span, memory, s.rows[row - first], row);
-            else advance(a, memory, s.rows[row - first], row);
-            if (row + 1 == span.tree) memory.store(*span.state);
+    StateSlice state = {};
+    if (!span.fresh || span.chunked) {
+        state.load(*span.state);
+    } else if (begin == span.tree_begin) {
+        state.store(*span.state);  // A fresh sequence with no run must still leave zeros there.
+    }
+
+    TreeWalker walker;
+    for (int first_row = begin; first_row < span.end; first_row += STAGED_ROWS) {
+        const int count = min(STAGED_ROWS, span.end - first_row);
+        if constexpr (FUSED_INPUTS) {
+            make_lone_row(args, shared, span, dt_bias, ssm_a);
+        } else {
+            stage_rows(args, shared, first_row, count);
         }
-        if (N_EMBD > 0) break;
+        __syncthreads();
+        #pragma unroll 1
+        for (int row = first_row; row < first_row + count; row++) {
+            if (row >= span.tree_begin) {
+                walker.visit(args, span, state, shared.rows[row - first_row], row);
+            } else {
+                advance(args, state, shared.rows[row - first_row], row);
+            }
+            if (row + 1 == span.tree_begin) {
+                state.store(*span.state);
+            }
+        }
+        if (FUSED_INPUTS) {
+            break;
+        }
         __syncthreads();
     }
 }

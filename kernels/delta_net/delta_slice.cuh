@@ -1,48 +1,91 @@
-// A head's memory in registers. Its columns are independent, so a block takes SLICE of them and a warp eight.
-// A lane has two columns, at four of every 32 keys.
+// Keeps a slice of a head's state in registers, for the recurrent form.
+//
+// A state's columns are independent, so a block (x) takes SLICE_COLUMNS of them, and a warp takes
+// eight. A lane has two columns, at four of every 32 key dimensions.
 #pragma once
 #include "delta_net/delta.cuh"
 
-constexpr int SLICE = 8 * WARPS, SLICES = VALUE_DIM / SLICE;
+constexpr int SLICE_COLUMNS = 8 * WARPS;
+constexpr int HEAD_SLICES = VALUE_DIM / SLICE_COLUMNS;
 
-struct Slice {
-    static constexpr int KEYS = KEY_DIM / 8;
-    float2 cells[KEYS];
+struct StateSlice {
+    static constexpr int LANE_DIMS = KEY_DIM / 8;
+    float2 cells[LANE_DIMS];
 
-    static __forceinline__ int head() { return blockIdx.x / SLICES; }
-    static __forceinline__ int first_column() { return blockIdx.x % SLICES * SLICE; }
-    static __forceinline__ int column() { return first_column() + threadIdx.x / 32 * 8 + threadIdx.x % 4 * 2; }
-    static __forceinline__ int key(int i) { return i / 4 * 32 + threadIdx.x % 32 / 4 * 4 + i % 4; }
+    static __forceinline__ int head() {
+        return blockIdx.x / HEAD_SLICES;
+    }
+
+    static __forceinline__ int block_column() {
+        return blockIdx.x % HEAD_SLICES * SLICE_COLUMNS;
+    }
+
+    static __forceinline__ int lane_column() {
+        return block_column() + threadIdx.x / WARP_SIZE * 8 + threadIdx.x % 4 * 2;
+    }
+
+    // Returns the key dimension of cells[i].
+    static __forceinline__ int key_dim(int i) {
+        return i / 4 * 32 + threadIdx.x % WARP_SIZE / 4 * 4 + i % 4;
+    }
 
     __forceinline__ void load(const RecurrentState& state) {
-        UNROLL for (int i = 0; i < KEYS; i++) cells[i] = *(const float2*)&state.memory[head()][key(i)][column()];
+        #pragma unroll
+        for (int i = 0; i < LANE_DIMS; i++) {
+            cells[i] = *(const float2*)&state.ssm[head()][key_dim(i)][lane_column()];
+        }
     }
 
     __forceinline__ void store(RecurrentState& state) const {
-        UNROLL for (int i = 0; i < KEYS; i++) *(float2*)&state.memory[head()][key(i)][column()] = cells[i];
+        #pragma unroll
+        for (int i = 0; i < LANE_DIMS; i++) {
+            *(float2*)&state.ssm[head()][key_dim(i)][lane_column()] = cells[i];
+        }
     }
 
     __forceinline__ void scale(float factor) {
-        UNROLL for (int i = 0; i < KEYS; i++) cells[i].x *= factor, cells[i].y *= factor;
+        #pragma unroll
+        for (int i = 0; i < LANE_DIMS; i++) {
+            cells[i].x *= factor;
+            cells[i].y *= factor;
+        }
     }
 
-    __forceinline__ void add(const float (&k)[KEYS], float2 u) {
-        UNROLL for (int i = 0; i < KEYS; i++) cells[i].x += k[i] * u.x, cells[i].y += k[i] * u.y;
+    // Adds the outer product of a key and a delta.
+    __forceinline__ void add(const float (&k)[LANE_DIMS], float2 delta) {
+        #pragma unroll
+        for (int i = 0; i < LANE_DIMS; i++) {
+            cells[i].x += k[i] * delta.x;
+            cells[i].y += k[i] * delta.y;
+        }
     }
 
-    // What a node added, as it stands at the descendant that has this log.
-    __forceinline__ void add(const Addition& node, float log) {
-        float k[KEYS];
-        UNROLL for (int i = 0; i < KEYS; i++) k[i] = node.key[key(i)];
-        const float share = expf(log - node.log);
-        add(k, make_float2(share * node.correction[column()], share * node.correction[column() + 1]));
+    // Adds a node's update, decayed as far as the descendant that has this `log_decay`.
+    __forceinline__ void add(const HeadUpdate& update, float log_decay) {
+        float k[LANE_DIMS];
+        #pragma unroll
+        for (int i = 0; i < LANE_DIMS; i++) {
+            k[i] = update.key[key_dim(i)];
+        }
+        const float decay = expf(log_decay - update.log_decay);
+        const float x = decay * update.delta[lane_column()];
+        const float y = decay * update.delta[lane_column() + 1];
+        add(k, make_float2(x, y));
     }
 
-    __forceinline__ float2 read(const float (&k)[KEYS]) const {
+    // Returns the lane's two columns of a query or key times the state. The whole warp calls this.
+    __forceinline__ float2 read(const float (&vector)[LANE_DIMS]) const {
         float2 sum = make_float2(0.f, 0.f);
-        UNROLL for (int i = 0; i < KEYS; i++) sum.x += k[i] * cells[i].x, sum.y += k[i] * cells[i].y;
-        UNROLL for (int i = 4; i < 32; i *= 2)
-            sum.x += __shfl_xor_sync(FULL_MASK, sum.x, i), sum.y += __shfl_xor_sync(FULL_MASK, sum.y, i);
+        #pragma unroll
+        for (int i = 0; i < LANE_DIMS; i++) {
+            sum.x += vector[i] * cells[i].x;
+            sum.y += vector[i] * cells[i].y;
+        }
+        #pragma unroll
+        for (int offset = 4; offset < WARP_SIZE; offset *= 2) {
+            sum.x += __shfl_xor_sync(FULL_MASK, sum.x, offset);
+            sum.y += __shfl_xor_sync(FULL_MASK, sum.y, offset);
+        }
         return sum;
     }
 };

@@ -1,72 +1,129 @@
-// The part of the chunked form that needs no state: the ChunkCoefficients of a chunk (x), for the heads of a key head (y).
-// Chunks are cut from all rows, whatever their sequence; rows of different runs have links of zero.
+// The parallel part of the chunked form, which needs no state. A block finds the ChunkCoefficients
+// of a chunk (x), for the value heads of one key head (y).
+//
+// Chunks are cut from all rows, whatever their sequence. Between rows of different runs the
+// coefficients are zero.
 #include "delta_net/delta_mma.cuh"
 
 struct Shared {
-    PaddedDirections rows[CHUNK];
-    float overlaps[2][CHUNK][CHUNK + 4];  // of each row's QUERY or KEY with each row's key
-    Gates rates[WARPS][CHUNK];
-    int runs[CHUNK];
+    PaddedQK qk[CHUNK];
+    float dots[2][CHUNK][CHUNK + 4];  // of each row's QUERY or KEY with each row's key
+    Gates gates[WARPS][CHUNK];
+    int runs[CHUNK];  // the first row of each row's run, or -1 if it is not in a chunked one
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && WARPS == 4 && CHUNK == 32);
 
-__forceinline__ void store_split(u16 (&to)[2][CHUNK], float value) {
-    u32 high, low;
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(WARPS == 4 && CHUNK == WARP_SIZE);
+
+// Stores this lane's coefficient as its two FP16 parts.
+__forceinline__ void store_split(u16 (&parts)[2][CHUNK], float value) {
+    u32 high;
+    u32 low;
     split_pair(value, 0.f, high, low);
-    to[HIGH][threadIdx.x % 32] = high, to[LOW][threadIdx.x % 32] = low;
+    parts[HIGH][threadIdx.x % WARP_SIZE] = high;
+    parts[LOW][threadIdx.x % WARP_SIZE] = low;
 }
 
-// A lane finds its row's column of the inverse of 1 + strength * overlaps, by substitution. The decays only
-// scale its entries, so they come in afterwards, as running products that cannot overflow or cancel.
-__forceinline__ void solve(const Args& a, Shared& s, int first, int head, int run) {
-    const int lane = threadIdx.x % 32;
-    Gates* rates = s.rates[threadIdx.x / 32];
-    const Gates own = run >= 0 ? a.gates[(first + lane) * VALUE_HEADS + head] : Gates{0.f, 0.f};
+// Writes one head's coefficients. The whole warp calls this, and `run` is that of the lane's row.
+//
+// A lane finds its row's column of the inverse of I + beta * (k k^T below the diagonal), by forward
+// substitution. The decays only scale its entries, so they come in afterwards, as running products
+// that cannot overflow or cancel.
+__forceinline__ void solve_head(const Args& args, Shared& shared, int first_row, int head,
+                                int run) {
+    const int lane = threadIdx.x % WARP_SIZE;
+    Gates* gates = shared.gates[threadIdx.x / WARP_SIZE];
+    const Gates lane_gates =
+        run >= 0 ? args.gates[(first_row + lane) * VALUE_HEADS + head] : Gates{0.f, 0.f};
     __syncwarp();
-    rates[lane] = own;
+    gates[lane] = lane_gates;
     __syncwarp();
-    float column[CHUNK], left = 1.f, share = 1.f;
-    UNROLL for (int i = 0; i < CHUNK; i++) {
-        const bool same_run = s.runs[i] == run, linked = same_run && i >= lane;
-        const float decay = same_run ? expf(rates[i].log_decay) : 1.f;
-        if (i <= lane) left *= decay;
-        else share *= decay;
+
+    float column[CHUNK];
+    float decay_before = 1.f;  // from the chunk's start through the lane's row
+    float decay_after = 1.f;   // from after the lane's row through row i
+    #pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        const bool same_run = shared.runs[i] == run;
+        const bool depends = same_run && i >= lane;  // whether row i depends on the lane's row
+        const float decay = same_run ? expf(gates[i].log_decay) : 1.f;
+        if (i <= lane) {
+            decay_before *= decay;
+        } else {
+            decay_after *= decay;
+        }
+
         float sum = 0.f;
-        UNROLL for (int j = 0; j < i; j++) sum += s.overlaps[KEY][i][j] * column[j];
-        column[i] = i == lane ? 1.f : linked ? -rates[i].strength * sum : 0.f;
-        if (s.runs[i] < 0) continue;
-        ChunkCoefficients& links = a.coefficients[(first + i) * VALUE_HEADS + head];
-        store_split(links.solve, linked ? share * column[i] * own.strength : 0.f);
-        store_split(links.read, linked ? share * s.overlaps[QUERY][i][lane] : 0.f);
+        #pragma unroll
+        for (int j = 0; j < i; j++) {
+            sum += shared.dots[KEY][i][j] * column[j];
+        }
+        float entry;
+        if (i == lane) {
+            entry = 1.f;
+        } else if (depends) {
+            entry = -gates[i].beta * sum;
+        } else {
+            entry = 0.f;
+        }
+        column[i] = entry;
+
+        if (shared.runs[i] < 0) {
+            continue;
+        }
+        ChunkCoefficients& out = args.coefficients[(first_row + i) * VALUE_HEADS + head];
+        store_split(out.delta_from_errors,
+                    depends ? decay_after * column[i] * lane_gates.beta : 0.f);
+        store_split(out.output_from_deltas,
+                    depends ? decay_after * shared.dots[QUERY][i][lane] : 0.f);
     }
-    if (run < 0) return;
-    ChunkCoefficients& links = a.coefficients[(first + lane) * VALUE_HEADS + head];
-    links.left = left, links.kept = share;
+    if (run < 0) {
+        return;
+    }
+    ChunkCoefficients& out = args.coefficients[(first_row + lane) * VALUE_HEADS + head];
+    out.decay_from_start = decay_before;
+    out.decay_to_end = decay_after;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_solve(const __grid_constant__ Args a) {
-    Shared& s = *(Shared*)dynamic_shared();
-    const int first = blockIdx.x * CHUNK, warp = threadIdx.x / 32, row = first + threadIdx.x % 32;
-    const Span span = Span::of_row(a, min(row, a.rows - 1));
-    const int run = span.chunked && row < span.tree ? span.first : -1;
+extern "C" __global__ void __launch_bounds__(THREADS)
+    delta_solve(const __grid_constant__ Args args) {
+    Shared& shared = *(Shared*)dynamic_shared();
+    const int first_row = blockIdx.x * CHUNK;
+    const int warp = threadIdx.x / WARP_SIZE;
+    const int row = first_row + threadIdx.x % WARP_SIZE;
+    const Span span = Span::of_row(args, min(row, args.rows - 1));
+    const int run = span.chunked && row < span.tree_begin ? span.begin : -1;
     await_previous_kernel();
     allow_next_kernel();
-    if (!__ballot_sync(FULL_MASK, run >= 0)) return;
+    if (__ballot_sync(FULL_MASK, run >= 0) == 0) {
+        return;
+    }
 
-    constexpr int BYTES = sizeof(NormedQK), PITCH = sizeof(PaddedDirections);
-    stage_rows<BYTES>(s.rows, a.normed_qk + blockIdx.y, KEY_HEADS * BYTES, first, 0, a.rows);
+    constexpr int QK_BYTES = sizeof(NormedQK);
+    copy_chunk_rows<QK_BYTES>(shared.qk, args.normed_qk + blockIdx.y, KEY_HEADS * QK_BYTES,
+                              first_row, 0, args.rows);
     cp_async_commit();
-    if (warp == 0) s.runs[threadIdx.x] = run;
+    if (warp == 0) {
+        shared.runs[threadIdx.x] = run;
+    }
     cp_async_wait<0>();
     __syncthreads();
-    const int which = warp / 2, top = warp % 2 * 16;
-    Sums<CHUNK> overlaps = {};
-    const Operand<KEY_DIM> directions(s.rows[top].halves[which][HIGH], PITCH);
-    directions.multiply<false>(overlaps, s.rows[0].halves[KEY][HIGH], PITCH);
-    overlaps.each([&](float cell, int i, int j) {  // another run's NaN must not get in
-        s.overlaps[which][top + i][j] = s.runs[top + i] == s.runs[j] ? cell : 0.f;
+
+    // Two warps find q k^T and two find k k^T, for 16 rows each.
+    constexpr int PITCH = sizeof(PaddedQK);
+    const int which = warp / 2;
+    const int warp_row = warp % 2 * 16;
+    Accumulators<CHUNK> dots = {};
+    const LeftOperand<KEY_DIM> left(shared.qk[warp_row].parts[which][HIGH], PITCH);
+    left.multiply<false>(dots, shared.qk[0].parts[KEY][HIGH], PITCH);
+    dots.for_each([&](float dot, int i, int j) {
+        // Another run's NaN must not get in.
+        const bool same_run = shared.runs[warp_row + i] == shared.runs[j];
+        shared.dots[which][warp_row + i][j] = same_run ? dot : 0.f;
     });
     __syncthreads();
-    for (int head = blockIdx.y + warp * KEY_HEADS; head < VALUE_HEADS; head += WARPS * KEY_HEADS)
-        solve(a, s, first, head, run);
+
+    for (int head = blockIdx.y + warp * KEY_HEADS; head < VALUE_HEADS; head += WARPS * KEY_HEADS) {
+        solve_head(args, shared, first_row, head, run);
+    }
 }

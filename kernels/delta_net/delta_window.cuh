@@ -1,54 +1,85 @@
-// From a row's projections to its q, k, v and rates.
+// Turns a row's projections into its q, k, v and gates.
 #pragma once
 #include "delta_net/delta_pass.cuh"
 
-// Where the convolution finds a row's inputs, oldest first: in a row of this pass, in memory, or nowhere.
-struct Window {
-    int rows[CONV_KERNEL];
-    const float* stored[CONV_KERNEL];
+// Says where the causal convolution finds each of a row's inputs, oldest first. An input is in a
+// row of this pass, or is stored in a state or record, or comes before the sequence and is zero.
+struct ConvWindow {
+    int rows[CONV_KERNEL];             // or -1
+    const float* stored[CONV_KERNEL];  // or null
 
-    __forceinline__ Window(const Args& a, const Span& span, int row) {
-        int node = row < span.tree ? -1 : span.node(row), back = min(row, span.tree - 1);
-        UNROLL for (int tap = CONV_KERNEL - 1; tap >= 0; tap--) {
-            rows[tap] = -1, stored[tap] = nullptr;
+    // Walks back from the row: up its tree, then through the run, and then into the state.
+    __forceinline__ ConvWindow(const Args& args, const Span& span, int row) {
+        int node = row < span.tree_begin ? -1 : span.node_of(row);
+        int run_row = min(row, span.tree_begin - 1);
+        #pragma unroll
+        for (int tap = CONV_KERNEL - 1; tap >= 0; tap--) {
+            rows[tap] = -1;
+            stored[tap] = nullptr;
             if (node >= 0) {
-                if (node >= span.first_node) rows[tap] = span.tree + node - span.first_node;
-                else stored[tap] = span.records[node].input;
-                node = node_before(a, row, node);
+                if (node >= span.first_node) {
+                    rows[tap] = span.tree_begin + node - span.first_node;
+                } else {
+                    stored[tap] = span.records[node].conv_input;
+                }
+                node = node_before(args, row, node);
             } else {
-                if (back >= span.first) rows[tap] = back;
-                else if (!span.fresh) stored[tap] = span.state->recent[CONV_KERNEL - 1 + back - span.first];
-                back--;
+                if (run_row >= span.begin) {
+                    rows[tap] = run_row;
+                } else if (!span.fresh) {
+                    stored[tap] = span.state->conv[CONV_KERNEL - 1 + run_row - span.begin];
+                }
+                run_row--;
             }
         }
     }
 
-    // Four channels, through silu.
-    __forceinline__ void convolve(const Args& a, float (&v)[4], int channel) const {
-        float weights[4 * CONV_KERNEL], inputs[CONV_KERNEL][4] = {};
-        UNROLL for (int i = 0; i < 4 * CONV_KERNEL; i += 4) load_float4(weights + i, a.conv_weight + channel * CONV_KERNEL + i);
-        UNROLL for (int tap = 0; tap < CONV_KERNEL; tap++) {
-            if (rows[tap] >= 0) load_results(inputs[tap], a.qkv_gate, rows[tap], 0, channel);
-            else if (stored[tap]) load_unaligned(inputs[tap], stored[tap] + channel);
+    // Convolves four channels, and applies SiLU.
+    __forceinline__ void convolve(const Args& args, float (&out)[4], int channel) const {
+        float weights[4 * CONV_KERNEL];  // [channel][tap]
+        float inputs[CONV_KERNEL][4] = {};
+        #pragma unroll
+        for (int i = 0; i < 4 * CONV_KERNEL; i += 4) {
+            load_float4(weights + i, args.conv_weight + channel * CONV_KERNEL + i);
         }
-        UNROLL for (int i = 0; i < 4; i++) {
+        #pragma unroll
+        for (int tap = 0; tap < CONV_KERNEL; tap++) {
+            if (rows[tap] >= 0) {
+                load_results(inputs[tap], args.qkv_gate, rows[tap], MATRIX_QKV, channel);
+            } else if (stored[tap]) {
+                load_unaligned(inputs[tap], stored[tap] + channel);
+            }
+        }
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
             float sum = 0.f;
-            UNROLL for (int tap = 0; tap < CONV_KERNEL; tap++) sum += weights[i * CONV_KERNEL + tap] * inputs[tap][i];
-            v[i] = swiglu(sum, 1.f);
+            #pragma unroll
+            for (int tap = 0; tap < CONV_KERNEL; tap++) {
+                sum += weights[i * CONV_KERNEL + tap] * inputs[tap][i];
+            }
+            out[i] = swiglu(sum, 1.f);
         }
     }
 
-    // A warp makes a QUERY or KEY. Returns whether this lane has four of its values.
-    __forceinline__ bool direction(const Args& a, float (&v)[4], int which, int key_head) const {
-        const int at = threadIdx.x % 32 * 4;
-        convolve(a, v, (which * KEY_HEADS + key_head) * KEY_DIM + at % KEY_DIM);
-        const float squares = v[0] * v[0] + v[1] * v[1] + v[2] * v[2] + v[3] * v[3];
-        const float factor = rsqrtf(warp_sum(at < KEY_DIM ? squares : 0.f) + a.eps);
-        UNROLL for (int i = 0; i < 4; i++) v[i] *= factor;
-        return at < KEY_DIM;
+    // Makes a key head's L2-normalised QUERY or KEY. The whole warp calls this. Returns whether
+    // this lane has four of its values.
+    __forceinline__ bool normed_head(const Args& args, float (&out)[4], int which,
+                                     int key_head) const {
+        const int dim = threadIdx.x % WARP_SIZE * 4;
+        convolve(args, out, (which * KEY_HEADS + key_head) * KEY_DIM + dim % KEY_DIM);
+        const float squares = out[0] * out[0] + out[1] * out[1] + out[2] * out[2] + out[3] * out[3];
+        const float inv_norm = rsqrtf(warp_sum(dim < KEY_DIM ? squares : 0.f) + args.eps);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            out[i] *= inv_norm;
+        }
+        return dim < KEY_DIM;
     }
 };
 
-__forceinline__ Gates rates_of(float strength, float biased_step, float rate) {
-    return {1.f / (1.f + expf(-strength)), rate * (fmaxf(biased_step, 0.f) + log1pf(expf(-fabsf(biased_step))))};
+// Makes a head's gates. `dt` is its alpha projection plus `dt_bias`.
+__forceinline__ Gates gates_of(float beta_logit, float dt, float ssm_a) {
+    const float beta = 1.f / (1.f + expf(-beta_logit));
+    const float softplus = fmaxf(dt, 0.f) + log1pf(expf(-fabsf(dt)));
+    return {beta, ssm_a * softplus};
 }

@@ -1,5 +1,9 @@
-// Blocks of format A to halves, or to floats if not TO_F16.
-// A thread decodes a run; its warp turns 32 runs round in shared memory, to write them in whole lines.
+// Dequantises blocks of format A to FP16, or to floats if not TO_F16.
+//
+// A thread decodes a run. Its warp transposes 32 runs in shared memory, so that it can write them
+// in whole cache lines.
+//
+// Parameters: format A; TO_F16.
 #include "quant.cuh"
 
 struct Args {
@@ -8,26 +12,44 @@ struct Args {
     long long runs;
 };
 
-constexpr int RUN_CHUNKS = TO_F16 ? 4 : 8;
+constexpr int RUN_CHUNKS = TO_F16 ? 4 : 8;  // 16-byte chunks of output for a run
+constexpr int WARP_VALUES = WARP_SIZE * RUN_VALUES;
 
-extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ Args a) {
-    __shared__ uint4 turned[THREADS / 32][32][RUN_CHUNKS + 1];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+// Returns the i-th 32-bit word of a run's output.
+__forceinline__ u32 output_word(const float (&values)[RUN_VALUES], int i) {
+    return TO_F16 ? pack_f16x2(values[2 * i], values[2 * i + 1]) : __float_as_uint(values[i]);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    dequantize(const __grid_constant__ Args args) {
+    __shared__ uint4 chunks[WARPS][WARP_SIZE][RUN_CHUNKS + 1];  // padded against bank conflicts
+    const int lane = threadIdx.x % WARP_SIZE;
+    const int warp = threadIdx.x / WARP_SIZE;
     load_codebook<A>();
     __syncthreads();
     await_previous_kernel();
-    for (long long first = blockIdx.x * THREADS + 32 * warp; first < a.runs; first += gridDim.x * THREADS) {
-        if (first + lane < a.runs) {
-            float v[32];
-            dequantize_run<A>(v, a.blocks + first / 32 * bytes_of<A>(32 * 32), lane);
-            const auto word = [&](int i) { return TO_F16 ? pack_f16x2(v[2 * i], v[2 * i + 1]) : __float_as_uint(v[i]); };
-            UNROLL for (int i = 0; i < RUN_CHUNKS; i++)
-                turned[warp][lane][i] = make_uint4(word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3));
+
+    const long long start = blockIdx.x * THREADS + WARP_SIZE * warp;
+    for (long long first_run = start; first_run < args.runs; first_run += gridDim.x * THREADS) {
+        if (first_run + lane < args.runs) {
+            const u8* blocks = args.blocks + first_run / WARP_SIZE * bytes_of<A>(WARP_VALUES);
+            float values[RUN_VALUES];
+            dequantize_run<A>(values, blocks, lane);
+            #pragma unroll
+            for (int i = 0; i < RUN_CHUNKS; i++) {
+                chunks[warp][lane][i] =
+                    make_uint4(output_word(values, 4 * i), output_word(values, 4 * i + 1),
+                               output_word(values, 4 * i + 2), output_word(values, 4 * i + 3));
+            }
         }
         __syncwarp();
-        UNROLL for (int i = 0; i < RUN_CHUNKS; i++) {
-            const int at = 32 * i + lane;
-            if (first + at / RUN_CHUNKS < a.runs) a.out[first * RUN_CHUNKS + at] = turned[warp][at / RUN_CHUNKS][at % RUN_CHUNKS];
+        #pragma unroll
+        for (int i = 0; i < RUN_CHUNKS; i++) {
+            const int chunk = WARP_SIZE * i + lane;
+            const int run = chunk / RUN_CHUNKS;
+            if (first_run + run < args.runs) {
+                args.out[first_run * RUN_CHUNKS + chunk] = chunks[warp][run][chunk % RUN_CHUNKS];
+            }
         }
         __syncwarp();
     }

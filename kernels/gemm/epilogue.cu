@@ -1,5 +1,7 @@
-// Turns one matrix's products into results: stores them, or adds them to the residual if ADD.
-// A thread takes four results (x) of one token (y).
+// Turns one matrix's accumulators into results. It stores them, or adds them to the residual stream
+// if ADD. A thread takes four results (x) of one token (y).
+//
+// Parameters: ADD.
 #include "gemm/linear.cuh"
 
 struct Args {
@@ -8,23 +10,43 @@ struct Args {
     const float* token_factors;  // [tokens], or null
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) epilogue(const __grid_constant__ Args a) {
-    const int rows = a.results.matrices[0].rows, row = 4 * (blockIdx.x * THREADS + threadIdx.x);
+extern "C" __global__ void __launch_bounds__(THREADS) epilogue(const __grid_constant__ Args args) {
+    const int rows = args.results.matrices[0].rows;
+    const int row = 4 * (blockIdx.x * THREADS + threadIdx.x);
     await_previous_kernel();
     allow_next_kernel();
-    if (row >= rows) return;
-    float v[4], old[4] = {};
-    float* out = a.out + (size_t)blockIdx.y * rows + row;
-    if (ADD && rows % 4 == 0) load_float4(old, out);
-    load_results(v, a.results, blockIdx.y, 0, row);
-    if (a.token_factors) {
-        UNROLL for (int i = 0; i < 4; i++) v[i] *= a.token_factors[blockIdx.y];
+    if (row >= rows) {
+        return;
     }
+
+    const u32 token = blockIdx.y;
+    float* out = args.out + (size_t)token * rows + row;
+
+    float residual[4] = {};
+    if (ADD && rows % 4 == 0) {
+        load_float4(residual, out);
+    }
+    float values[4];
+    load_results(values, args.results, token, 0, row);
+    if (args.token_factors) {
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            values[i] *= args.token_factors[token];
+        }
+    }
+
     if (rows % 4 == 0) {
-        UNROLL for (int i = 0; i < 4; i++) v[i] += old[i];
-        store_float4(out, v);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            values[i] += residual[i];
+        }
+        store_float4(out, values);
     } else {
-        UNROLL for (int i = 0; i < 4; i++)
-            if (row + i < rows) out[i] = v[i] + (ADD ? out[i] : 0.f);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if (row + i < rows) {
+                out[i] = values[i] + (ADD ? out[i] : 0.f);
+            }
+        }
     }
 }

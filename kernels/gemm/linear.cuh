@@ -1,4 +1,4 @@
-// Up to three matrices that multiply the same input in one launch, and their results.
+// Describes up to three matrices that multiply the same input in one launch, and their results.
 #pragma once
 #include "common.cuh"
 
@@ -10,11 +10,15 @@ struct Matrix {
     int out_offset;      // where its results start among all three's; a multiple of 8
 };
 
-__forceinline__ float scale_and_bias(const Matrix& m, float sum, int row) {
-    return (m.scale ? *m.scale * sum : sum) + (m.bias ? m.bias[row] : 0.f);
+// Turns the dot product of one of the matrix's rows into that row's result.
+__forceinline__ float scale_and_bias(const Matrix& matrix, float dot, int row) {
+    const float scaled = matrix.scale ? *matrix.scale * dot : dot;
+    const float bias = matrix.bias ? matrix.bias[row] : 0.f;
+    return scaled + bias;
 }
 
-// Sums as matmul or cuBLAS left them: in slices along the input, without scales and bias.
+// The accumulators as matmul or cuBLAS left them: in splits along the input (split-K), and without
+// scales and bias. The kernel that needs the results applies those as it loads them.
 struct GemmResults {
     Matrix matrices[3];
     const float* accumulators;  // [splits][tokens][stride]; final if token_scales is null
@@ -25,26 +29,64 @@ struct GemmResults {
     int padding;
 };
 
-// Results row .. row + 3 of one matrix. Those past its end are not meaningful.
-__forceinline__ void load_results(float* v, const GemmResults& r, int token, int which, int row) {
-    const Matrix& m = r.matrices[which];
-    const float* p = r.accumulators + (size_t)token * r.stride + m.out_offset + row;
-    load_float4(v, p);
-    if (!r.token_scales) return;
-    _Pragma("unroll 4") for (int s = 1; s < r.splits; s++) {
-        float more[4];
-        load_float4(more, p + (size_t)s * r.tokens * r.stride);
-        UNROLL for (int i = 0; i < 4; i++) v[i] += more[i];
+// Loads the final results of rows `row` to `row + 3` of matrix `which`, for one token. Those past
+// the matrix's end are not meaningful.
+__forceinline__ void load_results(float* values, const GemmResults& results, int token, int which,
+                                  int row) {
+    const Matrix& matrix = results.matrices[which];
+    const float* source =
+        results.accumulators + (size_t)token * results.stride + matrix.out_offset + row;
+    load_float4(values, source);
+    if (!results.token_scales) {
+        return;
     }
-    UNROLL for (int i = 0; i < 4; i++) v[i] = scale_and_bias(m, v[i] * r.token_scales[token], min(row + i, m.rows - 1));
+    #pragma unroll 4
+    for (int split = 1; split < results.splits; split++) {
+        float partial[4];
+        load_float4(partial, source + (size_t)split * results.tokens * results.stride);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            values[i] += partial[i];
+        }
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float dot = values[i] * results.token_scales[token];
+        values[i] = scale_and_bias(matrix, dot, min(row + i, matrix.rows - 1));
+    }
 }
 
-// Calls f with the format of matrix `which`, with one copy of the code for each distinct format.
-template <class A, class B, class C, class F>
-__forceinline__ void with_format(int which, F f) {
-    if constexpr (is_same<A, B> && is_same<A, C>) f(A{});
-    else if constexpr (is_same<A, B>) which == 2 ? f(C{}) : f(A{});
-    else if constexpr (is_same<A, C>) which == 1 ? f(B{}) : f(A{});
-    else if constexpr (is_same<B, C>) which == 0 ? f(A{}) : f(B{});
-    else which == 0 ? f(A{}) : which == 1 ? f(B{}) : f(C{});
+// Calls `body` with the format of matrix `which`: A, B or C. Matrices of the same format share one
+// copy of the code.
+template <class A, class B, class C, class Body>
+__forceinline__ void with_format(int which, Body body) {
+    if constexpr (is_same<A, B> && is_same<A, C>) {
+        body(A{});
+    } else if constexpr (is_same<A, B>) {
+        if (which == 2) {
+            body(C{});
+        } else {
+            body(A{});
+        }
+    } else if constexpr (is_same<A, C>) {
+        if (which == 1) {
+            body(B{});
+        } else {
+            body(A{});
+        }
+    } else if constexpr (is_same<B, C>) {
+        if (which == 0) {
+            body(A{});
+        } else {
+            body(B{});
+        }
+    } else {
+        if (which == 0) {
+            body(A{});
+        } else if (which == 1) {
+            body(B{});
+        } else {
+            body(C{});
+        }
+    }
 }

@@ -1,114 +1,192 @@
-// A few tokens times a matrix on tensor cores, decoding the weights in registers.
+// Multiplies a few tokens by a matrix on tensor cores, dequantising the weights in registers.
 //
-// A block takes BLOCK_TOKENS tokens, 16 * WARP_TILES rows for each warp and one slice of the columns (z),
-// and stages both operands 256 columns at a time. A sum does not care about the order of its terms, so
-// lane t of a quad feeds the tensor core a whole run, the t-th of four, on both sides.
+// A block takes BLOCK_TOKENS tokens, WARP_TILES tiles of 16 rows for each warp, and one split of
+// the columns (z). It stages both operands in shared memory, 256 columns a step. A dot product may
+// take its terms in any order, so lane t of a quad feeds the tensor core a whole run, the t-th of
+// four, on both sides.
 //
 // Parameters: formats A, B, C; COLUMNS, BLOCK_TOKENS, WARP_TILES, STAGES.
 #pragma once
 #include "gemm/linear.cuh"
 #include "quant.cuh"
 
-constexpr int WARP_ROWS = 16 * WARP_TILES, BLOCK_ROWS = THREADS / 32 * WARP_ROWS;
-constexpr int STEP_VALUES = 256, STEPS = ceil_div(COLUMNS, STEP_VALUES);
+constexpr int WARP_ROWS = 16 * WARP_TILES;
+constexpr int BLOCK_ROWS = WARPS * WARP_ROWS;
+constexpr int TOKEN_TILES = BLOCK_TOKENS / 8;
+constexpr int STEP_VALUES = 256;
+constexpr int STEPS = ceil_div(COLUMNS, STEP_VALUES);
+constexpr int TAIL_VALUES = COLUMNS % STEP_VALUES;  // in the last step, if that is short
+constexpr int TOKEN_CHUNKS = STEP_VALUES / 8;       // 16-byte chunks in a step of one token
 
-template <class Q> constexpr int STEP_BYTES = bytes_of<Q>(STEP_VALUES);
-template <class Q> constexpr bool ALIGNED = STEP_BYTES<Q> % 16 == 0 && bytes_of<Q>(COLUMNS) % 16 == 0;
-template <class Q> constexpr int CHUNKS = ceil_div(STEP_BYTES<Q>, 16) + !ALIGNED<Q>;
-template <class Q> constexpr int PITCH = CHUNKS<Q> | 1;  // odd, to spread rows over banks
+template <class Q>
+constexpr int STEP_BYTES = bytes_of<Q>(STEP_VALUES);
+
+// Whether every step of every row starts on a chunk's boundary.
+template <class Q>
+constexpr bool ALIGNED = STEP_BYTES<Q> % 16 == 0 && bytes_of<Q>(COLUMNS) % 16 == 0;
+
+template <class Q>
+constexpr int STEP_CHUNKS = ceil_div(STEP_BYTES<Q>, 16) + (ALIGNED<Q> ? 0 : 1);
+
+// The chunks from one staged row to the next. An odd number spreads the rows over the banks.
+template <class Q>
+constexpr int PITCH = STEP_CHUNKS<Q> | 1;
 
 struct Stage {
     uint4 weights[BLOCK_ROWS * const_max(PITCH<A>, const_max(PITCH<B>, PITCH<C>))];
-    uint4 x[BLOCK_TOKENS][32 + 4];  // each 128 values as [quarter of a run][run], so that a quad reads 64 bytes in a row
+    // Each 128 values lie as [quarter of a run][run], so that a quad reads 64 consecutive bytes.
+    uint4 x[BLOCK_TOKENS][TOKEN_CHUNKS + 4];
 };
+
 static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES);
 
+// The block's rows of a matrix. Those past the matrix's end repeat its last row.
 template <class Q>
-struct Rows {
-    const u8* data;  // the matrix
-    int first, last;
+struct WeightRows {
+    const u8* data;  // the whole matrix
+    int first_row;   // of the block
+    int last_row;    // of the matrix
 
+    // Returns where a step of one of the block's rows starts in global memory.
     __forceinline__ const u8* source(int row, int step) const {
-        return data + (size_t)min(first + row, last) * bytes_of<Q>(COLUMNS) + step * STEP_BYTES<Q>;
+        const size_t matrix_row = min(first_row + row, last_row);
+        return data + matrix_row * bytes_of<Q>(COLUMNS) + step * STEP_BYTES<Q>;
     }
 
-    __forceinline__ int skew(int row, int step) const { return ALIGNED<Q> ? 0 : (int)((size_t)source(row, step) & 15); }
+    // Returns how many bytes past a chunk's boundary that is, at the source and in the stage.
+    __forceinline__ int misalignment(int row, int step) const {
+        return ALIGNED<Q> ? 0 : (int)((size_t)source(row, step) & 15);
+    }
 
-    __forceinline__ void stage(Stage& to, int step) const {
-        const bool short_step = COLUMNS % STEP_VALUES && step == STEPS - 1;
-        const int bytes = short_step ? bytes_of<Q>(COLUMNS % STEP_VALUES) : STEP_BYTES<Q>;
-        UNROLL for (int base = 0; base < BLOCK_ROWS * CHUNKS<Q>; base += THREADS) {
-            const u32 at = base + threadIdx.x;
-            const int row = at / CHUNKS<Q>, chunk = at % CHUNKS<Q>;
-            if (row < BLOCK_ROWS && 16 * chunk < skew(row, step) + bytes)
-                cp_async(to.weights + row * PITCH<Q> + chunk, source(row, step) - skew(row, step) + 16 * chunk);
+    // Starts the block's copy of one step of all rows.
+    __forceinline__ void copy_step(Stage& stage, int step) const {
+        const bool is_tail = TAIL_VALUES > 0 && step == STEPS - 1;
+        const int bytes = is_tail ? bytes_of<Q>(TAIL_VALUES) : STEP_BYTES<Q>;
+        #pragma unroll
+        for (int base = 0; base < BLOCK_ROWS * STEP_CHUNKS<Q>; base += THREADS) {
+            const u32 index = base + threadIdx.x;
+            const int row = index / STEP_CHUNKS<Q>;
+            const int chunk = index % STEP_CHUNKS<Q>;
+            if (row < BLOCK_ROWS && 16 * chunk < misalignment(row, step) + bytes) {
+                uint4* to = stage.weights + row * PITCH<Q> + chunk;
+                const u8* aligned = source(row, step) - misalignment(row, step);
+                cp_async(to, aligned + 16 * chunk);
+            }
         }
     }
 
-    __forceinline__ void decode(u32 (&pairs)[16], const Stage& from, int row, int step, int run) const {
-        dequantize_run_f16<Q>(pairs, (const u8*)(from.weights + row * PITCH<Q>) + skew(row, step), run);
-        if (COLUMNS % STEP_VALUES && step * STEP_VALUES + 32 * run >= COLUMNS) {
-            UNROLL for (int i = 0; i < 16; i++) pairs[i] = 0;
+    // Dequantises a staged run to FP16. A run past the end of the row gives zeros.
+    __forceinline__ void dequantize(u32 (&pairs)[16], const Stage& stage, int row, int step,
+                                    int run) const {
+        const u8* chunks = (const u8*)(stage.weights + row * PITCH<Q>);
+        dequantize_run_f16<Q>(pairs, chunks + misalignment(row, step), run);
+        if (TAIL_VALUES > 0 && step * STEP_VALUES + RUN_VALUES * run >= COLUMNS) {
+            #pragma unroll
+            for (int i = 0; i < 16; i++) {
+                pairs[i] = 0;
+            }
         }
     }
 };
 
-template <class Source>
-__forceinline__ void stage_tokens(const u8* x, Source source, Stage& to, int step) {
-    UNROLL for (int base = 0; base < BLOCK_TOKENS * 32; base += THREADS) {
-        const int local = (base + threadIdx.x) / 32, chunk = threadIdx.x % 32;
-        const int token = source(local), column = step * STEP_VALUES + 8 * chunk;
+// Starts the block's copy of one step of its tokens. Absent tokens and columns become zeros.
+template <class TokenOf>
+__forceinline__ void copy_tokens(const u8* x, TokenOf token_of, Stage& stage, int step) {
+    #pragma unroll
+    for (int base = 0; base < BLOCK_TOKENS * TOKEN_CHUNKS; base += THREADS) {
+        const int i = (base + threadIdx.x) / TOKEN_CHUNKS;
+        const int chunk = threadIdx.x % TOKEN_CHUNKS;
+        const int token = token_of(i);
+        const int column = step * STEP_VALUES + 8 * chunk;
         const bool valid = token >= 0 && column < COLUMNS;
-        cp_async(&to.x[local][(chunk & 16) + chunk % 4 * 4 + chunk / 4 % 4],
-                   x + (valid ? 2 * ((size_t)token * COLUMNS + column) : 0), valid);
+        const int transposed_chunk = (chunk & 16) + chunk % 4 * 4 + chunk / 4 % 4;
+        uint4* to = &stage.x[i][transposed_chunk];
+        const size_t offset = valid ? 2 * ((size_t)token * COLUMNS + column) : 0;
+        cp_async(to, x + offset, valid);
     }
 }
 
-// x is halves [token][COLUMNS]. source(i) is the block's i-th token, or negative for none; store(i, row, sum) takes
-// the results of all BLOCK_TOKENS.
-template <class Q, class Source, class Store>
-__forceinline__ void run_matmul(const Matrix& m, int first_row, const u8* x, Source source, Store store) {
+// Does one block's work. `x` is FP16 [token][COLUMNS]. `token_of(i)` returns the block's i-th
+// token, or a negative number for none. `store(i, row, dot)` is called for all BLOCK_TOKENS.
+template <class Q, class TokenOf, class Store>
+__forceinline__ void run_matmul(const Matrix& matrix, int first_row, const u8* x, TokenOf token_of,
+                                Store store) {
     Stage* stages = (Stage*)dynamic_shared();
-    const Rows<Q> rows{m.data, first_row, m.rows - 1};
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, own = threadIdx.x / 32 * WARP_ROWS + g;
-    const int begin = STEPS * blockIdx.z / gridDim.z, end = STEPS * (blockIdx.z + 1) / gridDim.z;
+    const WeightRows<Q> rows{matrix.data, first_row, matrix.rows - 1};
+    const int quad = threadIdx.x % WARP_SIZE / 4;
+    const int quad_lane = threadIdx.x % 4;
+    const int lane_row =
+        threadIdx.x / WARP_SIZE * WARP_ROWS + quad;  // It takes every eighth from here.
+    const int begin = STEPS * blockIdx.z / gridDim.z;
+    const int end = STEPS * (blockIdx.z + 1) / gridDim.z;
 
+    // No kernel writes the weights, so they can start to load while the previous one still runs.
     load_codebook<Q>();
-    _Pragma("unroll 1") for (int i = 0; i < STAGES - 1 && begin + i < end; i++) rows.stage(stages[i], begin + i);
+    #pragma unroll 1
+    for (int i = 0; i < STAGES - 1 && begin + i < end; i++) {
+        rows.copy_step(stages[i], begin + i);
+    }
     await_previous_kernel();
     allow_next_kernel();
-    _Pragma("unroll 1") for (int i = 0; i < STAGES - 1; i++) {
-        if (begin + i < end) stage_tokens(x, source, stages[i], begin + i);
+    #pragma unroll 1
+    for (int i = 0; i < STAGES - 1; i++) {
+        if (begin + i < end) {
+            copy_tokens(x, token_of, stages[i], begin + i);
+        }
         cp_async_commit();
     }
 
-    float sums[WARP_TILES][BLOCK_TOKENS / 8][4] = {};
-    _Pragma("unroll 1") for (int step = begin; step < end; step++) {
+    float accumulators[WARP_TILES][TOKEN_TILES][4] = {};
+    #pragma unroll 1
+    for (int step = begin; step < end; step++) {
         cp_async_wait<STAGES - 2>();
-        __syncthreads();  // this step has arrived, and everyone has left the stage that is refilled next
+        // After this barrier the step has arrived, and everyone has left the stage to be refilled.
+        __syncthreads();
         if (step + STAGES - 1 < end) {
-            Stage& next = stages[(step - begin + STAGES - 1) % STAGES];
-            rows.stage(next, step + STAGES - 1);
-            stage_tokens(x, source, next, step + STAGES - 1);
+            Stage& refilled = stages[(step - begin + STAGES - 1) % STAGES];
+            rows.copy_step(refilled, step + STAGES - 1);
+            copy_tokens(x, token_of, refilled, step + STAGES - 1);
         }
         cp_async_commit();
-        const Stage& now = stages[(step - begin) % STAGES];
-        UNROLL for (int side = 0; side < 2; side++) {
-            u32 w[2 * WARP_TILES][16];
-            UNROLL for (int i = 0; i < 2 * WARP_TILES; i++) rows.decode(w[i], now, own + 8 * i, step, 4 * side + t);
-            UNROLL for (int j = 0; j < 4; j++) UNROLL for (int n = 0; n < BLOCK_TOKENS / 8; n++) {
-                const uint4 v = now.x[8 * n + g][16 * side + 4 * j + t];
-                UNROLL for (int i = 0; i < WARP_TILES; i++) {
-                    const u32 *upper = w[2 * i] + 4 * j, *lower = w[2 * i + 1] + 4 * j;
-                    mma(sums[i][n], upper[0], lower[0], upper[1], lower[1], v.x, v.y);
-                    mma(sums[i][n], upper[2], lower[2], upper[3], lower[3], v.z, v.w);
+
+        const Stage& stage = stages[(step - begin) % STAGES];
+        #pragma unroll
+        for (int half = 0; half < 2;
+             half++) {  // A quad takes four of the step's eight runs at a time.
+            u32 weights[2 * WARP_TILES][16];
+            #pragma unroll
+            for (int i = 0; i < 2 * WARP_TILES; i++) {
+                rows.dequantize(weights[i], stage, lane_row + 8 * i, step, 4 * half + quad_lane);
+            }
+            #pragma unroll
+            for (int quarter = 0; quarter < 4; quarter++) {
+                #pragma unroll
+                for (int n = 0; n < TOKEN_TILES; n++) {
+                    const uint4 inputs = stage.x[8 * n + quad][16 * half + 4 * quarter + quad_lane];
+                    #pragma unroll
+                    for (int m = 0; m < WARP_TILES; m++) {
+                        const u32* upper = weights[2 * m] + 4 * quarter;
+                        const u32* lower = weights[2 * m + 1] + 4 * quarter;
+                        float (&tile)[4] = accumulators[m][n];
+                        mma(tile, upper[0], lower[0], upper[1], lower[1], inputs.x, inputs.y);
+                        mma(tile, upper[2], lower[2], upper[3], lower[3], inputs.z, inputs.w);
+                    }
                 }
             }
         }
     }
 
-    UNROLL for (int i = 0; i < WARP_TILES; i++) UNROLL for (int n = 0; n < BLOCK_TOKENS / 8; n++) UNROLL for (int c = 0; c < 4; c++) {
-        const int row = first_row + own + 16 * i + c / 2 * 8;
-        if (row < m.rows) store(8 * n + 2 * t + c % 2, row, sums[i][n][c]);
+    #pragma unroll
+    for (int m = 0; m < WARP_TILES; m++) {
+        #pragma unroll
+        for (int n = 0; n < TOKEN_TILES; n++) {
+            #pragma unroll
+            for (int c = 0; c < 4; c++) {
+                const int row = first_row + lane_row + 16 * m + c / 2 * 8;
+                if (row < matrix.rows) {
+                    store(8 * n + 2 * quad_lane + c % 2, row, accumulators[m][n][c]);
+                }
+            }
+        }
     }
 }

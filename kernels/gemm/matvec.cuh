@@ -1,16 +1,28 @@
-// One token times up to three matrices, with the norm before and the activation, rope or residual after.
+// Multiplies one token by up to three matrices. An RMS norm may be fused in before, and the
+// activation, RoPE or the residual add after.
 //
-// Every block first turns the input into 16-bit integers in shared memory, with a scale for each run
-// of 32. Then each warp takes pairs of rows. It streams their bytes, whatever their alignment, through
-// its own ring of STAGES buffers with 16-byte copies; each lane decodes LANE_RUNS runs of each row a step.
+// Every block first quantises the input to 16-bit integers in shared memory, with a scale for each
+// run of 32. Then each warp takes pairs of rows. It streams their bytes, whatever their alignment,
+// through its own ring of STAGES buffers, in 16-byte chunks. In a step, each lane decodes LANE_RUNS
+// runs of both rows.
 //
-// Parameters: formats A, B, C; COLUMNS, NORM, EPILOGUE, LANE_RUNS, STAGES; for ROPE, HEAD_DIM and ROPE_NEOX.
+// Parameters: formats A, B, C; COLUMNS, NORM, EPILOGUE, LANE_RUNS, STAGES; and for the ROPE
+// epilogue, HEAD_DIM and ROPE_NEOX.
 #pragma once
 #include "attention/kv.cuh"
 #include "gemm/linear.cuh"
 #include "quant.cuh"
 
-enum { STORE, ADD, GATE, ROPE, CLAMPED_GATE, STORE_ONE };  // the last has one matrix
+// The values of EPILOGUE.
+enum {
+    STORE,         // Stores the results of all matrices.
+    ADD,           // Adds one matrix's results to `out`.
+    GATE,          // Stores SwiGLU of two matrices, gate and up.
+    ROPE,          // Rotates q and k, stores q, and writes k and v to the KV cache.
+    CLAMPED_GATE,  // Is like GATE, with gpt-oss's activation.
+    STORE_ONE,     // Is like STORE, for just one matrix.
+};
+
 constexpr bool GATED = EPILOGUE == GATE || EPILOGUE == CLAMPED_GATE;
 
 struct Matvec {
@@ -23,223 +35,379 @@ struct Matvec {
     int padding;
 };
 
-constexpr int WARPS = THREADS / 32, ROW_RUNS = COLUMNS / 32;
-constexpr int STEP_VALUES = LANE_RUNS * 32 * 32, STEPS = ceil_div(COLUMNS, STEP_VALUES);
+constexpr int ROW_RUNS = COLUMNS / RUN_VALUES;
+constexpr int STEP_VALUES = LANE_RUNS * WARP_SIZE * RUN_VALUES;
+constexpr int STEPS = ceil_div(COLUMNS, STEP_VALUES);
+constexpr int TAIL_VALUES = COLUMNS % STEP_VALUES;  // in the last step, if that is short
 
-template <class Q> constexpr int STEP_BYTES = bytes_of<Q>(STEP_VALUES);
-template <class Q> constexpr bool ALIGNED = STEP_BYTES<Q> % 16 == 0 && bytes_of<Q>(COLUMNS) % 16 == 0;
-template <class Q> constexpr int STEP_CHUNKS = ceil_div(STEP_BYTES<Q>, 16) + !ALIGNED<Q>;
-constexpr int BUFFER_CHUNKS = const_max(STEP_CHUNKS<A>, const_max(STEP_CHUNKS<B>, STEP_CHUNKS<C>)) + 1;  // loads overshoot
+template <class Q>
+constexpr int STEP_BYTES = bytes_of<Q>(STEP_VALUES);
+
+// Whether every step of every row starts on a chunk's boundary.
+template <class Q>
+constexpr bool ALIGNED = STEP_BYTES<Q> % 16 == 0 && bytes_of<Q>(COLUMNS) % 16 == 0;
+
+template <class Q>
+constexpr int STEP_CHUNKS = ceil_div(STEP_BYTES<Q>, 16) + (ALIGNED<Q> ? 0 : 1);
+
+// A buffer has a spare chunk, because a format's loads may overshoot.
+constexpr int BUFFER_CHUNKS =
+    const_max(STEP_CHUNKS<A>, const_max(STEP_CHUNKS<B>, STEP_CHUNKS<C>)) + 1;
 
 struct Shared {
     uint4 buffers[WARPS][STAGES][2][BUFFER_CHUNKS];
-    uint4 x[4][ROW_RUNS + 2];  // [quarter of a run][run]; the padding spreads the writes over banks
-    float2 sums[ROW_RUNS];     // of each half of a run, in units of its scale
-    float scales[ROW_RUNS];
-    float squares[32];
+    uint4 x[4][ROW_RUNS + 2];  // [quarter of a run][run], padded to spread writes over banks
+    float2 x_sums[ROW_RUNS];   // of each half of a run, in units of its scale
+    float x_scales[ROW_RUNS];
+    float scratch[WARP_SIZE];
 };
+
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// The two rows that a warp works on together: those that the epilogue combines.
-struct Pair {
-    int which[2], row[2];
+// The two rows that a warp works on together, which are those that the epilogue combines. Pairs are
+// numbered through all the matrices. The last row of an odd number pairs with itself.
+struct RowPair {
+    int matrix[2];
+    int row[2];
 
-    __forceinline__ Pair(const Matvec& a, int index) {
+    __forceinline__ RowPair(const Matvec& args, int index) {
         if (GATED) {
-            which[0] = 0, which[1] = 1, row[0] = row[1] = index;
+            matrix[0] = 0;
+            matrix[1] = 1;
+            row[0] = index;
+            row[1] = index;
             return;
         }
-        const int first = (a.matrices[0].rows + 1) / 2, second = first + (a.matrices[1].rows + 1) / 2;
-        which[0] = which[1] = EPILOGUE == STORE_ONE ? 0 : (index >= first) + (index >= second);
-        index -= index >= second ? second : index >= first ? first : 0;
+        const int second_start = pairs_in(args.matrices[0]);
+        const int third_start = second_start + pairs_in(args.matrices[1]);
+        // The index of the matrix is the number of starts that `index` has passed.
+        const int which =
+            EPILOGUE == STORE_ONE ? 0 : (index >= second_start) + (index >= third_start);
+        matrix[0] = which;
+        matrix[1] = which;
+        int start = 0;
+        if (index >= third_start) {
+            start = third_start;
+        } else if (index >= second_start) {
+            start = second_start;
+        }
+        index -= start;
         if (EPILOGUE == ROPE && ROPE_NEOX) {
-            row[0] = index / (HEAD_DIM / 2) * HEAD_DIM + index % (HEAD_DIM / 2), row[1] = row[0] + HEAD_DIM / 2;
+            constexpr int HALF_DIM = HEAD_DIM / 2;
+            row[0] = index / HALF_DIM * HEAD_DIM + index % HALF_DIM;
+            row[1] = row[0] + HALF_DIM;
         } else {
-            row[0] = 2 * index, row[1] = min(row[0] + 1, a.matrices[which[0]].rows - 1);
+            row[0] = 2 * index;
+            row[1] = min(row[0] + 1, args.matrices[which].rows - 1);
         }
     }
 
-    static __forceinline__ int count(const Matvec& a) {
-        if (GATED) return a.matrices[0].rows;
-        return (a.matrices[0].rows + 1) / 2 + (a.matrices[1].rows + 1) / 2 + (a.matrices[2].rows + 1) / 2;
+    static __forceinline__ int pairs_in(const Matrix& matrix) {
+        return (matrix.rows + 1) / 2;
     }
 
-    // Calls f with the formats of both rows.
-    template <class F>
-    __forceinline__ void with_formats(F f) const {
-        if constexpr (GATED) f(A{}, B{});
-        else with_format<A, B, C>(which[0], [&](auto q) { f(q, q); });
+    static __forceinline__ int count(const Matvec& args) {
+        if (GATED) {
+            return args.matrices[0].rows;
+        }
+        return pairs_in(args.matrices[0]) + pairs_in(args.matrices[1]) + pairs_in(args.matrices[2]);
     }
 
+    // Calls `body` with the formats of both rows.
+    template <class Body>
+    __forceinline__ void with_formats(Body body) const {
+        if constexpr (GATED) {
+            body(A{}, B{});
+        } else {
+            with_format<A, B, C>(matrix[0], [&](auto format) { body(format, format); });
+        }
+    }
+
+    // Returns where a step of row i starts in global memory.
     template <class Q>
-    __forceinline__ const u8* source(const Matvec& a, int i, int step) const {
-        return a.matrices[which[i]].data + (size_t)row[i] * bytes_of<Q>(COLUMNS) + step * STEP_BYTES<Q>;
+    __forceinline__ const u8* source(const Matvec& args, int i, int step) const {
+        const u8* row_start = args.matrices[matrix[i]].data + (size_t)row[i] * bytes_of<Q>(COLUMNS);
+        return row_start + step * STEP_BYTES<Q>;
     }
 };
 
+// Returns how many bytes past a chunk's boundary a step starts, at its source and in its buffer.
 template <class Q>
-__forceinline__ int skew_of(const u8* source) { return ALIGNED<Q> ? 0 : (int)((size_t)source & 15); }
-
-template <class Q>
-__forceinline__ int bytes_in(int step) {
-    return COLUMNS % STEP_VALUES && step == STEPS - 1 ? bytes_of<Q>(COLUMNS % STEP_VALUES) : STEP_BYTES<Q>;
+__forceinline__ int misalignment(const u8* source) {
+    return ALIGNED<Q> ? 0 : (int)((size_t)source & 15);
 }
 
 template <class Q>
-__forceinline__ void stage(uint4* buffer, const u8* source, int step) {
-    const int lane = threadIdx.x % 32, skew = skew_of<Q>(source), end = skew + bytes_in<Q>(step);
-    UNROLL for (int i = 0; i < STEP_CHUNKS<Q>; i += 32)
-        if (16 * (i + lane) < end) cp_async(buffer + i + lane, source - skew + 16 * (i + lane));
+__forceinline__ int bytes_in_step(int step) {
+    const bool is_tail = TAIL_VALUES > 0 && step == STEPS - 1;
+    return is_tail ? bytes_of<Q>(TAIL_VALUES) : STEP_BYTES<Q>;
 }
 
-// Walks a warp's steps ahead of the arithmetic.
-struct Cursor {
-    int index, stride, step;
-    Pair pair;
+// Starts the warp's copy of the chunks that cover one step of a row.
+template <class Q>
+__forceinline__ void copy_step(uint4* buffer, const u8* source, int step) {
+    const int lane = threadIdx.x % WARP_SIZE;
+    const int skew = misalignment<Q>(source);
+    const int end = skew + bytes_in_step<Q>(step);
+    #pragma unroll
+    for (int first = 0; first < STEP_CHUNKS<Q>; first += WARP_SIZE) {
+        const int byte = 16 * (first + lane);
+        if (byte < end) {
+            cp_async(buffer + first + lane, source - skew + byte);
+        }
+    }
+}
 
-    __forceinline__ void advance(const Matvec& a) {
-        if (++step < STEPS) return;
-        step = 0, index += stride;
-        pair = Pair(a, index);
+// Walks through a warp's steps ahead of the arithmetic, and starts their copies.
+struct Prefetcher {
+    int index;   // of the pair
+    int stride;  // from one of the warp's pairs to its next
+    int step;
+    RowPair pair;
+
+    __forceinline__ void advance(const Matvec& args) {
+        step++;
+        if (step < STEPS) {
+            return;
+        }
+        step = 0;
+        index += stride;
+        pair = RowPair(args, index);
     }
 
-    __forceinline__ void fetch(const Matvec& a, uint4 (&buffers)[2][BUFFER_CHUNKS]) {
-        if (index < Pair::count(a)) {
-            pair.with_formats([&](auto p, auto q) {
-                stage<decltype(p)>(buffers[0], pair.source<decltype(p)>(a, 0, step), step);
-                stage<decltype(q)>(buffers[1], pair.source<decltype(q)>(a, 1, step), step);
+    // Commits a group even after the last pair, so that the number of groups in flight is constant.
+    __forceinline__ void fetch_next(const Matvec& args, uint4 (&buffers)[2][BUFFER_CHUNKS]) {
+        if (index < RowPair::count(args)) {
+            pair.with_formats([&](auto format0, auto format1) {
+                using Q0 = decltype(format0);
+                using Q1 = decltype(format1);
+                copy_step<Q0>(buffers[0], pair.source<Q0>(args, 0, step), step);
+                copy_step<Q1>(buffers[1], pair.source<Q1>(args, 1, step), step);
             });
-            advance(a);
+            advance(args);
         }
         cp_async_commit();
     }
 };
 
-// Four threads to a run. Returns the norm's factor, which is applied to the results.
-__forceinline__ float quantise_input(const Matvec& a, Shared& s) {
-    float squares = 0.f;
-    _Pragma("unroll 4") for (int base = 0; base < COLUMNS / 8; base += THREADS) {
-        const bool inside = base + threadIdx.x < COLUMNS / 8;
-        const int at = inside ? base + threadIdx.x : 0;
-        float v[8], top = 0.f;
-        load_float4(v, a.x + 8 * at), load_float4(v + 4, a.x + 8 * at + 4);
+// Quantises the input into shared memory, with four threads to a run, and ends with a barrier.
+// Returns the norm's 1 / RMS, which the caller applies to the results.
+__forceinline__ float quantize_input(const Matvec& args, Shared& shared) {
+    constexpr int QUARTERS = COLUMNS / 8;
+    constexpr float MAX_LEVEL = 32760.f;
+    // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in the low bits.
+    constexpr float ROUNDER = 12582912.f;
+
+    float sum_squares = 0.f;
+    #pragma unroll 4
+    for (int base = 0; base < QUARTERS; base += THREADS) {
+        // Threads past the end go along, because the shuffles need the whole warp.
+        const bool in_range = base + threadIdx.x < QUARTERS;
+        const int quarter = in_range ? base + threadIdx.x : 0;
+        float values[8];
+        load_float4(values, args.x + 8 * quarter);
+        load_float4(values + 4, args.x + 8 * quarter + 4);
         if (NORM) {
-            float w[8];
-            load_float4(w, a.norm_weight + 8 * at), load_float4(w + 4, a.norm_weight + 8 * at + 4);
-            UNROLL for (int i = 0; i < 8; i++) squares += inside ? v[i] * v[i] : 0.f, v[i] *= w[i];
+            float weights[8];
+            load_float4(weights, args.norm_weight + 8 * quarter);
+            load_float4(weights + 4, args.norm_weight + 8 * quarter + 4);
+            #pragma unroll
+            for (int i = 0; i < 8; i++) {
+                sum_squares += in_range ? values[i] * values[i] : 0.f;
+                values[i] *= weights[i];
+            }
         }
-        UNROLL for (int i = 0; i < 8; i++) top = fmaxf(top, fabsf(v[i]));
-        top = fmaxf(warp_max<4>(top), 1e-30f);
-        const float inverse = __fdividef(32760.f, top);
+
+        float abs_max = 0.f;
+        #pragma unroll
+        for (int i = 0; i < 8; i++) {
+            abs_max = fmaxf(abs_max, fabsf(values[i]));
+        }
+        abs_max = fmaxf(warp_max<4>(abs_max), 1e-30f);
+        const float inv_scale = __fdividef(MAX_LEVEL, abs_max);
+
         u32 pairs[4];
         int sum = 0;
-        UNROLL for (int i = 0; i < 4; i++) {
-            // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-            pairs[i] = __byte_perm(__float_as_uint(fmaf(v[2 * i], inverse, 12582912.f)),
-                                   __float_as_uint(fmaf(v[2 * i + 1], inverse, 12582912.f)), 0x5410);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const u32 low = __float_as_uint(fmaf(values[2 * i], inv_scale, ROUNDER));
+            const u32 high = __float_as_uint(fmaf(values[2 * i + 1], inv_scale, ROUNDER));
+            pairs[i] = __byte_perm(low, high, 0x5410);
             sum = __dp2a_lo((int)pairs[i], 0x0101, sum);
         }
         sum += __shfl_xor_sync(FULL_MASK, sum, 1);
-        if (!inside) continue;
-        s.x[at % 4][at / 4] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-        if (at % 2 == 0) ((float*)s.sums)[at / 2] = sum;
-        if (at % 4 == 0) s.scales[at / 4] = top * (1.f / 32760.f);
+
+        if (!in_range) {
+            continue;
+        }
+        shared.x[quarter % 4][quarter / 4] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+        if (quarter % 2 == 0) {
+            ((float*)shared.x_sums)[quarter / 2] = sum;
+        }
+        if (quarter % 4 == 0) {
+            shared.x_scales[quarter / 4] = abs_max * (1.f / MAX_LEVEL);
+        }
     }
-    if (NORM) return rsqrtf(block_sum(squares, s.squares) / COLUMNS + a.eps);
+    if (NORM) {
+        return rsqrtf(block_sum(sum_squares, shared.scratch) / COLUMNS + args.eps);
+    }
     __syncthreads();
     return 1.f;
 }
 
+// Returns the dot product of a run of weights with a run of the input, in units of the input's
+// scale. `x` holds pairs of 16-bit integers.
 template <class Q>
-__forceinline__ float dot(const u8* bytes, int run, const u32 (&x)[16], float2 sums) {
-    if constexpr (Q::FLOAT) {
-        float w[32], total = 0.f;
-        dequantize_run<Q>(w, bytes, run);
-        UNROLL for (int i = 0; i < 32; i++) total += w[i] * (int)(short)(x[i / 2] >> i % 2 * 16);
-        return total;
+__forceinline__ float dot_run(const u8* bytes, int run, const u32 (&x)[16], float2 x_sums) {
+    if constexpr (Q::IS_FLOAT) {
+        float weights[RUN_VALUES];
+        dequantize_run<Q>(weights, bytes, run);
+        float dot = 0.f;
+        #pragma unroll
+        for (int i = 0; i < RUN_VALUES; i++) {
+            const int level = (short)(x[i / 2] >> (i % 2 * 16));
+            dot += weights[i] * level;
+        }
+        return dot;
     } else {
-        const Run r = decode_run<Q>(bytes, run);
-        int dots[2] = {};
-        UNROLL for (int i = 0; i < 8; i++)
-            dots[i / 4] = __dp2a_hi((int)x[2 * i + 1], (int)r.q[i], __dp2a_lo((int)x[2 * i], (int)r.q[i], dots[i / 4]));
-        const auto part = [&](int h, int integer, float sum) {
-            const float scaled = r.scale[h] * (Q::ZERO ? integer - Q::ZERO * sum : (float)integer);
-            return Q::OFFSET ? fmaf(r.offset[h], sum, scaled) : scaled;
+        const Run weights = decode_run<Q>(bytes, run);
+        int dots[2] = {};  // [half of the run]
+        #pragma unroll
+        for (int i = 0; i < 8; i++) {
+            int& dot = dots[i / 4];
+            dot = __dp2a_lo((int)x[2 * i], (int)weights.q[i], dot);
+            dot = __dp2a_hi((int)x[2 * i + 1], (int)weights.q[i], dot);
+        }
+        // The zero point and the offset are the same for all terms, so they need only the sum of x.
+        const auto apply_scale = [&](int half, int dot, float x_sum) {
+            const float centered = Q::ZERO ? dot - Q::ZERO * x_sum : (float)dot;
+            const float scaled = weights.scale[half] * centered;
+            return Q::HAS_OFFSET ? fmaf(weights.offset[half], x_sum, scaled) : scaled;
         };
-        if constexpr (Q::SPLIT) return part(0, dots[0], sums.x) + part(1, dots[1], sums.y);
-        else return part(0, dots[0] + dots[1], sums.x + sums.y);
-    }
-}
-
-template <class P, class Q>
-__forceinline__ void accumulate(float2& total, const Shared& s, const u8* first, const u8* second, int step) {
-    UNROLL for (int i = 0; i < LANE_RUNS; i++) {
-        const int local = 32 * i + threadIdx.x % 32, run = step * LANE_RUNS * 32 + local;
-        if (COLUMNS % STEP_VALUES && run >= ROW_RUNS) break;
-        u32 x[16];
-        UNROLL for (int j = 0; j < 4; j++) {
-            const uint4 v = s.x[j][run];
-            x[4 * j] = v.x, x[4 * j + 1] = v.y, x[4 * j + 2] = v.z, x[4 * j + 3] = v.w;
-        }
-        total.x += s.scales[run] * dot<P>(first, local, x, s.sums[run]);
-        total.y += s.scales[run] * dot<Q>(second, local, x, s.sums[run]);
-    }
-}
-
-__forceinline__ void write_pair(const Matvec& a, const Pair& pair, float2 v, float2 angle, int entry) {
-    const Matrix& m = a.matrices[pair.which[0]];
-    v = make_float2(scale_and_bias(m, v.x, pair.row[0]), scale_and_bias(a.matrices[pair.which[1]], v.y, pair.row[1]));
-    if (GATED) {
-        a.out[pair.row[0]] = gated_activation<EPILOGUE == CLAMPED_GATE>(v.x, v.y);
-    } else if (EPILOGUE == ADD) {  // each result has one writer: the atomic only spares it the wait for a load
-        atomicAdd(a.out + pair.row[0], v.x);
-        if (pair.row[1] != pair.row[0]) atomicAdd(a.out + pair.row[1], v.y);
-    } else {
-        if (EPILOGUE == ROPE && pair.which[0] < 2) v = rotate(v, angle);
-        if (EPILOGUE == ROPE && pair.which[0] > 0) {
-            u16* to = (u16*)a.rope.kv_cache + ((size_t)entry * 2 + pair.which[0] - 1) * m.rows;
-            const u32 halves = pack_f16x2(clamp_to_f16(v.x), clamp_to_f16(v.y));
-            to[pair.row[0]] = halves, to[pair.row[1]] = halves >> 16;
+        if constexpr (Q::TWO_SCALES) {
+            return apply_scale(0, dots[0], x_sums.x) + apply_scale(1, dots[1], x_sums.y);
         } else {
-            a.out[m.out_offset + pair.row[0]] = v.x, a.out[m.out_offset + pair.row[1]] = v.y;
+            return apply_scale(0, dots[0] + dots[1], x_sums.x + x_sums.y);
         }
     }
 }
 
-// As one of so many blocks that share the rows.
-__forceinline__ void run_matvec(const Matvec& a, int block, int blocks) {
-    Shared& s = *(Shared*)dynamic_shared();
-    const int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0), start = warp * blocks + block;
-    auto& ring = s.buffers[warp];
-    Cursor ahead{start, WARPS * blocks, 0, Pair(a, start)};
-    _Pragma("unroll 1") for (int i = 0; i < STAGES; i++) ahead.fetch(a, ring[i]);
-    load_codebook<A>(), load_codebook<B>(), load_codebook<C>();
-    if (NORM && threadIdx.x < ROW_RUNS) prefetch_l2(a.norm_weight + 32 * threadIdx.x);
-    const int position = EPILOGUE == ROPE ? *a.rope.positions : 0, entry = EPILOGUE == ROPE ? *a.rope.slot_mapping : 0;
+// Adds this lane's runs of one step to the dot products of both rows.
+template <class Q0, class Q1>
+__forceinline__ void accumulate_step(float2& dots, const Shared& shared, const u8* row0,
+                                     const u8* row1, int step) {
+    #pragma unroll
+    for (int i = 0; i < LANE_RUNS; i++) {
+        const int run_in_step = WARP_SIZE * i + threadIdx.x % WARP_SIZE;
+        const int run = step * LANE_RUNS * WARP_SIZE + run_in_step;
+        if (TAIL_VALUES > 0 && run >= ROW_RUNS) {
+            break;
+        }
+        u32 x[16];
+        #pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) {
+            const uint4 pairs = shared.x[quarter][run];
+            x[4 * quarter] = pairs.x;
+            x[4 * quarter + 1] = pairs.y;
+            x[4 * quarter + 2] = pairs.z;
+            x[4 * quarter + 3] = pairs.w;
+        }
+        dots.x += shared.x_scales[run] * dot_run<Q0>(row0, run_in_step, x, shared.x_sums[run]);
+        dots.y += shared.x_scales[run] * dot_run<Q1>(row1, run_in_step, x, shared.x_sums[run]);
+    }
+}
+
+// Applies the epilogue to a pair's dot products, and writes the results. One lane calls this.
+__forceinline__ void write_pair(const Matvec& args, const RowPair& pair, float2 dots,
+                                float2 cos_sin, int kv_slot) {
+    const int which = pair.matrix[0];
+    const Matrix& matrix = args.matrices[which];
+    float2 result;
+    result.x = scale_and_bias(matrix, dots.x, pair.row[0]);
+    result.y = scale_and_bias(args.matrices[pair.matrix[1]], dots.y, pair.row[1]);
+
+    if (GATED) {
+        args.out[pair.row[0]] = gated_activation<EPILOGUE == CLAMPED_GATE>(result.x, result.y);
+    } else if (EPILOGUE == ADD) {
+        // Each result has one writer. The atomic only spares it the wait for a load.
+        atomicAdd(args.out + pair.row[0], result.x);
+        if (pair.row[1] != pair.row[0]) {
+            atomicAdd(args.out + pair.row[1], result.y);
+        }
+    } else {
+        if (EPILOGUE == ROPE && which < MATRIX_V) {
+            result = rotate(result, cos_sin);
+        }
+        if (EPILOGUE == ROPE && which > MATRIX_Q) {
+            u16* cached =
+                (u16*)args.rope.kv_cache + ((size_t)kv_slot * 2 + which - MATRIX_K) * matrix.rows;
+            const u32 packed = pack_f16x2(clamp_to_f16(result.x), clamp_to_f16(result.y));
+            cached[pair.row[0]] = packed;
+            cached[pair.row[1]] = packed >> 16;
+        } else {
+            args.out[matrix.out_offset + pair.row[0]] = result.x;
+            args.out[matrix.out_offset + pair.row[1]] = result.y;
+        }
+    }
+}
+
+// Does the work of block `block` out of the `num_blocks` that share the rows.
+__forceinline__ void run_matvec(const Matvec& args, int block, int num_blocks) {
+    Shared& shared = *(Shared*)dynamic_shared();
+    // The shuffle tells the compiler that the value is the same for all lanes.
+    const int warp = __shfl_sync(FULL_MASK, threadIdx.x / WARP_SIZE, 0);
+    const int first_pair = warp * num_blocks + block;
+    const int pair_stride = WARPS * num_blocks;
+
+    // No kernel writes the weights, so they can start to load while the previous one still runs.
+    auto& ring = shared.buffers[warp];
+    Prefetcher prefetcher{first_pair, pair_stride, 0, RowPair(args, first_pair)};
+    #pragma unroll 1
+    for (int stage = 0; stage < STAGES; stage++) {
+        prefetcher.fetch_next(args, ring[stage]);
+    }
+    load_codebook<A>();
+    load_codebook<B>();
+    load_codebook<C>();
+    if (NORM && threadIdx.x < ROW_RUNS) {
+        prefetch_l2(args.norm_weight + RUN_VALUES * threadIdx.x);
+    }
+    const int position = EPILOGUE == ROPE ? *args.rope.positions : 0;
+    const int kv_slot = EPILOGUE == ROPE ? *args.rope.slot_mapping : 0;
 
     await_previous_kernel();
     allow_next_kernel();
-    const float factor = quantise_input(a, s);
+    const float inv_rms = quantize_input(args, shared);
 
-    int slot = 0;
-    for (int index = start; index < Pair::count(a); index += WARPS * blocks) {
-        const Pair pair(a, index);
-        float2 total = make_float2(0.f, 0.f), angle = total;
-        if (EPILOGUE == ROPE) angle = a.rope.cos_sin[position * (HEAD_DIM / 2) + index % (HEAD_DIM / 2)];
-        _Pragma("unroll 1") for (int step = 0; step < STEPS; step++) {
-            cp_async_wait<STAGES - 1>();
-            __syncwarp();
-            pair.with_formats([&](auto p, auto q) {
-                using P = decltype(p);
-                using Q = decltype(q);
-                accumulate<P, Q>(total, s, (const u8*)ring[slot][0] + skew_of<P>(pair.source<P>(a, 0, step)),
-                                 (const u8*)ring[slot][1] + skew_of<Q>(pair.source<Q>(a, 1, step)), step);
-            });
-            __syncwarp();
-            ahead.fetch(a, ring[slot]);
-            slot = slot + 1 == STAGES ? 0 : slot + 1;
+    int stage = 0;
+    for (int index = first_pair; index < RowPair::count(args); index += pair_stride) {
+        const RowPair pair(args, index);
+        float2 dots = make_float2(0.f, 0.f);
+        float2 cos_sin = make_float2(0.f, 0.f);
+        if (EPILOGUE == ROPE) {
+            cos_sin = args.rope.cos_sin[position * (HEAD_DIM / 2) + index % (HEAD_DIM / 2)];
         }
-        total = make_float2(warp_sum(total.x) * factor, warp_sum(total.y) * factor);
-        if (threadIdx.x % 32 == 0) write_pair(a, pair, total, angle, entry);
+        #pragma unroll 1
+        for (int step = 0; step < STEPS; step++) {
+            cp_async_wait<STAGES - 1>();
+            __syncwarp();  // Every lane's chunks of this step have arrived.
+            pair.with_formats([&](auto format0, auto format1) {
+                using Q0 = decltype(format0);
+                using Q1 = decltype(format1);
+                const u8* row0 = (const u8*)ring[stage][0];
+                row0 += misalignment<Q0>(pair.source<Q0>(args, 0, step));
+                const u8* row1 = (const u8*)ring[stage][1];
+                row1 += misalignment<Q1>(pair.source<Q1>(args, 1, step));
+                accumulate_step<Q0, Q1>(dots, shared, row0, row1, step);
+            });
+            __syncwarp();  // Every lane has left the buffers, so they can be refilled.
+            prefetcher.fetch_next(args, ring[stage]);
+            stage = stage + 1 == STAGES ? 0 : stage + 1;
+        }
+        dots.x = warp_sum(dots.x) * inv_rms;
+        dots.y = warp_sum(dots.y) * inv_rms;
+        if (threadIdx.x % WARP_SIZE == 0) {
+            write_pair(args, pair, dots, cos_sin, kv_slot);
+        }
     }
 }

@@ -1,6 +1,10 @@
-// Prepares tokens for tensor cores. Each becomes halves and one float scale, so no size of activation overflows.
-// The input is x, with an RMS norm if NORM, or else, if GATED, the activation of the products of gate and up.
-// A block takes a token and keeps its COLUMNS values in registers.
+// Prepares tokens for the tensor cores. Each becomes FP16 values and one float scale, so that no
+// size of activation overflows.
+//
+// The input is x, with an RMS norm if NORM. If GATED, it is instead the activation of the results
+// of gate and up. A block takes a token, and keeps its COLUMNS values in registers.
+//
+// Parameters: COLUMNS, NORM, GATED, CLAMPED.
 #include "gemm/linear.cuh"
 
 struct Args {
@@ -14,39 +18,73 @@ struct Args {
     int padding;
 };
 
-constexpr int ROUNDS = ceil_div(COLUMNS / 4, THREADS);
-constexpr float LARGEST = 4096.f;
+constexpr int GROUPS = COLUMNS / 4;  // of four values
+constexpr int ROUNDS = ceil_div(GROUPS, THREADS);
+constexpr float SCALED_MAX = 4096.f;  // what a token's largest magnitude becomes
 
-extern "C" __global__ void __launch_bounds__(THREADS) to_f16(const __grid_constant__ Args a) {
-    __shared__ float scratch[2][32];
+extern "C" __global__ void __launch_bounds__(THREADS) to_f16(const __grid_constant__ Args args) {
+    __shared__ float scratch[2][WARP_SIZE];
     const size_t token = blockIdx.x;
     await_previous_kernel();
     allow_next_kernel();
-    if (a.sorted_rows && a.sorted_rows[token] < 0) return;
-    float v[ROUNDS][4], squares = 0.f, top = 1e-30f;
-    UNROLL for (int r = 0; r < ROUNDS; r++) {
-        const int column = 4 * (r * THREADS + threadIdx.x);
-        if (column >= COLUMNS) break;
-        float other[4];
+    if (args.sorted_rows && args.sorted_rows[token] < 0) {
+        return;
+    }
+
+    float values[ROUNDS][4];
+    float sum_squares = 0.f;
+    float abs_max = 1e-30f;
+    #pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        const int column = 4 * (round * THREADS + threadIdx.x);
+        if (column >= COLUMNS) {
+            break;
+        }
         if (GATED) {
-            load_results(v[r], a.results, token, 0, column), load_results(other, a.results, token, 1, column);
-            UNROLL for (int i = 0; i < 4; i++) v[r][i] = gated_activation<CLAMPED>(v[r][i], other[i]);
+            float gate[4];
+            float up[4];
+            load_results(gate, args.results, token, 0, column);
+            load_results(up, args.results, token, 1, column);
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                values[round][i] = gated_activation<CLAMPED>(gate[i], up[i]);
+            }
         } else {
-            load_float4(v[r], a.x + token * COLUMNS + column);
+            load_float4(values[round], args.x + token * COLUMNS + column);
         }
         if (NORM) {
-            load_float4(other, a.norm_weight + column);
-            UNROLL for (int i = 0; i < 4; i++) squares += v[r][i] * v[r][i], v[r][i] *= other[i];
+            float weights[4];
+            load_float4(weights, args.norm_weight + column);
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                sum_squares += values[round][i] * values[round][i];
+                values[round][i] *= weights[i];
+            }
         }
-        UNROLL for (int i = 0; i < 4; i++) top = fmaxf(top, fabsf(v[r][i]));
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            abs_max = fmaxf(abs_max, fabsf(values[round][i]));
+        }
     }
-    top = block_max(top, scratch[0]);
-    const float factor = NORM ? rsqrtf(block_sum(squares, scratch[1]) / COLUMNS + a.eps) : 1.f, k = LARGEST / top;
-    if (threadIdx.x == 0) a.token_scales[token] = factor * top / LARGEST;
-    UNROLL for (int r = 0; r < ROUNDS; r++) {
-        const int at = r * THREADS + threadIdx.x;
-        if (at >= COLUMNS / 4) break;
-        a.out[token * (COLUMNS / 4) + at] =
-            make_uint2(pack_f16x2(v[r][0] * k, v[r][1] * k), pack_f16x2(v[r][2] * k, v[r][3] * k));
+
+    abs_max = block_max(abs_max, scratch[0]);
+    float inv_rms = 1.f;
+    if (NORM) {
+        inv_rms = rsqrtf(block_sum(sum_squares, scratch[1]) / COLUMNS + args.eps);
+    }
+    const float inv_scale = SCALED_MAX / abs_max;
+    if (threadIdx.x == 0) {
+        args.token_scales[token] = inv_rms * abs_max / SCALED_MAX;
+    }
+
+    #pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        const int group = round * THREADS + threadIdx.x;
+        if (group >= GROUPS) {
+            break;
+        }
+        const u32 low = pack_f16x2(values[round][0] * inv_scale, values[round][1] * inv_scale);
+        const u32 high = pack_f16x2(values[round][2] * inv_scale, values[round][3] * inv_scale);
+        args.out[token * GROUPS + group] = make_uint2(low, high);
     }
 }

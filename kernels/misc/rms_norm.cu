@@ -1,4 +1,5 @@
-// An RMS norm on its own. A block takes a token. A thread writes only the values that it read, so `out` may be `x`.
+// Applies an RMS norm on its own. A block takes a token. A thread writes only the values that it
+// read, so `out` may be `x`.
 //
 // Parameters: COLUMNS.
 #include "common.cuh"
@@ -11,20 +12,32 @@ struct Args {
     float eps;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_constant__ Args a) {
-    __shared__ float scratch[32];
-    const float* x = a.x + (size_t)blockIdx.x * COLUMNS;
+extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_constant__ Args args) {
+    __shared__ float scratch[WARP_SIZE];
+    const float* x = args.x + (size_t)blockIdx.x * COLUMNS;
     await_previous_kernel();
     allow_next_kernel();
-    float v[4], w[4], squares = 0.f;
-    for (int at = 4 * threadIdx.x; at < COLUMNS; at += 4 * THREADS) {
-        load_float4(v, x + at);
-        UNROLL for (int i = 0; i < 4; i++) squares += v[i] * v[i];
+
+    float sum_squares = 0.f;
+    for (int column = 4 * threadIdx.x; column < COLUMNS; column += 4 * THREADS) {
+        float values[4];
+        load_float4(values, x + column);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            sum_squares += values[i] * values[i];
+        }
     }
-    const float factor = rsqrtf(block_sum(squares, scratch) / COLUMNS + a.eps);
-    for (int at = 4 * threadIdx.x; at < COLUMNS; at += 4 * THREADS) {
-        load_float4(v, x + at), load_float4(w, a.weight + at);
-        UNROLL for (int i = 0; i < 4; i++) v[i] *= factor * w[i];
-        store_float4(a.out + (size_t)blockIdx.x * a.out_pitch + at, v);
+    const float inv_rms = rsqrtf(block_sum(sum_squares, scratch) / COLUMNS + args.eps);
+
+    for (int column = 4 * threadIdx.x; column < COLUMNS; column += 4 * THREADS) {
+        float values[4];
+        float weights[4];
+        load_float4(values, x + column);
+        load_float4(weights, args.weight + column);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            values[i] *= inv_rms * weights[i];
+        }
+        store_float4(args.out + (size_t)blockIdx.x * args.out_pitch + column, values);
     }
 }

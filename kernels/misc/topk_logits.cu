@@ -1,8 +1,11 @@
-// The part of sampling that reads the whole vocabulary: the log of the softmax's denominator, and a
-// short list, in no order, that holds the `wanted` largest logits. A block takes a row.
+// Does the part of sampling that reads the whole vocabulary. It finds the logits' logsumexp, and an
+// unordered list that includes the `top_k` largest of them. A block takes a row.
 //
-// Each thread finds the largest of its share. The wanted-th largest of those is a floor that at least
-// `wanted` logits reach, and seldom many more. A count above CAPACITY means that the list is incomplete.
+// Each thread finds the maximum of its share. The k-th largest of those maxima is a threshold that
+// at least k logits reach, and seldom many more. A count above CAPACITY means that the list is
+// incomplete.
+//
+// Parameters: CAPACITY.
 #include "common.cuh"
 
 struct TopkList {
@@ -19,35 +22,66 @@ struct Args {
     int top_k;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) topk_logits(const __grid_constant__ Args a) {
-    __shared__ float scratch[2][32];
+constexpr int LOADS_IN_FLIGHT = 16;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    topk_logits(const __grid_constant__ Args args) {
+    __shared__ float scratch[2][WARP_SIZE];
     __shared__ int count;
-    const float* logits = a.logits + (size_t)blockIdx.x * a.vocab_size;
-    TopkList& list = a.lists[blockIdx.x];
-    if (threadIdx.x == 0) count = 0;
+    const float* logits = args.logits + (size_t)blockIdx.x * args.vocab_size;
+    TopkList& list = args.lists[blockIdx.x];
+    if (threadIdx.x == 0) {
+        count = 0;
+    }
     await_previous_kernel();
 
-    float own = -3e38f, total = 0.f;
-    _Pragma("unroll 16") for (int i = threadIdx.x; i < a.vocab_size; i += THREADS) {
-        const float logit = logits[i], smaller = fast_exp2(-LOG2_E * fabsf(logit - own));
-        total = logit > own ? total * smaller + 1.f : total + smaller, own = fmaxf(own, logit);
+    // This is an online softmax: the sum is always relative to the maximum so far.
+    float thread_max = -3e38f;
+    float thread_sum = 0.f;
+    #pragma unroll 16
+    for (int token = threadIdx.x; token < args.vocab_size; token += THREADS) {
+        const float logit = logits[token];
+        const float ratio = fast_exp2(-LOG2_E * fabsf(logit - thread_max));
+        thread_sum = logit > thread_max ? thread_sum * ratio + 1.f : thread_sum + ratio;
+        thread_max = fmaxf(thread_max, logit);
     }
-    const float top = block_max(own, scratch[0]);
-    total = block_sum(total * fast_exp2(LOG2_E * (own - top)), scratch[1]);
+    const float row_max = block_max(thread_max, scratch[0]);
+    thread_sum *= fast_exp2(LOG2_E * (thread_max - row_max));
+    const float row_sum = block_sum(thread_sum, scratch[1]);
 
-    u32 floor = a.top_k == 1 ? sort_key(top) : 0;
-    for (u32 bit = 1u << 31; bit && a.top_k > 1; bit >>= 1)
-        if (__syncthreads_count(sort_key(own) >= (floor | bit)) >= a.top_k) floor |= bit;
-    constexpr int BATCH = 16;  // loads in flight
-    for (int first = threadIdx.x; first < a.vocab_size && sort_key(own) >= floor; first += BATCH * THREADS) {
-        float v[BATCH];
-        UNROLL for (int j = 0; j < BATCH; j++) v[j] = logits[min(first + j * THREADS, a.vocab_size - 1)];
-        UNROLL for (int j = 0; j < BATCH; j++) {
-            if (first + j * THREADS >= a.vocab_size || sort_key(v[j]) < floor) continue;
-            const int at = atomicAdd(&count, 1);
-            if (at < CAPACITY) list.token_ids[at] = first + j * THREADS, list.logits[at] = v[j];
+    // The threshold is a sort key. A binary search finds it, from the top bit down.
+    u32 threshold = args.top_k == 1 ? sort_key(row_max) : 0;
+    for (u32 bit = 1u << 31; bit != 0 && args.top_k > 1; bit >>= 1) {
+        const int reached = __syncthreads_count(sort_key(thread_max) >= (threshold | bit));
+        if (reached >= args.top_k) {
+            threshold |= bit;
+        }
+    }
+
+    // Only threads whose maximum reaches the threshold read their share again.
+    for (int first = threadIdx.x; first < args.vocab_size && sort_key(thread_max) >= threshold;
+         first += LOADS_IN_FLIGHT * THREADS) {
+        float loaded[LOADS_IN_FLIGHT];
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            loaded[i] = logits[min(first + i * THREADS, args.vocab_size - 1)];
+        }
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            const int token = first + i * THREADS;
+            if (token >= args.vocab_size || sort_key(loaded[i]) < threshold) {
+                continue;
+            }
+            const int index = atomicAdd(&count, 1);
+            if (index < CAPACITY) {
+                list.token_ids[index] = token;
+                list.logits[index] = loaded[i];
+            }
         }
     }
     __syncthreads();
-    if (threadIdx.x == 0) list.count = count, list.logsumexp = top + logf(total);
+    if (threadIdx.x == 0) {
+        list.count = count;
+        list.logsumexp = row_max + logf(row_sum);
+    }
 }

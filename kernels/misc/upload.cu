@@ -1,4 +1,7 @@
-// Copies 16-byte chunks from mapped host memory. The blocks are few and small, so that other kernels run beside them.
+// Copies 16-byte chunks from mapped host memory. The blocks are few and small, so that other
+// kernels run beside them.
+//
+// Parameters: LOADS_IN_FLIGHT, for each thread.
 #include "common.cuh"
 
 struct Args {
@@ -7,14 +10,25 @@ struct Args {
     long long chunks;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) upload(const __grid_constant__ Args a) {
+extern "C" __global__ void __launch_bounds__(THREADS) upload(const __grid_constant__ Args args) {
     await_previous_kernel();
-    const long long step = (long long)gridDim.x * THREADS * LOADS_IN_FLIGHT;
-    for (long long first = blockIdx.x * THREADS * LOADS_IN_FLIGHT + threadIdx.x; first < a.chunks; first += step) {
-        uint4 chunks[LOADS_IN_FLIGHT];
-        UNROLL for (int j = 0; j < LOADS_IN_FLIGHT; j++)
-            if (first + j * THREADS < a.chunks) chunks[j] = a.source[first + j * THREADS];
-        UNROLL for (int j = 0; j < LOADS_IN_FLIGHT; j++)
-            if (first + j * THREADS < a.chunks) a.out[first + j * THREADS] = chunks[j];
+    const long long stride = (long long)gridDim.x * THREADS * LOADS_IN_FLIGHT;
+    const long long start = blockIdx.x * THREADS * LOADS_IN_FLIGHT + threadIdx.x;
+    for (long long first = start; first < args.chunks; first += stride) {
+        uint4 loaded[LOADS_IN_FLIGHT];
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            const long long chunk = first + i * THREADS;
+            if (chunk < args.chunks) {
+                loaded[i] = args.source[chunk];
+            }
+        }
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            const long long chunk = first + i * THREADS;
+            if (chunk < args.chunks) {
+                args.out[chunk] = loaded[i];
+            }
+        }
     }
 }

@@ -1,15 +1,21 @@
-// In latent attention a cache entry is one key of HEAD_DIM values, for all heads. The first KV_LORA_RANK of them serve as
-// the value too, and the rest are rotated. The types of entry are as in kv.cuh.
+// What the kernels of multi-head latent attention (MLA) share.
+//
+// A cache entry is one key of HEAD_DIM values, for all heads. Its first KV_LORA_RANK values are the
+// latent, which serves as the value too, and the rest are rotated by RoPE. Entries are f16 or q8_0,
+// as in attention/kv.cuh.
 #pragma once
 #include "attention/kv.cuh"
 
-constexpr int ROTATED = HEAD_DIM - KV_LORA_RANK;
-constexpr float NO_PEAK = -1e30f;
+constexpr int QK_ROPE_DIM = HEAD_DIM - KV_LORA_RANK;
 
-// `at` counts from the first rotated value.
-__forceinline__ void rotate_four(float (&v)[4], const float2* angles, int position, int at) {
-    UNROLL for (int i = 0; i < 4; i += 2) {
-        const float2 pair = rotate(make_float2(v[i], v[i + 1]), angles[(size_t)position * (ROTATED / 2) + (at + i) / 2]);
-        v[i] = pair.x, v[i + 1] = pair.y;
+// Applies RoPE to four consecutive values. `dim` counts from the first rotated value.
+__forceinline__ void rotate_four(float (&values)[4], const float2* cos_sin, int position, int dim) {
+    #pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+        const float2 pair = make_float2(values[i], values[i + 1]);
+        const size_t angle = (size_t)position * (QK_ROPE_DIM / 2) + (dim + i) / 2;
+        const float2 rotated = rotate(pair, cos_sin[angle]);
+        values[i] = rotated.x;
+        values[i + 1] = rotated.y;
     }
 }

@@ -1,4 +1,5 @@
-// Merges what mla_attention found in each split of the keys. A block takes a query; a thread, two of its values.
+// Merges what mla_attention found in each split of the keys. A block takes a query, and a thread
+// takes two of its values.
 //
 // Parameters: KV_LORA_RANK, HEAD_DIM.
 #include "mla/mla.cuh"
@@ -11,28 +12,47 @@ struct Args {
     int padding;
 };
 
-constexpr int AT_ONCE = 16;
-static_assert(KV_LORA_RANK <= 2 * THREADS && THREADS % AT_ONCE == 0);
+constexpr int LATENT_PAIRS = KV_LORA_RANK / 2;
+constexpr int LOADS_IN_FLIGHT = 16;
+static_assert(KV_LORA_RANK <= 2 * THREADS);
+static_assert(THREADS % LOADS_IN_FLIGHT == 0);
 
-extern "C" __global__ void __launch_bounds__(THREADS) mla_merge(const __grid_constant__ Args a) {
-    __shared__ float scratch[2][32], shares[THREADS];
+extern "C" __global__ void __launch_bounds__(THREADS) mla_merge(const __grid_constant__ Args args) {
+    __shared__ float scratch[2][WARP_SIZE];
+    __shared__ float weights[THREADS];  // [split]; zero past the last
     await_previous_kernel();
     allow_next_kernel();
-    const float2 own = threadIdx.x < a.splits ? a.softmax_stats[threadIdx.x * gridDim.x + blockIdx.x] : make_float2(NO_PEAK, 0.f);
-    const float share = own.y * fast_exp2(own.x - block_max(own.x, scratch[0]));
-    shares[threadIdx.x] = share;
-    const float total = block_sum(share, scratch[1]);
-    if (threadIdx.x >= KV_LORA_RANK / 2) return;
 
-    float x = 0.f, y = 0.f;
-    for (int first = 0; first < a.splits; first += AT_ONCE) {
-        u32 pairs[AT_ONCE];  // read first, so that the loads overlap
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            const size_t query = (size_t)(first + i) * gridDim.x + blockIdx.x;
-            pairs[i] = shares[first + i] > 0.f ? a.partials[query * (KV_LORA_RANK / 2) + threadIdx.x] : 0;
-        }
-        UNROLL for (int i = 0; i < AT_ONCE; i++)
-            x += shares[first + i] * f16_to_f32(pairs[i]), y += shares[first + i] * f16_to_f32(pairs[i] >> 16);
+    // First a thread takes a split, and finds its row_sum relative to the maximum of all.
+    float2 stats = make_float2(EMPTY_ROW_MAX, 0.f);
+    if (threadIdx.x < args.splits) {
+        stats = args.softmax_stats[threadIdx.x * gridDim.x + blockIdx.x];
     }
-    a.out[(size_t)blockIdx.x * (KV_LORA_RANK / 2) + threadIdx.x] = pack_f16x2(x / total, y / total);
+    const float row_max = block_max(stats.x, scratch[0]);
+    const float weight = stats.y * fast_exp2(stats.x - row_max);
+    weights[threadIdx.x] = weight;
+    const float row_sum = block_sum(weight, scratch[1]);  // Its barrier also covers `weights`.
+    if (threadIdx.x >= LATENT_PAIRS) {
+        return;
+    }
+
+    float low = 0.f;
+    float high = 0.f;
+    for (int first = 0; first < args.splits; first += LOADS_IN_FLIGHT) {
+        // A split of no weight has not written its partial result.
+        u32 pairs[LOADS_IN_FLIGHT];
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            const size_t query = (size_t)(first + i) * gridDim.x + blockIdx.x;
+            pairs[i] =
+                weights[first + i] > 0.f ? args.partials[query * LATENT_PAIRS + threadIdx.x] : 0;
+        }
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            low += weights[first + i] * f16_to_f32(pairs[i]);
+            high += weights[first + i] * f16_to_f32(pairs[i] >> 16);
+        }
+    }
+    const u32 merged = pack_f16x2(low / row_sum, high / row_sum);
+    args.out[(size_t)blockIdx.x * LATENT_PAIRS + threadIdx.x] = merged;
 }

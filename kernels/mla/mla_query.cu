@@ -1,10 +1,13 @@
-// Finishes the queries of a group of heads, as halves that carry the scores' scale. Their rotated values go to
-// their place in the latent's space; the QK_NOPE_DIM ones wait for mla_heads to move them there.
-// A thread takes four values (x) of one token (y).
+// The epilogue of MLA's query projection, for a group of heads. It writes FP16 queries that carry
+// the scale of the scores, and a factor of log2(e) for exp2.
+//
+// Their rotated values go straight to their place in `q`. The other QK_NOPE_DIM go to `q_nope`,
+// from where mla_heads projects them into the latent space. A thread takes four values (x) of one
+// token (y).
 //
 // Parameters: KV_LORA_RANK, HEAD_DIM, QK_NOPE_DIM.
-#include "mla/mla.cuh"
 #include "gemm/linear.cuh"
+#include "mla/mla.cuh"
 
 struct Args {
     GemmResults results;    // the first matrix is q, for all heads
@@ -14,23 +17,40 @@ struct Args {
     u16* q;                 // FP16 [token][head][HEAD_DIM]
     int first_head;
     int heads;
-    float scale;            // of the attention scores
+    float scale;  // of the attention scores
     int padding;
 };
 
-constexpr int KEY_SIZE = QK_NOPE_DIM + ROTATED;
+constexpr int QK_DIM = QK_NOPE_DIM + QK_ROPE_DIM;
 
-extern "C" __global__ void __launch_bounds__(THREADS) mla_query(const __grid_constant__ Args a) {
-    const int index = 4 * (blockIdx.x * THREADS + threadIdx.x), head = index / KEY_SIZE, at = index % KEY_SIZE;
-    const int token = blockIdx.y, position = a.positions[token];
+extern "C" __global__ void __launch_bounds__(THREADS) mla_query(const __grid_constant__ Args args) {
+    const int index = 4 * (blockIdx.x * THREADS + threadIdx.x);
+    const int head = index / QK_DIM;  // within the group
+    const int dim = index % QK_DIM;
+    const int token = blockIdx.y;
+    const int position = args.positions[token];
     await_previous_kernel();
     allow_next_kernel();
-    if (head >= a.heads) return;
-    float v[4];
-    load_results(v, a.results, token, 0, a.first_head * KEY_SIZE + index);
-    if (at >= QK_NOPE_DIM) rotate_four(v, a.cos_sin, position, at - QK_NOPE_DIM);
-    UNROLL for (int i = 0; i < 4; i++) v[i] = clamp_to_f16(v[i] * (a.scale * LOG2_E));
-    const size_t query = token * a.heads + head;
-    u16* to = at < QK_NOPE_DIM ? a.q_nope + query * QK_NOPE_DIM + at : a.q + query * HEAD_DIM + KV_LORA_RANK + at - QK_NOPE_DIM;
-    *(uint2*)to = make_uint2(pack_f16x2(v[0], v[1]), pack_f16x2(v[2], v[3]));
+    if (head >= args.heads) {
+        return;
+    }
+
+    float values[4];
+    load_results(values, args.results, token, 0, args.first_head * QK_DIM + index);
+    if (dim >= QK_NOPE_DIM) {
+        rotate_four(values, args.cos_sin, position, dim - QK_NOPE_DIM);
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        values[i] = clamp_to_f16(values[i] * (args.scale * LOG2_E));
+    }
+
+    const size_t query = token * args.heads + head;
+    u16* out;
+    if (dim < QK_NOPE_DIM) {
+        out = args.q_nope + query * QK_NOPE_DIM + dim;
+    } else {
+        out = args.q + query * HEAD_DIM + KV_LORA_RANK + dim - QK_NOPE_DIM;
+    }
+    *(uint2*)out = make_uint2(pack_f16x2(values[0], values[1]), pack_f16x2(values[2], values[3]));
 }

@@ -1,5 +1,8 @@
-// Counts the uses of one layer's picks, and gives each miss the slot of the least used expert. One block.
-// A thread takes an expert, and then a share of the slots. It only marks the misses; later kernels copy them.
+// Runs the expert cache on the GPU, as LFU with decay. It counts the uses of one layer's top-k
+// experts, and gives each miss the slot of the least used expert. It only marks the misses; later
+// kernels copy them.
+//
+// It runs as one block. A thread takes an expert, and then a share of the slots.
 #include "moe/experts.cuh"
 
 using u64 = unsigned long long;
@@ -15,67 +18,114 @@ struct Args {
     int layer;
     int num_experts;
     int num_slots;
-    float half_life;            // of a use count, in passes
+    float half_life;  // of a use count, in passes
 };
 
-// Its score, then its number, so that the least key is the victim.
-__forceinline__ u64 cheapest_own_slot(const Args& a, const int* wanted) {
-    u64 best = ~0ull;
-    _Pragma("unroll 4") for (int slot = threadIdx.x; slot < a.num_slots; slot += THREADS) {
-        const u32 holder = a.slot_to_expert[slot], own = holder - a.layer * a.num_experts;
-        const u64 key = (u64)sort_key(a.scores[holder]) << 32 | slot;
-        if (key < best && !(own < a.num_experts && wanted[own])) best = key;
+// Returns the best victim among this thread's slots, sparing the experts that this layer needs.
+// A victim's key is its score and then its slot, so the least key is the one to evict.
+__forceinline__ u64 thread_victim(const Args& args, const int* uses) {
+    u64 victim = ~0ull;
+    #pragma unroll 4
+    for (int slot = threadIdx.x; slot < args.num_slots; slot += THREADS) {
+        const u32 holder = args.slot_to_expert[slot];
+        const u32 in_layer = holder - args.layer * args.num_experts;  // Earlier layers wrap around.
+        const u64 key = ((u64)sort_key(args.scores[holder]) << 32) | slot;
+        if (key < victim && !(in_layer < args.num_experts && uses[in_layer] != 0)) {
+            victim = key;
+        }
     }
-    return best;
+    return victim;
 }
 
-__forceinline__ u64 warp_least(u64 key) {
-    UNROLL for (int i = 16; i > 0; i /= 2) {
-        const u64 other = __shfl_xor_sync(FULL_MASK, key, i);
+__forceinline__ u64 warp_min(u64 key) {
+    #pragma unroll
+    for (int offset = WARP_SIZE / 2; offset > 0; offset /= 2) {
+        const u64 other = __shfl_xor_sync(FULL_MASK, key, offset);
         key = other < key ? other : key;
     }
     return key;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) cache_admit(const __grid_constant__ Args a) {
-    static_assert(THREADS == 1024);
-    __shared__ int wanted[THREADS];
-    __shared__ u32 missing[32];
-    __shared__ u64 least[2][32];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = a.layer * a.num_experts, own = first + threadIdx.x;
-    wanted[threadIdx.x] = 0;
+// Returns log2(2^a + 2^b), without overflow.
+__forceinline__ float log2_add(float a, float b) {
+    return fmaxf(a, b) + log2f(1.f + exp2f(-fabsf(a - b)));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    cache_admit(const __grid_constant__ Args args) {
+    static_assert(WARPS == WARP_SIZE);
+    __shared__ int uses[THREADS];           // [expert]: how many rows chose it
+    __shared__ u32 miss_masks[WARPS];       // a bit for each expert
+    __shared__ u64 warp_victims[2][WARPS];  // Two sets alternate, so a miss needs one barrier.
+    const int lane = threadIdx.x % WARP_SIZE;
+    const int warp = threadIdx.x / WARP_SIZE;
+    const int layer_start = args.layer * args.num_experts;
+    const int expert = layer_start + threadIdx.x;
+    uses[threadIdx.x] = 0;
     __syncthreads();
     await_previous_kernel();
     allow_next_kernel();
-    const bool real = threadIdx.x < a.num_experts, absent = real && a.locations[own].slot < 0;
-    const float old = real ? a.scores[own] : 0.f;
-    const int passes = a.counters[0] + (a.layer == 0);
-    for (int i = threadIdx.x; i < a.rows * a.top_k; i += THREADS) atomicAdd(wanted + a.topk_ids[i], 1);
+
+    const bool is_expert = threadIdx.x < args.num_experts;
+    const bool absent = is_expert && args.locations[expert].slot < 0;
+    const float old_score = is_expert ? args.scores[expert] : 0.f;
+    const int passes =
+        args.counters[0] + (args.layer == 0 ? 1 : 0);  // The first layer starts a pass.
+    for (int i = threadIdx.x; i < args.rows * args.top_k; i += THREADS) {
+        atomicAdd(uses + args.topk_ids[i], 1);
+    }
     __syncthreads();
 
-    const bool picked = wanted[threadIdx.x], missed = picked && absent;
-    if (picked) {
-        const float gain = log2f((float)wanted[threadIdx.x] / a.rows) + passes / a.half_life;
-        a.scores[own] = fmaxf(old, gain) + log2f(1.f + exp2f(-fabsf(old - gain)));
+    // Rather than old uses decaying, a new one counts twice as much with every half-life.
+    const bool used = uses[threadIdx.x] != 0;
+    const bool missed = used && absent;
+    if (used) {
+        const float gain = log2f((float)uses[threadIdx.x] / args.rows) + passes / args.half_life;
+        args.scores[expert] = log2_add(old_score, gain);
     }
-    if (real) a.locations[own].missed = missed;
-    const u32 picked_lanes = __ballot_sync(FULL_MASK, picked), missed_lanes = __ballot_sync(FULL_MASK, missed);
-    if (lane == 0) missing[warp] = missed_lanes;
-    if (lane == 0 && picked_lanes) atomicAdd(a.counters + 1 + 2 * a.layer, __popc(picked_lanes));
-    const int misses = __syncthreads_count(missed);
-    if (threadIdx.x == 0) a.counters[0] = passes, atomicAdd(a.counters + 2 + 2 * a.layer, misses);
-    if (!misses) return;
+    if (is_expert) {
+        args.locations[expert].missed = missed;
+    }
 
-    u64 best = cheapest_own_slot(a, wanted);
-    for (int word = 0, turn = 0; turn < misses; word++)
-        for (u32 bits = missing[word]; bits; bits &= bits - 1, turn++) {
-            const u64 of_warp = warp_least(best);
-            if (lane == 0) least[turn % 2][warp] = of_warp;
+    const u32 used_lanes = __ballot_sync(FULL_MASK, used);
+    const u32 missed_lanes = __ballot_sync(FULL_MASK, missed);
+    if (lane == 0) {
+        miss_masks[warp] = missed_lanes;
+    }
+    if (lane == 0 && used_lanes != 0) {
+        int* layer_uses = args.counters + 1 + 2 * args.layer;
+        atomicAdd(layer_uses, __popc(used_lanes));
+    }
+    const int misses = __syncthreads_count(missed);
+    if (threadIdx.x == 0) {
+        args.counters[0] = passes;
+        int* layer_misses = args.counters + 2 + 2 * args.layer;
+        atomicAdd(layer_misses, misses);
+    }
+    if (misses == 0) {
+        return;
+    }
+
+    // For each miss in turn, the thread with the block's best victim evicts it and finds another.
+    u64 victim = thread_victim(args, uses);
+    for (int word = 0, turn = 0; turn < misses; word++) {
+        for (u32 bits = miss_masks[word]; bits != 0; bits &= bits - 1) {
+            const u64 warp_victim = warp_min(victim);
+            if (lane == 0) {
+                warp_victims[turn % 2][warp] = warp_victim;
+            }
             __syncthreads();
-            if (warp_least(least[turn % 2][lane]) != best) continue;
-            const int slot = (int)best, expert = first + 32 * word + __ffs(bits) - 1;
-            a.locations[a.slot_to_expert[slot]].slot = -1;
-            a.slot_to_expert[slot] = expert, a.locations[expert].slot = slot;
-            if (turn + 1 < misses) best = cheapest_own_slot(a, wanted);
+            if (warp_min(warp_victims[turn % 2][lane]) == victim) {
+                const int slot = (int)victim;
+                const int admitted = layer_start + WARP_SIZE * word + __ffs(bits) - 1;
+                args.locations[args.slot_to_expert[slot]].slot = -1;
+                args.slot_to_expert[slot] = admitted;
+                args.locations[admitted].slot = slot;
+                if (turn + 1 < misses) {
+                    victim = thread_victim(args, uses);
+                }
+            }
+            turn++;
         }
+    }
 }

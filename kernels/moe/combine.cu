@@ -1,5 +1,8 @@
-// Adds experts' weighted results to the residual, one at a time and in the order in which they lie.
-// So the sum is the same however the picks are dealt among launches. A thread takes four values (x) of a row (y).
+// Adds the experts' weighted outputs to the residual stream, one at a time and in order of their
+// sorted positions. So the sum is the same however the experts are divided among launches.
+// A thread takes four values (x) of a row (y).
+//
+// Parameters: TOP_K.
 #include "common.cuh"
 
 struct Args {
@@ -13,30 +16,59 @@ struct Args {
     int padding;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ Args a) {
-    const int lane = threadIdx.x % 32, column = 4 * (blockIdx.x * THREADS + threadIdx.x);
-    const int pick = blockIdx.y * TOP_K + min(lane, TOP_K - 1);
+extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ Args args) {
+    const int lane = threadIdx.x % WARP_SIZE;
+    const int column = 4 * (blockIdx.x * THREADS + threadIdx.x);
+    const int topk_index = blockIdx.y * TOP_K + min(lane, TOP_K - 1);
     await_previous_kernel();
     allow_next_kernel();
-    const int spot = a.sorted_positions ? a.sorted_positions[pick] - a.first_position : lane;
-    const float weight = a.topk_weights[pick];
-    const bool here = lane < TOP_K && spot >= 0 && spot < a.num_positions;
-    const int total = __popc(__ballot_sync(FULL_MASK, here));
-    if (!total) return;
-    int turn = 0;
-    UNROLL for (int i = 0; i < TOP_K; i++) turn += __shfl_sync(FULL_MASK, here ? spot : a.num_positions, i) < spot;
 
-    float v[TOP_K][4], w[TOP_K], sum[4];
-    float* x = a.x + (size_t)blockIdx.y * a.n_embd + column;
-    if (column < a.n_embd) load_float4(sum, x);
-    UNROLL for (int i = 0; i < TOP_K; i++) {
-        const int owner = max(__ffs(__ballot_sync(FULL_MASK, here && turn == i)) - 1, 0);
-        const size_t from = __shfl_sync(FULL_MASK, spot, owner);
-        w[i] = __shfl_sync(FULL_MASK, weight, owner);
-        if (i < total && column < a.n_embd) load_float4(v[i], a.expert_outputs + from * a.n_embd + column);
+    // In every warp, lane k first looks at the row's k-th expert, and finds its turn in the sum.
+    const int position =
+        args.sorted_positions ? args.sorted_positions[topk_index] - args.first_position : lane;
+    const float weight = args.topk_weights[topk_index];
+    const bool in_launch = lane < TOP_K && position >= 0 && position < args.num_positions;
+    const int count = __popc(__ballot_sync(FULL_MASK, in_launch));
+    if (count == 0) {
+        return;
     }
-    if (column >= a.n_embd) return;
-    UNROLL for (int i = 0; i < TOP_K; i++) UNROLL for (int c = 0; c < 4; c++)
-        if (i < total) sum[c] = fmaf(w[i], v[i][c], sum[c]);
+    int turn = 0;
+    #pragma unroll
+    for (int k = 0; k < TOP_K; k++) {
+        const int other = __shfl_sync(FULL_MASK, in_launch ? position : args.num_positions, k);
+        turn += other < position ? 1 : 0;
+    }
+
+    // Threads past the row's end stay for now, because the shuffles need the whole warp.
+    float* x = args.x + (size_t)blockIdx.y * args.n_embd + column;
+    float sum[4];
+    if (column < args.n_embd) {
+        load_float4(sum, x);
+    }
+    float outputs[TOP_K][4];  // by turn
+    float weights[TOP_K];
+    #pragma unroll
+    for (int k = 0; k < TOP_K; k++) {
+        const u32 owners = __ballot_sync(FULL_MASK, in_launch && turn == k);
+        const int owner = max(__ffs(owners) - 1, 0);
+        const size_t source = __shfl_sync(FULL_MASK, position, owner);
+        weights[k] = __shfl_sync(FULL_MASK, weight, owner);
+        if (k < count && column < args.n_embd) {
+            load_float4(outputs[k], args.expert_outputs + source * args.n_embd + column);
+        }
+    }
+    if (column >= args.n_embd) {
+        return;
+    }
+
+    #pragma unroll
+    for (int k = 0; k < TOP_K; k++) {
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if (k < count) {
+                sum[i] = fmaf(weights[k], outputs[k][i], sum[i]);
+            }
+        }
+    }
     store_float4(x, sum);
 }

@@ -1,6 +1,9 @@
-// Where one layer's experts are. ntx_gds/backend/extra/experts.py describes the fields.
+// Describes where one layer's experts are, and copies them from pinned RAM to VRAM.
 #pragma once
 #include "gemm/linear.cuh"
+
+// The order of an expert's matrices.
+enum { MATRIX_GATE, MATRIX_UP, MATRIX_DOWN };
 
 struct ExpertLocation {
     int slot;        // in VRAM, or -1
@@ -16,35 +19,55 @@ struct ExpertTable {
     long long slot_bytes;
 };
 
-__forceinline__ u8* matrix_data(const ExpertTable& t, const ExpertLocation& p, int part) {
-    return t.slots + p.slot * t.slot_bytes + p.offsets[part];
-}
-
-// Bytes begin to end of a matrix, from its host slot to its slot, by the whole block. Neighbouring blocks may both
-// write the 16 bytes at their border. Warps take whole lines, as the link is slow for parts of them.
-__forceinline__ void fetch_bytes(const ExpertTable& t, const ExpertLocation& p, int part, int begin, int end) {
-    constexpr int BATCH = 4;  // loads in flight
-    const uint4* from = (const uint4*)(t.host_slots + p.host_slot * t.slot_bytes);
-    uint4* to = (uint4*)(t.slots + p.slot * t.slot_bytes);
-    const int first = (p.offsets[part] + begin) / 16, last = ceil_div(p.offsets[part] + end, 16);
-    for (int base = first / 32 * 32 + threadIdx.x; base < last; base += BATCH * THREADS) {
-        uint4 v[BATCH];
-        const auto inside = [&](int i) { return base + i * THREADS >= first && base + i * THREADS < last; };
-        UNROLL for (int i = 0; i < BATCH; i++)
-            if (inside(i)) v[i] = from[base + i * THREADS];
-        UNROLL for (int i = 0; i < BATCH; i++)
-            if (inside(i)) to[base + i * THREADS] = v[i];
-    }
-}
-
-// What all experts have of one matrix.
+// What all of a layer's experts have in common for one of their three matrices.
 struct ExpertMatrix {
     const float* bias;   // [expert][rows], or null
     const float* scale;  // [expert], or one for all experts, or null
     int rows;
-    int scale_stride;    // 1 if each expert has its own scale, else 0
+    int scale_stride;  // 1 if each expert has its own scale, else 0
 };
 
-__forceinline__ Matrix matrix_of(const ExpertMatrix& m, int expert, const u8* data) {
-    return {data, m.bias ? m.bias + expert * m.rows : nullptr, m.scale ? m.scale + expert * m.scale_stride : nullptr, m.rows, 0};
+// Returns where matrix `which` of an expert starts in VRAM.
+__forceinline__ u8* matrix_data(const ExpertTable& table, const ExpertLocation& location,
+                                int which) {
+    return table.slots + location.slot * table.slot_bytes + location.offsets[which];
+}
+
+// Returns one expert's matrix, whose weights are at `data`.
+__forceinline__ Matrix matrix_of(const ExpertMatrix& common, int expert, const u8* data) {
+    const float* bias = common.bias ? common.bias + expert * common.rows : nullptr;
+    const float* scale = common.scale ? common.scale + expert * common.scale_stride : nullptr;
+    return {data, bias, scale, common.rows, 0};
+}
+
+// Copies bytes `begin` to `end` of an expert's matrix from its host slot to its VRAM slot. The
+// whole block calls this. Neighbouring blocks may both write the 16-byte chunk at their border.
+__forceinline__ void fetch_bytes(const ExpertTable& table, const ExpertLocation& location,
+                                 int which, int begin, int end) {
+    constexpr int LOADS_IN_FLIGHT = 4;
+    const uint4* source = (const uint4*)(table.host_slots + location.host_slot * table.slot_bytes);
+    uint4* target = (uint4*)(table.slots + location.slot * table.slot_bytes);
+    const int begin_chunk = (location.offsets[which] + begin) / 16;
+    const int end_chunk = ceil_div(location.offsets[which] + end, 16);
+
+    // Warps take whole cache lines, because PCIe is slow for parts of them.
+    const int start = begin_chunk / WARP_SIZE * WARP_SIZE + threadIdx.x;
+    for (int first = start; first < end_chunk; first += LOADS_IN_FLIGHT * THREADS) {
+        uint4 loaded[LOADS_IN_FLIGHT];
+        const auto in_range = [&](int i) {
+            return first + i * THREADS >= begin_chunk && first + i * THREADS < end_chunk;
+        };
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            if (in_range(i)) {
+                loaded[i] = source[first + i * THREADS];
+            }
+        }
+        #pragma unroll
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+            if (in_range(i)) {
+                target[first + i * THREADS] = loaded[i];
+            }
+        }
+    }
 }

@@ -1,5 +1,7 @@
-// From a router's products to picks and weights. A row (x) has two blocks (y).
-// In the first, a thread takes an expert and counts those that beat it. The second norms the row for the experts.
+// Turns a router's logits into each row's top-k experts and their weights.
+//
+// A row (x) has two blocks (y). In the first, a thread takes an expert and counts those that beat
+// it. The second norms the row for the experts, and finishes the shared expert's gate.
 #include "gemm/linear.cuh"
 
 struct Args {
@@ -13,77 +15,143 @@ struct Args {
     float* shared_expert_gates;    // [row]
     int n_embd;
     int top_k;
-    int sigmoid;                   // whether scores are sigmoids, rather than a softmax
-    int renormalize;               // whether the top-k weights are made to sum to 1
+    int sigmoid;      // whether scores are sigmoids, rather than a softmax
+    int renormalize;  // whether the top-k weights are made to sum to 1
     int num_groups;
     int topk_groups;
-    float routed_scale;            // a last factor on the weights
+    float routed_scale;  // a last factor on the weights
     float eps;
 };
 
-__forceinline__ float logistic(float value) { return 1.f / (1.f + expf(-value)); }
+// The order of the matrices in `Args::results`.
+enum { MATRIX_ROUTER, MATRIX_SHARED_GATE };
 
-__forceinline__ void norm_row(const Args& a, float* scratch) {
-    const size_t first = (size_t)blockIdx.x * a.n_embd;
-    float squares = 0.f, v[4], w[4];
-    _Pragma("unroll 4") for (int at = 4 * threadIdx.x; at < a.n_embd; at += 4 * THREADS) {
-        load_float4(v, a.x + first + at);
-        UNROLL for (int i = 0; i < 4; i++) squares += v[i] * v[i];
+__forceinline__ float sigmoid(float value) {
+    return 1.f / (1.f + expf(-value));
+}
+
+// Writes the RMS norm of the block's row.
+__forceinline__ void norm_row(const Args& args, float* scratch) {
+    const size_t row_offset = (size_t)blockIdx.x * args.n_embd;
+    float sum_squares = 0.f;
+    #pragma unroll 4
+    for (int column = 4 * threadIdx.x; column < args.n_embd; column += 4 * THREADS) {
+        float values[4];
+        load_float4(values, args.x + row_offset + column);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            sum_squares += values[i] * values[i];
+        }
     }
-    const float factor = rsqrtf(block_sum(squares, scratch) / a.n_embd + a.eps);
-    _Pragma("unroll 4") for (int at = 4 * threadIdx.x; at < a.n_embd; at += 4 * THREADS) {
-        load_float4(v, a.x + first + at), load_float4(w, a.norm_weight + at);
-        UNROLL for (int i = 0; i < 4; i++) v[i] *= factor * w[i];
-        store_float4(a.normed + first + at, v);
+    const float inv_rms = rsqrtf(block_sum(sum_squares, scratch) / args.n_embd + args.eps);
+
+    #pragma unroll 4
+    for (int column = 4 * threadIdx.x; column < args.n_embd; column += 4 * THREADS) {
+        float values[4];
+        float weights[4];
+        load_float4(values, args.x + row_offset + column);
+        load_float4(weights, args.norm_weight + column);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            values[i] *= inv_rms * weights[i];
+        }
+        store_float4(args.normed + row_offset + column, values);
     }
 }
 
-// The lower index wins a tie, and even NaNs have an order, so every place is taken exactly once.
-__forceinline__ int place_among(const u32* keys, int count, int own) {
-    int ahead = 0;
-    _Pragma("unroll 8") for (int i = 0; i < count; i++) ahead += keys[i] > keys[own] || (keys[i] == keys[own] && i < own);
-    return ahead;
+// Returns values[index % 4]. A variable subscript would move the array out of registers.
+__forceinline__ float select_of_four(const float (&values)[4], int index) {
+    if (index % 4 == 0) {
+        return values[0];
+    }
+    if (index % 4 == 1) {
+        return values[1];
+    }
+    return index % 4 == 2 ? values[2] : values[3];
 }
 
-__forceinline__ bool in_a_used_group(const Args& a, int experts, float merit) {
-    __shared__ float merits[THREADS];
-    __shared__ u32 worth[THREADS];
-    const int size = experts / a.num_groups;
-    merits[threadIdx.x] = merit;
+// Returns how many of `count` sort keys beat number `index`. The lower index wins a tie, and even
+// NaNs have an order, so every rank is taken exactly once.
+__forceinline__ int rank_among(const u32* keys, int count, int index) {
+    int rank = 0;
+    #pragma unroll 8
+    for (int i = 0; i < count; i++) {
+        const bool beats = keys[i] > keys[index] || (keys[i] == keys[index] && i < index);
+        rank += beats ? 1 : 0;
+    }
+    return rank;
+}
+
+// Returns whether this thread's expert is in one of the `topk_groups` best groups. A group's score
+// is the sum of its two best. The whole block calls this.
+__forceinline__ bool in_top_group(const Args& args, int num_experts, float choice_score) {
+    __shared__ float scores[THREADS];
+    __shared__ u32 group_keys[THREADS];
+    const int group_size = num_experts / args.num_groups;
+    scores[threadIdx.x] = choice_score;
     __syncthreads();
-    if (threadIdx.x < a.num_groups) {
-        float best = minus_infinity(), second = best;
-        for (int i = threadIdx.x * size; i < (threadIdx.x + 1) * size; i++)
-            second = fmaxf(second, fminf(best, merits[i])), best = fmaxf(best, merits[i]);
-        worth[threadIdx.x] = sort_key(size > 1 ? best + second : best);
+    if (threadIdx.x < args.num_groups) {
+        float best = minus_infinity();
+        float second = minus_infinity();
+        for (int i = threadIdx.x * group_size; i < (threadIdx.x + 1) * group_size; i++) {
+            second = fmaxf(second, fminf(best, scores[i]));
+            best = fmaxf(best, scores[i]);
+        }
+        group_keys[threadIdx.x] = sort_key(group_size > 1 ? best + second : best);
     }
     __syncthreads();
-    return threadIdx.x < experts && place_among(worth, a.num_groups, threadIdx.x / size) < a.topk_groups;
+    if (threadIdx.x >= num_experts) {
+        return false;
+    }
+    return rank_among(group_keys, args.num_groups, threadIdx.x / group_size) < args.topk_groups;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constant__ Args a) {
-    __shared__ float scratch[3][32];
+extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constant__ Args args) {
+    __shared__ float scratch[3][WARP_SIZE];
     __shared__ u32 keys[THREADS];
-    const int experts = a.results.matrices[0].rows, expert = threadIdx.x, row = blockIdx.x;
-    const bool real = expert < experts;
+    const int num_experts = args.results.matrices[MATRIX_ROUTER].rows;
+    const int expert = threadIdx.x;
+    const int row = blockIdx.x;
+    const bool is_expert = expert < num_experts;
     await_previous_kernel();
     allow_next_kernel();
-    float v[4] = {};
-    if (blockIdx.y) {
-        if (threadIdx.x == 0 && a.results.matrices[1].rows) load_results(v, a.results, row, 1, 0), a.shared_expert_gates[row] = logistic(v[0]);
-        return norm_row(a, scratch[0]);
-    }
-    if (real) load_results(v, a.results, row, 0, expert / 4 * 4);
-    const float logit = !real ? minus_infinity() : expert % 4 == 0 ? v[0] : expert % 4 == 1 ? v[1] : expert % 4 == 2 ? v[2] : v[3];
-    float score = a.sigmoid ? logistic(logit) : expf(logit - block_max(logit, scratch[0]));
-    if (!a.sigmoid) score /= block_sum(score, scratch[1]);
 
-    // Logits keep apart what scores would round together.
-    const float merit = a.correction_bias && real ? score + a.correction_bias[expert] : a.num_groups > 1 ? score : logit;
-    const bool allowed = a.num_groups == 1 || in_a_used_group(a, experts, merit);
-    keys[expert] = allowed ? sort_key(merit) : 0;
+    float logits[4] = {};
+    if (blockIdx.y != 0) {
+        if (threadIdx.x == 0 && args.results.matrices[MATRIX_SHARED_GATE].rows != 0) {
+            load_results(logits, args.results, row, MATRIX_SHARED_GATE, 0);
+            args.shared_expert_gates[row] = sigmoid(logits[0]);
+        }
+        norm_row(args, scratch[0]);
+        return;
+    }
+
+    if (is_expert) {
+        load_results(logits, args.results, row, MATRIX_ROUTER, expert / 4 * 4);
+    }
+    const float logit = !is_expert ? minus_infinity() : select_of_four(logits, expert);
+    float score = args.sigmoid ? sigmoid(logit) : expf(logit - block_max(logit, scratch[0]));
+    if (!args.sigmoid) {
+        score /= block_sum(score, scratch[1]);
+    }
+
+    // Where it can, the choice goes by logits, which keep apart what scores would round together.
+    float choice_score;
+    if (args.correction_bias && is_expert) {
+        choice_score = score + args.correction_bias[expert];
+    } else {
+        choice_score = args.num_groups > 1 ? score : logit;
+    }
+    const bool allowed = args.num_groups == 1 || in_top_group(args, num_experts, choice_score);
+    keys[expert] = allowed ? sort_key(choice_score) : 0;
     __syncthreads();
-    const int rank = real ? place_among(keys, experts, expert) : a.top_k;
-    if (a.renormalize) score /= block_sum(rank < a.top_k ? score : 0.f, scratch[2]) + 1e-20f;
-    if (rank < a.top_k) a.topk_ids[row * a.top_k + rank] = expert, a.topk_weights[row * a.top_k + rank] = a.routed_scale * score;
+
+    const int rank = is_expert ? rank_among(keys, num_experts, expert) : args.top_k;
+    if (args.renormalize) {
+        score /= block_sum(rank < args.top_k ? score : 0.f, scratch[2]) + 1e-20f;
+    }
+    if (rank < args.top_k) {
+        args.topk_ids[row * args.top_k + rank] = expert;
+        args.topk_weights[row * args.top_k + rank] = args.routed_scale * score;
+    }
 }

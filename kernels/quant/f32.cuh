@@ -1,11 +1,14 @@
-// Floats, taken 32 at a time.
+// Any 32 floats count as a block.
 #pragma once
 #include "quant.cuh"
 
 struct F32 : Format<32, 128> {
-    static constexpr bool FLOAT = true;
+    static constexpr bool IS_FLOAT = true;
 
-    static __forceinline__ void floats(const u8* block, float (&v)[32]) {
-        UNROLL for (int i = 0; i < 32; i += 4) load_float4(v + i, (const float*)block + i);
+    static __forceinline__ void to_floats(const u8* block, float (&values)[32]) {
+        #pragma unroll
+        for (int i = 0; i < 32; i += 4) {
+            load_float4(values + i, (const float*)block + i);
+        }
     }
 };

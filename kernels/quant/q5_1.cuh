@@ -1,17 +1,25 @@
-// half scale | half offset | 32 fifth bits | 16 bytes of nibbles
+// A block of Q5_1 has, at these byte offsets:
+//    0  d   an FP16 scale
+//    2  m   an FP16 offset
+//    4  qh  the fifth bit of each value
+//    8  qs  32 nibbles
 #pragma once
 #include "quant.cuh"
 
 struct Q5_1 : Format<32, 24> {
-    static constexpr bool OFFSET = true;
+    static constexpr bool HAS_OFFSET = true;
 
     static __forceinline__ Run decode(const u8* block, u32) {
-        Run r;
-        u32 w[6];
-        load<6>(w, block);
-        split_nibbles(r.q, w + 2);
-        UNROLL for (int i = 0; i < 8; i++) r.q[i] += 16 * spread_bits(w[1] >> 4 * i);
-        r.scale[0] = f16_to_f32(w[0]), r.offset[0] = f16_to_f32(w[0] >> 16);
-        return r;
+        Run out;
+        u32 words[6];
+        load<6>(words, block);
+        split_nibbles(out.q, words + 2);
+        #pragma unroll
+        for (int i = 0; i < 8; i++) {
+            out.q[i] += 16 * spread_bits(words[1] >> (4 * i));
+        }
+        out.scale[0] = f16_to_f32(words[0]);
+        out.offset[0] = f16_to_f32(words[0] >> 16);
+        return out;
     }
 };

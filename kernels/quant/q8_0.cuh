@@ -1,4 +1,6 @@
-// half scale | 32 signed bytes
+// A block of Q8_0 has, at these byte offsets:
+//    0  d   an FP16 scale
+//    2  qs  32 signed bytes
 #pragma once
 #include "quant.cuh"
 
@@ -6,9 +8,9 @@ struct Q8_0 : Format<32, 34> {
     static constexpr bool SIGNED = true;
 
     static __forceinline__ Run decode(const u8* block, u32) {
-        Run r;
-        load<8, 2>(r.q, block + 2);
-        r.scale[0] = load_f16(block);
-        return r;
+        Run out;
+        load<8, 2>(out.q, block + 2);
+        out.scale[0] = load_f16(block);
+        return out;
     }
 };
