@@ -3,6 +3,7 @@
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.strict import assert_greedy
 
+# The tests of structured output use this schema. It has few valid answers, and all are short.
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Lyon"]}, "large": {"type": "boolean"}},
@@ -12,19 +13,19 @@ SCHEMA = {
 
 
 class Reference:
-    """Judges answers with an engine on the CPU backend."""
+    """Checks answers with a model runner on the CPU backend, which must stay open meanwhile."""
 
     def __init__(self, runner):
         self._runner = runner
         self._tokenizer = load_tokenizer(runner.model.file)
-        pieces = map(self._tokenizer.piece, range(self._tokenizer.vocab_size))
-        self._ids = {
-            piece.decode(errors="backslashreplace"): token for token, piece in enumerate(pieces)
-        }
+        self._id_by_text = {}
+        for token_id in range(self._tokenizer.vocab_size):
+            text = self._tokenizer.piece(token_id).decode(errors="backslashreplace")
+            self._id_by_text[text] = token_id
 
-    def token_ids(self, names):
-        """Returns the ids of tokens that the OpenAI API has named."""
-        return [self._ids[name] for name in names]
+    def token_ids(self, token_texts):
+        """Returns the ids of tokens, given as the OpenAI API spells them in its logprobs."""
+        return [self._id_by_text[text] for text in token_texts]
 
     def assert_greedy(self, prompt, tokens, logprobs, length):
         """Asserts that the answer to the text `prompt` is `length` greedy tokens."""

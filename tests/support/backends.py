@@ -1,4 +1,11 @@
-"""Backends and engines for tests."""
+"""Opens backends, loads models onto them, and runs forward passes, for tests.
+
+A typical test compares two ways of running the same tokens:
+
+    tokens = random_tokens(20)
+    with load(path) as resident, load(path, room=half) as streamed:
+        assert np.array_equal(run(streamed, tokens), run(resident, tokens))
+"""
 
 import os
 import shutil
@@ -22,43 +29,64 @@ from ntx_gds.speculative.config import SpeculativeConfig
 from tests.support.cards import CARDS
 from tests.support.emulator import EmulatedBackend
 
+# Use this in a list of backend names, so that the case carries the `gpu` mark.
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
-
-def one_slot(model):
-    """A `room` for `load`: the head, and about the least that streaming can work with."""
-    return model.head.nbytes + max(unit.nbytes for unit in model.units) + 3 * 4096
-
-
-def half(model):
-    return model.head.nbytes + sum(unit.nbytes for unit in model.units) // 2
+_DEFAULT_EMULATED_ARCH = 86
+_EMULATED_MULTIPROCESSORS = 6
+_ALIGNMENT_SLACK_BYTES = 3 * 4096
 
 
-def make_backend(kind, reporter=None):
-    """`cpu`, `emulated` or `gpu`. NTX_TEST_PTX=75 or 86 gives kernels that card's shapes, and the GPU its PTX."""
+def make_backend(name, reporter=None):
+    """Opens the backend `cpu`, `emulated` or `gpu`. The test skips if the machine cannot run it.
+
+    With NTX_TEST_PTX=75 or 86 in the environment, kernels get the launch configurations of a card
+    of that compute capability, and a real GPU runs that card's PTX.
+    """
     reporter = reporter or Reporter()
-    if kind == "cpu":
+    if name == "cpu":
         return CpuBackend(reporter)
-    if kind == "emulated":
-        if not shutil.which("g++") and not os.environ.get("CI"):
-            pytest.skip("the kernel emulator needs g++")
-        return EmulatedBackend(
-            replace(CARDS[int(os.environ.get("NTX_TEST_PTX", 86))], multiprocessors=6)
-        )
+    if name == "emulated":
+        return _open_emulator()
+    return _open_gpu(reporter)
+
+
+def _open_emulator():
+    if not shutil.which("g++") and not os.environ.get("CI"):
+        pytest.skip("the kernel emulator needs g++")
+    arch = int(os.environ.get("NTX_TEST_PTX", _DEFAULT_EMULATED_ARCH))
+    card = replace(CARDS[arch], multiprocessors=_EMULATED_MULTIPROCESSORS)
+    return EmulatedBackend(card)
+
+
+def _open_gpu(reporter):
     try:
         backend = open_cuda(0, reporter)
     except NoCudaError:
-        if os.path.exists("/dev/nvidiactl"):
+        if os.path.exists("/dev/nvidiactl"):  # There is a driver, so a skip would hide a fault.
             raise
         pytest.skip("no GPU")
-    if arch := os.environ.get("NTX_TEST_PTX"):
-        with backend:
-            return type(backend)(0, reporter, imitate=CARDS[int(arch)])
-    return backend
+    arch = os.environ.get("NTX_TEST_PTX")
+    if not arch:
+        return backend
+    with backend:
+        return type(backend)(0, reporter, imitate=CARDS[int(arch)])
+
+
+def one_slot(model):
+    """Returns about the smallest weight budget that can stream: the LM head and one slot."""
+    largest_unit_bytes = max(unit.nbytes for unit in model.units)
+    return model.head.nbytes + largest_unit_bytes + _ALIGNMENT_SLACK_BYTES
+
+
+def half(model):
+    """Returns a weight budget that holds the LM head and half of the layers' bytes."""
+    return model.head.nbytes + sum(unit.nbytes for unit in model.units) // 2
 
 
 @contextmanager
 def load(path, backend="cpu", **options):
+    """Loads a model, and yields its `ModelRunner`. The options are those of `load_drafted`."""
     with load_drafted(path, backend, **options) as (runner, _):
         yield runner
 
@@ -74,49 +102,71 @@ def load_drafted(
     io="auto",
     kv_type="f16",
     reporter=None,
-    **capacity,
+    context=256,
+    **capacity_fields,
 ):
-    """`room` is a function from the model to the VRAM for weights and slots; by default all of it fits."""
-    speculative, reporter = speculative or SpeculativeConfig(), reporter or Reporter()
+    """Plans and loads a model. Yields its `ModelRunner`, and its `Speculator` or None.
+
+    Args:
+        backend: Is a name for `make_backend`, or an open backend. Either is closed on exit.
+        speculative: Is a `SpeculativeConfig`. By default nothing drafts.
+        room: Is a function, such as `half` or `one_slot`, from the model to the bytes of VRAM
+            for weights and slots. By default the whole model is resident.
+        ram: Limits the bytes of host RAM. With 0, whatever is not in VRAM streams from disk.
+        capacity_fields: Sets other fields of `Capacity`, such as `sequences`.
+    """
+    speculative = speculative or SpeculativeConfig()
+    reporter = reporter or Reporter()
     model = Decoder(open_gguf(path), kv_type, with_mtp=speculative.drafter == "mtp")
-    capacity = Capacity(**{"context": 256, **capacity})
-    with make_backend(backend, reporter) if isinstance(backend, str) else backend as device:
+    capacity = Capacity(context=context, **capacity_fields)
+    if isinstance(backend, str):
+        backend = make_backend(backend, reporter)
+
+    with backend as device:
         plan = speculative.plan(model, device, capacity, None, ram, reporter)
         if room:
-            vram = (
-                plan.vram_bytes
-                - plan.placement.device_bytes
-                - plan.experts.device_bytes
-                + room(model)
-            )
+            # The plan without a limit tells how much VRAM everything but the weights takes.
+            weight_bytes = plan.placement.device_bytes + plan.experts.device_bytes
+            vram = plan.vram_bytes - weight_bytes + room(model)
             plan = speculative.plan(model, device, capacity, vram, ram, reporter)
-        with speculative.load(model, device, plan, io, reporter) as (runner, draft):
-            yield runner, speculative.speculator(runner, draft)
+        with speculative.load(model, device, plan, io, reporter) as (runner, drafter):
+            yield runner, speculative.speculator(runner, drafter)
 
 
 def logits_of(runner, rows):
-    groups = (rows[first : first + LOGIT_ROWS] for first in range(0, len(rows), LOGIT_ROWS))
-    return np.concatenate([runner.backend.to_host(runner.logits(group)) for group in groups])
+    """Returns the logits of those rows of the latest pass, of shape (rows, vocabulary)."""
+    logits = []
+    for start in range(0, len(rows), LOGIT_ROWS):
+        on_device = runner.logits(rows[start : start + LOGIT_ROWS])
+        logits.append(runner.backend.to_host(on_device))
+    return np.concatenate(logits)
 
 
 def run(runner, *passes):
-    """Feeds one sequence, a list of tokens to a pass. Returns the logits of every token."""
-    sequence, results = CachedSequence(), []
+    """Runs one new sequence, with a forward pass for each list of tokens, then frees its KV pages.
+
+    Returns the logits after every token, of shape (tokens, vocabulary).
+    """
+    sequence = CachedSequence()
+    logits = []
     for tokens in passes:
         batch = Batch()
         rows = batch.append(runner.pages, sequence, tokens)
         runner.forward(batch)
-        results.append(logits_of(runner, rows))
+        logits.append(logits_of(runner, rows))
     runner.pages.truncate(sequence, 0)
-    return np.concatenate(results)
+    return np.concatenate(logits)
 
 
 def random_tokens(count, seed=0, vocabulary=290):
+    """Returns token ids below `vocabulary`. The default avoids a tiny model's special tokens."""
     return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
 
 
 def error(actual, expected):
-    """The worst row's relative error. NaN compares as too large."""
-    actual, expected = (np.atleast_2d(values).astype(np.float64) for values in (actual, expected))
+    """Returns the largest relative L2 error of any row. A NaN fails every `error(...) < limit`."""
+    actual = np.atleast_2d(actual).astype(np.float64)
+    expected = np.atleast_2d(expected).astype(np.float64)
     assert actual.shape == expected.shape
-    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+    row_errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    return row_errors.max()

@@ -1,4 +1,4 @@
-"""A Reporter that keeps what it is told."""
+"""Records what the code under test reports to the user."""
 
 from contextlib import contextmanager
 
@@ -6,9 +6,11 @@ from ntx_gds.report import Reporter
 
 
 class Recorder(Reporter):
+    """Keeps notes and warnings as lines of `text`, and progress bars as [done, total] in `bars`."""
+
     def __init__(self):
         self.text = ""
-        self.bars = []  # [done, total]
+        self.bars = []
 
     def note(self, message):
         self.text += f"{message}\n"

@@ -1,28 +1,40 @@
-"""Tiny random models, as real GGUF files that llama.cpp opens too."""
+"""Writes tiny random models, as real GGUF files that llama.cpp opens too."""
 
 import zlib
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGUF_DEFAULT_ALIGNMENT
+from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.hub.convert.rope_factors import llama3_rope_factors
 from ntx_gds.modelfile.gguf_write import TensorSpec, write_header
 from tools.synthetic.blocks import random_blocks
-from tools.synthetic.shapes import ROUTER, Shape, is_small
+from tools.synthetic.shapes import ROUTER, Shape, is_never_quantized
 from tools.synthetic.vocab import byte_level_vocab
 
-VOCAB = 300  # ids 0 to 255 are the bytes
-SPECIALS = (
-    "<|endoftext|>",
-    "<|im_start|>",
-    "<|im_end|>",
-)  # the last three ids: BOS (never added), -, EOS
+# Ids 0 to 255 are the bytes, and the last three are SPECIALS. The first special token is BOS,
+# which the tokenizer never adds, and the last is EOS.
+VOCAB = 300
+SPECIALS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 CHATML = (
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% for m in messages %}"
+    "{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+
+_ROPE_BASE = 10_000.0
+_ROPE_FACTOR = 8
+_ROPE_ORIGINAL_CONTEXT = 128  # It is short, so that scaling matters within a few hundred tokens.
+_VECTOR_STD = 0.3
+
+
+class _Tensor(NamedTuple):
+    spec: TensorSpec
+    data: np.ndarray
 
 
 def write_tiny(
@@ -39,118 +51,141 @@ def write_tiny(
     experts=0,
     experts_used=2,
     context=4096,
-    types=GGMLQuantizationType.F32,
     tied=False,
     rope_freqs=False,
-    alignment=32,
+    types=Type.F32,
+    alignment=GGUF_DEFAULT_ALIGNMENT,
     shards=1,
     seed=0,
     metadata=None,
     extra=None,
     drop=(),
 ) -> Path:
-    """Returns the file, or the first shard of `NAME-00001-of-0000N.gguf`.
+    """Writes a model with random weights. Returns its path, or that of its first shard.
 
-    A `shape` stands for the sizes.
-    `types` is the type of every matrix, or a function of its name; vectors and routers are F32. `metadata`
-    overrides keys, and None removes one. `extra` adds or replaces tensors, as F32 or F16 arrays; `drop` omits some.
-    A tensor's values depend only on the seed and its own name, shape and type.
-    `output.weight` comes last, so a split model has it in the last shard.
+    A tensor's values depend only on the seed and on its own name, shape and type. So two models
+    that differ in one tensor agree on all the others.
+
+    Args:
+        shape: Replaces the keywords from `arch` to `rope_freqs`, as other families need.
+        tied: Makes the LM head share the token embeddings.
+        rope_freqs: Adds Llama 3's RoPE scaling.
+        types: Gives every matrix's type, or is a function from a matrix's name to its type.
+            Vectors and routers are always FP32.
+        shards: Splits the model into `NAME-00001-of-0000N.gguf` and so on. `output.weight`
+            follows the layers, so it is in the last shard.
+        metadata: Adds or replaces GGUF keys. A value of None removes its key.
+        extra: Adds or replaces tensors, by name. FP16 arrays stay FP16, and others become FP32.
+        drop: Names the tensors to leave out.
     """
-    sizes = (
-        layers,
-        n_embd,
-        heads,
-        kv_heads,
-        head_dim,
-        n_ff,
-        arch,
-        VOCAB,
-        context,
-        10_000.0,
-        8 * rope_freqs,
-        tied,
-    )
-    shape = shape or Shape(*sizes, experts, experts_used)
-    type_of = types if callable(types) else lambda name: types
-    names = sorted(shape.tensors().items(), key=lambda item: item[0] == "output.weight")
-    tensors = {
-        name: _tensor(shape, name, sizes, type_of, seed)
-        for name, sizes in names
-        if name not in drop
-    }
-    tensors |= {name: _plain(name, values) for name, values in (extra or {}).items()}
-    aligned = {} if alignment == 32 else {"general.alignment": alignment}
-    keys = {
-        key: value
-        for key, value in (_metadata(shape) | aligned | (metadata or {})).items()
-        if value is not None
-    }
+    if shape is None:
+        shape = Shape(
+            arch=arch,
+            layers=layers,
+            n_embd=n_embd,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            n_ff=n_ff,
+            experts=experts,
+            experts_used=experts_used,
+            vocab=VOCAB,
+            context=context,
+            tied=tied,
+            rope_base=_ROPE_BASE,
+            rope_factor=_ROPE_FACTOR if rope_freqs else None,
+        )
+    tensors = _all_tensors(shape, types, seed, extra or {}, drop)
+    all_metadata = _default_metadata(shape) | _alignment_metadata(alignment) | (metadata or {})
+    kept_metadata = {key: value for key, value in all_metadata.items() if value is not None}
     if shards == 1:
-        return _write(Path(path), keys, list(tensors.values()), alignment)
-    return _write_split(
-        Path(path), [keys] + [aligned] * (shards - 1), list(tensors.values()), alignment
-    )
+        return _write_file(Path(path), kept_metadata, tensors, alignment)
+    return _write_shards(Path(path), kept_metadata, tensors, alignment, shards)
 
 
-def _metadata(shape):
-    pre = "smollm" if shape.arch == "llama" else "qwen2"
+def _default_metadata(shape):
+    pre_tokenizer = "smollm" if shape.arch == "llama" else "qwen2"
     return {
         **shape.metadata(),
         "general.name": "tiny",
-        **byte_level_vocab(VOCAB, SPECIALS, pre, bos=SPECIALS[0], eos=SPECIALS[2]),
+        **byte_level_vocab(VOCAB, SPECIALS, pre_tokenizer, bos=SPECIALS[0], eos=SPECIALS[2]),
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template": CHATML,
     }
 
 
-def _tensor(shape, name, sizes, type_of, seed):
-    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    if (
-        name == "rope_freqs.weight"
-    ):  # a short original context, so that the factors matter within a few hundred tokens
-        return _plain(
-            name, llama3_rope_factors(shape.head_dim, shape.rope_base, 8, original_context=128)
+def _alignment_metadata(alignment):
+    if alignment == GGUF_DEFAULT_ALIGNMENT:
+        return {}
+    return {"general.alignment": alignment}
+
+
+def _all_tensors(shape, types, seed, extra, drop):
+    """Returns the model's tensors in the file's order."""
+    tensor_dims = shape.tensors()
+    if "output.weight" in tensor_dims:
+        tensor_dims["output.weight"] = tensor_dims.pop("output.weight")  # Move it to the end.
+    tensors = {}
+    for name, dims in tensor_dims.items():
+        if name not in drop:
+            tensors[name] = _random_tensor(shape, name, dims, types, seed)
+    for name, values in extra.items():
+        tensors[name] = _float_tensor(name, values)
+    return list(tensors.values())
+
+
+def _random_tensor(shape, name, dims, types, seed):
+    if name == "rope_freqs.weight":
+        factors = llama3_rope_factors(
+            shape.head_dim, shape.rope_base, _ROPE_FACTOR, original_context=_ROPE_ORIGINAL_CONTEXT
         )
-    if is_small(name, sizes):
-        return _plain(name, shape.floats(name, sizes, rng, 0.3))
-    type = GGMLQuantizationType.F32 if name.endswith(ROUTER) else type_of(name)
-    rows, columns = prod(sizes[:-1]), sizes[-1]
-    return TensorSpec(name, type, sizes), random_blocks(
-        type, rows, columns, rng, shape.std(name, columns)
-    )
+        return _float_tensor(name, factors)
+
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    if is_never_quantized(name, dims):
+        return _float_tensor(name, shape.random_floats(name, dims, rng, _VECTOR_STD))
+
+    if name.endswith(ROUTER):
+        ggml_type = Type.F32
+    elif callable(types):
+        ggml_type = types(name)
+    else:
+        ggml_type = types
+    rows = prod(dims[:-1])
+    columns = dims[-1]
+    blocks = random_blocks(ggml_type, rows, columns, rng, shape.std(name, columns))
+    return _Tensor(TensorSpec(name, ggml_type, dims), blocks)
 
 
-def _plain(name, values):
+def _float_tensor(name, values):
     if values.dtype == np.float16:
-        return TensorSpec(name, GGMLQuantizationType.F16, values.shape), values
-    return TensorSpec(name, GGMLQuantizationType.F32, values.shape), values.astype(np.float32)
+        return _Tensor(TensorSpec(name, Type.F16, values.shape), values)
+    return _Tensor(TensorSpec(name, Type.F32, values.shape), values.astype(np.float32))
 
 
-def _write(path, keys, tensors, alignment):
-    offsets = write_header(path, keys, [spec for spec, _ in tensors], alignment)
+def _write_file(path, metadata, tensors, alignment):
+    specs = [tensor.spec for tensor in tensors]
+    offsets = write_header(path, metadata, specs, alignment)
     with path.open("r+b") as file:
-        for offset, (_, data) in zip(offsets, tensors, strict=True):
+        for tensor, offset in zip(tensors, offsets, strict=True):
             file.seek(offset)
-            file.write(data.tobytes())
+            file.write(tensor.data.tobytes())
     return path
 
 
-def _write_split(path, shard_keys, tensors, alignment):
-    count, total = len(shard_keys), len(tensors)
-    paths = [
-        path.with_name(f"{path.stem}-{number + 1:05}-of-{count:05}.gguf") for number in range(count)
-    ]
-    for number, keys in enumerate(shard_keys):
-        split = {
-            "split.no": np.uint16(number),
-            "split.count": np.uint16(count),
-            "split.tensors.count": np.int32(total),
+def _write_shards(path, metadata, tensors, alignment, num_shards):
+    """Splits the tensors evenly. Only the first shard, whose path it returns, has `metadata`."""
+    shard_paths = []
+    for shard in range(num_shards):
+        shard_metadata = metadata if shard == 0 else _alignment_metadata(alignment)
+        split_metadata = {
+            "split.no": np.uint16(shard),
+            "split.count": np.uint16(num_shards),
+            "split.tensors.count": np.int32(len(tensors)),
         }
-        _write(
-            paths[number],
-            keys | split,
-            tensors[number * total // count : (number + 1) * total // count],
-            alignment,
-        )
-    return paths[0]
+        start = shard * len(tensors) // num_shards
+        end = (shard + 1) * len(tensors) // num_shards
+        shard_path = path.with_name(f"{path.stem}-{shard + 1:05}-of-{num_shards:05}.gguf")
+        _write_file(shard_path, shard_metadata | split_metadata, tensors[start:end], alignment)
+        shard_paths.append(shard_path)
+    return shard_paths[0]

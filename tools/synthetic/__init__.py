@@ -1,0 +1,1 @@
+"""Writes GGUF files of random weights, for benchmarks and for the tests' tiny models."""

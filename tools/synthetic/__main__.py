@@ -1,5 +1,51 @@
-"""Runs `python -m tools.synthetic`."""
+"""Writes a synthetic model from the command line.
 
-from tools.synthetic.write import main
+python -m tools.synthetic llama-3.1-70b 70b.gguf --quant Q4_K_M
+"""
 
-main()
+import argparse
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from tools.synthetic.catalogue import SHAPES
+from tools.synthetic.write import QUANTS, write_synthetic
+
+_DESCRIPTION = (
+    "Writes a GGUF of random weights in the shape of a real model, for benchmarks. "
+    "llama.cpp runs it too."
+)
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.synthetic", description=_DESCRIPTION)
+    parser.add_argument("name", choices=SHAPES)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--quant", type=str.upper, choices=QUANTS, default="Q4_K_M")
+    parser.add_argument("--layers", type=int, help="instead of the real model's number")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.layers is not None and options.layers < 1:
+        parser.error("--layers must be at least 1")
+    return options
+
+
+def main() -> None:
+    options = _parse_options()
+    shape = SHAPES[options.name]
+    if options.layers:
+        shape = replace(shape, layers=options.layers)
+
+    started = time.monotonic()
+    try:
+        path = write_synthetic(shape, options.out, options.quant, options.seed)
+        gigabytes = path.stat().st_size / 1e9
+    except OSError as error:
+        sys.exit(f"error: cannot write {options.out}: {error.strerror}")
+    seconds = time.monotonic() - started
+    print(f"{options.out}: {gigabytes:.2f} GB in {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,69 +1,98 @@
-"""Random weights, made directly in any of GGUF's block formats."""
+"""Makes random weights directly in any of GGUF's block formats, without quantizing."""
 
 from functools import cache
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
 from gguf.quants import NVFP4, dequantize, quantize
 from numpy.typing import NDArray
 
-Type = GGMLQuantizationType
 Bytes = NDArray[np.uint8]
 
-_FLOATS = (Type.F32, Type.F16, Type.BF16)
-# Where a block's half-precision scale is, if not at byte 0.
-_SCALE_AT = {Type.Q2_K: 80, Type.Q3_K: 108, Type.Q6_K: 208, Type.TQ1_0: 52, Type.TQ2_0: 64}
-# These have unsigned quants, and a minimum after the scale. This multiple of the scale centres them on zero.
-_MINIMUM = {Type.Q4_1: -7.5, Type.Q5_1: -15.5, Type.Q2_K: 1.5, Type.Q4_K: 7.5, Type.Q5_K: 15.5}
+_FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+
+# The byte offset of a block's FP16 scale, for the types that do not start with it.
+_SCALE_OFFSETS = {Type.Q2_K: 80, Type.Q3_K: 108, Type.Q6_K: 208, Type.TQ1_0: 52, Type.TQ2_0: 64}
+
+# These types have unsigned quants, and an FP16 minimum after the scale. A minimum of this
+# multiple of the scale centres their weights on zero.
+_MIN_OVER_SCALE = {
+    Type.Q4_1: -7.5,
+    Type.Q5_1: -15.5,
+    Type.Q2_K: 1.5,
+    Type.Q4_K: 7.5,
+    Type.Q5_K: 15.5,
+}
+
+_E8M0_BIAS = 127
+_NVFP4_SCALES_PER_BLOCK = 4
+_CALIBRATION_BLOCKS = 512
 
 
 def random_blocks(
-    type: Type, rows: int, columns: int, rng: np.random.Generator, std: float = 0.02
+    ggml_type: Type, rows: int, columns: int, rng: np.random.Generator, std: float = 0.02
 ) -> Bytes:
-    """A matrix as (rows, bytes per row), with values of mean 0 and about that deviation.
+    """Returns a random matrix as bytes, of shape (rows, bytes per row).
 
-    Scales are finite and differ from block to block. Every other bit is random.
+    The weights have mean 0 and a standard deviation of about `std`. Scales are finite and
+    differ from block to block. Every other bit is random.
     """
-    block_values = GGML_QUANT_SIZES[type][0]
-    if columns % block_values:
+    block_size, _ = GGML_QUANT_SIZES[ggml_type]
+    if columns % block_size:
         raise ValueError(
-            f"a {type.name} row holds a multiple of {block_values} values, not {columns}"
+            f"a {ggml_type.name} row holds a multiple of {block_size} values, not {columns}"
         )
-    if type in _FLOATS:
+    if ggml_type in _FLOAT_TYPES:
         values = rng.standard_normal((rows, columns), dtype=np.float32) * np.float32(std)
-        return np.asarray(quantize(values, type)).view(np.uint8)
-    return _blocks(type, rows * columns // block_values, std / _unit_std(type), rng).reshape(
-        rows, -1
-    )
+        return np.asarray(quantize(values, ggml_type)).view(np.uint8)
+
+    num_blocks = rows * columns // block_size
+    mean_scale = std / _std_at_unit_scale(ggml_type)
+    blocks = _scaled_blocks(ggml_type, num_blocks, mean_scale, rng)
+    return blocks.reshape(rows, -1)
 
 
 @cache
-def _unit_std(type: Type) -> float:
-    return float(dequantize(_blocks(type, 512, 1.0, np.random.default_rng(0)), type).std())
+def _std_at_unit_scale(ggml_type: Type) -> float:
+    """Measures the standard deviation of random blocks whose scales average 1."""
+    blocks = _scaled_blocks(ggml_type, _CALIBRATION_BLOCKS, 1.0, np.random.default_rng(0))
+    return float(dequantize(blocks, ggml_type).std())
 
 
-def _blocks(type: Type, count: int, scale: float, rng: np.random.Generator) -> Bytes:
-    blocks = rng.integers(0, 256, (count, GGML_QUANT_SIZES[type][1]), dtype=np.uint8)
-    scales = scale * rng.uniform(0.5, 1.5, (count, 4 if type == Type.NVFP4 else 1))
-    if type == Type.MXFP4:  # a power of two, biased by 127
-        blocks[:, :1] = np.round(np.log2(scales)) + 127
-    elif type == Type.NVFP4:  # four unsigned 8-bit floats
-        blocks[:, :4] = NVFP4.fp32_to_ue4m3(scales)
-    elif type in _MINIMUM:
-        minimums = scales * _MINIMUM[type] * rng.uniform(0.8, 1.2, scales.shape)
-        _store_halves(blocks, type, np.hstack([scales, minimums]))
-    else:  # random signs cancel the mean of a lopsided code book
-        _store_halves(blocks, type, scales * rng.choice([-1.0, 1.0], scales.shape))
+def _scaled_blocks(
+    ggml_type: Type, num_blocks: int, mean_scale: float, rng: np.random.Generator
+) -> Bytes:
+    """Returns (num_blocks, bytes per block) random bytes, with scales around `mean_scale`."""
+    _, block_bytes = GGML_QUANT_SIZES[ggml_type]
+    blocks = rng.integers(0, 256, (num_blocks, block_bytes), dtype=np.uint8)
+    scales_per_block = _NVFP4_SCALES_PER_BLOCK if ggml_type == Type.NVFP4 else 1
+    scales = mean_scale * rng.uniform(0.5, 1.5, (num_blocks, scales_per_block))
+
+    if ggml_type == Type.MXFP4:  # The scale is a power of two.
+        blocks[:, :1] = np.round(np.log2(scales)) + _E8M0_BIAS
+    elif ggml_type == Type.NVFP4:  # The scales are unsigned 8-bit floats.
+        blocks[:, :scales_per_block] = NVFP4.fp32_to_ue4m3(scales)
+    elif ggml_type in _MIN_OVER_SCALE:
+        jitter = rng.uniform(0.8, 1.2, scales.shape)
+        minimums = scales * _MIN_OVER_SCALE[ggml_type] * jitter
+        _store_f16_scales(blocks, ggml_type, np.hstack([scales, minimums]))
+    else:
+        # Random signs cancel the mean of an asymmetric codebook.
+        signs = rng.choice([-1.0, 1.0], scales.shape)
+        _store_f16_scales(blocks, ggml_type, scales * signs)
     return blocks
 
 
-def _store_halves(blocks: Bytes, type: Type, values: NDArray[np.float64]) -> None:
-    halves = values.astype(np.float16)
-    if (
-        type == Type.IQ1_M
-    ):  # spread over the top four bits of the last four 16-bit words, low bits first
-        nibbles = (halves.view(np.uint16) >> np.array([0, 4, 8, 12])) & 0xF
-        blocks[:, -7::2] = (blocks[:, -7::2] & 0xF) | (nibbles << 4)
+def _store_f16_scales(blocks: Bytes, ggml_type: Type, scales: NDArray[np.float64]) -> None:
+    """Writes each row of `scales` into its block as FP16, where the type keeps them."""
+    f16_scales = scales.astype(np.float16)
+    if ggml_type == Type.IQ1_M:
+        # The scale is spread over the top nibbles of the last four 16-bit words, low bits first.
+        nibbles = (f16_scales.view(np.uint16) >> np.array([0, 4, 8, 12])) & 0xF
+        high_bytes = blocks[:, -7::2]
+        high_bytes[:] = (high_bytes & 0xF) | (nibbles << 4)
     else:
-        start = _SCALE_AT.get(type, 0)
-        blocks[:, start : start + 2 * halves.shape[1]] = halves.view(np.uint8)
+        scale_bytes = f16_scales.view(np.uint8)
+        start = _SCALE_OFFSETS.get(ggml_type, 0)
+        blocks[:, start : start + scale_bytes.shape[1]] = scale_bytes

@@ -1,21 +1,44 @@
-"""The shapes of real models, by name."""
+"""Lists the shapes of real models by name."""
 
 from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
 from tools.synthetic.shapes import Shape
 
-_BRANCH = (
-    0.05  # of a mixture, or the stream drifts to one direction and all tokens pick the same experts
-)
+# A MoE's blocks add little to the residual stream. Otherwise the stream drifts towards one
+# direction, and every token is routed to the same experts.
+_MOE_RESIDUAL_SCALE = 0.05
 
 SHAPES = {
     "llama-3.2-1b": Shape(
-        16, 2048, heads=32, kv_heads=8, head_dim=64, n_ff=8192, rope_factor=32, tied=True
+        layers=16,
+        n_embd=2048,
+        heads=32,
+        kv_heads=8,
+        head_dim=64,
+        n_ff=8192,
+        rope_factor=32,
+        tied=True,
     ),
-    "llama-3.1-8b": Shape(32, 4096, heads=32, kv_heads=8, head_dim=128, n_ff=14336, rope_factor=8),
-    "llama-3.1-70b": Shape(80, 8192, heads=64, kv_heads=8, head_dim=128, n_ff=28672, rope_factor=8),
+    "llama-3.1-8b": Shape(
+        layers=32,
+        n_embd=4096,
+        heads=32,
+        kv_heads=8,
+        head_dim=128,
+        n_ff=14336,
+        rope_factor=8,
+    ),
+    "llama-3.1-70b": Shape(
+        layers=80,
+        n_embd=8192,
+        heads=64,
+        kv_heads=8,
+        head_dim=128,
+        n_ff=28672,
+        rope_factor=8,
+    ),
     "qwen3-30b-a3b": Shape(
-        48,
-        2048,
+        layers=48,
+        n_embd=2048,
         heads=32,
         kv_heads=4,
         head_dim=128,
@@ -26,11 +49,11 @@ SHAPES = {
         rope_base=1_000_000.0,
         experts=128,
         experts_used=8,
-        branch=_BRANCH,
+        residual_scale=_MOE_RESIDUAL_SCALE,
     ),
     "qwen3.5-35b-a3b": Qwen35(
-        40,
-        2048,
+        layers=40,
+        n_embd=2048,
         heads=16,
         kv_heads=2,
         head_dim=256,
@@ -41,11 +64,11 @@ SHAPES = {
         rope_base=1e7,
         experts=256,
         experts_used=8,
-        branch=_BRANCH,
+        residual_scale=_MOE_RESIDUAL_SCALE,
     ),
     "gpt-oss-20b": GptOss(
-        24,
-        2880,
+        layers=24,
+        n_embd=2880,
         heads=64,
         kv_heads=8,
         head_dim=64,
@@ -54,14 +77,14 @@ SHAPES = {
         rope_base=150_000.0,
         experts=32,
         experts_used=4,
-        branch=_BRANCH,
+        residual_scale=_MOE_RESIDUAL_SCALE,
     ),
 }
 
-# Too large to fill with weights. Its header serves to test planning.
+# This model is too large to fill with weights. Tests of the planner use its header alone.
 KIMI_K2 = DeepSeek2(
-    61,
-    7168,
+    layers=61,
+    n_embd=7168,
     heads=64,
     kv_heads=64,
     head_dim=192,

@@ -1,33 +1,45 @@
-"""Shapes whose layers are not Llama's. The defaults are the real models' own."""
+"""Describes the families whose layers differ from Llama's. The defaults are the real models'."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from tools.synthetic.shapes import ROUTER, Shape, Sizes, gated
+from tools.synthetic.shapes import Shape, TensorShapes
+
+_SIGMOID_GATING = 2  # llama.cpp's LLAMA_EXPERT_GATING_FUNC_TYPE_SIGMOID
 
 
-def _yarn(factor: float, original_context: int) -> dict[str, Any]:
-    settings = {"type": "yarn", "factor": factor, "original_context_length": original_context}
-    return {f"rope.scaling.{key}": value for key, value in settings.items()}
+def _yarn_hparams(yarn: tuple[float, int]) -> dict[str, Any]:
+    factor, original_context = yarn
+    return {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        "rope.scaling.original_context_length": original_context,
+    }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Qwen35(Shape):
-    """`arch` is qwen35 or qwen35moe."""
+    """Describes Qwen3.5, which mixes Gated DeltaNet layers with gated attention.
 
-    rope_size: int = 64
-    interval: int = 4  # of full attention
-    key_heads: int = 16
+    Set `arch` to qwen35 or qwen35moe.
+    """
+
+    rope_size: int = 64  # RoPE rotates this many of a head's dimensions.
+    interval: int = 4  # One layer in this many has full attention.
+    key_heads: int = 16  # This field and the next three size the DeltaNet layers.
     value_heads: int = 32
     state_size: int = 128
-    taps: int = 4
-    shared: int = 512
+    taps: int = 4  # The length of the convolution kernel.
+    shared: int = 512  # The shared expert's n_ff.
 
-    def _keys(self) -> dict[str, Any]:
+    def _hparams(self) -> dict[str, Any]:
+        # Multimodal RoPE deals the rotated pairs out to time, height and width.
         pairs = self.rope_size // 2
-        keys = super()._keys() | {
+        rope_sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
+        hparams = super()._hparams()
+        hparams |= {
             "rope.dimension_count": self.rope_size,
-            "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+            "rope.dimension_sections": rope_sections,
             "full_attention_interval": self.interval,
             "ssm.conv_kernel": self.taps,
             "ssm.state_size": self.state_size,
@@ -36,129 +48,153 @@ class Qwen35(Shape):
             "ssm.inner_size": self.value_heads * self.state_size,
         }
         if self.experts:
-            keys["expert_feed_forward_length"] = keys.pop("feed_forward_length")
-            keys["expert_shared_feed_forward_length"] = self.shared
-        return keys
+            hparams["expert_feed_forward_length"] = hparams.pop("feed_forward_length")
+            hparams["expert_shared_feed_forward_length"] = self.shared
+        return hparams
 
-    def _attention(self, index: int) -> Sizes:
-        if (index + 1) % self.interval == 0 or index >= self.layers:
-            with_gates = {"attn_q.weight": (2 * self.heads * self.head_dim, self.n_embd)}
-            return super()._attention(index) | with_gates | self._head_norms()
-        values = self.value_heads * self.state_size
-        channels = values + 2 * self.key_heads * self.state_size
+    def _attention_tensors(self, layer: int) -> TensorShapes:
+        is_mtp_layer = layer >= self.layers
+        has_full_attention = is_mtp_layer or (layer + 1) % self.interval == 0
+        if not has_full_attention:
+            return self._delta_net_tensors()
+        tensors = super()._attention_tensors(layer) | self._qk_norms()
+        # The query projection also computes each head's output gate.
+        tensors["attn_q.weight"] = (2 * self.heads * self.head_dim, self.n_embd)
+        return tensors
+
+    def _delta_net_tensors(self) -> TensorShapes:
+        key_dim = self.key_heads * self.state_size
+        value_dim = self.value_heads * self.state_size
+        conv_dim = 2 * key_dim + value_dim
         return {
             "attn_norm.weight": (self.n_embd,),
-            "attn_qkv.weight": (channels, self.n_embd),
-            "attn_gate.weight": (values, self.n_embd),
-            "ssm_conv1d.weight": (channels, self.taps),
+            "attn_qkv.weight": (conv_dim, self.n_embd),
+            "attn_gate.weight": (value_dim, self.n_embd),
+            "ssm_conv1d.weight": (conv_dim, self.taps),
             "ssm_alpha.weight": (self.value_heads, self.n_embd),
             "ssm_beta.weight": (self.value_heads, self.n_embd),
             "ssm_dt.bias": (self.value_heads,),
             "ssm_a": (self.value_heads,),
             "ssm_norm.weight": (self.state_size,),
-            "ssm_out.weight": (self.n_embd, values),
+            "ssm_out.weight": (self.n_embd, value_dim),
         }
 
-    def _feed_forward(self, index: int) -> Sizes:
-        layer = super()._feed_forward(index)
-        layer["post_attention_norm.weight"] = layer.pop("ffn_norm.weight")
+    def _ffn_tensors(self, layer: int) -> TensorShapes:
+        tensors = super()._ffn_tensors(layer)
+        tensors["post_attention_norm.weight"] = tensors.pop("ffn_norm.weight")
         if self.experts:
-            layer |= gated("_shexp", self.n_embd, self.shared) | {
-                "ffn_gate_inp_shexp.weight": (self.n_embd,)
-            }
-        return layer
+            tensors |= self._gated_ffn(self.shared, suffix="_shexp")
+            tensors["ffn_gate_inp_shexp.weight"] = (self.n_embd,)
+        return tensors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GptOss(Shape):
+    """Describes gpt-oss, a MoE with attention sinks, sliding windows and a bias on each matrix."""
+
     arch: str = "gpt-oss"
     window: int = 128
-    yarn: tuple[float, int] = (32.0, 4096)
+    yarn: tuple[float, int] = (32.0, 4096)  # (factor, original context)
 
-    def _keys(self) -> dict[str, Any]:
-        own = {"attention.sliding_window": self.window, "expert_feed_forward_length": self.n_ff}
-        return super()._keys() | own | _yarn(*self.yarn)
+    def _hparams(self) -> dict[str, Any]:
+        hparams = super()._hparams()
+        hparams["attention.sliding_window"] = self.window
+        hparams["expert_feed_forward_length"] = self.n_ff
+        return hparams | _yarn_hparams(self.yarn)
 
-    def _attention(self, index: int) -> Sizes:
-        own = {"attn_output.bias": (self.n_embd,), "attn_sinks.weight": (self.heads,)}
-        return super()._attention(index) | self._biases() | own
+    def _attention_tensors(self, layer: int) -> TensorShapes:
+        tensors = super()._attention_tensors(layer) | self._qkv_biases()
+        tensors["attn_output.bias"] = (self.n_embd,)
+        tensors["attn_sinks.weight"] = (self.heads,)
+        return tensors
 
-    def _feed_forward(self, index: int) -> Sizes:
-        matrices = gated("_exps", self.n_embd, self.n_ff, self.experts) | {
-            ROUTER: (self.experts, self.n_embd)
-        }
-        biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
-        return matrices | biases | {"post_attention_norm.weight": (self.n_embd,)}
+    def _ffn_tensors(self, layer: int) -> TensorShapes:
+        tensors: TensorShapes = {"post_attention_norm.weight": (self.n_embd,)}
+        for name, dims in self._routed_experts().items():
+            tensors[name] = dims
+            tensors[name.replace("weight", "bias")] = dims[:-1]
+        return tensors
 
 
-@dataclass(frozen=True)
-class Scored(Shape):
-    """With DeepSeek's feed-forward blocks."""
+@dataclass(frozen=True, kw_only=True)
+class DeepSeekMoe(Shape):
+    """Describes DeepSeek's FFNs: dense layers first, then sigmoid-routed and shared experts."""
 
     dense_layers: int = 1
-    dense_ffn: int = 18432
+    dense_ffn: int = 18432  # The dense layers' n_ff.
     shared_experts: int = 1
-    groups: tuple[int, int] = (1, 1)  # in all, and used
-    weights_scale: float = 2.5
-    normalise: bool = True
+    groups: tuple[int, int] = (1, 1)  # (expert groups, groups that a token uses)
+    weights_scale: float = 2.5  # Multiplies the top-k weights.
+    normalise: bool = True  # The top-k weights sum to 1 before they are scaled.
 
-    def _keys(self) -> dict[str, Any]:
-        return super()._keys() | {
+    def _hparams(self) -> dict[str, Any]:
+        num_groups, groups_used = self.groups
+        return super()._hparams() | {
             "feed_forward_length": self.dense_ffn,
             "expert_feed_forward_length": self.n_ff,
             "leading_dense_block_count": self.dense_layers,
             "expert_shared_count": self.shared_experts,
-            "expert_group_count": self.groups[0],
-            "expert_group_used_count": self.groups[1],
-            "expert_gating_func": 2,
+            "expert_group_count": num_groups,
+            "expert_group_used_count": groups_used,
+            "expert_gating_func": _SIGMOID_GATING,
             "expert_weights_scale": self.weights_scale,
             "expert_weights_norm": self.normalise,
         }
 
-    def _feed_forward(self, index: int) -> Sizes:
-        if index < self.dense_layers:
-            return gated("", self.n_embd, self.dense_ffn) | {"ffn_norm.weight": (self.n_embd,)}
-        shared = gated("_shexp", self.n_embd, self.shared_experts * self.n_ff)
-        return super()._feed_forward(index) | shared | {"exp_probs_b.bias": (self.experts,)}
+    def _ffn_tensors(self, layer: int) -> TensorShapes:
+        if layer < self.dense_layers:
+            tensors = self._gated_ffn(self.dense_ffn)
+            tensors["ffn_norm.weight"] = (self.n_embd,)
+            return tensors
+        tensors = super()._ffn_tensors(layer)
+        tensors |= self._gated_ffn(self.shared_experts * self.n_ff, suffix="_shexp")
+        tensors["exp_probs_b.bias"] = (self.experts,)
+        return tensors
 
 
-@dataclass(frozen=True)
-class Glm4Moe(Scored):
+@dataclass(frozen=True, kw_only=True)
+class Glm4Moe(DeepSeekMoe):
+    """Describes GLM-4.5, whose attention has QKV biases and rotates half of each head."""
+
     arch: str = "glm4moe"
-    head_norms: bool = True
+    head_norms: bool = True  # Each head's query and key are normalized.
 
-    def _keys(self) -> dict[str, Any]:
-        return super()._keys() | {"rope.dimension_count": self.head_dim // 2}
+    def _hparams(self) -> dict[str, Any]:
+        hparams = super()._hparams()
+        hparams["rope.dimension_count"] = self.head_dim // 2
+        return hparams
 
-    def _attention(self, index: int) -> Sizes:
-        return (
-            super()._attention(index)
-            | self._biases()
-            | (self._head_norms() if self.head_norms else {})
-        )
+    def _attention_tensors(self, layer: int) -> TensorShapes:
+        tensors = super()._attention_tensors(layer) | self._qkv_biases()
+        if self.head_norms:
+            tensors |= self._qk_norms()
+        return tensors
 
-    def _feed_forward(self, index: int) -> Sizes:
-        layer = super()._feed_forward(index)
-        layer["post_attention_norm.weight"] = layer.pop("ffn_norm.weight")
-        return layer
+    def _ffn_tensors(self, layer: int) -> TensorShapes:
+        tensors = super()._ffn_tensors(layer)
+        tensors["post_attention_norm.weight"] = tensors.pop("ffn_norm.weight")
+        return tensors
 
 
-@dataclass(frozen=True)
-class DeepSeek2(Scored):
-    """`head_size` is a key's, rotated part included."""
+@dataclass(frozen=True, kw_only=True)
+class DeepSeek2(DeepSeekMoe):
+    """Describes DeepSeek-V3 and Kimi K2, which use multi-head latent attention (MLA).
+
+    `head_dim` is the size of a query or key head, including its rotated part.
+    """
 
     arch: str = "deepseek2"
-    rope_size: int = 64
+    rope_size: int = 64  # RoPE rotates this many of a head's dimensions.
     value_size: int = 128
-    q_rank: int = 1536
+    q_rank: int = 1536  # With 0, the query has one full-rank projection.
     latent: int = 512
-    yarn: tuple[float, int] = (40.0, 4096)
-    mscale: float = 1.0  # transformers' mscale_all_dim
-    joined: bool = False  # the layout of older files
+    yarn: tuple[float, int] = (40.0, 4096)  # (factor, original context)
+    mscale: float = 1.0  # transformers calls it mscale_all_dim.
+    joined: bool = False  # Older files have one attn_kv_b, for attn_k_b and attn_v_b.
 
-    def _keys(self) -> dict[str, Any]:
-        keys = super()._keys() | _yarn(*self.yarn)
-        keys |= {
+    def _hparams(self) -> dict[str, Any]:
+        hparams = super()._hparams() | _yarn_hparams(self.yarn)
+        hparams |= {
             "attention.head_count_kv": self.heads,
             "attention.value_length": self.value_size,
             "attention.q_lora_rank": self.q_rank,
@@ -167,34 +203,37 @@ class DeepSeek2(Scored):
             "rope.scaling.yarn_log_multiplier": 0.1 * self.mscale,
         }
         if not self.joined:
-            keys |= {
+            # Newer files describe the compressed KV cache, as a single head.
+            hparams |= {
                 "attention.head_count_kv": 1,
                 "attention.key_length": self.latent + self.rope_size,
                 "attention.value_length": self.latent,
                 "attention.key_length_mla": self.head_dim,
                 "attention.value_length_mla": self.value_size,
             }
-        return keys
+        return hparams
 
-    def _attention(self, index: int) -> Sizes:
-        plain, q = self.head_dim - self.rope_size, self.heads * self.head_dim
-        layer: Sizes = {
+    def _attention_tensors(self, layer: int) -> TensorShapes:
+        tensors: TensorShapes = {
             "attn_norm.weight": (self.n_embd,),
             "attn_kv_a_mqa.weight": (self.latent + self.rope_size, self.n_embd),
             "attn_kv_a_norm.weight": (self.latent,),
             "attn_output.weight": (self.n_embd, self.heads * self.value_size),
         }
+
+        q_dim = self.heads * self.head_dim
         if self.q_rank:
-            layer |= {
-                "attn_q_a.weight": (self.q_rank, self.n_embd),
-                "attn_q_b.weight": (q, self.q_rank),
-            }
-            layer["attn_q_a_norm.weight"] = (self.q_rank,)
+            tensors["attn_q_a.weight"] = (self.q_rank, self.n_embd)
+            tensors["attn_q_a_norm.weight"] = (self.q_rank,)
+            tensors["attn_q_b.weight"] = (q_dim, self.q_rank)
         else:
-            layer["attn_q.weight"] = (q, self.n_embd)
+            tensors["attn_q.weight"] = (q_dim, self.n_embd)
+
+        qk_nope_head_dim = self.head_dim - self.rope_size
         if self.joined:
-            return layer | {
-                "attn_kv_b.weight": (self.heads * (plain + self.value_size), self.latent)
-            }
-        layer["attn_k_b.weight"] = (self.heads, self.latent, plain)
-        return layer | {"attn_v_b.weight": (self.heads, self.value_size, self.latent)}
+            kv_dim = self.heads * (qk_nope_head_dim + self.value_size)
+            tensors["attn_kv_b.weight"] = (kv_dim, self.latent)
+        else:
+            tensors["attn_k_b.weight"] = (self.heads, self.latent, qk_nope_head_dim)
+            tensors["attn_v_b.weight"] = (self.heads, self.value_size, self.latent)
+        return tensors

@@ -1,4 +1,4 @@
-"""Random routers that favour some experts, as trained ones do."""
+"""Makes random MoE routers that favour some experts, as trained routers do."""
 
 from functools import cache
 from statistics import NormalDist
@@ -7,30 +7,50 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 
-TOP_QUARTER_SHARE = 0.75  # of all picks
+# The most used quarter of the experts gets this share of all selections.
+_TOP_QUARTER_SHARE = 0.75
+
+_CALIBRATION_TOKENS = 4096
+_BISECTION_STEPS = 12
+_MAX_SIGMA = 2.0
 
 
-def skewed_router(experts: int, used: int, n_embd: int, rng: np.random.Generator) -> Array:
-    """A router has no bias, so an expert is favoured by a longer row: its logit is more often among the largest."""
-    lengths = rng.permutation(_row_lengths(experts, used))
-    return np.asarray(
-        rng.standard_normal((experts, n_embd)) * lengths[:, None] * n_embd**-0.5, np.float32
-    )
+def skewed_router(num_experts: int, top_k: int, n_embd: int, rng: np.random.Generator) -> Array:
+    """Returns a router's FP32 weights, of shape (num_experts, n_embd).
 
-
-def top_quarter_share(picks: Array, experts: int) -> float:
-    """The share of one layer's picks that goes to the most used quarter of its experts."""
-    counts = np.sort(np.bincount(picks.ravel(), minlength=experts))
-    return float(counts[-max(1, experts // 4) :].sum() / counts.sum())
+    A router has no bias, so a favoured expert gets a row with a larger norm. Its logit varies
+    more, and is more often in the top k.
+    """
+    row_norms = rng.permutation(_row_norms(num_experts, top_k))
+    weights = rng.standard_normal((num_experts, n_embd)) * row_norms[:, None] * n_embd**-0.5
+    return np.asarray(weights, np.float32)
 
 
 @cache
-def _row_lengths(experts: int, used: int) -> Array:
-    """Log-normal, with the spread that gives the share, found by bisection on random tokens."""
-    ranks = np.array([NormalDist().inv_cdf((expert + 0.5) / experts) for expert in range(experts)])
-    tokens, low, high = np.random.default_rng(0).standard_normal((4096, experts)), 0.0, 2.0
-    for _ in range(12):
-        lengths: Array = np.exp((spread := (low + high) / 2) * ranks)
-        share = top_quarter_share(np.argpartition(tokens * lengths, -used)[:, -used:], experts)
-        low, high = (spread, high) if share < TOP_QUARTER_SHARE else (low, spread)
-    return lengths / float(lengths.max())
+def _row_norms(num_experts: int, top_k: int) -> Array:
+    """Returns log-normal row norms in ascending order, of which the largest is 1.
+
+    Bisection on random tokens finds the sigma that gives `_TOP_QUARTER_SHARE`.
+    """
+    probabilities = [(expert + 0.5) / num_experts for expert in range(num_experts)]
+    quantiles = np.array([NormalDist().inv_cdf(probability) for probability in probabilities])
+    unit_logits = np.random.default_rng(0).standard_normal((_CALIBRATION_TOKENS, num_experts))
+
+    low = 0.0
+    high = _MAX_SIGMA
+    for _ in range(_BISECTION_STEPS):
+        sigma = (low + high) / 2
+        norms: Array = np.exp(sigma * quantiles)
+        topk_ids = np.argpartition(unit_logits * norms, -top_k)[:, -top_k:]
+        if _top_quarter_share(topk_ids, num_experts) < _TOP_QUARTER_SHARE:
+            low = sigma
+        else:
+            high = sigma
+    return norms / float(norms.max())
+
+
+def _top_quarter_share(topk_ids: Array, num_experts: int) -> float:
+    """Returns the share of one layer's selections that its most used quarter of experts gets."""
+    counts = np.sort(np.bincount(topk_ids.ravel(), minlength=num_experts))
+    quarter = max(1, num_experts // 4)
+    return float(counts[-quarter:].sum() / counts.sum())

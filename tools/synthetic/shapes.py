@@ -1,50 +1,114 @@
-"""The sizes of models, and the metadata and tensors that follow from them."""
+"""Derives a Llama-like model's GGUF metadata and tensor shapes from its hyperparameters."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-Sizes = dict[str, tuple[int, ...]]
+# Maps tensor names to shapes in NumPy's order: a matrix is (outputs, inputs).
+TensorShapes = dict[str, tuple[int, ...]]
 
 ROUTER = "ffn_gate_inp.weight"
-GRANITE_MULTIPLIERS = {
+
+_GRANITE_MULTIPLIERS = {
     "embedding_scale": 3.0,
     "residual_scale": 0.6,
     "attention.scale": 0.2,
     "logit_scale": 0.9,
 }
+_RESIDUAL_PROJECTIONS = (".attn_output.", ".ssm_out.", ".ffn_down")
+_LOGIT_STD = 2
 
 
 @dataclass(frozen=True)
 class Shape:
+    """Holds the hyperparameters of a model whose layers are Llama's, dense or MoE.
+
+    Other families override `_hparams`, `_attention_tensors` and `_ffn_tensors`.
+    """
+
     layers: int
+    _: KW_ONLY
     n_embd: int
     heads: int
     kv_heads: int
     head_dim: int
-    n_ff: int  # of one expert, where there are experts
+    n_ff: int  # In a MoE, this is the size of one expert.
     arch: str = "llama"
     vocab: int = 128_256
     context: int = 131_072
     rope_base: float = 500_000.0
-    rope_factor: float | None = None  # Llama 3's scaling
-    tied: bool = False
+    rope_factor: float | None = None  # Turns on Llama 3's RoPE scaling.
+    tied: bool = False  # The LM head shares the token embeddings.
     experts: int = 0
     experts_used: int = 0
-    branch: float = 1.0  # scales what each block adds to the residual stream
-    with_mtp: bool = False  # a multi-token-prediction layer follows the others
+    residual_scale: float = 1.0  # Scales the weights through which blocks add to the stream.
+    with_mtp: bool = False  # A multi-token-prediction layer follows the others.
 
     def metadata(self) -> dict[str, Any]:
-        keys = self._keys() | (
-            {"block_count": self.layers + 1, "nextn_predict_layers": 1} if self.with_mtp else {}
-        )
-        return {"general.architecture": self.arch} | {
-            f"{self.arch}.{key}": value for key, value in keys.items()
-        }
+        """Returns the architecture's GGUF metadata, without the tokenizer's."""
+        hparams = self._hparams()
+        if self.with_mtp:
+            hparams["block_count"] = self.layers + 1
+            hparams["nextn_predict_layers"] = 1
+        metadata = {"general.architecture": self.arch}
+        for key, value in hparams.items():
+            metadata[f"{self.arch}.{key}"] = value
+        return metadata
 
-    def _keys(self) -> dict[str, Any]:
-        sizes = {
+    def tensors(self) -> TensorShapes:
+        """Returns every tensor's shape, in llama-quantize's order.
+
+        The tensors outside the layers come first, then each layer's. Each group is sorted by name.
+        """
+        tensors = dict(sorted(self._non_layer_tensors().items()))
+        num_layers = self.layers + 1 if self.with_mtp else self.layers
+        for layer in range(num_layers):
+            layer_tensors = self._attention_tensors(layer) | self._ffn_tensors(layer)
+            if layer == self.layers:
+                layer_tensors |= self._mtp_tensors()
+            for name in sorted(layer_tensors):
+                tensors[f"blk.{layer}.{name}"] = layer_tensors[name]
+        return tensors
+
+    def random_floats(
+        self, name: str, dims: tuple[int, ...], rng: np.random.Generator, std: float
+    ) -> np.ndarray:
+        """Returns FP32 values for a tensor that `is_never_quantized`.
+
+        Biases are spread around 0 by `std`, and norm weights around 1.
+        """
+        if name.endswith(".ssm_a"):
+            # Some heads forget within a few tokens, and some remember hundreds.
+            log_decay_rates = rng.permutation(np.linspace(-6, 0, dims[0]))
+            values = -np.exp(log_decay_rates)
+        elif name.endswith((".ssm_conv1d.weight", ".ffn_gate_inp_shexp.weight")):
+            values = rng.normal(0, dims[-1] ** -0.5, dims)
+        elif name.endswith((".attn_output.bias", ".ffn_down_exps.bias")):
+            values = rng.normal(0, self.residual_scale * std, dims)
+        elif name.endswith(".bias"):
+            values = rng.normal(0, std, dims)
+        else:
+            values = rng.normal(1, std, dims)
+        return np.asarray(values, np.float32)
+
+    def std(self, matrix: str, columns: int) -> float:
+        """Returns the standard deviation for the weights of the matrix with that name.
+
+        It keeps activations near 1, and gives the logits a standard deviation of about 2.
+        """
+        if matrix == "token_embd.weight" and not self.tied:
+            return 1.0
+        fan_in_std = float(columns**-0.5)
+        if any(part in matrix for part in _RESIDUAL_PROJECTIONS):
+            return self.residual_scale * fan_in_std
+        if matrix in ("output.weight", "token_embd.weight"):
+            return _LOGIT_STD * fan_in_std
+        return fan_in_std
+
+    def _hparams(self) -> dict[str, Any]:
+        """Returns the metadata in the file's order, without the architecture's prefix."""
+        hparams = {
             "block_count": self.layers,
             "context_length": self.context,
             "embedding_length": self.n_embd,
@@ -57,104 +121,84 @@ class Shape:
             "rope.freq_base": self.rope_base,
         }
         if self.experts:
-            sizes |= {"expert_count": self.experts, "expert_used_count": self.experts_used}
+            hparams["expert_count"] = self.experts
+            hparams["expert_used_count"] = self.experts_used
         if self.arch == "qwen3moe":
-            sizes |= {
-                "expert_feed_forward_length": self.n_ff,
-                "feed_forward_length": self.n_ff * self.experts_used,
-            }
+            hparams["expert_feed_forward_length"] = self.n_ff
+            hparams["feed_forward_length"] = self.n_ff * self.experts_used
         if self.arch.startswith("granite"):
-            sizes |= GRANITE_MULTIPLIERS
+            hparams |= _GRANITE_MULTIPLIERS
         if not self.arch.startswith("qwen"):
-            sizes |= {"rope.dimension_count": self.head_dim, "vocab_size": self.vocab}
-        return sizes
+            hparams["rope.dimension_count"] = self.head_dim
+            hparams["vocab_size"] = self.vocab
+        return hparams
 
-    def tensors(self) -> Sizes:
-        """In llama-quantize's order: those outside the layers, then layer by layer, each group sorted by name."""
-        outer = {
+    def _non_layer_tensors(self) -> TensorShapes:
+        tensors: TensorShapes = {
             "output_norm.weight": (self.n_embd,),
             "token_embd.weight": (self.vocab, self.n_embd),
         }
         if not self.tied:
-            outer["output.weight"] = (self.vocab, self.n_embd)
+            tensors["output.weight"] = (self.vocab, self.n_embd)
         if self.rope_factor:
-            outer["rope_freqs.weight"] = (self.head_dim // 2,)
-        layers = [
-            self._attention(index) | self._feed_forward(index)
-            for index in range(self.layers + self.with_mtp)
-        ]
-        if self.with_mtp:
-            layers[-1] |= {
-                f"nextn.{name}norm.weight": (self.n_embd,) for name in ("e", "h", "shared_head_")
-            }
-            layers[-1]["nextn.eh_proj.weight"] = (self.n_embd, 2 * self.n_embd)
-        inner = {
-            f"blk.{index}.{name}": layer[name]
-            for index, layer in enumerate(layers)
-            for name in sorted(layer)
-        }
-        return dict(sorted(outer.items())) | inner
+            tensors["rope_freqs.weight"] = (self.head_dim // 2,)
+        return tensors
 
-    def _attention(self, index: int) -> Sizes:
-        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer: Sizes = {
+    def _attention_tensors(self, layer: int) -> TensorShapes:
+        q_dim = self.heads * self.head_dim
+        kv_dim = self.kv_heads * self.head_dim
+        tensors: TensorShapes = {
             "attn_norm.weight": (self.n_embd,),
-            "attn_q.weight": (q, self.n_embd),
-            "attn_k.weight": (kv, self.n_embd),
-            "attn_v.weight": (kv, self.n_embd),
-            "attn_output.weight": (self.n_embd, q),
+            "attn_q.weight": (q_dim, self.n_embd),
+            "attn_k.weight": (kv_dim, self.n_embd),
+            "attn_v.weight": (kv_dim, self.n_embd),
+            "attn_output.weight": (self.n_embd, q_dim),
         }
         if self.arch == "qwen2":
-            layer |= self._biases()
-        return layer | (self._head_norms() if self.arch in ("qwen3", "qwen3moe") else {})
+            tensors |= self._qkv_biases()
+        if self.arch in ("qwen3", "qwen3moe"):
+            tensors |= self._qk_norms()
+        return tensors
 
-    def _biases(self) -> Sizes:
-        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
+    def _qkv_biases(self) -> TensorShapes:
+        q_dim = self.heads * self.head_dim
+        kv_dim = self.kv_heads * self.head_dim
+        return {"attn_q.bias": (q_dim,), "attn_k.bias": (kv_dim,), "attn_v.bias": (kv_dim,)}
 
-    def _head_norms(self) -> Sizes:
+    def _qk_norms(self) -> TensorShapes:
         return {"attn_q_norm.weight": (self.head_dim,), "attn_k_norm.weight": (self.head_dim,)}
 
-    def _feed_forward(self, index: int) -> Sizes:
-        norm: Sizes = {"ffn_norm.weight": (self.n_embd,)}
-        if not self.experts:
-            return norm | gated("", self.n_embd, self.n_ff)
-        return (
-            norm
-            | gated("_exps", self.n_embd, self.n_ff, self.experts)
-            | {ROUTER: (self.experts, self.n_embd)}
-        )
-
-    def floats(
-        self, name: str, sizes: tuple[int, ...], rng: np.random.Generator, spread: float
-    ) -> np.ndarray:
-        """Values for a tensor that `is_small`."""
-        if name.endswith(
-            ".ssm_a"
-        ):  # some heads forget within a few tokens, and some remember hundreds
-            values = -np.exp(rng.permutation(np.linspace(-6, 0, sizes[0])))
-        elif name.endswith((".ssm_conv1d.weight", ".ffn_gate_inp_shexp.weight")):
-            values = rng.normal(0, sizes[-1] ** -0.5, sizes)
-        elif name.endswith((".attn_output.bias", ".ffn_down_exps.bias")):
-            values = rng.normal(0, self.branch * spread, sizes)
+    def _ffn_tensors(self, layer: int) -> TensorShapes:
+        tensors: TensorShapes = {"ffn_norm.weight": (self.n_embd,)}
+        if self.experts:
+            tensors |= self._routed_experts()
         else:
-            values = rng.normal(0 if name.endswith(".bias") else 1, spread, sizes)
-        return np.asarray(values, np.float32)
+            tensors |= self._gated_ffn(self.n_ff)
+        return tensors
 
-    def std(self, matrix: str, columns: int) -> float:
-        """A deviation for that matrix's weights which keeps activations near 1 and spreads logits by about 2."""
-        if matrix == "token_embd.weight" and not self.tied:
-            return 1.0
-        if any(part in matrix for part in (".attn_output.", ".ssm_out.", ".ffn_down")):
-            return float(self.branch * columns**-0.5)
-        return float((2 if matrix in ("output.weight", "token_embd.weight") else 1) * columns**-0.5)
+    def _gated_ffn(self, n_ff: int, suffix: str = "") -> TensorShapes:
+        return {
+            f"ffn_gate{suffix}.weight": (n_ff, self.n_embd),
+            f"ffn_up{suffix}.weight": (n_ff, self.n_embd),
+            f"ffn_down{suffix}.weight": (self.n_embd, n_ff),
+        }
+
+    def _routed_experts(self) -> TensorShapes:
+        """Returns the shapes of the router and of the experts' stacked matrices."""
+        tensors: TensorShapes = {ROUTER: (self.experts, self.n_embd)}
+        for name, dims in self._gated_ffn(self.n_ff, suffix="_exps").items():
+            tensors[name] = (self.experts, *dims)
+        return tensors
+
+    def _mtp_tensors(self) -> TensorShapes:
+        return {
+            "nextn.enorm.weight": (self.n_embd,),
+            "nextn.hnorm.weight": (self.n_embd,),
+            "nextn.shared_head_norm.weight": (self.n_embd,),
+            "nextn.eh_proj.weight": (self.n_embd, 2 * self.n_embd),
+        }
 
 
-def is_small(name: str, sizes: tuple[int, ...]) -> bool:
-    """Whether it is no matrix of weights, and so is never quantised."""
-    return len(sizes) == 1 or name.endswith((".bias", ".ssm_conv1d.weight"))
-
-
-def gated(suffix: str, n_embd: int, size: int, *stack: int) -> Sizes:
-    sizes = {"gate": (size, n_embd), "up": (size, n_embd), "down": (n_embd, size)}
-    return {f"ffn_{part}{suffix}.weight": (*stack, *shape) for part, shape in sizes.items()}
+def is_never_quantized(name: str, dims: tuple[int, ...]) -> bool:
+    """Tells whether a tensor is a vector, a bias or a convolution kernel, which stay FP32."""
+    return len(dims) == 1 or name.endswith((".bias", ".ssm_conv1d.weight"))
