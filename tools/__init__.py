@@ -1,0 +1,1 @@
+"""Scripts for setting up, checking and benchmarking the project. They are not in the wheel."""

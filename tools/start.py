@@ -1,4 +1,9 @@
-"""`python3 tools/start.py ARGS...` runs `ntx-gds ARGS...`, after setting up .venv if need be."""
+"""Runs `ntx-gds` with the given arguments, after setting up .venv if it is missing or stale.
+
+usage: python3 tools/start.py ARGS...
+
+This file uses only the standard library, and syntax that Python 3.7 can parse.
+"""
 
 import os
 import sys
@@ -14,15 +19,18 @@ from tools.dev.environment import (
     require_supported_system,
 )
 
+_INTERRUPTED_STATUS = 130  # Shells report 128 + SIGINT.
+
 
 def main() -> None:
     require_supported_system()
     venv = ROOT / ".venv"
     try:
-        extra, why = cuda_extra(driver_cuda_version())
-        prepare(venv, f"{extra},serve" if extra else "serve", why)
+        gpu_extra, reason = cuda_extra(driver_cuda_version())
+        extras = f"{gpu_extra},serve" if gpu_extra else "serve"
+        prepare(venv, extras, reason)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED_STATUS)
     program = venv / "bin" / "ntx-gds"
     os.execv(program, [str(program), *sys.argv[1:]])
 

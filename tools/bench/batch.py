@@ -1,4 +1,7 @@
-"""Times many sequences of random tokens through the scheduler, as llama-batched-bench runs them."""
+"""Measures batched throughput, and the share of it that goes to scheduling and sampling.
+
+A wave is a number of requests that start together, with prompts of random tokens.
+"""
 
 import argparse
 import json
@@ -11,104 +14,126 @@ import numpy as np
 from ntx_gds.cli.output import TerminalReporter
 from ntx_gds.config import Settings
 from ntx_gds.planner.workload import BatchWorkload
+from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import PhaseStats, Stopwatch
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 
-_WARM_UP = 3  # tokens: the prompt's pass, one that compiles, and one that captures a graph
+_DESCRIPTION = (
+    "Times many sequences of random tokens through the scheduler, as llama-batched-bench runs them."
+)
+
+# A warm-up needs three passes: the prefill, one that compiles, and one that captures a CUDA graph.
+_WARM_UP_TOKENS = 3
+_LONG_JOB_REQUESTS = 1 << 20
 
 
-class ModelTime:
-    """The seconds inside the model's own calls. The rest of a pass is scheduling and sampling."""
+class ModelTimer:
+    """Adds up the seconds inside the model's calls. The rest of a pass is scheduling and sampling.
 
-    def __init__(self, engine: EngineLoop) -> None:
-        self.seconds, runner = 0.0, engine.runner
-        for owner, name in (runner, "forward"), (runner, "logits"), (runner.ops, "top_logits"):
-            setattr(owner, name, self._timed(getattr(owner, name)))
+    It wraps the runner's methods in place, for as long as the runner lives.
+    """
 
-    def _timed(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
+    def __init__(self, runner: ModelRunner) -> None:
+        self.seconds = 0.0
+        self._wrap(runner, "forward")
+        self._wrap(runner, "logits")
+        self._wrap(runner.ops, "top_logits")
+
+    def _wrap(self, owner: object, method_name: str) -> None:
+        method: Callable[..., Any] = getattr(owner, method_name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
             started = time.perf_counter()
-            result = call(*arguments)
+            result = method(*args, **kwargs)
             self.seconds += time.perf_counter() - started
             return result
 
-        return timed
+        setattr(owner, method_name, timed)
 
 
-def run_wave(
-    engine: EngineLoop,
-    runtime: Runtime,
-    sampling: SamplerConfig,
-    count: int,
-    prompt: int,
-    answer: int,
-) -> float:
-    """Returns its seconds."""
-    tokenizer, rng = runtime.tokenizer, np.random.default_rng([sampling.seed or 0, count])
-    for tokens in rng.integers(tokenizer.vocab_size, size=(count, prompt)):
-        generation = GenerationRequest(
-            tokens.tolist(), tokenizer, sampling, runtime.settings.context, answer
-        )
-        generation.stop_ids = frozenset()
-        engine.add(generation)
-    engine.prefill, engine.decode, started = PhaseStats(), PhaseStats(), time.perf_counter()
-    engine.run(lambda: engine.busy, after_pass=lambda requests: None)
-    return time.perf_counter() - started
+class BatchBenchmark:
+    """Runs waves of requests through one loaded model."""
+
+    def __init__(self, runtime: Runtime, engine: EngineLoop, options: argparse.Namespace) -> None:
+        self._runtime = runtime
+        self._engine = engine
+        self._prompt_tokens: int = options.p
+        self._answer_tokens: int = options.n
+        self._temperature: float = options.temperature
+        self._model_timer = ModelTimer(engine.runner)
+
+    def warm_up(self, num_seqs: int) -> None:
+        """Runs a short wave, which compiles the kernels for this many sequences."""
+        # The prompts fit one pass, so that all of the sequences decode together.
+        rows_per_seq = max(self._engine.runner.plan.capacity.rows // num_seqs, 1)
+        prompt_tokens = min(self._prompt_tokens, rows_per_seq)
+        answer_tokens = min(self._answer_tokens, _WARM_UP_TOKENS)
+        self._run_wave(num_seqs, prompt_tokens, answer_tokens, seed=0)
+
+    def measure(self, num_seqs: int) -> dict[str, Any]:
+        """Times one wave. Returns the result as `--json` prints it."""
+        self._model_timer.seconds = 0.0
+        stopwatch = Stopwatch(self._engine.runner.backend)
+        seconds = self._run_wave(num_seqs, self._prompt_tokens, self._answer_tokens, seed=1)
+
+        prefill = self._engine.prefill
+        decode = self._engine.decode
+        host_s = seconds - self._model_timer.seconds
+        decode_passes = max(decode.passes, 1)
+        bytes_per_pass = {
+            tier: nbytes // decode_passes for tier, nbytes in decode.streamed_bytes.items()
+        }
+        return {
+            "sequences": num_seqs,
+            "prompt_tokens": self._prompt_tokens,
+            "answer_tokens": self._answer_tokens,
+            "seconds": seconds,
+            "setup_s": stopwatch.setup_s(),
+            "prompt_tok_s": prefill.tok_s,
+            "decode_tok_s": decode.tok_s,
+            "answer_tok_s": num_seqs * self._answer_tokens / seconds,
+            "host_pass_s": host_s / (prefill.passes + decode.passes),
+            "host_share": host_s / seconds,
+            "bytes_per_pass": bytes_per_pass,
+            **decode.hit_rates(),
+        }
+
+    def _run_wave(self, num_seqs: int, prompt_tokens: int, answer_tokens: int, seed: int) -> float:
+        """Runs a wave to its end, with the engine's statistics reset. Returns its seconds."""
+        engine = self._engine
+        tokenizer = self._runtime.tokenizer
+        context = self._runtime.settings.context
+        sampling = SamplerConfig(self._temperature, seed=seed)
+        rng = np.random.default_rng([seed, num_seqs])
+        prompts = rng.integers(tokenizer.vocab_size, size=(num_seqs, prompt_tokens))
+        for prompt in prompts.tolist():
+            request = GenerationRequest(prompt, tokenizer, sampling, context, answer_tokens)
+            request.stop_ids = frozenset()  # Ignore EOS, so that every answer has its full length.
+            engine.add(request)
+
+        engine.prefill = PhaseStats()
+        engine.decode = PhaseStats()
+        started = time.perf_counter()
+        engine.run(lambda: engine.busy, after_pass=lambda requests: None)
+        return time.perf_counter() - started
 
 
-def measure(
-    engine: EngineLoop,
-    runtime: Runtime,
-    model_time: ModelTime,
-    options: argparse.Namespace,
-    count: int,
-) -> dict[str, Any]:
-    if not options.cold:  # its prompts fit one pass, so that all of its sequences decode together
-        prompt = min(options.p, max(engine.runner.plan.capacity.rows // count, 1))
-        run_wave(
-            engine,
-            runtime,
-            SamplerConfig(options.temperature, seed=0),
-            count,
-            prompt,
-            min(options.n, _WARM_UP),
-        )
-    model_time.seconds, watch = 0.0, Stopwatch(engine.runner.backend)
-    seconds = run_wave(
-        engine, runtime, SamplerConfig(options.temperature, seed=1), count, options.p, options.n
-    )
-    prefill, decode, host_s = engine.prefill, engine.decode, seconds - model_time.seconds
-    return {
-        "sequences": count,
-        "prompt_tokens": options.p,
-        "answer_tokens": options.n,
-        "seconds": seconds,
-        "setup_s": watch.setup_s(),
-        "prompt_tok_s": prefill.tok_s,
-        "decode_tok_s": decode.tok_s,
-        "answer_tok_s": count * options.n / seconds,
-        "host_pass_s": host_s / (prefill.passes + decode.passes),
-        "host_share": host_s / seconds,
-        "bytes_per_pass": {
-            tier: nbytes // max(decode.passes, 1) for tier, nbytes in decode.streamed_bytes.items()
-        },
-        **decode.hit_rates(),
-    }
-
-
-def _describe(wave: dict[str, Any]) -> str:
+def _describe(result: dict[str, Any]) -> str:
+    host_pass_ms = 1e3 * result["host_pass_s"]
     return (
-        f"{wave['sequences']} sequences: prompts {wave['prompt_tok_s']:.2f} tok/s, decode {wave['decode_tok_s']:.2f}, "
-        f"answers overall {wave['answer_tok_s']:.2f}; "
-        f"outside the model {1e3 * wave['host_pass_s']:.2f} ms a pass ({wave['host_share']:.1%})"
+        f"{result['sequences']} sequences: "
+        f"prompts {result['prompt_tok_s']:.2f} tok/s, "
+        f"decode {result['decode_tok_s']:.2f}, "
+        f"answers overall {result['answer_tok_s']:.2f}; "
+        f"outside the model {host_pass_ms:.2f} ms a pass ({result['host_share']:.1%})"
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.batch", description=__doc__)
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.bench.batch", description=_DESCRIPTION)
     parser.add_argument("model")
     parser.add_argument(
         "sequences", type=int, nargs="*", help="default: the planner's choice for a long job"
@@ -125,25 +150,34 @@ def main() -> None:
     parser.add_argument("--ram")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--json", action="store_true", help="a line for each number of sequences")
-    options = parser.parse_args()
-    runtime = Runtime(
-        Settings(
-            model=options.model,
-            context=options.context,
-            vram=options.vram,
-            ram=options.ram,
-            backend=options.backend,
-            draft=options.draft,
-        ),
-        TerminalReporter(),
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = _parse_options()
+    settings = Settings(
+        model=options.model,
+        context=options.context,
+        vram=options.vram,
+        ram=options.ram,
+        backend=options.backend,
+        draft=options.draft,
     )
-    with runtime.engine(
-        BatchWorkload(1 << 20, options.p, options.n, max(options.sequences, default=None))
-    ) as engine:
-        model_time = ModelTime(engine)
-        for count in options.sequences or [engine.max_seqs]:
-            wave = measure(engine, runtime, model_time, options, count)
-            print(json.dumps(wave) if options.json else _describe(wave), flush=True)
+    workload = BatchWorkload(
+        requests=_LONG_JOB_REQUESTS,
+        prompt_tokens=options.p,
+        answer_tokens=options.n,
+        max_seqs=max(options.sequences, default=None),
+    )
+    runtime = Runtime(settings, TerminalReporter())
+    with runtime.engine(workload) as engine:
+        benchmark = BatchBenchmark(runtime, engine, options)
+        for num_seqs in options.sequences or [engine.max_seqs]:
+            if not options.cold:
+                benchmark.warm_up(num_seqs)
+            result = benchmark.measure(num_seqs)
+            line = json.dumps(result) if options.json else _describe(result)
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

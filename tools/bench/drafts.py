@@ -1,4 +1,4 @@
-"""Answers fixed prompts with each drafter, and compares tokens a pass, speed and text with plain decoding."""
+"""Measures speculative decoding: its speed-up, and whether it changes any token."""
 
 import argparse
 from collections.abc import Sequence
@@ -13,6 +13,11 @@ from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 
+_DESCRIPTION = (
+    "Answers fixed prompts with each drafter, "
+    "and compares tokens a pass, speed and text with plain decoding."
+)
+
 _CODE = """def total_price(items, tax):
     result = 0
     for item in items:
@@ -23,9 +28,10 @@ _CODE = """def total_price(items, tax):
     return round(result * (1 + tax), 2)
 """
 _LETTER = (
-    "Dear team, the meeting on Tuesday will start at nine in the small room on the second floor. Please bring your "
-    "notes from last week, and send me any points for the agenda before the weekend. If you cannot come on Tuesday, "
-    "let me know as soon as you can, so that we can find another time."
+    "Dear team, the meeting on Tuesday will start at nine in the small room on the second floor. "
+    "Please bring your notes from last week, and send me any points for the agenda before the "
+    "weekend. If you cannot come on Tuesday, let me know as soon as you can, so that we can find "
+    "another time."
 )
 TASKS = {
     "chat": (
@@ -37,71 +43,92 @@ TASKS = {
         "How do I cook rice on a stove?",
     ),
     "edit": (
-        f"Rename the variable result to subtotal in this function, and print the whole function.\n\n{_CODE}",
+        "Rename the variable result to subtotal in this function, and print the whole function."
+        f"\n\n{_CODE}",
         f"Repeat this letter word for word, but change Tuesday to Thursday.\n\n{_LETTER}",
     ),
 }
 
 
-class Run(NamedTuple):
-    answers: list[GenerationRequest]
-    meter: PhaseStats
+class TaskResult(NamedTuple):
+    """Holds a task's finished requests, and the statistics of their decode passes."""
+
+    requests: list[GenerationRequest]
+    decode: PhaseStats
 
 
-def answer_all(options: argparse.Namespace, draft: str) -> Run:
-    nodes = None if draft == "none" else options.tree_nodes
-    runtime = Runtime(
-        Settings(
-            model=options.model,
-            context=options.context,
-            vram=options.vram,
-            ram=options.ram,
-            backend=options.backend,
-            draft=draft,
-            tree_nodes=nodes,
-        ),
-        TerminalReporter(),
+def run_task(options: argparse.Namespace, draft: str) -> TaskResult:
+    """Loads the model with the drafter that `draft` names, and answers the task's prompts."""
+    settings = Settings(
+        model=options.model,
+        context=options.context,
+        vram=options.vram,
+        ram=options.ram,
+        backend=options.backend,
+        draft=draft,
+        tree_nodes=None if draft == "none" else options.tree_nodes,
     )
-    tokenizer, template = runtime.tokenizer, runtime.template
-    prompts = [
-        template.encode([{"role": "user", "content": text}]) if template else tokenizer.encode(text)
-        for text in TASKS[options.task]
-    ]
-    with runtime.runner() as (runner, model_draft):
-        for _ in range(1 + options.warm_up):
-            answers = [
-                GenerationRequest(
-                    prompt,
-                    tokenizer,
-                    SamplerConfig(options.temperature, seed=seed),
-                    options.context,
-                    options.n,
+    runtime = Runtime(settings, TerminalReporter())
+    prompts = [_encode_prompt(runtime, text) for text in TASKS[options.task]]
+
+    num_rounds = 2 if options.warm_up else 1
+    with runtime.runner() as (runner, drafter):
+        for _ in range(num_rounds):
+            requests = []
+            for seed, prompt in enumerate(prompts):
+                sampling = SamplerConfig(options.temperature, seed=seed)
+                request = GenerationRequest(
+                    prompt, runtime.tokenizer, sampling, options.context, max_tokens=options.n
                 )
-                for seed, prompt in enumerate(prompts)
-            ]
-            engine = EngineLoop(
-                runner, runtime.speculative.speculator(runner, model_draft), Reporter()
-            )
-            engine.complete(answers)
-    return Run(answers, engine.decode)
+                requests.append(request)
+            speculator = runtime.speculative.speculator(runner, drafter)
+            engine = EngineLoop(runner, speculator, Reporter())
+            engine.complete(requests)
+    return TaskResult(requests, engine.decode)
 
 
-def partings(
-    ours: Sequence[GenerationRequest], plain: Sequence[GenerationRequest]
+def _encode_prompt(runtime: Runtime, text: str) -> list[int]:
+    if runtime.template:
+        return runtime.template.encode([{"role": "user", "content": text}])
+    return runtime.tokenizer.encode(text)
+
+
+def find_divergences(
+    speculative: Sequence[GenerationRequest], baseline: Sequence[GenerationRequest]
 ) -> tuple[int, list[float]]:
-    """The tokens compared, and where an answer first differs, how far apart the two tokens' log-probabilities are."""
-    compared, gaps = 0, []
-    for one, other in zip(ours, plain, strict=True):
-        for place, pair in enumerate(zip(one.output_ids, other.output_ids, strict=False)):
-            compared += 1
-            if pair[0] != pair[1]:
-                gaps.append(abs(one.logprobs[place] - other.logprobs[place]))
+    """Compares each pair of answers up to the first token at which they differ.
+
+    Returns the number of tokens compared, and for each pair that differs, the gap between the two
+    tokens' logprobs. A small gap means that rounding broke a near tie.
+    """
+    num_compared = 0
+    logprob_gaps = []
+    for actual, expected in zip(speculative, baseline, strict=True):
+        common_length = min(len(actual.output_ids), len(expected.output_ids))
+        for position in range(common_length):
+            num_compared += 1
+            if actual.output_ids[position] != expected.output_ids[position]:
+                logprob_gaps.append(abs(actual.logprobs[position] - expected.logprobs[position]))
                 break
-    return compared, gaps
+    return num_compared, logprob_gaps
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.drafts", description=__doc__)
+def _describe(draft: str, result: TaskResult, baseline: TaskResult) -> str:
+    decode = result.decode
+    speedup = decode.tok_s / baseline.decode.tok_s
+    num_compared, logprob_gaps = find_divergences(result.requests, baseline.requests)
+    line = (
+        f"{draft}: {decode.tokens_per_pass:.2f} tokens a pass, "
+        f"{decode.tok_s:.2f} tok/s ({speedup:.2f}x); "
+        f"{len(logprob_gaps)} partings in {num_compared} tokens"
+    )
+    for gap in logprob_gaps:
+        line += f" {gap:.4f}"
+    return line
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.bench.drafts", description=_DESCRIPTION)
     parser.add_argument("model")
     parser.add_argument("drafts", nargs="+", metavar="draft", help="as for --draft")
     parser.add_argument("--task", choices=TASKS, default="chat")
@@ -113,18 +140,16 @@ def main() -> None:
     parser.add_argument("--vram")
     parser.add_argument("--ram")
     parser.add_argument("--backend", default="auto")
-    options = parser.parse_args()
-    plain = answer_all(options, "none")
-    print(f"none: {plain.meter.tok_s:.2f} tok/s", flush=True)
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = _parse_options()
+    baseline = run_task(options, draft="none")
+    print(f"none: {baseline.decode.tok_s:.2f} tok/s", flush=True)
     for draft in options.drafts:
-        answers, meter = answer_all(options, draft)
-        compared, gaps = partings(answers, plain.answers)
-        print(
-            f"{draft}: {meter.tokens_per_pass:.2f} tokens a pass, {meter.tok_s:.2f} tok/s "
-            f"({meter.tok_s / plain.meter.tok_s:.2f}x); {len(gaps)} partings in {compared} tokens",
-            *(f"{gap:.4f}" for gap in gaps),
-            flush=True,
-        )
+        result = run_task(options, draft)
+        print(_describe(draft, result, baseline), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Records a mixture's routing on texts, and replays it a token at a time through the expert cache and two rivals."""
+"""Compares the expert cache's hit rate with LRU and Belady's optimum, on a MoE's real routing."""
 
 import argparse
 import heapq
@@ -6,6 +6,7 @@ from collections import OrderedDict
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -33,132 +34,169 @@ from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.placement import place_experts
 from ntx_gds.weights.traffic import Traffic
 
+_DESCRIPTION = (
+    "Records a mixture's routing on texts, "
+    "and replays it a token at a time through the expert cache and two rivals."
+)
+_UNLIMITED_RAM_BYTES = 1 << 40
+
+
+class HitRates(NamedTuple):
+    """Holds the share of expert uses that hit in VRAM, under each eviction policy."""
+
+    lru: float
+    ours: float
+    optimum: float
+
 
 def record(runner: ModelRunner, tokens: list[int]) -> Array:
-    """The picks[token, layer, rank] of one sequence, on the CPU backend."""
-    layers, route = list[Array](), CpuMoeOps.route
+    """Prefills one sequence, and returns the routers' choices as topk_ids[token, layer, rank].
 
-    def spy(ops: CpuMoeOps, x: Tensor, router: Router, out: Routing) -> None:
-        route(ops, x, router, out)
-        layers.append(as_array(out.topk_ids).copy())
+    The runner must be on the CPU backend.
+    """
+    recorded: list[Array] = []
+    real_route = CpuMoeOps.route
 
-    batch, sequence = Batch(), CachedSequence()
+    def recording_route(ops: CpuMoeOps, x: Tensor, router: Router, out: Routing) -> None:
+        real_route(ops, x, router, out)
+        recorded.append(as_array(out.topk_ids).copy())
+
+    batch = Batch()
+    sequence = CachedSequence()
     batch.append(runner.pages, sequence, tokens)
-    with patch.object(CpuMoeOps, "route", spy):
+    with patch.object(CpuMoeOps, "route", recording_route):
         runner.forward(batch)
     runner.pages.truncate(sequence, 0)
-    return (
-        np.concatenate(layers)
-        .reshape(len(runner.model.expert_layers), len(tokens), -1)
-        .swapaxes(0, 1)
-    )
+
+    num_layers = len(runner.model.expert_layers)
+    by_layer = np.concatenate(recorded).reshape(num_layers, len(tokens), -1)
+    return by_layer.swapaxes(0, 1)
 
 
-def ours(model: Decoder, picks: Array, slots: int) -> float:
-    """The real cache, from cold counts, with one byte standing in for each expert."""
-    experts, files, traffic, quiet = (
-        model.expert_layers[0].experts,
-        model.file.shards,
-        Traffic(),
-        Reporter(),
-    )
-    tensor = replace(model.file.tensors["token_embd.weight"], shape=(experts, 1), nbytes=experts)
-    stacks = [ExpertStack("", dict.fromkeys("gud", tensor), files) for _ in model.expert_layers]
-    placement = place_experts(stacks, slots * stacks[0].slot_bytes, 1 << 40, lambda nbytes: nbytes)
+def expert_cache_hit_rate(model: Decoder, topk_ids: Array, num_slots: int) -> float:
+    """Replays topk_ids[token, layer, rank] through the real `ExpertCache`, from cold use counts."""
+    top_k = topk_ids.shape[2]
+    files = model.file.shards
+    stacks = _stand_in_experts(model)
+    vram_bytes = num_slots * stacks[0].slot_bytes
+    placement = place_experts(stacks, vram_bytes, _UNLIMITED_RAM_BYTES, lambda nbytes: nbytes)
+    traffic = Traffic()
+    silent = Reporter()
     with (
-        CpuBackend(quiet) as backend,
+        CpuBackend(silent) as backend,
         closing(backend.open_reader(files, "buffered")) as reader,
-        closing(HostReader(files, "buffered", quiet)) as host_reader,
+        closing(HostReader(files, "buffered", silent)) as host_reader,
     ):
-        buffers = allocate_arena(
-            backend, {**cache_state_layout(stacks), "picks": ((1, picks.shape[2]), Type.I32)}
-        )
-        cache = ExpertCache(
-            backend,
-            backend.make_ops(model.dims, 1),
-            stacks,
-            picks.shape[2],
-            placement,
-            buffers,
-            traffic,
-        )
-        cache.load(None, reader, host_reader, lambda nbytes: None, quiet)
+        layout = {**cache_state_layout(stacks), "picks": ((1, top_k), Type.I32)}
+        buffers = allocate_arena(backend, layout)
+        topk_buffer = buffers["picks"]
+        ops = backend.make_ops(model.dims, 1)
+        cache = ExpertCache(backend, ops, stacks, top_k, placement, buffers, traffic)
+        cache.load(None, reader, host_reader, lambda nbytes: None, silent)
+
         gate, up, down = map(Linear, stacks[0].matrices())
-        for token in picks:
+        for token_topk_ids in topk_ids:
             cache.start_pass(1, len(stacks))
-            for stack, chosen in zip(stacks, token, strict=True):
-                as_array(buffers["picks"])[:] = chosen
-                list(
-                    cache.use(
-                        stack,
-                        ExpertWeights(gate, up, down, cache.expert_table(stack)),
-                        buffers["picks"],
-                        lambda: None,
-                        None,
-                    )
-                )
+            for stack, layer_topk_ids in zip(stacks, token_topk_ids, strict=True):
+                as_array(topk_buffer)[:] = layer_topk_ids
+                weights = ExpertWeights(gate, up, down, cache.expert_table(stack))
+                # `use` is a generator, and fetches experts only as it is consumed.
+                list(cache.use(stack, weights, topk_buffer, lambda: None, None))
         traffic.settle()
-    return traffic.expert_uses["vram"] / picks.size
+    return traffic.expert_uses["vram"] / topk_ids.size
 
 
-def least_recently_used(uses: list[int], slots: int) -> float:
-    held, hits = OrderedDict[int, None](), 0
+def _stand_in_experts(model: Decoder) -> list[ExpertStack]:
+    """Returns MoE layers like the model's, but with one byte for each matrix of each expert."""
+    num_experts = model.expert_layers[0].experts
+    embeddings = model.file.tensors["token_embd.weight"]
+    stand_in = replace(embeddings, shape=(num_experts, 1), nbytes=num_experts)
+    tensors = {"gate": stand_in, "up": stand_in, "down": stand_in}
+    return [ExpertStack("", tensors, model.file.shards) for _ in model.expert_layers]
+
+
+def least_recently_used(uses: list[int], num_slots: int) -> float:
+    """Returns the hit rate of an LRU cache that starts empty. `uses` lists experts in order."""
+    cached: OrderedDict[int, None] = OrderedDict()
+    hits = 0
     for expert in uses:
-        hits += expert in held
-        held[expert] = None
-        held.move_to_end(expert)
-        if len(held) > slots:
-            held.popitem(last=False)
+        if expert in cached:
+            hits += 1
+        cached[expert] = None
+        cached.move_to_end(expert)
+        if len(cached) > num_slots:
+            cached.popitem(last=False)
     return hits / len(uses)
 
 
-def optimum(uses: list[int], slots: int) -> float:
-    """Evicts the expert whose next use is farthest off."""
-    next_use, upcoming = [0] * len(uses), dict[int, int]()
-    for at, expert in reversed(list(enumerate(uses))):
-        next_use[at], upcoming[expert] = upcoming.get(expert, len(uses) + at), at
-    held, farthest, hits = set[int](), list[tuple[int, int]](), 0
-    for expert, again in zip(uses, next_use, strict=True):
-        hits += expert in held
-        if expert not in held and len(held) == slots:
-            held.remove(
-                heapq.heappop(farthest)[1]
-            )  # stale entries are in the past, so never the farthest
-        held.add(expert)
-        heapq.heappush(farthest, (-again, expert))
+def optimum(uses: list[int], num_slots: int) -> float:
+    """Returns the hit rate of Belady's policy: evict the expert whose next use is farthest off."""
+    cached: set[int] = set()
+    # A max-heap of (-next use, expert). Stale entries are in the past, so are never at its top.
+    by_next_use: list[tuple[int, int]] = []
+    hits = 0
+    for expert, next_use in zip(uses, _next_uses(uses), strict=True):
+        if expert in cached:
+            hits += 1
+        elif len(cached) == num_slots:
+            _, victim = heapq.heappop(by_next_use)
+            cached.remove(victim)
+        cached.add(expert)
+        heapq.heappush(by_next_use, (-next_use, expert))
     return hits / len(uses)
 
 
-def hit_rates(model: Decoder, picks: Array, share: float) -> tuple[float, float, float]:
-    """Of LRU, our cache and the optimum, with room for that share of the experts."""
-    layers, experts = len(model.expert_layers), model.expert_layers[0].experts
-    uses = (np.sort(picks) + experts * np.arange(layers)[:, None]).ravel().tolist()
-    slots = round(share * layers * experts)
-    return least_recently_used(uses, slots), ours(model, picks, slots), optimum(uses, slots)
+def _next_uses(uses: list[int]) -> list[int]:
+    """Returns the index of the same expert's next use, for each use, or an index past the end."""
+    next_uses = [0] * len(uses)
+    upcoming: dict[int, int] = {}
+    for index in reversed(range(len(uses))):
+        expert = uses[index]
+        next_uses[index] = upcoming.get(expert, len(uses) + index)
+        upcoming[expert] = index
+    return next_uses
+
+
+def hit_rates(model: Decoder, topk_ids: Array, cached_share: float) -> HitRates:
+    """Replays topk_ids[token, layer, rank] through caches that hold that share of all experts."""
+    num_layers = len(model.expert_layers)
+    num_experts = model.expert_layers[0].experts
+    num_slots = round(cached_share * num_layers * num_experts)
+    # All layers share one cache, so number the experts across layers.
+    first_id_of_layer = num_experts * np.arange(num_layers)[:, None]
+    uses = (np.sort(topk_ids) + first_id_of_layer).ravel().tolist()
+    return HitRates(
+        lru=least_recently_used(uses, num_slots),
+        ours=expert_cache_hit_rate(model, topk_ids, num_slots),
+        optimum=optimum(uses, num_slots),
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.hit_rates", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.bench.hit_rates", description=_DESCRIPTION
+    )
     parser.add_argument("model")
     parser.add_argument("texts", nargs="+", type=Path, help="replayed one after another")
     parser.add_argument("--tokens", type=int, default=400, help="from the start of each text")
     options = parser.parse_args()
-    runtime = Runtime(
-        Settings(model=options.model, context=options.tokens, backend="cpu"), Reporter()
-    )
+
+    settings = Settings(model=options.model, context=options.tokens, backend="cpu")
+    runtime = Runtime(settings, Reporter())
     if not runtime.model.expert_layers:
         parser.error("the model has no experts")
+    recordings = []
     with runtime.runner() as (runner, _):
-        texts = (
-            runtime.tokenizer.encode(path.read_text())[: options.tokens] for path in options.texts
-        )
-        picks = np.concatenate([record(runner, tokens) for tokens in texts])
-    print(f"{len(picks)} tokens\ncached   LRU  ours  optimum")
-    for parts in (8, 4, 2):
-        print(
-            f"   1/{parts} "
-            + " ".join(f"{rate:.3f}" for rate in hit_rates(runtime.model, picks, 1 / parts))
-        )
+        for path in options.texts:
+            tokens = runtime.tokenizer.encode(path.read_text())
+            recordings.append(record(runner, tokens[: options.tokens]))
+    topk_ids = np.concatenate(recordings)
+
+    print(f"{len(topk_ids)} tokens")
+    print("cached   LRU  ours  optimum")
+    for denominator in (8, 4, 2):
+        rates = hit_rates(runtime.model, topk_ids, 1 / denominator)
+        print(f"   1/{denominator} {rates.lru:.3f} {rates.ours:.3f} {rates.optimum:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""These modules set up what development needs, using only the standard library."""

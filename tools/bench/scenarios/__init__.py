@@ -1,4 +1,5 @@
-"""Writes the synthetic models and runs each benchmark scenario beside llama.cpp, on the same memory.
+"""Benchmarks ntx-gds beside llama.cpp, on the same synthetic models and the same memory.
 
-The scenarios on disk cap both programs' RAM with a cgroup, which needs root.
+A scenario is a model and a memory budget. It has several runs, each of which is one process of
+either program. llama.cpp is called the peer, and its runs are "theirs".
 """

@@ -5,56 +5,68 @@ from itertools import accumulate
 from pathlib import Path
 
 from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.sizes import MIB
+from ntx_gds.sizes import KIB, MIB
 
 # Both are fitted to the peaks that NVML saw on an H100.
-_CONTEXT_BYTES = 620 * MIB
-_ROW_BYTES = 180 << 10  # of activations, for each row of a micro-batch
+_CUDA_CONTEXT_BYTES = 620 * MIB
+_ACTIVATION_BYTES_PER_ROW = 180 * KIB
+
+_F16_BYTES = 2
+_F32_BYTES = 4
 
 
 class PeerMemory:
-    """`tokens` is the size of the KV cache, and `rows` that of a micro-batch."""
+    """Estimates how much of a model llama.cpp can keep in `vram_bytes`.
 
-    def __init__(self, model: Path, budget: int, tokens: int, rows: int) -> None:
+    `kv_tokens` is the size of its KV cache (-c), and `ubatch_rows` that of a micro-batch (-ub).
+    """
+
+    def __init__(self, model: Path, vram_bytes: int, kv_tokens: int, ubatch_rows: int) -> None:
         file = open_gguf(model)
-        tensors, arch = file.tensors, file.string("general.architecture")
-        layers = file.integer(f"{arch}.block_count")
-        state_bytes = (
-            4
-            * file.integer(f"{arch}.ssm.inner_size", 0)
-            * file.integer(f"{arch}.ssm.state_size", 0)
-        )
-        self._experts, self._others = [0] * layers, [0] * layers
-        for name, tensor in tensors.items():
-            if name.startswith("blk."):
-                cache = (
-                    2
-                    * tokens
-                    * tensor.shape[0]
-                    * name.endswith((".attn_k.weight", ".attn_v.weight"))
-                )
-                cache += state_bytes * name.endswith(".ssm_out.weight")
-                (self._experts if "_exps." in name else self._others)[int(name.split(".")[1])] += (
-                    tensor.nbytes + cache
-                )
-        head = tensors.get("output.weight") or tensors["token_embd.weight"]
-        logits_bytes = 4 * head.shape[0]  # it reserves them for every row
-        self._room = budget - _CONTEXT_BYTES - head.nbytes - rows * (logits_bytes + _ROW_BYTES)
+        arch = file.string("general.architecture")
+        num_layers = file.integer(f"{arch}.block_count")
+        ssm_inner_size = file.integer(f"{arch}.ssm.inner_size", 0)
+        ssm_state_size = file.integer(f"{arch}.ssm.state_size", 0)
+        recurrent_state_bytes = _F32_BYTES * ssm_inner_size * ssm_state_size
+
+        # Both lists are by layer. A layer's KV cache or recurrent state counts as dense.
+        self._expert_bytes = [0] * num_layers
+        self._dense_bytes = [0] * num_layers
+        for name, tensor in file.tensors.items():
+            if not name.startswith("blk."):
+                continue
+            layer = int(name.split(".")[1])
+            if "_exps." in name:
+                self._expert_bytes[layer] += tensor.nbytes
+            else:
+                self._dense_bytes[layer] += tensor.nbytes
+            if name.endswith((".attn_k.weight", ".attn_v.weight")):
+                self._dense_bytes[layer] += _F16_BYTES * kv_tokens * tensor.shape[0]
+            elif name.endswith(".ssm_out.weight"):
+                self._dense_bytes[layer] += recurrent_state_bytes
+
+        lm_head = file.tensors.get("output.weight") or file.tensors["token_embd.weight"]
+        logit_bytes_per_row = _F32_BYTES * lm_head.shape[0]  # llama.cpp reserves every row's.
+        scratch_bytes = ubatch_rows * (logit_bytes_per_row + _ACTIVATION_BYTES_PER_ROW)
+        self._layer_budget = vram_bytes - _CUDA_CONTEXT_BYTES - lm_head.nbytes - scratch_bytes
+        self._expert_budget = self._layer_budget - sum(self._dense_bytes)
 
     def gpu_layers(self) -> int:
-        """For -ngl, which counts the head as a layer."""
-        return 1 + _last_that_fit(self._others, self._room)
+        """Returns the value for -ngl, which counts the LM head as a layer."""
+        return 1 + _count_last_layers_that_fit(self._dense_bytes, self._layer_budget)
 
     def cpu_expert_layers(self) -> int:
-        """For -ncmoe."""
-        return len(self._experts) - _last_that_fit(self._experts, self._room - sum(self._others))
+        """Returns the value for -ncmoe: the number of layers whose experts stay in RAM."""
+        layers_in_vram = _count_last_layers_that_fit(self._expert_bytes, self._expert_budget)
+        return len(self._expert_bytes) - layers_in_vram
 
     def cache_mib(self) -> int:
-        """For --moe-cache-mib, with all experts in RAM."""
-        return max(self._room - sum(self._others), 0) // MIB
+        """Returns the value for --moe-cache-mib, with all experts in RAM."""
+        return max(self._expert_budget, 0) // MIB
 
 
-def _last_that_fit(sizes: Sequence[int], room: int) -> int:
-    """Rounded to the nearest layer."""
-    totals = list(accumulate(reversed(sizes), initial=0))
-    return min(range(len(totals)), key=lambda count: abs(totals[count] - room))
+def _count_last_layers_that_fit(layer_bytes: Sequence[int], budget: int) -> int:
+    """Counts how many of the last layers come nearest to the budget, which they may exceed."""
+    totals = accumulate(reversed(layer_bytes), initial=0)
+    distances = [abs(total - budget) for total in totals]
+    return distances.index(min(distances))

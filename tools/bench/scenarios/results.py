@@ -1,63 +1,106 @@
-"""The record of every run, in memory and in the log."""
+"""Keeps a record of every run, in memory and in a log of JSON lines."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tools.bench.scenarios.runs import Row
-from tools.bench.scenarios.table import CHAIN
+from tools.bench.scenarios.table import PEER_DRAFT_TOKENS
 
+# A record is one line of the log. `Suite._execute` lists the keys of a run's record.
 Record = dict[str, Any]
+
+# A scenario's summary quotes these runs of ours. Some give their peak VRAM too, under these keys.
+_SUMMARY_RUNS = ("plan", "ours", "drafted")
+_SUMMARY_VRAM_KEYS = {"ours": "our_vram", "drafted": "drafted_vram"}
+
+
+class Measurement(NamedTuple):
+    """Pairs a result with the record of the run that gave it."""
+
+    row: Row
+    record: Record
+
+    @property
+    def tok_s(self) -> float:
+        return float(self.row["tok_s"])
 
 
 class Results:
-    """Starts with what the log holds. A run that is made again replaces the earlier one."""
+    """Holds each run's latest record, starting with those that the log already has."""
 
     def __init__(self, log: Path | None) -> None:
-        self._log, self._records = log, dict[tuple[str, str], Record]()
-        for line in log.read_text().splitlines() if log and log.exists() else ():
-            if "run" in (record := json.loads(line)):
-                self._records[record["scenario"], record["run"]] = record | {"earlier": True}
+        self._log = log
+        self._records: dict[tuple[str, str], Record] = {}
+        if log and log.exists():
+            for line in log.read_text().splitlines():
+                record = json.loads(line)
+                if "run" in record:  # The other lines are summaries.
+                    self._records[record["scenario"], record["run"]] = record | {"earlier": True}
 
     def add(self, record: Record) -> None:
+        """Logs a run's record, which replaces any earlier record of the same run."""
         self._records[record["scenario"], record["run"]] = record
-        self._append(record)
+        self._append_to_log(record)
 
-    def get(self, scenario: str | None, run: str) -> Record:
-        return self._records.get((scenario or "", run), {})
+    def get(self, scenario: str, run: str) -> Record:
+        """Returns a run's record, which is empty if the run has not been made."""
+        return self._records.get((scenario, run), {})
 
-    def best(self, scenario: str, *, peer: bool) -> dict[str, tuple[Row, Record]]:
-        """The quickest result for each piece of work, and the run that gave it."""
-        runs = (
-            r
-            for (name, _), r in self._records.items()
-            if (name, r["peer"], r["draft"]) == (scenario, peer, False)
-        )
-        found = [(row, record) for record in runs for row in record["rows"] if "tok_s" in row]
-        return {pair[0]["work"]: pair for pair in sorted(found, key=lambda pair: pair[0]["tok_s"])}
+    def rows(self, scenario: str, run: str) -> list[Row]:
+        """Returns a run's results, of which there are none if the run has not been made."""
+        return list(self.get(scenario, run).get("rows", []))
 
-    def their_cycle_s(self, scenario: str) -> float | None:
-        drafts, chain = self.get(scenario, "their-draft").get("rows"), f"prefill {CHAIN + 1}"
-        if drafts and (checks := self.best(scenario, peer=True).get(chain)):
-            return float(CHAIN / drafts[0]["tok_s"] + (CHAIN + 1) / checks[0]["tok_s"])
-        return None
+    def fastest(self, scenario: str, *, peer: bool) -> dict[str, Measurement]:
+        """Returns one program's fastest result for each "work", among its runs without a draft."""
+        measurements = []
+        for record in self._records.values():
+            if record["scenario"] != scenario or record["peer"] != peer or record["draft"]:
+                continue
+            for row in record["rows"]:
+                if "tok_s" in row:
+                    measurements.append(Measurement(row, record))
+        # Go from slow to fast, so that a faster result overwrites a slower one.
+        measurements.sort(key=lambda measurement: measurement.tok_s)
+        return {measurement.row["work"]: measurement for measurement in measurements}
 
-    def conclude(self, scenario: str) -> None:
-        """Logs the scenario as a whole."""
-        whole: Record = {"scenario": scenario}
-        for run, vram in (("plan", None), ("ours", "our_vram"), ("drafted", "drafted_vram")):
-            if record := self.get(scenario, run):
-                whole |= {run: record["report"] or record["rows"]} | (
-                    {vram: record["vram"]} if vram else {}
-                )
-        if theirs := self.best(scenario, peer=True):
-            whole["theirs"] = {work: row["tok_s"] for work, (row, _) in theirs.items()}
-            whole["their_vram"] = max(record["vram"] for _, record in theirs.values())
-        if cycle_s := self.their_cycle_s(scenario):
-            whole["their_cycle_s"] = cycle_s
-        self._append(whole)
+    def peer_cycle_s(self, scenario: str) -> float | None:
+        """Estimates the seconds in which llama.cpp drafts a chain of tokens and verifies it.
 
-    def _append(self, record: Record) -> None:
+        Returns None unless both of those steps have been measured.
+        """
+        draft_rows = self.rows(scenario, "their-draft")
+        if not draft_rows:
+            return None
+        verified_tokens = PEER_DRAFT_TOKENS + 1
+        verification = self.fastest(scenario, peer=True).get(f"prefill {verified_tokens}")
+        if verification is None:
+            return None
+        draft_s = PEER_DRAFT_TOKENS / draft_rows[0]["tok_s"]
+        verify_s = verified_tokens / verification.tok_s
+        return float(draft_s + verify_s)
+
+    def log_summary(self, scenario: str) -> None:
+        """Logs one line for the scenario as a whole."""
+        summary: Record = {"scenario": scenario}
+        for run in _SUMMARY_RUNS:
+            record = self.get(scenario, run)
+            if not record:
+                continue
+            summary[run] = record["report"] or record["rows"]
+            if run in _SUMMARY_VRAM_KEYS:
+                summary[_SUMMARY_VRAM_KEYS[run]] = record["vram"]
+
+        theirs = self.fastest(scenario, peer=True)
+        if theirs:
+            summary["theirs"] = {work: best.row["tok_s"] for work, best in theirs.items()}
+            summary["their_vram"] = max(best.record["vram"] for best in theirs.values())
+        cycle_s = self.peer_cycle_s(scenario)
+        if cycle_s:
+            summary["their_cycle_s"] = cycle_s
+        self._append_to_log(summary)
+
+    def _append_to_log(self, record: Record) -> None:
         if self._log:
             with self._log.open("a") as log:
                 print(json.dumps(record), file=log)

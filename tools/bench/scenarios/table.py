@@ -1,4 +1,4 @@
-"""The scenarios: a model, its memory, and each program's runs."""
+"""Defines the scenarios. Each has a model, a memory budget, and the runs of both programs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,150 +10,215 @@ from ntx_gds.sizes import GIB, MIB
 from tools.bench.scenarios.peer_memory import PeerMemory
 from tools.bench.scenarios.runs import Run
 
-CHAIN = 8  # tokens that llama.cpp drafts for a pass
-_PROMPT = 2048
-_FEW_ROWS = 16  # a micro-batch for decode alone, which leaves llama.cpp the most for experts
-_ALL_LAYERS = "-ngl 999"
+PEER_DRAFT_TOKENS = 8  # llama.cpp drafts a chain of this many tokens for each pass.
+
+_PROMPT_TOKENS = 2048
+_DENSE_VRAM_BYTES = 24 * GIB
+_MOE_VRAM_BYTES = 8 * GIB
+_MOE_DECODE_TOKENS = 512
+_MOE_DECODE_TOKENS_FROM_DISK = 32
+# This micro-batch suits decode alone, and leaves llama.cpp the most VRAM for experts.
+_DECODE_UBATCH = 16
+_PEER_MAX_SEQS = 256
+_ALL_LAYERS_ON_GPU = "-ngl 999"
+
+_LLAMA_8B = "llama-3.1-8b"
+_LLAMA_70B = "llama-3.1-70b"
+_QWEN3_MOE = "qwen3-30b-a3b"
+_QWEN35_MOE = "qwen3.5-35b-a3b"
+_GPT_OSS = "gpt-oss-20b"
 
 
 class Sizing(NamedTuple):
-    model: Path
-    tokens: int | None  # to decode from a mixture, instead of the scenario's own number
-    peer_extra: int  # VRAM that llama.cpp gets beyond the estimate
+    """Holds what a scenario needs from the command line to work out its runs' flags."""
 
-    def peer(self, vram: int, tokens: int, rows: int) -> PeerMemory:
-        return PeerMemory(self.model, vram + self.peer_extra, tokens, rows)
+    model: Path
+    decode_tokens: int | None  # This overrides the number that a MoE scenario decodes.
+    peer_extra_bytes: int  # llama.cpp gets this much VRAM beyond the estimate.
+
+    def peer_memory(self, vram_bytes: int, kv_tokens: int, ubatch_rows: int) -> PeerMemory:
+        return PeerMemory(self.model, vram_bytes + self.peer_extra_bytes, kv_tokens, ubatch_rows)
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """Describes a benchmark on the synthetic model that `shape` names in the catalogue."""
+
     shape: str
     runs: Callable[[Sizing], Iterator[Run]]
     quant: str = "Q4_K_M"
-    ram_cap: int | None = None
-    baseline: str | None = None  # the scenario with the same model resident
+    ram_cap: int | None = None  # This limits both programs' bytes of RAM, page cache included.
+    baseline: str | None = None  # This names the scenario that has the same model all in VRAM.
 
 
-def _dense(
-    _: Sizing, tests: str, ours: str = "", theirs: str = "", cycles: int = 0
+def _dense_runs(
+    sizing: Sizing, *, tests: str, our_flags: str = "", peer_flags: str = "", draft_cycles: int = 0
 ) -> Iterator[Run]:
-    yield Run("plan", "plan", ours)
-    yield Run("ours", "bench", f"{ours} {tests}")
-    if cycles:
-        yield Run("drafted", "bench", f"{ours} -p 0 -n 0 -r {cycles} --tree-nodes 256", draft=True)
-    yield Run(
-        "theirs",
-        "llama-bench",
-        f"-ub {_PROMPT} {tests} {theirs}" + f" -p {CHAIN + 1}" * bool(cycles),
-    )
-    if cycles:
-        yield Run("their-draft", "llama-bench", f"-ub {_PROMPT} -p 0 -n 64 -r 2", draft=True)
+    """Benchmarks one sequence. `tests` has the flags that `bench` and llama-bench both take.
+
+    With `draft_cycles`, it also times that many cycles of drafting and verifying. llama-bench
+    cannot speculate, so it times the draft model and a verifying pass separately.
+    """
+    yield Run("plan", "plan", our_flags)
+    yield Run("ours", "bench", f"{our_flags} {tests}")
+    if draft_cycles:
+        cycle_flags = f"{our_flags} -p 0 -n 0 -r {draft_cycles} --tree-nodes 256"
+        yield Run("drafted", "bench", cycle_flags, draft=True)
+
+    target_flags = f"-ub {_PROMPT_TOKENS} {tests} {peer_flags}"
+    if draft_cycles:
+        target_flags += f" -p {PEER_DRAFT_TOKENS + 1}"
+    yield Run("theirs", "llama-bench", target_flags)
+    if draft_cycles:
+        yield Run("their-draft", "llama-bench", f"-ub {_PROMPT_TOKENS} -p 0 -n 64 -r 2", draft=True)
 
 
-def _resident(sizing: Sizing) -> Iterator[Run]:
-    tests = f"-p {_PROMPT} -n {sizing.tokens or 512} -r 2"
+def _resident_moe_runs(sizing: Sizing) -> Iterator[Run]:
+    decode_tokens = sizing.decode_tokens or _MOE_DECODE_TOKENS
+    tests = f"-p {_PROMPT_TOKENS} -n {decode_tokens} -r 2"
     yield Run("ours", "bench", tests)
-    yield Run("theirs", "llama-bench", f"-ub {_PROMPT} {tests}")
+    yield Run("theirs", "llama-bench", f"-ub {_PROMPT_TOKENS} {tests}")
 
 
-def _experts(
-    sizing: Sizing, prompt: int = 0, on_disk: bool = False, vram: int = 8 * GIB
+def _offloaded_moe_runs(
+    sizing: Sizing, *, prompt_tokens: int = 0, on_disk: bool = False
 ) -> Iterator[Run]:
-    """One stream of tokens, from cold use counts. Only mapping the file lets llama.cpp exceed its RAM."""
-    tokens, mode = sizing.tokens or (32 if on_disk else 512), "-lm mmap" if on_disk else "-lm none"
-    context = tokens + _FEW_ROWS
-    yield Run("ours", "bench", f"--vram {vram // MIB}MiB -c {context} -p 0 -n {tokens} -r 1")
-    if prompt:  # apart, since it would warm the counts
-        yield Run(
-            "our-prompt", "bench", f"--vram {vram // MIB}MiB -c {prompt} -p {prompt} -n 0 -r 1"
-        )
-    cache_mib = sizing.peer(vram, context, _FEW_ROWS).cache_mib()
-    stream = f"-ub {_FEW_ROWS} -c {context} -npp 1 -ntg {tokens} -npl 1"
-    cached = f"{_ALL_LAYERS} -cmoe --moe-cache-mib {cache_mib} {mode} {stream}"
-    yield Run("cache", "llama-batched-bench", cached)
-    yield Run("cpu-share", "llama-batched-bench", f"{cached} --moe-cache-cpu-share 0.5")
-    prompt = 0 if on_disk else prompt
-    rows = prompt or _FEW_ROWS
-    layers = sizing.peer(vram, max(prompt, tokens), rows).cpu_expert_layers()
-    yield Run(
-        "ncmoe",
-        "llama-bench",
-        f"{_ALL_LAYERS} -ncmoe {layers} {mode} -ub {rows} -p {prompt} -n {tokens} -r 1",
+    """Decodes one sequence from cold use counts, with most of the experts outside VRAM."""
+    if on_disk:
+        decode_tokens = sizing.decode_tokens or _MOE_DECODE_TOKENS_FROM_DISK
+        load_mode = "-lm mmap"  # Only mapping the file lets llama.cpp exceed its RAM.
+        peer_prompt_tokens = 0
+    else:
+        decode_tokens = sizing.decode_tokens or _MOE_DECODE_TOKENS
+        load_mode = "-lm none"
+        peer_prompt_tokens = prompt_tokens
+    context = decode_tokens + _DECODE_UBATCH
+
+    vram_flag = f"--vram {_MOE_VRAM_BYTES // MIB}MiB"
+    yield Run("ours", "bench", f"{vram_flag} -c {context} -p 0 -n {decode_tokens} -r 1")
+    if prompt_tokens:
+        # Prefill has its own run, since it would warm the use counts.
+        prefill_flags = f"{vram_flag} -c {prompt_tokens} -p {prompt_tokens} -n 0 -r 1"
+        yield Run("our-prompt", "bench", prefill_flags)
+
+    # llama.cpp can cache experts in VRAM, and can compute some of the misses on the CPU.
+    cache_mib = sizing.peer_memory(_MOE_VRAM_BYTES, context, _DECODE_UBATCH).cache_mib()
+    cache_flags = (
+        f"{_ALL_LAYERS_ON_GPU} -cmoe --moe-cache-mib {cache_mib} {load_mode} "
+        f"-ub {_DECODE_UBATCH} -c {context} -npp 1 -ntg {decode_tokens} -npl 1"
+    )
+    yield Run("cache", "llama-batched-bench", cache_flags)
+    yield Run("cpu-share", "llama-batched-bench", f"{cache_flags} --moe-cache-cpu-share 0.5")
+
+    # It can also leave the experts of whole layers to the CPU.
+    ubatch_rows = peer_prompt_tokens or _DECODE_UBATCH
+    kv_tokens = max(peer_prompt_tokens, decode_tokens)
+    cpu_layers = sizing.peer_memory(_MOE_VRAM_BYTES, kv_tokens, ubatch_rows).cpu_expert_layers()
+    split_flags = (
+        f"{_ALL_LAYERS_ON_GPU} -ncmoe {cpu_layers} {load_mode} "
+        f"-ub {ubatch_rows} -p {peer_prompt_tokens} -n {decode_tokens} -r 1"
+    )
+    yield Run("ncmoe", "llama-bench", split_flags)
+
+
+def _peer_batch_flags(
+    sizing: Sizing, *, num_seqs: int, prompt_tokens: int, answer_tokens: int, ubatch_rows: int
+) -> str:
+    """Returns the flags with which llama-batched-bench runs one batch of sequences."""
+    kv_tokens = num_seqs * (prompt_tokens + answer_tokens)
+    gpu_layers = sizing.peer_memory(_DENSE_VRAM_BYTES, kv_tokens, ubatch_rows).gpu_layers()
+    # Without -kvu, each sequence would take 256 tokens of the KV cache.
+    return (
+        f"-ngl {gpu_layers} -lm none -kvu -c {kv_tokens} -ub {ubatch_rows} "
+        f"-npp {prompt_tokens} -ntg {answer_tokens - 1} -npl {num_seqs}"
     )
 
 
-def _their_waves(sizing: Sizing, count: int, prompt: int, answer: int, rows: int) -> str:
-    """Without -kvu, each sequence would take 256 entries of the KV cache."""
-    tokens = count * (prompt + answer)
-    layers = sizing.peer(24 * GIB, tokens, rows).gpu_layers()
-    waves = f"-npp {prompt} -ntg {answer - 1} -npl {count}"
-    return f"-ngl {layers} -lm none -kvu -c {tokens} -ub {rows} {waves}"
+def _batch_from_ram_runs(sizing: Sizing) -> Iterator[Run]:
+    short_answer_flags = partial(_peer_batch_flags, sizing, prompt_tokens=16, answer_tokens=4)
+    # Each batch size has its own runs, so that the KV cache is sized for just its sequences.
+    for num_seqs in (8, 128):
+        peer_flags = short_answer_flags(num_seqs=num_seqs, ubatch_rows=min(16 * num_seqs, 512))
+        yield Run(f"our-{num_seqs}", "bench_batch", f"{num_seqs} -p 16 -n 4 -c 128 --vram 24GiB")
+        yield Run(
+            f"offload-{num_seqs}",
+            "llama-batched-bench",
+            peer_flags,
+            environment="GGML_OP_OFFLOAD_MIN_BATCH=1",
+        )
+    # From 32 rows llama.cpp always offloads to the GPU, so only the small batch can go without.
+    yield Run("no-offload", "llama-batched-bench", short_answer_flags(num_seqs=8, ubatch_rows=128))
 
-
-def _batch_ram(sizing: Sizing) -> Iterator[Run]:
-    for count in (
-        8,
-        128,
-    ):  # apart, so that each program sizes its KV cache for just these sequences
-        waves = _their_waves(sizing, count, 16, 4, min(16 * count, 512))
-        yield Run(f"our-{count}", "bench_batch", f"{count} -p 16 -n 4 -c 128 --vram 24GiB")
-        yield Run(f"offload-{count}", "llama-batched-bench", waves, "GGML_OP_OFFLOAD_MIN_BATCH=1")
-    yield Run(
-        "no-offload", "llama-batched-bench", _their_waves(sizing, 8, 16, 4, 128)
-    )  # 32 rows always offload
     yield Run("our-best", "bench_batch", "-p 32 -n 32 -c 128 --vram 24GiB")
-    yield Run(
-        "their-best", "llama-batched-bench", _their_waves(sizing, 256, 32, 32, _PROMPT)
-    )  # the most it takes
+    largest_batch_flags = _peer_batch_flags(
+        sizing,
+        num_seqs=_PEER_MAX_SEQS,
+        prompt_tokens=32,
+        answer_tokens=32,
+        ubatch_rows=_PROMPT_TOKENS,
+    )
+    yield Run("their-best", "llama-batched-bench", largest_batch_flags)
 
 
-def _batch_disk(_: Sizing) -> Iterator[Run]:
-    """A lone sequence has a run of its own, where no other's KV cache displaces its weights."""
+def _batch_from_disk_runs(sizing: Sizing) -> Iterator[Run]:
     yield Run("ours", "bench_batch", "128 -p 16 -n 4 -c 128 --vram 24GiB --cold")
+    # A lone sequence has its own run, in which no other's KV cache displaces weights.
     yield Run("one", "bench", "--vram 24GiB -c 128 -p 0 -n 1 -r 1")
 
 
-def _serve(_: Sizing) -> Iterator[Run]:
-    yield Run(
-        "ours",
-        "bench_serve",
-        "--clients 16 --tokens 16 --long-prompt 8000 -c 8192 --vram 24GiB --draft none",
-    )
+def _serve_runs(sizing: Sizing) -> Iterator[Run]:
+    flags = "--clients 16 --tokens 16 --long-prompt 8000 -c 8192 --vram 24GiB --draft none"
+    yield Run("ours", "bench_serve", flags)
 
 
-def _mixture(name: str, shape: str, quant: str = "Q4_K_M", prompt: int = 0) -> dict[str, Scenario]:
-    return {
-        name: Scenario(shape, _resident, quant),
-        f"{name}-ram": Scenario(shape, partial(_experts, prompt=prompt), quant, baseline=name),
-    }
+_prompt_sweep_runs = partial(_dense_runs, tests="-p 4,16,64,256,2048 -n 128 -r 3")
 
-
-_8B, _70B, _MOE, _QWEN35 = "llama-3.1-8b", "llama-3.1-70b", "qwen3-30b-a3b", "qwen3.5-35b-a3b"
-_rows = partial(_dense, tests="-p 4,16,64,256,2048 -n 128 -r 3")
-_streamed = partial(_dense, ours="--vram 24GiB")
-
-DENSE = {
-    "8b-q8": Scenario(_8B, _rows, "Q8_0"),
-    "8b-q4": Scenario(_8B, _rows),
-    "8b-q4-deep": Scenario(_8B, partial(_dense, tests="-p 0 -n 64 -d 16384 -r 2")),
-    "70b": Scenario(_70B, partial(_dense, tests="-p 2048 -n 32 -r 2")),
+DEFAULT_SCENARIOS = {
+    "8b-q8": Scenario(_LLAMA_8B, _prompt_sweep_runs, quant="Q8_0"),
+    "8b-q4": Scenario(_LLAMA_8B, _prompt_sweep_runs),
+    "8b-q4-deep": Scenario(_LLAMA_8B, partial(_dense_runs, tests="-p 0 -n 64 -d 16384 -r 2")),
+    "70b": Scenario(_LLAMA_70B, partial(_dense_runs, tests="-p 2048 -n 32 -r 2")),
     "dense-ram": Scenario(
-        _70B, partial(_streamed, tests="-p 2048 -n 4 -r 2", theirs="-ngl 45 -lm none", cycles=6)
+        _LLAMA_70B,
+        partial(
+            _dense_runs,
+            tests="-p 2048 -n 4 -r 2",
+            our_flags="--vram 24GiB",
+            peer_flags="-ngl 45 -lm none",
+            draft_cycles=6,
+        ),
     ),
     "dense-disk": Scenario(
-        _70B,
-        partial(_streamed, tests="-p 0 -n 2 -r 1", theirs="-ngl 45 --no-warmup", cycles=2),
+        _LLAMA_70B,
+        partial(
+            _dense_runs,
+            tests="-p 0 -n 2 -r 1",
+            our_flags="--vram 24GiB",
+            peer_flags="-ngl 45 --no-warmup",
+            draft_cycles=2,
+        ),
         ram_cap=8 * GIB,
     ),
 }
 SCENARIOS = {
-    **DENSE,
-    "batch-ram": Scenario(_70B, _batch_ram),
-    "serve-ram": Scenario(_70B, _serve),
-    "batch-disk": Scenario(_70B, _batch_disk, ram_cap=8 * GIB),
-    **_mixture("moe", _MOE, prompt=_PROMPT),
-    "moe-disk": Scenario(_MOE, partial(_experts, prompt=_PROMPT, on_disk=True), ram_cap=6 * GIB),
-    **_mixture("qwen35", _QWEN35),
-    "qwen35-disk": Scenario(_QWEN35, partial(_experts, on_disk=True), ram_cap=6 * GIB),
-    **_mixture("gpt-oss", "gpt-oss-20b", "MXFP4_MOE"),
+    **DEFAULT_SCENARIOS,
+    "batch-ram": Scenario(_LLAMA_70B, _batch_from_ram_runs),
+    "serve-ram": Scenario(_LLAMA_70B, _serve_runs),
+    "batch-disk": Scenario(_LLAMA_70B, _batch_from_disk_runs, ram_cap=8 * GIB),
+    "moe": Scenario(_QWEN3_MOE, _resident_moe_runs),
+    "moe-ram": Scenario(
+        _QWEN3_MOE, partial(_offloaded_moe_runs, prompt_tokens=_PROMPT_TOKENS), baseline="moe"
+    ),
+    "moe-disk": Scenario(
+        _QWEN3_MOE,
+        partial(_offloaded_moe_runs, prompt_tokens=_PROMPT_TOKENS, on_disk=True),
+        ram_cap=6 * GIB,
+    ),
+    "qwen35": Scenario(_QWEN35_MOE, _resident_moe_runs),
+    "qwen35-ram": Scenario(_QWEN35_MOE, _offloaded_moe_runs, baseline="qwen35"),
+    "qwen35-disk": Scenario(
+        _QWEN35_MOE, partial(_offloaded_moe_runs, on_disk=True), ram_cap=6 * GIB
+    ),
+    "gpt-oss": Scenario(_GPT_OSS, _resident_moe_runs, quant="MXFP4_MOE"),
+    "gpt-oss-ram": Scenario(_GPT_OSS, _offloaded_moe_runs, quant="MXFP4_MOE", baseline="gpt-oss"),
 }
