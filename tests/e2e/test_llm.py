@@ -1,3 +1,5 @@
+"""Uses the `LLM` class from end to end, from several threads."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,54 +12,59 @@ from tests.support.answers import SCHEMA
 from tests.support.backends import make_backend
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
-PROMPTS = [f"Once upon a time there were {n}" for n in range(20)]
+PROMPTS = [f"Once upon a time there were {number}" for number in range(20)]
 
 
 def assert_greedy_completion(reference, prompt, completion):
     reference.assert_greedy(prompt, completion.tokens, completion.logprobs, GREEDY.max_tokens)
 
 
-def in_a_new_thread(work):
+def in_a_new_thread(function):
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
+        return pool.submit(function).result()
 
 
-def test_threads_other_than_its_maker_use_and_close_it(model, reference, backend):
+def test_any_thread_may_use_and_close_an_llm(model, reference, backend):
     llm = in_a_new_thread(lambda: LLM(model, context=256, backend=backend))
     with ThreadPoolExecutor(4) as pool:
-        apart = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY), PROMPTS))
-    for prompt, completion in zip(
-        PROMPTS * 2, [*apart, *llm.generate(PROMPTS, GREEDY)], strict=True
-    ):
-        assert_greedy_completion(reference, prompt, completion)
-    unfinished = llm.stream(PROMPTS[0])
-    assert in_a_new_thread(lambda: next(unfinished))
-    shaped = llm.chat(
-        [{"role": "user", "content": "Where?"}], SamplingParams(seed=1, json_schema=SCHEMA)
-    )
-    jsonschema.validate(json.loads(shaped.text), SCHEMA)
+        from_threads = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY), PROMPTS))
+    batched = llm.generate(PROMPTS, GREEDY)
+    for completions in (from_threads, batched):
+        for prompt, completion in zip(PROMPTS, completions, strict=True):
+            assert_greedy_completion(reference, prompt, completion)
+
+    unfinished_stream = llm.stream(PROMPTS[0])
+    assert in_a_new_thread(lambda: next(unfinished_stream))
+    messages = [{"role": "user", "content": "Where?"}]
+    structured = llm.chat(messages, SamplingParams(seed=1, json_schema=SCHEMA))
+    jsonschema.validate(json.loads(structured.text), SCHEMA)
+
     in_a_new_thread(llm.close)
     with pytest.raises(NtxError, match="closed"):
-        list(unfinished)
+        list(unfinished_stream)
 
 
-def test_one_outlives_another(model, reference, backend):
-    first, second = (LLM(model, context=256, max_seqs=2, backend=backend) for _ in range(2))
+def test_one_llm_outlives_another(model, reference, backend):
+    prompt = PROMPTS[0]
+    first = LLM(model, context=256, max_seqs=2, backend=backend)
+    second = LLM(model, context=256, max_seqs=2, backend=backend)
     with second:
         with first, ThreadPoolExecutor(2) as pool:
-            answers = list(pool.map(lambda llm: llm.generate(PROMPTS[0], GREEDY), (first, second)))
-        answers.append(second.generate(PROMPTS[0], GREEDY))
-    for completion in answers:
-        assert_greedy_completion(reference, PROMPTS[0], completion)
+            completions = list(pool.map(lambda llm: llm.generate(prompt, GREEDY), (first, second)))
+        completions.append(second.generate(prompt, GREEDY))
+    for completion in completions:
+        assert_greedy_completion(reference, prompt, completion)
 
 
 @pytest.mark.gpu
 def test_closing_frees_the_gpu(model):
-    """The first round also loads what libraries keep for the life of the process."""
+    """Only the second round counts, since the first loads what libraries keep for good."""
     with make_backend("gpu") as observer:
         for _ in range(2):
-            before = observer.used_bytes()
+            bytes_before = observer.used_bytes()
             with LLM(model, max_seqs=64, backend="cuda") as llm:
                 llm.generate(PROMPTS, GREEDY)
-                held = observer.used_bytes() - before
-        assert held > 200 * MIB and observer.used_bytes() - before < 16 * MIB
+                held_bytes = observer.used_bytes() - bytes_before
+        leaked_bytes = observer.used_bytes() - bytes_before
+    assert held_bytes > 200 * MIB
+    assert leaked_bytes < 16 * MIB
