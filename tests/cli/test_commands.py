@@ -1,4 +1,5 @@
-import json
+"""Runs `generate`, `plan` and `bench` as a user would."""
+
 import os
 import pty
 import re
@@ -9,70 +10,70 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support.program import COMMAND, ROOT, backends, generate, ntx
-from tests.support.tiny import write_tiny
+from tests.support.program import COMMAND, ROOT, backends, generate, ntx, ntx_json
+from tests.support.tiny import VOCAB, write_tiny
+
+EOS = VOCAB - 1
+ESCAPE = 27
+QUESTION = "What is the capital of France?"
 
 
 def always_says(path, token):
-    """A model whose likeliest token is always this one."""
-    bias = np.where(np.arange(300) == token, 99.0, 0.0)
+    """Writes a model whose likeliest token is always this one."""
+    bias = np.where(np.arange(VOCAB) == token, 99.0, 0.0)
     return write_tiny(path, layers=1, extra={"output.bias": bias})
 
 
 def test_the_default_model_answers(smol_q8):
-    result = ntx("generate", "-p", "What is the capital of France?", "-t", 0, "-n", 8, backend=None)
-    assert "Paris" in result.stdout and "tok/s" in result.stderr
+    result = ntx("generate", "-p", QUESTION, "-t", 0, "-n", 8, backend=None)
+    assert "Paris" in result.stdout
+    assert "tok/s" in result.stderr
 
 
 def test_a_real_model_runs_from_all_three_tiers(smol_q4km):
-    common = (
-        smol_q4km,
-        "-p",
-        "What is the capital of France?",
-        "-t",
-        0,
-        "-n",
-        3,
-        "-c",
-        512,
-        "--draft",
-        "none",
-    )
-    resident, streamed = generate(*common), generate(*common, "--vram", "96MiB", "--ram", "8MiB")
-    assert (streamed["text"], streamed["logprobs"]) == ("The capital of", resident["logprobs"])
-    stats = streamed["stats"]
-    assert (
-        stats["ram_bytes"] > 0 and stats["disk_bytes"] > 0 and stats["peak_vram_bytes"] <= 96 << 20
-    )
+    flags = ["-p", QUESTION, "-t", 0, "-n", 3, "-c", 512, "--draft", "none"]
+    resident = generate(smol_q4km, *flags)
+    streamed = generate(smol_q4km, *flags, "--vram", "96MiB", "--ram", "8MiB")
+    assert streamed["text"] == "The capital of"
+    assert streamed["logprobs"] == resident["logprobs"]
+    assert streamed["stats"]["ram_bytes"] > 0
+    assert streamed["stats"]["disk_bytes"] > 0
+    assert streamed["stats"]["peak_vram_bytes"] <= 96 << 20
     assert resident["stats"]["ram_bytes"] == resident["stats"]["disk_bytes"] == 0
 
 
 @backends
-def test_generate(tiny, tmp_path, backend):
-    (tmp_path / "prompt").write_bytes(b"one\r\ntwo\n")
-    common = "-n", 12, "--seed", 7
-    answer = generate(tiny, "-p", "one\r\ntwo\n", *common, backend=backend)
-    assert len(answer["tokens"]) == len(answer["logprobs"]) == 12 and max(answer["logprobs"]) <= 0
-    assert (answer["finish_reason"], answer["stats"]["decode_passes"]) == ("length", 11)
-    assert (
-        generate(tiny, "-f", tmp_path / "prompt", *common, backend=backend)["logprobs"]
-        == answer["logprobs"]
-    )
-    assert (
-        generate(tiny, *common, stdin="one\r\ntwo\n", backend=backend)["logprobs"]
-        == answer["logprobs"]
-    )
+def test_generate_takes_its_prompt_from_a_flag_a_file_or_stdin(tiny, tmp_path, backend):
+    prompt = "one\r\ntwo\n"
+    flags = ["-n", 12, "--seed", 7]
+    answer = generate(tiny, "-p", prompt, *flags, backend=backend)
+    assert len(answer["tokens"]) == len(answer["logprobs"]) == 12
+    assert max(answer["logprobs"]) <= 0
+    assert answer["finish_reason"] == "length"
+    assert answer["stats"]["decode_passes"] == 11
+
+    (tmp_path / "prompt").write_bytes(prompt.encode())
+    from_file = generate(tiny, "-f", tmp_path / "prompt", *flags, backend=backend)
+    assert from_file["logprobs"] == answer["logprobs"]
+    from_stdin = generate(tiny, *flags, stdin=prompt, backend=backend)
+    assert from_stdin["logprobs"] == answer["logprobs"]
 
 
 def test_how_answers_end(tmp_path):
     model = always_says(tmp_path / "a.gguf", ord("a"))
     assert ntx("generate", "-m", model, "-p", "x", "-n", 3).stdout == "aaa\n"
+
     stopped = generate(model, "-p", "x", "--stop", "aa")
-    assert (stopped["text"], stopped["finish_reason"]) == ("", "stop")
+    assert stopped["text"] == ""
+    assert stopped["finish_reason"] == "stop"
+
     full = ntx("generate", "-m", model, "-p", "x", "--raw", "-c", 5)
-    assert full.stdout == "aaaa\n" and "context of 5 is full" in full.stderr
-    ended = generate(always_says(tmp_path / "eos.gguf", 299), "-p", "x")
-    assert (ended["tokens"], ended["finish_reason"]) == ([], "stop")
+    assert full.stdout == "aaaa\n"
+    assert "context of 5 is full" in full.stderr
+
+    ended = generate(always_says(tmp_path / "eos.gguf", EOS), "-p", "x")
+    assert ended["tokens"] == []
+    assert ended["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize(
@@ -90,90 +91,73 @@ def test_how_answers_end(tmp_path):
 )
 def test_bad_input_gets_one_line(tiny, arguments, message):
     result = ntx("generate", "-m", tiny, *arguments, succeeds=False)
-    assert message in result.stderr and result.stderr.count("\n") == 1 and not result.stdout
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
+    assert not result.stdout
 
 
 @backends
 def test_the_budget_that_an_error_names_works(tiny, backend):
-    refusal = ntx(
-        "generate", "-m", tiny, "-p", "x", "--vram", "1MiB", backend=backend, succeeds=False
-    ).stderr
-    least = int(re.search(r"Use --vram (\d+)MiB", refusal)[1])
+    flags = ["-p", "x", "--vram", "1MiB"]
+    refusal = ntx("generate", "-m", tiny, *flags, backend=backend, succeeds=False)
+    min_mib = int(re.search(r"Use --vram (\d+)MiB", refusal.stderr)[1])
     if backend == "cuda":
-        least += 64  # the context is measured, and other tests share the GPU
-    stats = generate(tiny, "-p", "x", "-n", 2, "--vram", f"{least}MiB", backend=backend)["stats"]
-    assert stats["peak_vram_bytes"] <= least << 20
+        min_mib += 64  # The CUDA context is measured, and other tests share the GPU.
+    answer = generate(tiny, "-p", "x", "-n", 2, "--vram", f"{min_mib}MiB", backend=backend)
+    assert answer["stats"]["peak_vram_bytes"] <= min_mib << 20
 
 
 @backends
-@pytest.mark.parametrize("how", ["interrupt", "close"])
-def test_ctrl_c_and_a_closed_pipe_end_cleanly(tmp_path, backend, how):
+@pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("close", 141)])
+def test_ctrl_c_and_a_closed_pipe_end_cleanly(tmp_path, backend, ending, status):
     model = always_says(tmp_path / "a.gguf", ord("a"))
     ntx("generate", "-m", model, "-p", "x", "-n", 2, backend=backend)
-    command = [
-        *COMMAND,
-        "generate",
-        "-m",
-        model,
-        "-p",
-        "x",
-        "-c",
-        "100000",
-        "--ram",
-        "0",
-        "--backend",
-        backend,
-    ]
+    flags = ["-p", "x", "-c", "100000", "--ram", "0", "--backend", backend]
+    command = [*COMMAND, "generate", "-m", model, *flags]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT
     ) as process:
         assert process.stdout.read(2) == b"aa"
-        process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
         assert not re.search(b"Traceback|Exception|error", process.stderr.read())
-        assert process.wait(60) == (130 if how == "interrupt" else 141)
+        assert process.wait(60) == status
 
 
 def test_a_model_cannot_drive_the_terminal(tmp_path):
-    ours, theirs = pty.openpty()
-    command = [
-        *COMMAND,
-        "generate",
-        "-m",
-        always_says(tmp_path / "m.gguf", 27),
-        "-p",
-        "x",
-        "-n",
-        "1",
-    ]
-    subprocess.run(command, stdout=theirs, stderr=subprocess.DEVNULL, cwd=ROOT, check=True)
-    assert os.read(ours, 99).strip() == rb"\x1b"
+    reader, terminal = pty.openpty()
+    model = always_says(tmp_path / "m.gguf", ESCAPE)
+    command = [*COMMAND, "generate", "-m", model, "-p", "x", "-n", "1"]
+    subprocess.run(command, stdout=terminal, stderr=subprocess.DEVNULL, cwd=ROOT, check=True)
+    assert os.read(reader, 99).strip() == rb"\x1b"
 
 
 @backends
 def test_plan_and_bench(tiny, backend):
-    plan = json.loads(ntx("plan", "-m", tiny, "--json", backend=backend).stdout)
-    assert (plan["bottleneck"], plan["weight_bytes"]["disk"]) == ("compute", 0) and plan[
-        "decode_tok_s"
-    ] > 0
-    assert "resident weights" in ntx("plan", "-m", tiny, backend=backend).stdout
-    common = "bench", "-m", tiny, "-p", "5,9", "-n", 3, "-r", 1
-    results = json.loads(ntx(*common, "--json", backend=backend).stdout)["results"]
-    assert [(row["test"], row["tokens"]) for row in results] == [
-        ("prefill", 5),
-        ("prefill", 9),
-        ("decode", 3),
-    ]
-    smaller = ["--vram", plan["vram_bytes"] - (1 << 20), "--ram", 0] if backend == "cpu" else []
-    table = ntx(*common, *smaller, backend=backend).stdout
-    assert all(row["logits_hash"] in table for row in results)
+    plan = ntx_json("plan", "-m", tiny, backend=backend)
+    assert plan["bottleneck"] == "compute"
+    assert plan["weight_bytes"]["disk"] == 0
+    assert plan["decode_tok_s"] > 0
     assert plan["full_context_tok_s"] == plan["decode_tok_s"]
+    assert "resident weights" in ntx("plan", "-m", tiny, backend=backend).stdout
+
+    bench = ["bench", "-m", tiny, "-p", "5,9", "-n", 3, "-r", 1]
+    results = ntx_json(*bench, backend=backend)["results"]
+    tests = [(result["test"], result["tokens"]) for result in results]
+    assert tests == [("prefill", 5), ("prefill", 9), ("decode", 3)]
+
+    if backend == "cpu":  # Streaming some weights must not change the logits.
+        bench += ["--vram", plan["vram_bytes"] - (1 << 20), "--ram", 0]
+    table = ntx(*bench, backend=backend).stdout
+    assert all(result["logits_hash"] in table for result in results)
 
 
 def test_only_the_cuda_backend_and_the_probe_import_cuda():
+    gpu_import = re.compile(r"^\s*(import|from) (cuda|cupy|kvikio|torch)\b", re.MULTILINE)
     for path in (ROOT / "ntx_gds").rglob("*.py"):
-        if re.search(
-            r"^\s*(import|from) (cuda|cupy|kvikio|torch)\b", path.read_text(), re.MULTILINE
-        ):
+        if gpu_import.search(path.read_text()):
             assert path.parent.name == "cuda" or path.name == "probe_worker.py"
-    check = "import sys, ntx_gds.cli.generate; sys.exit('cuda.bindings' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+    script = "import sys, ntx_gds.cli.generate; sys.exit('cuda.bindings' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

@@ -1,3 +1,5 @@
+"""Tests --draft, --tree-nodes and --skip-layers from the command line."""
+
 import json
 import os
 import re
@@ -9,56 +11,47 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.speculative.vocab_check import check_same_tokens
-from tests.support.program import backends, generate, ntx
-from tests.support.tiny import write_tiny
-
-
-def plan(model, *arguments, **how):
-    return json.loads(ntx("plan", "-m", model, "--json", *arguments, **how).stdout)
+from tests.support.program import backends, generate, ntx, ntx_json
+from tests.support.tiny import VOCAB, write_tiny
 
 
 def test_lookup_is_on_for_streamed_models_only(tmp_path):
-    bias = np.where(np.arange(300) == ord("a"), 99.0, 0.0)
-    common = write_tiny(tmp_path / "a.gguf", layers=8, extra={"output.bias": bias}), "-c", 256
-    streamed, ask = (
-        ("--vram", plan(*common)["vram_bytes"] * 3 // 4),
-        ("-p", "a" * 40, "--raw", "-n", 60),
-    )
-    runs = [
-        generate(*common, *ask, *more) for more in ((), (*streamed, "--draft", "none"), streamed)
-    ]
-    assert {run["text"] for run in runs} == {"a" * 60}
-    assert [run["stats"]["tokens_per_pass"] > 1 for run in runs] == [False, False, True]
+    bias = np.where(np.arange(VOCAB) == ord("a"), 99.0, 0.0)
+    model = write_tiny(tmp_path / "a.gguf", layers=8, extra={"output.bias": bias})
+    too_little_vram = ntx_json("plan", "-m", model, "-c", 256)["vram_bytes"] * 3 // 4
+    flags = ["-c", 256, "-p", "a" * 40, "--raw", "-n", 60]
+
+    resident = generate(model, *flags)
+    undrafted = generate(model, *flags, "--vram", too_little_vram, "--draft", "none")
+    streamed = generate(model, *flags, "--vram", too_little_vram)
+    assert resident["text"] == undrafted["text"] == streamed["text"] == "a" * 60
+    assert resident["stats"]["tokens_per_pass"] <= 1
+    assert undrafted["stats"]["tokens_per_pass"] <= 1
+    assert streamed["stats"]["tokens_per_pass"] > 1
 
 
 @backends
 def test_a_draft_is_planned_run_and_timed(models, backend):
-    common = models["target"], "-c", 128, "--draft", models["close"], "--tree-nodes", 40
-    planned = plan(*common, backend=backend)
-    assert (
-        planned["draft_bytes"] > models["close"].stat().st_size // 2
-        and planned["draft"]["decode_tok_s"] > 0
-    )
-    assert (
-        "tokens a pass"
-        in ntx("generate", "-m", *common, "-p", "x", "-n", 9, backend=backend).stderr
-    )
-    (cycle,) = json.loads(
-        ntx("bench", "-m", *common, "-p", 0, "-n", 0, "--json", backend=backend).stdout
-    )["results"]
-    assert cycle["test"] == "cycle" and cycle["tok_s"] * cycle["pass_s"] == pytest.approx(8)
+    flags = ["-m", models["target"], "-c", 128, "--draft", models["close"], "--tree-nodes", 40]
+    plan = ntx_json("plan", *flags, backend=backend)
+    assert plan["draft_bytes"] > models["close"].stat().st_size // 2
+    assert plan["draft"]["decode_tok_s"] > 0
+
+    result = ntx("generate", *flags, "-p", "x", "-n", 9, backend=backend)
+    assert "tokens a pass" in result.stderr
+
+    [cycle] = ntx_json("bench", *flags, "-p", 0, "-n", 0, backend=backend)["results"]
+    assert cycle["test"] == "cycle"
+    assert cycle["tok_s"] * cycle["pass_s"] == pytest.approx(8)
 
 
 def test_a_draft_that_does_not_fit_is_refused_with_a_budget_that_works(models):
-    common = "-p", "x", "-n", 4, "-c", 128, "--draft", models["close"]
-    refusal = ntx(
-        "generate", "-m", models["target"], *common, "--vram", "1MiB", succeeds=False
-    ).stderr
-    least = int(re.search(r"the draft, which must be resident.*Use --vram (\d+)MiB", refusal)[1])
-    assert (
-        generate(models["target"], *common, "--vram", f"{least}MiB")["stats"]["peak_vram_bytes"]
-        <= least << 20
-    )
+    flags = ["-p", "x", "-n", 4, "-c", 128, "--draft", models["close"]]
+    refusal = ntx("generate", "-m", models["target"], *flags, "--vram", "1MiB", succeeds=False)
+    advice = re.search(r"the draft, which must be resident.*Use --vram (\d+)MiB", refusal.stderr)
+    min_mib = int(advice[1])
+    answer = generate(models["target"], *flags, "--vram", f"{min_mib}MiB")
+    assert answer["stats"]["peak_vram_bytes"] <= min_mib << 20
 
 
 @pytest.mark.parametrize(
@@ -72,53 +65,55 @@ def test_a_draft_that_does_not_fit_is_refused_with_a_budget_that_works(models):
 )
 def test_bad_options_get_one_line(models, arguments, message):
     result = ntx("generate", "-m", models["target"], "-p", "x", *arguments, succeeds=False)
-    assert message in result.stderr and result.stderr.count("\n") == 1
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
 
 
 def test_token_ids_must_agree_apart_from_placeholders(models, tmp_path):
     target = open_gguf(models["target"])
     tokens = target.strings("tokenizer.ggml.tokens")
 
-    def draft(texts):
-        keys = {"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": None}
-        return write_tiny(tmp_path / "draft.gguf", layers=1, metadata=keys)
+    def write_draft(texts):
+        metadata = {"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": None}
+        return write_tiny(tmp_path / "draft.gguf", layers=1, metadata=metadata)
 
-    check_same_tokens(
-        target, open_gguf(draft([*tokens[:-1], "<|reserved_special_token_7|>", "[PAD300]"]))
-    )
+    padded = write_draft([*tokens[:-1], "<|reserved_special_token_7|>", "[PAD300]"])
+    check_same_tokens(target, open_gguf(padded))
+
+    longer = write_draft([*tokens, "more"])
     with pytest.raises(NtxError, match="301 tokens and the model 300"):
-        check_same_tokens(target, open_gguf(draft([*tokens, "more"])))
-    swapped = draft([tokens[1], tokens[0], *tokens[2:]])
-    assert (
-        "other token ids"
-        in ntx("generate", "-m", target.path, "-p", "x", "--draft", swapped, succeeds=False).stderr
-    )
+        check_same_tokens(target, open_gguf(longer))
+
+    swapped = write_draft([tokens[1], tokens[0], *tokens[2:]])
+    refusal = ntx("generate", "-m", target.path, "-p", "x", "--draft", swapped, succeeds=False)
+    assert "other token ids" in refusal.stderr
+
+
+def corrupt_tensor(model, name):
+    """Overwrites a tensor, and keeps the file's times so that cached measurements stay valid."""
+    status = model.stat()
+    tensor = open_gguf(model).tensors[name]
+    with model.open("r+b") as file:
+        file.seek(tensor.offset)
+        file.write(b"\xff" * tensor.nbytes)
+    os.utime(model, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @backends
 def test_skipping_drops_only_idle_middle_layers_and_never_reads_them_again(tmp_path, backend):
-    idle = {
-        f"blk.{n}.{name}.weight": np.zeros((256, size))
-        for n in (0, 3)
-        for name, size in (("attn_output", 256), ("ffn_down", 512))
-    }
-    model = write_tiny(tmp_path / "m.gguf", layers=8, types=Type.Q8_0, extra=idle)
-    common = "-p", "x", "-n", 6, "-t", 0
-    first = ntx("generate", "-m", model, *common, "--skip-layers", 0.999, "--json", backend=backend)
-    assert "drops 1 of 8 layers (3)" in " ".join(first.stderr.split())
-    assert (
-        json.loads(first.stdout)["logprobs"]
-        == generate(model, *common, backend=backend)["logprobs"]
-    )
-    assert (
-        "drops 4 of 8"
-        in ntx("generate", "-m", model, *common, "--skip-layers", 0, backend=backend).stderr
-    )
+    zeroed = {}
+    for layer in (0, 3):
+        zeroed[f"blk.{layer}.attn_output.weight"] = np.zeros((256, 256))
+        zeroed[f"blk.{layer}.ffn_down.weight"] = np.zeros((256, 512))
+    model = write_tiny(tmp_path / "m.gguf", layers=8, types=Type.Q8_0, extra=zeroed)
+    command = ["generate", "-m", model, "-p", "x", "-n", 6, "-t", 0]
 
-    stamp, dropped = model.stat(), open_gguf(model).tensors["blk.3.ffn_down.weight"]
-    with model.open("r+b") as file:
-        file.seek(dropped.offset)
-        file.write(b"\xff" * dropped.nbytes)
-    os.utime(model, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    again = generate(model, *common, "--skip-layers", 0.999, backend=backend)
-    assert again["logprobs"] == json.loads(first.stdout)["logprobs"]
+    skipped = ntx(*command, "--skip-layers", 0.999, "--json", backend=backend)
+    logprobs = json.loads(skipped.stdout)["logprobs"]
+    assert "drops 1 of 8 layers (3)" in " ".join(skipped.stderr.split())
+    assert logprobs == ntx_json(*command, backend=backend)["logprobs"]
+    assert "drops 4 of 8" in ntx(*command, "--skip-layers", 0, backend=backend).stderr
+
+    corrupt_tensor(model, "blk.3.ffn_down.weight")
+    again = ntx_json(*command, "--skip-layers", 0.999, backend=backend)
+    assert again["logprobs"] == logprobs

@@ -1,3 +1,5 @@
+"""Tests `tokenize`, and how commands read their text."""
+
 import io
 import json
 import subprocess
@@ -31,15 +33,13 @@ def test_a_file_is_byte_exact(tokenize, tmp_path):
 
 
 def test_stdin_with_special_tokens(tokenize):
-    assert json.loads(tokenize("--no-bos", "--json", stdin=AWKWARD + b"<|im_end|>")) == {
-        "tokens": [*AWKWARD, IM_END]
-    }
+    output = tokenize("--no-bos", "--json", stdin=AWKWARD + b"<|im_end|>")
+    assert json.loads(output) == {"tokens": [*AWKWARD, IM_END]}
 
 
 def test_the_listing_spells_out_control_characters(tokenize):
-    assert (
-        b" ".join(tokenize("-p", "\x1bé").split()) == rb"256 <s> 27 '\x1b' 195 b'\xc3' 169 b'\xa9'"
-    )
+    words = tokenize("-p", "\x1bé").split()
+    assert b" ".join(words) == rb"256 <s> 27 '\x1b' 195 b'\xc3' 169 b'\xa9'"
 
 
 def test_an_empty_prompt_is_a_prompt():
@@ -65,8 +65,7 @@ def test_a_terminal_or_closed_stdin(monkeypatch, stdin):
 
 
 def test_the_size_limit(monkeypatch):
-    monkeypatch.setattr(
-        sys, "stdin", io.TextIOWrapper(io.BytesIO(bytes(text_input.MAX_TEXT_BYTES + 1)))
-    )
+    too_long = io.BytesIO(bytes(text_input.MAX_TEXT_BYTES + 1))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(too_long))
     with pytest.raises(NtxError, match="16 MiB"):
         read_text(None, None)

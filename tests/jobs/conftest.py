@@ -10,5 +10,5 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def other_model(tmp_path_factory):
-    """The same name, header and size."""
+    """This model has the name, header and size of `model`, but other weights."""
     return write_tiny(tmp_path_factory.mktemp("jobs") / "tiny.gguf", layers=2, seed=1)

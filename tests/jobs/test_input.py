@@ -1,3 +1,5 @@
+"""Tests how an input file becomes batch items, and how their defaults are filled in."""
+
 import gzip
 import json
 import os
@@ -21,9 +23,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def read(path, text_is_chat=False):
     with closing(LineFile(path)) as file:
-        requests = ItemReader(file, text_is_chat=text_is_chat)
-        found = list(requests.read(lambda line: True))
-    assert requests.num_items == len(found) and requests.last_line == found[-1].line
+        reader = ItemReader(file, text_is_chat=text_is_chat)
+        found = list(reader.read(wants_line=lambda line: True))
+    assert reader.num_items == len(found)
+    assert reader.last_line == found[-1].line
     return found
 
 
@@ -32,20 +35,18 @@ def read(path, text_is_chat=False):
 @pytest.mark.parametrize("bom", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_files_as_people_save_them(tmp_path, encoding, bom, newline, as_json):
-    wanted = {
-        1: "caf\xe9 \U0001f600",
-        4: " a\u2028b\x85c ",
-        5: "\u0a0d\u0d0a",
-    }  # the last holds CR and LF bytes
-    spelt = {
-        n: json.dumps({"prompt": text}, ensure_ascii=False) if as_json else text
-        for n, text in wanted.items()
-    }
-    (path := tmp_path / "in").write_bytes(
-        (bom + newline.join([spelt[1], "", " \t", spelt[4], spelt[5]])).encode(encoding)
-    )
+    # The last prompt has CR and LF bytes in UTF-16 and UTF-32.
+    by_line = {1: "caf\xe9 \U0001f600", 4: " a\u2028b\x85c ", 5: "\u0a0d\u0d0a"}
+
+    def spell(prompt):
+        return json.dumps({"prompt": prompt}, ensure_ascii=False) if as_json else prompt
+
+    lines = [spell(by_line[1]), "", " \t", spell(by_line[4]), spell(by_line[5])]
+    path = tmp_path / "in"
+    path.write_bytes((bom + newline.join(lines)).encode(encoding))
     assert read(path) == [
-        BatchItem(n, f"line-{n}", COMPLETIONS, {"prompt": text}) for n, text in wanted.items()
+        BatchItem(line, f"line-{line}", COMPLETIONS, {"prompt": prompt})
+        for line, prompt in by_line.items()
     ]
 
 
@@ -65,12 +66,11 @@ def test_each_form_of_line(tmp_path):
 
 
 def test_the_content_decides_where_the_name_does_not(tmp_path):
-    assert read(write_lines(tmp_path / "in.txt", ["{broken", *prompts(2)]))[1].custom_id == "p0"
-    text = read(
-        write_lines(tmp_path / "in.txt", ['{"prompt": 1} means what?', "Hello", "Bye"]),
-        text_is_chat=True,
-    )
-    assert text[1] == BatchItem(2, "line-2", CHAT, {"messages": HELLO})
+    mostly_json = write_lines(tmp_path / "in.txt", ["{broken", *prompts(2)])
+    assert read(mostly_json)[1].custom_id == "p0"
+    mostly_text = write_lines(tmp_path / "in.txt", ['{"prompt": 1} means what?', "Hello", "Bye"])
+    items = read(mostly_text, text_is_chat=True)
+    assert items[1] == BatchItem(2, "line-2", CHAT, {"messages": HELLO})
 
 
 @pytest.mark.parametrize(
@@ -92,39 +92,37 @@ def test_the_content_decides_where_the_name_does_not(tmp_path):
     ids=lambda value: str(value[:24]),
 )
 def test_a_bad_line_fails_alone(tmp_path, line, reason):
-    (path := tmp_path / "in.jsonl").write_bytes(
-        b'{"prompt": "a"}\n' + line + b'\n{"prompt": "b"}\n'
-    )
+    path = tmp_path / "in.jsonl"
+    path.write_bytes(b'{"prompt": "a"}\n' + line + b'\n{"prompt": "b"}\n')
     before, bad, after = read(path)
-    assert isinstance(bad, Failure) and any(word in bad.message for word in reason.split("|")), bad
-    assert (before.body, bad.line, after.line, after.body) == (
-        {"prompt": "a"},
-        2,
-        3,
-        {"prompt": "b"},
-    )
+    assert isinstance(bad, Failure)
+    assert any(word in bad.message for word in reason.split("|")), bad
+    assert bad.line == 2
+    assert before.body == {"prompt": "a"}
+    assert after.line == 3
+    assert after.body == {"prompt": "b"}
 
 
 def test_utf_16_that_is_cut_inside_a_character(tmp_path):
-    (path := tmp_path / "in.txt").write_bytes("one\ntwo".encode("utf-16")[:-1])
+    path = tmp_path / "in.txt"
+    path.write_bytes("one\ntwo".encode("utf-16")[:-1])
     whole, cut = read(path)
-    assert whole.body == {"prompt": "one"} and "not valid UTF-16" in cut.message
+    assert whole.body == {"prompt": "one"}
+    assert "not valid UTF-16" in cut.message
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_repeat_of_an_id_names_the_first(tmp_path, seed):
-    ids = random.Random(seed).choices(range(150), k=300)
-    found = read(
-        write_lines(tmp_path / "in.jsonl", [{"custom_id": f"id{n}", "prompt": "x"} for n in ids])
-    )
-    for place, (custom_id, each) in enumerate(zip(ids, found, strict=True)):
-        if (first := ids.index(custom_id)) == place:
-            assert isinstance(each, BatchItem)
+    ids = [f"id{n}" for n in random.Random(seed).choices(range(150), k=300)]
+    lines = [{"custom_id": custom_id, "prompt": "x"} for custom_id in ids]
+    found = read(write_lines(tmp_path / "in.jsonl", lines))
+    for line, (custom_id, parsed) in enumerate(zip(ids, found, strict=True), 1):
+        first_line = ids.index(custom_id) + 1
+        if line == first_line:
+            assert isinstance(parsed, BatchItem)
         else:
-            assert (
-                each.custom_id is None
-                and f"'id{custom_id}' is also on line {first + 1}." in each.message
-            )
+            assert parsed.custom_id is None
+            assert f"'{custom_id}' is also on line {first_line}." in parsed.message
 
 
 @pytest.mark.parametrize(
@@ -138,8 +136,9 @@ def test_each_repeat_of_an_id_names_the_first(tmp_path, seed):
     ],
     ids=range(5),
 )
-def test_a_file_of_another_kind_is_refused_whole(tmp_path, data, reason):
-    (path := tmp_path / "in.json").write_bytes(data)
+def test_a_file_in_another_format_is_refused_whole(tmp_path, data, reason):
+    path = tmp_path / "in.json"
+    path.write_bytes(data)
     with pytest.raises(NtxError, match=reason):
         read(path)
 
@@ -156,7 +155,8 @@ def test_only_a_regular_file_is_opened(tmp_path):
 
 
 def test_an_edit_during_the_job_stops_it_but_a_touch_does_not(tmp_path):
-    with closing(LineFile(path := write_lines(tmp_path / "in.txt", "abc"))) as file:
+    path = write_lines(tmp_path / "in.txt", "abc")
+    with closing(LineFile(path)) as file:
         lines = iter(file)
         next(lines)
         os.utime(path, (1, 1))
@@ -170,19 +170,21 @@ def test_defaults_fill_only_what_a_line_leaves_out():
     defaults = JobDefaults(
         SamplerConfig(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief."
     )
-    bare = defaults.fill(
-        BatchItem(1, "a", CHAT, {"messages": HELLO, "max_tokens": None, "stream": True}), 5
-    ).body
-    assert (bare["temperature"], bare["max_tokens"], bare["stop"]) == (
-        0.3,
-        9,
-        ["END"],
-    ) and "stream" not in bare
-    assert bare["messages"] == [{"role": "system", "content": "Be brief."}, *HELLO]
-    own = {
+    body = {"messages": HELLO, "max_tokens": None, "stream": True}
+    filled = defaults.fill(BatchItem(1, "a", CHAT, body), job_seed=5).body
+    assert filled["temperature"] == 0.3
+    assert filled["max_tokens"] == 9
+    assert filled["stop"] == ["END"]
+    assert "stream" not in filled
+    assert filled["messages"] == [{"role": "system", "content": "Be brief."}, *HELLO]
+
+    body = {
         "messages": [{"role": "developer", "content": "x"}],
         "temperature": 0,
         "max_completion_tokens": 2,
+        "stop": [],
+        "seed": 0,
     }
-    filled = defaults.fill(BatchItem(1, "a", CHAT, own := own | {"stop": [], "seed": 0}), 5).body
-    assert filled.items() >= own.items() and "max_tokens" not in filled
+    filled = defaults.fill(BatchItem(1, "a", CHAT, body), job_seed=5).body
+    assert filled.items() >= body.items()
+    assert "max_tokens" not in filled

@@ -1,3 +1,5 @@
+"""Runs jobs in this process, to check their planning, pacing and statistics."""
+
 import sys
 import time
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from ntx_gds.jobs.job import open_job, run_locally
 from ntx_gds.jobs.rows import Answer
 from ntx_gds.jobs.stats import JobStats
 from ntx_gds.jobs.worker import Step
+from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import EngineLoop
@@ -26,30 +29,28 @@ class NVMLError(Exception):
 
 
 def mock_nvml(monkeypatch, *millijoules):
-    """None is a reading that fails."""
+    """Makes NVML give these readings in turn. None is a reading that fails."""
     readings = iter(millijoules)
 
     def read(handle):
-        if (reading := next(readings)) is None:
+        reading = next(readings)
+        if reading is None:
             raise NVMLError
         return reading
 
-    calls = {
-        "nvmlDeviceGetHandleByPciBusId": {BUS_ID: "card"}.__getitem__,
-        "nvmlDeviceGetTotalEnergyConsumption": read,
-    }
-    monkeypatch.setitem(
-        sys.modules, "pynvml", SimpleNamespace(NVMLError=NVMLError, nvmlInit=lambda: None, **calls)
+    pynvml = SimpleNamespace(
+        NVMLError=NVMLError,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByPciBusId=lambda bus_id: {BUS_ID: "card"}[bus_id],
+        nvmlDeviceGetTotalEnergyConsumption=read,
     )
+    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
 
 
 def opened(model, folder, lines):
-    runtime = Runtime(
-        Settings(model=str(model), context=1024, backend="cpu", io="buffered"), Reporter()
-    )
-    return open_job(
-        runtime, write_lines(folder / "in.jsonl", lines), folder / "out.jsonl", JobDefaults()
-    )
+    settings = Settings(model=str(model), context=1024, backend="cpu", io="buffered")
+    source = write_lines(folder / "in.jsonl", lines)
+    return open_job(Runtime(settings, Reporter()), source, folder / "out.jsonl", JobDefaults())
 
 
 def test_the_summary_has_the_gpus_energy(model, tmp_path, monkeypatch, capsys):
@@ -71,31 +72,28 @@ def test_energy_that_cannot_be_read_is_unknown(monkeypatch, readings):
 
 
 def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
-    lines = [{"prompt": "x" * 10, "max_tokens": 2}] * 300 + [
-        {"prompt": "x" * 50, "max_tokens": 8, "n": 2}
-    ] * 300
+    short = {"prompt": "x" * 10, "max_tokens": 2}
+    long = {"prompt": "x" * 50, "max_tokens": 8, "n": 2}
+    lines = [short] * 300 + [long] * 300
     with opened(model, tmp_path, lines) as job:
-        workload = job.estimate_workload(None)
+        workload = job.estimate_workload(max_seqs=None)
         job.output.append([Answer(line, None, {}) for line in range(1, 301)])
-    assert (workload.requests, round(workload.prompt_tokens), workload.answer_tokens) == (
-        900,
-        37,
-        6,
-    )
+    assert workload.requests == 900
+    assert round(workload.prompt_tokens) == 37
+    assert workload.answer_tokens == 6
+
     with opened(model, tmp_path, lines) as job:
-        workload = job.estimate_workload(5)
-    assert (
-        workload.requests,
-        workload.prompt_tokens,
-        workload.answer_tokens,
-        workload.max_seqs,
-    ) == (600, 50, 8, 5)
+        workload = job.estimate_workload(max_seqs=5)
+    assert workload == BatchWorkload(requests=600, prompt_tokens=50, answer_tokens=8, max_seqs=5)
 
 
 def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(
     model, tmp_path, monkeypatch
 ):
-    lines = [line for good in prompts(40) for line in (good, {"prompt": "x", "top_p": 2})]
+    refused = {"prompt": "x", "top_p": 2}
+    lines = []
+    for good in prompts(40):
+        lines += [good, refused]
     taken = []
     pages_in_use = []
     step = EngineLoop.step
@@ -103,10 +101,10 @@ def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(
         take = job.take_items
 
         def counting_take(count):
-            requests = take(count)
-            taken.extend(requests)
+            items = take(count)
+            taken.extend(items)
             assert len(taken) - job.output.num_rows <= 4
-            return requests
+            return items
 
         def checked_step(engine):
             assert len(taken) - job.output.num_rows == 4 or len(taken) == len(lines)
@@ -117,14 +115,18 @@ def test_passes_are_full_the_input_is_read_lazily_and_every_page_comes_back(
         monkeypatch.setattr(job, "take_items", counting_take)
         monkeypatch.setattr(EngineLoop, "step", checked_step)
         run_locally(job, job.estimate_workload(4))
-        assert (job.output.num_rows, job.output.num_failed, pages_in_use[-1]) == (80, 40, 0)
+        assert job.output.num_rows == 80
+        assert job.output.num_failed == 40
+        assert pages_in_use[-1] == 0
 
 
 def test_time_left_is_known_before_any_answer_ends(monkeypatch):
-    stats, now = JobStats(num_items=100, expected_tokens_per_item=20), [0.0]
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    stats = JobStats(num_items=100, expected_tokens_per_item=20)
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     stats.start()
     assert stats.remaining_s is None
-    now[0] = 50
+
+    monkeypatch.setattr(time, "monotonic", lambda: 50.0)
     stats.add(Step(generated_tokens=500))
-    assert (stats.tok_s, stats.remaining_s) == (10, 150)
+    assert stats.tok_s == 10
+    assert stats.remaining_s == 150

@@ -1,3 +1,5 @@
+"""Tests the output file and its record: recovery, refusals, locking and syncing."""
+
 import errno
 import os
 import random
@@ -6,7 +8,7 @@ import pytest
 
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.output import check_not_input, open_output
-from ntx_gds.jobs.record import JobRecord, record_path
+from ntx_gds.jobs.record import JobRecord, read_record, record_path, write_record
 from ntx_gds.jobs.rows import Answer, Failure
 from ntx_gds.report import Reporter
 from tests.support.batch_jobs import rows
@@ -29,29 +31,33 @@ RESULTS = [
 
 
 def opened(path, reporter=None, **changes):
-    return open_output(path, RECORD.model_copy(update=changes), 3, reporter or Reporter())
+    """Opens an output for a run whose record differs from RECORD by `changes`."""
+    record = RECORD.model_copy(update=changes)
+    return open_output(path, record, last_line=3, reporter=reporter or Reporter())
 
 
 def finish(path, reporter=None):
+    """Writes the rows that are missing. Returns how many were there already."""
     with opened(path, reporter) as output:
-        kept = output.num_rows
+        num_kept = output.num_rows
         output.append([result for result in RESULTS if not output.has_row(result.line)])
-    assert (output.num_rows, output.num_failed) == (3, 1)
-    return kept
+    assert output.num_rows == 3
+    assert output.num_failed == 1
+    return num_kept
 
 
 @pytest.fixture
 def out(tmp_path):
-    finish(path := tmp_path / "out.jsonl")
+    path = tmp_path / "out.jsonl"
+    finish(path)
     return path
 
 
 def test_any_text_stays_inside_its_row(out):
     assert out.read_text().replace("\n", "").isprintable()
-    assert (rows(out)[3]["custom_id"], rows(out)[3]["response"]["body"]) == (
-        RESULTS[0].custom_id,
-        RESULTS[0].body,
-    )
+    row = rows(out)[3]
+    assert row["custom_id"] == RESULTS[0].custom_id
+    assert row["response"]["body"] == RESULTS[0].body
 
 
 @pytest.mark.parametrize("padding", [0, 100])
@@ -60,23 +66,25 @@ def test_a_cut_at_any_byte_resumes(out, padding, monkeypatch):
     whole = out.read_bytes()
     for size in range(len(whole) + 1):
         out.write_bytes(whole[:size] + bytes(padding))
-        assert finish(out) == whole[:size].count(b"\n") and out.read_bytes() == whole
+        assert finish(out) == whole[:size].count(b"\n")
+        assert out.read_bytes() == whole
 
 
 def test_zeros_before_later_rows_resume(out):
-    whole, rng = out.read_bytes(), random.Random(0)
+    whole = out.read_bytes()
+    rng = random.Random(0)
     for _ in range(50):
         start, end = sorted(rng.sample(range(len(whole)), 2))
         out.write_bytes(whole[:start] + bytes(end - start) + whole[end:])
-        assert (
-            finish(out, reporter := Recorder()) == whole[:start].count(b"\n")
-            and out.read_bytes() == whole
-        )
+        reporter = Recorder()
+        assert finish(out, reporter) == whole[:start].count(b"\n")
+        assert out.read_bytes() == whole
         assert "half written" in reporter.text
 
 
 def test_a_row_that_was_deleted_is_made_again(out):
-    out.write_bytes(b"\r\n".join([*out.read_bytes().splitlines()[1:], b"", b""]))
+    later_rows = out.read_bytes().splitlines()[1:]
+    out.write_bytes(b"\r\n".join(later_rows) + b"\r\n\r\n")
     assert finish(out) == 2
 
 
@@ -90,7 +98,8 @@ def test_a_row_that_was_deleted_is_made_again(out):
     ],
 )
 def test_another_job_is_refused_until_the_output_is_empty(out, changes, reason):
-    out.write_bytes(torn := out.read_bytes()[:-5])
+    torn = out.read_bytes()[:-5]
+    out.write_bytes(torn)
     with pytest.raises(NtxError, match=reason), opened(out, **changes):
         pass
     assert out.read_bytes() == torn
@@ -101,7 +110,14 @@ def test_another_job_is_refused_until_the_output_is_empty(out, changes, reason):
 
 def test_a_resume_keeps_the_id_and_seed_under_new_names(out):
     with opened(out, id="new", seed=6, model="moved.gguf", input="moved.jsonl") as output:
-        assert (output.record, output.num_rows) == (RECORD, 3)
+        assert output.record == RECORD
+        assert output.num_rows == 3
+
+
+def test_a_record_keeps_a_path_that_is_not_utf_8(tmp_path):
+    record = JobRecord.model_validate(RECORD.model_dump() | {"input": "caf\udce9.jsonl"})
+    write_record(tmp_path / "record", record)
+    assert read_record(tmp_path / "record") == record
 
 
 @pytest.mark.parametrize(
@@ -117,7 +133,8 @@ def test_a_resume_keeps_the_id_and_seed_under_new_names(out):
     ],
 )
 def test_what_the_job_did_not_write_is_left_alone(out, edit):
-    out.write_bytes(data := edit(out.read_bytes()))
+    data = edit(out.read_bytes())
+    out.write_bytes(data)
     with pytest.raises(NtxError, match="not one that this job wrote"), opened(out):
         pass
     assert out.read_bytes() == data
@@ -144,7 +161,8 @@ def test_rows_without_a_good_record_are_left_alone(out, edit, reason):
 
 
 def test_one_job_at_a_time_under_any_name(out):
-    (link := out.with_name("link")).symlink_to(out)
+    link = out.with_name("link")
+    link.symlink_to(out)
     with opened(out), pytest.raises(NtxError, match="Another job"), opened(link):
         pass
     assert finish(link) == 3
@@ -159,7 +177,8 @@ def test_unusable_paths(out, tmp_path):
     ):
         with pytest.raises(NtxError, match=reason), opened(tmp_path / name):
             pass
-    (link := tmp_path / "link").hardlink_to(out)
+    link = tmp_path / "link"
+    link.hardlink_to(out)
     for source in (link, record_path(out)):
         with pytest.raises(NtxError, match="is the input"):
             check_not_input(out, source)
@@ -167,7 +186,8 @@ def test_unusable_paths(out, tmp_path):
 
 @pytest.mark.parametrize("edit", [os.unlink, lambda path: os.truncate(path, 0)])
 def test_an_output_that_vanishes_stops_the_job(tmp_path, edit):
-    with opened(path := tmp_path / "out") as output:
+    path = tmp_path / "out"
+    with opened(path) as output:
         output.append(RESULTS[:1])
         edit(path)
         with pytest.raises(NtxError, match="while the job ran"):
@@ -175,7 +195,8 @@ def test_an_output_that_vanishes_stops_the_job(tmp_path, edit):
 
 
 def test_each_write_is_synced_and_a_failed_sync_is_reported(tmp_path, monkeypatch):
-    path, synced = tmp_path / "out", []
+    path = tmp_path / "out"
+    synced = []
 
     def fsync(descriptor):
         synced.append(path.read_bytes().count(b"\n"))

@@ -1,4 +1,4 @@
-"""A real cluster of two nodes on the loopback address."""
+"""Runs jobs on a real Ray cluster of two nodes, on the loopback address."""
 
 import os
 import signal
@@ -30,23 +30,22 @@ LINES = [*prompts(200), "not JSON", {"prompt": "x" * 300}]
 
 class Cluster(NamedTuple):
     address: str
-    environment: dict  # in which to join it
+    environment: dict  # A program needs this to join the cluster.
     pid: int
 
 
 @pytest.fixture(scope="module")
 def cluster(other_model):
     """The first node claims two GPUs that no machine has."""
-    with tempfile.TemporaryDirectory(
-        prefix="ray", ignore_cleanup_errors=True
-    ) as folder:  # short, for its sockets
-        ours = {
+    # The folder's path must be short, because Ray puts sockets in it.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+        overrides = {
             "RAY_TMPDIR": folder,
             "PYTHONPATH": str(ROOT),
             "CUDA_VISIBLE_DEVICES": "98,99",
             "OMP_NUM_THREADS": "1",
         }
-        environment = os.environ | local_ray.ENVIRONMENT | ours
+        environment = os.environ | local_ray.ENVIRONMENT | overrides
         command = [sys.executable, "-P", local_ray.__file__, "2,0"]
         with Popen(
             command, stdin=PIPE, stdout=PIPE, env=environment, cwd=other_model.parent
@@ -63,24 +62,28 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(model, source):
-    batch(model, source, out := source.with_name("local.jsonl"), "--seed", 1, status=3)
+    out = source.with_name("local.jsonl")
+    batch(model, source, out, "--seed", 1, status=3)
     return texts(out)
 
 
 def actors(cluster, title=b"ray::Actor"):
-    """Only among the descendants of our own cluster's process."""
-    parents, titles = {}, {}
+    """Lists the processes with this title, among the descendants of the test's own cluster."""
+    parents = {}
+    titles = {}
     for folder in Path("/proc").glob("[0-9]*"):
+        pid = int(folder.name)
         with suppress(OSError):
-            parents[int(folder.name)] = int(
-                (folder / "stat").read_text().rpartition(")")[2].split()[1]
-            )
-            titles[int(folder.name)] = (folder / "cmdline").read_bytes()
+            fields_after_name = (folder / "stat").read_text().rpartition(")")[2].split()
+            parents[pid] = int(fields_after_name[1])
+            titles[pid] = (folder / "cmdline").read_bytes()
 
-    def descends(pid):
-        return pid == cluster.pid or (pid in parents and descends(parents[pid]))
+    def is_in_cluster(pid):
+        if pid == cluster.pid:
+            return True
+        return pid in parents and is_in_cluster(parents[pid])
 
-    return [pid for pid, found in titles.items() if found.startswith(title) and descends(pid)]
+    return [pid for pid, found in titles.items() if found.startswith(title) and is_in_cluster(pid)]
 
 
 @contextmanager
@@ -101,60 +104,58 @@ def with_one_worker_frozen(model, source, out, cluster):
 
 
 def test_the_other_worker_takes_a_dead_ones_requests(model, source, expected, cluster, tmp_path):
-    with with_one_worker_frozen(model, source, out := tmp_path / "out", cluster) as (
-        process,
-        worker,
-    ):
+    out = tmp_path / "out"
+    with with_one_worker_frozen(model, source, out, cluster) as (process, worker):
         os.kill(worker, signal.SIGKILL)
-        said = process.stderr.read()
-        assert process.wait() == 3 and said.count("died. The others take its work") == 1, said
-    assert said.count("is ready") == 2 and texts(out) == expected
+        stderr = process.stderr.read()
+        assert process.wait() == 3, stderr
+    assert stderr.count("died. The others take its work") == 1, stderr
+    assert stderr.count("is ready") == 2
+    assert texts(out) == expected
 
 
 def test_a_job_that_loses_every_worker_resumes_with_ray_or_without(
     model, source, expected, cluster, tmp_path
 ):
-    with with_one_worker_frozen(model, source, out := tmp_path / "out", cluster) as (process, _):
+    out = tmp_path / "out"
+    with with_one_worker_frozen(model, source, out, cluster) as (process, _):
         for worker in actors(cluster):
             os.kill(worker, signal.SIGKILL)
-        said = process.stderr.read()
-        assert process.wait() == 1 and "No worker is left" in said and "Traceback" not in said, said
+        stderr = process.stderr.read()
+        assert process.wait() == 1, stderr
+    assert "No worker is left" in stderr
+    assert "Traceback" not in stderr
     assert 10 <= len(rows(out)) < len(LINES)
-    batch(model, source, out, "--seed", 1, status=3)
+
+    arguments = [model, source, out, "--seed", 1]
+    batch(*arguments, status=3)
     out.write_bytes(out.read_bytes()[:-9000])
-    batch(
-        model, source, out, "--seed", 1, "--ray", cluster.address, status=3, env=cluster.environment
-    )
+    batch(*arguments, "--ray", cluster.address, status=3, env=cluster.environment)
     assert texts(out) == expected
 
 
 def test_a_worker_with_another_model_answers_nothing(model, source, cluster, tmp_path):
     differs_by_process = f"/proc/self/cwd/{model.name}"
-    arguments = (differs_by_process, source, out := tmp_path / "out", "--ray", cluster.address)
-    said = batch(*arguments, status=1, env=cluster.environment, cwd=model.parent).stderr
-    assert said.count("is not the job's model") == 2 and not rows(out)
+    out = tmp_path / "out"
+    arguments = [differs_by_process, source, out, "--ray", cluster.address]
+    stderr = batch(*arguments, status=1, env=cluster.environment, cwd=model.parent).stderr
+    assert stderr.count("is not the job's model") == 2
+    assert not rows(out)
 
 
 def test_each_gpu_gets_a_worker_which_never_falls_back_to_the_cpu(model, source, cluster, tmp_path):
-    arguments = (model, source, tmp_path / "out", "--ray", cluster.address, "--backend", "auto")
-    said = batch(*arguments, status=1, env=cluster.environment).stderr
-    assert "on 2 Ray workers" in said and said.count("failed: ") == 2 and "is ready" not in said
+    arguments = [model, source, tmp_path / "out", "--ray", cluster.address, "--backend", "auto"]
+    stderr = batch(*arguments, status=1, env=cluster.environment).stderr
+    assert "on 2 Ray workers" in stderr
+    assert stderr.count("failed: ") == 2
+    assert "is ready" not in stderr
 
 
 def test_a_bad_address_is_refused_at_once(model, source, tmp_path):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        for address, reason in (
-            (f"127.0.0.1:{deaf.getsockname()[1]}", "cannot reach"),
-            ("", "not an address"),
-        ):
-            result = batch(
-                model,
-                source,
-                tmp_path / "out",
-                "--ray",
-                address,
-                status=1,
-                env=os.environ | local_ray.ENVIRONMENT,
-            )
-            assert reason in result.stderr
+    environment = os.environ | local_ray.ENVIRONMENT
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        port = not_listening.getsockname()[1]
+        for address, reason in ((f"127.0.0.1:{port}", "cannot reach"), ("", "not an address")):
+            arguments = [model, source, tmp_path / "out", "--ray", address]
+            assert reason in batch(*arguments, status=1, env=environment).stderr

@@ -1,4 +1,7 @@
-"""A job that release 0.1.0 left half done. Later releases must resume it, so never change these files or values."""
+"""The folder version_1 holds a job that release 0.1.0 left half done.
+
+Later releases must resume it, so never change its files or the values here.
+"""
 
 import json
 import shutil
@@ -17,11 +20,11 @@ SEED_OF_LINE_5 = 7559058615331291848
 
 def test_it_resumes(model, tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "job")
-    out, record = folder / "out.jsonl", folder / "out.jsonl.ntx-job"
+    out = folder / "out.jsonl"
+    record = folder / "out.jsonl.ntx-job"
     # The tiny model's bytes may change with NumPy, so its digest is frozen apart, below.
-    record.write_text(
-        record.read_text().replace(json.loads(record.read_text())["model_digest"], digest(model))
-    )
+    recorded_digest = json.loads(record.read_text())["model_digest"]
+    record.write_text(record.read_text().replace(recorded_digest, digest(model)))
     kept = out.read_bytes().rpartition(b"\n")[0]
     batch(model, folder / "in.jsonl", out, "-n", 4, status=3)
     assert out.read_bytes().startswith(kept)
@@ -44,13 +47,10 @@ def test_a_models_digest(tmp_path):
     writer.add_array("some.numbers", [1, 2])
     writer.add_tensor("small", np.arange(3, dtype=np.float16))
     writer.add_tensor("large", np.arange(1 << 16, dtype=np.float32).reshape(-1, 64))
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     assert (
         digest(tmp_path / "model.gguf")
         == "733d4f40ee11e35fa2244511bdafaf61bc05a7162bca3a318269274622605b7f"
@@ -58,9 +58,8 @@ def test_a_models_digest(tmp_path):
 
 
 def test_splitting_a_model_keeps_its_digest(model, tmp_path):
-    assert digest(write_tiny(tmp_path / "split.gguf", layers=2, shards=3, alignment=64)) == digest(
-        model
-    )
+    split = write_tiny(tmp_path / "split.gguf", layers=2, shards=3, alignment=64)
+    assert digest(split) == digest(model)
 
 
 def digest(path):

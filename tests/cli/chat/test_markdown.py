@@ -3,6 +3,7 @@
 import io
 import random
 import re
+from itertools import pairwise
 
 import pytest
 from rich.cells import cell_len
@@ -11,77 +12,53 @@ from rich.console import Console
 from ntx_gds.cli.chat.markdown import DimStream, MarkdownStream
 from ntx_gds.cli.output import printable
 
-PARTS = [
-    *(
-        "\n",
-        "\n",
-        "\n\n",
-        "\n\n",
-        " ",
-        "  ",
-        "    ",
-        "\t",
-        "\r\n",
-        "- ",
-        "1. ",
-        "12. ",
-        "> ",
-        "## ",
-        "---",
-        "===",
-    ),
-    "**",
-    *(
-        "`",
-        "```",
-        "```py\n",
-        "\n```\n",
-        "~~~",
-        "| a | b |\n",
-        "|---|---|\n",
-        "<p>",
-        "[x]: ",
-        "![i](u)",
-        "天气",
-    ),
-    "long " * 9,
-    *(
-        "\x1b[2J",
-        "\x9b",
-        "&#27;",
-        "&#13;",
-        "&#12;",
-        "&#x202e;",
-        "<http://a/%1B%0D%C2%9B>",
-        "[a](http://b/&#27;\x07)",
-    ),
-]
+WHITESPACE = ["\n", "\n", "\n\n", "\n\n", " ", "  ", "    ", "\t", "\r\n"]
+MARKERS = ["- ", "1. ", "12. ", "> ", "## ", "---", "===", "**"]
+CODE = ["`", "```", "```py\n", "\n```\n", "~~~"]
+CONTENT = ["| a | b |\n", "|---|---|\n", "<p>", "[x]: ", "![i](u)", "天气", "long " * 9]
+CONTROLS = ["\x1b[2J", "\x9b", "&#27;", "&#13;", "&#12;", "&#x202e;"]
+LINKS_WITH_CONTROLS = ["<http://a/%1B%0D%C2%9B>", "[a](http://b/&#27;\x07)"]
+FRAGMENTS = WHITESPACE + MARKERS + CODE + CONTENT + CONTROLS + LINKS_WITH_CONTROLS
+WIDTH = 40
 
 
-def settle(pieces, kind=MarkdownStream, width=40):
-    stream, lines = kind(Console(file=io.StringIO(), width=width, force_terminal=True)), []
-    for piece, final in (*((piece, False) for piece in pieces), ("", True)):
-        layout = stream.push(piece, final=final)
+def text_of(line):
+    return "".join(segment.text for segment in line)
+
+
+def assert_safe_to_print(line):
+    text = text_of(line)
+    assert text == printable(text)
+    assert "\n" not in text
+    assert cell_len(text) <= WIDTH
+    for segment in line:
+        assert not segment.control
+        assert not (segment.style and segment.style.link)
+
+
+def settle(pieces, stream_class=MarkdownStream):
+    """Pushes the pieces and checks every layout. Returns the texts of the settled lines."""
+    stream = stream_class(Console(file=io.StringIO(), width=WIDTH, force_terminal=True))
+    layouts = [stream.push(piece) for piece in pieces]
+    layouts.append(stream.push("", final=True))
+    settled = []
+    for layout in layouts:
         for line in layout.settled + layout.pending:
-            text = "".join(segment.text for segment in line)
-            assert text == printable(text) and "\n" not in text and cell_len(text) <= width
-            assert not any(
-                segment.control or (segment.style and segment.style.link) for segment in line
-            )
-        lines += ["".join(segment.text for segment in line).rstrip() for line in layout.settled]
-    return lines
+            assert_safe_to_print(line)
+        settled += [text_of(line).rstrip() for line in layout.settled]
+    return settled
 
 
-@pytest.mark.parametrize("kind", [MarkdownStream, DimStream])
-def test_streamed_equals_whole(kind):
+@pytest.mark.parametrize("stream_class", [MarkdownStream, DimStream])
+def test_streamed_equals_whole(stream_class):
     rng = random.Random(0)
     for _ in range(200):
-        text = "".join(rng.choices(PARTS, k=rng.randrange(25)))
+        text = "".join(rng.choices(FRAGMENTS, k=rng.randrange(25)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=12))
-        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert (
-            "\n".join(settle(pieces, kind)).rstrip() == "\n".join(settle([text], kind)).rstrip()
-        ), pieces
+        pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        streamed = "\n".join(settle(pieces, stream_class))
+        whole = "\n".join(settle([text], stream_class))
+        assert streamed.rstrip() == whole.rstrip(), pieces
 
 
 @pytest.mark.parametrize(
@@ -98,7 +75,8 @@ def test_streamed_equals_whole(kind):
     ids=range(7),
 )
 def test_no_text_is_lost(text):
-    assert "".join(settle(re.findall(r"(?s).{1,5}", text))).count("Q") == text.count("Q")
+    pieces = re.findall(r"(?s).{1,5}", text)
+    assert "".join(settle(pieces)).count("Q") == text.count("Q")
 
 
 def test_blocks_are_spaced_and_lines_kept():

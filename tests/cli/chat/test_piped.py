@@ -1,8 +1,10 @@
-"""`chat` with a script on stdin."""
+"""Runs `chat` with a script on stdin."""
 
+import errno
 import json
 import os
 import re
+from typing import NamedTuple
 
 import pytest
 
@@ -20,109 +22,127 @@ def model(tmp_path_factory):
     return write_scripted(tmp_path_factory.mktemp("model") / "m.gguf", ["**Yes**", ", Indeed."])
 
 
-def prompts(result):
-    return [
-        (int(new), int(cached))
-        for new, cached in re.findall(r"prompt (\d+) new, (\d+) cached", result.stderr)
-    ]
+class PromptSize(NamedTuple):
+    new: int
+    cached: int
+
+
+def prompt_sizes(result):
+    """Reads the size of each turn's prompt from the summary lines."""
+    found = re.findall(r"prompt (\d+) new, (\d+) cached", result.stderr)
+    return [PromptSize(int(new), int(cached)) for new, cached in found]
 
 
 def test_commands(model, tmp_path):
-    script = (
-        f"1\n\n2\n/save {tmp_path}/a\n/reset\n/system\n/system -\n /reset\n/save {tmp_path}/b\n"
-    )
-    script += f"/load {tmp_path}/a\n/system Be long\n/usr/bin\n/save {tmp_path}/a\n/exit\nnever"
-    result = ntx("chat", "-m", model, "--system", "Be brief", stdin=script)
-    assert result.stdout == "**Yes**, Indeed.\n" * 4 and "\nBe brief\n" in result.stderr
-    saved = {name: json.loads((tmp_path / name).read_text()) for name in "ab"}
-    assert (saved["a"]["format"], saved["a"]["version"]) == ("ntx-gds-chat", 1)
-    assert [each["content"] for each in saved["a"]["messages"] if each["role"] != "assistant"] == [
-        "Be long",
+    script = [
         "1",
+        "",
         "2",
+        f"/save {tmp_path}/a",
+        "/reset",
+        "/system",
+        "/system -",
+        " /reset",
+        f"/save {tmp_path}/b",
+        f"/load {tmp_path}/a",
+        "/system Be long",
         "/usr/bin",
+        f"/save {tmp_path}/a",
+        "/exit",
+        "never",
     ]
-    assert [each["content"] for each in saved["b"]["messages"]] == [" /reset", "**Yes**, Indeed."]
-    (first, _), (new, cached) = prompts(result)[:2]
-    assert (
-        cached == first + 2 and new == 21
-    )  # the end of the answer, "2", and the template's text around it
+    result = ntx("chat", "-m", model, "--system", "Be brief", stdin="\n".join(script))
+    assert result.stdout == "**Yes**, Indeed.\n" * 4
+    assert "\nBe brief\n" in result.stderr
+
+    chat_a = json.loads((tmp_path / "a").read_text())
+    assert chat_a["format"] == "ntx-gds-chat"
+    assert chat_a["version"] == 1
+    inputs = [message for message in chat_a["messages"] if message["role"] != "assistant"]
+    assert [message["content"] for message in inputs] == ["Be long", "1", "2", "/usr/bin"]
+    chat_b = json.loads((tmp_path / "b").read_text())
+    assert [message["content"] for message in chat_b["messages"]] == [" /reset", "**Yes**, Indeed."]
+
+    first, second = prompt_sizes(result)[:2]
+    assert second.cached == first.new + 2
+    assert second.new == 21  # These are the answer's end, "2", and the template's text around it.
 
 
-def test_the_answer_is_generates(tmp_path):
-    flags = (
-        "-m",
-        write_tiny(tmp_path / "m.gguf"),
-        "-n",
-        20,
-        "--seed",
-        3,
-        "--top-k",
-        9,
-        "--system",
-        "S",
-    )
+def test_chat_answers_as_generate_does(tmp_path):
+    model = write_tiny(tmp_path / "m.gguf")
+    flags = ["-m", model, "-n", 20, "--seed", 3, "--top-k", 9, "--system", "S"]
     assert ntx("chat", *flags, stdin="Hi\r\n").stdout == ntx("generate", *flags, "-p", "Hi").stdout
 
 
 def test_reasoning_goes_to_stderr(tmp_path):
     model = write_scripted(tmp_path / "m.gguf", ["<think>", "Hmm.", "</think>", "\n\nYes."])
     result = ntx("chat", "-m", model, stdin="Hi")
-    assert result.stdout == "Yes.\n" and "Hmm.\n" in result.stderr
+    assert result.stdout == "Yes.\n"
+    assert "Hmm.\n" in result.stderr
 
 
 def test_a_full_context_drops_turns_seldom_and_says_which(model, tmp_path):
     script = "".join(f"Q{number:02}\n" for number in range(40)) + f"/save {tmp_path}/chat"
     result = ntx("chat", "-m", model, "-c", 400, "-n", 10, "--system", "S", stdin=script)
+
     drops = re.findall(r'no longer sees (\d+) earlier turns: "Q(\d+)" to "Q(\d+)"', result.stderr)
-    assert [
-        number for _, first, last in drops for number in range(int(first), int(last) + 1)
-    ] == list(range(sum(int(count) for count, *_ in drops)))
-    assert 2 <= len(drops) <= 5 and sum(new > 30 for new, _ in prompts(result)[1:]) <= len(drops)
-    assert max(map(sum, prompts(result))) + 10 < 400 and len(load_chat(tmp_path / "chat")) == 81
+    assert 2 <= len(drops) <= 5
+    num_dropped = 0
+    dropped_turns = []
+    for count, first, last in drops:
+        num_dropped += int(count)
+        dropped_turns += range(int(first), int(last) + 1)
+    assert dropped_turns == list(range(num_dropped))
+
+    sizes = prompt_sizes(result)
+    long_prefills = [size for size in sizes[1:] if size.new > 30]
+    assert len(long_prefills) <= len(drops)
+    assert max(size.new + size.cached for size in sizes) + 10 < 400
+    assert len(load_chat(tmp_path / "chat")) == 81
 
 
 def test_an_answer_that_fills_the_context_says_so_and_the_chat_goes_on(tmp_path):
     model = write_scripted(tmp_path / "m.gguf", ["La"], endless=True)
     result = ntx("chat", "-m", model, "-c", 64, stdin="1\n2\n")
-    assert result.stdout == f"{'La' * 45}\n" * 2 and result.stderr.count("was cut off") == 2
+    assert result.stdout == f"{'La' * 45}\n" * 2
+    assert result.stderr.count("was cut off") == 2
 
 
-def test_a_prompt_cache_spares_a_loaded_chat_its_reading(model, tmp_path):
-    flags = ("chat", "-m", model, "--prompt-cache", tmp_path / "cache")
-    [(first, _)] = prompts(ntx(*flags, stdin=f"{'X' * 300}\n/save {tmp_path}/chat"))
-    [(new, cached)] = prompts(ntx(*flags, stdin=f"/load {tmp_path}/chat\nMore"))
-    assert cached >= first and new < 30
+def test_a_prompt_cache_spares_a_loaded_chat_its_prefill(model, tmp_path):
+    command = ["chat", "-m", model, "--prompt-cache", tmp_path / "cache"]
+    [saved] = prompt_sizes(ntx(*command, stdin=f"{'X' * 300}\n/save {tmp_path}/chat"))
+    [loaded] = prompt_sizes(ntx(*command, stdin=f"/load {tmp_path}/chat\nMore"))
+    assert loaded.cached >= saved.new
+    assert loaded.new < 30
 
 
 def test_a_mistake_ends_a_script(model, tmp_path):
     result = ntx("chat", "-m", model, stdin=f"/load {tmp_path}/missing\nHi\n", succeeds=False)
-    assert not result.stdout and "No such file" in result.stderr
+    assert not result.stdout
+    assert "No such file" in result.stderr
     bare = write_tiny(tmp_path / "bare.gguf", metadata={"tokenizer.chat_template": None})
     assert "no chat template" in ntx("chat", "-m", bare, succeeds=False).stderr
 
 
+def chat_with(message):
+    return json.dumps({"format": "ntx-gds-chat", "version": 1, "messages": [message]})
+
+
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "reason"),
     [
         ("", "not a saved chat"),
         ("[" * 100_000, "not a saved chat"),
         ('{"messages": []}', "format: Field required"),
         ('{"format": "ntx-gds-chat", "version": 2}', "version 2"),
-        (
-            '{"format": "ntx-gds-chat", "version": 1, "messages": [{"role": "king", "content": ""}]}',
-            "messages.0.role",
-        ),
-        (
-            '{"format": "ntx-gds-chat", "version": 1, "messages": [{"role": "user", "content": "\\ud800"}]}',
-            "JSON",
-        ),
+        (chat_with({"role": "king", "content": ""}), "messages.0.role"),
+        (chat_with({"role": "user", "content": "\ud800"}), "JSON"),
     ],
     ids=range(6),
 )
-def test_a_bad_file_is_refused(tmp_path, text, said):
+def test_a_bad_file_is_refused(tmp_path, text, reason):
     (tmp_path / "chat").write_text(text)
-    with pytest.raises(NtxError, match=said):
+    with pytest.raises(NtxError, match=reason):
         load_chat(tmp_path / "chat")
 
 
@@ -134,11 +154,22 @@ def test_saving_destroys_nothing(tmp_path, monkeypatch):
             save_chat(tmp_path / name, [USER])
     save_chat(tmp_path / "chat", [USER])
 
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
+    def fail_with_full_disk(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "fsync", fail_with_full_disk)
     with pytest.raises(NtxError, match="No space"):
         save_chat(tmp_path / "chat", [])
-    assert load_chat(tmp_path / "chat") == [USER] and (tmp_path / "notes").read_text() == "mine"
+    assert load_chat(tmp_path / "chat") == [USER]
+    assert (tmp_path / "notes").read_text() == "mine"
     assert {path.name for path in tmp_path.iterdir()} == {"notes", "pipe", "chat"}
+
+
+def test_a_chat_is_saved_privately_through_a_link_and_under_a_long_name(tmp_path):
+    target = tmp_path / ("x" * 255)
+    link = tmp_path / "link"
+    link.symlink_to(target)
+    save_chat(link, [USER])
+    assert link.is_symlink()
+    assert load_chat(target) == [USER]
+    assert target.stat().st_mode & 0o777 == 0o600

@@ -1,0 +1,196 @@
+"""Pins each command's options, with their defaults and their order in --help."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from ntx_gds.cli.app import build_app
+from ntx_gds.cli.shared_options import with_shared_options
+from ntx_gds.config import Settings
+from ntx_gds.kvcache.disk_cache import DiskCacheConfig
+from ntx_gds.sampling.sampler import SamplerConfig
+from tests.support.program import ROOT
+
+REQUIRED = "required"
+MODEL = {"-m --model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+TEXT = {"-p --prompt": None, "-f --file": None}
+SAMPLING = {
+    "-t --temperature": 0.8,
+    "--top-k": 40,
+    "--top-p": 0.95,
+    "--min-p": 0.05,
+    "--repeat-penalty": 1.0,
+    "--seed": None,
+}
+ANSWER = {
+    "-n --max-tokens": None,
+    "-c --context": 4096,
+    **SAMPLING,
+    "--stop": None,
+    "--system": None,
+}
+PROMPT_CACHE = {"--prompt-cache": None, "--prompt-cache-size": None}
+HARDWARE = {
+    "--vram": None,
+    "--ram": None,
+    "--device": None,
+    "--backend": "auto",
+    "--io": "auto",
+    "--mirror": None,
+    "--kv-type": "f16",
+}
+ENGINE = {**HARDWARE, "--draft": "auto", "--tree-nodes": None, "--skip-layers": None}
+JSON = {"--json": False}
+PATCH_CHANGE = {"NAME": REQUIRED, "--yes": False, "--dry-run": False, **JSON, "--root": Path("/")}
+
+OPTIONS = {
+    "generate": {
+        **MODEL,
+        **TEXT,
+        **ANSWER,
+        "--reasoning-effort": None,
+        "--raw": False,
+        "--json-schema": None,
+        **ENGINE,
+        **JSON,
+    },
+    "chat": {**MODEL, **ANSWER, "--reasoning-effort": None, **PROMPT_CACHE, **ENGINE},
+    "serve": {
+        **MODEL,
+        "--host": "127.0.0.1",
+        "--port": 8080,
+        "--api-key": None,
+        "-c --context": 4096,
+        "--max-seqs": 16,
+        **PROMPT_CACHE,
+        **ENGINE,
+    },
+    "batch": {
+        "IN": REQUIRED,
+        "-o --output": REQUIRED,
+        **MODEL,
+        **ANSWER,
+        "--raw": False,
+        "--max-seqs": None,
+        "--ray": None,
+        **ENGINE,
+        **JSON,
+    },
+    "plan": {**MODEL, "-c --context": 4096, **ENGINE, **JSON},
+    "tokenize": {**MODEL, **TEXT, "--no-bos": False, **JSON},
+    "perplexity": {
+        **MODEL,
+        "-f --file": None,
+        "-c --context": 512,
+        "--chunks": None,
+        **HARDWARE,
+        "--skip-layers": None,
+        **JSON,
+    },
+    "bench": {
+        **MODEL,
+        "-p --prompt-tokens": "512",
+        "-n --max-tokens": "128",
+        "-d --depth": 0,
+        "-r --repetitions": 3,
+        "--seed": 0,
+        "-c --context": None,
+        **HARDWARE,
+        "--draft": "none",
+        "--tree-nodes": None,
+        "--skip-layers": None,
+        **JSON,
+    },
+    "doctor": {
+        "PATH": None,
+        "--device": None,
+        "--require-gds": False,
+        "--save": None,
+        "--from": None,
+        **JSON,
+    },
+    "patch status": {**JSON, "--root": Path("/")},
+    "patch apply": PATCH_CHANGE,
+    "patch revert": PATCH_CHANGE,
+}
+
+
+@pytest.fixture(scope="module")
+def commands():
+    """Maps the name of each command and subcommand to what typer made of it."""
+    commands = dict(typer.main.get_command(build_app([])).commands)
+    for name, subcommand in commands.pop("patch").commands.items():
+        commands[f"patch {name}"] = subcommand
+    return commands
+
+
+def describe(parameter):
+    """Returns an option's flags, or an argument's placeholder, and the default."""
+    if parameter.param_type_name == "argument":
+        name = parameter.metavar
+    else:
+        name = " ".join(parameter.opts)
+    default = REQUIRED if parameter.required else parameter.default
+    return name, default
+
+
+def test_the_list_of_commands(commands):
+    assert list(commands) == list(OPTIONS)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options_and_defaults(commands, name):
+    found = [describe(parameter) for parameter in commands[name].params]
+    assert found == list(OPTIONS[name].items())
+
+
+def test_a_command_receives_each_group_as_one_object():
+    received = []
+    app = typer.Typer()
+
+    @app.command()
+    @with_shared_options()
+    def command(*, sampling, prompt_cache, settings):
+        received.extend([sampling, prompt_cache, settings])
+
+    arguments = (
+        "-t 0.1 --top-k 2 --top-p 0.3 --min-p 0.4 --repeat-penalty 1.5 --seed 6 "
+        "--prompt-cache folder --prompt-cache-size 7KiB "
+        "-m m.gguf -c 8 --vram 9GiB --ram 10GiB --device 11 --backend cpu --io direct "
+        "--mirror a --mirror b --kv-type q8_0 --draft self --tree-nodes 12 --skip-layers 0.13"
+    )
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 0, result.output
+
+    sampling, prompt_cache, settings = received
+    assert sampling == SamplerConfig(
+        temperature=0.1, top_k=2, top_p=0.3, min_p=0.4, repeat_penalty=1.5, seed=6
+    )
+    assert prompt_cache == DiskCacheConfig(Path("folder"), 7 << 10)
+    assert settings == Settings(
+        model="m.gguf",
+        context=8,
+        vram="9GiB",
+        ram="10GiB",
+        device=11,
+        backend="cpu",
+        io="direct",
+        mirrors=[Path("a"), Path("b")],
+        kv_type="q8_0",
+        draft="self",
+        tree_nodes=12,
+        skip_layers=0.13,
+    )
+
+
+@pytest.mark.parametrize("name", ["tokenize", "doctor", "patch"])
+def test_a_command_that_runs_no_model_does_not_import_the_engine(name):
+    script = (
+        f"import sys; from ntx_gds.cli.app import build_app; build_app([{name!r}]); "
+        "sys.exit('ntx_gds.runner' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
