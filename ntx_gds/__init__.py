@@ -1,4 +1,7 @@
-"""Run GGUF language models larger than VRAM and RAM on one NVIDIA GPU. Every submodule is internal."""
+"""Run GGUF language models larger than VRAM and RAM on one NVIDIA GPU.
+
+The names in `__all__` are the public API. Every submodule is internal.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +14,7 @@ __all__ = ["LLM", "Completion", "NtxError", "SamplingParams"]
 
 
 def __getattr__(name: str) -> object:
-    """Imports on first use, so that commands which run no model start quickly."""
+    """Imports the API on first use, so that commands which run no model start quickly."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from ntx_gds import llm

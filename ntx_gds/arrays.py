@@ -1,4 +1,4 @@
-"""The type of every NumPy array on the host."""
+"""`Array` is the type of every NumPy array on the host."""
 
 from typing import Any
 

@@ -1,9 +1,9 @@
-"""The error that users see."""
+"""These errors reach the user as a message, without a traceback."""
 
 
 class NtxError(Exception):
-    """A problem that the user can act on. The message names the cause and the remedy."""
+    """Reports a problem that the user can act on. The message names the cause and the remedy."""
 
 
 class NoCudaError(NtxError):
-    """There is no driver, no GPU, or none of the packages to use them."""
+    """Reports that there is no driver, no GPU, or none of the packages to use them."""

@@ -1,16 +1,22 @@
-"""Where our own files are: data shipped with the package, and the user's cache."""
+"""These functions find the data that ships with the package, and the user's cache folder."""
 
 import os
 from pathlib import Path
 
 
 def shipped(name: str) -> Path:
-    """The folder `kernels` or `patches`: inside an installed wheel, else at the root of the checkout."""
+    """Returns the folder `kernels` or `patches`.
+
+    An installed wheel has it inside the package, and a checkout has it at the root.
+    """
     package = Path(__file__).resolve().parent
     installed = package / f"_{name}"
-    return installed if installed.is_dir() else package.parent / name
+    if installed.is_dir():
+        return installed
+    return package.parent / name
 
 
 def cache_dir() -> Path:
-    """Converted models and compiled kernels. It may not exist yet."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ntx-gds"
+    """Returns the folder for converted models and compiled kernels. It may not exist yet."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache_home) / "ntx-gds"

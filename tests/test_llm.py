@@ -1,4 +1,4 @@
-"""The Python API, as a program would use it."""
+"""These tests use the Python API as a program would."""
 
 import json
 import signal
@@ -31,83 +31,85 @@ def llm(small):
 
 
 def user(text):
+    """Returns a conversation of one message from the user."""
     return [{"role": "user", "content": text}]
 
 
 def test_one_many_and_streamed_agree_with_the_command_line(llm, small):
-    many = llm.generate(PROMPTS, PARAMS)
-    assert [llm.generate(prompt, PARAMS).tokens for prompt in PROMPTS] == [
-        each.tokens for each in many
-    ]
-    assert "".join(llm.stream(PROMPTS[0], PARAMS)) == many[0].text
+    first_prompt = PROMPTS[0]
+    completions = llm.generate(PROMPTS, PARAMS)
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        assert llm.generate(prompt, PARAMS).tokens == completion.tokens
+    assert "".join(llm.stream(first_prompt, PARAMS)) == completions[0].text
+
     chats = llm.chat([user(prompt) for prompt in PROMPTS], PARAMS)
-    assert (
-        llm.chat(user(PROMPTS[0]), PARAMS).text
-        == "".join(llm.stream(user(PROMPTS[0]), PARAMS))
-        == chats[0].text
-    )
-    for answer, raw in (many[0], ["--raw"]), (chats[0], []):
-        printed = json.loads(
-            ntx(
-                "generate", "-m", small, "-p", PROMPTS[0], "-n", 12, "--seed", 3, "--json", *raw
-            ).stdout
-        )
-        assert (answer.text, answer.tokens) == (printed["text"], printed["tokens"])
-        assert answer.prompt_tokens == printed["stats"]["prompt_tokens"]
+    assert llm.chat(user(first_prompt), PARAMS).text == chats[0].text
+    assert "".join(llm.stream(user(first_prompt), PARAMS)) == chats[0].text
+
+    command = ["generate", "-m", small, "-p", first_prompt, "-n", 12, "--seed", 3, "--json"]
+    for completion, options in [(completions[0], ["--raw"]), (chats[0], [])]:
+        printed = json.loads(ntx(*command, *options).stdout)
+        assert completion.text == printed["text"]
+        assert completion.tokens == printed["tokens"]
+        assert completion.prompt_tokens == printed["stats"]["prompt_tokens"]
 
 
-def test_each_prompt_may_have_its_own_settings(llm):
-    answers = llm.generate(
-        PROMPTS, [SamplingParams(temperature=0, max_tokens=n) for n in (0, 2, 5)]
-    )
-    assert [(len(each.tokens), each.finish_reason) for each in answers] == [
-        (n, "length") for n in (0, 2, 5)
-    ]
+def test_each_prompt_may_have_its_own_params(llm):
+    limits = [0, 2, 5]
+    params = [SamplingParams(temperature=0, max_tokens=limit) for limit in limits]
+    completions = llm.generate(PROMPTS, params)
+    assert [len(completion.tokens) for completion in completions] == limits
+    assert {completion.finish_reason for completion in completions} == {"length"}
     assert llm.generate([]) == []
 
 
 def test_threads_and_unfinished_streams_share_the_engine(llm):
-    expected = [each.text for each in llm.generate(PROMPTS, PARAMS)]
-    paused, abandoned = llm.stream(PROMPTS[0], PARAMS), llm.stream("y", SamplingParams(seed=1))
-    first = next(paused)
+    expected = [completion.text for completion in llm.generate(PROMPTS, PARAMS)]
+    paused = llm.stream(PROMPTS[0], PARAMS)
+    abandoned = llm.stream("y", SamplingParams(seed=1))
+    first_piece = next(paused)
     next(abandoned)
     abandoned.close()
+
     with ThreadPoolExecutor(3) as threads:
-        assert (
-            list(threads.map(lambda prompt: llm.generate(prompt, PARAMS).text, PROMPTS)) == expected
-        )
-    assert first + "".join(paused) == expected[0]
+        texts = list(threads.map(lambda prompt: llm.generate(prompt, PARAMS).text, PROMPTS))
+    assert texts == expected
+    assert first_piece + "".join(paused) == expected[0]
 
 
 def test_ctrl_c_during_a_pass_leaves_the_model_usable(llm, monkeypatch):
-    expected, forward = llm.generate(PROMPTS[0], PARAMS).text, ModelRunner.forward
+    expected = llm.generate(PROMPTS[0], PARAMS).text
+    real_forward = ModelRunner.forward
 
-    def interrupted(*arguments):
+    def interrupted_forward(*arguments):
         monkeypatch.undo()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        forward(*arguments)
+        real_forward(*arguments)
 
-    monkeypatch.setattr(ModelRunner, "forward", interrupted)
+    monkeypatch.setattr(ModelRunner, "forward", interrupted_forward)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, PARAMS)
     assert llm.generate(PROMPTS[0], PARAMS).text == expected
 
 
 def test_a_schema_is_enforced_here_and_by_generate(llm, small, tmp_path):
-    jsonschema.validate(
-        json.loads(llm.generate("x", SamplingParams(seed=0, json_schema=SCHEMA)).text), SCHEMA
-    )
-    (file := tmp_path / "schema.json").write_text(json.dumps(SCHEMA), "utf-8-sig")
-    command = "generate", "-m", small, "-p", "x", "--seed", 0, "--json-schema"
+    completion = llm.generate("x", SamplingParams(seed=0, json_schema=SCHEMA))
+    jsonschema.validate(json.loads(completion.text), SCHEMA)
+
+    command = ["generate", "-m", small, "-p", "x", "--seed", 0, "--json-schema"]
     plain = ntx(*command, json.dumps(SCHEMA)).stdout
     jsonschema.validate(json.loads(plain), SCHEMA)
-    assert ntx(*command, file, "--draft", "self", "--tree-nodes", 6).stdout == plain
-    for bad, cause in (
+
+    schema_file = tmp_path / "schema.json"
+    schema_file.write_text(json.dumps(SCHEMA), "utf-8-sig")
+    assert ntx(*command, schema_file, "--draft", "self", "--tree-nodes", 6).stdout == plain
+
+    for bad_schema, cause in (
         ("{oops", "not valid JSON"),
         (tmp_path / "none", "cannot read"),
         ('{"type": 7}', "schema"),
     ):
-        assert cause in ntx(*command, bad, succeeds=False).stderr
+        assert cause in ntx(*command, bad_schema, succeeds=False).stderr
 
 
 @pytest.mark.parametrize(
@@ -129,40 +131,66 @@ def test_bad_arguments_are_named(llm, call, cause):
 
 
 def test_leaving_the_block_frees_the_device_and_so_does_a_failure(small, monkeypatch):
-    closed, close = [], ModelRunner.close
-    monkeypatch.setattr(ModelRunner, "close", lambda runner: (closed.append(runner), close(runner)))
-    with LLM(small, context=64, backend="cpu") as first:
-        assert not closed
+    closed_runners = []
+    real_close = ModelRunner.close
+
+    def recording_close(runner):
+        closed_runners.append(runner)
+        real_close(runner)
+
+    monkeypatch.setattr(ModelRunner, "close", recording_close)
+    with LLM(small, context=64, backend="cpu") as exited:
+        assert not closed_runners
+
     failing = LLM(small, context=64, backend="cpu")
     monkeypatch.setattr(ModelRunner, "forward", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         failing.generate("x")
-    assert len(closed) == 2
-    for each in first, failing:
+
+    assert len(closed_runners) == 2
+    for closed_llm in (exited, failing):
         with pytest.raises(NtxError, match="closed"):
-            each.generate("x")
+            closed_llm.generate("x")
 
 
-FORGETFUL = """
+FORGETFUL_PROGRAM = """
 import gc, sys, threading
 from concurrent.futures import ThreadPoolExecutor
 from ntx_gds import LLM
 from ntx_gds.runner.model_runner import ModelRunner
 
-close, start = ModelRunner.close, threading.Thread.start
-ModelRunner.close = lambda runner: (close(runner), print("freed", end=" "))
-kept, *garbage = (LLM(sys.argv[1], context=64, backend="cpu") for _ in range(2))
+real_close = ModelRunner.close
+real_start = threading.Thread.start
+
+def close_and_print(runner):
+    real_close(runner)
+    print("freed", end=" ")
+
+def collect_and_start(thread):
+    gc.collect()
+    real_start(thread)
+
+ModelRunner.close = close_and_print
+kept = LLM(sys.argv[1], context=64, backend="cpu")
+forgotten = LLM(sys.argv[1], context=64, backend="cpu")
+
+# One model, and an unfinished stream of the other, are left in a cycle for the collector.
 gc.disable()
-garbage += [stream := kept.stream("x"), garbage]
+stream = kept.stream("x")
 next(stream)
-del garbage, stream
-threading.Thread.start = lambda thread: (gc.collect(), start(thread))  # which `submit` calls with its locks held
+cycle = [forgotten, stream]
+cycle.append(cycle)
+del forgotten, stream, cycle
+
+# `submit` starts its thread with its locks held, so the collector runs under those locks.
+threading.Thread.start = collect_and_start
 ThreadPoolExecutor(1).submit(int).result()
 """
 
 
 def test_a_forgotten_model_is_freed_wherever_the_collector_runs_or_at_exit(small):
-    program = subprocess.run(
-        [sys.executable, "-c", FORGETFUL, small], capture_output=True, text=True, timeout=120
-    )
-    assert (program.returncode, program.stdout.count("freed"), program.stderr) == (0, 2, "")
+    command = [sys.executable, "-c", FORGETFUL_PROGRAM, small]
+    program = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert program.stderr == ""
+    assert program.returncode == 0
+    assert program.stdout.count("freed") == 2

@@ -1,9 +1,10 @@
-"""Prefill and decode on seeded random tokens, as llama-bench runs them."""
+"""The benchmark times prefill and decode on seeded random tokens, as llama-bench does."""
 
 import hashlib
 
 import numpy as np
 
+from ntx_gds.arrays import Array
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.evaluate.draft_cycle import time_cycles
 from ntx_gds.kvcache.pages import CachedSequence
@@ -14,58 +15,78 @@ from ntx_gds.sampling.sampler import check_finite
 from ntx_gds.speculative.draft_model import ModelDrafter
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 
+_HASH_DIGITS = 16
+
 
 class Benchmark:
-    """Every test starts after `depth` tokens. Each timed pass includes the head and the greedy choice of a token."""
+    """Runs tests that each start with `depth` tokens in the KV cache.
+
+    Each timed pass includes the LM head and the greedy choice of a token.
+    """
 
     def __init__(self, runner: ModelRunner, depth: int, seed: int) -> None:
-        self._runner, self._depth, self._seed = runner, depth, seed
+        self._runner = runner
+        self._depth = depth
+        self._seed = seed
         self._sequence = CachedSequence()
+        self._state_at_depth: Array | None = None  # Only a recurrent model has one.
         if depth:
-            self._pass(self._tokens(depth))
-        self._state = (
-            runner.states.read(self._sequence.state_slot) if runner.states and depth else None
-        )
+            self._run_pass(self._random_tokens(depth))
+            if runner.states:
+                self._state_at_depth = runner.states.read(self._sequence.state_slot)
 
     def run(self, rows: int, passes: int, repetitions: int) -> tuple[PhaseStats, str]:
         """Times `passes` passes of `rows` tokens. Also returns a hash of the last logits."""
-        runner, meter, tokens = self._runner, PhaseStats(), self._tokens(rows * passes)
-        # The first pass compiles, the second captures a graph, and streamed passes end with the rings full as ever.
-        for _ in range(1 if runner.plan.placement.slots else 2):
+        runner = self._runner
+        num_tokens = rows * passes
+        tokens = self._random_tokens(num_tokens)
+
+        # The first pass compiles kernels, and the second captures a CUDA graph. A streamed model
+        # uses no graph, and every pass of it ends with the rings full.
+        warm_up_passes = 1 if runner.plan.placement.slots else 2
+        for _ in range(warm_up_passes):
             self._rewind()
-            logits = self._pass(tokens[:rows])
+            logits = self._run_pass(tokens[:rows])
+
+        stats = PhaseStats()
         for repetition in range(repetitions):
-            if runner.model.expert_layers:  # the same tokens again would find their experts cached
-                tokens = self._tokens(rows * passes, repetition + 1)
+            if runner.model.expert_layers:  # The same tokens again would find their experts cached.
+                tokens = self._random_tokens(num_tokens, variant=repetition + 1)
             self._rewind()
             for first in range(0, len(tokens), rows):
-                with meter.one_pass(runner.weights, rows):
-                    logits = self._pass(tokens[first : first + rows])
-        return meter, hashlib.sha256(runner.backend.to_host(logits).tobytes()).hexdigest()[:16]
+                with stats.one_pass(runner.weights, rows):
+                    logits = self._run_pass(tokens[first : first + rows])
+
+        logits_bytes = runner.backend.to_host(logits).tobytes()
+        logits_hash = hashlib.sha256(logits_bytes).hexdigest()[:_HASH_DIGITS]
+        return stats, logits_hash
 
     def cycles(self, draft: ModelDrafter, repetitions: int) -> PhaseStats:
-        """Run it last: it gives up the tokens of `depth` for a sequence of its own."""
+        """Times speculative cycles. Run it last, since it frees the KV of the `depth` tokens."""
         self._runner.pages.truncate(self._sequence, 0)
         tokenizer = load_tokenizer(self._runner.model.file)
-        return time_cycles(
-            self._runner, draft, tokenizer, self._tokens(max(self._depth, 1)), repetitions
-        )
+        prompt = self._random_tokens(max(self._depth, 1))
+        return time_cycles(self._runner, draft, tokenizer, prompt, repetitions)
 
     def _rewind(self) -> None:
+        """Takes the sequence back to its first `depth` tokens."""
         self._runner.pages.truncate(self._sequence, self._depth)
-        if self._runner.states and self._state is not None:
-            self._runner.states.write(self._state, self._sequence.state_slot)
+        if self._runner.states and self._state_at_depth is not None:
+            self._runner.states.write(self._state_at_depth, self._sequence.state_slot)
 
-    def _tokens(self, count: int, draw: int = 0) -> list[int]:
-        vocabulary = self._runner.model.dims.vocab_size
-        rng = np.random.default_rng([self._seed, count, draw])
-        tokens: list[int] = rng.integers(vocabulary, size=count).tolist()
+    def _random_tokens(self, count: int, variant: int = 0) -> list[int]:
+        vocab_size = self._runner.model.dims.vocab_size
+        rng = np.random.default_rng([self._seed, count, variant])
+        tokens: list[int] = rng.integers(vocab_size, size=count).tolist()
         return tokens
 
-    def _pass(self, tokens: list[int]) -> Tensor:
-        runner, batch = self._runner, Batch()
+    def _run_pass(self, tokens: list[int]) -> Tensor:
+        """Appends the tokens to the sequence. Blocks, and returns the last token's logits."""
+        runner = self._runner
+        batch = Batch()
         rows = batch.append(runner.pages, self._sequence, tokens)
         runner.forward(batch)
         logits = runner.logits(rows[-1:])
-        check_finite(runner.ops.top_logits(logits, 1)[0].logsumexp)
+        (top_logit,) = runner.ops.top_logits(logits, 1)
+        check_finite(top_logit.logsumexp)
         return logits

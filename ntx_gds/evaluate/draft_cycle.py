@@ -1,4 +1,8 @@
-"""Times whole speculative cycles on any weights, by forcing the tree's depth and how much of it is accepted."""
+"""This benchmark times whole speculative cycles on any weights, even random ones.
+
+It forces the depth of each tree, and how many of its tokens are accepted. All the work of drafting,
+verifying and sampling is real.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,66 +14,79 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import PhaseStats
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler import SampledToken, SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.speculative.draft_model import GrowthBudget, ModelDrafter
 from ntx_gds.speculative.speculator import Speculator, Trees
 from ntx_gds.speculative.tree import Node
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-CYCLE_TOKENS = 8
-_WARM_UP_CYCLES = 2  # the first compiles, the second captures graphs
+TOKENS_PER_CYCLE = 8
+_WARM_UP_CYCLES = 2  # The first compiles kernels, and the second captures CUDA graphs.
+_FORCED_DRAFT_PROB = 0.9  # This keeps the accepted path among the tree's best nodes.
 
 
-class _Scripted(GenerationRequest):
-    """Samples as ever, then takes the script's token instead."""
+class _ScriptedRequest(GenerationRequest):
+    """Samples as usual, and then takes the next token of its script instead, if there is one."""
 
-    script: deque[int]
+    def __init__(self, prompt: Sequence[int], tokenizer: Tokenizer, context: int) -> None:
+        super().__init__(prompt, tokenizer, SamplerConfig(seed=0), context)
+        self.stop_ids = frozenset()
+        self.script: deque[int] = deque()
 
-    def _choose(self, candidates: TopLogits, at: int | None) -> tuple[int, float]:
-        token, logprob = super()._choose(candidates, at)
-        return self.script.popleft() if self.script else token, logprob
+    def _choose_token(self, top_logits: TopLogits, index: int | None) -> SampledToken:
+        token, logprob = super()._choose_token(top_logits, index)
+        if self.script:
+            token = self.script.popleft()
+        return token, logprob
 
 
-class _Forcing(Speculator):
-    def propose(self, requests: Sequence[GenerationRequest], nodes: int) -> Trees:
+class _ForcedSpeculator(Speculator):
+    """Grows a full tree, and scripts the request to accept the start of its deepest path."""
+
+    def propose(self, requests: Sequence[GenerationRequest], max_nodes: int) -> Trees:
         (request,) = requests
-        assert self._model and isinstance(request, _Scripted)
+        assert self._drafter and isinstance(request, _ScriptedRequest)
         root = Node(request.token_ids[-1])
-        self._model.grow(root, request, nodes, GrowthBudget(forced=True))
-        path, node = (
-            max(root.best_first(), key=lambda node: node.depth).path()[: CYCLE_TOKENS - 1],
-            root,
-        )
-        for token in path:
-            node = node.child(token, 0.9 * node.path_prob)
-        unoffered = min(set(range(len(node.children) + 1)) - node.children.keys())
-        request.script = deque([*path, unoffered])
-        return {request: list(islice(root.best_first(), nodes))}
+        self._drafter.grow(root, request, max_depth=max_nodes, budget=GrowthBudget(forced=True))
+
+        deepest = max(root.best_first(), key=lambda node: node.depth)
+        accepted_tokens = deepest.path()[: TOKENS_PER_CYCLE - 1]
+        node = root
+        for token in accepted_tokens:
+            node = node.add_child(token, _FORCED_DRAFT_PROB * node.path_prob)
+
+        # A token that was not drafted ends the cycle.
+        last_token = 0
+        while last_token in node.children:
+            last_token += 1
+        request.script = deque([*accepted_tokens, last_token])
+        return {request: list(islice(root.best_first(), max_nodes))}
 
 
 def cycle_context(cycles: int) -> int:
-    """The tokens that `time_cycles` adds to its prompt, with room for the last tree's depth."""
-    return CYCLE_TOKENS * (_WARM_UP_CYCLES + cycles) + SELF.levels + 2
+    """Returns the context that `time_cycles` needs beyond its prompt, last tree included."""
+    return TOKENS_PER_CYCLE * (_WARM_UP_CYCLES + cycles) + SELF.levels + 2
 
 
 def time_cycles(
     runner: ModelRunner,
-    draft: ModelDrafter,
+    drafter: ModelDrafter,
     tokenizer: Tokenizer,
     prompt: Sequence[int],
-    cycles: int,
+    num_cycles: int,
 ) -> PhaseStats:
-    request = _Scripted(prompt, tokenizer, SamplerConfig(seed=0), runner.plan.capacity.context)
-    request.script, request.stop_ids = deque(), frozenset()
-    engine = EngineLoop(runner, _Forcing(runner, draft, fixed=True), Reporter())
-    passes = count(1)
+    """Prefills the prompt, warms up, and returns the statistics of `num_cycles` cycles."""
+    request = _ScriptedRequest(prompt, tokenizer, runner.plan.capacity.context)
+    speculator = _ForcedSpeculator(runner, drafter, fixed_size=True)
+    engine = EngineLoop(runner, speculator, Reporter())
+    pass_numbers = count(1)
 
     def on_pass() -> None:
-        timed_cycles = next(passes) - 1 - _WARM_UP_CYCLES  # The first pass is the prefill.
+        timed_cycles = next(pass_numbers) - 1 - _WARM_UP_CYCLES  # The first pass is the prefill.
         if timed_cycles == 0:
             engine.decode = PhaseStats()
-        if timed_cycles == cycles:
+        if timed_cycles == num_cycles:
             engine.cancel(request)
 
     engine.complete([request], on_pass)

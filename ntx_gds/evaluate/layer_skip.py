@@ -1,9 +1,8 @@
-"""The lossy mode that drops layers which barely turn the residual stream."""
+"""--skip-layers is a lossy mode that drops the layers which barely turn the residual stream."""
 
-import contextlib
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from contextlib import suppress
 
 import numpy as np
 
@@ -15,61 +14,88 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 
-_VERSION = 1  # of the sample, the method and the cached list
+_CACHE_VERSION = 1  # This covers the text below, the method and the format of the cached list.
+_MIN_NORM = 1e-30
+
+# The layers are compared on up to so many tokens of this text.
 SAMPLE_TOKENS = 256
 SAMPLE = (
-    "The ferry left at seven, an hour before the fog lifted, and nobody on deck could see the far shore. "
-    "Rivers carry silt from the hills to the sea; over centuries it builds deltas, where rice grows well.\n"
-    "Question: A train covers 180 km in 2.5 hours. What is its mean speed?\nAnswer: 180 / 2.5 = 72 km an hour.\n"
+    "The ferry left at seven, an hour before the fog lifted, "
+    "and nobody on deck could see the far shore. "
+    "Rivers carry silt from the hills to the sea; "
+    "over centuries it builds deltas, where rice grows well.\n"
+    "Question: A train covers 180 km in 2.5 hours. What is its mean speed?\n"
+    "Answer: 180 / 2.5 = 72 km an hour.\n"
     "def median(values):\n    ordered = sorted(values)\n    return ordered[len(ordered) // 2]\n"
-    "Could you tell me how to keep bread fresh? Wrap it in cloth, and store it somewhere cool and dry."
+    "Could you tell me how to keep bread fresh? "
+    "Wrap it in cloth, and store it somewhere cool and dry."
 )
 
 
 def layers_to_skip(similarities: Sequence[float], threshold: float) -> frozenset[int]:
-    """The first and last quarters always stay."""
-    edge = max(1, len(similarities) // 4)
-    return frozenset(
-        layer for layer in range(edge, len(similarities) - edge) if similarities[layer] > threshold
-    )
+    """Returns the layers whose similarity is above the threshold.
+
+    The first and last quarters of the model always stay.
+    """
+    num_layers = len(similarities)
+    kept_at_each_end = max(1, num_layers // 4)
+    middle_layers = range(kept_at_each_end, num_layers - kept_at_each_end)
+    return frozenset(layer for layer in middle_layers if similarities[layer] > threshold)
 
 
 def measure_similarities(
     runner: ModelRunner, tokens: Sequence[int], reporter: Reporter
 ) -> list[float]:
-    """By layer, the mean cosine between a token's input and output. The first layer counts as 0."""
-    batch, before, similarities = Batch(), list[Array](), [0.0]
+    """Returns each layer's mean cosine similarity between a token's input and its output.
+
+    The first layer counts as 0.
+    """
+    batch = Batch()
     batch.append(runner.pages, CachedSequence(), tokens)
+    similarities = [0.0]
+    layer_input: Array | None = None
+
     with reporter.progress("Comparing layers", runner.model.layers) as advance:
 
-        def compare(amount: float) -> None:
-            x = runner.residual(len(tokens))[1:].astype(
-                np.float64
-            )  # the first token's values are unlike any other's
-            x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
-            if before:
-                similarities.append(float((before.pop() * x).sum(1).mean()))
-            before.append(x)
+        def after_layer(amount: float) -> None:
+            nonlocal layer_input
+            layer_output = _residual_directions(runner, len(tokens))
+            if layer_input is not None:
+                cosines = (layer_input * layer_output).sum(axis=1)
+                similarities.append(float(cosines.mean()))
+            layer_input = layer_output
             advance(amount)
 
-        runner.forward(batch, compare)
+        runner.forward(batch, after_layer)
     return similarities
 
 
 def cached_similarities(
-    file: GGUFFile, layers: int, measure: Callable[[], list[float]]
+    file: GGUFFile, num_layers: int, measure: Callable[[], list[float]]
 ) -> list[float]:
-    """Measured once for each file, so that later runs never read the layers that they drop."""
-    path = _cache_path(file)
-    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-        if len(stored := [float(value) for value in json.loads(path.read_text())]) == layers:
-            return stored
+    """Returns the file's similarities, and calls `measure` only if they are not cached.
+
+    So later runs never read the layers that they drop.
+    """
+    path = cache_dir() / "layers" / f"{file.identity()}.v{_CACHE_VERSION}.json"
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        cached = [float(value) for value in json.loads(path.read_text())]
+        if len(cached) == num_layers:
+            return cached
+
     similarities = measure()
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(similarities))
     return similarities
 
 
-def _cache_path(file: GGUFFile) -> Path:
-    return cache_dir() / "layers" / f"{file.identity()}.v{_VERSION}.json"
+def _residual_directions(runner: ModelRunner, num_tokens: int) -> Array:
+    """Returns the residual stream as unit vectors. Blocks.
+
+    The first token is left out, because its values are unlike those of any other.
+    """
+    residual = runner.residual(num_tokens)[1:].astype(np.float64)
+    norms = np.linalg.norm(residual, axis=1, keepdims=True)
+    residual /= np.maximum(norms, _MIN_NORM)
+    return residual

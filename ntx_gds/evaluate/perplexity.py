@@ -1,4 +1,7 @@
-"""Perplexity by llama.cpp's method: separate windows of one context, scored on their second halves."""
+"""Perplexity is measured by llama.cpp's method.
+
+The text is cut into separate windows of one context, and the second half of each is scored.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,9 +19,14 @@ from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sampling.sampler import check_finite
 
+_MIN_CONTEXT = 4
+_MAX_MEAN_NLL = 700  # The exponential of much more would overflow a float.
+
 
 @dataclass(frozen=True)
 class Perplexity:
+    """Holds the result. `perplexity --json` prints these fields under their names."""
+
     perplexity: float
     standard_error: float
     chunks: int
@@ -26,46 +34,60 @@ class Perplexity:
 
 
 def split_windows(tokens: list[int], context: int, bos: int | None) -> list[list[int]]:
-    """With `bos`, it replaces each window's first token."""
-    if context < 4:
-        raise NtxError(f"-c {context} leaves nothing to score. Use 4 or more.")
+    """Cuts the text into whole windows. If `bos` is given, it replaces each one's first token."""
+    if context < _MIN_CONTEXT:
+        raise NtxError(f"-c {context} leaves nothing to score. Use {_MIN_CONTEXT} or more.")
     if len(tokens) < context:
         raise NtxError(
-            f"The text has {len(tokens)} tokens, fewer than one context of {context}. Lower -c, or add text."
+            f"The text has {len(tokens)} tokens, fewer than one context of {context}. "
+            "Lower -c, or add text."
         )
-    windows = [
-        tokens[first : first + context] for first in range(0, len(tokens) - context + 1, context)
-    ]
-    return windows if bos is None else [[bos, *window[1:]] for window in windows]
+    windows = []
+    for first in range(0, len(tokens) - context + 1, context):
+        window = tokens[first : first + context]
+        if bos is not None:
+            window[0] = bos
+        windows.append(window)
+    return windows
 
 
 def measure_perplexity(
     runner: ModelRunner, windows: Sequence[list[int]], reporter: Reporter
 ) -> Perplexity:
-    scores = []
+    """Scores each window in one pass, from an empty KV cache."""
+    nlls_by_window = []
     with reporter.progress(f"Scoring {len(windows)} chunks", len(windows)) as advance:
         for window in windows:
-            scores.append(_surprisals(runner, window))
+            nlls_by_window.append(_negative_log_likelihoods(runner, window))
             advance(1)
-    surprisals = np.concatenate(scores)
-    value = math.exp(min(surprisals.mean(), 700))
+
+    nlls = np.concatenate(nlls_by_window)
+    perplexity = math.exp(min(nlls.mean(), _MAX_MEAN_NLL))
+    degrees_of_freedom = max(len(nlls) - 1, 1)
     return Perplexity(
-        value,
-        value * surprisals.std() / math.sqrt(max(len(surprisals) - 1, 1)),
-        len(windows),
-        len(surprisals),
+        perplexity=perplexity,
+        standard_error=perplexity * nlls.std() / math.sqrt(degrees_of_freedom),
+        chunks=len(windows),
+        scored_tokens=len(nlls),
     )
 
 
-def _surprisals(runner: ModelRunner, window: list[int]) -> Array:
-    batch, sequence = Batch(), CachedSequence()
-    scored = batch.append(runner.pages, sequence, window)[len(window) // 2 : -1]
+def _negative_log_likelihoods(runner: ModelRunner, window: list[int]) -> Array:
+    """Returns the loss of each prediction that is made in the second half of the window."""
+    batch = Batch()
+    sequence = CachedSequence()
+    all_rows = batch.append(runner.pages, sequence, window)
+    scored_rows = all_rows[len(window) // 2 : -1]  # No token follows the last row.
     runner.forward(batch)
-    parts = []
-    for first in range(0, len(scored), LOGIT_ROWS):
-        rows = scored[first : first + LOGIT_ROWS]
+
+    nlls = []
+    for first in range(0, len(scored_rows), LOGIT_ROWS):
+        rows = scored_rows[first : first + LOGIT_ROWS]
         logits = runner.backend.to_host(runner.logits(rows))
-        check_finite(totals := logsumexp(logits))
-        parts.append(totals - logits[np.arange(len(rows)), window[rows.start + 1 : rows.stop + 1]])
+        logsumexps = logsumexp(logits)
+        check_finite(logsumexps)
+        next_tokens = window[rows.start + 1 : rows.stop + 1]
+        next_token_logits = logits[np.arange(len(rows)), next_tokens]
+        nlls.append(logsumexps - next_token_logits)
     runner.pages.truncate(sequence, 0)
-    return np.concatenate(parts)
+    return np.concatenate(nlls)

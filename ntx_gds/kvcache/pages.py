@@ -1,4 +1,9 @@
-"""Which cache entries belong to which sequence. Plain bookkeeping, with no device calls."""
+"""The page pool tracks which KV pages belong to which sequence. It makes no device calls.
+
+A *position* counts tokens within a sequence. A *KV slot* is where the KV cache keeps the key and
+value of one position. A sequence's list of pages, which vLLM calls its block table, maps the first
+to the second.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,73 +13,102 @@ from ntx_gds.sizes import ceil_div
 
 Tokens = tuple[int, ...]
 
+_NO_STATE_SLOT = -1
 
-def common_length(first: Tokens, second: Tokens) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+
+def common_prefix_length(first: Tokens, second: Tokens) -> int:
+    """Counts the leading tokens in which the two agree."""
+    for position, (token, other) in enumerate(zip(first, second, strict=False)):
+        if token != other:
+            return position
+    return min(len(first), len(second))
 
 
 @dataclass(eq=False)
 class CachedSequence:
-    """Committed tokens fill places 0 to length - 1. The nodes of a tree that awaits its commit follow, in order."""
+    """Describes what the KV cache holds of one sequence.
+
+    Committed tokens fill positions 0 to `length` - 1. The nodes of a draft tree that awaits its
+    commit are stored after them, in the order in which they were added.
+    """
 
     pages: list[int] = field(default_factory=list)
     length: int = 0
-    ancestor_masks: list[int] = field(
-        default_factory=list
-    )  # by node: a bit for itself and for each ancestor
-    state_slot: int = -1  # of its recurrent state
-    first_record: int = 0  # of its tree's nodes, in recurrent layers
-    snapshots: dict[int, Array] = field(
-        default_factory=dict
-    )  # by length: where the next pass saves its state
+    # Each node of the draft tree has a mask, with a bit for itself and for each of its ancestors.
+    ancestor_masks: list[int] = field(default_factory=list)
 
-    def kv_slot(self, place: int) -> int:
-        return self.pages[place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE
+    # Only recurrent models use the fields below.
+    state_slot: int = _NO_STATE_SLOT
+    first_record: int = 0  # The records of the draft tree's nodes start here.
+    # When the next pass reaches one of these lengths, it copies the state into that array.
+    snapshots: dict[int, Array] = field(default_factory=dict)
 
-    def pages_needed(self, places: int) -> int:
-        """The further pages that so many places need."""
-        return max(ceil_div(places, PAGE_SIZE) - len(self.pages), 0)
+    def kv_slot(self, position: int) -> int:
+        return self.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+
+    def pages_needed(self, num_tokens: int) -> int:
+        """Counts the pages that the sequence lacks to hold `num_tokens` in all."""
+        return max(ceil_div(num_tokens, PAGE_SIZE) - len(self.pages), 0)
 
 
 class PagePool:
-    """Only a recurrent model has `slots`, one of which goes with a sequence's pages, and `records`, for all trees."""
+    """Hands out KV pages to sequences, starting with the lowest.
+
+    Only a recurrent model has `slots` and `records`. A sequence has one slot for its recurrent
+    state for as long as it has any page. A draft node records its update of the state rather than
+    applying it, and all trees share the records.
+    """
 
     def __init__(self, pages: int, slots: int = 0, records: int = 0) -> None:
-        self.free, self.free_slots = list(reversed(range(pages))), list(reversed(range(slots)))
-        self.is_recurrent, self.records = slots > 0, records
-        self._trees: dict[CachedSequence, int] = {}  # where each one's records end
+        self.free = list(reversed(range(pages)))
+        self.free_slots = list(reversed(range(slots)))
+        self.is_recurrent = slots > 0
+        self.records = records
+        # This has the end of each draft tree's records. The latest tree comes last.
+        self._record_ends: dict[CachedSequence, int] = {}
 
-    def has_room(self, sequence: CachedSequence, places: int) -> bool:
-        return sequence.pages_needed(places) <= len(self.free)
+    def can_fit(self, sequence: CachedSequence, num_tokens: int) -> bool:
+        """Tells whether enough pages are free for the sequence to hold `num_tokens` in all."""
+        return sequence.pages_needed(num_tokens) <= len(self.free)
 
-    def resize(self, sequence: CachedSequence, places: int) -> None:
-        """Gives the sequence just the pages that so many places need."""
-        wanted = ceil_div(places, PAGE_SIZE)
-        if not self.has_room(sequence, places):
-            raise ValueError(f"the KV cache has no room for {places} tokens")
-        while len(sequence.pages) < wanted:
+    def resize(self, sequence: CachedSequence, num_tokens: int) -> None:
+        """Gives the sequence exactly the pages that `num_tokens` need."""
+        num_pages = ceil_div(num_tokens, PAGE_SIZE)
+        if not self.can_fit(sequence, num_tokens):
+            raise ValueError(f"the KV cache has no room for {num_tokens} tokens")
+        while len(sequence.pages) < num_pages:
             sequence.pages.append(self.free.pop())
-        while len(sequence.pages) > wanted:
+        while len(sequence.pages) > num_pages:
             self.free.append(sequence.pages.pop())
-        if wanted and sequence.state_slot < 0 and self.is_recurrent:
-            sequence.state_slot = self.free_slots.pop()
-        elif not wanted and sequence.state_slot >= 0:
-            self.free_slots.append(sequence.state_slot)
-            sequence.state_slot = -1
 
-    def add_records(self, sequence: CachedSequence, nodes: int) -> None:
-        """A tree's records are consecutive, so only the latest tree can grow."""
-        if nodes and self.is_recurrent:
-            end = next(reversed(self._trees.values()), 0)
-            if sequence not in self._trees:
-                sequence.first_record = end
-            assert self._trees.get(sequence, end) == end <= self.records - nodes
-            self._trees[sequence] = end + nodes
+        has_state_slot = sequence.state_slot != _NO_STATE_SLOT
+        if num_pages and not has_state_slot and self.is_recurrent:
+            sequence.state_slot = self.free_slots.pop()
+        elif not num_pages and has_state_slot:
+            self.free_slots.append(sequence.state_slot)
+            sequence.state_slot = _NO_STATE_SLOT
+
+    def add_records(self, sequence: CachedSequence, num_nodes: int) -> None:
+        """Reserves records for more nodes of the sequence's draft tree.
+
+        A tree's records are consecutive, so only the latest tree can grow.
+        """
+        if not num_nodes or not self.is_recurrent:
+            return
+        first_free = next(reversed(self._record_ends.values()), 0)
+        if sequence in self._record_ends:
+            assert self._record_ends[sequence] == first_free
+        else:
+            sequence.first_record = first_free
+        assert first_free + num_nodes <= self.records
+        self._record_ends[sequence] = first_free + num_nodes
 
     def truncate(self, sequence: CachedSequence, length: int) -> None:
-        """Also drops its tree. A length of 0 gives every page back. A recurrent state is not wound back."""
-        self._trees.pop(sequence, None)
+        """Sets the sequence's length, and drops its draft tree.
+
+        A length of 0 gives every page back. A recurrent state is not rolled back.
+        """
+        self._record_ends.pop(sequence, None)
         sequence.length = length
         sequence.ancestor_masks.clear()
         self.resize(sequence, length)

@@ -1,258 +1,326 @@
-"""Keeps what the model has read, as a tree of pages, for any later sequence that starts with the same tokens.
+"""The prefix cache keeps KV pages for any later sequence that starts with the same tokens.
 
-A page that no sequence uses is idle. When pages run short, the longest idle moves to RAM, and from there it is dropped.
-A sequence lets go of its pages last to first, so both orders hold children before their parents.
+Cached pages are the nodes of a tree (see prefix_tree.py). A running sequence holds a reference to
+each node on one *path* from the root. Those are its first pages, which it only reads and may share
+with others. Its remaining pages are private.
+
+A sequence goes through these steps:
+1. At its admission it acquires the path that matches its prompt. A match that ends within a page
+   is copied into a private page. The prompt's other full pages join the tree at once, though they
+   are not written yet, so that the prompts of one pass compute a common prefix only once.
+2. After each pass, the private pages that it has filled join the tree.
+3. At its end, its last partial page joins the tree too, and it releases its path.
+
+A node with a `ref_count` of 0 is *idle*. When pages run short, the node that has been idle longest
+is spilled to RAM, and when that is full, the node that was spilled first is dropped. A path is
+released from its leaf to the root, so both queues hold children before their parents, and only a
+leaf is ever dropped.
+
+A disk cache, if there is one, gets each released path, and is searched wherever the tree's match
+ends. A recurrent model can resume only at a checkpoint of its state (see state_checkpoints.py).
 """
 
-from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_SIZE
-from ntx_gds.kvcache.disk_cache import DiskCache, page_key
-from ntx_gds.kvcache.pages import CachedSequence, PagePool, Tokens, common_length
+from ntx_gds.kvcache.disk_cache import DiskCache, PageToSave, page_key
+from ntx_gds.kvcache.pages import CachedSequence, PagePool, Tokens, common_prefix_length
+from ntx_gds.kvcache.prefix_tree import NO_PAGE, PrefixNode
 from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy, StateCheckpoints
 from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.sizes import ceil_div
 
 
-@dataclass(eq=False, slots=True)
-class _Prefix:
-    """Only one with a full page of tokens has children."""
-
-    tokens: Tokens
-    parent: "_Prefix | None"
-    key: bytes  # in the store
-    page: int = -1  # unless it is in RAM
-    users: int = 0
-    written: bool = True  # else the coming pass writes it
-    children: dict[Tokens, "_Prefix"] = field(default_factory=dict)
-    ordered: list[Tokens] = field(default_factory=list)  # the children's tokens
-
-    def closest(self, tokens: Tokens) -> tuple["_Prefix | None", int]:
-        """The child that agrees for longest, and for how long. In sorted order, that is a neighbour."""
-        at = bisect_left(self.ordered, tokens)
-        near = (self.children[other] for other in self.ordered[max(at - 1, 0) : at + 1])
-        found = ((child, common_length(child.tokens, tokens)) for child in near)
-        return max(found, key=lambda pair: pair[1], default=(None, 0))
-
-
 class PrefixCache:
-    """Sequences only read the pages that they share. The tail of a prefix that ends within a page is copied."""
+    """Gives sequences their KV pages, and reuses every page whose tokens it has seen.
+
+    RAM holds up to `spill_pages` pages that were evicted from the KV cache.
+    """
 
     def __init__(
         self,
         pool: PagePool,
-        mover: KVStorage,
+        storage: KVStorage,
         spill_pages: int = 0,
-        store: DiskCache | None = None,
-        saving: CheckpointPolicy | None = None,
+        disk_cache: DiskCache | None = None,
+        checkpoint_policy: CheckpointPolicy | None = None,
     ) -> None:
-        self._pool, self._mover, self._spill_pages, self._store = pool, mover, spill_pages, store
-        self._root = _Prefix((), None, mover.identity() if store else b"")
-        self._paths: dict[
-            CachedSequence, list[_Prefix]
-        ] = {}  # the shared pages with which each sequence starts
-        self._idle: OrderedDict[_Prefix, None] = OrderedDict()
-        self._spilled: OrderedDict[_Prefix, Array] = OrderedDict()
-        self._promised: list[_Prefix] = []
-        self._checkpoints = (
-            StateCheckpoints(mover.states, saving or CheckpointPolicy(), store, self._root.key)
-            if mover.states
-            else None
-        )
+        self._pool = pool
+        self._storage = storage
+        self._max_spilled = spill_pages
+        self._disk_cache = disk_cache
+        model_key = storage.identity() if disk_cache else b""
+        self._root = PrefixNode(tokens=(), parent=None, disk_key=model_key)
+        self._paths: dict[CachedSequence, list[PrefixNode]] = {}
+        # Both queues have the oldest node first.
+        self._idle: OrderedDict[PrefixNode, None] = OrderedDict()
+        self._spilled: OrderedDict[PrefixNode, Array] = OrderedDict()
+        self._unwritten: list[PrefixNode] = []
+        self._checkpoints: StateCheckpoints | None = None
+        if storage.states:
+            policy = checkpoint_policy or CheckpointPolicy()
+            self._checkpoints = StateCheckpoints(storage.states, policy, disk_cache, model_key)
 
     @property
     def available(self) -> int:
+        """Counts the pages that are free, or that can be evicted."""
         return len(self._pool.free) + len(self._idle)
 
     def cost(self, tokens: Sequence[int]) -> tuple[int, int]:
-        """At most how many available pages and rows a sequence of these tokens would take."""
-        prefix, known = self._root, list[_Prefix]()
-        while child := prefix.children.get(_page_of(tokens, len(known), len(tokens) - 1)):
-            if len(child.tokens) < PAGE_SIZE or child.page < 0:
-                break
-            known.append(prefix := child)
-        start = len(known) * PAGE_SIZE
+        """Returns upper bounds on the available pages and the rows that a new prompt would take.
+
+        It changes nothing, and counts only on full pages that are in the KV cache.
+        """
+        path = self._peek_full_pages(tokens)
+        start = len(path) * PAGE_SIZE
         if self._checkpoints:
-            lengths = self._checkpoints.lengths(tokens[:start])
-            start = next(
-                (n for n in lengths if not n % PAGE_SIZE or self._copies(known[n // PAGE_SIZE])), 0
-            )
-        shared = sum(1 for _ in takewhile(lambda each: each.users, known[: start // PAGE_SIZE]))
-        return CachedSequence().pages_needed(len(tokens)) - shared, len(tokens) - start
+            checkpoint_lengths = self._checkpoints.lengths(tokens[:start])
+            start = 0
+            for length in checkpoint_lengths:
+                if length % PAGE_SIZE == 0 or self._can_copy(path[length // PAGE_SIZE]):
+                    start = length
+                    break
+
+        # An idle page counts as available, so only a page that others hold comes at no cost.
+        num_pages = ceil_div(len(tokens), PAGE_SIZE)
+        for node in path[: start // PAGE_SIZE]:
+            if node.ref_count == 0:
+                break
+            num_pages -= 1
+        return num_pages, len(tokens) - start
 
     def claim(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
-        """Starts an empty sequence with all that is known of the tokens, except the last, whose logits are needed.
+        """Starts an empty sequence on its longest cached prefix, and gives it pages for the rest.
 
-        It gets pages for the rest too. Later sequences may share those at once, if their rows follow in the same pass.
+        The last token is never taken from the cache, because its logits are needed. Later
+        sequences may share the new pages at once, if their rows follow in the same pass.
         """
-        path, known = self._hold_known(tokens)
-        starts = [known, known - known % PAGE_SIZE]
-        if self._checkpoints:
-            self._checkpoints.recall(tokens[:known])
-            starts = [*self._checkpoints.lengths(tokens[:known]), 0]
-        for start in starts:
-            while len(path) > ceil_div(start, PAGE_SIZE):
-                self._let_go(path.pop())
-            if not start % PAGE_SIZE or (self.available and self._copies(path[-1])):
-                break
-        tail = path.pop() if start % PAGE_SIZE else None
-        self._paths[sequence], sequence.pages, sequence.length = (
-            path,
-            [prefix.page for prefix in path],
-            start,
-        )
-        if tail:
+        path, num_matched = self._acquire_matching_path(tokens)
+        start = self._choose_start(path, tokens, num_matched)
+        partial_node = path.pop() if start % PAGE_SIZE else None
+        self._paths[sequence] = path
+        sequence.pages = [node.page for node in path]
+        sequence.length = start
+        if partial_node:
             self.reserve(sequence, start)
-            self._mover.copy(tail.page, sequence.pages[-1])
-            self._let_go(tail)
+            self._storage.copy(partial_node.page, sequence.pages[-1])
+            self._release(partial_node)
+
         self.reserve(sequence, len(tokens))
         if self._checkpoints:
-            self._checkpoints.resume(sequence, tokens, known)
-        parent = path[-1] if path else self._root
-        while (
-            len(page := _page_of(tokens, len(path), len(tokens))) == PAGE_SIZE
-            and page not in parent.children
-        ):
-            parent = self._add(parent, page, sequence.pages[len(path)])
-            parent.written = False
-            path.append(parent)
-            self._promised.append(parent)
+            self._checkpoints.restore(sequence, tokens)
+            self._checkpoints.request_snapshots(sequence, tokens, num_matched)
+        self._insert_unwritten_pages(sequence, tokens)
 
-    def reserve(self, sequence: CachedSequence, places: int) -> None:
-        if lacking := sequence.pages_needed(places):
-            self.make_room(lacking)
-            self._pool.resize(sequence, places)
+    def reserve(self, sequence: CachedSequence, num_tokens: int) -> None:
+        """Gives the sequence the pages to hold `num_tokens` in all. They must be available."""
+        num_pages = sequence.pages_needed(num_tokens)
+        if num_pages:
+            self.make_room(num_pages)
+            self._pool.resize(sequence, num_tokens)
 
     def passed(self) -> None:
-        """A pass has written all that `claim` promised."""
-        while self._promised:
-            self._promised.pop().written = True
+        """Notes that a pass has written the pages and checkpoints of the prompts it admitted."""
+        while self._unwritten:
+            node = self._unwritten.pop()
+            node.is_written = True
         if self._checkpoints:
-            self._checkpoints.passed()
+            self._checkpoints.finish_pass()
 
     def share(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
-        """Offers the pages that the sequence has filled."""
+        """Moves the private pages that the sequence has filled into the tree."""
         path = self._paths[sequence]
         while (len(path) + 1) * PAGE_SIZE <= sequence.length:
-            self._extend(sequence, _page_of(tokens, len(path), sequence.length))
+            page_tokens = _tokens_of_page(tokens, len(path), end=sequence.length)
+            self._insert_next_page(sequence, page_tokens)
 
     def release(self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool) -> None:
-        """Empties the sequence. What it has read stays known."""
+        """Empties the sequence. Its KV stays cached until the pages are needed."""
         if self._checkpoints:
-            self._checkpoints.keep(sequence, tokens, preempted=preempted)
+            self._checkpoints.save_at_release(sequence, tokens, preempted=preempted)
         self.share(sequence, tokens)
-        if tail := _page_of(tokens, len(self._paths[sequence]), sequence.length):
-            self._extend(sequence, tail)
-        path = self._paths.pop(sequence)
-        if self._store:
-            chain = [(prefix.tokens, prefix.page) for prefix in path]
-            self._store.save(self._root.key, chain, self._mover.page_bytes, self._mover.read)
-        for prefix in reversed(path):
-            self._let_go(prefix)
-        del sequence.pages[: len(path)]
+        path = self._paths[sequence]
+        partial_page = _tokens_of_page(tokens, len(path), end=sequence.length)
+        if partial_page:
+            self._insert_next_page(sequence, partial_page)
+        del self._paths[sequence]
+
+        if self._disk_cache:
+            pages = [PageToSave(node.tokens, node.page) for node in path]
+            self._disk_cache.save_pages(
+                self._root.disk_key, pages, self._storage.page_bytes, self._storage.read
+            )
+        for node in reversed(path):
+            self._release(node)
+        del sequence.pages[: len(path)]  # These belong to the tree, and the pool frees the rest.
         self._pool.truncate(sequence, 0)
 
-    def make_room(self, pages: int) -> None:
-        """Frees that many of the available pages."""
-        while len(self._pool.free) < pages:
-            prefix, _ = self._idle.popitem(last=False)
-            if self._spill_pages:
-                self._spilled[prefix] = self._mover.read(prefix.page)
-                if len(self._spilled) > self._spill_pages:
-                    self._drop(self._spilled.popitem(last=False)[0])
+    def make_room(self, num_pages: int) -> None:
+        """Evicts idle pages until `num_pages` are free. That many must be available."""
+        while len(self._pool.free) < num_pages:
+            node, _ = self._idle.popitem(last=False)
+            if self._max_spilled:
+                self._spill(node)
             else:
-                self._drop(prefix)
-            self._pool.free.append(prefix.page)
-            prefix.page = -1
+                node.detach()
+            self._pool.free.append(node.page)
+            node.page = NO_PAGE
 
     def clear(self) -> None:
-        """Forgets all that no sequence uses."""
-        self._pool.free += (prefix.page for prefix in self._idle)
-        for prefix in (*self._spilled, *self._idle):
-            self._drop(prefix)
+        """Drops every checkpoint, and every page that no sequence uses."""
+        # Spilled nodes are older than idle ones, so children go before their parents.
+        for node in self._spilled:
+            node.detach()
+        for node in self._idle:
+            node.detach()
+            self._pool.free.append(node.page)
         self._spilled.clear()
         self._idle.clear()
         if self._checkpoints:
             self._checkpoints.clear()
 
-    def _hold_known(self, tokens: Sequence[int]) -> tuple[list[_Prefix], int]:
-        """The pages that agree with all but the last of the tokens, and for how long. The last may agree in part."""
-        path, known = list[_Prefix](), 0
-        while known == len(path) * PAGE_SIZE:
-            prefix, length = self._find(
-                path[-1] if path else self._root, _page_of(tokens, len(path), len(tokens) - 1)
-            )
-            if not prefix:
+    def _peek_full_pages(self, tokens: Sequence[int]) -> list[PrefixNode]:
+        """Returns the path of full, unspilled pages that match, short of the last token."""
+        path: list[PrefixNode] = []
+        node = self._root
+        while True:
+            page_tokens = _tokens_of_page(tokens, len(path), end=len(tokens) - 1)
+            child = node.children.get(page_tokens)
+            if child is None or len(child.tokens) < PAGE_SIZE or child.page == NO_PAGE:
+                return path
+            path.append(child)
+            node = child
+
+    def _acquire_matching_path(self, tokens: Sequence[int]) -> tuple[list[PrefixNode], int]:
+        """Acquires the path that matches, short of the last token. Also counts matched tokens.
+
+        The path's last node may match only in part.
+        """
+        path: list[PrefixNode] = []
+        num_matched = 0
+        while num_matched == len(path) * PAGE_SIZE:
+            page_tokens = _tokens_of_page(tokens, len(path), end=len(tokens) - 1)
+            node, length = self._acquire_best_child(self._leaf(path), page_tokens)
+            if node is None:
                 break
-            path.append(prefix)
-            known += length
-        return path, known
+            path.append(node)
+            num_matched += length
+        return path, num_matched
 
-    def _copies(self, prefix: _Prefix) -> bool:
-        return prefix.written and self._mover.is_usable
+    def _acquire_best_child(
+        self, parent: PrefixNode, tokens: Tokens
+    ) -> tuple[PrefixNode | None, int]:
+        """Acquires the best match for one page, and loads it if it is in RAM or on disk.
 
-    def _find(self, parent: _Prefix, tokens: Tokens) -> tuple[_Prefix | None, int]:
-        """The best match for a page, brought to the device and held, and its length."""
-        prefix, length = parent.closest(tokens)
-        if (
-            self._store
-            and length < len(tokens)
-            and (stored := self._store.closest(parent.key, tokens, length))
-        ):
-            own, data = stored
-            return self._add(parent, own, self._load(data)), common_length(own, tokens)
-        if not prefix or not length:
+        Also returns how many tokens match.
+        """
+        node, length = parent.best_match(tokens)
+        if self._disk_cache and length < len(tokens):
+            stored = self._disk_cache.find_page(parent.disk_key, tokens, longer_than=length)
+            if stored:
+                page = self._load_page(stored.data)
+                node = self._add_node(parent, stored.tokens, page)
+                return node, common_prefix_length(stored.tokens, tokens)
+        if node is None:
             return None, 0
-        if prefix.page < 0:
-            prefix.page = self._load(self._spilled.pop(prefix))
-        self._hold(prefix)
-        return prefix, length
+        if node.page == NO_PAGE:
+            node.page = self._load_page(self._spilled.pop(node))
+        self._acquire(node)
+        return node, length
 
-    def _load(self, data: Array) -> int:
+    def _choose_start(self, path: list[PrefixNode], tokens: Sequence[int], num_matched: int) -> int:
+        """Returns the position at which the prefill starts, and releases the nodes beyond it."""
+        # The options are in order of preference, and the last is always on a page boundary.
+        if self._checkpoints:
+            matched = tokens[:num_matched]
+            self._checkpoints.load_from_disk(matched)
+            options = [*self._checkpoints.lengths(matched), 0]
+        else:
+            options = [num_matched, num_matched - num_matched % PAGE_SIZE]
+
+        for start in options:
+            while len(path) > ceil_div(start, PAGE_SIZE):
+                self._release(path.pop())
+            if start % PAGE_SIZE == 0:
+                break
+            # A start within a page needs a private copy of that page.
+            if self.available and self._can_copy(path[-1]):
+                break
+        return start
+
+    def _insert_unwritten_pages(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+        """Moves a new prompt's full pages into the tree, ahead of the pass that writes them."""
+        path = self._paths[sequence]
+        while True:
+            parent = self._leaf(path)
+            page_tokens = _tokens_of_page(tokens, len(path), end=len(tokens))
+            if len(page_tokens) < PAGE_SIZE or page_tokens in parent.children:
+                return
+            node = self._add_node(parent, page_tokens, sequence.pages[len(path)])
+            node.is_written = False
+            path.append(node)
+            self._unwritten.append(node)
+
+    def _insert_next_page(self, sequence: CachedSequence, page_tokens: Tokens) -> None:
+        """Moves the sequence's first private page into the tree. Of two equal pages, one stays."""
+        path = self._paths[sequence]
+        parent = self._leaf(path)
+        index = len(path)
+        page = sequence.pages[index]
+        node = parent.children.get(page_tokens)
+        if node is None:
+            path.append(self._add_node(parent, page_tokens, page))
+            return
+
+        if node in self._spilled:
+            del self._spilled[node]
+            node.page = page
+        else:
+            self._pool.free.append(page)
+            sequence.pages[index] = node.page
+        self._acquire(node)
+        path.append(node)
+
+    def _leaf(self, path: list[PrefixNode]) -> PrefixNode:
+        return path[-1] if path else self._root
+
+    def _can_copy(self, node: PrefixNode) -> bool:
+        return node.is_written and self._storage.is_usable
+
+    def _add_node(self, parent: PrefixNode, tokens: Tokens, page: int) -> PrefixNode:
+        """Adds a node to the tree. The caller holds its one reference."""
+        disk_key = page_key(parent.disk_key, tokens) if self._disk_cache else b""
+        node = PrefixNode(tokens, parent, disk_key, page, ref_count=1)
+        parent.add_child(node)
+        return node
+
+    def _load_page(self, data: Array) -> int:
+        """Writes the data into an available page, and returns that page. Blocks."""
         self.make_room(1)
-        self._mover.write(data, page := self._pool.free.pop())
+        page = self._pool.free.pop()
+        self._storage.write(data, page)
         return page
 
-    def _extend(self, sequence: CachedSequence, tokens: Tokens) -> None:
-        """Moves the sequence's first private page into the tree. Of two equal pages, one is kept."""
-        path = self._paths[sequence]
-        parent, page = path[-1] if path else self._root, sequence.pages[len(path)]
-        if not (prefix := parent.children.get(tokens)):
-            path.append(self._add(parent, tokens, page))
-            return
-        if self._spilled.pop(prefix, None) is None:
-            self._pool.free.append(page)
-        else:
-            prefix.page = page
-        self._hold(prefix)
-        sequence.pages[len(path)] = prefix.page
-        path.append(prefix)
+    def _spill(self, node: PrefixNode) -> None:
+        """Copies the node's page to RAM, and drops the oldest page there if need be. Blocks."""
+        self._spilled[node] = self._storage.read(node.page)
+        if len(self._spilled) > self._max_spilled:
+            oldest, _ = self._spilled.popitem(last=False)
+            oldest.detach()
 
-    def _add(self, parent: _Prefix, tokens: Tokens, page: int) -> _Prefix:
-        key = page_key(parent.key, tokens) if self._store else b""
-        prefix = parent.children[tokens] = _Prefix(tokens, parent, key, page, users=1)
-        insort(parent.ordered, tokens)
-        return prefix
+    def _acquire(self, node: PrefixNode) -> None:
+        node.ref_count += 1
+        self._idle.pop(node, None)
 
-    def _drop(self, prefix: _Prefix) -> None:
-        assert prefix.parent and not prefix.children
-        del prefix.parent.children[prefix.tokens]
-        del prefix.parent.ordered[bisect_left(prefix.parent.ordered, prefix.tokens)]
-
-    def _hold(self, prefix: _Prefix) -> None:
-        prefix.users += 1
-        self._idle.pop(prefix, None)
-
-    def _let_go(self, prefix: _Prefix) -> None:
-        prefix.users -= 1
-        if not prefix.users:
-            self._idle[prefix] = None
+    def _release(self, node: PrefixNode) -> None:
+        node.ref_count -= 1
+        if node.ref_count == 0:
+            self._idle[node] = None
 
 
-def _page_of(tokens: Sequence[int], number: int, end: int) -> Tokens:
-    return tuple(tokens[number * PAGE_SIZE : min((number + 1) * PAGE_SIZE, end)])
+def _tokens_of_page(tokens: Sequence[int], page_index: int, end: int) -> Tokens:
+    """Returns the tokens on one page of a sequence, without any from position `end` on."""
+    first = page_index * PAGE_SIZE
+    return tuple(tokens[first : min(first + PAGE_SIZE, end)])

@@ -1,4 +1,8 @@
-"""Recurrent states in RAM, by the tokens that led to them. A prefix can be taken up only where one was saved."""
+"""Checkpoints are copies of recurrent states in RAM, filed under the tokens that led to them.
+
+A recurrent state cannot be rolled back, so a cached prefix can be resumed only where a checkpoint
+was saved. A checkpoint within a prompt is taken by the pass that prefills it, as a snapshot.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -10,100 +14,120 @@ from ntx_gds.kvcache.disk_cache import DiskCache
 from ntx_gds.kvcache.pages import CachedSequence, Tokens
 from ntx_gds.kvcache.recurrent_state import RecurrentStates
 
-# The next request often parts from this one before its end: at a changed last message, or where the template opened
-# the reasoning that it leaves out of past turns.
-_BEFORE_THE_END = (512, 64, 8)
+# The next request often diverges from this one before its end: at a changed last message, or where
+# the template opened the reasoning that it leaves out of past turns. These are in tokens.
+_DISTANCES_FROM_END = (8, 64, 512)
 
 
 class CheckpointPolicy(NamedTuple):
-    """States are saved where a prompt parts from an earlier one, and at a preemption."""
+    """Says how many checkpoints to keep, and where to save them.
 
-    most: int = 0
-    for_turns: bool = False  # also near the end of each prompt, and after each answer
+    They are always saved where a prompt diverges from an earlier one, and at a preemption.
+    """
+
+    max_checkpoints: int = 0
+    for_turns: bool = False  # This also saves them near the end of a prompt, and after its answer.
 
 
 class StateCheckpoints:
-    """The longest unused make room."""
+    """Keeps checkpoints in RAM, and evicts the least recently used."""
 
     def __init__(
         self,
         states: RecurrentStates,
-        saving: CheckpointPolicy,
-        store: DiskCache | None,
-        identity: bytes,
+        policy: CheckpointPolicy,
+        disk_cache: DiskCache | None,
+        model_key: bytes,
     ) -> None:
-        self._states, self._saving, self._store, self._key = (
-            states,
-            saving,
-            store,
-            identity + b"states",
-        )
-        self._saved: OrderedDict[Tokens, Array] = OrderedDict()
-        self._coming: dict[Tokens, Array] = {}  # that the next pass fills
+        self._states = states
+        self._policy = policy
+        self._disk_cache = disk_cache
+        self._disk_key = model_key + b"states"
+        self._saved: OrderedDict[Tokens, Array] = OrderedDict()  # The oldest comes first.
+        self._pending: dict[Tokens, Array] = {}  # The next pass fills these.
 
     def lengths(self, tokens: Sequence[int]) -> list[int]:
-        """Of the prefixes whose states are in RAM, the longest first."""
-        whole = tuple(tokens)
-        return sorted(
-            (len(saved) for saved in self._saved if whole[: len(saved)] == saved), reverse=True
-        )
+        """Lists the lengths of the prefixes of `tokens` that have a checkpoint, longest first."""
+        text = tuple(tokens)
+        lengths = [len(prefix) for prefix in self._saved if text[: len(prefix)] == prefix]
+        return sorted(lengths, reverse=True)
 
-    def recall(self, tokens: Sequence[int]) -> None:
-        """Brings the longest prefix's state from the store, if that has a longer one. `resume` makes its room."""
-        beyond = max(self.lengths(tokens), default=0)
-        stored = (
-            self._store.longest_prefix(self._key, tuple(tokens), beyond) if self._store else None
+    def load_from_disk(self, tokens: Sequence[int]) -> None:
+        """Loads the checkpoint of a longer prefix of `tokens` than RAM has, if the disk has one.
+
+        That may exceed the limit, until `restore` evicts another checkpoint.
+        """
+        if not self._disk_cache:
+            return
+        longest_in_ram = max(self.lengths(tokens), default=0)
+        stored = self._disk_cache.find_checkpoint(
+            self._disk_key, tuple(tokens), longer_than=longest_in_ram
         )
         if stored:
-            self._saved[stored[0]] = stored[1]
+            self._saved[stored.tokens] = stored.data
 
-    def resume(self, sequence: CachedSequence, tokens: Sequence[int], known: int) -> None:
-        """Restores the state at the sequence's length, and orders new ones. Others had read `known` of the tokens."""
-        if start := sequence.length:
-            self._saved.move_to_end(prefix := tuple(tokens[:start]))
+    def restore(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+        """Gives a new sequence the checkpoint at its length, unless that is 0. Blocks."""
+        if sequence.length:
+            prefix = tuple(tokens[: sequence.length])
+            self._saved.move_to_end(prefix)
             self._states.write(self._saved[prefix], sequence.state_slot)
-        self._trim(self._saving.most)
-        far = [len(tokens) - distance for distance in _BEFORE_THE_END if self._saving.for_turns]
-        for length in (
-            *far[-1:],
-            known,
-            *far[-2::-1],
-        ):  # the likeliest to be of use first, in case room runs out
+        self._evict_down_to(self._policy.max_checkpoints)
+
+    def request_snapshots(
+        self, sequence: CachedSequence, tokens: Sequence[int], num_matched: int
+    ) -> None:
+        """Has the next pass save checkpoints within a new prompt.
+
+        The prompt diverges from all earlier ones after `num_matched` tokens.
+        """
+        # The likeliest to be of use come first, in case the limit is reached.
+        lengths_by_priority = [num_matched]
+        if self._policy.for_turns:
+            nearest, *farther = [len(tokens) - distance for distance in _DISTANCES_FROM_END]
+            lengths_by_priority = [nearest, num_matched, *farther]
+
+        for length in lengths_by_priority:
+            if length < sequence.length + PAGE_SIZE:  # It would save too little prefill.
+                continue
             prefix = tuple(tokens[:length])
-            is_new = (
-                length >= start + PAGE_SIZE
-                and prefix not in self._saved
-                and prefix not in self._coming
-            )
-            if is_new and self._make_room():
-                sequence.snapshots[length] = self._coming[prefix] = self._states.blank()
+            if prefix in self._saved or prefix in self._pending:
+                continue
+            if self._make_room_for_one():
+                host_state = self._states.empty_host_state()
+                sequence.snapshots[length] = host_state
+                self._pending[prefix] = host_state
 
-    def passed(self) -> None:
-        while self._coming:
-            prefix, state = self._coming.popitem()
-            self._saved[prefix] = state
-            if self._store:
-                self._store.save_whole(self._key, prefix, state)
+    def finish_pass(self) -> None:
+        """Keeps the snapshots that the pass has taken, and writes them to the disk cache."""
+        while self._pending:
+            prefix, host_state = self._pending.popitem()
+            self._saved[prefix] = host_state
+            if self._disk_cache:
+                self._disk_cache.save_checkpoint(self._disk_key, prefix, host_state)
 
-    def keep(self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool) -> None:
+    def save_at_release(
+        self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool
+    ) -> None:
+        """Saves the sequence's present state, if it is likely to be resumed. Blocks."""
+        if not (preempted or self._policy.for_turns):
+            return
         prefix = tuple(tokens[: sequence.length])
-        if (
-            prefix
-            and (preempted or self._saving.for_turns)
-            and prefix not in self._saved
-            and self._make_room()
-        ):
+        if not prefix or prefix in self._saved:
+            return
+        if self._make_room_for_one():
             self._saved[prefix] = self._states.read(sequence.state_slot)
 
     def clear(self) -> None:
         self._saved.clear()
 
-    def _make_room(self) -> bool:
-        if len(self._coming) >= self._saving.most:
+    def _make_room_for_one(self) -> bool:
+        """Evicts a checkpoint if need be. Returns False if pending ones fill the limit."""
+        if len(self._pending) >= self._policy.max_checkpoints:
             return False
-        self._trim(self._saving.most - 1)
+        self._evict_down_to(self._policy.max_checkpoints - 1)
         return True
 
-    def _trim(self, count: int) -> None:
-        while len(self._saved) + len(self._coming) > count:
+    def _evict_down_to(self, count: int) -> None:
+        while len(self._saved) + len(self._pending) > count:
             self._saved.popitem(last=False)

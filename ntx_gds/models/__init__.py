@@ -1,1 +1,1 @@
-"""These modules define the model architectures, in terms of leased weights and backend ops."""
+"""Architectures, written against leased weights and backend ops."""

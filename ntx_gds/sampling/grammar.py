@@ -1,4 +1,4 @@
-"""Keeps an answer within a JSON schema or a grammar, with llguidance."""
+"""Grammars keep an answer within a JSON schema or a Lark grammar, by means of llguidance."""
 
 import gc
 import json
@@ -15,207 +15,242 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
-from ntx_gds.sampling.grammar_sandbox import CPU_LIMIT_S, survives
+from ntx_gds.sampling.grammar_sandbox import CPU_LIMIT_S, is_safe_to_compile
+from ntx_gds.sizes import KIB
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-MAX_SCHEMA_BYTES = 256 << 10
+MAX_SCHEMA_BYTES = 256 * KIB
 MAX_SCHEMA_DEPTH = 64
-MAX_MASK_S = 0.5  # of CPU time for one token, while every other answer waits
-_HARMLESS_CHARS = 4096  # too few for a long chain of references, a long list or a long constant
-_KEPT_GRAMMARS = 32
-_SPECIAL = b"\xff"  # how llguidance knows a token that is not text
-_PREAMBLE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
-_WHITESPACE = (
-    r" |\n[ \t]{0,64}"  # bounded, or a model with nothing to say fills the context with it
-)
+MAX_MASK_S = 0.5  # One token's mask may take so much CPU time, while every other request waits.
+
+# A grammar this short cannot hold a long chain of references, a long list or a long constant.
+_MAX_HARMLESS_CHARS = 4096
+_MAX_CACHED_GRAMMARS = 32
+_MAX_ERROR_CHARS = 200
+_ERROR_PREAMBLE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
+# Whitespace is bounded, or a model with nothing to say would fill the context with it.
+_JSON_WHITESPACE = r" |\n[ \t]{0,64}"
+_SPECIAL_TOKEN_PREFIX = b"\xff"  # This tells llguidance that a token is not text.
+_MAX_LEADING_TOKENS = 2  # A line break before a text adds up to so many tokens.
 
 
 def json_rule(schema: dict[str, Any], *, lenient: bool = False) -> str:
-    """A schema in llguidance's Lark syntax. `lenient` passes over keywords that cannot be enforced."""
+    """Returns a JSON schema as a rule in llguidance's Lark syntax.
+
+    With `lenient`, keywords that cannot be enforced are ignored.
+    """
     _check_depth(schema, MAX_SCHEMA_DEPTH)
-    if (
-        size := len(json.dumps(schema, ensure_ascii=False).encode(errors="replace"))
-    ) > MAX_SCHEMA_BYTES:
+    schema_text = json.dumps(schema, ensure_ascii=False)
+    schema_bytes = len(schema_text.encode(errors="replace"))
+    if schema_bytes > MAX_SCHEMA_BYTES:
         raise NtxError(
-            f"The schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Make it smaller."
+            f"The schema has {schema_bytes:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. "
+            "Make it smaller."
         )
-    return "%json " + json.dumps(
-        schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": lenient}}
-    )
+    options = {"whitespace_pattern": _JSON_WHITESPACE, "lenient": lenient}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
-def _check_depth(value: object, levels: int) -> None:
-    if isinstance(value, dict | list):
-        if not levels:
-            raise NtxError(
-                f"The schema nests more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs."
-            )
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, levels - 1)
+def _check_depth(value: object, levels_left: int) -> None:
+    if not isinstance(value, dict | list):
+        return
+    if levels_left == 0:
+        raise NtxError(
+            f"The schema nests more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs."
+        )
+    children = value.values() if isinstance(value, dict) else value
+    for child in children:
+        _check_depth(child, levels_left - 1)
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """llguidance calls our tokenizer, and a collection of a large heap there would pass for a slow grammar."""
-    was_on = gc.isenabled()
+def _gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector.
+
+    llguidance calls our tokenizer, where collecting a large heap would pass for a slow grammar.
+    """
+    # If the collector is off, another thread may have paused it, and that thread will resume it.
+    was_enabled = gc.isenabled()
     try:
-        if was_on:  # else another thread may have paused it, and will resume it
+        if was_enabled:
             gc.disable()
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
-class Matcher:
-    """One answer's place in a grammar: a `Constraint`."""
+class GrammarMatcher:
+    """Tracks one answer's progress through a grammar. It is a `Constraint` for its request."""
 
-    def __init__(self, start: LLMatcher, vocab_size: int) -> None:
-        self._start, self._vocab_size = start, vocab_size
+    def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
+        self._compiled = compiled  # Others share this, so it never advances.
+        self._vocab_size = vocab_size
 
-    def fresh(self) -> "Matcher":
-        """Another, at the start."""
-        return Matcher(self._start, self._vocab_size)
+    def fresh(self) -> "GrammarMatcher":
+        """Returns another matcher, at the start of the same grammar."""
+        return GrammarMatcher(self._compiled, self._vocab_size)
 
     def allowed(self) -> Array:
-        with _collector_paused():
-            matcher, start = self._matcher, time.thread_time()
-            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-            seconds = time.thread_time() - start
-        self._check()
-        if seconds > MAX_MASK_S:
+        """Returns a bool for each token id, which tells whether that token may come next."""
+        with _gc_paused():
+            matcher = self._matcher
+            started = time.thread_time()
+            bitmask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            cpu_s = time.thread_time() - started
+        self._raise_if_failed()
+        if cpu_s > MAX_MASK_S:
             raise NtxError(
                 f"The schema took more than {MAX_MASK_S} seconds for one token. Simplify it."
             )
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+        return np.unpackbits(bitmask, count=self._vocab_size, bitorder="little").view(bool)
 
     def push(self, token: int) -> None:
+        """Advances past a token that was sampled."""
         self._matcher.consume_token(token)
-        self._check()
+        self._raise_if_failed()
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        """Copied at the first token, so that answers which wait their turn hold no lexer."""
-        return self._start.deep_copy()
+        """Copies the grammar at the first token, so that waiting requests hold no lexer."""
+        return self._compiled.deep_copy()
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            raise NtxError(
-                f"The schema could not be followed: {_cause(self._matcher)}. Simplify it."
-            )
+            cause = _describe_error(self._matcher)
+            raise NtxError(f"The schema could not be followed: {cause}. Simplify it.")
 
 
 class Grammars:
-    """Each call gives a fresh constraint, and blocks if the grammar is new. Threads may share one."""
+    """Compiles grammars for one tokenizer, and caches the latest. Threads may share one.
+
+    Each call gives a new matcher, and blocks if the grammar is not cached.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._lock = threading.Lock()
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._tokenizer_lock = threading.Lock()
+        self._compile_cached = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
 
-    def json_schema(self, schema: dict[str, Any], *, lenient: bool = False) -> Matcher:
+    def json_schema(self, schema: dict[str, Any], *, lenient: bool = False) -> GrammarMatcher:
+        """Returns a matcher for a JSON schema. `lenient` is as for `json_rule`."""
         if not isinstance(schema, dict):
             raise NtxError('The schema is not a JSON object. Give one such as {"type": "object"}.')
         return self.lark(f"start: {json_rule(schema, lenient=lenient)}")
 
-    def lark(self, grammar: str) -> Matcher:
-        return Matcher(self._compiled(grammar), self._tokenizer.vocab_size)
+    def lark(self, grammar: str) -> GrammarMatcher:
+        """Returns a matcher for a grammar in llguidance's Lark syntax."""
+        return GrammarMatcher(self._compile_cached(grammar), self._tokenizer.vocab_size)
 
     def literal(self, text: str) -> str:
-        """Lark for a text of our own, in which control tokens stand for themselves."""
-        tokenizer = self._tokenizer
-        parts = tokenizer.specials.split(text, parse_control=True)
-        shown = (
-            part if isinstance(part, str) else tokenizer.piece(part).decode() or part
-            for part in parts
-        )
-        return " ".join(
-            json.dumps(part) if isinstance(part, str) else f"<[{part}]>" for part in shown
-        )
+        """Returns Lark that matches a text of our own, whose control tokens match as tokens."""
+        terms = []
+        for part in self._tokenizer.specials.split(text, parse_control=True):
+            if isinstance(part, str):
+                terms.append(json.dumps(part))
+                continue
+            token_text = self._tokenizer.piece(part).decode()
+            if token_text:
+                terms.append(json.dumps(token_text))
+            else:
+                terms.append(f"<[{part}]>")
+        return " ".join(terms)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if len(grammar) > _HARMLESS_CHARS and not survives(grammar):
+        if len(grammar) > _MAX_HARMLESS_CHARS and not is_safe_to_compile(grammar):
             raise NtxError(
-                f"The schema takes more than {CPU_LIMIT_S} seconds to compile, or its references chain too deeply. "
-                "Simplify it."
+                f"The schema takes more than {CPU_LIMIT_S} seconds to compile, "
+                "or its references chain too deeply. Simplify it."
             )
-        with self._lock:
-            tokens = self._tokens
-        # The defaults stop at an object with 500 optional properties.
+        with self._tokenizer_lock:
+            ll_tokenizer = self._ll_tokenizer
+
+        # The default limits stop at an object with 500 optional properties.
         limits = LLParserLimits(
             max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False
         )
-        matcher = LLMatcher(
-            tokens, LLMatcher.grammar_from_lark(_bounded(grammar)), log_level=0, limits=limits
-        )
+        ll_grammar = LLMatcher.grammar_from_lark(_without_slow_forcing(grammar))
+        matcher = LLMatcher(ll_tokenizer, ll_grammar, log_level=0, limits=limits)
         if not matcher.is_error():
-            matcher.compute_bitmask()  # some grammars fail only here
+            matcher.compute_bitmask()  # Some grammars fail only here.
         if matcher.is_error():
-            raise NtxError(
-                f"The schema cannot be enforced: {_cause(matcher)}. Change or remove that part."
-            )
+            cause = _describe_error(matcher)
+            raise NtxError(f"The schema cannot be enforced: {cause}. Change or remove that part.")
         return matcher
 
     @cached_property
-    def _tokens(self) -> LLTokenizer:
-        if not self._tokenizer.stop_ids:
+    def _ll_tokenizer(self) -> LLTokenizer:
+        stop_ids = self._tokenizer.stop_ids
+        if not stop_ids:
             raise NtxError(
-                "The model has no token that ends an answer, so it cannot follow a schema. Use another."
+                "The model has no token that ends an answer, so it cannot follow a schema. "
+                "Use another."
             )
-        return LLTokenizer(
-            TokenizerWrapper(_Pieces(self._tokenizer)), eos_token=sorted(self._tokenizer.stop_ids)
-        )
+        wrapper = TokenizerWrapper(_TokenizerAdapter(self._tokenizer))
+        return LLTokenizer(wrapper, eos_token=sorted(stop_ids))
 
 
-class _Pieces:
-    """A tokenizer, in the form that llguidance reads."""
+class _TokenizerAdapter:
+    """Presents our tokenizer with the attributes and the call that llguidance expects."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.bos_token_id, self.eos_token_id = tokenizer.bos_id, min(tokenizer.stop_ids)
-        self.tokens = [self._piece(token) for token in range(tokenizer.vocab_size)]
-        self._byte_ids = {
-            piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1
-        }
+        self.bos_token_id = tokenizer.bos_id
+        self.eos_token_id = min(tokenizer.stop_ids)
+        self.tokens = [self._token_bytes(token) for token in range(tokenizer.vocab_size)]
+        self._token_of_byte: dict[int, int] = {}
+        for token, piece in enumerate(self.tokens):
+            if len(piece) == 1:
+                self._token_of_byte[piece[0]] = token
 
-    def __call__(self, data: bytes) -> list[int]:
-        """Tokens for text that a grammar forces. They must spell it exactly, and an exception here would be a panic."""
-        for lead in (
-            b"",
-            b"\n",
-        ):  # SentencePiece starts a text with a space, which the line break takes
-            tokens = self._encode(lead + data)
-            for start in range(3):
-                if b"".join(self.tokens[token] for token in tokens[start:]) == data:
-                    return tokens[start:]
-        return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenizes text that a grammar forces.
 
-    def _encode(self, data: bytes) -> list[int]:
+        The tokens must spell the text exactly. An exception here would be a panic in llguidance.
+        """
+        # SentencePiece starts a text with a space. A line break in front takes that space instead.
+        for lead in (b"", b"\n"):
+            tokens = self._encode(lead + text)
+            for num_skipped in range(_MAX_LEADING_TOKENS + 1):
+                candidate = tokens[num_skipped:]
+                if b"".join(self.tokens[token] for token in candidate) == text:
+                    return candidate
+        return [self._token_of_byte[byte] for byte in text if byte in self._token_of_byte]
+
+    def _encode(self, text: bytes) -> list[int]:
         try:
-            return self._tokenizer.encode(data.decode(), add_bos=False, parse_special=False)
+            return self._tokenizer.encode(text.decode(), add_bos=False, parse_special=False)
         except NtxError:
             return []
 
-    def _piece(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
+        """Returns a token's text, or a name by which a grammar can match it if it is not text."""
         piece = self._tokenizer.piece(token)
-        is_text = piece and not piece.startswith(_SPECIAL) and token not in self._tokenizer.stop_ids
-        return piece if is_text else _SPECIAL + b"<[%d]>" % token
+        is_stop_token = token in self._tokenizer.stop_ids
+        if not piece or piece.startswith(_SPECIAL_TOKEN_PREFIX) or is_stop_token:
+            return _SPECIAL_TOKEN_PREFIX + b"<[%d]>" % token
+        return piece
 
 
-def _bounded(grammar: str) -> str:
-    """Where only one text fits, llguidance spells out all of it at each token, to give it the usual tokens.
+def _without_slow_forcing(grammar: str) -> str:
+    """Turns llguidance's forcing off in a grammar where it may be slow.
 
-    A pattern or a large constant can make that take seconds. There, the model picks among the tokens that fit.
+    Where only one text fits, llguidance spells out all of it at each token, so as to force its
+    usual tokens. A pattern or a large constant can make that take seconds. Without forcing, the
+    model picks among all the tokens that fit.
     """
-    may_force_much = '"pattern' in grammar or len(grammar) > _HARMLESS_CHARS
-    return f'%llguidance {{"no_forcing": true}}\n{grammar}' if may_force_much else grammar
+    may_force_long_text = '"pattern' in grammar or len(grammar) > _MAX_HARMLESS_CHARS
+    if may_force_long_text:
+        return '%llguidance {"no_forcing": true}\n' + grammar
+    return grammar
 
 
-def _cause(matcher: LLMatcher) -> str:
-    if matcher.get_error().startswith("NoExtension"):
+def _describe_error(matcher: LLMatcher) -> str:
+    """Shortens llguidance's error to a clause for our own message."""
+    error = matcher.get_error()
+    if error.startswith("NoExtension"):
         return "no text fits it"
-    lines = matcher.get_error().strip().splitlines()
-    cause = _PREAMBLE.sub("", lines[0]).partition(". Enable")[
-        0
-    ]  # its advice is about options that we do not offer
-    return cause[:200].rstrip(".:")
+    first_line = error.strip().splitlines()[0]
+    message = _ERROR_PREAMBLE.sub("", first_line)
+    cause, _, _ = message.partition(". Enable")  # Its advice is about options that we do not offer.
+    return cause[:_MAX_ERROR_CHARS].rstrip(".:")

@@ -1,4 +1,4 @@
-"""One prompt's answer."""
+"""A generation request holds one prompt, and its answer as that grows."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -9,32 +9,52 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
-from ntx_gds.sampling.sampler import Sampler, SamplerConfig, check_finite, find_together, largest
+from ntx_gds.sampling.sampler import (
+    SampledToken,
+    Sampler,
+    SamplerConfig,
+    check_finite,
+    sample_indices,
+    top_k_indices,
+)
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
+_FAILED_TOKEN = -1
+
 
 def check_prompt(prompt: Sequence[int], context: int) -> None:
+    """Raises an error if the prompt is empty, or fills the whole context."""
     if not prompt:
         raise NtxError("The prompt is empty. Give some text with -p, -f or on stdin.")
     if len(prompt) >= context:
         raise NtxError(
-            f"The prompt has {len(prompt)} tokens, which leaves no room for an answer in a context of {context}. "
-            f"Raise -c above {len(prompt)}, or shorten the prompt."
+            f"The prompt has {len(prompt)} tokens, which leaves no room for an answer in a context "
+            f"of {context}. Raise -c above {len(prompt)}, or shorten the prompt."
         )
 
 
 class Constraint(Protocol):
-    """Sees only the tokens that were really drawn, so trees need nothing more. An NtxError fails its generation."""
+    """Limits which tokens may come next. An `NtxError` from it fails only its own request.
+
+    It sees only the tokens that were really sampled, so draft trees need no rollback.
+    """
 
     def allowed(self) -> Array:
-        """A bool for each token id, with the stop tokens true where the text may end. Ids past its end are not."""
+        """Returns a bool for each token id. The ids past the end of the array are not allowed.
 
-    def push(self, token: int) -> None: ...
+        The stop tokens are allowed wherever the text may end.
+        """
+
+    def push(self, token: int) -> None:
+        """Advances past a token that was sampled."""
 
 
 class GenerationRequest:
-    """The attributes fill as a scheduler runs it. An end-of-turn token ends the answer and is not part of it."""
+    """Samples one answer. Its attributes fill as the engine loop runs it.
+
+    An end-of-turn token ends the answer, and is not part of it.
+    """
 
     def __init__(
         self,
@@ -50,24 +70,27 @@ class GenerationRequest:
         stream: TextStreamFactory = Detokenizer,
     ) -> None:
         check_prompt(prompt, context)
-        self.token_ids, self.sequence, self.sampler = (
-            list(prompt),
-            CachedSequence(),
-            Sampler(sampling),
-        )
-        self.remaining_tokens = min(
-            context - len(prompt), context if max_tokens is None else max_tokens
-        )  # 0 once it has ended
+        self.token_ids = list(prompt)  # The answer's tokens are added to these.
+        self.prompt_tokens = len(prompt)
+        self.cached_tokens = 0  # The prefix cache had so many of the prompt's tokens.
+        self.sequence = CachedSequence()
+        self.sampler = Sampler(sampling)
+        self.stop_ids = tokenizer.stop_ids
+        self.remaining_tokens = context - len(prompt)
+        if max_tokens is not None:
+            self.remaining_tokens = min(self.remaining_tokens, max_tokens)
+
+        # These three have an item for each token of the answer.
         self.output_ids: list[int] = []
         self.logprobs: list[float] = []
-        self.top_logprobs: list[
-            list[tuple[int, float]]
-        ] = []  # by token, the likeliest `top_logprobs`
-        self.prompt_tokens, self.cached_tokens = len(prompt), 0
-        self.error: NtxError | None = None  # this one alone failed
-        self._top_logprobs, self._constraint = top_logprobs, constraint
+        self.top_logprobs: list[list[tuple[int, float]]] = []
+
         self.finish_reason: Literal["stop", "length"] = "length"
-        self.stop_ids, self._text, self._unread = tokenizer.stop_ids, stream(tokenizer, stops), ""
+        self.error: NtxError | None = None  # This is set if the request failed on its own.
+        self._num_top_logprobs = top_logprobs
+        self._constraint = constraint
+        self._text_stream = stream(tokenizer, stops)
+        self._unread_text = ""
 
     @property
     def finished(self) -> bool:
@@ -77,77 +100,95 @@ class GenerationRequest:
         """Finishes the request with the tokens that it has."""
         self.remaining_tokens = 0
 
-    def num_logits_needed(self, vocabulary: int) -> int:
-        """How many of the largest logits `draw` needs."""
+    def num_logits_needed(self, vocab_size: int) -> int:
+        """Returns how many of the top logits `sample` needs."""
         if self._constraint:
-            return vocabulary
-        return min(max(self.sampler.wanted(vocabulary), self._top_logprobs), vocabulary)
+            return vocab_size
+        num_logits = max(self.sampler.num_logits_needed(vocab_size), self._num_top_logprobs)
+        return min(num_logits, vocab_size)
 
-    def sample(self, candidates: TopLogits, at: int | None = None) -> int:
-        """Samples the next token, and adds it. If that fails, the generation ends with an error, and gives -1."""
+    def sample(self, top_logits: TopLogits, index: int | None = None) -> int:
+        """Samples the next token, adds it to the answer and returns it.
+
+        If that fails, it finishes the request with an error, and returns -1. `index` is the choice
+        that `sample_indices` has already made, if it has made one.
+        """
         try:
-            token, logprob = self._choose(candidates, at)
+            token, logprob = self._choose_token(top_logits, index)
         except NtxError as error:
-            self.error, self.remaining_tokens = error, 0
-            return -1
+            self.error = error
+            self.abort()
+            return _FAILED_TOKEN
+
         self.remaining_tokens -= 1
-        if token not in self.stop_ids:
+        is_stop_token = token in self.stop_ids
+        if not is_stop_token:
             self.token_ids.append(token)
             self.output_ids.append(token)
             self.logprobs.append(logprob)
-            self.top_logprobs.append(
-                _likeliest(candidates, self._top_logprobs) if self._top_logprobs else []
-            )
-            self._unread += self._text.push(token)
-        if token in self.stop_ids or self._text.stopped:
-            self.finish_reason, self.remaining_tokens = "stop", 0
-        if not self.remaining_tokens:
-            self._unread += self._text.finish()
+            if self._num_top_logprobs:
+                self.top_logprobs.append(_top_logprobs(top_logits, self._num_top_logprobs))
+            else:
+                self.top_logprobs.append([])
+            self._unread_text += self._text_stream.push(token)
+
+        if is_stop_token or self._text_stream.stopped:
+            self.finish_reason = "stop"
+            self.remaining_tokens = 0
+        if self.finished:
+            self._unread_text += self._text_stream.finish()
         return token
 
     def read(self) -> str:
-        """The text that has become final since the last call."""
-        text, self._unread = self._unread, ""
+        """Returns the text that has become final since the last call."""
+        text = self._unread_text
+        self._unread_text = ""
         return text
 
-    def _choose(self, candidates: TopLogits, at: int | None) -> tuple[int, float]:
+    def _choose_token(self, top_logits: TopLogits, index: int | None) -> SampledToken:
         if not self._constraint:
-            return self.sampler.choose(candidates, self.token_ids, at)
-        token, logprob = self.sampler.choose(
-            _among(candidates, self._constraint.allowed()), self.token_ids
-        )
+            return self.sampler.sample(top_logits, self.token_ids, index)
+        # `index` was chosen without the constraint, so it is of no use here.
+        allowed_logits = _keep_allowed(top_logits, self._constraint.allowed())
+        token, logprob = self.sampler.sample(allowed_logits, self.token_ids)
         if token not in self.stop_ids:
             self._constraint.push(token)
         return token, logprob
 
 
 def sample_batch(
-    requests: Sequence[GenerationRequest], shortlists: Sequence[TopLogits]
+    requests: Sequence[GenerationRequest], top_logits: Sequence[TopLogits]
 ) -> list[int]:
-    """What `draw` gives for each, sooner."""
-    pairs = list(zip(requests, shortlists, strict=True))
-    places = find_together(
-        [(each.sampler, candidates, each.token_ids) for each, candidates in pairs]
-    )
+    """Samples a token for each request. The result is that of `sample` on each, but sooner."""
+    inputs = [
+        (request.sampler, logits, request.token_ids)
+        for request, logits in zip(requests, top_logits, strict=True)
+    ]
+    indices = sample_indices(inputs)
     return [
-        each.sample(candidates, at) for (each, candidates), at in zip(pairs, places, strict=True)
+        request.sample(logits, index)
+        for request, logits, index in zip(requests, top_logits, indices, strict=True)
     ]
 
 
-def _among(candidates: TopLogits, allowed: Array) -> TopLogits:
-    tokens, logits, logsumexp = candidates
+def _keep_allowed(top_logits: TopLogits, allowed: Array) -> TopLogits:
+    """Drops the tokens that are not allowed. Log-probabilities stay those of the whole row."""
+    tokens, logits, logsumexp = top_logits
     check_finite(logsumexp)
-    kept = np.append(allowed, False).take(tokens, mode="clip")
-    if not kept.any():
+    # An id past the end of `allowed` is clipped to the False that is appended here.
+    is_allowed = np.append(allowed, False).take(tokens, mode="clip")
+    if not is_allowed.any():
         raise NtxError(
             "No token of this model can continue the answer within the schema. Loosen the schema."
         )
-    return TopLogits(tokens[kept], logits[kept], logsumexp)
+    return TopLogits(tokens[is_allowed], logits[is_allowed], logsumexp)
 
 
-def _likeliest(candidates: TopLogits, count: int) -> list[tuple[int, float]]:
-    tokens, logits, logsumexp = candidates
-    return [
-        (int(tokens[at]), min(float(logits[at]) - logsumexp, 0.0))
-        for at in largest(tokens, logits, count)
-    ]
+def _top_logprobs(top_logits: TopLogits, count: int) -> list[tuple[int, float]]:
+    """Returns the `count` likeliest tokens, each with the model's own log-probability."""
+    tokens, logits, logsumexp = top_logits
+    likeliest = []
+    for index in top_k_indices(tokens, logits, count):
+        logprob = min(float(logits[index]) - logsumexp, 0.0)
+        likeliest.append((int(tokens[index]), logprob))
+    return likeliest

@@ -1,1 +1,8 @@
-"""Guessing tokens ahead, so that one pass over the weights yields several. Guesses change speed, never the text."""
+"""Speculative decoding gets several tokens from one pass over the target model's weights.
+
+Drafters propose a tree of continuations, and the target verifies the whole tree in one pass. The
+sampler then walks down the tree for as long as it samples a token that was proposed. So a draft
+changes the speed, and never the text.
+
+speculator.py drives each cycle. The drafters are in ngram.py, draft_model.py and mtp.py.
+"""

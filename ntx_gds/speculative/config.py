@@ -1,4 +1,4 @@
-"""From a choice of drafter to the plan that has room for it, and to the running speculator."""
+"""The speculative config turns a choice of drafter into a plan, loaded models and a speculator."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -18,21 +18,27 @@ from ntx_gds.sizes import format_size
 from ntx_gds.speculative.draft_model import ModelDrafter
 from ntx_gds.speculative.mtp import MtpDrafter
 from ntx_gds.speculative.speculator import Speculator
+from ntx_gds.weights.placement import DOUBLE_BUFFER_SLOTS
 
 MAX_NODES = 1024
-_LOOKUP_NODES = 128
-_MTP_NODES = 16
-_RECURRENT_NODES = 64  # there each node's records take megabytes
+_DEFAULT_NGRAM_NODES = 128
+_DEFAULT_MTP_NODES = 16
+_MAX_DEFAULT_RECURRENT_NODES = 64  # In a recurrent model, each node's records take megabytes.
 
 DraftMethod = Literal["auto", "none", "lookup", "self", "mtp"]
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """Lookup goes with every drafter. `auto` is lookup alone for a streamed model, and none for a resident one."""
+    """Names a drafter, which is a method or a separate draft model.
+
+    N-gram lookup runs beside every drafter. `auto` means lookup alone for a streamed model, and
+    no drafting for a resident one.
+    """
 
     drafter: DraftMethod | Decoder = "none"
-    nodes: int | None = None  # of every tree, with its root. None sizes them as it goes
+    # This fixes the size of every tree, root included. With None, each pass chooses its size.
+    nodes: int | None = None
 
     def plan(
         self,
@@ -43,72 +49,89 @@ class SpeculativeConfig:
         ram: int | None,
         reporter: Reporter,
     ) -> Plan:
+        """Plans the memory of the target, of its drafter and of their trees."""
         drafter = self.drafter
-        if drafter == "none" or (self.nodes is not None and self.nodes <= 1):
+        has_only_roots = self.nodes is not None and self.nodes <= 1
+        if drafter == "none" or has_only_roots:
             return make_plan(model, backend, capacity, vram, ram)
+
+        with_trees = replace(capacity, tree_nodes=self._max_nodes(model))
         if drafter == "self" or isinstance(drafter, Decoder):
-            plan = make_plan(
-                model, backend, self._with_trees(capacity, model, MODEL_NODES), vram, ram, drafter
-            )
+            plan = make_plan(model, backend, with_trees, vram, ram, drafter)
             if drafter == "self":
                 reporter.note(_self_draft_note(plan))
             return plan
-        roomier = self._with_trees(
-            capacity, model, _MTP_NODES if drafter == "mtp" else _LOOKUP_NODES
-        )
         if drafter != "auto" or self.nodes:
-            return make_plan(model, backend, roomier, vram, ram)
-        plain = make_plan(model, backend, capacity, vram, ram)
-        if plain.placement.slots:
-            with suppress(NtxError):
-                plan = make_plan(model, backend, roomier, vram, ram)
-                if plan.placement.slots >= min(plain.placement.slots, 2):
-                    return plan
-            reporter.note("There is no VRAM to spare for prompt lookup, so it is off.")
-        return plain
+            return make_plan(model, backend, with_trees, vram, ram)
+
+        plain_plan = make_plan(model, backend, capacity, vram, ram)
+        if not plain_plan.placement.slots:
+            return plain_plan
+        # The trees' memory must not cost a ring the overlap of loading and compute.
+        min_slots = min(plain_plan.placement.slots, DOUBLE_BUFFER_SLOTS)
+        with suppress(NtxError):
+            plan = make_plan(model, backend, with_trees, vram, ram)
+            if plan.placement.slots >= min_slots:
+                return plan
+        reporter.note("There is no VRAM to spare for prompt lookup, so it is off.")
+        return plain_plan
 
     @contextmanager
     def load(
         self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice, reporter: Reporter
     ) -> Iterator[tuple[ModelRunner, ModelDrafter | None]]:
-        nodes, draft = plan.capacity.tree_nodes, None
+        """Loads the weights. Yields the target's runner, and the drafter if that runs a model."""
+        max_nodes = plan.capacity.tree_nodes
         with ExitStack() as cleanup:
-            if plan.draft and isinstance(
-                self.drafter, Decoder
-            ):  # first, so that its reads end before streaming starts
-                draft_io = "auto" if io == "gds" else io  # DMA was proven only for the model's file
-                draft = cleanup.enter_context(
-                    closing(ModelRunner(self.drafter, backend, plan.draft, draft_io, reporter))
-                )
-            runner = cleanup.enter_context(closing(ModelRunner(model, backend, plan, io, reporter)))
-            if nodes and self.drafter == "self":
-                draft = runner
-            if nodes and self.drafter == "mtp":
-                yield runner, MtpDrafter(runner, nodes)
-            else:
-                yield runner, ModelDrafter(draft, runner, nodes) if draft else None
+            draft_runner = None
+            # The draft model loads first, so that its reads end before the target starts to stream.
+            if plan.draft and isinstance(self.drafter, Decoder):
+                draft_io = (
+                    "auto" if io == "gds" else io
+                )  # DMA is proven only for the target's file.
+                draft_runner = ModelRunner(self.drafter, backend, plan.draft, draft_io, reporter)
+                cleanup.callback(draft_runner.close)
+            target = cleanup.enter_context(closing(ModelRunner(model, backend, plan, io, reporter)))
 
-    def speculator(self, runner: ModelRunner, draft: ModelDrafter | None) -> Speculator | None:
-        return (
-            Speculator(runner, draft, fixed=self.nodes is not None)
-            if runner.plan.capacity.tree_nodes
-            else None
-        )
+            drafter: ModelDrafter | None = None
+            if draft_runner:
+                drafter = ModelDrafter(draft_runner, target, max_nodes)
+            elif max_nodes and self.drafter == "self":
+                drafter = ModelDrafter(target, target, max_nodes)
+            elif max_nodes and self.drafter == "mtp":
+                drafter = MtpDrafter(target, max_nodes)
+            yield target, drafter
 
-    def _with_trees(self, capacity: Capacity, model: Decoder, usual: int) -> Capacity:
-        return replace(
-            capacity,
-            tree_nodes=self.nodes or (min(usual, _RECURRENT_NODES) if model.recurrent else usual),
-        )
+    def speculator(self, runner: ModelRunner, drafter: ModelDrafter | None) -> Speculator | None:
+        """Makes the speculator for a loaded target. Returns None if its plan has no trees."""
+        if not runner.plan.capacity.tree_nodes:
+            return None
+        return Speculator(runner, drafter, fixed_size=self.nodes is not None)
+
+    def _max_nodes(self, model: Decoder) -> int:
+        if self.nodes:
+            return self.nodes
+        if self.drafter == "self" or isinstance(self.drafter, Decoder):
+            default_nodes = MODEL_NODES
+        elif self.drafter == "mtp":
+            default_nodes = _DEFAULT_MTP_NODES
+        else:
+            default_nodes = _DEFAULT_NGRAM_NODES
+        if model.recurrent:
+            return min(default_nodes, _MAX_DEFAULT_RECURRENT_NODES)
+        return default_nodes
 
 
 def _self_draft_note(plan: Plan) -> str:
+    """Tells the user what the self-draft consists of under this plan."""
     placement = plan.placement
     if placement.copy_bytes:
-        return f"Drafting with {format_size(placement.copy_bytes)} of 4-bit copies of the streamed layers."
+        size = format_size(placement.copy_bytes)
+        return f"Drafting with {size} of 4-bit copies of the streamed layers."
     if placement.slots:
         return (
-            "4-bit copies of the streamed layers do not fit, or would save little, so the resident layers draft alone. "
+            "4-bit copies of the streamed layers do not fit, or would save little, "
+            "so the resident layers draft alone. "
             "They guess poorly; a small model as --draft does far better."
         )
     return "The whole model is resident, so --draft self is no quicker than the model itself."

@@ -1,7 +1,12 @@
-"""Drafts with the model's own multi-token-prediction layer.
+"""The MTP drafter drafts with the model's own multi-token prediction layer.
 
-Its cache entry for a place joins the model's hidden state there with the next token, and foretells the token after
-that. The entries are one more layer of the model's KV cache, so they follow prefixes and preemptions.
+At each position, that layer takes the target's hidden state and the *next* token, and predicts the
+token after that. It runs after every pass of the target, on the rows that were committed. Its last
+output gives the logits of the next tree's root. Deeper nodes have no hidden state from the target,
+so each takes the layer's own output for its parent.
+
+The layer's KV is one more layer of the target's KV cache. So it is shared through the prefix
+cache, and survives a preemption, just as the target's KV does.
 """
 
 from collections.abc import Sequence
@@ -15,49 +20,53 @@ from ntx_gds.planner.tree_shape import TreeShape
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.speculative.draft_model import Committed, ModelDrafter
+from ntx_gds.speculative.draft_model import Committed, ModelDrafter, NodeIndices
 from ntx_gds.speculative.tree import Node
 
-_STYLE = TreeShape(
-    4, 0.6
-)  # it was trained to look one token ahead, and deeper levels feed it its own states
+# The tree is shallow, because the layer was trained to look only one token ahead.
+_MTP_TREE_SHAPE = TreeShape(levels=4, temperature=0.6)
 
 
 class MtpDrafter(ModelDrafter):
-    def __init__(self, runner: ModelRunner, nodes: int) -> None:
-        super().__init__(runner, runner, nodes, _STYLE)
-        self._latest: dict[GenerationRequest, Array] = {}  # the layer's result for the root
-        self._hidden: dict[Node, Array] = {}  # and for the nodes of the tree that is growing
+    """Grows trees as a draft model does, with the MTP layer in that model's place."""
 
-    def follow(self, reads: Sequence[Committed]) -> None:
+    def __init__(self, target: ModelRunner, max_nodes: int) -> None:
+        super().__init__(target, target, max_nodes, _MTP_TREE_SHAPE)
+        # These hold the layer's outputs, each as float32 [1, n_embd] on the host.
+        self._root_hidden: dict[GenerationRequest, Array] = {}
+        self._node_hidden: dict[Node, Array] = {}  # This is for the tree that is growing.
+
+    def follow(self, committed: Sequence[Committed]) -> None:
+        """Runs the MTP layer on the rows that the target has just committed. Blocks."""
         batch = Batch()
-        ends = [batch.read_again(read.request.sequence, read.next_tokens)[-1] for read in reads]
-        self._runner.forward_mtp(batch, [row for read in reads for row in read.rows])
-        self._latest |= {
-            read.request: self._runner.residual(1, end)
-            for read, end in zip(reads, ends, strict=True)
-        }
+        target_rows: list[int] = []
+        last_rows: dict[GenerationRequest, int] = {}
+        for request, rows, next_tokens in committed:
+            target_rows.extend(rows)
+            mtp_rows = batch.read_again(request.sequence, next_tokens)
+            last_rows[request] = mtp_rows[-1]
+        self._runner.forward_mtp(batch, target_rows)
+        for request, last_row in last_rows.items():
+            self._root_hidden[request] = self._runner.residual(1, last_row)
 
     def release(self, request: GenerationRequest) -> None:
-        self._latest.pop(request, None)
+        self._root_hidden.pop(request, None)
 
-    def _start(
-        self,
-        sequence: CachedSequence,
-        root: Node,
-        request: GenerationRequest,
-        numbers: dict[Node, int],
+    def _root_logits(
+        self, sequence: CachedSequence, root: Node, request: GenerationRequest, indices: NodeIndices
     ) -> Tensor:
-        self._hidden = {root: self._latest[request]}
-        self._runner.set_residual(self._hidden[root])
+        hidden = self._root_hidden[request]
+        self._node_hidden = {root: hidden}
+        self._runner.set_residual(hidden)
         return self._runner.logits([0], normed=True)
 
-    def _run(
-        self, sequence: CachedSequence, frontier: Sequence[Node], numbers: dict[Node, int]
+    def _frontier_logits(
+        self, sequence: CachedSequence, frontier: Sequence[Node], indices: NodeIndices
     ) -> Tensor:
-        parents = np.concatenate([self._hidden[node.parent] for node in frontier if node.parent])
-        self._runner.forward_mtp(self._batch_of(sequence, frontier, numbers), parents)
-        self._hidden.update(
-            zip(frontier, self._runner.residual(len(frontier))[:, None], strict=True)
-        )
+        parent_hidden = [self._node_hidden[node.parent] for node in frontier if node.parent]
+        batch = self._frontier_batch(sequence, frontier, indices)
+        self._runner.forward_mtp(batch, np.concatenate(parent_hidden))
+        hidden = self._runner.residual(len(frontier))
+        for row, node in enumerate(frontier):
+            self._node_hidden[node] = hidden[row : row + 1]
         return self._runner.logits(range(len(frontier)), normed=True)

@@ -1,4 +1,10 @@
-"""Asks the drafters for each pass's trees, cuts them to the size that pays, and learns from the outcome."""
+"""The speculator asks the drafters for trees, prunes them to the size that pays, and learns.
+
+A *cycle* is one round of drafting, and the target's pass that verifies it. N-gram lookup and the
+model drafter add to the same tree for each request. The target's pass gets the nodes with the
+highest `path_prob` among all requests. Afterwards, the sampled tokens show how far each drafter's
+probabilities can be trusted, and the time shows whether drafting pays (see tree_sizing.py).
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -7,91 +13,144 @@ from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import Stopwatch
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.speculative.draft_model import Committed, GrowthBudget, ModelDrafter
-from ntx_gds.speculative.ngram import add_lookups
-from ntx_gds.speculative.tree import Node, Source
+from ntx_gds.speculative.ngram import add_ngram_drafts
+from ntx_gds.speculative.tree import DraftSource, Node
 from ntx_gds.speculative.tree_sizing import AcceptanceCalibration, TreeSizer
 
-Trees = dict[
-    GenerationRequest, list[Node]
-]  # the nodes to check: the root first, and parents before their children
+# These are the nodes to verify. The root is first, and parents come before their children.
+Trees = dict[GenerationRequest, list[Node]]
 
 
 def bare_roots(requests: Sequence[GenerationRequest]) -> Trees:
+    """Returns the trees of a plain pass, which have no draft tokens."""
     return {request: [Node(request.token_ids[-1])] for request in requests}
 
 
 class Speculator:
-    """With `fixed`, trees are as large as the engine's capacity allows, whatever they cost."""
+    """Proposes the trees for each decode pass of the target.
 
-    def __init__(self, runner: ModelRunner, model: ModelDrafter | None, *, fixed: bool) -> None:
-        self._runner, self._model, self._fixed = runner, model, fixed
+    With `fixed_size`, trees are as large as the runner's capacity allows, whatever they cost.
+    """
+
+    def __init__(
+        self, runner: ModelRunner, drafter: ModelDrafter | None, *, fixed_size: bool
+    ) -> None:
+        self._runner = runner
+        self._drafter = drafter
+        self._fixed_size = fixed_size
         self._sizer = TreeSizer(runner.plan.capacity.tree_nodes)
-        self._trust: dict[Source, AcceptanceCalibration] = {
+        self._calibrations: dict[DraftSource, AcceptanceCalibration] = {
             "lookup": AcceptanceCalibration(),
             "model": AcceptanceCalibration(),
         }
-        self._cycle: Stopwatch | None = None  # of a cycle that must pay its way
+        # This times the current cycle, if its cost counts against drafting.
+        self._cycle_stopwatch: Stopwatch | None = None
 
     def admit(self, request: GenerationRequest) -> None:
-        if self._model:
-            self._model.admit(request)
+        """Prepares to draft for a request that is about to be prefilled."""
+        if self._drafter:
+            self._drafter.admit(request)
 
     def release(self, request: GenerationRequest) -> None:
-        if self._model:
-            self._model.release(request)
+        """Forgets a request that has ended or was preempted."""
+        if self._drafter:
+            self._drafter.release(request)
 
-    def follow(self, reads: Sequence[Committed]) -> None:
-        if self._model:
-            self._model.follow(reads)
+    def follow(self, committed: Sequence[Committed]) -> None:
+        """Shows the drafter what the target has committed. Call it right after each pass."""
+        if self._drafter:
+            self._drafter.follow(committed)
 
-    def propose(self, requests: Sequence[GenerationRequest], nodes: int) -> Trees:
-        """No tree has more than `nodes`."""
-        sizer, count, streamed = self._sizer, len(requests), self._runner.plan.placement.slots > 0
-        # Beside a streamed pass lookup is free. On a resident model it is not, and a plain pass is the one to beat.
-        if not (self._fixed or streamed or (sizer.pays and sizer.times.knows(count))):
-            self._cycle = None
+    def propose(self, requests: Sequence[GenerationRequest], max_nodes: int) -> Trees:
+        """Drafts a tree of up to `max_nodes` for each request. Blocks."""
+        sizer = self._sizer
+        num_requests = len(requests)
+        # Beside a streamed pass, n-gram lookup is free. On a resident model it is not, and a plain
+        # pass must be timed first, since that is the one to beat.
+        is_streamed = self._runner.plan.placement.slots > 0
+        may_beat_plain = sizer.drafting_pays and sizer.pass_times.has_timed(num_requests)
+        self._cycle_stopwatch = None
+        if not (self._fixed_size or is_streamed or may_beat_plain):
             return bare_roots(requests)
-        on_account = sizer.pays and not self._fixed and (self._model or not streamed)
-        self._cycle = Stopwatch(self._runner.backend) if on_account else None
-        sized = bool(sizer.times) and not self._fixed
-        trees = {
-            each: list(islice(self._grow(each, count, sized).best_first(), nodes))
-            for each in requests
-        }
-        if not sized:
-            return trees
-        ranked = sorted(
-            (node for tree in trees.values() for node in tree),
-            key=lambda n: (-n.path_prob, n.depth),
-        )
-        kept = set(ranked[: sizer.nodes_to_check([node.path_prob for node in ranked], count)])
-        return {request: [node for node in tree if node in kept] for request, tree in trees.items()}
 
-    def learn_pass(self, rows: int, watch: Stopwatch) -> None:
-        if watch.is_typical():
-            self._sizer.times.learn(rows, watch.seconds())
+        is_free = is_streamed and not self._drafter
+        if sizer.drafting_pays and not self._fixed_size and not is_free:
+            self._cycle_stopwatch = Stopwatch(self._runner.backend)
 
-    def learn_tokens(self, trees: Trees, drawn: Mapping[GenerationRequest, Sequence[int]]) -> None:
-        if self._fixed:
+        size_by_cost = not self._fixed_size and not sizer.pass_times.is_empty
+        trees = {}
+        for request in requests:
+            root = self._grow_tree(request, num_requests, size_by_cost=size_by_cost)
+            trees[request] = list(islice(root.best_first(), max_nodes))
+        if size_by_cost:
+            return self._prune(trees)
+        return trees
+
+    def learn_pass(self, num_rows: int, stopwatch: Stopwatch) -> None:
+        """Notes how long a pass of the target took, unless set-up has distorted its time."""
+        if stopwatch.is_typical():
+            self._sizer.pass_times.record(num_rows, stopwatch.seconds())
+
+    def learn_tokens(
+        self, trees: Trees, sampled: Mapping[GenerationRequest, Sequence[int]]
+    ) -> None:
+        """Ends a cycle. It notes which draft tokens were accepted, and what the cycle cost."""
+        if self._fixed_size:
             return
-        for request, (node, *_) in trees.items():
-            for token in drawn[request]:
-                for source, offers in node.draft_probs.items():
-                    self._trust[source].learn(offers, token)
-                if token in node.children:  # only the last can be missing
+        for request, nodes in trees.items():
+            node = nodes[0]
+            for token in sampled[request]:
+                for source, draft_probs in node.draft_probs.items():
+                    self._calibrations[source].update(draft_probs, token)
+                if token in node.children:  # Only the last token can be missing.
                     node = node.children[token]
-        if cycle := self._cycle:
-            self._sizer.learn(
-                len(trees), sum(map(len, drawn.values())), cycle.seconds(), cycle.setup_s()
+
+        stopwatch = self._cycle_stopwatch
+        if stopwatch:
+            self._sizer.record_cycle(
+                num_requests=len(trees),
+                num_tokens=sum(len(tokens) for tokens in sampled.values()),
+                seconds=stopwatch.seconds(),
+                setup_s=stopwatch.setup_s(),
             )
         else:
-            self._sizer.rest()
+            self._sizer.earn_retry_credit()
 
-    def _grow(self, request: GenerationRequest, sequences: int, sized: bool) -> Node:
-        root, depth, sizer = Node(request.token_ids[-1]), request.remaining_tokens - 1, self._sizer
-        if depth:
-            add_lookups(root, request.token_ids, depth, self._trust["lookup"].value)
-        if depth and self._model and sizer.pays:
-            costs = (sizer.least_chance(sequences), sizer.tok_s(sequences)) if sized else (0.0, 0.0)
-            self._model.grow(root, request, depth, GrowthBudget(self._trust["model"].value, *costs))
+    def _grow_tree(
+        self, request: GenerationRequest, num_requests: int, *, size_by_cost: bool
+    ) -> Node:
+        """Has each drafter add to a new tree for the request. Returns its root."""
+        root = Node(request.token_ids[-1])
+        max_depth = request.remaining_tokens - 1  # A pass samples one token beyond the tree.
+        if max_depth == 0:
+            return root
+
+        add_ngram_drafts(root, request.token_ids, max_depth, self._calibrations["lookup"].factor)
+        if self._drafter and self._sizer.drafting_pays:
+            calibration = self._calibrations["model"].factor
+            if size_by_cost:
+                budget = GrowthBudget(
+                    calibration=calibration,
+                    min_path_prob=self._sizer.min_path_prob(num_requests),
+                    tok_s=self._sizer.tok_s(num_requests),
+                )
+            else:
+                budget = GrowthBudget(calibration)
+            self._drafter.grow(root, request, max_depth, budget)
         return root
+
+    def _prune(self, trees: Trees) -> Trees:
+        """Keeps the likeliest nodes of all the trees, as many as are worth their rows."""
+        ranked: list[Node] = []
+        for nodes in trees.values():
+            ranked.extend(nodes)
+        # A parent may tie with its child, and must then come first.
+        ranked.sort(key=lambda node: (-node.path_prob, node.depth))
+        path_probs = [node.path_prob for node in ranked]
+        num_kept = self._sizer.nodes_to_verify(path_probs, num_requests=len(trees))
+        kept = set(ranked[:num_kept])
+
+        pruned = {}
+        for request, nodes in trees.items():
+            pruned[request] = [node for node in nodes if node in kept]
+        return pruned

@@ -1,4 +1,4 @@
-"""Whether a draft model and its target mean the same by each token id."""
+"""A draft model and its target must mean the same by each token id."""
 
 import re
 
@@ -8,35 +8,39 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.vocabulary import per_token
 
-# Places that no text uses. Releases of one family differ in how many they have, and in which they have given a use.
+# No text uses these tokens, or an empty one. The releases of one family differ in how many they
+# have, and in which of them they have given a use.
 _PLACEHOLDER = re.compile(
     r"\[PAD\d+]|<\|reserved_(special_token_)?\d+\|>|\[control_\d+]|<SPECIAL_\d+>|"
 )
+_REMEDY = "Use a draft from the same family, or --draft self."
 
 
 def check_same_tokens(target: GGUFFile, draft: GGUFFile) -> None:
-    ours, theirs = _used_tokens(target), _used_tokens(draft)
-    remedy = "Use a draft from the same family, or --draft self."
-    for token, (own, other) in enumerate(zip(ours, theirs, strict=False)):
-        if own and other and own != other:
+    """Raises an error if the two vocabularies differ in more than padding and reserved tokens."""
+    target_texts = _token_texts(target)
+    draft_texts = _token_texts(draft)
+    for token, (target_text, draft_text) in enumerate(zip(target_texts, draft_texts, strict=False)):
+        if target_text and draft_text and target_text != draft_text:
             raise NtxError(
-                f"The draft {draft.path} has other token ids than the model: "
-                f"{token} is {other!r:.40} there, and {own!r:.40} in the model. {remedy}"
+                f"The draft {draft.path} has other token ids than the model: {token} is "
+                f"{draft_text!r:.40} there, and {target_text!r:.40} in the model. {_REMEDY}"
             )
-    if any(theirs[len(ours) :]) or any(ours[len(theirs) :]):
+
+    common_size = min(len(target_texts), len(draft_texts))
+    if any(draft_texts[common_size:]) or any(target_texts[common_size:]):
         raise NtxError(
-            f"The draft {draft.path} has {len(theirs):,} tokens and the model {len(ours):,}, "
-            f"and the difference is not padding. {remedy}"
+            f"The draft {draft.path} has {len(draft_texts):,} tokens and the model "
+            f"{len(target_texts):,}, and the difference is not padding. {_REMEDY}"
         )
 
 
-def _used_tokens(file: GGUFFile) -> list[str | None]:
+def _token_texts(file: GGUFFile) -> list[str | None]:
+    """Returns the text of each token id, with None for an unused token or a placeholder."""
     texts = file.strings("tokenizer.ggml.tokens")
-    unused = (
-        per_token(file, "tokenizer.ggml.token_type", len(texts), TokenType.NORMAL)
-        == TokenType.UNUSED
-    ).tolist()
+    token_types = per_token(file, "tokenizer.ggml.token_type", len(texts), TokenType.NORMAL)
+    unused = (token_types == TokenType.UNUSED).tolist()
     return [
-        None if spare or _PLACEHOLDER.fullmatch(text) else text
-        for text, spare in zip(texts, unused, strict=True)
+        None if is_unused or _PLACEHOLDER.fullmatch(text) else text
+        for text, is_unused in zip(texts, unused, strict=True)
     ]

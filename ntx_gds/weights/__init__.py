@@ -1,1 +1,1 @@
-"""Where weights live, and how they reach the device."""
+"""These modules place weights in VRAM, in RAM or on disk, and stream them to the device."""

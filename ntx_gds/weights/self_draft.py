@@ -1,4 +1,4 @@
-"""A stand-in for a streamed model that is wholly in VRAM, for drafting: 4-bit copies of the streamed units."""
+"""A self-draft runs a streamed model wholly from VRAM, with 4-bit copies of its streamed units."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,23 +13,35 @@ from ntx_gds.sizes import round_up
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.units import Unit
 
+_Q4_0_BLOCK_VALUES = 32
+_TENSOR_ALIGNMENT = 256
+
 
 def copy_bytes(unit: Unit) -> int:
-    return sum(_padded(_copy_at(0, tensor)) for tensor in unit.tensors().values())
+    """Returns the VRAM that the self-draft's copy of the unit takes."""
+    copies = [_describe_copy(tensor, address=0) for tensor in unit.tensors().values()]
+    return sum(_padded_bytes(copy) for copy in copies)
 
 
-def _copy_at(address: int, tensor: Tensor) -> Tensor:
-    shrinks = len(tensor.shape) == 2 and tensor.shape[1] % 32 == 0
-    shrinks = shrinks and bytes_of(Type.Q4_0, tensor.shape[1]) < tensor.row_bytes
-    return Tensor(address, tensor.shape, Type.Q4_0 if shrinks else tensor.type)
+def _describe_copy(tensor: Tensor, address: int) -> Tensor:
+    """Describes a tensor's copy. It is in Q4_0 if that is possible and smaller."""
+    is_matrix = len(tensor.shape) == 2
+    if is_matrix and tensor.shape[1] % _Q4_0_BLOCK_VALUES == 0:
+        q4_row_bytes = bytes_of(Type.Q4_0, tensor.shape[1])
+        if q4_row_bytes < tensor.row_bytes:
+            return Tensor(address, tensor.shape, Type.Q4_0)
+    return Tensor(address, tensor.shape, tensor.type)
 
 
-def _padded(tensor: Tensor) -> int:
-    return round_up(tensor.nbytes, 256)
+def _padded_bytes(tensor: Tensor) -> int:
+    return round_up(tensor.nbytes, _TENSOR_ALIGNMENT)
 
 
 class SelfDraftWeights:
-    """Has the store's resident units from the start, and the others once `copy_streamed` has run."""
+    """Stands in for the weight store in the self-draft's passes.
+
+    It has the store's resident units from the start, and the streamed ones once they are copied.
+    """
 
     def __init__(self, store: WeightStore) -> None:
         self._store = store
@@ -41,28 +53,30 @@ class SelfDraftWeights:
     def copy_streamed(
         self, backend: Backend, ops: Ops, units: Sequence[Unit], reporter: Reporter
     ) -> Tensor:
-        """Takes one pass of the store. Returns the memory that it filled."""
+        """Makes the copies, which takes one pass of the store. Blocks, and returns their memory."""
         streamed = [unit for unit in units if unit not in self]
-        memory = backend.alloc(sum(map(copy_bytes, streamed)))
+        memory = backend.alloc(sum(copy_bytes(unit) for unit in streamed))
         address = memory.address
-        with reporter.progress(
-            "Making 4-bit copies", sum(unit.nbytes for unit in streamed), in_bytes=True
-        ) as advance:
+        total_bytes = sum(unit.nbytes for unit in streamed)
+        with reporter.progress("Making 4-bit copies", total_bytes, in_bytes=True) as advance:
             for unit in streamed:
-                copies = self._copies[unit] = {}
+                self._copies[unit] = {}
                 with self._store.use(unit) as tensors:
                     for name, tensor in tensors.items():
-                        copies[name] = copy = _copy_at(address, tensor)
-                        backend.compute.copy(
-                            tensor, copy
-                        ) if copy.type == tensor.type else ops.requantize(tensor, copy)
-                        address += _padded(copy)
+                        copy = _describe_copy(tensor, address)
+                        if copy.type == tensor.type:
+                            backend.compute.copy(tensor, copy)
+                        else:
+                            ops.requantize(tensor, copy)
+                        self._copies[unit][name] = copy
+                        address += _padded_bytes(copy)
                 advance(unit.nbytes)
             backend.compute.sync()
         return memory
 
     @contextmanager
     def use(self, unit: Unit) -> Iterator[dict[str, Tensor]]:
+        """Yields the tensors of the unit's copy, or those of the unit itself if it is resident."""
         if unit in self._copies:
             yield self._copies[unit]
         else:

@@ -1,8 +1,8 @@
-"""Loads units into their tiers, and leases them to a model that never learns where they were."""
+"""The weight store loads units into their tiers, and leases them to a model that sees no tier."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
@@ -18,30 +18,39 @@ from ntx_gds.weights.split import parts_of
 from ntx_gds.weights.traffic import Traffic
 from ntx_gds.weights.units import Unit
 
-# The first is the most rows beside which the faster upload pays, if all weights come from RAM; it shrinks with their
-# share. A pass of fewer rows than the second is no quicker for it.
-_LINK_BOUND_ROWS, _MEMORY_BOUND_ROWS = 384, 64
+# If all weights come from RAM, PCIe bounds a pass of up to so many rows, and the upload kernel pays
+# although it slows compute. The limit shrinks with the share of the weights that come from RAM.
+_MAX_PCIE_BOUND_ROWS = 384
+# A pass of fewer rows than this computes no faster, because VRAM's bandwidth bounds it.
+_MEMORY_BOUND_ROWS = 64
 
 
 class WeightStore:
-    """`units` must be used in order, pass after pass. The `fixed` ones are resident, and used at any time."""
+    """Holds a model's weights, apart from its embedding table and its routed experts.
+
+    `units` must be used in their order, pass after pass, because the rings load ahead. The `fixed`
+    units are resident, and may be used at any time.
+    """
 
     def __init__(
         self, backend: Backend, units: Sequence[Unit], fixed: Sequence[Unit], placement: Placement
     ) -> None:
-        self._backend, self._placement = backend, placement
-        self._parts = {
-            unit: parts_of(unit, tier, placement)
-            for unit, tier in zip(units, placement.tiers, strict=True)
-        }
-        self._parts |= {unit: {unit: "vram"} for unit in fixed}
-        self._tiers = {part: tier for parts in self._parts.values() for part, tier in parts.items()}
-        self.resident = backend.alloc(placement.bytes_in["vram"])
-        self._memory = {
-            unit: self.resident.rows(at, unit.nbytes) for unit, at in self._packed("vram")
-        }
+        self._backend = backend
+        self._placement = placement
         self._rings: dict[Tier, Ring] = {}
         self.traffic = Traffic()
+
+        # A unit is its own only part, unless it is split at tensor level.
+        self._parts: dict[Unit, dict[Unit, Tier]] = {}
+        for unit, tier in zip(units, placement.tiers, strict=True):
+            self._parts[unit] = parts_of(unit, tier, placement)
+        for unit in fixed:
+            self._parts[unit] = {unit: "vram"}
+
+        self.resident = backend.alloc(placement.bytes_in["vram"])
+        self._resident_memory: dict[Unit, Tensor] = {}
+        for part, offset in self._offsets_in("vram").items():
+            self._resident_memory[part] = self.resident.rows(offset, part.nbytes)
 
     def load(
         self,
@@ -51,83 +60,111 @@ class WeightStore:
         reporter: Reporter,
         cleanup: ExitStack,
     ) -> None:
-        """Blocks until VRAM and RAM are filled. `cleanup` must be closed before the readers."""
-        ranges = chain.from_iterable(
-            unit.device_ranges(memory) for unit, memory in self._memory.items()
+        """Fills VRAM and RAM, and makes the rings. Blocks. Close `cleanup` before the readers."""
+        reads = chain.from_iterable(
+            part.device_ranges(memory) for part, memory in self._resident_memory.items()
         )
-        for nbytes in reader.read_all(ranges):
+        for nbytes in reader.read_all(reads):
             advance(nbytes)
-        slots, slot_bytes = self._placement.slots, self._placement.slot_bytes
+
+        num_slots = self._placement.slots
+        slot_bytes = self._placement.slot_bytes
         if "ram" in slot_bytes:
-            copies = self._load_ram(host_reader, advance, reporter)
-            self._rings["ram"] = RamRing(self._backend, copies, slots, slot_bytes["ram"])
+            host_copies = self._load_ram(host_reader, advance, reporter)
+            self._rings["ram"] = RamRing(self._backend, host_copies, num_slots, slot_bytes["ram"])
         if "disk" in slot_bytes:
-            units = [unit for unit, _ in self._packed("disk")]
-            self._rings["disk"] = disk = DiskRing(
-                self._backend, reader, units, slots, slot_bytes["disk"]
-            )
-            cleanup.callback(disk.close)
+            parts = list(self._offsets_in("disk"))
+            disk_ring = DiskRing(self._backend, reader, parts, num_slots, slot_bytes["disk"])
+            self._rings["disk"] = disk_ring
+            cleanup.callback(disk_ring.close)
 
-    def start_streaming(self, lendable: Sequence[Tensor]) -> None:
-        """The slowest link gets the first loans."""
-        borrowers = [
-            self._rings[tier].borrowers for tier in reversed(STREAMED) if tier in self._rings
-        ]
-        self._loans = IdleVramCache(self._backend.compute, lendable, borrowers)
+    def start_streaming(self, idle_regions: Sequence[Tensor]) -> None:
+        """Starts the rings. They cache weights in `idle_regions`, the slowest link first."""
+        slowest_first = [self._rings[tier] for tier in reversed(STREAMED) if tier in self._rings]
+        groups = [ring.cacheable_units for ring in slowest_first]
+        self._idle_vram_cache = IdleVramCache(self._backend.compute, idle_regions, groups)
         for ring in self._rings.values():
-            ring.start(self._loans)
+            ring.start(self._idle_vram_cache)
 
-    def start_pass(self, rows: int, busy_bytes: Sequence[int]) -> None:
-        """With how much of each lendable region the pass may write."""
-        self._loans.offer(busy_bytes)
-        if isinstance(ring := self._rings.get("ram"), RamRing):
-            held = self._placement.bytes_in
-            share = (held["ram"] - self._loans.held_bytes) / sum(held.values())
-            ring.is_bottleneck = max(rows, _MEMORY_BOUND_ROWS) <= _LINK_BOUND_ROWS * share
+    def start_pass(self, num_rows: int, busy_bytes: Sequence[int]) -> None:
+        """Prepares for a pass that may write the first `busy_bytes` of each idle region."""
+        self._idle_vram_cache.set_busy_bytes(busy_bytes)
+        ram_ring = self._rings.get("ram")
+        if isinstance(ram_ring, RamRing):
+            bytes_in = self._placement.bytes_in
+            uploaded_bytes = bytes_in["ram"] - self._idle_vram_cache.cached_bytes
+            uploaded_share = uploaded_bytes / sum(bytes_in.values())
+            compute_rows = max(num_rows, _MEMORY_BOUND_ROWS)
+            ram_ring.is_pcie_bound = compute_rows <= _MAX_PCIE_BOUND_ROWS * uploaded_share
 
     def __contains__(self, unit: Unit) -> bool:
         return unit in self._parts
 
     def is_resident(self, unit: Unit) -> bool:
-        return all(part in self._memory for part in self._parts[unit])
+        return all(part in self._resident_memory for part in self._parts[unit])
 
     @contextmanager
     def use(self, unit: Unit) -> Iterator[dict[str, Tensor]]:
-        """Ops queued inside see the unit. It may block on a disk read, and raises if that failed."""
-        parts, tensors = self._parts[unit].items(), dict[str, Tensor]()
-        for part, tier in parts:
-            tensors |= part.tensors(
-                (self._memory[part] if tier == "vram" else self._rings[tier].acquire(part)).address
-            )
+        """Yields the unit's tensors, which are valid only for ops that are queued inside the block.
+
+        It may block on a disk read, and raises if that read failed.
+        """
+        parts = self._parts[unit]
+        tensors: dict[str, Tensor] = {}
+        for part, tier in parts.items():
+            if tier == "vram":
+                memory = self._resident_memory[part]
+            else:
+                memory = self._rings[tier].acquire(part)
+            tensors |= part.tensors(memory.address)
+
         yield tensors
+
         tensors.clear()
-        for _, tier in parts:
+        for tier in parts.values():
             if tier != "vram":
                 self.traffic.streamed_bytes[tier] += self._rings[tier].release()
 
-    def _packed(self, tier: Tier) -> list[tuple[Unit, int]]:
-        units = [unit for unit, own in self._tiers.items() if own == tier]
-        return list(
-            zip(units, accumulate((unit.nbytes for unit in units), initial=0), strict=False)
-        )
+    def _offsets_in(self, tier: Tier) -> dict[Unit, int]:
+        """Lays a tier's parts end to end, in the order of use. Returns the offset of each."""
+        offsets = {}
+        next_offset = 0
+        for parts in self._parts.values():
+            for part, part_tier in parts.items():
+                if part_tier == tier:
+                    offsets[part] = next_offset
+                    next_offset += part.nbytes
+        return offsets
 
     def _load_ram(
         self, reader: Reader[Array], advance: Callable[[float], None], reporter: Reporter
     ) -> dict[Unit, Array]:
-        """Reading first faults the pages in on many threads; each unit is then pinned while the next are read."""
+        """Reads the RAM tier's parts, and pins them. Returns the memory of each.
+
+        Reading comes first, as it faults the pages in on many threads. Each part is then pinned
+        while the next ones are read.
+        """
         arena = host_array(self._placement.bytes_in["ram"])
-        copies = {unit: arena[at : at + unit.nbytes] for unit, at in self._packed("ram")}
-        done = reader.read_all(
-            chain.from_iterable(unit.host_ranges(memory) for unit, memory in copies.items())
+        host_copies = {}
+        for part, offset in self._offsets_in("ram").items():
+            host_copies[part] = arena[offset : offset + part.nbytes]
+        reads = chain.from_iterable(
+            part.host_ranges(memory) for part, memory in host_copies.items()
         )
-        unpinned = 0
-        for unit, memory in copies.items():
-            advance(sum(islice(done, len(unit.extents))))
-            if unpinned or not self._backend.pin(memory):
-                unpinned += unit.nbytes
-        if unpinned:
+        finished_reads = reader.read_all(reads)
+
+        unpinned_bytes = 0
+        for part, memory in host_copies.items():
+            bytes_read = sum(islice(finished_reads, len(part.extents)))  # This waits for the part.
+            advance(bytes_read)
+            # After the driver's first refusal, it is not asked again.
+            is_pinned = unpinned_bytes == 0 and self._backend.pin(memory)
+            if not is_pinned:
+                unpinned_bytes += part.nbytes
+        if unpinned_bytes:
             reporter.warn(
-                f"The driver refused to pin {format_size(unpinned)} of {format_size(arena.nbytes)}. That part is "
-                "copied through the driver's small staging buffers, which is slower. Lower --ram to avoid it."
+                f"The driver refused to pin {format_size(unpinned_bytes)} of "
+                f"{format_size(arena.nbytes)}. That part is copied through the driver's small "
+                "staging buffers, which is slower. Lower --ram to avoid it."
             )
-        return copies
+        return host_copies

@@ -1,4 +1,8 @@
-"""A unit is tensors that are used together. It has the same layout in every tier: aligned extents of its files."""
+"""A unit is a group of tensors that are used together, such as one layer's attention.
+
+It has the same layout in every tier: aligned extents of its files, end to end. So a unit moves
+between disk, RAM and VRAM in a few large copies, and is never repacked.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -12,90 +16,121 @@ from ntx_gds.io.reader import ALIGNMENT
 from ntx_gds.modelfile.gguf_file import TensorInfo
 from ntx_gds.sizes import round_up
 
-_CUT_TENSORS = 3  # the largest of a unit, which parts are made of
+_SPLIT_TENSORS = 3  # A tensor-level split chooses among so many of a unit's largest tensors.
 
 
 class Extent(NamedTuple):
+    """Maps a run of bytes in a file to a unit's memory. Both offsets are aligned."""
+
     path: Path
-    offset: int  # aligned
-    nbytes: int  # a multiple of the alignment, unless the file ends first
-    at: int  # in the unit's memory; aligned
+    file_offset: int
+    nbytes: int  # This is a multiple of the alignment, unless the file ends first.
+    unit_offset: int
+
+
+class Split(NamedTuple):
+    """Divides a unit's tensors in two. If one side has them all, the other is None."""
+
+    part: "Unit | None"
+    rest: "Unit | None"
 
 
 class Unit:
+    """Describes where a unit's tensors are in the files and in its memory. It holds no data."""
+
     def __init__(
         self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]
     ) -> None:
-        self.name, self._infos, self._file_sizes = name, tensors, file_sizes
-        self._cuts: dict[int, tuple[Unit | None, Unit | None]] = {}
-        self.extents: list[Extent] = []
-        self._tensors: dict[str, Tensor] = {}  # with addresses from the start of the unit
+        self.name = name
         self.nbytes = 0
-        for key, info in sorted(tensors.items(), key=lambda item: (item[1].path, item[1].offset)):
-            start = info.offset - info.offset % ALIGNMENT
-            last = self.extents[-1] if self.extents else None
-            if last and last.path == info.path and start <= last.offset + last.nbytes:
-                start, self.nbytes = last.offset, self.extents.pop().at
-            end = round_up(info.offset + info.nbytes, ALIGNMENT)
-            self.extents.append(
-                Extent(info.path, start, min(end, file_sizes[info.path]) - start, self.nbytes)
-            )
-            self._tensors[key] = Tensor(self.nbytes + info.offset - start, info.shape, info.type)
-            self.nbytes += end - start
-
-    @cached_property
-    def parts(self) -> list["Unit"]:
-        """Every choice of its largest tensors."""
-        keys = sorted(self._infos, key=lambda key: -self._infos[key].nbytes)[:_CUT_TENSORS]
-        return [
-            self._part(chosen)
-            for count in range(len(keys))
-            for chosen in combinations(keys, count + 1)
-        ]
-
-    def cut(self, most: int) -> tuple["Unit | None", "Unit | None"]:
-        """Its largest part of up to `most` bytes, and the rest. Either may be all of it."""
-        if self.nbytes <= most:
-            return self, None
-        if most not in self._cuts:
-            part = max(
-                (each for each in self.parts if each.nbytes <= most),
-                key=lambda each: each.nbytes,
-                default=None,
-            )
-            self._cuts[most] = (
-                part,
-                self._part(self._infos.keys() - part._infos.keys()) if part else self,
-            )
-        return self._cuts[most]
-
-    def _part(self, keys: Iterable[str]) -> "Unit":
-        return Unit(self.name, {key: self._infos[key] for key in keys}, self._file_sizes)
+        self.extents: list[Extent] = []
+        self._infos = tensors
+        self._file_sizes = file_sizes
+        self._tensors: dict[str, Tensor] = {}  # Their addresses count from the unit's start.
+        self._splits: dict[int, Split] = {}
+        for key in sorted(tensors, key=lambda key: (tensors[key].path, tensors[key].offset)):
+            self._append_tensor(key, tensors[key])
 
     def tensors(self, address: int = 0) -> dict[str, Tensor]:
-        """Views of a copy of the unit that starts at `address`."""
+        """Returns views of the tensors in a copy of the unit that starts at `address`."""
         return {
-            key: Tensor(address + at, shape, kind)
-            for key, (at, shape, kind) in self._tensors.items()
+            key: Tensor(address + offset, shape, tensor_type)
+            for key, (offset, shape, tensor_type) in self._tensors.items()
         }
 
     def device_ranges(
         self, memory: Tensor, span: range | None = None
     ) -> list[tuple[Path, int, int, Tensor]]:
-        """The reads that make a copy of the unit, or of an aligned span of it, at the start of `memory`."""
-        span, reads = span or range(self.nbytes), []
-        for path, offset, nbytes, at in self.extents:
-            start = max(at, span.start)
-            if (size := min(at + nbytes, span.stop) - start) > 0:
-                reads.append(
-                    (
-                        path,
-                        offset + start - at,
-                        size,
-                        memory.view(start, (round_up(size, ALIGNMENT),)),
-                    )
-                )
+        """Lists the reads that copy the unit, or only an aligned span of its bytes, to the device.
+
+        The unit's first byte belongs at the start of `memory`. Each read is a path, a file offset,
+        a size and a target, as a reader takes them.
+        """
+        span = span or range(self.nbytes)
+        reads = []
+        for path, file_offset, extent_bytes, unit_offset in self.extents:
+            start = max(unit_offset, span.start)
+            nbytes = min(unit_offset + extent_bytes, span.stop) - start
+            if nbytes > 0:
+                target = memory.view(start, (round_up(nbytes, ALIGNMENT),))
+                reads.append((path, file_offset + start - unit_offset, nbytes, target))
         return reads
 
     def host_ranges(self, memory: Array) -> list[tuple[Path, int, int, Array]]:
-        return [(path, offset, nbytes, memory[at:]) for path, offset, nbytes, at in self.extents]
+        """Lists the reads that copy the unit to the start of `memory`, one for each extent."""
+        return [
+            (path, file_offset, nbytes, memory[unit_offset:])
+            for path, file_offset, nbytes, unit_offset in self.extents
+        ]
+
+    @cached_property
+    def candidate_parts(self) -> list["Unit"]:
+        """Lists every combination of the unit's largest tensors, each as a unit."""
+        largest_first = sorted(self._infos, key=lambda key: -self._infos[key].nbytes)
+        keys = largest_first[:_SPLIT_TENSORS]
+        parts = []
+        for count in range(1, len(keys) + 1):
+            for chosen_keys in combinations(keys, count):
+                parts.append(self._subset(chosen_keys))
+        return parts
+
+    def split(self, max_part_bytes: int) -> Split:
+        """Splits the unit into its largest part of up to `max_part_bytes`, and the rest.
+
+        The same limit always gives the same objects.
+        """
+        if self.nbytes <= max_part_bytes:
+            return Split(part=self, rest=None)
+        if max_part_bytes not in self._splits:
+            self._splits[max_part_bytes] = self._find_split(max_part_bytes)
+        return self._splits[max_part_bytes]
+
+    def _find_split(self, max_part_bytes: int) -> Split:
+        small_enough = [part for part in self.candidate_parts if part.nbytes <= max_part_bytes]
+        if not small_enough:
+            return Split(part=None, rest=self)
+        part = max(small_enough, key=lambda part: part.nbytes)
+        rest = self._subset(self._infos.keys() - part._infos.keys())
+        return Split(part, rest)
+
+    def _subset(self, keys: Iterable[str]) -> "Unit":
+        infos = {key: self._infos[key] for key in keys}
+        return Unit(self.name, infos, self._file_sizes)
+
+    def _append_tensor(self, key: str, info: TensorInfo) -> None:
+        """Adds the next tensor in file order. It joins the last extent if it touches that."""
+        file_start = info.offset - info.offset % ALIGNMENT
+        file_end = round_up(info.offset + info.nbytes, ALIGNMENT)
+        unit_offset = self.nbytes
+        if self.extents:
+            last = self.extents[-1]
+            if last.path == info.path and file_start <= last.file_offset + last.nbytes:
+                self.extents.pop()
+                file_start = last.file_offset
+                unit_offset = last.unit_offset
+
+        readable_bytes = min(file_end, self._file_sizes[info.path]) - file_start
+        self.extents.append(Extent(info.path, file_start, readable_bytes, unit_offset))
+        address = unit_offset + info.offset - file_start
+        self._tensors[key] = Tensor(address, info.shape, info.type)
+        self.nbytes = unit_offset + file_end - file_start

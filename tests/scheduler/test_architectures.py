@@ -1,8 +1,9 @@
-"""Answers survive company, preemption, rejected drafts and reused prefixes."""
+"""Answers survive batching, preemption, rejected drafts and cached prefixes."""
 
+import functools
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -27,42 +28,68 @@ from tests.support.program import ntx
 from tests.support.requests import (
     CONTEXT,
     PROMPTS,
+    answer_after_restart,
     assert_same,
-    cached_after_restart,
     finish,
     generations,
 )
 from tests.support.strict import assert_greedy
 
+MAX_TOKENS = 36
+MAX_SEQS = 4
 
-def answers(path, greedy=False):
+
+def long_requests(path, greedy=False):
+    """Makes requests that ignore stop tokens, so that together they outgrow the KV cache."""
     prompts = PROMPTS[:5]
-    endless = (
-        [generations(path, [each], 36)[0] for each in prompts]
-        if greedy
-        else generations(path, prompts, 36)
-    )
-    for answer in endless:
-        answer.stop_ids = frozenset()  # so that they outgrow the cache
-    return endless
+    if greedy:  # The first request of each call is greedy.
+        requests = [generations(path, [prompt], MAX_TOKENS)[0] for prompt in prompts]
+    else:
+        requests = generations(path, prompts, MAX_TOKENS)
+    for request in requests:
+        request.stop_ids = frozenset()
+    return requests
+
+
+@contextmanager
+def crowded_engine(path, backend, drafter, max_checkpoints):
+    """Yields an engine loop with too few KV pages. As `model`, the drafter is the same file."""
+    nodes = None if drafter == "none" else 12
+    if drafter == "model":
+        drafter = Decoder(open_gguf(path))
+    options = {
+        "context": CONTEXT,
+        "sequences": MAX_SEQS,
+        "shared_pages": 9,
+        "prefill_rows": 0,
+        "speculative": SpeculativeConfig(drafter, nodes),
+    }
+    policy = CheckpointPolicy(max_checkpoints, for_turns=True)
+    with load_drafted(path, backend, **options) as (runner, speculator):
+        prefix_cache = PrefixCache(
+            runner.pages, runner.kv, spill_pages=40, checkpoint_policy=policy
+        )
+        yield EngineLoop(runner, speculator, Reporter(), prefix_cache)
 
 
 @pytest.fixture(scope="module")
 def alone(steady_file_of):
-    known = {}
+    """Gives a function from an architecture to its finished requests, each run on its own."""
 
-    def of(name):
-        if name not in known:
-            with load_drafted(steady_file_of(name), context=CONTEXT) as (runner, _):
-                for answer in known.setdefault(name, answers(steady_file_of(name))):
-                    EngineLoop(runner, None, Reporter()).complete([answer])
-        return known[name]
+    @functools.cache
+    def run_alone(name):
+        path = steady_file_of(name)
+        requests = long_requests(path)
+        with load(path, context=CONTEXT) as runner:
+            for request in requests:
+                EngineLoop(runner, None, Reporter()).complete([request])
+        return requests
 
-    return of
+    return run_alone
 
 
 @pytest.mark.parametrize(
-    ("name", "drafter", "states"),
+    ("name", "drafter", "max_checkpoints"),
     [
         *((name, "model", 9) for name in SHAPES),
         ("qwen35", "none", 0),
@@ -72,132 +99,119 @@ def alone(steady_file_of):
         ("glm4moe", "mtp", 0),
     ],
 )
-def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter, states):
+def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter, max_checkpoints):
     path = steady_file_of(name)
-    speculative = SpeculativeConfig(
-        Decoder(open_gguf(path)) if drafter == "model" else drafter,
-        None if drafter == "none" else 12,
-    )
-    options = {
-        "context": CONTEXT,
-        "sequences": 4,
-        "shared_pages": 9,
-        "prefill_rows": 0,
-        "speculative": speculative,
-    }
-    with load_drafted(path, DeferredBackend(0), **options) as (runner, speculator):
-        prefixes = PrefixCache(runner.pages, runner.kv, 40, None, CheckpointPolicy(states, True))
-        engine = EngineLoop(runner, speculator, Reporter(), prefixes)
+    with crowded_engine(path, DeferredBackend(0), drafter, max_checkpoints) as engine:
         for _ in range(2):
-            assert_same(finish(engine, answers(path)), alone(name))
+            assert_same(finish(engine, long_requests(path)), alone(name))
         assert engine.preemptions
-        assert len(runner.pages.free_slots) == 4 * runner.pages.is_recurrent
+        pool = engine.runner.pages
+        assert len(pool.free_slots) == (MAX_SEQS if pool.is_recurrent else 0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
-    """Each row of a batch is rounded to FP16 there, so an answer may part from plain decoding at a near tie.
+    """A GPU rounds a batch's rows to FP16, so an answer may leave plain decoding at a near tie.
 
     The answers are greedy, so that the logits show how near the tie was.
     """
     path = steady_file_of(name)
-    options = {
-        "sequences": 4,
-        "shared_pages": 9,
-        "prefill_rows": 0,
-        "speculative": SpeculativeConfig(Decoder(open_gguf(path)), 12),
-    }
-    with load_drafted(path, "gpu", context=CONTEXT, **options) as (runner, speculator):
-        engine = EngineLoop(
-            runner,
-            speculator,
-            Reporter(),
-            PrefixCache(runner.pages, runner.kv, 40, None, CheckpointPolicy(9, True)),
-        )
-        found = [answer for _ in range(2) for answer in finish(engine, answers(path, greedy=True))]
+    requests = []
+    with crowded_engine(path, "gpu", "model", max_checkpoints=9) as engine:
+        for _ in range(2):
+            requests += finish(engine, long_requests(path, greedy=True))
         assert engine.preemptions
     with load(path, "gpu", context=CONTEXT) as reference:
-        for answer in found:
-            assert len(answer.output_ids) == 36
-            prompt = answer.token_ids[: answer.prompt_tokens]
-            assert_greedy(reference, prompt, answer.output_ids, answer.logprobs, margin=0.03)
+        for request in requests:
+            assert len(request.output_ids) == MAX_TOKENS
+            prompt = request.token_ids[: request.prompt_tokens]
+            assert_greedy(reference, prompt, request.output_ids, request.logprobs, margin=0.03)
 
 
-def test_a_recurrent_model_accepts_its_own_guesses(steady_file_of, alone):
+def test_a_recurrent_model_accepts_its_self_draft(steady_file_of, alone):
     path = steady_file_of("qwen35")
-    with load_drafted(path, context=CONTEXT, speculative=SpeculativeConfig("self", 16)) as (
-        runner,
-        speculator,
-    ):
-        (engine := EngineLoop(runner, speculator, Reporter())).complete(one := answers(path)[:1])
-    assert_same(one, alone("qwen35")[:1])
+    requests = long_requests(path)[:1]
+    speculative = SpeculativeConfig("self", 16)
+    with load_drafted(path, context=CONTEXT, speculative=speculative) as (runner, speculator):
+        engine = EngineLoop(runner, speculator, Reporter())
+        engine.complete(requests)
+    assert_same(requests, alone("qwen35")[:1])
     assert engine.decode.tokens > 3 * engine.decode.passes
 
 
-def test_a_recurrent_model_resumes_from_the_nearest_saved_state(steady_file_of):
-    path, text = steady_file_of("qwen35moe"), random_tokens(700)
+def test_a_recurrent_model_resumes_from_the_nearest_checkpoint(steady_file_of):
+    path = steady_file_of("qwen35moe")
+    context = 1024
+    text = random_tokens(700)
+    runtime = Runtime(Settings(model=str(path), context=context, backend="cpu"), Reporter())
 
-    def answer(engine, prompt):
-        return finish(engine, generations(path, [prompt], 5, 1024))[0]
+    def new_request(prompt):
+        (request,) = generations(path, [prompt], 5, context=context)
+        return request
 
-    with (
-        Runtime(Settings(model=str(path), context=1024, backend="cpu"), Reporter()).engine(
-            InteractiveWorkload(2)
-        ) as engine,
-        load_drafted(path, context=1024) as (fresh, _),
-    ):
-        turn = answer(engine, text).token_ids
-        for prompt, cached in (
-            ([*turn, 5, 6], 704),  # all that it has read of the last turn
+    with runtime.engine(InteractiveWorkload(2)) as engine, load(path, context=context) as uncached:
+        first_turn = new_request(text)
+        finish(engine, [first_turn])
+        for prompt, cached_tokens in (
+            ([*first_turn.token_ids, 5, 6], 704),  # This resumes after the first turn's answer.
             ([*text[:-2], 5, 6], 692),
             ([*text[:660], 299], 636),
             ([*text[:300], 299], 188),
-            ([*text[:300], 298], 300),  # where the last one parted
+            ([*text[:300], 298], 300),  # This resumes where the previous prompt diverged.
         ):
-            assert (ours := answer(engine, prompt)).cached_tokens == cached
-            EngineLoop(fresh, None, Reporter()).complete(
-                expected := generations(path, [prompt], 5, 1024)
-            )
-            assert_same([ours], expected)
+            request = new_request(prompt)
+            finish(engine, [request])
+            assert request.cached_tokens == cached_tokens
+            expected = new_request(prompt)
+            EngineLoop(uncached, None, Reporter()).complete([expected])
+            assert_same([request], [expected])
 
 
-def test_states_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_file_of, tmp_path):
-    path, cache = steady_file_of("qwen35"), DiskCacheConfig(tmp_path, 16 * MIB)
-    first, again = (cached_after_restart(path, cache) for _ in range(2))
-    assert (first.cached_tokens, again.cached_tokens) == (0, len(PROMPTS[-1]) - 8)
+def test_checkpoints_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_file_of, tmp_path):
+    path = steady_file_of("qwen35")
+    cache = DiskCacheConfig(tmp_path, 16 * MIB)
+    first = answer_after_restart(path, cache)
+    again = answer_after_restart(path, cache)
+    assert first.cached_tokens == 0
+    assert again.cached_tokens == len(PROMPTS[-1]) - 8
+
+    # Only the row of a checkpoint has more than a page of tokens.
+    checkpoint_ids = "SELECT id FROM pages WHERE length(tokens) > 64"
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as db, db:
-        db.execute(
-            "UPDATE contents SET crc = 0 WHERE id IN (SELECT id FROM pages WHERE length(tokens) > 64)"
-        )
-    assert (damaged := cached_after_restart(path, cache)).cached_tokens == 0
+        db.execute(f"UPDATE contents SET crc = 0 WHERE id IN ({checkpoint_ids})")
+    damaged = answer_after_restart(path, cache)
+    assert damaged.cached_tokens == 0
     assert_same([again, damaged], [first, first])
 
 
-def test_sequences_are_as_many_as_their_states_have_room_for(steady_file_of):
-    def sequences(vram):
-        runtime = Runtime(
-            Settings(model=str(steady_file_of("qwen35")), context=256, vram=vram, backend="cpu"),
-            Reporter(),
-        )
-        with runtime.planned(InteractiveWorkload(256)) as (_, plan, _):
-            assert plan.vram_bytes <= plan.vram_budget and plan.is_resident
+def test_vram_for_recurrent_states_limits_the_number_of_sequences(steady_file_of):
+    path = steady_file_of("qwen35")
+
+    def max_seqs(vram):
+        settings = Settings(model=str(path), context=256, vram=vram, backend="cpu")
+        with Runtime(settings, Reporter()).planned(InteractiveWorkload(256)) as (_, plan, _):
+            assert plan.vram_bytes <= plan.vram_budget
+            assert plan.is_resident
             return plan.capacity.sequences
 
-    assert 1 < sequences("8MiB") < sequences("32MiB") < sequences("1GiB") == 256
+    assert 1 < max_seqs("8MiB") < max_seqs("32MiB") < max_seqs("1GiB") == 256
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_commands_and_the_python_api_agree(steady_file_of, name, tmp_path):
-    path, common = steady_file_of(name), ["-t", 0, "-n", 8, "-c", 128]
-    draft = "mtp" if SHAPES[name].with_mtp else "lookup"
-    printed = json.loads(
-        ntx("generate", "-m", path, "-p", "Hi", "--json", "--draft", draft, *common).stdout
-    )
+    path = steady_file_of(name)
+    options = ["-m", path, "-t", 0, "-n", 8, "-c", 128]
     with LLM(path, context=128, backend="cpu") as llm:
-        chat = llm.chat(
-            [{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, max_tokens=8)
-        )
-    (tmp_path / "in.txt").write_text("Hi\nHo\n")
-    ntx("batch", "-m", path, tmp_path / "in.txt", "-o", out := tmp_path / "out.jsonl", *common)
-    assert printed["tokens"] == chat.tokens and chat.text == texts(out)[1]
+        messages = [{"role": "user", "content": "Hi"}]
+        completion = llm.chat(messages, SamplingParams(temperature=0, max_tokens=8))
+
+    draft = "mtp" if SHAPES[name].with_mtp else "lookup"
+    generated = ntx("generate", "-p", "Hi", "--json", "--draft", draft, *options)
+    assert json.loads(generated.stdout)["tokens"] == completion.tokens
+
+    input_file = tmp_path / "in.txt"
+    output_file = tmp_path / "out.jsonl"
+    input_file.write_text("Hi\nHo\n")
+    ntx("batch", input_file, "-o", output_file, *options)
+    assert texts(output_file)[1] == completion.text

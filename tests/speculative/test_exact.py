@@ -1,6 +1,6 @@
-"""Whatever guesses, the answers are those of plain decoding."""
+"""Whichever drafter runs, the answers are those of plain decoding."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -8,7 +8,9 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
+from ntx_gds.runner.stats import PhaseStats
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
@@ -19,64 +21,90 @@ from tests.support.strict import assert_greedy
 from tests.support.tiny import write_tiny
 
 CONTEXT = 64
-SETTINGS = [
-    SamplerConfig(0),
-    SamplerConfig(0.7, seed=1),
-    SamplerConfig(0, repeat_penalty=1.5),
-    SamplerConfig(1.2, 0, 1.0, 0.0, repeat_penalty=0.7, seed=2),
-]
+GREEDY = SamplerConfig(temperature=0)
+SEEDED = SamplerConfig(temperature=0.7, seed=1)
+PENALISED = SamplerConfig(temperature=0, repeat_penalty=1.5)
+UNFILTERED = SamplerConfig(
+    temperature=1.2, top_k=0, top_p=1.0, min_p=0.0, repeat_penalty=0.7, seed=2
+)
 
 
-def most(model):
+class Prompt(NamedTuple):
+    tokens: list
+    config: SamplerConfig
+    max_tokens: int | None = None
+    stops: tuple = ()
+
+
+class Result(NamedTuple):
+    requests: list
+    decode: PhaseStats
+    plan: Plan
+
+
+def nine_tenths(model):
+    """Returns a VRAM budget in which a self-draft's 4-bit copies fit."""
     return model.head.nbytes + sum(unit.nbytes for unit in model.units) * 9 // 10
 
 
-def least(model):
+def few_units(model):
+    """Returns a VRAM budget in which they do not."""
     return model.head.nbytes + 5 * max(unit.nbytes for unit in model.units) // 2
 
 
-def answer(path, requests, drafter="none", nodes=None, backend="cpu", context=CONTEXT, **options):
-    """A request is a prompt, settings, a limit and stop strings."""
-    speculative = SpeculativeConfig(
-        drafter if isinstance(drafter, str) else Decoder(open_gguf(drafter)), nodes
-    )
-    with load_drafted(path, backend, speculative=speculative, context=context, **options) as (
-        runner,
-        speculator,
-    ):
-        tokenizer, pages = load_tokenizer(runner.model.file), len(runner.pages.free)
-        answers = [
-            GenerationRequest(prompt, tokenizer, settings, context, *rest)
-            for prompt, settings, *rest in requests
+def generate(path, prompts, drafter="none", nodes=None, backend="cpu", context=CONTEXT, **options):
+    """Answers the prompts together. `drafter` is a method's name, or a draft model's path."""
+    if not isinstance(drafter, str):
+        drafter = Decoder(open_gguf(drafter))
+    speculative = SpeculativeConfig(drafter, nodes)
+    loaded = load_drafted(path, backend, speculative=speculative, context=context, **options)
+    with loaded as (runner, speculator):
+        tokenizer = load_tokenizer(runner.model.file)
+        free_pages = len(runner.pages.free)
+        requests = [
+            GenerationRequest(tokens, tokenizer, config, context, max_tokens, stops)
+            for tokens, config, max_tokens, stops in prompts
         ]
         engine = EngineLoop(runner, speculator, Reporter())
-        engine.complete(answers)
-        assert len(runner.pages.free) == pages
-        return answers, engine.decode, runner.plan
+        engine.complete(requests)
+        assert len(runner.pages.free) == free_pages
+        return Result(requests, engine.decode, runner.plan)
 
 
-def outcome(answers):
-    return [(each.output_ids, each.read(), each.finish_reason) for each in answers]
+def read_answers(result):
+    """Returns each request's tokens, text and finish reason. The text can be read only once."""
+    return [
+        (request.output_ids, request.read(), request.finish_reason) for request in result.requests
+    ]
 
 
 @pytest.fixture(scope="module")
 def plain(models):
-    """Answers that end at a limit, at the end of the context, and at a stop string."""
-    requests = [
-        (random_tokens(5 + 9 * n, n) * 2, s, limit)
-        for n, (s, limit) in enumerate(zip(SETTINGS, [30, 23, 99], strict=False))
+    """Gives prompts, their plain answers and the log-probabilities of those.
+
+    The answers end at a limit, at the end of the context, and at a stop string.
+    """
+    first = Prompt(random_tokens(5, 0) * 2, GREEDY, max_tokens=30)
+    (request,) = generate(models["target"], [first]).requests
+    letters = [letter for letter in request.read() if letter.isascii()]
+    stop = letters[len(letters) // 2]
+    prompts = [
+        first,
+        Prompt(random_tokens(14, 1) * 2, SEEDED, max_tokens=23),
+        Prompt(random_tokens(23, 2) * 2, PENALISED, max_tokens=99),
+        Prompt([1, 2, 3], UNFILTERED, max_tokens=20),
+        Prompt([7] * 9, UNFILTERED, max_tokens=1),
+        first._replace(stops=(stop,)),
+        Prompt([4], GREEDY, max_tokens=0),
     ]
-    requests += [([1, 2, 3], SETTINGS[3], 20), ([7] * 9, SETTINGS[3], 1), ([4], SETTINGS[0], 0)]
-    letters = [c for c in answer(models["target"], requests[:1])[0][0].read() if c.isascii()]
-    requests[-1:-1] = [(*requests[0], [letters[len(letters) // 2]])]
-    answers, _, _ = answer(models["target"], requests)
-    assert {each.finish_reason for each in answers} == {"stop", "length"}
-    return requests, outcome(answers), [each.logprobs for each in answers]
+    result = generate(models["target"], prompts)
+    assert {request.finish_reason for request in result.requests} == {"stop", "length"}
+    return prompts, read_answers(result), [request.logprobs for request in result.requests]
 
 
-@pytest.mark.parametrize("sequences", [1, 3])
+@pytest.mark.parametrize("max_seqs", [1, 3])
 @pytest.mark.parametrize(
-    ("drafter", "nodes", "room", "least_per_pass"),
+    ("drafter", "nodes", "vram", "min_tokens_per_pass"),
     [
         ("none", None, None, 1),
         ("lookup", 8, None, 1),
@@ -84,77 +112,77 @@ def plain(models):
         ("close", 70, half, 2.5),
         ("close", None, half, 1),
         ("useless", 20, None, 1),
-        ("self", 12, most, 3),
-        ("self", 12, least, 1),
+        ("self", 12, nine_tenths, 3),
+        ("self", 12, few_units, 1),
     ],
 )
 def test_any_drafter_gives_the_plain_answers(
-    models, plain, sequences, drafter, nodes, room, least_per_pass
+    models, plain, max_seqs, drafter, nodes, vram, min_tokens_per_pass
 ):
-    requests, expected, logprobs = plain
-    answers, meter, plan = answer(
-        models["target"],
-        requests,
-        models.get(drafter, drafter),
-        nodes,
-        room=room,
-        ram=0,
-        sequences=sequences,
+    prompts, plain_answers, plain_logprobs = plain
+    drafter = models.get(drafter, drafter)
+    result = generate(
+        models["target"], prompts, drafter, nodes, room=vram, ram=0, sequences=max_seqs
     )
-    assert outcome(answers) == expected
-    assert [each.logprobs for each in answers] == [
-        pytest.approx(each, abs=5e-3) for each in logprobs
-    ]
-    assert meter.tokens_per_pass >= least_per_pass
-    assert bool(plan.placement.copy_bytes) == (room is most)
+    assert read_answers(result) == plain_answers
+    for request, logprobs in zip(result.requests, plain_logprobs, strict=True):
+        assert request.logprobs == pytest.approx(logprobs, abs=5e-3)
+    assert result.decode.tokens_per_pass >= min_tokens_per_pass
+    assert bool(result.plan.placement.copy_bytes) == (vram is nine_tenths)
 
 
 @pytest.mark.parametrize("drafter", ["close", "self"])
 @pytest.mark.parametrize("backend", [GPU])
-def test_on_the_gpu_answers_part_only_at_near_ties(tmp_path, backend, drafter):
+def test_on_the_gpu_answers_diverge_only_at_near_ties(tmp_path, backend, drafter):
     sizes = {"n_embd": 1024, "heads": 16, "n_ff": 4096, "types": Type.F16}
-    target, close = (
-        write_tiny(tmp_path / f"{layers}.gguf", layers=layers, **sizes) for layers in (8, 7)
+    target = write_tiny(tmp_path / "target.gguf", layers=8, **sizes)
+    if drafter == "close":
+        drafter = write_tiny(tmp_path / "close.gguf", layers=7, **sizes)
+    prompts = []
+    for seed in range(4):
+        config = SamplerConfig(temperature=0, repeat_penalty=1 + seed % 2)
+        prompts.append(Prompt(random_tokens(9, seed), config, max_tokens=40))
+
+    result = generate(
+        target, prompts, drafter, nodes=100, backend=backend, room=nine_tenths, ram=0, sequences=2
     )
-    requests = [
-        (random_tokens(9, n), replace(SETTINGS[0], repeat_penalty=1 + n % 2), 40) for n in range(4)
-    ]
-    drafter = close if drafter == "close" else drafter
-    found, meter, _ = answer(target, requests, drafter, 100, backend, room=most, ram=0, sequences=2)
+
     with load(target, backend, context=CONTEXT) as reference:
-        for (prompt, settings, limit), ours in zip(requests, found, strict=True):
-            stopped_by = ours.stop_ids if ours.finish_reason == "stop" else ()
-            assert stopped_by or len(ours.output_ids) == limit
-            penalty = settings.repeat_penalty
+        for prompt, request in zip(prompts, result.requests, strict=True):
+            stopped_by = request.stop_ids if request.finish_reason == "stop" else ()
+            assert stopped_by or len(request.output_ids) == prompt.max_tokens
             assert_greedy(
                 reference,
-                prompt,
-                ours.output_ids,
-                ours.logprobs,
-                repeat_penalty=penalty,
+                prompt.tokens,
+                request.output_ids,
+                request.logprobs,
+                repeat_penalty=prompt.config.repeat_penalty,
                 stopped_by=stopped_by,
             )
-    assert sum(len(ours.output_ids) for ours in found) > 60 and meter.tokens_per_pass > 4
+    assert sum(len(request.output_ids) for request in result.requests) > 60
+    assert result.decode.tokens_per_pass > 4
 
 
 @pytest.mark.parametrize("padded", ["target", "draft"])
 def test_vocabularies_may_differ_by_padding(tmp_path, padded):
     rows = np.random.default_rng(0).normal(0, 0.1, (320, 256))
-    extra = {"token_embd.weight": rows * 10, "output.weight": rows[::-1]}
-    paths = {
-        n: write_tiny(tmp_path / f"{n}.gguf", layers=1, extra=extra if n == padded else None)
-        for n in ("target", "draft")
-    }
-    requests = [
-        ([1, 2, 310 if padded == "target" else 3], SamplerConfig(1.0, 0, 1.0, 0.0, seed=0), 40)
-    ]
-    expected = outcome(answer(paths["target"], requests)[0])
-    assert outcome(answer(paths["target"], requests, paths["draft"], 64)[0]) == expected
+    padded_tensors = {"token_embd.weight": rows * 10, "output.weight": rows[::-1]}
+    paths = {}
+    for role in ("target", "draft"):
+        extra = padded_tensors if role == padded else None
+        paths[role] = write_tiny(tmp_path / f"{role}.gguf", layers=1, extra=extra)
+    last_token = 310 if padded == "target" else 3  # Only a padded model has token 310.
+    config = SamplerConfig(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=0)
+    prompts = [Prompt([1, 2, last_token], config, max_tokens=40)]
+
+    plain = generate(paths["target"], prompts)
+    drafted = generate(paths["target"], prompts, paths["draft"], nodes=64)
+    assert read_answers(drafted) == read_answers(plain)
 
 
 def test_a_full_context_fits_the_plan(models):
-    requests = [(random_tokens(599), SETTINGS[0]), (random_tokens(590), SETTINGS[0])]
-    answers, _, _ = answer(
-        models["target"], requests, models["close"], 256, context=600, room=half, sequences=2
+    prompts = [Prompt(random_tokens(599), GREEDY), Prompt(random_tokens(590), GREEDY)]
+    result = generate(
+        models["target"], prompts, models["close"], nodes=256, context=600, room=half, sequences=2
     )
-    assert [len(each.token_ids) for each in answers] == [600, 600]
+    assert [len(request.token_ids) for request in result.requests] == [600, 600]

@@ -1,4 +1,4 @@
-"""Multi-token-prediction layers."""
+"""These tests compare the MTP drafter with the multi-token prediction layer of transformers."""
 
 from dataclasses import replace
 
@@ -17,85 +17,108 @@ from tests.support.requests import generations
 from tests.support.tiny import write_tiny
 from tests.support.twins import filled, qwen_values, read_layers, translate, twin
 
-_OWN = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "shared_head_norm": "post_norm"}
+# This maps GGUF's names for the MTP layer's own tensors to those of transformers.
+HF_NAMES = {
+    "enorm": "enorm",
+    "hnorm": "hnorm",
+    "eh_proj": "eh_proj",
+    "shared_head_norm": "post_norm",
+}
 
 
-def their_logits(path, shape):
-    """Gives a function from a text and guesses after it to the logits for the next guess."""
-    model, tensors = twin(path, shape), read_layers(path)[shape.layers]
-    base, last = model.model, shape.layers - 1
-    state = {f"mtp_block.{name}": values for name, values in translate(tensors, shape).items()}
-    for ours, theirs in _OWN.items():
-        values = tensors[name := f"nextn.{ours}.weight"]
-        state[f"{theirs}.weight"] = (
-            qwen_values(name, values, shape) if "qwen" in shape.arch else values
-        )
-    layer = filled(MtpLayer(model.config, type(base.layers[last]), type(base.norm), last), state)
+class ReferenceMtp:
+    """Runs a file's model and its MTP layer in transformers."""
 
-    def logits(text, guesses):
-        hidden = base(torch.tensor([text[:-1]])).last_hidden_state
-        for count in range(len(guesses) + 1):
-            embedded = base.embed_tokens(torch.tensor([[*text[1:], *guesses[:count]]]))
-            positions = torch.arange(length := embedded.shape[1])[None]
-            mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
-            turns = base.rotary_emb(
-                hidden, positions.expand(3, 1, -1) if "qwen" in shape.arch else positions
-            )
-            out = layer(embedded, hidden, turns, mask, positions, None)[:, -1:]
-            hidden = torch.cat([hidden, out], dim=1)
-        return model.lm_head(out)[0, 0].numpy()
+    def __init__(self, path, shape):
+        self._model = twin(path, shape)
+        self._is_qwen = "qwen" in shape.arch
+        tensors = read_layers(path)[shape.layers]
+        state = {f"mtp_block.{name}": values for name, values in translate(tensors, shape).items()}
+        for gguf_name, hf_name in HF_NAMES.items():
+            name = f"nextn.{gguf_name}.weight"
+            values = tensors[name]
+            if self._is_qwen:
+                values = qwen_values(name, values, shape)
+            state[f"{hf_name}.weight"] = values
 
-    return logits
+        decoder = self._model.model
+        last = shape.layers - 1
+        layer = MtpLayer(self._model.config, type(decoder.layers[last]), type(decoder.norm), last)
+        self._layer = filled(layer, state)
+
+    def logits(self, token_ids, draft_tokens):
+        """Returns the logits for the draft token that follows the text and `draft_tokens`."""
+        decoder = self._model.model
+        hidden = decoder(torch.tensor([token_ids[:-1]])).last_hidden_state
+        for depth in range(len(draft_tokens) + 1):
+            next_tokens = token_ids[1:] + draft_tokens[:depth]
+            length = len(next_tokens)
+            embedded = decoder.embed_tokens(torch.tensor([next_tokens]))
+            positions = torch.arange(length)[None]
+            causal_mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
+            rope_positions = positions.expand(3, 1, -1) if self._is_qwen else positions
+            rope = decoder.rotary_emb(hidden, rope_positions)
+            output = self._layer(embedded, hidden, rope, causal_mask, positions, None)[:, -1:]
+            hidden = torch.cat([hidden, output], dim=1)
+        return self._model.lm_head(output)[0, 0].numpy()
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "glm4moe", "deepseek2"])
-def test_guesses_equal_transformers_at_every_level_and_after_accepted_ones(
+def test_draft_logits_equal_transformers_at_every_level_and_after_accepted_tokens(
     tmp_path, monkeypatch, name
 ):
-    shape, seen, odds = replace(steady(name), with_mtp=True), [], MtpDrafter._odds
+    shape = replace(steady(name), with_mtp=True)
     path = write_tiny(tmp_path / "m.gguf", shape)
-
-    def spy(draft, node, shortlist, generation):
-        seen.append((list(generation.token_ids), node.path(), shortlist))
-        ahead = answer.token_ids[len(generation.token_ids) + node.depth :]
-        return (
-            {ahead[0]: 0.6, (ahead[0] + 1) % 200: 0.3}
-            if ahead
-            else odds(draft, node, shortlist, generation)
-        )
-
+    prompt = random_tokens(30)
+    (plain,) = generations(path, [prompt], 12)
     with load(path) as runner:
-        (answer,) = generations(path, [random_tokens(30)], 12)
-        EngineLoop(runner, None, Reporter()).complete([answer])
-    monkeypatch.setattr(MtpDrafter, "_odds", spy)
+        EngineLoop(runner, None, Reporter()).complete([plain])
+
+    seen = []
+    real_draft_probs = MtpDrafter._odds
+
+    def record_and_draft_the_right_token(drafter, node, top_logits, request):
+        seen.append((list(request.token_ids), node.path(), top_logits))
+        position = len(request.token_ids) + node.depth
+        if position >= len(plain.token_ids):
+            return real_draft_probs(drafter, node, top_logits, request)
+        right_token = plain.token_ids[position]
+        wrong_token = (right_token + 1) % 200
+        return {right_token: 0.6, wrong_token: 0.3}
+
+    monkeypatch.setattr(MtpDrafter, "_odds", record_and_draft_the_right_token)
+    (drafted,) = generations(path, [prompt], 12)
     with load_drafted(path, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
-        (engine := EngineLoop(runner, speculator, Reporter())).complete(
-            again := generations(path, [random_tokens(30)], 12)
-        )
-    assert (
-        again[0].output_ids == answer.output_ids and engine.decode.tokens > 2 * engine.decode.passes
-    )
-    expected = their_logits(path, shape)
-    assert max(len(guesses) for _, guesses, _ in seen) >= 2
-    for text, guesses, (tokens, logits, _) in seen:
-        assert error(logits, expected(text, guesses)[tokens]) < 2e-3
+        engine = EngineLoop(runner, speculator, Reporter())
+        engine.complete([drafted])
+
+    assert drafted.output_ids == plain.output_ids
+    assert engine.decode.tokens > 2 * engine.decode.passes
+    assert max(len(draft_tokens) for _, draft_tokens, _ in seen) >= 2
+    reference = ReferenceMtp(path, shape)
+    for token_ids, draft_tokens, top_logits in seen:
+        expected = reference.logits(token_ids, draft_tokens)[top_logits.tokens]
+        assert error(top_logits.logits, expected) < 2e-3
 
 
-def test_they_are_not_read_unless_they_draft(file_of, tmp_path):
-    names = (name for name in VARIANTS["glm4moe"].tensors().items() if name[0].startswith("blk.3."))
-    spoilt = write(
-        tmp_path, "glm4moe", extra={name: np.full(shape, np.nan) for name, shape in names}
-    )
-    with load(spoilt) as runner, load(file_of("glm4moe")) as plain:
-        assert np.array_equal(run(runner, [1, 2, 3]), run(plain, [1, 2, 3]))
-        assert not any(
-            "blk.3." in each.name
-            for each in (*runner.model.units, *runner.model.fixed, *runner.model.expert_layers)
-        )
-        (expected,) = generations(spoilt, [[1, 2, 3]], 8)
-        EngineLoop(plain, None, Reporter()).complete([expected])
-    with load_drafted(spoilt, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
-        EngineLoop(runner, speculator, Reporter()).complete(
-            answers := generations(spoilt, [[1, 2, 3]], 8)
-        )
-    assert answers[0].output_ids == expected.output_ids
+def test_a_damaged_mtp_layer_is_not_read_unless_it_drafts_and_changes_no_answer(file_of, tmp_path):
+    mtp_prefix = "blk.3."
+    nan_tensors = {
+        name: np.full(shape, np.nan)
+        for name, shape in VARIANTS["glm4moe"].tensors().items()
+        if name.startswith(mtp_prefix)
+    }
+    path = write(tmp_path, "glm4moe", extra=nan_tensors)
+    prompt = [1, 2, 3]
+    (expected,) = generations(path, [prompt], 8)
+    with load(path) as damaged, load(file_of("glm4moe")) as intact:
+        assert np.array_equal(run(damaged, prompt), run(intact, prompt))
+        model = damaged.model
+        for weights in [*model.units, *model.fixed, *model.expert_layers]:
+            assert mtp_prefix not in weights.name
+        EngineLoop(intact, None, Reporter()).complete([expected])
+
+    (drafted,) = generations(path, [prompt], 8)
+    with load_drafted(path, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
+        EngineLoop(runner, speculator, Reporter()).complete([drafted])
+    assert drafted.output_ids == expected.output_ids

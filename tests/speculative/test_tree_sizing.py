@@ -1,68 +1,92 @@
-"""Trees, lookup and the sizer, on made-up costs."""
+"""These tests run n-gram lookup on made-up texts, and the tree sizer on made-up costs."""
 
 import random
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
 
-from ntx_gds.speculative.ngram import add_lookups
+from ntx_gds.speculative.ngram import add_ngram_drafts
 from ntx_gds.speculative.tree import Node
 from ntx_gds.speculative.tree_sizing import AcceptanceCalibration, TreeSizer
 
-CHANCES = [1.0, *(1.3 / (rank + 2) for rank in range(255))]  # 7.7 tokens a pass
+MAX_NODES = 256
+DRAFT_S = 0.05
+# A whole tree of the good draft yields 7.7 tokens.
+GOOD_PATH_PROBS = [1.0] + [1.3 / (rank + 2) for rank in range(MAX_NODES - 1)]
+USELESS_PATH_PROBS = [1.0] + [1e-5] * (MAX_NODES - 1)
+
+
+def ngram_tree(token_ids, max_depth):
+    root = Node(token_ids[-1])
+    add_ngram_drafts(root, token_ids, max_depth, calibration=1.0)
+    return root
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_lookups_form_a_tree_of_earlier_text(seed):
+def test_ngram_drafts_form_a_tree_of_earlier_text(seed):
     rng = random.Random(seed)
-    history, depth = [rng.randrange(3) for _ in range(rng.randrange(1, 60))], rng.randrange(1, 9)
-    add_lookups(root := Node(history[-1]), history, depth, 1.0)
+    token_ids = [rng.randrange(3) for _ in range(rng.randrange(1, 60))]
+    max_depth = rng.randrange(1, 9)
+    root = ngram_tree(token_ids, max_depth)
+
     nodes = list(root.best_first())
-    assert [node.path_prob for node in nodes] == sorted(
-        (node.path_prob for node in nodes), reverse=True
-    )
-    assert all(
-        node.parent in nodes[:place] and node.depth <= depth
-        for place, node in enumerate(nodes)
-        if place
-    )
-    assert set(root.children) <= {
-        after for token, after in zip(history, history[1:], strict=False) if token == root.token
-    }
-    assert bool(root.children) == (root.token in history[:-1])
+    path_probs = [node.path_prob for node in nodes]
+    assert path_probs == sorted(path_probs, reverse=True)
+    for index, node in enumerate(nodes[1:], start=1):
+        assert node.parent in nodes[:index]
+        assert node.depth <= max_depth
+    followers = {following for token, following in pairwise(token_ids) if token == root.token}
+    assert set(root.children) <= followers
+    assert bool(root.children) == (root.token in token_ids[:-1])
 
 
-def test_the_longest_match_leads_and_a_loop_goes_round():
-    add_lookups(root := Node(3), [1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3], 2, 1.0)
-    assert [node.path() for node in root.best_first()][1:3] == [[4], [4, 5]]
-    add_lookups(root := Node(2), [1, 2, 1, 2, 1, 2], 5, 1.0)
-    assert list(islice(root.best_first(), 6))[-1].path() == [1, 2, 1, 2, 1]
+def test_the_longest_match_leads():
+    root = ngram_tree([1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3], max_depth=2)
+    paths = [node.path() for node in root.best_first()]
+    assert paths[1:3] == [[4], [4, 5]]
 
 
-@pytest.mark.parametrize("truth", [0.0, 0.4, 1.0])
-def test_trust_finds_the_factor(truth):
-    rng, trust, values = random.Random(0), AcceptanceCalibration(), []
+def test_a_loop_goes_round():
+    root = ngram_tree([1, 2, 1, 2, 1, 2], max_depth=5)
+    best_nodes = list(islice(root.best_first(), 6))
+    assert best_nodes[-1].path() == [1, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("true_factor", [0.0, 0.4, 1.0])
+def test_calibration_finds_the_factor(true_factor):
+    rng = random.Random(0)
+    calibration = AcceptanceCalibration()
+    draft_probs = {0: 0.6, 1: 0.2}
+    true_probs = [0.6 * true_factor, 0.2 * true_factor, 1 - 0.8 * true_factor]
+    factors = []
     for _ in range(2000):
-        trust.learn(
-            {0: 0.6, 1: 0.2}, rng.choices(range(3), [0.6 * truth, 0.2 * truth, 1 - 0.8 * truth])[0]
-        )
-        values.append(trust.value)
-    assert np.mean(values[200:]) == pytest.approx(truth, abs=0.05)
+        (token,) = rng.choices(range(3), true_probs)
+        calibration.update(draft_probs, token)
+        factors.append(calibration.factor)
+    assert np.mean(factors[200:]) == pytest.approx(true_factor, abs=0.05)
 
 
-def simulate(pass_s, chances, draft_s, passes=400):
-    """The rate reached, over that of plain passes."""
-    sizer, tokens, seconds = TreeSizer(256), 0.0, 0.0
-    sizer.times.learn(40, pass_s(40))
-    for _ in range(passes):
-        drafts = sizer.pays
-        rows = sizer.nodes_to_check(chances if drafts else [1.0], 1)
-        sizer.times.learn(rows, pass_s(rows))
-        gained, spent = sum(chances[:rows]), pass_s(rows) + drafts * draft_s
-        sizer.learn(1, gained, spent) if drafts else sizer.rest()
-        tokens, seconds = tokens + gained, seconds + spent
-    return tokens / seconds * pass_s(1)
+def simulated_speedup(pass_s, path_probs, num_passes=400):
+    """Returns the rate that the sizer reaches, as a multiple of the rate of plain passes."""
+    sizer = TreeSizer(MAX_NODES)
+    sizer.pass_times.record(40, pass_s(40))  # This stands for the prefill.
+    total_tokens = 0.0
+    total_s = 0.0
+    for _ in range(num_passes):
+        is_drafting = sizer.drafting_pays
+        num_rows = sizer.nodes_to_verify(path_probs if is_drafting else [1.0], num_requests=1)
+        num_tokens = sum(path_probs[:num_rows])
+        seconds = pass_s(num_rows)
+        sizer.pass_times.record(num_rows, seconds)
+        if is_drafting:
+            seconds += DRAFT_S
+            sizer.record_cycle(1, num_tokens, seconds)
+        else:
+            sizer.earn_retry_credit()
+        total_tokens += num_tokens
+        total_s += seconds
+    return total_tokens / total_s * pass_s(1)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +95,9 @@ def simulate(pass_s, chances, draft_s, passes=400):
     ids=["link", "knee", "cpu"],
 )
 def test_sizing_comes_near_the_best_size_and_gives_up_on_a_useless_draft(pass_s):
-    best = max(sum(CHANCES[:rows]) / (pass_s(rows) + 0.05) for rows in range(1, 257)) * pass_s(1)
-    assert simulate(pass_s, CHANCES, 0.05) > 0.95 * best
-    assert simulate(pass_s, [1.0] + [1e-5] * 255, 0.05) > 0.97
+    best_tok_s = max(
+        sum(GOOD_PATH_PROBS[:rows]) / (pass_s(rows) + DRAFT_S) for rows in range(1, MAX_NODES + 1)
+    )
+    best_speedup = best_tok_s * pass_s(1)
+    assert simulated_speedup(pass_s, GOOD_PATH_PROBS) > 0.95 * best_speedup
+    assert simulated_speedup(pass_s, USELESS_PATH_PROBS) > 0.97

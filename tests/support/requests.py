@@ -13,45 +13,52 @@ from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import random_tokens
 
 CONTEXT = 96
-SETTINGS = [
-    SamplerConfig(0),
-    SamplerConfig(0.7, seed=1),
-    SamplerConfig(0.9, seed=2, presence_penalty=0.5, frequency_penalty=0.3),
+SAMPLER_CONFIGS = [
+    SamplerConfig(temperature=0),
+    SamplerConfig(temperature=0.7, seed=1),
+    SamplerConfig(temperature=0.9, seed=2, presence_penalty=0.5, frequency_penalty=0.3),
 ]
+# The prompts share prefixes of several lengths. Each ends with a repeat, for n-gram lookup.
 PROMPTS = [random_tokens(45)[: 8 + 5 * n] + random_tokens(n, n) * 2 for n in range(9)]
 
 
 def generations(path, prompts=PROMPTS, most=30, context=CONTEXT):
+    """Makes a request for each prompt. They take the sampler configs in turn, greedy first."""
     tokenizer = load_tokenizer(open_gguf(path))
-    return [
-        GenerationRequest(prompt, tokenizer, SETTINGS[n % 3], context, most)
-        for n, prompt in enumerate(prompts)
-    ]
+    requests = []
+    for index, prompt in enumerate(prompts):
+        config = SAMPLER_CONFIGS[index % len(SAMPLER_CONFIGS)]
+        requests.append(GenerationRequest(prompt, tokenizer, config, context, max_tokens=most))
+    return requests
 
 
-def finish(engine, answers):
-    for answer in answers:
-        engine.add(answer)
+def finish(engine, requests):
+    """Runs the requests to their end, and returns them. The prefix cache keeps their pages."""
+    for request in requests:
+        engine.add(request)
     while engine.busy:
         engine.step()
     assert engine.pages_in_use == 0
-    return answers
+    return requests
 
 
-def assert_same(answers, expected, tolerance=0.01):
-    assert [each.output_ids for each in answers] == [each.output_ids for each in expected]
-    for answer, other in zip(answers, expected, strict=True):
-        assert answer.logprobs == pytest.approx(other.logprobs, abs=tolerance)
+def assert_same(requests, expected, tolerance=0.01):
+    """Checks that the tokens are equal, and that their log-probabilities are close."""
+    output_ids = [request.output_ids for request in requests]
+    assert output_ids == [request.output_ids for request in expected]
+    for request, other in zip(requests, expected, strict=True):
+        assert request.logprobs == pytest.approx(other.logprobs, abs=tolerance)
 
 
-def scheduler_for(path, cache=None, reporter=None, **settings):
-    runtime = Runtime(
-        Settings(model=str(path), context=CONTEXT, backend="cpu", **settings),
-        reporter or Reporter(),
-    )
-    return runtime.engine(InteractiveWorkload(4), cache)
+def open_engine(path, prompt_cache=None, reporter=None, **options):
+    """Returns a context manager for an engine loop like that of `serve`, on the CPU backend."""
+    settings = Settings(model=str(path), context=CONTEXT, backend="cpu", **options)
+    runtime = Runtime(settings, reporter or Reporter())
+    return runtime.engine(InteractiveWorkload(4), prompt_cache)
 
 
-def cached_after_restart(path, cache, prompts=PROMPTS[-1:], **options):
-    with scheduler_for(path, cache, **options) as engine:
-        return finish(engine, generations(path, prompts))[0]
+def answer_after_restart(path, prompt_cache, prompt=PROMPTS[-1], **options):
+    """Answers one prompt on a newly loaded model. Returns the finished request."""
+    with open_engine(path, prompt_cache, **options) as engine:
+        (request,) = finish(engine, generations(path, [prompt]))
+    return request

@@ -1,3 +1,5 @@
+"""Placement keeps to its budgets. These tests also cover how the budgets are found and parsed."""
+
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -24,80 +26,89 @@ def footprint(nbytes):
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
-    st.lists(st.integers(1, 900), min_size=1, max_size=40),
-    st.integers(0, 500),
-    st.integers(0, 9000),
-    st.integers(0, 9000),
+    sizes=st.lists(st.integers(1, 900), min_size=1, max_size=40),
+    fixed_bytes=st.integers(0, 500),
+    extra_vram=st.integers(0, 9000),
+    ram=st.integers(0, 9000),
 )
-def test_any_placement_keeps_its_budgets(sizes, fixed, more, ram):
-    vram = least_vram(sizes, fixed, ram, footprint) + more
-    placement = place(sizes, fixed, vram, ram, footprint)
-    assert placement.device_bytes <= vram and placement.bytes_in["ram"] <= ram
-    assert sum(placement.bytes_in.values()) == sum(sizes) + fixed
-    assert all(
-        tier == "vram" or size <= placement.slot_bytes[tier]
-        for size, tier in zip(sizes, placement.tiers, strict=True)
-    )
-    assert (set(placement.tiers) == {"vram"}) == (footprint(sum(sizes) + fixed) <= vram)
+def test_any_placement_keeps_its_budgets(sizes, fixed_bytes, extra_vram, ram):
+    vram = least_vram(sizes, fixed_bytes, ram, footprint) + extra_vram
+    placement = place(sizes, fixed_bytes, vram, ram, footprint)
+    total_bytes = sum(sizes) + fixed_bytes
+    assert placement.device_bytes <= vram
+    assert placement.bytes_in["ram"] <= ram
+    assert sum(placement.bytes_in.values()) == total_bytes
+    for size, tier in zip(sizes, placement.tiers, strict=True):
+        assert tier == "vram" or size <= placement.slot_bytes[tier]
+    is_resident = set(placement.tiers) == {"vram"}
+    assert is_resident == (footprint(total_bytes) <= vram)
 
 
 def test_a_70b_fills_both_budgets_and_interleaves_its_tiers():
-    sizes = [size * MIB for layer in range(80) for size in (83, 436 if layer % 2 else 378)]
-    placement = place(sizes, 822 * MIB, 21 * GIB, 6 * GIB, footprint)
-    assert (
-        21 * GIB - placement.device_bytes < 170 * MIB
-        and 6 * GIB - placement.bytes_in["ram"] < 170 * MIB
-    )
+    sizes = []
+    for layer in range(80):
+        attention_mib = 83
+        feed_forward_mib = 436 if layer % 2 else 378
+        sizes += [attention_mib * MIB, feed_forward_mib * MIB]
+    vram = 21 * GIB
+    ram = 6 * GIB
+    placement = place(sizes, 822 * MIB, vram, ram, footprint)
+
+    assert vram - placement.device_bytes < 170 * MIB
+    assert ram - placement.bytes_in["ram"] < 170 * MIB
+    feed_forward_units = range(1, len(sizes), 2)
     for tier in ("ram", "disk"):
-        large = [i for i, own in enumerate(placement.tiers) if own == tier and i % 2]
-        assert max(b - a for a, b in pairwise(large)) <= 2 * len(sizes) / len(large)
+        units = [unit for unit in feed_forward_units if placement.tiers[unit] == tier]
+        largest_gap = max(following - unit for unit, following in pairwise(units))
+        assert largest_gap <= 2 * len(sizes) / len(units)
 
 
 @pytest.fixture(scope="module")
 def llama_70b(tmp_path_factory):
-    shape, path = (
-        replace(SHAPES["llama-3.1-70b"], rope_factor=0),
-        tmp_path_factory.mktemp("sparse") / "70b.gguf",
-    )
+    shape = replace(SHAPES["llama-3.1-70b"], rope_factor=0)
+    path = tmp_path_factory.mktemp("sparse") / "70b.gguf"
     write_header(path, shape.metadata(), tensor_specs(shape, "Q4_K_M"))
     return Decoder(open_gguf(path))
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)
-@given(st.integers(2 * GIB, 40 * GIB), st.integers(0, 40 * GIB))
-def test_cuts_keep_the_budgets_and_every_tensor_and_never_stream_more(llama_70b, vram, ram):
-    units, limits = llama_70b.units, (llama_70b.fixed_bytes, vram, ram, footprint)
-    whole, cut = place([unit.nbytes for unit in units], *limits), place_split(units, *limits)
-    assert (
-        cut.device_bytes <= vram
-        and cut.bytes_in["ram"] <= ram
-        and cut.bytes_in["disk"] <= whole.bytes_in["disk"]
-    )
-    held = Counter(vram=llama_70b.fixed_bytes)
-    for unit, tier in zip(units, cut.tiers, strict=True):
-        parts = parts_of(unit, tier, cut)
-        assert sorted(key for part in parts for key in part.tensors()) == sorted(unit.tensors())
-        for part, home in parts.items():
-            held[home] += part.nbytes
-            assert home == "vram" or part.nbytes <= cut.slot_bytes[home]
-    assert held == Counter(cut.bytes_in)
+@given(vram=st.integers(2 * GIB, 40 * GIB), ram=st.integers(0, 40 * GIB))
+def test_a_split_keeps_the_budgets_and_every_tensor_and_never_streams_more(llama_70b, vram, ram):
+    units = llama_70b.units
+    fixed_bytes = llama_70b.fixed_bytes
+    whole = place([unit.nbytes for unit in units], fixed_bytes, vram, ram, footprint)
+    split = place_split(units, fixed_bytes, vram, ram, footprint)
+    assert split.device_bytes <= vram
+    assert split.bytes_in["ram"] <= ram
+    assert split.bytes_in["disk"] <= whole.bytes_in["disk"]
+
+    bytes_in = Counter(vram=fixed_bytes)
+    for unit, unit_tier in zip(units, split.tiers, strict=True):
+        tensor_names = []
+        for part, tier in parts_of(unit, unit_tier, split).items():
+            tensor_names.extend(part.tensors())
+            bytes_in[tier] += part.nbytes
+            assert tier == "vram" or part.nbytes <= split.slot_bytes[tier]
+        assert sorted(tensor_names) == sorted(unit.tensors())
+    assert bytes_in == Counter(split.bytes_in)
 
 
-@pytest.mark.parametrize(("vram_gib", "matrices"), [(23, 2), (35, 1)])
-def test_a_70b_streams_a_matrix_or_two_of_each_layer(llama_70b, vram_gib, matrices):
-    cut = place_split(llama_70b.units, llama_70b.fixed_bytes, vram_gib * GIB, 64 * GIB, footprint)
-    assert cut.slots == 2 and cut.slot_bytes["ram"] // MIB == 126 * matrices
+@pytest.mark.parametrize(("vram_gib", "num_matrices"), [(23, 2), (35, 1)])
+def test_a_70b_streams_a_matrix_or_two_of_each_layer(llama_70b, vram_gib, num_matrices):
+    split = place_split(llama_70b.units, llama_70b.fixed_bytes, vram_gib * GIB, 64 * GIB, footprint)
+    assert split.slots == 2
+    assert split.slot_bytes["ram"] // MIB == 126 * num_matrices
 
 
-def machine(root, cgroup, files):
-    for name, text in {
-        "proc/meminfo": f"MemAvailable: {64 << 20} kB",
-        "proc/self/cgroup": cgroup,
-        **files,
-    }.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
-    return root
+def write_fake_root(root, cgroup, cgroup_files):
+    """Writes the /proc and /sys of a machine with 64 GiB available."""
+    files = {"proc/meminfo": f"MemAvailable: {64 << 20} kB", "proc/self/cgroup": cgroup}
+    for name, text in cgroup_files.items():
+        files[f"sys/fs/cgroup/{name}"] = text
+    for name, text in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
 
 
 @pytest.mark.parametrize(
@@ -126,20 +137,26 @@ def machine(root, cgroup, files):
     ],
 )
 def test_ram_follows_the_tightest_cgroup(tmp_path, cgroup, files, expected_gib):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    assert available_ram(machine(tmp_path, cgroup, files)) == expected_gib * GIB
+    write_fake_root(tmp_path, cgroup, files)
+    assert available_ram(tmp_path) == expected_gib * GIB
 
 
-def test_sizes():
-    texts = ["0", "96MiB", "1.5 g", "8GB", "4096", "2Ki"]
-    assert [parse_size(text, "--ram") for text in texts] == [
-        0,
-        96 * MIB,
-        1536 * MIB,
-        8 * 10**9,
-        4096,
-        2048,
-    ]
-    for bad in ("", "-1", "lots", "1e9", "8 GiBs"):
-        with pytest.raises(NtxError, match="--ram"):
-            parse_size(bad, "--ram")
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [
+        ("0", 0),
+        ("96MiB", 96 * MIB),
+        ("1.5 g", 1536 * MIB),
+        ("8GB", 8 * 10**9),
+        ("4096", 4096),
+        ("2Ki", 2048),
+    ],
+)
+def test_sizes_are_parsed(text, nbytes):
+    assert parse_size(text, "--ram") == nbytes
+
+
+@pytest.mark.parametrize("text", ["", "-1", "lots", "1e9", "8 GiBs"])
+def test_a_bad_size_names_its_option(text):
+    with pytest.raises(NtxError, match="--ram"):
+        parse_size(text, "--ram")

@@ -1,4 +1,4 @@
-"""Each module here describes one family of models. GGUF's `general.architecture` selects it."""
+"""A file for each family of models, by `general.architecture`."""
 
 from collections.abc import Callable
 
@@ -20,6 +20,4 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "glm4moe": glm4moe.build,
     "deepseek2": deepseek2.build,
 }
-
-# A file of one of these architectures is refused if it has experts.
 DENSE_ONLY = frozenset({"qwen2", "qwen3", "qwen35", "granite"})

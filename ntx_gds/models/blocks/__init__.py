@@ -1,1 +1,1 @@
-"""Architectures build their layers from these attention and feed-forward blocks."""
+"""The halves of a layer, from which architectures are put together."""
