@@ -1,7 +1,7 @@
-"""A KV cache in pinned RAM, whose layers take turns in slots on the device."""
+"""Keeps the KV cache in pinned RAM. Its layers take turns in a few buffers on the device."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,60 +13,71 @@ from ntx_gds.io.host_memory import host_array
 from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
-from ntx_gds.runner.batch import Batch
 from ntx_gds.sizes import MIB
 
-SLOTS = 2  # one in use, and one loading
-_BRIDGED_BYTES = MIB  # between two uploads. Sending them too bounds the count of copies
+LAYERS_ON_DEVICE = 2  # One layer computes while the next loads.
+
+# Two uploads with no more than this between them become one, which bounds the number of copies.
+_MAX_GAP_BYTES = MIB
+
+
+class _Run(NamedTuple):
+    """Names consecutive pages or KV slots."""
+
+    first: int
+    size: int
 
 
 class OffloadedKV(KVStorage):
-    """A pass uploads the pages that its sequences had, and downloads the entries that it adds.
+    """For each layer, a pass uploads its sequences' pages, and downloads the KV slots it writes.
 
-    The compute stream waits for every upload and does every download, so once it is idle the host may touch the cache.
+    The compute stream waits for every upload and does every download. So once that stream is idle,
+    the host may touch the cache.
     """
 
     def __init__(
-        self, backend: Backend, model: Decoder, slots: Tensor, pages: int, reporter: Reporter
+        self,
+        backend: Backend,
+        model: Decoder,
+        device_kv: Tensor,
+        num_pages: int,
+        reporter: Reporter,
     ) -> None:
-        super().__init__(backend, model, slots, pages)
-        self._slots, memory = list(self.caches.values()), host_array(pages * self.page_bytes)
-        self._entries = memory.reshape(model.layers, -1, slots.row_bytes)
-        self._by_page = memory.reshape(model.layers, pages, -1)
-        self._loaded, self._released = ([backend.event() for _ in range(SLOTS)] for _ in range(2))
+        super().__init__(backend, model, device_kv, num_pages)
+        self._device_caches = list(self.caches.values())
+        memory = host_array(num_pages * self.page_bytes)
+        self._by_slot = memory.reshape(model.layers, -1, device_kv.row_bytes)
+        self._by_page = memory.reshape(model.layers, num_pages, -1)
+        self._loaded = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
+        self._released = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
         if not backend.pin(memory):
             reporter.warn(
-                "The driver refused to pin the KV cache in RAM, so it moves more slowly. Lower --max-seqs."
+                "The driver refused to pin the KV cache in RAM, so it moves more slowly. "
+                "Lower --max-seqs."
             )
 
-    def layers(self, batch: Batch) -> Iterator[int]:
-        compute, count, written = (
-            self._backend.compute,
-            len(self._slots),
-            np.unique(batch.slot_mapping),
-        )
-        pages, rows = np.unique(written // PAGE_SIZE, return_counts=True)
-        used = np.fromiter(chain.from_iterable(sequence.pages for sequence in batch.sequences), int)
-        old = _runs(
-            np.setdiff1d(used, pages[rows == PAGE_SIZE]), _BRIDGED_BYTES // self._by_page.shape[2]
-        )
-        new = _runs(written, 0)
-        for layer in range(min(SLOTS, count)):
-            self._upload(layer, old)
-        for layer, slot in enumerate(self._slots):
-            compute.wait(self._loaded[layer % SLOTS])
-            yield layer
-            for first, size in new:
-                compute.download(
-                    slot.rows(first, size), self._entries[layer, first : first + size].ravel()
-                )
-            compute.record(self._released[layer % SLOTS])
-            if layer + SLOTS < count:
-                self._upload(layer + SLOTS, old)
+    def layers(self, written_slots: Sequence[int], pages: Iterable[int]) -> Iterator[int]:
+        compute = self._backend.compute
+        num_layers = len(self._device_caches)
+        sorted_slots = np.unique(written_slots)
+        page_runs = self._pages_to_upload(sorted_slots, pages)
+        slot_runs = _merge_into_runs(sorted_slots, max_gap=0)
 
-    def move_entries(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for layer in range(min(LAYERS_ON_DEVICE, num_layers)):
+            self._upload(layer, page_runs)
+        for layer, cache in enumerate(self._device_caches):
+            compute.wait(self._loaded[layer % LAYERS_ON_DEVICE])
+            yield layer
+            for first, size in slot_runs:
+                host_slots = self._by_slot[layer, first : first + size]
+                compute.download(cache.rows(first, size), host_slots.ravel())
+            compute.record(self._released[layer % LAYERS_ON_DEVICE])
+            if layer + LAYERS_ON_DEVICE < num_layers:
+                self._upload(layer + LAYERS_ON_DEVICE, page_runs)
+
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._backend.compute.sync()
-        self._entries[:, targets] = self._entries[:, sources]
+        self._by_slot[:, targets] = self._by_slot[:, sources]
 
     def copy(self, source: int, page: int) -> None:
         self.write(self.read(source), page)
@@ -77,20 +88,35 @@ class OffloadedKV(KVStorage):
 
     def write(self, data: Array, page: int) -> None:
         self._backend.compute.sync()
-        self._by_page[:, page] = data.reshape(len(self._slots), -1)
+        self._by_page[:, page] = data.reshape(len(self._device_caches), -1)
 
-    def _upload(self, layer: int, pages: list[tuple[int, int]]) -> None:
-        copy, slot = self._backend.copy, self._slots[layer]
-        copy.wait(
-            self._released[layer % SLOTS]
-        )  # which is also after this layer's downloads in the pass before
-        for first, size in pages:
-            source = self._by_page[layer, first : first + size].ravel()
-            copy.upload(source, slot.rows(first * PAGE_SIZE, size * PAGE_SIZE))
-        copy.record(self._loaded[layer % SLOTS])
+    def _pages_to_upload(self, written_slots: Array, pages: Iterable[int]) -> list[_Run]:
+        """Leaves out the pages that the pass overwrites completely."""
+        written_pages, slots_per_page = np.unique(written_slots // PAGE_SIZE, return_counts=True)
+        overwritten = written_pages[slots_per_page == PAGE_SIZE]
+        needed = np.setdiff1d(np.fromiter(pages, int), overwritten)
+        layer_page_bytes = self._by_page.shape[2]
+        return _merge_into_runs(needed, max_gap=_MAX_GAP_BYTES // layer_page_bytes)
+
+    def _upload(self, layer: int, page_runs: list[_Run]) -> None:
+        stream = self._backend.copy
+        cache = self._device_caches[layer]
+        # The buffer's last release also comes after this layer's downloads in the previous pass.
+        stream.wait(self._released[layer % LAYERS_ON_DEVICE])
+        for first, size in page_runs:
+            host_pages = self._by_page[layer, first : first + size]
+            stream.upload(host_pages.ravel(), cache.rows(first * PAGE_SIZE, size * PAGE_SIZE))
+        stream.record(self._loaded[layer % LAYERS_ON_DEVICE])
 
 
-def _runs(numbers: Array, gap: int) -> list[tuple[int, int]]:
-    """The first and the size of ranges that cover the sorted `numbers`, and bridge up to `gap` missing ones."""
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > gap + 1) + 1)
-    return [(int(run[0]), int(run[-1] - run[0]) + 1) for run in runs if len(run)]
+def _merge_into_runs(numbers: Array, max_gap: int) -> list[_Run]:
+    """Covers the sorted `numbers` with runs. A run spans gaps of up to `max_gap` missing ones."""
+    if not len(numbers):
+        return []
+    run_starts = np.flatnonzero(np.diff(numbers) > max_gap + 1) + 1
+    runs = []
+    for members in np.split(numbers, run_starts):
+        first = int(members[0])
+        last = int(members[-1])
+        runs.append(_Run(first, last - first + 1))
+    return runs

@@ -1,8 +1,11 @@
-"""Where the KV cache is kept, and how its pages move, with all their layers, within it and to and from the host."""
+"""Holds the KV cache's memory, and moves pages within it, to the host and back.
+
+Here a page means that page of every layer.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
@@ -10,104 +13,140 @@ from ntx_gds.backend.ops.core import PAGE_SIZE, Ops
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.recurrent_state import RecurrentStates
+from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.runner.batch import Batch
 
 
 class KVStorage(ABC):
-    """All that it does is ordered with the passes. `kv` is device memory for one or more layers."""
+    """Gives each attention block its KV cache. All its methods are ordered with the passes.
+
+    `device_kv` is [KV slot, byte], for one or more layers. If it holds fewer layers than the model
+    has, they take turns in it.
+
+    Attributes:
+        caches: Each attention block's part of `device_kv`.
+        states: The recurrent states that go with the cache, if the model has any.
+        is_usable: `copy`, `read` and `write` work. They need scratch that not every plan has.
+        lendable: The caches whose KV slots from `slots_reached` on may hold streamed weights.
+    """
 
     states: RecurrentStates | None = None
-    is_usable = True  # for whole pages
-    lendable: Sequence[Tensor] = ()  # caches that are idle past `entries_reached`
+    is_usable = True
+    lendable: Sequence[Tensor] = ()
 
-    def __init__(self, backend: Backend, model: Decoder, kv: Tensor, pages: int) -> None:
-        self._backend, self._model, self._pages = backend, model, pages
-        self.page_bytes, entries = (
-            len(model.kv_blocks) * PAGE_SIZE * kv.row_bytes,
-            pages * PAGE_SIZE,
-        )
-        self.caches = {
-            block: kv.rows(n * entries % kv.shape[0], entries)
-            for n, block in enumerate(model.kv_blocks)
-        }
-        self._last_page = 0  # of all that were ever written
+    def __init__(self, backend: Backend, model: Decoder, device_kv: Tensor, num_pages: int) -> None:
+        self._backend = backend
+        self._model = model
+        self._num_pages = num_pages
+        self._highest_written_page = 0
+        self.page_bytes = len(model.kv_blocks) * PAGE_SIZE * device_kv.row_bytes
 
-    def entries_reached(self, batch: Batch) -> int:
-        """Call it for every batch. Pages are handed out from the first on, so this grows with the text that is held."""
-        self._last_page = max(self._last_page, max(batch.slot_mapping) // PAGE_SIZE)
-        return (self._last_page + 1) * PAGE_SIZE
+        slots_per_layer = num_pages * PAGE_SIZE
+        self.caches: dict[Block, Tensor] = {}
+        for layer, block in enumerate(model.kv_blocks):
+            first_slot = (layer * slots_per_layer) % device_kv.shape[0]
+            self.caches[block] = device_kv.rows(first_slot, slots_per_layer)
+
+    def slots_reached(self, written_slots: Sequence[int]) -> int:
+        """Returns how many leading KV slots of each layer have ever been in use.
+
+        Call it for every pass, with the KV slots that the pass writes. Pages are handed out from
+        the lowest on, so the result grows with the text that the cache holds.
+        """
+        last_page = max(written_slots) // PAGE_SIZE
+        self._highest_written_page = max(self._highest_written_page, last_page)
+        return (self._highest_written_page + 1) * PAGE_SIZE
 
     def identity(self) -> bytes:
-        """Equal where the same tokens give the same pages."""
-        model, units = self._model, [unit.name for unit in (*self._model.units, *self._model.fixed)]
-        parts = model.file.identity(), model.dims.kv_type, units, self._backend.name
+        """Returns a hash that is equal wherever the same tokens give the same pages.
+
+        It keys the prefix cache on disk, so a change to what is hashed invalidates saved prompts.
+        """
+        model = self._model
+        unit_names = [unit.name for unit in model.units + model.fixed]
+        parts = (model.file.identity(), model.dims.kv_type, unit_names, self._backend.name)
         return hashlib.sha256(repr(parts).encode()).digest()
 
-    def layers(self, batch: Batch) -> Iterator[int]:
-        """Numbers the layers. Ops that are queued before the next number see that layer's cache."""
+    def layers(self, written_slots: Sequence[int], pages: Iterable[int]) -> Iterator[int]:
+        """Yields each layer's index. Ops that are queued before the next see that layer's cache.
+
+        The pass writes `written_slots`, and its sequences hold `pages`.
+        """
         return iter(range(self._model.layers))
 
     @abstractmethod
-    def move_entries(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """The two may overlap."""
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copies KV slots within every layer. The sources and targets may overlap."""
 
     @abstractmethod
-    def copy(self, source: int, page: int) -> None: ...
+    def copy(self, source: int, page: int) -> None:
+        """Copies the page `source` over `page`."""
 
     @abstractmethod
     def read(self, page: int) -> Array:
-        """Blocks."""
+        """Returns a copy of the page's bytes. Blocks."""
 
     @abstractmethod
     def write(self, data: Array, page: int) -> None:
-        """Blocks."""
+        """Overwrites the page with bytes that `read` has returned. Blocks."""
 
 
 class ResidentKV(KVStorage):
-    """In VRAM. All goes by the compute stream, and through `scratch`."""
+    """Keeps the whole cache in VRAM. Every move goes by the compute stream, through `scratch`."""
 
     def __init__(
         self,
         backend: Backend,
         ops: Ops,
         model: Decoder,
-        kv: Tensor,
+        device_kv: Tensor,
+        *,
         scratch: Tensor,
         indices: Staging,
         states: RecurrentStates | None,
     ) -> None:
-        layers = len(model.kv_blocks)
-        super().__init__(backend, model, kv, kv.shape[0] // PAGE_SIZE // layers)
-        self._ops, self._indices, self.states, self._entries = ops, indices, states, scratch
-        self._kv = kv.view(0, (layers * self._pages, PAGE_SIZE * kv.row_bytes))
-        self._scratch = scratch.view(0, (layers, self._kv.row_bytes))
-        self.is_usable, self.lendable = (
-            scratch.nbytes >= self.page_bytes,
-            list(self.caches.values()),
-        )
+        num_layers = len(model.kv_blocks)
+        num_pages = device_kv.shape[0] // PAGE_SIZE // num_layers
+        super().__init__(backend, model, device_kv, num_pages)
+        self._ops = ops
+        self._indices = indices
+        self._slot_scratch = scratch
+        # In these two views, a row is one layer's part of a page.
+        layer_page_bytes = PAGE_SIZE * device_kv.row_bytes
+        self._by_page = device_kv.view(0, (num_layers * num_pages, layer_page_bytes))
+        self._page_scratch = scratch.view(0, (num_layers, layer_page_bytes))
+        self.states = states
+        self.is_usable = scratch.nbytes >= self.page_bytes
+        self.lendable = list(self.caches.values())
 
-    def move_entries(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        both, count = self._indices.send_indices([*sources, *targets]), len(sources)
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        count = len(sources)
+        indices = self._indices.send_indices([*sources, *targets])
+        source_rows = indices.rows(0, count)
+        target_rows = indices.rows(count, count)
         for cache in self.caches.values():
-            self._ops.copy_rows(cache, both.rows(0, count), self._entries, None)
-            self._ops.copy_rows(self._entries, None, cache, both.rows(count, count))
+            self._ops.copy_rows(cache, source_rows, self._slot_scratch, None)
+            self._ops.copy_rows(self._slot_scratch, None, cache, target_rows)
 
     def copy(self, source: int, page: int) -> None:
-        self._ops.copy_rows(self._kv, self._rows(source), self._scratch, None)
-        self._store(page)
+        self._gather(source)
+        self._scatter(page)
 
     def read(self, page: int) -> Array:
-        self._ops.copy_rows(self._kv, self._rows(page), self._scratch, None)
-        return self._backend.to_host(self._scratch)
+        self._gather(page)
+        return self._backend.to_host(self._page_scratch)
 
     def write(self, data: Array, page: int) -> None:
-        self._backend.from_host(data, self._scratch)
-        self._store(page)
+        self._backend.from_host(data, self._page_scratch)
+        self._scatter(page)
 
-    def _store(self, page: int) -> None:
-        self._last_page = max(self._last_page, page)
-        self._ops.copy_rows(self._scratch, None, self._kv, self._rows(page))
+    def _gather(self, page: int) -> None:
+        self._ops.copy_rows(self._by_page, self._upload_rows_of(page), self._page_scratch, None)
 
-    def _rows(self, page: int) -> Tensor:
-        return self._indices.send_indices(range(page, self._kv.shape[0], self._pages))
+    def _scatter(self, page: int) -> None:
+        self._highest_written_page = max(self._highest_written_page, page)
+        self._ops.copy_rows(self._page_scratch, None, self._by_page, self._upload_rows_of(page))
+
+    def _upload_rows_of(self, page: int) -> Tensor:
+        """Uploads the page's row in `_by_page` for each layer."""
+        return self._indices.send_indices(range(page, self._by_page.shape[0], self._num_pages))

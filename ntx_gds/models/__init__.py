@@ -1,1 +1,1 @@
-"""Architectures, written against leased weights and backend ops."""
+"""These modules define the model architectures, in terms of leased weights and backend ops."""

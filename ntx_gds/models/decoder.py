@@ -1,30 +1,52 @@
-"""The decoder that all architectures share: embeddings, the layers of a diagram, and a head."""
+"""All architectures share this decoder: token embeddings, a stack of layers, and an LM head."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
-from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.core import KVType, Rows
 from ntx_gds.backend.ops.mtp import MtpOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.architectures import ARCHITECTURES, DENSE_ONLY
-from ntx_gds.models.blocks.base import Block, ForwardContext
+from ntx_gds.models.blocks.base import Block, ForwardContext, linear
 from ntx_gds.models.blocks.delta_net import GatedDeltaNet
 from ntx_gds.models.blocks.moe import MoE
-from ntx_gds.models.blocks.mtp import OWN_HEAD_NORM, MtpInput
-from ntx_gds.models.metadata import Metadata, damaged
-from ntx_gds.models.spec import ModelSpec
-from ntx_gds.models.tensor_map import TensorMap, linear
+from ntx_gds.models.blocks.mtp import MTP_HEAD_NORM, MtpInput
+from ntx_gds.models.blocks.scratch import largest_scratch_dims
+from ntx_gds.models.metadata import (
+    MAX_CONTEXT,
+    MAX_EXPERTS,
+    MAX_HEAD_DIM,
+    MAX_LAYERS,
+    Metadata,
+    damaged,
+)
+from ntx_gds.models.spec import Layer, ModelSpec
+from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.weights.units import Unit
+
+_Q8_0_BLOCK_VALUES = 32
 
 
 class Decoder:
-    """Made from the header alone. The `skipped` layers are left out, and the rest renumbered.
+    """Describes a model and queues its ops. It is built from the header, and holds no weights.
 
-    With `predicts`, it also has the file's first multi-token-prediction layer, which is otherwise never read.
+    Args:
+        skipped: The indices of layers to leave out. The remaining layers are renumbered.
+        with_mtp: Also builds the file's first multi-token prediction (MTP) layer, which is
+            otherwise never read.
+
+    Attributes:
+        layers: The number of layers that a pass runs.
+        units: The layers' weights, in the order in which a pass uses them. They may be streamed.
+        fixed: The units that are always resident, and may be used at any time.
+        mtp: The blocks of the MTP layer, if it was built.
+        kv_blocks: The blocks that have a KV cache.
+        recurrent: The blocks that have a recurrent state.
+        expert_layers: The routed experts of each MoE block. They are not part of any unit.
     """
 
     def __init__(
@@ -35,68 +57,44 @@ class Decoder:
         *,
         with_mtp: bool = False,
     ) -> None:
-        metadata, tensor_map = Metadata(file), TensorMap(file, dict(file.tensors))
-        spec = _draw(metadata, tensor_map)
-        self.file, self.architecture, self.trained_context = (
-            file,
-            metadata.architecture,
-            metadata.size("context_length", 1 << 32),
-        )
-        self.dims, self.rope, self.scales = (
-            replace(spec.dims, kv_type=kv_type),
-            spec.rope,
-            spec.scales,
-        )
-        if kv_type == "q8_0" and (size := self.dims.head_dim) % 32:
-            raise NtxError(
-                f"--kv-type q8_0 needs a head size that is a multiple of 32, not {size}. Use f16."
-            )
+        metadata = Metadata(file)
+        tensors = TensorMap(file, unclaimed=dict(file.tensors))
+        spec = _build_spec(metadata, tensors)
+        self.file = file
+        self.architecture = metadata.architecture
+        self.trained_context = metadata.size("context_length", MAX_CONTEXT)
+        self.rope = spec.rope
+        self.scales = spec.scales
+        _check_kv_type(kv_type, spec.dims.head_dim)
 
-        tensor_map, table = (
-            replace(tensor_map, scaled=spec.scales),
-            (self.dims.vocab_size, self.dims.n_embd),
-        )
-        embedding = tensor_map.matrix("token_embd.weight", *table)
-        output = (
-            tensor_map.linear("output", *table)
-            if "output.weight" in tensor_map
-            else {"output.weight": embedding["token_embd.weight"]}
-        )
-        self.embedding = tensor_map.unit("embedding", embedding)
-        self.head = tensor_map.unit(
-            "head", output | tensor_map.floats("output_norm.weight", self.dims.n_embd)
-        )
-        blocks = metadata.size("block_count", 1024)
-        count = blocks - metadata.count("nextn_predict_layers", blocks - 1)
-        layers = [spec.layer(tensor_map.layer(number), number) for number in range(count)]
-        self._layers = [layer for number, layer in enumerate(layers) if number not in skipped]
-        self.mtp = _prediction(spec, tensor_map, count, blocks) if with_mtp else ()
-        for number in range(count, blocks):
-            tensor_map.layer(number).pass_over()
-        tensor_map.check_all_claimed(metadata.architecture)
+        tensors = replace(tensors, scaled=spec.scales)
+        self.embedding, self.head = _claim_embedding_and_head(spec, tensors)
+        block_count = metadata.size("block_count", MAX_LAYERS)
+        n_layer = block_count - metadata.count("nextn_predict_layers", block_count - 1)
+        self._layers: list[Layer] = []
+        for index in range(n_layer):
+            layer = spec.build_layer(tensors.layer(index), index)  # A skipped one is checked too.
+            if index not in skipped:
+                self._layers.append(layer)
+        self.mtp = _build_mtp(spec, tensors, n_layer, block_count) if with_mtp else ()
+        for index in range(n_layer, block_count):
+            tensors.layer(index).ignore_rest()
+        tensors.check_all_claimed(metadata.architecture)
 
-        self.layers, self.units = (
-            len(self._layers),
-            [block.unit for layer in self._layers for block in layer],
-        )
-        self.fixed = [
-            self.head,
-            *(block.unit for block in self.mtp),
-        ]  # resident, and used at any time
-        self._blocks = [*(block for layer in self._layers for block in layer), *self.mtp]
-        self.dims = replace(
-            self.dims,
-            extras=tuple({type(b.sizes): b.sizes for b in self._blocks if b.sizes}.values()),
-        )
-        self.kv_blocks = [block for block in self._blocks if block.has_kv]
-        self.recurrent = [block for block in self._blocks if isinstance(block, GatedDeltaNet)]
-        mixtures = [block for block in self._blocks if isinstance(block, MoE)]
-        self.expert_layers, self.moe_config = (
-            [each.stack for each in mixtures],
-            mixtures[0].experts if mixtures else None,
-        )
-        for moe, following in pairwise(each for each in mixtures if each not in self.mtp):
-            moe.following = following
+        layer_blocks = list(chain.from_iterable(self._layers))
+        self.layers = len(self._layers)
+        self.units = [block.unit for block in layer_blocks]
+        self.fixed = [self.head] + [block.unit for block in self.mtp]
+        _link_moe_blocks(layer_blocks)
+
+        blocks = layer_blocks + list(self.mtp)
+        moe_blocks = [block for block in blocks if isinstance(block, MoE)]
+        self.dims = replace(spec.dims, kv_type=kv_type, extras=_op_dims(blocks))
+        self.scratch_dims = largest_scratch_dims(block.scratch_dims for block in blocks)
+        self.kv_blocks = [block for block in blocks if block.has_kv_cache]
+        self.recurrent = [block for block in blocks if isinstance(block, GatedDeltaNet)]
+        self.expert_layers = [block.stack for block in moe_blocks]
+        self.moe_config = moe_blocks[0].config if moe_blocks else None
         if not self.kv_blocks:
             raise damaged(file, "no layer has attention")
 
@@ -106,82 +104,115 @@ class Decoder:
 
     @property
     def state_bytes(self) -> int:
-        """Of one sequence's recurrent layers."""
+        """Returns the size of one sequence's float32 recurrent state, over all layers."""
         return sum(4 * block.dims.state_floats for block in self.recurrent)
 
-    def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {
-            name: each
-            for block in self._blocks
-            for name, each in block.scratch(rows, chunk_rows).items()
-        }
-
-    def layer(self, index: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        _run(self._layers[index], ctx, chunks)
+    def run_layer(self, index: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+        """Queues one layer, which updates the residual stream `ctx.x`."""
+        _run_blocks(self._layers[index], ctx, chunks)
 
     def logits(self, ctx: ForwardContext, x: Tensor, out: Tensor, *, normed: bool = False) -> None:
+        """Queues the LM head. It applies the final norm first, unless `x` is already `normed`."""
         with ctx.weights.use(self.head) as weights:
-            ctx.ops.linear(
-                x,
-                linear(weights | ctx.scales, "output"),
-                out,
-                norm=None if normed else weights["output_norm.weight"],
-            )
+            norm = None if normed else weights["output_norm.weight"]
+            ctx.ops.linear(x, linear(weights | ctx.scales, "output"), out, norm=norm)
 
     def final_norm(self, ctx: ForwardContext, x: Tensor) -> None:
+        """Queues the final norm, in place."""
         with ctx.weights.use(self.head) as weights:
-            ctx.extra(MtpOps).norm(x, weights["output_norm.weight"], x)
+            ctx.ops_as(MtpOps).norm(x, weights["output_norm.weight"], x)
 
     def run_mtp(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        """From the stream and the scratch `hidden`, as `Join` takes them, to a normed stream."""
-        _run(self.mtp, ctx, chunks)
-        with ctx.weights.use(self.head) as head, ctx.weights.use(self.mtp[0].unit) as own:
+        """Queues the MTP layer, whose inputs `MtpInput` describes. It leaves `ctx.x` normed."""
+        _run_blocks(self.mtp, ctx, chunks)
+        with (
+            ctx.weights.use(self.head) as head_weights,
+            ctx.weights.use(self.mtp[0].unit) as mtp_weights,
+        ):
+            norm = mtp_weights.get(MTP_HEAD_NORM, head_weights["output_norm.weight"])
             for rows in chunks:
                 x = rows.of(ctx.x)
-                ctx.extra(MtpOps).norm(x, own.get(OWN_HEAD_NORM, head["output_norm.weight"]), x)
+                ctx.ops_as(MtpOps).norm(x, norm, x)
 
 
-def _draw(metadata: Metadata, tensor_map: TensorMap) -> ModelSpec:
-    path, name = metadata.file.path, metadata.architecture
+def _build_spec(metadata: Metadata, tensors: TensorMap) -> ModelSpec:
+    path = metadata.file.path
+    name = metadata.architecture
     if name not in ARCHITECTURES:
         raise NtxError(
             f"{path} has the architecture {name[:80]!r}. Supported: {', '.join(ARCHITECTURES)}."
         )
-    if name in DENSE_ONLY and metadata.count("expert_count", 4096):
-        mixtures = ", ".join(each for each in ARCHITECTURES if each not in DENSE_ONLY)
-        raise NtxError(f"{path} is a {name} with experts. Those are supported only in {mixtures}.")
-    if "token_embd.weight" not in tensor_map:
+    if name in DENSE_ONLY and metadata.count("expert_count", MAX_EXPERTS):
+        moe_names = ", ".join(other for other in ARCHITECTURES if other not in DENSE_ONLY)
+        raise NtxError(f"{path} is a {name} with experts. Those are supported only in {moe_names}.")
+    if "token_embd.weight" not in tensors:
         raise NtxError(
             f"{path} has no tensor token_embd.weight, so it cannot run. Use a whole model."
         )
-    dims = (spec := ARCHITECTURES[name](metadata, tensor_map)).dims
-    if (
-        not dims.kv_lora_rank
-        and (size := metadata.size("attention.value_length", 1024, dims.head_dim)) != dims.head_dim
-    ):
-        raise metadata.unsupported(
-            f"whose attention.value_length is {size} where a key has {dims.head_dim} values"
-        )
+
+    spec = ARCHITECTURES[name](metadata, tensors)
+    if not spec.dims.kv_lora_rank:  # Only MLA lets keys and values differ in size.
+        head_dim = spec.dims.head_dim
+        v_head_dim = metadata.size("attention.value_length", MAX_HEAD_DIM, default=head_dim)
+        if v_head_dim != head_dim:
+            raise metadata.unsupported(
+                f"whose attention.value_length is {v_head_dim} where a key has {head_dim} values"
+            )
     return spec
 
 
-def _prediction(
-    spec: ModelSpec, tensor_map: TensorMap, number: int, blocks: int
-) -> tuple[Block, ...]:
-    layer = tensor_map.layer(number)
-    if not (spec.supports_mtp and number < blocks and "nextn.eh_proj.weight" in layer):
+def _check_kv_type(kv_type: KVType, head_dim: int) -> None:
+    if kv_type == "q8_0" and head_dim % _Q8_0_BLOCK_VALUES:
         raise NtxError(
-            f"{tensor_map.file.path} has no multi-token-prediction layer for --draft mtp. "
+            f"--kv-type q8_0 needs a head size that is a multiple of 32, not {head_dim}. Use f16."
+        )
+
+
+def _claim_embedding_and_head(spec: ModelSpec, tensors: TensorMap) -> tuple[Unit, Unit]:
+    vocab_size = spec.dims.vocab_size
+    n_embd = spec.dims.n_embd
+    embedding = tensors.matrix("token_embd.weight", vocab_size, n_embd)
+    if "output.weight" in tensors:
+        head = tensors.linear("output", vocab_size, n_embd)
+    else:  # The embeddings are tied.
+        head = {"output.weight": embedding["token_embd.weight"]}
+    head |= tensors.floats("output_norm.weight", n_embd)
+    return tensors.unit("embedding", embedding), tensors.unit("head", head)
+
+
+def _build_mtp(
+    spec: ModelSpec, tensors: TensorMap, index: int, block_count: int
+) -> tuple[Block, ...]:
+    layer_tensors = tensors.layer(index)
+    is_in_file = index < block_count and "nextn.eh_proj.weight" in layer_tensors
+    if not (spec.supports_mtp and is_in_file):
+        raise NtxError(
+            f"{tensors.file.path} has no multi-token-prediction layer for --draft mtp. "
             "Use a file that keeps it, or --draft lookup, a small model, or none."
         )
-    return MtpInput(layer, spec.dims.n_embd), *spec.layer(layer, number)
+    mtp_input = MtpInput(layer_tensors, spec.dims.n_embd)
+    attention, ffn = spec.build_layer(layer_tensors, index)
+    return mtp_input, attention, ffn
 
 
-def _run(blocks: Iterable[Block], ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+def _link_moe_blocks(blocks: Iterable[Block]) -> None:
+    """Tells each MoE block which one a pass runs next, so that it can prefetch for that one."""
+    moe_blocks = [block for block in blocks if isinstance(block, MoE)]
+    for block, next_block in pairwise(moe_blocks):
+        block.next_moe = next_block
+
+
+def _op_dims(blocks: Iterable[Block]) -> tuple[Hashable, ...]:
+    """Returns one `op_dims` of each type. Blocks of one class must agree, as the last one wins."""
+    by_type = {type(block.op_dims): block.op_dims for block in blocks if block.op_dims is not None}
+    return tuple(by_type.values())
+
+
+def _run_blocks(blocks: Iterable[Block], ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
     for block in blocks:
-        if block.unit not in ctx.weights:  # a sketch may lack it
+        if block.unit not in ctx.weights:  # A self-draft skips streamed units that have no copy.
             continue
-        if block.waits:
+        if block.syncs_with_host:
             _run_block(block, ctx, chunks)
         else:
             ctx.run_graph_piece(block, partial(_run_block, block, ctx, chunks))

@@ -1,58 +1,83 @@
-"""An architecture's metadata, read with checks."""
+"""Reads an architecture's hyperparameters from the GGUF metadata, and checks their ranges."""
 
 import math
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 
+# These limits are far above any real model. They stop a damaged header from exhausting memory.
+MAX_LAYERS = 1024
+MAX_HEADS = 1024
+MAX_HEAD_DIM = 1024
+MAX_EXPERTS = 4096
+MAX_EMBD = 1 << 16
+MAX_FF = 1 << 20
+MAX_CONTEXT = 1 << 32
+
 
 class Metadata:
-    """Keys are given without the architecture's name. One with no default must be there."""
+    """Looks up keys without the architecture's prefix: `block_count` for `llama.block_count`.
+
+    A key that has no default must be in the file. A missing or bad value raises NtxError.
+    """
 
     def __init__(self, file: GGUFFile) -> None:
-        self.file, self.architecture = file, file.string("general.architecture")
+        self.file = file
+        self.architecture = file.string("general.architecture")
 
     def __contains__(self, key: str) -> bool:
-        return self._whole(key) in self.file.metadata
+        return self._full_key(key) in self.file.metadata
 
-    def size(self, key: str, most: int, default: int | None = None, least: int = 1) -> int:
-        if not least <= (value := self.file.integer(self._whole(key), default)) <= most:
-            raise damaged(self.file, f"{self._whole(key)} is {value}, outside {least} to {most}")
+    def size(self, key: str, maximum: int, *, default: int | None = None, minimum: int = 1) -> int:
+        """Returns an integer from `minimum` to `maximum`."""
+        full_key = self._full_key(key)
+        value = self.file.integer(full_key, default)
+        if not minimum <= value <= maximum:
+            raise damaged(self.file, f"{full_key} is {value}, outside {minimum} to {maximum}")
         return value
 
-    def count(self, key: str, most: int) -> int:
-        """0 if it is not there."""
-        return self.size(key, most, 0, least=0)
+    def count(self, key: str, maximum: int) -> int:
+        """Returns an integer from 0 to `maximum`. A missing key counts as 0."""
+        return self.size(key, maximum, default=0, minimum=0)
 
-    def positive(self, key: str, default: float | None = None) -> float:
-        if not 0 < (value := self.file.number(self._whole(key), default)) < math.inf:
-            raise damaged(
-                self.file, f"{self._whole(key)} is {value}, but must be a positive number"
-            )
+    def positive(self, key: str, *, default: float | None = None) -> float:
+        """Returns a finite number above 0."""
+        full_key = self._full_key(key)
+        value = self.file.number(full_key, default)
+        if not 0 < value < math.inf:
+            raise damaged(self.file, f"{full_key} is {value}, but must be a positive number")
         return value
 
-    def multiplier(self, key: str, unset: float = 1.0) -> float:
-        """0 stands for unset too."""
-        if not (value := self.file.number(self._whole(key), 0.0)):
-            return unset
+    def multiplier(self, key: str, *, default: float = 1.0) -> float:
+        """Returns a scale factor, or `default` if the key is missing or its value is 0."""
+        full_key = self._full_key(key)
+        value = self.file.number(full_key, 0.0)
+        if not value:
+            return default
         if not 1e-9 < value < 1e9:
-            raise damaged(self.file, f"{self._whole(key)} is {value}, outside 1e-9 to 1e9")
+            raise damaged(self.file, f"{full_key} is {value}, outside 1e-9 to 1e9")
         return value
 
-    def flag(self, key: str, default: bool) -> bool:
-        return self.file.flag(self._whole(key), default)
+    def flag(self, key: str, *, default: bool) -> bool:
+        return self.file.flag(self._full_key(key), default)
 
-    def string(self, key: str, default: str) -> str:
-        return self.file.string(self._whole(key), default)
+    def string(self, key: str, *, default: str) -> str:
+        return self.file.string(self._full_key(key), default)
 
     def unsupported(self, variant: str) -> NtxError:
+        """Returns the error for a valid model that we cannot run.
+
+        `variant` follows the architecture's name, as in "with groups of experts".
+        """
         return NtxError(
-            f"{self.file.path} is a {self.architecture} {variant}, which is not supported. Use another model."
+            f"{self.file.path} is a {self.architecture} {variant}, which is not supported. "
+            "Use another model."
         )
 
-    def _whole(self, key: str) -> str:
+    def _full_key(self, key: str) -> str:
         return f"{self.architecture}.{key}"
 
 
 def damaged(file: GGUFFile, problem: str) -> NtxError:
+    """Returns the error for a file that contradicts itself or its architecture."""
     return NtxError(f"{file.path} is not a valid model: {problem}. Download or convert it again.")

@@ -1,4 +1,7 @@
-"""Rotary embeddings as a table, computed once in double precision. All scaling happens here, and none in kernels."""
+"""Computes the rotary embeddings (RoPE) once, in double precision, as a table.
+
+All scaling happens here, so the kernels only look up a cosine and a sine.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,84 +11,106 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
-from ntx_gds.models.metadata import Metadata, damaged
+from ntx_gds.models.metadata import MAX_CONTEXT, MAX_HEAD_DIM, Metadata, damaged
+
+DEFAULT_FREQ_BASE = 10_000.0
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: Array  # radians a position, by pair
-    magnitude: float = 1.0
+    """Describes how each pair of a head's values rotates with the token's position."""
+
+    inv_freq: Array  # [pair], in radians per position
+    mscale: float = 1.0  # It multiplies both the cosine and the sine.
     yarn_factor: float = 1.0
 
     @property
-    def size(self) -> int:
-        """The values of a head that turn."""
-        return 2 * len(self.frequencies)
+    def rotary_dim(self) -> int:
+        """Returns how many of a head's values rotate."""
+        return 2 * len(self.inv_freq)
 
-    def angles(self, positions: int) -> Array:
-        """float32 [position, pair, (cos, sin)]"""
-        table = np.empty((positions, len(self.frequencies), 2), np.float32)
-        turns = np.outer(np.arange(positions), self.frequencies)
-        table[..., 0], table[..., 1] = (
-            self.magnitude * np.cos(turns),
-            self.magnitude * np.sin(turns),
-        )
+    def cos_sin_table(self, num_positions: int) -> Array:
+        """Returns a float32 array of [position, pair, (cos, sin)]."""
+        angles = np.outer(np.arange(num_positions), self.inv_freq)
+        table = np.empty((num_positions, len(self.inv_freq), 2), np.float32)
+        table[..., 0] = self.mscale * np.cos(angles)
+        table[..., 1] = self.mscale * np.sin(angles)
         return table
 
 
 def read_rope(
-    metadata: Metadata, head_dim: int, *, partial: bool = False, divisors: Array | float = 1.0
+    metadata: Metadata,
+    head_dim: int,
+    *,
+    partial: bool = False,
+    freq_factors: Array | float = 1.0,
 ) -> Rope:
-    size = metadata.size("rope.dimension_count", 1024, head_dim)
-    if size != head_dim and not partial:
+    """Reads the RoPE settings, with no scaling, linear scaling or YaRN.
+
+    With `partial`, the file may rotate only the leading values of each head. `freq_factors`
+    divide the frequencies.
+    """
+    rotary_dim = metadata.size("rope.dimension_count", MAX_HEAD_DIM, default=head_dim)
+    if rotary_dim != head_dim and not partial:
         raise metadata.unsupported(
-            f"whose rope.dimension_count is {size} where a head has {head_dim} values"
+            f"whose rope.dimension_count is {rotary_dim} where a head has {head_dim} values"
         )
-    base, kind = (
-        metadata.positive("rope.freq_base", 10_000.0),
-        metadata.string("rope.scaling.type", "linear"),
-    )
-    factor = metadata.multiplier(
-        "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
-    )
-    if base <= 1 or size % 2 or size > head_dim:
+    base = metadata.positive("rope.freq_base", default=DEFAULT_FREQ_BASE)
+    scaling_type = metadata.string("rope.scaling.type", default="linear")
+    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
+    factor = metadata.multiplier(factor_key)
+    if base <= 1 or rotary_dim % 2 or rotary_dim > head_dim:
         raise damaged(
             metadata.file,
-            f"its rope has base {base}, and turns {size} of a head's {head_dim} values",
+            f"its rope has base {base}, and turns {rotary_dim} of a head's {head_dim} values",
         )
-    frequencies = base ** (-np.arange(0, size, 2) / size) / divisors
-    magnitude = metadata.positive("rope.scaling.attn_factor", 1.0)
-    if kind == "yarn":
-        # Pairs that turn often within the original context keep their speed, and those that hardly turn are slowed.
-        original = metadata.positive(
-            "rope.scaling.original_context_length", metadata.size("context_length", 1 << 32)
-        )
-        bounds = (
-            metadata.multiplier("rope.scaling.yarn_beta_fast", 32),
-            metadata.multiplier("rope.scaling.yarn_beta_slow", 1),
-        )
-        fast, slow = (
-            size * math.log(original / (turns * math.tau)) / (2 * math.log(base))
-            for turns in bounds
-        )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
-        slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0, 1)
+
+    exponents = -np.arange(0, rotary_dim, 2) / rotary_dim
+    inv_freq = base**exponents / freq_factors
+    mscale = metadata.positive("rope.scaling.attn_factor", default=1.0)
+    if scaling_type == "none":
+        return Rope(inv_freq, mscale)
+    if scaling_type == "linear":
+        return Rope(inv_freq / factor, mscale)
+    if scaling_type == "yarn":
+        ramp = _yarn_ramp(metadata, rotary_dim, base)
         return Rope(
-            frequencies * (1 - slowed + slowed / factor),
-            magnitude * (1 + 0.1 * math.log(factor)),
-            factor,
+            inv_freq=inv_freq * (1 - ramp + ramp / factor),
+            mscale=mscale * (1 + 0.1 * math.log(factor)),
+            yarn_factor=factor,
         )
-    if kind not in ("none", "linear"):
-        raise NtxError(
-            f"{metadata.file.path} scales its rope by {kind[:80]!r}. Supported: none, linear, yarn."
-        )
-    return Rope(frequencies / (factor if kind == "linear" else 1), magnitude)
+    raise NtxError(
+        f"{metadata.file.path} scales its rope by {scaling_type[:80]!r}. "
+        "Supported: none, linear, yarn."
+    )
 
 
-def read_divisors(file: GGUFFile) -> Array:
-    """Llama 3's scaling, from a tensor whose shape has been checked."""
+def read_freq_factors(file: GGUFFile) -> Array:
+    """Reads Llama 3's RoPE scaling from its tensor, whose shape the caller must have checked."""
     info = file.tensors["rope_freqs.weight"]
-    divisors = np.fromfile(info.path, np.float32, info.shape[0], offset=info.offset)
-    if len(divisors) != info.shape[0] or not (divisors > 0).all():
+    num_pairs = info.shape[0]
+    factors = np.fromfile(info.path, np.float32, num_pairs, offset=info.offset)
+    if len(factors) != num_pairs or not (factors > 0).all():
         raise damaged(file, "rope_freqs.weight holds a factor that is not positive")
-    return divisors
+    return factors
+
+
+def _yarn_ramp(metadata: Metadata, rotary_dim: int, base: float) -> Array:
+    """Returns how far YaRN interpolates each pair, from 0 to 1.
+
+    Pairs that rotate often within the original context keep their frequency. Those that hardly
+    rotate are slowed by the whole factor.
+    """
+    context = metadata.size("context_length", MAX_CONTEXT)
+    original_context = metadata.positive("rope.scaling.original_context_length", default=context)
+    beta_fast = metadata.multiplier("rope.scaling.yarn_beta_fast", default=32)
+    beta_slow = metadata.multiplier("rope.scaling.yarn_beta_slow", default=1)
+
+    def pair_that_rotates(times: float) -> float:
+        return rotary_dim * math.log(original_context / (times * math.tau)) / (2 * math.log(base))
+
+    low = max(math.floor(pair_that_rotates(beta_fast)), 0)
+    high = min(math.ceil(pair_that_rotates(beta_slow)), rotary_dim - 1)
+    pairs = np.arange(rotary_dim // 2)
+    ramp: Array = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
+    return ramp

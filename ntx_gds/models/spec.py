@@ -1,40 +1,49 @@
-"""What an architecture's file gives: sizes, rope, and the blocks of any layer."""
+"""An architecture describes a model by its dimensions, its RoPE and the blocks of each layer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.models.blocks.base import Block
-from ntx_gds.models.metadata import Metadata, damaged
+from ntx_gds.models.metadata import MAX_EMBD, MAX_FF, MAX_HEAD_DIM, MAX_HEADS, Metadata, damaged
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
+
+# A layer is an attention block followed by a feed-forward block.
+Layer = tuple[Block, Block]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Holds all that `Decoder` needs from an architecture.
+
+    Attributes:
+        build_layer: Makes a layer from its tensors and its index.
+        scales: Factors on the outputs of linear layers, by name, such as `attn_output`.
+        supports_mtp: The layers after the last one are for multi-token prediction (MTP), and
+            `build_layer` makes them like any other.
+    """
+
     dims: Dims
     rope: Rope
-    layer: Callable[[TensorMap, int], tuple[Block, Block]]  # from a layer's tensors and number
-    scales: Mapping[str, float] = field(
-        default_factory=dict
-    )  # on the outputs of linear layers, by their names
-    supports_mtp: bool = (
-        False  # layers past the last are for multi-token prediction, and are made like any other
-    )
+    build_layer: Callable[[TensorMap, int], Layer]
+    scales: Mapping[str, float] = field(default_factory=dict)
+    supports_mtp: bool = False
 
 
-def read_dims(metadata: Metadata, *, rope_neox: bool, dense: bool = True) -> Dims:
-    """Of ordinary attention. `ffn` is a dense block's, and 0 if there are none."""
-    n_embd, heads = (
-        metadata.size("embedding_length", 1 << 16),
-        metadata.size("attention.head_count", 1024),
-    )
+def read_dims(metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True) -> Dims:
+    """Reads the dimensions of a model with grouped-query attention.
+
+    `n_ff` is that of a dense feed-forward block, and is 0 if the model has none.
+    """
+    n_embd = metadata.size("embedding_length", MAX_EMBD)
+    heads = metadata.size("attention.head_count", MAX_HEADS)
     dims = Dims(
         n_embd=n_embd,
         heads=heads,
-        kv_heads=metadata.size("attention.head_count_kv", heads, heads),
-        head_dim=metadata.size("attention.key_length", 1024, n_embd // heads),
-        n_ff=metadata.size("feed_forward_length", 1 << 20) if dense else 0,
+        kv_heads=metadata.size("attention.head_count_kv", heads, default=heads),
+        head_dim=metadata.size("attention.key_length", MAX_HEAD_DIM, default=n_embd // heads),
+        n_ff=metadata.size("feed_forward_length", MAX_FF) if has_dense_ffn else 0,
         vocab_size=metadata.file.tensors["token_embd.weight"].shape[0],
         eps=metadata.positive("attention.layer_norm_rms_epsilon"),
         rope_neox=rope_neox,

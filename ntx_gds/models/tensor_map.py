@@ -1,96 +1,117 @@
-"""Matches a file's tensors against what an architecture expects. None may be missing, misshapen or left over."""
+"""Matches a file's tensors against those that an architecture expects.
+
+No tensor may be missing, have the wrong shape or be left over.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ntx_gds.backend.ops.core import WEIGHT_TYPES, Linear
-from ntx_gds.backend.tensor import Tensor
+from ntx_gds.backend.ops.core import WEIGHT_TYPES
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile, TensorInfo
 from ntx_gds.models.metadata import damaged
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.units import Unit
 
-Tensors = dict[str, TensorInfo]
-_MATRIX_TYPES = sorted(kind.name for kind in WEIGHT_TYPES)
+Claimed = dict[str, TensorInfo]
 
-
-def linear(tensors: dict[str, Tensor], name: str) -> Linear:
-    return Linear(
-        tensors[f"{name}.weight"], tensors.get(f"{name}.bias"), tensors.get(f"{name}.scale")
-    )
+_MATRIX_TYPES = sorted(weight_type.name for weight_type in WEIGHT_TYPES)
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Names are taken and returned without the prefix: `attn_q.weight` for `blk.7.attn_q.weight`."""
+    """Lets blocks claim their tensors. Each claim checks the tensor's shape and type.
+
+    Names are taken and returned without the prefix: `attn_q.weight` for `blk.7.attn_q.weight`.
+
+    Attributes:
+        unclaimed: The tensors that nothing has claimed yet. All layers' maps share this dict.
+        scaled: The linear layers that the architecture scales itself. The file may give them no
+            scale and no bias.
+    """
 
     file: GGUFFile
-    unclaimed: Tensors  # shared by all layers
+    unclaimed: dict[str, TensorInfo]
     prefix: str = ""
-    scaled: Collection[
-        str
-    ] = ()  # linear layers that the architecture scales, so the file may add no scale or bias
+    scaled: Collection[str] = ()
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.file.tensors
 
-    def layer(self, number: int) -> "TensorMap":
-        return replace(self, prefix=f"blk.{number}.")
+    def layer(self, index: int) -> "TensorMap":
+        """Returns the map of one layer's tensors."""
+        return replace(self, prefix=f"blk.{index}.")
 
-    def floats(self, name: str, *shape: int, optional: bool = False) -> Tensors:
-        return {} if optional and name not in self else self._claim(name, shape, ["F32"])
+    def floats(self, name: str, *shape: int, optional: bool = False) -> Claimed:
+        """Claims an F32 tensor. Returns an empty dict if an optional one is missing."""
+        if optional and name not in self:
+            return {}
+        return self._claim(name, shape, ["F32"])
 
-    def matrix(self, name: str, *shape: int) -> Tensors:
+    def matrix(self, name: str, *shape: int) -> Claimed:
+        """Claims a tensor of any supported weight type."""
         return self._claim(name, shape, _MATRIX_TYPES)
 
-    def linear(self, name: str, rows: int, columns: int) -> Tensors:
-        weight = self.matrix(f"{name}.weight", rows, columns)
+    def linear(self, name: str, out_features: int, in_features: int) -> Claimed:
+        """Claims a linear layer's weight, with its bias and scale if the file has them."""
+        claimed = self.matrix(f"{name}.weight", out_features, in_features)
         if name in self.scaled:
-            return weight
-        # NVFP4 files also say how to quantise the input. We keep it in 16 bits, so there is nothing to scale.
+            return claimed
+        # NVFP4 files also say how to quantise the input. Ours stays in 16 bits, so that scale is
+        # claimed but never loaded.
         self.floats(f"{name}.input_scale", 1, optional=True)
-        return (
-            weight
-            | self.floats(f"{name}.bias", rows, optional=True)
-            | self.floats(f"{name}.scale", 1, optional=True)
-        )
+        claimed |= self.floats(f"{name}.bias", out_features, optional=True)
+        claimed |= self.floats(f"{name}.scale", 1, optional=True)
+        return claimed
 
-    def unit(self, name: str, tensors: Tensors) -> Unit:
-        return Unit(self.prefix + name, tensors, self.file.shards)
+    def unit(self, name: str, claimed: Claimed) -> Unit:
+        """Groups tensors that are placed and leased together.
 
-    def stack(self, tensors: Tensors) -> ExpertStack:
-        return ExpertStack(f"{self.prefix}experts", tensors, self.file.shards)
+        The prefix cache on disk is keyed by the units' names, so a new name invalidates it.
+        """
+        return Unit(self.prefix + name, claimed, self.file.shards)
 
-    def pass_over(self) -> None:
-        """What is left under the prefix is never read."""
-        for name in [name for name in self.unclaimed if name.startswith(self.prefix)]:
-            del self.unclaimed[name]
+    def expert_stack(self, claimed: Claimed) -> ExpertStack:
+        """Groups a layer's expert tensors. The saved use counts are keyed by the stack's name."""
+        return ExpertStack(f"{self.prefix}experts", claimed, self.file.shards)
+
+    def ignore_rest(self) -> None:
+        """Accepts the unclaimed tensors under the prefix. They are never read."""
+        for name in list(self.unclaimed):
+            if name.startswith(self.prefix):
+                del self.unclaimed[name]
 
     def check_all_claimed(self, architecture: str) -> None:
-        if self.unclaimed:
-            name, more = next(iter(self.unclaimed)), len(self.unclaimed) - 1
-            raise NtxError(
-                f"{self.file.path} has a tensor that the {architecture} architecture does not know: {name}"
-                f"{f' (and {more} more)' if more else ''}. Running without it would give wrong text; use another file."
-            )
+        """Raises NtxError if the file has a tensor that nothing has claimed."""
+        if not self.unclaimed:
+            return
+        first, *others = self.unclaimed
+        more = f" (and {len(others)} more)" if others else ""
+        raise NtxError(
+            f"{self.file.path} has a tensor that the {architecture} architecture does not know: "
+            f"{first}{more}. Running without it would give wrong text; use another file."
+        )
 
-    def _claim(self, name: str, shape: tuple[int, ...], allowed: list[str]) -> Tensors:
-        if (info := self.file.tensors.get(self.prefix + name)) is None:
+    def _claim(self, name: str, shape: tuple[int, ...], allowed_types: list[str]) -> Claimed:
+        info = self.file.tensors.get(self.prefix + name)
+        if info is None:
             raise damaged(self.file, f"the tensor {self.prefix}{name} is missing")
         self.unclaimed.pop(info.name, None)
-        if _significant(info.shape) != _significant(shape):
+        if _without_leading_ones(info.shape) != _without_leading_ones(shape):
             raise damaged(
                 self.file,
                 f"{info.name} has the shape {info.shape}, but the metadata implies {shape}",
             )
-        if info.type.name not in allowed:
+        if info.type.name not in allowed_types:
             raise NtxError(
-                f"{info.path}: {info.name} has the type {info.type.name}. Supported: {', '.join(allowed)}."
+                f"{info.path}: {info.name} has the type {info.type.name}. "
+                f"Supported: {', '.join(allowed_types)}."
             )
         return {name: replace(info, shape=shape)}
 
 
-def _significant(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """llama-quantize drops leading axes of size 1, which its converter writes."""
-    return _significant(shape[1:]) if shape[:1] == (1,) else shape
+def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Drops leading axes of size 1. llama.cpp's converter writes them, but its quantiser not."""
+    while shape and shape[0] == 1:
+        shape = shape[1:]
+    return shape

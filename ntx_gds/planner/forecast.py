@@ -1,4 +1,4 @@
-"""The decode rate to expect from a plan: a pass takes as long as its slowest link."""
+"""Forecasts the decode rate of a plan. A pass takes about as long as its slowest link."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,178 +11,243 @@ from ntx_gds.io.reader import IOChoice, IOPath
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
 from ntx_gds.planner.tree_shape import MODEL_NODES, SELF, SEPARATE
-from ntx_gds.weights.experts.eviction import experts_touched
+from ntx_gds.weights.experts.eviction import expected_distinct_experts
 from ntx_gds.weights.placement import STREAMED, Placement, Tier
 from ntx_gds.weights.units import Unit
 
+# It returns the seconds that a pass of so many rows takes under a plan.
+PassTimer = Callable[[Plan, float], float]
+
 _DISK_PROBE_S = 3.0
-_MIXTURE_PROBE_S = (
-    1.0  # its forecast rests on an assumed hit rate, which a longer probe would not improve
-)
-_LEVEL_HOST_S = 1e-3
-_ASSUMED_DRAFT_SHARE = (
-    1 / 30
-)  # of the model, where no draft is named: a 1B for a 70B, with its cache and scratch
-# After the measurements in docs/drafts.md. A tree of any other size is taken to earn by its logarithm.
-_SEPARATE_TOKENS, _SELF_TOKENS = 7.5, 9.7
-_SKEW = math.log(
-    0.75, 0.25
-)  # a power law by which a quarter of the experts get three quarters of the picks
+# A MoE's forecast rests on an assumed hit rate, which a longer probe would not improve.
+_MOE_DISK_PROBE_S = 1.0
+_UNUSED_DISK_PROBE_S = 0.2
+
+_HOST_S_PER_TREE_LEVEL = 1e-3
+# Where no draft is named, assume one of this share of the model: a 1B for a 70B, with its KV cache
+# and scratch.
+_ASSUMED_DRAFT_SHARE = 1 / 30
+# These are the tokens a pass from a tree of MODEL_NODES, after the measurements in docs/drafts.md.
+_SEPARATE_DRAFT_TOKENS = 7.5
+_SELF_DRAFT_TOKENS = 9.7
+
+# Assume a power law by which a quarter of the experts get three quarters of the selections.
+_ROUTING_SKEW = math.log(0.75, 0.25)
 
 
 @dataclass(frozen=True)
 class DraftForecast:
-    tokens_per_pass: float  # assumed
-    cycle_s: float
+    """Projects speculative decoding. `plan --json` prints these fields by name."""
+
+    tokens_per_pass: float  # This is assumed, not measured.
+    cycle_s: float  # A cycle drafts one tree and verifies it.
     decode_tok_s: float
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """Projects the speed of decoding. `plan --json` prints these fields by name.
+
+    Attributes:
+        pass_s: What each of disk, pcie and compute would take alone, for one token.
+        decode_tok_s: The rate at one token a pass, while the KV cache is empty.
+        full_context_tok_s: The rate once the KV cache is full, and so holds no weights.
+        expert_hit_rate: The assumed share of expert selections that hit in VRAM.
+    """
+
     io_path: IOPath
     disk_gb_s: float
     pcie_gb_s: float
-    pass_s: dict[str, float]  # what each of disk, pcie and compute would take alone
+    pass_s: dict[str, float]
     bottleneck: str
-    decode_tok_s: float  # at one token a pass, with the KV cache empty
+    decode_tok_s: float
     full_context_tok_s: float
     draft: DraftForecast
-    expert_hit_rate: float | None  # assumed
-
-
-class _Rates:
-    """Measured before anything is loaded."""
-
-    def __init__(self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice) -> None:
-        probe_s = (
-            (_MIXTURE_PROBE_S if model.expert_layers else _DISK_PROBE_S)
-            if plan.weight_bytes["disk"]
-            else 0.2
-        )
-        self.disk_gb_s, self.io_path = links.disk_to_device_gb_s(
-            backend, model.file.shards, io, probe_s, plan.mirrors
-        )
-        self._model, self.pcie_gb_s = model, links.ram_gb_s(backend)
-        self._estimate = backend.pass_estimator(plan.vram_budget, plan.spare_bytes)
-
-    def compute_s(self, model: Decoder, rows: int) -> float:
-        seconds = self._estimate(_matrices([*model.units, model.head]), rows)
-        if not (experts := model.moe_config):
-            return seconds
-        touched = experts_touched(experts.n_expert, experts.router.top_k, rows)
-        one_each = _matrices([stack.unit(0) for stack in model.expert_layers])
-        matrices = [
-            each._replace(shape=(touched * each.shape[0], each.shape[1])) for each in one_each
-        ]
-        return seconds + self._estimate(matrices, round(rows * experts.router.top_k / touched))
-
-    def link_s(
-        self, plan: Plan, rows: float, compute_s: float, lent: int = 0, displaced: float = 0
-    ) -> dict[str, float]:
-        (past_vram, past_ram), streamed = (
-            _missed_bytes(self._model, plan, rows),
-            _after_loans(plan.placement, lent),
-        )
-        ram, disk = streamed["ram"] + past_vram - past_ram, streamed["disk"] + past_ram
-        ram += plan.kv_ram_bytes  # as if it were full
-        return {
-            "disk": (disk and disk + displaced) / self.disk_gb_s / 1e9,
-            "pcie": (ram + disk + displaced)
-            / self.pcie_gb_s
-            / 1e9,  # what comes from disk crosses PCIe too
-            "compute": compute_s,
-        }
-
-
-def _after_loans(placement: Placement, lent: int) -> dict[Tier, int]:
-    """What each link still carries. The units that fill a ring at the start of a pass borrow nothing."""
-    streamed = {}
-    for tier in reversed(STREAMED):
-        borrowed = min(
-            lent,
-            max(placement.bytes_in[tier] - placement.slots * placement.slot_bytes.get(tier, 0), 0),
-        )
-        streamed[tier], lent = placement.bytes_in[tier] - borrowed, lent - borrowed
-    return streamed
-
-
-def _missed_bytes(model: Decoder, plan: Plan, rows: float) -> tuple[float, float]:
-    """Of the experts that a pass does not find in VRAM, and of those that are not in RAM either."""
-    if not (experts := model.moe_config):
-        return 0.0, 0.0
-    total, picked = (
-        sum(s.experts * s.expert_bytes for s in model.expert_layers),
-        rows * experts.router.top_k / experts.n_expert,
-    )
-    past_vram, past_ram = (
-        total * min(absent, picked * (1 - (1 - absent) ** _SKEW))
-        for absent in (1 - plan.experts.share("vram"), plan.experts.share("disk"))
-    )
-    return past_vram, past_ram
-
-
-def _total(plan: Plan, seconds: dict[str, float]) -> float:
-    """With one slot, a unit cannot load while another is in use. An expert cannot load before its router has run."""
-    if plan.placement.slots == 1:
-        return sum(seconds.values())
-    if plan.experts.pools:
-        return max(seconds["disk"], seconds["pcie"]) + seconds["compute"]
-    return max(seconds.values())
-
-
-def pass_timer(
-    model: Decoder, backend: Backend, largest: Plan, io: IOChoice
-) -> Callable[[Plan, float], float]:
-    """The seconds of a pass of so many rows, under any plan that streams no more than `largest`."""
-    rates = _Rates(model, backend, largest, io)
-    one, many = (rates.compute_s(model, rows) for rows in (1, MODEL_NODES))
-    row_s = max(many - one, 0) / (MODEL_NODES - 1)
-    return lambda plan, rows: _total(plan, rates.link_s(plan, rows, one + (rows - 1) * row_s))
+    expert_hit_rate: float | None
 
 
 def forecast(
     model: Decoder, draft: Decoder | None, backend: Backend, plan: Plan, io: IOChoice
 ) -> Forecast:
-    held, rates = plan.placement.bytes_in, _Rates(model, backend, plan, io)
-    nodes = plan.capacity.tree_nodes if plan.draft or plan.placement.copy_bytes else MODEL_NODES
-    style, tokens = (
-        (SELF, _SELF_TOKENS) if plan.placement.copy_bytes else (SEPARATE, _SEPARATE_TOKENS)
-    )
-    tokens = 1 + (tokens - 1) * (nodes - 1).bit_length() / (MODEL_NODES - 1).bit_length()
-    share = 1 if draft or plan.placement.copy_bytes else _ASSUMED_DRAFT_SHARE
-    displaced = share * sum(held.values()) if share < 1 and plan.placement.slots else 0
-    levels, n_embd = style.shape(nodes)
-    draft_s = levels * (share * rates.compute_s(draft or model, n_embd) + _LEVEL_HOST_S)
-    lent, one_s = plan.idle_scratch_bytes + plan.kv_bytes, rates.compute_s(model, 1)
-    cycle_s = draft_s + _total(
-        plan, rates.link_s(plan, nodes, rates.compute_s(model, nodes), lent, displaced)
-    )
-    pass_s, full_s = (
-        rates.link_s(plan, 1, one_s, nbytes) for nbytes in (lent, plan.idle_scratch_bytes)
-    )
-    bottleneck, drafted = (
-        max(pass_s, key=pass_s.__getitem__),
-        DraftForecast(tokens, cycle_s, tokens / cycle_s),
-    )
-    hit_rate = plan.experts.share("vram") ** _SKEW if model.expert_layers else None
-    tok_s = 1 / _total(plan, pass_s), 1 / _total(plan, full_s)
+    """Measures the machine for a few seconds, and projects the plan's rates."""
+    rates = _MachineRates(model, backend, plan, io)
+    draft_forecast = _forecast_draft(model, draft, plan, rates)
+
+    compute_s = rates.compute_s(model, 1)
+    idle_bytes = plan.idle_scratch_bytes + plan.kv_bytes
+    empty_cache_s = rates.resource_s(plan, 1, compute_s, idle_bytes=idle_bytes)
+    full_cache_s = rates.resource_s(plan, 1, compute_s, idle_bytes=plan.idle_scratch_bytes)
     return Forecast(
-        rates.io_path,
-        rates.disk_gb_s,
-        rates.pcie_gb_s,
-        pass_s,
-        bottleneck,
-        *tok_s,
-        drafted,
-        hit_rate,
+        io_path=rates.io_path,
+        disk_gb_s=rates.disk_gb_s,
+        pcie_gb_s=rates.pcie_gb_s,
+        pass_s=empty_cache_s,
+        bottleneck=max(empty_cache_s, key=lambda resource: empty_cache_s[resource]),
+        decode_tok_s=1 / _overlapped_s(plan, empty_cache_s),
+        full_context_tok_s=1 / _overlapped_s(plan, full_cache_s),
+        draft=draft_forecast,
+        expert_hit_rate=_hit_rate(plan.experts.share("vram")) if model.expert_layers else None,
     )
+
+
+def pass_timer(model: Decoder, backend: Backend, largest: Plan, io: IOChoice) -> PassTimer:
+    """Measures the machine once, for timing any plan that streams no more than `largest`."""
+    rates = _MachineRates(model, backend, largest, io)
+    one_row_s = rates.compute_s(model, 1)
+    many_rows_s = rates.compute_s(model, MODEL_NODES)
+    extra_row_s = max(many_rows_s - one_row_s, 0) / (MODEL_NODES - 1)
+
+    def pass_s(plan: Plan, num_rows: float) -> float:
+        compute_s = one_row_s + (num_rows - 1) * extra_row_s
+        return _overlapped_s(plan, rates.resource_s(plan, num_rows, compute_s))
+
+    return pass_s
+
+
+class _MachineRates:
+    """Measures the disk, PCIe and the device, before any weights are loaded."""
+
+    def __init__(self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice) -> None:
+        if not plan.weight_bytes["disk"]:
+            probe_s = _UNUSED_DISK_PROBE_S
+        elif model.expert_layers:
+            probe_s = _MOE_DISK_PROBE_S
+        else:
+            probe_s = _DISK_PROBE_S
+        self._model = model
+        self.disk_gb_s, self.io_path = links.disk_to_device_gb_s(
+            backend, model.file.shards, io, probe_s, plan.mirrors
+        )
+        self.pcie_gb_s = links.ram_gb_s(backend)
+        self._matmul_s = backend.pass_estimator(plan.vram_budget, plan.spare_bytes)
+
+    def compute_s(self, model: Decoder, num_rows: int) -> float:
+        """Returns the time of a pass's matrix products, for the model or for its draft."""
+        dense_s = self._matmul_s(_matrices([*model.units, model.head]), num_rows)
+        moe = model.moe_config
+        if moe is None:
+            return dense_s
+
+        # Each layer's selected experts count as one tall matrix, with their mean number of rows.
+        num_selected = expected_distinct_experts(moe.n_expert, moe.router.top_k, num_rows)
+        rows_per_expert = round(num_rows * moe.router.top_k / num_selected)
+        tall_matrices = []
+        for matrix in _matrices([stack.unit(0) for stack in model.expert_layers]):
+            out_features, in_features = matrix.shape
+            tall_matrices.append(matrix._replace(shape=(num_selected * out_features, in_features)))
+        return dense_s + self._matmul_s(tall_matrices, rows_per_expert)
+
+    def resource_s(
+        self,
+        plan: Plan,
+        num_rows: float,
+        compute_s: float,
+        *,
+        idle_bytes: int = 0,
+        displaced_bytes: float = 0,
+    ) -> dict[str, float]:
+        """Returns what each of disk, pcie and compute would take alone, in one pass.
+
+        `idle_bytes` of VRAM hold weights that would otherwise stream. `displaced_bytes` of
+        resident weights stream as well, from the slowest tier that is in use.
+        """
+        streamed = _streamed_bytes(plan.placement, idle_bytes)
+        vram_miss_bytes, ram_miss_bytes = _expert_miss_bytes(self._model, plan, num_rows)
+        from_ram = streamed["ram"] + vram_miss_bytes - ram_miss_bytes
+        from_ram += plan.kv_ram_bytes  # An offloaded KV cache counts as full.
+        from_disk = streamed["disk"] + ram_miss_bytes
+
+        disk_bytes = from_disk + displaced_bytes if from_disk else 0
+        pcie_bytes = from_ram + from_disk + displaced_bytes  # Reads from disk cross PCIe too.
+        return {
+            "disk": disk_bytes / self.disk_gb_s / 1e9,
+            "pcie": pcie_bytes / self.pcie_gb_s / 1e9,
+            "compute": compute_s,
+        }
+
+
+def _forecast_draft(
+    model: Decoder, draft: Decoder | None, plan: Plan, rates: _MachineRates
+) -> DraftForecast:
+    """Projects the plan's own draft, or else a typical small model of the same family."""
+    is_self_draft = plan.placement.copy_bytes > 0
+    num_nodes = plan.capacity.tree_nodes if plan.draft or is_self_draft else MODEL_NODES
+    tree = SELF if is_self_draft else SEPARATE
+    full_tree_tokens = _SELF_DRAFT_TOKENS if is_self_draft else _SEPARATE_DRAFT_TOKENS
+    # Assume that the accepted tokens grow with the logarithm of the tree's size.
+    log_nodes = (num_nodes - 1).bit_length()
+    log_full_nodes = (MODEL_NODES - 1).bit_length()
+    tokens_per_pass = 1 + (full_tree_tokens - 1) * log_nodes / log_full_nodes
+
+    depth, width = tree.shape(num_nodes)
+    level_s = rates.compute_s(draft or model, width)
+    displaced_bytes = 0.0
+    if not (draft or is_self_draft):
+        level_s *= _ASSUMED_DRAFT_SHARE
+        if plan.streams_units:  # The plan has no room for that draft, so it would displace weights.
+            displaced_bytes = _ASSUMED_DRAFT_SHARE * sum(plan.placement.bytes_in.values())
+    draft_s = depth * (level_s + _HOST_S_PER_TREE_LEVEL)
+
+    verify_s = rates.resource_s(
+        plan,
+        num_nodes,
+        rates.compute_s(model, num_nodes),
+        idle_bytes=plan.idle_scratch_bytes + plan.kv_bytes,
+        displaced_bytes=displaced_bytes,
+    )
+    cycle_s = draft_s + _overlapped_s(plan, verify_s)
+    return DraftForecast(tokens_per_pass, cycle_s, decode_tok_s=tokens_per_pass / cycle_s)
+
+
+def _overlapped_s(plan: Plan, resource_s: dict[str, float]) -> float:
+    """Returns the time of a pass, given how far its transfers and its compute can overlap."""
+    if plan.placement.slots == 1:  # A unit cannot load while another is in use.
+        return sum(resource_s.values())
+    if plan.experts.pools:  # An expert cannot load before its router has run.
+        return max(resource_s["disk"], resource_s["pcie"]) + resource_s["compute"]
+    return max(resource_s.values())
+
+
+def _streamed_bytes(placement: Placement, idle_bytes: int) -> dict[Tier, int]:
+    """Returns what each tier still streams once idle VRAM holds weights, the slowest tier's first.
+
+    The units that fill a ring at the start of a pass are never held there.
+    """
+    streamed = {}
+    for tier in reversed(STREAMED):
+        ring_bytes = placement.slots * placement.slot_bytes.get(tier, 0)
+        held_bytes = min(idle_bytes, max(placement.bytes_in[tier] - ring_bytes, 0))
+        streamed[tier] = placement.bytes_in[tier] - held_bytes
+        idle_bytes -= held_bytes
+    return streamed
+
+
+def _expert_miss_bytes(model: Decoder, plan: Plan, num_rows: float) -> tuple[float, float]:
+    """Returns the bytes of experts that a pass misses in VRAM, and of those also missed in RAM."""
+    moe = model.moe_config
+    if moe is None:
+        return 0.0, 0.0
+    total_bytes = sum(stack.experts * stack.expert_bytes for stack in model.expert_layers)
+    selections_per_expert = num_rows * moe.router.top_k / moe.n_expert
+
+    def miss_bytes(uncached_share: float) -> float:
+        miss_rate = 1 - _hit_rate(1 - uncached_share)
+        # A pass reads each expert at most once.
+        return total_bytes * min(uncached_share, selections_per_expert * miss_rate)
+
+    return miss_bytes(1 - plan.experts.share("vram")), miss_bytes(plan.experts.share("disk"))
+
+
+def _hit_rate(cached_share: float) -> float:
+    return math.pow(cached_share, _ROUTING_SKEW)
 
 
 def _matrices(units: Sequence[Unit]) -> list[Tensor]:
-    tensors = (
-        tensor for unit in units for tensor in unit.tensors().values() if len(tensor.shape) > 1
-    )
-    return [
-        tensor._replace(shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
-        for tensor in tensors
-    ]
+    """Returns the units' tensors without the vectors, each flattened to two axes."""
+    matrices = []
+    for unit in units:
+        for tensor in unit.tensors().values():
+            if len(tensor.shape) > 1:
+                out_features = math.prod(tensor.shape[:-1])
+                matrices.append(tensor._replace(shape=(out_features, tensor.shape[-1])))
+    return matrices

@@ -1,39 +1,60 @@
-"""Divides the memory budgets among the KV cache, scratch and weights, before anything is allocated."""
+"""Divides VRAM and RAM among the KV cache, scratch and weights, before anything is allocated."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ntx_gds.backend.arena import Layout, arena_bytes
+from ntx_gds.backend.arena import Arena, measure
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import FEW_ROWS, PAGE_SIZE
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.mirrored_reader import Copy
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.planner.buffers import kv_layout, scratch_layout, state_layout
+from ntx_gds.planner.buffers import declare_buffers, declare_kv, declare_recurrent
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.sizes import GIB, MIB, ceil_div, format_size
-from ntx_gds.weights.experts.placement import ExpertPlacement, least_expert_vram, place_experts
+from ntx_gds.weights.experts.placement import ExpertPlacement, min_expert_vram, place_experts
 from ntx_gds.weights.placement import TIERS, Placement, Tier, least_vram, place
 from ntx_gds.weights.self_draft import copy_bytes
 from ntx_gds.weights.split import place_split
 
-MIN_CHECKPOINTS = 4  # recurrent states in RAM, where sequences share a cache
-_PROCESS_BYTES = 5 * GIB // 4  # left out of the automatic RAM budget, with a twentieth of the rest
-_DRAFT_CHUNK_ROWS = (
-    64  # keeps its scratch small, and spares it the half second that cuBLAS takes to start
-)
-_LARGEST_COPY_SHARE = (
-    0.75  # larger copies push out over four times the bytes that would otherwise be streamed
-)
+# Where sequences share a KV cache, RAM is set aside for so many recurrent-state checkpoints.
+MIN_CHECKPOINTS = 4
+
+# The automatic RAM budget leaves this to the process, and takes a percentage of the rest.
+_PROCESS_BYTES = 5 * GIB // 4
+_AUTOMATIC_RAM_PERCENT = 95
+
+# This keeps a draft's scratch small, and spares it the half second that cuBLAS takes to start.
+_DRAFT_CHUNK_ROWS = 64
+
+# Self-draft copies that are larger than this share of the weights would push out over four times
+# the bytes that are otherwise streamed.
+_MAX_COPY_SHARE = 0.75
+
+_UNLIMITED_BYTES = 1 << 62
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Says where everything of one model goes, and how large it is.
+
+    Attributes:
+        chunk_rows: The most rows that one op takes. A larger batch runs in chunks.
+        placement: The tiers of all weights but the routed experts.
+        kv_bytes: The KV cache in VRAM.
+        kv_ram_bytes: The KV cache in RAM, if it is offloaded.
+        state_bytes: The recurrent states in VRAM.
+        overhead_bytes: What the driver and libraries take of VRAM.
+        idle_scratch_bytes: The scratch that a pass of few rows leaves idle.
+        draft: The plan of a separate draft model.
+        mirrors: The copies of the model that share the reads, including the original.
+        warm_start: The experts' use counts carry over between runs.
+    """
+
     capacity: Capacity
     chunk_rows: int
-    buffers: Layout
-    placement: Placement  # of all but the experts
+    placement: Placement
     experts: ExpertPlacement
     embedding_in_ram: bool
     vram_budget: int
@@ -41,45 +62,56 @@ class Plan:
     kv_bytes: int
     scratch_bytes: int
     overhead_bytes: int
-    state_bytes: int  # of recurrent layers
-    idle_scratch_bytes: int  # in a pass of few rows
+    state_bytes: int
+    idle_scratch_bytes: int
     kv_ram_bytes: int = 0
-    draft: "Plan | None" = None  # of a separate draft model
-    mirrors: tuple[Copy, ...] = ()  # that share the reads, the original included
-    warm_start: bool = False  # experts' use counts carry over between runs
+    draft: "Plan | None" = None
+    mirrors: tuple[Copy, ...] = ()
+    warm_start: bool = False
 
     @property
     def draft_bytes(self) -> int:
         return self.draft.vram_bytes if self.draft else 0
 
     @property
+    def reserved_bytes(self) -> int:
+        """Returns the VRAM that holds anything but this model's weights."""
+        buffer_bytes = self.kv_bytes + self.state_bytes + self.scratch_bytes
+        return buffer_bytes + self.overhead_bytes + self.draft_bytes
+
+    @property
     def vram_bytes(self) -> int:
-        weights = self.placement.device_bytes + self.experts.device_bytes
-        return (
-            weights
-            + self.kv_bytes
-            + self.state_bytes
-            + self.scratch_bytes
-            + self.overhead_bytes
-            + self.draft_bytes
-        )
+        return self.placement.device_bytes + self.experts.device_bytes + self.reserved_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        """Returns the part of the VRAM budget that nothing takes."""
+        return self.vram_budget - self.vram_bytes
 
     @property
     def ram_bytes(self) -> int:
-        """For the KV cache and the weights, apart from the embeddings."""
+        """Returns the RAM for the KV cache and the weights, without the embeddings."""
         return self.placement.bytes_in["ram"] + self.experts.ram_bytes + self.kv_ram_bytes
 
     @property
     def weight_bytes(self) -> dict[Tier, int]:
+        """Returns the size of the weights in each tier, with the experts."""
         return {tier: self.placement.bytes_in[tier] + self.experts.bytes_in(tier) for tier in TIERS}
 
     @property
     def is_resident(self) -> bool:
-        return not (self.weight_bytes["ram"] or self.weight_bytes["disk"])
+        """Says whether all weights stay in VRAM, including every expert."""
+        weight_bytes = self.weight_bytes
+        return not (weight_bytes["ram"] or weight_bytes["disk"])
 
     @property
-    def spare_bytes(self) -> int:
-        return self.vram_budget - self.vram_bytes
+    def streams_units(self) -> bool:
+        """Says whether every pass streams some units through a ring.
+
+        Routed experts do not count. A MoE that keeps only experts outside VRAM is not resident,
+        and yet streams no units.
+        """
+        return self.placement.slots > 0
 
 
 def make_plan(
@@ -90,123 +122,190 @@ def make_plan(
     ram: int | None,
     draft: Decoder | Literal["self"] | None = None,
 ) -> Plan:
-    """A budget of None is sized from what is free."""
+    """Fits the model into `vram` and `ram` bytes. A budget of None is sized from what is free.
+
+    Raises NtxError, with a remedy, if the model cannot fit.
+    """
+    _check_supported(model, capacity, draft)
+    resident = _resident_plan(model, backend, capacity, backend.chunk_rows)
+    draft_plan = None
+    if isinstance(draft, Decoder):
+        draft_capacity = replace(capacity, kv_in_ram=False)
+        draft_plan = _resident_plan(draft, backend, draft_capacity, _DRAFT_CHUNK_ROWS)
+    kv_ram_bytes = 0
+    if capacity.kv_in_ram:
+        kv_ram_bytes = model.layers * capacity.pages * PAGE_SIZE * model.dims.kv_slot_bytes
+    resident = replace(
+        resident,
+        overhead_bytes=backend.overhead_bytes(),
+        kv_ram_bytes=kv_ram_bytes,
+        draft=draft_plan,
+    )
+
+    vram_budget = backend.automatic_budget() if vram is None else vram
+    free_ram = available_ram()
+    if backend.shares_ram:
+        free_ram -= min(vram_budget, resident.vram_bytes)
+    free_ram = max(free_ram, 0)
+    ram_budget = _automatic_ram_budget(free_ram) if ram is None else ram
+    usable_ram = max(ram_budget - _ram_set_aside(model, capacity, draft), 0)
+    if kv_ram_bytes > usable_ram:
+        raise NtxError(
+            f"The KV cache needs {format_size(kv_ram_bytes)} of RAM. "
+            "Raise --ram, or lower --max-seqs."
+        )
+    weight_vram = vram_budget - resident.reserved_bytes
+    weight_ram = usable_ram - kv_ram_bytes
+
+    # A token needs every unit but only a few experts, so the experts get what the units leave.
+    expert_vram = min_expert_vram(model.expert_layers, backend.footprint)
+    placement = _place_units(
+        model, backend, weight_vram - expert_vram, weight_ram, self_draft=draft == "self"
+    )
+    if placement is None:
+        unit_sizes = [unit.nbytes for unit in model.units]
+        unit_vram = least_vram(unit_sizes, model.fixed_bytes, weight_ram, backend.footprint)
+        needed = resident.reserved_bytes + expert_vram + unit_vram
+        raise _vram_too_small(resident, requested=vram, budget=vram_budget, needed=needed)
+    experts = place_experts(
+        model.expert_layers,
+        vram=weight_vram - placement.device_bytes,
+        ram=weight_ram - placement.bytes_in["ram"],
+        footprint=backend.footprint,
+    )
+
+    plan = replace(
+        resident,
+        placement=placement,
+        experts=experts,
+        vram_budget=vram_budget,
+        ram_budget=ram_budget,
+    )
+    spare_ram = min(usable_ram, free_ram) - plan.ram_bytes
+    plan = replace(plan, embedding_in_ram=model.embedding.nbytes <= spare_ram)
+    _check_free("--vram", plan.vram_bytes, backend.free_bytes())
+    _check_free("--ram", plan.ram_bytes, free_ram)
+    return plan
+
+
+def _check_supported(
+    model: Decoder, capacity: Capacity, draft: Decoder | Literal["self"] | None
+) -> None:
     if draft == "self" and model.expert_layers:
         raise NtxError(
-            "--draft self cannot copy a mixture's experts. Use --draft lookup, a small model, or none."
+            "--draft self cannot copy a mixture's experts. "
+            "Use --draft lookup, a small model, or none."
         )
     if capacity.kv_in_ram and (draft == "self" or model.mtp or model.recurrent):
         raise NtxError(
             "With recurrent layers, --draft self or --draft mtp, the KV cache must be in VRAM."
         )
-    whole, in_vram = (
-        _resident(model, backend, capacity, backend.chunk_rows),
-        replace(capacity, kv_in_ram=False),
-    )
-    draft_plan = (
-        _resident(draft, backend, in_vram, _DRAFT_CHUNK_ROWS)
-        if isinstance(draft, Decoder)
-        else None
-    )
-    kv_ram_bytes = (
-        capacity.kv_in_ram * model.layers * capacity.pages * PAGE_SIZE * model.dims.kv_slot_bytes
-    )
-    whole = replace(
-        whole, overhead_bytes=backend.overhead_bytes(), kv_ram_bytes=kv_ram_bytes, draft=draft_plan
-    )
-    reserved = whole.vram_bytes - whole.placement.device_bytes - whole.experts.device_bytes
-
-    vram_budget = backend.automatic_budget() if vram is None else vram
-    ram_free = max(available_ram() - backend.shares_ram * min(vram_budget, whole.vram_bytes), 0)
-    ram_budget = max(ram_free - _PROCESS_BYTES, 0) * 19 // 20 if ram is None else ram
-    # A draft looks up embeddings at every level, which must not queue behind the model's reads.
-    set_aside = draft.embedding.nbytes if isinstance(draft, Decoder) else 0
-    set_aside += 0 if capacity.shared_pages is None else MIN_CHECKPOINTS * model.state_bytes
-    ram_left = max(ram_budget - set_aside, 0) - kv_ram_bytes
-    if ram_left < 0:
-        raise NtxError(
-            f"The KV cache needs {format_size(kv_ram_bytes)} of RAM. Raise --ram, or lower --max-seqs."
-        )
-
-    # A token needs all of the other weights and few of the experts, so those get only what is left.
-    for_experts = least_expert_vram(model.expert_layers, backend.footprint)
-    placement = _place(
-        model, backend, vram_budget - reserved - for_experts, ram_left, with_copies=draft == "self"
-    )
-    if placement is None:
-        sizes = [unit.nbytes for unit in model.units]
-        least = (
-            reserved
-            + for_experts
-            + least_vram(sizes, model.fixed_bytes, ram_left, backend.footprint)
-        )
-        raise NtxError(_too_small(vram, vram_budget, least, whole))
-    rooms = vram_budget - reserved - placement.device_bytes, ram_left - placement.bytes_in["ram"]
-    experts = place_experts(model.expert_layers, *rooms, backend.footprint)
-    plan = replace(
-        whole, placement=placement, experts=experts, vram_budget=vram_budget, ram_budget=ram_budget
-    )
-    spare_ram = min(ram_left + kv_ram_bytes, ram_free) - plan.ram_bytes
-    plan = replace(plan, embedding_in_ram=model.embedding.nbytes <= spare_ram)
-    _check_free("--vram", plan.vram_bytes, backend.free_bytes())
-    _check_free("--ram", plan.ram_bytes, ram_free)
-    return plan
 
 
-def _resident(model: Decoder, backend: Backend, capacity: Capacity, most_rows: int) -> Plan:
-    """With everything in VRAM, and a budget of just that."""
-    backend.check_weights(
-        tensor for unit in (*model.units, *model.fixed) for tensor in unit.tensors().values()
+def _resident_plan(
+    model: Decoder, backend: Backend, capacity: Capacity, max_chunk_rows: int
+) -> Plan:
+    """Plans with all weights in VRAM, and with a budget of exactly what that takes."""
+    for unit in model.units + model.fixed:
+        backend.check_weights(unit.tensors().values())
+    chunk_rows = min(max_chunk_rows, capacity.rows)
+
+    def declare_kv_and_states(arena: Arena) -> None:
+        declare_kv(arena, model, capacity)
+        declare_recurrent(arena, model, capacity)
+
+    # The buffers share one allocation, whose size is rounded up only once. So each share is the
+    # difference between two measurements.
+    kv_bytes = measure(backend, lambda arena: declare_kv(arena, model, capacity))
+    kv_and_state_bytes = measure(backend, declare_kv_and_states)
+    buffer_bytes = measure(
+        backend, lambda arena: declare_buffers(arena, model, capacity, chunk_rows)
     )
-    chunk_rows = min(most_rows, capacity.rows)
-    kv, states = kv_layout(model, capacity), state_layout(model, capacity)
-    buffers = {**kv, **states, **scratch_layout(model, capacity, chunk_rows)}
-    kv_bytes = arena_bytes(backend, kv)
-    state_bytes = arena_bytes(backend, {**kv, **states}) - kv_bytes
-    workspace_bytes, few_bytes = (
-        backend.workspace_bytes(model.dims, min(chunk_rows, n)) for n in (most_rows, FEW_ROWS)
-    )
-    scratch_bytes = arena_bytes(backend, buffers) - kv_bytes - state_bytes + workspace_bytes
-    idle_bytes = workspace_bytes - few_bytes + 4 * (capacity.rows - 1) * model.dims.n_embd
-    placement = _place(model, backend, 1 << 62, 0, with_copies=False)
+    workspace_bytes = backend.workspace_bytes(model.dims, chunk_rows)
+
+    # A decode pass leaves idle most of the workspace, and all but one float32 row of x.
+    busy_workspace_bytes = backend.workspace_bytes(model.dims, min(chunk_rows, FEW_ROWS))
+    idle_x_bytes = 4 * (capacity.rows - 1) * model.dims.n_embd
+
+    placement = _place_units(model, backend, _UNLIMITED_BYTES, 0, self_draft=False)
     assert placement
-    experts = place_experts(model.expert_layers, 1 << 62, 0, backend.footprint)
-    budget = placement.device_bytes + experts.device_bytes + kv_bytes + state_bytes + scratch_bytes
-    sizes = kv_bytes, scratch_bytes, 0, state_bytes, idle_bytes
-    return Plan(capacity, chunk_rows, buffers, placement, experts, True, budget, 0, *sizes)
+    experts = place_experts(model.expert_layers, _UNLIMITED_BYTES, 0, backend.footprint)
+    return Plan(
+        capacity=capacity,
+        chunk_rows=chunk_rows,
+        placement=placement,
+        experts=experts,
+        embedding_in_ram=True,
+        vram_budget=placement.device_bytes + experts.device_bytes + buffer_bytes + workspace_bytes,
+        ram_budget=0,
+        kv_bytes=kv_bytes,
+        scratch_bytes=buffer_bytes - kv_and_state_bytes + workspace_bytes,
+        overhead_bytes=0,
+        state_bytes=kv_and_state_bytes - kv_bytes,
+        idle_scratch_bytes=workspace_bytes - busy_workspace_bytes + idle_x_bytes,
+    )
 
 
-def _place(
-    model: Decoder, backend: Backend, room: int, ram: int, *, with_copies: bool
+def _automatic_ram_budget(free_ram: int) -> int:
+    return max(free_ram - _PROCESS_BYTES, 0) * _AUTOMATIC_RAM_PERCENT // 100
+
+
+def _ram_set_aside(
+    model: Decoder, capacity: Capacity, draft: Decoder | Literal["self"] | None
+) -> int:
+    """Returns the RAM that comes off the budget before the KV cache and the weights get any."""
+    nbytes = 0
+    if isinstance(draft, Decoder):
+        # A draft looks up embeddings at every level, which must not queue behind the model's reads.
+        nbytes += draft.embedding.nbytes
+    if capacity.shared_pages is not None:
+        nbytes += MIN_CHECKPOINTS * model.state_bytes
+    return nbytes
+
+
+def _place_units(
+    model: Decoder, backend: Backend, vram: int, ram: int, *, self_draft: bool
 ) -> Placement | None:
-    """A model that drafts for itself needs whole units: as copies, or else as resident layers."""
-    if not with_copies:
-        return place_split(model.units, model.fixed_bytes, room, ram, backend.footprint)
-    sizes, copies = (
-        [unit.nbytes for unit in model.units],
-        [copy_bytes(unit) for unit in model.units],
-    )
-    limits = sizes, model.fixed_bytes, room, ram, backend.footprint
-    worthwhile = sum(copies) <= _LARGEST_COPY_SHARE * sum(sizes)
-    return (place(*limits, copies) if worthwhile else None) or place(*limits)
+    """Gives each unit a tier. Returns None if `vram` is too little."""
+    if not self_draft:
+        return place_split(model.units, model.fixed_bytes, vram, ram, backend.footprint)
+
+    # A self-draft needs whole units in VRAM: 4-bit copies, or else only the resident layers.
+    unit_sizes = [unit.nbytes for unit in model.units]
+    copy_sizes = [copy_bytes(unit) for unit in model.units]
+    if sum(copy_sizes) <= _MAX_COPY_SHARE * sum(unit_sizes):
+        with_copies = place(unit_sizes, model.fixed_bytes, vram, ram, backend.footprint, copy_sizes)
+        if with_copies is not None:
+            return with_copies
+    return place(unit_sizes, model.fixed_bytes, vram, ram, backend.footprint)
 
 
-def _too_small(asked: int | None, budget: int, least: int, plan: Plan) -> str:
+def _vram_too_small(plan: Plan, *, requested: int | None, budget: int, needed: int) -> NtxError:
+    needed_mib = ceil_div(needed, MIB)
     needs = (
-        f"At a context of {plan.capacity.context} this model needs {ceil_div(least, MIB)}MiB, "
+        f"At a context of {plan.capacity.context} this model needs {needed_mib}MiB, "
         f"of which the KV cache takes {format_size(plan.kv_bytes)}"
-        f"{f', recurrent states {format_size(plan.state_bytes)}' if plan.state_bytes else ''}"
-        f"{f' and the draft, which must be resident, {format_size(plan.draft_bytes)}' if plan.draft else ''}."
     )
-    lower = "lower -c or pick a smaller draft" if plan.draft else "lower -c"
-    if asked is None:
-        return f"Only {format_size(max(budget, 0))} of device memory is free. {needs} Free some memory, or {lower}."
-    return f"--vram {format_size(asked)} is too small. {needs} Use --vram {ceil_div(least, MIB)}MiB, or {lower}."
+    if plan.state_bytes:
+        needs += f", recurrent states {format_size(plan.state_bytes)}"
+    if plan.draft:
+        needs += f" and the draft, which must be resident, {format_size(plan.draft_bytes)}"
+    remedy = "lower -c or pick a smaller draft" if plan.draft else "lower -c"
+
+    if requested is None:
+        return NtxError(
+            f"Only {format_size(max(budget, 0))} of device memory is free. {needs}. "
+            f"Free some memory, or {remedy}."
+        )
+    return NtxError(
+        f"--vram {format_size(requested)} is too small. {needs}. "
+        f"Use --vram {needed_mib}MiB, or {remedy}."
+    )
 
 
 def _check_free(option: str, needed: int, free: int) -> None:
     if needed > free:
         raise NtxError(
-            f"With this {option} the model would take {format_size(needed)}, but only {format_size(free)} is free. "
-            f"Lower {option}, or leave it out."
+            f"With this {option} the model would take {format_size(needed)}, "
+            f"but only {format_size(free)} is free. Lower {option}, or leave it out."
         )

@@ -4,16 +4,30 @@ from typing import NamedTuple
 
 from ntx_gds.backend.ops.core import LOGIT_ROWS
 
+MODEL_NODES = 256  # This is the default size of a tree that a draft model grows.
+
 
 class TreeShape(NamedTuple):
+    """Says how a drafter grows its trees.
+
+    Attributes:
+        levels: The greatest depth.
+        temperature: It turns the draft's logits into the odds that the target agrees. It is lower
+            for a draft that is closer to the target.
+    """
+
     levels: int
-    temperature: float  # turns logits into odds of agreeing with the target: lower for a draft that is closer to it
+    temperature: float
 
     def shape(self, nodes: int) -> tuple[int, int]:
-        """The levels, and the nodes run at each, for a tree of this size. Their product is at most `nodes`."""
-        return min(self.levels, nodes - 1), min(max(1, nodes // self.levels), LOGIT_ROWS)
+        """Returns the depth of a tree of that size, and how many nodes are expanded at each level.
+
+        Their product is at most `nodes`.
+        """
+        depth = min(self.levels, nodes - 1)
+        width = min(max(1, nodes // self.levels), LOGIT_ROWS)
+        return depth, width
 
 
-SEPARATE, SELF = TreeShape(16, 0.6), TreeShape(32, 0.25)
-
-MODEL_NODES = 256
+SEPARATE = TreeShape(levels=16, temperature=0.6)  # This is for a separate draft model.
+SELF = TreeShape(levels=32, temperature=0.25)  # This is for a model that drafts for itself.

@@ -1,6 +1,6 @@
-"""The input of one pass: unpadded rows from any mix of prompts, single tokens and trees."""
+"""A batch is the input of one pass: unpadded rows from any mix of prompts, tokens and trees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ntx_gds.arrays import Array
@@ -9,39 +9,48 @@ from ntx_gds.kvcache.pages import CachedSequence, PagePool
 
 @dataclass
 class Batch:
+    """Collects rows on the host. A sequence's rows must be added consecutively.
+
+    Attributes:
+        tokens: Each row's token id.
+        positions: Each row's position, for RoPE.
+        slot_mapping: The KV slot that takes each row's key and value.
+        visible: How many leading tokens of its sequence each row attends to.
+        tree_mask: With bit j set, the row also attends to node j of its sequence's tree, which is
+            cached at index `visible` + j.
+        starts: The first row of each of the `sequences`.
+        snapshots: Maps a row to a recurrent state's slot and a host array. Just before that row,
+            the state is copied to the array.
+    """
+
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    slot_mapping: list[int] = field(
-        default_factory=list
-    )  # the cache entry that takes the row's key and value
-    visible: list[int] = field(
-        default_factory=list
-    )  # how many leading places of its sequence the row sees
-    tree_mask: list[int] = field(default_factory=list)  # bit j: it also sees place visible + j
+    slot_mapping: list[int] = field(default_factory=list)
+    visible: list[int] = field(default_factory=list)
+    tree_mask: list[int] = field(default_factory=list)
     sequences: list[CachedSequence] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)  # the first row of each of those
-    snapshots: dict[int, tuple[int, Array]] = field(
-        default_factory=dict
-    )  # before this row, copy a slot's state out
+    starts: list[int] = field(default_factory=list)
+    snapshots: dict[int, tuple[int, Array]] = field(default_factory=dict)
 
     def append(self, pool: PagePool, sequence: CachedSequence, tokens: Sequence[int]) -> range:
-        """Tokens that are committed at once. Returns their rows."""
+        """Commits the tokens to the sequence, with pages from the pool. Returns their rows."""
         assert not sequence.ancestor_masks, "commit the tree first"
         pool.resize(sequence, sequence.length + len(tokens))
         sequence.length += len(tokens)
         rows = self.read_again(sequence, tokens)
         while sequence.snapshots:
             length, state = sequence.snapshots.popitem()
-            self.snapshots[rows.stop - sequence.length + length] = sequence.state_slot, state
+            next_row = rows.stop - (sequence.length - length)
+            self.snapshots[next_row] = (sequence.state_slot, state)
         return rows
 
     def read_again(self, sequence: CachedSequence, tokens: Sequence[int]) -> range:
-        """Rows for the last committed places."""
-        places = range(sequence.length - len(tokens), sequence.length)
-        self.positions += places
-        self.visible += range(places.start + 1, places.stop + 1)
+        """Adds rows at the sequence's last committed positions, and returns them."""
+        positions = range(sequence.length - len(tokens), sequence.length)
+        self.positions += positions
+        self.visible += range(positions.start + 1, positions.stop + 1)
         self.tree_mask += [0] * len(tokens)
-        return self._add(sequence, tokens, places)
+        return self._add_rows(sequence, tokens, cache_indices=positions)
 
     def grow_tree(
         self,
@@ -50,25 +59,38 @@ class Batch:
         tokens: Sequence[int],
         parents: Sequence[int],
     ) -> range:
-        """Adds nodes to the sequence's tree. A parent is an earlier node's number, or -1 for the committed text."""
-        first = sequence.length + len(sequence.ancestor_masks)
-        pool.resize(sequence, first + len(tokens))
+        """Adds nodes to the sequence's draft tree, and returns their rows.
+
+        A parent is the index of an earlier node in the tree, or -1 for the committed text.
+        """
+        first_index = sequence.length + len(sequence.ancestor_masks)
+        cache_indices = range(first_index, first_index + len(tokens))
+        pool.resize(sequence, cache_indices.stop)
         pool.add_records(sequence, len(tokens))
-        rows = self._add(sequence, tokens, range(first, first + len(tokens)))
+        rows = self._add_rows(sequence, tokens, cache_indices)
         for parent in parents:
-            ancestor_mask = 1 << len(sequence.ancestor_masks) | (
-                sequence.ancestor_masks[parent] if parent >= 0 else 0
-            )
-            sequence.ancestor_masks.append(ancestor_mask)
-            self.positions.append(sequence.length + ancestor_mask.bit_count() - 1)
+            mask = 1 << len(sequence.ancestor_masks)  # A node attends to itself.
+            if parent >= 0:
+                mask |= sequence.ancestor_masks[parent]
+            depth = mask.bit_count() - 1
+            sequence.ancestor_masks.append(mask)
+            self.positions.append(sequence.length + depth)
             self.visible.append(sequence.length)
-            self.tree_mask.append(ancestor_mask)
+            self.tree_mask.append(mask)
         return rows
 
-    def _add(self, sequence: CachedSequence, tokens: Sequence[int], places: range) -> range:
+    def pages(self) -> Iterator[int]:
+        """Yields the KV pages of each sequence in turn. A shared page comes more than once."""
+        for sequence in self.sequences:
+            yield from sequence.pages
+
+    def _add_rows(
+        self, sequence: CachedSequence, tokens: Sequence[int], cache_indices: range
+    ) -> range:
+        first_row = len(self.tokens)
         if not self.sequences or self.sequences[-1] is not sequence:
             self.sequences.append(sequence)
-            self.starts.append(len(self.tokens))
+            self.starts.append(first_row)
         self.tokens += tokens
-        self.slot_mapping += map(sequence.kv_slot, places)
-        return range(len(self.tokens) - len(tokens), len(self.tokens))
+        self.slot_mapping += map(sequence.kv_slot, cache_indices)
+        return range(first_row, len(self.tokens))

@@ -1,7 +1,7 @@
-"""Moves a batch's description to the device."""
+"""Uploads a batch's attention metadata in one copy, and cuts the batch into chunks."""
 
-from collections.abc import Iterator
-from itertools import accumulate, chain, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -9,91 +9,158 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.ops.core import TILE_FIELDS, Ops, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.planner.buffers import MASK_WORD_BITS, STATE_FIELDS
 from ntx_gds.runner.batch import Batch
 from ntx_gds.sizes import ceil_div
+
+_WORD_BYTES = 4
+_MASK_WORD = (1 << MASK_WORD_BITS) - 1
+
+
+class _Chunk(NamedTuple):
+    rows: range
+    tiles_offset: int  # It counts words from the start of the upload.
+    num_tiles: int
+    tile_rows: int
 
 
 def upload_metadata(
     batch: Batch, staging: Staging, ops: Ops, chunk_rows: int, table_pitch: int, tree_nodes: int = 0
 ) -> tuple[Rows, ...]:
-    """Returns the batch's chunks. They hold only shapes and addresses, so one token's equal the next one's."""
-    count = len(batch.tokens)
-    mask_bits = max(batch.tree_mask).bit_length()
-    mask_words = ceil_div(
-        mask_bits and max(mask_bits, tree_nodes), 32
-    )  # one width for all trees, to share graphs
-    masks = [
-        mask >> 32 * word & 0xFFFFFFFF for mask in batch.tree_mask for word in range(mask_words)
-    ]
-    states = [
-        word
-        for each in batch.sequences
-        if each.state_slot >= 0
-        for word in (each.state_slot, each.first_record)
-    ]
-    spans = [
-        range(*ends)
-        for ends in pairwise(sorted({*range(0, count, chunk_rows), *batch.snapshots, count}))
-    ]
-    tilings = [_tiles(batch, span, ops) for span in spans]
-    parts = [
-        batch.positions,
-        batch.slot_mapping,
-        batch.visible,
-        masks,
-        states,
-        *(tiles for tiles, _ in tilings),
-    ]
-    *offsets, table = accumulate(map(len, parts), initial=0)
+    """Queues the upload, and returns the batch's chunks of up to `chunk_rows` rows.
 
-    words = staging.host().view(np.uint32)
-    words[:table] = list(chain.from_iterable(parts))
-    for number, sequence in enumerate(batch.sequences):
-        end = (start := table + number * table_pitch) + len(sequence.pages)
-        words[start:end] = sequence.pages
-    staging.send(4 * end)
+    The chunks hold only shapes and addresses. So one decode step's chunks equal the next one's,
+    and they can be the key of a CUDA graph.
 
-    def at(word: int, *shape: int) -> Tensor:
-        return staging.device.view(4 * word, shape, Type.I32)
+    Args:
+        table_pitch: The number of words in each sequence's row of the page table.
+        tree_nodes: The size of the largest tree.
+    """
+    words: list[int] = []
 
-    chunks, slots = [], at(offsets[4], len(batch.sequences), 2) if states else None
-    for span, (tiles, tile_rows), tiles_at in zip(spans, tilings, offsets[5:], strict=True):
-        first, size = span.start, len(span)
-        positions, slot_mapping, visible = (at(offset + first, size) for offset in offsets[:3])
-        tree_mask, pages = (
-            at(offsets[3] + first * mask_words, size, mask_words),
-            at(table, len(batch.sequences), table_pitch),
+    def append(values: list[int]) -> int:
+        offset = len(words)
+        words.extend(values)
+        return offset
+
+    def on_device(offset: int, *shape: int) -> Tensor:
+        return staging.device.view(_WORD_BYTES * offset, shape, Type.I32)
+
+    mask_words = _words_per_mask(batch, tree_nodes)
+    state_words = _state_words(batch)
+    positions_offset = append(batch.positions)
+    slot_mapping_offset = append(batch.slot_mapping)
+    visible_offset = append(batch.visible)
+    masks_offset = append(_split_masks(batch.tree_mask, mask_words))
+    states_offset = append(state_words)
+    chunks = []
+    for rows in _chunk_ranges(batch, chunk_rows):
+        tile_words, tile_rows = _attention_tiles(batch, rows, ops)
+        tiles_offset = append(tile_words)
+        chunks.append(_Chunk(rows, tiles_offset, len(tile_words) // TILE_FIELDS, tile_rows))
+    page_table_offset = len(words)
+    _send_with_page_table(words, batch, staging, table_pitch)
+
+    num_sequences = len(batch.sequences)
+    page_table = on_device(page_table_offset, num_sequences, table_pitch)
+    states = on_device(states_offset, num_sequences, STATE_FIELDS) if state_words else None
+    device_chunks = []
+    for chunk in chunks:
+        first = chunk.rows.start
+        size = len(chunk.rows)
+        device_chunk = Rows(
+            first=first,
+            positions=on_device(positions_offset + first, size),
+            slot_mapping=on_device(slot_mapping_offset + first, size),
+            visible=on_device(visible_offset + first, size),
+            tree_mask=on_device(masks_offset + first * mask_words, size, mask_words),
+            page_table=page_table,
+            tiles=on_device(chunk.tiles_offset, chunk.num_tiles, TILE_FIELDS),
+            tile_rows=chunk.tile_rows,
+            states=states,
         )
-        tiling = at(tiles_at, len(tiles) // TILE_FIELDS, TILE_FIELDS)
-        chunks.append(
-            Rows(
-                first, positions, slot_mapping, visible, tree_mask, pages, tiling, tile_rows, slots
+        device_chunks.append(device_chunk)
+    return tuple(device_chunks)
+
+
+def _send_with_page_table(
+    words: list[int], batch: Batch, staging: Staging, table_pitch: int
+) -> None:
+    """Sends the words and then the page table. The unused end of each table row is undefined."""
+    host_words = staging.host().view(np.uint32)
+    host_words[: len(words)] = words
+    for index, sequence in enumerate(batch.sequences):
+        start = len(words) + index * table_pitch
+        end = start + len(sequence.pages)
+        host_words[start:end] = sequence.pages
+    staging.send(_WORD_BYTES * end)
+
+
+def _words_per_mask(batch: Batch, tree_nodes: int) -> int:
+    """Gives all trees the width of the largest, so that they can share CUDA graphs."""
+    num_bits = max(batch.tree_mask).bit_length()
+    if not num_bits:
+        return 0
+    return ceil_div(max(num_bits, tree_nodes), MASK_WORD_BITS)
+
+
+def _split_masks(masks: list[int], words_per_mask: int) -> list[int]:
+    if not words_per_mask:
+        return []
+    shifts = range(0, words_per_mask * MASK_WORD_BITS, MASK_WORD_BITS)
+    return [(mask >> shift) & _MASK_WORD for mask in masks for shift in shifts]
+
+
+def _state_words(batch: Batch) -> list[int]:
+    """Returns `Rows.states`, flattened. It is empty unless the model is recurrent."""
+    words = []
+    for sequence in batch.sequences:
+        if sequence.state_slot >= 0:
+            words.append(sequence.state_slot)
+            words.append(sequence.first_record)
+    return words
+
+
+def _chunk_ranges(batch: Batch, chunk_rows: int) -> list[range]:
+    """Cuts the batch every `chunk_rows` rows, and wherever a recurrent state is to be saved."""
+    num_rows = len(batch.tokens)
+    boundaries = set(range(0, num_rows, chunk_rows))
+    boundaries.update(batch.snapshots)
+    boundaries.add(num_rows)
+    return [range(start, stop) for start, stop in pairwise(sorted(boundaries))]
+
+
+def _attention_tiles(batch: Batch, chunk: range, ops: Ops) -> tuple[list[int], int]:
+    """Groups each sequence's rows in the chunk into tiles.
+
+    Returns `Rows.tiles`, flattened, and `Rows.tile_rows`.
+    """
+    rows_by_sequence = _rows_by_sequence(batch, chunk)
+    tile_rows = ops.tile_rows(max(map(len, rows_by_sequence.values())))
+    words: list[int] = []
+    for sequence_index, rows in rows_by_sequence.items():
+        for first in rows[::tile_rows]:
+            stop = min(first + tile_rows, rows.stop)
+            keys_any_row_sees = max(
+                batch.visible[row] + batch.tree_mask[row].bit_length() for row in range(first, stop)
             )
-        )
-    return tuple(chunks)
-
-
-def _tiles(batch: Batch, chunk: range, ops: Ops) -> tuple[list[int], int]:
-    spans = list(_spans(batch, chunk))
-    tile_rows = ops.tile_rows(max(len(span) for _, span in spans))
-    fields: list[int] = []
-    for sequence, span in spans:
-        for first in span[::tile_rows]:
-            rows = range(first, min(first + tile_rows, span.stop))
-            keys = max(batch.visible[row] + batch.tree_mask[row].bit_length() for row in rows)
-            fields += (
+            keys_all_rows_see = min(batch.visible[first:stop])
+            words += (
                 first - chunk.start,
-                len(rows),
-                sequence,
-                keys,
-                min(batch.visible[first : rows.stop]),
+                stop - first,
+                sequence_index,
+                keys_any_row_sees,
+                keys_all_rows_see,
             )
-    return fields, tile_rows
+    return words, tile_rows
 
 
-def _spans(batch: Batch, chunk: range) -> Iterator[tuple[int, range]]:
-    for sequence, (start, stop) in enumerate(
-        zip(batch.starts, [*batch.starts[1:], len(batch.tokens)], strict=True)
-    ):
-        if span := range(max(start, chunk.start), min(stop, chunk.stop)):
-            yield sequence, span
+def _rows_by_sequence(batch: Batch, chunk: range) -> dict[int, range]:
+    """Maps the index of each sequence that has rows in the chunk to those rows."""
+    rows_by_sequence = {}
+    boundaries = [*batch.starts, len(batch.tokens)]
+    for index, (start, stop) in enumerate(pairwise(boundaries)):
+        rows = range(max(start, chunk.start), min(stop, chunk.stop))
+        if rows:
+            rows_by_sequence[index] = rows
+    return rows_by_sequence

@@ -1,4 +1,4 @@
-"""Decides by the clock whether to read guessed experts early: a wrong guess takes the disk from a real miss."""
+"""Decides by timing whether to prefetch experts. A wrong prefetch takes the disk from a miss."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,32 +7,60 @@ from ntx_gds.backend.base import Backend
 from ntx_gds.models.blocks.moe import PREFILL_ROWS
 from ntx_gds.runner.stats import Stopwatch
 
-MAX_ROWS = 4  # more rows have misses enough to keep the disk busy
-WARM_UP, TRIAL, PERIOD = 16, 64, 512  # in passes. A trial starts each period
+MAX_TRIAL_ROWS = 4  # More rows have enough misses to keep the disk busy.
+
+# After the warm-up, each period starts with a trial.
+WARM_UP_PASSES = 16
+TRIAL_PASSES = 64
+PERIOD_PASSES = 512
+
 _MIN_GAIN = 0.02
 
 
 class ExpertPrefetch:
-    """In a trial, passes go with and without it by turns, so that a change of topic weighs on both alike."""
+    """Switches prefetch on for prefill, and for decode from disk if a trial shows a gain.
+
+    In a trial, passes run with and without prefetch by turns, so that a change of topic weighs on
+    both alike.
+    """
 
     def __init__(self, backend: Backend, *, on_disk: bool) -> None:
-        self._backend, self._on_disk, self._passes = backend, on_disk, -WARM_UP
-        self._seconds, self._pays = {True: 0.0, False: 0.0}, False
+        self._backend = backend
+        self._on_disk = on_disk
+        self._passes = -WARM_UP_PASSES
+        self._seconds_with = 0.0
+        self._seconds_without = 0.0
+        self._is_faster = False
 
     @contextmanager
-    def one_pass(self, rows: int) -> Iterator[bool]:
-        """Yields whether to look ahead. A mixture waits for each router, so the host's time is the pass's."""
-        if rows > MAX_ROWS or not self._on_disk:
-            yield rows >= PREFILL_ROWS  # whose link would otherwise idle during attention
+    def one_pass(self, num_rows: int) -> Iterator[bool]:
+        """Yields whether this pass should prefetch, and times it during a trial.
+
+        The host waits for each router in such a pass, so its own time is that of the pass.
+        """
+        if num_rows > MAX_TRIAL_ROWS or not self._on_disk:
+            # In prefill, the link would otherwise be idle during attention.
+            yield num_rows >= PREFILL_ROWS
             return
-        at, watch = self._passes % PERIOD, Stopwatch(self._backend)
-        on = at % 2 == 1 if at < TRIAL else self._pays
-        yield on
+
+        step = self._passes % PERIOD_PASSES
+        if step >= TRIAL_PASSES:
+            yield self._is_faster
+        else:
+            with_prefetch = step % 2 == 1
+            stopwatch = Stopwatch(self._backend)
+            yield with_prefetch
+            seconds_per_row = stopwatch.seconds() / num_rows
+            if with_prefetch:
+                self._seconds_with += seconds_per_row
+            else:
+                self._seconds_without += seconds_per_row
+            if step == TRIAL_PASSES - 1:
+                self._finish_trial()
         self._passes += 1
-        if at < TRIAL:
-            self._seconds[on] += watch.seconds() / rows
-        if at == TRIAL - 1:
-            self._pays = self._seconds[True] < (1 - _MIN_GAIN) * self._seconds[False]
-            self._seconds = {
-                key: seconds / 2 for key, seconds in self._seconds.items()
-            }  # one trial is noisy
+
+    def _finish_trial(self) -> None:
+        self._is_faster = self._seconds_with < (1 - _MIN_GAIN) * self._seconds_without
+        # One trial is noisy, so half of its times carry over into the next.
+        self._seconds_with /= 2
+        self._seconds_without /= 2

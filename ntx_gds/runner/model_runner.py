@@ -1,34 +1,35 @@
-"""A loaded model, and the one forward pass."""
+"""The model runner loads a model as its plan says, and runs forward passes on it."""
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.arena import allocate_arena
+from ntx_gds.backend.arena import allocate
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.io.mirrored_reader import open_mirrored
-from ntx_gds.io.reader import HostReader, IOChoice
+from ntx_gds.io.reader import HostReader, IOChoice, Reader
 from ntx_gds.kvcache.offloaded import OffloadedKV
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.kvcache.recurrent_state import RecurrentStates
 from ntx_gds.kvcache.storage import KVStorage, ResidentKV
 from ntx_gds.models.blocks.base import ForwardContext
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.planner.buffers import declare_buffers
 from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.batch_metadata import upload_metadata
+from ntx_gds.runner.execution_mode import ExecutionMode, choose_execution_mode
 from ntx_gds.runner.expert_prefetch import ExpertPrefetch
-from ntx_gds.runner.idle_vram import IdleMemory
+from ntx_gds.runner.idle_vram import IdleVram
 from ntx_gds.weights.embedding import Embedding
 from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.experts.warm_start import read_counts, save_counts
@@ -36,124 +37,59 @@ from ntx_gds.weights.self_draft import SelfDraftWeights
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.traffic import Traffic
 
-_MAX_REPLAYED_ROWS = 512  # past this, launching costs nothing beside the work
-
 
 class ModelRunner:
-    """Close it before its backend. After an error in a pass it can only be closed."""
+    """Owns a model's weights, KV cache and buffers. The constructor blocks until it has loaded.
+
+    Close it before its backend. After an error in a pass, it can only be closed.
+    """
 
     def __init__(
         self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice, reporter: Reporter
     ) -> None:
-        self.model, self.backend, self.plan = model, backend, plan
-        capacity, recurrent = plan.capacity, bool(model.recurrent)
-        self.pages = PagePool(
-            capacity.pages, recurrent * capacity.sequences, recurrent * capacity.tree_nodes
-        )
+        self.model = model
+        self.backend = backend
+        self.plan = plan
         self.ops = backend.make_ops(model.dims, plan.chunk_rows)
         self.weights = WeightStore(backend, model.units, model.fixed, plan.placement)
-        self._buffers = b = allocate_arena(backend, plan.buffers)
-        self._embedded, self._description, self._indices = (
-            Staging(backend, b[name]) for name in ("embedded", "description", "indices")
+        self._self_draft_weights = SelfDraftWeights(self.weights)
+
+        buffers = allocate(
+            backend, lambda arena: declare_buffers(arena, model, plan.capacity, plan.chunk_rows)
         )
-        self.states = (
-            RecurrentStates(backend, self.ops, model, b["states"], b["records"], self._indices)
-            if recurrent
-            else None
+        self._buffers = buffers
+        self._embedding_staging = Staging(backend, buffers.embeddings)
+        self._metadata_staging = Staging(backend, buffers.metadata)
+        self._index_staging = Staging(backend, buffers.indices)
+        self._upload_constants()
+
+        self.pages = self._make_page_pool()
+        self.states = self._make_recurrent_states()
+        self.kv = self._make_kv_storage(reporter)
+        self._experts = self._make_expert_cache()
+        self._expert_prefetch = ExpertPrefetch(backend, on_disk=plan.experts.bytes_in("disk") > 0)
+        self._idle_vram = IdleVram(self.ops, buffers.x, self.kv)
+        self._layer_done = (backend.event(), backend.event())
+        self._ctx = ForwardContext(
+            ops=self.ops,
+            weights=self.weights,
+            experts=self._experts,
+            x=buffers.x,
+            cos_sin=buffers.cos_sin,
+            scratch=buffers.block_scratch,
+            scales=buffers.scales,
+            kv_caches=self.kv.caches,
+            recurrent_states=self.states.by_block if self.states else {},
         )
-        self.kv: KVStorage = (
-            OffloadedKV(backend, model, b["kv"], capacity.pages, reporter)
-            if capacity.kv_in_ram
-            else ResidentKV(
-                backend, self.ops, model, b["kv"], b["moved_entries"], self._indices, self.states
-            )
-        )
-        self._experts = None
-        if model.moe_config:
-            used = model.moe_config.router.top_k
-            self._experts = ExpertCache(
-                backend, self.ops, model.expert_layers, used, plan.experts, b, self.weights.traffic
-            )
-        self._expert_prefetch = ExpertPrefetch(backend, on_disk=bool(plan.experts.bytes_in("disk")))
-        caches, memories, scales = (
-            self.kv.caches,
-            self.states.by_block if self.states else {},
-            self._send_scales(),
-        )
-        self._state = ForwardContext(
-            self.ops, self.weights, self._experts, b["x"], b["angles"], b, scales, caches, memories
-        )
-        self._self_draft, self._idle = (
-            SelfDraftWeights(self.weights),
-            IdleMemory(self.ops, b["x"], self.kv),
-        )
-        self._layer_done = backend.event(), backend.event()
-        backend.from_host(model.rope.angles(b["angles"].shape[0]), b["angles"])
+
         with ExitStack() as cleanup:
             self._load(io, reporter, cleanup)
+            self._start_streaming(reporter)
             self._cleanup = cleanup.pop_all()
 
     def close(self) -> None:
         with self._cleanup:
             self.backend.sync()
-
-    def _send_scales(self) -> dict[str, Tensor]:
-        scales = {}
-        for name, value in self.model.scales.items():
-            scales[f"{name}.scale"] = scale = self._buffers[f"{name}.scale"]
-            self.backend.from_host(np.array([value], np.float32), scale)
-        return scales
-
-    def _load(self, io: IOChoice, reporter: Reporter, cleanup: ExitStack) -> None:
-        files, held = self.model.file.shards, self.plan.weight_bytes
-        device_reads = cleanup.enter_context(ExitStack())
-        reader = open_mirrored(
-            lambda each: self.backend.open_reader(each, io), files, self.plan.mirrors, reporter
-        )
-        device_reads.callback(reader.close)
-        host_reader = open_mirrored(
-            lambda each: HostReader(each, reader.path, reporter), files, self.plan.mirrors, reporter
-        )
-        cleanup.callback(host_reader.close)
-        self.io_path, self._embedding = reader.path, Embedding(self.model.embedding, host_reader)
-        self.loaded_bytes = (
-            held["vram"] + held["ram"] + self.plan.embedding_in_ram * self.model.embedding.nbytes
-        )
-        started = time.perf_counter()
-        with reporter.progress("Loading", self.loaded_bytes, in_bytes=True) as advance:
-            self.weights.load(reader, host_reader, advance, reporter, cleanup)
-            if experts := self._experts:
-                file, stacks, warm = self.model.file, self.model.expert_layers, self.plan.warm_start
-                experts.load(
-                    read_counts(file, stacks) if warm else None,
-                    reader,
-                    host_reader,
-                    advance,
-                    reporter,
-                )
-                if warm:
-                    cleanup.callback(self._save_counts, experts)
-            if self.plan.embedding_in_ram:
-                self._embedding.load(advance)
-        self.load_s = time.perf_counter() - started
-        self.backend.use_spare(self.weights.resident, self.plan.spare_bytes)
-        if self._experts and self._experts.is_resident:
-            self.backend.use_spare(self._experts.device, self.plan.spare_bytes)
-        if not (
-            held["disk"] or self._experts
-        ):  # KvikIO's settings are the process's, and another engine may want them
-            device_reads.close()
-        self.weights.start_streaming(self._idle.regions)
-        if self.plan.placement.copy_bytes:
-            copies = self._self_draft.copy_streamed(
-                self.backend, self.ops, self.model.units, reporter
-            )
-            self.backend.use_spare(copies, self.plan.spare_bytes)
-            self.weights.traffic = Traffic()
-
-    def _save_counts(self, experts: ExpertCache) -> None:
-        with suppress(NtxError):  # a device that has failed cannot give them back
-            save_counts(self.model.file, self.model.expert_layers, experts.counts())
 
     def forward(
         self,
@@ -162,126 +98,272 @@ class ModelRunner:
         *,
         self_draft: bool = False,
     ) -> None:
-        """Queues the layers, and blocks only for the disk. With `advance`, it calls that as each layer ends.
+        """Queues all layers for the batch. Call `logits` for the result.
 
-        With `sketch`, it uses only what is in VRAM, so its logits and cache entries are good for drafting alone.
+        It blocks only where the host must wait: for the disk, or for a router's result.
+
+        Args:
+            advance: It is called with 1 as each layer ends, for a progress bar.
+            self_draft: Uses only the weights in VRAM. The logits and the KV slots that the pass
+                writes are then good for drafting alone.
         """
-        chunks, state = (
-            self._send(batch),
-            self._state._replace(weights=self._self_draft) if self_draft else self._state,
-        )
+        chunks = self._upload_inputs(batch)
+        num_rows = len(batch.tokens)
+        ctx = self._ctx
+        if self_draft:
+            ctx = ctx._replace(weights=self._self_draft_weights)
         if self.states and batch.snapshots:
-            state = state._replace(after_chunk=self.states.saver(batch.snapshots))
-        # A graph freezes addresses, and cannot wait for the disk or the host.
-        host_fetches = self._experts and not self._experts.start_pass(
-            len(batch.tokens), len(self.model.expert_layers)
+            ctx = ctx._replace(after_chunk=self.states.saver(batch.snapshots))
+
+        host_fetches_experts = False
+        if self._experts:
+            stays_on_device = self._experts.start_pass(num_rows, len(self.model.expert_layers))
+            host_fetches_experts = not stays_on_device
+        mode = choose_execution_mode(
+            self.plan,
+            batch,
+            host_fetches_experts=host_fetches_experts,
+            self_draft=self_draft,
+            reports_progress=advance is not None,
         )
-        streams = (
-            host_fetches or self.plan.kv_ram_bytes or (self.plan.placement.slots and not self_draft)
-        )
-        # To guess, the next layer's router must be at hand. Besides, streamed attention leaves a link no idle time.
-        if host_fetches and not self.plan.placement.slots:
-            if len(batch.tokens) == 1 and not (
-                self.plan.kv_ram_bytes or batch.snapshots or any(batch.tree_mask)
-            ):
-                state = state._replace(
-                    run_graph_piece=partial(self.backend.run_graph, piece=True)
-                )  # all such rows are alike
-            with self._expert_prefetch.one_pass(len(batch.tokens)) as on:
-                self._layers(state._replace(prefetch_experts=on), batch, chunks, advance)
-        elif advance or streams or batch.snapshots or len(batch.tokens) > _MAX_REPLAYED_ROWS:
-            self._layers(state, batch, chunks, advance)
+
+        if mode is ExecutionMode.FULL_GRAPH:
+            self.backend.run_graph(chunks, lambda: self._run_layers(ctx, batch, chunks, None))
+        elif mode is ExecutionMode.EAGER:
+            self._run_layers(ctx, batch, chunks, advance)
         else:
-            self.backend.run_graph(chunks, lambda: self._layers(state, batch, chunks, None))
+            if mode is ExecutionMode.PIECEWISE_GRAPHS:
+                ctx = ctx._replace(run_graph_piece=partial(self.backend.run_graph, piece=True))
+            with self._expert_prefetch.one_pass(num_rows) as prefetch:
+                self._run_layers(ctx._replace(prefetch_experts=prefetch), batch, chunks, advance)
 
     def forward_mtp(self, batch: Batch, hidden: Sequence[int] | Array) -> None:
-        """Queues the multi-token-prediction layer, whose results are normed.
+        """Queues the multi-token prediction (MTP) layer, which leaves the residual stream normed.
 
-        Each token is joined with a row of the last pass, or with an earlier result.
+        `hidden` gives each token's hidden state. It is either a list of rows of the last pass, or
+        an array of earlier results of this layer.
         """
-        x, joined = self._state.x, self._buffers["hidden"]
+        mtp_hidden = self._buffers.block_scratch.mtp_hidden
         if isinstance(hidden, np.ndarray):
-            self.backend.from_host(hidden, joined.rows(0, len(hidden)))
+            self.backend.from_host(hidden, mtp_hidden.rows(0, len(hidden)))
+            chunks = self._upload_inputs(batch)
         else:
-            for _, run in groupby(enumerate(hidden), lambda pair: pair[1] - pair[0]):
-                (to, first), *rest = run
-                self.backend.compute.copy(
-                    x.rows(first, 1 + len(rest)), joined.rows(to, 1 + len(rest))
-                )
-        chunks = self._send(batch)
-        for rows in () if isinstance(hidden, np.ndarray) else chunks:
-            self.model.final_norm(self._state, rows.of(joined))
+            self._copy_residual_rows(hidden, mtp_hidden)  # The embeddings will overwrite them.
+            chunks = self._upload_inputs(batch)
+            for rows in chunks:
+                self.model.final_norm(self._ctx, rows.of(mtp_hidden))
         if self._experts:
-            self._experts.start_pass(len(batch.tokens), 1)
-        self.model.run_mtp(self._state, chunks)
+            self._experts.start_pass(len(batch.tokens), layers=1)
+        self.model.run_mtp(self._ctx, chunks)
 
     def residual(self, rows: int, first: int = 0) -> Array:
-        """Rows of the batch, after the layers queued so far. Blocks."""
-        return self.backend.to_host(self._state.x.rows(first, rows))
+        """Returns so many rows of the residual stream, after the layers queued so far. Blocks."""
+        return self.backend.to_host(self._buffers.x.rows(first, rows))
 
     def set_residual(self, values: Array) -> None:
-        """Blocks."""
-        self.backend.from_host(values, self._state.x.rows(0, len(values)))
+        """Overwrites the first rows of the residual stream. Blocks."""
+        self.backend.from_host(values, self._buffers.x.rows(0, len(values)))
 
     def logits(self, rows: Sequence[int], *, normed: bool = False) -> Tensor:
-        """Queues the head for up to LOGIT_ROWS rows of the last batch. The result lasts until the next call."""
-        assert len(rows) <= LOGIT_ROWS
-        x, out = self._state.x.rows(rows[0], len(rows)), self._buffers["logits"].rows(0, len(rows))
-        if list(rows) != list(range(rows[0], rows[0] + len(rows))):
-            x = self._buffers["picked"].rows(0, len(rows))
-            self.ops.copy_rows(self._state.x, self._indices.send_indices(rows), x, None)
-        self.model.logits(self._state, x, out, normed=normed)
+        """Queues the LM head for up to LOGIT_ROWS rows of the last batch.
+
+        The result lasts until the next call. `normed` skips the final norm, as after `forward_mtp`.
+        """
+        num_rows = len(rows)
+        assert num_rows <= LOGIT_ROWS
+        first = rows[0]
+        if list(rows) == list(range(first, first + num_rows)):
+            x = self._buffers.x.rows(first, num_rows)
+        else:
+            x = self._buffers.head_input.rows(0, num_rows)
+            self.ops.copy_rows(self._buffers.x, self._index_staging.send_indices(rows), x, None)
+        out = self._buffers.logits.rows(0, num_rows)
+        self.model.logits(self._ctx, x, out, normed=normed)
         return out
 
     def commit(self, sequence: CachedSequence, path: Sequence[int]) -> None:
-        """Keeps these nodes of the sequence's tree, from its root down, and drops the rest."""
-        if list(path) != list(range(len(path))):
-            entries = [sequence.kv_slot(sequence.length + node) for node in range(max(path) + 1)]
-            self.kv.move_entries([entries[node] for node in path], entries[: len(path)])
+        """Keeps a path of the sequence's tree, given from the root down, and drops the rest."""
+        is_in_place = list(path) == list(range(len(path)))
+        if not is_in_place:
+            sources = [sequence.kv_slot(sequence.length + node) for node in path]
+            targets = [sequence.kv_slot(sequence.length + depth) for depth in range(len(path))]
+            self.kv.move_slots(sources, targets)
         if self.states and path:
             self.states.commit(sequence, path)
         self.pages.truncate(sequence, sequence.length + len(path))
 
-    def _send(self, batch: Batch) -> Sequence[Rows]:
-        """Its description, and its embeddings."""
+    def _upload_inputs(self, batch: Batch) -> Sequence[Rows]:
+        """Uploads the batch's metadata and token embeddings. Returns its chunks."""
         tokens = np.array(batch.tokens)
-        if (largest := int(tokens.max())) >= self.model.dims.vocab_size:
+        max_token = int(tokens.max())
+        if max_token >= self.model.dims.vocab_size:
             raise NtxError(
-                f"Token {largest} has no embedding in {self.model.file.path}. Convert the model again."
+                f"Token {max_token} has no embedding in {self.model.file.path}. "
+                "Convert the model again."
             )
-        if self.plan.placement.slots:
-            self.weights.start_pass(len(tokens), self._idle.busy_bytes(batch))
-        capacity, chunk_rows = self.plan.capacity, self.plan.chunk_rows
+        if self.plan.streams_units:
+            self.weights.start_pass(len(tokens), self._idle_vram.busy_bytes(batch))
+
+        capacity = self.plan.capacity
         chunks = upload_metadata(
             batch,
-            self._description,
+            self._metadata_staging,
             self.ops,
-            chunk_rows,
-            capacity.pages_per_sequence,
-            capacity.tree_nodes,
+            chunk_rows=self.plan.chunk_rows,
+            table_pitch=capacity.pages_per_sequence,
+            tree_nodes=capacity.tree_nodes,
         )
         for rows in chunks:
-            self._embed(tokens[rows.first :][: rows.size], rows.of(self._state.x))
+            self._embed(tokens[rows.first : rows.first + rows.size], rows.of(self._buffers.x))
         return chunks
 
     def _embed(self, tokens: Array, out: Tensor) -> None:
-        blocks = self._embedded.device.rows(0, len(tokens))
-        self._embedding.gather(
-            tokens, self._embedded.host()[: blocks.nbytes].reshape(len(tokens), -1)
-        )
-        self._embedded.send(blocks.nbytes)
-        self.ops.dequantize(blocks, out)
+        """Gathers the tokens' embeddings on the host, and dequantises them on the device."""
+        staging = self._embedding_staging
+        quantized = staging.device.rows(0, len(tokens))
+        nbytes = quantized.nbytes
+        self._embedding.gather(tokens, staging.host()[:nbytes].reshape(len(tokens), -1))
+        staging.send(nbytes)
+        self.ops.dequantize(quantized, out)
 
-    def _layers(
+    def _run_layers(
         self,
-        state: ForwardContext,
+        ctx: ForwardContext,
         batch: Batch,
         chunks: Sequence[Rows],
         advance: Callable[[float], None] | None,
     ) -> None:
-        for index in self.kv.layers(batch):
-            self.model.layer(index, state, chunks)
-            if advance:  # waits for the layer before, so that the device always has work
+        for index in self.kv.layers(batch.slot_mapping, batch.pages()):
+            self.model.run_layer(index, ctx, chunks)
+            if advance:
+                # Wait for the previous layer rather than this one, so the device always has work.
                 self.backend.compute.record(self._layer_done[index % 2])
-                self._layer_done[1 - index % 2].sync()
+                self._layer_done[(index - 1) % 2].sync()
                 advance(1)
+
+    def _copy_residual_rows(self, rows: Sequence[int], out: Tensor) -> None:
+        """Gathers rows of the residual stream, with one copy for each run of consecutive rows."""
+        run_start = 0
+        for index, row in enumerate(rows):
+            is_last = index + 1 == len(rows)
+            if is_last or rows[index + 1] != row + 1:
+                run_length = index + 1 - run_start
+                source = self._buffers.x.rows(rows[run_start], run_length)
+                self.backend.compute.copy(source, out.rows(run_start, run_length))
+                run_start = index + 1
+
+    def _upload_constants(self) -> None:
+        cos_sin = self._buffers.cos_sin
+        self.backend.from_host(self.model.rope.cos_sin_table(cos_sin.shape[0]), cos_sin)
+        for name, value in self.model.scales.items():
+            scale = self._buffers.scales[f"{name}.scale"]
+            self.backend.from_host(np.array([value], np.float32), scale)
+
+    def _make_page_pool(self) -> PagePool:
+        capacity = self.plan.capacity
+        if not self.model.recurrent:
+            return PagePool(capacity.pages)
+        return PagePool(capacity.pages, capacity.sequences, capacity.tree_nodes)
+
+    def _make_recurrent_states(self) -> RecurrentStates | None:
+        buffers = self._buffers.recurrent
+        if buffers is None:
+            return None
+        return RecurrentStates(
+            self.backend, self.ops, self.model, buffers.states, buffers.records, self._index_staging
+        )
+
+    def _make_kv_storage(self, reporter: Reporter) -> KVStorage:
+        capacity = self.plan.capacity
+        if capacity.kv_in_ram:
+            return OffloadedKV(self.backend, self.model, self._buffers.kv, capacity.pages, reporter)
+        return ResidentKV(
+            self.backend,
+            self.ops,
+            self.model,
+            self._buffers.kv,
+            scratch=self._buffers.kv_scratch,
+            indices=self._index_staging,
+            states=self.states,
+        )
+
+    def _make_expert_cache(self) -> ExpertCache | None:
+        if self.model.moe_config is None:
+            return None
+        assert self._buffers.expert_cache
+        return ExpertCache(
+            self.backend,
+            self.ops,
+            stacks=self.model.expert_layers,
+            top_k=self.model.moe_config.router.top_k,
+            placement=self.plan.experts,
+            buffers=self._buffers.expert_cache,
+            traffic=self.weights.traffic,
+            max_rows=self.plan.capacity.rows,
+        )
+
+    def _load(self, io: IOChoice, reporter: Reporter, cleanup: ExitStack) -> None:
+        """Reads the weights that VRAM and RAM hold. `cleanup` gets all that must be closed."""
+        files = self.model.file.shards
+        mirrors = self.plan.mirrors
+        reader_cleanup = cleanup.enter_context(ExitStack())
+        reader = open_mirrored(
+            lambda copy: self.backend.open_reader(copy, io), files, mirrors, reporter
+        )
+        reader_cleanup.callback(reader.close)
+        host_reader = open_mirrored(
+            lambda copy: HostReader(copy, reader.path, reporter), files, mirrors, reporter
+        )
+        cleanup.callback(host_reader.close)
+        self.io_path = reader.path
+        self._embedding = Embedding(self.model.embedding, host_reader)
+
+        weight_bytes = self.plan.weight_bytes
+        self.loaded_bytes = weight_bytes["vram"] + weight_bytes["ram"]
+        if self.plan.embedding_in_ram:
+            self.loaded_bytes += self.model.embedding.nbytes
+        started = time.perf_counter()
+        with reporter.progress("Loading", self.loaded_bytes, in_bytes=True) as advance:
+            self.weights.load(reader, host_reader, advance, reporter, cleanup)
+            self._load_experts(reader, host_reader, advance, reporter, cleanup)
+            if self.plan.embedding_in_ram:
+                self._embedding.load(advance)
+        self.load_s = time.perf_counter() - started
+
+        self.backend.use_spare(self.weights.resident, self.plan.spare_bytes)
+        if self._experts and self._experts.is_resident:
+            self.backend.use_spare(self._experts.device_memory, self.plan.spare_bytes)
+        # KvikIO's settings are global to the process, and another runner may need its own.
+        if not weight_bytes["disk"] and not self._experts:
+            reader_cleanup.close()
+
+    def _load_experts(
+        self,
+        reader: Reader[Tensor],
+        host_reader: Reader[Array],
+        advance: Callable[[float], None],
+        reporter: Reporter,
+        cleanup: ExitStack,
+    ) -> None:
+        if self._experts is None:
+            return
+        counts = None
+        if self.plan.warm_start:
+            counts = read_counts(self.model.file, self.model.expert_layers)
+        self._experts.load(counts, reader, host_reader, advance, reporter)
+        if self.plan.warm_start:
+            cleanup.callback(self._save_expert_counts, self._experts)
+
+    def _save_expert_counts(self, experts: ExpertCache) -> None:
+        with suppress(NtxError):  # A device that has failed cannot give the counts back.
+            save_counts(self.model.file, self.model.expert_layers, experts.counts())
+
+    def _start_streaming(self, reporter: Reporter) -> None:
+        """Starts the rings, and makes a self-draft's 4-bit copies if the plan has them."""
+        self.weights.start_streaming(self._idle_vram.regions)
+        if self.plan.placement.copy_bytes:
+            copies = self._self_draft_weights.copy_streamed(
+                self.backend, self.ops, self.model.units, reporter
+            )
+            self.backend.use_spare(copies, self.plan.spare_bytes)
+            self.weights.traffic = Traffic()  # Making the copies does not count as a pass.

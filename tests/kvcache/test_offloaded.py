@@ -12,7 +12,7 @@ from ntx_gds.backend.cpu.backend import CpuBackend, CpuStream
 from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.kvcache import offloaded as streamed_kv
+from ntx_gds.kvcache import offloaded
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.modelfile.gguf_file import open_gguf
@@ -44,18 +44,18 @@ def test_the_logits_are_the_same_bits(small, backend, kv_type):
 
 
 @pytest.mark.parametrize("shape", [{"layers": 1}, {"layers": 4, "experts": 4}])
-def test_one_layer_and_a_mixture(tmp_path, shape):
+def test_one_layer_and_a_moe(tmp_path, shape):
     path = write_tiny(tmp_path / "m.gguf", **shape, **SIZES)
-    with load(path) as resident, load(path, DeferredBackend(0), kv_in_ram=True) as streamed:
-        assert np.array_equal(run(streamed, *PASSES), run(resident, *PASSES))
+    with load(path) as resident, load(path, DeferredBackend(0), kv_in_ram=True) as in_ram:
+        assert np.array_equal(run(in_ram, *PASSES), run(resident, *PASSES))
 
 
 def crowd(small, backend, drafter, **options):
-    """With shared prefixes, preemptions, spilled pages and trees."""
-    speculative = SpeculativeConfig(
-        Decoder(open_gguf(small)) if drafter == "model" else drafter,
-        None if drafter == "none" else 6,
-    )
+    """Answers many requests, with shared prefixes, preemptions, spilled pages and draft trees."""
+    tree_nodes = None if drafter == "none" else 6
+    if drafter == "model":
+        drafter = Decoder(open_gguf(small))
+    speculative = SpeculativeConfig(drafter, tree_nodes)
     options |= {
         "context": CONTEXT,
         "sequences": 6,
@@ -64,10 +64,10 @@ def crowd(small, backend, drafter, **options):
         "speculative": speculative,
     }
     with load_drafted(small, backend, **options) as (runner, speculator):
-        engine = EngineLoop(
-            runner, speculator, Reporter(), PrefixCache(runner.pages, runner.kv, spill_pages=40)
-        )
-        answers = [*finish(engine, generations(small)), *finish(engine, generations(small, most=3))]
+        prefix_cache = PrefixCache(runner.pages, runner.kv, spill_pages=40)
+        engine = EngineLoop(runner, speculator, Reporter(), prefix_cache)
+        answers = list(finish(engine, generations(small)))
+        answers += finish(engine, generations(small, most=3))
         assert engine.preemptions
     return answers
 
@@ -82,7 +82,7 @@ def resident_crowd(small):
 def test_a_crowd_with_delayed_work_and_streamed_weights(
     small, resident_crowd, monkeypatch, drafter, seed
 ):
-    monkeypatch.setattr(streamed_kv, "_BRIDGED_BYTES", seed * 5000)
+    monkeypatch.setattr(offloaded, "_MAX_GAP_BYTES", seed * 5000)
     streamed = crowd(small, DeferredBackend(seed), drafter, kv_in_ram=True, room=half)
     assert_same(streamed, resident_crowd(drafter))
 
@@ -98,51 +98,60 @@ def test_a_missing_fence_is_noticed(small, stream):
         expected = run(runner, *PASSES)
 
     def survives(seed):
-        getattr(backend := DeferredBackend(seed), stream).wait = lambda event: None
+        backend = DeferredBackend(seed)
+        getattr(backend, stream).wait = lambda event: None
         with load(small, backend, kv_in_ram=True) as runner:
             return np.array_equal(run(runner, *PASSES), expected)
 
     assert not all(map(survives, range(6)))
 
 
-def test_a_pass_uploads_its_own_old_pages_and_downloads_its_new_entries(small, monkeypatch):
-    moved, upload, download = Counter(), CpuStream.upload, CpuStream.download
-    monkeypatch.setattr(streamed_kv, "_BRIDGED_BYTES", 0)
-    monkeypatch.setattr(
-        CpuStream, "upload", lambda s, a, b: moved.update({s: a.nbytes}) or upload(s, a, b)
-    )
-    monkeypatch.setattr(
-        CpuStream, "download", lambda s, a, b: moved.update(down=a.nbytes) or download(s, a, b)
-    )
+def test_a_pass_uploads_its_own_old_pages_and_downloads_its_new_slots(small, monkeypatch):
+    moved = Counter()
+    upload = CpuStream.upload
+    download = CpuStream.download
 
-    def entries_moved(sequence, count):
-        batch, entry_bytes = Batch(), runner.kv.page_bytes / PAGE_SIZE
+    def counted_upload(stream, source, out):
+        moved[stream] += source.nbytes
+        upload(stream, source, out)
+
+    def counted_download(stream, source, out):
+        moved["down"] += source.nbytes
+        download(stream, source, out)
+
+    monkeypatch.setattr(offloaded, "_MAX_GAP_BYTES", 0)
+    monkeypatch.setattr(CpuStream, "upload", counted_upload)
+    monkeypatch.setattr(CpuStream, "download", counted_download)
+
+    def slots_moved(sequence, count):
+        slot_bytes = runner.kv.page_bytes / PAGE_SIZE
+        batch = Batch()
         batch.append(runner.pages, sequence, random_tokens(count))
         moved.clear()
         runner.forward(batch)
-        return moved[runner.backend.copy] / entry_bytes, moved["down"] / entry_bytes
+        return moved[runner.backend.copy] / slot_bytes, moved["down"] / slot_bytes
 
     with load(small, sequences=2, kv_in_ram=True) as runner:
-        first, second = CachedSequence(), CachedSequence()
-        assert entries_moved(first, 32) == (0, 32)
-        assert entries_moved(second, 70) == (16, 70)
-        assert entries_moved(first, 1) == (48, 1)
+        first = CachedSequence()
+        second = CachedSequence()
+        assert slots_moved(first, 32) == (0, 32)
+        assert slots_moved(second, 70) == (16, 70)
+        assert slots_moved(first, 1) == (48, 1)
 
 
 @settings(derandomize=True)
 @given(st.sets(st.integers(0, 60)), st.integers(0, 5))
 def test_runs_cover_the_numbers_and_bridge_only_short_gaps(numbers, gap):
-    runs = streamed_kv._runs(np.array(sorted(numbers), int), gap)
+    runs = offloaded._merge_into_runs(np.array(sorted(numbers), int), gap)
     bridged = {n for a in numbers for b in numbers if b - a <= gap + 1 for n in range(a, b + 1)}
     assert [n for first, size in runs for n in range(first, first + size)] == sorted(bridged)
 
 
 def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, resident_crowd, monkeypatch):
     monkeypatch.setattr(workload, "pass_timer", lambda *_: lambda plan, rows: 1.0)
-    runtime = Runtime(
-        Settings(model=str(small), context=CONTEXT, vram="4MiB", backend="cpu"),
-        reporter := Recorder(),
-    )
+    reporter = Recorder()
+    settings = Settings(model=str(small), context=CONTEXT, vram="4MiB", backend="cpu")
+    runtime = Runtime(settings, reporter)
     with runtime.engine(BatchWorkload(100, 6, 90)) as engine:
         assert engine.runner.backend.used_bytes() <= 4 << 20 < engine.runner.plan.kv_ram_bytes
         assert_same(finish(engine, generations(small)), resident_crowd("none")[:9])
@@ -151,7 +160,8 @@ def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, resident_crowd,
 
 def test_a_refused_pin_is_reported(small, monkeypatch):
     monkeypatch.setattr(CpuBackend, "pin", lambda *_: False)
-    with load(small, kv_in_ram=True, reporter=(reporter := Recorder())):
+    reporter = Recorder()
+    with load(small, kv_in_ram=True, reporter=reporter):
         assert "refused to pin the KV cache" in reporter.text
 
 

@@ -1,7 +1,10 @@
-"""Logits beside those of llama.cpp and transformers, past the windows, the chunks and YaRN's original context."""
+"""Compares the newer architectures' logits with those of llama.cpp and transformers.
 
-import re
+The prompts are longer than the sliding windows, the chunks and YaRN's original context.
+"""
+
 import subprocess
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -51,22 +54,23 @@ def test_quantised_weights_equal_transformers(tmp_path, name):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_what_llama_quantize_writes_runs(file_of, tmp_path, name):
-    command = [llama_cpp("llama-quantize"), file_of(name), out := tmp_path / "q.gguf", "Q8_0"]
+    out = tmp_path / "q.gguf"
+    command = [llama_cpp("llama-quantize"), file_of(name), out, "Q8_0"]
     subprocess.run(command, check=True, capture_output=True)
     assert_equals_twin(out, SHAPES[name])
 
 
-def test_gate_and_up_as_one_tensor_and_a_valve_as_a_row(file_of, tmp_path):
-    layers, extra, drop = read_layers(file_of("qwen35moe")), {}, []
-    for number in range(4):
-        halves = "ffn_gate_exps.weight", "ffn_up_exps.weight"
-        drop += (f"blk.{number}.{half}" for half in halves)
-        extra[f"blk.{number}.ffn_gate_up_exps.weight"] = np.concatenate(
-            [layers[number][h] for h in halves], axis=1
-        )
-        extra[f"blk.{number}.ffn_gate_inp_shexp.weight"] = layers[number][
-            "ffn_gate_inp_shexp.weight"
-        ][None]
+def test_fused_gate_and_up_and_a_shared_expert_gate_with_two_axes(file_of, tmp_path):
+    layers = read_layers(file_of("qwen35moe"))
+    extra = {}
+    drop = []
+    for index in range(4):
+        layer = layers[index]
+        prefix = f"blk.{index}"
+        drop += [f"{prefix}.ffn_gate_exps.weight", f"{prefix}.ffn_up_exps.weight"]
+        gate_and_up = [layer["ffn_gate_exps.weight"], layer["ffn_up_exps.weight"]]
+        extra[f"{prefix}.ffn_gate_up_exps.weight"] = np.concatenate(gate_and_up, axis=1)
+        extra[f"{prefix}.ffn_gate_inp_shexp.weight"] = layer["ffn_gate_inp_shexp.weight"][None]
     path = write(tmp_path, "qwen35moe", extra=extra, drop=drop)
     assert np.array_equal(logits(path, [1, 2, 3]), logits(file_of("qwen35moe"), [1, 2, 3]))
     assert error_beside_llama_cpp(path, PROMPT[:40]) < TOLERANCE
@@ -74,12 +78,11 @@ def test_gate_and_up_as_one_tensor_and_a_valve_as_a_row(file_of, tmp_path):
 
 def test_each_expert_has_its_own_scale(tmp_path):
     rng = np.random.default_rng(0)
-    names = (
-        f"blk.{number}.ffn_{part}_exps.scale"
-        for number in range(4)
-        for part in ("gate", "up", "down")
-    )
-    path = write(tmp_path, "qwen35moe", extra={name: rng.uniform(0.5, 2, 8) for name in names})
+    scales = {}
+    for index in range(4):
+        for matrix in ("gate", "up", "down"):
+            scales[f"blk.{index}.ffn_{matrix}_exps.scale"] = rng.uniform(0.5, 2, 8)
+    path = write(tmp_path, "qwen35moe", extra=scales)
     assert error_beside_llama_cpp(path, PROMPT[:40]) < TOLERANCE
 
 
@@ -89,7 +92,7 @@ def test_yarn_bounds_in_the_file_are_used_as_transformers_does(tmp_path):
     assert_equals_transformers(path, model, [random_tokens(200)], TOLERANCE)
 
 
-_SCORED = {"expert_weights_scale": 1.0, "expert_weights_norm": False}
+_UNSCALED_WEIGHTS = {"expert_weights_scale": 1.0, "expert_weights_norm": False}
 OTHER_SETTINGS = {
     "qwen35": {"rope.dimension_count": 32, "rope.freq_base": 1e4},
     "qwen35moe": {"expert_used_count": 2},
@@ -98,33 +101,31 @@ OTHER_SETTINGS = {
         "attention.sliding_window_pattern": 4,
         "rope.scaling.factor": 4.0,
     },
-    "glm4moe": {"rope.dimension_count": 64, "expert_group_count": 2} | _SCORED,
-    "deepseek2": {"expert_group_used_count": 3, "rope.scaling.yarn_log_multiplier": 0.07} | _SCORED,
+    "glm4moe": {"rope.dimension_count": 64, "expert_group_count": 2} | _UNSCALED_WEIGHTS,
+    "deepseek2": {"expert_group_used_count": 3, "rope.scaling.yarn_log_multiplier": 0.07}
+    | _UNSCALED_WEIGHTS,
 }
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_comparisons_would_notice_any_setting_or_vector(file_of, tmp_path, name):
-    """Each change must move a tenth of the positions, which is more than a router's near tie could explain."""
-    tokens, layers = random_tokens(150), read_layers(file_of(name))
-    changes = [
-        {"metadata": {f"{name}.{key}": value}} for key, value in OTHER_SETTINGS[name].items()
-    ]
-    vectors = {
-        f"blk.{number}.{tensor}": np.full_like(values, values.mean())
-        for number in range(SHAPES[name].layers)
-        for tensor, values in layers[number].items()
-        if values.ndim == 1 or tensor.endswith("bias")
-    }
-    for kind in {re.sub(r"blk.\d+", "", tensor) for tensor in vectors}:
-        changes.append(
-            {
-                "extra": {
-                    tensor: values for tensor, values in vectors.items() if tensor.endswith(kind)
-                }
-            }
-        )
+    """Each change must move a tenth of the positions, which a router's near tie cannot explain."""
+    changes = []
+    for key, value in OTHER_SETTINGS[name].items():
+        changes.append({"metadata": {f"{name}.{key}": value}})
+
+    # One change flattens a norm or a bias to its mean, in all layers that have it.
+    layers = read_layers(file_of(name))
+    flattened = defaultdict(dict)
+    for index in range(SHAPES[name].layers):
+        for tensor, values in layers[index].items():
+            if values.ndim == 1 or tensor.endswith("bias"):
+                flattened[tensor][f"blk.{index}.{tensor}"] = np.full_like(values, values.mean())
+    changes += [{"extra": tensors} for tensors in flattened.values()]
+
+    tokens = random_tokens(150)
     expected = logits(file_of(name), tokens)
     for change in changes:
-        errors = list(map(error, logits(write(tmp_path, name, **change), tokens), expected))
-        assert np.quantile(errors, 0.9) > 2 * TOLERANCE, [list(each) for each in change.values()]
+        actual = logits(write(tmp_path, name, **change), tokens)
+        errors = list(map(error, actual, expected))
+        assert np.quantile(errors, 0.9) > 2 * TOLERANCE, [list(keys) for keys in change.values()]

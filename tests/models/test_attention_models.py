@@ -1,4 +1,4 @@
-"""Whole models whose attention is gated or partly rotated, without experts or recurrence."""
+"""Runs dense models with gated attention or partial RoPE on the CUDA ops."""
 
 from dataclasses import replace
 
@@ -27,43 +27,37 @@ MODELS = {
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_numpy(tmp_path, name, backend):
-    path, passes = (
-        write_tiny(tmp_path / "model.gguf", MODELS[name]),
-        (random_tokens(70), [1], [2, 3]),
-    )
+    path = write_tiny(tmp_path / "model.gguf", MODELS[name])
+    passes = [random_tokens(70), [1], [2, 3]]
     with load(path, backend) as runner, load(path) as reference:
         assert error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])
-def test_predictions_equal_numpy(tmp_path, monkeypatch, backend):
-    path, odds = write_tiny(tmp_path / "model.gguf", MODELS["qwen35"]), MtpDrafter._odds
+def test_mtp_logits_equal_numpy(tmp_path, monkeypatch, backend):
+    path = write_tiny(tmp_path / "model.gguf", MODELS["qwen35"])
+    odds = MtpDrafter._odds
 
-    def first_guess(backend):
+    def first_draft_logits(backend):
         seen = []
 
-        def spy(draft, node, shortlist, generation):
-            seen.append(np.sort(shortlist.logits)[-8:])
-            return odds(draft, node, shortlist, generation)
+        def spy(draft, node, top_logits, request):
+            seen.append(np.sort(top_logits.logits)[-8:])
+            return odds(draft, node, top_logits, request)
 
         monkeypatch.setattr(MtpDrafter, "_odds", spy)
-        with load_drafted(path, backend, speculative=SpeculativeConfig("mtp", 4)) as (
-            runner,
-            speculator,
-        ):
-            EngineLoop(runner, speculator, Reporter()).complete(
-                generations(path, [random_tokens(30)], 4)
-            )
+        speculative = SpeculativeConfig("mtp", 4)
+        with load_drafted(path, backend, speculative=speculative) as (runner, speculator):
+            requests = generations(path, [random_tokens(30)], 4)
+            EngineLoop(runner, speculator, Reporter()).complete(requests)
         return seen[0]
 
-    assert error(first_guess(backend), first_guess("cpu")) < 1e-2
+    assert error(first_draft_logits(backend), first_draft_logits("cpu")) < 1e-2
 
 
-def test_the_workspace_holds_gates_and_joined_rows(tmp_path):
-    shape, rows = (
-        replace(MODELS["qwen35"], n_embd=256),
-        2048,
-    )  # gates and joined rows are its widest
+def test_the_workspace_holds_the_gates_and_the_mtp_input(tmp_path):
+    shape = replace(MODELS["qwen35"], n_embd=256)  # Those two are then its widest rows.
+    rows = 2048
     dims = Decoder(open_gguf(write_tiny(tmp_path / "model.gguf", shape)), with_mtp=True).dims
     values = {name: size for name, ((size,), _) in workspace(CARDS[75], dims, rows).items()}
     assert values["sums"] >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_dim

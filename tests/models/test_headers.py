@@ -1,4 +1,4 @@
-"""What the header alone decides."""
+"""Checks what the header alone decides about the newer architectures."""
 
 import json
 import tracemalloc
@@ -40,22 +40,21 @@ from tools.synthetic.write import tensor_specs
     ],
 )
 def test_a_variant_is_refused_by_name(tmp_path, name, keys, message):
+    metadata = {f"{name}.{key}": value for key, value in keys.items()}
+    path = write(tmp_path, name, metadata=metadata)
     with pytest.raises(NtxError, match=message):
-        Decoder(
-            open_gguf(
-                write(
-                    tmp_path, name, metadata={f"{name}.{key}": value for key, value in keys.items()}
-                )
-            )
-        )
+        Decoder(open_gguf(path))
 
 
-@pytest.mark.parametrize("near", ["qwen3next", "deepseek32", "glm-dsa"])
-def test_a_neighbour_is_refused_with_the_list(tmp_path, near):
+@pytest.mark.parametrize("architecture", ["qwen3next", "deepseek32", "glm-dsa"])
+def test_a_neighbour_is_refused_with_the_list(tmp_path, architecture):
     with pytest.raises(
-        NtxError, match=f"'{near}'. Supported: llama, .*qwen35moe, .*gpt-oss, glm4moe, deepseek2"
+        NtxError,
+        match=f"'{architecture}'. Supported: llama, .*qwen35moe, .*gpt-oss, glm4moe, deepseek2",
     ):
-        Decoder(open_gguf(write(tmp_path, "deepseek2", metadata={"general.architecture": near})))
+        Decoder(
+            open_gguf(write(tmp_path, "deepseek2", metadata={"general.architecture": architecture}))
+        )
 
 
 def test_draft_mtp_needs_its_layer(file_of):
@@ -64,47 +63,39 @@ def test_draft_mtp_needs_its_layer(file_of):
 
 
 def test_only_latents_and_attention_layers_take_kv(file_of):
-    def bytes_a_token(name):
+    def bytes_per_token(name):
         model = Decoder(open_gguf(file_of(name)))
         return len(model.kv_blocks) * model.dims.kv_slot_bytes
 
-    assert bytes_a_token("deepseek2") == 3 * (128 + 32) * 2
-    assert bytes_a_token("qwen35moe") == 1 * 2 * 2 * 64 * 2
+    assert bytes_per_token("deepseek2") == 3 * (128 + 32) * 2
+    assert bytes_per_token("qwen35moe") == 1 * 2 * 2 * 64 * 2
 
 
 def write_sparse(folder, shape, shards):
     specs = tensor_specs(shape, "Q4_K_M")
-    for number in range(shards):
-        split = {"split.no": np.uint16(number), "split.count": np.uint16(shards)}
-        keys = (
-            (shape.metadata() if number == 0 else {})
-            | split
-            | {"split.tensors.count": np.int32(len(specs))}
-        )
-        own = specs[number * len(specs) // shards : (number + 1) * len(specs) // shards]
-        write_header(folder / f"k2-{number + 1:05}-of-{shards:05}.gguf", keys, own)
+    for shard in range(shards):
+        keys = dict(shape.metadata()) if shard == 0 else {}
+        keys["split.no"] = np.uint16(shard)
+        keys["split.count"] = np.uint16(shards)
+        keys["split.tensors.count"] = np.int32(len(specs))
+        first = shard * len(specs) // shards
+        stop = (shard + 1) * len(specs) // shards
+        write_header(folder / f"k2-{shard + 1:05}-of-{shards:05}.gguf", keys, specs[first:stop])
     return folder
 
 
 def test_plan_takes_a_trillion_parameters(tmp_path):
     assert sum(np.prod(sizes) for sizes in KIMI_K2.tensors().values()) > 1e12
-    printed = ntx(
-        "plan",
-        "-m",
-        write_sparse(tmp_path, KIMI_K2, 13),
-        "--vram",
-        "4GiB",
-        "--ram",
-        "2GiB",
-        "--json",
-    )
+    folder = write_sparse(tmp_path, KIMI_K2, 13)
+    printed = ntx("plan", "-m", folder, "--vram", "4GiB", "--ram", "2GiB", "--json")
     plan = json.loads(printed.stdout)
-    assert plan["weight_bytes"]["disk"] > 600e9 and plan["vram_bytes"] <= 4 << 30
+    assert plan["weight_bytes"]["disk"] > 600e9
+    assert plan["vram_bytes"] <= 4 << 30
 
 
 def test_bookkeeping_grows_no_faster_than_the_experts(tmp_path):
     def peak(experts):
-        path = write(tmp_path, "glm4moe", changes={"experts": experts, "predicts": False})
+        path = write(tmp_path, "glm4moe", changes={"experts": experts, "with_mtp": False})
         tracemalloc.start()
         try:
             with load(path, context=16) as runner:
@@ -118,20 +109,8 @@ def test_bookkeeping_grows_no_faster_than_the_experts(tmp_path):
 
 def test_skipping_layers_leaves_a_model_that_runs(file_of):
     model = Decoder(open_gguf(file_of("glm4moe")), skipped={1})
-    assert [stack.name for stack in model.expert_layers] == ["blk.2.experts"] and len(
-        model.kv_blocks
-    ) == 2
-    printed = ntx(
-        "generate",
-        "-m",
-        file_of("qwen35moe"),
-        "-p",
-        "x",
-        "-n",
-        3,
-        "--skip-layers",
-        0,
-        "--draft",
-        "mtp",
-    )
+    assert [stack.name for stack in model.expert_layers] == ["blk.2.experts"]
+    assert len(model.kv_blocks) == 2
+    options = ["-p", "x", "-n", 3, "--skip-layers", 0, "--draft", "mtp"]
+    printed = ntx("generate", "-m", file_of("qwen35moe"), *options)
     assert "drops 2 of 4" in printed.stderr

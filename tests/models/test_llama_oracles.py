@@ -1,8 +1,9 @@
-"""Our logits, text and perplexity beside those of llama.cpp and transformers."""
+"""Compares our logits, text and perplexity with those of llama.cpp and transformers."""
 
 import json
 import re
 import subprocess
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -21,13 +22,12 @@ from tests.support.tiny import write_tiny
 
 LONG_PROMPT = "".join(np.random.default_rng(0).choice(list("abcdefgh ijklmnop qrstuvwxyz"), 900))
 YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 256}
+LINEAR_LAYERS = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
 SCALES = {
-    f"blk.{layer}.{name}.{kind}": np.array([0.5 + 0.2 * i])
+    f"blk.{layer}.{name}.{suffix}": np.array([0.5 + 0.2 * index])
     for layer in range(3)
-    for i, name in enumerate(
-        ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-    )
-    for kind in ("scale", "input_scale")
+    for index, name in enumerate(LINEAR_LAYERS)
+    for suffix in ("scale", "input_scale")
 }
 VARIANTS = {
     "llama": {},
@@ -60,7 +60,7 @@ def test_late_logits_equal_llama_cpp(tmp_path, name):
 
 
 def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
-    """llama.cpp rounds activations to 8 bits for NVFP4, so the close comparisons use the same weights as F32."""
+    """llama.cpp rounds NVFP4's activations to 8 bits, so the close checks use an F32 copy."""
     path = write_tiny(
         tmp_path / "m.gguf",
         types=lambda name: Type.NVFP4 if "blk" in name else Type.F32,
@@ -73,9 +73,9 @@ def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
     f32_path = write_tiny(tmp_path / "f32.gguf", extra=weights)
     tokens, their_nvfp4 = llama_cpp_logits(path, LONG_PROMPT[:40])
     _, their_f32 = llama_cpp_logits(f32_path, LONG_PROMPT[:40])
-    with load(path) as runner, load(f32_path) as f32_engine:
+    with load(path) as runner, load(f32_path) as f32_runner:
         ours = run(runner, tokens)
-        assert_rows_close(ours, run(f32_engine, tokens), 1e-3)
+        assert_rows_close(ours, run(f32_runner, tokens), 1e-3)
     assert error(ours[-1], their_f32) < 1e-2
     assert error(ours[-1], their_nvfp4) < 0.1
 
@@ -99,7 +99,8 @@ LLAMA3 = {
     ],
 )
 def test_every_position_equals_transformers(tmp_path, model_type, settings):
-    model, tokens = save_model(tmp_path / "hf", model_type, **settings), random_tokens(700)
+    model = save_model(tmp_path / "hf", model_type, **settings)
+    tokens = random_tokens(700)
     convert(tmp_path / "hf", tmp_path / "m.gguf", "F32", Reporter())
     assert_equals_transformers(tmp_path / "m.gguf", model, [tokens], 1e-2)
 
@@ -112,7 +113,8 @@ real_models = pytest.mark.parametrize(
 
 @real_models
 def test_greedy_text_equals_llama_cpp(request, name, backend):
-    model, prompt = request.getfixturevalue(f"{name}_f16"), "The three largest rivers of Europe are"
+    model = request.getfixturevalue(f"{name}_f16")
+    prompt = "The three largest rivers of Europe are"
     ours = ntx(
         "generate", "-m", model, "--raw", "-p", prompt, "-t", 0, "-n", 48, "--json", backend=backend
     )
@@ -127,26 +129,18 @@ def test_greedy_text_equals_llama_cpp(request, name, backend):
 
 
 @real_models
-@pytest.mark.timeout(2400)  # llama.cpp takes minutes over Granite on two cores
+@pytest.mark.timeout(2400)  # llama.cpp takes minutes over Granite on two cores.
 def test_perplexity_is_within_a_percent_of_llama_cpp(request, name, tmp_path, backend):
-    from pydoc_data.topics import topics  # prose that every Python has
-
-    (text := tmp_path / "text").write_text(topics["types"][:20_000])
-    arguments = [
-        "-m",
-        request.getfixturevalue(f"{name}_q4km"),
-        "-f",
-        text,
-        "-c",
-        "512",
-        "--chunks",
-        "4",
-    ]
+    text = tmp_path / "text"
+    text.write_text(topics["types"][:20_000])  # Every Python installation has this prose.
+    model = request.getfixturevalue(f"{name}_q4km")
+    arguments = ["-m", model, "-f", text, "-c", "512", "--chunks", "4"]
     ours = json.loads(ntx("perplexity", *arguments, "--json", backend=backend).stdout)
-    for _ in range(3):  # it sometimes exits before its log is written
+    for _ in range(3):  # It sometimes exits before its log is written.
         theirs = subprocess.run(
             [llama_cpp("llama-perplexity"), *arguments], capture_output=True, text=True, check=True
         )
-        if found := re.search(r"\[4\]([\d.]+)", theirs.stdout):
+        found = re.search(r"\[4\]([\d.]+)", theirs.stdout)
+        if found:
             break
     assert ours["perplexity"] == pytest.approx(float(found[1]), rel=0.01)

@@ -1,4 +1,4 @@
-"""Files that must be refused from their headers, and odd ones that must run."""
+"""Bad files must be refused from their headers, and unusual ones must run."""
 
 import numpy as np
 import pytest
@@ -76,13 +76,10 @@ def test_refused(tmp_path, change, message):
 
 
 @pytest.mark.parametrize("layers_in_file", [3, 4])
-def test_prediction_layers_do_not_run(tmp_path, layers_in_file):
+def test_mtp_layers_do_not_run(tmp_path, layers_in_file):
     keys = {"llama.block_count": 4, "llama.nextn_predict_layers": 1}
     tail = {"blk.3.nextn.enorm.weight": np.ones(256)} if layers_in_file == 4 else {}
-    with (
-        load(write_tiny(tmp_path / "plain.gguf")) as plain,
-        load(
-            write_tiny(tmp_path / "tail.gguf", layers=layers_in_file, metadata=keys, extra=tail)
-        ) as with_tail,
-    ):
+    plain_path = write_tiny(tmp_path / "plain.gguf")
+    tail_path = write_tiny(tmp_path / "tail.gguf", layers=layers_in_file, metadata=keys, extra=tail)
+    with load(plain_path) as plain, load(tail_path) as with_tail:
         assert np.array_equal(run(with_tail, [1, 2, 3]), run(plain, [1, 2, 3]))

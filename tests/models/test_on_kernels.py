@@ -1,4 +1,4 @@
-"""The files that the oracles judge, on the CUDA ops."""
+"""Runs the models that the oracles judge on the CUDA ops."""
 
 import numpy as np
 import pytest
@@ -14,14 +14,14 @@ from tests.support.requests import generations
 from tests.support.strict import assert_equals_numpy
 from tests.support.tiny import write_tiny
 
-CLOSE = 1e-2  # tensor cores take halves
+CLOSE = 1e-2  # Tensor cores take FP16 inputs.
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
         *((name, "emulated") for name in SHAPES),
-        *(pytest.param(n, "gpu", marks=pytest.mark.gpu) for n in VARIANTS),
+        *(pytest.param(name, "gpu", marks=pytest.mark.gpu) for name in VARIANTS),
     ],
 )
 def test_logits_equal_numpy(file_of, name, backend):
@@ -38,24 +38,24 @@ def test_logits_equal_numpy(file_of, name, backend):
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize("name", ["llama", *SHAPES])
 def test_ops_leave_their_idle_workspace_alone(file_of, tmp_path, name, backend):
-    path = (
-        write_tiny(tmp_path / "llama.gguf", n_ff=2048, layers=1)
-        if name == "llama"
-        else file_of(name)
-    )
+    if name == "llama":
+        path = write_tiny(tmp_path / "llama.gguf", n_ff=2048, layers=1)
+    else:
+        path = file_of(name)
+    row_counts = (1, 9, 64, 65, 200, FEW_ROWS) if backend == "gpu" else (9,)
     with load(path, backend, context=1024) as runner:
-        for rows in (1, 9, 64, 65, 200, FEW_ROWS) if backend == "gpu" else (9,):
+        for rows in row_counts:
             idle = [
                 region
-                for region, most in runner.ops.idle_workspace()
-                if rows <= most and region.nbytes
+                for region, max_rows in runner.ops.idle_workspace()
+                if rows <= max_rows and region.nbytes
             ]
             for region in idle:
                 runner.backend.from_host(np.full(region.nbytes, 0xFF, np.uint8), region)
             assert np.isfinite(run(runner, random_tokens(rows))).all()
-            assert idle and all(
-                (runner.backend.to_host(region).view(np.uint8) == 0xFF).all() for region in idle
-            )
+            assert idle
+            for region in idle:
+                assert (runner.backend.to_host(region).view(np.uint8) == 0xFF).all()
 
 
 @pytest.mark.gpu
@@ -68,9 +68,10 @@ def test_all_three_tiers_give_the_same_bits(tmp_path, name):
         return model.head.nbytes + 2 * max(unit.nbytes for unit in model.units) + 16 * MIB
 
     with load(path, "gpu") as runner:
-        expected, held = run(runner, *passes), runner.plan.weight_bytes["vram"]
+        expected = run(runner, *passes)
+        model_bytes = runner.plan.weight_bytes["vram"]
     seen = set()
-    for ram in (0, held // 4, 2 * held):
+    for ram in (0, model_bytes // 4, 2 * model_bytes):
         with load(path, "gpu", room=room, ram=ram) as runner:
             assert np.array_equal(run(runner, *passes), expected)
             seen |= {tier for tier, nbytes in runner.plan.weight_bytes.items() if nbytes}
@@ -79,14 +80,13 @@ def test_all_three_tiers_give_the_same_bits(tmp_path, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["qwen35moe", "glm4moe"])
-def test_prediction_changes_no_token(steady_file_of, name):
+def test_mtp_changes_no_token(steady_file_of, name):
+    path = steady_file_of(name)
+
     def answer(speculative):
-        with load_drafted(steady_file_of(name), "gpu", speculative=speculative) as (
-            runner,
-            speculator,
-        ):
-            answers = generations(steady_file_of(name), [random_tokens(30)], 12)
-            EngineLoop(runner, speculator, Reporter()).complete(answers)
-        return answers[0].output_ids
+        with load_drafted(path, "gpu", speculative=speculative) as (runner, speculator):
+            requests = generations(path, [random_tokens(30)], 12)
+            EngineLoop(runner, speculator, Reporter()).complete(requests)
+        return requests[0].output_ids
 
     assert answer(SpeculativeConfig("mtp", 8)) == answer(SpeculativeConfig())

@@ -1,4 +1,4 @@
-"""However tokens are dealt into passes, and wherever the weights are, the logits are the same."""
+"""The logits are the same however tokens are split into passes, and wherever the weights are."""
 
 import numpy as np
 import pytest
@@ -22,11 +22,13 @@ def test_all_three_tiers_give_the_same_bits(file_of, name):
 
     passes = random_tokens(70), [1], [2], [3, 4]
     with load(file_of(name)) as runner:
-        expected, held = run(runner, *passes), runner.plan.weight_bytes["vram"]
-    for seed, ram in enumerate([0, held // 8, held // 2, held]):
+        expected = run(runner, *passes)
+        model_bytes = runner.plan.weight_bytes["vram"]
+    for seed, ram in enumerate([0, model_bytes // 8, model_bytes // 2, model_bytes]):
         with load(file_of(name), DeferredBackend(seed), room=room, ram=ram) as runner:
             assert np.array_equal(run(runner, *passes), expected)
-            assert seed != 1 or all(runner.plan.weight_bytes.values())
+            if ram == model_bytes // 8:
+                assert all(runner.plan.weight_bytes.values())
 
 
 def test_a_prompt_equals_its_tokens_one_by_one(steady_file_of, name):
@@ -54,43 +56,40 @@ def test_bench_starts_each_repetition_from_the_same_state(file_of, name):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_trees_of_several_sequences_equal_their_paths(steady_file_of, name, seed):
-    """The last tree grows in two passes, as a draft's does. Then each keeps a path, and reads on."""
-    rng, nodes = np.random.default_rng(seed), 40
-    texts = [random_tokens(int(rng.integers(1, 60)), seed + number) for number in range(2)]
-    tokens, parents = (
-        random_tokens(nodes, seed),
-        [int(rng.integers(max(n - 3, -1), n)) for n in range(nodes)],
-    )
-    paths = []
-    for node, parent in enumerate(parents):
-        paths.append([*(paths[parent] if parent >= 0 else []), node])
-    with load(
-        steady_file_of(name), DeferredBackend(seed), sequences=3, tree_nodes=2 * nodes
-    ) as runner:
-        batch, sequences, cut = (
-            Batch(),
-            [CachedSequence(), CachedSequence()],
-            int(rng.integers(1, nodes)),
-        )
+    """The last tree grows in two passes, as a draft's does. Then each keeps a path and goes on."""
+    rng = np.random.default_rng(seed)
+    num_nodes = 40
+    prompts = [random_tokens(int(rng.integers(1, 60)), seed + index) for index in range(2)]
+    tokens = random_tokens(num_nodes, seed)
+    parents = [int(rng.integers(max(node - 3, -1), node)) for node in range(num_nodes)]
+    cut = int(rng.integers(1, num_nodes))
+    path = [num_nodes - 1]
+    while parents[path[0]] >= 0:
+        path.insert(0, parents[path[0]])
+
+    backend = DeferredBackend(seed)
+    with load(steady_file_of(name), backend, sequences=3, tree_nodes=2 * num_nodes) as runner:
+        sequences = [CachedSequence(), CachedSequence()]
+        batch = Batch()
         rows = []
-        for sequence, text, end in zip(sequences, texts, (nodes, cut), strict=True):
-            batch.append(runner.pages, sequence, text)
+        for sequence, prompt, end in zip(sequences, prompts, (num_nodes, cut), strict=True):
+            batch.append(runner.pages, sequence, prompt)
             rows += batch.grow_tree(runner.pages, sequence, tokens[:end], parents[:end])
         runner.forward(batch)
-        first = logits_of(runner, rows)
-        rows = (batch := Batch()).grow_tree(runner.pages, sequences[1], tokens[cut:], parents[cut:])
+        first_pass = logits_of(runner, rows)
+
+        batch = Batch()
+        rows = batch.grow_tree(runner.pages, sequences[1], tokens[cut:], parents[cut:])
         runner.forward(batch)
-        found, kept = (
-            np.concatenate([first, logits_of(runner, rows)]).reshape(2, nodes, -1),
-            paths[-1],
-        )
+        trees = np.concatenate([first_pass, logits_of(runner, rows)]).reshape(2, num_nodes, -1)
+
         for sequence in sequences:
-            runner.commit(sequence, kept)
-        for sequence, text, own in zip(sequences, texts, found, strict=True):
-            rows = (batch := Batch()).append(runner.pages, sequence, [7])
+            runner.commit(sequence, path)
+        for sequence, prompt, tree_logits in zip(sequences, prompts, trees, strict=True):
+            batch = Batch()
+            rows = batch.append(runner.pages, sequence, [7])
             runner.forward(batch)
-            ours = np.concatenate([own[kept], logits_of(runner, rows)])
-            assert (
-                error(ours, run(runner, [*text, *(tokens[node] for node in kept), 7])[len(text) :])
-                < TOLERANCE
-            )
+            actual = np.concatenate([tree_logits[path], logits_of(runner, rows)])
+            text = prompt + [tokens[node] for node in path] + [7]
+            expected = run(runner, text)[len(prompt) :]
+            assert error(actual, expected) < TOLERANCE

@@ -9,7 +9,7 @@ from ntx_gds.runner.batch import Batch
 from tests.support.backends import GPU, error, load, logits_of, random_tokens, run
 from tests.support.tiny import write_tiny
 
-CLOSE = 5e-3  # batch shapes round differently, and the KV cache is halves
+CLOSE = 5e-3  # Batch shapes round differently, and the KV cache is FP16.
 backends = pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 
 
@@ -34,9 +34,10 @@ def test_kernels_agree_with_numpy(tmp_path, backend, arch, kv_type):
         load(path, backend, context=1024, kv_type=kv_type) as ours,
         load(path, context=1024, kv_type=kv_type) as cpu,
     ):
-        found, expected = run(ours, *passes), run(cpu, *passes)
+        found = run(ours, *passes)
+        expected = run(cpu, *passes)
     with load(path, context=1024) as exact:
-        # Two 8-bit caches round some values apart, but by less than either departs from halves.
+        # Two 8-bit caches round some values apart, but by less than either departs from FP16.
         assert error(found, expected) < max(CLOSE, error(expected, run(exact, *passes)))
 
 
@@ -50,10 +51,9 @@ def test_chunked_equals_whole(small, backend):
 
 @pytest.mark.gpu
 def test_a_prompt_longer_than_a_chunk(small):
+    passes = [random_tokens(2049), [1]]
     with load(small, "gpu", context=2560) as ours, load(small, context=2560) as cpu:
-        assert (
-            error(run(ours, random_tokens(2049), [1]), run(cpu, random_tokens(2049), [1])) < CLOSE
-        )
+        assert error(run(ours, *passes), run(cpu, *passes)) < CLOSE
 
 
 @backends
@@ -62,14 +62,15 @@ def test_batched_equals_alone(small, backend):
     with load(small, backend, sequences=3, context=32) as runner:
         alone = np.stack([run(runner, [*prompt, 9])[-1] for prompt in prompts])
         sequences = [CachedSequence() for _ in prompts]
-        first, second = Batch(), Batch()
+        first = Batch()
         for sequence, prompt in zip(sequences[:2], prompts, strict=False):
             first.append(runner.pages, sequence, prompt)
         runner.forward(first)
-        news = [[9], [9], [*prompts[2], 9]]  # two decodes beside a prompt
+        second = Batch()
+        new_tokens = [[9], [9], [*prompts[2], 9]]  # Two decodes run beside a prefill.
         rows = [
             second.append(runner.pages, sequence, new)[-1]
-            for sequence, new in zip(sequences, news, strict=True)
+            for sequence, new in zip(sequences, new_tokens, strict=True)
         ]
         runner.forward(second)
         assert error(logits_of(runner, rows), alone) < CLOSE
@@ -80,14 +81,11 @@ def test_batched_equals_alone(small, backend):
 
 @backends
 def test_a_tree_equals_its_paths_and_commits_one(small, backend):
-    prompt, tokens = random_tokens(14), random_tokens(40, seed=1)
-    parents = [
-        -1,
-        *(
-            int(np.random.default_rng(node).integers(max(node - 9, 0), node))
-            for node in range(1, 40)
-        ),
-    ]
+    prompt = random_tokens(14)
+    tokens = random_tokens(40, seed=1)
+    parents = [-1]
+    for node in range(1, 40):
+        parents.append(int(np.random.default_rng(node).integers(max(node - 9, 0), node)))
 
     def path_to(node):
         return [] if node < 0 else [*path_to(parents[node]), node]
@@ -99,8 +97,9 @@ def test_a_tree_equals_its_paths_and_commits_one(small, backend):
         expected = np.stack([run(cpu, text(node))[-1] for node in range(40)])
         expected_next = run(cpu, [*text(39), 7])[-1]
     with load(small, backend, tree_nodes=40) as runner:
-        sequence, found = CachedSequence(), []
-        for nodes in (slice(0, 4), slice(4, 40)):  # a tree may grow over several passes
+        sequence = CachedSequence()
+        found = []
+        for nodes in (slice(0, 4), slice(4, 40)):  # A tree may grow over several passes.
             batch = Batch()
             if not sequence.length:
                 batch.append(runner.pages, sequence, prompt)
@@ -109,6 +108,7 @@ def test_a_tree_equals_its_paths_and_commits_one(small, backend):
             found.append(logits_of(runner, rows))
         assert error(np.concatenate(found), expected) < CLOSE
         runner.commit(sequence, path_to(39))
-        rows = (batch := Batch()).append(runner.pages, sequence, [7])
+        batch = Batch()
+        rows = batch.append(runner.pages, sequence, [7])
         runner.forward(batch)
         assert error(logits_of(runner, rows), expected_next) < CLOSE

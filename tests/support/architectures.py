@@ -1,4 +1,7 @@
-"""Small models of the newer architectures, in which every setting matters and no two sizes are alike."""
+"""Describes small models of the newer architectures.
+
+In them every setting matters and no two sizes are alike, so a mix-up changes the logits.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -10,10 +13,15 @@ from tools.synthetic.families import DeepSeek2, Glm4Moe, GptOss, Qwen35
 
 @dataclass(frozen=True)
 class LoudGptOss(GptOss):
-    """Its experts reach their clamps."""
+    """Has weights so large that its experts reach their clamps."""
 
     def std(self, matrix, columns):
-        gain = 0.05 if "ffn_down" in matrix else 4 if "_exps" in matrix else 1
+        if "ffn_down" in matrix:
+            gain = 0.05
+        elif "_exps" in matrix:
+            gain = 4
+        else:
+            gain = 1
         return gain * super().std(matrix, columns)
 
 
@@ -34,14 +42,14 @@ _QWEN = {
     "state_size": 32,
     "shared": 64,
 } | _COMMON
-_SCORED = {
+_DEEPSEEK_MOE = {
     "experts": 12,
     "experts_used": 3,
     "dense_ffn": 160,
     "shared_experts": 2,
     "weights_scale": 1.7,
 } | _COMMON
-_LATENT = {
+_MLA = {
     "head_dim": 96,
     "rope_size": 32,
     "value_size": 32,
@@ -56,8 +64,8 @@ SHAPES = {
     "gpt-oss": LoudGptOss(
         4, head_dim=64, experts=6, experts_used=2, window=20, yarn=(8.0, 128), **_COMMON
     ),
-    "glm4moe": Glm4Moe(3, head_dim=64, with_mtp=True, **_SCORED),
-    "deepseek2": DeepSeek2(3, groups=(4, 2), **_LATENT, **_SCORED),
+    "glm4moe": Glm4Moe(3, head_dim=64, with_mtp=True, **_DEEPSEEK_MOE),
+    "deepseek2": DeepSeek2(3, groups=(4, 2), **_MLA, **_DEEPSEEK_MOE),
 }
 VARIANTS = SHAPES | {
     "glm4moe-air": replace(
@@ -69,13 +77,19 @@ VARIANTS = SHAPES | {
 
 
 def steady(name):
-    """With all experts picked. Otherwise a batch's shape, by its rounding, flips a router's near tie now and then."""
+    """Returns the shape with a router that selects all of its experts.
+
+    Otherwise a batch's shape, through its rounding, now and then flips a router's near tie.
+    """
     shape = SHAPES[name]
-    shape = replace(shape, groups=(1, 1)) if isinstance(shape, DeepSeek2) else shape
-    return replace(shape, experts=3, experts_used=3) if shape.experts else shape
+    if isinstance(shape, DeepSeek2):
+        shape = replace(shape, groups=(1, 1))
+    if shape.experts:
+        shape = replace(shape, experts=3, experts_used=3)
+    return shape
 
 
 def write(folder, name, types=Type.F32, changes=None, **options):
-    return write_tiny(
-        folder / f"{name}.gguf", replace(VARIANTS[name], **changes or {}), types=types, **options
-    )
+    """Writes one of the VARIANTS, with `changes` to its shape. Returns the file's path."""
+    shape = replace(VARIANTS[name], **(changes or {}))
+    return write_tiny(folder / f"{name}.gguf", shape, types=types, **options)

@@ -1,3 +1,5 @@
+"""Provides a small MoE, and memory budgets that give its expert cache a chosen size."""
+
 from contextlib import nullcontext
 
 import pytest
@@ -6,66 +8,86 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.blocks.moe import PREFILL_ROWS
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.runner.expert_prefetch import MAX_ROWS, ExpertPrefetch
+from ntx_gds.runner.expert_prefetch import MAX_TRIAL_ROWS, ExpertPrefetch
 from ntx_gds.weights.experts.host_fetch import HostFetcher
 from tests.support.backends import one_slot
 from tests.support.tiny import write_tiny
 
-LAYERS, EXPERTS, USED = 4, 12, 3
+N_LAYER = 4
+N_EXPERT = 12
+TOP_K = 3
+TOTAL_EXPERTS = N_LAYER * N_EXPERT
 
 
-def types(name):
-    """Two sizes of expert, with slices that start at odd offsets."""
+def _weight_type(name):
+    """Gives the model two sizes of expert, with slices that start at unaligned offsets."""
     return Type.Q5_0 if name.startswith(("blk.1.ffn_down", "blk.2.ffn_down")) else Type.Q8_0
 
 
 @pytest.fixture(scope="session")
 def moe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("mixture") / "mixture.gguf"
-    sizes = {"layers": LAYERS, "experts": EXPERTS, "experts_used": USED, "n_ff": 96}
-    return write_tiny(path, arch="qwen3moe", types=types, shards=3, tied=True, **sizes)
+    return write_tiny(
+        tmp_path_factory.mktemp("moe") / "moe.gguf",
+        arch="qwen3moe",
+        types=_weight_type,
+        shards=3,
+        tied=True,
+        layers=N_LAYER,
+        experts=N_EXPERT,
+        experts_used=TOP_K,
+        n_ff=96,
+    )
 
 
-ALL = LAYERS * EXPERTS
-
-
-def room_for(slots):
-    """Everything else is resident."""
+def vram_for(num_slots):
+    """Returns a `room` for `load` that holds all units, and about so many experts."""
 
     def room(model):
-        experts = (
-            slots
-            * sum(stack.slot_bytes for stack in model.expert_layers)
-            // len(model.expert_layers)
-        )
-        return model.head.nbytes + sum(unit.nbytes for unit in model.units) + experts + 2 * 4096
+        stacks = model.expert_layers
+        expert_bytes = num_slots * sum(stack.slot_bytes for stack in stacks) // len(stacks)
+        unit_bytes = sum(unit.nbytes for unit in model.units)
+        return model.head.nbytes + unit_bytes + expert_bytes + 2 * 4096
 
     return room
 
 
-def least(model):
-    return (
-        one_slot(model)
-        + max(unit.nbytes for unit in model.units)
-        + 4 * model.expert_layers[0].slot_bytes
-    )
+def min_vram(model):
+    """Serves as a `room` for `load` so small that the units stream as well."""
+    largest_unit = max(unit.nbytes for unit in model.units)
+    return one_slot(model) + largest_unit + 4 * model.expert_layers[0].slot_bytes
 
 
-def ram_for(path, slots):
-    return slots * Decoder(open_gguf(path)).expert_layers[0].slot_bytes
+def ram_for(path, num_slots):
+    """Returns a RAM budget that holds about so many experts."""
+    return num_slots * Decoder(open_gguf(path)).expert_layers[0].slot_bytes
 
 
-def always_look_ahead(patch):
-    """Returns the experts that get read on a guess."""
-    guessed, start = [], HostFetcher._start_guess
+def force_prefetch(patch):
+    """Makes every timing trial favour prefetch. Returns a list that collects what is prefetched."""
+    prefetched = []
+    start_prefetch = HostFetcher._start_prefetch
 
-    def spy(cache, guess, waiting):
-        before = set(cache._loading)
-        start(cache, guess, waiting)
-        guessed.extend(set(cache._loading) - before)
+    def one_pass(policy, num_rows):
+        return nullcontext(num_rows <= MAX_TRIAL_ROWS or num_rows >= PREFILL_ROWS)
 
-    patch.setattr(
-        ExpertPrefetch, "one_pass", lambda _, rows: nullcontext(not MAX_ROWS < rows < PREFILL_ROWS)
-    )
-    patch.setattr(HostFetcher, "_start_guess", spy)
-    return guessed
+    def spy(fetcher, prefetch, pending):
+        before = set(fetcher._loading)
+        start_prefetch(fetcher, prefetch, pending)
+        prefetched.extend(set(fetcher._loading) - before)
+
+    patch.setattr(ExpertPrefetch, "one_pass", one_pass)
+    patch.setattr(HostFetcher, "_start_prefetch", spy)
+    return prefetched
+
+
+def record_fills(patch):
+    """Returns a list that collects each expert that the host starts to load into VRAM."""
+    filled = []
+    fill_slot = HostFetcher._fill_slot
+
+    def spy(fetcher, pool, slot, copied, expert, protected):
+        filled.append(expert)
+        fill_slot(fetcher, pool, slot, copied, expert, protected)
+
+    patch.setattr(HostFetcher, "_fill_slot", spy)
+    return filled

@@ -1,4 +1,4 @@
-"""A file for each family of models, by `general.architecture`."""
+"""Each module here describes one family of models. GGUF's `general.architecture` selects it."""
 
 from collections.abc import Callable
 
@@ -20,4 +20,6 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "glm4moe": glm4moe.build,
     "deepseek2": deepseek2.build,
 }
+
+# A file of one of these architectures is refused if it has experts.
 DENSE_ONLY = frozenset({"qwen2", "qwen3", "qwen35", "granite"})

@@ -1,56 +1,65 @@
-"""DeepSeek-V3 and R1, and Kimi K2: latent attention; dense layers first, then experts chosen within groups."""
+"""DeepSeek-V3, R1 and Kimi K2 have MLA, a few dense layers, and then MoE with grouped top-k."""
 
 import math
 from dataclasses import replace
 
-from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.mla import MLA, MlaHeads
-from ntx_gds.models.blocks.moe import MoE, read_scored_experts
-from ntx_gds.models.metadata import Metadata
-from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.blocks.mla import MLA, MlaConfig
+from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.moe_config import read_deepseek_moe
+from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_LAYERS, Metadata
+from ntx_gds.models.rope import Rope, read_rope
+from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
+_MAX_KV_LORA_RANK = 4096
+_MAX_Q_LORA_RANK = 1 << 16
 
-def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    if metadata.multiplier("attention.temperature_scale", 0):
+
+def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    if metadata.multiplier("attention.temperature_scale", default=0):
         raise metadata.unsupported("with an attention temperature")
-    suffix = (
-        "_mla" if "attention.key_length_mla" in metadata else ""
-    )  # newer files keep the plain keys for the cache
-    key_size, value_size = (
-        metadata.size(f"attention.{part}_length{suffix}", 1024) for part in ("key", "value")
-    )
-    rope, latent = (
-        read_rope(metadata, key_size, partial=True),
-        metadata.size("attention.kv_lora_rank", 4096),
-    )
+    # In newer files, the keys without the suffix describe the cache rather than the heads.
+    suffix = "_mla" if "attention.key_length_mla" in metadata else ""
+    qk_head_dim = metadata.size(f"attention.key_length{suffix}", MAX_HEAD_DIM)
+    v_head_dim = metadata.size(f"attention.value_length{suffix}", MAX_HEAD_DIM)
+    rope = read_rope(metadata, qk_head_dim, partial=True)
+    kv_lora_rank = metadata.size("attention.kv_lora_rank", _MAX_KV_LORA_RANK)
     dims = replace(
         read_dims(metadata, rope_neox=False),
         kv_heads=1,
-        head_dim=latent + rope.size,
-        kv_lora_rank=latent,
+        head_dim=kv_lora_rank + rope.rotary_dim,
+        kv_lora_rank=kv_lora_rank,
     )
-    # Its YaRN sharpens whole scores, and leaves the rotated part as long as it was.
-    mscale = metadata.multiplier("rope.scaling.yarn_log_multiplier", 0) * math.log(rope.yarn_factor)
-    if metadata.multiplier("rope.scaling.factor") != 1 and not mscale:
+
+    # Its YaRN scales whole attention scores, and leaves the rotated values at their length.
+    mscale = _read_yarn_mscale(metadata, rope)
+    rope = replace(rope, mscale=1.0)
+    mla = MlaConfig(
+        qk_head_dim=qk_head_dim,
+        v_head_dim=v_head_dim,
+        q_lora_rank=metadata.count("attention.q_lora_rank", _MAX_Q_LORA_RANK),
+        softmax_scale=mscale**2 / qk_head_dim**0.5,
+    )
+
+    n_dense_layers = metadata.count("leading_dense_block_count", MAX_LAYERS)
+    has_score_bias = "exp_probs_b.bias" in model_tensors.layer(n_dense_layers)
+    moe = read_deepseek_moe(metadata, sigmoid_by_default=has_score_bias)
+
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        attention = MLA(tensors, dims, mla)
+        if index < n_dense_layers:
+            return attention, FeedForward(tensors, dims)
+        return attention, MoE(tensors, dims.n_embd, moe)
+
+    return ModelSpec(dims, rope, build_layer, supports_mtp=True)
+
+
+def _read_yarn_mscale(metadata: Metadata, rope: Rope) -> float:
+    log_multiplier = metadata.multiplier("rope.scaling.yarn_log_multiplier", default=0)
+    log_term = log_multiplier * math.log(rope.yarn_factor)
+    if metadata.multiplier("rope.scaling.factor") != 1 and not log_term:
         raise metadata.unsupported(
             "whose rope is scaled, but not by YaRN with a yarn_log_multiplier"
         )
-    heads = MlaHeads(
-        key_size,
-        value_size,
-        metadata.count("attention.q_lora_rank", 1 << 16),
-        (1 + mscale) ** 2 / key_size**0.5,
-    )
-    dense_layers = metadata.count("leading_dense_block_count", 1024)
-    experts = read_scored_experts(metadata, sigmoid=f"blk.{dense_layers}.exp_probs_b.bias" in outer)
-
-    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        attention = MLA(tensor_map, dims, heads)
-        return attention, FeedForward(tensor_map, dims) if number < dense_layers else MoE(
-            tensor_map, dims.n_embd, experts
-        )
-
-    return ModelSpec(dims, replace(rope, magnitude=1.0), layer, supports_mtp=True)
+    return 1 + log_term

@@ -1,29 +1,25 @@
-"""GLM-4.5 to 4.7: partial rope; dense layers first, then experts chosen by sigmoid scores with a bias."""
+"""GLM-4.5 to 4.7 have partial RoPE, a few dense layers, and then MoE layers with sigmoid gating."""
 
 from ntx_gds.models.blocks.attention import Attention
-from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.moe import MoE, read_scored_experts
-from ntx_gds.models.metadata import Metadata
+from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.moe_config import read_deepseek_moe
+from ntx_gds.models.metadata import MAX_LAYERS, Metadata
 from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
-_NORM = "post_attention_norm"
 
+def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    dims = read_dims(metadata, rope_neox=True)
+    moe = read_deepseek_moe(metadata, sigmoid_by_default=True)
+    n_dense_layers = metadata.count("leading_dense_block_count", MAX_LAYERS)
+    rope = read_rope(metadata, dims.head_dim, partial=True)
 
-def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    dims, experts = read_dims(metadata, rope_neox=True), read_scored_experts(metadata, sigmoid=True)
-    dense_layers = metadata.count("leading_dense_block_count", 1024)
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        attention = Attention(tensors, dims, qk_norm="attn_q_norm.weight" in tensors)
+        if index < n_dense_layers:
+            return attention, FeedForward(tensors, dims, norm="post_attention_norm")
+        return attention, MoE(tensors, dims.n_embd, moe, norm="post_attention_norm")
 
-    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        return (
-            Attention(tensor_map, dims, head_norms="attn_q_norm.weight" in tensor_map),
-            FeedForward(tensor_map, dims, _NORM)
-            if number < dense_layers
-            else MoE(tensor_map, dims.n_embd, experts, _NORM),
-        )
-
-    return ModelSpec(
-        dims, read_rope(metadata, dims.head_dim, partial=True), layer, supports_mtp=True
-    )
+    return ModelSpec(dims, rope, build_layer, supports_mtp=True)

@@ -1,33 +1,31 @@
-"""gpt-oss: attention with sinks, by turns over a window and over everything; clamped experts with biases."""
+"""gpt-oss alternates sliding-window and full attention, both with sinks. Every FFN is a MoE."""
 
 from ntx_gds.models.blocks.attention import Attention
-from ntx_gds.models.blocks.base import Block
-from ntx_gds.models.blocks.moe import MoE, read_experts
-from ntx_gds.models.metadata import Metadata
-from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.moe_config import read_softmax_moe
+from ntx_gds.models.metadata import MAX_LAYERS, Metadata
+from ntx_gds.models.rope import DEFAULT_FREQ_BASE, read_rope
+from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
+_MAX_SLIDING_WINDOW = 1 << 24
 
-def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    dims = read_dims(metadata, rope_neox=True, dense=False)
-    experts = read_experts(metadata)._replace(biased=True, clamped=True)
-    window, period = (
-        metadata.size("attention.sliding_window", 1 << 24),
-        metadata.size("attention.sliding_window_pattern", 1024, 2),
-    )
-    if (
-        metadata.positive(
-            "rope.freq_base_swa", base := metadata.positive("rope.freq_base", 10_000.0)
-        )
-        != base
-    ):
+
+def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    dims = read_dims(metadata, rope_neox=True, has_dense_ffn=False)
+    moe = read_softmax_moe(metadata)._replace(has_biases=True, clamped_swiglu=True)
+    sliding_window = metadata.size("attention.sliding_window", _MAX_SLIDING_WINDOW)
+    period = metadata.size("attention.sliding_window_pattern", MAX_LAYERS, default=2)
+    freq_base = metadata.positive("rope.freq_base", default=DEFAULT_FREQ_BASE)
+    if metadata.positive("rope.freq_base_swa", default=freq_base) != freq_base:
         raise metadata.unsupported("with another rope for its windows")
+    rope = read_rope(metadata, dims.head_dim)
 
-    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        attention = Attention(
-            tensor_map, dims, sinks=True, window=window if (number + 1) % period else 0
-        )
-        return attention, MoE(tensor_map, dims.n_embd, experts, "post_attention_norm")
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        if (index + 1) % period == 0:
+            attention = Attention(tensors, dims, sinks=True)
+        else:
+            attention = Attention(tensors, dims, sinks=True, sliding_window=sliding_window)
+        return attention, MoE(tensors, dims.n_embd, moe, norm="post_attention_norm")
 
-    return ModelSpec(dims, read_rope(metadata, dims.head_dim), layer)
+    return ModelSpec(dims, rope, build_layer)

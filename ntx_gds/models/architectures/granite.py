@@ -1,46 +1,45 @@
-"""Granite: Llama, with multipliers on the embeddings, attention scores, residual branches and logits."""
+"""Granite is Llama with multipliers on embeddings, attention scores, residuals and logits."""
 
 import math
 from dataclasses import replace
 
 from ntx_gds.models.blocks.attention import Attention
-from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.moe import MoE, read_experts
+from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.moe_config import read_softmax_moe
 from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
 
-def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    if not metadata.flag(
-        "rope.scaling.finetuned", True
-    ):  # llama.cpp's switch for rope in these architectures
+def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    # In these architectures, llama.cpp uses this key to switch RoPE on and off.
+    if not metadata.flag("rope.scaling.finetuned", default=True):
         raise metadata.unsupported("without rotary embeddings")
-    experts = (
-        read_experts(metadata, "feed_forward_length")
-        if metadata.architecture == "granitemoe"
-        else None
-    )
+    moe = None
+    if metadata.architecture == "granitemoe":
+        moe = read_softmax_moe(metadata, n_ff_key="feed_forward_length")
     dims = read_dims(metadata, rope_neox=False)
-    # The stream is kept smaller by the embeddings' multiplier. Only norms read it, and a smaller epsilon hides that.
-    stream = metadata.multiplier("embedding_scale")
-    dims, branch = (
-        replace(dims, eps=dims.eps / stream**2),
-        metadata.multiplier("residual_scale") / stream,
-    )
+
+    # The embeddings are not multiplied, so the whole residual stream is smaller by their scale.
+    # Only RMS norms read the stream, and with a smaller epsilon they give the same result.
+    embedding_scale = metadata.multiplier("embedding_scale")
+    dims = replace(dims, eps=dims.eps / embedding_scale**2)
+    residual_scale = metadata.multiplier("residual_scale") / embedding_scale
+    attention_scale = metadata.multiplier("attention.scale", default=dims.head_dim**-0.5)
     scales = {
-        "attn_q": metadata.multiplier("attention.scale", dims.head_dim**-0.5)
-        * math.sqrt(dims.head_dim),
-        "attn_output": branch,
-        "ffn_down": branch,
+        "attn_q": attention_scale * math.sqrt(dims.head_dim),  # The op divides by that root.
+        "attn_output": residual_scale,
+        "ffn_down": residual_scale,
         "output": 1 / metadata.multiplier("logit_scale"),
     }
+    rope = read_rope(metadata, dims.head_dim)
 
-    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        return Attention(tensor_map, dims), MoE(
-            tensor_map, dims.n_embd, experts
-        ) if experts else FeedForward(tensor_map, dims)
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        attention = Attention(tensors, dims)
+        if moe:
+            return attention, MoE(tensors, dims.n_embd, moe)
+        return attention, FeedForward(tensors, dims)
 
-    return ModelSpec(dims, read_rope(metadata, dims.head_dim), layer, scales)
+    return ModelSpec(dims, rope, build_layer, scales)

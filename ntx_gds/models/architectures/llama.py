@@ -1,32 +1,29 @@
-"""Llama 2 and 3, Mistral, SmolLM, and with experts Mixtral."""
+"""Llama 2 and 3, Mistral and SmolLM have attention and a dense FFN. Mixtral has a MoE instead."""
 
 from ntx_gds.models.blocks.attention import Attention
-from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.moe import MoE, read_experts
-from ntx_gds.models.metadata import Metadata
-from ntx_gds.models.rope import read_divisors, read_rope
-from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.moe_config import read_softmax_moe
+from ntx_gds.models.metadata import MAX_EXPERTS, Metadata
+from ntx_gds.models.rope import read_freq_factors, read_rope
+from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
 
-def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    experts = (
-        read_experts(metadata, "feed_forward_length")
-        if metadata.count("expert_count", 4096)
-        else None
-    )
-    dims = read_dims(
-        metadata, rope_neox=False
-    )  # llama.cpp's converter permutes q and k, so that neighbours rotate
-    is_scaled = outer.floats("rope_freqs.weight", dims.head_dim // 2, optional=True)
-    rope = read_rope(
-        metadata, dims.head_dim, divisors=read_divisors(metadata.file) if is_scaled else 1.0
-    )
+def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    moe = None
+    if metadata.count("expert_count", MAX_EXPERTS):
+        moe = read_softmax_moe(metadata, n_ff_key="feed_forward_length")
+    # llama.cpp's converter permutes q and k, so that RoPE rotates neighbouring values.
+    dims = read_dims(metadata, rope_neox=False)
+    llama3_scaling = model_tensors.floats("rope_freqs.weight", dims.head_dim // 2, optional=True)
+    freq_factors = read_freq_factors(metadata.file) if llama3_scaling else 1.0
+    rope = read_rope(metadata, dims.head_dim, freq_factors=freq_factors)
 
-    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        return Attention(tensor_map, dims), MoE(
-            tensor_map, dims.n_embd, experts
-        ) if experts else FeedForward(tensor_map, dims)
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        attention = Attention(tensors, dims)
+        if moe:
+            return attention, MoE(tensors, dims.n_embd, moe)
+        return attention, FeedForward(tensors, dims)
 
-    return ModelSpec(dims, rope, layer)
+    return ModelSpec(dims, rope, build_layer)

@@ -1,23 +1,25 @@
-"""Qwen2, and Qwen3, which norms its heads and may have experts."""
+"""Qwen2 has Llama's layers. Qwen3 adds a norm on each head of q and k, and may be a MoE."""
 
 from ntx_gds.models.blocks.attention import Attention
-from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.moe import MoE, read_experts
+from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.moe_config import read_softmax_moe
 from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
 
-def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    experts = read_experts(metadata) if metadata.architecture == "qwen3moe" else None
-    dims = read_dims(metadata, rope_neox=True, dense=not experts)
+def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    moe = read_softmax_moe(metadata) if metadata.architecture == "qwen3moe" else None
+    dims = read_dims(metadata, rope_neox=True, has_dense_ffn=moe is None)
+    rope = read_rope(metadata, dims.head_dim)
+    qk_norm = metadata.architecture != "qwen2"
 
-    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        attention = Attention(tensor_map, dims, head_norms=metadata.architecture != "qwen2")
-        return attention, MoE(tensor_map, dims.n_embd, experts) if experts else FeedForward(
-            tensor_map, dims
-        )
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        attention = Attention(tensors, dims, qk_norm=qk_norm)
+        if moe:
+            return attention, MoE(tensors, dims.n_embd, moe)
+        return attention, FeedForward(tensors, dims)
 
-    return ModelSpec(dims, read_rope(metadata, dims.head_dim), layer)
+    return ModelSpec(dims, rope, build_layer)

@@ -1,37 +1,36 @@
-"""Qwen3.5 and 3.6: mostly Gated DeltaNet, with gated attention in every few layers."""
+"""Qwen3.5 and 3.6 have Gated DeltaNet in most layers, and gated attention in every few."""
 
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.base import Block
-from ntx_gds.models.blocks.delta_net import GatedDeltaNet, read_delta_dims
+from ntx_gds.models.blocks.delta_net import GatedDeltaNet, read_delta_net_dims
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.moe import MoE, read_experts
-from ntx_gds.models.metadata import Metadata
+from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.moe_config import read_softmax_moe
+from ntx_gds.models.metadata import MAX_FF, Metadata
 from ntx_gds.models.rope import read_rope
-from ntx_gds.models.spec import ModelSpec, read_dims
+from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
-_NORM = "post_attention_norm"
 
-
-def build(metadata: Metadata, outer: TensorMap) -> ModelSpec:
-    experts = None
+def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    moe = None
     if metadata.architecture == "qwen35moe":
-        shared_size = metadata.size("expert_shared_feed_forward_length", 1 << 20)
-        experts = read_experts(metadata)._replace(
-            n_ff_shared=shared_size, has_shared_expert_gate=True
-        )
-    dims, delta = read_dims(metadata, rope_neox=True, dense=not experts), read_delta_dims(metadata)
-    rope = read_rope(metadata, dims.head_dim, partial=True)  # its sections differ only for images
+        n_ff_shared = metadata.size("expert_shared_feed_forward_length", MAX_FF)
+        moe = read_softmax_moe(metadata)
+        moe = moe._replace(n_ff_shared=n_ff_shared, has_shared_expert_gate=True)
+    dims = read_dims(metadata, rope_neox=True, has_dense_ffn=moe is None)
+    delta_net_dims = read_delta_net_dims(metadata)
+    # The sections of its multimodal RoPE differ only for images, so text needs plain RoPE.
+    rope = read_rope(metadata, dims.head_dim, partial=True)
 
-    def layer(tensor_map: TensorMap, number: int) -> tuple[Block, Block]:
-        is_recurrent = "ssm_a" in tensor_map
-        return (
-            GatedDeltaNet(tensor_map, dims.n_embd, delta)
-            if is_recurrent
-            else Attention(tensor_map, dims, head_norms=True, gated=True),
-            MoE(tensor_map, dims.n_embd, experts, _NORM)
-            if experts
-            else FeedForward(tensor_map, dims, _NORM),
-        )
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        attention: Block
+        if "ssm_a" in tensors:
+            attention = GatedDeltaNet(tensors, dims.n_embd, delta_net_dims)
+        else:
+            attention = Attention(tensors, dims, qk_norm=True, gated=True)
+        if moe:
+            return attention, MoE(tensors, dims.n_embd, moe, norm="post_attention_norm")
+        return attention, FeedForward(tensors, dims, norm="post_attention_norm")
 
-    return ModelSpec(dims, rope, layer, supports_mtp=True)
+    return ModelSpec(dims, rope, build_layer, supports_mtp=True)

@@ -1,1 +1,1 @@
-"""The halves of a layer, from which architectures are put together."""
+"""Architectures build their layers from these attention and feed-forward blocks."""

@@ -1,73 +1,83 @@
-"""Attention over the paged KV cache, with heads in groups."""
+"""Implements grouped-query attention over the paged KV cache."""
 
 from collections.abc import Sequence
 
-from gguf import GGMLQuantizationType as Type
-
-from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.attention import GateDims, GatedOps, SinkOps
 from ntx_gds.backend.ops.core import Dims, Rows
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
-from ntx_gds.models.tensor_map import TensorMap, linear
+from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.tensor_map import TensorMap
 
 
 class Attention(Block):
-    """`window` goes with `sinks`, and `gated` with neither."""
+    """Computes x += attn_output(attention(q, k, v)), where q, k and v project the normed x.
 
-    has_kv = True
+    Args:
+        qk_norm: Each head of q and k has an RMS norm before RoPE.
+        gated: `attn_q` also gives a sigmoid gate on the attention's output. It cannot be combined
+            with `sinks` or `sliding_window`.
+        sinks: Each head has a learned attention sink.
+        sliding_window: A row sees only so many keys, or all if it is 0. It is ignored without
+            `sinks`.
+    """
+
+    has_kv_cache = True
 
     def __init__(
         self,
-        tensor_map: TensorMap,
+        tensors: TensorMap,
         dims: Dims,
         *,
-        head_norms: bool = False,
+        qk_norm: bool = False,
         gated: bool = False,
         sinks: bool = False,
-        window: int = 0,
+        sliding_window: int = 0,
     ) -> None:
-        self._gated, self._window, self._q_width = gated, window, dims.heads * dims.head_dim
-        self.sizes = GateDims(self._q_width) if gated else None
-        tensors = (
-            tensor_map.floats("attn_norm.weight", dims.n_embd)
-            | tensor_map.linear("attn_q", (1 + gated) * self._q_width, dims.n_embd)
-            | tensor_map.linear("attn_k", dims.kv_heads * dims.head_dim, dims.n_embd)
-            | tensor_map.linear("attn_v", dims.kv_heads * dims.head_dim, dims.n_embd)
-            | tensor_map.linear("attn_output", dims.n_embd, self._q_width)
-        )
-        if head_norms:
-            tensors |= tensor_map.floats("attn_q_norm.weight", dims.head_dim)
-            tensors |= tensor_map.floats("attn_k_norm.weight", dims.head_dim)
-        if sinks:
-            tensors |= tensor_map.floats("attn_sinks.weight", dims.heads)
-        self.unit = tensor_map.unit("attention", tensors)
+        q_dim = dims.heads * dims.head_dim
+        kv_dim = dims.kv_heads * dims.head_dim
+        gate_dim = q_dim if gated else 0
+        self._q_dim = q_dim
+        self._qk_norm = qk_norm
+        self._gated = gated
+        self._sliding_window = sliding_window
+        self.op_dims = GateDims(q_dim) if gated else None
+        self.scratch_dims = ScratchDims(q_dim=q_dim, attn_gate_dim=gate_dim)
 
-    def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return dict.fromkeys(
-            ("q", "gates")[: 1 + self._gated], ((chunk_rows, self._q_width), Type.F32)
-        )
+        claimed = tensors.floats("attn_norm.weight", dims.n_embd)
+        claimed |= tensors.linear("attn_q", q_dim + gate_dim, dims.n_embd)
+        claimed |= tensors.linear("attn_k", kv_dim, dims.n_embd)
+        claimed |= tensors.linear("attn_v", kv_dim, dims.n_embd)
+        claimed |= tensors.linear("attn_output", dims.n_embd, q_dim)
+        if qk_norm:
+            claimed |= tensors.floats("attn_q_norm.weight", dims.head_dim)
+            claimed |= tensors.floats("attn_k_norm.weight", dims.head_dim)
+        if sinks:
+            claimed |= tensors.floats("attn_sinks.weight", dims.heads)
+        self.unit = tensors.unit("attention", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        qkv, cache = (
-            (linear(weights, "attn_q"), linear(weights, "attn_k"), linear(weights, "attn_v")),
-            ctx.caches[self],
-        )
-        head_norms = (
-            (weights["attn_q_norm.weight"], weights["attn_k_norm.weight"])
-            if "attn_q_norm.weight" in weights
-            else None
-        )
+        norm = weights["attn_norm.weight"]
+        qkv = (linear(weights, "attn_q"), linear(weights, "attn_k"), linear(weights, "attn_v"))
+        qk_norms = None
+        if self._qk_norm:
+            qk_norms = (weights["attn_q_norm.weight"], weights["attn_k_norm.weight"])
+        sinks = weights.get("attn_sinks.weight")
+        output = linear(weights, "attn_output")
+        cache = ctx.kv_caches[self]
+
         for rows in chunks:
-            x, q = rows.of(ctx.x), ctx.scratch["q"].rows(0, rows.size)
-            projection = x, weights["attn_norm.weight"], qkv, head_norms, ctx.angles, rows, cache, q
+            x = rows.of(ctx.x)
+            q = f32_view(ctx.scratch.q, rows.size, self._q_dim)
             if self._gated:
-                gates = ctx.scratch["gates"].rows(0, rows.size)
-                ctx.extra(GatedOps).project_gated_qkv(*projection, gates)
-                ctx.extra(GatedOps).gated_attention(q, rows, cache, gates, out=q)
-            elif sinks := weights.get("attn_sinks.weight"):
-                ctx.ops.project_qkv(*projection)
-                ctx.extra(SinkOps).sink_attention(q, rows, cache, sinks, self._window, out=q)
+                ops = ctx.ops_as(GatedOps)
+                gates = f32_view(ctx.scratch.attn_gates, rows.size, self._q_dim)
+                ops.project_gated_qkv(x, norm, qkv, qk_norms, ctx.cos_sin, rows, cache, q, gates)
+                ops.gated_attention(q, rows, cache, gates, out=q)
+            elif sinks is not None:
+                window = self._sliding_window
+                ctx.ops.project_qkv(x, norm, qkv, qk_norms, ctx.cos_sin, rows, cache, q)
+                ctx.ops_as(SinkOps).sink_attention(q, rows, cache, sinks, window, out=q)
             else:
-                ctx.ops.project_qkv(*projection)
+                ctx.ops.project_qkv(x, norm, qkv, qk_norms, ctx.cos_sin, rows, cache, q)
                 ctx.ops.attention(q, rows, cache, out=q)
-            ctx.ops.linear(q, linear(weights, "attn_output"), out=x, add=True)
+            ctx.ops.linear(q, output, out=x, add=True)

@@ -1,62 +1,90 @@
-"""What every block is, and what it works with."""
+"""Defines the interface of a block, and the context in which a forward pass runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from ntx_gds.backend.arena import Layout
-from ntx_gds.backend.ops.core import Ops, Rows
+from ntx_gds.backend.ops.core import Linear, Ops, Rows
 from ntx_gds.backend.ops.delta_net import RecurrentState
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.models.blocks.scratch import BlockScratch, ScratchDims
 from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.self_draft import SelfDraftWeights
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.units import Unit
 
+# Device tensors by their GGUF names, without the layer's prefix.
 Weights = dict[str, Tensor]
-_Extra = TypeVar("_Extra")
+
+_OpsInterface = TypeVar("_OpsInterface")
+
+
+def linear(weights: Weights, name: str) -> Linear:
+    """Returns the linear layer of that name, with its bias and scale if it has them."""
+    weight = weights[f"{name}.weight"]
+    bias = weights.get(f"{name}.bias")
+    scale = weights.get(f"{name}.scale")
+    return Linear(weight, bias, scale)
+
+
+def _run_eagerly(key: Hashable, queue_ops: Callable[[], None]) -> None:
+    queue_ops()
 
 
 class ForwardContext(NamedTuple):
-    """What a pass works with."""
+    """Holds all that blocks use in a forward pass.
+
+    Attributes:
+        x: The residual stream of the whole batch, as float32 [row, n_embd].
+        cos_sin: The RoPE table, as float32 [position, pair, (cos, sin)].
+        scales: The architecture's own output scales, named as if the file held them.
+        kv_caches: Each attention block's cache, as [KV slot, byte].
+        after_chunk: A recurrent block calls it after each chunk, so that states can be saved.
+        prefetch_experts: Each MoE block predicts the next one's experts. That runs a router out
+            of order, so all units must be resident.
+        run_graph_piece: Queues the ops of its second argument, or replays them as a piecewise
+            CUDA graph. Equal keys promise equal ops on the same addresses.
+    """
 
     ops: Ops
     weights: WeightStore | SelfDraftWeights
     experts: ExpertCache | None
-    x: Tensor  # [row, width]: the residual stream of the whole batch
-    angles: Tensor
-    scratch: Mapping[str, Tensor]
-    scales: Weights  # the diagram's, named as a file's own would be
-    caches: Mapping["Block", Tensor]  # [entry, byte]
+    x: Tensor
+    cos_sin: Tensor
+    scratch: BlockScratch
+    scales: Weights
+    kv_caches: Mapping["Block", Tensor]
     recurrent_states: Mapping["Block", RecurrentState]
-    after_chunk: Callable[["Block", Rows], None] | None = (
-        None  # for recurrent blocks, so that states can be saved
-    )
-    prefetch_experts: bool = (
-        False  # mixtures guess the next one's picks, so all units must be resident
-    )
-    run_graph_piece: Callable[[Hashable, Callable[[], None]], None] = lambda key, work: (
-        work()
-    )  # may replay it, by its key
+    after_chunk: Callable[["Block", Rows], None] | None = None
+    prefetch_experts: bool = False
+    run_graph_piece: Callable[[Hashable, Callable[[], None]], None] = _run_eagerly
 
-    def extra(self, kind: type[_Extra]) -> _Extra:
-        """The ops, as one of the kinds in `backend.extra`."""
-        assert isinstance(self.ops, kind)
+    def ops_as(self, interface: type[_OpsInterface]) -> _OpsInterface:
+        """Returns `ops`, typed as one of the further interfaces in `backend.ops`."""
+        assert isinstance(self.ops, interface)
         return self.ops
 
 
 class Block(ABC):
-    """Adds to the residual stream. Making one claims its tensors, which are leased as one unit."""
+    """A block norms the residual stream, transforms it, and adds the result back.
+
+    Its constructor claims its tensors, which are leased together as `unit`.
+
+    Attributes:
+        op_dims: What its ops need to know beyond `Dims`. It ends up in `Dims.extras`.
+        scratch_dims: What it needs of the shared scratch buffers.
+        syncs_with_host: `run` may wait for the device, so it cannot be one CUDA graph piece.
+    """
 
     unit: Unit
-    sizes: Hashable | None = None  # for `Dims.extras`
-    waits = False  # for the device, so that `run` cannot be replayed as a whole
-    has_kv = False  # a layer of the KV cache
-
-    def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        """Blocks share what has the same name."""
-        return {}
+    op_dims: Hashable | None = None
+    scratch_dims = ScratchDims()
+    syncs_with_host = False
+    has_kv_cache = False
 
     @abstractmethod
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        """Chunks are inside the lease, so a prompt of any length reads each weight once."""
+        """Queues the block's ops for every chunk of the batch.
+
+        The loop over chunks is inside the lease, so a prompt of any length reads each weight once.
+        """

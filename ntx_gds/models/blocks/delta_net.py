@@ -1,60 +1,64 @@
-"""Gated DeltaNet, which keeps a state for each sequence instead of a KV cache."""
+"""Implements Gated DeltaNet, a linear attention with a recurrent state in place of a KV cache."""
 
 from collections.abc import Sequence
 
-from gguf import GGMLQuantizationType as Type
-
-from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, DeltaNetWeights
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
-from ntx_gds.models.metadata import Metadata, damaged
-from ntx_gds.models.tensor_map import TensorMap, linear
+from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, Metadata, damaged
+from ntx_gds.models.tensor_map import TensorMap
+
+_MAX_INNER_SIZE = 1 << 20
+_MAX_CONV_KERNEL = 64
 
 
-def read_delta_dims(metadata: Metadata) -> DeltaNetDims:
-    key_heads, heads = (
-        metadata.size("ssm.group_count", 1024),
-        metadata.size("ssm.time_step_rank", 1024),
-    )
-    values = metadata.size("ssm.inner_size", 1 << 20)
-    if heads % key_heads or values % heads:
+def read_delta_net_dims(metadata: Metadata) -> DeltaNetDims:
+    """Reads the dimensions, which GGUF stores under the keys that it has for Mamba."""
+    key_heads = metadata.size("ssm.group_count", MAX_HEADS)
+    value_heads = metadata.size("ssm.time_step_rank", MAX_HEADS)
+    value_dim = metadata.size("ssm.inner_size", _MAX_INNER_SIZE)
+    if value_heads % key_heads or value_dim % value_heads:
         raise damaged(
             metadata.file,
-            f"its DeltaNet has {values} values in {heads} heads over {key_heads} key heads",
+            f"its DeltaNet has {value_dim} values in {value_heads} heads "
+            f"over {key_heads} key heads",
         )
     return DeltaNetDims(
-        key_heads,
-        heads,
-        metadata.size("ssm.state_size", 1024),
-        values // heads,
-        metadata.size("ssm.conv_kernel", 64),
+        key_heads=key_heads,
+        heads=value_heads,
+        key_size=metadata.size("ssm.state_size", MAX_HEAD_DIM),
+        value_size=value_dim // value_heads,
+        conv_kernel=metadata.size("ssm.conv_kernel", _MAX_CONV_KERNEL),
     )
 
 
 class GatedDeltaNet(Block):
-    def __init__(self, tensor_map: TensorMap, n_embd: int, dims: DeltaNetDims) -> None:
-        self.dims, self._out_width = dims, dims.heads * dims.value_size
-        self.sizes = dims
-        self.unit = tensor_map.unit(
-            "attention",
-            tensor_map.floats("attn_norm.weight", n_embd)
-            | tensor_map.linear("attn_qkv", dims.channels, n_embd)
-            | tensor_map.matrix("ssm_conv1d.weight", dims.channels, dims.conv_kernel)
-            | tensor_map.linear("ssm_beta", dims.heads, n_embd)
-            | tensor_map.linear("ssm_alpha", dims.heads, n_embd)
-            | tensor_map.floats("ssm_dt.bias", dims.heads)
-            | tensor_map.floats("ssm_a", dims.heads)
-            | tensor_map.floats("ssm_norm.weight", dims.value_size)
-            | tensor_map.linear("attn_gate", self._out_width, n_embd)
-            | tensor_map.linear("ssm_out", n_embd, self._out_width),
-        )
+    """Computes x += ssm_out(delta_net(normed x)), and advances each sequence's state."""
 
-    def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {"recalled": ((chunk_rows, self._out_width), Type.F32)}
+    def __init__(self, tensors: TensorMap, n_embd: int, dims: DeltaNetDims) -> None:
+        value_dim = dims.heads * dims.value_size
+        self._value_dim = value_dim
+        self.dims = dims
+        self.op_dims = dims
+        self.scratch_dims = ScratchDims(delta_net_out_dim=value_dim)
+
+        claimed = tensors.floats("attn_norm.weight", n_embd)
+        claimed |= tensors.linear("attn_qkv", dims.channels, n_embd)
+        claimed |= tensors.matrix("ssm_conv1d.weight", dims.channels, dims.conv_kernel)
+        claimed |= tensors.linear("ssm_beta", dims.heads, n_embd)
+        claimed |= tensors.linear("ssm_alpha", dims.heads, n_embd)
+        claimed |= tensors.floats("ssm_dt.bias", dims.heads)
+        claimed |= tensors.floats("ssm_a", dims.heads)
+        claimed |= tensors.floats("ssm_norm.weight", dims.value_size)
+        claimed |= tensors.linear("attn_gate", value_dim, n_embd)
+        claimed |= tensors.linear("ssm_out", n_embd, value_dim)
+        self.unit = tensors.unit("attention", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        net = DeltaNetWeights(
+        ops = ctx.ops_as(DeltaNetOps)
+        norm = weights["attn_norm.weight"]
+        delta_net = DeltaNetWeights(
             qkv=linear(weights, "attn_qkv"),
             conv1d=weights["ssm_conv1d.weight"],
             beta=linear(weights, "ssm_beta"),
@@ -64,11 +68,13 @@ class GatedDeltaNet(Block):
             norm=weights["ssm_norm.weight"],
             gate=linear(weights, "attn_gate"),
         )
+        output = linear(weights, "ssm_out")
+        state = ctx.recurrent_states[self]
+
         for rows in chunks:
-            x, out = rows.of(ctx.x), ctx.scratch["recalled"].rows(0, rows.size)
-            ctx.extra(DeltaNetOps).delta_net(
-                x, weights["attn_norm.weight"], net, rows, ctx.recurrent_states[self], out
-            )
+            x = rows.of(ctx.x)
+            values = f32_view(ctx.scratch.delta_net_out, rows.size, self._value_dim)
+            ops.delta_net(x, norm, delta_net, rows, state, values)
             if ctx.after_chunk:
                 ctx.after_chunk(self, rows)
-            ctx.ops.linear(out, linear(weights, "ssm_out"), out=x, add=True)
+            ctx.ops.linear(values, output, out=x, add=True)

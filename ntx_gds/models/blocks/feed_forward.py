@@ -1,29 +1,27 @@
-"""The dense, gated feed-forward block."""
+"""Implements the dense SwiGLU feed-forward block."""
 
 from collections.abc import Sequence
 
 from ntx_gds.backend.ops.core import Dims, Rows
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
-from ntx_gds.models.tensor_map import TensorMap, linear
-
-
-def gated_shapes(n_embd: int, size: int) -> dict[str, tuple[int, int]]:
-    return {"ffn_gate": (size, n_embd), "ffn_up": (size, n_embd), "ffn_down": (n_embd, size)}
+from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.tensor_map import TensorMap
 
 
 class FeedForward(Block):
-    def __init__(self, tensor_map: TensorMap, dims: Dims, norm: str = "ffn_norm") -> None:
-        self._norm = f"{norm}.weight"
-        tensors = tensor_map.floats(self._norm, dims.n_embd)
-        for name, shape in gated_shapes(dims.n_embd, dims.n_ff).items():
-            tensors |= tensor_map.linear(name, *shape)
-        self.unit = tensor_map.unit("ffn", tensors)
+    """Computes x += ffn_down(silu(ffn_gate(h)) * ffn_up(h)), where h is the normed x."""
+
+    def __init__(self, tensors: TensorMap, dims: Dims, *, norm: str = "ffn_norm") -> None:
+        self._norm_name = f"{norm}.weight"
+        claimed = tensors.floats(self._norm_name, dims.n_embd)
+        claimed |= tensors.linear("ffn_gate", dims.n_ff, dims.n_embd)
+        claimed |= tensors.linear("ffn_up", dims.n_ff, dims.n_embd)
+        claimed |= tensors.linear("ffn_down", dims.n_embd, dims.n_ff)
+        self.unit = tensors.unit("ffn", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        gate, up, down = (
-            linear(weights, "ffn_gate"),
-            linear(weights, "ffn_up"),
-            linear(weights, "ffn_down"),
-        )
+        norm = weights[self._norm_name]
+        gate = linear(weights, "ffn_gate")
+        up = linear(weights, "ffn_up")
+        down = linear(weights, "ffn_down")
         for rows in chunks:
-            ctx.ops.feed_forward(rows.of(ctx.x), weights[self._norm], gate, up, down)
+            ctx.ops.feed_forward(rows.of(ctx.x), norm, gate, up, down)

@@ -1,81 +1,97 @@
-"""DeepSeek's attention, which caches one short vector a token for all heads."""
+"""Implements multi-head latent attention (MLA), which caches one short vector for all heads."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gguf import GGMLQuantizationType as Type
-
-from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.attention import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.ops.core import Dims, Rows
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
-from ntx_gds.models.tensor_map import TensorMap, linear
+from ntx_gds.backend.tensor import Tensor
+from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.tensor_map import TensorMap
 
 
-class MlaHeads(NamedTuple):
-    """As they are before they move to the latent's space."""
+class MlaConfig(NamedTuple):
+    """Describes the heads as they are before the up-projections are absorbed.
 
-    key_size: int
-    value_size: int
-    q_lora_rank: int  # 0 where q is projected in one step
-    scale: float  # of the scores
+    `Dims` describes the cache instead: one KV head of kv_lora_rank + qk_rope_head_dim values.
+    """
+
+    qk_head_dim: int  # qk_nope_head_dim + qk_rope_head_dim
+    v_head_dim: int
+    q_lora_rank: int  # It is 0 where q is projected in one step.
+    softmax_scale: float
 
 
 class MLA(Block):
-    has_kv = True
+    """Computes x += attn_output(mla(normed x))."""
 
-    def __init__(self, tensor_map: TensorMap, dims: Dims, heads: MlaHeads) -> None:
-        self._heads, self._out_width = heads, dims.heads * heads.value_size
-        plain, q_width = (
-            heads.key_size - (dims.head_dim - dims.kv_lora_rank),
-            dims.heads * heads.key_size,
-        )
-        self.sizes = MlaDims(plain, heads.value_size, heads.q_lora_rank)
-        tensors = (
-            tensor_map.floats("attn_norm.weight", dims.n_embd)
-            | tensor_map.linear("attn_kv_a_mqa", dims.head_dim, dims.n_embd)
-            | tensor_map.floats("attn_kv_a_norm.weight", dims.kv_lora_rank)
-            | tensor_map.linear("attn_output", dims.n_embd, self._out_width)
-        )
-        if heads.q_lora_rank:
-            tensors |= tensor_map.linear(
-                "attn_q_a", heads.q_lora_rank, dims.n_embd
-            ) | tensor_map.linear("attn_q_b", q_width, heads.q_lora_rank)
-            tensors |= tensor_map.floats("attn_q_a_norm.weight", heads.q_lora_rank)
+    has_kv_cache = True
+
+    def __init__(self, tensors: TensorMap, dims: Dims, config: MlaConfig) -> None:
+        kv_lora_rank = dims.kv_lora_rank
+        q_lora_rank = config.q_lora_rank
+        qk_rope_head_dim = dims.head_dim - kv_lora_rank
+        qk_nope_head_dim = config.qk_head_dim - qk_rope_head_dim
+        kv_b_head_dim = qk_nope_head_dim + config.v_head_dim
+        q_dim = dims.heads * config.qk_head_dim
+        self._config = config
+        self._out_dim = dims.heads * config.v_head_dim
+        self._kv_b_shape = (dims.heads, kv_b_head_dim, kv_lora_rank)
+        self.op_dims = MlaDims(qk_nope_head_dim, config.v_head_dim, q_lora_rank)
+        self.scratch_dims = ScratchDims(mla_out_dim=self._out_dim)
+
+        claimed = tensors.floats("attn_norm.weight", dims.n_embd)
+        claimed |= tensors.linear("attn_kv_a_mqa", dims.head_dim, dims.n_embd)
+        claimed |= tensors.floats("attn_kv_a_norm.weight", kv_lora_rank)
+        claimed |= tensors.linear("attn_output", dims.n_embd, self._out_dim)
+        if q_lora_rank:
+            claimed |= tensors.linear("attn_q_a", q_lora_rank, dims.n_embd)
+            claimed |= tensors.linear("attn_q_b", q_dim, q_lora_rank)
+            claimed |= tensors.floats("attn_q_a_norm.weight", q_lora_rank)
         else:
-            tensors |= tensor_map.linear("attn_q", q_width, dims.n_embd)
-        self._joined_shape = dims.heads, plain + heads.value_size, dims.kv_lora_rank
-        if "attn_k_b.weight" in tensor_map:
-            tensors |= tensor_map.matrix("attn_k_b.weight", dims.heads, dims.kv_lora_rank, plain)
-            tensors |= tensor_map.matrix(
-                "attn_v_b.weight", dims.heads, heads.value_size, dims.kv_lora_rank
+            claimed |= tensors.linear("attn_q", q_dim, dims.n_embd)
+        if "attn_k_b.weight" in tensors:
+            claimed |= tensors.matrix("attn_k_b.weight", dims.heads, kv_lora_rank, qk_nope_head_dim)
+            claimed |= tensors.matrix(
+                "attn_v_b.weight", dims.heads, config.v_head_dim, kv_lora_rank
             )
-        else:  # older files have the two as one
-            tensors |= tensor_map.matrix(
-                "attn_kv_b.weight", dims.heads * (plain + heads.value_size), dims.kv_lora_rank
-            )
-        self.unit = tensor_map.unit("attention", tensors)
-
-    def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {"attended": ((chunk_rows, self._out_width), Type.F32)}
+        else:  # Older files have both up-projections in one tensor.
+            claimed |= tensors.matrix("attn_kv_b.weight", dims.heads * kv_b_head_dim, kv_lora_rank)
+        self.unit = tensors.unit("attention", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        joined, q_down = weights.get("attn_kv_b.weight"), None
-        if self._heads.q_lora_rank:
-            q_down = linear(weights, "attn_q_a"), weights["attn_q_a_norm.weight"]
-        latent = MlaWeights(
-            q_down,
-            linear(weights, "attn_q_b" if q_down else "attn_q"),
-            linear(weights, "attn_kv_a_mqa"),
-            weights["attn_kv_a_norm.weight"],
-            joined._replace(shape=self._joined_shape)
-            if joined
-            else (weights["attn_k_b.weight"], weights["attn_v_b.weight"]),
-            self._heads.scale,
-        )
+        ops = ctx.ops_as(MlaOps)
+        norm = weights["attn_norm.weight"]
+        mla = self._mla_weights(weights)
+        output = linear(weights, "attn_output")
+        cache = ctx.kv_caches[self]
+
         for rows in chunks:
-            x, out = rows.of(ctx.x), ctx.scratch["attended"].rows(0, rows.size)
-            ctx.extra(MlaOps).mla(
-                x, weights["attn_norm.weight"], latent, ctx.angles, rows, ctx.caches[self], out
-            )
-            ctx.ops.linear(out, linear(weights, "attn_output"), out=x, add=True)
+            x = rows.of(ctx.x)
+            values = f32_view(ctx.scratch.mla_out, rows.size, self._out_dim)
+            ops.mla(x, norm, mla, ctx.cos_sin, rows, cache, values)
+            ctx.ops.linear(values, output, out=x, add=True)
+
+    def _mla_weights(self, weights: Weights) -> MlaWeights:
+        if self._config.q_lora_rank:
+            q_down = (linear(weights, "attn_q_a"), weights["attn_q_a_norm.weight"])
+            q = linear(weights, "attn_q_b")
+        else:
+            q_down = None
+            q = linear(weights, "attn_q")
+
+        kv_up: Tensor | tuple[Tensor, Tensor]
+        if "attn_kv_b.weight" in weights:
+            kv_up = weights["attn_kv_b.weight"]._replace(shape=self._kv_b_shape)
+        else:
+            kv_up = (weights["attn_k_b.weight"], weights["attn_v_b.weight"])
+
+        return MlaWeights(
+            q_down=q_down,
+            q=q,
+            kv_down=linear(weights, "attn_kv_a_mqa"),
+            kv_norm=weights["attn_kv_a_norm.weight"],
+            up=kv_up,
+            scale=self._config.softmax_scale,
+        )

@@ -1,12 +1,10 @@
-"""The feed-forward block of a mixture of experts."""
+"""Implements the feed-forward block of a mixture of experts (MoE)."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.core import Linear, Rows
 from ntx_gds.backend.ops.moe import (
     ExpertTable,
@@ -17,210 +15,201 @@ from ntx_gds.backend.ops.moe import (
     RouterConfig,
     Routing,
 )
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
-from ntx_gds.models.blocks.feed_forward import gated_shapes
-from ntx_gds.models.metadata import Metadata, damaged
-from ntx_gds.models.tensor_map import TensorMap, Tensors, linear
+from ntx_gds.backend.tensor import Tensor
+from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.moe_config import MoeConfig
+from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.tensor_map import Claimed, TensorMap
 from ntx_gds.sizes import ceil_div
 from ntx_gds.weights.experts.host_fetch import Prefetch
 
-_SOFTMAX, _SIGMOID = 1, 2  # as `expert_gating_func` has them
-_FUSED = "ffn_gate_up_exps.weight"
-_PARTS = "ffn_gate", "ffn_up", "ffn_down"
-PREFILL_ROWS = 256  # so many pick nearly all that is guessed for them
+# A pass of so many rows selects nearly every expert that is prefetched for it.
+PREFILL_ROWS = 256
 
-
-class MoeConfig(NamedTuple):
-    """Of a layer."""
-
-    n_expert: int
-    n_ff: int
-    router: RouterConfig
-    n_ff_shared: int = 0  # of the expert that all rows use
-    has_shared_expert_gate: bool = False  # on that one
-    has_score_bias: bool = False  # a bias steers the choice
-    biased: bool = False
-    clamped: bool = False
-
-
-def read_experts(metadata: Metadata, size_key: str = "expert_feed_forward_length") -> MoeConfig:
-    """With a softmax among the picks."""
-    total = metadata.size("expert_count", 4096, 0)
-    if metadata.count("expert_group_count", total) > 1:
-        raise metadata.unsupported("with groups of experts")
-    rule = RouterConfig(
-        metadata.size("expert_used_count", total), scale=metadata.multiplier("expert_weights_scale")
-    )
-    return MoeConfig(total, metadata.size(size_key, 1 << 20), rule)
-
-
-def read_scored_experts(metadata: Metadata, *, sigmoid: bool) -> MoeConfig:
-    """DeepSeek's kind, whose rule the file spells out. `sigmoid` holds where it does not."""
-    total, size = (
-        metadata.size("expert_count", 4096, 0),
-        metadata.size("expert_feed_forward_length", 1 << 20),
-    )
-    function = metadata.count("expert_gating_func", 255) or (_SIGMOID if sigmoid else _SOFTMAX)
-    groups = metadata.count("expert_group_count", total) or 1
-    if function not in (_SOFTMAX, _SIGMOID) or (function == _SOFTMAX and groups > 1):
-        raise metadata.unsupported(
-            f"with expert_gating_func {function} over {groups} groups of experts"
-        )
-    rule = RouterConfig(
-        top_k=metadata.size("expert_used_count", total),
-        sigmoid=function == _SIGMOID,
-        normalise=metadata.flag("expert_weights_norm", False),
-        scale=metadata.multiplier("expert_weights_scale"),
-        n_group=groups,
-        topk_group=metadata.size("expert_group_used_count", groups) if groups > 1 else 1,
-    )
-    if total % groups or rule.top_k > total // groups * rule.topk_group:
-        raise damaged(
-            metadata.file,
-            f"it picks {rule.top_k} of {total} experts from {rule.topk_group} of {groups} groups",
-        )
-    return MoeConfig(
-        total,
-        size,
-        rule,
-        size * metadata.count("expert_shared_count", 64),
-        has_score_bias=rule.sigmoid,
-    )
+_FUSED_GATE_UP = "ffn_gate_up_exps.weight"
 
 
 class MoE(Block):
-    """Routes every row before it touches an expert, so a pass needs each expert once, however long it is.
+    """Adds to each row the weighted outputs of its top-k experts, and that of any shared expert.
 
-    The experts' matrices are in `stack`. Their biases and scales are too small to read apart, and go with the router.
+    It routes every row before it runs an expert, so a pass of any length needs each expert once.
+
+    The routed experts' matrices are in `stack`, and come through the expert cache. Their biases
+    and scales are too small to read separately, so they are in `unit` with the router.
     """
 
-    waits = True
-    following: "MoE | None" = None  # in a pass
+    syncs_with_host = True
+    next_moe: "MoE | None" = None  # The MoE block that a pass runs after this one.
 
     def __init__(
-        self, tensor_map: TensorMap, n_embd: int, experts: MoeConfig, norm: str = "ffn_norm"
+        self, tensors: TensorMap, n_embd: int, config: MoeConfig, *, norm: str = "ffn_norm"
     ) -> None:
-        self.experts, self._n_embd, self._norm = experts, n_embd, f"{norm}.weight"
-        total, shapes, stacked = experts.n_expert, gated_shapes(n_embd, experts.n_ff), Tensors()
-        tensors = tensor_map.floats(self._norm, n_embd) | tensor_map.matrix(
-            "ffn_gate_inp.weight", total, n_embd
-        )
-        if experts.has_score_bias:
-            tensors |= tensor_map.floats("exp_probs_b.bias", total)
-        if experts.biased:
-            tensors |= tensor_map.floats("ffn_gate_inp.bias", total)
-        if experts.has_shared_expert_gate:
-            tensors |= tensor_map.matrix("ffn_gate_inp_shexp.weight", 1, n_embd)
-        if experts.n_ff_shared:
-            for name, shape in gated_shapes(n_embd, experts.n_ff_shared).items():
-                tensors |= tensor_map.linear(f"{name}_shexp", *shape)
-        if _FUSED in tensor_map and not experts.biased:
-            stacked |= tensor_map.matrix(_FUSED, total, 2 * experts.n_ff, n_embd)
-            del shapes["ffn_gate"], shapes["ffn_up"]
-        for name, shape in shapes.items():
-            stacked |= tensor_map.matrix(f"{name}_exps.weight", total, *shape)
-            if experts.biased:
-                tensors |= tensor_map.floats(f"{name}_exps.bias", total, shape[0])
-            if name not in tensor_map.scaled:
-                tensor_map.floats(f"{name}_exps.input_scale", total, optional=True)
-                tensors |= tensor_map.floats(f"{name}_exps.scale", total, optional=True)
-        self.unit, self.stack = tensor_map.unit("ffn", tensors), tensor_map.stack(stacked)
-        self._shapes = [matrix._replace(address=0) for matrix in self.stack.matrices()]
-        self.sizes = MoeDims(total, experts.router.top_k, experts.n_ff, experts.n_ff_shared)
+        top_k = config.router.top_k
+        self.config = config
+        self._n_embd = n_embd
+        self._norm_name = f"{norm}.weight"
+        self.op_dims = MoeDims(config.n_expert, top_k, config.n_ff, config.n_ff_shared)
+        self.scratch_dims = ScratchDims(moe_dim=n_embd, top_k=top_k)
 
-    def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {
-            "normed": ((rows, self._n_embd), Type.F32),
-            "picks": ((rows, self.experts.router.top_k), Type.I32),
-            "pick_weights": ((rows, self.experts.router.top_k), Type.F32),
-            "valves": ((rows,), Type.F32),
-            "pick_results": ((self.experts.router.top_k, self._n_embd), Type.F32),
-        }
+        claimed = self._claim_router(tensors)
+        claimed |= self._claim_shared_expert(tensors)
+        matrices, biases_and_scales = self._claim_routed_experts(tensors)
+        self.unit = tensors.unit("ffn", claimed | biases_and_scales)
+        self.stack = tensors.expert_stack(matrices)
+        # These give only the shapes and types. Kernels find the addresses in the expert table.
+        self._expert_matrices = [matrix._replace(address=0) for matrix in self.stack.matrices()]
 
-    def run(self, w: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        """The order of the sum depends on the pass's size alone, so the cache's state cannot change a logit.
+    def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+        """Queues the block. It blocks if the host has to fetch the experts.
 
-        One row keeps each pick's result, so hits can compute while misses load. Many take the experts by number.
+        The order of the sum depends on the number of rows alone, so the state of the expert cache
+        cannot change a logit. One row keeps each expert's output and sums them at the end, so
+        that hits can compute while misses load. Several rows add the experts in order of id.
         """
         assert ctx.experts
-        ops, results = ctx.extra(MoeOps), ctx.scratch["pick_results"]
-        stack = self._matrices(w, ctx.experts.expert_table(self.stack))
-        guess = (
-            self.following._guess(ctx, chunks) if ctx.prefetch_experts and self.following else None
-        )
-        routing = self._route(w, ctx, chunks, self.experts.router)
-        shared = partial(
-            ctx.run_graph_piece,
-            (self, "shared"),
-            partial(self._add_shared, w, ctx, chunks, routing),
-        )
-        meanwhile = shared if self.experts.n_ff_shared else lambda: None
-        waves = ctx.experts.use(self.stack, stack, routing.topk_ids, meanwhile, guess)
+        ops = ctx.ops_as(MoeOps)
+        experts = self._expert_weights(weights, ctx.experts.expert_table(self.stack))
+
+        # The prediction comes first, because it uses the same scratch as the real routing.
+        prefetch = None
+        if ctx.prefetch_experts and self.next_moe:
+            prefetch = self.next_moe._predict_experts(ctx, chunks)
+        routing = self._route(weights, ctx, chunks, self.config.router)
+
+        def run_shared_expert() -> None:
+            if self.config.n_ff_shared:
+                add_shared = partial(self._add_shared_expert, weights, ctx, chunks, routing)
+                ctx.run_graph_piece((self, "shared"), add_shared)
+
+        groups = ctx.experts.use(self.stack, experts, routing.topk_ids, run_shared_expert, prefetch)
         if routing.topk_ids.shape[0] == 1:
-            for wave in waves:
-                ops.run_experts(routing, stack, wave.ranks, results)
-            ops.combine(routing, results, ctx.x.rows(0, 1))
+            outputs = f32_view(ctx.scratch.expert_outputs, self.config.router.top_k, self._n_embd)
+            for ready in groups:
+                ops.run_experts(routing, experts, ready.ranks, outputs)
+            ops.combine(routing, outputs, ctx.x.rows(0, 1))
             return
-        for wave in waves:
+        for ready in groups:
             for rows in chunks:
-                ops.add_experts(
-                    routing.rows(rows.first, rows.size),
-                    stack,
-                    wave.experts,
-                    wave.picks,
-                    rows.of(ctx.x),
-                )
+                chunk_routing = routing.rows(rows.first, rows.size)
+                x = rows.of(ctx.x)
+                ops.add_experts(chunk_routing, experts, ready.expert_ids, ready.num_selections, x)
 
     def _route(
-        self, w: Weights, ctx: ForwardContext, chunks: Sequence[Rows], rule: RouterConfig
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], config: RouterConfig
     ) -> Routing:
-        shape = sum(rows.size for rows in chunks), rule.top_k
-        picks, weights = (
-            ctx.scratch["picks"].view(0, shape, Type.I32),
-            ctx.scratch["pick_weights"].view(0, shape, Type.F32),
-        )
-        routing = Routing(ctx.scratch["normed"], picks, weights, ctx.scratch["valves"]).rows(
-            0, shape[0]
+        """Queues the router for these chunks. The result lasts until any block routes again."""
+        num_rows = sum(rows.size for rows in chunks)
+        scratch = ctx.scratch
+        routing = Routing(
+            normed=f32_view(scratch.moe_input, num_rows, self._n_embd),
+            topk_ids=scratch.topk_ids.view(0, (num_rows, config.top_k), Type.I32),
+            topk_weights=f32_view(scratch.topk_weights, num_rows, config.top_k),
+            shared_gates=scratch.shared_expert_gates.rows(0, num_rows),
         )
 
-        def route() -> None:
-            valve = linear(w, "ffn_gate_inp_shexp") if self.experts.has_shared_expert_gate else None
+        # All of this is inside the piece, so that a replay skips it.
+        def queue_router() -> None:
+            shared_expert_gate = None
+            if self.config.has_shared_expert_gate:
+                shared_expert_gate = linear(weights, "ffn_gate_inp_shexp")
             router = Router(
-                w[self._norm], linear(w, "ffn_gate_inp"), w.get("exp_probs_b.bias"), valve, rule
+                norm=weights[self._norm_name],
+                logits=linear(weights, "ffn_gate_inp"),
+                e_score_correction_bias=weights.get("exp_probs_b.bias"),
+                shared_expert_gate=shared_expert_gate,
+                config=config,
             )
+            ops = ctx.ops_as(MoeOps)
             for rows in chunks:
-                ctx.extra(MoeOps).route(rows.of(ctx.x), router, routing.rows(rows.first, rows.size))
+                ops.route(rows.of(ctx.x), router, routing.rows(rows.first, rows.size))
 
-        ctx.run_graph_piece((self, rule.top_k), route)
+        ctx.run_graph_piece((self, config.top_k), queue_router)
         return routing
 
-    def _guess(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> Prefetch:
-        """Our router on the stream of the layer before. Only its first picks are sure enough to pay for a read."""
+    def _predict_experts(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> Prefetch:
+        """Runs this block's router one MoE layer early, on the first chunk. Blocks.
+
+        Only the better half of the top-k is likely enough to pay for a read.
+        """
         assert ctx.experts
-        rule = self.experts.router
-        with ctx.weights.use(self.unit) as w:
-            picks = self._route(
-                w, ctx, chunks[:1], rule._replace(top_k=ceil_div(rule.top_k, 2))
-            ).topk_ids
-        return ctx.experts.prefetch(self.stack, picks, from_ram=picks.shape[0] >= PREFILL_ROWS)
+        config = self.config.router
+        better_half = config._replace(top_k=ceil_div(config.top_k, 2))
+        with ctx.weights.use(self.unit) as weights:
+            topk_ids = self._route(weights, ctx, chunks[:1], better_half).topk_ids
+        is_prefill = topk_ids.shape[0] >= PREFILL_ROWS
+        return ctx.experts.plan_prefetch(self.stack, topk_ids, from_ram=is_prefill)
 
-    def _add_shared(
-        self, w: Weights, ctx: ForwardContext, chunks: Sequence[Rows], routing: Routing
+    def _add_shared_expert(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], routing: Routing
     ) -> None:
-        gate, up, down = (linear(w, f"{name}_shexp") for name in _PARTS)
+        ops = ctx.ops_as(MoeOps)
+        gate = linear(weights, "ffn_gate_shexp")
+        up = linear(weights, "ffn_up_shexp")
+        down = linear(weights, "ffn_down_shexp")
         for rows in chunks:
-            valves = rows.of(routing.shared_gates) if self.experts.has_shared_expert_gate else None
-            ctx.extra(MoeOps).add_shared(
-                rows.of(routing.normed), gate, up, down, valves, rows.of(ctx.x)
-            )
+            shared_gates = None
+            if self.config.has_shared_expert_gate:
+                shared_gates = rows.of(routing.shared_gates)
+            ops.add_shared(rows.of(routing.normed), gate, up, down, shared_gates, rows.of(ctx.x))
 
-    def _matrices(self, w: Weights, shelf: ExpertTable) -> ExpertWeights:
-        gate, up, down = (
-            Linear(
-                weight,
-                w.get(f"{name}_exps.bias"),
-                w.get(f"{name}_exps.scale", w.get(f"{name}.scale")),
-            )
-            for name, weight in zip(_PARTS, self._shapes, strict=True)
+    def _expert_weights(self, weights: Weights, table: ExpertTable) -> ExpertWeights:
+        gate, up, down = self._expert_matrices
+        return ExpertWeights(
+            gate=_expert_linear(weights, "ffn_gate", gate),
+            up=_expert_linear(weights, "ffn_up", up),
+            down=_expert_linear(weights, "ffn_down", down),
+            table=table,
+            clamped=self.config.clamped_swiglu,
         )
-        return ExpertWeights(gate, up, down, shelf, self.experts.clamped)
+
+    def _claim_router(self, tensors: TensorMap) -> Claimed:
+        n_expert = self.config.n_expert
+        claimed = tensors.floats(self._norm_name, self._n_embd)
+        claimed |= tensors.matrix("ffn_gate_inp.weight", n_expert, self._n_embd)
+        if self.config.has_score_bias:
+            claimed |= tensors.floats("exp_probs_b.bias", n_expert)
+        if self.config.has_biases:
+            claimed |= tensors.floats("ffn_gate_inp.bias", n_expert)
+        return claimed
+
+    def _claim_shared_expert(self, tensors: TensorMap) -> Claimed:
+        n_ff = self.config.n_ff_shared
+        claimed: Claimed = {}
+        if self.config.has_shared_expert_gate:
+            claimed |= tensors.matrix("ffn_gate_inp_shexp.weight", 1, self._n_embd)
+        if n_ff:
+            claimed |= tensors.linear("ffn_gate_shexp", n_ff, self._n_embd)
+            claimed |= tensors.linear("ffn_up_shexp", n_ff, self._n_embd)
+            claimed |= tensors.linear("ffn_down_shexp", self._n_embd, n_ff)
+        return claimed
+
+    def _claim_routed_experts(self, tensors: TensorMap) -> tuple[Claimed, Claimed]:
+        """Returns the experts' matrices, and separately their biases and scales."""
+        n_expert = self.config.n_expert
+        n_ff = self.config.n_ff
+        matrices: Claimed = {}
+        unfused_shapes = {}
+        if _FUSED_GATE_UP in tensors and not self.config.has_biases:
+            matrices |= tensors.matrix(_FUSED_GATE_UP, n_expert, 2 * n_ff, self._n_embd)
+        else:
+            unfused_shapes["ffn_gate"] = (n_ff, self._n_embd)
+            unfused_shapes["ffn_up"] = (n_ff, self._n_embd)
+        unfused_shapes["ffn_down"] = (self._n_embd, n_ff)
+
+        biases_and_scales: Claimed = {}
+        for name, (out_features, in_features) in unfused_shapes.items():
+            matrices |= tensors.matrix(f"{name}_exps.weight", n_expert, out_features, in_features)
+            if self.config.has_biases:
+                biases_and_scales |= tensors.floats(f"{name}_exps.bias", n_expert, out_features)
+            if name not in tensors.scaled:
+                # As in `TensorMap.linear`, the input's scale is claimed but never loaded.
+                tensors.floats(f"{name}_exps.input_scale", n_expert, optional=True)
+                biases_and_scales |= tensors.floats(f"{name}_exps.scale", n_expert, optional=True)
+        return matrices, biases_and_scales
+
+
+def _expert_linear(weights: Weights, name: str, matrix: Tensor) -> Linear:
+    """Takes the file's scale for each expert, or else the architecture's one scale for all."""
+    bias = weights.get(f"{name}_exps.bias")
+    scale = weights.get(f"{name}_exps.scale", weights.get(f"{name}.scale"))
+    return Linear(matrix, bias, scale)

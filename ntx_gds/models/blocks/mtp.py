@@ -1,42 +1,42 @@
-"""The start of a multi-token-prediction layer, which joins each hidden state with the token that follows it."""
+"""Implements the first block of a multi-token prediction (MTP) layer."""
 
 from collections.abc import Sequence
 
-from gguf import GGMLQuantizationType as Type
-
-from ntx_gds.backend.arena import Layout
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.mtp import MtpDims, MtpOps
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
-from ntx_gds.models.tensor_map import TensorMap, linear
+from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.tensor_map import TensorMap
 
-OWN_HEAD_NORM = "nextn.shared_head_norm.weight"
+# Where the file has this norm, it replaces `output_norm` after the MTP layer.
+MTP_HEAD_NORM = "nextn.shared_head_norm.weight"
 
 
 class MtpInput(Block):
-    """The stream holds embeddings, and the scratch `hidden` has the normed states. It replaces the stream."""
+    """Computes x = eh_proj(concat(enorm(x), hnorm(hidden))). It replaces x, and does not add.
 
-    def __init__(self, tensor_map: TensorMap, n_embd: int) -> None:
-        self._n_embd, self.sizes = n_embd, MtpDims(2 * n_embd)
-        self.unit = tensor_map.unit(
-            "join",
-            tensor_map.floats("nextn.enorm.weight", n_embd)
-            | tensor_map.floats("nextn.hnorm.weight", n_embd)
-            | tensor_map.linear("nextn.eh_proj", n_embd, 2 * n_embd)
-            | tensor_map.floats(OWN_HEAD_NORM, n_embd, optional=True),
-        )
+    `scratch.mtp_hidden` must hold the normed hidden states, and `ctx.x` the embedding of the
+    token that follows each of them.
+    """
 
-    def scratch(self, rows: int, chunk_rows: int) -> Layout:
-        return {
-            "hidden": ((rows, self._n_embd), Type.F32),
-            "joined": ((chunk_rows, 2 * self._n_embd), Type.F32),
-        }
+    def __init__(self, tensors: TensorMap, n_embd: int) -> None:
+        self._n_embd = n_embd
+        self.op_dims = MtpDims(2 * n_embd)
+        self.scratch_dims = ScratchDims(mtp_dim=n_embd)
+
+        claimed = tensors.floats("nextn.enorm.weight", n_embd)
+        claimed |= tensors.floats("nextn.hnorm.weight", n_embd)
+        claimed |= tensors.linear("nextn.eh_proj", n_embd, 2 * n_embd)
+        claimed |= tensors.floats(MTP_HEAD_NORM, n_embd, optional=True)
+        self.unit = tensors.unit("join", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+        ops = ctx.ops_as(MtpOps)
+        hidden_column = self._n_embd
         for rows in chunks:
-            x, joined = rows.of(ctx.x), ctx.scratch["joined"].rows(0, rows.size)
-            ctx.extra(MtpOps).norm(x, weights["nextn.enorm.weight"], joined)
-            ctx.extra(MtpOps).norm(
-                rows.of(ctx.scratch["hidden"]), weights["nextn.hnorm.weight"], joined, self._n_embd
-            )
-            ctx.ops.linear(joined, linear(weights, "nextn.eh_proj"), out=x)
+            x = rows.of(ctx.x)
+            hidden = rows.of(ctx.scratch.mtp_hidden)
+            concat = f32_view(ctx.scratch.mtp_concat, rows.size, 2 * self._n_embd)
+            ops.norm(x, weights["nextn.enorm.weight"], concat)
+            ops.norm(hidden, weights["nextn.hnorm.weight"], concat, hidden_column)
+            ctx.ops.linear(concat, linear(weights, "nextn.eh_proj"), out=x)

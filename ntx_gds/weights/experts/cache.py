@@ -1,4 +1,4 @@
-"""Experts in VRAM slots, which are filled on demand and evicted by their decayed use counts."""
+"""The expert cache keeps a MoE's routed experts in VRAM slots, and fills those on demand."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -11,41 +11,59 @@ from ntx_gds.backend.ops.moe import ExpertTable, ExpertWeights, MoeOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
-from ntx_gds.weights.experts.device_fetch import DeviceManagedCache
-from ntx_gds.weights.experts.eviction import UseCounts, experts_touched
+from ntx_gds.weights.experts.device_fetch import DeviceManagedCache, ExpertCacheBuffers
+from ntx_gds.weights.experts.eviction import LfuCounts, expected_distinct_experts
 from ntx_gds.weights.experts.host_fetch import HostFetcher, Prefetch, ReadyExperts
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.placement import ExpertPlacement
 from ntx_gds.weights.experts.pools import ExpertPools
 from ntx_gds.weights.traffic import Traffic
 
-_MAX_LEASED_ROWS = (
-    16  # more would push out what decoding needs, and gain from loading beside the arithmetic
-)
+# In a larger pass, the device would evict what decoding needs. Such a pass also gains from the
+# host's way of loading some experts while others compute.
+_MAX_DEVICE_MANAGED_ROWS = 16
 
 
 class ExpertCache:
-    """A row picks `used` experts of each stack. `buffers` has those of `books_layout`, and `picks`."""
+    """Makes the experts that a router has selected available to kernels.
+
+    `start_pass` chooses one of three ways for the whole pass:
+
+    - All experts are resident, so there is nothing to do.
+    - The device manages the cache, and copies misses from pinned RAM (`DeviceManagedCache`).
+    - The host reads each router's result, and fetches misses from RAM or disk (`HostFetcher`).
+
+    `max_rows` is the size of the largest pass.
+    """
 
     def __init__(
         self,
         backend: Backend,
         ops: Ops,
         stacks: Sequence[ExpertStack],
-        used: int,
+        top_k: int,
         placement: ExpertPlacement,
-        buffers: Mapping[str, Tensor],
+        buffers: ExpertCacheBuffers | Mapping[str, Tensor],
         traffic: Traffic,
+        *,
+        max_rows: int = 1,
     ) -> None:
         assert isinstance(ops, MoeOps)
-        self._backend, self._ops, self._used, self._traffic = backend, ops, used, traffic
-        self._layers = {stack: layer for layer, stack in enumerate(stacks)}
-        self._pools = ExpertPools(backend, stacks, placement, buffers["expert_places"])
-        self._uses = UseCounts(np.zeros(len(stacks) * self._pools.width))
-        self._loan = DeviceManagedCache(backend, self._pools, self._uses, buffers, traffic)
-        self.device, self.is_resident = self._pools.device, placement.share("vram") == 1
-        self._picks = backend.alloc_pinned(buffers["picks"].nbytes)
-        traffic.settle = self._loan.count
+        if isinstance(buffers, Mapping):  # They come from `cache_state_layout`.
+            tensors = {name: tensor for name, tensor in buffers.items() if name != "picks"}
+            buffers = ExpertCacheBuffers(**tensors)
+        self._backend = backend
+        self._ops = ops
+        self._top_k = top_k
+        self._traffic = traffic
+        self._layer_of = {stack: layer for layer, stack in enumerate(stacks)}
+        self._pools = ExpertPools(backend, stacks, placement, buffers.locations)
+        self._lfu = LfuCounts(np.zeros(len(stacks) * self._pools.n_expert))
+        self._device_cache = DeviceManagedCache(backend, self._pools, self._lfu, buffers, traffic)
+        self._host_topk_ids = backend.alloc_pinned(4 * max_rows * top_k)  # They are int32.
+        self.device_memory = self._pools.device
+        self.is_resident = placement.share("vram") == 1
+        traffic.settle = self._device_cache.update_traffic
 
     def load(
         self,
@@ -55,64 +73,84 @@ class ExpertCache:
         advance: Callable[[float], None],
         reporter: Reporter,
     ) -> None:
-        """Blocks. It starts with the experts that have the highest counts[layer, expert]."""
+        """Fills the cache with the experts that have the highest counts[layer, expert]. Blocks.
+
+        `reader` must stay open, as later misses are read through it.
+        """
         if counts is not None:
-            self._uses.scores = UseCounts(counts.ravel()).scores
+            self._lfu.scores = LfuCounts(counts.ravel()).scores
         self._pools.load(self.counts(), reader, host_reader, advance, reporter)
         if not self.is_resident:
             self._fetcher = HostFetcher(
-                self._backend, self._ops, self._pools, self._uses, reader, self._used, self._traffic
+                self._backend, self._ops, self._pools, self._lfu, reader, self._top_k, self._traffic
             )
 
     def counts(self) -> Array:
-        """[layer, expert]. Blocks."""
-        self._loan.end()
-        return self._uses.counts().reshape(-1, self._pools.width)
+        """Returns the decayed use counts, as [layer, expert]. Blocks."""
+        self._device_cache.return_to_host()
+        return self._lfu.counts().reshape(-1, self._pools.n_expert)
 
     def start_pass(self, rows: int, layers: int) -> bool:
-        """Says whether `use` will only queue ops, which depend on nothing but the number of rows."""
-        width = self._pools.width
-        if self.is_resident:  # nobody looks at the picks, so this is an estimate
-            self._traffic.expert_uses["vram"] += layers * experts_touched(width, self._used, rows)
+        """Prepares for a pass of so many rows and MoE layers.
+
+        Returns whether the pass can do without the host. If so, `use` only queues ops, and those
+        depend on nothing but the number of rows, so a CUDA graph can replay them.
+        """
+        if self.is_resident:  # Nothing reads the routing back, so the hits are an estimate.
+            hits_per_layer = expected_distinct_experts(self._pools.n_expert, self._top_k, rows)
+            self._traffic.expert_uses["vram"] += layers * hits_per_layer
             return True
-        fits = all(pool.sizes.vram >= min(rows * self._used, width) for pool in self._pools.all)
-        if not (self._pools.have_homes and rows <= _MAX_LEASED_ROWS and fits):
-            self._loan.end()
-            return False
-        self._fetcher.settle()
-        self._loan.extend()
-        return True
+        if self._device_can_manage(rows):
+            self._fetcher.finish_prefetches()
+            self._device_cache.start_pass()
+            return True
+        self._device_cache.return_to_host()
+        return False
 
     def expert_table(self, stack: ExpertStack) -> ExpertTable:
-        return self._pools.shelf(self._layers[stack])
+        return self._pools.expert_table(self._layer_of[stack])
 
-    def prefetch(self, stack: ExpertStack, picks: Tensor, *, from_ram: bool) -> Prefetch:
-        """Blocks."""
-        return Prefetch(
-            self._layers[stack], np.flatnonzero(np.bincount(self._read(picks).ravel())), from_ram
-        )
+    def plan_prefetch(self, stack: ExpertStack, topk_ids: Tensor, *, from_ram: bool) -> Prefetch:
+        """Reads a predicted routing back, for `use` to prefetch. Blocks."""
+        rows_per_expert = np.bincount(self._download(topk_ids).ravel())
+        return Prefetch(self._layer_of[stack], np.flatnonzero(rows_per_expert), from_ram)
 
     def use(
         self,
         stack: ExpertStack,
-        matrices: ExpertWeights,
-        picks: Tensor,
-        meanwhile: Callable[[], None],
-        guess: Prefetch | None,
+        weights: ExpertWeights,
+        topk_ids: Tensor,
+        overlap: Callable[[], None],
+        prefetch: Prefetch | None,
     ) -> Iterator[ReadyExperts]:
-        """As `Fetcher.waves`."""
-        layer = self._layers[stack]
-        if not (self.is_resident or self._loan.passes):
-            yield from self._fetcher.waves(layer, self._read(picks), meanwhile, guess)
+        """Yields the selected experts in groups. Queue each group's ops before taking the next.
+
+        It calls `overlap` once, before the first group, to queue work that needs no routed expert.
+        If the host fetches, this blocks as `HostFetcher.fetch` does.
+        """
+        layer = self._layer_of[stack]
+        is_device_managed = self._device_cache.passes > 0
+        if not (self.is_resident or is_device_managed):
+            yield from self._fetcher.fetch(layer, self._download(topk_ids), overlap, prefetch)
             return
-        meanwhile()
-        if self._loan.passes:
-            self._ops.cache_admit(picks, layer, matrices, self._loan.books(layer))
+        overlap()
+        if is_device_managed:
+            self._ops.cache_admit(topk_ids, layer, weights, self._device_cache.cache_state(layer))
         yield ReadyExperts(
-            list(range(self._used)), range(stack.experts), picks.shape[0] * self._used
+            ranks=list(range(self._top_k)),
+            expert_ids=range(stack.experts),
+            num_selections=topk_ids.shape[0] * self._top_k,
         )
 
-    def _read(self, picks: Tensor) -> Array:
-        self._backend.compute.download(picks, self._picks)
+    def _device_can_manage(self, num_rows: int) -> bool:
+        if not self._pools.is_host_mapped or num_rows > _MAX_DEVICE_MANAGED_ROWS:
+            return False
+        # The device needs all of a layer's selected experts in VRAM at once.
+        max_selected = min(num_rows * self._top_k, self._pools.n_expert)
+        return all(pool.sizes.vram_slots >= max_selected for pool in self._pools.all)
+
+    def _download(self, topk_ids: Tensor) -> Array:
+        """Blocks until the compute stream is idle. The result lasts until the next call."""
+        self._backend.compute.download(topk_ids, self._host_topk_ids)
         self._backend.compute.sync()
-        return self._picks[: picks.nbytes].view(np.int32).reshape(picks.shape)
+        return self._host_topk_ids[: topk_ids.nbytes].view(np.int32).reshape(topk_ids.shape)

@@ -1,99 +1,140 @@
-"""The device's way to fill slots: while it has the cache's books, kernels choose victims and copy misses from RAM."""
+"""Lets the GPU manage the expert cache: kernels evict, and copy misses from pinned RAM.
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+That needs no sync with the host, so a whole pass can be one CUDA graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.arena import Layout
+from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.moe import LOCATION_WORDS, CacheState
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.weights.experts.eviction import UseCounts
+from ntx_gds.weights.experts.eviction import LfuCounts
 from ntx_gds.weights.experts.layer import ExpertStack
-from ntx_gds.weights.experts.pools import ExpertPools
+from ntx_gds.weights.experts.pools import ExpertPools, SlotPool
 from ntx_gds.weights.traffic import Traffic
 
-_LONGEST_LOAN = 1 << 14  # in passes. Scores grow with time, and the device's have only 24 bits
+# Scores grow with time, and the device's are float32. So the host rebases them this often.
+_MAX_DEVICE_PASSES = 1 << 14
 
 
-def cache_state_layout(stacks: Sequence[ExpertStack]) -> Layout:
-    experts = sum(stack.experts for stack in stacks)
-    return {
-        "expert_places": ((experts, LOCATION_WORDS), Type.I32),
-        "expert_scores": ((experts,), Type.F32),
-        "expert_holders": ((experts,), Type.I32),
-        "expert_tally": ((1 + 2 * len(stacks),), Type.I32),
-    }
+@dataclass(frozen=True)
+class ExpertCacheBuffers:
+    """Holds the expert cache's state on the device. Expert ids count across all layers."""
+
+    locations: Tensor  # int32 [expert, LOCATION_WORDS]
+    scores: Tensor  # float32 [expert], as in `LfuCounts`
+    slot_to_expert: Tensor  # int32: the VRAM slots of each pool in turn
+    counters: Tensor  # int32: the passes, and then each layer's uses and misses
+
+
+def declare_cache_buffers(arena: Arena, stacks: Sequence[ExpertStack]) -> ExpertCacheBuffers:
+    total_experts = sum(stack.experts for stack in stacks)
+    return ExpertCacheBuffers(
+        locations=arena.take((total_experts, LOCATION_WORDS), Type.I32),
+        scores=arena.take((total_experts,), Type.F32),
+        slot_to_expert=arena.take((total_experts,), Type.I32),
+        counters=arena.take((1 + 2 * len(stacks),), Type.I32),
+    )
+
+
+def cache_state_layout(stacks: Sequence[ExpertStack]) -> dict[str, tuple[tuple[int, ...], Type]]:
+    """Returns the buffers' shapes and types by name, as `tools.bench.hit_rates` allocates them."""
+    buffers = declare_cache_buffers(Arena(), stacks)
+    return {name: (tensor.shape, tensor.type) for name, tensor in vars(buffers).items()}
 
 
 class DeviceManagedCache:
-    """All its transfers block."""
+    """Hands the cache's state to the device, and takes it back. All its transfers block.
+
+    While `passes` is above 0, the device owns the state, and the host's slot maps and LFU counts
+    are stale.
+    """
 
     def __init__(
         self,
         backend: Backend,
         pools: ExpertPools,
-        uses: UseCounts,
-        buffers: Mapping[str, Tensor],
+        lfu: LfuCounts,
+        buffers: ExpertCacheBuffers,
         traffic: Traffic,
     ) -> None:
-        self._backend, self._pools, self._uses, self._traffic = backend, pools, uses, traffic
-        self._scores, self._tally = buffers["expert_scores"], buffers["expert_tally"]
-        starts = zip(
-            pools.all, accumulate((pool.sizes.vram for pool in pools.all), initial=0), strict=False
-        )
-        self._holders = {
-            pool: buffers["expert_holders"].rows(start, pool.sizes.vram) for pool, start in starts
-        }
+        self._backend = backend
+        self._pools = pools
+        self._lfu = lfu
+        self._buffers = buffers
+        self._traffic = traffic
         self._expert_bytes = np.array([stack.expert_bytes for stack in pools.stacks])
-        self._counted = np.zeros(self._tally.shape, np.int32)
-        self.passes = self._passes_counted = 0  # since it began
 
-    def books(self, layer: int) -> CacheState:
+        self._slot_to_expert: dict[SlotPool, Tensor] = {}
+        first_slot = 0
+        for pool in pools.all:
+            num_slots = pool.sizes.vram_slots
+            self._slot_to_expert[pool] = buffers.slot_to_expert.rows(first_slot, num_slots)
+            first_slot += num_slots
+
+        self.passes = 0  # These have started since the device took over.
+        self._passes_in_traffic = 0
+        self._counters_in_traffic = np.zeros(buffers.counters.shape, np.int32)
+
+    def cache_state(self, layer: int) -> CacheState:
         return CacheState(
-            self._pools.places,
-            self._scores,
-            self._holders[self._pools.of_layer[layer]],
-            self._tally,
+            locations=self._buffers.locations,
+            scores=self._buffers.scores,
+            slot_to_expert=self._slot_to_expert[self._pools.by_layer[layer]],
+            counters=self._buffers.counters,
         )
 
-    def extend(self) -> None:
-        """For one more pass."""
-        if self.passes == _LONGEST_LOAN:
-            self.end()
+    def start_pass(self) -> None:
+        """Makes sure that the device owns the state for one more pass."""
+        if self.passes == _MAX_DEVICE_PASSES:
+            self.return_to_host()
         if not self.passes:
-            self._counted[:] = self._passes_counted = 0
-            self._uses.rebase()
-            self._pools.send_places()
-            self._backend.from_host(self._counted, self._tally)
-            self._backend.from_host(self._uses.scores.astype(np.float32), self._scores)
-            for pool, holders in self._holders.items():
-                self._backend.from_host(pool.vram.holders.astype(np.int32), holders)
+            self._upload_state()
         self.passes += 1
 
-    def count(self) -> None:
-        """Brings the traffic up to date."""
-        if self._passes_counted < self.passes:
-            tally = self._read(self._tally)
-            uses, misses = (tally - self._counted)[1:].reshape(-1, 2).T
-            self._traffic.expert_uses.update(
-                {"vram": int((uses - misses).sum()), "ram": int(misses.sum())}
-            )
-            self._traffic.streamed_bytes["ram"] += int(misses @ self._expert_bytes)
-            self._counted, self._passes_counted = tally, self.passes
+    def update_traffic(self) -> None:
+        """Adds the hits and misses that the device has counted since the last call."""
+        if self._passes_in_traffic >= self.passes:
+            return
+        counters = self._read_int32(self._buffers.counters)
+        new_counts = counters - self._counters_in_traffic
+        uses_by_layer = new_counts[1::2]
+        misses_by_layer = new_counts[2::2]
+        hits_by_layer = uses_by_layer - misses_by_layer
+        self._traffic.expert_uses["vram"] += int(hits_by_layer.sum())
+        self._traffic.expert_uses["ram"] += int(misses_by_layer.sum())
+        self._traffic.streamed_bytes["ram"] += int(misses_by_layer @ self._expert_bytes)
+        self._counters_in_traffic = counters
+        self._passes_in_traffic = self.passes
 
-    def end(self) -> None:
-        if self.passes:
-            self.count()
-            self._uses.scores[:] = self._backend.to_host(self._scores)
-            self._uses.start_pass(int(self._counted[0]))
-            for pool, holders in self._holders.items():
-                pool.vram.replace(self._read(holders))
-            self._pools.send_places()  # with no misses marked
-            self.passes = 0
+    def return_to_host(self) -> None:
+        """Brings the host's slot maps and LFU counts up to date, if the device owns the state."""
+        if not self.passes:
+            return
+        self.update_traffic()
+        self._lfu.scores[:] = self._backend.to_host(self._buffers.scores)
+        device_passes = int(self._counters_in_traffic[0])
+        self._lfu.decay(device_passes)
+        for pool, slot_to_expert in self._slot_to_expert.items():
+            pool.vram.replace_all(self._read_int32(slot_to_expert))
+        self._pools.upload_locations()  # This clears the marks that kernels put on misses.
+        self.passes = 0
 
-    def _read(self, indices: Tensor) -> Array:
-        return self._backend.to_host(indices).view(np.int32)
+    def _upload_state(self) -> None:
+        self._passes_in_traffic = 0
+        self._counters_in_traffic[:] = 0
+        self._lfu.rebase()
+        self._pools.upload_locations()
+        self._backend.from_host(self._counters_in_traffic, self._buffers.counters)
+        self._backend.from_host(self._lfu.scores.astype(np.float32), self._buffers.scores)
+        for pool, slot_to_expert in self._slot_to_expert.items():
+            self._backend.from_host(pool.vram.slot_to_expert.astype(np.int32), slot_to_expert)
+
+    def _read_int32(self, tensor: Tensor) -> Array:
+        return self._backend.to_host(tensor).view(np.int32)

@@ -1,90 +1,117 @@
-"""Which experts a cache keeps. Plain bookkeeping, in which an expert is a number across all layers."""
+"""Chooses which experts a cache keeps, by LFU with decay. It makes no device calls.
+
+Here an expert's id counts across all layers: layer * n_expert + its index in the layer.
+"""
 
 import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.moe import HALF_LIFE
 
-NONE = -1
-_EMPTY, _SECOND_COPY, _UNUSED = -3e30, -2e30, -1e30  # what such slots are worth, below any score
+NONE = -1  # It stands for no slot, or for no expert.
+
+# These scores are below that of any expert that has been used. The lowest is evicted first.
+_EMPTY_SCORE = -3e30
+_DUPLICATE_SCORE = -2e30
+_UNUSED_SCORE = -1e30
 
 
-def experts_touched(total: int, used: int, rows: int) -> int:
-    """Of a layer's, by rows that route apart."""
-    return round(total * (1 - (1 - used / total) ** rows))
+def expected_distinct_experts(n_expert: int, top_k: int, num_rows: int) -> int:
+    """Returns how many of a layer's experts a pass needs, if its rows route independently."""
+    chance_unselected = (1 - top_k / n_expert) ** num_rows
+    return round(n_expert * (1 - chance_unselected))
 
 
-class UseCounts:
-    """Decayed counts of every expert, cached or not."""
+class LfuCounts:
+    """Keeps a decaying use count for every expert, whether or not it is cached.
+
+    A score is the log2 of a count, plus the half-lives that had passed when it was taken. So the
+    counts decay without any write to `scores`.
+    """
 
     def __init__(self, counts: Array) -> None:
         with np.errstate(divide="ignore"):
-            # log2 of a count, plus the half-lives before it was taken. So time passes with no change to the array.
-            self.scores: Array = np.maximum(np.log2(counts.astype(np.float64)), _UNUSED)
+            log_counts = np.log2(counts.astype(np.float64))
+        self.scores: Array = np.maximum(log_counts, _UNUSED_SCORE)
         self._half_lives = 0.0
 
     def counts(self) -> Array:
         counts: Array = np.exp2(self.scores - self._half_lives)
         return counts
 
-    def start_pass(self, passes: int = 1) -> None:
-        self._half_lives += passes / HALF_LIFE
+    def decay(self, num_passes: int = 1) -> None:
+        self._half_lives += num_passes / HALF_LIFE
 
     def rebase(self) -> None:
-        """Counts time from now."""
+        """Restarts the clock at 0. The counts stay the same."""
         self.scores -= self._half_lives
         self._half_lives = 0.0
 
-    def add(self, experts: Array, shares: Array) -> None:
-        """An expert gains the share of the pass's rows that picked it, so a prompt weighs no more than one token."""
-        self.scores[experts] = np.logaddexp2(
-            self.scores[experts], np.log2(shares) + self._half_lives
-        )
+    def add(self, experts: Array, row_shares: Array) -> None:
+        """Adds to each expert's count the share of the pass's rows that selected it.
+
+        So a whole prompt weighs no more than one decoded token.
+        """
+        new_scores = np.log2(row_shares) + self._half_lives
+        self.scores[experts] = np.logaddexp2(self.scores[experts], new_scores)
 
 
-class Slots:
-    """Who is where, in one pool of one tier."""
+class SlotMap:
+    """Records which expert is in which slot, for one pool in one tier."""
 
-    def __init__(self, slots: int, experts: int) -> None:
-        self.holders, self.of = np.full(slots, NONE), np.full(experts, NONE)
+    def __init__(self, num_slots: int, total_experts: int) -> None:
+        self.slot_to_expert = np.full(num_slots, NONE)
+        self.expert_to_slot = np.full(total_experts, NONE)
 
     def __contains__(self, expert: int) -> bool:
-        return bool(self.of.item(expert) != NONE)
+        return bool(self.expert_to_slot.item(expert) != NONE)
 
-    def lacking(self, experts: Array) -> Array:
-        lacking: Array = experts[self.of[experts] == NONE]
-        return lacking
+    def missing(self, experts: Array) -> Array:
+        """Returns those of the experts that have no slot."""
+        missing: Array = experts[self.expert_to_slot[experts] == NONE]
+        return missing
 
     def put(self, slot: int, expert: int) -> None:
-        if self.holders[slot] != NONE:
-            self.of[self.holders[slot]] = NONE
-        self.holders[slot], self.of[expert] = expert, slot
+        """Gives the slot to the expert, and drops the one that had it."""
+        evicted = self.slot_to_expert[slot]
+        if evicted != NONE:
+            self.expert_to_slot[evicted] = NONE
+        self.slot_to_expert[slot] = expert
+        self.expert_to_slot[expert] = slot
 
-    def replace(self, holders: Array) -> None:
-        """Of all slots, none of them empty."""
-        self.holders[:], self.of[:] = holders, NONE
-        self.of[holders] = np.arange(len(holders))
+    def replace_all(self, slot_to_expert: Array) -> None:
+        """Takes a new expert for every slot. No slot may be empty."""
+        self.slot_to_expert[:] = slot_to_expert
+        self.expert_to_slot[:] = NONE
+        self.expert_to_slot[slot_to_expert] = np.arange(len(slot_to_expert))
 
-    def cheapest(
+    def choose_victims(
         self,
         scores: Array,
-        spared: Array,
+        protected: Array,
         count: int,
+        *,
         below: float = np.inf,
-        above: "Slots | None" = None,
+        faster_tier: "SlotMap | None" = None,
     ) -> list[int]:
-        """Up to `count` slots worth less than `below`, none a `spared` expert's.
+        """Returns up to `count` slots to evict, from the lowest score up.
 
-        What the tier `above` has is worth little.
+        It takes only scores under `below`, and never the slot of a `protected` expert. Empty slots
+        go first, and then duplicates of what `faster_tier` holds.
         """
-        worth = scores[self.holders]
-        if above:
-            worth[above.of[self.holders] != NONE] = _SECOND_COPY
-        worth[self.holders == NONE] = _EMPTY
-        taken = self.of[spared]
-        worth[taken[taken != NONE]] = np.inf
-        slots: list[int] = []
-        while len(slots) < min(count, len(worth)) and worth[slot := int(worth.argmin())] < below:
-            slots.append(slot)
-            worth[slot] = np.inf
-        return slots
+        slot_scores = scores[self.slot_to_expert]
+        if faster_tier is not None:
+            is_duplicate = faster_tier.expert_to_slot[self.slot_to_expert] != NONE
+            slot_scores[is_duplicate] = _DUPLICATE_SCORE
+        slot_scores[self.slot_to_expert == NONE] = _EMPTY_SCORE
+        protected_slots = self.expert_to_slot[protected]
+        slot_scores[protected_slots[protected_slots != NONE]] = np.inf
+
+        victims = []
+        for _ in range(min(count, len(slot_scores))):
+            slot = int(slot_scores.argmin())
+            if not slot_scores[slot] < below:
+                break
+            victims.append(slot)
+            slot_scores[slot] = np.inf
+        return victims

@@ -1,7 +1,9 @@
-"""The host's way to fill slots: it reads a layer's picks back, and brings the misses from RAM or disk.
+"""Lets the host manage the expert cache: it fetches each layer's misses from RAM or from disk.
 
-An expert comes from disk straight to VRAM, and goes to RAM when it is evicted, so RAM holds what VRAM lacks.
-Only the copy stream touches RAM's slots, so they need no fences.
+An expert comes from disk straight to VRAM, and moves to RAM when it is evicted. So RAM holds what
+VRAM lacks. Only the copy stream touches the slots in RAM, so they need no fences.
+
+Unless a comment says otherwise, an expert's id counts across all layers.
 """
 
 import time
@@ -16,222 +18,283 @@ from ntx_gds.backend.base import Backend, Event
 from ntx_gds.backend.ops.moe import MoeOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Read, Reader
-from ntx_gds.weights.experts.eviction import UseCounts
+from ntx_gds.weights.experts.eviction import LfuCounts
 from ntx_gds.weights.experts.pools import ExpertPools, SlotPool
 from ntx_gds.weights.placement import Tier
 from ntx_gds.weights.traffic import Traffic
 
-_WINDOWS_TO_GUESS = (
-    4  # a pool's least size for it. Two layers' guesses hold slots, and the misses must find others
-)
-_WIDEST_WINDOW, _WINDOWS_IN_A_POOL = 64, 16
-_COPIES_TO_AN_EVENT, _EVENTS = 8, 32
+# The window is the number of misses that may be loading at once.
+_MAX_WINDOW = 64
+_WINDOWS_PER_POOL = 16
+# A smaller pool does not prefetch: two layers' prefetches hold slots, and misses must find others.
+_MIN_WINDOWS_TO_PREFETCH = 4
+
+_COPIES_PER_EVENT = 8
+_NUM_EVENTS = 32
+
+# One row's experts run in this order, which is that of their likely arrival.
+_HIT = 0
+_IN_RAM = 1
+_LOADING = 2
+_ON_DISK = 3
 
 
 class ReadyExperts(NamedTuple):
-    """Picks whose experts are in VRAM, until the next wave is asked for."""
+    """Names a group of experts that stay in VRAM until the next group is asked for."""
 
-    ranks: list[int]  # of one row
-    experts: range  # of many rows: all their picks of these
-    picks: int
+    ranks: list[int]  # A pass of one row runs these positions of its top-k.
+    expert_ids: range  # A pass of several rows runs these experts, numbered within their layer.
+    num_selections: int  # The rows have selected `expert_ids` so many times in all.
 
 
 class Prefetch(NamedTuple):
-    """What a later layer is likely to pick. A wrong one costs a read, and changes no result."""
+    """Names experts that a later layer is likely to select. A wrong one only costs a read."""
 
     layer: int
-    experts: Array
-    from_ram: bool  # too. A few rows' misses are quick enough to wait for
+    expert_ids: Array  # These are numbered within the layer.
+    # Also prefetch experts that are in RAM. It is off in decode, where waiting for them is cheap.
+    from_ram: bool
 
 
-class _Loading(NamedTuple):
+class _Load(NamedTuple):
+    """Tracks an expert that has a slot in VRAM, but may still be on its way there."""
+
     source: Tier
     reads: list[Read]
-    copied: Event  # follows the copy stream's work for it
+    copied: Event  # It is recorded after the copy stream's work for this expert.
 
 
 class HostFetcher:
+    """Brings the experts that a layer has selected into VRAM, while others compute."""
+
     def __init__(
         self,
         backend: Backend,
         ops: MoeOps,
         pools: ExpertPools,
-        uses: UseCounts,
+        lfu: LfuCounts,
         reader: Reader[Tensor],
-        used: int,
+        top_k: int,
         traffic: Traffic,
     ) -> None:
-        self._backend, self._ops, self._pools, self._uses = backend, ops, pools, uses
-        self._reader, self._used, self._traffic = reader, used, traffic
-        # An event that comes round again early only makes someone wait longer.
-        self._after_copies, self._after_waves = (
-            cycle([backend.event() for _ in range(_EVENTS)]) for _ in range(2)
-        )
-        self._in_use: dict[int, Event] = {}  # by expert: after the last kernel that reads it
-        self._loading: dict[
-            int, _Loading
-        ] = {}  # experts that have slots, and may still be on their way
-        self._unassigned: dict[int, int] = {}  # slots that the device has not been told of
-        self._reading, self._reading_since = 0, 0.0
+        self._backend = backend
+        self._ops = ops
+        self._pools = pools
+        self._lfu = lfu
+        self._reader = reader
+        self._top_k = top_k
+        self._traffic = traffic
+        # An event that is reused too early only makes someone wait longer.
+        self._copy_events = cycle([backend.event() for _ in range(_NUM_EVENTS)])
+        self._release_events = cycle([backend.event() for _ in range(_NUM_EVENTS)])
+        # An expert's event is recorded after the last kernel that reads it.
+        self._released: dict[int, Event] = {}
+        self._loading: dict[int, _Load] = {}
+        # The device's table does not have these experts' slots yet.
+        self._unpublished_slots: dict[int, int] = {}
+        self._num_disk_loads = 0
+        self._disk_clock_s = 0.0
 
-    def waves(
-        self, layer: int, picks: Array, meanwhile: Callable[[], None], guess: Prefetch | None
+    def fetch(
+        self,
+        layer: int,
+        topk_ids: Array,
+        overlap: Callable[[], None],
+        prefetch: Prefetch | None,
     ) -> Iterator[ReadyExperts]:
-        """One row's hits come first. Many rows' experts come in order of number, and each is read at most once.
+        """Yields the experts in topk_ids[row, rank], in groups, as they reach VRAM.
 
-        The compute stream must be idle. `meanwhile` is called once the first misses have started. It blocks on disk
-        reads, and raises if one failed.
+        For one row, the hits come first. For several rows, the experts come in order of id, and
+        each is read at most once. `overlap` is called once the first misses have started to load.
+
+        The compute stream must be idle. This blocks on disk reads, and raises if one fails.
         """
         if layer == 0:
-            self._uses.start_pass()
-        pool, first, counts = (
-            self._pools.of_layer[layer],
-            layer * self._pools.width,
-            np.bincount(picks.ravel()),
-        )
-        picked, one_row = counts.nonzero()[0], len(picks) == 1
-        self._uses.add(first + picked, counts[picked] / len(picks))
-        self._in_use.clear()
-        self.settle(but=layer)
-        waiting: list[int] = (first + picked).tolist()
-        if one_row:
-            waiting.sort(key=lambda expert: self._distance(pool, expert))
-        self._start_misses(pool, waiting)
-        meanwhile()
-        while waiting:
-            if guess and all(
-                expert in pool.vram for expert in waiting
-            ):  # so guesses queue behind every real miss
-                self._start_guess(guess, waiting)
-                guess = None
-            length = self._wave_length(pool, waiting, one_row)
-            wave, waiting = waiting[:length], waiting[length:]
-            for expert in wave:
-                self._traffic.expert_uses[
-                    self._loading[expert].source if expert in self._loading else "vram"
-                ] += 1
-            self._arrive([expert for expert in wave if expert in self._loading])
-            if one_row:
-                yield ReadyExperts(
-                    [rank for rank, pick in enumerate(picks[0].tolist()) if first + pick in wave],
-                    range(0),
-                    0,
-                )
-            else:
-                numbers = range(wave[0] - first, wave[-1] - first + 1)
-                yield ReadyExperts([], numbers, int(counts[numbers.start : numbers.stop].sum()))
-            if waiting:
-                self._backend.compute.record(released := next(self._after_waves))
-                self._in_use |= dict.fromkeys(wave, released)
-                self._start_misses(pool, waiting)
+            self._lfu.decay()
+        pool = self._pools.by_layer[layer]
+        first_id = layer * self._pools.n_expert
+        is_one_row = len(topk_ids) == 1
+        rows_per_expert = np.bincount(topk_ids.ravel())
+        selected = rows_per_expert.nonzero()[0]
+        experts = first_id + selected
+        self._lfu.add(experts, rows_per_expert[selected] / len(topk_ids))
 
-    def settle(self, but: int | None = None) -> None:
-        """Waits for what was guessed, but for one layer's experts."""
-        self._arrive([expert for expert in self._loading if expert // self._pools.width != but])
+        self._released.clear()
+        self.finish_prefetches(except_layer=layer)
+        pending: list[int] = experts.tolist()
+        if is_one_row:
+            pending.sort(key=lambda expert: self._arrival_order(pool, expert))
+        self._start_misses(pool, pending)
+        overlap()
+
+        while pending:
+            # A prefetch waits until every real miss has started, so that it delays none.
+            if prefetch and all(expert in pool.vram for expert in pending):
+                self._start_prefetch(prefetch, pending)
+                prefetch = None
+
+            group_size = self._next_group_size(pool, pending, is_one_row)
+            group = pending[:group_size]
+            pending = pending[group_size:]
+            self._count_uses(group)
+            self._await_loads([expert for expert in group if expert in self._loading])
+            if is_one_row:
+                row = topk_ids[0].tolist()
+                ranks = [rank for rank, index in enumerate(row) if first_id + index in group]
+                yield ReadyExperts(ranks, expert_ids=range(0), num_selections=0)
+            else:
+                ids = range(group[0] - first_id, group[-1] - first_id + 1)
+                num_selections = int(rows_per_expert[ids.start : ids.stop].sum())
+                yield ReadyExperts(ranks=[], expert_ids=ids, num_selections=num_selections)
+
+            if pending:
+                released = next(self._release_events)
+                self._backend.compute.record(released)
+                self._released |= dict.fromkeys(group, released)
+                self._start_misses(pool, pending)
+
+    def finish_prefetches(self, except_layer: int | None = None) -> None:
+        """Orders later ops after all loads in flight, but for those of one layer."""
+        n_expert = self._pools.n_expert
+        experts = [expert for expert in self._loading if expert // n_expert != except_layer]
+        self._await_loads(experts)
 
     def _window(self, pool: SlotPool) -> int:
-        """How many misses may be loading. Few, so that a prompt passes through the cheapest slots alone."""
-        return max(self._used, min(pool.sizes.vram // _WINDOWS_IN_A_POOL, _WIDEST_WINDOW))
+        """Returns how many misses may load at once.
 
-    def _distance(self, pool: SlotPool, expert: int) -> int:
+        It is small, so that a prompt passes through the coldest slots and leaves the rest alone.
+        """
+        return max(self._top_k, min(pool.sizes.vram_slots // _WINDOWS_PER_POOL, _MAX_WINDOW))
+
+    def _arrival_order(self, pool: SlotPool, expert: int) -> int:
         if expert in pool.vram:
-            return 2 if expert in self._loading else 0
-        return 1 if expert in pool.ram else 3
+            return _LOADING if expert in self._loading else _HIT
+        return _IN_RAM if expert in pool.ram else _ON_DISK
 
-    def _wave_length(self, pool: SlotPool, waiting: list[int], one_row: bool) -> int:
-        """Half a window computes while the other half loads."""
-        misses = max(self._window(pool) // 2, 1)
-        if one_row:
-            misses = len(waiting) if waiting[0] in self._loading else 0
-        for length, expert in enumerate(waiting):
-            misses -= expert in self._loading
-            if misses < 0 or expert not in pool.vram:
-                return length
-        return len(waiting)
+    def _next_group_size(self, pool: SlotPool, pending: list[int], is_one_row: bool) -> int:
+        """Returns how many of the leading experts run next. All of them have slots."""
+        if not is_one_row:  # Half a window computes while the other half loads.
+            max_loading = max(self._window(pool) // 2, 1)
+        elif pending[0] in self._loading:
+            max_loading = len(pending)
+        else:  # The hits wait for no miss.
+            max_loading = 0
 
-    def _start_misses(self, pool: SlotPool, waiting: list[int]) -> None:
+        num_loading = 0
+        for size, expert in enumerate(pending):
+            if expert in self._loading:
+                num_loading += 1
+            if num_loading > max_loading or expert not in pool.vram:
+                return size
+        return len(pending)
+
+    def _count_uses(self, experts: list[int]) -> None:
+        for expert in experts:
+            source = self._loading[expert].source if expert in self._loading else "vram"
+            self._traffic.expert_uses[source] += 1
+
+    def _start_misses(self, pool: SlotPool, pending: list[int]) -> None:
+        """Keeps a window of the next misses loading, and makes sure that the first has a slot."""
         misses = [
-            expert for expert in waiting if expert in self._loading or expert not in pool.vram
+            expert for expert in pending if expert in self._loading or expert not in pool.vram
         ]
-        self._start(
-            pool,
-            [expert for expert in misses[: self._window(pool)] if expert not in self._loading],
-            waiting,
-        )
-        if waiting[0] not in pool.vram:  # all slots hold later experts. The last makes way
-            last = max(
-                expert for expert in pool.vram.holders.tolist() if expert not in self._loading
-            )
-            self._fill_all(pool, {waiting[0]: int(pool.vram.of[last])}, np.array(waiting))
+        window = misses[: self._window(pool)]
+        unstarted = [expert for expert in window if expert not in self._loading]
+        self._start_loads(pool, unstarted, protected=pending)
 
-    def _start_guess(self, guess: Prefetch, waiting: list[int]) -> None:
-        pool, experts = (
-            self._pools.of_layer[guess.layer],
-            guess.layer * self._pools.width + guess.experts,
-        )
-        if pool.sizes.vram >= _WINDOWS_TO_GUESS * self._window(pool):
-            absent = pool.vram.lacking(experts if guess.from_ram else pool.ram.lacking(experts))
-            self._start(pool, absent[: self._window(pool)].tolist(), waiting + experts.tolist())
+        if pending[0] not in pool.vram:  # Every slot holds a later expert, so the last makes way.
+            cached = pool.vram.slot_to_expert.tolist()
+            victim = max(expert for expert in cached if expert not in self._loading)
+            slot = int(pool.vram.expert_to_slot[victim])
+            self._fill_slots(pool, {pending[0]: slot}, protected=np.array(pending))
 
-    def _start(self, pool: SlotPool, experts: list[int], spared: list[int]) -> None:
-        """As many as there are slots for."""
-        if experts:
-            busy = np.array([*spared, *self._loading])
-            slots = pool.vram.cheapest(self._uses.scores, busy, len(experts))
-            self._fill_all(pool, dict(zip(experts, slots, strict=False)), busy)
+    def _start_prefetch(self, prefetch: Prefetch, pending: list[int]) -> None:
+        pool = self._pools.by_layer[prefetch.layer]
+        window = self._window(pool)
+        if pool.sizes.vram_slots < _MIN_WINDOWS_TO_PREFETCH * window:
+            return
+        predicted = prefetch.layer * self._pools.n_expert + prefetch.expert_ids
+        wanted = predicted if prefetch.from_ram else pool.ram.missing(predicted)
+        misses = pool.vram.missing(wanted)[:window]
+        self._start_loads(pool, misses.tolist(), protected=pending + predicted.tolist())
 
-    def _fill_all(self, pool: SlotPool, slots: dict[int, int], spared: Array) -> None:
-        """The disk's come first, as they take longest."""
-        order = sorted(slots, key=pool.ram.__contains__)
-        for start in range(0, len(order), _COPIES_TO_AN_EVENT):
-            copied = next(self._after_copies)
-            for expert in order[start : start + _COPIES_TO_AN_EVENT]:
-                self._fill(pool, slots[expert], copied, expert, spared)
+    def _start_loads(self, pool: SlotPool, experts: list[int], protected: list[int]) -> None:
+        """Starts to load as many of the experts as there are slots to evict."""
+        if not experts:
+            return
+        busy = np.array(protected + list(self._loading))
+        slots = pool.vram.choose_victims(self._lfu.scores, busy, len(experts))
+        self._fill_slots(pool, dict(zip(experts, slots, strict=False)), protected=busy)
+
+    def _fill_slots(self, pool: SlotPool, expert_to_slot: dict[int, int], protected: Array) -> None:
+        disk_first = sorted(expert_to_slot, key=pool.ram.__contains__)  # Disk reads take longest.
+        for start in range(0, len(disk_first), _COPIES_PER_EVENT):
+            copied = next(self._copy_events)
+            for expert in disk_first[start : start + _COPIES_PER_EVENT]:
+                self._fill_slot(pool, expert_to_slot[expert], copied, expert, protected)
             self._backend.copy.record(copied)
 
-    def _fill(self, pool: SlotPool, slot: int, copied: Event, expert: int, spared: Array) -> None:
-        copy, unit, evicted = (
-            self._backend.copy,
-            self._pools.unit(expert),
-            int(pool.vram.holders[slot]),
-        )
-        if released := self._in_use.pop(evicted, None):
-            copy.wait(released)
-        if evicted not in pool.ram:
-            scores = self._uses.scores
-            for room in pool.ram.cheapest(
-                scores, pool.vram.lacking(spared), 1, scores[evicted], pool.vram
-            ):
-                copy.download(pool.slot(slot), pool.host[room])
-                pool.ram.put(room, evicted)
+    def _fill_slot(
+        self, pool: SlotPool, slot: int, copied: Event, expert: int, protected: Array
+    ) -> None:
+        """Evicts the slot's expert, and starts to load `expert` there."""
+        stream = self._backend.copy
+        memory = pool.device_slot(slot)
+        victim = int(pool.vram.slot_to_expert[slot])
+        released = self._released.pop(victim, None)
+        if released:
+            stream.wait(released)
+        if victim not in pool.ram:
+            self._demote_to_ram(pool, victim, memory, protected)
+
         source: Tier = "ram" if expert in pool.ram else "disk"
+        unit = self._pools.unit(expert)
+        reads: list[Read] = []
         pool.vram.put(slot, expert)
-        self._unassigned[expert], self._loading[expert] = (
-            slot,
-            _Loading(source, reads := list[Read](), copied),
-        )
+        self._unpublished_slots[expert] = slot
+        self._loading[expert] = _Load(source, reads, copied)
         self._traffic.streamed_bytes[source] += unit.nbytes
+
         if source == "ram":
-            copy.upload(pool.host[pool.ram.of[expert], : unit.nbytes], pool.slot(slot))
+            host_slot = pool.ram.expert_to_slot[expert]
+            stream.upload(pool.host[host_slot, : unit.nbytes], memory)
         else:
-            copy.sync()  # a file read ignores streams
-            self._count_reading(1)
-            reads += (self._reader.start(*extent) for extent in unit.device_ranges(pool.slot(slot)))
+            stream.sync()  # Wait on the host, because a file read ignores stream order.
+            self._count_disk_loads(1)
+            for extent in unit.device_ranges(memory):
+                reads.append(self._reader.start(*extent))
 
-    def _arrive(self, experts: list[int]) -> None:
-        """Orders later ops after them."""
-        if experts and self._unassigned:
-            self._ops.assign(self._pools.places, self._unassigned)
-            self._unassigned = {}
-        arriving = [self._loading.pop(expert) for expert in experts]
-        for copied in {each.copied for each in arriving}:
+    def _demote_to_ram(self, pool: SlotPool, victim: int, memory: Tensor, protected: Array) -> None:
+        """Copies an evicted expert over a colder one or a duplicate, if RAM has either."""
+        scores = self._lfu.scores
+        needed_from_ram = pool.vram.missing(protected)
+        host_slots = pool.ram.choose_victims(
+            scores, needed_from_ram, 1, below=scores[victim], faster_tier=pool.vram
+        )
+        if host_slots:
+            self._backend.copy.download(memory, pool.host[host_slots[0]])
+            pool.ram.put(host_slots[0], victim)
+
+    def _await_loads(self, experts: list[int]) -> None:
+        """Orders later ops after the arrival of these experts. It blocks on their disk reads."""
+        if not experts:
+            return
+        if self._unpublished_slots:
+            self._ops.assign(self._pools.locations, self._unpublished_slots)
+            self._unpublished_slots = {}
+        loads = [self._loading.pop(expert) for expert in experts]
+        for copied in {load.copied for load in loads}:
             self._backend.compute.wait(copied)
-        for reads in filter(None, (each.reads for each in arriving)):
-            for read in reads:
-                read.wait()
-            self._count_reading(-1)
+        for load in loads:
+            if load.reads:
+                for read in load.reads:
+                    read.wait()
+                self._count_disk_loads(-1)
 
-    def _count_reading(self, more: int) -> None:
+    def _count_disk_loads(self, change: int) -> None:
+        """Updates the number of loads from disk, and adds up the time during which there is any."""
         now = time.perf_counter()
-        self._traffic.disk_wait_s += now - self._reading_since if self._reading else 0.0
-        self._reading, self._reading_since = self._reading + more, now
+        if self._num_disk_loads:
+            self._traffic.disk_wait_s += now - self._disk_clock_s
+        self._num_disk_loads += change
+        self._disk_clock_s = now

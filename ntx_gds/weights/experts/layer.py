@@ -1,4 +1,4 @@
-"""One layer's experts. The expert is a tensor's slowest axis, so each is read in place, as a slice of every tensor."""
+"""Describes where one layer's routed experts are in the model file."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,38 +12,48 @@ from ntx_gds.weights.units import Unit
 
 
 class ExpertStack:
-    """The tensors are gate, up and down. The first two may be one, with the gate's rows first."""
+    """Holds a layer's stacked gate, up and down tensors, in that order.
+
+    Gate and up may be one fused tensor, with the gate's rows first. The expert is each tensor's
+    slowest axis, so an expert is read in place, as one slice of each.
+
+    Attributes:
+        experts: The number of experts.
+        expert_bytes: The size of one expert's matrices.
+        slot_bytes: The size of a slot that can take any of them, with the padding of direct I/O.
+    """
 
     def __init__(
         self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]
     ) -> None:
-        self.name, self._tensors, self._file_sizes = name, tensors, file_sizes
+        self.name = name
+        self._tensors = tensors
+        self._file_sizes = file_sizes
         self._units: dict[int, Unit] = {}
         self.experts = next(iter(tensors.values())).shape[0]
-        slices = [info.nbytes // self.experts for info in tensors.values()]
-        self.expert_bytes = sum(slices)
-        self.slot_bytes = sum(
-            round_up(nbytes, ALIGNMENT) + ALIGNMENT for nbytes in slices
-        )  # at any offset
+        slice_sizes = [info.nbytes // self.experts for info in tensors.values()]
+        self.expert_bytes = sum(slice_sizes)
+        # A slice may start at any offset, so an aligned read of it may take one more block.
+        self.slot_bytes = sum(round_up(nbytes, ALIGNMENT) + ALIGNMENT for nbytes in slice_sizes)
 
     def unit(self, expert: int) -> Unit:
+        """Returns one expert's slices as a unit."""
         if expert not in self._units:
-            slices = {key: self._slice(info, expert) for key, info in self._tensors.items()}
+            slices = {name: self._slice(info, expert) for name, info in self._tensors.items()}
             self._units[expert] = Unit(f"{self.name}.{expert}", slices, self._file_sizes)
         return self._units[expert]
 
     def matrices(self, expert: int = 0) -> list[Tensor]:
-        """Gate, up and down, with addresses from the start of the unit."""
-        first, *rest = map(self.unit(expert).tensors().__getitem__, self._tensors)
-        size = first.shape[0] // 2
-        return (
-            [first, *rest]
-            if len(rest) == 2
-            else [first.rows(0, size), first.rows(size, size), *rest]
-        )
+        """Returns an expert's gate, up and down, with addresses from the start of its unit."""
+        by_name = self.unit(expert).tensors()
+        matrices = [by_name[name] for name in self._tensors]
+        if len(matrices) == 3:
+            return matrices
+        gate_up, down = matrices
+        n_ff = gate_up.shape[0] // 2
+        return [gate_up.rows(0, n_ff), gate_up.rows(n_ff, n_ff), down]
 
     def _slice(self, info: TensorInfo, expert: int) -> TensorInfo:
         nbytes = info.nbytes // self.experts
-        return replace(
-            info, shape=info.shape[1:], offset=info.offset + expert * nbytes, nbytes=nbytes
-        )
+        offset = info.offset + expert * nbytes
+        return replace(info, shape=info.shape[1:], offset=offset, nbytes=nbytes)

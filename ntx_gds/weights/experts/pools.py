@@ -1,7 +1,12 @@
-"""The slots that hold experts in VRAM and in RAM, a pool for each size. An expert is a number across all layers."""
+"""Owns the slots that hold experts in VRAM and in RAM, with one pool for each size of slot.
+
+Here an expert's id counts across all layers: layer * n_expert + its index in the layer.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
+from operator import itemgetter
 
 import numpy as np
 
@@ -12,80 +17,93 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
-from ntx_gds.weights.experts.eviction import Slots
+from ntx_gds.weights.experts.eviction import SlotMap
 from ntx_gds.weights.experts.layer import ExpertStack
-from ntx_gds.weights.experts.placement import ExpertPlacement, Pool
+from ntx_gds.weights.experts.placement import ExpertPlacement, PoolSizes
 from ntx_gds.weights.units import Unit
+
+_path_and_offset = itemgetter(0, 1)  # These lead each range that a reader takes.
 
 
 class SlotPool:
-    def __init__(self, sizes: Pool, experts: int, device: Tensor, host: Array) -> None:
-        self.sizes, self.vram, self.ram = (
-            sizes,
-            Slots(sizes.vram, experts),
-            Slots(sizes.ram, experts),
-        )
-        self.device = device.view(0, (sizes.vram, sizes.slot_bytes))
-        self.host = host.reshape(sizes.ram, sizes.slot_bytes)
-        self.homes: Tensor | None = None  # `host`, for kernels
+    """Holds the slots of one size. `device` and `host` are both [slot, byte]."""
 
-    def slot(self, number: int) -> Tensor:
-        return self.device.view(number * self.sizes.slot_bytes, (self.sizes.slot_bytes,))
+    def __init__(self, sizes: PoolSizes, total_experts: int, device: Tensor, host: Array) -> None:
+        self.sizes = sizes
+        self.vram = SlotMap(sizes.vram_slots, total_experts)
+        self.ram = SlotMap(sizes.ram_slots, total_experts)
+        self.device = device.view(0, (sizes.vram_slots, sizes.slot_bytes))
+        self.host = host.reshape(sizes.ram_slots, sizes.slot_bytes)
+        self.mapped_host: Tensor | None = None  # It is `host` as kernels see it, if they can.
+
+    def device_slot(self, slot: int) -> Tensor:
+        return self.device.view(slot * self.sizes.slot_bytes, (self.sizes.slot_bytes,))
+
+
+@dataclass
+class _InitialFill:
+    """Lists the transfers that fill an empty cache, each as a source and its slot."""
+
+    disk_to_vram: list[tuple[Unit, Tensor]] = field(default_factory=list)
+    disk_to_ram: list[tuple[Unit, Array]] = field(default_factory=list)
+    ram_to_vram: list[tuple[Array, Tensor]] = field(default_factory=list)
 
 
 class ExpertPools:
-    """`places` is the device's table of them."""
+    """Allocates all pools, and keeps the table in which kernels look up each expert's slots.
+
+    Attributes:
+        locations: That table on the device, as int32 [expert, LOCATION_WORDS].
+        n_expert: The number of experts in each layer.
+        is_host_mapped: Every expert that VRAM may lack has a permanent slot in RAM, and kernels
+            can read it there.
+    """
 
     def __init__(
         self,
         backend: Backend,
         stacks: Sequence[ExpertStack],
         placement: ExpertPlacement,
-        places: Tensor,
+        locations: Tensor,
     ) -> None:
-        self._backend, self.stacks, self.places, self.width = (
-            backend,
-            stacks,
-            places,
-            stacks[0].experts,
-        )
-        self.device = backend.alloc(sum(pool.vram * pool.slot_bytes for pool in placement.pools))
+        self._backend = backend
+        self.stacks = stacks
+        self.locations = locations
+        self.n_expert = stacks[0].experts
+        self.is_host_mapped = False
+        self.device = backend.alloc(placement.bytes_in("vram"))
         self._host = host_array(placement.ram_bytes)
-        by_size, device_at, host_at = dict[int, SlotPool](), 0, 0
-        for sizes in placement.pools:
-            device_bytes, host_bytes = sizes.vram * sizes.slot_bytes, sizes.ram * sizes.slot_bytes
-            memory = (
-                self.device.rows(device_at, device_bytes),
-                self._host[host_at : host_at + host_bytes],
-            )
-            by_size[sizes.slot_bytes] = SlotPool(sizes, places.shape[0], *memory)
-            device_at, host_at = device_at + device_bytes, host_at + host_bytes
-        self.all, self.of_layer = (
-            list(by_size.values()),
-            [by_size[stack.slot_bytes] for stack in stacks],
-        )
-        self._layers = [places.rows(layer * self.width, self.width) for layer in range(len(stacks))]
-        self._table = np.zeros((places.shape[0], LOCATION_WORDS), np.int32)
-        self._table[:, OFFSETS:] = [
-            [m.address for m in stack.matrices(n)] for stack in stacks for n in range(self.width)
+
+        self.all = self._make_pools(placement)
+        by_slot_bytes = {pool.sizes.slot_bytes: pool for pool in self.all}
+        self.by_layer = [by_slot_bytes[stack.slot_bytes] for stack in stacks]
+        self._layer_locations = [
+            locations.rows(layer * self.n_expert, self.n_expert) for layer in range(len(stacks))
         ]
-        self.have_homes = (
-            False  # whatever VRAM may lack has a slot in RAM for good, which kernels can read
-        )
+
+        matrix_offsets = []
+        for stack in stacks:
+            for expert in range(self.n_expert):
+                matrix_offsets.append([matrix.address for matrix in stack.matrices(expert)])
+        self._host_locations = np.zeros((locations.shape[0], LOCATION_WORDS), np.int32)
+        self._host_locations[:, OFFSETS:] = matrix_offsets
 
     def unit(self, expert: int) -> Unit:
-        layer, number = divmod(expert, self.width)
-        return self.stacks[layer].unit(number)
+        layer, index = divmod(expert, self.n_expert)
+        return self.stacks[layer].unit(index)
 
-    def shelf(self, layer: int) -> ExpertTable:
-        pool = self.of_layer[layer]
-        return ExpertTable(self._layers[layer], pool.device, pool.homes)
+    def expert_table(self, layer: int) -> ExpertTable:
+        pool = self.by_layer[layer]
+        return ExpertTable(self._layer_locations[layer], pool.device, pool.mapped_host)
 
-    def send_places(self) -> None:
-        """Blocks."""
-        self._table[:, SLOT] = np.max([pool.vram.of for pool in self.all], axis=0)
-        self._table[:, HOST_SLOT] = np.max([pool.ram.of for pool in self.all], axis=0)
-        self._backend.from_host(self._table, self.places)
+    def upload_locations(self) -> None:
+        """Writes the host's slot maps to the device's table. Blocks."""
+        # An expert belongs to one pool. All others map it to NONE, which is below any slot.
+        vram_slots = np.max([pool.vram.expert_to_slot for pool in self.all], axis=0)
+        ram_slots = np.max([pool.ram.expert_to_slot for pool in self.all], axis=0)
+        self._host_locations[:, SLOT] = vram_slots
+        self._host_locations[:, HOST_SLOT] = ram_slots
+        self._backend.from_host(self._host_locations, self.locations)
 
     def load(
         self,
@@ -95,57 +113,101 @@ class ExpertPools:
         advance: Callable[[float], None],
         reporter: Reporter,
     ) -> None:
-        """Blocks until VRAM has the experts with the highest counts[layer, expert], and RAM the next, or else all."""
-        reader.register(self.device)
-        across_layers = (
-            np.arange(counts.size).reshape(counts.shape).T.ravel()
-        )  # so that ties favour no layer
-        ranked = across_layers[np.argsort(-counts.ravel()[across_layers], kind="stable")].tolist()
-        to_vram, to_ram = list[tuple[Unit, Tensor]](), list[tuple[Unit, Array]]()
-        from_ram = list[tuple[Array, Tensor]]()
-        for pool in self.all:
-            own, sizes = (
-                [expert for expert in ranked if self.of_layer[expert // self.width] is pool],
-                pool.sizes,
-            )
-            for slot, expert in enumerate(
-                own if sizes.ram == sizes.experts else own[sizes.vram :][: sizes.ram]
-            ):
-                pool.ram.put(slot, expert)
-                to_ram.append((self.unit(expert), pool.host[slot]))
-            for slot, expert in enumerate(own[: sizes.vram]):
-                pool.vram.put(slot, expert)
-                if expert in pool.ram:
-                    from_ram.append((pool.host[pool.ram.of[expert]], pool.slot(slot)))
-                else:
-                    to_vram.append((self.unit(expert), pool.slot(slot)))
-        in_vram = sorted(
-            chain.from_iterable(unit.device_ranges(to) for unit, to in to_vram), key=lambda r: r[:2]
-        )
-        in_ram = sorted(
-            chain.from_iterable(unit.host_ranges(to) for unit, to in to_ram), key=lambda r: r[:2]
-        )
-        for nbytes in chain(reader.read_all(in_vram), host_reader.read_all(in_ram)):
-            advance(nbytes)
-        self._pin(from_ram[0][1] if from_ram else None, reporter)
-        for source, out in from_ram:
-            self._backend.compute.upload(source, out)
-        self.send_places()
+        """Fills every slot, and blocks until that is done.
 
-    def _pin(self, unfilled: Tensor | None, reporter: Reporter) -> None:
+        VRAM gets the experts with the highest counts[layer, expert]. RAM gets the next highest, or
+        all of them if it has the slots.
+        """
+        reader.register(self.device)
+        fill = self._assign_slots(_rank_experts(counts))
+
+        device_ranges = chain.from_iterable(
+            unit.device_ranges(slot) for unit, slot in fill.disk_to_vram
+        )
+        host_ranges = chain.from_iterable(unit.host_ranges(slot) for unit, slot in fill.disk_to_ram)
+        for nbytes in reader.read_all(sorted(device_ranges, key=_path_and_offset)):
+            advance(nbytes)
+        for nbytes in host_reader.read_all(sorted(host_ranges, key=_path_and_offset)):
+            advance(nbytes)
+
         if self._host.nbytes and not self._backend.pin(self._host):
             reporter.warn(
-                "The driver refused to pin the experts in RAM, so they move more slowly. Lower --ram."
+                "The driver refused to pin the experts in RAM, so they move more slowly. "
+                "Lower --ram."
             )
-        elif unfilled and all(
-            pool.sizes.experts in (pool.sizes.vram, pool.sizes.ram) for pool in self.all
-        ):
-            if (address := self._backend.map_for_kernels(self._host, unfilled)) is None:
-                reporter.note(
-                    "Kernels read RAM slowly on this machine, so the host fetches experts, layer by layer."
-                )
-                return
-            for pool in self.all:
-                pool.homes = Tensor(address, pool.host.shape)
-                address += pool.host.nbytes
-            self.have_homes = True
+        elif fill.ram_to_vram and all(_never_reads_disk(pool.sizes) for pool in self.all):
+            _, unfilled_slot = fill.ram_to_vram[0]
+            self._map_host_slots(unfilled_slot, reporter)
+
+        for host_slot, device_slot in fill.ram_to_vram:
+            self._backend.compute.upload(host_slot, device_slot)
+        self.upload_locations()
+
+    def _make_pools(self, placement: ExpertPlacement) -> list[SlotPool]:
+        """Lays the pools end to end, in VRAM and in RAM alike."""
+        total_experts = self.locations.shape[0]
+        pools = []
+        device_offset = 0
+        host_offset = 0
+        for sizes in placement.pools:
+            device_bytes = sizes.vram_slots * sizes.slot_bytes
+            host_bytes = sizes.ram_slots * sizes.slot_bytes
+            device = self.device.rows(device_offset, device_bytes)
+            host = self._host[host_offset : host_offset + host_bytes]
+            pools.append(SlotPool(sizes, total_experts, device, host))
+            device_offset += device_bytes
+            host_offset += host_bytes
+        return pools
+
+    def _assign_slots(self, ranked_experts: list[int]) -> _InitialFill:
+        fill = _InitialFill()
+        for pool in self.all:
+            sizes = pool.sizes
+            experts = [
+                expert
+                for expert in ranked_experts
+                if self.by_layer[expert // self.n_expert] is pool
+            ]
+            if sizes.ram_slots == sizes.num_experts:
+                ram_experts = experts
+            else:
+                ram_experts = experts[sizes.vram_slots : sizes.vram_slots + sizes.ram_slots]
+
+            for slot, expert in enumerate(ram_experts):
+                pool.ram.put(slot, expert)
+                fill.disk_to_ram.append((self.unit(expert), pool.host[slot]))
+            for slot, expert in enumerate(experts[: sizes.vram_slots]):
+                pool.vram.put(slot, expert)
+                if expert in pool.ram:
+                    host_slot = pool.host[pool.ram.expert_to_slot[expert]]
+                    fill.ram_to_vram.append((host_slot, pool.device_slot(slot)))
+                else:
+                    fill.disk_to_vram.append((self.unit(expert), pool.device_slot(slot)))
+        return fill
+
+    def _map_host_slots(self, scratch: Tensor, reporter: Reporter) -> None:
+        """Lets kernels read the slots in RAM, if that is fast. Measuring it overwrites scratch."""
+        address = self._backend.map_for_kernels(self._host, scratch)
+        if address is None:
+            reporter.note(
+                "Kernels read RAM slowly on this machine, so the host fetches experts, "
+                "layer by layer."
+            )
+            return
+        for pool in self.all:
+            pool.mapped_host = Tensor(address, pool.host.shape)
+            address += pool.host.nbytes
+        self.is_host_mapped = True
+
+
+def _rank_experts(counts: Array) -> list[int]:
+    """Returns all expert ids, from the highest count down. Ties go to each layer in turn."""
+    ids = np.arange(counts.size).reshape(counts.shape)
+    interleaved = ids.T.ravel()
+    order = np.argsort(-counts.ravel()[interleaved], kind="stable")
+    ranked: list[int] = interleaved[order].tolist()
+    return ranked
+
+
+def _never_reads_disk(sizes: PoolSizes) -> bool:
+    return sizes.vram_slots == sizes.num_experts or sizes.ram_slots == sizes.num_experts

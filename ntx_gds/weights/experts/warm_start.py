@@ -1,7 +1,10 @@
-"""Use counts from the last run. They only choose which experts start cached, so any doubt means a cold start."""
+"""Saves the experts' use counts at the end of a run, and reads them at the start of the next.
+
+The counts only choose which experts start in the cache. So any doubt about the file means a cold
+start, and never an error.
+"""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,41 +12,45 @@ from pathlib import Path
 import numpy as np
 
 from ntx_gds.arrays import Array
+from ntx_gds.atomic_write import atomic_write
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.paths import cache_dir
+from ntx_gds.sizes import MIB
 from ntx_gds.weights.experts.layer import ExpertStack
 
 _VERSION = 1
-_MAX_BYTES = 64 << 20
+_MAX_FILE_BYTES = 64 * MIB
+_SAVED_DECIMALS = 4
+_BAD_FILE_ERRORS = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
 def read_counts(file: GGUFFile, stacks: Sequence[ExpertStack]) -> Array | None:
-    """[layer, expert]"""
-    with (
-        suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError),
-        _path(file).open() as text,
-    ):
-        saved = json.loads(text.read(_MAX_BYTES))
+    """Returns the saved counts as [layer, expert], or None if there are no valid ones."""
+    try:
+        with _counts_path(file).open() as counts_file:
+            saved = json.loads(counts_file.read(_MAX_FILE_BYTES))
         counts = np.array([saved["counts"][stack.name] for stack in stacks], np.float64)
-        fits = saved["model"] == file.identity() and counts.shape == (
-            len(stacks),
-            stacks[0].experts,
-        )
-        if fits and np.isfinite(counts).all() and (counts >= 0).all():
-            return counts
-    return None
+        is_same_model = saved["model"] == file.identity()
+    except _BAD_FILE_ERRORS:
+        return None
+    if not is_same_model or counts.shape != (len(stacks), stacks[0].experts):
+        return None
+    if not np.isfinite(counts).all() or (counts < 0).any():
+        return None
+    return counts
 
 
 def save_counts(file: GGUFFile, stacks: Sequence[ExpertStack], counts: Array) -> None:
-    by_layer = {
-        stack.name: row for stack, row in zip(stacks, counts.round(4).tolist(), strict=True)
-    }
+    """Saves counts[layer, expert] in the cache folder. It ignores a failure to write."""
+    rows = counts.round(_SAVED_DECIMALS).tolist()
+    by_layer = {stack.name: row for stack, row in zip(stacks, rows, strict=True)}
     with suppress(OSError):
-        (path := _path(file)).parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        partial.write_text(json.dumps({"model": file.identity(), "counts": by_layer}))
-        partial.replace(path)
+        path = _counts_path(file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        text = json.dumps({"model": file.identity(), "counts": by_layer})
+        with atomic_write(path) as counts_file:
+            counts_file.write(text.encode())
 
 
-def _path(file: GGUFFile) -> Path:
+def _counts_path(file: GGUFFile) -> Path:
     return cache_dir() / "experts" / f"{file.identity()}.v{_VERSION}.json"

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -19,40 +18,54 @@ from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import make_plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
-from ntx_gds.weights.experts.eviction import UseCounts
-from ntx_gds.weights.experts.host_fetch import HostFetcher
+from ntx_gds.weights.experts.eviction import LfuCounts
 from tests.support.backends import error, load, logits_of, random_tokens, run
 from tests.support.deferred import DeferredBackend
-from tests.support.moe_models import ALL, LAYERS, USED, least, ram_for, room_for
+from tests.support.moe_models import (
+    N_LAYER,
+    TOP_K,
+    TOTAL_EXPERTS,
+    min_vram,
+    ram_for,
+    record_fills,
+    vram_for,
+)
 from tests.support.tiny import write_tiny
 
-PASSES = random_tokens(20), *([token] for token in random_tokens(8, seed=1)), [1, 2]
+
+def decode_steps(count, seed=0):
+    return [[token] for token in random_tokens(count, seed)]
+
+
+PASSES = [random_tokens(20), *decode_steps(8, seed=1), [1, 2]]
 
 
 @pytest.fixture(scope="module")
 def expected(moe):
     with load(moe) as runner:
         logits = run(runner, *PASSES)
-        assert runner.plan.is_resident and set(runner.weights.traffic.expert_uses) == {"vram"}
+        assert runner.plan.is_resident
+        assert set(runner.weights.traffic.expert_uses) == {"vram"}
         return logits
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.integers(4, ALL), st.integers(0, ALL), st.integers(0, 99))
+@given(st.integers(4, TOTAL_EXPERTS), st.integers(0, TOTAL_EXPERTS), st.integers(0, 99))
 def test_any_cache_sizes_with_delayed_work(moe, expected, slots, ram_slots, seed):
-    with load(
-        moe, DeferredBackend(seed), room=room_for(slots), ram=ram_for(moe, ram_slots)
-    ) as runner:
+    ram = ram_for(moe, ram_slots)
+    with load(moe, DeferredBackend(seed), room=vram_for(slots), ram=ram) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
-        assert np.array_equal(run(runner, *PASSES), expected)  # now warm
+        assert np.array_equal(run(runner, *PASSES), expected)  # The cache is warm by now.
         plan = runner.plan
-        assert runner.backend.used_bytes() <= plan.vram_budget and plan.ram_bytes <= plan.ram_budget
+        assert runner.backend.used_bytes() <= plan.vram_budget
+        assert plan.ram_bytes <= plan.ram_budget
 
 
 @pytest.mark.parametrize("ram", [None, 0, 1 << 20])
 def test_the_least_vram_streams_attention_too(moe, expected, ram):
-    with load(moe, DeferredBackend(1), room=least, ram=ram) as runner:
-        assert runner.plan.placement.slots and np.array_equal(run(runner, *PASSES), expected)
+    with load(moe, DeferredBackend(1), room=min_vram, ram=ram) as runner:
+        assert runner.plan.streams_units
+        assert np.array_equal(run(runner, *PASSES), expected)
 
 
 def test_a_refusal_names_the_least_budget(moe):
@@ -70,13 +83,14 @@ def test_a_refusal_names_the_least_budget(moe):
 def test_a_missing_fence_is_noticed(moe, expected, monkeypatch, fence):
     def survives(seed):
         backend = DeferredBackend(seed)
-        with load(
-            moe, backend, room=room_for(5), ram=0 if fence == "on-the-host" else None
-        ) as runner:
+        ram = 0 if fence == "on-the-host" else None
+        with load(moe, backend, room=vram_for(5), ram=ram) as runner:
             if fence == "on-the-host":
                 monkeypatch.setattr(backend.copy, "sync", lambda: None)
+            elif fence == "loaded":
+                backend.compute.wait = lambda event: None
             else:
-                (backend.compute if fence == "loaded" else backend.copy).wait = lambda event: None
+                backend.copy.wait = lambda event: None
             return np.array_equal(run(runner, *PASSES), expected)
 
     assert not all(survives(seed) for seed in range(6))
@@ -84,14 +98,7 @@ def test_a_missing_fence_is_noticed(moe, expected, monkeypatch, fence):
 
 @pytest.fixture
 def fills(monkeypatch):
-    counted, fill = Counter(), HostFetcher._fill
-
-    def counting(cache, pool, slot, copied, expert, spared):
-        counted[expert] += 1
-        return fill(cache, pool, slot, copied, expert, spared)
-
-    monkeypatch.setattr(HostFetcher, "_fill", counting)
-    return counted
+    return record_fills(monkeypatch)
 
 
 @pytest.mark.parametrize("slots", [4, 9, 30])
@@ -99,34 +106,40 @@ def test_a_prompt_of_several_chunks_reads_each_expert_at_most_once(moe, fills, m
     with load(moe) as runner:
         whole = run(runner, random_tokens(100))
     monkeypatch.setattr(CpuBackend, "chunk_rows", 16)
-    with load(moe, room=room_for(slots), ram=0) as runner:
+    with load(moe, room=vram_for(slots), ram=0) as runner:
         assert error(run(runner, random_tokens(100)), whole) < 5e-3
-    assert set(fills.values()) == {1} and len(fills) >= ALL - slots - 2
+    assert len(set(fills)) == len(fills)
+    assert len(fills) >= TOTAL_EXPERTS - slots - 2
 
 
 def test_a_prompt_leaves_the_decode_set_cached(moe, fills):
-    with load(moe, room=room_for(LAYERS * USED + 2 * USED + 1), ram=0) as runner:
+    with load(moe, room=vram_for(N_LAYER * TOP_K + 2 * TOP_K + 1), ram=0) as runner:
         for tokens in ([7], [7], random_tokens(200)):
             run(runner, tokens)
-        assert len(fills) > ALL // 2
+        assert len(set(fills)) > TOTAL_EXPERTS // 2
         fills.clear()
         run(runner, [7])
     assert not fills
 
 
 def test_ram_holds_what_vram_lacks(moe):
-    """Together they have just room for all, so a RAM that kept second copies would send reads to the disk."""
-    with load(moe, room=room_for(ALL // 2 + 1), ram=ram_for(moe, ALL // 2 + 2)) as runner:
-        run(runner, *([token] for token in random_tokens(60)))
+    """The two tiers just hold all experts, so duplicates in RAM would send reads to the disk."""
+    with load(
+        moe, room=vram_for(TOTAL_EXPERTS // 2 + 1), ram=ram_for(moe, TOTAL_EXPERTS // 2 + 2)
+    ) as runner:
+        run(runner, *decode_steps(60))
         uses = runner.weights.traffic.expert_uses
-        assert all(pool.ram < pool.experts for pool in runner.plan.experts.pools)
-    assert uses["ram"] > 100 and uses["disk"] == 0 and uses.total() == 60 * LAYERS * USED
+        assert all(pool.ram_slots < pool.num_experts for pool in runner.plan.experts.pools)
+    assert uses["ram"] > 100
+    assert uses["disk"] == 0
+    assert uses.total() == 60 * N_LAYER * TOP_K
 
 
 def test_batched_equals_alone(moe):
     prompts = [random_tokens(length, seed=length) for length in (1, 17, 6)]
-    with load(moe, room=room_for(9), sequences=3, context=32) as runner:
-        alone, batch = np.stack([run(runner, prompt)[-1] for prompt in prompts]), Batch()
+    with load(moe, room=vram_for(9), sequences=3, context=32) as runner:
+        alone = np.stack([run(runner, prompt)[-1] for prompt in prompts])
+        batch = Batch()
         rows = [batch.append(runner.pages, CachedSequence(), prompt)[-1] for prompt in prompts]
         runner.forward(batch)
         assert error(logits_of(runner, rows), alone) < 5e-3
@@ -134,7 +147,7 @@ def test_batched_equals_alone(moe):
 
 def test_a_failed_read_stops_the_pass(tmp_path):
     path = write_tiny(tmp_path / "m.gguf", experts=8, n_ff=64)
-    with load(path, room=room_for(4), ram=0) as runner, pytest.MonkeyPatch.context() as patch:
+    with load(path, room=vram_for(4), ram=0) as runner, pytest.MonkeyPatch.context() as patch:
         runner._embedding.load(lambda nbytes: None)
 
         def broken(*arguments):
@@ -145,52 +158,42 @@ def test_a_failed_read_stops_the_pass(tmp_path):
             run(runner, random_tokens(20))
 
 
-@pytest.mark.parametrize("slots", [2 * USED + 2, ALL // 2])
-def test_the_device_keeps_the_books_as_the_host_would(moe, monkeypatch, slots):
+@pytest.mark.parametrize("slots", [2 * TOP_K + 2, TOTAL_EXPERTS // 2])
+def test_the_device_manages_the_cache_as_the_host_would(moe, monkeypatch, slots):
     def outcome():
-        with load(moe, room=room_for(slots)) as runner:
-            run(
-                runner,
-                *PASSES,
-                *([token] for token in random_tokens(30)),
-                random_tokens(20),
-                [3],
-                [4],
-            )
+        with load(moe, room=vram_for(slots)) as runner:
+            run(runner, *PASSES, *decode_steps(30), random_tokens(20), [3], [4])
             runner.weights.traffic.settle()
-            return (
-                runner._experts._loan.passes,
-                runner.weights.traffic.expert_uses,
-                runner._experts.counts(),
-            )
+            passes = runner._experts._device_cache.passes
+            return passes, runner.weights.traffic.expert_uses, runner._experts.counts()
 
-    monkeypatch.setattr("ntx_gds.weights.experts.device_fetch._LONGEST_LOAN", 7)
+    monkeypatch.setattr("ntx_gds.weights.experts.device_fetch._MAX_DEVICE_PASSES", 7)
     passes, uses, counts = outcome()
     monkeypatch.setattr(CpuBackend, "map_for_kernels", lambda *_: None)
     host_passes, host_uses, host_counts = outcome()
-    assert (passes, host_passes) == (2, 0) and counts == pytest.approx(host_counts, rel=1e-4)
-    assert uses.total() == host_uses.total() and uses["ram"] == pytest.approx(
-        host_uses["ram"], rel=0.03
-    )
+    assert (passes, host_passes) == (2, 0)
+    assert counts == pytest.approx(host_counts, rel=1e-4)
+    assert uses.total() == host_uses.total()
+    assert uses["ram"] == pytest.approx(host_uses["ram"], rel=0.03)
 
 
-def test_decoding_from_ram_asks_nothing_of_the_host(moe, expected, monkeypatch):
-    with load(moe, room=room_for(ALL // 2)) as runner:
-        replayed, replay = [], runner.backend.run_graph
-        monkeypatch.setattr(
-            runner.backend,
-            "replay",
-            lambda key, work, **how: replayed.append(key) or replay(key, work),
-        )
+def test_decoding_from_ram_runs_as_whole_graphs(moe, expected, monkeypatch):
+    graph_keys = []
+
+    def run_graph(key, work, **options):
+        graph_keys.append(key)
+        work()
+
+    with load(moe, room=vram_for(TOTAL_EXPERTS // 2)) as runner:
+        monkeypatch.setattr(runner.backend, "run_graph", run_graph)
         assert np.array_equal(run(runner, *PASSES), expected)
-    assert [rows.size for (rows,) in replayed] == [len(tokens) for tokens in PASSES[1:]] and len(
-        set(replayed)
-    ) == 2
+    assert [rows.size for (rows,) in graph_keys] == [len(tokens) for tokens in PASSES[1:]]
+    assert len(set(graph_keys)) == 2
 
 
 def test_counts_halve_in_a_half_life():
-    uses = UseCounts(np.array([8.0, 0, 0]))
+    lfu = LfuCounts(np.array([8.0, 0, 0]))
     for _ in range(HALF_LIFE):
-        uses.start_pass()
-    uses.add(np.array([0, 1]), np.array([1, 0.25]))
-    assert uses.counts() == pytest.approx([5, 0.25, 0])
+        lfu.decay()
+    lfu.add(np.array([0, 1]), np.array([1, 0.25]))
+    assert lfu.counts() == pytest.approx([5, 0.25, 0])

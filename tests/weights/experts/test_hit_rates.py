@@ -1,4 +1,4 @@
-"""The cache on a real model's routing, and the yardsticks that it is measured by."""
+"""Checks the hit rate on a real model's routing, and the optimum that it is compared with."""
 
 import random
 from functools import cache
@@ -13,10 +13,11 @@ from tools.bench.hit_rates import hit_rates, least_recently_used, optimum, recor
 
 def test_granite_beats_lru_and_nears_the_optimum(granite_q4km):
     with load(granite_q4km, context=400) as runner:
-        picks = record(runner, load_tokenizer(runner.model.file).encode(topics["objects"])[:400])
-    for share, least in ((1 / 8, 0.27), (1 / 4, 0.46), (1 / 2, 0.76)):
-        lru, ours, best = hit_rates(runner.model, picks, share)
-        assert max(lru, least) < ours < best
+        tokens = load_tokenizer(runner.model.file).encode(topics["objects"])[:400]
+        topk_ids = record(runner, tokens)
+    for share, min_rate in ((1 / 8, 0.27), (1 / 4, 0.46), (1 / 2, 0.76)):
+        lru, ours, best = hit_rates(runner.model, topk_ids, share)
+        assert max(lru, min_rate) < ours < best
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -24,11 +25,15 @@ def test_the_optimum_equals_a_full_search(seed):
     uses = random.Random(seed).choices(range(6), k=16)
 
     @cache
-    def most_hits(at, held):
-        if at == len(uses):
+    def max_hits(step, cached):
+        if step == len(uses):
             return 0
-        if uses[at] in held or len(held) < 3:
-            return (uses[at] in held) + most_hits(at + 1, held | {uses[at]})
-        return max(most_hits(at + 1, held - {victim} | {uses[at]}) for victim in held)
+        expert = uses[step]
+        if expert in cached:
+            return 1 + max_hits(step + 1, cached)
+        if len(cached) < 3:
+            return max_hits(step + 1, cached | {expert})
+        return max(max_hits(step + 1, cached - {victim} | {expert}) for victim in cached)
 
-    assert least_recently_used(uses, 3) <= optimum(uses, 3) == most_hits(0, frozenset()) / len(uses)
+    assert optimum(uses, 3) == max_hits(0, frozenset()) / len(uses)
+    assert least_recently_used(uses, 3) <= optimum(uses, 3)

@@ -1,4 +1,4 @@
-"""Whole mixtures on the CUDA ops."""
+"""Runs whole MoE models on the CUDA ops."""
 
 from contextlib import closing, contextmanager
 
@@ -18,7 +18,7 @@ from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sizes import MIB
 from tests.support.backends import GPU, load, make_backend, random_tokens, run
-from tests.support.moe_models import always_look_ahead, room_for
+from tests.support.moe_models import force_prefetch, vram_for
 from tests.support.strict import (
     assert_equals_numpy,
     assert_rows_close,
@@ -42,23 +42,21 @@ def test_the_emulated_cache_changes_no_bit(tmp_path, ram):
     passes = [1], random_tokens(17), [2], [3, 4], [5]
     with (
         load(path, "emulated") as resident,
-        load(path, "emulated", room=room_for(5), ram=ram) as small,
+        load(path, "emulated", room=vram_for(5), ram=ram) as small,
     ):
-        assert (
-            np.array_equal(run(small, *passes), run(resident, *passes))
-            and not small.plan.is_resident
-        )
+        assert np.array_equal(run(small, *passes), run(resident, *passes))
+        assert not small.plan.is_resident
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Two sizes of expert, each over half a GPU's allocation granule."""
+    """Writes a MoE with two sizes of expert, each over half a GPU's allocation granule."""
     sizes = {"layers": 4, "n_embd": 1024, "n_ff": 768, "experts": 24, "experts_used": 3}
     path = tmp_path_factory.mktemp("large") / "m.gguf"
     return write_tiny(
         path,
         arch="qwen3moe",
-        types=lambda n: Type.Q6_K if "1.ffn_down" in n else Type.Q4_K,
+        types=lambda name: Type.Q6_K if "1.ffn_down" in name else Type.Q4_K,
         **sizes,
     )
 
@@ -76,30 +74,32 @@ def test_every_cache_gives_the_same_bits_on_a_gpu(large, monkeypatch):
     )
     with load(large, "gpu", context=512) as runner:
         expected = run(runner, *passes)
-    guessed, sources = always_look_ahead(monkeypatch), set()
+    prefetched = force_prefetch(monkeypatch)
+    sources = set()
     for slots in (8, 14, 56):
         for ram in (None, 30 * MIB, 0):
-            with load(large, "gpu", context=512, room=room_for(slots), ram=ram) as runner:
+            with load(large, "gpu", context=512, room=vram_for(slots), ram=ram) as runner:
                 for _ in ("cold", "warm"):
                     assert np.array_equal(run(runner, *passes), expected), (slots, ram)
-                sources |= {
-                    (tier, bool(runner._experts._loan.passes))
-                    for tier in runner.weights.traffic.expert_uses
-                }
-    assert guessed and {("ram", True), ("ram", False), ("disk", False)} <= sources
+                is_device_managed = runner._experts._device_cache.passes > 0
+                for tier in runner.weights.traffic.expert_uses:
+                    sources.add((tier, is_device_managed))
+    assert prefetched
+    assert {("ram", True), ("ram", False), ("disk", False)} <= sources
 
 
 @pytest.mark.gpu
 def test_the_least_budget_gives_the_same_bits_on_a_gpu(large):
-    model, passes = Decoder(open_gguf(large)), (random_tokens(40), [1], [2], [3, 4])
+    model = Decoder(open_gguf(large))
+    passes = [random_tokens(40), [1], [2], [3, 4]]
     with load(large, "gpu") as runner:
         expected = run(runner, *passes)
     for ram in (None, 0):
         with make_backend("gpu") as backend:
             with pytest.raises(NtxError, match="too small") as caught:
                 make_plan(model, backend, Capacity(256), MIB, ram)
-            least = int(str(caught.value).split("Use --vram ")[1].split("MiB")[0]) * MIB
-            plan = make_plan(model, backend, Capacity(256), least, ram)
+            min_vram = int(str(caught.value).split("Use --vram ")[1].split("MiB")[0]) * MIB
+            plan = make_plan(model, backend, Capacity(256), min_vram, ram)
             with closing(ModelRunner(model, backend, plan, "auto", Reporter())) as runner:
                 assert np.array_equal(run(runner, *passes), expected)
 
@@ -135,4 +135,5 @@ def test_the_first_layers_of_granite(granite_q4km):
     for actual in (without_graphs, with_graphs):
         errors = assert_rows_close(actual, expected, tolerance)
         # Beside the bound on every position, there is a tighter one on typical prefill and decode.
-        assert np.median(errors[:100]) < 3e-3 and np.median(errors[100:]) < 3e-3
+        assert np.median(errors[:100]) < 3e-3
+        assert np.median(errors[100:]) < 3e-3

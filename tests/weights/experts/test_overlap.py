@@ -1,8 +1,9 @@
-"""Hits that compute while misses load, and experts that are read on a guess."""
+"""Hits compute while misses load, and the next layer's experts can be prefetched."""
 
 import os
 import random
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,24 +17,31 @@ from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import Read
 from ntx_gds.models.blocks.moe import PREFILL_ROWS, MoE
 from ntx_gds.report import Reporter
-from ntx_gds.runner.expert_prefetch import MAX_ROWS, PERIOD, TRIAL, WARM_UP, ExpertPrefetch
+from ntx_gds.runner.expert_prefetch import (
+    MAX_TRIAL_ROWS,
+    PERIOD_PASSES,
+    TRIAL_PASSES,
+    WARM_UP_PASSES,
+    ExpertPrefetch,
+)
 from ntx_gds.weights.experts.host_fetch import HostFetcher
 from tests.support.backends import error, load, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.moe_models import (
-    ALL,
-    EXPERTS,
-    LAYERS,
-    USED,
-    always_look_ahead,
-    least,
+    N_EXPERT,
+    N_LAYER,
+    TOP_K,
+    TOTAL_EXPERTS,
+    force_prefetch,
+    min_vram,
     ram_for,
-    room_for,
+    record_fills,
+    vram_for,
 )
 
-TOKENS = [[token] for token in random_tokens(12)]
-PASSES = *TOKENS, random_tokens(20), [1, 2, 3], *TOKENS
-ROOMY = 8 * USED + 2  # both pools may guess
+DECODE_STEPS = [[token] for token in random_tokens(12)]
+PASSES = [*DECODE_STEPS, random_tokens(20), [1, 2, 3], *DECODE_STEPS]
+ROOMY_SLOTS = 8 * TOP_K + 2  # With so many slots, both pools may prefetch.
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +51,10 @@ def expected(moe):
 
 
 def delay_reads(patch, seed):
-    """A piece is garbage until it lands, which is at random, or else when it is waited for."""
-    rng, pending, start = random.Random(seed), [], CpuReader._start_piece
+    """Leaves each piece of a read as garbage until a random time, or until it is waited for."""
+    rng = random.Random(seed)
+    pending = []
+    start = CpuReader._start_piece
 
     def delayed(reader, path, offset, nbytes, out, at):
         if pending and rng.random() < 0.3:
@@ -57,73 +67,74 @@ def delay_reads(patch, seed):
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
-@given(st.integers(ROOMY, ALL - 12), st.integers(0, 6), st.integers(0, 99))
-def test_lookahead_changes_no_bit(moe, expected, slots, ram_slots, seed):
+@given(st.integers(ROOMY_SLOTS, TOTAL_EXPERTS - 12), st.integers(0, 6), st.integers(0, 99))
+def test_prefetch_changes_no_bit(moe, expected, slots, ram_slots, seed):
     with pytest.MonkeyPatch.context() as patch:
-        guessed = always_look_ahead(patch)
+        prefetched = force_prefetch(patch)
         delay_reads(patch, seed)
-        with load(
-            moe, DeferredBackend(seed), room=room_for(slots), ram=ram_for(moe, ram_slots)
-        ) as runner:
+        ram = ram_for(moe, ram_slots)
+        with load(moe, DeferredBackend(seed), room=vram_for(slots), ram=ram) as runner:
             assert np.array_equal(run(runner, *PASSES), expected)
-    assert guessed
+    assert prefetched
 
 
 @pytest.mark.parametrize("ram", [None, 0])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_prompt_loads_the_next_layer_early_and_each_expert_once(moe, monkeypatch, ram, seed):
-    tokens, early, fills = random_tokens(PREFILL_ROWS), [], []
+    tokens = random_tokens(PREFILL_ROWS)
     with load(moe) as runner:
         whole = run(runner, tokens)
-    fill, start = HostFetcher._fill, HostFetcher._start_guess
-    monkeypatch.setattr(HostFetcher, "_fill", lambda *args: fills.append(args[-2]) or fill(*args))
-    monkeypatch.setattr(
-        HostFetcher, "_start_guess", lambda *args: start(*args) or early.extend(args[0]._loading)
-    )
+    fills = record_fills(monkeypatch)
+    early = []
+    start_prefetch = HostFetcher._start_prefetch
+
+    def spy(fetcher, prefetch, pending):
+        start_prefetch(fetcher, prefetch, pending)
+        early.extend(fetcher._loading)
+
+    monkeypatch.setattr(HostFetcher, "_start_prefetch", spy)
     delay_reads(monkeypatch, seed)
-    with load(moe, DeferredBackend(seed), room=room_for(ROOMY), ram=ram) as runner:
+    with load(moe, DeferredBackend(seed), room=vram_for(ROOMY_SLOTS), ram=ram) as runner:
         assert np.array_equal(run(runner, tokens), whole)
-    assert len(set(fills)) == len(fills) and {expert // EXPERTS for expert in early} >= {1, 2, 3}
+    assert len(set(fills)) == len(fills)
+    assert {expert // N_EXPERT for expert in early} >= {1, 2, 3}
 
 
-@pytest.mark.parametrize("room", [least, room_for(5)])
-def test_a_cramped_cache_guesses_nothing(moe, expected, monkeypatch, room):
-    guessed = always_look_ahead(monkeypatch)
+@pytest.mark.parametrize("room", [min_vram, vram_for(5)])
+def test_a_cramped_cache_prefetches_nothing(moe, expected, monkeypatch, room):
+    prefetched = force_prefetch(monkeypatch)
     with load(moe, room=room, ram=0) as runner:
-        assert np.array_equal(run(runner, *PASSES), expected) and not guessed
+        assert np.array_equal(run(runner, *PASSES), expected)
+        assert not prefetched
 
 
-def test_a_right_guess_counts_as_a_miss_and_a_wrong_one_as_bytes(moe, monkeypatch):
-    guessed, filled, fill = always_look_ahead(monkeypatch), [], HostFetcher._fill
-    monkeypatch.setattr(HostFetcher, "_fill", lambda *args: filled.append(args[-2]) or fill(*args))
-    with load(moe, room=room_for(ROOMY), ram=0) as runner:
-        run(runner, *TOKENS)
-        traffic, nbytes = (
-            runner.weights.traffic,
-            sum(runner._experts._pools.unit(expert).nbytes for expert in filled),
-        )
-    assert (
-        traffic.expert_uses.total() == len(TOKENS) * LAYERS * USED
-        and traffic.streamed_bytes["disk"] == nbytes
-    )
-    assert len(filled) - len(guessed) < traffic.expert_uses["disk"] <= len(filled)
+def test_a_right_prefetch_counts_as_a_miss_and_a_wrong_one_as_bytes(moe, monkeypatch):
+    prefetched = force_prefetch(monkeypatch)
+    filled = record_fills(monkeypatch)
+    with load(moe, room=vram_for(ROOMY_SLOTS), ram=0) as runner:
+        run(runner, *DECODE_STEPS)
+        traffic = runner.weights.traffic
+        nbytes = sum(runner._experts._pools.unit(expert).nbytes for expert in filled)
+    assert traffic.expert_uses.total() == len(DECODE_STEPS) * N_LAYER * TOP_K
+    assert traffic.streamed_bytes["disk"] == nbytes
+    assert len(filled) - len(prefetched) < traffic.expert_uses["disk"] <= len(filled)
 
 
-def test_a_failed_guess_stops_the_pass(moe, monkeypatch):
-    always_look_ahead(monkeypatch)
-    start = HostFetcher._start_guess
+def test_a_failed_prefetch_stops_the_pass(moe, monkeypatch):
+    force_prefetch(monkeypatch)
+    start = HostFetcher._start_prefetch
 
-    def failing(cache, guess, waiting):
+    def failing(fetcher, prefetch, pending):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(CpuReader, "_start_piece", lambda *_: lambda: os.read(-1, 1))
-            start(cache, guess, waiting)
+            start(fetcher, prefetch, pending)
 
-    monkeypatch.setattr(HostFetcher, "_start_guess", failing)
+    monkeypatch.setattr(HostFetcher, "_start_prefetch", failing)
     with (
-        load(moe, room=room_for(ROOMY), ram=0) as runner,
+        load(moe, room=vram_for(ROOMY_SLOTS), ram=0) as runner,
         pytest.raises(NtxError, match="Reading .* failed"),
     ):
-        run(runner, *TOKENS)
+        run(runner, *DECODE_STEPS)
 
 
 def test_misses_start_at_once_and_hits_compute_before_any_is_waited_for(moe, monkeypatch):
@@ -131,46 +142,52 @@ def test_misses_start_at_once_and_hits_compute_before_any_is_waited_for(moe, mon
 
     def note(owner, name, letter):
         original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: log.append(letter) or original(*args))
 
-    with load(moe, room=room_for(ALL // 2), ram=0) as runner:
+        def noted(*args):
+            log.append(letter)
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, noted)
+
+    with load(moe, room=vram_for(TOTAL_EXPERTS // 2), ram=0) as runner:
         runner._embedding.load(lambda nbytes: None)
-        note(MoE, "run", " "), note(HostFetcher, "_fill", "s"), note(Read, "wait", "w")
+        note(MoE, "run", " ")
+        note(HostFetcher, "_fill_slot", "s")
+        note(Read, "wait", "w")
         note(CpuMoeOps, "run_experts", "c")
-        run(runner, *TOKENS)
+        run(runner, *DECODE_STEPS)
     layers = "".join(log).split()
     for layer in layers:
         misses = layer.count("s")
-        assert layer.startswith("s" * misses + "c" * (misses < USED) + "w" * bool(misses))
+        compute_hits = "c" if misses < TOP_K else ""
+        wait = "w" if misses else ""
+        assert layer.startswith("s" * misses + compute_hits + wait)
     assert {1, 2} <= {layer.count("s") for layer in layers}
 
 
 def test_small_and_large_passes_agree(moe):
     tokens = random_tokens(40)
     with load(moe) as runner:
-        assert (
-            error(run(runner, tokens[:16], tokens[16:32], tokens[32:]), run(runner, tokens)) < 5e-3
-        )
+        in_parts = run(runner, tokens[:16], tokens[16:32], tokens[32:])
+        assert error(in_parts, run(runner, tokens)) < 5e-3
 
 
 @pytest.mark.parametrize(("seconds_on", "stays_on"), [(0.9, True), (0.99, False), (1.1, False)])
-def test_lookahead_stays_on_only_where_it_measures_faster(monkeypatch, seconds_on, stays_on):
-    now = [0.0]
-    monkeypatch.setattr(
-        "ntx_gds.runner.stats.time", type("Clock", (), {"perf_counter": lambda: now[0]})
-    )
+def test_prefetch_stays_on_only_where_it_measures_faster(monkeypatch, seconds_on, stays_on):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("ntx_gds.runner.stats.time", clock)
 
     def passes(count, seconds, rows=1):
         for _ in range(count):
-            with lookahead.one_pass(rows) as on:
-                now[0] += seconds if on else 1
+            with policy.one_pass(rows) as on:
+                clock.now += seconds if on else 1
                 yield on
 
     with CpuBackend(Reporter()) as backend:
-        lookahead = ExpertPrefetch(backend, on_disk=True)
-        assert not any(passes(WARM_UP, seconds_on))
-        assert sum(passes(TRIAL, seconds_on)) == TRIAL // 2
-        assert not any(passes(3, seconds_on, rows=MAX_ROWS + 1))
-        assert set(passes(PERIOD - TRIAL, seconds_on)) == {stays_on}
-        assert sum(passes(TRIAL, 2 if stays_on else 0.5)) == TRIAL // 2
+        policy = ExpertPrefetch(backend, on_disk=True)
+        assert not any(passes(WARM_UP_PASSES, seconds_on))
+        assert sum(passes(TRIAL_PASSES, seconds_on)) == TRIAL_PASSES // 2
+        assert not any(passes(3, seconds_on, rows=MAX_TRIAL_ROWS + 1))
+        assert set(passes(PERIOD_PASSES - TRIAL_PASSES, seconds_on)) == {stays_on}
+        assert sum(passes(TRIAL_PASSES, 2 if stays_on else 0.5)) == TRIAL_PASSES // 2
         assert set(passes(9, 1)) == {not stays_on}

@@ -1,0 +1,78 @@
+"""Blocks keep their intermediate activations in these device buffers.
+
+Blocks run one after another, so all layers share one set. Each buffer is sized for the block that
+needs the most, and a block views it in its own shape.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.backend.arena import Arena
+from ntx_gds.backend.tensor import Tensor
+
+
+class ScratchDims(NamedTuple):
+    """Says how many values a block needs per row of each buffer. A 0 means that it needs none."""
+
+    q_dim: int = 0
+    attn_gate_dim: int = 0
+    mla_out_dim: int = 0
+    delta_net_out_dim: int = 0
+    moe_dim: int = 0
+    top_k: int = 0
+    mtp_dim: int = 0
+
+
+@dataclass(frozen=True)
+class BlockScratch:
+    """Holds the buffers, which are float32 but for `topk_ids`. An unneeded one takes no memory."""
+
+    # These hold one chunk.
+    q: Tensor  # [row, q_dim]: the queries, and then the attention's output
+    attn_gates: Tensor  # [row, attn_gate_dim]
+    mla_out: Tensor  # [row, mla_out_dim]
+    delta_net_out: Tensor  # [row, delta_net_out_dim]
+    mtp_concat: Tensor  # [row, 2 * mtp_dim]: an embedding and a hidden state side by side
+
+    # These hold the whole batch.
+    mtp_hidden: Tensor  # [row, mtp_dim]
+    moe_input: Tensor  # [row, moe_dim]: the normed residual stream
+    topk_ids: Tensor  # [row, top_k]
+    topk_weights: Tensor  # [row, top_k]
+    shared_expert_gates: Tensor  # [row]
+
+    expert_outputs: Tensor  # [top_k, moe_dim], for a pass of one row
+
+
+def largest_scratch_dims(needs: Iterable[ScratchDims]) -> ScratchDims:
+    """Returns the largest need for each buffer."""
+    needs_by_field = zip(*needs, strict=True)
+    return ScratchDims(*(max(values) for values in needs_by_field))
+
+
+def declare_scratch(
+    arena: Arena, dims: ScratchDims, max_rows: int, chunk_rows: int
+) -> BlockScratch:
+    """Takes the buffers for batches of up to `max_rows` rows, in chunks of up to `chunk_rows`."""
+    moe_rows = max_rows if dims.top_k else 0
+    return BlockScratch(
+        q=arena.take((chunk_rows, dims.q_dim), Type.F32),
+        attn_gates=arena.take((chunk_rows, dims.attn_gate_dim), Type.F32),
+        mla_out=arena.take((chunk_rows, dims.mla_out_dim), Type.F32),
+        delta_net_out=arena.take((chunk_rows, dims.delta_net_out_dim), Type.F32),
+        mtp_concat=arena.take((chunk_rows, 2 * dims.mtp_dim), Type.F32),
+        mtp_hidden=arena.take((max_rows, dims.mtp_dim), Type.F32),
+        moe_input=arena.take((moe_rows, dims.moe_dim), Type.F32),
+        topk_ids=arena.take((moe_rows, dims.top_k), Type.I32),
+        topk_weights=arena.take((moe_rows, dims.top_k), Type.F32),
+        shared_expert_gates=arena.take((moe_rows,), Type.F32),
+        expert_outputs=arena.take((dims.top_k, dims.moe_dim), Type.F32),
+    )
+
+
+def f32_view(buffer: Tensor, num_rows: int, row_dim: int) -> Tensor:
+    """Returns the start of a buffer as a contiguous float32 [num_rows, row_dim]."""
+    return Tensor(buffer.address, (num_rows, row_dim), Type.F32)
