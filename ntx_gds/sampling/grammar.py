@@ -80,16 +80,16 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-class GrammarMatcher:
+class Matcher:
     """Tracks one answer's progress through a grammar. It is a `Constraint` for its request."""
 
     def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
         self._compiled = compiled  # Others share this, so it never advances.
         self._vocab_size = vocab_size
 
-    def fresh(self) -> "GrammarMatcher":
+    def fresh(self) -> "Matcher":
         """Returns another matcher, at the start of the same grammar."""
-        return GrammarMatcher(self._compiled, self._vocab_size)
+        return Matcher(self._compiled, self._vocab_size)
 
     def allowed(self) -> Array:
         """Returns a bool for each token id, which tells whether that token may come next."""
@@ -132,15 +132,15 @@ class Grammars:
         self._tokenizer_lock = threading.Lock()
         self._compile_cached = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
 
-    def json_schema(self, schema: dict[str, Any], *, lenient: bool = False) -> GrammarMatcher:
+    def json_schema(self, schema: dict[str, Any], *, lenient: bool = False) -> Matcher:
         """Returns a matcher for a JSON schema. `lenient` is as for `json_rule`."""
         if not isinstance(schema, dict):
             raise NtxError('The schema is not a JSON object. Give one such as {"type": "object"}.')
         return self.lark(f"start: {json_rule(schema, lenient=lenient)}")
 
-    def lark(self, grammar: str) -> GrammarMatcher:
+    def lark(self, grammar: str) -> Matcher:
         """Returns a matcher for a grammar in llguidance's Lark syntax."""
-        return GrammarMatcher(self._compile_cached(grammar), self._tokenizer.vocab_size)
+        return Matcher(self._compile_cached(grammar), self._tokenizer.vocab_size)
 
     def literal(self, text: str) -> str:
         """Returns Lark that matches a text of our own, whose control tokens match as tokens."""
