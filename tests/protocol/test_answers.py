@@ -1,4 +1,4 @@
-"""Requests answered by a real scheduler."""
+"""These tests answer requests with a real engine, and check the responses."""
 
 import math
 
@@ -11,7 +11,7 @@ from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from tests.support.chat_models import finish
 
-ENDLESS = {str(token): -100 for token in (297, 299)}
+BAN_STOP_TOKENS = {"297": -100, "299": -100}
 
 
 @pytest.fixture
@@ -23,10 +23,11 @@ def engine(plain):
 @pytest.fixture
 def ask(plain, engine):
     def ask(**body):
-        exchange = plain.accept(**{"max_tokens": 8, "seed": 1, "logit_bias": ENDLESS} | body)
-        for generation in exchange.generations:
+        defaults = {"max_tokens": 8, "seed": 1, "logit_bias": BAN_STOP_TOKENS}
+        builder = plain.accept(**defaults | body)
+        for generation in builder.generations:
             engine.add(generation)
-        return finish(exchange, engine.step)
+        return finish(builder, engine.step)
 
     return ask
 
@@ -62,10 +63,8 @@ def test_an_answer_is_the_engines_own(plain, engine, ask, settings):
 
 def test_token_limits(plain, ask):
     response = ask(max_tokens=None, max_completion_tokens=5)
-    assert (response["usage"]["completion_tokens"], response["choices"][0]["finish_reason"]) == (
-        5,
-        "length",
-    )
+    assert response["usage"]["completion_tokens"] == 5
+    assert response["choices"][0]["finish_reason"] == "length"
     for body in ({"max_tokens": None}, {"prompt": "a"}, {"max_tokens": 10**30}):
         (generation,) = plain.accept(**body).generations
         assert generation.remaining_tokens == 2048 - generation.prompt_tokens
@@ -73,45 +72,42 @@ def test_token_limits(plain, ask):
 
 def test_each_choice_has_its_own_seed(ask):
     three = texts(ask(n=3))
-    assert three == texts(ask(n=3)) and three[:1] == texts(ask())
+    assert three == texts(ask(n=3))
+    assert three[:1] == texts(ask())
     assert len({*three, *texts(ask(n=3, seed=2)), *texts(ask(seed=-1))}) == 7
 
 
 def test_usage_counts_a_prompt_once_and_reports_what_was_cached(plain, ask):
     prompt = list(range(40))
-    first, again = ask(prompt=prompt, n=3)["usage"], ask(prompt=[*prompt, 7, 7])["usage"]
-    assert (first["prompt_tokens"], first["completion_tokens"], first["total_tokens"]) == (
-        40,
-        24,
-        64,
-    )
-    assert [each["prompt_tokens_details"]["cached_tokens"] for each in (first, again)] == [0, 40]
+    first = ask(prompt=prompt, n=3)["usage"]
+    again = ask(prompt=[*prompt, 7, 7])["usage"]
+    assert first["prompt_tokens"] == 40
+    assert first["completion_tokens"] == 24
+    assert first["total_tokens"] == 64
+    assert first["prompt_tokens_details"]["cached_tokens"] == 0
+    assert again["prompt_tokens_details"]["cached_tokens"] == 40
 
 
 @pytest.mark.parametrize("body", [{}, {"prompt": "a"}])
 def test_usage_ends_a_stream_that_asks_for_it(ask, body):
     response = ask(stream=True, stream_options={"include_usage": True}, n=2, **body)
     *others, last = response["chunks"]
-    assert (last["choices"], last["usage"]) == ([], response["usage"])
+    assert last["choices"] == []
+    assert last["usage"] == response["usage"]
     assert all(chunk["usage"] is None for chunk in others)
-    assert all(
-        chunk["choices"] and "usage" not in chunk for chunk in ask(stream=True, **body)["chunks"]
-    )
+    for chunk in ask(stream=True, **body)["chunks"]:
+        assert chunk["choices"]
+        assert "usage" not in chunk
 
 
 def test_the_forms_of_a_prompt(plain, ask):
-    ids, alone = plain.tokenizer.encode("one"), texts(ask(prompt="one", n=2))
-    assert texts(ask(prompt=ids, n=2)) == alone
-    assert (
-        texts(ask(prompt=["two", "one"], n=2))[2:]
-        == texts(ask(prompt=[[5], ids], n=2))[2:]
-        == alone
-    )
-    assert (
-        texts(ask(prompt=ids, echo=True))
-        == texts(ask(prompt="one", echo=True))
-        == ["one" + alone[0]]
-    )
+    token_ids = plain.tokenizer.encode("one")
+    alone = texts(ask(prompt="one", n=2))
+    assert texts(ask(prompt=token_ids, n=2)) == alone
+    assert texts(ask(prompt=["two", "one"], n=2))[2:] == alone
+    assert texts(ask(prompt=[[5], token_ids], n=2))[2:] == alone
+    for prompt in (token_ids, "one"):
+        assert texts(ask(prompt=prompt, echo=True)) == ["one" + alone[0]]
     assert plain.prompt(prompt="<|im_start|>a") == "«<|im_start|>»a"
 
 
@@ -129,38 +125,31 @@ def test_logprobs_agree_between_the_two_shapes(plain, ask):
     )
     for entry, top in zip(chat, completion["top_logprobs"], strict=True):
         values = [other["logprob"] for other in entry["top_logprobs"]]
-        assert (
-            len(values) == 20
-            and values == sorted(values, reverse=True)
-            and sum(map(math.exp, values)) < 1
-        )
+        assert len(values) == 20
+        assert values == sorted(values, reverse=True)
+        assert sum(map(math.exp, values)) < 1
         assert list(top)[:2] == [other["token"] for other in entry["top_logprobs"][:2]]
 
 
 def test_logprobs_of_a_character_in_four_tokens(plain):
     entries = plain.says("A🙂B", logprobs=True)["logprobs"]["content"]
-    assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == "A🙂B"
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == "A🙂B"
     assert all(entry["top_logprobs"] == [] for entry in entries)
-    assert plain.says("A🙂B", prompt="xyz", logprobs=0)["logprobs"]["text_offset"] == [
-        3,
-        4,
-        4,
-        4,
-        4,
-        5,
-    ]
+    logprobs = plain.says("A🙂B", prompt="xyz", logprobs=0)["logprobs"]
+    assert logprobs["text_offset"] == [3, 4, 4, 4, 4, 5]
 
 
 @pytest.mark.parametrize("stop", ["b c", ["", "zz", "b c"]])
 def test_stop_strings(plain, stop):
     choice = plain.says("a b c d", stop=stop)
-    assert (choice["message"]["content"], choice["finish_reason"]) == ("a ", "stop")
+    assert choice["message"]["content"] == "a "
+    assert choice["finish_reason"] == "stop"
 
 
 def test_a_failed_generation_is_a_server_error(plain):
-    exchange = plain.accept(n=2)
-    exchange.generations[1].error = NtxError("Broken. Mend it.")
-    for read in (exchange.chunks, exchange.response):
+    builder = plain.accept(n=2)
+    builder.generations[1].error = NtxError("Broken. Mend it.")
+    for read in (builder.chunks, builder.response):
         with pytest.raises(RequestError) as caught:
             read()
         assert caught.value.status == 500

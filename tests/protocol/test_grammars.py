@@ -1,6 +1,9 @@
+"""These tests check that grammars force valid JSON and tool calls, whatever the logits."""
+
 import gc
 import json
 import socket
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +13,16 @@ from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.sampling.grammar import Grammars
 from tests.support.chat_models import Model, calls_of, finish, tool, with_schema
-from tests.support.schemas import PET, SCHEMAS, SIZE, STRICT, TOOLS, babbling, closed, valid_calls
+from tests.support.schemas import (
+    PET,
+    SCHEMAS,
+    SIZE,
+    STRICT,
+    TOOLS,
+    closed_object,
+    random_answers,
+    valid_calls,
+)
 from tests.support.vocabularies import load, write_spm
 
 WITH_TOOLS = ["hermes", "thinking", "hidden", "llama", "granite"]
@@ -20,12 +32,12 @@ OPENED = {"chat_template_kwargs": {"opened": True}}
 @pytest.mark.parametrize("schema", [PET, SIZE, {"type": "string"}, {"type": "object"}, {}])
 @pytest.mark.parametrize(("name", "body"), [("plain", {}), ("thinking", {}), ("hidden", OPENED)])
 def test_any_logits_give_json_within_the_schema(family, name, body, schema):
-    for choice in babbling(family(name), 10, response_format=with_schema(schema), **body):
+    for choice in random_answers(family(name), 10, response_format=with_schema(schema), **body):
         validate(json.loads(choice["message"]["content"]), schema)
 
 
 def test_json_object_and_plain_completions(plain):
-    for choice in babbling(plain, prompt="a", response_format={"type": "json_object"}):
+    for choice in random_answers(plain, prompt="a", response_format={"type": "json_object"}):
         assert isinstance(json.loads(choice["text"]), dict)
 
 
@@ -35,29 +47,25 @@ def test_a_schema_leaves_room_for_reasoning(family, name, start, body):
     choice = family(name).says(
         f"{start}So {{7}}.</think>\n\n17", response_format=with_schema(SIZE), **body
     )
-    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == (
-        "So {7}.",
-        "17",
-    )
+    assert choice["message"]["reasoning_content"] == "So {7}."
+    assert choice["message"]["content"] == "17"
 
 
 @pytest.mark.parametrize(
     ("name", "body"), [("hermes", {}), ("thinking", {"reasoning_effort": "none"})]
 )
-def test_but_not_where_the_model_does_not_reason(family, name, body):
-    message = family(name).says("<think>Hm</think>17", response_format=with_schema(SIZE), **body)[
-        "message"
-    ]
-    assert "reasoning_content" not in message and 3 <= int(message["content"]) <= 40
+def test_a_schema_allows_no_reasoning_where_the_model_does_not_reason(family, name, body):
+    choice = family(name).says("<think>Hm</think>17", response_format=with_schema(SIZE), **body)
+    assert "reasoning_content" not in choice["message"]
+    assert 3 <= int(choice["message"]["content"]) <= 40
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_required_gives_only_valid_calls(family, name):
-    choices = babbling(family(name), tools=TOOLS, tool_choice="required")
-    assert all(
-        (each["finish_reason"], each["message"]["content"]) == ("tool_calls", None)
-        for each in choices
-    )
+    choices = random_answers(family(name), tools=TOOLS, tool_choice="required")
+    for choice in choices:
+        assert choice["finish_reason"] == "tool_calls"
+        assert choice["message"]["content"] is None
     assert {called for choice in choices for called in valid_calls(choice)} == SCHEMAS.keys()
 
 
@@ -74,12 +82,13 @@ def test_parallel_calls(family, name, form, parallel):
     choice = family(name).says(
         text, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel
     )
-    assert valid_calls(choice) == ["ping"] * (1 + parallel)
+    expected = ["ping", "ping"] if parallel else ["ping"]
+    assert valid_calls(choice) == expected
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_a_named_tool_is_called_once(family, name):
-    choices = babbling(
+    choices = random_answers(
         family(name), 8, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "code"}}
     )
     assert all(valid_calls(choice) == ["code"] for choice in choices)
@@ -89,7 +98,7 @@ def test_a_named_tool_is_called_once(family, name):
 def test_strict_tools_leave_the_choice_to_the_model(family, name):
     called = [
         valid_calls(choice)
-        for choice in babbling(family(name), 40, tools=STRICT, parallel_tool_calls=False)
+        for choice in random_answers(family(name), 40, tools=STRICT, parallel_tool_calls=False)
     ]
     assert {len(names) for names in called} == {0, 1}
     for text in ("", "Just <b>text</b> {}.\n", "[1] a"):
@@ -117,65 +126,66 @@ def test_strict_tools_allow_each_familys_own_spelling(family, name, text):
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_allowed_tools_beside_a_schema(family, name):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("code")]}}
-    choices = babbling(
+    choices = random_answers(
         family(name), tools=TOOLS, tool_choice=allowed, response_format=with_schema(PET)
     )
-    assert {frozenset(valid_calls(choice)) for choice in choices} == {
-        frozenset(),
-        frozenset(["code"]),
-    }
+    called = {frozenset(valid_calls(choice)) for choice in choices}
+    assert called == {frozenset(), frozenset(["code"])}
     for choice in choices:
         if not calls_of(choice):
             validate(json.loads(choice["message"]["content"]), PET)
 
 
 def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(family):
-    schema = closed(tags={"type": "array", "uniqueItems": True, "maxItems": 0})
-    choice = family("hermes").babbles(
+    schema = closed_object(tags={"type": "array", "uniqueItems": True, "maxItems": 0})
+    choice = family("hermes").answer_randomly(
         0, tools=[tool("f", schema)], tool_choice="required", parallel_tool_calls=False
     )
     assert calls_of(choice) == [("f", {"tags": []})]
 
 
-def test_white_space_runs_out(plain):
-    choice = plain.says("{" + " " * 400, response_format=with_schema(closed()))
-    assert (choice["message"]["content"], choice["finish_reason"]) == ("{ }", "stop")
+def test_whitespace_is_bounded(plain):
+    choice = plain.says("{" + " " * 400, response_format=with_schema(closed_object()))
+    assert choice["message"]["content"] == "{ }"
+    assert choice["finish_reason"] == "stop"
 
 
 def test_draft_trees_change_nothing(plain):
     def answers(**settings):
         model = Model(plain.runtime.settings.model, **settings)
-        exchange = model.accept(response_format=with_schema(PET), n=3, seed=1)
+        builder = model.accept(response_format=with_schema(PET), n=3, seed=1)
         with model.runtime.engine(InteractiveWorkload(3)) as engine:
-            for generation in exchange.generations:
+            for generation in builder.generations:
                 engine.add(generation)
-            choices = finish(exchange, engine.step)["choices"]
+            choices = finish(builder, engine.step)["choices"]
             return [choice["message"]["content"] for choice in choices], engine.decode.passes
 
-    (texts, passes), (drafted, fewer) = (
-        answers(),
-        answers(draft=plain.runtime.settings.model, tree_nodes=32),
-    )
-    assert drafted == texts and fewer < passes
+    texts, passes = answers()
+    drafted, drafted_passes = answers(draft=plain.runtime.settings.model, tree_nodes=32)
+    assert drafted == texts
+    assert drafted_passes < passes
     for text in drafted:
         validate(json.loads(text), PET)
 
 
 def test_forced_text_gains_no_space_under_sentencepiece(tmp_path):
-    tokenizer = load(
-        write_spm(tmp_path / "v.gguf", {"▁": 0, "a": 0, "b": 0, "ab": 1, '"': 0, '▁"': 2})
-    )
-    constraint, tokens = Grammars(tokenizer).json_schema({"const": "ab é"}), []
-    while not (allowed := constraint.allowed())[tokenizer.eos_id]:
+    scores = {"▁": 0, "a": 0, "b": 0, "ab": 1, '"': 0, '▁"': 2}
+    tokenizer = load(write_spm(tmp_path / "v.gguf", scores))
+    constraint = Grammars(tokenizer).json_schema({"const": "ab é"})
+    tokens = []
+    allowed = constraint.allowed()
+    while not allowed[tokenizer.eos_id]:
         tokens.append(int(np.flatnonzero(allowed)[-1]))
         constraint.push(tokens[-1])
+        allowed = constraint.allowed()
     assert b"".join(map(tokenizer.piece, tokens)).decode() == '"ab é"'
     assert tokenizer.vocabulary.plain_ids["ab"] in tokens
 
 
 def test_constraints_from_one_schema_are_independent(plain):
     grammars = Grammars(plain.tokenizer)
-    first, second = grammars.json_schema(SIZE), grammars.json_schema(SIZE)
+    first = grammars.json_schema(SIZE)
+    second = grammars.json_schema(SIZE)
     with pytest.raises(NtxError, match="could not be followed"):
         first.push(ord("x"))
     assert np.flatnonzero(second.allowed()).tolist() == list(b"123456789")
@@ -203,33 +213,31 @@ def test_a_large_schema(plain):
     "value", [{"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, {"const": "a" * 99_999}]
 )
 def test_a_long_forced_text_is_not_spelled_out_at_every_token(plain, monkeypatch, value):
-    lengths, encode = [0], plain.tokenizer.encode
-    monkeypatch.setattr(
-        plain.tokenizer,
-        "encode",
-        lambda text, **how: lengths.append(len(text)) or encode(text, **how),
-    )
-    constraint = Grammars(plain.tokenizer).json_schema(closed(b=value))
+    lengths = [0]
+    real_encode = plain.tokenizer.encode
+
+    def recording_encode(text, **options):
+        lengths.append(len(text))
+        return real_encode(text, **options)
+
+    monkeypatch.setattr(plain.tokenizer, "encode", recording_encode)
+    constraint = Grammars(plain.tokenizer).json_schema(closed_object(b=value))
     for token in b'{"b":"aaa':
         assert constraint.allowed()[token]
         constraint.push(token)
-    assert {plain.tokenizer.piece(token) for token in np.flatnonzero(constraint.allowed())} == {
-        b"a",
-        b"aa",
-    }
+    allowed = np.flatnonzero(constraint.allowed())
+    assert {plain.tokenizer.piece(token) for token in allowed} == {b"a", b"aa"}
     assert max(lengths) < 100
 
 
 def test_a_garbage_collection_is_not_blamed_on_the_schema(plain, monkeypatch):
-    constraint, collections, thresholds = (
-        Grammars(plain.tokenizer).json_schema(closed(name=SIZE)),
-        [],
-        gc.get_threshold(),
-    )
-    monkeypatch.setattr(
-        "ntx_gds.sampling.grammar.time", type("Clock", (), {"thread_time": collections.__len__})
-    )
-    gc.callbacks.append(lambda phase, _: collections.append(phase))  # each takes seconds
+    constraint = Grammars(plain.tokenizer).json_schema(closed_object(name=SIZE))
+    collections = []
+    thresholds = gc.get_threshold()
+    # On this clock, each collection takes seconds, and nothing else takes any time.
+    clock = SimpleNamespace(thread_time=lambda: len(collections))
+    monkeypatch.setattr("ntx_gds.sampling.grammar.time", clock)
+    gc.callbacks.append(lambda phase, _: collections.append(phase))
     gc.set_threshold(1)
     try:
         for token in b'{"name"':
@@ -238,7 +246,8 @@ def test_a_garbage_collection_is_not_blamed_on_the_schema(plain, monkeypatch):
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.pop()
-    assert collections and gc.isenabled()
+    assert collections
+    assert gc.isenabled()
 
 
 def test_a_slow_grammar_fails_its_own_answer(plain, monkeypatch):
@@ -251,10 +260,9 @@ def test_a_schema_fetches_nothing(plain, tmp_path):
     (tmp_path / "schema.json").write_text("{}")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
-        for url in (
-            f"http://127.0.0.1:{listener.getsockname()[1]}/s.json",
-            (tmp_path / "schema.json").as_uri(),
-        ):
+        http_url = f"http://127.0.0.1:{listener.getsockname()[1]}/s.json"
+        file_url = (tmp_path / "schema.json").as_uri()
+        for url in (http_url, file_url):
             with pytest.raises(NtxError, match="cannot be enforced"):
                 Grammars(plain.tokenizer).json_schema({"$ref": url})
         with pytest.raises(BlockingIOError):

@@ -1,4 +1,4 @@
-"""Harmony, through the API."""
+"""These tests check Harmony, gpt-oss's chat format, through the API."""
 
 import json
 import random
@@ -10,7 +10,7 @@ from ntx_gds.chat.harmony import HarmonySplitter, HarmonyStream, TaggedHarmonySt
 from ntx_gds.chat.reasoning import ReasoningSplitter
 from ntx_gds.protocol.errors import RequestError
 from tests.support.chat_models import calls_of, tool, user, with_schema
-from tests.support.schemas import PET, SCHEMAS, SIZE, STRICT, TOOLS, babbling, valid_calls
+from tests.support.schemas import PET, SCHEMAS, SIZE, STRICT, TOOLS, random_answers, valid_calls
 
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm.{NEXT}"
@@ -22,7 +22,7 @@ def harmony(family):
     return family("harmony")
 
 
-def texts(choice):
+def reasoning_and_content(choice):
     return choice["message"].get("reasoning_content"), choice["message"]["content"]
 
 
@@ -44,14 +44,15 @@ def texts(choice):
         ("<|channel|>" + "long " * 70, None, "long " * 70),
     ],
 )
-def test_channels(harmony, text, reasoning, content):
+def test_each_channel_becomes_reasoning_or_content(harmony, text, reasoning, content):
     choice = harmony.says(text)
-    assert (texts(choice), choice["finish_reason"]) == ((reasoning, content), "stop")
+    assert reasoning_and_content(choice) == (reasoning, content)
+    assert choice["finish_reason"] == "stop"
 
 
 def test_stop_strings_match_in_messages_but_not_in_headers(harmony):
     choice = harmony.says(f"{THOUGHT}{FINAL}An assistant.", stop=["assistant", "<|", "Hm.!"])
-    assert texts(choice) == ("Hm.", "An ")
+    assert reasoning_and_content(choice) == ("Hm.", "An ")
 
 
 @pytest.mark.parametrize(
@@ -69,36 +70,37 @@ def test_stop_strings_match_in_messages_but_not_in_headers(harmony):
 @pytest.mark.parametrize("thought", [THOUGHT, ""])
 def test_calls(harmony, thought, header, body):
     choice = harmony.says(f'{thought}{header}<|message|>{{"code": "AB-1"}}<|call|>', **body)
-    assert (calls_of(choice), choice["finish_reason"]) == (
-        [("code", {"code": "AB-1"})],
-        "tool_calls",
-    )
-    assert texts(choice) == ("Hm." if thought else None, None)
+    assert calls_of(choice) == [("code", {"code": "AB-1"})]
+    assert choice["finish_reason"] == "tool_calls"
+    assert reasoning_and_content(choice) == ("Hm." if thought else None, None)
 
 
 def test_strict_tools_allow_text_and_a_word_before_a_call(harmony):
-    assert texts(harmony.says(f"{THOUGHT}{FINAL}No.", tools=STRICT)) == ("Hm.", "No.")
-    text = f"<|channel|>commentary<|message|>Wait.{NEXT}<|channel|>commentary to=functions.ping<|message|>{{}}"
-    choice = harmony.says(text, tools=STRICT)
-    assert (texts(choice), calls_of(choice)) == ((None, "Wait."), [("ping", {})])
+    assert reasoning_and_content(harmony.says(f"{THOUGHT}{FINAL}No.", tools=STRICT)) == (
+        "Hm.",
+        "No.",
+    )
+    preamble = "<|channel|>commentary<|message|>Wait."
+    call = "<|channel|>commentary to=functions.ping<|message|>{}"
+    choice = harmony.says(preamble + NEXT + call, tools=STRICT)
+    assert reasoning_and_content(choice) == (None, "Wait.")
+    assert calls_of(choice) == [("ping", {})]
 
 
 @pytest.mark.parametrize("header", [FINAL, "<|channel|>final <|constrain|>json<|message|>"])
 def test_a_schema_applies_to_the_final_message(harmony, header):
-    assert texts(harmony.says(f"{THOUGHT}{header}17", response_format=with_schema(SIZE))) == (
-        "Hm.",
-        "17",
-    )
+    choice = harmony.says(f"{THOUGHT}{header}17", response_format=with_schema(SIZE))
+    assert reasoning_and_content(choice) == ("Hm.", "17")
 
 
 def test_any_logits_give_valid_calls_and_json(harmony):
-    choices = babbling(harmony, 12, tools=TOOLS, tool_choice="required")
+    choices = random_answers(harmony, 12, tools=TOOLS, tool_choice="required")
     assert {called for choice in choices for called in valid_calls(choice)} == SCHEMAS.keys()
-    assert all(
-        len(calls_of(choice)) == 1 and not choice["message"]["content"] for choice in choices
-    )
+    for choice in choices:
+        assert len(calls_of(choice)) == 1
+        assert not choice["message"]["content"]
     for schema in (PET, {"const": "<|end|>"}):
-        for choice in babbling(harmony, 6, response_format=with_schema(schema)):
+        for choice in random_answers(harmony, 6, response_format=with_schema(schema)):
             validate(json.loads(choice["message"]["content"]), schema)
 
 
@@ -117,11 +119,8 @@ def test_each_earlier_call_is_followed_by_its_result(harmony):
         f"<|start|>functions.{name}<|message|>{name.upper()}{NEXT}"
         for name in "fg"
     )
-    assert (
-        prompt.replace("«", "")
-        .replace("»", "")
-        .endswith(f"analysis<|message|>Hm.\n\nWait.{NEXT}{turns}")
-    )
+    unmarked = prompt.replace("«", "").replace("»", "")
+    assert unmarked.endswith(f"analysis<|message|>Hm.\n\nWait.{NEXT}{turns}")
 
 
 def test_reasoning_effort(harmony):
@@ -132,10 +131,14 @@ def test_reasoning_effort(harmony):
 
 def test_the_plain_text_splits_as_the_labelled_one_does(harmony):
     def split(stream, splitter, tokens):
-        found = [splitter.push(text) for text in (*map(stream.push, tokens), stream.finish())]
-        return ["".join(part).strip() for part in zip(*found, splitter.finish(), strict=True)]
+        pieces = [stream.push(token) for token in tokens]
+        pieces.append(stream.finish())
+        results = [splitter.push(piece) for piece in pieces]
+        results.append(splitter.finish())
+        return ["".join(part).strip() for part in zip(*results, strict=True)]
 
-    rng, tokenizer = random.Random(0), harmony.tokenizer
+    rng = random.Random(0)
+    tokenizer = harmony.tokenizer
     for _ in range(200):
         bodies = [
             "".join(rng.choices(["a", " ", "\n", "🦙", "<|", "final"], k=3))
@@ -143,9 +146,11 @@ def test_the_plain_text_splits_as_the_labelled_one_does(harmony):
         ]
         thoughts = rng.randint(0, len(bodies))
         channels = ["analysis"] * thoughts + ["final"] * (len(bodies) - thoughts)
-        tokens = tokenizer.encode(
-            NEXT.join(map("<|channel|>{}<|message|>{}".format, channels, bodies))
-        )
+        messages = [
+            f"<|channel|>{channel}<|message|>{body}"
+            for channel, body in zip(channels, bodies, strict=True)
+        ]
+        tokens = tokenizer.encode(NEXT.join(messages))
         expected = ["\n\n".join(part).strip() for part in (bodies[:thoughts], bodies[thoughts:])]
         assert split(HarmonyStream(tokenizer), HarmonySplitter(), tokens) == expected
         assert split(TaggedHarmonyStream(tokenizer), ReasoningSplitter(""), tokens) == expected

@@ -1,3 +1,5 @@
+"""These tests check the parser of tool calls that are JSON objects (Hermes, Llama, Granite)."""
+
 import json
 import random
 
@@ -5,7 +7,7 @@ import pytest
 
 from ntx_gds.protocol.tools import formats
 from ntx_gds.protocol.tools.json_parser import JsonCallParser
-from tests.support.chat_models import calls_of, parsed_by, tool
+from tests.support.chat_models import calls_of, cut_at, parse_pieces, tool
 
 TOOLS = [tool("f", {"type": "object"}), tool("g")]
 TRICKY = {"a": '}"</tool_call>\\', "b": {"c": ["天气"]}}
@@ -59,11 +61,9 @@ BOTH = [("f", TRICKY), ("g", {})]
 )
 def test_calls_are_parsed(family, name, text, content, calls):
     choice = family(name).says(text, tools=TOOLS)
-    assert (choice["message"]["content"], calls_of(choice), choice["finish_reason"]) == (
-        content,
-        calls,
-        "tool_calls",
-    )
+    assert choice["message"]["content"] == content
+    assert calls_of(choice) == calls
+    assert choice["finish_reason"] == "tool_calls"
     assert len({call["id"] for call in choice["message"]["tool_calls"]}) == len(calls)
 
 
@@ -82,11 +82,9 @@ def test_calls_are_parsed(family, name, text, content, calls):
 )
 def test_what_is_no_call_stays_content(family, name, text):
     choice = family(name).says(text, tools=TOOLS)
-    assert (choice["message"]["content"], calls_of(choice), choice["finish_reason"]) == (
-        text,
-        [],
-        "stop",
-    )
+    assert choice["message"]["content"] == text
+    assert calls_of(choice) == []
+    assert choice["finish_reason"] == "stop"
 
 
 def test_without_tools_nothing_is_parsed_and_control_tokens_stay_hidden(family):
@@ -101,14 +99,15 @@ def test_a_call_that_is_cut_off_ends_with_length(family):
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"A":"BCD'}
 
 
-def parse(style, pieces):
-    return parsed_by(JsonCallParser(style, {"f", "g"} if style.marker_optional else ()), pieces)
+def parse(tool_format, pieces):
+    unmarked_names = {"f", "g"} if tool_format.marker_optional else set()
+    return parse_pieces(JsonCallParser(tool_format, unmarked_names), pieces)
 
 
-@pytest.mark.parametrize("style", [formats.HERMES, formats.LLAMA, formats.GRANITE])
-def test_the_result_does_not_depend_on_where_the_text_is_cut(style):
+@pytest.mark.parametrize("tool_format", [formats.HERMES, formats.LLAMA, formats.GRANITE])
+def test_the_result_does_not_depend_on_where_the_text_is_cut(tool_format):
     words = [
-        *style.markers * 3,
+        *tool_format.markers * 3,
         "</tool_call>",
         F,
         G,
@@ -118,13 +117,15 @@ def test_the_result_does_not_depend_on_where_the_text_is_cut(style):
         '{"name": "g"}',
         *'[]{}",;\\ \n<a',
     ]
-    rng, with_calls = random.Random(0), 0
+    rng = random.Random(0)
+    with_calls = 0
     for _ in range(3000):
         text = "".join(rng.choices(words, k=rng.randint(1, 9)))
-        cuts = sorted(rng.choices(range(len(text)), k=4))
-        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        content, calls = parse(style, [text])
-        assert parse(style, text) == parse(style, pieces) == (content, calls)
+        pieces = cut_at(text, rng.choices(range(len(text)), k=4))
+        content, calls = parse(tool_format, [text])
+        assert parse(tool_format, pieces) == (content, calls)
+        assert parse(tool_format, list(text)) == (content, calls)
         assert calls or content == text
-        with_calls += bool(calls)
+        if calls:
+            with_calls += 1
     assert with_calls > 200

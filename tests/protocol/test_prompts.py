@@ -1,4 +1,4 @@
-"""What the model is shown."""
+"""These tests check the prompts that chat requests are rendered into."""
 
 import json
 import os
@@ -27,8 +27,8 @@ def turns(*pairs):
 
 def history(*arguments, content=None):
     calls = [
-        {"id": "c", "type": "function", "function": {"name": "weather", "arguments": each}}
-        for each in arguments
+        {"id": "c", "type": "function", "function": {"name": "weather", "arguments": value}}
+        for value in arguments
     ]
     answer = {"role": "assistant", "content": content, "tool_calls": calls}
     return [*user(), answer, {"role": "tool", "tool_call_id": "c", "content": "Rain"}]
@@ -36,20 +36,19 @@ def history(*arguments, content=None):
 
 def test_system_and_developer_messages_are_merged(plain):
     given = turns(("system", "a"), ("developer", "b"), ("user", "c"), ("developer", "d"))
-    assert plain.prompt(messages=given) == plain.prompt(
-        messages=turns(("system", "a\n\nb"), ("user", "c"), ("system", "d"))
-    )
+    merged = turns(("system", "a\n\nb"), ("user", "c"), ("system", "d"))
+    assert plain.prompt(messages=given) == plain.prompt(messages=merged)
     assert plain.prompt(messages=given).count("system") == 2
 
 
 @pytest.mark.parametrize("late", ["", "{{ raise_exception('late') }}"])
 def test_a_late_system_message_moves_up_if_the_template_would_lose_it(templated, late):
-    loop = "{% for m in messages %}{% if loop.first or m.role != 'system' %}[{{ m.content }}]{% else %}"
-    model = templated(loop + late + "{% endif %}{% endfor %}")
-    assert (
-        model.prompt(messages=turns(("system", "a"), ("user", "b"), ("system", "c")))
-        == "[a\n\nc][b]"
+    model = templated(
+        "{% for m in messages %}{% if loop.first or m.role != 'system' %}[{{ m.content }}]"
+        "{% else %}" + late + "{% endif %}{% endfor %}"
     )
+    messages = turns(("system", "a"), ("user", "b"), ("system", "c"))
+    assert model.prompt(messages=messages) == "[a\n\nc][b]"
 
 
 def test_text_parts_are_lines(plain):
@@ -59,7 +58,8 @@ def test_text_parts_are_lines(plain):
 
 def test_arguments_reach_the_template_as_a_mapping_and_descriptions_unchanged(family):
     prompt = family("hermes").prompt(messages=history('{"city":"Oslo"}', ""), tools=[WEATHER])
-    assert '"arguments": {"city": "Oslo"}}' in prompt and '"arguments": {}}' in prompt
+    assert '"arguments": {"city": "Oslo"}}' in prompt
+    assert '"arguments": {}}' in prompt
     assert json.dumps([WEATHER], ensure_ascii=False) in prompt
 
 
@@ -67,9 +67,8 @@ def test_earlier_calls_reach_templates_that_take_one_or_none(family):
     messages = history('{"n": 1}', '{"n": 2}')
     assert family("llama").prompt(messages=messages).count('"name": "weather"') == 2
     calls = json.dumps([{"name": "weather", "arguments": {"n": n}} for n in (1, 2)])
-    assert f"assistant:«<|tool_call|>»{calls}«<|im_end|>»" in family("granite").prompt(
-        messages=messages
-    )
+    prompt = family("granite").prompt(messages=messages)
+    assert f"assistant:«<|tool_call|>»{calls}«<|im_end|>»" in prompt
 
 
 def test_tool_choice_none_hides_the_tools(family):
@@ -78,7 +77,8 @@ def test_tool_choice_none_hides_the_tools(family):
 
 def test_the_tool_use_template_serves_requests_with_tools(templated):
     model = templated(CHATML, **{"tokenizer.chat_template.tool_use": "T" + HERMES})
-    assert model.prompt(tools=[WEATHER]).startswith("T«") and model.prompt().startswith("«")
+    assert model.prompt(tools=[WEATHER]).startswith("T«")
+    assert model.prompt().startswith("«")
 
 
 @pytest.mark.parametrize(
@@ -116,18 +116,19 @@ def test_threads_share_a_responder(family):
             messages=user(f"#{number}#"), tools=[tool(f"f{number % 5}")], tool_choice="required"
         )
 
-    family("hermes")
+    family("hermes")  # This writes the model before the threads can race to do so.
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(prompt, range(60))) == list(map(prompt, range(60)))
 
 
-GRANITE_3, GRANITE_4 = "ibm-granite/granite-3.1-1b-a400m-instruct", "ibm-granite/granite-4.0-350m"
+GRANITE_3 = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 SMOLLM_3 = "HuggingFaceTB/SmolLM3-3B"
 
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    """A published tokenizer and template, in transformers and on a model that is never run."""
+    """Loads a published tokenizer and template, into a tiny model and into transformers."""
 
     @cache
     def load(name):
@@ -136,14 +137,14 @@ def published(tmp_path_factory):
                 snapshot_download(name, allow_patterns=["*token*.json", "config.json", "*.jinja"])
             )
         except OSError as error:
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
-                f"{name} cannot be downloaded: {error}"
-            )
+            message = f"{name} cannot be downloaded: {error}"
+            if os.environ.get("CI") == "true":
+                pytest.fail(message)
+            pytest.skip(message)
         oracle = AutoTokenizer.from_pretrained(folder)
         keys = vocab_metadata(folder, len(oracle))
-        return Model(
-            write_tiny(tmp_path_factory.mktemp("published") / "m.gguf", layers=1, metadata=keys)
-        ), oracle
+        path = write_tiny(tmp_path_factory.mktemp("published") / "m.gguf", layers=1, metadata=keys)
+        return Model(path), oracle
 
     return load
 
@@ -156,11 +157,11 @@ def test_published_templates_give_the_tokens_of_transformers(published, name):
         (turns(("system", "Be brief."), ("user", "Hi")), {"enable_thinking": False}),
     ]
     for messages, variables in cases:
-        exchange = model.accept(messages=messages, tools=[WEATHER], chat_template_kwargs=variables)
+        builder = model.accept(messages=messages, tools=[WEATHER], chat_template_kwargs=variables)
         expected = oracle.apply_chat_template(
             messages, [WEATHER], add_generation_prompt=True, **variables
         )
-        assert exchange.generations[0].token_ids == expected["input_ids"]
+        assert builder.generations[0].token_ids == expected["input_ids"]
 
 
 def test_a_published_template_writes_earlier_calls_as_in_transformers(published):
@@ -168,8 +169,8 @@ def test_a_published_template_writes_earlier_calls_as_in_transformers(published)
     expected = oracle.apply_chat_template(
         history({"city": "東京"}), [WEATHER], add_generation_prompt=True
     )
-    exchange = model.accept(messages=history(json.dumps({"city": "東京"})), tools=[WEATHER])
-    assert exchange.generations[0].token_ids == expected["input_ids"]
+    builder = model.accept(messages=history(json.dumps({"city": "東京"})), tools=[WEATHER])
+    assert builder.generations[0].token_ids == expected["input_ids"]
 
 
 @pytest.mark.parametrize("name", [GRANITE_3, GRANITE_4, SMOLLM_3])

@@ -1,3 +1,5 @@
+"""These tests check how reasoning is split from an answer's content."""
+
 import random
 import re
 
@@ -31,18 +33,21 @@ def test_streamed_equals_a_regular_expression_on_the_whole(prompt):
 
 def test_text_is_not_held_longer_than_needed():
     splitter = ReasoningSplitter("")
-    pieces = ["<think>", "\nHm", " <", "b", "</think>", "\n\nYes", " <"]
-    assert [splitter.push(piece) for piece in pieces] == [
-        *[("", ""), ("Hm", ""), ("", ""), (" <b", "")],
-        *[("", ""), ("", "Yes"), ("", " <")],
-    ]
+    assert splitter.push("<think>") == ("", "")
+    assert splitter.push("\nHm") == ("Hm", "")
+    assert splitter.push(" <") == ("", "")
+    assert splitter.push("b") == (" <b", "")
+    assert splitter.push("</think>") == ("", "")
+    assert splitter.push("\n\nYes") == ("", "Yes")
+    assert splitter.push(" <") == ("", " <")
 
 
 @pytest.mark.parametrize("name", ["thinking", "spelled", "hidden"])
 @pytest.mark.parametrize(("start", "body"), [("<think>\n", {}), ("", OPENED)])
 def test_reasoning_content(family, name, start, body):
     message = family(name).says(f"{start}Hm.\n</think>\n\nYes.", **body)["message"]
-    assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes.")
+    assert message["reasoning_content"] == "Hm."
+    assert message["content"] == "Yes."
 
 
 def test_a_call_inside_the_reasoning_is_no_call(family):
@@ -51,4 +56,5 @@ def test_a_call_inside_the_reasoning_is_no_call(family):
         choice = family("thinking").says(
             f"<think>{call}</think>\n\n{call}", tools=[tool("f", strict=strict)]
         )
-        assert (choice["message"]["reasoning_content"], calls_of(choice)) == (call, [("f", {})])
+        assert choice["message"]["reasoning_content"] == call
+        assert calls_of(choice) == [("f", {})]

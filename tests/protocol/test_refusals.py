@@ -1,3 +1,5 @@
+"""These tests check that a bad request is refused with a message that names the fault."""
+
 import copy
 import json
 import random
@@ -12,7 +14,7 @@ from tests.support.chat_models import tool, user, with_schema
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
-def called(arguments):
+def with_past_call(arguments):
     return [
         *user(),
         {
@@ -45,12 +47,12 @@ def refusal(model, **body):
         ({"messages": user([IMAGE])}, "messages[0].content", "'image_url'"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content", "without a string"),
         (
-            {"messages": called("{bad")},
+            {"messages": with_past_call("{bad")},
             "messages[1].tool_calls[0].function.arguments",
             "not valid JSON",
         ),
         (
-            {"messages": called("[1]")},
+            {"messages": with_past_call("[1]")},
             "messages[1].tool_calls[0].function.arguments",
             "JSON object",
         ),
@@ -115,8 +117,10 @@ def refusal(model, **body):
 )
 def test_a_refusal_names_the_field_and_the_cause(family, body, param, words):
     error = refusal(family("hermes"), **body)
-    assert (error["type"], error["param"]) == ("invalid_request_error", param)
-    assert words in error["message"] and len(error["message"]) < 400
+    assert error["type"] == "invalid_request_error"
+    assert error["param"] == param
+    assert words in error["message"]
+    assert len(error["message"]) < 400
 
 
 def test_a_long_prompt_has_the_code_that_clients_look_for(plain):
@@ -150,7 +154,7 @@ def test_fields_that_ask_for_nothing_are_ignored(plain):
 
 def test_what_the_template_cannot_do(plain, templated, tmp_path):
     assert "Hermes" in refusal(plain, tools=[tool("f")])["message"]
-    assert "would drop" in refusal(plain, messages=called("{}"))["message"]
+    assert "would drop" in refusal(plain, messages=with_past_call("{}"))["message"]
     for source, cause in [
         (None, "missing"),
         ("chatml", "never reads"),
@@ -158,7 +162,9 @@ def test_what_the_template_cannot_do(plain, templated, tmp_path):
     ]:
         model = templated(source)
         message = refusal(model)["message"]
-        assert cause in message and "--raw" not in message and str(tmp_path) not in message
+        assert cause in message
+        assert "--raw" not in message
+        assert str(tmp_path) not in message
         assert model.prompt(prompt="still") == "still"
 
 
@@ -208,7 +214,7 @@ _COMMON = dict.fromkeys(
 }
 _CHAT = {
     "messages": [
-        *called("{}"),
+        *with_past_call("{}"),
         {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "a"}]},
     ],
     "tools": [tool("f", _SCHEMA, description="d", strict=True)],
@@ -218,7 +224,7 @@ _CHAT = {
     },
     "chat_template_kwargs": {"opened": True},
 }
-_ODD = [
+_ODD_VALUES = [
     None,
     True,
     -1,
@@ -238,26 +244,31 @@ _ODD = [
 ]
 
 
-def _places(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+def _locations(value):
+    """Yields the container and the key of every value, at any depth."""
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
         yield value, key
         if isinstance(item, dict | list):
-            yield from _places(item)
+            yield from _locations(item)
 
 
 @pytest.mark.parametrize(
     ("url", "fields"), [(CHAT_URL, _CHAT), (COMPLETIONS_URL, {"prompt": [[1, 2]], "logprobs": 1})]
 )
 def test_an_odd_value_anywhere_is_accepted_or_refused_but_never_crashes(family, url, fields):
-    rng, statuses = random.Random(0), set()
+    rng = random.Random(0)
+    statuses = set()
     for _ in range(1500):
         body = json.loads(json.dumps(_COMMON | fields))
-        holder, key = rng.choice(list(_places(body)))
-        holder[key] = copy.deepcopy(rng.choice(_ODD))
+        container, key = rng.choice(list(_locations(body)))
+        container[key] = copy.deepcopy(rng.choice(_ODD_VALUES))
         try:
-            reply, status = family("thinking").responder.accept(url, body).chunks(), 200
+            reply = family("thinking").responder.accept(url, body).chunks()
+            status = 200
         except RequestError as error:
-            reply, status = error.body(), error.status
+            reply = error.body()
+            status = error.status
         json.dumps(reply, ensure_ascii=False, allow_nan=False).encode()
         statuses.add(status)
     assert statuses == {200, 400}

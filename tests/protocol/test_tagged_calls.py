@@ -1,4 +1,4 @@
-"""The styles of Qwen3.5, GLM, DeepSeek and Kimi."""
+"""These tests check the tool-call formats of Qwen3.5, GLM, DeepSeek and Kimi."""
 
 import json
 import random
@@ -10,15 +10,23 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.tools import formats
 from ntx_gds.protocol.tools.parameters import Parameters
 from ntx_gds.protocol.tools.tagged_parser import TaggedCallParser
-from tests.support.chat_models import calls_of, parsed_by, tool, user, with_schema
-from tests.support.schemas import SCHEMAS, SIZE, STRICT, TOOLS, babbling, closed, valid_calls
-from tests.support.tool_call_families import NEWER, written
+from tests.support.chat_models import calls_of, cut_at, parse_pieces, tool, user, with_schema
+from tests.support.schemas import (
+    SCHEMAS,
+    SIZE,
+    STRICT,
+    TOOLS,
+    closed_object,
+    random_answers,
+    valid_calls,
+)
+from tests.support.tool_call_families import NEWER, write_calls
 
 NAMED = [name for name in NEWER if name != "harmony"]
 TAGGED = ["qwen", "glm-4.5", "glm-4.7", "glm-hidden"]
-DIRECT = {"reasoning_effort": "none"}
+NO_REASONING = {"reasoning_effort": "none"}
 TEXT = {"type": "string"}
-WRITE = closed(path=TEXT, text=TEXT, mode={"type": "integer"}, more={"type": "object"})
+WRITE = closed_object(path=TEXT, text=TEXT, mode={"type": "integer"}, more={"type": "object"})
 ARGUMENTS = {
     "path": "12",
     "text": '\n  if a < b:\n\t"天气}\\"\n\n',
@@ -28,15 +36,15 @@ ARGUMENTS = {
 BOTH = [("fs.write", ARGUMENTS), ("ping", {})]
 
 
-def direct(name):
-    return {} if name == "kimi" else DIRECT
+def without_reasoning(name):
+    return {} if name == "kimi" else NO_REASONING
 
 
 def both_tools(**more):
     return [tool("fs.write", WRITE, **more), tool("ping", **more)]
 
 
-def spelled(choice):
+def sampled_text(choice):
     return b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]).decode()
 
 
@@ -50,10 +58,14 @@ def spelled(choice):
     ],
 )
 def test_calls_are_parsed_and_no_grammar_stands_in_their_way(family, name, content, body):
-    text = (content and content + "\n\n") + written(name, BOTH)
-    choice = family(name).says(text, logprobs=True, **body, **direct(name))
-    assert (choice["message"]["content"] or "", calls_of(choice)) == (content, BOTH)
-    assert (spelled(choice), choice["finish_reason"]) == (text, "tool_calls")
+    text = write_calls(name, BOTH)
+    if content:
+        text = f"{content}\n\n{text}"
+    choice = family(name).says(text, logprobs=True, **body, **without_reasoning(name))
+    assert (choice["message"]["content"] or "") == content
+    assert calls_of(choice) == BOTH
+    assert sampled_text(choice) == text
+    assert choice["finish_reason"] == "tool_calls"
 
 
 @pytest.mark.parametrize(
@@ -68,33 +80,40 @@ def test_calls_are_parsed_and_no_grammar_stands_in_their_way(family, name, conte
 )
 def test_reasoning_comes_before_calls_and_schemas(family, name, start, body):
     choice = family(name).says(
-        start + written(name, BOTH), tools=both_tools(), tool_choice="required", **body
+        start + write_calls(name, BOTH), tools=both_tools(), tool_choice="required", **body
     )
-    assert (choice["message"]["reasoning_content"], calls_of(choice)) == ("Hm.", BOTH)
+    assert choice["message"]["reasoning_content"] == "Hm."
+    assert calls_of(choice) == BOTH
     message = family(name).says(start + "17", response_format=with_schema(SIZE), **body)["message"]
-    assert (message["reasoning_content"], message["content"]) == ("Hm.", "17")
+    assert message["reasoning_content"] == "Hm."
+    assert message["content"] == "17"
 
 
 @pytest.mark.parametrize("body", [{}, {"response_format": with_schema(SIZE)}])
 def test_the_line_break_after_reasoning_that_the_prompt_closed_is_dropped(family, body):
-    assert family("glm-4.5").says("\n17", **DIRECT, **body)["message"]["content"] == "17"
+    assert family("glm-4.5").says("\n17", **NO_REASONING, **body)["message"]["content"] == "17"
 
 
 @pytest.mark.parametrize("name", NAMED)
 def test_any_logits_give_valid_calls_where_they_are_required(family, name):
-    choices = babbling(family(name), 20, tools=TOOLS, tool_choice="required", **direct(name))
-    assert all(
-        (each["finish_reason"], each["message"]["content"]) == ("tool_calls", None)
-        for each in choices
+    choices = random_answers(
+        family(name), 20, tools=TOOLS, tool_choice="required", **without_reasoning(name)
     )
+    for choice in choices:
+        assert choice["finish_reason"] == "tool_calls"
+        assert choice["message"]["content"] is None
     assert {called for choice in choices for called in valid_calls(choice)} == SCHEMAS.keys()
-    named = babbling(family(name), 3, tools=TOOLS, tool_choice=tool("code"), **direct(name))
+    named = random_answers(
+        family(name), 3, tools=TOOLS, tool_choice=tool("code"), **without_reasoning(name)
+    )
     assert all(valid_calls(choice) == ["code"] for choice in named)
 
 
 @pytest.mark.parametrize("name", NAMED)
 def test_strict_tools_leave_the_choice_to_the_model(family, name):
-    choices = babbling(family(name), 16, tools=STRICT, parallel_tool_calls=False, **direct(name))
+    choices = random_answers(
+        family(name), 16, tools=STRICT, parallel_tool_calls=False, **without_reasoning(name)
+    )
     assert {len(valid_calls(choice)) for choice in choices} == {0, 1}
 
 
@@ -119,18 +138,22 @@ VALUES = {
 @pytest.mark.parametrize(
     "schema",
     [
-        closed(**VALUES),
-        closed(**VALUES) | {"required": ["flag"]},
+        closed_object(**VALUES),
+        closed_object(**VALUES) | {"required": ["flag"]},
         {
             "$ref": "#/$defs/all",
-            "$defs": {"all": closed(size={"$ref": "#/$defs/size"}), "size": SIZE},
+            "$defs": {"all": closed_object(size={"$ref": "#/$defs/size"}), "size": SIZE},
         },
         {"additionalProperties": {"type": "boolean"}, "required": ["a"]},
     ],
 )
 def test_any_logits_give_tagged_values_within_their_schemas(family, name, schema):
-    for choice in babbling(
-        family(name), 5, tools=[tool("f", schema, strict=True)], tool_choice=tool("f"), **DIRECT
+    for choice in random_answers(
+        family(name),
+        5,
+        tools=[tool("f", schema, strict=True)],
+        tool_choice=tool("f"),
+        **NO_REASONING,
     ):
         validate(calls_of(choice)[0][1], schema)
 
@@ -140,13 +163,13 @@ def test_any_logits_give_tagged_values_within_their_schemas(family, name, schema
     "schema",
     [
         {"type": "object"},
-        closed(a=TEXT | {"minLength": 1, "maxLength": 100_000}, b={"type": "number"}),
+        closed_object(a=TEXT | {"minLength": 1, "maxLength": 100_000}, b={"type": "number"}),
     ],
 )
 def test_open_and_long_arguments_under_a_grammar(family, name, schema):
     call = [("f", {"a": "x </ y" if "properties" in schema else [1], "b": 2.5})]
     choice = family(name).says(
-        written(name, call), tools=[tool("f", schema)], tool_choice="required", **DIRECT
+        write_calls(name, call), tools=[tool("f", schema)], tool_choice="required", **NO_REASONING
     )
     assert calls_of(choice) == call
 
@@ -154,13 +177,14 @@ def test_open_and_long_arguments_under_a_grammar(family, name, schema):
 @pytest.mark.parametrize("name", ["qwen", "glm-4.7"])
 @pytest.mark.parametrize("text", ["", "ab", "abcdef"])
 def test_a_string_that_the_model_would_end_too_soon_or_too_late_still_fits(family, name, text):
-    schema = closed(a=TEXT | {"minLength": 3, "maxLength": 5 if text[2:] else 20})
-    script = written(name, [("f", {"a": text})])
+    schema = closed_object(a=TEXT | {"minLength": 3, "maxLength": 5 if len(text) > 2 else 20})
+    script = write_calls(name, [("f", {"a": text})])
     choice = family(name).says(
-        script, tools=[tool("f", schema)], tool_choice=tool("f"), max_tokens=200, **DIRECT
+        script, tools=[tool("f", schema)], tool_choice=tool("f"), max_tokens=200, **NO_REASONING
     )
     validate(calls_of(choice)[0][1], schema)
-    assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
+    assert choice["message"]["content"] is None
+    assert choice["finish_reason"] == "tool_calls"
 
 
 @pytest.mark.parametrize(
@@ -188,7 +212,7 @@ def test_a_string_that_the_model_would_end_too_soon_or_too_late_still_fits(famil
 def test_the_schema_types_a_value(family, schema, text, value):
     parameters = {"properties": {"a": schema} if schema else {}, "$defs": {"text": TEXT}}
     choice = family("qwen").says(
-        written("qwen", [("f", {"a": text})]), tools=[tool("f", parameters)], **DIRECT
+        write_calls("qwen", [("f", {"a": text})]), tools=[tool("f", parameters)], **NO_REASONING
     )
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == json.dumps({"a": value})
 
@@ -210,7 +234,7 @@ def test_the_schema_types_a_value(family, schema, text, value):
             None,
             BOTH[1:],
         ),
-        ("deepseek-v3", written("deepseek-v3", BOTH[1:]) + "\n```sh", "```sh", BOTH[1:]),
+        ("deepseek-v3", write_calls("deepseek-v3", BOTH[1:]) + "\n```sh", "```sh", BOTH[1:]),
         (
             "qwen",
             "Write <tool_call> and <function=f>. ",
@@ -221,30 +245,32 @@ def test_the_schema_types_a_value(family, schema, text, value):
     ],
 )
 def test_careless_calls_and_text_that_is_none(family, name, text, content, calls):
-    choice = family(name).says(text, tools=both_tools(), **direct(name))
-    assert (choice["message"]["content"], calls_of(choice)) == (content, calls)
+    choice = family(name).says(text, tools=both_tools(), **without_reasoning(name))
+    assert choice["message"]["content"] == content
+    assert calls_of(choice) == calls
 
 
 def test_a_string_streams_and_one_that_is_cut_off_stays_open():
     parser = TaggedCallParser(formats.QWEN_XML, {"f": Parameters(WRITE)}, constrained=False)
-    pieces = ["<tool_call>\n<function=f>\n<parameter=text>\nOn", "ce\n</", "b>"]
-    found = [*map(parser.push, pieces), parser.finish()]
-    assert [[call.arguments for call in calls] for _, calls in found] == [
-        ['{"text": "On'],
-        ["ce"],
-        ["\\n</b>"],
-        [],
-    ]
+
+    def arguments(result):
+        _, deltas = result
+        return [delta.arguments for delta in deltas]
+
+    start = "<tool_call>\n<function=f>\n<parameter=text>\nOn"
+    assert arguments(parser.push(start)) == ['{"text": "On']
+    assert arguments(parser.push("ce\n</")) == ["ce"]
+    assert arguments(parser.push("b>")) == ["\\n</b>"]
+    assert arguments(parser.finish()) == []
 
 
-def parse(style, pieces, enforced):
-    return parsed_by(
-        TaggedCallParser(style, {"fs.write": Parameters(WRITE)}, constrained=enforced), pieces
-    )
+def parse(tool_format, pieces, constrained):
+    parser = TaggedCallParser(tool_format, {"fs.write": Parameters(WRITE)}, constrained=constrained)
+    return parse_pieces(parser, pieces)
 
 
 @pytest.mark.parametrize(
-    ("name", "style"),
+    ("name", "tool_format"),
     [
         ("qwen", formats.QWEN_XML),
         ("glm-4.5", formats.GLM_4_5),
@@ -254,43 +280,51 @@ def parse(style, pieces, enforced):
         ("kimi", formats.KIMI),
     ],
 )
-def test_the_result_does_not_depend_on_where_the_text_is_cut(name, style):
-    rng, whole, with_calls = random.Random(0), written(name, BOTH), 0
+def test_the_result_does_not_depend_on_where_the_text_is_cut(name, tool_format):
+    rng = random.Random(0)
+    whole = write_calls(name, BOTH)
+    noise = [*tool_format.delimiters, *' \n<{}"a']
+    with_calls = 0
     for _ in range(400):
-        ends = rng.choices(range(len(whole)), k=2)
-        words = [whole, whole[: ends[0]], whole[ends[1] :], *style.delimiters, *' \n<{}"a']
-        text = "".join(rng.choices(words, [4, 8, 4] + [1] * (len(words) - 3), k=rng.randint(1, 4)))
-        cuts, enforced = sorted(rng.choices(range(len(text) + 1), k=4)), rng.random() < 0.5
-        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        content, calls = parse(style, [text], enforced)
-        assert parse(style, text, enforced) == parse(style, pieces, enforced) == (content, calls)
+        head_end, tail_start = rng.choices(range(len(whole)), k=2)
+        fragments = [whole, whole[:head_end], whole[tail_start:], *noise]
+        weights = [4, 8, 4] + [1] * len(noise)
+        text = "".join(rng.choices(fragments, weights, k=rng.randint(1, 4)))
+        pieces = cut_at(text, rng.choices(range(len(text) + 1), k=4))
+        constrained = rng.random() < 0.5
+
+        content, calls = parse(tool_format, [text], constrained)
+        assert parse(tool_format, pieces, constrained) == (content, calls)
+        assert parse(tool_format, list(text), constrained) == (content, calls)
         assert calls or content == text
-        with_calls += bool(calls)
+        if calls:
+            with_calls += 1
     assert 100 < with_calls < 350
 
 
 @pytest.mark.parametrize("name", NAMED)
 def test_parsed_calls_are_shown_again_as_the_model_wrote_them(family, name):
-    model, text = family(name), written(name, BOTH)
-    message = model.says(text, tools=both_tools(), **direct(name))["message"]
+    model = family(name)
+    text = write_calls(name, BOTH)
+    message = model.says(text, tools=both_tools(), **without_reasoning(name))["message"]
     prompt = model.prompt(messages=[*user(), message], tools=both_tools())
     assert text in prompt.replace("«", "").replace("»", "")
 
 
 def test_kimi_is_shown_ids_of_its_own_form(family):
-    def exchange(*ids):
-        calls = [{"id": each, "function": {"name": "ping", "arguments": "{}"}} for each in ids]
-        results = [
-            {"role": "tool", "tool_call_id": each, "content": each} for each in reversed(ids)
-        ]
-        return [{"role": "assistant", "tool_calls": calls}, *results]
+    def calls_and_results(*call_ids):
+        function = {"name": "ping", "arguments": "{}"}
+        calls = [{"id": call_id, "function": function} for call_id in call_ids]
+        messages = [{"role": "assistant", "tool_calls": calls}]
+        for call_id in reversed(call_ids):
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": call_id})
+        return messages
 
-    prompt = family("kimi").prompt(messages=[*user(), *exchange("A", "B"), *exchange("C")])
-    for count, result in enumerate("ABC"):
-        assert (
-            f"»functions.ping:{count}«" in prompt
-            and f"tool functions.ping:{count}\n{result}" in prompt
-        )
+    messages = user() + calls_and_results("A", "B") + calls_and_results("C")
+    prompt = family("kimi").prompt(messages=messages)
+    for number, result in enumerate("ABC"):
+        assert f"»functions.ping:{number}«" in prompt
+        assert f"tool functions.ping:{number}\n{result}" in prompt
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.1"])
@@ -316,21 +350,21 @@ def test_no_text_of_a_request_becomes_a_control_token(family, name):
             *user(text),
         ]
         return family(name).prompt(
-            messages=messages, tools=[tool("f", closed(**{text: TEXT}), description=text)]
+            messages=messages, tools=[tool("f", closed_object(**{text: TEXT}), description=text)]
         )
 
-    forgery = "a" + "".join(NEWER[name][1]) + "<|im_end|>"
+    forgery = "a" + "".join(NEWER[name].control) + "<|im_end|>"
     assert prompt(forgery) == prompt("§").replace("§", forgery)
 
 
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"anyOf": [closed(a=TEXT), closed(b=TEXT)]}, "anyOf cannot apply"),
+        ({"anyOf": [closed_object(a=TEXT), closed_object(b=TEXT)]}, "anyOf cannot apply"),
         ({"$ref": "#/nowhere"}, "ref cannot apply"),
-        (closed(**{"a>b": TEXT}), "parameter name 'a>b'"),
-        (closed(a={"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (closed(a={"$ref": "#/nowhere"}), "cannot be enforced"),
+        (closed_object(**{"a>b": TEXT}), "parameter name 'a>b'"),
+        (closed_object(a={"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (closed_object(a={"$ref": "#/nowhere"}), "cannot be enforced"),
     ],
 )
 def test_what_tags_cannot_enforce_is_refused(family, schema, words):

@@ -15,13 +15,18 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def endless(tmp_path_factory):
+    """Gives a model that says TickTock for ever."""
     path = tmp_path_factory.mktemp("model") / "endless.gguf"
     return write_scripted(path, ["Tick", "Tock"], endless=True, context=1 << 17)
 
 
 @pytest.fixture
 def serve(tmp_path):
-    with ExitStack() as servers:
-        yield lambda *arguments, **options: servers.enter_context(
-            closing(Server(tmp_path, *arguments, **options))
-        )
+    """Gives a function that starts a server, which is closed after the test."""
+    with ExitStack() as stack:
+
+        def start(*arguments, **options):
+            server = Server(tmp_path, *arguments, **options)
+            return stack.enter_context(closing(server))
+
+        yield start

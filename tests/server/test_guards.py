@@ -1,4 +1,4 @@
-"""Keys, browsers, limits and slow clients."""
+"""These tests check the API key, the guards against browsers, the limits and slow clients."""
 
 import json
 import socket
@@ -9,7 +9,7 @@ import pytest
 
 from ntx_gds.server.limits import MAX_BODY_BYTES
 from tests.support.scripted import write_scripted
-from tests.support.server import CHAT, JSON, Server, user
+from tests.support.server import CHAT, JSON, Server, streamed_content, user
 
 BODY = json.dumps({"model": "any", "messages": user("Hi"), "max_tokens": 1})
 
@@ -25,10 +25,8 @@ def server(tmp_path_factory, endless):
 
 def test_a_key_guards_all_but_health(serve, endless):
     server = serve(endless, key="sesame")
-    assert (
-        server.chat("Hi", max_tokens=1).choices[0].message.content == "Tick"
-        and server.health()[0] == 200
-    )
+    assert server.chat("Hi", max_tokens=1).choices[0].message.content == "Tick"
+    assert server.health()[0] == 200
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="sesam").models.list()
     for method, path in (
@@ -39,12 +37,8 @@ def test_a_key_guards_all_but_health(serve, endless):
     ):
         for header in ("", "Bearer", "Basic sesame", "Bearer sesame1", "Bearer \xff"):
             assert server.request(method, path, BODY, JSON | {"authorization": header})[0] == 401
-    assert (
-        server.request(
-            "POST", CHAT, BODY, {"authorization": "bearer sesame", "host": "proxy.example"}
-        )[0]
-        == 200
-    )
+    headers = {"authorization": "bearer sesame", "host": "proxy.example"}
+    assert server.request("POST", CHAT, BODY, headers)[0] == 200
     assert "sesame" not in server.log
 
 
@@ -76,10 +70,10 @@ def test_a_key_guards_all_but_health(serve, endless):
     ids=range(15),
 )
 def test_statuses(server, method, path, body, headers, status):
-    got, text = server.request(method, path, body, headers)
-    assert got == status and (
-        status == 200 or set(json.loads(text)["error"]) == {"message", "type", "param", "code"}
-    )
+    actual_status, text = server.request(method, path, body, headers)
+    assert actual_status == status
+    if status != 200:
+        assert set(json.loads(text)["error"]) == {"message", "type", "param", "code"}
 
 
 def test_a_full_queue_gets_429_and_frees_as_clients_leave(server):
@@ -93,7 +87,7 @@ def test_a_full_queue_gets_429_and_frees_as_clients_leave(server):
     streams.append(server.chat("Hi", stream=True, max_tokens=2))
     server.release()
     for stream in streams:
-        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "TickTock"
+        assert streamed_content(stream) == "TickTock"
 
 
 def test_a_body_that_stalls_gets_408(serve, endless):
@@ -102,6 +96,7 @@ def test_a_body_that_stalls_gets_408(serve, endless):
 
 
 def unread_stream(server, **fields):
+    """Starts a stream on a connection with a tiny receive buffer, and reads none of it."""
     connection = server.connect()
     connection.sock = socket.socket()
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -123,18 +118,15 @@ def wordy(tmp_path_factory):
 
 def test_a_slow_reader_stalls_nobody_and_loses_nothing(serve, wordy):
     server = serve(wordy, limits={"STALL_S": 600})
-    with closing(
-        unread_stream(server, max_tokens=150, n=2)
-    ) as connection:  # 9 MB, more than the kernel buffers
+    # The stream has 9 MB, which is more than the kernel buffers.
+    with closing(unread_stream(server, max_tokens=150, n=2)) as connection:
         server.wait_for("ntx_generated_tokens_total", 300)
         assert server.chat("Hi", max_tokens=2).choices[0].message.content == "é" * 10_000
         server.wait_for("ntx_open_requests", 1)
-        events = [
-            json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")
-        ]
-    assert (
-        sum(len(event["choices"][0]["delta"].get("content", "")) for event in events) == 300 * 5000
-    )
+        lines = [line for line in connection.getresponse() if line.startswith(b"data: {")]
+    events = [json.loads(line.removeprefix(b"data: ")) for line in lines]
+    contents = [event["choices"][0]["delta"].get("content", "") for event in events]
+    assert len("".join(contents)) == 300 * 5000
 
 
 def test_a_client_that_stops_reading_is_dropped(serve, wordy):

@@ -1,4 +1,4 @@
-"""Starting, loading, long waits, dying and stopping."""
+"""These tests check how the server starts, loads, waits, fails and stops."""
 
 import json
 import signal
@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from tests.support.program import ROOT, ntx
-from tests.support.server import wait_until
+from tests.support.server import streamed_content, wait_until
 
 
 def test_requests_wait_while_the_model_loads(serve, endless, tmp_path):
@@ -20,24 +20,21 @@ def test_requests_wait_while_the_model_loads(serve, endless, tmp_path):
     server = serve(endless)
     wait_until((tmp_path / "load.held").exists)
     status, health = server.health()
-    assert (status, health["status"], health["stage"]) == (
-        503,
-        "loading",
-        "Loading",
-    ) and 0 < health["progress"] <= 1
-    assert [model.id for model in server.client.models.list()] == ["endless"] and server.metric(
-        "ntx_ready"
-    ) == 0
-    stream, whole = server.chat("Hi", stream=True, max_tokens=3), server.send("Hi", max_tokens=2)
+    assert status == 503
+    assert health["status"] == "loading"
+    assert health["stage"] == "Loading"
+    assert 0 < health["progress"] <= 1
+    assert [model.id for model in server.client.models.list()] == ["endless"]
+    assert server.metric("ntx_ready") == 0
+    stream = server.chat("Hi", stream=True, max_tokens=3)
+    whole = server.send("Hi", max_tokens=2)
     server.send("Leaves").close()
     server.wait_for("ntx_requests_total", 1, "499")
     (tmp_path / "load").unlink()
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "TickTockTick"
+    assert streamed_content(stream) == "TickTockTick"
     assert json.load(whole.getresponse())["choices"][0]["message"]["content"] == "TickTock"
-    assert (
-        server.health() == (200, {"status": "ok"})
-        and server.metric("ntx_generated_tokens_total") == 5
-    )
+    assert server.health() == (200, {"status": "ok"})
+    assert server.metric("ntx_generated_tokens_total") == 5
 
 
 def test_a_signal_during_loading_ends_it(serve, endless, tmp_path):
@@ -54,7 +51,8 @@ def test_a_long_wait_for_a_whole_answer_outlasts_the_clients_timeout(serve, endl
         answer = pool.submit(server.chat, "Hi", max_tokens=2)
         server.wait_for("ntx_open_requests", 2)
         response = connection.getresponse()
-        assert (response.status, response.read(5)) == (200, b"\n" * 5)
+        assert response.status == 200
+        assert response.read(5) == b"\n" * 5
         server.release()
         assert json.load(response)["choices"][0]["message"]["content"] == "TickTock"
         assert answer.result().choices[0].message.content == "TickTock"
@@ -72,9 +70,8 @@ def test_when_the_engine_dies_every_request_fails(serve, endless, tmp_path, hold
         server.wait_until_held()
         stream = server.chat("Hi", stream=True)
         if hold_status_s < 1:
-            assert (
-                server.send("Hi").getresponse().status == 200
-            )  # so the earlier one's status has gone too
+            # Once this request's status has been sent, so has that of the earlier one.
+            assert server.send("Hi").getresponse().status == 200
         (tmp_path / "crash").touch()
         server.release()
         assert isinstance(whole.exception(), raised)
@@ -82,13 +79,12 @@ def test_when_the_engine_dies_every_request_fails(serve, endless, tmp_path, hold
         list(stream)
     with pytest.raises(openai.InternalServerError):
         server.chat("Hi", stream=True)
-    assert server.health() == (503, {"status": "failed"}) and server.metric("ntx_ready") == 0
+    assert server.health() == (503, {"status": "failed"})
+    assert server.metric("ntx_ready") == 0
     server.process.terminate()
-    assert (
-        server.process.wait(60) == 1
-        and "Input/output error" in server.log
-        and "ASGI" not in server.log
-    )
+    assert server.process.wait(60) == 1
+    assert "Input/output error" in server.log
+    assert "ASGI" not in server.log
 
 
 def test_sigterm_drains(serve, endless):
@@ -99,7 +95,7 @@ def test_sigterm_drains(serve, endless):
     wait_until(lambda: "Stopping" in server.log)
     server.release()
     for stream in streams:
-        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "TickTock" * 25
+        assert streamed_content(stream) == "TickTock" * 25
     assert server.process.wait(60) == 0
 
 
@@ -125,7 +121,8 @@ def test_a_second_signal_does_not_wait(serve, endless):
 )
 def test_bad_options(tiny, arguments, said):
     result = ntx("serve", "-m", tiny, "--port", 0, *arguments, succeeds=False)
-    assert result.returncode == 1 and said in result.stderr.splitlines()[-1]
+    assert result.returncode == 1
+    assert said in result.stderr.splitlines()[-1]
 
 
 def test_another_address_without_a_key_gets_a_warning():
@@ -146,11 +143,21 @@ def test_a_port_in_use(tiny):
 
 
 def test_without_the_extra_help_works_and_serve_names_it():
-    hide = "import sys; sys.modules.update(fastapi=None, starlette=None, uvicorn=None, prometheus_client=None)"
-    command = [sys.executable, "-c", f"{hide}; from ntx_gds.cli.app import main; main()"]
-    helped, served = (
-        subprocess.run([*command, a], capture_output=True, text=True, cwd=ROOT)
-        for a in ("--help", "serve")
+    script = (
+        "import sys\n"
+        "sys.modules.update(fastapi=None, starlette=None, uvicorn=None, prometheus_client=None)\n"
+        "from ntx_gds.cli.app import main\n"
+        "main()"
     )
-    assert helped.returncode == 0 and "serve" in helped.stdout
-    assert served.returncode == 1 and "[serve]" in served.stderr and served.stderr.count("\n") == 1
+
+    def run(argument):
+        command = [sys.executable, "-c", script, argument]
+        return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+
+    helped = run("--help")
+    assert helped.returncode == 0
+    assert "serve" in helped.stdout
+    served = run("serve")
+    assert served.returncode == 1
+    assert "[serve]" in served.stderr
+    assert served.stderr.count("\n") == 1

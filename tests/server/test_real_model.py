@@ -1,4 +1,4 @@
-"""The official client, a server process and a real model."""
+"""These tests use the official openai client, a server process and a real model."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.chat_models import HERMES
-from tests.support.server import Server, user
+from tests.support.server import Server, streamed_content, user
 
 QUESTION = "What is the capital of France?"
 
@@ -27,17 +27,16 @@ def server(tmp_path_factory, smol_q8):
 def test_streamed_equals_whole(server):
     whole = server.chat(QUESTION, max_tokens=None)
     *chunks, last = server.chat(QUESTION, stream=True, stream_options={"include_usage": True})
-    assert "Paris" in whole.choices[0].message.content and whole.choices[0].finish_reason == "stop"
-    assert (
-        "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-        == whole.choices[0].message.content
-    )
+    assert "Paris" in whole.choices[0].message.content
+    assert whole.choices[0].finish_reason == "stop"
+    assert streamed_content(chunks) == whole.choices[0].message.content
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 
 
 def test_max_completion_tokens(server):
     answer = server.chat(QUESTION, max_completion_tokens=5)
-    assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (5, "length")
+    assert answer.usage.completion_tokens == 5
+    assert answer.choices[0].finish_reason == "length"
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
@@ -47,7 +46,8 @@ def test_completions_and_models(server):
     answer = server.client.completions.create(
         model=model.id, prompt="1, 2, 3,", temperature=0, stop="5", logprobs=2
     )
-    assert (answer.model, answer.choices[0].text) == (model.id, " 4, ")
+    assert answer.model == model.id
+    assert answer.choices[0].text == " 4, "
     assert len(answer.choices[0].logprobs.top_logprobs[0]) == 2
 
 
@@ -85,9 +85,8 @@ def test_a_long_pass_gets_headers_at_once_and_keep_alives(server):
     server.hold()
     with closing(server.send(QUESTION, stream=True, max_tokens=1)) as connection:
         response = connection.getresponse()
-        assert response.status == 200 and response.headers["content-type"].startswith(
-            "text/event-stream"
-        )
+        assert response.status == 200
+        assert response.headers["content-type"].startswith("text/event-stream")
         for _ in range(3):
             assert b": keep-alive\n" in response
         server.wait_until_held()
@@ -100,10 +99,8 @@ def test_a_client_that_leaves_during_prefill_is_cancelled_and_its_retry_pays_not
     server, stream
 ):
     server.wait_until_idle()
-    text, passes = (
-        f"{stream}: tell me a long story about a lighthouse.",
-        server.metric("ntx_passes_total", "decode"),
-    )
+    text = f"{stream}: tell me a long story about a lighthouse."
+    passes = server.metric("ntx_passes_total", "decode")
     server.hold()
     with closing(server.send(text, stream=stream)):
         server.wait_until_held()
@@ -124,16 +121,12 @@ def test_a_prompt_longer_than_the_context_is_a_400(server):
 
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_tools_and_past_calls_reach_the_template_as_json_values(serve, smol_q8, tmp_path):
-    """The model's own template has no tools. A prompt that is all cached is the one that was sent before it."""
-    rewrite = [
-        "-m",
-        "gguf.scripts.gguf_new_metadata",
-        smol_q8,
-        model := tmp_path / "m.gguf",
-        "--chat-template",
-        HERMES,
-    ]
-    subprocess.run([sys.executable, *rewrite, "--force"], check=True, capture_output=True)
+    """A prompt that is all in the prefix cache must equal the one that was sent before it."""
+    # The model's own template has no tools, so a copy of the model gets one that has.
+    model = tmp_path / "m.gguf"
+    command = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", smol_q8, model]
+    command += ["--chat-template", HERMES, "--force"]
+    subprocess.run(command, check=True, capture_output=True)
     server = serve(model, "-c", 256)
     tools = [{"type": "function", "function": {"name": "weather", "description": "天气 <a>"}}]
     call = {

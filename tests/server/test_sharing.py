@@ -1,4 +1,4 @@
-"""Many clients share passes, and prompts share prefixes."""
+"""These tests check that many clients share passes, and that prompts share prefixes."""
 
 import asyncio
 import random
@@ -22,8 +22,11 @@ async def ask(client, question, stream):
         return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
 
 
-async def crowd(server, rng, answers):
-    """Each client that leaves does so when a random one of the others is answered: while queued, or mid-answer."""
+async def run_clients(server, rng, answers):
+    """Runs 200 clients, of which a third leave, either while queued or in mid-answer.
+
+    Each of those leaves when a random one of the others has been answered.
+    """
     async with openai.AsyncOpenAI(
         base_url=server.url, api_key="none", max_retries=0, timeout=300
     ) as client:
@@ -44,20 +47,20 @@ async def crowd(server, rng, answers):
 
 
 def test_200_clients_of_which_a_third_leave(serve, tiny):
-    server, rng, resident = serve(tiny, "-c", 256), random.Random(0), []
+    server = serve(tiny, "-c", 256)
+    rng = random.Random(0)
+    resident = []
     answers = {
         question: server.chat(question, max_tokens=24).choices[0].message.content
         for question in QUESTIONS
     }
     assert len(set(answers.values())) > len(QUESTIONS) // 2
     for _ in range(3):
-        asyncio.run(crowd(server, rng, answers))
+        asyncio.run(run_clients(server, rng, answers))
         server.wait_until_idle()
         resident.append(server.metric("process_resident_memory_bytes"))
-    assert (
-        server.metric("ntx_requests_total", "499") > 60
-        and server.metric("ntx_requests_total", "500") is None
-    )
+    assert server.metric("ntx_requests_total", "499") > 60
+    assert server.metric("ntx_requests_total", "500") is None
     assert resident[-1] - resident[0] < 8 << 20
 
 
@@ -67,19 +70,14 @@ def test_clients_share_passes_and_metrics_count_them(serve, endless):
     streams = [server.chat(f"Hi {number}", stream=True, max_tokens=100) for number in range(16)]
     server.release()
     assert all(list(stream)[-1].choices[0].finish_reason == "length" for stream in streams)
-    assert (
-        server.metric("ntx_generated_tokens_total") == 1600
-        and server.metric("ntx_tokens_per_pass", "decode") > 15
-    )
+    assert server.metric("ntx_generated_tokens_total") == 1600
+    assert server.metric("ntx_tokens_per_pass", "decode") > 15
     assert (
         server.metric("ntx_passes_total", "decode") + server.metric("ntx_passes_total", "prefill")
         <= 102
     )
-    assert (
-        server.metric("ntx_weight_bytes", "vram")
-        > 0
-        == server.metric("ntx_streamed_bytes_total", "disk")
-    )
+    assert server.metric("ntx_weight_bytes", "vram") > 0
+    assert server.metric("ntx_streamed_bytes_total", "disk") == 0
 
 
 def test_a_long_prompt_with_a_new_last_message_prefills_only_the_new_tokens(serve, tiny):
@@ -90,38 +88,34 @@ def test_a_long_prompt_with_a_new_last_message_prefills_only_the_new_tokens(serv
     before = server.metric("ntx_pass_tokens_total", "prefill")
     second = server.chat(manual + user("2?"), max_tokens=1).usage
     new = second.prompt_tokens - second.prompt_tokens_details.cached_tokens
-    assert first.prompt_tokens > 8000 and first.prompt_tokens_details.cached_tokens == 0
-    assert (
-        server.metric("ntx_pass_tokens_total", "prefill") - before == new == 14
-    )  # "2?", and the template's ending
+    assert first.prompt_tokens > 8000
+    assert first.prompt_tokens_details.cached_tokens == 0
+    assert new == 14  # These tokens are "2?" and the template's ending.
+    assert server.metric("ntx_pass_tokens_total", "prefill") - before == new
 
 
 def test_a_prompt_cache_outlives_the_server(serve, tiny, endless, tmp_path):
-    def once(model):
+    def serve_once(model):
         server = serve(model, "--prompt-cache", tmp_path / "cache", "--prompt-cache-size", "64MiB")
         answer = server.chat("0123456789" * 50, max_tokens=16)
         server.process.terminate()
         assert server.process.wait(60) == 0
         return answer.choices[0].message.content, answer.usage.prompt_tokens_details.cached_tokens
 
-    (text, cold), (again, warm), (_, other) = once(tiny), once(tiny), once(endless)
-    assert again == text and warm > 500 and cold == other == 0
+    text, cold_cached = serve_once(tiny)
+    again, warm_cached = serve_once(tiny)
+    _, other_cached = serve_once(endless)
+    assert again == text
+    assert warm_cached > 500
+    assert cold_cached == 0
+    assert other_cached == 0
 
 
 def test_the_benchmark_runs(endless):
-    options = [
-        "--clients",
-        "3",
-        "--tokens",
-        "5",
-        "--long-prompt",
-        "50",
-        "-m",
-        endless,
-        "--backend",
-        "cpu",
-    ]
-    command = [sys.executable, "-m", "tools.bench.serve", *options]
+    command = [sys.executable, "-m", "tools.bench.serve", "-m", endless, "--backend", "cpu"]
+    command += ["--clients", "3", "--tokens", "5", "--long-prompt", "50"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert "3 at once: 15 tokens" in result.stdout and "ending: 11 new" in result.stdout
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    assert "3 at once: 15 tokens" in result.stdout
+    assert "ending: 11 new" in result.stdout

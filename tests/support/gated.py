@@ -1,7 +1,14 @@
-"""The program, with passes that a test can hold or break: python -m tests.support.gated FOLDER ARGUMENTS.
+"""This runs ntx-gds with a load and passes that a test can hold or break.
 
-While FOLDER has a file `load` or `pass`, that work waits, and `load.held` or `pass.held` says so. A number in
-`pass` lets so many go first. With a file `crash`, a pass raises. The server's limits can be set in `limits.json`.
+    python -m tests.support.gated FOLDER ARGUMENTS
+
+Files in FOLDER control it:
+
+    load         While this exists, loading does not finish. `load.held` says that it is waiting.
+    pass         While this exists, no pass starts. `pass.held` says that one is waiting.
+                 If it holds a number, that many passes go first.
+    crash        While this exists, a pass raises an OSError.
+    limits.json  This overrides values of ntx_gds.server.limits.
 """
 
 import json
@@ -14,39 +21,52 @@ from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.server import limits
 from ntx_gds.weights.store import WeightStore
 
-_passes = 0
+_num_passes = 0
 
 
-def _wait(gate):
+def _is_closed(gate):
     try:
-        while _passes >= int(gate.read_text() or 0):
-            gate.with_suffix(".held").touch()
-            time.sleep(0.02)
+        passes_allowed = int(gate.read_text() or 0)
     except FileNotFoundError:
-        pass
-    gate.with_suffix(".held").unlink(missing_ok=True)
+        return False
+    return _num_passes >= passes_allowed
 
 
-def _install(folder):
-    load, forward = WeightStore.load, ModelRunner.forward
+def _wait_at(gate):
+    held_flag = gate.with_suffix(".held")
+    while _is_closed(gate):
+        held_flag.touch()
+        time.sleep(0.02)
+    held_flag.unlink(missing_ok=True)
+
+
+def _install_gates(folder):
+    real_load = WeightStore.load
+    real_forward = ModelRunner.forward
 
     def gated_load(*arguments, **options):
-        load(*arguments, **options)
-        _wait(folder / "load")
+        real_load(*arguments, **options)
+        _wait_at(folder / "load")
 
     def gated_forward(*arguments, **options):
-        global _passes
-        _wait(folder / "pass")
-        _passes += 1
+        global _num_passes
+        _wait_at(folder / "pass")
+        _num_passes += 1
         if (folder / "crash").exists():
             raise OSError(5, "Input/output error")
-        return forward(*arguments, **options)
+        return real_forward(*arguments, **options)
 
-    WeightStore.load, ModelRunner.forward = gated_load, gated_forward
-    if (changes := folder / "limits.json").exists():
-        vars(limits).update(json.loads(changes.read_text()))
+    WeightStore.load = gated_load
+    ModelRunner.forward = gated_forward
+
+
+def _override_limits(path):
+    if path.exists():
+        vars(limits).update(json.loads(path.read_text()))
 
 
 if __name__ == "__main__":
-    _install(Path(sys.argv.pop(1)))
+    control_folder = Path(sys.argv.pop(1))
+    _install_gates(control_folder)
+    _override_limits(control_folder / "limits.json")
     main()

@@ -1,4 +1,4 @@
-"""Starts `ntx-gds serve` on a free loopback port."""
+"""This module starts `ntx-gds serve` on a free loopback port, and talks to it."""
 
 import http.client
 import json
@@ -14,47 +14,49 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.program import ROOT
 
-CHAT, JSON = "/v1/chat/completions", {"content-type": "application/json"}
+CHAT = "/v1/chat/completions"
+JSON = {"content-type": "application/json"}
 
 
 def wait_until(condition):
+    """Polls until `condition` returns a true value, and returns that. Fails after two minutes."""
     deadline = time.monotonic() + 120
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline
         time.sleep(0.02)
-    return result
 
 
 def user(text):
     return [{"role": "user", "content": text}]
 
 
+def streamed_content(chunks):
+    """Joins the content of a chat stream's chunks."""
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
 class Server:
-    """Passes can be held through `folder`, as gated.py says."""
+    """Runs a server process, whose passes can be held through `folder` (see gated.py).
+
+    `limits` overrides values of ntx_gds.server.limits. The model may still be loading on return.
+    """
 
     def __init__(self, folder, model, *arguments, limits=None, key=None, backend="cpu"):
-        self.folder, self._headers = folder, {"authorization": f"Bearer {key}"} if key else {}
+        self.folder = folder
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
         (folder / "limits.json").write_text(json.dumps(limits or {}))
-        command = [
-            "-m",
-            "tests.support.gated",
-            folder,
-            "serve",
-            "-m",
-            model,
-            "--port",
-            0,
-            "--backend",
-            backend,
-        ]
+
+        command = [sys.executable, "-m", "tests.support.gated", folder, "serve"]
+        command += ["-m", model, "--port", 0, "--backend", backend, *arguments]
         env = os.environ | {"NTX_API_KEY": key or ""}
         with (folder / "log").open("w") as log:
-            command = [sys.executable, *map(str, [*command, *arguments])]
-            self.process = subprocess.Popen(command, cwd=ROOT, env=env, stderr=log)
-        wait_until(
-            lambda: re.search(r"Listening on .*\n", self.log) or self.process.poll() is not None
-        )
+            self.process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=env, stderr=log)
+        wait_until(self._is_listening_or_dead)
         assert "Listening" in self.log, self.log
+
         self.port = int(re.search(r"Listening on http://127.0.0.1:(\d+)", self.log)[1])
         self.url = f"http://127.0.0.1:{self.port}/v1"
         self.client = openai.OpenAI(
@@ -72,24 +74,28 @@ class Server:
         assert "Traceback" not in self.log, self.log
 
     def chat(self, messages, **fields):
-        messages = user(messages) if isinstance(messages, str) else messages
-        return self.client.chat.completions.create(
-            **{"model": "any", "messages": messages, "temperature": 0} | fields
-        )
+        """Sends a greedy chat through the openai client. A string stands for one user message."""
+        if isinstance(messages, str):
+            messages = user(messages)
+        body = {"model": "any", "messages": messages, "temperature": 0} | fields
+        return self.client.chat.completions.create(**body)
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
 
     def send(self, text, **fields):
-        """Posts a chat, and leaves its response unread."""
+        """Posts a chat. Returns the connection, with the response unread."""
         connection = self.connect()
         body = json.dumps({"model": "any", "messages": user(text), "temperature": 0} | fields)
         connection.request("POST", CHAT, body, JSON | self._headers)
         return connection
 
     def request(self, method, path, body=None, headers=None):
+        """Sends a raw request. Returns the status and the body's text."""
+        if headers is None:
+            headers = self._headers
         with closing(self.connect()) as connection:
-            connection.request(method, path, body, self._headers if headers is None else headers)
+            connection.request(method, path, body, headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
 
@@ -98,13 +104,16 @@ class Server:
         return status, json.loads(text)
 
     def metric(self, name, *labels):
-        families = text_string_to_metric_families(self.request("GET", "/metrics")[1])
-        samples = [sample for family in families for sample in family.samples]
-        return next(
-            (s.value for s in samples if (s.name, *s.labels.values()) == (name, *labels)), None
-        )
+        """Returns the value of the sample with these label values, or None if there is none."""
+        _, text = self.request("GET", "/metrics")
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                if sample.name == name and tuple(sample.labels.values()) == labels:
+                    return sample.value
+        return None
 
     def wait_for(self, name, value, *labels):
+        """Waits until a metric has a value."""
         wait_until(lambda: self.metric(name, *labels) == value)
 
     def wait_until_idle(self):
@@ -113,6 +122,7 @@ class Server:
         self.wait_for("ntx_kv_pages_in_use", 0)
 
     def hold(self):
+        """Makes the next pass wait until `release`."""
         (self.folder / "pass").touch()
 
     def wait_until_held(self):
@@ -120,3 +130,6 @@ class Server:
 
     def release(self):
         (self.folder / "pass").unlink()
+
+    def _is_listening_or_dead(self):
+        return re.search(r"Listening on .*\n", self.log) or self.process.poll() is not None

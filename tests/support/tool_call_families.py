@@ -1,139 +1,198 @@
-"""Small templates in the manner of the families whose calls are not JSON objects, and how each writes calls."""
+"""These small templates imitate the families whose tool calls are not JSON objects.
+
+`write_calls` writes calls as each family's models do, independently of the formats under test.
+"""
 
 import json
+from typing import NamedTuple
 
-_TOOLS = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}"
-_EACH_ARGUMENT = "{% for key, value in call.function.arguments.items() %}"
+
+class Family(NamedTuple):
+    """Holds a family's chat template, its control tokens and its user-defined tokens."""
+
+    template: str
+    control: tuple[str, ...] = ()
+    user_defined: tuple[str, ...] = ()
+
+
+_FOR_EACH_ARGUMENT = "{% for key, value in call.function.arguments.items() %}"
 _VALUE = "{{ value if value is string else value | tojson }}"
 
 
-def _turns(call, calls=("", "")):
-    return _TOOLS + (
-        "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.tool_call_id }}\n{{ m.content }}"
-        f"{{% if m.tool_calls %}}{calls[0]}{{% for call in m.tool_calls %}}{call}{{% endfor %}}{calls[1]}{{% endif %}}"
-        "<|im_end|>{% endfor %}<|im_start|>assistant"
-    )
+def _chatml_template(call, before_calls="", after_calls=""):
+    """Returns a ChatML template that writes each tool call with the Jinja in `call`."""
+    parts = [
+        "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}",
+        "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.tool_call_id }}\n{{ m.content }}",
+        "{% if m.tool_calls %}" + before_calls,
+        "{% for call in m.tool_calls %}" + call + "{% endfor %}",
+        after_calls + "{% endif %}",
+        "<|im_end|>{% endfor %}<|im_start|>assistant",
+    ]
+    return "".join(parts)
 
 
+_QWEN_CALL = (
+    "{{ '\n' if not loop.first }}<tool_call>\n<function={{ call.function.name }}>\n"
+    + _FOR_EACH_ARGUMENT
+    + "<parameter={{ key }}>\n"
+    + _VALUE
+    + "\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
 QWEN = (
-    _turns(
-        "{{ '\n' if not loop.first }}<tool_call>\n<function={{ call.function.name }}>\n"
-        f"{_EACH_ARGUMENT}<parameter={{{{ key }}}}>\n{_VALUE}\n</parameter>\n{{% endfor %}}</function>\n</tool_call>"
-    )
+    _chatml_template(_QWEN_CALL)
     + "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }}"
 )
-GLM_4_5 = (
-    _turns(
-        "{{ '\n' if not loop.first }}<tool_call>{{ call.function.name }}\n"
-        f"{_EACH_ARGUMENT}<arg_key>{{{{ key }}}}</arg_key>\n<arg_value>{_VALUE}</arg_value>\n{{% endfor %}}</tool_call>"
-    )
-    + "{{ '\n<think></think>' if enable_thinking is false }}"
+_GLM_4_5_CALL = (
+    "{{ '\n' if not loop.first }}<tool_call>{{ call.function.name }}\n"
+    + _FOR_EACH_ARGUMENT
+    + "<arg_key>{{ key }}</arg_key>\n<arg_value>"
+    + _VALUE
+    + "</arg_value>\n{% endfor %}</tool_call>"
+)
+GLM_4_5 = _chatml_template(_GLM_4_5_CALL) + "{{ '\n<think></think>' if enable_thinking is false }}"
+_GLM_4_7_CALL = (
+    "<tool_call>{{ call.function.name }}"
+    + _FOR_EACH_ARGUMENT
+    + "<arg_key>{{ key }}</arg_key><arg_value>"
+    + _VALUE
+    + "</arg_value>{% endfor %}</tool_call>"
 )
 GLM_4_7 = (
-    _turns(
-        "<tool_call>{{ call.function.name }}"
-        f"{_EACH_ARGUMENT}<arg_key>{{{{ key }}}}</arg_key><arg_value>{_VALUE}</arg_value>{{% endfor %}}</tool_call>"
-    )
-    + "{{ '</think>' if enable_thinking is false else '<think>' }}"
+    _chatml_template(_GLM_4_7_CALL) + "{{ '</think>' if enable_thinking is false else '<think>' }}"
 )
-KIMI = "{% set seen = [] %}{{ seen.append(1) or '' }}{# may write <think> #}" + _turns(
+KIMI = "{% set seen = [] %}{{ seen.append(1) or '' }}{# may write <think> #}" + _chatml_template(
     "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>"
     "{{ call.function.arguments | tojson }}<|tool_call_end|>",
-    ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    before_calls="<|tool_calls_section_begin|>",
+    after_calls="<|tool_calls_section_end|>",
 )
-# DeepSeek's never list what may be called, and take arguments only as a string.
+# DeepSeek's templates never list the tools, and take arguments only as a string.
 _DEEPSEEK = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls %}"
-    "{{ '<｜tool▁calls▁begin｜><｜tool▁sep｜>FENCE' + call.function.arguments }}{% endfor %}<|im_end|>{% endfor %}"
+    "{{ '<｜tool▁calls▁begin｜><｜tool▁sep｜>FENCE' + call.function.arguments }}"
+    "{% endfor %}<|im_end|>{% endfor %}"
 )
 DEEPSEEK_V3 = _DEEPSEEK.replace("FENCE", "```json")
 DEEPSEEK_V3_1 = _DEEPSEEK + "{{ '<think>' if thinking is defined and thinking else '</think>' }}"
 HARMONY = (
     "<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}"
-    "{% for tool in tools or [] %}{{ '\n' + tool.function.name + ': ' + tool.function.description }}{% endfor %}<|end|>"
+    "{% for tool in tools or [] %}"
+    "{{ '\n' + tool.function.name + ': ' + tool.function.description }}{% endfor %}<|end|>"
     "{% set last = namespace() %}{% for m in messages %}"
     "{% if m.tool_calls %}{% set last.call = m.tool_calls[0].function %}"
     "{% if m.content and m.thinking %}{{ raise_exception('both') }}{% endif %}"
-    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.thinking %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
     "<|start|>assistant to=functions.{{ last.call.name }}<|channel|>commentary json<|message|>"
     "{{ last.call.arguments | tojson }}<|call|>"
     "{% else %}<|start|>{{ 'functions.' + last.call.name if m.role == 'tool' else m.role }}"
     "<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant"
 )
 
-_THINK, _CALL = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
-_GLM = (*_THINK, *_CALL, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-_SEEK = tuple(
-    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+_THINK_TOKENS = ("<think>", "</think>")
+_QWEN_TOKENS = (*_THINK_TOKENS, "<tool_call>", "</tool_call>")
+_GLM_TOKENS = (*_QWEN_TOKENS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+_DEEPSEEK_TOKENS = (
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁sep｜>",
 )
-_KIMI = tuple(
-    f"<|tool_{name}|>"
-    for name in (
-        "calls_section_begin",
-        "calls_section_end",
-        "call_begin",
-        "call_argument_begin",
-        "call_end",
-    )
+_KIMI_TOKENS = (
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+    *_THINK_TOKENS,
 )
-HARMONY_TOKENS = tuple(
-    f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call")
+HARMONY_TOKENS = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
 )
-NEWER = {  # a template, its control tokens and its user-defined ones
-    "qwen": (QWEN, (), (*_THINK, *_CALL)),
-    "glm-4.5": (GLM_4_5, (), _GLM),
-    "glm-4.7": (GLM_4_7, (), _GLM),
-    "glm-hidden": (GLM_4_5, _GLM, ()),
-    "deepseek-v3": (DEEPSEEK_V3, _SEEK, ()),
-    "deepseek-v3.1": (DEEPSEEK_V3_1, _SEEK, _THINK),
-    "kimi": (KIMI, (*_KIMI, *_THINK), ()),
-    "harmony": (HARMONY, HARMONY_TOKENS, ()),
+NEWER = {
+    "qwen": Family(QWEN, user_defined=_QWEN_TOKENS),
+    "glm-4.5": Family(GLM_4_5, user_defined=_GLM_TOKENS),
+    "glm-4.7": Family(GLM_4_7, user_defined=_GLM_TOKENS),
+    "glm-hidden": Family(GLM_4_5, control=_GLM_TOKENS),
+    "deepseek-v3": Family(DEEPSEEK_V3, control=_DEEPSEEK_TOKENS),
+    "deepseek-v3.1": Family(DEEPSEEK_V3_1, control=_DEEPSEEK_TOKENS, user_defined=_THINK_TOKENS),
+    "kimi": Family(KIMI, control=_KIMI_TOKENS),
+    "harmony": Family(HARMONY, control=HARMONY_TOKENS),
 }
 
 
-def written(family, calls):
-    """The calls as the family's models write them. Harmony's make only one."""
+class _CallSyntax(NamedTuple):
+    """Holds format strings. Without `argument`, the arguments are one JSON object."""
 
-    def tagged(arguments, form):
-        values = (value if isinstance(value, str) else _json(value) for value in arguments.values())
-        return "".join(map(form.format, arguments, values))
-
-    def each(form, between="", argument=""):
-        texts = (
-            tagged(arguments, argument) if argument else _json(arguments) for _, arguments in calls
-        )
-        return between.join(form.format(calls[n][0], text, n) for n, text in enumerate(texts))
-
-    match family:
-        case "qwen":
-            call = "<tool_call>\n<function={}>\n{}</function>\n</tool_call>"
-            return each(call, "\n", "<parameter={}>\n{}\n</parameter>\n")
-        case "glm-4.5" | "glm-hidden":
-            return each(
-                "<tool_call>{}\n{}</tool_call>",
-                "\n",
-                "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n",
-            )
-        case "glm-4.7":
-            return each(
-                "<tool_call>{}{}</tool_call>", "", "<arg_key>{}</arg_key><arg_value>{}</arg_value>"
-            )
-        case "deepseek-v3":
-            call = (
-                "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{}\n```json\n{}\n```<｜tool▁call▁end｜>"
-            )
-            return _SEEK[0] + each(call, "\n") + _SEEK[1]
-        case "deepseek-v3.1":
-            return (
-                _SEEK[0]
-                + each("<｜tool▁call▁begin｜>{}<｜tool▁sep｜>{}<｜tool▁call▁end｜>")
-                + _SEEK[1]
-            )
-        case "kimi":
-            call = "<|tool_call_begin|>functions.{0}:{2}<|tool_call_argument_begin|>{1}<|tool_call_end|>"
-            return _KIMI[0] + each(call) + _KIMI[1]
-    return each("<|channel|>commentary to=functions.{} <|constrain|>json<|message|>{}")
+    call: str
+    argument: str = ""
+    separator: str = ""
+    section: str = "{calls}"
 
 
-def _json(value):
-    return json.dumps(value, ensure_ascii=False)
+_GLM_4_5_SYNTAX = _CallSyntax(
+    call="<tool_call>{name}\n{arguments}</tool_call>",
+    argument="<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
+    separator="\n",
+)
+_DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>"
+_SYNTAX = {
+    "qwen": _CallSyntax(
+        call="<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
+        argument="<parameter={key}>\n{value}\n</parameter>\n",
+        separator="\n",
+    ),
+    "glm-4.5": _GLM_4_5_SYNTAX,
+    "glm-hidden": _GLM_4_5_SYNTAX,
+    "glm-4.7": _CallSyntax(
+        call="<tool_call>{name}{arguments}</tool_call>",
+        argument="<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
+    ),
+    "deepseek-v3": _CallSyntax(
+        call=(
+            "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n"
+            "```json\n{arguments}\n```<｜tool▁call▁end｜>"
+        ),
+        separator="\n",
+        section=_DEEPSEEK_SECTION,
+    ),
+    "deepseek-v3.1": _CallSyntax(
+        call="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
+        section=_DEEPSEEK_SECTION,
+    ),
+    "kimi": _CallSyntax(
+        call=(
+            "<|tool_call_begin|>functions.{name}:{index}"
+            "<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+        ),
+        section="<|tool_calls_section_begin|>{calls}<|tool_calls_section_end|>",
+    ),
+}
+
+
+def write_calls(family, calls):
+    """Writes pairs of a name and arguments as a family's models do. Harmony is not covered."""
+    syntax = _SYNTAX[family]
+    texts = []
+    for index, (name, arguments) in enumerate(calls):
+        arguments_text = _write_arguments(syntax, arguments)
+        texts.append(syntax.call.format(name=name, arguments=arguments_text, index=index))
+    return syntax.section.format(calls=syntax.separator.join(texts))
+
+
+def _write_arguments(syntax, arguments):
+    if not syntax.argument:
+        return json.dumps(arguments, ensure_ascii=False)
+    text = ""
+    for key, value in arguments.items():
+        value_text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text += syntax.argument.format(key=key, value=value_text)
+    return text
