@@ -1,12 +1,16 @@
 """This streaming parser finds tool calls that are JSON objects (Hermes, Llama and Granite).
 
-It is a state machine with one method for each state. Here each state stands under its text:
+It is a state machine with one method for each state. This is how it goes through a Granite answer:
 
-    Hm. <tool_call> [ {"name": "f", "arguments": {"a": 1} , "id": 7} ]</tool_call> Done.
-    |               | |                          |       ||         |              |
-    content         | header                     |       |extra_keys|              content
-                    list_start                   |       call_end   after_call
-                                                 arguments
+    text                         state        output
+    Let me look.<|tool_call|>    content      the content "Let me look."
+    [                            list_start
+    {"name": "f", "arguments":   header       a delta with the name "f"
+    {"a": 1}                     arguments    deltas with this text, as it arrives
+                                 call_end
+    , "id": 7}                   extra_keys
+    ]                            after_call
+    Done.                        content      the content "Done."
 
 A call is certain as soon as its header has been seen, so its arguments stream. If the keys come
 in any other order, the parser waits for the whole object, and gives the call in one delta.
