@@ -1,1 +1,1 @@
-"""Ops and transfers, on the CPU or on CUDA."""
+"""A backend provides device memory, transfers and ops, on the CPU or on CUDA."""

@@ -1,4 +1,4 @@
-"""Several tensors in one allocation, whose size is known before it is made."""
+"""Lays out several tensors in one allocation, whose size is known before it is made."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar

@@ -1,5 +1,6 @@
-"""A backend is ops and transfers. This file has the transfers."""
+"""Declares a backend's memory, streams and events. Its arithmetic is declared in ops/."""
 
+import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,52 +17,68 @@ from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import IOChoice, Reader
 from ntx_gds.sizes import round_up
 
-OVERSHOOT_BYTES = 32  # kernels may read this far past a tensor
+OVERSHOOT_BYTES = 32  # Kernels may read this far past the end of a tensor.
 
+# It queues an upload, as `Stream.upload` does.
 Upload = Callable[[Array, Tensor], None]
+# It returns the seconds that a number of rows takes through matrices of these shapes and types.
+PassEstimator = Callable[[Sequence[Tensor], int], float]
 
 
 class Event(ABC):
-    """A fence. Waiting on one that was never recorded passes at once; otherwise it means its last recording."""
+    """A fence, which behaves as a CUDA event does.
+
+    A wait refers to the event's latest recording. If it was never recorded, a wait passes at once.
+    """
 
     @abstractmethod
     def sync(self) -> None:
-        """Blocks the calling thread, which may be any."""
+        """Blocks until the device has reached the event. Any thread may call it."""
 
 
 class Stream(ABC):
-    """A queue of device work. Only `sync` blocks; host arrays must stay alive and unchanged until the work is done."""
+    """A queue of device work, in which only `sync` blocks.
+
+    Host arrays must stay alive and unchanged until the work that uses them is done.
+    """
 
     @abstractmethod
-    def upload(self, source: Array, out: Tensor) -> None: ...
+    def upload(self, source: Array, out: Tensor) -> None:
+        """Queues a copy of all of `source` to the start of `out`."""
 
     @abstractmethod
-    def download(self, source: Tensor, out: Array) -> None: ...
+    def download(self, source: Tensor, out: Array) -> None:
+        """Queues a copy of all of `source` to the start of `out`."""
 
     @abstractmethod
-    def copy(self, source: Tensor, out: Tensor) -> None: ...
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        """Queues a copy between two tensors of the same size."""
 
     @abstractmethod
-    def record(self, event: Event) -> None: ...
+    def record(self, event: Event) -> None:
+        """Makes the event stand for all the work that is queued here so far."""
 
     @abstractmethod
-    def wait(self, event: Event) -> None: ...
+    def wait(self, event: Event) -> None:
+        """Makes the stream's later work wait for the event. The host does not wait."""
 
     @abstractmethod
-    def sync(self) -> None: ...
+    def sync(self) -> None:
+        """Blocks until all the queued work is done."""
 
 
 class Backend(ABC):
-    """Owns all that it hands out, until it is closed."""
+    """A device. It owns all that it hands out, until it is closed or the current `scope` ends."""
 
     name: str
     description: str
     pci_bus_id: str | None = None  # of the GPU
-    compute: Stream
-    copy: Stream
-    shares_ram = False  # its device memory is the host's
-    granule: int  # allocations are rounded up to this
-    chunk_rows: int  # the most rows that an op takes. It ignores budgets, so placement cannot change a logit
+    compute: Stream  # The ops run on this stream.
+    copy: Stream  # Transfers on this stream overlap with the ops.
+    shares_ram = False  # True if its device memory is the host's RAM
+    granule: int  # Allocations are rounded up to this many bytes.
+    # An op takes at most this many rows. No budget changes it, so placement cannot change a logit.
+    chunk_rows: int
 
     def __init__(self) -> None:
         self.allocated_bytes = 0
@@ -76,116 +93,160 @@ class Backend(ABC):
 
     @contextmanager
     def scope(self) -> Iterator[ExitStack]:
-        """What is allocated or pinned inside is given back at the end, after the stack's own callbacks."""
-        outer, self.cleanup, allocated = self.cleanup, ExitStack(), self.allocated_bytes
+        """Gives back, at the end of the block, what is allocated or pinned inside it.
+
+        The callbacks of the yielded stack run first. Then the streams are waited for.
+        """
+        outer_cleanup = self.cleanup
+        outer_allocated_bytes = self.allocated_bytes
+        self.cleanup = ExitStack()
         try:
-            with self.cleanup, ExitStack() as inner:
-                inner.callback(self.sync)
-                yield inner
+            with self.cleanup, ExitStack() as callbacks:
+                callbacks.callback(self.sync)
+                yield callbacks
         finally:
-            self.cleanup, self.allocated_bytes = outer, allocated
+            self.cleanup = outer_cleanup
+            self.allocated_bytes = outer_allocated_bytes
 
     def sync(self) -> None:
+        """Blocks until both streams are idle."""
         self.copy.sync()
         self.compute.sync()
 
     def footprint(self, nbytes: int) -> int:
-        """What `alloc(nbytes)` costs."""
+        """Returns the device memory that `alloc(nbytes)` takes."""
         return round_up(nbytes + OVERSHOOT_BYTES, self.granule)
 
     def alloc(self, nbytes: int) -> Tensor:
-        """Uninitialised device memory, aligned for direct reads."""
-        address = self._allocate(self.footprint(nbytes))
-        self.allocated_bytes += self.footprint(nbytes)
+        """Returns uninitialised device memory, aligned for direct reads."""
+        footprint = self.footprint(nbytes)
+        address = self._allocate(footprint)
+        self.allocated_bytes += footprint
         return Tensor(address, (nbytes,))
 
     def alloc_pinned(self, nbytes: int) -> Array:
+        """Returns bytes of host memory, which are pinned if the driver allows."""
         memory = host_array(nbytes)
         self.pin(memory)
         return memory
 
     def from_host(self, values: Array, out: Tensor) -> None:
-        """Blocks until it is there."""
+        """Uploads on the compute stream, and blocks until that is done."""
         self.compute.upload(np.ascontiguousarray(values), out)
         self.compute.sync()
 
     def to_host(self, tensor: Tensor) -> Array:
-        """Blocks until the compute stream has produced it."""
+        """Downloads on the compute stream, and blocks until that is done.
+
+        An F32 tensor comes back as floats in its shape, and any other as flat bytes.
+        """
         out = np.empty(tensor.nbytes, np.uint8)
         self.compute.download(tensor, out)
         self.compute.sync()
-        return out.view(np.float32).reshape(tensor.shape) if tensor.type == Type.F32 else out
+        if tensor.type == Type.F32:
+            return out.view(np.float32).reshape(tensor.shape)
+        return out
 
     def run_graph(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
-        """Queues the ops that `work` queues. Equal keys promise equal ops, on the same addresses.
+        """Queues the ops that `work` queues. It may replay a CUDA graph and not call `work`.
 
-        A `piece` has a few ops, and is one of a bounded number that are all kept.
+        So equal keys must mean equal ops, on the same addresses. A `piece` is a piecewise graph of
+        a few ops. Those are never evicted, so their number must be bounded.
         """
         work()
 
     def faster_upload(self, memory: Array, scratch: Tensor) -> Upload | None:
-        """A stand-in for `copy.upload` that slows the ops beside it, if it moves this pinned memory faster. Blocks."""
+        """Returns a stand-in for `copy.upload`, if there is one that moves this memory faster.
+
+        The stand-in slows the ops that run beside it. `memory` must be pinned. This call blocks,
+        and overwrites `scratch`.
+        """
         return None
 
     def setup_s(self) -> float:
-        """The time so far on work that is done once, such as compiling. Timings that include some are not typical."""
+        """Returns the seconds spent so far on work that is done once, such as compiling.
+
+        A timing during which this grows is not typical.
+        """
         return 0.0
 
     def overhead_bytes(self) -> int:
-        """Device memory to set aside for what the driver and libraries take on our behalf."""
+        """Returns the device memory to set aside for the driver and the libraries."""
         return 0
 
     def used_bytes(self) -> int:
-        """All of our device memory now, overhead included."""
+        """Returns all the device memory that we hold now, overhead included."""
         return self.allocated_bytes
 
     def check_weights(self, tensors: Iterable[Tensor]) -> None:
-        """Raises if the ops cannot take weights at these addresses."""
+        """Raises NtxError if the ops cannot take weights at these addresses."""
+        return
+
+    def use_spare(self, constants: Tensor, spare_bytes: int) -> None:
+        """Offers unused budget for speeding up ops on `constants`, which must not change again.
+
+        All calls share one budget, of the latest `spare_bytes`.
+        """
         return
 
     @abstractmethod
     def free_bytes(self) -> int:
-        """The device memory that we could have in all, overhead included."""
+        """Returns the device memory that we could have in all, overhead included."""
 
     @abstractmethod
     def automatic_budget(self) -> int:
-        """The part of that which we take unless told otherwise."""
+        """Returns the part of `free_bytes` that we take unless the user sets a budget."""
 
     @abstractmethod
-    def _allocate(self, nbytes: int) -> int: ...
+    def _allocate(self, nbytes: int) -> int:
+        """Returns the address of new device memory, and has `cleanup` free it."""
 
     @abstractmethod
     def pin(self, memory: Array) -> bool:
-        """Page-locks part of a `host_array`. If the driver refuses, copies from it still work, more slowly."""
+        """Page-locks part of a `host_array`, and tells whether the driver agreed.
+
+        If it did not, copies from the memory still work, more slowly.
+        """
 
     @abstractmethod
     def map_for_kernels(self, memory: Array, scratch: Tensor) -> int | None:
-        """Where kernels find pinned memory. None if they read it much more slowly than a stream uploads it."""
+        """Returns the address at which kernels can read this pinned memory.
+
+        Returns None if they cannot, or if they read it much more slowly than a stream uploads it.
+        This call blocks, and overwrites `scratch`.
+        """
 
     @abstractmethod
-    def event(self) -> Event: ...
+    def event(self) -> Event:
+        """Returns a new event that has not been recorded."""
 
     @abstractmethod
     def open_reader(self, files: Mapping[Path, int], choice: IOChoice) -> Reader[Tensor]:
-        """Reads from files of the given sizes into device memory. Close it before the backend."""
+        """Opens files of the given sizes for reads into device memory.
+
+        Close the reader before the backend.
+        """
 
     @abstractmethod
-    def workspace_bytes(self, dims: Dims, rows: int) -> int:
-        """What `make_ops` allocates."""
+    def workspace_bytes(self, dims: Dims, max_rows: int) -> int:
+        """Returns the device memory that `make_ops` allocates."""
 
     @abstractmethod
-    def make_ops(self, dims: Dims, rows: int) -> Ops: ...
+    def make_ops(self, dims: Dims, max_rows: int) -> Ops:
+        """Returns ops for a model's chunks of up to `max_rows` rows, with their workspace."""
 
     @abstractmethod
     def memory_gb_s(self, budget: int) -> float:
-        """Bytes read and written by a copy within device memory, larger than its caches if `budget` allows."""
+        """Measures a copy within device memory, counting the bytes read and the bytes written.
+
+        The copy is larger than the device's caches, if `budget` allows.
+        """
 
     @abstractmethod
-    def pass_estimator(
-        self, budget: int, spare_bytes: int
-    ) -> Callable[[Sequence[Tensor], int], float]:
-        """From short measurements: the seconds that so many rows take through matrices of these shapes and types."""
+    def pass_estimator(self, budget: int, spare_bytes: int) -> PassEstimator:
+        """Returns a function that estimates a pass's compute time from short measurements."""
 
-    def use_spare(self, constants: Tensor, spare_bytes: int) -> None:
-        """Offers unused budget, shared with earlier calls, for speeding up ops on bytes that will not change again."""
-        return
+
+def best_seconds(work: Callable[[], object], runs: int = 3) -> float:
+    """Returns the shortest wall-clock time of a few runs."""
+    return min(timeit.repeat(work, number=1, repeat=runs))

@@ -1,37 +1,40 @@
-"""Short measurements of the links that weights cross."""
+"""Takes short measurements of the links that weights cross: PCIe, and the disk."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import cycle, takewhile
+from itertools import cycle
 from pathlib import Path
-from timeit import repeat
-from typing import TypeVar
 
-from ntx_gds.backend.base import Backend
+from ntx_gds.backend.base import Backend, best_seconds
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.mirrored_reader import Copy, open_mirrored
-from ntx_gds.io.reader import HostReader, IOChoice, IOPath, Reader
+from ntx_gds.io.reader import HostReader, IOChoice, IOPath, Memory, Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 
-Memory = TypeVar("Memory")
-_BUFFERS, BUFFER_BYTES = 2, 128 * MIB
+BUFFER_BYTES = 128 * MIB
+_NUM_BUFFERS = 2
 
 
 def ram_gb_s(backend: Backend, *, kernels: bool = True) -> float:
-    """Pinned RAM to the device, the faster way. Without `kernels`, it needs no compiler."""
+    """Returns the rate from pinned RAM to the device, by the copy engine or by a faster kernel.
+
+    Without `kernels` it tries only the copy engine, and so needs no compiler.
+    """
     with backend.scope():
-        source, out = host_array(BUFFER_BYTES), backend.alloc(BUFFER_BYTES)
+        source = host_array(BUFFER_BYTES)
+        out = backend.alloc(BUFFER_BYTES)
         source.fill(1)
         backend.pin(source)
-        upload = (backend.faster_upload(source, out) if kernels else None) or backend.copy.upload
+        faster_upload = backend.faster_upload(source, out) if kernels else None
+        upload = faster_upload or backend.copy.upload
 
-        def copy() -> None:
+        def upload_and_wait() -> None:
             upload(source, out)
             backend.copy.sync()
 
-        return BUFFER_BYTES / min(repeat(copy, number=1, repeat=5)) / 1e9
+        return BUFFER_BYTES / best_seconds(upload_and_wait, runs=5) / 1e9
 
 
 def disk_to_device_gb_s(
@@ -41,10 +44,11 @@ def disk_to_device_gb_s(
     seconds: float,
     mirrors: Sequence[Copy] = (),
 ) -> tuple[float, IOPath]:
+    """Reads into device memory for about `seconds`. Returns the rate, and the read path taken."""
     with backend.scope() as cleanup:
-        buffers = [backend.alloc(BUFFER_BYTES) for _ in range(_BUFFERS)]
+        buffers = [backend.alloc(BUFFER_BYTES) for _ in range(_NUM_BUFFERS)]
         reader = open_mirrored(
-            lambda each: backend.open_reader(each, io), files, mirrors, Reporter()
+            lambda all_files: backend.open_reader(all_files, io), files, mirrors, Reporter()
         )
         cleanup.callback(reader.close)
         for buffer in buffers:
@@ -53,30 +57,34 @@ def disk_to_device_gb_s(
 
 
 def disk_to_host_gb_s(files: Mapping[Path, int], seconds: float) -> float:
-    """The drive's own rate, with no device involved."""
+    """Returns the drive's own rate, from about `seconds` of reads that involve no device."""
     with closing(HostReader(files, "direct", Reporter())) as reader:
-        return _read_gb_s(
-            reader, files, [host_array(BUFFER_BYTES) for _ in range(_BUFFERS)], seconds
-        )
+        buffers = [host_array(BUFFER_BYTES) for _ in range(_NUM_BUFFERS)]
+        return _read_gb_s(reader, files, buffers, seconds)
 
 
 def _read_gb_s(
     reader: Reader[Memory], files: Mapping[Path, int], buffers: list[Memory], seconds: float
 ) -> float:
-    """Reads the largest file for about `seconds`, or once. The bytes are not used, so buffers are shared freely."""
+    """Reads the largest file until it ends or the time is up.
+
+    The bytes are not used, so reads in flight may share a buffer.
+    """
     path = max(files, key=files.__getitem__)
     size = files[path]
-    warm_up = [
-        (path, 0, min(BUFFER_BYTES, size), buffer) for buffer in buffers
-    ]  # threads start, pages fault in
+
+    # The warm-up starts the threads and faults the pages in.
+    warm_up = [(path, 0, min(BUFFER_BYTES, size), buffer) for buffer in buffers]
     sum(reader.read_all(warm_up))
-    offsets = range(BUFFER_BYTES if size > 2 * BUFFER_BYTES else 0, size, BUFFER_BYTES)
+
+    first_offset = BUFFER_BYTES if size > 2 * BUFFER_BYTES else 0
     started = time.perf_counter()
-    in_time = takewhile(
-        lambda offset: offset == offsets[0] or time.perf_counter() < started + seconds, offsets
-    )
-    ranges = (
-        (path, at, min(BUFFER_BYTES, size - at), buffer)
-        for at, buffer in zip(in_time, cycle(buffers))
-    )
-    return sum(reader.read_all(ranges, 2 * BUFFER_BYTES)) / (time.perf_counter() - started) / 1e9
+
+    def timely_ranges() -> Iterator[tuple[Path, int, int, Memory]]:
+        for offset, buffer in zip(range(first_offset, size, BUFFER_BYTES), cycle(buffers)):
+            if offset != first_offset and time.perf_counter() >= started + seconds:
+                return
+            yield path, offset, min(BUFFER_BYTES, size - offset), buffer
+
+    nbytes = sum(reader.read_all(timely_ranges(), window_bytes=2 * BUFFER_BYTES))
+    return nbytes / (time.perf_counter() - started) / 1e9

@@ -1,4 +1,4 @@
-"""Choosing a backend. CUDA's packages are imported only if it is chosen."""
+"""Chooses and opens a backend. CUDA's packages are imported only if CUDA is chosen."""
 
 import ctypes
 from typing import Literal
@@ -10,11 +10,14 @@ from ntx_gds.report import Reporter
 
 BackendChoice = Literal["auto", "cuda", "cpu"]
 
+_CUDA_13 = 13000  # as cuDriverGetVersion gives it
+
 
 def open_cuda(device: int, reporter: Reporter) -> Backend:
+    """Opens a GPU. Raises NoCudaError if there is no usable driver or card, or no CUDA package."""
+    driver_version = ctypes.c_int()
     try:
-        version = ctypes.c_int()
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver_version))
     except OSError as error:
         raise NoCudaError("No NVIDIA driver was found (libcuda.so.1)") from error
     try:
@@ -22,22 +25,23 @@ def open_cuda(device: int, reporter: Reporter) -> Backend:
 
         return CudaBackend(device, reporter)
     except ImportError as error:
-        extra = "cu13" if version.value >= 13000 else "cu12"
+        extra = "cu13" if driver_version.value >= _CUDA_13 else "cu12"
         raise NoCudaError(
             f"The CUDA packages are missing ({error}); install ntx-gds with its {extra} extra"
         ) from error
 
 
 def open_backend(choice: BackendChoice, device: int | None, reporter: Reporter) -> Backend:
+    """Opens the backend. Unless a GPU was asked for, it falls back to the CPU with a warning."""
     if choice == "cpu":
         return CpuBackend(reporter)
     try:
         return open_cuda(device or 0, reporter)
     except NoCudaError as error:
         if choice == "cuda" or device is not None:
-            asked = "--backend cuda" if device is None else f"--device {device}"
+            option = "--backend cuda" if device is None else f"--device {device}"
             raise NtxError(
-                f"{error}, so {asked} cannot work. Run `ntx-gds doctor`, or use --backend cpu."
+                f"{error}, so {option} cannot work. Run `ntx-gds doctor`, or use --backend cpu."
             ) from error
         reporter.warn(f"{error}. Using the CPU backend, which is much slower.")
         return CpuBackend(reporter)

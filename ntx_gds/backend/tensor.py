@@ -1,4 +1,4 @@
-"""A typed view of device memory. It owns nothing and does no arithmetic."""
+"""A tensor is a typed view of device memory. It owns nothing and does no arithmetic."""
 
 import math
 from typing import NamedTuple
@@ -7,14 +7,17 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 
-def bytes_of(kind: Type, values: int) -> int:
-    block_values, block_bytes = GGML_QUANT_SIZES[kind]
-    return values // block_values * block_bytes
+def bytes_of(dtype: Type, num_values: int) -> int:
+    """Returns the size of so many values, which must fill whole blocks of the type."""
+    block_values, block_bytes = GGML_QUANT_SIZES[dtype]
+    return num_values // block_values * block_bytes
 
 
 class Tensor(NamedTuple):
+    """Contiguous values at an address. Untyped memory has the type I8."""
+
     address: int
-    shape: tuple[int, ...]  # NumPy's order, contiguous
+    shape: tuple[int, ...]  # in NumPy's order, which is the reverse of ggml's
     type: Type = Type.I8
 
     @property
@@ -23,11 +26,13 @@ class Tensor(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
+        """Returns the stride of the first axis."""
         return bytes_of(self.type, math.prod(self.shape[1:]))
 
     def rows(self, first: int, count: int) -> "Tensor":
+        """Returns self[first : first + count]. It does not check the bounds."""
         return Tensor(self.address + first * self.row_bytes, (count, *self.shape[1:]), self.type)
 
-    def view(self, offset: int, shape: tuple[int, ...], kind: Type = Type.I8) -> "Tensor":
-        """Another reading of the bytes from `offset` on."""
-        return Tensor(self.address + offset, shape, kind)
+    def view(self, offset: int, shape: tuple[int, ...], dtype: Type = Type.I8) -> "Tensor":
+        """Reinterprets the memory from `offset` bytes on. It does not check the bounds."""
+        return Tensor(self.address + offset, shape, dtype)

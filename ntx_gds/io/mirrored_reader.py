@@ -1,36 +1,34 @@
-"""Shares reads among copies of the same files on several drives."""
+"""Spreads reads over mirrors, which are copies of the same files on several drives."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ntx_gds.io.reader import Memory, Read, Reader
+from ntx_gds.io.reader import Memory, PendingPiece, Reader
 from ntx_gds.report import Reporter
 
-_PIECES_IN_FLIGHT = (
-    4  # on one drive. Few, so that a slow one cannot hold all of the inner reader's threads
-)
+# A drive has few pieces in flight, so that a slow one cannot hold all the inner reader's threads.
+_MAX_PIECES_PER_DRIVE = 4
 
 
 class Copy(NamedTuple):
+    """One copy of a model's files, and the measured rate of its drive."""
+
     paths: Mapping[Path, Path]  # by the original's path
     gb_s: float
 
 
-@dataclass(eq=False)
 class _Drive:
-    copy: Copy
-    queued_bytes: int = 0
-    threads: ThreadPoolExecutor = field(
-        default_factory=lambda: ThreadPoolExecutor(_PIECES_IN_FLIGHT, "mirror")
-    )
+    def __init__(self, copy: Copy) -> None:
+        self.copy = copy
+        self.queued_bytes = 0
+        self.threads = ThreadPoolExecutor(_MAX_PIECES_PER_DRIVE, "mirror")
 
-
-def with_copies(files: Mapping[Path, int], copies: Sequence[Copy]) -> dict[Path, int]:
-    return {**files, **{copy.paths[path]: size for copy in copies for path, size in files.items()}}
+    def time_to_finish(self, nbytes: int) -> float:
+        """Returns the nanoseconds in which it would read its queue and then so many more bytes."""
+        return (self.queued_bytes + nbytes) / self.copy.gb_s
 
 
 def open_mirrored(
@@ -39,15 +37,25 @@ def open_mirrored(
     copies: Sequence[Copy],
     reporter: Reporter,
 ) -> Reader[Memory]:
-    """`copies` is empty, or includes the original."""
+    """Returns a reader that takes the paths of `files`, and reads from all their copies.
+
+    `opener` opens a plain reader on files of given sizes. `copies` is empty, or includes the
+    original.
+    """
     if not copies:
         return opener(files)
-    everything = with_copies(files, copies)
-    return _MirroredReader(opener(everything), everything, copies, reporter)
+    all_files = dict(files)
+    for copy in copies:
+        for path, size in files.items():
+            all_files[copy.paths[path]] = size
+    return _MirroredReader(opener(all_files), all_files, copies, reporter)
 
 
 class _MirroredReader(Reader[Memory]):
-    """Each piece goes to the drive that would finish it first, so a slow drive gets only what it can do in time."""
+    """Gives each piece to the drive that would finish it first.
+
+    So a slow drive gets only what it can read in time. A drive that fails is dropped.
+    """
 
     def __init__(
         self,
@@ -56,10 +64,13 @@ class _MirroredReader(Reader[Memory]):
         copies: Sequence[Copy],
         reporter: Reporter,
     ) -> None:
-        super().__init__(files, "buffered", reporter)  # these descriptors only watch for changes
-        self.path, self._inner, self._reporter = inner.path, inner, reporter
+        super().__init__(files, "buffered", reporter)  # These descriptors only watch for changes.
+        self.path = inner.path
+        self._inner = inner
+        self._reporter = reporter
         self._drives = [_Drive(copy) for copy in copies]
-        self._working, self._lock = list(self._drives), threading.Lock()
+        self._working_drives = list(self._drives)
+        self._lock = threading.Lock()
 
     def register(self, memory: Memory) -> None:
         self._inner.register(memory)
@@ -71,34 +82,46 @@ class _MirroredReader(Reader[Memory]):
         self._inner.close()
 
     def _start_piece(
-        self, path: Path, offset: int, nbytes: int, out: Memory, at: int
-    ) -> Callable[[], int]:
+        self, path: Path, offset: int, nbytes: int, out: Memory, out_offset: int
+    ) -> PendingPiece:
         with self._lock:
-            drive = min(
-                self._working, key=lambda each: (each.queued_bytes + nbytes) / each.copy.gb_s
-            )
+            drive = min(self._working_drives, key=lambda drive: drive.time_to_finish(nbytes))
             drive.queued_bytes += nbytes
-        done = drive.threads.submit(self._read, drive, path, offset, nbytes, out, at)
-        return lambda: done.result() or self._start_piece(path, offset, nbytes, out, at)()
+        future = drive.threads.submit(self._read, drive, path, offset, nbytes, out, out_offset)
+
+        def wait() -> int:
+            bytes_read = future.result()
+            if bytes_read:
+                return bytes_read
+            retry = self._start_piece(path, offset, nbytes, out, out_offset)
+            return retry()
+
+        return wait
 
     def _read(
-        self, drive: _Drive, path: Path, offset: int, nbytes: int, out: Memory, at: int
+        self, drive: _Drive, path: Path, offset: int, nbytes: int, out: Memory, out_offset: int
     ) -> int:
-        """Returns 0 if another drive must read the piece."""
-        if drive not in self._working:
+        """Reads a piece from one drive, and blocks. Returns 0 if another drive must read it."""
+        if drive not in self._working_drives:
             return 0
-        own = drive.copy.paths[path]
-        read = Read(own, self._stamps[own], self._descriptors[own])
-        read.add(lambda: self._inner._start_piece(own, offset, nbytes, out, at), nbytes)
+        copy_path = drive.copy.paths[path]
+        read = self._new_read(copy_path)
+        read.add(
+            lambda: self._inner._start_piece(copy_path, offset, nbytes, out, out_offset), nbytes
+        )
         read.drain()
         problem = "it changed" if read.file_changed else read.problem
+
         with self._lock:
             drive.queued_bytes -= nbytes
-            if problem and self._working == [drive]:
-                raise RuntimeError(f"no copy is left after {own} ({problem})")
-            if problem and drive in self._working:
-                self._working.remove(drive)
+            if not problem:
+                return nbytes
+            if self._working_drives == [drive]:
+                raise RuntimeError(f"no copy is left after {copy_path} ({problem})")
+            if drive in self._working_drives:
+                self._working_drives.remove(drive)
                 self._reporter.warn(
-                    f"The copy {own} is dropped ({problem}). The others take its reads, more slowly."
+                    f"The copy {copy_path} is dropped ({problem}). "
+                    "The others take its reads, more slowly."
                 )
-        return 0 if problem else nbytes
+        return 0

@@ -1,4 +1,4 @@
-"""Reading ranges of model files, many pieces at a time, and past the page cache where that works."""
+"""Reads ranges of model files, many pieces at a time, and with O_DIRECT where that works."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
@@ -20,21 +20,35 @@ from ntx_gds.sizes import MIB, round_up
 IOPath = Literal["gds", "direct", "buffered"]
 IOChoice = Literal["auto", "gds", "direct", "buffered"]
 Memory = TypeVar("Memory")
+# A call blocks until a piece of a read has ended, and returns the number of bytes read.
+PendingPiece = Callable[[], int]
 
-ALIGNMENT = 4096  # of offsets, lengths and addresses, for O_DIRECT and cuFile
-READ_THREADS = 8
-PIECE_BYTES = 16 * MIB
+ALIGNMENT = 4096  # O_DIRECT and cuFile need offsets, lengths and addresses aligned to this.
+READ_THREADS = 8  # for each drive
+PIECE_BYTES = 16 * MIB  # A read is split into pieces of at most this size.
+_MIN_PIECE_BYTES = MIB
+_MAX_READS_IN_FLIGHT = 64
+
+
+class _Stamp(NamedTuple):
+    """What is compared to see whether a file has changed."""
+
+    size: int
+    mtime_ns: int
 
 
 class Read:
-    """Pieces in flight. Their memory must stay alive until `wait` has ended."""
+    """A read that is in flight, in pieces. Its memory must stay alive until `wait` has ended."""
 
-    def __init__(self, path: Path, stamp: tuple[int, int], descriptor: int) -> None:
-        self._path, self._stamp, self._descriptor = path, stamp, descriptor
-        self._pieces: list[tuple[Callable[[], int], int]] = []
+    def __init__(self, path: Path, stamp: _Stamp, descriptor: int) -> None:
+        self._path = path
+        self._stamp = stamp
+        self._descriptor = descriptor
+        self._pieces: list[tuple[PendingPiece, int]] = []
         self.problem: str | None = None
 
-    def add(self, start: Callable[[], Callable[[], int]], nbytes: int) -> None:
+    def add(self, start: Callable[[], PendingPiece], nbytes: int) -> None:
+        """Starts a piece. A failure is kept in `problem`, since other pieces may be in flight."""
         try:
             self._pieces.append((start(), nbytes))
         except (OSError, RuntimeError) as error:
@@ -46,23 +60,26 @@ class Read:
 
     @property
     def file_changed(self) -> bool:
-        return _stamp(self._descriptor) != self._stamp
+        return _stamp_of(self._descriptor) != self._stamp
 
     def drain(self) -> None:
-        """Waits for every piece, whether or not it fails."""
+        """Blocks until every piece has ended, whether or not it failed."""
         while self._pieces:
-            result, expected = self._pieces.pop()
+            wait_for_piece, expected_bytes = self._pieces.pop()
             try:
-                if (got := result()) < expected:
-                    self.problem = f"got {got} bytes of {expected}"
+                bytes_read = wait_for_piece()
+                if bytes_read < expected_bytes:
+                    self.problem = f"got {bytes_read} bytes of {expected_bytes}"
             except (OSError, RuntimeError) as error:
                 self.problem = _reason(error)
 
     def wait(self) -> None:
+        """Blocks until every piece has ended. Raises NtxError if any failed or the file changed."""
         self.drain()
         if self.file_changed:
             raise NtxError(
-                f"{self._path} changed or shrank while it was in use. Restore the file and run again."
+                f"{self._path} changed or shrank while it was in use. "
+                "Restore the file and run again."
             )
         if self.problem:
             raise NtxError(
@@ -71,75 +88,91 @@ class Read:
 
 
 class Reader(ABC, Generic[Memory]):
-    """Reads ignore streams: wait on the host for whatever still uses the memory."""
+    """Reads from files of known sizes into host or device memory.
 
-    path: IOPath
+    Reads ignore stream order. Before starting one, wait on the host for all that uses its memory.
+    """
+
+    path: IOPath  # the read path that is really taken
 
     def __init__(self, files: Mapping[Path, int], choice: IOChoice, reporter: Reporter) -> None:
-        refusing = (
-            None
-            if choice == "buffered"
-            else next((path for path in files if not _reads_directly(path)), None)
-        )
-        if refusing:
-            reporter.warn(
-                f"The file system of {refusing} refuses O_DIRECT. Using buffered reads, which are slower and fill "
-                "the page cache."
-            )
-        self.path = "buffered" if refusing or choice == "buffered" else "direct"
-        flags = os.O_RDONLY | (os.O_DIRECT if self.path == "direct" else 0)
+        is_direct = choice != "buffered" and _all_read_directly(files, reporter)
+        self.path = "direct" if is_direct else "buffered"
+        flags = os.O_RDONLY | os.O_DIRECT if is_direct else os.O_RDONLY
         self._descriptors = {path: os.open(path, flags) for path in files}
         self._reads: list[Read] = []
-        self._starting = threading.Lock()
+        self._start_lock = threading.Lock()
+        # The size is the caller's, so a file that has changed since its header was read shows too.
         self._stamps = {
-            path: (size, _stamp(self._descriptors[path])[1]) for path, size in files.items()
+            path: _Stamp(size, _stamp_of(self._descriptors[path]).mtime_ns)
+            for path, size in files.items()
         }
 
     def start(self, path: Path, offset: int, nbytes: int, out: Memory) -> Read:
-        """`offset` and `out` are aligned, and `out` has room for `nbytes` rounded up to the alignment."""
-        read = Read(path, self._stamps[path], self._descriptors[path])
-        piece = min(PIECE_BYTES, round_up(max(nbytes // READ_THREADS, MIB), ALIGNMENT))
-        with self._starting:
+        """Starts a read, and does not block.
+
+        `offset` and `out` must be aligned, and `out` must hold `nbytes` rounded up to ALIGNMENT.
+        """
+        read = self._new_read(path)
+        thread_share = max(nbytes // READ_THREADS, _MIN_PIECE_BYTES)
+        piece_bytes = min(PIECE_BYTES, round_up(thread_share, ALIGNMENT))
+        with self._start_lock:
             self._reads = [*(other for other in self._reads if other.in_flight), read]
-            for at in range(0, nbytes, piece):
-                size = min(piece, nbytes - at)
-                read.add(partial(self._start_piece, path, offset + at, size, out, at), size)
+            for done in range(0, nbytes, piece_bytes):
+                size = min(piece_bytes, nbytes - done)
+                read.add(partial(self._start_piece, path, offset + done, size, out, done), size)
         return read
 
     def read_all(
         self, ranges: Iterable[tuple[Path, int, int, Memory]], window_bytes: int = 512 * MIB
     ) -> Iterator[int]:
-        """Keeps the drive busy with `start`'s arguments, and yields each range's size, in order, once it is read."""
-        flying: deque[tuple[Read, int]] = deque()
+        """Reads ranges, each given as the arguments of `start`, and keeps the drive busy.
+
+        Yields each range's size, in order, once it is read. About `window_bytes` are in flight
+        behind the oldest read.
+        """
+        in_flight: deque[tuple[Read, int]] = deque()
+        bytes_in_flight = 0
         for path, offset, nbytes, out in ranges:
-            flying.append((self.start(path, offset, nbytes, out), nbytes))
-            while len(flying) > 64 or sum(size for _, size in flying) - flying[0][1] > window_bytes:
-                flying[0][0].wait()
-                yield flying.popleft()[1]
-        for read, size in flying:
+            in_flight.append((self.start(path, offset, nbytes, out), nbytes))
+            bytes_in_flight += nbytes
+            while True:
+                oldest, oldest_bytes = in_flight[0]
+                bytes_behind = bytes_in_flight - oldest_bytes
+                if len(in_flight) <= _MAX_READS_IN_FLIGHT and bytes_behind <= window_bytes:
+                    break
+                oldest.wait()
+                in_flight.popleft()
+                bytes_in_flight -= oldest_bytes
+                yield oldest_bytes
+        for read, nbytes in in_flight:
             read.wait()
-            yield size
+            yield nbytes
 
     def register(self, memory: Memory) -> None:
         """Announces a whole allocation that will be read into many times."""
         return
 
     def close(self) -> None:
-        """Returns only when nothing writes to memory any more."""
+        """Closes the files. It returns only when no read writes to memory any more."""
         for read in self._reads:
             read.drain()
         while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+            _, descriptor = self._descriptors.popitem()
+            os.close(descriptor)
+
+    def _new_read(self, path: Path) -> Read:
+        return Read(path, self._stamps[path], self._descriptors[path])
 
     @abstractmethod
     def _start_piece(
-        self, path: Path, offset: int, nbytes: int, out: Memory, at: int
-    ) -> Callable[[], int]:
-        """Returns what waits for the piece and gives the count of bytes read."""
+        self, path: Path, offset: int, nbytes: int, out: Memory, out_offset: int
+    ) -> PendingPiece:
+        """Starts reading `nbytes` from `offset` in the file to `out_offset` in `out`."""
 
 
 class HostReader(Reader[Array]):
-    """Into host memory, by a pool of threads."""
+    """Reads into host memory, with a pool of threads."""
 
     def __init__(self, files: Mapping[Path, int], choice: IOChoice, reporter: Reporter) -> None:
         super().__init__(files, choice, reporter)
@@ -151,25 +184,39 @@ class HostReader(Reader[Array]):
         self._pool.shutdown()
 
     def _start_piece(
-        self, path: Path, offset: int, nbytes: int, out: Array, at: int
-    ) -> Callable[[], int]:
-        window = out[at : at + round_up(nbytes, ALIGNMENT)]
-        return self._pool.submit(_fill, self._descriptors[path], offset, nbytes, window).result
+        self, path: Path, offset: int, nbytes: int, out: Array, out_offset: int
+    ) -> PendingPiece:
+        buffer = out[out_offset : out_offset + round_up(nbytes, ALIGNMENT)]
+        future = self._pool.submit(_fill, self._descriptors[path], offset, nbytes, buffer)
+        return future.result
 
 
-def _fill(descriptor: int, offset: int, nbytes: int, window: Array) -> int:
+def _fill(descriptor: int, offset: int, nbytes: int, buffer: Array) -> int:
+    """Reads until `buffer` has `nbytes` or the file ends. Returns the number of bytes read."""
     done = 0
     while done < nbytes:
-        resume = done - done % ALIGNMENT  # O_DIRECT cannot go on from the middle of a block
-        reached = resume + os.preadv(descriptor, [window[resume:].data], offset + resume)
+        resume = done - done % ALIGNMENT  # O_DIRECT cannot go on from the middle of a block.
+        reached = resume + os.preadv(descriptor, [buffer[resume:].data], offset + resume)
         if reached <= done:
             break
         done = reached
     return done
 
 
+def _all_read_directly(paths: Iterable[Path], reporter: Reporter) -> bool:
+    """Tells whether O_DIRECT works on every file, and warns of the first on which it does not."""
+    for path in paths:
+        if not _reads_directly(path):
+            reporter.warn(
+                f"The file system of {path} refuses O_DIRECT. "
+                "Using buffered reads, which are slower and fill the page cache."
+            )
+            return False
+    return True
+
+
 def _reads_directly(path: Path) -> bool:
-    """File systems refuse O_DIRECT at the open, or only at the first read."""
+    """Tries O_DIRECT. A file system may refuse it at the open, or only at the first read."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
         try:
@@ -185,10 +232,12 @@ def _reads_directly(path: Path) -> bool:
     return True
 
 
-def _stamp(descriptor: int) -> tuple[int, int]:
+def _stamp_of(descriptor: int) -> _Stamp:
     status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+    return _Stamp(status.st_size, status.st_mtime_ns)
 
 
 def _reason(error: Exception) -> str:
-    return (error.strerror if isinstance(error, OSError) else None) or str(error).strip()
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error).strip()

@@ -1,12 +1,14 @@
+"""Llama's attention and its QKV projection equal NumPy's, on shuffled pages."""
+
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cpu.core import pack_entries, unpack_entries
-from ntx_gds.backend.ops.core import PAGE_SIZE, Dims
-from tests.support.attention_batches import BATCHES, PAGES, describe
+from ntx_gds.backend.cpu.kv_cache import unpack_kv
+from ntx_gds.backend.ops.core import Dims
+from tests.support.attention_batches import BATCHES, KV_SLOTS, cache_with, upload_batch
 from tests.support.backends import error
 
 DIMS = Dims(
@@ -19,25 +21,22 @@ DIMS = Dims(
     eps=1e-5,
     rope_neox=False,
 )
-# Each sequence: tokens already cached, then a count of new ones or a tree's parents.
 
 
-def attend(both, dims, sequences):
-    def case(b):
-        rows, filled, new = describe(b, sequences)
-        cache = np.full(
-            (PAGES * PAGE_SIZE, dims.kv_slot_bytes), 0xFF, np.uint8
-        )  # NaN where nothing was written
-        entries = pack_entries(
-            b.rng.normal(size=(len(filled + new), 2, dims.kv_heads, dims.head_dim)), dims
-        )
-        cache[filled + new, : entries.shape[1]] = entries
-        q, cache = b.normal(len(new), dims.heads * dims.head_dim, std=3), b.put(cache)
-        results = [b.poison(*q.shape), q]  # the second in place
-        for out in results:
-            b.ops.attention(q, rows, cache, out)
-        assert np.array_equal(*map(b.get, results))
-        return b.get(results[0]).reshape(-1, dims.head_dim)
+def attention_error(both, dims, sequences):
+    """Returns the worst head's error. It also checks that attention works in place."""
+
+    def case(bench):
+        rows, cached_slots, new_slots = upload_batch(bench, sequences)
+        slots = cached_slots + new_slots
+        kv = bench.rng.normal(size=(len(slots), 2, dims.kv_heads, dims.head_dim))
+        cache = bench.put(cache_with(kv, slots, dims))
+        q = bench.normal(rows.size, dims.heads * dims.head_dim, std=3)
+        out = bench.poison(*q.shape)
+        bench.ops.attention(q, rows, cache, out)
+        bench.ops.attention(q, rows, cache, q)
+        assert np.array_equal(bench.get(out), bench.get(q))
+        return bench.get(out).reshape(-1, dims.head_dim)
 
     return error(*both(case, dims, 128))
 
@@ -45,7 +44,7 @@ def attend(both, dims, sequences):
 @pytest.mark.parametrize("name", BATCHES)
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 def test_batches(both, name, kv_type):
-    assert attend(both, replace(DIMS, kv_type=kv_type), BATCHES[name]) < 5e-3
+    assert attention_error(both, replace(DIMS, kv_type=kv_type), BATCHES[name]) < 5e-3
 
 
 @pytest.mark.parametrize(
@@ -55,12 +54,12 @@ def test_batches(both, name, kv_type):
 def test_head_shapes(both, heads, kv_heads, head_dim):
     dims = replace(DIMS, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
     for name in ("long-decode", "mixed-with-tree"):
-        assert attend(both, dims, BATCHES[name]) < 5e-3
+        assert attention_error(both, dims, BATCHES[name]) < 5e-3
 
 
 @pytest.mark.parametrize("name", ["decode", "mixed-with-tree"])
 @pytest.mark.parametrize(
-    ("halves", "head_norms", "kv_type", "head_dim"),
+    ("rope_neox", "has_head_norms", "kv_type", "head_dim"),
     [
         (False, False, "f16", 128),
         (True, False, "f16", 80),
@@ -68,26 +67,32 @@ def test_head_shapes(both, heads, kv_heads, head_dim):
         (False, False, "q8_0", 96),
     ],
 )
-def test_project_qkv(both, name, halves, head_norms, kv_type, head_dim):
-    dims = replace(DIMS, heads=4, rope_neox=halves, kv_type=kv_type, head_dim=head_dim)
+def test_project_qkv(both, name, rope_neox, has_head_norms, kv_type, head_dim):
+    dims = replace(DIMS, heads=4, rope_neox=rope_neox, kv_type=kv_type, head_dim=head_dim)
+    q_dim = dims.heads * head_dim
+    kv_dim = dims.kv_heads * head_dim
 
-    def case(b):
-        rows, _, new = describe(b, BATCHES[name])
-        kinds = (Type.Q4_K, dims.heads), (Type.Q8_0, dims.kv_heads), (Type.Q6_K, dims.kv_heads)
-        qkv = tuple(b.layer(kind, heads * head_dim, 256, extras=True) for kind, heads in kinds)
-        norms = (b.normal(head_dim, mean=1), b.normal(head_dim, mean=1)) if head_norms else None
-        cache, q = (
-            b.put(np.zeros((PAGES * PAGE_SIZE, dims.kv_slot_bytes), np.uint8)),
-            b.poison(len(new), 4 * head_dim),
+    def case(bench):
+        rows, _, new_slots = upload_batch(bench, BATCHES[name])
+        qkv = (
+            bench.layer(Type.Q4_K, q_dim, dims.n_embd, extras=True),
+            bench.layer(Type.Q8_0, kv_dim, dims.n_embd, extras=True),
+            bench.layer(Type.Q6_K, kv_dim, dims.n_embd, extras=True),
         )
-        angles = b.normal(256, head_dim // 2, 2)
-        b.ops.project_qkv(
-            b.normal(len(new), 256), b.normal(256, mean=1), qkv, norms, angles, rows, cache, q
-        )
-        entries = b.get(cache).reshape(cache.shape)
-        assert not np.delete(entries, new, axis=0).any()
-        return b.get(q), unpack_entries(entries[new], dims).reshape(-1, head_dim)
+        head_norms = None
+        if has_head_norms:
+            head_norms = (bench.normal(head_dim, mean=1), bench.normal(head_dim, mean=1))
+        angles = bench.normal(256, head_dim // 2, 2)
+        x = bench.normal(rows.size, dims.n_embd)
+        norm = bench.normal(dims.n_embd, mean=1)
+        cache = bench.put(np.zeros((KV_SLOTS, dims.kv_slot_bytes), np.uint8))
+        q = bench.poison(rows.size, q_dim)
+        bench.ops.project_qkv(x, norm, qkv, head_norms, angles, rows, cache, q)
 
-    (q, kv), (expected_q, expected_kv) = both(case, dims, 128)
-    assert error(q, expected_q) < 2e-3
-    assert error(kv, expected_kv) < (2e-3 if kv_type == "f16" else 1e-2)
+        stored = bench.get(cache).reshape(cache.shape)
+        assert not np.delete(stored, new_slots, axis=0).any()
+        return bench.get(q), unpack_kv(stored[new_slots], dims).reshape(-1, head_dim)
+
+    q_error, kv_error = map(error, *both(case, dims, 128))
+    assert q_error < 2e-3
+    assert kv_error < (2e-3 if kv_type == "f16" else 1e-2)

@@ -1,12 +1,14 @@
+"""The Gated DeltaNet kernels equal NumPy, in their outputs, states and records."""
+
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import delta_net as delta_shapes
-from ntx_gds.backend.cuda.ops import delta_net as delta
 from ntx_gds.backend.cuda.ops.all_ops import workspace
+from ntx_gds.backend.cuda.ops.delta_net import MIN_CHUNKED_ROWS
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetWeights, RecurrentState
 from ntx_gds.backend.staging import Staging
@@ -14,191 +16,238 @@ from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.batch_metadata import upload_metadata
-from tests.kernels.conftest import Bench
-from tests.support.backends import GPU, error, make_backend
+from tests.kernels.bench import Bench, gpu_only
+from tests.kernels.catalogue import QWEN_35B_DELTA, QWEN_397B_DELTA
+from tests.support.attention_batches import add_rows
+from tests.support.backends import error
 from tests.support.cards import CARDS
 
 DIMS = Dims(
     n_embd=256, heads=8, kv_heads=1, head_dim=32, n_ff=32, vocab_size=300, eps=1e-6, rope_neox=True
 )
-SMALL, QWEN_35B, QWEN_397B = (
-    DeltaNetDims(2, 6, 32, 32, 3),
-    DeltaNetDims(16, 32, 128, 128, 4),
-    DeltaNetDims(16, 64, 128, 128, 4),
-)
-NODES, PAGES = 64, 256
-EXACT = (Type.F16,) * 4  # with inputs that are powers of two, the projections round nothing
+SMALL = DeltaNetDims(key_heads=2, heads=6, key_size=32, value_size=32, conv_kernel=3)
+NODES = 64
+PAGES = 256
 TOLERANCE = 1e-4
-TREE = [
-    max(node - int(back), -1)
-    for node, back in enumerate(np.random.default_rng(1).integers(1, 5, 41))
-]
-# The tokens that each sequence has already, then passes. A pass gives sequences a count of tokens or a tree's parents.
-# In place of a pass, a pair commits a sequence's path to a node.
-STORIES = {
-    "first-tokens": ([0], [[(0, 1)], [(0, 1)], [(0, 2)]]),
-    "decodes": ([9, 0, 1, 30], [[(0, 1), (1, 1), (2, 1), (3, 1)], [(3, 1)]]),
-    "prompt": ([0], [[(0, 70)], [(0, 1)]]),
-    "crowd": ([2] * 35, [[*((number, 1) for number in range(34)), (34, delta.MIN_CHUNKED_ROWS)]]),
-    "mixed": ([5, 0, 7, 3], [[(0, 3), (1, 50), (2, 55), (3, 20)]]),
-    "runs-then-trees": (
+# With these types of qkv, beta, alpha and gate, inputs that are powers of two round nothing.
+EXACT_TYPES = (Type.F16,) * 4
+# Each node's parent is one to four nodes before it.
+TREE = np.maximum(np.arange(41) - np.random.default_rng(1).integers(1, 5, 41), -1).tolist()
+
+
+class Commit(NamedTuple):
+    """A step that commits the path from the root of a sequence's tree to a node."""
+
+    sequence: int
+    node: int
+
+
+class Scenario(NamedTuple):
+    """Each sequence's number of earlier tokens, and then steps.
+
+    A step is a `Commit`, or a pass: a list of (sequence, a number of tokens or a tree's parents).
+    """
+
+    lengths: list[int]
+    steps: list
+
+
+CROWDED_PASS = [(sequence, 1) for sequence in range(34)] + [(34, MIN_CHUNKED_ROWS)]
+SCENARIOS = {
+    "first-tokens": Scenario([0], [[(0, 1)], [(0, 1)], [(0, 2)]]),
+    "decodes": Scenario([9, 0, 1, 30], [[(0, 1), (1, 1), (2, 1), (3, 1)], [(3, 1)]]),
+    "prompt": Scenario([0], [[(0, 70)], [(0, 1)]]),
+    "crowd": Scenario([2] * 35, [CROWDED_PASS]),
+    "mixed": Scenario([5, 0, 7, 3], [[(0, 3), (1, 50), (2, 55), (3, 20)]]),
+    "runs-then-trees": Scenario(
         [4, 0],
-        [[(0, 2), (0, TREE[:9]), (1, 49), (1, TREE)], (0, 0), (1, 40), [(0, 1), (1, 1)]],
+        [
+            [(0, 2), (0, TREE[:9]), (1, 49), (1, TREE)],
+            Commit(sequence=0, node=0),
+            Commit(sequence=1, node=40),
+            [(0, 1), (1, 1)],
+        ],
     ),
-    "growing-tree": (
+    "growing-tree": Scenario(
         [6],
-        [[(0, TREE[:1])], [(0, TREE[1:30])], [(0, TREE[30:31])], [(0, TREE[31:])], (0, 39)],
+        [
+            [(0, TREE[:1])],
+            [(0, TREE[1:30])],
+            [(0, TREE[30:31])],
+            [(0, TREE[31:])],
+            Commit(sequence=0, node=39),
+        ],
     ),
-    "tree-from-nothing": ([0], [[(0, TREE[:5])], [(0, TREE[5:8])], (0, 7), [(0, 1)]]),
+    "tree-from-nothing": Scenario(
+        [0], [[(0, TREE[:5])], [(0, TREE[5:8])], Commit(sequence=0, node=7), [(0, 1)]]
+    ),
 }
 
 
-def compiled(limits):
-    for dims, n_embd, formats in (
-        (QWEN_35B, 2048, (Type.F32,)),
-        (QWEN_397B, 4096, (Type.Q8_0, Type.IQ2_S)),
-    ):
-        yield from (
-            delta_shapes.recur_alone(limits, dims, formats, n_embd),
-            delta_shapes.carry(limits, dims),
-        )
-    for shape in (
-        delta_shapes.inputs,
-        delta_shapes.recur,
-        delta_shapes.solve,
-        delta_shapes.finish,
-        delta_shapes.commit,
-    ):
-        yield shape(QWEN_35B)
-
-
-def make_net(b, sizes, n_embd, loudness, kinds=EXACT):
-    taps = b.rng.normal(0, 0.5, (sizes.channels, sizes.conv_kernel))
-    taps[-sizes.heads * sizes.value_size :] *= loudness
+def make_weights(bench, delta, n_embd, v_magnitude, dtypes):
+    qkv_type, beta_type, alpha_type, gate_type = dtypes
+    v_dim = delta.heads * delta.value_size
+    conv_weight = bench.rng.normal(0, 0.5, (delta.channels, delta.conv_kernel))
+    conv_weight[-v_dim:] *= v_magnitude
     return DeltaNetWeights(
-        qkv=b.layer(kinds[0], sizes.channels, n_embd, extras=True),
-        conv1d=b.put(taps),
-        beta=b.layer(kinds[1], sizes.heads, n_embd, extras=True),
-        alpha=b.layer(kinds[2], sizes.heads, n_embd, extras=True),
-        dt_bias=b.normal(sizes.heads),
-        a=b.put(
-            -np.geomspace(1e-3, 20, sizes.heads)
-        ),  # from remembering a whole prompt to forgetting at once
-        norm=b.normal(sizes.value_size, mean=1, std=0.2),
-        gate=b.layer(kinds[3], sizes.heads * sizes.value_size, n_embd),
+        qkv=bench.layer(qkv_type, delta.channels, n_embd, extras=True),
+        conv1d=bench.put(conv_weight),
+        beta=bench.layer(beta_type, delta.heads, n_embd, extras=True),
+        alpha=bench.layer(alpha_type, delta.heads, n_embd, extras=True),
+        dt_bias=bench.normal(delta.heads),
+        # The heads range from remembering a whole prompt to forgetting at once.
+        a=bench.put(-np.geomspace(1e-3, 20, delta.heads)),
+        norm=bench.normal(delta.value_size, mean=1, std=0.2),
+        gate=bench.layer(gate_type, v_dim, n_embd),
     )
 
 
-def play(
-    b, sizes, story, *, n_embd=DIMS.n_embd, chunk_rows=2048, loudness=1.0, kinds=EXACT, bad_row=None
-):
-    """Every row's results, the states and the records."""
-    (lengths, steps), results = story, []
-    slots = len(lengths) + 1
-    pool, sequences = PagePool(PAGES, slots, NODES), [CachedSequence() for _ in lengths]
-    net, norm = make_net(b, sizes, n_embd, loudness, kinds), b.put(b.rng.choice([0.5, 1.0], n_embd))
-    states = b.rng.normal(size=(slots, sizes.state_floats))
-    pool.free_slots.sort()  # so that slots and sequences differ in number
-    for sequence, length in zip(sequences, lengths, strict=True):
+def make_sequences(bench, delta, lengths):
+    """Returns a pool, its sequences, and random states. An empty sequence's state is NaN."""
+    num_slots = len(lengths) + 1
+    pool = PagePool(PAGES, num_slots, NODES)
+    pool.free_slots.sort()  # This gives each sequence a slot of another number than its own.
+    states = bench.rng.normal(size=(num_slots, delta.state_floats))
+    sequences = []
+    for length in lengths:
+        sequence = CachedSequence()
         Batch().append(pool, sequence, [0] * length)
-        if not length:
+        if length == 0:
             pool.resize(sequence, 1)
             states[sequence.state_slot] = np.nan
-    memory = RecurrentState(sizes, b.put(states), b.normal(NODES, sizes.record_floats))
-    for step in steps:
-        if isinstance(step, tuple):
-            sequence = sequences[step[0]]
-            path = [node for node in range(NODES) if sequence.ancestor_masks[step[1]] >> node & 1]
-            b.ops.commit_delta(
-                memory, sequence.state_slot, b.put(sequence.first_record + np.array(path))
-            )
-            pool.truncate(sequence, sequence.length + len(path))
+        sequences.append(sequence)
+    state = RecurrentState(delta, bench.put(states), bench.normal(NODES, delta.record_floats))
+    return pool, sequences, state
+
+
+def commit(bench, pool, state, sequence, last_node):
+    ancestor_mask = sequence.ancestor_masks[last_node]
+    path = [node for node in range(NODES) if ancestor_mask & (1 << node)]
+    records = bench.put(sequence.first_record + np.array(path))
+    bench.ops.commit_delta(state, sequence.state_slot, records)
+    pool.truncate(sequence, sequence.length + len(path))
+
+
+def play(
+    bench,
+    delta,
+    scenario,
+    *,
+    n_embd=DIMS.n_embd,
+    chunk_rows=2048,
+    v_magnitude=1.0,
+    dtypes=EXACT_TYPES,
+    nan_row=None,
+):
+    """Runs a scenario. Returns every row's output, the states and the records."""
+    weights = make_weights(bench, delta, n_embd, v_magnitude, dtypes)
+    norm = bench.put(bench.rng.choice([0.5, 1.0], n_embd))
+    pool, sequences, state = make_sequences(bench, delta, scenario.lengths)
+
+    outputs = []
+    for step in scenario.steps:
+        if isinstance(step, Commit):
+            commit(bench, pool, state, sequences[step.sequence], step.node)
             continue
         batch = Batch()
-        for number, new in step:
-            if isinstance(new, int):
-                batch.append(pool, sequences[number], [0] * new)
-            else:
-                batch.grow_tree(pool, sequences[number], [0] * len(new), new)
-        x = b.rng.choice(
-            [-1.0, 1.0, 2.0], (len(batch.tokens), n_embd)
-        )  # they have a mean, so keys overlap
-        if bad_row is not None:
-            x[bad_row] = np.nan
-        x, out = b.put(x), b.poison(len(x), sizes.heads * sizes.value_size)
-        for rows in upload_metadata(
-            batch, Staging(b.backend, b.backend.alloc(1 << 17)), b.ops, chunk_rows, PAGES
-        ):
-            b.ops.delta_net(rows.of(x), norm, net, rows, memory, rows.of(out))
-        results.append(b.get(out))
-    return np.concatenate(results), b.get(memory.states), b.get(memory.records)
+        for index, new in step:
+            add_rows(batch, pool, sequences[index], new)
+        num_rows = len(batch.tokens)
+        # These values have a mean, so keys overlap.
+        values = bench.rng.choice([-1.0, 1.0, 2.0], (num_rows, n_embd))
+        if nan_row is not None:
+            values[nan_row] = np.nan
+
+        x = bench.put(values)
+        out = bench.poison(num_rows, delta.heads * delta.value_size)
+        staging = Staging(bench.backend, bench.backend.alloc(1 << 17))
+        for rows in upload_metadata(batch, staging, bench.ops, chunk_rows, PAGES):
+            bench.ops.delta_net(rows.of(x), norm, weights, rows, state, rows.of(out))
+        outputs.append(bench.get(out))
+    return np.concatenate(outputs), bench.get(state.states), bench.get(state.records)
 
 
-def worst(actual, expected):
+def worst_error(actual, expected):
     return np.max([error(*pair) for pair in zip(actual, expected, strict=True)])
 
 
-def compare(both, sizes, story, rows=128, **options):
-    dims = replace(DIMS, n_embd=options.get("n_embd", DIMS.n_embd), extras=(sizes,))
-    return worst(*both(lambda b: play(b, sizes, story, **options), dims, rows))
+def scenario_error(both, delta, scenario, *, max_rows=128, n_embd=DIMS.n_embd, **options):
+    def case(bench):
+        return play(bench, delta, scenario, n_embd=n_embd, **options)
+
+    return worst_error(*both(case, replace(DIMS, n_embd=n_embd, extras=(delta,)), max_rows))
 
 
-@pytest.mark.parametrize("name", STORIES)
-def test_stories(both, name):
-    assert compare(both, SMALL, STORIES[name]) < TOLERANCE
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenarios(both, name):
+    assert scenario_error(both, SMALL, SCENARIOS[name]) < TOLERANCE
 
 
 @pytest.mark.parametrize("chunk_rows", [20, 99])
 def test_chunks_may_cut_runs_and_trees(both, chunk_rows):
-    assert compare(both, SMALL, STORIES["runs-then-trees"], chunk_rows=chunk_rows) < TOLERANCE
+    scenario = SCENARIOS["runs-then-trees"]
+    assert scenario_error(both, SMALL, scenario, chunk_rows=chunk_rows) < TOLERANCE
 
 
 @pytest.mark.parametrize(
-    "sizes", [DeltaNetDims(1, 2, 128, 128, 4), DeltaNetDims(1, 5, 96, 64, 2)], ids=str
+    "delta", [DeltaNetDims(1, 2, 128, 128, 4), DeltaNetDims(1, 5, 96, 64, 2)], ids=str
 )
-def test_head_shapes(both, sizes):
-    assert compare(both, sizes, ([3], [[(0, 50), (0, TREE[:6])], (0, 5), [(0, 1)]])) < TOLERANCE
+def test_head_shapes(both, delta):
+    scenario = Scenario([3], [[(0, 50), (0, TREE[:6])], Commit(sequence=0, node=5), [(0, 1)]])
+    assert scenario_error(both, delta, scenario) < TOLERANCE
 
 
 def test_mixed_types(both):
-    kinds = Type.Q8_0, Type.F32, Type.IQ2_S, Type.Q4_K
-    assert compare(both, SMALL, ([3], [[(0, 5)], [(0, 1)]]), kinds=kinds) < 5e-3
+    dtypes = (Type.Q8_0, Type.F32, Type.IQ2_S, Type.Q4_K)
+    scenario = Scenario([3], [[(0, 5)], [(0, 1)]])
+    assert scenario_error(both, SMALL, scenario, dtypes=dtypes) < 5e-3
 
 
-@pytest.mark.parametrize("loudness", [1e-3, 1.0, 1e7])
-def test_the_two_forms_agree_almost_as_floats(kernels, monkeypatch, loudness):
-    def results(least):
-        monkeypatch.setattr(delta, "MIN_CHUNKED_ROWS", least)
+@pytest.mark.parametrize("v_magnitude", [1e-3, 1.0, 1e7])
+def test_the_chunked_and_recurrent_forms_agree_almost_to_float32(kernels, monkeypatch, v_magnitude):
+    scenario = Scenario([0, 4, 2], [[(0, 37), (1, 3), (2, 30)]])
+
+    def results(min_rows):
+        monkeypatch.setattr("ntx_gds.backend.cuda.ops.delta_net.MIN_CHUNKED_ROWS", min_rows)
         with kernels.scope():
             bench = Bench(kernels, replace(DIMS, extras=(SMALL,)), 128)
-            return play(bench, SMALL, ([0, 4, 2], [[(0, 37), (1, 3), (2, 30)]]), loudness=loudness)
+            return play(bench, SMALL, scenario, v_magnitude=v_magnitude)
 
-    assert 0 < worst(results(2), results(1000)) < 2e-5
+    chunked = results(min_rows=2)
+    recurrent = results(min_rows=1000)
+    assert 0 < worst_error(chunked, recurrent) < 2e-5
 
 
 def test_a_nan_stays_in_its_sequence(both):
-    story = [0, 4], [[(0, 50), (1, 50)]]
-    actual, expected = both(
-        lambda b: play(b, SMALL, story, bad_row=45)[0], replace(DIMS, extras=(SMALL,)), 128
-    )
-    assert np.isnan(actual[45:50]).all() and error(actual[50:], expected[50:]) < TOLERANCE
+    def case(bench):
+        outputs, _, _ = play(bench, SMALL, Scenario([0, 4], [[(0, 50), (1, 50)]]), nan_row=45)
+        return outputs
+
+    actual, expected = both(case, replace(DIMS, extras=(SMALL,)), 128)
+    assert np.isnan(actual[45:50]).all()
+    assert error(actual[50:], expected[50:]) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", [GPU])
+@gpu_only
 @pytest.mark.parametrize(
-    ("sizes", "n_embd"), [(QWEN_35B, 2048), (QWEN_397B, 4096)], ids=["35B", "397B"]
+    ("delta", "n_embd"), [(QWEN_35B_DELTA, 2048), (QWEN_397B_DELTA, 4096)], ids=["35B", "397B"]
 )
-def test_real_sizes(kind, sizes, n_embd):
-    story = [0, 9], [[(0, 700), (1, 5), (1, TREE)], (1, 40), [(0, 1), (1, 1)], [(0, 1)], [(1, 100)]]
-    results = []
-    for name in kind, "cpu":
-        with make_backend(name) as backend:
-            bench = Bench(backend, replace(DIMS, n_embd=n_embd, extras=(sizes,)), 1024)
-            results.append(play(bench, sizes, story, n_embd=n_embd))
-    assert worst(*results) < 10 * TOLERANCE  # the sums are much longer
+def test_real_sizes(both, delta, n_embd):
+    steps = [
+        [(0, 700), (1, 5), (1, TREE)],
+        Commit(sequence=1, node=40),
+        [(0, 1), (1, 1)],
+        [(0, 1)],
+        [(1, 100)],
+    ]
+    worst = scenario_error(both, delta, Scenario([0, 9], steps), max_rows=1024, n_embd=n_embd)
+    assert worst < 10 * TOLERANCE  # The sums are much longer.
 
 
-@pytest.mark.parametrize("change", [{"key_size": 48}, {"value_size": 256}, {"taps": 1}], ids=str)
-def test_other_sizes_are_refused(change):
+@pytest.mark.parametrize(
+    "change", [{"key_size": 48}, {"value_size": 256}, {"conv_kernel": 1}], ids=str
+)
+def test_sizes_that_the_kernels_cannot_take_are_refused(change):
+    dims = replace(DIMS, extras=(SMALL._replace(**change),))
     with pytest.raises(NtxError, match="DeltaNet.*--backend cpu"):
-        workspace(CARDS[86], replace(DIMS, extras=(SMALL._replace(**change),)), 1)
+        workspace(CARDS[86], dims, 1)

@@ -1,3 +1,5 @@
+"""Matvec, matmul and the cuBLAS path equal NumPy, for every weight type."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -5,9 +7,10 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import _type_traits
 
-from ntx_gds.backend.cuda.tuning import Choices
+from ntx_gds.backend.cuda.tuning import TuningCache
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.paths import shipped
+from tests.kernels.bench import type_name
 from tests.support.backends import error
 
 DIMS = Dims(
@@ -21,22 +24,19 @@ DIMS = Dims(
     rope_neox=False,
 )
 HEADERS = sorted(path.stem.upper() for path in (shipped("kernels") / "quant").iterdir())
-ONE_ROW, MANY_ROWS = 1e-4, 2e-3  # 16-bit integer inputs; halves
+MATVEC_TOLERANCE = 1e-4  # Its input is 16-bit integers.
+GEMM_TOLERANCE = 2e-3  # Its input is FP16.
 
 
-def tolerance(tokens):
-    return ONE_ROW if tokens == 1 else MANY_ROWS
+def tolerance(num_tokens):
+    return MATVEC_TOLERANCE if num_tokens == 1 else GEMM_TOLERANCE
 
 
-def awkward_columns(kind):
-    """No multiple of any step, and rows that start at every alignment the format allows."""
-    return (
-        2304
-        if "K" in kind.name or kind.name[:2] in ("IQ", "TQ")
-        else 2240
-        if kind == Type.NVFP4
-        else 2272
-    )
+def awkward_columns(dtype):
+    """Returns a width that no step divides, so rows start at every alignment the type allows."""
+    if "K" in dtype.name or dtype.name.startswith(("IQ", "TQ")):
+        return 2304
+    return 2240 if dtype == Type.NVFP4 else 2272
 
 
 def test_every_type_that_gguf_decodes_has_a_header():
@@ -45,87 +45,96 @@ def test_every_type_that_gguf_decodes_has_a_header():
 
 @pytest.mark.parametrize("name", HEADERS)
 def test_format(both, name):
-    kind, columns = Type[name], awkward_columns(Type[name])
+    dtype = Type[name]
+    columns = awkward_columns(dtype)
 
-    def case(b):
-        layer, results = b.layer(kind, 67, columns), [b.poison(67, columns)]
-        b.ops.dequantize(layer.weight, results[0])
-        for tokens in (1, 3):
-            results.append(b.poison(tokens, 67))
-            b.ops.linear(b.normal(tokens, columns), layer, results[-1])
-        return [b.get(result) for result in results]
+    def case(bench):
+        layer = bench.layer(dtype, 67, columns)
+        dequantized = bench.poison(67, columns)
+        one_row = bench.poison(1, 67)
+        three_rows = bench.poison(3, 67)
+        bench.ops.dequantize(layer.weight, dequantized)
+        bench.ops.linear(bench.normal(1, columns), layer, one_row)
+        bench.ops.linear(bench.normal(3, columns), layer, three_rows)
+        return bench.get(dequantized), bench.get(one_row), bench.get(three_rows)
 
-    actual, expected = both(case, DIMS, 8)
-    assert error(actual[0], expected[0]) < 2e-7
-    assert error(actual[1], expected[1]) < ONE_ROW
-    assert error(actual[2], expected[2]) < MANY_ROWS
-
-
-@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K, Type.F16], ids=lambda kind: kind.name)
-@pytest.mark.parametrize("tokens", [1, 2, 9, 31, 64, 130, 600])
-def test_norm_bias_scale_and_residual(both, kind, tokens):
-    def case(b):
-        out, layer = b.normal(tokens, 411), b.layer(kind, 411, 768, extras=True)
-        b.ops.linear(
-            b.normal(tokens, 768, std=30), layer, out, norm=b.normal(768, mean=1), add=True
-        )
-        return b.get(out)
-
-    assert error(*both(case, replace(DIMS, n_embd=768, n_ff=256), tokens)) < tolerance(tokens)
+    dequantize_error, matvec_error, matmul_error = map(error, *both(case, DIMS, 8))
+    assert dequantize_error < 2e-7
+    assert matvec_error < MATVEC_TOLERANCE
+    assert matmul_error < GEMM_TOLERANCE
 
 
-@pytest.mark.parametrize("way", [0, 1], ids=["ours", "cublas"])
-def test_either_way_between_the_thresholds(both, kernels, monkeypatch, way):
-    monkeypatch.setattr(kernels.launcher, "fastest", lambda key, ways: way)
+@pytest.mark.parametrize("dtype", [Type.Q4_K, Type.Q6_K, Type.F16], ids=type_name)
+@pytest.mark.parametrize("num_tokens", [1, 2, 9, 31, 64, 130, 600])
+def test_norm_bias_scale_and_residual(both, dtype, num_tokens):
+    def case(bench):
+        out = bench.normal(num_tokens, 411)
+        layer = bench.layer(dtype, 411, 768, extras=True)
+        x = bench.normal(num_tokens, 768, std=30)
+        bench.ops.linear(x, layer, out, norm=bench.normal(768, mean=1), add=True)
+        return bench.get(out)
 
-    def case(b):
-        out = b.poison(70, 600)
-        b.ops.linear(b.normal(70, 256), b.layer(Type.Q8_0, 600, 256), out)
-        return b.get(out)
-
-    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=256), 70)) < MANY_ROWS
+    dims = replace(DIMS, n_embd=768, n_ff=256)
+    assert error(*both(case, dims, num_tokens)) < tolerance(num_tokens)
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 600])
-@pytest.mark.parametrize("size", [1.0, 3e4], ids=["ordinary", "past-half-precision"])
-def test_feed_forward_with_mixed_types(both, tokens, size):
-    def case(b):
-        x, norm = b.normal(tokens, 256), b.normal(256, mean=size, std=size)
-        gate, up = (
-            b.layer(Type.Q5_0, 512, 256, extras=True),
-            b.layer(Type.IQ3_S, 512, 256, extras=True),
-        )
-        b.ops.feed_forward(x, norm, gate, up, b.layer(Type.Q6_K, 256, 512, extras=True))
-        return b.get(x)
+@pytest.mark.parametrize("choice", [0, 1], ids=["ours", "cublas"])
+def test_either_tuned_gemm_is_right(both, kernels, monkeypatch, choice):
+    monkeypatch.setattr(kernels.launcher, "fastest", lambda key, candidates: choice)
 
-    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=512), tokens)) < 2 * tolerance(tokens)
+    def case(bench):
+        out = bench.poison(70, 600)
+        bench.ops.linear(bench.normal(70, 256), bench.layer(Type.Q8_0, 600, 256), out)
+        return bench.get(out)
+
+    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=256), 70)) < GEMM_TOLERANCE
+
+
+@pytest.mark.parametrize("num_tokens", [1, 5, 600])
+@pytest.mark.parametrize("magnitude", [1.0, 3e4], ids=["ordinary", "past-fp16"])
+def test_feed_forward_with_mixed_types(both, num_tokens, magnitude):
+    def case(bench):
+        x = bench.normal(num_tokens, 256)
+        norm = bench.normal(256, mean=magnitude, std=magnitude)
+        gate = bench.layer(Type.Q5_0, 512, 256, extras=True)
+        up = bench.layer(Type.IQ3_S, 512, 256, extras=True)
+        down = bench.layer(Type.Q6_K, 256, 512, extras=True)
+        bench.ops.feed_forward(x, norm, gate, up, down)
+        return bench.get(x)
+
+    dims = replace(DIMS, n_embd=256, n_ff=512)
+    assert error(*both(case, dims, num_tokens)) < 2 * tolerance(num_tokens)
 
 
 @pytest.mark.parametrize("columns", [28672, 106496], ids=["70B", "too-long-for-shared-memory"])
 def test_long_rows(both, columns):
-    def case(b):
-        out = b.poison(1, 19)
-        b.ops.linear(b.normal(1, columns), b.layer(Type.Q6_K, 19, columns), out)
-        return b.get(out)
+    def case(bench):
+        out = bench.poison(1, 19)
+        bench.ops.linear(bench.normal(1, columns), bench.layer(Type.Q6_K, 19, columns), out)
+        return bench.get(out)
 
-    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=columns), 1)) < MANY_ROWS
+    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=columns), 1)) < GEMM_TOLERANCE
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
-def test_zero_input_gives_zero(both, tokens):
-    def case(b):
-        out = b.poison(tokens, 67)
-        b.ops.linear(b.put(np.zeros((tokens, 2304))), b.layer(Type.Q4_K, 67, 2304), out)
-        return b.get(out)
+@pytest.mark.parametrize("num_tokens", [1, 3])
+def test_zero_input_gives_zero(both, num_tokens):
+    def case(bench):
+        out = bench.poison(num_tokens, 67)
+        x = bench.put(np.zeros((num_tokens, 2304)))
+        bench.ops.linear(x, bench.layer(Type.Q4_K, 67, 2304), out)
+        return bench.get(out)
 
-    assert not both(case, DIMS, 8)[0].any()
+    actual, _ = both(case, DIMS, 8)
+    assert not actual.any()
 
 
 def test_a_measured_choice_lasts(tmp_path):
-    assert Choices(tmp_path, "card").get("shape", 2, lambda: 0) == 0
-    assert Choices(tmp_path, "card").get("shape", 2, lambda: 1) == 0
-    assert Choices(tmp_path, "other card").get("shape", 2, lambda: 1) == 1
-    (tmp_path / "file").touch()
-    assert (
-        Choices(tmp_path / "file", "card").get("shape", 2, lambda: 0) == 1
-    )  # nowhere to remember it
+    assert TuningCache(tmp_path, "card").get("shape", 2, lambda: 0) == 0
+    assert TuningCache(tmp_path, "card").get("shape", 2, lambda: 1) == 0
+    assert TuningCache(tmp_path, "other card").get("shape", 2, lambda: 1) == 1
+
+
+def test_without_a_writable_cache_the_last_candidate_is_chosen(tmp_path):
+    not_a_folder = tmp_path / "file"
+    not_a_folder.touch()
+    assert TuningCache(not_a_folder, "card").get("shape", 2, lambda: 0) == 1

@@ -1,11 +1,12 @@
+"""The MoE kernels equal NumPy: routing, experts, the shared expert, and the expert cache."""
+
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import core as shapes
-from ntx_gds.backend.cuda.launch import moe as expert_shapes
 from ntx_gds.backend.cuda.ops.all_ops import workspace
 from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
@@ -24,237 +25,257 @@ from ntx_gds.backend.ops.moe import (
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import round_up
-from tests.kernels.conftest import Bench
+from tests.kernels.bench import Bench, gpu_only
 from tests.support.backends import error
 from tests.support.cards import CARDS
 from tools.synthetic.blocks import random_blocks
 
+N_EMBD = 256
 DIMS = Dims(
-    n_embd=256, heads=2, kv_heads=2, head_dim=64, n_ff=0, vocab_size=300, eps=1e-5, rope_neox=False
+    n_embd=N_EMBD,
+    heads=2,
+    kv_heads=2,
+    head_dim=64,
+    n_ff=0,
+    vocab_size=300,
+    eps=1e-5,
+    rope_neox=False,
 )
-MIX = Type.Q4_K, Type.Q6_K, Type.Q5_0
+MIXED_TYPES = (Type.Q4_K, Type.Q6_K, Type.Q5_0)  # of gate, up and down
 
 
-def compiled(limits):
-    gate, down = Tensor(0, (768, 2048), Type.Q4_K), Tensor(0, (2048, 768), Type.Q6_K)
-    yield from expert_shapes.matvecs(limits, gate, Type.Q4_K, down, True)
-    yield from expert_shapes.matmuls(limits, gate, Type.IQ2_S, down, 64)
-    yield from (
-        expert_shapes.route(384),
-        expert_shapes.add_picks(8),
-        shapes.to_halves(2880, False, True, True),
-    )
-    yield from (expert_shapes.GROUP, expert_shapes.LEASE, expert_shapes.FETCH, expert_shapes.ASSIGN)
+def moe_dims(n_expert, top_k, n_ff=96, n_embd=N_EMBD):
+    return replace(DIMS, n_embd=n_embd, extras=(MoeDims(n_expert, top_k, n_ff, n_ff_shared=64),))
 
 
-def dims_of(total, used, size=96, n_embd=256):
-    return replace(DIMS, n_embd=n_embd, extras=(MoeDims(total, used, size, 64),))
+def make_experts(bench, dims, dtypes=MIXED_TYPES, *, num_slots=None, gpt_oss=False):
+    """Returns a layer's experts, and the expert in each VRAM slot.
+
+    Slots are shuffled, and matrices start at any 16 bytes. With `num_slots`, only the first experts
+    are in VRAM. With `gpt_oss`, they have biases and scales, and are loud enough to be clamped.
+    """
+    n_expert, _, n_ff, _ = dims.extra(MoeDims)
+    shapes = [(n_ff, dims.n_embd), (n_ff, dims.n_embd), (dims.n_embd, n_ff)]
+    matrices = [Tensor(0, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    padded_bytes = [round_up(matrix.nbytes, 4096) + 4096 for matrix in matrices]
+    starts = np.cumsum([0, *padded_bytes])
+
+    locations = np.zeros((n_expert, LOCATION_WORDS), np.int32)
+    locations[:, HOST_SLOT] = bench.rng.permutation(n_expert)
+    locations[:, OFFSETS:] = starts[:3] + 16 * bench.rng.integers(250, size=(n_expert, 3))
+    host_slots = np.zeros((n_expert, starts[-1]), np.uint8)
+    gain = 4 if gpt_oss else 1
+    for location in locations:
+        for matrix, offset in zip(matrices, location[OFFSETS:], strict=True):
+            rows, columns = matrix.shape
+            blocks = random_blocks(matrix.type, rows, columns, bench.rng, gain * columns**-0.5)
+            host_slots[location[HOST_SLOT], offset : offset + matrix.nbytes] = blocks.ravel()
+
+    slot_to_expert = bench.rng.permutation(num_slots or n_expert)
+    locations[:, SLOT] = -1
+    locations[slot_to_expert, SLOT] = np.arange(len(slot_to_expert))
+    slots = host_slots[locations[slot_to_expert, HOST_SLOT]]
+    table = ExpertTable(bench.put(locations), bench.put(slots), bench.put(host_slots))
+
+    # Gate has a scale for each expert, up has none, and down has one for all.
+    scales = (bench.normal(n_expert, mean=1, std=0.1), None, bench.normal(1, mean=1, std=0.1))
+    layers = []
+    for matrix, scale in zip(matrices, scales, strict=True):
+        if gpt_oss:
+            layers.append(Linear(matrix, bench.normal(n_expert, matrix.shape[0]), scale))
+        else:
+            layers.append(Linear(matrix))
+    return ExpertWeights(*layers, table, clamped=gpt_oss), slot_to_expert
 
 
-def integers(b, tensor):
-    return b.get(tensor).view(np.int32).reshape(tensor.shape)
-
-
-def make_stack(b, dims, kinds=MIX, slots=None, biased=False):
-    """Slots are shuffled, and matrices start anywhere. With `slots`, only the first experts have one."""
-    (total, _, size, _), n_embd = dims.extras[0], dims.n_embd
-    sizes = (size, n_embd), (size, n_embd), (n_embd, size)
-    weights = [Tensor(0, shape, kind) for shape, kind in zip(sizes, kinds, strict=True)]
-    starts = np.cumsum([0, *(round_up(weight.nbytes, 4096) + 4096 for weight in weights)])
-    homes, places = (
-        np.zeros((total, starts[-1]), np.uint8),
-        np.zeros((total, LOCATION_WORDS), np.int32),
-    )
-    places[:, HOST_SLOT], places[:, OFFSETS:] = (
-        b.rng.permutation(total),
-        starts[:3] + 16 * b.rng.integers(250, size=(total, 3)),
-    )
-    for place in places:
-        for weight, at in zip(weights, place[OFFSETS:], strict=True):
-            blocks = random_blocks(
-                weight.type, *weight.shape, b.rng, (4 if biased else 1) * weight.shape[1] ** -0.5
-            )
-            homes[place[HOST_SLOT], at : at + weight.nbytes] = blocks.ravel()
-    holders = b.rng.permutation(slots or total)
-    places[:, SLOT] = -1
-    places[holders, SLOT] = np.arange(len(holders))
-    shelf = ExpertTable(b.put(places), b.put(homes[places[holders, HOST_SLOT]]), b.put(homes))
-    scales = b.normal(total, mean=1, std=0.1), None, b.normal(1, mean=1, std=0.1)
-    parts = (
-        Linear(weight, b.normal(total, weight.shape[0]), scale) if biased else Linear(weight)
-        for weight, scale in zip(weights, scales, strict=True)
-    )
-    return ExpertWeights(*parts, shelf, biased), holders
-
-
-def make_routing(b, dims, rows, std=1.0):
-    total, used, _, _ = dims.extras[0]
-    picks = np.argsort(b.rng.normal(size=(rows, total)) + np.sin(np.arange(total)))[:, :used]
+def make_routing(bench, dims, num_rows, std=1.0):
+    """Returns random routing, in which some experts are more popular than others."""
+    n_expert, top_k, _, _ = dims.extra(MoeDims)
+    scores = bench.rng.normal(size=(num_rows, n_expert)) + np.sin(np.arange(n_expert))
     return Routing(
-        b.normal(rows, dims.n_embd, std=std), b.put(picks), b.normal(rows, used), b.normal(rows)
+        normed=bench.normal(num_rows, dims.n_embd, std=std),
+        topk_ids=bench.put(np.argsort(scores)[:, :top_k]),
+        topk_weights=bench.normal(num_rows, top_k),
+        shared_gates=bench.normal(num_rows),
     )
 
 
-def add_all(b, routing, stack, x, cuts=()):
-    (rows, used), total = routing.topk_ids.shape, stack.table.locations.shape[0]
-    if rows == 1:
-        results = b.poison(used, x.shape[1])
-        for ranks in (
-            filter(None, ([*range(used)][1::2], [*range(used)][::2])) if cuts else [range(used)]
-        ):
-            b.ops.run_experts(routing, stack, ranks, results)
-        b.ops.combine(routing, results, x)
-    for first, stop in zip([0, *cuts], [*cuts, total], strict=True) if rows > 1 else ():
-        picks = np.isin(integers(b, routing.topk_ids), range(first, stop)).sum()
-        b.ops.add_experts(routing, stack, range(first, stop), max(int(picks), 1), x)
-    return b.get(x)
+def poisoned_routing(bench, num_rows, top_k):
+    return Routing(
+        normed=bench.poison(num_rows, N_EMBD),
+        topk_ids=bench.put(np.full((num_rows, top_k), -1)),
+        topk_weights=bench.poison(num_rows, top_k),
+        shared_gates=bench.poison(num_rows),
+    )
 
 
-@pytest.mark.parametrize("rows", [1, 5])
+def add_all_experts(bench, routing, weights, x, split_at=()):
+    """Adds the routed experts to x, and returns it. With `split_at`, that takes several calls."""
+    num_rows, top_k = routing.topk_ids.shape
+    if num_rows == 1:
+        outputs = bench.poison(top_k, x.shape[1])
+        rank_groups = [range(1, top_k, 2), range(0, top_k, 2)] if split_at else [range(top_k)]
+        for ranks in rank_groups:
+            bench.ops.run_experts(routing, weights, ranks, outputs)
+        bench.ops.combine(routing, outputs, x)
+    else:
+        n_expert = weights.table.locations.shape[0]
+        for start, stop in pairwise([0, *split_at, n_expert]):
+            experts = range(start, stop)
+            num_pairs = int(np.isin(bench.get_ints(routing.topk_ids), experts).sum())
+            bench.ops.add_experts(routing, weights, experts, max(num_pairs, 1), x)
+    return bench.get(x)
+
+
+@pytest.mark.parametrize("num_rows", [1, 5])
 @pytest.mark.parametrize(
-    ("total", "rule"),
+    ("n_expert", "config"),
     [
-        (6, RouterConfig(2)),
-        (130, RouterConfig(8, normalise=False, scale=1.5)),
-        (384, RouterConfig(8, sigmoid=True, scale=2.5)),
-        (12, RouterConfig(3, sigmoid=True, n_group=4, topk_group=2)),
+        (6, RouterConfig(top_k=2)),
+        (130, RouterConfig(top_k=8, normalise=False, scale=1.5)),
+        (384, RouterConfig(top_k=8, sigmoid=True, scale=2.5)),
+        (12, RouterConfig(top_k=3, sigmoid=True, n_group=4, topk_group=2)),
     ],
 )
-def test_route(both, rows, total, rule):
-    def case(b):
-        favour = b.normal(total, std=0.2) if rule.sigmoid else None
-        layers = b.layer(Type.F32, total, 256, extras=True), favour, b.layer(Type.F32, 1, 256)
-        out = Routing(
-            b.poison(rows, 256),
-            b.put(np.full((rows, rule.top_k), -1)),
-            b.poison(rows, rule.top_k),
-            b.poison(rows),
-        )
-        b.ops.route(b.normal(rows, 256, std=30), Router(b.normal(256, mean=1), *layers, rule), out)
-        picks = integers(b, out.topk_ids)
-        weights = np.take_along_axis(b.get(out.topk_weights), picks.argsort(), 1)
-        return np.sort(picks), weights, b.get(out.normed), b.get(out.shared_gates)
+def test_route(both, num_rows, n_expert, config):
+    def case(bench):
+        correction_bias = bench.normal(n_expert, std=0.2) if config.sigmoid else None
+        logits = bench.layer(Type.F32, n_expert, N_EMBD, extras=True)
+        shared_expert_gate = bench.layer(Type.F32, 1, N_EMBD)
+        x = bench.normal(num_rows, N_EMBD, std=30)
+        norm = bench.normal(N_EMBD, mean=1)
+        out = poisoned_routing(bench, num_rows, config.top_k)
+        bench.ops.route(x, Router(norm, logits, correction_bias, shared_expert_gate, config), out)
 
-    (picks, *values), (expected_picks, *expected) = both(case, dims_of(total, rule.top_k), 8)
-    assert np.array_equal(picks, expected_picks)
-    assert max(map(error, values, expected)) < 3e-3
+        topk_ids = bench.get_ints(out.topk_ids)
+        weights = np.take_along_axis(bench.get(out.topk_weights), topk_ids.argsort(), 1)
+        return np.sort(topk_ids), weights, bench.get(out.normed), bench.get(out.shared_gates)
+
+    (ids, *values), (expected_ids, *expected) = both(case, moe_dims(n_expert, config.top_k), 8)
+    assert np.array_equal(ids, expected_ids)
+    for value, expected_value in zip(values, expected, strict=True):
+        assert error(value, expected_value) < 3e-3
 
 
-@pytest.mark.parametrize("value", [0.0, np.nan])
-def test_ties_and_damage_still_give_distinct_picks(kernels, value):
+@pytest.mark.parametrize("weight", [0.0, np.nan])
+def test_ties_and_nans_still_select_distinct_experts(kernels, weight):
     with kernels.scope():
-        b = Bench(kernels, dims_of(130, 8), 8)
-        out = Routing(b.poison(1, 256), b.put(np.full((1, 8), -1)), b.poison(1, 8), b.poison(1))
-        router = Router(
-            b.normal(256), Linear(b.put(np.full((130, 256), value))), None, None, RouterConfig(8)
-        )
-        b.ops.route(b.normal(1, 256), router, out)
-        assert integers(b, out.topk_ids).tolist() == [list(range(8))]
+        bench = Bench(kernels, moe_dims(130, 8), 8)
+        logits = Linear(bench.put(np.full((130, N_EMBD), weight)))
+        router = Router(bench.normal(N_EMBD), logits, None, None, RouterConfig(top_k=8))
+        out = poisoned_routing(bench, num_rows=1, top_k=8)
+        bench.ops.route(bench.normal(1, N_EMBD), router, out)
+        assert bench.get_ints(out.topk_ids).tolist() == [list(range(8))]
 
 
-@pytest.mark.parametrize("rows", [1, 2, 37])
-@pytest.mark.parametrize("biased", [False, True])
-def test_experts_give_the_same_bits_in_any_waves(both, rows, biased):
-    dims = dims_of(7, 3)
+@pytest.mark.parametrize("num_rows", [1, 2, 37])
+@pytest.mark.parametrize("gpt_oss", [False, True])
+def test_experts_give_the_same_bits_however_they_are_grouped(both, num_rows, gpt_oss):
+    dims = moe_dims(n_expert=7, top_k=3)
 
-    def case(b):
-        (stack, _), routing = make_stack(b, dims, biased=biased), make_routing(b, dims, rows)
-        x = b.rng.normal(size=(rows, 256))
-        whole = add_all(b, routing, stack, b.put(x))
-        assert np.array_equal(whole, add_all(b, routing, stack, b.put(x), cuts=(1, 5)))
-        return whole
+    def case(bench):
+        weights, _ = make_experts(bench, dims, gpt_oss=gpt_oss)
+        routing = make_routing(bench, dims, num_rows)
+        x = bench.rng.normal(size=(num_rows, N_EMBD))
+        at_once = add_all_experts(bench, routing, weights, bench.put(x))
+        in_groups = add_all_experts(bench, routing, weights, bench.put(x), split_at=(1, 5))
+        assert np.array_equal(at_once, in_groups)
+        return at_once
 
     assert error(*both(case, dims, 64)) < 3e-3
 
 
-def test_more_picks_than_the_workspace_holds_and_large_activations(both, monkeypatch):
-    monkeypatch.setattr("ntx_gds.backend.cuda.ops.moe._RESULT_BYTES", 1)
-    dims = dims_of(3, 2)
+def test_more_tiles_than_the_workspace_holds_and_large_activations(both, monkeypatch):
+    monkeypatch.setattr("ntx_gds.backend.cuda.ops.moe._MAX_OUTPUT_BYTES", 1)
+    dims = moe_dims(n_expert=3, top_k=2)
 
-    def case(b):
-        return add_all(
-            b, make_routing(b, dims, 70, std=1e5), make_stack(b, dims)[0], b.normal(70, 256)
-        )
+    def case(bench):
+        routing = make_routing(bench, dims, 70, std=1e5)
+        weights, _ = make_experts(bench, dims)
+        return add_all_experts(bench, routing, weights, bench.normal(70, N_EMBD))
 
     assert error(*both(case, dims, 70)) < 3e-3
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
-@pytest.mark.parametrize("rows", [1, 16, 700])
+@gpu_only
+@pytest.mark.parametrize("num_rows", [1, 16, 700])
 @pytest.mark.parametrize(
-    ("n_embd", "size", "kinds"),
+    ("n_embd", "n_ff", "dtypes"),
     [(2048, 768, (Type.Q4_K, Type.Q4_K, Type.Q6_K)), (2880, 2880, (Type.MXFP4,) * 3)],
 )
-def test_real_sizes(both, rows, n_embd, size, kinds):
-    dims = dims_of(5, 4, size, n_embd)
+def test_real_sizes(both, num_rows, n_embd, n_ff, dtypes):
+    dims = moe_dims(n_expert=5, top_k=4, n_ff=n_ff, n_embd=n_embd)
 
-    def case(b):
-        return add_all(
-            b, make_routing(b, dims, rows), make_stack(b, dims, kinds)[0], b.normal(rows, n_embd)
+    def case(bench):
+        routing = make_routing(bench, dims, num_rows)
+        weights, _ = make_experts(bench, dims, dtypes)
+        return add_all_experts(bench, routing, weights, bench.normal(num_rows, n_embd))
+
+    assert error(*both(case, dims, num_rows)) < 3e-3
+
+
+@pytest.mark.parametrize("num_rows", [1, 3])
+def test_cache_admit(both, num_rows):
+    dims = moe_dims(n_expert=40, top_k=3, n_ff=32)
+
+    def case(bench):
+        weights, slot_to_expert = make_experts(bench, dims, num_slots=11)
+        state = CacheState(
+            locations=weights.table.locations,
+            scores=bench.normal(40),
+            slot_to_expert=bench.put(slot_to_expert),
+            counters=bench.put(np.array([300, 0, 0])),
         )
-
-    assert error(*both(case, dims, rows)) < 3e-3
-
-
-@pytest.mark.parametrize("rows", [1, 3])
-def test_lease(both, rows):
-    dims = dims_of(40, 3, size=32)
-
-    def case(b):
-        stack, holders = make_stack(b, dims, slots=11)
-        books = CacheState(
-            stack.table.locations, b.normal(40), b.put(holders), b.put(np.array([300, 0, 0]))
-        )
-        results = []
+        outputs = []
         for _ in range(4):
-            routing = make_routing(b, dims, rows)
-            b.ops.cache_admit(routing.topk_ids, 0, stack, books)
-            results.append(add_all(b, routing, stack, b.normal(rows, 256)))
-        indices = (
-            integers(b, books.locations)[:, SLOT],
-            integers(b, books.slot_to_expert),
-            integers(b, books.counters),
-        )
-        return np.concatenate(results), b.get(books.scores), np.concatenate(indices)
+            routing = make_routing(bench, dims, num_rows)
+            bench.ops.cache_admit(routing.topk_ids, 0, weights, state)
+            x = bench.normal(num_rows, N_EMBD)
+            outputs.append(add_all_experts(bench, routing, weights, x))
 
-    (results, scores, indices), (expected, expected_scores, expected_indices) = both(case, dims, 8)
-    assert np.array_equal(indices, expected_indices) and indices[-1] > 4
-    assert error(results, expected) < 3e-3 and error(scores, expected_scores) < 1e-5
+        counters = bench.get_ints(state.counters)
+        _, _, num_misses = counters
+        assert num_misses > 4
+        slots = bench.get_ints(state.locations)[:, SLOT]
+        integers = np.concatenate([slots, bench.get_ints(state.slot_to_expert), counters])
+        return np.concatenate(outputs), bench.get(state.scores), integers
+
+    (outputs, scores, integers), expected = both(case, dims, 8)
+    expected_outputs, expected_scores, expected_integers = expected
+    assert np.array_equal(integers, expected_integers)
+    assert error(outputs, expected_outputs) < 3e-3
+    assert error(scores, expected_scores) < 1e-5
 
 
 @pytest.mark.parametrize(
-    ("sizes", "named"), [((2000, 8), "number of experts is 2000"), ((8, 2, 48), "expert is 48")]
+    ("dims", "message"),
+    [(moe_dims(2000, 8), "number of experts is 2000"), (moe_dims(8, 2, n_ff=48), "expert is 48")],
 )
-def test_sizes_past_the_kernels_are_refused(sizes, named):
-    with pytest.raises(NtxError, match=f"{named}.*--backend cpu"):
-        workspace(CARDS[86], dims_of(*sizes), 8)
+def test_sizes_that_the_kernels_cannot_take_are_refused(dims, message):
+    with pytest.raises(NtxError, match=f"{message}.*--backend cpu"):
+        workspace(CARDS[86], dims, 8)
 
 
 def test_assign(both):
-    def case(b):
-        places = b.put(b.rng.integers(99, size=(200, LOCATION_WORDS)))
-        b.ops.assign(places, {expert: 1000 + expert for expert in range(1, 200, 3)})
-        return integers(b, places)
+    def case(bench):
+        locations = bench.put(bench.rng.integers(99, size=(200, LOCATION_WORDS)))
+        bench.ops.assign(locations, {expert: 1000 + expert for expert in range(1, 200, 3)})
+        return bench.get_ints(locations)
 
-    assert np.array_equal(*both(case, dims_of(4, 2), 1))
+    assert np.array_equal(*both(case, moe_dims(4, 2), 1))
 
 
-@pytest.mark.parametrize("rows", [1, 9])
-@pytest.mark.parametrize(("valve", "extras"), [(False, False), (True, False), (True, True)])
-def test_add_shared(both, rows, valve, extras):
-    def case(b):
-        layers = (
-            b.layer(Type.Q4_K, 64, 256),
-            b.layer(Type.Q8_0, 64, 256),
-            b.layer(Type.Q5_0, 256, 64, extras),
-        )
-        b.ops.add_shared(
-            b.normal(rows, 256),
-            *layers,
-            b.normal(rows) if valve else None,
-            x := b.normal(rows, 256),
-        )
-        return b.get(x)
+@pytest.mark.parametrize("num_rows", [1, 9])
+@pytest.mark.parametrize(("is_gated", "extras"), [(False, False), (True, False), (True, True)])
+def test_add_shared(both, num_rows, is_gated, extras):
+    def case(bench):
+        gate = bench.layer(Type.Q4_K, 64, N_EMBD)
+        up = bench.layer(Type.Q8_0, 64, N_EMBD)
+        down = bench.layer(Type.Q5_0, N_EMBD, 64, extras=extras)
+        normed = bench.normal(num_rows, N_EMBD)
+        shared_gates = bench.normal(num_rows) if is_gated else None
+        x = bench.normal(num_rows, N_EMBD)
+        bench.ops.add_shared(normed, gate, up, down, shared_gates, x)
+        return bench.get(x)
 
-    assert error(*both(case, dims_of(4, 2), 16)) < 3e-3
+    assert error(*both(case, moe_dims(4, 2), 16)) < 3e-3

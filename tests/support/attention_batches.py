@@ -1,14 +1,24 @@
-"""These batches are shared by the tests of attention kernels."""
+"""These batches and KV caches are shared by the tests of attention kernels."""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from ntx_gds.backend.cpu.kv_cache import pack_kv
+from ntx_gds.backend.ops.core import PAGE_SIZE, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.batch_metadata import upload_metadata
 
 PAGES = 128
-TREE = [-1, *(int(parent) for parent in np.random.default_rng(1).integers(0, np.arange(1, 45)))]
+KV_SLOTS = PAGES * PAGE_SIZE
+CHUNK_ROWS = 512
+
+# This is each node's parent in a random tree of 45 nodes.
+TREE = [-1, *np.random.default_rng(1).integers(0, np.arange(1, 45)).tolist()]
+
+# A sequence is its number of cached tokens, and then a number of new tokens or a tree's parents.
 BATCHES = {
     "first-token": [(0, 1)],
     "decode": [(200, 1)],
@@ -20,19 +30,40 @@ BATCHES = {
 }
 
 
-def describe(b, sequences):
-    """Rows for sequences whose pages are shuffled, and the entries that they have already filled."""
-    pool, batch, filled = PagePool(PAGES), Batch(), []
-    b.rng.shuffle(pool.free)
-    for cached, new in sequences:
+class UploadedBatch(NamedTuple):
+    rows: Rows
+    cached_slots: list[int]  # the KV slots of the cached tokens, sequence by sequence
+    new_slots: list[int]  # the KV slot of each row
+
+
+def add_rows(batch, pool, sequence, new):
+    """Adds `new`, which is a number of tokens or a tree's parents, to a sequence in the batch."""
+    if isinstance(new, int):
+        batch.append(pool, sequence, [0] * new)
+    else:
+        batch.grow_tree(pool, sequence, [0] * len(new), new)
+
+
+def upload_batch(bench, sequences):
+    """Uploads the metadata of one of BATCHES, whose sequences get shuffled pages."""
+    pool = PagePool(PAGES)
+    bench.rng.shuffle(pool.free)
+    batch = Batch()
+    cached_slots = []
+    for num_cached, new in sequences:
         sequence = CachedSequence()
-        Batch().append(pool, sequence, [0] * cached)
-        filled += map(sequence.kv_slot, range(cached))
-        if isinstance(new, int):
-            batch.append(pool, sequence, [0] * new)
-        else:
-            batch.grow_tree(pool, sequence, [0] * len(new), new)
-    (rows,) = upload_metadata(
-        batch, Staging(b.backend, b.backend.alloc(1 << 16)), b.ops, 512, PAGES
-    )
-    return rows, filled, batch.slot_mapping
+        Batch().append(pool, sequence, [0] * num_cached)
+        cached_slots += map(sequence.kv_slot, range(num_cached))
+        add_rows(batch, pool, sequence, new)
+
+    staging = Staging(bench.backend, bench.backend.alloc(1 << 16))
+    (rows,) = upload_metadata(batch, staging, bench.ops, CHUNK_ROWS, PAGES)
+    return UploadedBatch(rows, cached_slots, batch.slot_mapping)
+
+
+def cache_with(kv, slots, dims):
+    """Returns a KV cache on the host that has `kv` in these slots, and NaN in all others."""
+    cache = np.full((KV_SLOTS, dims.kv_slot_bytes), 0xFF, np.uint8)
+    packed = pack_kv(kv, dims)
+    cache[slots, : packed.shape[1]] = packed
+    return cache

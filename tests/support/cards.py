@@ -1,12 +1,13 @@
-"""The properties of a card of each generation."""
+"""These are the limits of one card of each generation, by compute capability."""
 
-from ntx_gds.backend.cuda.launch.core import Limits
+from ntx_gds.backend.cuda.launch.base import Limits
+from ntx_gds.sizes import KIB
 
 CARDS = {
-    75: Limits(75, 68, 64 << 10),
-    80: Limits(80, 108, 163 << 10),
-    86: Limits(86, 82, 99 << 10),
-    89: Limits(89, 128, 99 << 10),
-    90: Limits(90, 132, 227 << 10),
-    120: Limits(120, 170, 99 << 10),
+    75: Limits(arch=75, multiprocessors=68, shared_bytes=64 * KIB),
+    80: Limits(arch=80, multiprocessors=108, shared_bytes=163 * KIB),
+    86: Limits(arch=86, multiprocessors=82, shared_bytes=99 * KIB),
+    89: Limits(arch=89, multiprocessors=128, shared_bytes=99 * KIB),
+    90: Limits(arch=90, multiprocessors=132, shared_bytes=227 * KIB),
+    120: Limits(arch=120, multiprocessors=170, shared_bytes=99 * KIB),
 }

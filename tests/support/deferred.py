@@ -1,4 +1,7 @@
-"""A CPU backend whose streams are queues, drained late and in a seeded order that respects only the fences."""
+"""A CPU backend whose streams run late, in a seeded order that respects only the events.
+
+With it, tests find a missing fence without a GPU.
+"""
 
 import random
 import threading
@@ -9,62 +12,84 @@ from ntx_gds.backend.cpu.backend import CpuBackend, CpuStream
 from ntx_gds.report import Reporter
 
 
-class Scheduler:
+def always():
+    return True
+
+
+class DeferredDevice:
+    """Decides when the work of its streams runs."""
+
     def __init__(self, seed):
-        self.random, self.lock, self.streams = random.Random(seed), threading.RLock(), []
-        self.eagerness = self.random.choice([0.0, 0.3, 0.9])
+        self.rng = random.Random(seed)
+        self.lock = threading.RLock()
+        self.streams = []
+        # This is the chance of running one more piece of work when nobody waits for it.
+        self.eagerness = self.rng.choice([0.0, 0.3, 0.9])
 
     def step(self):
-        """Runs the head of one stream that is not blocked."""
-        ready = [stream for stream in self.streams if stream.queue and stream.queue[0][0]()]
-        if ready:
-            self.random.choice(ready).queue.popleft()[1]()
-        return bool(ready)
+        """Runs the next work of one stream that is not blocked. Returns whether there was any."""
+        ready = [stream for stream in self.streams if stream.can_run()]
+        if not ready:
+            return False
+        _, work = self.rng.choice(ready).queue.popleft()
+        work()
+        return True
 
-    def until(self, reached):
+    def run_ahead(self):
+        while self.rng.random() < self.eagerness:
+            if not self.step():
+                return
+
+    def run_until(self, condition):
         with self.lock:
-            while not reached():
+            while not condition():
                 assert self.step(), "deadlock"
 
 
 class DeferredEvent(Event):
-    def __init__(self, scheduler):
-        self.scheduler, self.reached = scheduler, lambda: True
+    def __init__(self, device):
+        self.device = device
+        self.is_reached = always  # Each recording replaces this function.
 
     def sync(self):
-        self.scheduler.until(self.reached)
+        self.device.run_until(self.is_reached)
 
 
 class DeferredStream(CpuStream):
-    def __init__(self, scheduler):
-        self.scheduler, self.queue = scheduler, deque()
-        scheduler.streams.append(self)
+    def __init__(self, device):
+        self.device = device
+        self.queue = deque()  # of (is_ready, work)
+        device.streams.append(self)
 
-    def run(self, work, ready=lambda: True):
-        with self.scheduler.lock:
-            self.queue.append((ready, work))
-            while (
-                self.scheduler.random.random() < self.scheduler.eagerness and self.scheduler.step()
-            ):
-                pass
+    def can_run(self):
+        if not self.queue:
+            return False
+        is_ready, _ = self.queue[0]
+        return is_ready()
+
+    def run(self, work, is_ready=always):
+        with self.device.lock:
+            self.queue.append((is_ready, work))
+            self.device.run_ahead()
 
     def record(self, event):
-        flag = threading.Event()
-        event.reached = flag.is_set
-        self.run(flag.set)
+        reached = threading.Event()
+        event.is_reached = reached.is_set
+        self.run(reached.set)
 
     def wait(self, event):
-        self.run(lambda: None, event.reached)
+        self.run(lambda: None, event.is_reached)
 
     def sync(self):
-        self.scheduler.until(lambda: not self.queue)
+        self.device.run_until(lambda: not self.queue)
 
 
 class DeferredBackend(CpuBackend):
     def __init__(self, seed):
         super().__init__(Reporter())
-        self.scheduler = Scheduler(seed)
-        self.compute, self.copy = DeferredStream(self.scheduler), DeferredStream(self.scheduler)
+        self._device = DeferredDevice(seed)
+        self.compute = DeferredStream(self._device)
+        self.copy = DeferredStream(self._device)
 
     def event(self):
-        return DeferredEvent(self.scheduler)
+        return DeferredEvent(self._device)

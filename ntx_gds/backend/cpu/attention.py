@@ -1,4 +1,4 @@
-"""The further kinds of attention in NumPy."""
+"""Implements gated attention, sinks, sliding windows and MLA in NumPy."""
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from ntx_gds.backend.tensor import Tensor
 
 
 class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
+    """The specification of the ops in ops/attention.py."""
+
     @queued
     def project_gated_qkv(
         self,
@@ -23,68 +25,78 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
         out: Tensor,
         gates: Tensor,
     ) -> None:
-        q, k, v = self._heads(x, norm, qkv)
-        as_array(gates)[:] = sigmoid(q[:, 1::2]).reshape(gates.shape)
-        self._place(q[:, 0::2], k, v, head_norms, angles, rows, cache, out)
+        q_and_gates, k, v = self._project_heads(x, norm, qkv)
+        q = q_and_gates[:, 0::2]
+        as_array(gates)[:] = sigmoid(q_and_gates[:, 1::2]).reshape(gates.shape)
+        self._rope_and_store(q, k, v, head_norms, angles, rows, cache, out)
 
     @queued
     def gated_attention(
         self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor
     ) -> None:
-        results = self._attend(as_array(q), rows, cache, self.dims.head_dim**-0.5)
-        as_array(out)[:] = results.reshape(out.shape) * as_array(gates)
+        heads = self._attention(as_array(q), rows, cache, scale=self.dims.head_dim**-0.5)
+        as_array(out)[:] = heads.reshape(out.shape) * as_array(gates)
 
     @queued
     def sink_attention(
         self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor
     ) -> None:
-        results = self._attend(
-            as_array(q), rows, cache, self.dims.head_dim**-0.5, as_array(sinks), window
+        scale = self.dims.head_dim**-0.5
+        heads = self._attention(
+            as_array(q), rows, cache, scale=scale, sinks=as_array(sinks), window=window
         )
-        as_array(out)[:] = results.reshape(out.shape)
+        as_array(out)[:] = heads.reshape(out.shape)
 
     @queued
     def mla(
         self,
         x: Tensor,
         norm: Tensor,
-        w: MlaWeights,
+        weights: MlaWeights,
         angles: Tensor,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        h, turn = self._norm(as_array(x), norm), as_array(angles)[as_array(rows.positions), None]
-        q = self._apply(
-            w.q, self._norm(self._apply(w.q_down[0], h), w.q_down[1]) if w.q_down else h
-        )
-        plain, turning = np.split(
-            q.reshape(len(h), self.dims.heads, -1), [-2 * turn.shape[2]], axis=-1
-        )
-        latent, key = np.split(
-            self._apply(w.kv_down, h)[:, None], [self.dims.kv_lora_rank], axis=-1
-        )
-        self._store(
-            np.concatenate([self._norm(latent, w.kv_norm), self._rotate(key, turn)], axis=-1),
-            rows,
-            cache,
-        )
-        if isinstance(w.up, Tensor):
-            keys_up, values_up = np.split(self._by_head(w.up), [plain.shape[-1]], axis=1)
-        else:
-            keys_up, values_up = self._by_head(w.up[0]).swapaxes(1, 2), self._by_head(w.up[1])
-        q = np.concatenate([_per_head(plain, keys_up), self._rotate(turning, turn)], axis=-1)
-        latents = self._attend(q, rows, cache, w.scale)
-        as_array(out)[:] = _per_head(latents, values_up.swapaxes(1, 2)).reshape(out.shape)
+        h = self._rms_norm(as_array(x), norm)
+        rope_dim = 2 * angles.shape[1]
 
-    def _by_head(self, matrices: Tensor) -> Array:
+        q_input = h
+        if weights.q_down:
+            q_down, q_norm = weights.q_down
+            q_input = self._rms_norm(self._linear(q_down, h), q_norm)
+        q = self._linear(weights.q, q_input).reshape(len(h), self.dims.heads, -1)
+        q_nope, q_pe = np.split(q, [-rope_dim], axis=-1)
+        q_pe = self._rope(q_pe, angles, rows)
+
+        kv = self._linear(weights.kv_down, h)[:, None]  # [row, 1, kv_lora_rank + rope_dim]
+        latent, k_pe = np.split(kv, [self.dims.kv_lora_rank], axis=-1)
+        latent = self._rms_norm(latent, weights.kv_norm)
+        k_pe = self._rope(k_pe, angles, rows)
+        self._store_kv(np.concatenate([latent, k_pe], axis=-1), rows, cache)
+
+        # The up-projections are absorbed into q and the output, so the cache is never expanded.
+        k_up, v_up = self._up_projections(weights, qk_nope_head_dim=q_nope.shape[-1])
+        q_latent = _per_head_matmul(q_nope, k_up)
+        q = np.concatenate([q_latent, q_pe], axis=-1)
+        out_latent = self._attention(q, rows, cache, scale=weights.scale)
+        as_array(out)[:] = _per_head_matmul(out_latent, v_up.swapaxes(1, 2)).reshape(out.shape)
+
+    def _up_projections(self, weights: MlaWeights, qk_nope_head_dim: int) -> tuple[Array, Array]:
+        """Returns [head, qk_nope_head_dim, kv_lora_rank] and [head, v_head_dim, kv_lora_rank]."""
+        if isinstance(weights.up, Tensor):
+            k_up, v_up = np.split(self._dequantize_heads(weights.up), [qk_nope_head_dim], axis=1)
+            return k_up, v_up
+        k_b, v_b = weights.up
+        return self._dequantize_heads(k_b).swapaxes(1, 2), self._dequantize_heads(v_b)
+
+    def _dequantize_heads(self, matrices: Tensor) -> Array:
         heads, rows, columns = matrices.shape
-        return self._decode(matrices._replace(shape=(heads * rows, columns))).reshape(
-            matrices.shape
-        )
+        stacked = matrices._replace(shape=(heads * rows, columns))
+        return self._dequantizer(stacked).reshape(matrices.shape)
 
 
-def _per_head(values: Array, matrices: Array) -> Array:
-    """[row, head, a] by [head, a, b]"""
-    product: Array = values.swapaxes(0, 1) @ matrices
+def _per_head_matmul(x: Array, matrices: Array) -> Array:
+    """Multiplies [row, head, a] by [head, a, b], and returns [row, head, b]."""
+    product: Array = x.swapaxes(0, 1) @ matrices
     return product.swapaxes(0, 1)

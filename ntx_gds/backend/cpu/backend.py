@@ -1,19 +1,18 @@
-"""The NumPy backend. Host memory stands in for the device, and its streams run work at once."""
+"""Implements `Backend` with NumPy. Host memory is the device, and streams run work at once."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from timeit import repeat
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.base import Backend, Event, Stream
+from ntx_gds.backend.base import Backend, Event, PassEstimator, Stream, best_seconds
 from ntx_gds.backend.cpu.attention import CpuAttentionOps
-from ntx_gds.backend.cpu.core import Decoder, as_bytes
+from ntx_gds.backend.cpu.core import Dequantizer, as_bytes
 from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
@@ -21,28 +20,34 @@ from ntx_gds.backend.ops.core import Dims, Ops
 from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram, host_array
-from ntx_gds.io.reader import ALIGNMENT, HostReader, IOChoice, Reader
+from ntx_gds.io.reader import ALIGNMENT, HostReader, IOChoice, PendingPiece, Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 
-_SAMPLE = (1024, 4096)  # a matrix to time
+_TIMED_COPY_BYTES = 128 * MIB
+_TIMED_ROWS = 1024  # of the matrix on which the ops are timed
+_TIMED_COLUMNS = 4096
 
 
 class CpuEvent(Event):
+    """It has nothing to wait for, because a `CpuStream` is never behind."""
+
     def sync(self) -> None:
         pass
 
 
 class CpuStream(Stream):
-    """Work goes through `run`, so that tests can defer it."""
+    """Runs work at once. All work goes through `run`, which tests override to defer it."""
 
     def run(self, work: Callable[[], object]) -> None:
         work()
 
     def upload(self, source: Array, out: Tensor) -> None:
-        self.run(
-            lambda: np.copyto(as_bytes(out)[: source.nbytes], source.reshape(-1).view(np.uint8))
-        )
+        def work() -> None:
+            source_bytes = source.reshape(-1).view(np.uint8)
+            np.copyto(as_bytes(out)[: source.nbytes], source_bytes)
+
+        self.run(work)
 
     def download(self, source: Tensor, out: Array) -> None:
         self.run(lambda: np.copyto(out.view(np.uint8)[: source.nbytes], as_bytes(source)))
@@ -61,25 +66,29 @@ class CpuStream(Stream):
 
 
 class CpuReader(Reader[Tensor]):
+    """Reads into tensors, through a `HostReader`."""
+
     def __init__(self, files: Mapping[Path, int], choice: IOChoice, reporter: Reporter) -> None:
         super().__init__(files, choice, reporter)
-        self._host = HostReader(files, self.path, reporter)
+        self._host_reader = HostReader(files, self.path, reporter)
 
     def close(self) -> None:
         super().close()
-        self._host.close()
+        self._host_reader.close()
 
     def _start_piece(
-        self, path: Path, offset: int, nbytes: int, out: Tensor, at: int
-    ) -> Callable[[], int]:
-        return self._host._start_piece(path, offset, nbytes, as_bytes(out), at)
+        self, path: Path, offset: int, nbytes: int, out: Tensor, out_offset: int
+    ) -> PendingPiece:
+        return self._host_reader._start_piece(path, offset, nbytes, as_bytes(out), out_offset)
 
 
 class _AllOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps):
-    pass
+    """Joins every family of NumPy ops in one object."""
 
 
 class CpuBackend(Backend):
+    """Runs any model without a GPU, slowly. Its ops need no workspace."""
+
     name = "cpu"
     description = "CPU (NumPy)"
     shares_ram = True
@@ -89,10 +98,11 @@ class CpuBackend(Backend):
 
     def __init__(self, reporter: Reporter) -> None:
         super().__init__()
-        self.compute, self.copy = CpuStream(), CpuStream()
+        self.compute = CpuStream()
+        self.copy = CpuStream()
         self._reporter = reporter
-        self._decoder = Decoder()
-        self.cleanup.callback(self._decoder.kept.clear)
+        self._dequantizer = Dequantizer()
+        self.cleanup.callback(self._dequantizer.cache.clear)
 
     def free_bytes(self) -> int:
         return available_ram()
@@ -101,11 +111,14 @@ class CpuBackend(Backend):
         return self.free_bytes() // 2
 
     def used_bytes(self) -> int:
-        return self.allocated_bytes + self._decoder.kept_bytes
+        return self.allocated_bytes + self._dequantizer.cached_bytes
+
+    def use_spare(self, constants: Tensor, spare_bytes: int) -> None:
+        self._dequantizer.allow_caching(constants, min(spare_bytes, self.automatic_budget()))
 
     def _allocate(self, nbytes: int) -> int:
         memory = host_array(nbytes)
-        self.cleanup.callback(lambda: memory)  # keeps it alive until then
+        self.cleanup.callback(lambda: memory)  # The closure keeps the array alive until then.
         return int(memory.ctypes.data)
 
     def pin(self, memory: Array) -> bool:
@@ -122,49 +135,41 @@ class CpuBackend(Backend):
             raise NtxError("--io gds needs the CUDA backend and a GPU. Use --io auto.")
         return CpuReader(files, choice, self._reporter)
 
-    def workspace_bytes(self, dims: Dims, rows: int) -> int:
+    def workspace_bytes(self, dims: Dims, max_rows: int) -> int:
         return 0
 
-    def make_ops(self, dims: Dims, rows: int) -> Ops:
-        return _AllOps(dims, self.compute.run, self.compute.sync, self._decoder)
+    def make_ops(self, dims: Dims, max_rows: int) -> Ops:
+        return _AllOps(dims, self.compute.run, self.compute.sync, self._dequantizer)
 
     def memory_gb_s(self, budget: int) -> float:
-        source, out = np.ones(128 * MIB, np.uint8), host_array(128 * MIB)
-        return (
-            2
-            * source.nbytes
-            / min(repeat(lambda: np.copyto(out, source), number=1, repeat=3))
-            / 1e9
-        )
+        source = np.ones(_TIMED_COPY_BYTES, np.uint8)
+        out = host_array(_TIMED_COPY_BYTES)
+        return 2 * _TIMED_COPY_BYTES / best_seconds(lambda: np.copyto(out, source)) / 1e9
 
-    def pass_estimator(
-        self, budget: int, spare_bytes: int
-    ) -> Callable[[Sequence[Tensor], int], float]:
-        @cache
-        def decoding_s(kind: Type) -> float:
-            blocks = np.ones((_SAMPLE[0], bytes_of(kind, _SAMPLE[1])), np.uint8)
-            return _seconds_per_value(lambda: dequantize(blocks, kind))
+    def pass_estimator(self, budget: int, spare_bytes: int) -> PassEstimator:
+        timed_weights = _TIMED_ROWS * _TIMED_COLUMNS
 
         @cache
-        def product_s(rows: int) -> float:
-            x, matrix = np.ones((rows, _SAMPLE[1]), np.float32), np.ones(_SAMPLE, np.float32)
-            return _seconds_per_value(lambda: x @ matrix.T)
+        def dequantize_s_per_weight(dtype: Type) -> float:
+            blocks = np.ones((_TIMED_ROWS, bytes_of(dtype, _TIMED_COLUMNS)), np.uint8)
+            return best_seconds(lambda: dequantize(blocks, dtype)) / timed_weights
 
-        def estimate(matrices: Sequence[Tensor], rows: int) -> float:
-            seconds, spare = 0.0, spare_bytes
+        @cache
+        def matmul_s_per_weight(num_rows: int) -> float:
+            x = np.ones((num_rows, _TIMED_COLUMNS), np.float32)
+            matrix = np.ones((_TIMED_ROWS, _TIMED_COLUMNS), np.float32)
+            return best_seconds(lambda: x @ matrix.T) / timed_weights
+
+        def estimate(matrices: Sequence[Tensor], num_rows: int) -> float:
+            seconds = 0.0
+            float32_bytes = 0
             for matrix in matrices:
-                values = math.prod(matrix.shape)
-                spare -= 4 * values
-                seconds += values * (
-                    product_s(rows) + (decoding_s(matrix.type) if spare < 0 else 0)
-                )
+                num_weights = math.prod(matrix.shape)
+                s_per_weight = matmul_s_per_weight(num_rows)
+                float32_bytes += 4 * num_weights
+                if float32_bytes > spare_bytes:  # The dequantiser's cache is full.
+                    s_per_weight += dequantize_s_per_weight(matrix.type)
+                seconds += num_weights * s_per_weight
             return seconds
 
         return estimate
-
-    def use_spare(self, constants: Tensor, spare_bytes: int) -> None:
-        self._decoder.allow(constants, min(spare_bytes, self.automatic_budget()))
-
-
-def _seconds_per_value(work: Callable[[], object]) -> float:
-    return min(repeat(work, number=1, repeat=3)) / math.prod(_SAMPLE)

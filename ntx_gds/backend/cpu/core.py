@@ -1,4 +1,4 @@
-"""Each op in plain NumPy: the specification that the kernels are tested against."""
+"""Implements `Ops` in plain NumPy, as the specification that the kernels are tested against."""
 
 import ctypes
 from collections.abc import Callable
@@ -10,63 +10,73 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import PAGE_SIZE, Dims, Linear, Ops, Rows, TopLogits
+from ntx_gds.backend.cpu.kv_cache import kv_slots_of, pack_kv, unpack_kv, visibility
+from ntx_gds.backend.ops.core import Dims, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.tensor import Tensor
 
-_P = ParamSpec("_P")
-_Self = TypeVar("_Self", bound="CpuOps")
-_TILE_VALUES = 1 << 22  # of a matrix, decoded at a time
-_LARGEST_HALF = 65504.0
+_Params = ParamSpec("_Params")
+_Ops = TypeVar("_Ops", bound="CpuOps")
+
+_TILE_VALUES = 1 << 22  # This many values of a matrix are dequantised at a time.
+_ATTENTION_TILE_ROWS = 64
+_MINUS_INFINITY = np.float32(-np.inf)
 
 
 def as_bytes(tensor: Tensor) -> Array:
-    return np.frombuffer(
-        memoryview((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.address)), np.uint8
-    )
+    """Returns a flat, writable view of the tensor's bytes."""
+    memory = (ctypes.c_uint8 * tensor.nbytes).from_address(tensor.address)
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def as_array(tensor: Tensor) -> Array:
-    """Floats and indices as such; anything else as rows of bytes."""
-    if tensor.type in (Type.F32, Type.I32):
-        return (
-            as_bytes(tensor)
-            .view(np.float32 if tensor.type == Type.F32 else np.int32)
-            .reshape(tensor.shape)
-        )
+    """Returns a writable view: float32 or int32 in the tensor's shape, or else [row, byte]."""
+    if tensor.type == Type.F32:
+        return as_bytes(tensor).view(np.float32).reshape(tensor.shape)
+    if tensor.type == Type.I32:
+        return as_bytes(tensor).view(np.int32).reshape(tensor.shape)
     return as_bytes(tensor).reshape(tensor.shape[0], -1)
 
 
-class Decoder:
-    """Weights as floats. Decoding takes ten times longer than multiplying, so spare memory keeps the results."""
+class Dequantizer:
+    """Returns weights as float32.
+
+    Dequantising takes ten times longer than multiplying, so spare memory caches the results.
+    """
 
     def __init__(self) -> None:
-        self.kept: dict[Tensor, Array] = {}
-        self.kept_bytes = 0
-        self._constants: list[range] = []
+        self.cache: dict[Tensor, Array] = {}
+        self.cached_bytes = 0
+        self._constant_addresses: list[range] = []
         self._spare_bytes = 0
 
-    def allow(self, constants: Tensor, spare_bytes: int) -> None:
-        self._constants.append(range(constants.address, constants.address + constants.nbytes))
+    def allow_caching(self, constants: Tensor, spare_bytes: int) -> None:
+        """Allows weights within `constants` to be cached, up to `spare_bytes` for all."""
+        addresses = range(constants.address, constants.address + constants.nbytes)
+        self._constant_addresses.append(addresses)
         self._spare_bytes = spare_bytes
 
     def __call__(self, blocks: Tensor) -> Array:
         if blocks.type == Type.F32:
             return as_array(blocks)
-        if blocks in self.kept:
-            return self.kept[blocks]
+        if blocks in self.cache:
+            return self.cache[blocks]
         values: Array = dequantize(as_array(blocks), blocks.type)
-        fits = self.kept_bytes + values.nbytes <= self._spare_bytes
-        if fits and any(blocks.address in constants for constants in self._constants):
-            self.kept[blocks] = values
-            self.kept_bytes += values.nbytes
+        fits = self.cached_bytes + values.nbytes <= self._spare_bytes
+        if fits and any(blocks.address in addresses for addresses in self._constant_addresses):
+            self.cache[blocks] = values
+            self.cached_bytes += values.nbytes
         return values
 
 
-def queued(op: Callable[Concatenate[_Self, _P], None]) -> Callable[Concatenate[_Self, _P], None]:
+def queued(
+    op: Callable[Concatenate[_Ops, _Params], None],
+) -> Callable[Concatenate[_Ops, _Params], None]:
+    """Makes an op run on the compute stream, where tests may delay it as a GPU would."""
+
     @wraps(op)
-    def queue(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+    def queue(self: _Ops, /, *args: _Params.args, **kwargs: _Params.kwargs) -> None:
         def work() -> None:
-            with np.errstate(all="ignore"):  # damaged weights are reported once, from the logits
+            with np.errstate(all="ignore"):  # Damaged weights are reported once, from the logits.
                 op(self, *args, **kwargs)
 
         self.run(work)
@@ -75,26 +85,35 @@ def queued(op: Callable[Concatenate[_Self, _P], None]) -> Callable[Concatenate[_
 
 
 class CpuOps(Ops):
+    """The ops of a Llama, and the steps that the other families of ops build on.
+
+    `run` and `sync` are the compute stream's.
+    """
+
     def __init__(
         self,
         dims: Dims,
         run: Callable[[Callable[[], None]], None],
         sync: Callable[[], None],
-        decode: Decoder,
+        dequantizer: Dequantizer,
     ) -> None:
-        self.dims, self.run, self._sync, self._decode = dims, run, sync, decode
+        self.dims = dims
+        self.run = run
+        self._sync = sync
+        self._dequantizer = dequantizer
 
     def tile_rows(self, longest: int) -> int:
-        return 64
+        return _ATTENTION_TILE_ROWS
 
     @queued
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
-        as_array(out)[:] = self._decode(blocks)
+        as_array(out)[:] = self._dequantizer(blocks)
 
     @queued
     def requantize(self, blocks: Tensor, out: Tensor) -> None:
         for source, target in zip(_tiles(blocks), _tiles(out), strict=True):
-            as_array(target)[:] = quantize(dequantize(as_array(source), source.type), Type.Q4_0)
+            values = dequantize(as_array(source), source.type)
+            as_array(target)[:] = quantize(values, Type.Q4_0)
 
     @queued
     def copy_rows(
@@ -115,12 +134,19 @@ class CpuOps(Ops):
         norm: Tensor | None = None,
         add: bool = False,
     ) -> None:
-        y = self._apply(layer, self._norm(as_array(x), norm) if norm else as_array(x))
-        as_array(out)[:] = as_array(out) + y if add else y
+        h = as_array(x)
+        if norm:
+            h = self._rms_norm(h, norm)
+        y = self._linear(layer, h)
+        if add:
+            as_array(out)[:] += y
+        else:
+            as_array(out)[:] = y
 
     @queued
     def feed_forward(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear, down: Linear) -> None:
-        as_array(x)[:] += self._gated(self._norm(as_array(x), norm), gate, up, down)
+        h = self._rms_norm(as_array(x), norm)
+        as_array(x)[:] += self._swiglu(h, gate, up, down)
 
     @queued
     def project_qkv(
@@ -134,26 +160,46 @@ class CpuOps(Ops):
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        self._place(*self._heads(x, norm, qkv), head_norms, angles, rows, cache, out)
+        q, k, v = self._project_heads(x, norm, qkv)
+        self._rope_and_store(q, k, v, head_norms, angles, rows, cache, out)
 
     @queued
     def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        as_array(out)[:] = self._attend(as_array(q), rows, cache, self.dims.head_dim**-0.5).reshape(
-            out.shape
-        )
+        heads = self._attention(as_array(q), rows, cache, scale=self.dims.head_dim**-0.5)
+        as_array(out)[:] = heads.reshape(out.shape)
 
-    def top_logits(self, logits: Tensor, wanted: int) -> list[TopLogits]:
+    def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:
         self._sync()
-        return [candidates_of(row, wanted) for row in as_array(logits)]
+        return [candidates_of(row, top_k) for row in as_array(logits)]
 
-    def _heads(
+    def _rms_norm(self, x: Array, weight: Tensor) -> Array:
+        mean_square = np.square(x).mean(-1, keepdims=True)
+        normed: Array = x / np.sqrt(mean_square + np.float32(self.dims.eps)) * as_array(weight)
+        return normed
+
+    def _linear(self, layer: Linear, x: Array) -> Array:
+        parts = [x @ self._dequantizer(tile).T for tile in _tiles(layer.weight)]
+        y: Array = np.concatenate(parts, axis=1)
+        if layer.scale:
+            y *= as_array(layer.scale)
+        if layer.bias:
+            y += as_array(layer.bias)
+        return y
+
+    def _swiglu(self, h: Array, gate: Linear, up: Linear, down: Linear) -> Array:
+        g = self._linear(gate, h)
+        silu = g / (1 + np.exp(-g))
+        return self._linear(down, silu * self._linear(up, h))
+
+    def _project_heads(
         self, x: Tensor, norm: Tensor, qkv: tuple[Linear, Linear, Linear]
     ) -> tuple[Array, Array, Array]:
-        h = self._norm(as_array(x), norm)
-        q, k, v = (self._apply(layer, h).reshape(len(h), -1, self.dims.head_dim) for layer in qkv)
+        """Returns q, k and v, each as [row, head, head_dim]."""
+        h = self._rms_norm(as_array(x), norm)
+        q, k, v = (self._linear(layer, h).reshape(len(h), -1, self.dims.head_dim) for layer in qkv)
         return q, k, v
 
-    def _place(
+    def _rope_and_store(
         self,
         q: Array,
         k: Array,
@@ -164,84 +210,78 @@ class CpuOps(Ops):
         cache: Tensor,
         out: Tensor,
     ) -> None:
+        """Norms and rotates the heads of q and k. Writes q to `out`, and k and v to the cache."""
         if head_norms:
-            q, k = self._norm(q, head_norms[0]), self._norm(k, head_norms[1])
-        turn = as_array(angles)[as_array(rows.positions), None]
-        as_array(out)[:] = self._rotate(q, turn).reshape(out.shape)
-        self._store(np.stack([self._rotate(k, turn), v], axis=1), rows, cache)
+            q_norm, k_norm = head_norms
+            q = self._rms_norm(q, q_norm)
+            k = self._rms_norm(k, k_norm)
+        q = self._rope(q, angles, rows)
+        k = self._rope(k, angles, rows)
+        as_array(out)[:] = q.reshape(out.shape)
+        self._store_kv(np.stack([k, v], axis=1), rows, cache)
 
-    def _store(self, kv: Array, rows: Rows, cache: Tensor) -> None:
-        entries = pack_entries(kv, self.dims)
-        as_array(cache)[as_array(rows.slot_mapping), : entries.shape[1]] = entries
+    def _rope(self, heads: Array, angles: Tensor, rows: Rows) -> Array:
+        """Returns `heads`, [row, head, value], with their leading values rotated in pairs."""
+        num_pairs = angles.shape[1]
+        rope_dim = 2 * num_pairs
+        if self.dims.rope_neox:
+            first = slice(0, num_pairs)
+            second = slice(num_pairs, rope_dim)
+        else:
+            first = slice(0, rope_dim, 2)
+            second = slice(1, rope_dim, 2)
 
-    def _attend(
+        cos_sin = as_array(angles)[as_array(rows.positions), None]  # [row, 1, pair, 2]
+        cos = cos_sin[..., 0]
+        sin = cos_sin[..., 1]
+        rotated = heads.copy()
+        rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
+        rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
+        return rotated
+
+    def _store_kv(self, kv: Array, rows: Rows, cache: Tensor) -> None:
+        packed = pack_kv(kv, self.dims)
+        as_array(cache)[as_array(rows.slot_mapping), : packed.shape[1]] = packed
+
+    def _attention(
         self,
         q: Array,
         rows: Rows,
         cache: Tensor,
+        *,
         scale: float,
         sinks: Array | None = None,
         window: int = 0,
     ) -> Array:
-        """[row, head, value]"""
+        """Returns [row, head, value]. A group is the query heads that share a KV head."""
         dims = self.dims
-        queries = q.reshape(len(q), dims.kv_heads, dims.heads // dims.kv_heads, dims.head_dim)
-        results = np.empty((*queries.shape[:-1], dims.kv_lora_rank or dims.head_dim), np.float32)
-        sink = np.float32(-np.inf) if sinks is None else sinks.reshape(dims.kv_heads, -1, 1, 1)
-        for first, count, sequence, keys, common in as_array(rows.tiles):
-            own, start = slice(first, first + count), max(common - window, 0) if window else 0
-            seen, index = (
-                _seen(as_array(rows.visible)[own], as_array(rows.tree_mask)[own], keys),
-                np.arange(start, keys),
-            )
-            if window:
-                seen &= seen[:, ::-1].cumsum(1)[:, ::-1] <= window
-            entries = (
-                as_array(rows.page_table)[sequence, index // PAGE_SIZE] * PAGE_SIZE
-                + index % PAGE_SIZE
-            )
-            kv = unpack_entries(as_array(cache)[entries], dims).transpose(1, 2, 0, 3)[:, :, None]
-            scores = queries[own].transpose(1, 2, 0, 3) @ kv[0].swapaxes(-1, -2) * np.float32(scale)
-            scores = np.where(
-                seen[:, start:], scores, np.float32(-np.inf)
-            )  # [KV head, group, row, key]
-            top = np.maximum(scores.max(-1, keepdims=True), sink)
-            shares = np.exp(scores - top)
-            total = shares.sum(-1, keepdims=True) + np.exp(sink - top)
-            results[own] = (shares @ kv[-1, ..., : results.shape[-1]] / total).transpose(2, 0, 1, 3)
-        return results.reshape(len(q), dims.heads, -1)
+        num_rows = len(q)
+        group_size = dims.heads // dims.kv_heads
+        v_dim = dims.kv_lora_rank or dims.head_dim
+        q = q.reshape(num_rows, dims.kv_heads, group_size, dims.head_dim)
+        out = np.empty((num_rows, dims.kv_heads, group_size, v_dim), np.float32)
+        sink = _MINUS_INFINITY if sinks is None else sinks.reshape(dims.kv_heads, group_size, 1, 1)
 
-    def _norm(self, x: Array, weight: Tensor) -> Array:
-        normed: Array = (
-            x
-            / np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(self.dims.eps))
-            * as_array(weight)
-        )
-        return normed
+        for first_row, tile_rows, sequence, num_keys, common_keys in as_array(rows.tiles):
+            tile = slice(first_row, first_row + tile_rows)
+            visible = as_array(rows.visible)[tile]
+            mask = visibility(visible, as_array(rows.tree_mask)[tile], num_keys, window)
+            first_key = max(common_keys - window, 0) if window else 0
+            kv_slots = kv_slots_of(as_array(rows.page_table)[sequence], first_key, num_keys)
 
-    def _gated(self, h: Array, gate: Linear, up: Linear, down: Linear) -> Array:
-        g = self._apply(gate, h)
-        return self._apply(down, g / (1 + np.exp(-g)) * self._apply(up, h))
+            kv = unpack_kv(as_array(cache)[kv_slots], dims)
+            kv = kv.transpose(1, 2, 0, 3)[:, :, None]  # [k or v, KV head, 1, key, head_dim]
+            k = kv[0]
+            v = kv[-1, ..., :v_dim]  # In MLA, this is the start of k.
+            tile_q = q[tile].transpose(1, 2, 0, 3)  # [KV head, group, row, head_dim]
 
-    def _apply(self, layer: Linear, x: Array) -> Array:
-        y: Array = np.concatenate(
-            [x @ self._decode(tile).T for tile in _tiles(layer.weight)], axis=1
-        )
-        if layer.scale:
-            y *= as_array(layer.scale)
-        if layer.bias:
-            y += as_array(layer.bias)
-        return y
-
-    def _rotate(self, heads: Array, turn: Array) -> Array:
-        pairs, end = turn.shape[-2], 2 * turn.shape[-2]
-        if self.dims.rope_neox:
-            a, b = np.s_[..., 0:pairs:1], np.s_[..., pairs:end:1]
-        else:
-            a, b = np.s_[..., 0:end:2], np.s_[..., 1:end:2]
-        cos, sin, out = turn[..., 0], turn[..., 1], heads.copy()
-        out[a], out[b] = heads[a] * cos - heads[b] * sin, heads[a] * sin + heads[b] * cos
-        return out
+            scores = tile_q @ k.swapaxes(-1, -2) * np.float32(scale)  # [KV head, group, row, key]
+            scores = np.where(mask[:, first_key:], scores, _MINUS_INFINITY)
+            row_max = np.maximum(scores.max(-1, keepdims=True), sink)
+            probs = np.exp(scores - row_max)
+            row_sum = probs.sum(-1, keepdims=True) + np.exp(sink - row_max)
+            out[tile] = (probs @ v / row_sum).transpose(2, 0, 1, 3)
+        return out.reshape(num_rows, dims.heads, v_dim)
 
 
 def sigmoid(x: Array) -> Array:
@@ -249,58 +289,24 @@ def sigmoid(x: Array) -> Array:
     return y
 
 
-def _tiles(matrix: Tensor) -> list[Tensor]:
-    count, columns = matrix.shape
-    step = max(1, _TILE_VALUES // columns)
-    return [matrix.rows(first, min(step, count - first)) for first in range(0, count, step)]
-
-
-def _seen(visible: Array, tree_mask: Array, keys: int) -> Array:
-    """[row, key]: whether the row attends to the key."""
-    bit = np.arange(keys) - visible[:, None]
-    bits = np.pad(
-        np.unpackbits(tree_mask.view(np.uint8), axis=1, bitorder="little"), ((0, 0), (0, 1))
-    )
-    seen: Array = (bit < 0) | (
-        np.take_along_axis(bits, np.clip(bit, 0, bits.shape[1] - 1), axis=1) == 1
-    )
-    return seen
-
-
-def pack_entries(kv: Array, dims: Dims) -> Array:
-    """[token, key or value, KV head, value] floats to the bytes of cache entries."""
-    values = np.clip(kv, -_LARGEST_HALF, _LARGEST_HALF).reshape(len(kv), -1)
-    if dims.kv_type == "f16":
-        return values.astype(np.float16).view(np.uint8)
-    runs = values.reshape(len(kv), -1, 32)
-    scales = np.abs(runs).max(-1) / np.float32(127)
-    levels = (
-        np.rint(runs / np.where(scales > 0, scales, 1)[..., None])
-        .astype(np.int8)
-        .reshape(len(kv), -1)
-    )
-    return np.concatenate([levels.view(np.uint8), scales.astype(np.float16).view(np.uint8)], axis=1)
-
-
-def unpack_entries(entries: Array, dims: Dims) -> Array:
-    count = dims.kv_slot_values
-    if dims.kv_type == "f16":
-        values = entries.view(np.float16).astype(np.float32)
-    else:
-        scales = entries[:, count : count + count // 16].view(np.float16).astype(np.float32)
-        values = entries[:, :count].view(np.int8).reshape(len(entries), -1, 32) * scales[..., None]
-    return values.reshape(len(entries), -1, dims.kv_heads, dims.head_dim)
-
-
 def logsumexp(logits: Array) -> Array:
-    """log(sum(exp(logits))) along the last axis."""
+    """Returns log(sum(exp(logits))) along the last axis, as float64."""
     with np.errstate(invalid="ignore"):
-        top = logits.max(-1, keepdims=True)
-        total: Array = top[..., 0] + np.log(np.exp(logits - top).sum(-1, dtype=np.float64))
-    return total
+        row_max = logits.max(-1, keepdims=True)
+        row_sum = np.exp(logits - row_max).sum(-1, dtype=np.float64)
+        result: Array = row_max[..., 0] + np.log(row_sum)
+    return result
 
 
-def candidates_of(logits: Array, wanted: int) -> TopLogits:
-    floor = np.partition(logits, -wanted)[-wanted] if wanted < len(logits) else -np.inf
-    tokens = np.flatnonzero(logits >= floor)
-    return TopLogits(tokens, logits[tokens], float(logsumexp(logits)))
+def candidates_of(logits: Array, top_k: int) -> TopLogits:
+    """Returns the top-k of one row of logits, with all that tie with them."""
+    threshold = np.partition(logits, -top_k)[-top_k] if top_k < len(logits) else -np.inf
+    token_ids = np.flatnonzero(logits >= threshold)
+    return TopLogits(token_ids, logits[token_ids], float(logsumexp(logits)))
+
+
+def _tiles(matrix: Tensor) -> list[Tensor]:
+    """Splits a matrix into runs of rows that are small enough to dequantise."""
+    rows, columns = matrix.shape
+    tile_rows = max(1, _TILE_VALUES // columns)
+    return [matrix.rows(first, min(tile_rows, rows - first)) for first in range(0, rows, tile_rows)]

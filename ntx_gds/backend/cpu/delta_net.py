@@ -1,161 +1,224 @@
-"""`DeltaOps` in NumPy.
+"""Implements `DeltaNetOps` in NumPy.
 
-With S the memory, a token does S *= decay; S += k u', where u = strength * (v - k'S); and it reads q'S. Unrolled, S is
-the first memory plus the earlier tokens' k u', each decayed since. So the corrections u of a tile of rows solve one
-triangular system, whether the rows are a prompt's chunk, a tree, or a single token.
+With S as a head's SSM state, [key_size, value_size], each token does this:
+
+    S *= decay
+    u = beta * (v - k @ S)      # the correction
+    S += outer(k, u)
+    output = q @ S
+
+Unrolled, S is the initial state plus each earlier token's outer(k, u), each decayed since. So the
+corrections of a tile of rows solve one triangular system, whether the rows are a prompt's chunk, a
+draft tree or a single token. A run of committed rows is treated as a tree without branches.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
+from ntx_gds.backend.cpu.kv_cache import unpack_tree_mask
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, DeltaNetWeights, RecurrentState
 from ntx_gds.backend.tensor import Tensor
 
 
+class _Inputs(NamedTuple):
+    """The projections of some rows."""
+
+    qkv: Array  # [row, channel], before the convolution
+    beta: Array  # [row, head]
+    log_decay: Array  # [row, head]
+
+    def take(self, rows: Array) -> "_Inputs":
+        return _Inputs(self.qkv[rows], self.beta[rows], self.log_decay[rows])
+
+
+class _State(NamedTuple):
+    """Views of one sequence's state."""
+
+    conv: Array  # [conv_kernel - 1, channel]: the convolution's last inputs
+    ssm: Array  # [head, key_size, value_size]
+
+
+class _Records(NamedTuple):
+    """Views of some nodes' records."""
+
+    conv_inputs: Array  # [node, channel]
+    keys: Array  # [head, node, key_size]
+    corrections: Array  # [head, node, value_size]
+    log_decays: Array  # [head, node], summed from the root
+
+
 class CpuDeltaNetOps(CpuOps, DeltaNetOps):
+    """The specification of the ops in ops/delta_net.py."""
+
     @queued
     def delta_net(
         self,
         x: Tensor,
         norm: Tensor,
-        w: DeltaNetWeights,
+        weights: DeltaNetWeights,
         rows: Rows,
-        memory: RecurrentState,
+        state: RecurrentState,
         out: Tensor,
     ) -> None:
         assert rows.states
-        dims, h = memory.dims, self._norm(as_array(x), norm)
-        decays = as_array(w.a) * np.logaddexp(0, self._apply(w.alpha, h) + as_array(w.dt_bias))
-        inputs = self._apply(w.qkv, h), sigmoid(self._apply(w.beta, h)), decays
-        results, taps = (
-            np.empty((len(h), dims.heads, dims.value_size), np.float32),
-            self._decode(w.conv1d),
+        dims = state.dims
+        h = self._rms_norm(as_array(x), norm)
+        dt = np.logaddexp(0, self._linear(weights.alpha, h) + as_array(weights.dt_bias))  # softplus
+        inputs = _Inputs(
+            qkv=self._linear(weights.qkv, h),
+            beta=sigmoid(self._linear(weights.beta, h)),
+            log_decay=as_array(weights.a) * dt,
         )
-        masks = np.unpackbits(
-            as_array(rows.tree_mask).view(np.uint8), axis=1, bitorder="little"
-        ).astype(bool)
-        for first, count, sequence, _, _ in as_array(rows.tiles):
-            (slot, first_record), own = (
-                as_array(rows.states)[sequence],
-                np.arange(first, first + count),
-            )
-            state, in_tree = as_array(memory.states)[slot], masks[own].sum(1) > 0
-            if as_array(rows.visible)[first] == (not in_tree[0]):  # nothing comes before it
-                state[:] = 0
-            if len(run := own[~in_tree]):
-                records, ancestor_masks = (
-                    np.empty((len(run), dims.record_floats), np.float32),
-                    np.tri(len(run), dtype=bool),
+        conv_weight = self._dequantizer(weights.conv1d)
+        tree_masks = unpack_tree_mask(as_array(rows.tree_mask))
+        heads = np.empty((len(h), dims.heads, dims.value_size), np.float32)
+
+        for first_row, tile_rows, sequence, _, _ in as_array(rows.tiles):
+            slot, first_record = as_array(rows.states)[sequence]
+            tile = np.arange(first_row, first_row + tile_rows)
+            is_node = tree_masks[tile].sum(1) > 0
+
+            # A committed row counts itself among its visible keys, and a tree node does not.
+            num_visible = as_array(rows.visible)[first_row]
+            committed_before = num_visible if is_node[0] else num_visible - 1
+            if committed_before == 0:
+                as_array(state.states)[slot] = 0
+            initial = _view_state(dims, as_array(state.states)[slot])
+
+            run = tile[~is_node]
+            if len(run):
+                records = _view_records(dims, np.empty((len(run), dims.record_floats), np.float32))
+                ancestors = np.tri(len(run), dtype=bool)
+                heads[run] = self._delta_rule(
+                    dims, initial, records, ancestors, conv_weight, inputs.take(run)
                 )
-                results[run] = self._read(
-                    dims, state, records, ancestor_masks, taps, *(each[run] for each in inputs)
+                _commit(initial, records)
+
+            nodes = tile[is_node]
+            if len(nodes):
+                tree_size = np.flatnonzero(tree_masks[nodes[-1]])[-1] + 1
+                tree_records = as_array(state.records)[first_record : first_record + tree_size]
+                records = _view_records(dims, tree_records)
+                ancestors = tree_masks[nodes, :tree_size]
+                heads[nodes] = self._delta_rule(
+                    dims, initial, records, ancestors, conv_weight, inputs.take(nodes)
                 )
-                _commit(dims, state, records)
-            if len(tree := own[in_tree]):
-                nodes = np.flatnonzero(masks[tree[-1]])[-1] + 1
-                records, ancestor_masks = (
-                    as_array(memory.records)[first_record:][:nodes],
-                    masks[tree, :nodes],
-                )
-                results[tree] = self._read(
-                    dims, state, records, ancestor_masks, taps, *(each[tree] for each in inputs)
-                )
-        gates = self._apply(w.gate, h)
-        as_array(out)[:] = self._norm(results, w.norm).reshape(out.shape) * gates * sigmoid(gates)
+
+        gates = self._linear(weights.gate, h)
+        normed = self._rms_norm(heads, weights.norm).reshape(out.shape)
+        as_array(out)[:] = normed * gates * sigmoid(gates)
 
     @queued
-    def commit_delta(self, memory: RecurrentState, slot: int, path: Tensor) -> None:
-        _commit(
-            memory.dims, as_array(memory.states)[slot], as_array(memory.records)[as_array(path)]
-        )
+    def commit_delta(self, state: RecurrentState, slot: int, path: Tensor) -> None:
+        records = _view_records(state.dims, as_array(state.records)[as_array(path)])
+        _commit(_view_state(state.dims, as_array(state.states)[slot]), records)
 
-    def _read(
+    def _delta_rule(
         self,
         dims: DeltaNetDims,
-        state: Array,
-        records: Array,
-        ancestor_masks: Array,
-        taps: Array,
-        qkv: Array,
-        strengths: Array,
-        decays: Array,
+        initial: _State,
+        records: _Records,
+        ancestors: Array,
+        conv_weight: Array,
+        inputs: _Inputs,
     ) -> Array:
-        """The rows are the last nodes, whose records it writes. lineages[row, node] marks it and its ancestors."""
-        (recent, memory), (inputs, keys, corrections, logs) = (
-            _parts_of_state(dims, state),
-            _parts(dims, records),
-        )
-        old = len(records) - len(qkv)
-        inputs[old:] = qkv
-        paths = [np.flatnonzero(ancestor_mask) for ancestor_mask in ancestor_masks]
-        windows = np.stack(
-            [
-                np.concatenate([recent, inputs[path[-dims.conv_kernel :]]])[-dims.conv_kernel :]
-                for path in paths
-            ]
-        )
-        q, k, v = self._heads_of(dims, (windows * taps.T).sum(1))
-        keys[:, old:] = k
-        for row, path in enumerate(paths):
-            logs[:, old + row] = decays[row] + (logs[:, path[-2]] if len(path) > 1 else 0)
-        left = np.exp(logs[:, old:, None])  # of the first memory
-        shares = np.exp(
-            np.where(ancestor_masks, logs[:, old:, None] - logs[:, None], -np.inf)
-        )  # of each node's addition
-        strengths = strengths.T[..., None]
-        overlaps = strengths * shares * (k @ keys.swapaxes(1, 2))
-        known = strengths * (v - left * (k @ memory)) - overlaps[..., :old] @ corrections[:, :old]
-        corrections[:, old:] = _substitute(overlaps[..., old:], known)
-        results: Array = left * (q @ memory) + shares * (q @ keys.swapaxes(1, 2)) @ corrections
-        return results.swapaxes(0, 1)
+        """Returns the rows' outputs, [row, head, value_size], and leaves the state alone.
 
-    def _heads_of(self, dims: DeltaNetDims, convolved: Array) -> tuple[Array, Array, Array]:
-        """q, k and v as [head, row, value]. Keys have length 1."""
-        qk, v = np.split(
-            convolved * sigmoid(convolved), [2 * dims.key_heads * dims.key_size], axis=1
-        )
-        qk = qk.reshape(len(qk), 2, dims.key_heads, dims.key_size).transpose(1, 2, 0, 3)
+        The rows are the last nodes of `records`, and it writes their records. `ancestors` is
+        bool [row, node], and marks the row's own node and those on its path from the root.
+        """
+        num_old = len(records.conv_inputs) - len(inputs.qkv)
+        old = slice(None, num_old)
+        new = slice(num_old, None)
+        paths = [np.flatnonzero(row_ancestors) for row_ancestors in ancestors]
+
+        records.conv_inputs[new] = inputs.qkv
+        convolved = _convolve(initial.conv, records.conv_inputs, paths, conv_weight)
+        q, k, v = self._split_heads(dims, convolved * sigmoid(convolved))
+        records.keys[:, new] = k
+
+        log_decays = records.log_decays
+        for row, path in enumerate(paths):
+            parent_log_decay = log_decays[:, path[-2]] if len(path) > 1 else 0
+            log_decays[:, num_old + row] = inputs.log_decay[row] + parent_log_decay
+        # These say how much is left, at each row, of the initial state and of each node's addition.
+        state_decay = np.exp(log_decays[:, new, None])  # [head, row, 1]
+        log_node_decay = log_decays[:, new, None] - log_decays[:, None]
+        node_decay = np.exp(np.where(ancestors, log_node_decay, -np.inf))  # [head, row, node]
+
+        beta = inputs.beta.T[..., None]  # [head, row, 1]
+        all_keys = records.keys.swapaxes(1, 2)  # [head, key_size, node]
+        overlaps = beta * node_decay * (k @ all_keys)  # [head, row, node]
+        known = beta * (v - state_decay * (k @ initial.ssm))
+        known = known - overlaps[..., old] @ records.corrections[:, old]
+        records.corrections[:, new] = _forward_substitute(overlaps[..., new], known)
+
+        from_state = state_decay * (q @ initial.ssm)
+        from_nodes = (node_decay * (q @ all_keys)) @ records.corrections
+        outputs: Array = from_state + from_nodes
+        return outputs.swapaxes(0, 1)
+
+    def _split_heads(self, dims: DeltaNetDims, qkv: Array) -> tuple[Array, Array, Array]:
+        """Splits [row, channel] into q, k and v, each [value head, row, value].
+
+        It L2-normalises q and k, and scales q.
+        """
+        num_rows = len(qkv)
+        qk, v = np.split(qkv, [2 * dims.key_heads * dims.key_size], axis=1)
+        qk = qk.reshape(num_rows, 2, dims.key_heads, dims.key_size).transpose(1, 2, 0, 3)
         qk = qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + np.float32(self.dims.eps))
         q, k = np.tile(qk, (1, dims.heads // dims.key_heads, 1, 1))
-        return (
-            q * np.float32(dims.key_size**-0.5),
-            k,
-            v.reshape(len(v), dims.heads, -1).swapaxes(0, 1),
-        )
+        q = q * np.float32(dims.key_size**-0.5)
+        v = v.reshape(num_rows, dims.heads, dims.value_size).swapaxes(0, 1)
+        return q, k, v
 
 
-def _substitute(below: Array, values: Array) -> Array:
-    """Solves (1 + below) u = values for each head, reading only what is below the diagonal."""
+def _convolve(conv_state: Array, conv_inputs: Array, paths: list[Array], weight: Array) -> Array:
+    """Returns the causal convolution at the end of each path of nodes, as [row, channel]."""
+    conv_kernel = weight.shape[1]
+    windows = []
+    for path in paths:
+        history = np.concatenate([conv_state, conv_inputs[path[-conv_kernel:]]])
+        windows.append(history[-conv_kernel:])
+    convolved: Array = (np.stack(windows) * weight.T).sum(1)
+    return convolved
+
+
+def _forward_substitute(lower: Array, values: Array) -> Array:
+    """Solves (I + lower) @ u = values in place, for each head. It reads only below the diagonal."""
     for row in range(1, values.shape[1]):
-        values[:, row] -= (below[:, row, None, :row] @ values[:, :row])[:, 0]
+        values[:, row] -= (lower[:, row, None, :row] @ values[:, :row])[:, 0]
     return values
 
 
-def _commit(dims: DeltaNetDims, state: Array, path: Array) -> None:
-    (recent, memory), (inputs, keys, corrections, logs) = (
-        _parts_of_state(dims, state),
-        _parts(dims, path),
+def _commit(state: _State, path: _Records) -> None:
+    """Applies the records of a path, from the root down, to a state."""
+    num_nodes = len(path.conv_inputs)
+    state.conv[:] = np.concatenate([state.conv, path.conv_inputs])[num_nodes:]
+
+    ssm = state.ssm
+    ssm *= np.exp(path.log_decays[:, -1, None, None])
+    decay_since = np.exp(path.log_decays[:, -1:] - path.log_decays)  # [head, node]
+    ssm += (path.keys * decay_since[..., None]).swapaxes(1, 2) @ path.corrections
+
+
+def _view_state(dims: DeltaNetDims, floats: Array) -> _State:
+    conv, ssm = np.split(floats, [(dims.conv_kernel - 1) * dims.channels])
+    return _State(
+        conv=conv.reshape(-1, dims.channels),
+        ssm=ssm.reshape(dims.heads, dims.key_size, dims.value_size),
     )
-    recent[:] = np.concatenate([recent, inputs])[len(inputs) :]
-    memory *= np.exp(logs[:, -1, None, None])
-    memory += (keys * np.exp(logs[:, -1:] - logs)[..., None]).swapaxes(1, 2) @ corrections
 
 
-def _parts_of_state(dims: DeltaNetDims, state: Array) -> tuple[Array, Array]:
-    recent, memory = np.split(state, [(dims.conv_kernel - 1) * dims.channels])
-    return recent.reshape(-1, dims.channels), memory.reshape(
-        dims.heads, dims.key_size, dims.value_size
-    )
-
-
-def _parts(dims: DeltaNetDims, records: Array) -> tuple[Array, Array, Array, Array]:
-    """Views: inputs[node, channel], keys and corrections [head, node, value], and logs[head, node]."""
-    by_head = records[:, dims.channels :].reshape(len(records), dims.heads, -1).swapaxes(0, 1)
-    return (
-        records[:, : dims.channels],
-        by_head[..., : dims.key_size],
-        by_head[..., dims.key_size : -1],
-        by_head[..., -1],
+def _view_records(dims: DeltaNetDims, floats: Array) -> _Records:
+    by_head = floats[:, dims.channels :].reshape(len(floats), dims.heads, -1).swapaxes(0, 1)
+    return _Records(
+        conv_inputs=floats[:, : dims.channels],
+        keys=by_head[..., : dims.key_size],
+        corrections=by_head[..., dims.key_size : -1],
+        log_decays=by_head[..., -1],
     )

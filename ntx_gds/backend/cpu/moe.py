@@ -1,4 +1,4 @@
-"""`ExpertOps` in NumPy."""
+"""Implements `MoeOps` in NumPy."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,83 +20,99 @@ from ntx_gds.backend.ops.moe import (
 )
 from ntx_gds.backend.tensor import Tensor
 
+# These are the constants of gpt-oss's clamped SwiGLU.
+_SWIGLU_LIMIT = 7
+_SWIGLU_ALPHA = 1.702
+
 
 class CpuMoeOps(CpuOps, MoeOps):
-    @queued
-    def route(self, x: Tensor, router: Router, out: Routing) -> None:
-        as_array(out.normed)[:] = h = self._norm(as_array(x), router.norm)
-        rule, logits = router.config, self._apply(router.logits, h).astype(np.float64)
-        scores = (
-            sigmoid(logits)
-            if rule.sigmoid
-            else _shares(np.exp(logits - logits.max(1, keepdims=True)))
-        )
-        merits = (
-            scores + as_array(router.e_score_correction_bias)
-            if router.e_score_correction_bias
-            else scores.copy()
-        )
-        if rule.n_group > 1:
-            grouped = merits.reshape(len(h), rule.n_group, -1)
-            losers = _best_first(np.sort(grouped)[..., -2:].sum(-1))[:, rule.topk_group :]
-            grouped[np.arange(len(h))[:, None], losers] = -np.inf
-        as_array(out.topk_ids)[:] = picks = _best_first(merits)[:, : rule.top_k]
-        weights = np.take_along_axis(scores, picks, axis=1)
-        as_array(out.topk_weights)[:] = rule.scale * (
-            _shares(weights) if rule.normalise else weights
-        )
-        if router.shared_expert_gate:
-            as_array(out.shared_gates)[:] = sigmoid(self._apply(router.shared_expert_gate, h))[:, 0]
+    """The specification of the ops in ops/moe.py."""
 
     @queued
-    def assign(self, places: Tensor, slots: Mapping[int, int]) -> None:
-        as_array(places)[list(slots), SLOT] = list(slots.values())
+    def route(self, x: Tensor, router: Router, out: Routing) -> None:
+        config = router.config
+        h = self._rms_norm(as_array(x), router.norm)
+        as_array(out.normed)[:] = h
+
+        logits = self._linear(router.logits, h).astype(np.float64)  # [row, expert]
+        scores = sigmoid(logits) if config.sigmoid else _softmax(logits)
+        scores_for_choice = scores.copy()
+        if router.e_score_correction_bias:
+            scores_for_choice += as_array(router.e_score_correction_bias)
+        if config.n_group > 1:
+            _mask_worst_groups(scores_for_choice, config.n_group, config.topk_group)
+
+        topk_ids = _best_first(scores_for_choice)[:, : config.top_k]
+        topk_weights = np.take_along_axis(scores, topk_ids, axis=1)
+        if config.normalise:
+            topk_weights = _normalize(topk_weights)
+        as_array(out.topk_ids)[:] = topk_ids
+        as_array(out.topk_weights)[:] = config.scale * topk_weights
+
+        if router.shared_expert_gate:
+            shared_logits = self._linear(router.shared_expert_gate, h)
+            as_array(out.shared_gates)[:] = sigmoid(shared_logits)[:, 0]
+
+    @queued
+    def assign(self, locations: Tensor, slots: Mapping[int, int]) -> None:
+        as_array(locations)[list(slots), SLOT] = list(slots.values())
 
     @queued
     def cache_admit(
-        self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState
+        self, topk_ids: Tensor, layer: int, weights: ExpertWeights, state: CacheState
     ) -> None:
-        assert stack.table.host_slots
-        places, scores, holders, tally = map(as_array, books)
-        wanted, counts = np.unique(
-            as_array(picks) + layer * stack.table.locations.shape[0], return_counts=True
-        )
-        missing = wanted[places[wanted, SLOT] < 0]
-        tally[0] += layer == 0
-        tally[1 + 2 * layer :][:2] += len(wanted), len(missing)
-        scores[wanted] = np.logaddexp2(
-            scores[wanted], np.log2(counts / picks.shape[0]) + tally[0] / HALF_LIFE
-        )
-        for expert in missing:
-            slot = np.where(np.isin(holders, wanted), np.inf, scores[holders]).argmin()
-            places[holders[slot], SLOT], places[expert, SLOT], holders[slot] = -1, slot, expert
-            as_array(stack.table.slots)[slot] = as_array(stack.table.host_slots)[
-                places[expert, HOST_SLOT]
-            ]
+        assert weights.table.host_slots
+        locations = as_array(state.locations)
+        scores = as_array(state.scores)
+        slot_to_expert = as_array(state.slot_to_expert)
+        counters = as_array(state.counters)
+
+        first_expert = layer * weights.table.locations.shape[0]
+        selected, uses = np.unique(as_array(topk_ids) + first_expert, return_counts=True)
+        misses = selected[locations[selected, SLOT] < 0]
+        if layer == 0:
+            counters[0] += 1
+        counters[1 + 2 * layer] += len(selected)
+        counters[2 + 2 * layer] += len(misses)
+
+        # Old counts are not decayed. New uses weigh more, which orders the experts the same way.
+        num_passes = counters[0]
+        new_scores = np.log2(uses / topk_ids.shape[0]) + num_passes / HALF_LIFE
+        scores[selected] = np.logaddexp2(scores[selected], new_scores)
+
+        for expert in misses:
+            is_in_use = np.isin(slot_to_expert, selected)
+            slot = np.where(is_in_use, np.inf, scores[slot_to_expert]).argmin()
+            victim = slot_to_expert[slot]
+            locations[victim, SLOT] = -1
+            locations[expert, SLOT] = slot
+            slot_to_expert[slot] = expert
+            host_slot = locations[expert, HOST_SLOT]
+            as_array(weights.table.slots)[slot] = as_array(weights.table.host_slots)[host_slot]
 
     @queued
     def run_experts(
-        self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor
+        self, routing: Routing, weights: ExpertWeights, ranks: Sequence[int], out: Tensor
     ) -> None:
         for rank in ranks:
-            as_array(out)[rank] = self._expert(
-                stack, int(as_array(routing.topk_ids)[0, rank]), as_array(routing.normed)
-            )
+            expert = int(as_array(routing.topk_ids)[0, rank])
+            as_array(out)[rank] = self._run_expert(weights, expert, as_array(routing.normed))
 
     @queued
-    def combine(self, routing: Routing, results: Tensor, x: Tensor) -> None:
-        for weight, y in zip(as_array(routing.topk_weights)[0], as_array(results), strict=True):
-            as_array(x)[:] += weight * y
+    def combine(self, routing: Routing, expert_outputs: Tensor, x: Tensor) -> None:
+        topk_weights = as_array(routing.topk_weights)[0]
+        for weight, output in zip(topk_weights, as_array(expert_outputs), strict=True):
+            as_array(x)[:] += weight * output
 
     @queued
     def add_experts(
-        self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor
+        self, routing: Routing, weights: ExpertWeights, experts: range, max_pairs: int, x: Tensor
     ) -> None:
-        picks = as_array(routing.topk_ids)
-        for number in np.intersect1d(picks, experts).tolist():
-            rows, ranks = np.nonzero(picks == number)
-            y = self._expert(stack, number, as_array(routing.normed)[rows])
-            as_array(x)[rows] += as_array(routing.topk_weights)[rows, ranks, None] * y
+        topk_ids = as_array(routing.topk_ids)
+        for expert in np.intersect1d(topk_ids, experts).tolist():
+            rows, ranks = np.nonzero(topk_ids == expert)
+            output = self._run_expert(weights, expert, as_array(routing.normed)[rows])
+            as_array(x)[rows] += as_array(routing.topk_weights)[rows, ranks, None] * output
 
     @queued
     def add_shared(
@@ -105,36 +121,58 @@ class CpuMoeOps(CpuOps, MoeOps):
         gate: Linear,
         up: Linear,
         down: Linear,
-        valves: Tensor | None,
+        shared_gates: Tensor | None,
         x: Tensor,
     ) -> None:
-        as_array(x)[:] += self._gated(as_array(normed), gate, up, down) * (
-            as_array(valves)[:, None] if valves else 1
-        )
+        output = self._swiglu(as_array(normed), gate, up, down)
+        if shared_gates:
+            output *= as_array(shared_gates)[:, None]
+        as_array(x)[:] += output
 
-    def _expert(self, stack: ExpertWeights, number: int, h: Array) -> Array:
-        place = as_array(stack.table.locations)[number].tolist()
-        slot = stack.table.slots.rows(place[SLOT], 1)
-        gate, up, down = (
-            Linear(
-                slot.view(offset, weight.shape, weight.type),
-                bias and bias.rows(number, 1),
-                scale and scale.rows(number % scale.shape[0], 1),
-            )
-            for (weight, bias, scale), offset in zip(
-                (stack.gate, stack.up, stack.down), place[OFFSETS:], strict=True
-            )
-        )
-        if not stack.clamped:
-            return self._gated(h, gate, up, down)
-        g, u = np.minimum(self._apply(gate, h), 7), np.clip(self._apply(up, h), -7, 7)
-        return self._apply(down, g * sigmoid(1.702 * g) * (u + 1))
+    def _run_expert(self, weights: ExpertWeights, expert: int, h: Array) -> Array:
+        """Takes h, [row, n_embd], through one expert, which must be in its VRAM slot."""
+        location = as_array(weights.table.locations)[expert].tolist()
+        slot = weights.table.slots.rows(location[SLOT], 1)
+        gate_offset, up_offset, down_offset = location[OFFSETS:]
+        gate = _layer_of_expert(weights.gate, expert, slot, gate_offset)
+        up = _layer_of_expert(weights.up, expert, slot, up_offset)
+        down = _layer_of_expert(weights.down, expert, slot, down_offset)
+        if not weights.clamped:
+            return self._swiglu(h, gate, up, down)
+
+        g = np.minimum(self._linear(gate, h), _SWIGLU_LIMIT)
+        u = np.clip(self._linear(up, h), -_SWIGLU_LIMIT, _SWIGLU_LIMIT)
+        return self._linear(down, g * sigmoid(_SWIGLU_ALPHA * g) * (u + 1))
+
+
+def _layer_of_expert(stacked: Linear, expert: int, slot: Tensor, offset: int) -> Linear:
+    """Returns one expert's matrix, which is at `offset` in its slot, with its bias and scale."""
+    weight = slot.view(offset, stacked.weight.shape, stacked.weight.type)
+    bias = stacked.bias.rows(expert, 1) if stacked.bias else None
+    scale = stacked.scale
+    if scale and scale.shape[0] > 1:
+        scale = scale.rows(expert, 1)
+    return Linear(weight, bias, scale)
+
+
+def _mask_worst_groups(scores: Array, n_group: int, topk_group: int) -> None:
+    """Sets scores, [row, expert], to minus infinity outside each row's best groups."""
+    num_rows = len(scores)
+    grouped = scores.reshape(num_rows, n_group, -1)  # This is a view.
+    group_scores = np.sort(grouped)[..., -2:].sum(-1)
+    worst_groups = _best_first(group_scores)[:, topk_group:]
+    grouped[np.arange(num_rows)[:, None], worst_groups] = -np.inf
 
 
 def _best_first(values: Array) -> Array:
+    """Returns each row's indices by falling value. On a tie, the lower index comes first."""
     return np.argsort(-values, kind="stable")
 
 
-def _shares(values: Array) -> Array:
-    shares: Array = values / (values.sum(1, keepdims=True) + 1e-20)
-    return shares
+def _softmax(logits: Array) -> Array:
+    return _normalize(np.exp(logits - logits.max(1, keepdims=True)))
+
+
+def _normalize(values: Array) -> Array:
+    normalized: Array = values / (values.sum(1, keepdims=True) + 1e-20)
+    return normalized

@@ -1,1 +1,1 @@
-"""The CUDA backend."""
+"""The CUDA backend launches the kernels of kernels/, which NVRTC compiles at their first use."""

@@ -1,4 +1,4 @@
-"""The CUDA driver through cuda-python: errors, the context, streams and events."""
+"""Wraps the CUDA driver's errors, context, streams and events, through cuda-python."""
 
 from typing import Any
 
@@ -6,15 +6,15 @@ from cuda.bindings import driver as cu
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Event, Stream
-from ntx_gds.backend.cuda.launch.core import Limits
+from ntx_gds.backend.cuda.launch.base import Limits
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NoCudaError, NtxError
 
-OLDEST_ARCH = 75
+MIN_ARCH = 75
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """Unpacks cuda-python's (status, values...)."""
+    """Unpacks cuda-python's (status, values...), and raises NtxError on an error."""
     status = result[0]
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise NtxError(
@@ -26,51 +26,64 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 class Context:
-    """One GPU's primary context, which KvikIO and cuBLAS share."""
+    """One GPU's primary context, which KvikIO and cuBLAS share. It takes no VRAM before `start`."""
 
     def __init__(self, ordinal: int) -> None:
-        if status := cu.cuInit(0)[0]:
+        status = cu.cuInit(0)[0]
+        if status:
             raise NoCudaError(f"CUDA did not start ({status.name})")
-        if ordinal >= (count := check(cu.cuDeviceGetCount())):
+        num_devices = check(cu.cuDeviceGetCount())
+        if ordinal >= num_devices:
             raise NtxError(
-                f"--device {ordinal} does not exist. This machine has {count} GPU(s), numbered from 0."
+                f"--device {ordinal} does not exist. "
+                f"This machine has {num_devices} GPU(s), numbered from 0."
             )
+
         self.device = check(cu.cuDeviceGet(ordinal))
         self.name = _text(check(cu.cuDeviceGetName(256, self.device)))
         self.pci_bus_id = _text(check(cu.cuDeviceGetPCIBusId(32, self.device))).lower()
+        major = self.attribute("COMPUTE_CAPABILITY_MAJOR")
+        minor = self.attribute("COMPUTE_CAPABILITY_MINOR")
         self.limits = Limits(
-            arch=10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
-            + self.attribute("COMPUTE_CAPABILITY_MINOR"),
+            arch=10 * major + minor,
             multiprocessors=self.attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-        if self.limits.arch < OLDEST_ARCH:
+        if self.limits.arch < MIN_ARCH:
             raise NoCudaError(
                 f"{self.name} is older than the RTX 20 series (compute capability 7.5)"
             )
 
     def start(self) -> None:
-        """It then lasts as long as the process, because KvikIO keeps streams of it in its threads."""
+        """Retains the context, and makes it current.
+
+        It is never released, because KvikIO's threads keep streams of it until the process ends.
+        """
         _, was_active = check(cu.cuDevicePrimaryCtxGetState(self.device))
         self._handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
         self.bind()
         if not was_active:
-            # The default sets aside a KiB of VRAM for each thread that the card can hold. Stacks grow on demand.
+            # The default sets aside a KiB of VRAM for each thread that the card can hold.
+            # Stacks grow on demand.
             check(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 0))
 
     def attribute(self, name: str) -> int:
-        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(check(cu.cuDeviceGetAttribute(which, self.device)))
+        """Returns the device's CU_DEVICE_ATTRIBUTE_<name>."""
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self.device)))
 
     def bind(self) -> None:
-        """Makes it current in the calling thread."""
+        """Makes the context current in the calling thread."""
         check(cu.cuCtxSetCurrent(self._handle))
 
     def free_bytes(self) -> int:
-        return int(check(cu.cuMemGetInfo())[0])
+        free, _ = check(cu.cuMemGetInfo())
+        return int(free)
 
 
 class CudaEvent(Event):
+    """An event without timing. A thread that waits for it sleeps, and does not spin."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING | cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC
@@ -82,12 +95,15 @@ class CudaEvent(Event):
 
 
 class CudaStream(Stream):
-    """Non-blocking, because KvikIO synchronises with the default stream. An `urgent` one's blocks start first."""
+    """A non-blocking stream, because KvikIO synchronises with the default one.
 
-    def __init__(self, urgent: bool) -> None:
-        self.handle = check(
-            cu.cuStreamCreateWithPriority(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), -urgent)
-        )
+    The blocks of a `high_priority` stream start before those of others.
+    """
+
+    def __init__(self, *, high_priority: bool) -> None:
+        flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        priority = -1 if high_priority else 0
+        self.handle = check(cu.cuStreamCreateWithPriority(flags, priority))
 
     def upload(self, source: Array, out: Tensor) -> None:
         check(cu.cuMemcpyHtoDAsync(out.address, source.ctypes.data, source.nbytes, self.handle))
@@ -110,5 +126,5 @@ class CudaStream(Stream):
         check(cu.cuStreamSynchronize(self.handle))
 
 
-def _text(raw: bytes) -> str:
-    return raw.split(b"\0")[0].decode(errors="replace").strip()
+def _text(c_string: bytes) -> str:
+    return c_string.split(b"\0")[0].decode(errors="replace").strip()

@@ -1,16 +1,18 @@
-"""Disk to VRAM through KvikIO: by cuFile, or by its own threads and pinned bounce buffers."""
+"""Reads from disk to VRAM through KvikIO, with cuFile or with threads and pinned bounce buffers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
-from ntx_gds.io.reader import PIECE_BYTES, READ_THREADS, IOPath, Reader
+from ntx_gds.io.reader import PIECE_BYTES, READ_THREADS, IOPath, PendingPiece, Reader
 from ntx_gds.report import Reporter
 
 
 class _DeviceBytes:
+    """Shows a range of VRAM to KvikIO as an array."""
+
     def __init__(self, address: int, nbytes: int) -> None:
         self.__cuda_array_interface__ = {
             "data": (address, False),
@@ -21,21 +23,25 @@ class _DeviceBytes:
 
 
 class KvikioReader(Reader[Tensor]):
-    """The route `gds` calls cuFile. Whether that gives DMA is for the caller to prove first."""
+    """Reads into device memory. It changes KvikIO's process-wide settings until it is closed.
+
+    The route `gds` calls cuFile. The caller must first prove that this really gives DMA.
+    """
 
     def __init__(self, files: Mapping[Path, int], route: IOPath, reporter: Reporter) -> None:
         import kvikio
         import kvikio.defaults
 
         super().__init__(files, route, reporter)
-        self._kvikio, self._cleanup = kvikio, ExitStack()
+        self._kvikio = kvikio
+        self._cleanup = ExitStack()
         if route == "gds":
             self.path = route
         settings = {
             "compat_mode": kvikio.CompatMode.OFF if route == "gds" else kvikio.CompatMode.ON,
             "auto_direct_io_read": self.path != "buffered",
-            "num_threads": 2
-            * READ_THREADS,  # a thread does not read while it copies its piece to the GPU
+            # A thread does not read while it copies its piece to the GPU.
+            "num_threads": 2 * READ_THREADS,
             "bounce_buffer_size": PIECE_BYTES,
         }
         try:
@@ -46,8 +52,9 @@ class KvikioReader(Reader[Tensor]):
             }
         except RuntimeError as error:
             self.close()
+            first_path = next(iter(files))
             raise NtxError(
-                f"KvikIO cannot open {next(iter(files))}: {error}. Run `ntx-gds doctor` on it."
+                f"KvikIO cannot open {first_path}: {error}. Run `ntx-gds doctor` on it."
             ) from error
 
     def register(self, memory: Tensor) -> None:
@@ -65,11 +72,12 @@ class KvikioReader(Reader[Tensor]):
         self._cleanup.close()
 
     def _start_piece(
-        self, path: Path, offset: int, nbytes: int, out: Tensor, at: int
-    ) -> Callable[[], int]:
-        # One task to a future: a future of several gives up at the first failure, with the others still writing.
-        future = self._files[path].pread(
-            _DeviceBytes(out.address + at, nbytes), nbytes, offset, PIECE_BYTES
-        )
-        result: Callable[[], int] = future.get
-        return result
+        self, path: Path, offset: int, nbytes: int, out: Tensor, out_offset: int
+    ) -> PendingPiece:
+        buffer = _DeviceBytes(out.address + out_offset, nbytes)
+        # This task size gives the future one task. A future of several tasks gives up at the first
+        # failure, while the others are still writing.
+        task_bytes = PIECE_BYTES
+        future = self._files[path].pread(buffer, nbytes, offset, task_bytes)
+        pending: PendingPiece = future.get
+        return pending

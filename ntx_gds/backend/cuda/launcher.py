@@ -1,119 +1,142 @@
-"""Puts kernels, cuBLAS calls and graphs of them on a stream."""
+"""Queues kernels, cuBLAS calls and CUDA graphs of them on a stream."""
 
 import ctypes
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
 from ntx_gds.backend.cuda import nvrtc
 from ntx_gds.backend.cuda.cublas import Cublas
 from ntx_gds.backend.cuda.driver import CudaStream, check
-from ntx_gds.backend.cuda.launch.core import Limits
+from ntx_gds.backend.cuda.launch.base import Grid, Limits
 from ntx_gds.backend.cuda.source import Kernel
-from ntx_gds.backend.cuda.tuning import Choices
+from ntx_gds.backend.cuda.tuning import TuningCache
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.report import Reporter
 
 _MAX_GRAPHS = 48
+_MAX_ARGS_BYTES = 1024
 _TIMED_RUNS = 3
+
+# Each key has its executable CUDA graph, or None if its work has run only once, eagerly.
+_Graphs = OrderedDict[Hashable, Any]
+
+
+class _LoadedKernel(NamedTuple):
+    function: Any  # CUfunction
+    config: Any  # CUlaunchConfig. Only its grid changes between launches.
 
 
 class CudaLauncher:
+    """Implements `Launcher` on one stream. It compiles and loads each kernel at its first launch.
+
+    `target` is NVRTC's, such as sm_86. `setup_s` adds up the time of all work that is done once.
+    """
+
     def __init__(
         self,
         stream: CudaStream,
+        *,
         limits: Limits,
         target: str,
-        device: str,
-        blas_space: Tensor,
+        device_name: str,
+        cublas_workspace: Tensor,
         reporter: Reporter,
     ) -> None:
         self.limits = limits
         self.setup_s = 0.0
-        self._stream, self._target, self._blas_space, self._reporter = (
-            stream,
-            target,
-            blas_space,
-            reporter,
-        )
+        self._stream = stream
+        self._target = target
+        self._cublas_workspace = cublas_workspace
+        self._reporter = reporter
         self._cleanup = ExitStack()
-        self._loaded: dict[Kernel, tuple[Any, Any]] = {}
-        self._graphs: OrderedDict[Hashable, Any] = OrderedDict()  # None after the first, direct run
-        self._pieces: OrderedDict[Hashable, Any] = OrderedDict()
-        self._choices = Choices(nvrtc.kernel_cache() / "choices", f"{device} {target}")
+
+        self._loaded: dict[Kernel, _LoadedKernel] = {}
+        self._cache_is_writable = True
+        self._graphs: _Graphs = OrderedDict()  # The least recently used comes first.
+        self._piecewise_graphs: _Graphs = OrderedDict()  # These are never evicted.
+        self._tuning = TuningCache(nvrtc.kernel_cache() / "choices", f"{device_name} {target}")
         self._cublas: Cublas | None = None
         self._gemm_shapes: set[Hashable] = set()
-        self._cache_works = True
-        self._args = ctypes.create_string_buffer(1024)
-        self._arg_list = (ctypes.c_void_p * 1)(ctypes.addressof(self._args))
+
+        # The driver copies the arguments at each launch, so one buffer serves for all.
+        self._args = ctypes.create_string_buffer(_MAX_ARGS_BYTES)
+        self._arg_pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self._args))
 
     def close(self) -> None:
-        for graphs in (self._graphs, self._pieces):
+        for graphs in (self._graphs, self._piecewise_graphs):
             while graphs:
                 _drop_oldest(graphs)
         self._cleanup.close()
 
-    def launch(self, kernel: Kernel, grid: tuple[int, int, int], args: bytes) -> None:
-        if (loaded := self._loaded.get(kernel)) is None:
+    def launch(self, kernel: Kernel, grid: Grid, /, **fields: object) -> None:
+        loaded = self._loaded.get(kernel)
+        if loaded is None:
             with self._setting_up():
                 loaded = self._load(kernel)
+            self._loaded[kernel] = loaded
         function, config = loaded
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        self._args.raw = args
-        check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(self._arg_list), 0))
+        self._args.raw = kernel.args.pack(fields)
+        check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(self._arg_pointers), 0))
 
     def gemm(self, x: Tensor, weight: Tensor, out: int, out_stride: int) -> None:
-        first = (shape := (x.shape, weight.shape)) not in self._gemm_shapes
+        shape = (x.shape, weight.shape)
+        is_new_shape = shape not in self._gemm_shapes
         self._gemm_shapes.add(shape)
-        with (
-            self._setting_up() if first else nullcontext()
-        ):  # cuBLAS loads its kernels as it needs them
+        # cuBLAS loads its kernels as it needs them.
+        with self._setting_up() if is_new_shape else nullcontext():
             if self._cublas is None:
-                self._cublas = Cublas(int(self._stream.handle), self._blas_space)
+                self._cublas = Cublas(int(self._stream.handle), self._cublas_workspace)
                 self._cleanup.callback(self._cublas.close)
             self._cublas.gemm(x, weight, out, out_stride)
 
-    def fastest(self, key: str, ways: Sequence[Callable[[], object]]) -> int:
+    def fastest(self, key: str, candidates: Sequence[Callable[[], object]]) -> int:
         def measure() -> int:
             with self._setting_up():
-                return min(range(len(ways)), key=lambda i: self.seconds(ways[i]))
+                seconds = [self.seconds(candidate) for candidate in candidates]
+                return seconds.index(min(seconds))
 
-        return self._choices.get(key, len(ways), measure)
+        return self._tuning.get(key, len(candidates), measure)
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """The device's time for repeatable work, at best. Blocks."""
-        work()
+        """Returns the device's best time for work that can be repeated. Blocks."""
+        work()  # This compiles and loads the kernels, which must not happen in a capture.
         with ExitStack() as cleanup:
             graph = self._capture(work)
             cleanup.callback(cu.cuGraphExecDestroy, graph)
-            marks = [check(cu.cuEventCreate(0)) for _ in range(_TIMED_RUNS + 1)]
-            for mark in marks:
-                cleanup.callback(cu.cuEventDestroy, mark)
+            events = [check(cu.cuEventCreate(0)) for _ in range(_TIMED_RUNS + 1)]
+            for event in events:
+                cleanup.callback(cu.cuEventDestroy, event)
                 check(cu.cuGraphLaunch(graph, self._stream.handle))
-                check(cu.cuEventRecord(mark, self._stream.handle))
+                check(cu.cuEventRecord(event, self._stream.handle))
             self._stream.sync()
-            return (
-                min(
-                    float(check(cu.cuEventElapsedTime(a, b)))
-                    for a, b in zip(marks, marks[1:], strict=False)
-                )
-                / 1e3
-            )
 
-    def run_graph(self, key: Hashable, work: Callable[[], None], piece: bool) -> None:
-        """The first time, work runs directly, which compiles and tunes it. The second time it is captured."""
-        graphs = self._pieces if piece else self._graphs
-        if (graph := graphs.get(key)) is None:
+            milliseconds = [
+                float(check(cu.cuEventElapsedTime(start, end))) for start, end in pairwise(events)
+            ]
+            return min(milliseconds) / 1e3
+
+    def run_graph(self, key: Hashable, work: Callable[[], None], *, piece: bool) -> None:
+        """Queues `work`, as a CUDA graph if it can.
+
+        The first time for a key, the work runs eagerly, which compiles and tunes its kernels.
+        The second time, it is captured. From then on, the graph is replayed.
+        """
+        graphs = self._piecewise_graphs if piece else self._graphs
+        graph = graphs.get(key)
+        if graph is None:
             with self._setting_up():
                 if key in graphs:
-                    graph = graphs[key] = self._capture(work)
+                    graph = self._capture(work)
                 else:
                     work()
-                    graphs[key] = None
+                graphs[key] = graph
             if len(self._graphs) > _MAX_GRAPHS:
                 _drop_oldest(self._graphs)
         if not piece:
@@ -123,77 +146,72 @@ class CudaLauncher:
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
-        before = self.setup_s - time.perf_counter()
+        """Adds the block's time to `setup_s`. If blocks nest, the time counts once."""
+        setup_s_before = self.setup_s
+        started = time.perf_counter()
         yield
-        self.setup_s = before + time.perf_counter()
+        self.setup_s = setup_s_before + (time.perf_counter() - started)
 
     def _capture(self, work: Callable[[], object]) -> Any:
-        # Thread-local, because reader threads call CUDA meanwhile.
-        check(
-            cu.cuStreamBeginCapture(
-                self._stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-            )
-        )
+        """Returns an executable CUDA graph of what `work` queues. The device runs none of it."""
+        # The mode is thread-local, because reader threads call CUDA meanwhile.
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        check(cu.cuStreamBeginCapture(self._stream.handle, mode))
         try:
             work()
         finally:
-            ended = cu.cuStreamEndCapture(self._stream.handle)
-        graph = check(ended)
+            end_result = cu.cuStreamEndCapture(self._stream.handle)
+        graph = check(end_result)
         try:
             return check(cu.cuGraphInstantiate(graph, 0))
         finally:
             cu.cuGraphDestroy(graph)
 
-    def _load(self, kernel: Kernel) -> tuple[Any, Any]:
-        module = check(
-            cu.cuModuleLoadData(nvrtc.cached(kernel, self._target) or self._compile(kernel))
-        )
+    def _load(self, kernel: Kernel) -> _LoadedKernel:
+        image = nvrtc.cached(kernel, self._target) or self._compile(kernel)
+        module = check(cu.cuModuleLoadData(image))
         self._cleanup.callback(cu.cuModuleUnload, module)
         function = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
-        attribute = cu.CUfunction_attribute
-        check(
-            cu.cuFuncSetAttribute(
-                function,
-                attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                kernel.shared_bytes,
-            )
-        )
+        max_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(function, max_shared, kernel.shared_bytes))
+
         config = cu.CUlaunchConfig()
-        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-        config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream.handle
+        config.blockDimX = kernel.threads
+        config.blockDimY = 1
+        config.blockDimZ = 1
+        config.sharedMemBytes = kernel.shared_bytes
+        config.hStream = self._stream.handle
         if self.limits.overlaps_kernels:
             # Kernels can share a multiprocessor only if they agree on how its memory is divided.
-            check(
-                cu.cuFuncSetAttribute(
-                    function, attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
-                )
-            )
+            carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            check(cu.cuFuncSetAttribute(function, carveout, 100))
             overlap = cu.CUlaunchAttribute()
             overlap.id = (
                 cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )
             overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
-        self._loaded[kernel] = function, config
-        return function, config
+            config.attrs = [overlap]
+            config.numAttrs = 1
+        return _LoadedKernel(function, config)
 
     def _compile(self, kernel: Kernel) -> bytes:
-        with self._reporter.progress(
-            " ".join(["Compiling", kernel.name, *(kind.name for kind in kernel.formats)]), None
-        ):
+        """Compiles a kernel, and stores it in the cache on disk if that can be written."""
+        format_names = [dtype.name for dtype in kernel.formats]
+        with self._reporter.progress(" ".join(["Compiling", kernel.name, *format_names]), None):
             image = nvrtc.compile_kernel(kernel, self._target)
         try:
-            if self._cache_works:
+            if self._cache_is_writable:
                 nvrtc.store(kernel, self._target, image)
         except OSError as error:
-            self._cache_works = False
+            self._cache_is_writable = False
             self._reporter.warn(
-                f"Cannot write to {nvrtc.kernel_cache()} ({error.strerror}), so every run will compile its kernels. "
-                "Set XDG_CACHE_HOME to a writable folder."
+                f"Cannot write to {nvrtc.kernel_cache()} ({error.strerror}), so every run will "
+                "compile its kernels. Set XDG_CACHE_HOME to a writable folder."
             )
         return image
 
 
-def _drop_oldest(graphs: OrderedDict[Hashable, Any]) -> None:
-    if (graph := graphs.popitem(last=False)[1]) is not None:
+def _drop_oldest(graphs: _Graphs) -> None:
+    _, graph = graphs.popitem(last=False)
+    if graph is not None:
         cu.cuGraphExecDestroy(graph)

@@ -1,8 +1,9 @@
-"""The source text of a kernel: the files in kernels/, its parameters, and code books from the `gguf` package."""
+"""Assembles a kernel's source from the files in kernels/, its constants, and gguf's code books."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import PurePosixPath
 
 import gguf.quants
@@ -10,57 +11,106 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
+from ntx_gds.backend.cuda.structs import StructLayout, struct_bodies
 from ntx_gds.paths import shipped
 
-_GRID_OWNERS = {kind: kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3"))} | {
-    Type.IQ1_M: Type.IQ1_S
-}
+_INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
+_FORMAT_ALIASES = ("A", "B", "C")
+# NVRTC has no <stddef.h>.
+_OFFSETOF = """\
+#ifndef offsetof
+#ifdef __CUDACC_RTC__
+#define offsetof(type, field) __INTADDR__(&((type*)0)->field)
+#else
+#define offsetof(type, field) __builtin_offsetof(type, field)
+#endif
+#endif"""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The entry point in kernels/<folder>/<name>.cu, specialised. No two folders use the same name."""
+    """The entry point in kernels/<folder>/<name>.cu, with its launch configuration and constants.
+
+    No two folders use the same name. Each distinct `Kernel` is compiled separately.
+    """
 
     name: str
-    threads: int
-    shared_bytes: int = 0  # dynamic
-    formats: tuple[Type, ...] = ()  # known to it as A, B and C
+    threads: int  # per block
+    shared_bytes: int = 0  # of dynamic shared memory, per block
+    formats: tuple[Type, ...] = ()  # The source knows these weight types as A, B and C.
     constants: tuple[tuple[str, int], ...] = ()
 
-    def __getitem__(self, constant: str) -> int:
-        return dict(self.constants)[constant]
+    @cached_property
+    def constexprs(self) -> Mapping[str, int]:
+        """Returns the compile-time constants that the source sees, by name."""
+        return {"THREADS": self.threads, "SHARED_BYTES": self.shared_bytes, **dict(self.constants)}
+
+    @cached_property
+    def args(self) -> StructLayout:
+        """Returns the layout of `struct Args`, the kernel's one parameter."""
+        return read_struct(_kernel_paths()[self.name], "Args", self.constexprs)
 
     def source(self) -> str:
-        constants = {
-            "THREADS": self.threads,
-            "SHARED_BYTES": self.shared_bytes,
-            **dict(self.constants),
-        }
-        lines = [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
-        for alias, kind in zip("ABC", self.formats + self.formats[:1] * 2, strict=False):
-            lines += [f'#include "quant/{kind.name.lower()}.cuh"', f"using {alias} = {kind.name};"]
-        return "\n".join([*lines, f'#include "{_kernel_paths()[self.name]}"', ""])
+        """Returns the translation unit to compile. It includes files from `headers`."""
+        lines = [f"constexpr int {name} = {int(value)};" for name, value in self.constexprs.items()]
+        if self.formats:
+            for index, alias in enumerate(_FORMAT_ALIASES):
+                dtype = self.formats[index] if index < len(self.formats) else self.formats[0]
+                lines.append(f'#include "quant/{dtype.name.lower()}.cuh"')
+                lines.append(f"using {alias} = {dtype.name};")
+        lines.append(f'#include "{_kernel_paths()[self.name]}"')
+        lines.append(_OFFSETOF)
+        lines.extend(self.args.assertions())
+        return "\n".join(lines) + "\n"
 
     def headers(self) -> Mapping[str, str]:
-        """All that `source` may include, by name."""
-        owners = sorted({_GRID_OWNERS[kind] for kind in self.formats if kind in _GRID_OWNERS})
-        return _files() | {
-            f"grids/{owner.name.lower()}.cuh": _grid_header(owner) for owner in owners
-        }
+        """Returns the text of every file that `source` may include, by name."""
+        headers = dict(_files())
+        owners = {_grid_owner(dtype) for dtype in self.formats if _has_grid(dtype)}
+        for owner in sorted(owners):
+            headers[f"grids/{owner.name.lower()}.cuh"] = _grid_header(owner)
+        return headers
 
 
-def grid_bytes(kind: Type) -> int:
-    """The static shared memory that a format takes."""
-    return _grid_words(_GRID_OWNERS[kind]).nbytes if kind in _GRID_OWNERS else 0
+class NestedStruct:
+    """A struct that kernels have among their arguments. Its header is read at the first use."""
+
+    def __init__(self, path: str, name: str) -> None:
+        self._path = path
+        self._name = name
+
+    @cached_property
+    def _layout(self) -> StructLayout:
+        return read_struct(self._path, self._name, {})
+
+    def pack(self, /, **fields: object) -> bytes:
+        """Returns the struct's bytes. structs.py says what each kind of field takes."""
+        return self._layout.pack(fields)
+
+
+def read_struct(path: str, name: str, constants: Mapping[str, int]) -> StructLayout:
+    """Parses a struct that a file under kernels/ declares or includes."""
+    files = _files()
+    bodies: dict[str, str] = {}
+    paths = [path]
+    for current in paths:  # The list grows as includes are found.
+        bodies.update(struct_bodies(files[current]))
+        for included in _INCLUDE.findall(files[current]):
+            if included in files and included not in paths:
+                paths.append(included)
+    return StructLayout(name, bodies, constants)
+
+
+def grid_bytes(formats: tuple[Type, ...]) -> int:
+    """Returns the static shared memory that the code books (ggml's grids) of these types take."""
+    return sum(_grid_words(_grid_owner(dtype)).nbytes for dtype in set(formats) if _has_grid(dtype))
 
 
 @cache
 def _files() -> dict[str, str]:
     folder = shipped("kernels")
-    return {
-        path.relative_to(folder).as_posix(): path.read_text()
-        for path in sorted(folder.rglob("*.cu*"))
-    }
+    paths = sorted(folder.rglob("*.cu*"))
+    return {path.relative_to(folder).as_posix(): path.read_text() for path in paths}
 
 
 @cache
@@ -69,16 +119,27 @@ def _kernel_paths() -> dict[str, str]:
     return {PurePosixPath(path).stem: path for path in _files() if path.endswith(".cu")}
 
 
+def _has_grid(dtype: Type) -> bool:
+    return dtype.name.startswith(("IQ1", "IQ2", "IQ3"))
+
+
+def _grid_owner(dtype: Type) -> Type:
+    """Returns the type after which this type's code book is named."""
+    return Type.IQ1_S if dtype == Type.IQ1_M else dtype
+
+
 @cache
-def _grid_words(kind: Type) -> Array:
-    codec = getattr(gguf.quants, kind.name)
+def _grid_words(dtype: Type) -> Array:
+    codec = getattr(gguf.quants, dtype.name)
     codec.init_grid()
     entries = codec.grid.reshape(codec.grid_shape)
-    if kind == Type.IQ1_S:  # two trits to a byte, as quant/iq1_s.cuh reads them
-        entries = (entries[:, :4] + 1) + 16 * (entries[:, 4:] + 1)
+    if dtype == Type.IQ1_S:  # Two trits share a byte, as quant/iq1_s.cuh reads them.
+        low_nibbles = entries[:, :4] + 1
+        high_nibbles = entries[:, 4:] + 1
+        entries = low_nibbles + 16 * high_nibbles
     return np.ascontiguousarray(entries, np.uint8).view(np.uint32).reshape(-1)
 
 
-def _grid_header(kind: Type) -> str:
-    words = ", ".join(f"{word}u" for word in _grid_words(kind))
-    return f"#pragma once\n__device__ const unsigned {kind.name}_GRID[] = {{{words}}};\n"
+def _grid_header(dtype: Type) -> str:
+    words = ", ".join(f"{word}u" for word in _grid_words(dtype))
+    return f"#pragma once\n__device__ const unsigned {dtype.name}_GRID[] = {{{words}}};\n"

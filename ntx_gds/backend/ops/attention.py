@@ -1,4 +1,4 @@
-"""Kinds of attention beyond Llama's."""
+"""Declares the kinds of attention beyond Llama's: output gates, sinks, windows and MLA."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,12 +10,14 @@ from ntx_gds.backend.tensor import Tensor
 
 @dataclass(frozen=True)
 class GateDims:
-    """In `Dims.extras`, where attention is gated."""
+    """A model with gated attention has this in `Dims.extras`."""
 
-    q_dim: int  # of all heads
+    q_dim: int  # heads * head_dim
 
 
 class GatedOps(ABC):
+    """Attention whose output is multiplied by sigmoid gates, as in Qwen3.5."""
+
     @abstractmethod
     def project_gated_qkv(
         self,
@@ -29,55 +31,75 @@ class GatedOps(ABC):
         out: Tensor,
         gates: Tensor,
     ) -> None:
-        """As `project_qkv`, but each head of q is followed by as many values, whose sigmoids go to `gates`."""
+        """Works as `project_qkv` does, but q's matrix gives head_dim more values after each head.
+
+        The sigmoids of those go to `gates`, [row, heads * head_dim].
+        """
 
     @abstractmethod
     def gated_attention(
         self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor
     ) -> None:
-        """As `attention`, times the gates."""
+        """Works as `attention` does, and multiplies the result by `gates`."""
 
 
 class SinkOps(ABC):
+    """Attention with sinks and a sliding window, as in gpt-oss."""
+
     @abstractmethod
     def sink_attention(
         self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor
     ) -> None:
-        """As `attention`, with one more score for each head, which has no value.
+        """Works as `attention` does, but each head's softmax has one more score, with no value.
 
-        Of the keys that a row sees, only the last `window` count, its own included. 0 is all.
+        `sinks` has those scores, float32 [heads]. Unless `window` is 0, a row attends only to the
+        last `window` of the keys that it sees, its own included.
         """
 
 
 class MlaDims(NamedTuple):
-    qk_nope_head_dim: int  # of a head's query and key, the values that are not rotated
+    """A model with MLA has this in `Dims.extras`. Its `head_dim` is kv_lora_rank + rope_dim."""
+
+    qk_nope_head_dim: int  # the part of a head's query and key that rope leaves alone
     v_head_dim: int
-    q_lora_rank: int  # 0 where q is projected in one step
+    q_lora_rank: int  # It is 0 if q is projected in one step.
 
 
 class MlaWeights(NamedTuple):
-    """A token's cache entry is its latent, then one rotated key for all heads. Queries move to that space."""
+    """One layer's MLA weights, but for the output projection.
 
-    q_down: tuple[Linear, Tensor] | None  # with its norm
-    q: Linear  # to [head, plain values then rotated ones]
-    kv_down: Linear  # to the latent and the key
-    kv_norm: Tensor
-    up: (
-        tuple[Tensor, Tensor] | Tensor
-    )  # [head, latent, plain] and [head, value, latent], or [head, both, latent]
-    scale: float  # of the scores
+    `up` takes the latent to each head's key and value. It is either of these:
+    - attn_k_b, [head, kv_lora_rank, qk_nope_head_dim], with attn_v_b, [head, v_head_dim,
+      kv_lora_rank];
+    - attn_kv_b, [head, qk_nope_head_dim + v_head_dim, kv_lora_rank].
+    """
+
+    q_down: tuple[Linear, Tensor] | None  # to [q_lora_rank], with the weight of the norm after it
+    q: Linear  # to [head, qk_nope_head_dim + rope_dim]
+    kv_down: Linear  # to [kv_lora_rank + rope_dim]: the latent, and the key for rope
+    kv_norm: Tensor  # [kv_lora_rank]
+    up: tuple[Tensor, Tensor] | Tensor
+    scale: float  # of the attention scores
 
 
 class MlaOps(ABC):
+    """Multi-head latent attention, as in DeepSeek-V2.
+
+    A token's KV slot holds its latent, and then one rotated key that all heads share.
+    """
+
     @abstractmethod
     def mla(
         self,
         x: Tensor,
         norm: Tensor,
-        w: MlaWeights,
+        weights: MlaWeights,
         angles: Tensor,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        """From the residual stream to out[row, head * value], storing the rows' entries on the way."""
+        """Norms x, stores the rows' latents and keys in the cache, and attends.
+
+        `x` is [row, n_embd], and `out` is [row, heads * v_head_dim].
+        """

@@ -1,7 +1,7 @@
-"""The arithmetic that a backend offers. `cpu_ops` is its specification.
+"""Declares the ops that every model uses. backend/cpu/ is their specification.
 
-Ops are queued on the compute stream, allocate nothing, and read every length that changes from
-token to token from device memory, so a sequence of them can be replayed.
+Ops are queued on the compute stream and allocate nothing. They read every length that changes from
+token to token from device memory, so a sequence of them can be replayed as a CUDA graph.
 """
 
 from abc import ABC, abstractmethod
@@ -16,38 +16,27 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
 KVType = Literal["f16", "q8_0"]
-_Sizes = TypeVar("_Sizes")
+_ExtraDims = TypeVar("_ExtraDims")
 
-PAGE_SIZE = 16
-LOGIT_ROWS = 64  # that the head takes at once
-FEW_ROWS = 256  # for which ops leave most of their workspace idle
+PAGE_SIZE = 16  # KV slots in a page
+LOGIT_ROWS = 64  # The LM head takes at most this many rows at once.
+FEW_ROWS = 256  # Up to this many rows, the ops leave most of their workspace idle.
+TILE_FIELDS = 5  # the columns of `Rows.tiles`
+
+_FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+_LEGACY_TYPES = (Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1)
+_K_TYPES = (Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+_LOW_IQ_TYPES = (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S)
+_HIGH_IQ_TYPES = (Type.IQ3_XXS, Type.IQ3_S, Type.IQ4_NL, Type.IQ4_XS)
+_OTHER_TYPES = (Type.MXFP4, Type.NVFP4, Type.TQ1_0, Type.TQ2_0)
 WEIGHT_TYPES = frozenset(
-    Type[name]
-    for name in (
-        *(
-            "F32",
-            "F16",
-            "BF16",
-            "Q8_0",
-            "Q4_0",
-            "Q4_1",
-            "Q5_0",
-            "Q5_1",
-            "Q2_K",
-            "Q3_K",
-            "Q4_K",
-            "Q5_K",
-            "Q6_K",
-        ),
-        *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
-        *("MXFP4", "NVFP4", "TQ1_0", "TQ2_0"),
-    )
+    _FLOAT_TYPES + _LEGACY_TYPES + _K_TYPES + _LOW_IQ_TYPES + _HIGH_IQ_TYPES + _OTHER_TYPES
 )
 
 
 @dataclass(frozen=True)
 class Dims:
-    """What the ops need to know about a model."""
+    """The sizes and settings of a model that the ops need to know."""
 
     n_embd: int
     heads: int
@@ -55,90 +44,118 @@ class Dims:
     head_dim: int
     n_ff: int
     vocab_size: int
-    eps: float
-    rope_neox: bool  # rotate value i with i + head_size / 2, rather than neighbours
+    eps: float  # of every RMS norm
+    rope_neox: bool  # Rope pairs value i with value i + rope_dim / 2, and not with its neighbour.
     kv_type: KVType = "f16"
-    kv_lora_rank: int = 0  # in latent attention only keys are stored, and so many of a key's values serve as the value
-    extras: tuple[
-        Hashable, ...
-    ] = ()  # the sizes that the ops of `extra` work with, each of its own type
+    # MLA stores only keys, and this many leading values of a key serve as its value.
+    kv_lora_rank: int = 0
+    # These are the sizes for other families of ops, such as `MoeDims`, each of its own type.
+    extras: tuple[Hashable, ...] = ()
 
-    def extra(self, kind: type[_Sizes]) -> _Sizes | None:
-        return next((each for each in self.extras if isinstance(each, kind)), None)
+    def extra(self, dims_type: type[_ExtraDims]) -> _ExtraDims | None:
+        """Returns the one of `extras` that has this type, if the model has one."""
+        for extra_dims in self.extras:
+            if isinstance(extra_dims, dims_type):
+                return extra_dims
+        return None
 
     @property
     def kv_slot_values(self) -> int:
-        return (1 if self.kv_lora_rank else 2) * self.kv_heads * self.head_dim
+        """Returns how many values a token has in one layer's KV cache."""
+        key_values = self.kv_heads * self.head_dim
+        return key_values if self.kv_lora_rank else 2 * key_values
 
     @property
     def kv_slot_bytes(self) -> int:
-        """One token in one layer's cache; kernels/attention/kv.cuh has the layout."""
-        values = self.kv_slot_values
-        return 2 * values if self.kv_type == "f16" else round_up(values + values // 16, 16)
+        """Returns the size of those values. kernels/attention/kv.cuh has their layout."""
+        num_values = self.kv_slot_values
+        if self.kv_type == "f16":
+            return 2 * num_values
+        scale_bytes = num_values // 16  # Each 32 values have an FP16 scale.
+        return round_up(num_values + scale_bytes, 16)
 
 
 class Linear(NamedTuple):
-    """y = scale * (x @ weight.T) + bias"""
+    """A linear layer, which computes scale * (x @ weight.T) + bias."""
 
-    weight: Tensor
-    bias: Tensor | None = None
-    scale: Tensor | None = None
+    weight: Tensor  # [outputs, inputs], of any of WEIGHT_TYPES
+    bias: Tensor | None = None  # float32 [outputs]
+    scale: Tensor | None = None  # float32 [1]
 
 
 class Rows(NamedTuple):
-    """A chunk of a batch's rows, as int32 arrays on the device. `engine.batch.Batch` defines the fields."""
+    """The metadata of a chunk of a batch's rows, as int32 tensors on the device.
 
-    first: int
-    positions: Tensor
-    slot_mapping: Tensor
-    visible: Tensor
-    tree_mask: Tensor
-    page_table: Tensor
-    tiles: Tensor  # [tile, 5]: first row, rows, sequence, keys that any row sees, leading keys that all see
+    A row is one token. It attends to the first `visible` keys of its sequence. A node of a draft
+    tree also attends to key `visible + j` for each bit j of its `tree_mask`.
+
+    A tile is a run of one sequence's rows that attention takes together. Its fields are its first
+    row, its number of rows, its sequence, the number of keys that any of its rows sees, and the
+    number of leading keys that all of them see.
+    """
+
+    first: int  # the index in the batch of the chunk's first row
+    positions: Tensor  # [row]
+    slot_mapping: Tensor  # [row]: the KV slot that takes the row's key and value
+    visible: Tensor  # [row]
+    tree_mask: Tensor  # [row, word]
+    page_table: Tensor  # [sequence, page]
+    tiles: Tensor  # [tile, TILE_FIELDS]
     tile_rows: int  # the most rows that a tile may have
-    states: Tensor | None = (
-        None  # [sequence, 2]: its recurrent state's slot, and its tree's first record
-    )
+    # [sequence, 2]: the slot of its recurrent state, and the first record of its tree
+    states: Tensor | None = None
 
     @property
     def size(self) -> int:
         return self.positions.shape[0]
 
     def of(self, per_row: Tensor) -> Tensor:
+        """Returns this chunk's part of a tensor that has a row for each row of the batch."""
         return per_row.rows(self.first, self.size)
 
 
 class TopLogits(NamedTuple):
-    """Some or all of one row of logits, on the host, in no order."""
+    """The largest of one row's logits, or all of them, on the host and in no order."""
 
     tokens: Array
     logits: Array
-    logsumexp: float  # log of the sum of exp over the whole row
+    logsumexp: float  # of the whole row
 
 
 class Ops(ABC):
-    """Activations are float32 tensors of [rows, values], with no more rows than the ops were made for."""
+    """The arithmetic of a dense transformer.
+
+    Activations are float32 [row, value], with no more rows than the ops were made for. The weight
+    of a norm is float32 [value]. `cache` is one layer's KV cache, [KV slot, kv_slot_bytes].
+    """
 
     def idle_workspace(self) -> list[tuple[Tensor, int]]:
-        """Parts of it that hold nothing between ops, each with the most rows for which no op touches it."""
+        """Returns parts of the workspace that hold nothing between ops.
+
+        Each part comes with the largest number of rows for which no op touches it.
+        """
         return []
 
     @abstractmethod
     def tile_rows(self, longest: int) -> int:
-        """How many rows attention wants in a tile, when no sequence has more than `longest` in the chunk."""
+        """Returns the `Rows.tile_rows` for a chunk where no sequence has over `longest` rows."""
 
     @abstractmethod
-    def dequantize(self, blocks: Tensor, out: Tensor) -> None: ...
+    def dequantize(self, blocks: Tensor, out: Tensor) -> None:
+        """Converts a matrix of any weight type to float32."""
 
     @abstractmethod
     def requantize(self, blocks: Tensor, out: Tensor) -> None:
-        """Quantises a matrix again, to Q4_0."""
+        """Converts a matrix of any weight type to Q4_0."""
 
     @abstractmethod
     def copy_rows(
         self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None
     ) -> None:
-        """out[out_rows] = source[source_rows], with exactly one of the two index lists."""
+        """Gathers out[i] = source[source_rows[i]], or scatters out[out_rows[i]] = source[i].
+
+        Exactly one of the two int32 lists is given. A row's size is a multiple of 16 bytes.
+        """
 
     @abstractmethod
     def linear(
@@ -150,11 +167,14 @@ class Ops(ABC):
         norm: Tensor | None = None,
         add: bool = False,
     ) -> None:
-        """out = layer(rms_norm(x) * norm), or of plain x; with `add`, out += instead."""
+        """Computes out = layer(x), where x is [row, inputs] and out is [row, outputs].
+
+        With `norm`, the input is rms_norm(x) * norm. With `add`, the result is added to `out`.
+        """
 
     @abstractmethod
     def feed_forward(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear, down: Linear) -> None:
-        """x += down(silu(gate(h)) * up(h)), where h = rms_norm(x) * norm."""
+        """Computes x += down(silu(gate(h)) * up(h)), where h = rms_norm(x) * norm."""
 
     @abstractmethod
     def project_qkv(
@@ -168,18 +188,26 @@ class Ops(ABC):
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        """Norms x, projects it, norms the heads of q and k, and rotates them by angles[position, pair] = (cos, sin).
+        """Norms x, projects it to q, k and v, and applies rope. Stores k and v in the cache.
 
-        With fewer pairs than a head has, its leading values alone turn. q goes to `out`; k and v go to the cache.
+        Args:
+            x: The residual stream, [row, n_embd].
+            head_norms: The weights, [head_dim], of RMS norms on each head of q and k before rope.
+            angles: The cosine and sine of each angle, [position, pair, 2]. If there are fewer than
+                head_dim / 2 pairs, only a head's leading values are rotated.
+            out: Receives q, [row, heads * head_dim].
         """
 
     @abstractmethod
     def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        """`out` may be `q`."""
+        """Computes softmax(q @ k.T / sqrt(head_dim)) @ v over the keys that each row sees.
+
+        `q` and `out` are [row, heads * head_dim], and may be the same tensor.
+        """
 
     @abstractmethod
-    def top_logits(self, logits: Tensor, wanted: int) -> list[TopLogits]:
-        """For each of up to LOGIT_ROWS rows, at least its `wanted` largest, with all that tie with them. Blocks."""
+    def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:
+        """Returns at least the top-k logits of each row, with all that tie with them. Blocks.
 
-
-TILE_FIELDS = 5
+        `logits` is [row, vocab_size], with up to LOGIT_ROWS rows.
+        """

@@ -1,6 +1,7 @@
-"""Gated DeltaNet: attention by a state of fixed size, which each token decays and corrects.
+"""Declares Gated DeltaNet: linear attention, whose state each token decays and corrects.
 
-A state cannot be cut back. So a tree's nodes leave it alone, and each writes a record of what it would add.
+A recurrent state cannot be rolled back. So the nodes of a draft tree leave it alone. Each writes a
+record of what it would add, and `commit_delta` applies the records of the accepted path.
 """
 
 from abc import ABC, abstractmethod
@@ -11,62 +12,80 @@ from ntx_gds.backend.tensor import Tensor
 
 
 class DeltaNetDims(NamedTuple):
-    """Value head i goes with key head i % key_heads."""
+    """A model with DeltaNet has this in `Dims.extras`. Value head i uses key head i % key_heads."""
 
     key_heads: int
     heads: int  # of values
     key_size: int
     value_size: int
-    conv_kernel: int  # of the causal convolution
+    conv_kernel: int  # the length of the causal convolution
 
     @property
     def channels(self) -> int:
-        """q, k and v"""
+        """Returns the size of q, k and v together, which is the convolution's width."""
         return 2 * self.key_heads * self.key_size + self.heads * self.value_size
 
     @property
     def state_floats(self) -> int:
-        """The convolution's last inputs [taps - 1, channel], then the memory [head, key, value]."""
-        return (self.conv_kernel - 1) * self.channels + self.heads * self.key_size * self.value_size
+        """Returns the size of a sequence's state in one layer.
+
+        The state is the convolution's last inputs, [conv_kernel - 1, channel], and then the SSM
+        state, [head, key_size, value_size].
+        """
+        conv_floats = (self.conv_kernel - 1) * self.channels
+        ssm_floats = self.heads * self.key_size * self.value_size
+        return conv_floats + ssm_floats
 
     @property
     def record_floats(self) -> int:
-        """The convolution's input, then by head: the key, the correction, and the log of the decay since the root."""
+        """Returns the size of a tree node's record in one layer.
+
+        The record is the convolution's input, [channel]. Then each head has its key, its
+        correction, and the log of its decay since the tree's root.
+        """
         return self.channels + self.heads * (self.key_size + self.value_size + 1)
 
 
 class DeltaNetWeights(NamedTuple):
-    qkv: Linear
-    conv1d: Tensor  # [channel, tap]
-    beta: Linear  # of the correction, through a sigmoid
-    alpha: Linear  # the log of the decay is rate * softplus(step + step_bias)
-    dt_bias: Tensor
-    a: Tensor
-    norm: Tensor  # of each head's result
-    gate: Linear  # on that, through silu
+    """One layer's weights, but for the output projection. They have GGUF's ssm_* names."""
+
+    qkv: Linear  # to [channel]
+    conv1d: Tensor  # [channel, conv_kernel]
+    beta: Linear  # to [head]. Its sigmoid weighs the correction.
+    alpha: Linear  # to [head]. The log of the decay is a * softplus(alpha + dt_bias).
+    dt_bias: Tensor  # [head]
+    a: Tensor  # [head], negative
+    norm: Tensor  # [value_size], for the RMS norm of each head's output
+    gate: Linear  # to [head * value_size]. Its SiLU multiplies the normed output.
 
 
 class RecurrentState(NamedTuple):
-    """Of one layer."""
+    """One layer's states and records, for all sequences."""
 
     dims: DeltaNetDims
-    states: Tensor  # float32 [slot, state]
-    records: Tensor  # float32 [node, record]
+    states: Tensor  # float32 [slot, state_floats]
+    records: Tensor  # float32 [node, record_floats]
 
 
 class DeltaNetOps(ABC):
+    """The arithmetic of a Gated DeltaNet layer."""
+
     @abstractmethod
     def delta_net(
         self,
         x: Tensor,
         norm: Tensor,
-        w: DeltaNetWeights,
+        weights: DeltaNetWeights,
         rows: Rows,
-        memory: RecurrentState,
+        state: RecurrentState,
         out: Tensor,
     ) -> None:
-        """From the residual stream to out[row, head * value]. A row at position 0 starts from a state of zeros."""
+        """Norms x, [row, n_embd], and runs the layer to `out`, [row, heads * value_size].
+
+        Committed rows update their sequence's state, and tree nodes write records. A row at
+        position 0 starts from a state of zeros.
+        """
 
     @abstractmethod
-    def commit_delta(self, memory: RecurrentState, slot: int, path: Tensor) -> None:
-        """Adds the records of a path, from the root down, to a state."""
+    def commit_delta(self, state: RecurrentState, slot: int, path: Tensor) -> None:
+        """Applies records to the state in `slot`. `path` lists them, int32, from the root down."""

@@ -1,4 +1,4 @@
-"""The arithmetic of a mixture of experts, and the bookkeeping of their cache that a device can do alone."""
+"""Declares the MoE ops, and the upkeep of the expert cache that needs no help from the host."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,65 +7,77 @@ from typing import NamedTuple
 from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.tensor import Tensor
 
-HALF_LIFE = 128  # of a use count, in passes
-# An expert's place is int32: its VRAM slot, or -1; whether its bytes have yet to come there; its slot in RAM; and
-# where gate, up and down start in a slot.
-SLOT, MISSED, HOST_SLOT, OFFSETS, LOCATION_WORDS = 0, 1, 2, 3, 6
+HALF_LIFE = 128  # An expert's use count halves in this many passes.
+
+# An expert's location is a row of int32 words, which is `struct ExpertLocation` of
+# kernels/moe/experts.cuh. Word 1 is the kernels' own: it marks a miss that is yet to be fetched.
+SLOT = 0  # its slot in VRAM, or -1
+HOST_SLOT = 2  # its slot in RAM
+OFFSETS = 3  # Three words say at which bytes of a slot gate, up and down start.
+LOCATION_WORDS = 6
 
 
 class MoeDims(NamedTuple):
-    n_expert: int
+    """A MoE model has this in `Dims.extras`."""
+
+    n_expert: int  # in a layer
     top_k: int
-    n_ff: int
-    n_ff_shared: int
+    n_ff: int  # of a routed expert
+    n_ff_shared: int  # of the shared expert, or 0
 
 
 class RouterConfig(NamedTuple):
-    """How a router's logits become picks and weights."""
+    """Says how a router's logits become the top-k experts and their weights."""
 
     top_k: int
-    sigmoid: bool = False  # gives the scores, rather than a softmax
-    normalise: bool = True  # the picks' scores, to a sum of 1
-    scale: float = 1.0  # on the weights, after that
-    n_group: int = 1  # equal runs of experts. A group is worth its two best scores
+    sigmoid: bool = False  # The scores are sigmoids of the logits, and not their softmax.
+    normalise: bool = True  # The top-k scores are scaled to a sum of 1.
+    scale: float = 1.0  # The weights are multiplied by this last.
+    # The experts form `n_group` equal groups, and the top-k come from the best `topk_group`.
+    # A group's score is the sum of its two best.
+    n_group: int = 1
     topk_group: int = 1
 
 
 class Router(NamedTuple):
-    norm: Tensor
-    logits: Linear
-    e_score_correction_bias: Tensor | None  # adds to the scores, for the choice alone
-    shared_expert_gate: (
-        Linear | None
-    )  # one value a row, which weighs the shared expert through a sigmoid
+    """One layer's router, with the norm before it."""
+
+    norm: Tensor  # [n_embd]
+    logits: Linear  # to [n_expert]
+    # [n_expert]. It is added to the scores for choosing the experts, but not for their weights.
+    e_score_correction_bias: Tensor | None
+    shared_expert_gate: Linear | None  # to one value, whose sigmoid weighs the shared expert
     config: RouterConfig
 
 
 class Routing(NamedTuple):
-    """A pick is one row's choice of one expert."""
+    """A router's output. An expert's rank is its index among the row's top-k."""
 
-    normed: Tensor  # float32 [row, width]: the experts' input
-    topk_ids: Tensor  # int32 [row, rank]: the expert
-    topk_weights: Tensor  # float32 [row, rank]
-    shared_gates: Tensor  # float32 [row], if the router has one
+    normed: Tensor  # float32 [row, n_embd]: the experts' input
+    topk_ids: Tensor  # int32 [row, top_k]
+    topk_weights: Tensor  # float32 [row, top_k]
+    shared_gates: Tensor  # float32 [row], written only if the router has a shared_expert_gate
 
     def rows(self, first: int, count: int) -> "Routing":
         return Routing(*(tensor.rows(first, count) for tensor in self))
 
 
 class ExpertTable(NamedTuple):
-    """Where one layer's experts are."""
+    """Says where one layer's experts are."""
 
-    locations: Tensor  # [expert, word]
-    slots: Tensor  # [slot, byte]
-    host_slots: Tensor | None = None  # the slots in RAM, if kernels can read them
+    locations: Tensor  # int32 [expert, LOCATION_WORDS]
+    slots: Tensor  # [slot, byte], in VRAM
+    host_slots: Tensor | None = None  # [host slot, byte], in RAM, if kernels can read it
 
 
 class ExpertWeights(NamedTuple):
-    """One layer's experts. Each is down(silu(gate(h)) * up(h)).
+    """One layer's routed experts. Each computes down(silu(gate(h)) * up(h)).
 
-    If `clamped`, it is gpt-oss's: down(g * sigmoid(1.702 g) * (u + 1)), with g cut at 7, and u at -7 and 7.
-    A weight gives only the shape and type. Biases are by expert, and scales by expert or one for all.
+    A `clamped` expert is gpt-oss's. It computes down(g * sigmoid(1.702 * g) * (u + 1)), where
+    g = min(gate(h), 7) and u = clip(up(h), -7, 7).
+
+    Each `Linear.weight` gives only one expert's shape and type, and `table` gives the addresses.
+    A bias is [expert, outputs]. A scale is [expert], or [1] if all experts share it.
     """
 
     gate: Linear
@@ -76,47 +88,60 @@ class ExpertWeights(NamedTuple):
 
 
 class CacheState(NamedTuple):
-    """Of a cache whose experts all have a home. They are numbered across layers."""
+    """The expert cache's state on the device. Every expert must have a copy in pinned RAM.
 
-    locations: Tensor
-    scores: Tensor  # float32: log2 of the use count, plus the half-lives before it was taken
-    slot_to_expert: Tensor  # int32 [slot], of the layer's pool
-    counters: Tensor  # int32: passes; then uses and misses, by layer
+    Experts are numbered across layers here, as layer * n_expert + expert.
+    """
+
+    locations: Tensor  # int32 [expert, LOCATION_WORDS]
+    # float32 [expert]: log2 of its decaying use count, plus the half-lives up to its last use
+    scores: Tensor
+    slot_to_expert: Tensor  # int32 [slot], for the pool of slots that the layer uses
+    counters: Tensor  # int32: the number of passes, and then each layer's uses and misses
 
 
 class MoeOps(ABC):
-    @abstractmethod
-    def route(self, x: Tensor, router: Router, out: Routing) -> None:
-        """Picks each row's highest scores, the lower expert on a tie."""
+    """The arithmetic of a MoE layer. `x` is the residual stream, float32 [row, n_embd].
+
+    After `route`, one row takes `run_experts` and `combine`, and more rows take `add_experts`.
+    """
 
     @abstractmethod
-    def assign(self, places: Tensor, slots: Mapping[int, int]) -> None:
-        """Notes the slots of these experts."""
+    def route(self, x: Tensor, router: Router, out: Routing) -> None:
+        """Norms x, and selects each row's top-k experts. On a tie, the lower expert wins."""
+
+    @abstractmethod
+    def assign(self, locations: Tensor, slots: Mapping[int, int]) -> None:
+        """Sets locations[expert, SLOT] = slot for each item of `slots`."""
 
     @abstractmethod
     def cache_admit(
-        self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState
+        self, topk_ids: Tensor, layer: int, weights: ExpertWeights, state: CacheState
     ) -> None:
-        """Counts the uses, and gives each miss the slot with the lowest score that no pick has. There must be enough.
+        """Counts the uses of the selected experts, and gives each miss a VRAM slot.
 
-        The misses' bytes arrive in time for the ops below. The first layer starts a pass.
+        A miss evicts the expert with the lowest score that is not in `topk_ids`, and there must be
+        enough of those. Its bytes arrive in time for the ops below. Layer 0 starts a new pass.
         """
 
     @abstractmethod
     def run_experts(
-        self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor
+        self, routing: Routing, weights: ExpertWeights, ranks: Sequence[int], out: Tensor
     ) -> None:
-        """For one row, out[rank] = expert(normed)."""
+        """Runs one row's experts of these ranks, each into out[rank]. `out` is [top_k, n_embd]."""
 
     @abstractmethod
-    def combine(self, routing: Routing, results: Tensor, x: Tensor) -> None:
-        """For one row, x += weight * results[rank], in order of rank."""
+    def combine(self, routing: Routing, expert_outputs: Tensor, x: Tensor) -> None:
+        """Computes x += topk_weights[rank] * expert_outputs[rank] for one row, in order of rank."""
 
     @abstractmethod
     def add_experts(
-        self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor
+        self, routing: Routing, weights: ExpertWeights, experts: range, max_pairs: int, x: Tensor
     ) -> None:
-        """For each pick of these experts, x[row] += weight * expert(normed[row]), in order of expert."""
+        """Computes x[row] += weight * expert(normed[row]) for these experts, in order of expert.
+
+        `max_pairs` is an upper bound on how many of the `topk_ids` are among `experts`.
+        """
 
     @abstractmethod
     def add_shared(
@@ -125,7 +150,7 @@ class MoeOps(ABC):
         gate: Linear,
         up: Linear,
         down: Linear,
-        valves: Tensor | None,
+        shared_gates: Tensor | None,
         x: Tensor,
     ) -> None:
-        """x += valve * expert(normed)"""
+        """Adds the shared expert's output to x, times `shared_gates`, [row], if those are given."""

@@ -1,4 +1,4 @@
-"""What a multi-token-prediction layer needs beyond an ordinary one."""
+"""Declares what a multi-token prediction (MTP) layer needs beyond an ordinary layer."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -7,10 +7,17 @@ from ntx_gds.backend.tensor import Tensor
 
 
 class MtpDims(NamedTuple):
-    input_dim: int  # of an embedding and a hidden state side by side, which one matrix projects
+    """A model that is loaded with its MTP layer has this in `Dims.extras`."""
+
+    input_dim: int  # eh_proj takes an embedding and a hidden state, side by side.
 
 
 class MtpOps(ABC):
+    """The norm with which an MTP layer builds its input."""
+
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
-        """Writes rms_norm(x) * weight to `out`, from that column on. `out` may be `x`."""
+        """Writes rms_norm(x) * weight to the columns of `out` from `column` on.
+
+        `out` may be `x`.
+        """

@@ -1,15 +1,78 @@
-"""Launch shapes of the kernels that work on heads."""
+"""Chooses the launch configurations of rope and attention."""
 
 from functools import cache
+from typing import Any
 
-from ntx_gds.backend.cuda.launch.core import Limits, kernel
+from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, WARP_SIZE, Limits, configure
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.ops.core import Dims
 
-MAX_QUERIES = 128  # of an attention block
+# A query is one head of one row. An attention block takes up to one of these numbers of them.
+FEW_QUERIES = 16
+MAX_QUERIES = 128
+
+_WARP_QUERIES = 16
+_WARP_KEYS = 16
 
 
-def _heads(dims: Dims) -> dict[str, int]:
+@cache
+def rope_store_kernel(dims: Dims, rope_dim: int, *, gated: bool = False) -> Kernel:
+    """Returns the kernel that rotates the first `rope_dim` values of q and k, and stores KV."""
+    return configure(
+        "rope_store",
+        threads=128,
+        ROPE_DIM=rope_dim,
+        ROPE_NEOX=dims.rope_neox,
+        GATED=gated,
+        **_head_constants(dims),
+    )
+
+
+@cache
+def attention_kernel(
+    limits: Limits,
+    dims: Dims,
+    *,
+    few_queries: bool,
+    gated: bool = False,
+    sinks: bool = False,
+    window: int = 0,
+) -> Kernel:
+    """Returns the attention kernel for blocks of FEW_QUERIES, or else of MAX_QUERIES.
+
+    With few queries, a block's warps divide the keys among them. Otherwise they divide the queries.
+    """
+    key_bytes = 2 * (2 * dims.head_dim + CHUNK_BYTES)  # an FP16 key and value, each padded
+    max_keys = 64 if dims.head_dim <= 128 else 32  # Wider heads leave fewer registers for scores.
+    step_keys = next(
+        keys for keys in (max_keys, 32, 16) if 2 * keys * key_bytes <= limits.shared_bytes
+    )
+    stage_bytes = step_keys * key_bytes
+
+    if few_queries:
+        max_stages = 3
+        key_warps = step_keys // _WARP_KEYS
+        warps = key_warps
+    else:
+        max_stages = 2
+        key_warps = 1
+        warps = MAX_QUERIES // _WARP_QUERIES
+    stages = min(max_stages, limits.shared_bytes // stage_bytes)
+    return configure(
+        "attention",
+        threads=warps * WARP_SIZE,
+        shared_bytes=stages * stage_bytes,
+        GATED=gated,
+        SINKS=sinks,
+        WINDOW=window,
+        STEP_KEYS=step_keys,
+        KEY_WARPS=key_warps,
+        STAGES=stages,
+        **_head_constants(dims),
+    )
+
+
+def _head_constants(dims: Dims) -> dict[str, Any]:
     return {
         "HEADS": dims.heads,
         "KV_HEADS": dims.kv_heads,
@@ -17,46 +80,3 @@ def _heads(dims: Dims) -> dict[str, int]:
         "ENTRY_BYTES": dims.kv_slot_bytes,
         "KV_Q8": dims.kv_type == "q8_0",
     }
-
-
-@cache
-def rope_store(dims: Dims, rope_size: int | None = None, gated: bool = False) -> Kernel:
-    """Without `rope_size`, the whole head turns."""
-    constants = {
-        "ROPE_DIM": rope_size or dims.head_dim,
-        "ROPE_NEOX": dims.rope_neox,
-        "GATED": gated,
-    }
-    return kernel("rope_store", 128, 0, (), **constants, **_heads(dims))
-
-
-@cache
-def attention(
-    limits: Limits,
-    dims: Dims,
-    few_queries: bool,
-    gated: bool = False,
-    sinks: bool = False,
-    window: int = 0,
-) -> Kernel:
-    def stage_bytes(keys: int) -> int:
-        return 2 * keys * (2 * dims.head_dim + 16)
-
-    most_keys = 64 if dims.head_dim <= 128 else 32  # wider heads leave fewer registers for scores
-    keys = next(
-        keys for keys in (most_keys, 32, 16) if 2 * stage_bytes(keys) <= limits.shared_bytes
-    )
-    stages = min(3 if few_queries else 2, limits.shared_bytes // stage_bytes(keys))
-    key_warps = keys // 16 if few_queries else 1
-    threads = 32 * key_warps if few_queries else 2 * MAX_QUERIES
-    constants = {"STEP_KEYS": keys, "KEY_WARPS": key_warps, "STAGES": stages, **_heads(dims)}
-    return kernel(
-        "attention",
-        threads,
-        stages * stage_bytes(keys),
-        (),
-        GATED=gated,
-        SINKS=sinks,
-        WINDOW=window,
-        **constants,
-    )

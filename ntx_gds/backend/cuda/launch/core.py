@@ -1,158 +1,238 @@
-"""Launch shapes, from the device's properties. The shared-memory sums mirror structs that the kernels assert on."""
+"""Chooses the launch configurations of the matrix kernels and of the small kernels.
 
-from dataclasses import dataclass
+The sums of shared memory mirror structs whose sizes the kernels assert on.
+"""
+
+from enum import IntEnum
 from functools import cache
+from itertools import product
+from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.backend.cuda.launch.base import (
+    CHUNK_BYTES,
+    DRIVER_SHARED_BYTES,
+    MAX_THREADS,
+    RUN_VALUES,
+    WARP_SIZE,
+    Limits,
+    configure,
+)
 from ntx_gds.backend.cuda.source import Kernel, grid_bytes
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.backend.tensor import bytes_of
 from ntx_gds.sizes import KIB, ceil_div, round_up
 
-STORE, ADD, GATE, ROPE, CLAMPED_GATE, STORE_ONE = range(6)  # matvec's epilogues
-MATMUL_STEP = 256
-SHORTLIST_CAPACITY = 512
-_MAX_STAGES = 4
+TOPK_CAPACITY = 512  # The top-k kernel returns at most this many logits of a row.
+UPLOAD_BLOCKS = 32
+
+TOPK_LOGITS = configure("topk_logits", threads=1024, CAPACITY=TOPK_CAPACITY)
+COPY_ROWS = configure("copy_rows", threads=256)
+UPLOAD = configure("upload", threads=256, LOADS_IN_FLIGHT=4)
+STORE_EPILOGUE = configure("epilogue", threads=256, ADD=False)
+ADD_EPILOGUE = configure("epilogue", threads=256, ADD=True)
+
+_MIN_STAGES = 2  # With fewer, loading and computing cannot overlap.
+
+_MATVEC_MAX_STAGES = 4
+_MATVEC_WARPS = (16, 8, 4, 2)  # in order of preference
+_MATVEC_RUN_BYTES = 76  # A run of the input is 32 16-bit integers, two sums and a scale.
+_MATVEC_FIXED_BYTES = 256
+
+_MATMUL_STEP = 256  # A stage holds this many columns.
+_MATMUL_TOKEN_BYTES = 576  # of one token in a stage, with its padding
+_MATMUL_MAX_SPLITS = 16
+_MMA_ROWS = 16  # of a tensor-core tile
+MIN_BLOCK_TOKENS = 8
+MAX_BLOCK_TOKENS = 64
 
 
-@dataclass(frozen=True)
-class Limits:
-    arch: int
-    multiprocessors: int
-    shared_bytes: int  # the most that a block can have
+class Epilogue(IntEnum):
+    """What matvec does with its results. The values are those of kernels/gemm/matvec.cuh."""
 
-    @property
-    def overlaps_kernels(self) -> bool:
-        return self.arch >= 90
-
-    def shared_for(self, blocks: int) -> int:
-        """A block's share when so many are to fit on a multiprocessor. The driver takes 1 KiB of each."""
-        return (self.shared_bytes + KIB) // blocks - KIB
+    STORE = 0
+    ADD = 1  # It adds them to the output.
+    GATE = 2  # SwiGLU of two matrices
+    ROPE = 3  # It rotates q and k, and stores k and v in the KV cache.
+    CLAMPED_GATE = 4  # gpt-oss's SwiGLU
+    STORE_ONE = 5  # STORE, for exactly one matrix
 
 
-def kernel(
-    name: str, threads: int, shared_bytes: int = 0, formats: tuple[Type, ...] = (), **constants: int
+class MatmulBlock(NamedTuple):
+    """The size of a matmul block."""
+
+    warps: int
+    warp_tiles: int  # A warp takes this many tensor-core tiles of matrix rows.
+    max_stages: int
+
+
+DEFAULT_MATMUL_BLOCK = MatmulBlock(warps=8, warp_tiles=2, max_stages=4)
+
+
+@cache
+def dequantize_kernel(dtype: Type, to_f16: bool) -> Kernel:
+    return configure("dequantize", threads=256, formats=(dtype,), TO_F16=to_f16)
+
+
+@cache
+def requantize_kernel(dtype: Type) -> Kernel:
+    return configure("requantize", threads=256, formats=(dtype,))
+
+
+@cache
+def rms_norm_kernel(columns: int) -> Kernel:
+    threads = min(MAX_THREADS, round_up(columns // 4, WARP_SIZE))
+    return configure("rms_norm", threads=threads, COLUMNS=columns)
+
+
+@cache
+def to_f16_kernel(
+    columns: int, *, norm: bool = False, gated: bool = False, clamped: bool = False
 ) -> Kernel:
-    return Kernel(name, threads, shared_bytes, formats, tuple(constants.items()))
-
-
-SHORTLIST = kernel("topk_logits", 1024, CAPACITY=SHORTLIST_CAPACITY)
-COPY_ROWS = kernel("copy_rows", 256)
-UPLOAD, UPLOAD_BLOCKS = kernel("upload", 256, LOADS_IN_FLIGHT=4), 32
-FINISH = {add: kernel("epilogue", 256, ADD=add) for add in (False, True)}
-
-
-@cache
-def dequantize(kind: Type, to_halves: bool) -> Kernel:
-    return kernel("dequantize", 256, 0, (kind,), TO_F16=to_halves)
+    """Returns the kernel that prepares a GEMM's input, after an RMS norm or a SwiGLU if asked."""
+    threads = min(MAX_THREADS, round_up(ceil_div(columns, 8), WARP_SIZE))
+    return configure(
+        "to_f16", threads=threads, COLUMNS=columns, NORM=norm, GATED=gated, CLAMPED=clamped
+    )
 
 
 @cache
-def shrink(kind: Type) -> Kernel:
-    return kernel("requantize", 256, 0, (kind,))
-
-
-def _chunks(kind: Type, columns: int, step_values: int) -> int:
-    """16-byte copies that cover one step of a row, wherever it starts."""
-    step_bytes = bytes_of(kind, step_values)
-    return ceil_div(step_bytes, 16) + bool(step_bytes % 16 or bytes_of(kind, columns) % 16)
-
-
-@cache
-def matvec(
+def matvec_kernel(
     limits: Limits,
     formats: tuple[Type, ...],
     columns: int,
-    norm: bool,
-    epilogue: int,
-    dims: Dims | None = None,
-    name: str = "matvec",
+    epilogue: Epilogue,
+    *,
+    norm: bool = False,
+    rope_dims: Dims | None = None,
+    beside_matvec: bool = False,
 ) -> Kernel | None:
-    """None if the input does not fit in shared memory."""
-    grids = sum(map(grid_bytes, set(formats)))
-    input_bytes = round_up(columns // 32 * 76 + 256, 16)
-    shapes = [
-        (warps, runs) for warps in (16, 8, 4, 2) for runs in ((2, 1) if columns > 1024 else (1,))
-    ]
-    # Where kernels overlap, blocks go to whichever multiprocessor has room first, and two of ours on one hold up the
-    # whole launch. So each takes over half the memory, and if it can, little enough for attention to start beside it.
-    least = limits.shared_for(2) + 2 * KIB if limits.overlaps_kernels else 0
-    rooms = [least + 7 * KIB] if limits.overlaps_kernels and limits.shared_bytes > 128 * KIB else []
-    if (
-        name == "expert_matvec" and rooms
-    ):  # down starts beside gate and up, and fetches its misses meanwhile
-        least, rooms = 0, [limits.shared_for(2)]
-    for room in (*rooms, limits.shared_bytes):
-        for warps, runs in shapes:
-            stage_bytes = (
-                warps * 2 * 16 * (1 + max(_chunks(kind, columns, 1024 * runs) for kind in formats))
+    """Returns the kernel for one row, or None if the row does not fit in shared memory.
+
+    Only the ROPE epilogue needs `rope_dims`. With `beside_matvec`, a block leaves room for a block
+    of the next matvec on its multiprocessor, if the card allows.
+    """
+    input_bytes = columns // RUN_VALUES * _MATVEC_RUN_BYTES + _MATVEC_FIXED_BYTES
+    input_bytes = round_up(input_bytes, CHUNK_BYTES)
+    min_bytes, preferred_bytes = _matvec_shared_targets(limits, beside_matvec)
+    budgets = [preferred_bytes, limits.shared_bytes] if preferred_bytes else [limits.shared_bytes]
+    lane_run_choices = (2, 1) if columns > WARP_SIZE * RUN_VALUES else (1,)
+
+    for budget, warps, lane_runs in product(budgets, _MATVEC_WARPS, lane_run_choices):
+        if budget != limits.shared_bytes and warps != _MATVEC_WARPS[0]:
+            continue  # The preferred budget is not worth a smaller block.
+        step_values = lane_runs * WARP_SIZE * RUN_VALUES
+        row_chunks = 1 + max(_step_chunks(dtype, columns, step_values) for dtype in formats)
+        stage_bytes = warps * 2 * row_chunks * CHUNK_BYTES  # A warp takes a pair of rows.
+        free_bytes = budget - grid_bytes(formats) - input_bytes
+        stages = min(_MATVEC_MAX_STAGES, free_bytes // stage_bytes)
+        if stages >= _MIN_STAGES:
+            return configure(
+                "matvec",
+                threads=warps * WARP_SIZE,
+                shared_bytes=max(min_bytes, input_bytes + stages * stage_bytes),
+                formats=formats,
+                COLUMNS=columns,
+                NORM=norm,
+                EPILOGUE=epilogue,
+                LANE_RUNS=lane_runs,
+                STAGES=stages,
+                HEAD_DIM=rope_dims.head_dim if rope_dims else 2,
+                ROPE_NEOX=rope_dims.rope_neox if rope_dims else False,
             )
-            stages = min(_MAX_STAGES, (room - grids - input_bytes) // stage_bytes)
-            if stages >= 2 and (room == limits.shared_bytes or warps == 16):
-                return kernel(
-                    name,
-                    32 * warps,
-                    max(least, input_bytes + stages * stage_bytes),
-                    formats,
-                    COLUMNS=columns,
-                    NORM=norm,
-                    EPILOGUE=epilogue,
-                    LANE_RUNS=runs,
-                    STAGES=stages,
-                    HEAD_DIM=dims.head_dim if dims else 2,
-                    ROPE_NEOX=dims.rope_neox if dims else False,
-                )
     return None
 
 
-def token_tile(tokens: int) -> int:
-    return next((size for size in (8, 16, 32) if tokens <= size), 64)
+def _matvec_shared_targets(limits: Limits, beside_matvec: bool) -> tuple[int, int | None]:
+    """Returns the least shared memory that a block must claim, and the most that it prefers to.
+
+    Where kernels overlap, blocks go to whichever multiprocessor has room first, and two blocks of
+    one launch on the same multiprocessor hold up the whole launch. So a block claims over half of
+    the memory, and if it can, little enough for attention to start beside it.
+    """
+    if not limits.overlaps_kernels:
+        return 0, None
+    half = limits.shared_for(2)
+    over_half = half + 2 * KIB
+    if limits.shared_bytes <= 128 * KIB:
+        return over_half, None
+    if beside_matvec:
+        return 0, half
+    return over_half, over_half + 7 * KIB
+
+
+def token_tile(num_tokens: int) -> int:
+    """Returns how many tokens a matmul block should take, in a batch of this size."""
+    for block_tokens in (MIN_BLOCK_TOKENS, 16, 32):
+        if num_tokens <= block_tokens:
+            return block_tokens
+    return MAX_BLOCK_TOKENS
 
 
 @cache
-def matmul(
+def matmul_kernel(
     limits: Limits,
     formats: tuple[Type, ...],
     columns: int,
-    tokens: int,
-    wanted: tuple[int, int, int] = (8, 2, 4),
+    block_tokens: int,
+    preferred: MatmulBlock = DEFAULT_MATMUL_BLOCK,
 ) -> Kernel | None:
-    """`tokens` is a `token_tile`. `wanted` is warps, tiles and stages. None if no two stages fit in shared memory."""
-    grids = sum(map(grid_bytes, set(formats))) + 8 * tokens  # expert_matmul also notes its tokens
-    pitch = 16 * max(_chunks(kind, columns, MATMUL_STEP) | 1 for kind in formats)
-    for warps, tiles in (
-        wanted[:2],
-        (4, 2),
-        (4, 1),
-        (1, 1),
-    ):  # the more rows share a block's tokens, the faster
-        stage_bytes = warps * tiles * 16 * pitch + tokens * 576
-        if (stages := min(wanted[2], (limits.shared_bytes - grids) // stage_bytes)) >= 2:
-            constants = {
-                "COLUMNS": columns,
-                "BLOCK_TOKENS": tokens,
-                "WARP_TILES": tiles,
-                "STAGES": stages,
-            }
-            return kernel("matmul", 32 * warps, stages * stage_bytes, formats, **constants)
-    return matmul(limits, formats, columns, tokens // 2, wanted) if tokens > 8 else None
+    """Returns the tensor-core kernel, or None if two stages never fit in shared memory.
+
+    `block_tokens` comes from `token_tile`. The kernel takes fewer if so many do not fit.
+    """
+    # expert_matmul also keeps a note of each token in static shared memory.
+    static_bytes = grid_bytes(formats) + 8 * block_tokens
+    odd_chunks = max(_step_chunks(dtype, columns, _MATMUL_STEP) | 1 for dtype in formats)
+    row_pitch = odd_chunks * CHUNK_BYTES
+
+    # The more matrix rows share a block's tokens, the faster it is.
+    for warps, warp_tiles in ((preferred.warps, preferred.warp_tiles), (4, 2), (4, 1), (1, 1)):
+        block_rows = warps * warp_tiles * _MMA_ROWS
+        stage_bytes = block_rows * row_pitch + block_tokens * _MATMUL_TOKEN_BYTES
+        stages = min(preferred.max_stages, (limits.shared_bytes - static_bytes) // stage_bytes)
+        if stages >= _MIN_STAGES:
+            return configure(
+                "matmul",
+                threads=warps * WARP_SIZE,
+                shared_bytes=stages * stage_bytes,
+                formats=formats,
+                COLUMNS=columns,
+                BLOCK_TOKENS=block_tokens,
+                WARP_TILES=warp_tiles,
+                STAGES=stages,
+            )
+    if block_tokens > MIN_BLOCK_TOKENS:
+        return matmul_kernel(limits, formats, columns, block_tokens // 2, preferred)
+    return None
+
+
+def matmul_block_rows(kernel: Kernel) -> int:
+    """Returns how many matrix rows a block of this matmul takes."""
+    warps = kernel.threads // WARP_SIZE
+    return warps * kernel.constexprs["WARP_TILES"] * _MMA_ROWS
 
 
 @cache
-def matmul_splits(limits: Limits, chosen: Kernel, blocks: int, most: int) -> int:
-    """Into how many slices to cut the columns, so that the blocks fill the device in even waves."""
-    steps = ceil_div(chosen["COLUMNS"], MATMUL_STEP)
-    resident = min(4, (limits.shared_bytes + KIB) // (chosen.shared_bytes + KIB))
+def matmul_splits(limits: Limits, kernel: Kernel, num_blocks: int, max_splits: int) -> int:
+    """Returns the split-K factor at which the blocks fill the device in the most even waves."""
+    steps = ceil_div(kernel.constexprs["COLUMNS"], _MATMUL_STEP)
+    multiprocessor_bytes = limits.shared_bytes + DRIVER_SHARED_BYTES
+    resident_blocks = min(4, multiprocessor_bytes // (kernel.shared_bytes + DRIVER_SHARED_BYTES))
 
     def cost(splits: int) -> float:
-        each = ceil_div(blocks * splits, limits.multiprocessors)  # on the busiest multiprocessor
-        return max(each, 0.75 * resident) * (ceil_div(steps, splits) + 1.5)
+        blocks_on_busiest = ceil_div(num_blocks * splits, limits.multiprocessors)
+        block_cost = ceil_div(steps, splits) + 1.5  # Starting and ending cost about 1.5 steps.
+        return max(blocks_on_busiest, 0.75 * resident_blocks) * block_cost
 
-    return min(range(1, max(1, min(most, steps, 16)) + 1), key=cost)
+    max_splits = max(1, min(max_splits, steps, _MATMUL_MAX_SPLITS))
+    return min(range(1, max_splits + 1), key=cost)
 
 
-@cache
-def to_halves(columns: int, norm: bool, gated: bool, clamped: bool = False) -> Kernel:
-    threads = min(1024, round_up(ceil_div(columns, 8), 32))
-    return kernel("to_f16", threads, COLUMNS=columns, NORM=norm, GATED=gated, CLAMPED=clamped)
+def _step_chunks(dtype: Type, columns: int, step_values: int) -> int:
+    """Returns how many 16-byte copies cover one step of a matrix row, wherever the step starts."""
+    step_bytes = bytes_of(dtype, step_values)
+    chunks = ceil_div(step_bytes, CHUNK_BYTES)
+    is_aligned = step_bytes % CHUNK_BYTES == 0 and bytes_of(dtype, columns) % CHUNK_BYTES == 0
+    return chunks if is_aligned else chunks + 1

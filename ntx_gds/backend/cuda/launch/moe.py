@@ -1,62 +1,92 @@
-"""Launch shapes of the kernels of a mixture of experts."""
+"""Chooses the launch configurations of the MoE kernels."""
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import core as shapes
-from ntx_gds.backend.cuda.launch.core import CLAMPED_GATE, GATE, STORE_ONE, Limits, kernel
+from ntx_gds.backend.cuda.launch.base import WARP_SIZE, Limits, configure
+from ntx_gds.backend.cuda.launch.core import (
+    DEFAULT_MATMUL_BLOCK,
+    MIN_BLOCK_TOKENS,
+    Epilogue,
+    MatmulBlock,
+    matmul_kernel,
+    matvec_kernel,
+)
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
-MAX_EXPERTS, MAX_USED = 1024, 32
-GROUP, LEASE = kernel("group", MAX_EXPERTS), kernel("cache_admit", MAX_EXPERTS)
-FETCH, ASSIGN = kernel("fetch", 512), kernel("assign", 64)
+MAX_EXPERTS = 1024  # in a layer
+MAX_TOP_K = 32
+
+GROUP = configure("group", threads=MAX_EXPERTS)
+CACHE_ADMIT = configure("cache_admit", threads=MAX_EXPERTS)
+FETCH = configure("fetch", threads=512)
+ASSIGN = configure("assign", threads=64)
+
+# With few tokens to an expert, small blocks hide each other's start.
+_SMALL_MATMUL_BLOCK = MatmulBlock(warps=4, warp_tiles=2, max_stages=2)
+
+
+class ExpertKernels(NamedTuple):
+    """The two launches that run an expert."""
+
+    gate_up: Kernel
+    down: Kernel
 
 
 @cache
-def route(experts: int) -> Kernel:
-    return kernel("route", max(256, round_up(experts, 32)))
+def route_kernel(num_experts: int) -> Kernel:
+    return configure("route", threads=max(256, round_up(num_experts, WARP_SIZE)))
 
 
 @cache
-def add_picks(used: int) -> Kernel:
-    return kernel("combine", 128, TOP_K=used)
+def combine_kernel(top_k: int) -> Kernel:
+    return configure("combine", threads=128, TOP_K=top_k)
 
 
 @cache
-def matvecs(
-    limits: Limits, gate: Tensor, up: Type, down: Tensor, clamped: bool
-) -> tuple[Kernel, Kernel]:
-    """Of gate with up, and of down."""
-    activation = CLAMPED_GATE if clamped else GATE
-    first = shapes.matvec(
-        limits, (gate.type, up), gate.shape[1], False, activation, None, "expert_matvec"
+def expert_matvec_kernels(
+    limits: Limits, gate: Tensor, up_type: Type, down: Tensor, clamped: bool
+) -> ExpertKernels:
+    """Returns the kernels for one row. `gate` and `down` give only their shapes and types."""
+
+    def expert_matvec(formats: tuple[Type, ...], columns: int, epilogue: Epilogue) -> Kernel:
+        # The down kernel starts beside the gate and up kernel, and fetches its misses meanwhile.
+        dense = matvec_kernel(limits, formats, columns, epilogue, beside_matvec=True)
+        assert dense, "checked with the model's sizes"
+        return replace(dense, name="expert_matvec")
+
+    activation = Epilogue.CLAMPED_GATE if clamped else Epilogue.GATE
+    return ExpertKernels(
+        gate_up=expert_matvec((gate.type, up_type), gate.shape[1], activation),
+        down=expert_matvec((down.type,), down.shape[1], Epilogue.STORE_ONE),
     )
-    second = shapes.matvec(
-        limits, (down.type,), down.shape[1], False, STORE_ONE, None, "expert_matvec"
-    )
-    assert first and second, "checked with the model's sizes"
-    return first, second
 
 
 @cache
-def matmuls(
-    limits: Limits, gate: Tensor, up: Type, down: Tensor, tokens: int
-) -> tuple[Kernel, Kernel]:
-    """Likewise. Both take tiles of the same size, which is `tokens` if that fits."""
-    block = (
-        (4, 2, 2) if tokens == 8 else (8, 2, 4)
-    )  # with few picks, small blocks hide each other's start
-    first = shapes.matmul(limits, (gate.type, up), gate.shape[1], tokens, block)
-    second = shapes.matmul(limits, (down.type,), down.shape[1], tokens, block)
-    assert first and second, "one warp's rows fit in any card's shared memory"
-    if first["BLOCK_TOKENS"] != second["BLOCK_TOKENS"]:
-        return matmuls(limits, gate, up, down, tokens // 2)
-    return _of_experts(first, True), _of_experts(second, False)
+def expert_matmul_kernels(
+    limits: Limits, gate: Tensor, up_type: Type, down: Tensor, block_tokens: int
+) -> ExpertKernels:
+    """Returns the kernels for several rows. `gate` and `down` give only their shapes and types.
+
+    Both kernels take tiles of the same size, which is `block_tokens` if that fits.
+    """
+    block = _SMALL_MATMUL_BLOCK if block_tokens == MIN_BLOCK_TOKENS else DEFAULT_MATMUL_BLOCK
+    gate_up_kernel = matmul_kernel(limits, (gate.type, up_type), gate.shape[1], block_tokens, block)
+    down_kernel = matmul_kernel(limits, (down.type,), down.shape[1], block_tokens, block)
+    assert gate_up_kernel and down_kernel, "one warp's rows fit in any card's shared memory"
+    if gate_up_kernel.constexprs["BLOCK_TOKENS"] != down_kernel.constexprs["BLOCK_TOKENS"]:
+        return expert_matmul_kernels(limits, gate, up_type, down, block_tokens // 2)
+    return ExpertKernels(
+        gate_up=_as_expert_matmul(gate_up_kernel, gated=True),
+        down=_as_expert_matmul(down_kernel, gated=False),
+    )
 
 
-def _of_experts(dense: Kernel, gated: bool) -> Kernel:
-    return replace(dense, name="expert_matmul", constants=(*dense.constants, ("GATED", gated)))
+def _as_expert_matmul(dense: Kernel, *, gated: bool) -> Kernel:
+    constants = (*dense.constants, ("GATED", gated))
+    return replace(dense, name="expert_matmul", constants=constants)

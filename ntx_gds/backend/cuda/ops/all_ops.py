@@ -1,43 +1,53 @@
-"""Every kind of op in one object, with one workspace."""
+"""Joins every family of CUDA ops in one object, with one workspace."""
 
 from typing import Self
 
-from ntx_gds.backend.arena import Layout, allocate_arena
+from ntx_gds.backend.arena import allocate
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.cuda.launch.core import Limits
+from ntx_gds.backend.cuda.launch.base import Launcher, Limits
 from ntx_gds.backend.cuda.ops.attention import CudaAttentionOps
 from ntx_gds.backend.cuda.ops.core import CudaOps
 from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaNetOps
-from ntx_gds.backend.cuda.ops.gemm import ALWAYS_OURS, Launcher
+from ntx_gds.backend.cuda.ops.gemm import MAX_TOKENS_WITHOUT_CUBLAS
 from ntx_gds.backend.cuda.ops.mla import CudaMlaOps
 from ntx_gds.backend.cuda.ops.moe import CudaMoeOps
 from ntx_gds.backend.cuda.ops.mtp import CudaMtpOps
+from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.ops.core import FEW_ROWS, Dims
 from ntx_gds.backend.tensor import Tensor
 
-_GROWING = "sums", "halves"  # with the rows
+_FAMILIES = (CudaOps, CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps)
 
 
 class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps):
+    """The ops that the CUDA backend hands out."""
+
     @classmethod
-    def make(cls, backend: Backend, launcher: Launcher, dims: Dims, rows: int) -> Self:
-        space = allocate_arena(backend, workspace(launcher.limits, dims, rows))
-        few = workspace(launcher.limits, dims, min(rows, FEW_ROWS))
-        space |= {f"few_{name}": space[name].view(0, *few[name]) for name in _GROWING}
-        return cls(backend, launcher, dims, space)
+    def make(cls, backend: Backend, launcher: Launcher, dims: Dims, max_rows: int) -> Self:
+        """Allocates the workspace for chunks of up to `max_rows` rows, and returns the ops."""
+        buffers = allocate(backend, workspace(launcher.limits, dims, max_rows).declare)
+        few_rows_sizes = workspace(launcher.limits, dims, min(max_rows, FEW_ROWS))
+        return cls(backend, launcher, dims, buffers, few_rows_sizes)
 
     def idle_workspace(self) -> list[tuple[Tensor, int]]:
-        pairs = ((self._space[name], self._space[f"few_{name}"].shape[0]) for name in _GROWING)
-        idle = [(whole.rows(few, whole.shape[0] - few), FEW_ROWS) for whole, few in pairs]
-        return (
-            idle if self._dims.extras else [*idle, (self._space["tile"], ALWAYS_OURS)]
-        )  # some extras use the tile
+        buffers = self._workspace
+        in_use = self._few_rows_sizes
+        idle = [
+            (_tail(buffers.accumulators, in_use.accumulators), FEW_ROWS),
+            (_tail(buffers.f16_inputs, in_use.f16_inputs), FEW_ROWS),
+        ]
+        if not self._dims.extras:  # Some of the other families use the tile at any number of rows.
+            idle.append((buffers.f16_tile, MAX_TOKENS_WITHOUT_CUBLAS))
+        return idle
 
 
-def workspace(limits: Limits, dims: Dims, rows: int) -> Layout:
-    """Of each name, the most that any op needs."""
-    kinds = CudaOps, CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps
-    needs = (
-        need for kind in kinds for space in kind.needs(limits, dims, rows) for need in space.items()
-    )
-    return {name: ((values,), kind) for name, (values, kind) in sorted(needs)}
+def workspace(limits: Limits, dims: Dims, max_rows: int) -> WorkspaceSizes:
+    """Returns the size of each buffer. Raises NtxError if the kernels cannot take the model."""
+    needs: list[WorkspaceSizes] = []
+    for family in _FAMILIES:
+        needs.extend(family.needs(limits, dims, max_rows))
+    return WorkspaceSizes.largest(needs)
+
+
+def _tail(buffer: Tensor, first: int) -> Tensor:
+    return buffer.rows(first, buffer.shape[0] - first)

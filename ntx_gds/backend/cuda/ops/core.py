@@ -1,134 +1,163 @@
-"""The ops as kernel launches. One row takes the fused matvec; more rows take tensor cores."""
+"""Implements `Ops` as kernel launches. One row takes the fused matvec, and more take a GEMM."""
 
-import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cpu.core import candidates_of
-from ntx_gds.backend.cuda.launch import attention as attention_shapes
-from ntx_gds.backend.cuda.launch import core as shapes
-from ntx_gds.backend.cuda.launch.attention import MAX_QUERIES
-from ntx_gds.backend.cuda.launch.core import ADD, GATE, ROPE, SHORTLIST_CAPACITY, STORE, Limits
+from ntx_gds.backend.cuda.launch.attention import (
+    FEW_QUERIES,
+    MAX_QUERIES,
+    attention_kernel,
+    rope_store_kernel,
+)
+from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, WARP_SIZE, Launcher, Limits
+from ntx_gds.backend.cuda.launch.core import (
+    ADD_EPILOGUE,
+    COPY_ROWS,
+    STORE_EPILOGUE,
+    TOPK_CAPACITY,
+    TOPK_LOGITS,
+    Epilogue,
+    matvec_kernel,
+)
 from ntx_gds.backend.cuda.ops.gemm import (
+    OUTPUT_ALIGNMENT,
     Gemm,
-    Launcher,
-    address,
+    GemmResults,
     columns_of,
+    final_results,
     formats_of,
+    gemm_needs,
     pack_matrices,
 )
+from ntx_gds.backend.cuda.ops.workspace import Workspace, WorkspaceSizes
+from ntx_gds.backend.cuda.source import NestedStruct
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
-from ntx_gds.sizes import MIB, ceil_div
+from ntx_gds.sizes import ceil_div
 
-Space = Mapping[
-    str, tuple[int, Type]
-]  # values by name. All ops share what has the same name, for one op's time
+THREAD_VALUES = 4  # A thread of an elementwise kernel takes a float4.
+_MAX_SPLITS = 32  # Attention splits a tile's keys among at most this many blocks.
 
-_FEW_QUERIES = 16
-_MAX_SPLITS = 32
-_TILE_BYTES = 128 * MIB
-_NO_ROPE = bytes(32)
-_LIST = np.dtype(  # of kernels/misc/topk_logits.cu
+_MATVEC = NestedStruct("gemm/matvec.cuh", "Matvec")
+_ROPE = NestedStruct("attention/kv.cuh", "Rope")
+
+# This is how the host reads `struct TopkList` of kernels/misc/topk_logits.cu.
+TOPK_LIST = np.dtype(
     [
         ("count", "i4"),
-        ("log_total", "f4"),
-        ("tokens", "i4", SHORTLIST_CAPACITY),
-        ("logits", "f4", SHORTLIST_CAPACITY),
+        ("logsumexp", "f4"),
+        ("token_ids", "i4", TOPK_CAPACITY),
+        ("logits", "f4", TOPK_CAPACITY),
     ]
 )
 
 
-def product_space(rows: int, columns: int, results: int) -> Space:
-    """For so many rows times matrices that are so wide, and that give so many results together."""
-    return {
-        "sums": (
-            max(rows, 4 * LOGIT_ROWS) * (results + 24),
-            Type.F32,
-        ),  # few rows need room for slices
-        "halves": (max(rows, LOGIT_ROWS) * columns, Type.F16),
-        "token_scale": (max(rows, LOGIT_ROWS), Type.F32),
-        "tile": (min(_TILE_BYTES // 2, max(min(results, columns), 256) * columns), Type.F16),
-    }
+def check_size(name: str, value: int, *, multiple_of: int = 1, at_most: int) -> None:
+    """Raises NtxError if the kernels cannot take one of the model's sizes."""
+    if value % multiple_of or value > at_most:
+        multiple = f"a multiple of {multiple_of}, " if multiple_of > 1 else ""
+        raise NtxError(
+            f"The model's {name} is {value}; the CUDA kernels need {multiple}up to {at_most}. "
+            "Use --backend cpu."
+        )
 
 
-def check_sizes(*sizes: tuple[str, int, int, int]) -> None:
-    """Each is a name, the model's value, what that must be a multiple of, and the most it may be."""
-    for name, value, step, most in sizes:
-        if value % step or value > most:
-            steps = f"a multiple of {step}, " if step > 1 else ""
-            raise NtxError(
-                f"The model's {name} is {value}; the CUDA kernels need {steps}up to {most}. Use --backend cpu."
-            )
+def pack_rope(angles: Tensor, rows: Rows, cache: Tensor) -> bytes:
+    """Returns a `struct Rope`, with which a kernel rotates keys and stores them in the cache."""
+    return _ROPE.pack(
+        cos_sin=angles, positions=rows.positions, slot_mapping=rows.slot_mapping, kv_cache=cache
+    )
 
 
 class CudaOps(Ops):
+    """The ops of a Llama, and the steps that the other families of ops build on.
+
+    `few_rows_sizes` is the part of the workspace that ops may use for up to FEW_ROWS rows.
+    """
+
     @staticmethod
-    def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
-        """Raises if the kernels cannot take the model. Each kind of ops lists its own needs alone."""
-        check_sizes(
-            ("width", dims.n_embd, 32, 1 << 16), ("feed-forward width", dims.n_ff, 32, 1 << 17)
+    def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
+        """Yields the workspace that each op of this family needs, without its base class's.
+
+        Raises NtxError if the kernels cannot take the model.
+        """
+        check_size("width", dims.n_embd, multiple_of=32, at_most=1 << 16)
+        check_size("feed-forward width", dims.n_ff, multiple_of=32, at_most=1 << 17)
+        yield gemm_needs(max_rows, dims.n_embd, 2 * dims.n_ff)
+        yield gemm_needs(max_rows, dims.n_ff, dims.n_embd)
+        yield WorkspaceSizes(
+            accumulators=LOGIT_ROWS * (dims.vocab_size + OUTPUT_ALIGNMENT),
+            arrivals=limits.multiprocessors,
+            topk_lists=LOGIT_ROWS * TOPK_LIST.itemsize,
         )
-        if not dims.kv_lora_rank:
-            check_sizes(
-                ("head size", dims.head_dim, 16, 256),
-                ("width of all heads", dims.heads * dims.head_dim, 32, 1 << 16),
-                ("number of heads to a KV head", dims.heads // dims.kv_heads, 1, MAX_QUERIES),
-            )
-        yield product_space(rows, dims.n_embd, 2 * dims.n_ff)
-        yield product_space(rows, dims.n_ff, dims.n_embd)
-        yield {
-            "sums": (LOGIT_ROWS * (dims.vocab_size + 8), Type.F32),
-            "arrivals": (limits.multiprocessors, Type.I32),
-            "shortlists": (LOGIT_ROWS * _LIST.itemsize, Type.I8),
-        }
-        if not dims.kv_lora_rank:
-            q_width, kv_width = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
-            yield product_space(rows, dims.n_embd, q_width + 2 * kv_width)
-            yield product_space(rows, q_width, dims.n_embd)
-            yield {
-                "sums": (limits.multiprocessors * MAX_QUERIES * (dims.head_dim + 4), Type.F32)
-            }  # split keys
+        if dims.kv_lora_rank:  # MLA has attention kernels of its own.
+            return
+
+        q_dim = dims.heads * dims.head_dim
+        kv_dim = dims.kv_heads * dims.head_dim
+        check_size("head size", dims.head_dim, multiple_of=16, at_most=256)
+        check_size("width of all heads", q_dim, multiple_of=32, at_most=1 << 16)
+        check_size("number of heads to a KV head", dims.heads // dims.kv_heads, at_most=MAX_QUERIES)
+        yield gemm_needs(max_rows, dims.n_embd, q_dim + 2 * kv_dim)
+        yield gemm_needs(max_rows, q_dim, dims.n_embd)
+        # When attention splits the keys, each block leaves a partial result for each query.
+        partial_floats = dims.head_dim + 4
+        yield WorkspaceSizes(accumulators=limits.multiprocessors * MAX_QUERIES * partial_floats)
 
     def __init__(
-        self, backend: Backend, launcher: Launcher, dims: Dims, space: Mapping[str, Tensor]
+        self,
+        backend: Backend,
+        launcher: Launcher,
+        dims: Dims,
+        workspace: Workspace,
+        few_rows_sizes: WorkspaceSizes,
     ) -> None:
-        self._backend, self._launch, self._limits, self._dims = (
-            backend,
-            launcher.launch,
-            launcher.limits,
-            dims,
+        self._backend = backend
+        self._launcher = launcher
+        self._limits = launcher.limits
+        self._dims = dims
+        self._workspace = workspace
+        self._few_rows_sizes = few_rows_sizes
+        self._gemm = Gemm(
+            launcher,
+            workspace,
+            dims.eps,
+            accumulators=workspace.accumulators,
+            few_rows_accumulators=few_rows_sizes.accumulators,
         )
-        self._space, self._sums, self._arrivals = space, space["sums"], space["arrivals"]
-        self._shortlists = space["shortlists"].view(0, (LOGIT_ROWS, _LIST.itemsize))
-        self._many = Gemm(launcher, space, "sums", dims.eps)
-        self._host_lists = backend.alloc_pinned(self._shortlists.nbytes).view(_LIST)
-        backend.from_host(np.zeros(self._arrivals.shape, np.int32), self._arrivals)
+        self._topk_lists = workspace.topk_lists.view(0, (LOGIT_ROWS, TOPK_LIST.itemsize))
+        self._host_topk_lists = backend.alloc_pinned(self._topk_lists.nbytes).view(TOPK_LIST)
+        backend.from_host(np.zeros(workspace.arrivals.shape, np.int32), workspace.arrivals)
 
     def tile_rows(self, longest: int) -> int:
-        group = self._dims.heads // self._dims.kv_heads
-        return (_FEW_QUERIES if longest * group <= _FEW_QUERIES else MAX_QUERIES) // group
+        group_size = self._dims.heads // self._dims.kv_heads
+        block_queries = FEW_QUERIES if longest * group_size <= FEW_QUERIES else MAX_QUERIES
+        return block_queries // group_size
 
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
-        self._many.dequantize(blocks, out)
+        self._gemm.dequantize(blocks, out)
 
     def requantize(self, blocks: Tensor, out: Tensor) -> None:
-        self._many.convert(shapes.shrink(blocks.type), blocks, out)
+        self._gemm.requantize(blocks, out)
 
     def copy_rows(
         self, source: Tensor, source_rows: Tensor | None, out: Tensor, out_rows: Tensor | None
     ) -> None:
         indices = source_rows or out_rows
         assert indices
-        pointers = (source.address, address(source_rows), out.address, address(out_rows))
-        self._launch(
-            shapes.COPY_ROWS,
+        self._launcher.launch(
+            COPY_ROWS,
             (indices.shape[0], 1, 1),
-            struct.pack("4Qq", *pointers, source.row_bytes // 16),
+            source=source,
+            source_rows=source_rows,
+            out=out,
+            out_rows=out_rows,
+            row_chunks=source.row_bytes // CHUNK_BYTES,
         )
 
     def linear(
@@ -140,20 +169,20 @@ class CudaOps(Ops):
         norm: Tensor | None = None,
         add: bool = False,
     ) -> None:
-        if not self._matvec(x, norm, [layer], out, ADD if add else STORE):
-            self._many.load(x, norm)
-            self._finish(self._many.multiply([layer], x.shape[0]), out, add)
+        epilogue = Epilogue.ADD if add else Epilogue.STORE
+        if self._try_matvec(x, norm, [layer], out, epilogue):
+            return
+        self._gemm.load(x, norm)
+        results = self._gemm.multiply([layer], x.shape[0])
+        self._epilogue(results, out, add=add)
 
     def feed_forward(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear, down: Linear) -> None:
-        hidden = self._sums.view(0, (1, gate.weight.shape[0]), Type.F32)
-        if self._matvec(x, norm, [gate, up], hidden, GATE):
+        hidden = self._hidden_row(gate)
+        if self._try_matvec(x, norm, [gate, up], hidden, Epilogue.GATE):
             self.linear(hidden, down, x, add=True)
-            return
-        self._many.load(x, norm)
-        self._many.load_gated(
-            self._many.multiply([gate, up], x.shape[0]), x.shape[0], hidden.shape[1]
-        )
-        self._finish(self._many.multiply([down], x.shape[0]), x, add=True)
+        else:
+            results = self._swiglu_gemms(x, norm, gate, up, down)
+            self._epilogue(results, x, add=True)
 
     def project_qkv(
         self,
@@ -166,27 +195,41 @@ class CudaOps(Ops):
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        self._project_heads(x, norm, qkv, head_norms, angles, rows, cache, out)
+        self._project_qkv(x, norm, qkv, head_norms, angles, rows, cache, out)
 
     def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        self._attend_heads(q, rows, cache, out)
+        self._attention(q, rows, cache, out)
 
-    def top_logits(self, logits: Tensor, wanted: int) -> list[TopLogits]:
-        rows, vocabulary = logits.shape
-        if wanted <= SHORTLIST_CAPACITY // 2:
-            args = struct.pack("2Q2i", logits.address, self._shortlists.address, vocabulary, wanted)
-            self._launch(shapes.SHORTLIST, (rows, 1, 1), args)
-            self._backend.compute.download(self._shortlists.rows(0, rows), self._host_lists)
-            self._backend.compute.sync()
-            lists = self._host_lists[:rows]
-            if lists["count"].max() <= SHORTLIST_CAPACITY:
-                return [
-                    TopLogits(tokens[:count].copy(), values[:count].copy(), logsumexp)
-                    for count, logsumexp, tokens, values in lists.tolist()
-                ]
-        return [candidates_of(row, wanted) for row in self._backend.to_host(logits)]
+    def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:
+        if top_k <= TOPK_CAPACITY // 2:
+            top_logits = self._top_logits_on_device(logits, top_k)
+            if top_logits is not None:
+                return top_logits
+        return [candidates_of(row, top_k) for row in self._backend.to_host(logits)]
 
-    def _project_heads(
+    def _top_logits_on_device(self, logits: Tensor, top_k: int) -> list[TopLogits] | None:
+        """Returns None if a row has more candidates than a list holds, as many ties can cause."""
+        num_rows, vocab_size = logits.shape
+        self._launcher.launch(
+            TOPK_LOGITS,
+            (num_rows, 1, 1),
+            logits=logits,
+            lists=self._topk_lists,
+            vocab_size=vocab_size,
+            top_k=top_k,
+        )
+        self._backend.compute.download(self._topk_lists.rows(0, num_rows), self._host_topk_lists)
+        self._backend.compute.sync()
+
+        lists = self._host_topk_lists[:num_rows]
+        if lists["count"].max() > TOPK_CAPACITY:
+            return None
+        return [
+            TopLogits(token_ids[:count].copy(), values[:count].copy(), logsumexp)
+            for count, logsumexp, token_ids, values in lists.tolist()
+        ]
+
+    def _project_qkv(
         self,
         x: Tensor,
         norm: Tensor,
@@ -196,101 +239,142 @@ class CudaOps(Ops):
         rows: Rows,
         cache: Tensor,
         out: Tensor,
+        *,
         gates: Tensor | None = None,
     ) -> None:
-        dims, tokens, rope_size = self._dims, x.shape[0], 2 * angles.shape[1]
-        rope = struct.pack(
-            "4Q", angles.address, rows.positions.address, rows.slot_mapping.address, cache.address
+        dims = self._dims
+        rope_dim = 2 * angles.shape[1]
+        rope = pack_rope(angles, rows, cache)
+        # Norms and 8-bit scales span outputs that different warps compute, so they cannot be fused.
+        can_fuse = (
+            not head_norms and dims.kv_type == "f16" and not gates and rope_dim == dims.head_dim
         )
-        # Norms and 8-bit scales span rows that different warps compute, so they cannot be fused.
-        plain = (
-            not head_norms and dims.kv_type == "f16" and not gates and rope_size == dims.head_dim
-        )
-        if plain and self._matvec(x, norm, qkv, out, ROPE, rope):
+        if can_fuse and self._try_matvec(x, norm, qkv, out, Epilogue.ROPE, rope):
             return
-        products = self._products(x, norm, qkv)
-        chosen = attention_shapes.rope_store(dims, rope_size, gates is not None)
-        rest = struct.pack(
-            "3Qf4xQ",
-            *map(address, head_norms or (None, None)),
-            out.address,
-            dims.eps,
-            address(gates),
-        )
-        warps = sum(layer.weight.shape[0] for layer in qkv) // dims.head_dim
-        self._launch(
-            chosen, (ceil_div(warps, chosen.threads // 32), tokens, 1), products + rope + rest
+
+        results = self._project(x, norm, qkv)
+        kernel = rope_store_kernel(dims, rope_dim, gated=gates is not None)
+        num_heads = sum([layer.weight.shape[0] for layer in qkv]) // dims.head_dim
+        block_heads = kernel.threads // WARP_SIZE
+        self._launcher.launch(
+            kernel,
+            (ceil_div(num_heads, block_heads), x.shape[0], 1),
+            results=results,
+            rope=rope,
+            qk_norm_weights=head_norms or (),
+            q=out,
+            eps=dims.eps,
+            gates=gates,
         )
 
-    def _attend_heads(
+    def _attention(
         self,
         q: Tensor,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
+        *,
         gates: Tensor | None = None,
         sinks: Tensor | None = None,
         window: int = 0,
     ) -> None:
-        dims, tiles = self._dims, rows.tiles.shape[0]
-        few = rows.tile_rows * dims.heads // dims.kv_heads <= _FEW_QUERIES
-        chosen = attention_shapes.attention(
-            self._limits, dims, few, gates is not None, sinks is not None, window
+        dims = self._dims
+        tile_queries = rows.tile_rows * dims.heads // dims.kv_heads
+        kernel = attention_kernel(
+            self._limits,
+            dims,
+            few_queries=tile_queries <= FEW_QUERIES,
+            gated=gates is not None,
+            sinks=sinks is not None,
+            window=window,
         )
-        most = min(_MAX_SPLITS, ceil_div(window, chosen["STEP_KEYS"])) if window else _MAX_SPLITS
-        splits = max(1, min(most, self._limits.multiprocessors // (tiles * dims.kv_heads)))
-        tensors = (
-            q,
-            cache,
-            rows.tiles,
-            rows.page_table,
-            rows.visible,
-            rows.tree_mask,
-            out,
-            self._sums,
-            self._arrivals,
-        )
-        pitches = rows.page_table.shape[1], rows.tree_mask.shape[1]
-        args = struct.pack(
-            "9Q2i2Q", *map(address, tensors), *pitches, address(gates), address(sinks)
-        )
-        self._launch(chosen, (dims.kv_heads, tiles, splits), args)
 
-    def _products(self, x: Tensor, norm: Tensor, layers: Sequence[Linear]) -> bytes:
-        """Leaves them in the workspace, for a kernel that finishes them."""
-        if self._matvec(x, norm, layers, self._sums, STORE):
-            return self._many.finished(layers)
-        self._many.load(x, norm)
-        return self._many.multiply(layers, x.shape[0])
+        # The keys are split among the multiprocessors that would otherwise be idle.
+        num_tiles = rows.tiles.shape[0]
+        splits = min(_MAX_SPLITS, self._limits.multiprocessors // (num_tiles * dims.kv_heads))
+        if window:
+            splits = min(splits, ceil_div(window, kernel.constexprs["STEP_KEYS"]))
+        self._launcher.launch(
+            kernel,
+            (dims.kv_heads, num_tiles, max(1, splits)),
+            q=q,
+            kv_cache=cache,
+            tiles=rows.tiles,
+            page_table=rows.page_table,
+            visible=rows.visible,
+            tree_mask=rows.tree_mask,
+            out=out,
+            partials=self._workspace.accumulators,
+            arrivals=self._workspace.arrivals,
+            table_pitch=rows.page_table.shape[1],
+            mask_words=rows.tree_mask.shape[1],
+            gates=gates,
+            sinks=sinks,
+        )
 
-    def _matvec(
+    def _project(self, x: Tensor, norm: Tensor, layers: Sequence[Linear]) -> GemmResults:
+        """Norms x and projects it. The results stay in the workspace, for the next kernel."""
+        if self._try_matvec(x, norm, layers, self._workspace.accumulators, Epilogue.STORE):
+            return self._matvec_results(layers)
+        self._gemm.load(x, norm)
+        return self._gemm.multiply(layers, x.shape[0])
+
+    def _try_matvec(
         self,
         x: Tensor,
         norm: Tensor | None,
         layers: Sequence[Linear],
         out: Tensor,
-        epilogue: int,
-        rope: bytes = _NO_ROPE,
+        epilogue: Epilogue,
+        rope: bytes | None = None,
     ) -> bool:
-        """Launches nothing, and says so, if there are several rows or the row is too long for shared memory."""
-        dims = self._dims if epilogue == ROPE else None
-        chosen = x.shape[0] == 1 and shapes.matvec(
-            self._limits, formats_of(layers), columns_of(layers), norm is not None, epilogue, dims
+        """Launches matvec and returns True, if x is one row that fits in shared memory."""
+        if x.shape[0] != 1:
+            return False
+        kernel = matvec_kernel(
+            self._limits,
+            formats_of(layers),
+            columns_of(layers),
+            epilogue,
+            norm=norm is not None,
+            rope_dims=self._dims if rope else None,
         )
-        if chosen:
-            rest = struct.pack("3Qf4x", x.address, address(norm), out.address, self._dims.eps)
-            self._launch(
-                chosen, (self._limits.multiprocessors, 1, 1), pack_matrices(layers) + rope + rest
-            )
-        return bool(chosen)
+        if kernel is None:
+            return False
+        matvec = _MATVEC.pack(
+            matrices=pack_matrices(*layers),
+            rope=rope,
+            x=x,
+            norm_weight=norm,
+            out=out,
+            eps=self._dims.eps,
+        )
+        self._launcher.launch(kernel, (self._limits.multiprocessors, 1, 1), matvec=matvec)
+        return True
 
-    def _finish(
-        self, products: bytes, out: Tensor, add: bool, factors: Tensor | None = None
+    def _matvec_results(self, layers: Sequence[Linear]) -> GemmResults:
+        """Describes the row that matvec has stored at the start of the accumulators."""
+        return final_results(layers, self._workspace.accumulators, num_tokens=1, stride=0)
+
+    def _hidden_row(self, gate: Linear) -> Tensor:
+        """Returns scratch for one row of a feed-forward layer's hidden values."""
+        return self._workspace.accumulators.view(0, (1, gate.weight.shape[0]), Type.F32)
+
+    def _swiglu_gemms(
+        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear
+    ) -> GemmResults:
+        """Queues down(silu(gate(h)) * up(h)), where h is x or its norm, up to the epilogue."""
+        num_tokens = x.shape[0]
+        self._gemm.load(x, norm)
+        gate_up = self._gemm.multiply([gate, up], num_tokens)
+        self._gemm.load_swiglu(gate_up, num_tokens, gate.weight.shape[0])
+        return self._gemm.multiply([down], num_tokens)
+
+    def _epilogue(
+        self, results: GemmResults, out: Tensor, *, add: bool, token_factors: Tensor | None = None
     ) -> None:
-        tokens, n_embd = out.shape
-        blocks = ceil_div(n_embd, 4 * shapes.FINISH[add].threads)
-        self._launch(
-            shapes.FINISH[add],
-            (blocks, tokens, 1),
-            products + struct.pack("2Q", out.address, address(factors)),
-        )
+        """Finishes one matrix's results, times any factors, and stores them or adds them to out."""
+        kernel = ADD_EPILOGUE if add else STORE_EPILOGUE
+        num_tokens, outputs = out.shape
+        grid = (ceil_div(outputs, THREAD_VALUES * kernel.threads), num_tokens, 1)
+        self._launcher.launch(kernel, grid, results=results, out=out, token_factors=token_factors)

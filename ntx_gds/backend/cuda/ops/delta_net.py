@@ -1,158 +1,207 @@
-"""Gated DeltaNet as kernel launches. Long runs take the chunked form; short runs and trees take the recurrent one."""
+"""Implements Gated DeltaNet as kernel launches.
 
-import struct
+A long run of one sequence's rows takes the chunked form. Short runs and trees take the recurrent.
+"""
+
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from functools import cached_property
+from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.base import Backend
-from ntx_gds.backend.cuda.launch import delta_net as delta_shapes
-from ntx_gds.backend.cuda.launch.core import STORE, Limits
-from ntx_gds.backend.cuda.launch.delta_net import CHUNK, LINK_BYTES, SLICE
-from ntx_gds.backend.cuda.ops.core import CudaOps, Space, check_sizes, product_space
-from ntx_gds.backend.cuda.ops.gemm import Gemm, Launcher, address, formats_of
+from ntx_gds.backend.arena import Arena
+from ntx_gds.backend.cuda.launch.base import WARP_SIZE, Limits
+from ntx_gds.backend.cuda.launch.core import Epilogue
+from ntx_gds.backend.cuda.launch.delta_net import (
+    CHUNK_ROWS,
+    COEFFICIENTS_BYTES,
+    GATES_BYTES,
+    SLICE_COLUMNS,
+    delta_carry_kernel,
+    delta_commit_kernel,
+    delta_epilogue_kernel,
+    delta_inputs_kernel,
+    delta_recur_kernel,
+    delta_solve_kernel,
+    fused_delta_recur_kernel,
+    normed_qk_bytes,
+)
+from ntx_gds.backend.cuda.ops.core import THREAD_VALUES, CudaOps, check_size
+from ntx_gds.backend.cuda.ops.gemm import Gemm, formats_of, gemm_needs
+from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, DeltaNetWeights, RecurrentState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
-from ntx_gds.sizes import ceil_div, round_up
+from ntx_gds.sizes import ceil_div
 
-MIN_CHUNKED_ROWS = 48  # of one sequence's run; at least 2
-
-
-def _check_supported(dims: DeltaNetDims) -> None:
-    check_sizes(
-        ("DeltaNet key size", dims.key_size, 32, 128),
-        ("DeltaNet value size", dims.value_size, 32, 128),
-    )
-    if not 2 <= dims.conv_kernel <= 8:
-        raise NtxError(
-            f"The model's DeltaNet convolution has a length of {dims.conv_kernel}; the CUDA kernels need 2 to 8. "
-            "Use --backend cpu."
-        )
+MIN_CHUNKED_ROWS = 48  # A run of this many rows takes the chunked form. It must be at least 2.
 
 
-def _scratch_offsets(dims: DeltaNetDims, rows: int) -> list[int]:
-    """Of the directions, rates and links of kernels/delta_net/delta_pass.cuh, and then their end."""
-    row_bytes = (
-        dims.key_heads * delta_shapes.direction_bytes(dims),
-        8 * dims.heads,
-        LINK_BYTES * dims.heads,
-    )
-    return list(accumulate((round_up(rows * each, 256) for each in row_bytes), initial=0))
+class _Scratch(NamedTuple):
+    """What the kernels of one pass hand to each other; see kernels/delta_net/delta_pass.cuh."""
 
-
-def _may_have_long_run(rows: Rows) -> bool:
-    """Only the device has the lengths. But a long run fills its tiles, and every other tile has a row."""
-    other_tiles = max(0, rows.tiles.shape[0] - ceil_div(MIN_CHUNKED_ROWS, rows.tile_rows))
-    return rows.size >= MIN_CHUNKED_ROWS + other_tiles
+    normed_qk: Tensor  # [row, key head]
+    gates: Tensor  # [row, value head]
+    coefficients: Tensor  # [row, value head]
 
 
 class CudaDeltaNetOps(CudaOps, DeltaNetOps):
-    @staticmethod
-    def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
-        if delta := dims.extra(DeltaNetDims):
-            _check_supported(delta)
-            values = delta.heads * delta.value_size
-            yield product_space(rows, dims.n_embd, delta.channels + values)
-            yield product_space(rows, values, dims.n_embd)
-            yield {
-                "narrow_sums": product_space(rows, dims.n_embd, 2 * delta.heads)["sums"],
-                "tile": (
-                    _scratch_offsets(delta, rows)[-1] // 2,
-                    Type.F16,
-                ),  # free once the projections are made
-            }
+    """Adds Gated DeltaNet. All kernels of a pass take the same arguments."""
 
-    def __init__(
-        self, backend: Backend, launcher: Launcher, dims: Dims, space: Mapping[str, Tensor]
-    ) -> None:
-        super().__init__(backend, launcher, dims, space)
-        if "narrow_sums" in space:  # it multiplies what `_many` has loaded
-            self._narrow = Gemm(launcher, space, "narrow_sums", dims.eps)
+    @staticmethod
+    def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
+        delta = dims.extra(DeltaNetDims)
+        if not delta:
+            return
+        _check_supported(delta)
+        v_dim = delta.heads * delta.value_size
+        yield gemm_needs(max_rows, dims.n_embd, delta.channels + v_dim)
+        yield gemm_needs(max_rows, v_dim, dims.n_embd)
+
+        beta_alpha = gemm_needs(max_rows, dims.n_embd, 2 * delta.heads)
+        arena = Arena()
+        _declare_scratch(arena, delta, max_rows)
+        yield WorkspaceSizes(
+            beta_alpha_accumulators=beta_alpha.accumulators,
+            f16_tile=arena.nbytes // 2,  # The tile is free once the projections are made.
+        )
 
     def delta_net(
         self,
         x: Tensor,
         norm: Tensor,
-        w: DeltaNetWeights,
+        weights: DeltaNetWeights,
         rows: Rows,
-        memory: RecurrentState,
+        state: RecurrentState,
         out: Tensor,
     ) -> None:
         assert rows.states
-        if (kind := w.conv1d.type) != Type.F32:
+        if weights.conv1d.type != Type.F32:
             raise NtxError(
-                f"The model's ssm_conv1d is {kind.name}; the CUDA kernels need F32. Use --backend cpu."
+                f"The model's ssm_conv1d is {weights.conv1d.type.name}; "
+                "the CUDA kernels need F32. Use --backend cpu."
             )
-        dims, sequences, wide, narrow = (
-            memory.dims,
-            rows.states.shape[0],
-            [w.qkv, w.gate],
-            [w.beta, w.alpha],
-        )
-        tensors = (
-            *(
-                rows.tiles,
-                rows.states,
-                rows.positions,
-                rows.visible,
-                rows.tree_mask,
-                memory.states,
-                memory.records,
-            ),
-            *(x, norm, w.conv1d, w.dt_bias, w.a, w.norm, out),
-        )
-        scratch = (
-            self._space["tile"].address + offset
-            for offset in _scratch_offsets(dims, rows.size)[:-1]
-        )
-        counts = (
-            rows.size,
-            rows.tiles.shape[0],
-            sequences,
-            rows.tree_mask.shape[1],
-            MIN_CHUNKED_ROWS,
-        )
-        rest = struct.pack("17Q5if", *map(address, tensors), *scratch, *counts, self._dims.eps)
+        dims = state.dims
+        num_sequences = rows.states.shape[0]
+        scratch = _declare_scratch(Arena(self._workspace.f16_tile.address), dims, rows.size)
+        args: dict[str, object] = {
+            "tiles": rows.tiles,
+            "sequence_slots": rows.states,
+            "positions": rows.positions,
+            "visible": rows.visible,
+            "tree_mask": rows.tree_mask,
+            "states": state.states,
+            "records": state.records,
+            "x": x,
+            "norm_weight": norm,
+            "conv_weight": weights.conv1d,
+            "dt_bias": weights.dt_bias,
+            "ssm_a": weights.a,
+            "head_norm_weight": weights.norm,
+            "out": out,
+            "normed_qk": scratch.normed_qk,
+            "gates": scratch.gates,
+            "coefficients": scratch.coefficients,
+            "rows": rows.size,
+            "num_tiles": rows.tiles.shape[0],
+            "num_sequences": num_sequences,
+            "mask_words": rows.tree_mask.shape[1],
+            "min_chunked_rows": MIN_CHUNKED_ROWS,
+            "eps": self._dims.eps,
+        }
 
-        recur = delta_shapes.recur_alone(self._limits, dims, formats_of(narrow), x.shape[1])
-        if recur and self._matvec(x, norm, wide, self._sums, STORE):
-            args = self._many.finished(wide) + self._many.finished(narrow) + rest
+        qkv_gate = [weights.qkv, weights.gate]
+        beta_alpha = [weights.beta, weights.alpha]
+        accumulators = self._workspace.accumulators
+        recur = fused_delta_recur_kernel(self._limits, dims, formats_of(beta_alpha), x.shape[1])
+        if recur and self._try_matvec(x, norm, qkv_gate, accumulators, Epilogue.STORE):
+            args["qkv_gate"] = self._matvec_results(qkv_gate)
+            # The fused kernel reads only the matrices from this, and projects them itself.
+            args["beta_alpha"] = self._matvec_results(beta_alpha)
         else:
-            self._many.load(x, norm)
-            args = (
-                self._many.multiply(wide, rows.size)
-                + self._narrow.multiply(narrow, rows.size)
-                + rest
-            )
+            self._gemm.load(x, norm)
+            args["qkv_gate"] = self._gemm.multiply(qkv_gate, rows.size)
+            args["beta_alpha"] = self._beta_alpha_gemm.multiply(beta_alpha, rows.size)
             self._delta_inputs(dims, rows.size, args)
             if _may_have_long_run(rows):
                 self._delta_chunks(dims, rows.size, args)
-            recur = delta_shapes.recur(dims)
-        self._launch(recur, (out.shape[1] // SLICE, sequences, 1), args)
-        finish = delta_shapes.finish(dims)
-        blocks = rows.size * ceil_div(32 * dims.heads, finish.threads)
-        self._launch(
-            finish, (blocks + sequences * ceil_div(dims.channels, 4 * finish.threads), 1, 1), args
+            recur = delta_recur_kernel(dims)
+        self._launcher.launch(recur, (out.shape[1] // SLICE_COLUMNS, num_sequences, 1), **args)
+        self._delta_epilogue(dims, rows.size, num_sequences, args)
+
+    def commit_delta(self, state: RecurrentState, slot: int, path: Tensor) -> None:
+        dims = state.dims
+        self._launcher.launch(
+            delta_commit_kernel(dims),
+            (dims.heads * dims.value_size // SLICE_COLUMNS, 1, 1),
+            state=state.states.rows(slot, 1),
+            records=state.records,
+            path=path,
+            path_length=path.shape[0],
         )
 
-    def commit_delta(self, memory: RecurrentState, slot: int, path: Tensor) -> None:
-        dims, tensors = memory.dims, (memory.states.rows(slot, 1), memory.records, path)
-        args = struct.pack("3Qi4x", *map(address, tensors), path.shape[0])
-        self._launch(delta_shapes.commit(dims), (dims.heads * dims.value_size // SLICE, 1, 1), args)
-
-    def _delta_inputs(self, dims: DeltaNetDims, rows: int, args: bytes) -> None:
-        chosen = delta_shapes.inputs(dims)
-        blocks, parts = ceil_div(32 * rows, chosen.threads), 2 * dims.key_heads + dims.heads + 1
-        self._launch(
-            chosen,
-            (blocks, min(parts, ceil_div(24 * self._limits.multiprocessors, blocks)), 1),
-            args,
+    @cached_property
+    def _beta_alpha_gemm(self) -> Gemm:
+        """Returns a GEMM that reads the main one's input, and leaves its results alone."""
+        accumulators = self._workspace.beta_alpha_accumulators
+        return Gemm(
+            self._launcher,
+            self._workspace,
+            self._dims.eps,
+            accumulators=accumulators,
+            few_rows_accumulators=accumulators.shape[0],
         )
 
-    def _delta_chunks(self, dims: DeltaNetDims, rows: int, args: bytes) -> None:
-        self._launch(delta_shapes.solve(dims), (ceil_div(rows, CHUNK), dims.key_heads, 1), args)
-        carry = delta_shapes.carry(self._limits, dims)
-        self._launch(carry, (2 * dims.heads * dims.value_size // carry.threads, 1, 1), args)
+    def _delta_inputs(self, dims: DeltaNetDims, num_rows: int, args: Mapping[str, object]) -> None:
+        """Queues the convolution, the norms of q and k, and the gates. A warp takes a row."""
+        kernel = delta_inputs_kernel(dims)
+        row_blocks = ceil_div(WARP_SIZE * num_rows, kernel.threads)
+        parts = 2 * dims.key_heads + dims.heads + 1  # the heads of q, k and v, and the gates
+        max_part_blocks = ceil_div(24 * self._limits.multiprocessors, row_blocks)
+        self._launcher.launch(kernel, (row_blocks, min(parts, max_part_blocks), 1), **args)
+
+    def _delta_chunks(self, dims: DeltaNetDims, num_rows: int, args: Mapping[str, object]) -> None:
+        """Queues the chunked form, which solves each chunk and then carries the state through."""
+        num_chunks = ceil_div(num_rows, CHUNK_ROWS)
+        self._launcher.launch(delta_solve_kernel(dims), (num_chunks, dims.key_heads, 1), **args)
+        carry = delta_carry_kernel(self._limits, dims)
+        carry_blocks = 2 * dims.heads * dims.value_size // carry.threads
+        self._launcher.launch(carry, (carry_blocks, 1, 1), **args)
+
+    def _delta_epilogue(
+        self, dims: DeltaNetDims, num_rows: int, num_sequences: int, args: Mapping[str, object]
+    ) -> None:
+        """Queues the gated norm of each head, and the update of the convolution's state."""
+        kernel = delta_epilogue_kernel(dims)
+        norm_blocks = num_rows * ceil_div(WARP_SIZE * dims.heads, kernel.threads)
+        conv_blocks = num_sequences * ceil_div(dims.channels, THREAD_VALUES * kernel.threads)
+        self._launcher.launch(kernel, (norm_blocks + conv_blocks, 1, 1), **args)
+
+
+def _check_supported(dims: DeltaNetDims) -> None:
+    check_size("DeltaNet key size", dims.key_size, multiple_of=32, at_most=128)
+    check_size("DeltaNet value size", dims.value_size, multiple_of=32, at_most=128)
+    if not 2 <= dims.conv_kernel <= 8:
+        raise NtxError(
+            f"The model's DeltaNet convolution has a length of {dims.conv_kernel}; "
+            "the CUDA kernels need 2 to 8. Use --backend cpu."
+        )
+
+
+def _declare_scratch(arena: Arena, dims: DeltaNetDims, num_rows: int) -> _Scratch:
+    return _Scratch(
+        normed_qk=arena.take((num_rows, dims.key_heads, normed_qk_bytes(dims)), Type.I8),
+        gates=arena.take((num_rows, dims.heads, GATES_BYTES), Type.I8),
+        coefficients=arena.take((num_rows, dims.heads, COEFFICIENTS_BYTES), Type.I8),
+    )
+
+
+def _may_have_long_run(rows: Rows) -> bool:
+    """Tells whether any sequence can have MIN_CHUNKED_ROWS rows in the chunk.
+
+    Only the device has the lengths. But a long run fills its tiles, and every other tile has a row.
+    """
+    run_tiles = ceil_div(MIN_CHUNKED_ROWS, rows.tile_rows)
+    other_tiles = max(0, rows.tiles.shape[0] - run_tiles)
+    return rows.size >= MIN_CHUNKED_ROWS + other_tiles

@@ -1,47 +1,66 @@
-"""Many tokens times up to three matrices: by our own tensor-core kernel, or by dequantising for cuBLAS.
+"""Multiplies many tokens by up to three matrices, with our tensor-core kernel or with cuBLAS.
 
-Results stay in the workspace, described by the packed `GemmResults` struct of kernels/gemm/linear.cuh.
+A GEMM has three steps. `load` converts the input to FP16. `multiply` leaves raw accumulators in the
+workspace, and returns a `GemmResults` that describes them. The kernel that reads those applies the
+epilogue: it sums the splits, and applies the scales and the bias.
 """
 
-import struct
-from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
-from typing import Protocol
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import NewType
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import core as shapes
-from ntx_gds.backend.cuda.source import Kernel
-from ntx_gds.backend.ops.core import FEW_ROWS, Linear
+from ntx_gds.backend.cuda.launch.base import RUN_VALUES, Launcher
+from ntx_gds.backend.cuda.launch.core import (
+    dequantize_kernel,
+    matmul_block_rows,
+    matmul_kernel,
+    matmul_splits,
+    requantize_kernel,
+    to_f16_kernel,
+    token_tile,
+)
+from ntx_gds.backend.cuda.ops.workspace import Workspace, WorkspaceSizes
+from ntx_gds.backend.cuda.source import Kernel, NestedStruct
+from ntx_gds.backend.ops.core import FEW_ROWS, LOGIT_ROWS, Linear
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.sizes import ceil_div, round_up
+from ntx_gds.sizes import MIB, ceil_div, round_up
 
-# Up to the first count our kernel wins on every shape, and past the second cuBLAS does. Between, we measure.
-ALWAYS_OURS, _ALWAYS_CUBLAS = 64, 512
-_NO_PRODUCTS = bytes(128)
+# Up to the first count of tokens our kernel wins on every shape, and past the second cuBLAS does.
+# Between them, the two are timed.
+MAX_TOKENS_WITHOUT_CUBLAS = 64
+_MAX_TUNED_TOKENS = 512
+_TUNING_BUCKET_TOKENS = 64
 
+OUTPUT_ALIGNMENT = 8  # Each matrix's outputs start at a multiple of this among a token's.
+_MAX_MATRICES = 3
+_MAX_TILE_BYTES = 128 * MIB
+_TILE_ROW_ALIGNMENT = 128
+_MAX_PACKED_MATRICES = 4096
 
-class Launcher(Protocol):
-    """Queues work on the compute stream."""
+_MATRIX = NestedStruct("gemm/linear.cuh", "Matrix")
+_GEMM_RESULTS = NestedStruct("gemm/linear.cuh", "GemmResults")
 
-    limits: shapes.Limits
-
-    def launch(self, kernel: Kernel, grid: tuple[int, int, int], args: bytes) -> None:
-        """`args` is the kernel's one struct."""
-
-    def gemm(self, x: Tensor, weight: Tensor, out: int, out_stride: int) -> None:
-        """Halves in, floats out: x @ weight.T, with rows `out_stride` floats apart."""
-
-    def fastest(self, key: str, ways: Sequence[Callable[[], object]]) -> int:
-        """Which of several repeatable ways is quickest. The answer for a key never changes."""
+GemmResults = NewType("GemmResults", bytes)  # a packed `struct GemmResults`
 
 
-def address(tensor: Tensor | None) -> int:
-    return tensor.address if tensor else 0
+def gemm_needs(max_rows: int, columns: int, outputs: int) -> WorkspaceSizes:
+    """Returns the workspace for matrices of so many columns, with so many outputs together."""
+    input_rows = max(max_rows, LOGIT_ROWS)
+    accumulator_rows = max(max_rows, 4 * LOGIT_ROWS)  # Few rows need room for split-K.
+    tile_rows = max(min(outputs, columns), 2 * _TILE_ROW_ALIGNMENT)
+    return WorkspaceSizes(
+        accumulators=accumulator_rows * (outputs + _MAX_MATRICES * OUTPUT_ALIGNMENT),
+        f16_inputs=input_rows * columns,
+        token_scales=input_rows,
+        f16_tile=min(_MAX_TILE_BYTES // 2, tile_rows * columns),
+    )
 
 
 def formats_of(layers: Sequence[Linear]) -> tuple[Type, ...]:
-    formats = tuple(layer.weight.type for layer in layers)
+    """Returns each matrix's type, or the one type that they all have."""
+    formats = tuple([layer.weight.type for layer in layers])
     return formats[:1] if len(set(formats)) == 1 else formats
 
 
@@ -49,129 +68,184 @@ def columns_of(layers: Sequence[Linear]) -> int:
     return layers[0].weight.shape[1]
 
 
-def _starts(layers: Sequence[Linear]) -> list[int]:
-    """Where each matrix's results start in a token's row of sums, and then that row's length."""
-    return list(accumulate((round_up(layer.weight.shape[0], 8) for layer in layers), initial=0))
+@lru_cache(maxsize=_MAX_PACKED_MATRICES)
+def pack_matrices(*layers: Linear) -> tuple[bytes, ...]:
+    """Returns a `struct Matrix` for each layer. Every pass asks for the same ones again."""
+    matrices = []
+    out_offset = 0
+    for weight, bias, scale in layers:
+        rows = weight.shape[0]
+        matrix = _MATRIX.pack(data=weight, bias=bias, scale=scale, rows=rows, out_offset=out_offset)
+        matrices.append(matrix)
+        out_offset += round_up(rows, OUTPUT_ALIGNMENT)
+    return tuple(matrices)
 
 
-def pack_matrices(layers: Sequence[Linear]) -> bytes:
-    packed = (
-        struct.pack("3Q2i", weight.address, address(bias), address(scale), weight.shape[0], first)
-        for (weight, bias, scale), first in zip(layers, _starts(layers), strict=False)
+def final_results(
+    layers: Sequence[Linear], values: Tensor, *, num_tokens: int, stride: int
+) -> GemmResults:
+    """Describes outputs to which scales and bias are already applied, as matvec's are."""
+    packed = _GEMM_RESULTS.pack(
+        matrices=pack_matrices(*layers),
+        accumulators=values,
+        token_scales=None,
+        splits=1,
+        tokens=num_tokens,
+        stride=stride,
     )
-    return b"".join(packed).ljust(96, b"\0")
+    return GemmResults(packed)
 
 
 class Gemm:
+    """Queues GEMMs from the workspace's FP16 input to `accumulators`.
+
+    Up to FEW_ROWS tokens, it uses only the first `few_rows_accumulators` floats of those.
+    """
+
     def __init__(
-        self, launcher: Launcher, space: Mapping[str, Tensor], sums: str, eps: float
+        self,
+        launcher: Launcher,
+        workspace: Workspace,
+        eps: float,
+        *,
+        accumulators: Tensor,
+        few_rows_accumulators: int,
     ) -> None:
-        """`sums` names the part of the workspace for its results."""
-        self._launcher, self._eps = launcher, eps
-        self._sums, self._few_sums = space[sums], space.get(f"few_{sums}", space[sums])
-        self._halves, self._token_scale, self._tile = (
-            space["halves"],
-            space["token_scale"],
-            space["tile"],
-        )
+        self._launcher = launcher
+        self._workspace = workspace
+        self._eps = eps
+        self._accumulators = accumulators
+        self._few_rows_accumulators = few_rows_accumulators
 
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
-        self.convert(shapes.dequantize(blocks.type, out.type == Type.F16), blocks, out)
+        self._convert(dequantize_kernel(blocks.type, out.type == Type.F16), blocks, out)
 
-    def convert(self, chosen: Kernel, blocks: Tensor, out: Tensor) -> None:
-        """Launches a kernel whose threads each take a run of 32 values."""
-        runs = blocks.shape[0] * blocks.shape[1] // 32
-        grid = min(ceil_div(runs, chosen.threads), 16 * self._launcher.limits.multiprocessors)
-        self._launcher.launch(
-            chosen, (grid, 1, 1), struct.pack("2Qq", blocks.address, out.address, runs)
-        )
+    def requantize(self, blocks: Tensor, out: Tensor) -> None:
+        self._convert(requantize_kernel(blocks.type), blocks, out)
 
     def load(self, x: Tensor, norm: Tensor | None) -> None:
-        """Makes x the input of the next `multiply`."""
-        self._load(
-            shapes.to_halves(x.shape[1], norm is not None, False), x.shape[0], _NO_PRODUCTS, x, norm
-        )
+        """Makes x, or rms_norm(x) * norm, the input of the next `multiply`."""
+        num_tokens, columns = x.shape
+        kernel = to_f16_kernel(columns, norm=norm is not None)
+        self._to_f16(kernel, num_tokens, results=None, x=x, norm=norm)
 
-    def load_gated(self, products: bytes, tokens: int, columns: int) -> None:
-        """Makes SwiGLU of two matrices' products the input of the next `multiply`."""
-        self._load(shapes.to_halves(columns, False, True), tokens, products, None, None)
+    def load_swiglu(self, gate_up: GemmResults, num_tokens: int, columns: int) -> None:
+        """Makes silu(gate) * up the input of the next `multiply`."""
+        kernel = to_f16_kernel(columns, gated=True)
+        self._to_f16(kernel, num_tokens, results=gate_up, x=None, norm=None)
 
-    def finished(self, layers: Sequence[Linear]) -> bytes:
-        """Describes what matvec has stored at the start of the sums."""
-        return pack_matrices(layers) + struct.pack("2Q3i4x", self._sums.address, 0, 1, 1, 0)
+    def multiply(self, layers: Sequence[Linear], num_tokens: int) -> GemmResults:
+        """Multiplies the loaded input by each layer's matrix."""
+        if num_tokens > _MAX_TUNED_TOKENS:
+            return self._with_cublas(layers, num_tokens)
+        limits = self._launcher.limits
+        block_tokens = token_tile(num_tokens)
+        kernel = matmul_kernel(limits, formats_of(layers), columns_of(layers), block_tokens)
+        assert kernel, "every card has room for any three formats"
+        if num_tokens <= MAX_TOKENS_WITHOUT_CUBLAS:
+            return self._with_kernel(kernel, layers, num_tokens)
 
-    def multiply(self, layers: Sequence[Linear], tokens: int) -> bytes:
-        if tokens > _ALWAYS_CUBLAS:
-            return self._by_cublas(layers, tokens)
-        columns = columns_of(layers)
-        ours = shapes.matmul(
-            self._launcher.limits, formats_of(layers), columns, shapes.token_tile(tokens)
-        )
-        assert ours, "every card has room for any three formats"
-        ways = (
-            lambda: self._by_kernel(ours, layers, tokens),
-            lambda: self._by_cublas(layers, tokens),
-        )
-        if tokens <= ALWAYS_OURS:
-            return ways[0]()
-        matrices = " ".join(f"{layer.weight.type.name}:{layer.weight.shape[0]}" for layer in layers)
-        return ways[
-            self._launcher.fastest(f"{matrices} x{columns} x{round_up(tokens, 64)}", ways)
-        ]()
+        # The tuning cache stores an index into this list.
+        candidates = [
+            partial(self._with_kernel, kernel, layers, num_tokens),
+            partial(self._with_cublas, layers, num_tokens),
+        ]
+        fastest = self._launcher.fastest(_tuning_key(layers, num_tokens), candidates)
+        return candidates[fastest]()
 
-    def _load(
-        self, chosen: Kernel, tokens: int, products: bytes, x: Tensor | None, norm: Tensor | None
+    def _convert(self, kernel: Kernel, blocks: Tensor, out: Tensor) -> None:
+        """Launches a kernel whose threads each take a run of values at a time."""
+        runs = blocks.shape[0] * blocks.shape[1] // RUN_VALUES
+        max_blocks = 16 * self._launcher.limits.multiprocessors
+        grid = (min(ceil_div(runs, kernel.threads), max_blocks), 1, 1)
+        self._launcher.launch(kernel, grid, blocks=blocks, out=out, runs=runs)
+
+    def _to_f16(
+        self,
+        kernel: Kernel,
+        num_tokens: int,
+        *,
+        results: GemmResults | None,
+        x: Tensor | None,
+        norm: Tensor | None,
     ) -> None:
-        rest = struct.pack(
-            "5Qf4x", *map(address, (x, norm, self._halves, self._token_scale, None)), self._eps
-        )
-        self._launcher.launch(chosen, (tokens, 1, 1), products + rest)
-
-    def _products(self, layers: Sequence[Linear], tokens: int, splits: int) -> bytes:
-        rest = struct.pack(
-            "2Q3i4x",
-            self._sums.address,
-            self._token_scale.address,
-            splits,
-            tokens,
-            _starts(layers)[-1],
-        )
-        return pack_matrices(layers) + rest
-
-    def _by_kernel(self, chosen: Kernel, layers: Sequence[Linear], tokens: int) -> bytes:
-        token_blocks = ceil_div(tokens, chosen["BLOCK_TOKENS"])
-        row_blocks = sum(
-            ceil_div(layer.weight.shape[0], chosen.threads // 2 * chosen["WARP_TILES"])
-            for layer in layers
-        )
-        room = (self._few_sums if tokens <= FEW_ROWS else self._sums).shape[0] // (
-            tokens * _starts(layers)[-1]
-        )
-        splits = shapes.matmul_splits(
-            self._launcher.limits, chosen, token_blocks * row_blocks, room
-        )
-        products = self._products(layers, tokens, splits)
         self._launcher.launch(
-            chosen,
-            (token_blocks, row_blocks, splits),
-            products + struct.pack("Q", self._halves.address),
+            kernel,
+            (num_tokens, 1, 1),
+            results=results,
+            x=x,
+            norm_weight=norm,
+            out=self._workspace.f16_inputs,
+            token_scales=self._workspace.token_scales,
+            sorted_rows=None,
+            eps=self._eps,
         )
-        return products
 
-    def _by_cublas(self, layers: Sequence[Linear], tokens: int) -> bytes:
-        columns, starts = columns_of(layers), _starts(layers)
-        x = self._halves.view(0, (tokens, columns), Type.F16)
-        room = self._tile.shape[0] // columns // 128 * 128
-        for (weight, _, _), start in zip(layers, starts, strict=False):
-            count = weight.shape[0]
-            step = (
-                count
-                if weight.type == Type.F16
-                else round_up(ceil_div(count, ceil_div(count, room)), 128)
-            )
-            for first in range(0, count, step):
-                part = weight.rows(first, min(step, count - first))
-                if weight.type != Type.F16:
-                    self.dequantize(part, part := self._tile.view(0, part.shape, Type.F16))
-                self._launcher.gemm(x, part, self._sums.address + 4 * (start + first), starts[-1])
-        return self._products(layers, tokens, 1)
+    def _with_kernel(
+        self, kernel: Kernel, layers: Sequence[Linear], num_tokens: int
+    ) -> GemmResults:
+        token_blocks = ceil_div(num_tokens, kernel.constexprs["BLOCK_TOKENS"])
+        block_rows = matmul_block_rows(kernel)
+        row_blocks = sum([ceil_div(layer.weight.shape[0], block_rows) for layer in layers])
+
+        stride = _stride(layers)
+        if num_tokens <= FEW_ROWS:
+            capacity = self._few_rows_accumulators
+        else:
+            capacity = self._accumulators.shape[0]
+        max_splits = capacity // (num_tokens * stride)
+        splits = matmul_splits(self._launcher.limits, kernel, token_blocks * row_blocks, max_splits)
+
+        results = self._raw_results(layers, num_tokens, stride, splits)
+        grid = (token_blocks, row_blocks, splits)
+        self._launcher.launch(kernel, grid, results=results, x=self._workspace.f16_inputs)
+        return results
+
+    def _with_cublas(self, layers: Sequence[Linear], num_tokens: int) -> GemmResults:
+        x = self._workspace.f16_inputs.view(0, (num_tokens, columns_of(layers)), Type.F16)
+        stride = _stride(layers)
+        out = self._accumulators.address
+        for layer in layers:
+            if layer.weight.type == Type.F16:
+                self._launcher.gemm(x, layer.weight, out, stride)
+            else:
+                self._dequantize_and_multiply(x, layer.weight, out, stride)
+            out += 4 * round_up(layer.weight.shape[0], OUTPUT_ALIGNMENT)
+        return self._raw_results(layers, num_tokens, stride, splits=1)
+
+    def _dequantize_and_multiply(self, x: Tensor, weight: Tensor, out: int, stride: int) -> None:
+        """Takes the matrix through the FP16 tile, in the fewest parts of about equal size."""
+        tile = self._workspace.f16_tile
+        rows, columns = weight.shape
+        max_part_rows = tile.shape[0] // columns // _TILE_ROW_ALIGNMENT * _TILE_ROW_ALIGNMENT
+        num_parts = ceil_div(rows, max_part_rows)
+        part_rows = round_up(ceil_div(rows, num_parts), _TILE_ROW_ALIGNMENT)
+        for first in range(0, rows, part_rows):
+            quantized = weight.rows(first, min(part_rows, rows - first))
+            dequantized = tile.view(0, quantized.shape, Type.F16)
+            self.dequantize(quantized, dequantized)
+            self._launcher.gemm(x, dequantized, out + 4 * first, stride)
+
+    def _raw_results(
+        self, layers: Sequence[Linear], num_tokens: int, stride: int, splits: int
+    ) -> GemmResults:
+        packed = _GEMM_RESULTS.pack(
+            matrices=pack_matrices(*layers),
+            accumulators=self._accumulators,
+            token_scales=self._workspace.token_scales,
+            splits=splits,
+            tokens=num_tokens,
+            stride=stride,
+        )
+        return GemmResults(packed)
+
+
+def _stride(layers: Sequence[Linear]) -> int:
+    """Returns how many accumulators a token has, for all the matrices together."""
+    return sum([round_up(layer.weight.shape[0], OUTPUT_ALIGNMENT) for layer in layers])
+
+
+def _tuning_key(layers: Sequence[Linear], num_tokens: int) -> str:
+    """Names a GEMM's shape. Stored choices decide rounding, so this text must not change."""
+    matrices = " ".join(f"{layer.weight.type.name}:{layer.weight.shape[0]}" for layer in layers)
+    return f"{matrices} x{columns_of(layers)} x{round_up(num_tokens, _TUNING_BUCKET_TOKENS)}"

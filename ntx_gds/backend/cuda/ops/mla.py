@@ -1,67 +1,64 @@
-"""Latent attention: queries move to the latent's space, attend to the cache as it is, and move back."""
+"""Implements MLA as kernel launches, with the up-projections absorbed into q and the output.
 
-import struct
+Queries are projected into the latent space, attend to the cache as it is stored, and the results
+are projected back.
+"""
+
 from collections.abc import Iterator
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import mla as latent_shapes
-from ntx_gds.backend.cuda.launch.core import Limits
-from ntx_gds.backend.cuda.launch.mla import FEW_QUERIES, MAX_QUERIES
-from ntx_gds.backend.cuda.ops.core import CudaOps, Space, check_sizes, product_space
-from ntx_gds.backend.cuda.ops.gemm import address
+from ntx_gds.backend.cuda.launch.base import Limits
+from ntx_gds.backend.cuda.launch.mla import (
+    FEW_QUERIES,
+    MAX_QUERIES,
+    mla_attention_kernel,
+    mla_heads_kernel,
+    mla_merge_kernel,
+    mla_query_kernel,
+    mla_store_kernel,
+)
+from ntx_gds.backend.cuda.ops.core import THREAD_VALUES, CudaOps, check_size, pack_rope
+from ntx_gds.backend.cuda.ops.gemm import GemmResults, gemm_needs
+from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.ops.attention import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.sizes import ceil_div
 
-_GROUP_QUERIES = 1 << 16  # in the latent's space at once, so a long chunk takes its heads in groups
+# About this many queries are in the latent space at once, so a long chunk takes heads in groups.
+_GROUP_QUERIES = 1 << 16
 _MAX_SPLITS = 64
-_SLAB_TOKENS = 256  # that share one decoding of a head's weights
-
-
-def _check_supported(dims: Dims, sizes: MlaDims) -> None:
-    check_sizes(
-        ("latent size", dims.kv_lora_rank, 64, 512),
-        ("rotated part of a key", dims.head_dim - dims.kv_lora_rank, 32, 64),
-        ("unrotated part of a key", sizes.qk_nope_head_dim, 32, 512),
-        ("value size", sizes.v_head_dim, 32, 512),
-        ("query rank", sizes.q_lora_rank, 32, 1 << 16),
-        ("width of all heads", dims.heads * sizes.v_head_dim, 32, 1 << 16),
-    )
-
-
-def _group_heads(rows: int) -> int:
-    return max(1, _GROUP_QUERIES // (rows * FEW_QUERIES)) * FEW_QUERIES
+_BLOCK_TOKENS = 256  # In mla_heads, this many tokens share one dequantisation of a head's weights.
 
 
 class CudaMlaOps(CudaOps, MlaOps):
+    """Adds MLA, which takes the place of the base class's attention."""
+
     @staticmethod
-    def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
-        if not (sizes := dims.extra(MlaDims)):
+    def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
+        mla = dims.extra(MlaDims)
+        if not mla:
             return
-        _check_supported(dims, sizes)
-        q_width = dims.heads * (sizes.qk_nope_head_dim + dims.head_dim - dims.kv_lora_rank)
-        yield product_space(rows, dims.n_embd, (sizes.q_lora_rank or q_width) + dims.head_dim)
-        if sizes.q_lora_rank:
-            yield product_space(rows, sizes.q_lora_rank, q_width)
-        yield product_space(rows, dims.heads * sizes.v_head_dim, dims.n_embd)
-        queries = min(rows * dims.heads, max(_GROUP_QUERIES, rows * FEW_QUERIES))
+        _check_supported(dims, mla)
+        q_dim = dims.heads * _qk_head_dim(dims, mla)
+        yield gemm_needs(max_rows, dims.n_embd, (mla.q_lora_rank or q_dim) + dims.head_dim)
+        if mla.q_lora_rank:
+            yield gemm_needs(max_rows, mla.q_lora_rank, q_dim)
+        yield gemm_needs(max_rows, dims.heads * mla.v_head_dim, dims.n_embd)
+
+        group_queries = min(max_rows * dims.heads, max(_GROUP_QUERIES, max_rows * FEW_QUERIES))
         split_queries = limits.multiprocessors * MAX_QUERIES
-        yield {
-            # Once q has been multiplied, its input and cuBLAS's tile are free.
-            "tile": (queries * dims.head_dim, Type.F16),
-            "halves": (
-                max(
-                    queries * sizes.qk_nope_head_dim,
-                    max(queries, split_queries) * dims.kv_lora_rank,
-                ),
-                Type.F16,
-            ),
-            "latent_totals": (2 * split_queries, Type.F32),
-            "latent_low_rank": (rows * sizes.q_lora_rank, Type.F32),
-        }
+        q_nope_values = group_queries * mla.qk_nope_head_dim
+        output_values = max(group_queries, split_queries) * dims.kv_lora_rank
+        # Once q has been projected, the GEMM's input and cuBLAS's tile are free.
+        yield WorkspaceSizes(
+            f16_tile=group_queries * dims.head_dim,
+            f16_inputs=max(q_nope_values, output_values),
+            mla_softmax_stats=2 * split_queries,
+            mla_q_lora=max_rows * mla.q_lora_rank,
+        )
 
     def tile_rows(self, longest: int) -> int:
         if not self._dims.kv_lora_rank:
@@ -72,124 +69,165 @@ class CudaMlaOps(CudaOps, MlaOps):
         self,
         x: Tensor,
         norm: Tensor,
-        w: MlaWeights,
+        weights: MlaWeights,
         angles: Tensor,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        dims, sizes = self._dims, self._dims.extra(MlaDims)
-        assert sizes and not dims.rope_neox
-        products = self._project_latent(x, norm, w, angles, rows, cache, sizes.q_lora_rank)
-        if isinstance(w.up, Tensor):
-            keys_up = w.up
-            values_up = w.up._replace(
-                address=w.up.address
-                + bytes_of(w.up.type, sizes.qk_nope_head_dim * dims.kv_lora_rank)
-            )
-        else:
-            keys_up, values_up = w.up
-        inward = latent_shapes.heads(
-            keys_up.type,
-            sizes.qk_nope_head_dim,
+        dims = self._dims
+        mla = dims.extra(MlaDims)
+        assert mla and not dims.rope_neox
+        q_results = self._project_and_store(x, norm, weights, angles, rows, cache, mla.q_lora_rank)
+
+        k_up, v_up = _up_projections(weights, dims, mla)
+        k_up_kernel = mla_heads_kernel(
+            k_up.type,
+            mla.qk_nope_head_dim,
             dims.kv_lora_rank,
-            to_halves=True,
-            transposed=keys_up is w.up,
+            to_f16=True,
+            transposed=isinstance(weights.up, Tensor),
         )
-        outward = latent_shapes.heads(
-            values_up.type, dims.kv_lora_rank, sizes.v_head_dim, to_halves=False
-        )
-        query, group = latent_shapes.query(dims, sizes.qk_nope_head_dim), _group_heads(rows.size)
+        v_up_kernel = mla_heads_kernel(v_up.type, dims.kv_lora_rank, mla.v_head_dim, to_f16=False)
+        query_kernel = mla_query_kernel(dims, mla.qk_nope_head_dim)
 
-        for first in range(0, dims.heads, group):
-            heads = min(group, dims.heads - first)
-            plain = self._space["halves"]
-            queries = self._space["tile"].view(0, (rows.size, heads, dims.head_dim), Type.F16)
-            args = struct.pack(
-                "4Q2if4x",
-                *map(address, (angles, rows.positions, plain, queries)),
-                first,
-                heads,
-                w.scale,
+        group_heads = max(1, _GROUP_QUERIES // (rows.size * FEW_QUERIES)) * FEW_QUERIES
+        for first_head in range(0, dims.heads, group_heads):
+            num_heads = min(group_heads, dims.heads - first_head)
+            q_nope = self._workspace.f16_inputs
+            q = self._workspace.f16_tile.view(0, (rows.size, num_heads, dims.head_dim), Type.F16)
+            row_values = num_heads * _qk_head_dim(dims, mla)
+            self._launcher.launch(
+                query_kernel,
+                (ceil_div(row_values, THREAD_VALUES * query_kernel.threads), rows.size, 1),
+                results=q_results,
+                cos_sin=angles,
+                positions=rows.positions,
+                q_nope=q_nope,
+                q=q,
+                first_head=first_head,
+                heads=num_heads,
+                scale=weights.scale,
             )
-            blocks = ceil_div(
-                heads * (sizes.qk_nope_head_dim + dims.head_dim - dims.kv_lora_rank),
-                4 * query.threads,
-            )
-            self._launch(query, (blocks, rows.size, 1), products + args)
-            self._multiply_heads(inward, keys_up.rows(first, heads), plain, queries)
-            means = self._attend_latents(queries, rows, cache)
-            results = out.view(
-                4 * first * sizes.v_head_dim, (rows.size, dims.heads, sizes.v_head_dim), Type.F32
-            )
-            self._multiply_heads(outward, values_up.rows(first, heads), means, results)
+            self._multiply_heads(k_up_kernel, k_up.rows(first_head, num_heads), q_nope, q)
 
-    def _project_latent(
+            latents = self._attend_to_latents(q, rows, cache)
+            out_offset = 4 * first_head * mla.v_head_dim
+            group_out = out.view(out_offset, (rows.size, dims.heads, mla.v_head_dim), Type.F32)
+            self._multiply_heads(v_up_kernel, v_up.rows(first_head, num_heads), latents, group_out)
+
+    def _project_and_store(
         self,
         x: Tensor,
         norm: Tensor,
-        w: MlaWeights,
+        weights: MlaWeights,
         angles: Tensor,
         rows: Rows,
         cache: Tensor,
-        q_rank: int,
-    ) -> bytes:
-        """Stores the rows' entries, and returns products whose first matrix is q."""
-        products = self._products(x, norm, [w.q_down[0] if w.q_down else w.q, w.kv_down])
-        low_rank = self._space["latent_low_rank"].view(0, (rows.size, q_rank), Type.F32)
-        tensors = (angles, rows.positions, rows.slot_mapping, cache, w.kv_norm, low_rank)
-        args = struct.pack("6Qf4x", *map(address, tensors), self._dims.eps)
-        self._launch(latent_shapes.store(self._dims, q_rank), (rows.size, 1, 1), products + args)
-        return self._products(low_rank, w.q_down[1], [w.q]) if w.q_down else products
-
-    def _multiply_heads(self, chosen: Kernel, matrices: Tensor, x: Tensor, out: Tensor) -> None:
-        """Writes the leading heads of out[row, head, value], and their leading values."""
-        tokens, all_heads, pitch = out.shape
-        args = struct.pack(
-            "3Q4i",
-            *map(address, (matrices, x, out)),
-            matrices.row_bytes,
-            all_heads * pitch,
-            pitch,
-            tokens,
+        q_lora_rank: int,
+    ) -> GemmResults:
+        """Stores the rows' latents and keys. Returns results whose first matrix is q."""
+        first_q_layer = weights.q_down[0] if weights.q_down else weights.q
+        results = self._project(x, norm, [first_q_layer, weights.kv_down])
+        q_lora = self._workspace.mla_q_lora.view(0, (rows.size, q_lora_rank), Type.F32)
+        self._launcher.launch(
+            mla_store_kernel(self._dims, q_lora_rank),
+            (rows.size, 1, 1),
+            results=results,
+            rope=pack_rope(angles, rows, cache),
+            norm_weight=weights.kv_norm,
+            q_lora=q_lora,
+            eps=self._dims.eps,
         )
-        self._launch(
-            chosen,
-            (
-                chosen["OUTPUTS"] // chosen["BLOCK_OUTPUTS"],
-                matrices.shape[0],
-                ceil_div(tokens, _SLAB_TOKENS),
-            ),
-            args,
+        if not weights.q_down:
+            return results
+        _, q_norm = weights.q_down
+        return self._project(q_lora, q_norm, [weights.q])
+
+    def _multiply_heads(self, kernel: Kernel, matrices: Tensor, x: Tensor, out: Tensor) -> None:
+        """Multiplies each head of x by its own matrix.
+
+        It writes the leading heads of out[row, head, value], and their leading values.
+        """
+        num_tokens, out_heads, head_pitch = out.shape
+        output_blocks = kernel.constexprs["OUTPUTS"] // kernel.constexprs["BLOCK_OUTPUTS"]
+        self._launcher.launch(
+            kernel,
+            (output_blocks, matrices.shape[0], ceil_div(num_tokens, _BLOCK_TOKENS)),
+            weights=matrices,
+            x=x,
+            out=out,
+            head_bytes=matrices.row_bytes,
+            token_pitch=out_heads * head_pitch,
+            head_pitch=head_pitch,
+            tokens=num_tokens,
         )
 
-    def _attend_latents(self, queries: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        """Returns halves, [row, head, latent], which may lie over the queries."""
-        heads, tiles = queries.shape[1], rows.tiles.shape[0]
-        block_queries = FEW_QUERIES if rows.tile_rows * heads <= FEW_QUERIES else MAX_QUERIES
+    def _attend_to_latents(self, q: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+        """Returns the buffer of the results, FP16 [row, head, kv_lora_rank]. It may be q's."""
+        num_heads = q.shape[1]
+        num_tiles = rows.tiles.shape[0]
+        block_queries = FEW_QUERIES if rows.tile_rows * num_heads <= FEW_QUERIES else MAX_QUERIES
         block_heads = block_queries // rows.tile_rows
-        blocks = ceil_div(heads, block_heads)
-        splits = max(1, min(_MAX_SPLITS, self._limits.multiprocessors // (blocks * tiles)))
-        means, totals = self._space["halves"], self._space["latent_totals"]
-        tensors = (
-            queries,
-            cache,
-            rows.tiles,
-            rows.page_table,
-            rows.visible,
-            rows.tree_mask,
-            means,
-            totals,
-        )
-        counts = rows.page_table.shape[1], rows.tree_mask.shape[1], rows.size, heads, block_heads
-        args = struct.pack("8Q5i4x", *map(address, tensors), *counts)
-        self._launch(
-            latent_shapes.attention(self._limits, self._dims, block_queries),
-            (blocks, tiles, splits),
-            args,
+        head_blocks = ceil_div(num_heads, block_heads)
+        splits = self._limits.multiprocessors // (head_blocks * num_tiles)
+        splits = max(1, min(_MAX_SPLITS, splits))
+
+        partials = self._workspace.f16_inputs
+        softmax_stats = self._workspace.mla_softmax_stats
+        self._launcher.launch(
+            mla_attention_kernel(self._limits, self._dims, block_queries),
+            (head_blocks, num_tiles, splits),
+            q=q,
+            kv_cache=cache,
+            tiles=rows.tiles,
+            page_table=rows.page_table,
+            visible=rows.visible,
+            tree_mask=rows.tree_mask,
+            out=partials,
+            softmax_stats=softmax_stats,
+            table_pitch=rows.page_table.shape[1],
+            mask_words=rows.tree_mask.shape[1],
+            rows=rows.size,
+            heads=num_heads,
+            block_heads=block_heads,
         )
         if splits == 1:
-            return means
-        args = struct.pack("3Qi4x", means.address, totals.address, queries.address, splits)
-        self._launch(latent_shapes.merge(self._dims), (rows.size * heads, 1, 1), args)
-        return queries
+            return partials
+        self._launcher.launch(
+            mla_merge_kernel(self._dims),
+            (rows.size * num_heads, 1, 1),
+            partials=partials,
+            softmax_stats=softmax_stats,
+            out=q,
+            splits=splits,
+        )
+        return q
+
+
+def _check_supported(dims: Dims, mla: MlaDims) -> None:
+    rope_dim = dims.head_dim - dims.kv_lora_rank
+    check_size("latent size", dims.kv_lora_rank, multiple_of=64, at_most=512)
+    check_size("rotated part of a key", rope_dim, multiple_of=32, at_most=64)
+    check_size("unrotated part of a key", mla.qk_nope_head_dim, multiple_of=32, at_most=512)
+    check_size("value size", mla.v_head_dim, multiple_of=32, at_most=512)
+    check_size("query rank", mla.q_lora_rank, multiple_of=32, at_most=1 << 16)
+    check_size("width of all heads", dims.heads * mla.v_head_dim, multiple_of=32, at_most=1 << 16)
+
+
+def _qk_head_dim(dims: Dims, mla: MlaDims) -> int:
+    """Returns the size of a head's query, before it is projected into the latent space."""
+    rope_dim = dims.head_dim - dims.kv_lora_rank
+    return mla.qk_nope_head_dim + rope_dim
+
+
+def _up_projections(weights: MlaWeights, dims: Dims, mla: MlaDims) -> tuple[Tensor, Tensor]:
+    """Returns the matrices for keys and for values, by head.
+
+    If the file joins the two, both tensors keep the joined shape, which gives their pitch by head.
+    """
+    if not isinstance(weights.up, Tensor):
+        return weights.up
+    joined = weights.up
+    k_bytes = bytes_of(joined.type, mla.qk_nope_head_dim * dims.kv_lora_rank)
+    return joined, joined.view(k_bytes, joined.shape, joined.type)

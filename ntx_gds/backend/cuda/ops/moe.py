@@ -1,18 +1,38 @@
-"""`ExpertOps` as kernel launches. One row takes a matvec for each pick; more are grouped for the tensor cores."""
+"""Implements `MoeOps` as kernel launches.
 
-import struct
+One row takes a matvec for each of its experts. With more rows, the (row, expert) pairs are sorted
+by expert into tiles, and a grouped GEMM takes each tile through its expert.
+"""
+
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
-from gguf import GGMLQuantizationType as Type
-
-from ntx_gds.backend.cuda.launch import core as shapes
-from ntx_gds.backend.cuda.launch import moe as expert_shapes
-from ntx_gds.backend.cuda.launch.core import ADD, GATE, Limits
-from ntx_gds.backend.cuda.launch.moe import ASSIGN, FETCH, GROUP, LEASE, MAX_EXPERTS, MAX_USED
-from ntx_gds.backend.cuda.ops.core import CudaOps, Space, check_sizes, product_space
-from ntx_gds.backend.cuda.ops.gemm import address, pack_matrices
-from ntx_gds.backend.cuda.source import Kernel
+from ntx_gds.backend.cuda.launch.base import Limits
+from ntx_gds.backend.cuda.launch.core import (
+    MAX_BLOCK_TOKENS,
+    MIN_BLOCK_TOKENS,
+    Epilogue,
+    matmul_block_rows,
+    to_f16_kernel,
+    token_tile,
+)
+from ntx_gds.backend.cuda.launch.moe import (
+    ASSIGN,
+    CACHE_ADMIT,
+    FETCH,
+    GROUP,
+    MAX_EXPERTS,
+    MAX_TOP_K,
+    ExpertKernels,
+    combine_kernel,
+    expert_matmul_kernels,
+    expert_matvec_kernels,
+    route_kernel,
+)
+from ntx_gds.backend.cuda.ops.core import THREAD_VALUES, CudaOps, check_size
+from ntx_gds.backend.cuda.ops.gemm import OUTPUT_ALIGNMENT, final_results, gemm_needs
+from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
+from ntx_gds.backend.cuda.source import Kernel, NestedStruct
 from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
     HALF_LIFE,
@@ -27,146 +47,192 @@ from ntx_gds.backend.ops.moe import (
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import MIB, ceil_div
 
-_MAX_COLUMNS = 16384  # that a matvec holds in the least shared memory
-_LARGEST_TILE = 64  # picks
-_RESULT_BYTES = 64 * MIB  # more picks than fit go in turns
+_MAX_COLUMNS = 16384  # A matvec holds this many in the smallest card's shared memory.
+_MAX_OUTPUT_BYTES = 64 * MIB  # If the tiles' outputs take more, the tiles go in several rounds.
 _FETCH_BLOCKS = 32
-_SKEW = 3  # a tile has room for so many times an expert's even share of the picks
+_SKEW = 3  # A tile has room for this many times an expert's even share of the rows.
+
+_EXPERT_TABLE = NestedStruct("moe/experts.cuh", "ExpertTable")
+_EXPERT_MATRIX = NestedStruct("moe/experts.cuh", "ExpertMatrix")
 
 
 class CudaMoeOps(CudaOps, MoeOps):
+    """Routes rows, runs their experts, and lets the device manage the expert cache."""
+
     @staticmethod
-    def needs(limits: Limits, dims: Dims, rows: int) -> Iterator[Space]:
-        if not (own := dims.extra(MoeDims)):
+    def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
+        moe = dims.extra(MoeDims)
+        if not moe:
             return
-        check_sizes(
-            ("width", dims.n_embd, 32, _MAX_COLUMNS),
-            ("size of an expert", own.n_ff, 32, _MAX_COLUMNS),
-            ("size of the shared expert", own.n_ff_shared, 32, 1 << 17),
-            ("number of experts", own.n_expert, 1, MAX_EXPERTS),
-            ("number of experts to a token", own.top_k, 1, MAX_USED),
+        check_size("width", dims.n_embd, multiple_of=32, at_most=_MAX_COLUMNS)
+        check_size("size of an expert", moe.n_ff, multiple_of=32, at_most=_MAX_COLUMNS)
+        check_size("size of the shared expert", moe.n_ff_shared, multiple_of=32, at_most=1 << 17)
+        check_size("number of experts", moe.n_expert, at_most=MAX_EXPERTS)
+        check_size("number of experts to a token", moe.top_k, at_most=MAX_TOP_K)
+
+        router_outputs = moe.n_expert + OUTPUT_ALIGNMENT  # with the shared expert's gate
+        yield gemm_needs(max_rows, dims.n_embd, max(router_outputs, 2 * moe.n_ff_shared))
+        yield gemm_needs(max_rows, moe.n_ff_shared, dims.n_embd)
+
+        num_pairs = max_rows * moe.top_k
+        # Each expert's last tile may be mostly padding.
+        num_positions = num_pairs + MAX_BLOCK_TOKENS * min(moe.n_expert, num_pairs)
+        outputs = max(2 * moe.n_ff, dims.n_embd)
+        max_round_positions = max(_MAX_OUTPUT_BYTES // (4 * outputs), MAX_BLOCK_TOKENS)
+        round_positions = min(num_positions, max_round_positions)
+        yield WorkspaceSizes(
+            accumulators=round_positions * outputs,
+            expert_hidden=round_positions * moe.n_ff,
+            expert_hidden_scales=round_positions,
+            sorted_positions=num_pairs,
+            sorted_rows=num_positions,
+            tile_experts=num_positions // MIN_BLOCK_TOKENS,
         )
-        picks, widest = rows * own.top_k, max(2 * own.n_ff, dims.n_embd)
-        spots = picks + _LARGEST_TILE * min(own.n_expert, picks)
-        at_once = min(spots, max(_RESULT_BYTES // (4 * widest), _LARGEST_TILE))
-        yield product_space(rows, dims.n_embd, max(own.n_expert + 8, 2 * own.n_ff_shared))
-        yield product_space(rows, own.n_ff_shared, dims.n_embd)
-        yield {
-            "sums": (at_once * widest, Type.F32),
-            "hidden": (at_once * own.n_ff, Type.F16),
-            "hidden_scale": (at_once, Type.F32),
-            "spots": (picks, Type.I32),
-            "sources": (spots, Type.I32),
-            "tile_experts": (spots // 8, Type.I32),
-        }
 
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
-        rule, products = (
-            router.config,
-            self._products(
-                x, router.norm, [router.logits, *filter(None, [router.shared_expert_gate])]
-            ),
-        )
-        pointers = map(address, (x, router.norm, router.e_score_correction_bias, *out))
-        settings = (
-            x.shape[1],
-            rule.top_k,
-            rule.sigmoid,
-            rule.normalise,
-            rule.n_group,
-            rule.topk_group,
-        )
-        args = struct.pack("7Q6i2f", *pointers, *settings, rule.scale, self._dims.eps)
-        self._launch(
-            expert_shapes.route(router.logits.weight.shape[0]), (x.shape[0], 2, 1), products + args
+        layers = [router.logits]
+        if router.shared_expert_gate:
+            layers.append(router.shared_expert_gate)
+        results = self._project(x, router.norm, layers)
+
+        num_rows, n_embd = x.shape
+        config = router.config
+        self._launcher.launch(
+            route_kernel(router.logits.weight.shape[0]),
+            (num_rows, 2, 1),
+            results=results,
+            x=x,
+            norm_weight=router.norm,
+            correction_bias=router.e_score_correction_bias,
+            normed=out.normed,
+            topk_ids=out.topk_ids,
+            topk_weights=out.topk_weights,
+            shared_expert_gates=out.shared_gates,
+            n_embd=n_embd,
+            top_k=config.top_k,
+            sigmoid=config.sigmoid,
+            renormalize=config.normalise,
+            num_groups=config.n_group,
+            topk_groups=config.topk_group,
+            routed_scale=config.scale,
+            eps=self._dims.eps,
         )
 
-    def assign(self, places: Tensor, slots: Mapping[int, int]) -> None:
-        words, step = list(chain.from_iterable(slots.items())), 2 * ASSIGN.threads
-        for first in range(0, len(words), step):
-            own = words[first : first + step]
-            args = struct.pack(f"Q{len(own)}i", places.address, *own)
-            self._launch(ASSIGN, (1, 1, 1), args.ljust(8 + 4 * step, b"\xff"))
+    def assign(self, locations: Tensor, slots: Mapping[int, int]) -> None:
+        words = list(chain.from_iterable(slots.items()))
+        launch_words = 2 * ASSIGN.threads  # A thread takes an expert and its slot.
+        for first in range(0, len(words), launch_words):
+            expert_slots = words[first : first + launch_words]
+            expert_slots += [-1] * (launch_words - len(expert_slots))
+            self._launcher.launch(ASSIGN, (1, 1, 1), locations=locations, expert_slots=expert_slots)
 
     def cache_admit(
-        self, picks: Tensor, layer: int, stack: ExpertWeights, books: CacheState
+        self, topk_ids: Tensor, layer: int, weights: ExpertWeights, state: CacheState
     ) -> None:
-        experts, slots = stack.table.locations.shape[0], books.slot_to_expert.shape[0]
-        args = struct.pack(
-            "5Q5if", *map(address, (picks, *books)), *picks.shape, layer, experts, slots, HALF_LIFE
+        num_rows, top_k = topk_ids.shape
+        num_experts = weights.table.locations.shape[0]
+        self._launcher.launch(
+            CACHE_ADMIT,
+            (1, 1, 1),
+            topk_ids=topk_ids,
+            locations=state.locations,
+            scores=state.scores,
+            slot_to_expert=state.slot_to_expert,
+            counters=state.counters,
+            rows=num_rows,
+            top_k=top_k,
+            layer=layer,
+            num_experts=num_experts,
+            num_slots=state.slot_to_expert.shape[0],
+            half_life=HALF_LIFE,
         )
-        self._launch(LEASE, (1, 1, 1), args)
-        if picks.shape[0] > 1:  # one row's matvecs fetch for themselves
-            sizes = (part.weight.nbytes for part in (stack.gate, stack.up, stack.down))
-            self._launch(
+        if num_rows > 1:  # One row's matvecs fetch their own misses.
+            matrices = (weights.gate.weight, weights.up.weight, weights.down.weight)
+            self._launcher.launch(
                 FETCH,
                 (_FETCH_BLOCKS, 1, 1),
-                _pack_shelf(stack.table) + struct.pack("4i", experts, *sizes),
+                table=_pack_table(weights.table),
+                num_experts=num_experts,
+                matrix_bytes=[matrix.nbytes for matrix in matrices],
             )
 
     def run_experts(
-        self, routing: Routing, stack: ExpertWeights, ranks: Sequence[int], out: Tensor
+        self, routing: Routing, weights: ExpertWeights, ranks: Sequence[int], out: Tensor
     ) -> None:
-        gate, up, down, shelf, clamped = stack
-        first, second = expert_shapes.matvecs(
+        gate, up, down, table, clamped = weights
+        kernels = expert_matvec_kernels(
             self._limits, gate.weight, up.weight.type, down.weight, clamped
         )
-        blocks, hidden = max(1, self._limits.multiprocessors // len(ranks)), self._sums
-        for chosen, parts, x, to in (
-            (first, (gate, up), routing.normed, hidden),
-            (second, (down,), hidden, out),
-        ):
-            rest = struct.pack(
-                "3Q32s", routing.topk_ids.address, x.address, to.address, bytes(ranks)
-            )
-            self._launch(
-                chosen,
-                (min(blocks, parts[0].weight.shape[0]), len(ranks), 1),
-                _pack(shelf, parts) + rest,
+        packed_table = _pack_table(table)
+        expert_blocks = max(1, self._limits.multiprocessors // len(ranks))
+
+        def matvec(kernel: Kernel, layers: Sequence[Linear], x: Tensor, y: Tensor) -> None:
+            self._launcher.launch(
+                kernel,
+                (min(expert_blocks, layers[0].weight.shape[0]), len(ranks), 1),
+                table=packed_table,
+                matrices=_pack_expert_matrices(layers),
+                topk_ids=routing.topk_ids,
+                x=x,
+                out=y,
+                ranks=ranks,
             )
 
-    def combine(self, routing: Routing, results: Tensor, x: Tensor) -> None:
-        self._add(routing, results, None, range(results.shape[0]), x)
+        hidden = self._workspace.accumulators
+        matvec(kernels.gate_up, [gate, up], routing.normed, hidden)
+        matvec(kernels.down, [down], hidden, out)
+
+    def combine(self, routing: Routing, expert_outputs: Tensor, x: Tensor) -> None:
+        ranks = range(expert_outputs.shape[0])
+        self._combine(routing, expert_outputs, None, ranks, x)
 
     def add_experts(
-        self, routing: Routing, stack: ExpertWeights, experts: range, most_picks: int, x: Tensor
+        self, routing: Routing, weights: ExpertWeights, experts: range, max_pairs: int, x: Tensor
     ) -> None:
-        gate, up, down, shelf, clamped = stack
-        (rows, used), space = routing.topk_ids.shape, self._space
-        busy = shapes.token_tile(min(rows, _SKEW * rows * used // shelf.locations.shape[0]))
-        first, second = expert_shapes.matmuls(
-            self._limits, gate.weight, up.weight.type, down.weight, busy
+        workspace = self._workspace
+        num_rows, top_k = routing.topk_ids.shape
+        num_experts = weights.table.locations.shape[0]
+        busy_expert_rows = min(num_rows, _SKEW * num_rows * top_k // num_experts)
+        kernels = expert_matmul_kernels(
+            self._limits,
+            weights.gate.weight,
+            weights.up.weight.type,
+            weights.down.weight,
+            token_tile(busy_expert_rows),
         )
-        size, picks = first["BLOCK_TOKENS"], min(most_picks, rows * used)
-        tiles = min(
-            picks, picks // size + len(experts), len(experts) * ceil_div(rows, size)
-        )  # at most
-        lists = map(
-            address, (routing.topk_ids, space["spots"], space["sources"], space["tile_experts"])
-        )
-        sizes = rows * used, used, experts.start, len(experts), tiles, size
-        self._many.load(routing.normed, None)
-        self._launch(GROUP, (1, 1, 1), struct.pack("4Q6i", *lists, *sizes))
+        tile_size = kernels.gate_up.constexprs["BLOCK_TOKENS"]
 
-        hidden_size = gate.weight.shape[0]
-        activation = shapes.to_halves(hidden_size, False, True, clamped)
-        products = pack_matrices([gate, up]) + struct.pack(
-            "2Q3i4x", self._sums.address, 0, 1, 0, 2 * hidden_size
+        # Only the device knows how many tiles there are. Each of these is an upper bound.
+        num_pairs = min(max_pairs, num_rows * top_k)
+        num_tiles = min(
+            num_pairs,
+            num_pairs // tile_size + len(experts),
+            len(experts) * ceil_div(num_rows, tile_size),
         )
-        step = ceil_div(tiles, ceil_div(tiles, space["hidden_scale"].shape[0] // size))
-        for start in range(0, tiles, step):
-            turn = range(start, min(start + step, tiles))
-            spots, hidden = (
-                range(turn.start * size, turn.stop * size),
-                (space["hidden"], space["hidden_scale"]),
-            )
-            self._multiply(first, shelf, (gate, up), turn, space["halves"], space["token_scale"])
-            rest = struct.pack(
-                "5Qf4x", 0, 0, *map(address, (*hidden, space["sources"].rows(spots.start, 1))), 0
-            )
-            self._launch(activation, (len(spots), 1, 1), products + rest)
-            self._multiply(second, shelf, (down,), turn, *hidden)
-            self._add(routing, self._sums, space["spots"], spots, x)
+        self._gemm.load(routing.normed, None)
+        self._launcher.launch(
+            GROUP,
+            (1, 1, 1),
+            topk_ids=routing.topk_ids,
+            sorted_positions=workspace.sorted_positions,
+            sorted_rows=workspace.sorted_rows,
+            tile_experts=workspace.tile_experts,
+            num_ids=num_rows * top_k,
+            top_k=top_k,
+            first_expert=experts.start,
+            num_experts=len(experts),
+            num_tiles=num_tiles,
+            tile_size=tile_size,
+        )
+
+        max_round_tiles = workspace.expert_hidden_scales.shape[0] // tile_size
+        num_rounds = ceil_div(num_tiles, max_round_tiles)
+        round_tiles = ceil_div(num_tiles, num_rounds)
+        for first in range(0, num_tiles, round_tiles):
+            tiles = range(first, min(first + round_tiles, num_tiles))
+            positions = range(tiles.start * tile_size, tiles.stop * tile_size)
+            self._run_tiles(kernels, weights, tiles, positions)
+            self._combine(routing, workspace.accumulators, workspace.sorted_positions, positions, x)
 
     def add_shared(
         self,
@@ -174,65 +240,102 @@ class CudaMoeOps(CudaOps, MoeOps):
         gate: Linear,
         up: Linear,
         down: Linear,
-        valves: Tensor | None,
+        shared_gates: Tensor | None,
         x: Tensor,
     ) -> None:
-        rows, hidden = x.shape[0], self._sums.view(0, (1, gate.weight.shape[0]), Type.F32)
-        as_scale = not (valves and (down.scale or down.bias))  # one row's valve can stand in for it
-        if (
-            as_scale
-            and self._matvec(normed, None, [gate, up], hidden, GATE)
-            and self._matvec(hidden, None, [down._replace(scale=valves or down.scale)], x, ADD)
-        ):
-            return
-        self._many.load(normed, None)
-        self._many.load_gated(self._many.multiply([gate, up], rows), rows, hidden.shape[1])
-        self._finish(self._many.multiply([down], rows), x, True, valves)
+        # One row's gate can stand in for the down matrix's scale, if that has no scale or bias.
+        can_fuse_gate = not shared_gates or not (down.scale or down.bias)
+        hidden = self._hidden_row(gate)
+        if can_fuse_gate and self._try_matvec(normed, None, [gate, up], hidden, Epilogue.GATE):
+            scaled_down = down._replace(scale=shared_gates or down.scale)
+            if self._try_matvec(hidden, None, [scaled_down], x, Epilogue.ADD):
+                return
+        results = self._swiglu_gemms(normed, None, gate, up, down)
+        self._epilogue(results, x, add=True, token_factors=shared_gates)
 
-    def _multiply(
+    def _run_tiles(
+        self, kernels: ExpertKernels, weights: ExpertWeights, tiles: range, positions: range
+    ) -> None:
+        """Takes the loaded input through these tiles' experts, to accumulators[position, :]."""
+        workspace = self._workspace
+        gate, up, down, table, clamped = weights
+        packed_table = _pack_table(table)
+        tile_experts = workspace.tile_experts.rows(tiles.start, len(tiles))
+        sorted_rows = workspace.sorted_rows.rows(positions.start, len(positions))
+
+        def matmul(kernel: Kernel, layers: Sequence[Linear], x: Tensor, scales: Tensor) -> None:
+            matrix_blocks = ceil_div(layers[0].weight.shape[0], matmul_block_rows(kernel))
+            self._launcher.launch(
+                kernel,
+                (len(layers) * matrix_blocks, len(tiles), 1),
+                table=packed_table,
+                matrices=_pack_expert_matrices(layers),
+                tile_experts=tile_experts,
+                sorted_rows=sorted_rows,
+                x=x,
+                token_scales=scales,
+                out=workspace.accumulators,
+            )
+
+        matmul(kernels.gate_up, [gate, up], workspace.f16_inputs, workspace.token_scales)
+        n_ff = gate.weight.shape[0]
+        self._launcher.launch(
+            to_f16_kernel(n_ff, gated=True, clamped=clamped),
+            (len(positions), 1, 1),
+            results=final_results(
+                [gate, up], workspace.accumulators, num_tokens=0, stride=2 * n_ff
+            ),
+            x=None,
+            norm_weight=None,
+            out=workspace.expert_hidden,
+            token_scales=workspace.expert_hidden_scales,
+            sorted_rows=sorted_rows,
+            eps=0.0,
+        )
+        matmul(kernels.down, [down], workspace.expert_hidden, workspace.expert_hidden_scales)
+
+    def _combine(
         self,
-        chosen: Kernel,
-        shelf: ExpertTable,
-        parts: Sequence[Linear],
-        tiles: range,
+        routing: Routing,
+        expert_outputs: Tensor,
+        sorted_positions: Tensor | None,
+        positions: range,
         x: Tensor,
-        scales: Tensor,
     ) -> None:
-        experts = self._space["tile_experts"].rows(tiles.start, 1)
-        sources = self._space["sources"].rows(tiles.start * chosen["BLOCK_TOKENS"], 1)
-        blocks = len(parts) * ceil_div(
-            parts[0].weight.shape[0], chosen.threads // 2 * chosen["WARP_TILES"]
+        """Adds the weighted outputs to x. `expert_outputs` has a row for each of `positions`."""
+        num_rows, n_embd = x.shape
+        kernel = combine_kernel(routing.topk_ids.shape[1])
+        self._launcher.launch(
+            kernel,
+            (ceil_div(n_embd, THREAD_VALUES * kernel.threads), num_rows, 1),
+            expert_outputs=expert_outputs,
+            sorted_positions=sorted_positions,
+            topk_weights=routing.topk_weights,
+            x=x,
+            first_position=positions.start,
+            num_positions=len(positions),
+            n_embd=n_embd,
         )
-        rest = struct.pack("5Q", *map(address, (experts, sources, x, scales, self._sums)))
-        self._launch(chosen, (blocks, len(tiles), 1), _pack(shelf, parts) + rest)
-
-    def _add(
-        self, routing: Routing, results: Tensor, spots: Tensor | None, held: range, x: Tensor
-    ) -> None:
-        (rows, n_embd), chosen = x.shape, expert_shapes.add_picks(routing.topk_ids.shape[1])
-        args = struct.pack(
-            "4Q3i4x",
-            *map(address, (results, spots, routing.topk_weights, x)),
-            held.start,
-            len(held),
-            n_embd,
-        )
-        self._launch(chosen, (ceil_div(n_embd, 4 * chosen.threads), rows, 1), args)
 
 
-def _pack_shelf(shelf: ExpertTable) -> bytes:
-    return struct.pack("3Qq", *map(address, shelf), shelf.slots.shape[1])
-
-
-def _pack(shelf: ExpertTable, parts: Sequence[Linear]) -> bytes:
-    stacked = (
-        struct.pack(
-            "2Q2i",
-            address(bias),
-            address(scale),
-            weight.shape[0],
-            bool(scale and scale.shape[0] > 1),
-        )
-        for weight, bias, scale in parts
+def _pack_table(table: ExpertTable) -> bytes:
+    return _EXPERT_TABLE.pack(
+        locations=table.locations,
+        slots=table.slots,
+        host_slots=table.host_slots,
+        slot_bytes=table.slots.shape[1],
     )
-    return _pack_shelf(shelf) + b"".join(stacked).ljust(48, b"\0")
+
+
+def _pack_expert_matrices(layers: Sequence[Linear]) -> list[bytes]:
+    matrices = []
+    for weight, bias, scale in layers:
+        has_scale_per_expert = scale is not None and scale.shape[0] > 1
+        matrix = _EXPERT_MATRIX.pack(
+            bias=bias,
+            scale=scale,
+            rows=weight.shape[0],
+            scale_stride=1 if has_scale_per_expert else 0,
+        )
+        matrices.append(matrix)
+    return matrices

@@ -1,0 +1,154 @@
+"""The sizes of real models, and each family's kernels in the configurations that those take."""
+
+from dataclasses import replace
+
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.backend.cuda.launch import attention, core, delta_net, mla, moe
+from ntx_gds.backend.cuda.launch.core import Epilogue
+from ntx_gds.backend.ops.attention import GateDims, MlaDims
+from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
+from ntx_gds.backend.ops.delta_net import DeltaNetDims
+from ntx_gds.backend.tensor import Tensor
+
+LLAMA_70B = Dims(
+    n_embd=8192,
+    heads=64,
+    kv_heads=8,
+    head_dim=128,
+    n_ff=28672,
+    vocab_size=128256,
+    eps=1e-5,
+    rope_neox=False,
+)
+GPT_OSS = Dims(
+    n_embd=2880, heads=64, kv_heads=8, head_dim=64, n_ff=0, vocab_size=300, eps=1e-5, rope_neox=True
+)
+GLM = replace(GPT_OSS, n_embd=5120, heads=96, head_dim=128)
+QWEN = replace(
+    GPT_OSS, n_embd=2048, heads=16, kv_heads=2, head_dim=256, eps=1e-6, extras=(GateDims(4096),)
+)
+QWEN_35B_DELTA = DeltaNetDims(key_heads=16, heads=32, key_size=128, value_size=128, conv_kernel=4)
+QWEN_397B_DELTA = QWEN_35B_DELTA._replace(heads=64)
+
+
+def mla_dims(
+    *, n_embd, heads, q_lora_rank, kv_lora_rank=512, rope_dim=64, nope_dim=128, v_head_dim=128
+):
+    """Returns the sizes of a model with MLA. The defaults are DeepSeek's."""
+    return Dims(
+        n_embd=n_embd,
+        heads=heads,
+        kv_heads=1,
+        head_dim=kv_lora_rank + rope_dim,
+        n_ff=256,
+        vocab_size=300,
+        eps=1e-5,
+        rope_neox=False,
+        kv_lora_rank=kv_lora_rank,
+        extras=(MlaDims(nope_dim, v_head_dim, q_lora_rank),),
+    )
+
+
+MLA_MODELS = {
+    "deepseek-v3": mla_dims(n_embd=7168, heads=128, q_lora_rank=1536),
+    "kimi-k2": mla_dims(n_embd=7168, heads=64, q_lora_rank=1536),
+    "v2-lite": mla_dims(n_embd=2048, heads=16, q_lora_rank=0),
+}
+
+
+def every_kernel(limits):
+    yield from gemm_kernels(limits)
+    yield from small_kernels()
+    yield from attention_kernels(limits)
+    yield from attention_variant_kernels(limits)
+    yield from delta_net_kernels(limits)
+    yield from moe_kernels(limits)
+    yield from mla_kernels(limits)
+
+
+def gemm_kernels(limits):
+    dtypes = sorted(WEIGHT_TYPES)
+    for first in range(0, len(dtypes), 3):  # A kernel takes three formats.
+        formats = tuple(dtypes[first : first + 3])
+        yield core.matvec_kernel(limits, formats, 2048, Epilogue.STORE, norm=True)
+        yield core.matmul_kernel(limits, formats, 2048, block_tokens=8)
+
+    qkv = (Type.Q4_K, Type.Q4_K, Type.Q6_K)
+    yield core.matvec_kernel(limits, qkv, 8192, Epilogue.ROPE, norm=True, rope_dims=LLAMA_70B)
+    yield core.matvec_kernel(limits, (Type.Q4_K,), 8192, Epilogue.GATE, norm=True)
+    yield core.matvec_kernel(limits, (Type.Q6_K,), 14336, Epilogue.ADD)
+    yield core.matmul_kernel(limits, (Type.Q6_K,), 28672, block_tokens=64)
+    yield core.to_f16_kernel(8192, norm=True)
+    yield core.to_f16_kernel(28672, gated=True)
+    yield core.dequantize_kernel(Type.IQ2_S, to_f16=True)
+    yield core.dequantize_kernel(Type.Q4_K, to_f16=False)
+    yield core.requantize_kernel(Type.Q8_0)
+    yield core.ADD_EPILOGUE
+
+
+def small_kernels():
+    yield core.COPY_ROWS
+    yield core.UPLOAD
+    yield core.TOPK_LOGITS
+    yield core.rms_norm_kernel(2048)
+    yield core.rms_norm_kernel(7168)
+
+
+def attention_kernels(limits):
+    wide_heads = replace(LLAMA_70B, head_dim=256, kv_type="q8_0", rope_neox=True)
+    for dims in (LLAMA_70B, wide_heads):
+        yield attention.attention_kernel(limits, dims, few_queries=True)
+        yield attention.attention_kernel(limits, dims, few_queries=False)
+        yield attention.rope_store_kernel(dims, rope_dim=dims.head_dim)
+
+
+def attention_variant_kernels(limits):
+    for kv_type in ("f16", "q8_0"):
+        gpt_oss = replace(GPT_OSS, kv_type=kv_type)
+        qwen = replace(QWEN, kv_type=kv_type)
+        yield attention.rope_store_kernel(qwen, rope_dim=64, gated=True)
+        yield attention.rope_store_kernel(replace(GLM, kv_type=kv_type), rope_dim=64)
+        for few in (True, False):
+            yield attention.attention_kernel(
+                limits, gpt_oss, few_queries=few, sinks=True, window=128
+            )
+            yield attention.attention_kernel(limits, qwen, few_queries=few, gated=True)
+
+
+def delta_net_kernels(limits):
+    for dims, n_embd, formats in (
+        (QWEN_35B_DELTA, 2048, (Type.F32,)),
+        (QWEN_397B_DELTA, 4096, (Type.Q8_0, Type.IQ2_S)),
+    ):
+        yield delta_net.fused_delta_recur_kernel(limits, dims, formats, n_embd)
+        yield delta_net.delta_carry_kernel(limits, dims)
+    yield delta_net.delta_inputs_kernel(QWEN_35B_DELTA)
+    yield delta_net.delta_recur_kernel(QWEN_35B_DELTA)
+    yield delta_net.delta_solve_kernel(QWEN_35B_DELTA)
+    yield delta_net.delta_epilogue_kernel(QWEN_35B_DELTA)
+    yield delta_net.delta_commit_kernel(QWEN_35B_DELTA)
+
+
+def moe_kernels(limits):
+    gate = Tensor(0, (768, 2048), Type.Q4_K)
+    down = Tensor(0, (2048, 768), Type.Q6_K)
+    yield from moe.expert_matvec_kernels(limits, gate, Type.Q4_K, down, clamped=True)
+    yield from moe.expert_matmul_kernels(limits, gate, Type.IQ2_S, down, block_tokens=64)
+    yield moe.route_kernel(num_experts=384)
+    yield moe.combine_kernel(top_k=8)
+    yield core.to_f16_kernel(2880, gated=True, clamped=True)
+    yield from (moe.GROUP, moe.CACHE_ADMIT, moe.FETCH, moe.ASSIGN)
+
+
+def mla_kernels(limits):
+    deepseek = MLA_MODELS["deepseek-v3"]
+    for dims in (deepseek, replace(deepseek, kv_type="q8_0")):
+        yield mla.mla_store_kernel(dims, q_lora_rank=1536)
+        yield mla.mla_attention_kernel(limits, dims, mla.FEW_QUERIES)
+        yield mla.mla_attention_kernel(limits, dims, mla.MAX_QUERIES)
+    yield mla.mla_query_kernel(deepseek, qk_nope_head_dim=128)
+    yield mla.mla_merge_kernel(deepseek)
+    yield mla.mla_heads_kernel(Type.Q5_0, 128, 512, to_f16=True)
+    yield mla.mla_heads_kernel(Type.IQ2_S, 128, 512, to_f16=True, transposed=True)
+    yield mla.mla_heads_kernel(Type.Q4_K, 512, 128, to_f16=False)
