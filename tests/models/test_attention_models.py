@@ -59,6 +59,6 @@ def test_the_workspace_holds_the_gates_and_the_mtp_input(tmp_path):
     shape = replace(MODELS["qwen35"], n_embd=256)  # Those two are then its widest rows.
     rows = 2048
     dims = Decoder(open_gguf(write_tiny(tmp_path / "model.gguf", shape)), with_mtp=True).dims
-    values = {name: size for name, ((size,), _) in workspace(CARDS[75], dims, rows).items()}
-    assert values["sums"] >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_dim
-    assert values["halves"] >= rows * 2 * dims.n_embd
+    sizes = workspace(CARDS[75], dims, rows)
+    assert sizes.accumulators >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_dim
+    assert sizes.f16_inputs >= rows * 2 * dims.n_embd
