@@ -1,4 +1,9 @@
-"""`python3 tools/check.py [PYTEST ARGS...]` sets up .venv-test, then runs ruff, mypy and the tests."""
+"""Sets up .venv-test, and then runs the linters and the tests.
+
+usage: python3 tools/check.py [--quick] [PYTEST ARGS...]
+
+With --quick, it leaves out the tests that are marked slow, and downloads nothing for them.
+"""
 
 import os
 import shutil
@@ -21,38 +26,31 @@ from tools.dev.environment import (
 VENV = ROOT / ".venv-test"
 LLAMA_CPP_BUILD = 9222
 _TEST_EXTRAS = {"": "test", "cu13": "test,cu13", "cu12": "test-cu12"}
+_MAX_WORKERS = 8  # Each worker loads models of its own, so more would need too much RAM.
 
 
 def install_llama_cpp() -> None:
-    """Only its own programs go on PATH, not those of the libraries that it brings."""
+    """Installs the oracle. Only its own programs go on PATH, and not those of its libraries."""
     prefix = VENV / f"llama.cpp-{LLAMA_CPP_BUILD}"
     done = prefix / "installed"
     if done.exists():
         return
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     if not conda:
         tell(
-            "There is no micromamba, mamba or conda to install llama.cpp. Unless it is on PATH, its tests will skip."
+            "There is no micromamba, mamba or conda to install llama.cpp. "
+            "Unless it is on PATH, its tests will skip."
         )
         return
+
     shutil.rmtree(prefix, ignore_errors=True)
     package = f"llama.cpp={LLAMA_CPP_BUILD}=cpu*"
-    if run(
-        [
-            conda,
-            "create",
-            "--yes",
-            "--quiet",
-            "--prefix",
-            prefix,
-            "--override-channels",
-            "-c",
-            "conda-forge",
-            package,
-        ]
-    ):
+    channel = ["--override-channels", "-c", "conda-forge"]
+    status = run([conda, "create", "--yes", "--quiet", "--prefix", prefix, *channel, package])
+    if status != 0:
         tell(
-            f"{conda} could not install {package}. Unless llama.cpp is on PATH, its tests will skip."
+            f"{conda} could not install {package}. "
+            "Unless llama.cpp is on PATH, its tests will skip."
         )
         return
     for program in prefix.glob("bin/llama-*"):
@@ -62,32 +60,44 @@ def install_llama_cpp() -> None:
     done.touch()
 
 
-def passes(*arguments: str) -> bool:
-    tell(f"== {' '.join(arguments)}")
-    environment = os.environ | {
-        "PATH": f"{VENV / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    }
-    return (
-        subprocess.run(
-            [VENV / "bin" / "python", "-m", *arguments], cwd=ROOT, env=environment
-        ).returncode
-        == 0
-    )
+def cuda_sources() -> list[str]:
+    """Lists the files that clang-format checks: the kernels, and their emulator."""
+    patterns = ("kernels/**/*.cu", "kernels/**/*.cuh", "tests/support/emulator/*.*h")
+    return sorted(str(path) for pattern in patterns for path in ROOT.glob(pattern))
+
+
+def passes(name: str, command: list[str]) -> bool:
+    """Runs one check with the virtual environment's programs first on PATH."""
+    tell(f"== {name}")
+    path = f"{VENV / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    return subprocess.run(command, cwd=ROOT, env=os.environ | {"PATH": path}).returncode == 0
 
 
 def main() -> None:
+    quick = "--quick" in sys.argv[1:]
+    pytest_arguments = [argument for argument in sys.argv[1:] if argument != "--quick"]
     require_supported_system()
     extra, why = cuda_extra(driver_cuda_version())
     prepare(VENV, _TEST_EXTRAS[extra], why)
-    install_llama_cpp()
-    steps = [
-        ("tools.dev.dkms_packages",),
-        ("ruff", "check"),
-        ("ruff", "format", "--check"),
-        ("mypy",),
-        ("pytest", *sys.argv[1:]),
-    ]
-    if failed := [" ".join(step) for step in steps if not passes(*step)]:
+
+    checks = {
+        "ruff check": ["ruff", "check"],
+        "ruff format": ["ruff", "format", "--check"],
+        "clang-format": ["clang-format", "--dry-run", "--Werror", *cuda_sources()],
+        "import layers": ["lint-imports", "--no-cache"],
+        "mypy": ["mypy"],
+    }
+    num_workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    pytest = ["python", "-m", "pytest", f"--numprocesses={num_workers}"]
+    if quick:
+        pytest += ["-m", "not slow"]
+    else:
+        install_llama_cpp()
+        checks["dkms packages"] = ["python", "-m", "tools.dev.dkms_packages"]
+    checks["pytest"] = [*pytest, *pytest_arguments]
+
+    failed = [name for name, command in checks.items() if not passes(name, command)]
+    if failed:
         sys.exit(f"failed: {'; '.join(failed)}")
 
 
