@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.arena import allocate_arena
+from ntx_gds.backend.arena import allocate
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.cpu.core import as_array
 from ntx_gds.backend.cpu.moe import CpuMoeOps
@@ -29,7 +29,7 @@ from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runtime import Runtime
 from ntx_gds.weights.experts.cache import ExpertCache
-from ntx_gds.weights.experts.device_fetch import cache_state_layout
+from ntx_gds.weights.experts.device_fetch import declare_cache_buffers
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.placement import place_experts
 from ntx_gds.weights.traffic import Traffic
@@ -87,11 +87,10 @@ def expert_cache_hit_rate(model: Decoder, topk_ids: Array, num_slots: int) -> fl
         closing(backend.open_reader(files, "buffered")) as reader,
         closing(HostReader(files, "buffered", silent)) as host_reader,
     ):
-        layout = {**cache_state_layout(stacks), "picks": ((1, top_k), Type.I32)}
-        buffers = allocate_arena(backend, layout)
-        topk_buffer = buffers["picks"]
+        buffers = allocate(backend, lambda arena: declare_cache_buffers(arena, stacks))
+        topk_buffer = allocate(backend, lambda arena: arena.take((1, top_k), Type.I32))
         ops = backend.make_ops(model.dims, 1)
-        cache = ExpertCache(backend, ops, stacks, top_k, placement, buffers, traffic)
+        cache = ExpertCache(backend, ops, stacks, top_k, placement, buffers, traffic, max_rows=1)
         cache.load(None, reader, host_reader, lambda nbytes: None, silent)
 
         gate, up, down = map(Linear, stacks[0].matrices())

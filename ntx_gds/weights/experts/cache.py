@@ -1,6 +1,6 @@
 """The expert cache keeps a MoE's routed experts in VRAM slots, and fills those on demand."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -43,15 +43,12 @@ class ExpertCache:
         stacks: Sequence[ExpertStack],
         top_k: int,
         placement: ExpertPlacement,
-        buffers: ExpertCacheBuffers | Mapping[str, Tensor],
+        buffers: ExpertCacheBuffers,
         traffic: Traffic,
         *,
-        max_rows: int = 1,
+        max_rows: int,
     ) -> None:
         assert isinstance(ops, MoeOps)
-        if isinstance(buffers, Mapping):  # They come from `cache_state_layout`.
-            tensors = {name: tensor for name, tensor in buffers.items() if name != "picks"}
-            buffers = ExpertCacheBuffers(**tensors)
         self._backend = backend
         self._ops = ops
         self._top_k = top_k

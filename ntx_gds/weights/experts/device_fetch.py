@@ -43,12 +43,6 @@ def declare_cache_buffers(arena: Arena, stacks: Sequence[ExpertStack]) -> Expert
     )
 
 
-def cache_state_layout(stacks: Sequence[ExpertStack]) -> dict[str, tuple[tuple[int, ...], Type]]:
-    """Returns the buffers' shapes and types by name, as `tools.bench.hit_rates` allocates them."""
-    buffers = declare_cache_buffers(Arena(), stacks)
-    return {name: (tensor.shape, tensor.type) for name, tensor in vars(buffers).items()}
-
-
 class DeviceManagedCache:
     """Hands the cache's state to the device, and takes it back. All its transfers block.
 
