@@ -16,7 +16,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.grammar import Grammars
+from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.blocking_client import BlockingClient
@@ -124,7 +124,7 @@ class LLM:
             mirrors=[Path(mirror) for mirror in mirrors],
         )
         self._runtime = Runtime(settings, _LogReporter())
-        self._grammars = Grammars(self._runtime.tokenizer)
+        self._grammars = GrammarCompiler(self._runtime.tokenizer)
         self._client = BlockingClient(self._runtime.engine(workload))
         weakref.finalize(self, self._client.close, wait=False)
 

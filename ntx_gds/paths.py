@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def shipped(name: str) -> Path:
+def shipped_dir(name: str) -> Path:
     """Returns the folder `kernels` or `patches`.
 
     An installed wheel has it inside the package, and a checkout has it at the root.

@@ -12,8 +12,8 @@ from ntx_gds.chat.template import ChatTemplate, load_chat_template
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.evaluate.layer_skip import (
-    SAMPLE,
-    SAMPLE_TOKENS,
+    CALIBRATION_TEXT,
+    MAX_CALIBRATION_TOKENS,
     cached_similarities,
     layers_to_skip,
     measure_similarities,
@@ -160,13 +160,13 @@ class Runtime:
         self._pending_skip_threshold = None
 
         whole = self.model
-        similarities = cached_similarities(whole.file, whole.layers, self._measure_layers)
+        similarities = cached_similarities(whole.file, whole.n_layer, self._measure_layers)
         skipped = layers_to_skip(similarities, threshold or 0.0)
         self.model = Decoder(whole.file, whole.dims.kv_type, skipped, with_mtp=bool(whole.mtp))
         if skipped:
             names = ", ".join(str(layer) for layer in sorted(skipped))
             self.reporter.warn(
-                f"--skip-layers drops {len(skipped)} of {whole.layers} layers ({names}). "
+                f"--skip-layers drops {len(skipped)} of {whole.n_layer} layers ({names}). "
                 "That makes the model worse, and changes its text."
             )
         else:
@@ -176,7 +176,7 @@ class Runtime:
 
     def _measure_layers(self) -> list[float]:
         """Measures how little each layer changes the residual stream, on a fixed text."""
-        tokens = self.tokenizer.encode(SAMPLE)[:SAMPLE_TOKENS]
+        tokens = self.tokenizer.encode(CALIBRATION_TEXT)[:MAX_CALIBRATION_TOKENS]
         with open_backend(self.settings.backend, self.settings.device, Reporter()) as backend:
             # There is one pass, so no weight is worth keeping in RAM.
             plan = make_plan(self.model, backend, Capacity(len(tokens)), vram=self._vram, ram=0)
@@ -201,7 +201,7 @@ class Runtime:
                 f"The KV cache of {plan.capacity.sequences} sequences takes "
                 f"{format_size(plan.kv_ram_bytes)} of RAM, and is streamed by layer."
             )
-        if plan.placement.slots == 1:
+        if plan.placement.num_slots == 1:
             self.reporter.warn(
                 "There is VRAM for only one slot, so loading cannot overlap compute. Raise --vram."
             )

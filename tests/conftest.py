@@ -1,4 +1,4 @@
-"""The default model and a mixture, in the forms that tests need. They are made once, in the user's cache."""
+"""These fixtures give the real models that tests need. Each is made once, in the user's cache."""
 
 import signal
 import subprocess
@@ -21,9 +21,20 @@ pytest_plugins = [
 ]
 
 
+_DOWNLOADED_MODELS = {"smol_q8", "smol_f16", "granite_f16"}
+
+
 def pytest_configure():
-    """A run in the background inherits "ignore Ctrl-C", and would hand that on to the programs that it interrupts."""
+    """Restores Ctrl-C. A background run ignores it, and so would the programs that it starts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
+def pytest_collection_modifyitems(items):
+    """Marks every test that takes a real model as slow."""
+    for item in items:
+        if _DOWNLOADED_MODELS.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +64,7 @@ def granite_q4km(granite_f16) -> Path:
 
 def _quantized(f16: Path) -> Path:
     out = f16.parent / "llama-quantize" / "Q4_K_M.gguf"
-    with model_cache.making(out, Reporter()) as needed:
+    with model_cache.conversion_lock(out, Reporter()) as needed:
         if needed:
             partial = out.with_suffix(".partial")
             subprocess.run(

@@ -27,6 +27,8 @@ VENV = ROOT / ".venv-test"
 LLAMA_CPP_BUILD = 9222
 _TEST_EXTRAS = {"": "test", "cu13": "test,cu13", "cu12": "test-cu12"}
 _MAX_WORKERS = 8  # Each worker loads models of its own, so more would need too much RAM.
+# The test workers fill the cores, so threads within NumPy and PyTorch would only contend.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def install_llama_cpp() -> None:
@@ -70,7 +72,8 @@ def passes(name: str, command: list[str]) -> bool:
     """Runs one check with the virtual environment's programs first on PATH."""
     tell(f"== {name}")
     path = f"{VENV / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    return subprocess.run(command, cwd=ROOT, env=os.environ | {"PATH": path}).returncode == 0
+    environment = os.environ | _ONE_THREAD | {"PATH": path}
+    return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
 
 def main() -> None:
@@ -88,7 +91,7 @@ def main() -> None:
         "mypy": ["mypy"],
     }
     num_workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    pytest = ["python", "-m", "pytest", f"--numprocesses={num_workers}"]
+    pytest = ["python", "-m", "pytest", f"--numprocesses={num_workers}", "--dist=worksteal"]
     if quick:
         pytest += ["-m", "not slow"]
     else:

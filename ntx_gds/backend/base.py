@@ -76,7 +76,7 @@ class Backend(ABC):
     compute: Stream  # The ops run on this stream.
     copy: Stream  # Transfers on this stream overlap with the ops.
     shares_ram = False  # True if its device memory is the host's RAM
-    granule: int  # Allocations are rounded up to this many bytes.
+    alloc_granularity: int  # Allocations are rounded up to this many bytes.
     # An op takes at most this many rows. No budget changes it, so placement cannot change a logit.
     chunk_rows: int
 
@@ -115,7 +115,7 @@ class Backend(ABC):
 
     def footprint(self, nbytes: int) -> int:
         """Returns the device memory that `alloc(nbytes)` takes."""
-        return round_up(nbytes + OVERSHOOT_BYTES, self.granule)
+        return round_up(nbytes + OVERSHOOT_BYTES, self.alloc_granularity)
 
     def alloc(self, nbytes: int) -> Tensor:
         """Returns uninitialised device memory, aligned for direct reads."""
@@ -182,7 +182,7 @@ class Backend(ABC):
         """Raises NtxError if the ops cannot take weights at these addresses."""
         return
 
-    def use_spare(self, constants: Tensor, spare_bytes: int) -> None:
+    def offer_spare_memory(self, constants: Tensor, spare_bytes: int) -> None:
         """Offers unused budget for speeding up ops on `constants`, which must not change again.
 
         All calls share one budget, of the latest `spare_bytes`.
@@ -209,7 +209,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def map_for_kernels(self, memory: Array, scratch: Tensor) -> int | None:
+    def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
         """Returns the address at which kernels can read this pinned memory.
 
         Returns None if they cannot, or if they read it much more slowly than a stream uploads it.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ntx_gds.backend.base import Backend, best_seconds
 from ntx_gds.io.host_memory import host_array
-from ntx_gds.io.mirrored_reader import Copy, open_mirrored
+from ntx_gds.io.mirrored_reader import MirrorCopy, open_mirrored
 from ntx_gds.io.reader import HostReader, IOChoice, IOPath, Memory, Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
@@ -42,7 +42,7 @@ def disk_to_device_gb_s(
     files: Mapping[Path, int],
     io: IOChoice,
     seconds: float,
-    mirrors: Sequence[Copy] = (),
+    mirrors: Sequence[MirrorCopy] = (),
 ) -> tuple[float, IOPath]:
     """Reads into device memory for about `seconds`. Returns the rate, and the read path taken."""
     with backend.scope() as cleanup:

@@ -12,8 +12,14 @@ from ntx_gds.chat.harmony import (
     HarmonyStream,
     TaggedHarmonyStream,
 )
-from ntx_gds.chat.reasoning import CLOSE, OPEN, ReasoningSplitter, Splitter, opens_reasoning
-from ntx_gds.chat.template import ChatTemplate, Objects
+from ntx_gds.chat.reasoning import (
+    THINK_CLOSE,
+    THINK_OPEN,
+    ReasoningSplitter,
+    ReplySplitter,
+    opens_reasoning,
+)
+from ntx_gds.chat.template import ChatTemplate, JsonObjects
 from ntx_gds.errors import NtxError
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
@@ -47,10 +53,10 @@ class ChatFormat:
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template = template
-        self.tokenizer = tokenizer.showing([OPEN, CLOSE])
+        self.tokenizer = tokenizer.with_visible_tokens([THINK_OPEN, THINK_CLOSE])
         self._plain_tokenizer = tokenizer
-        has_reasoning_tags = OPEN in template.source or CLOSE in template.source
-        self.reasons = template.channels or has_reasoning_tags
+        has_reasoning_tags = THINK_OPEN in template.source or THINK_CLOSE in template.source
+        self.has_reasoning = template.uses_harmony or has_reasoning_tags
 
     def effort_variables(
         self, effort: str | None, option: str = "reasoning_effort"
@@ -61,7 +67,7 @@ class ChatFormat:
         """
         if effort is None:
             return {}
-        if self.template.channels and effort not in _HARMONY_EFFORTS:
+        if self.template.uses_harmony and effort not in _HARMONY_EFFORTS:
             raise _unsupported_effort(option, effort, "Use low, medium or high.")
 
         source = self.template.source
@@ -72,7 +78,7 @@ class ChatFormat:
             return {"enable_thinking": wants_reasoning}
         if _THINKING_SWITCH.search(source):
             return {"thinking": wants_reasoning}
-        if not wants_reasoning and not self.reasons:
+        if not wants_reasoning and not self.has_reasoning:
             return {}
         raise _unsupported_effort(option, effort, "Remove it.")
 
@@ -81,13 +87,13 @@ class ChatFormat:
 
         `calls` tells whether the reply may hold tool calls.
         """
-        if self.template.channels:
+        if self.template.uses_harmony:
             return partial(HarmonyStream, calls=calls)
         return Detokenizer
 
-    def splitter(self, prompt: Sequence[int]) -> Splitter:
+    def splitter(self, prompt: Sequence[int]) -> ReplySplitter:
         """Returns a parser that separates reasoning from content in the reply to this prompt."""
-        if self.template.channels:
+        if self.template.uses_harmony:
             return HarmonySplitter()
         # A control token decodes to nothing. The bar keeps it from passing for white space.
         pieces = [self.tokenizer.piece(token) or b"|" for token in prompt[-_PROMPT_TAIL_TOKENS:]]
@@ -95,22 +101,22 @@ class ChatFormat:
         return ReasoningSplitter(prompt_tail)
 
     def text_prompt(
-        self, messages: Objects, variables: dict[str, Any], *, direct: bool
+        self, messages: JsonObjects, variables: dict[str, Any], *, direct: bool
     ) -> TextPrompt:
         """Renders a prompt whose reply is a single text, with any reasoning between both tags.
 
         With `direct`, the prompt leads past the reasoning, so the reply starts with the answer.
         """
-        prompt = self.template.guarded(messages, None, variables)
+        prompt = self.template.render_escaped(messages, None, variables)
         if direct:
             prompt += self._skip_reasoning(prompt)
             return TextPrompt(self.tokenizer.encode_with_breaks(prompt), self._plain_tokenizer)
 
         stream: TextStreamFactory
-        if self.template.channels:
+        if self.template.uses_harmony:
             stream = TaggedHarmonyStream
         elif opens_reasoning(prompt):
-            opening_tag = prompt[prompt.rindex(OPEN) :]
+            opening_tag = prompt[prompt.rindex(THINK_OPEN) :]
             stream = partial(Detokenizer, prefix=opening_tag)
         else:
             stream = Detokenizer
@@ -118,11 +124,11 @@ class ChatFormat:
 
     def _skip_reasoning(self, prompt: str) -> str:
         """Returns the text to append to the prompt so that the answer comes next."""
-        if self.template.channels:
+        if self.template.uses_harmony:
             return f"{CHANNEL}final{MESSAGE}"
         if not opens_reasoning(prompt):
             return ""
-        return f"\n{CLOSE}\n\n" if prompt.endswith("\n") else CLOSE
+        return f"\n{THINK_CLOSE}\n\n" if prompt.endswith("\n") else THINK_CLOSE
 
 
 def _unsupported_effort(option: str, effort: str, remedy: str) -> NtxError:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ntx_gds.chat.reasoning import CLOSE, OPEN, ReasoningSplitter
+from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter
 from ntx_gds.tokenizer.detokenizer import Detokenizer
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -175,9 +175,9 @@ class TaggedHarmonyStream(HarmonyStream):
         was_reasoning = self._labels[-1:] == [REASONING]
         is_reasoning = label == REASONING
         if is_reasoning and not was_reasoning:
-            return f"{separator}{OPEN}\n"
+            return f"{separator}{THINK_OPEN}\n"
         if was_reasoning and not is_reasoning:
-            return f"\n{CLOSE}{separator}"
+            return f"\n{THINK_CLOSE}{separator}"
         return separator
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Literal, Protocol
 
-OPEN = "<think>"
-CLOSE = "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 
 
 def opens_reasoning(prompt: str) -> bool:
     """Tells whether the prompt ends with the opening tag, so that the reply starts as reasoning."""
-    return prompt.rstrip().endswith(OPEN)
+    return prompt.rstrip().endswith(THINK_OPEN)
 
 
 def certain_length(text: str, markers: Iterable[str]) -> int:
@@ -27,7 +27,7 @@ def certain_length(text: str, markers: Iterable[str]) -> int:
     return len(before_partial.rstrip())
 
 
-class Splitter(Protocol):
+class ReplySplitter(Protocol):
     """Parses a reply into reasoning and content. How the text is cut up does not change either."""
 
     def push(self, text: str) -> tuple[str, str]:
@@ -49,7 +49,7 @@ class ReasoningSplitter:
         self._state = "reasoning" if opens_reasoning(prompt_tail) else "start"
         self._held_text = ""
         # This is true from a tag until the first character that is not white space.
-        self._after_tag = prompt_tail.rstrip().endswith((OPEN, CLOSE))
+        self._after_tag = prompt_tail.rstrip().endswith((THINK_OPEN, THINK_CLOSE))
 
     def push(self, text: str) -> tuple[str, str]:
         """Takes more text. Returns the new (reasoning, content) that no later text can change."""
@@ -75,17 +75,17 @@ class ReasoningSplitter:
     def _parse_start(self) -> None:
         """Leaves the start state as soon as it is clear whether the reply opens with the tag."""
         text = self._held_text.lstrip()
-        if text.startswith(OPEN):
+        if text.startswith(THINK_OPEN):
             self._state = "reasoning"
-            self._held_text = text.removeprefix(OPEN)
+            self._held_text = text.removeprefix(THINK_OPEN)
             self._after_tag = True
-        elif not OPEN.startswith(text):
+        elif not THINK_OPEN.startswith(text):
             self._state = "content"
 
     def _parse_reasoning(self) -> str:
-        before_tag, tag, after_tag = self._held_text.partition(CLOSE)
+        before_tag, tag, after_tag = self._held_text.partition(THINK_CLOSE)
         if not tag:
-            return self._take(certain_length(before_tag, [CLOSE]))
+            return self._take(certain_length(before_tag, [THINK_CLOSE]))
 
         reasoning = self._take(len(before_tag)).rstrip()
         self._state = "content"

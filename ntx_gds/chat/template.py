@@ -32,7 +32,7 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile("<[|｜].+[|｜]>")
 _DEFAULT_REMEDY = "Use --raw to give the model the prompt as it is."
 
-Objects = list[dict[str, Any]]  # JSON objects, such as messages or tools
+JsonObjects = list[dict[str, Any]]  # JSON objects, such as messages or tools
 
 
 class TemplateError(NtxError):
@@ -50,10 +50,10 @@ class TemplateError(NtxError):
         return NtxError, (str(self),)
 
 
-class Guarded(str):
+class EscapedText(str):
     """Marks a string that reaches the template as it is, with any special tokens in it.
 
-    Whatever a user wrote in it must already have been escaped with `ChatTemplate.as_text`.
+    Whatever a user wrote in it must already have been escaped with `ChatTemplate.escape`.
     """
 
 
@@ -68,7 +68,7 @@ class ChatTemplate:
         if "messages" not in source:
             raise TemplateError(self._name, f"never reads the messages: it starts {source[:40]!r}")
         self.source = source
-        self.channels = uses_harmony(source, tokenizer)
+        self.uses_harmony = uses_harmony(source, tokenizer)
         self._tokenizer = tokenizer
         self._process = TemplateProcess(source)
 
@@ -87,7 +87,10 @@ class ChatTemplate:
         self._escaper = _Escaper(control_tokens | template_tags)
 
     def render(
-        self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}
+        self,
+        messages: JsonObjects,
+        tools: JsonObjects | None = None,
+        variables: Mapping[str, Any] = {},
     ) -> str:
         """Returns the prompt as plain text, where a quoted special token looks like a real one."""
         context = {
@@ -107,8 +110,11 @@ class ChatTemplate:
             raise TemplateError(self._name, f"failed: {problem}")
         return reply["text"]
 
-    def guarded(
-        self, messages: Objects, tools: Objects | None = None, variables: Mapping[str, Any] = {}
+    def render_escaped(
+        self,
+        messages: JsonObjects,
+        tools: JsonObjects | None = None,
+        variables: Mapping[str, Any] = {},
     ) -> str:
         """Renders the prompt with its inputs escaped, so only the template writes control tokens.
 
@@ -117,19 +123,19 @@ class ChatTemplate:
         escaped_variables = {
             name: self._escaper.escape(value, free_text=True) for name, value in variables.items()
         }
-        if self.channels:
+        if self.uses_harmony:
             messages = [to_harmony_message(message) for message in messages]
         escaped_messages = [self._escape_message(message) for message in messages]
         escaped_tools = self._escaper.escape(tools)
         prompt = self.render(escaped_messages, escaped_tools, escaped_variables)
         return prompt.replace(_BREAK_REPR, BREAK)
 
-    def encode(self, messages: Objects, variables: Mapping[str, Any] = {}) -> list[int]:
+    def encode(self, messages: JsonObjects, variables: Mapping[str, Any] = {}) -> list[int]:
         """Returns the prompt's token ids. Special tokens in the messages stay text."""
-        prompt = self.guarded(messages, None, variables)
+        prompt = self.render_escaped(messages, None, variables)
         return self._tokenizer.encode_with_breaks(prompt)
 
-    def as_text(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         """Escapes the special tokens in a user's text, so that they are encoded as text."""
         return str(self._escaper.escape(text, free_text=True))
 
@@ -168,7 +174,7 @@ class _Escaper:
 
         A template may join `free_text` to other text, so it must not end in half a special token.
         """
-        if isinstance(value, Guarded):
+        if isinstance(value, EscapedText):
             return value
         if isinstance(value, str):
             return self._escape_string(value, free_text=free_text)

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from ntx_gds.cli.output import tell
+from ntx_gds.cli.output import print_stderr
 from ntx_gds.errors import NtxError
 
 # Each module defines `command`, which is a function or a typer.Typer of subcommands.
@@ -73,5 +73,5 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 
 def _fail(message: str) -> NoReturn:
-    tell(f"error: {message}")
+    print_stderr(f"error: {message}")
     sys.exit(1)

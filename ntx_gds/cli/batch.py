@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from ntx_gds.cli import options
 from ntx_gds.cli.batch_view import print_summary, show_progress, summary_fields
-from ntx_gds.cli.output import TerminalReporter, print_json, tell
+from ntx_gds.cli.output import TerminalReporter, print_json, print_stderr
 from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
@@ -75,7 +75,9 @@ def command(
     runtime = Runtime(settings, TerminalReporter())
     with open_job(runtime, input_path, output_path, defaults) as job:
         if job.output.num_rows:
-            tell(f"{output_path} already has {job.output.num_rows:,} of {job.num_items:,} rows.")
+            print_stderr(
+                f"{output_path} already has {job.output.num_rows:,} of {job.num_items:,} rows."
+            )
         if job.stats.num_items:
             _run(job, executor, max_seqs)
 
@@ -107,7 +109,7 @@ def _run(job: BatchJob, executor: _Executor, max_seqs: int | None) -> None:
             workload = job.estimate_workload(max_seqs)
             executor(job, workload)
     except KeyboardInterrupt:
-        tell(
+        print_stderr(
             f"Stopped with {job.output.num_rows:,} of {job.num_items:,} rows written. "
             "Run the same command to resume."
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.progress import BarColumn, TextColumn
 
-from ntx_gds.cli.output import LOG_INTERVAL_S, progress_bar, tell
+from ntx_gds.cli.output import LOG_INTERVAL_S, print_stderr, progress_bar
 from ntx_gds.jobs.job import BatchJob
 
 
@@ -52,18 +52,22 @@ def print_summary(job: BatchJob) -> None:
     stats = job.stats
     output = job.output
     num_answered = output.num_rows - output.num_failed
-    tell(f"rows    {num_answered:,} answered and {output.num_failed:,} failed, in {output.path}")
+    print_stderr(
+        f"rows    {num_answered:,} answered and {output.num_failed:,} failed, in {output.path}"
+    )
     if stats.passes:
         duration = _format_duration(stats.seconds)
-        tell(f"tokens  {stats.prompt_tokens:,} of prompts, {stats.completion_tokens:,} generated")
-        tell(f"time    {duration}, {stats.tok_s:,.2f} tok/s, {stats.passes:,} passes")
+        print_stderr(
+            f"tokens  {stats.prompt_tokens:,} of prompts, {stats.completion_tokens:,} generated"
+        )
+        print_stderr(f"time    {duration}, {stats.tok_s:,.2f} tok/s, {stats.passes:,} passes")
     if stats.wh_per_1000_tokens is not None:
-        tell(
+        print_stderr(
             f"energy  {stats.energy_wh:,.2f} Wh, "
             f"{stats.wh_per_1000_tokens:,.3f} Wh per 1,000 generated tokens"
         )
     if output.num_failed:
-        tell('Each failed row has an "error" with its line and the reason.')
+        print_stderr('Each failed row has an "error" with its line and the reason.')
 
 
 @contextmanager
@@ -84,7 +88,7 @@ def _log_updater(job: BatchJob) -> Callable[[], None]:
         nonlocal logged_at
         if time.monotonic() - logged_at > LOG_INTERVAL_S:
             logged_at = time.monotonic()
-            tell(_status_line(job))
+            print_stderr(_status_line(job))
 
     return update
 

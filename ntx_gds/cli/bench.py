@@ -188,7 +188,7 @@ def _time_cycles(
     benchmark: Benchmark, drafter: ModelDrafter, repetitions: int, reporter: Reporter
 ) -> _Timing:
     with reporter.progress("Timing speculative cycles", None):
-        stats = benchmark.cycles(drafter, repetitions)
+        stats = benchmark.run_cycles(drafter, repetitions)
     tokens_per_cycle = stats.tokens // stats.passes
     return _Timing("cycle", tokens_per_cycle, stats, logits_hash="")
 

@@ -8,7 +8,7 @@ import typer
 
 from ntx_gds.cli.doctor_view import show
 from ntx_gds.cli.options import Json
-from ntx_gds.cli.output import print_json, tell
+from ntx_gds.cli.output import print_json, print_stderr
 from ntx_gds.errors import NtxError
 from ntx_gds.system.doctor import record
 from ntx_gds.system.doctor.collect import collect
@@ -66,7 +66,7 @@ def command(
         show(facts, diagnosis)
 
     if require_gds and diagnosis.io_path != "gds":
-        tell("error: --require-gds was given, but DMA is not proven.")
+        print_stderr("error: --require-gds was given, but DMA is not proven.")
         raise typer.Exit(1)
     if diagnosis.io_path == "none":
         raise typer.Exit(1)

@@ -6,13 +6,13 @@ from typer import Option
 
 from ntx_gds.chat.format import ChatFormat, TextPrompt
 from ntx_gds.cli import options
-from ntx_gds.cli.output import TerminalReporter, print_json, print_text, tell
+from ntx_gds.cli.output import TerminalReporter, print_json, print_stderr, print_text
 from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.cli.text_input import read_schema, read_text
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.grammar import Grammars
+from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.request import GenerationRequest, check_prompt
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
@@ -60,7 +60,7 @@ def command(
         encoded = TextPrompt.raw(runtime.tokenizer, text)
     else:
         encoded = _chat_prompt(runtime, text, system, reasoning_effort, skip_reasoning=has_schema)
-    constraint = None if schema is None else Grammars(encoded.tokenizer).json_schema(schema)
+    constraint = None if schema is None else GrammarCompiler(encoded.tokenizer).json_schema(schema)
     request = GenerationRequest(
         encoded.tokens,
         encoded.tokenizer,
@@ -124,7 +124,7 @@ def _complete(engine: EngineLoop, request: GenerationRequest, *, stream_to_stdou
     pieces = []
 
     def read_new_text() -> None:
-        piece = request.read()
+        piece = request.read_text()
         pieces.append(piece)
         if stream_to_stdout:
             print_text(piece)
@@ -181,24 +181,24 @@ def _warn_if_cut_off(runtime: Runtime, request: GenerationRequest, *, has_schema
 def _print_summary(engine: EngineLoop, num_output_tokens: int, peak_vram_bytes: int) -> None:
     runner = engine.runner
     decode = engine.decode
-    tell(f"prompt  {engine.prefill.tokens} tokens, {engine.prefill.tok_s:.2f} tok/s")
-    tell(
+    print_stderr(f"prompt  {engine.prefill.tokens} tokens, {engine.prefill.tok_s:.2f} tok/s")
+    print_stderr(
         f"answer  {num_output_tokens} tokens, {decode.tok_s:.2f} tok/s, "
         f"{decode.tokens_per_pass:.2f} tokens a pass"
     )
-    tell(
+    print_stderr(
         f"vram    {format_size(runner.plan.weight_bytes['vram'])} resident, "
         f"peak {format_size(peak_vram_bytes)} on {runner.backend.description}"
     )
     for tier in STREAMED:
         nbytes = runner.weights.traffic.streamed_bytes[tier]
-        tell(f"{tier:<8}{_describe_streaming(engine, nbytes)}")
+        print_stderr(f"{tier:<8}{_describe_streaming(engine, nbytes)}")
     uses = decode.expert_uses
     if uses:
         shares = [f"{uses[tier] / uses.total():.0%} from {tier}" for tier in TIERS]
-        tell(f"experts {', '.join(shares)}")
+        print_stderr(f"experts {', '.join(shares)}")
     io_path_name = _IO_PATH_NAMES[runner.io_path]
-    tell(f"reads   {runner.io_path} ({io_path_name}), loaded in {runner.load_s:.1f} s")
+    print_stderr(f"reads   {runner.io_path} ({io_path_name}), loaded in {runner.load_s:.1f} s")
 
 
 def _describe_streaming(engine: EngineLoop, nbytes: int) -> str:

@@ -50,7 +50,7 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False), flush=True)
 
 
-def tell(message: str) -> None:
+def print_stderr(message: str) -> None:
     """Prints a line on stderr, and never wraps it."""
     print(printable(message), file=sys.stderr, flush=True)
 
@@ -64,10 +64,10 @@ class TerminalReporter(Reporter):
     """Reports on stderr. Progress is a bar on a terminal, and an occasional line in a log."""
 
     def note(self, message: str) -> None:
-        tell(message)
+        print_stderr(message)
 
     def warn(self, message: str) -> None:
-        tell(f"warning: {message}")
+        print_stderr(f"warning: {message}")
 
     @contextmanager
     def progress(
@@ -94,7 +94,7 @@ def _escape(match: re.Match[str]) -> str:
 
 def _log_progress(label: str, total: float | None) -> Callable[[float], None]:
     """Logs the label. Returns an `advance` that logs the percentage now and then."""
-    tell(f"{label}...")
+    print_stderr(f"{label}...")
     completed = 0.0
     logged_at = time.monotonic()
 
@@ -103,6 +103,6 @@ def _log_progress(label: str, total: float | None) -> Callable[[float], None]:
         completed += amount
         if total and time.monotonic() - logged_at > LOG_INTERVAL_S:
             logged_at = time.monotonic()
-            tell(f"{label}: {completed / total:.0%}")
+            print_stderr(f"{label}: {completed / total:.0%}")
 
     return advance

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ntx_gds.cli.options import Json
-from ntx_gds.cli.output import TerminalReporter, console, print_json, printable, tell
+from ntx_gds.cli.output import TerminalReporter, console, print_json, print_stderr, printable
 from ntx_gds.errors import NtxError
 from ntx_gds.system.patching import actions
 from ntx_gds.system.patching.machine import Machine
@@ -143,7 +143,7 @@ def _require_yes(question: str) -> None:
     if answer.strip().lower() in (b"y", b"yes"):
         return
     if not answer:
-        tell("")  # The input ended without a newline, so the question's line is still open.
+        print_stderr("")  # The input ended without a newline, so the question's line is still open.
     raise NtxError("That was not confirmed, so nothing was changed. Answer y, or pass --yes.")
 
 

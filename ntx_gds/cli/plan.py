@@ -41,7 +41,7 @@ def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str,
         "vram_bytes": plan.vram_bytes,
         "kv_bytes": plan.kv_bytes,
         "state_bytes": plan.state_bytes,
-        "draft_bytes": plan.draft_bytes + plan.placement.copy_bytes,
+        "draft_bytes": plan.draft_bytes + plan.placement.self_draft_bytes,
         "weight_bytes": plan.weight_bytes,
         **asdict(expected),
     }
@@ -49,7 +49,7 @@ def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str,
 
 def _show(model: Decoder, device: str, plan: Plan, expected: Forecast) -> None:
     stdout = console()
-    title = f"{model.file.path.name}: {model.architecture}, {model.layers} layers, on {device}"
+    title = f"{model.file.path.name}: {model.architecture}, {model.n_layer} layers, on {device}"
     stdout.print(printable(title))
     stdout.print(_memory_table(model, plan))
     stdout.print(
@@ -63,14 +63,14 @@ def _show(model: Decoder, device: str, plan: Plan, expected: Forecast) -> None:
 def _memory_table(model: Decoder, plan: Plan) -> Table:
     """Lists what each tier holds, without the entries that take no bytes."""
     placement = plan.placement
-    num_slots = placement.slots * len(placement.slot_bytes)
-    ring_bytes = placement.slots * sum(placement.slot_bytes.values())
+    num_slots = placement.num_slots * len(placement.slot_bytes)
+    ring_bytes = placement.num_slots * sum(placement.slot_bytes.values())
     embedding_tier = "RAM" if plan.embedding_in_ram else "disk"
     entries = [
         ("VRAM", "resident weights", placement.bytes_in["vram"]),
         ("VRAM", f"{num_slots} slots for streamed weights", ring_bytes),
         ("VRAM", "a cache of experts", plan.experts.bytes_in("vram")),
-        ("VRAM", "4-bit copies, for drafting", placement.copy_bytes),
+        ("VRAM", "4-bit copies, for drafting", placement.self_draft_bytes),
         ("VRAM", "the draft, with its cache and scratch", plan.draft_bytes),
         ("VRAM", f"KV cache for {plan.capacity.context} tokens", plan.kv_bytes),
         ("VRAM", "recurrent states", plan.state_bytes),
@@ -116,7 +116,7 @@ def _speed_lines(plan: Plan, expected: Forecast) -> list[str]:
 
 def _draft_line(plan: Plan, expected: Forecast) -> str:
     """Says what speculative decoding would gain, with the planned draft or a typical one."""
-    if plan.draft or plan.placement.copy_bytes:
+    if plan.draft or plan.placement.self_draft_bytes:
         draft = "this draft"
     else:
         draft = "a small model of the same family as --draft"

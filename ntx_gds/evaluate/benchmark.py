@@ -43,7 +43,7 @@ class Benchmark:
 
         # The first pass compiles kernels, and the second captures a CUDA graph. A streamed model
         # uses no graph, and every pass of it ends with the rings full.
-        warm_up_passes = 1 if runner.plan.placement.slots else 2
+        warm_up_passes = 1 if runner.plan.streams_units else 2
         for _ in range(warm_up_passes):
             self._rewind()
             logits = self._run_pass(tokens[:rows])
@@ -61,7 +61,7 @@ class Benchmark:
         logits_hash = hashlib.sha256(logits_bytes).hexdigest()[:_HASH_DIGITS]
         return stats, logits_hash
 
-    def cycles(self, draft: ModelDrafter, repetitions: int) -> PhaseStats:
+    def run_cycles(self, draft: ModelDrafter, repetitions: int) -> PhaseStats:
         """Times speculative cycles. Run it last, since it frees the KV of the `depth` tokens."""
         self._runner.pages.truncate(self._sequence, 0)
         tokenizer = load_tokenizer(self._runner.model.file)

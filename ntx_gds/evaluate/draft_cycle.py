@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import count, islice
 
 from ntx_gds.backend.ops.core import TopLogits
-from ntx_gds.planner.tree_shape import SELF
+from ntx_gds.planner.tree_shape import SELF_DRAFT_TREE
 from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import PhaseStats
@@ -66,7 +66,7 @@ class _ForcedSpeculator(Speculator):
 
 def cycle_context(cycles: int) -> int:
     """Returns the context that `time_cycles` needs beyond its prompt, last tree included."""
-    return TOKENS_PER_CYCLE * (_WARM_UP_CYCLES + cycles) + SELF.levels + 2
+    return TOKENS_PER_CYCLE * (_WARM_UP_CYCLES + cycles) + SELF_DRAFT_TREE.levels + 2
 
 
 def time_cycles(

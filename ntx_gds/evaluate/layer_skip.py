@@ -18,8 +18,8 @@ _CACHE_VERSION = 1  # This covers the text below, the method and the format of t
 _MIN_NORM = 1e-30
 
 # The layers are compared on up to so many tokens of this text.
-SAMPLE_TOKENS = 256
-SAMPLE = (
+MAX_CALIBRATION_TOKENS = 256
+CALIBRATION_TEXT = (
     "The ferry left at seven, an hour before the fog lifted, "
     "and nobody on deck could see the far shore. "
     "Rivers carry silt from the hills to the sea; "
@@ -55,7 +55,7 @@ def measure_similarities(
     similarities = [0.0]
     layer_input: Array | None = None
 
-    with reporter.progress("Comparing layers", runner.model.layers) as advance:
+    with reporter.progress("Comparing layers", runner.model.n_layer) as advance:
 
         def after_layer(amount: float) -> None:
             nonlocal layer_input

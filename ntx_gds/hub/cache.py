@@ -36,7 +36,7 @@ def local_conversion_path(source: Path, quant: str) -> Path:
 
 
 @contextmanager
-def making(out: Path, reporter: Reporter) -> Iterator[bool]:
+def conversion_lock(out: Path, reporter: Reporter) -> Iterator[bool]:
     """Blocks until no other process is making `out`. Yields whether it is still to be made.
 
     It also deletes the quant's other files in that folder, which are what killed conversions have

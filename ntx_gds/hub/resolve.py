@@ -80,7 +80,7 @@ def _resolve_local(path: Path, quant: str | None, reporter: Reporter) -> Path:
     quant = check_quant(quant or DEFAULT_QUANT, str(path))
     out = cache.local_conversion_path(path, quant)
     if not out.exists():
-        with cache.making(out, reporter) as is_missing:
+        with cache.conversion_lock(out, reporter) as is_missing:
             if is_missing:
                 convert(path, out, quant, reporter)
     return out
@@ -113,7 +113,7 @@ def _fetch_from_hub(repo: str, quant: str | None, reporter: Reporter) -> Path:
         )
     quant = check_quant(quant or DEFAULT_QUANT, repo)
     out = cache.hub_conversion_path(repo, quant)
-    with cache.making(out, reporter) as is_missing:
+    with cache.conversion_lock(out, reporter) as is_missing:
         if is_missing:
             _download_and_convert(repository, out, quant, reporter)
     return out

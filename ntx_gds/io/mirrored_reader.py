@@ -13,7 +13,7 @@ from ntx_gds.report import Reporter
 _MAX_PIECES_PER_DRIVE = 4
 
 
-class Copy(NamedTuple):
+class MirrorCopy(NamedTuple):
     """One copy of a model's files, and the measured rate of its drive."""
 
     paths: Mapping[Path, Path]  # by the original's path
@@ -21,7 +21,7 @@ class Copy(NamedTuple):
 
 
 class _Drive:
-    def __init__(self, copy: Copy) -> None:
+    def __init__(self, copy: MirrorCopy) -> None:
         self.copy = copy
         self.queued_bytes = 0
         self.threads = ThreadPoolExecutor(_MAX_PIECES_PER_DRIVE, "mirror")
@@ -34,7 +34,7 @@ class _Drive:
 def open_mirrored(
     opener: Callable[[Mapping[Path, int]], Reader[Memory]],
     files: Mapping[Path, int],
-    copies: Sequence[Copy],
+    copies: Sequence[MirrorCopy],
     reporter: Reporter,
 ) -> Reader[Memory]:
     """Returns a reader that takes the paths of `files`, and reads from all their copies.
@@ -61,7 +61,7 @@ class _MirroredReader(Reader[Memory]):
         self,
         inner: Reader[Memory],
         files: Mapping[Path, int],
-        copies: Sequence[Copy],
+        copies: Sequence[MirrorCopy],
         reporter: Reporter,
     ) -> None:
         super().__init__(files, "buffered", reporter)  # These descriptors only watch for changes.

@@ -187,11 +187,11 @@ class HostReader(Reader[Array]):
         self, path: Path, offset: int, nbytes: int, out: Array, out_offset: int
     ) -> PendingPiece:
         buffer = out[out_offset : out_offset + round_up(nbytes, ALIGNMENT)]
-        future = self._pool.submit(_fill, self._descriptors[path], offset, nbytes, buffer)
+        future = self._pool.submit(_pread_all, self._descriptors[path], offset, nbytes, buffer)
         return future.result
 
 
-def _fill(descriptor: int, offset: int, nbytes: int, buffer: Array) -> int:
+def _pread_all(descriptor: int, offset: int, nbytes: int, buffer: Array) -> int:
     """Reads until `buffer` has `nbytes` or the file ends. Returns the number of bytes read."""
     done = 0
     while done < nbytes:

@@ -93,15 +93,15 @@ class Worker:
         )
 
     def _take_results(self) -> list[Result]:
-        finished = [item for item in self._open if item.response.ended]
+        finished = [item for item in self._open if item.response.finished]
         if finished:
-            self._open = [item for item in self._open if not item.response.ended]
+            self._open = [item for item in self._open if not item.response.finished]
         return [_result(item) for item in finished]
 
 
 def _result(item: _OpenItem) -> Result:
     try:
-        return Answer(item.line, item.custom_id, item.response.response())
+        return Answer(item.line, item.custom_id, item.response.whole_response())
     except RequestError as error:
         return _failure(item.line, item.custom_id, error)
 

@@ -46,8 +46,8 @@ class OffloadedKV(KVStorage):
         super().__init__(backend, model, device_kv, num_pages)
         self._device_caches = list(self.caches.values())
         memory = host_array(num_pages * self.page_bytes)
-        self._by_slot = memory.reshape(model.layers, -1, device_kv.row_bytes)
-        self._by_page = memory.reshape(model.layers, num_pages, -1)
+        self._by_slot = memory.reshape(model.n_layer, -1, device_kv.row_bytes)
+        self._by_page = memory.reshape(model.n_layer, num_pages, -1)
         self._loaded = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
         self._released = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
         if not backend.pin(memory):

@@ -60,16 +60,16 @@ class PagePool:
     """
 
     def __init__(self, pages: int, slots: int = 0, records: int = 0) -> None:
-        self.free = list(reversed(range(pages)))
-        self.free_slots = list(reversed(range(slots)))
+        self.free_pages = list(reversed(range(pages)))
+        self.free_state_slots = list(reversed(range(slots)))
         self.is_recurrent = slots > 0
-        self.records = records
+        self.num_records = records
         # This has the end of each draft tree's records. The latest tree comes last.
         self._record_ends: dict[CachedSequence, int] = {}
 
     def can_fit(self, sequence: CachedSequence, num_tokens: int) -> bool:
         """Tells whether enough pages are free for the sequence to hold `num_tokens` in all."""
-        return sequence.pages_needed(num_tokens) <= len(self.free)
+        return sequence.pages_needed(num_tokens) <= len(self.free_pages)
 
     def resize(self, sequence: CachedSequence, num_tokens: int) -> None:
         """Gives the sequence exactly the pages that `num_tokens` need."""
@@ -77,15 +77,15 @@ class PagePool:
         if not self.can_fit(sequence, num_tokens):
             raise ValueError(f"the KV cache has no room for {num_tokens} tokens")
         while len(sequence.pages) < num_pages:
-            sequence.pages.append(self.free.pop())
+            sequence.pages.append(self.free_pages.pop())
         while len(sequence.pages) > num_pages:
-            self.free.append(sequence.pages.pop())
+            self.free_pages.append(sequence.pages.pop())
 
         has_state_slot = sequence.state_slot != _NO_STATE_SLOT
         if num_pages and not has_state_slot and self.is_recurrent:
-            sequence.state_slot = self.free_slots.pop()
+            sequence.state_slot = self.free_state_slots.pop()
         elif not num_pages and has_state_slot:
-            self.free_slots.append(sequence.state_slot)
+            self.free_state_slots.append(sequence.state_slot)
             sequence.state_slot = _NO_STATE_SLOT
 
     def add_records(self, sequence: CachedSequence, num_nodes: int) -> None:
@@ -100,7 +100,7 @@ class PagePool:
             assert self._record_ends[sequence] == first_free
         else:
             sequence.first_record = first_free
-        assert first_free + num_nodes <= self.records
+        assert first_free + num_nodes <= self.num_records
         self._record_ends[sequence] = first_free + num_nodes
 
     def truncate(self, sequence: CachedSequence, length: int) -> None:

@@ -64,11 +64,11 @@ class PrefixCache:
             self._checkpoints = StateCheckpoints(storage.states, policy, disk_cache, model_key)
 
     @property
-    def available(self) -> int:
+    def available_pages(self) -> int:
         """Counts the pages that are free, or that can be evicted."""
-        return len(self._pool.free) + len(self._idle)
+        return len(self._pool.free_pages) + len(self._idle)
 
-    def cost(self, tokens: Sequence[int]) -> tuple[int, int]:
+    def admission_cost(self, tokens: Sequence[int]) -> tuple[int, int]:
         """Returns upper bounds on the available pages and the rows that a new prompt would take.
 
         It changes nothing, and counts only on full pages that are in the KV cache.
@@ -91,7 +91,7 @@ class PrefixCache:
             num_pages -= 1
         return num_pages, len(tokens) - start
 
-    def claim(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+    def start_sequence(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
         """Starts an empty sequence on its longest cached prefix, and gives it pages for the rest.
 
         The last token is never taken from the cache, because its logits are needed. Later
@@ -118,10 +118,10 @@ class PrefixCache:
         """Gives the sequence the pages to hold `num_tokens` in all. They must be available."""
         num_pages = sequence.pages_needed(num_tokens)
         if num_pages:
-            self.make_room(num_pages)
+            self.ensure_free_pages(num_pages)
             self._pool.resize(sequence, num_tokens)
 
-    def passed(self) -> None:
+    def finish_pass(self) -> None:
         """Notes that a pass has written the pages and checkpoints of the prompts it admitted."""
         while self._unwritten:
             node = self._unwritten.pop()
@@ -129,7 +129,7 @@ class PrefixCache:
         if self._checkpoints:
             self._checkpoints.finish_pass()
 
-    def share(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+    def cache_full_pages(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
         """Moves the private pages that the sequence has filled into the tree."""
         path = self._paths[sequence]
         while (len(path) + 1) * PAGE_SIZE <= sequence.length:
@@ -140,7 +140,7 @@ class PrefixCache:
         """Empties the sequence. Its KV stays cached until the pages are needed."""
         if self._checkpoints:
             self._checkpoints.save_at_release(sequence, tokens, preempted=preempted)
-        self.share(sequence, tokens)
+        self.cache_full_pages(sequence, tokens)
         path = self._paths[sequence]
         partial_page = _tokens_of_page(tokens, len(path), end=sequence.length)
         if partial_page:
@@ -157,15 +157,15 @@ class PrefixCache:
         del sequence.pages[: len(path)]  # These belong to the tree, and the pool frees the rest.
         self._pool.truncate(sequence, 0)
 
-    def make_room(self, num_pages: int) -> None:
+    def ensure_free_pages(self, num_pages: int) -> None:
         """Evicts idle pages until `num_pages` are free. That many must be available."""
-        while len(self._pool.free) < num_pages:
+        while len(self._pool.free_pages) < num_pages:
             node, _ = self._idle.popitem(last=False)
             if self._max_spilled:
                 self._spill(node)
             else:
                 node.detach()
-            self._pool.free.append(node.page)
+            self._pool.free_pages.append(node.page)
             node.page = NO_PAGE
 
     def clear(self) -> None:
@@ -175,7 +175,7 @@ class PrefixCache:
             node.detach()
         for node in self._idle:
             node.detach()
-            self._pool.free.append(node.page)
+            self._pool.free_pages.append(node.page)
         self._spilled.clear()
         self._idle.clear()
         if self._checkpoints:
@@ -246,7 +246,7 @@ class PrefixCache:
             if start % PAGE_SIZE == 0:
                 break
             # A start within a page needs a private copy of that page.
-            if self.available and self._can_copy(path[-1]):
+            if self.available_pages and self._can_copy(path[-1]):
                 break
         return start
 
@@ -278,7 +278,7 @@ class PrefixCache:
             del self._spilled[node]
             node.page = page
         else:
-            self._pool.free.append(page)
+            self._pool.free_pages.append(page)
             sequence.pages[index] = node.page
         self._acquire(node)
         path.append(node)
@@ -287,7 +287,7 @@ class PrefixCache:
         return path[-1] if path else self._root
 
     def _can_copy(self, node: PrefixNode) -> bool:
-        return node.is_written and self._storage.is_usable
+        return node.is_written and self._storage.can_move_pages
 
     def _add_node(self, parent: PrefixNode, tokens: Tokens, page: int) -> PrefixNode:
         """Adds a node to the tree. The caller holds its one reference."""
@@ -298,8 +298,8 @@ class PrefixCache:
 
     def _load_page(self, data: Array) -> int:
         """Writes the data into an available page, and returns that page. Blocks."""
-        self.make_room(1)
-        page = self._pool.free.pop()
+        self.ensure_free_pages(1)
+        page = self._pool.free_pages.pop()
         self._storage.write(data, page)
         return page
 

@@ -37,12 +37,12 @@ class RecurrentStates:
         self._ops = ops
         self._indices = indices
 
-        num_layers = len(model.recurrent)
+        num_layers = len(model.recurrent_blocks)
         num_slots = states.shape[0] // num_layers
         num_records = records.shape[0] // num_layers
         self._host_shape = (num_layers, states.row_bytes)
         self.by_block: dict[Block, RecurrentState] = {}
-        for layer, block in enumerate(model.recurrent):
+        for layer, block in enumerate(model.recurrent_blocks):
             layer_states = states.rows(layer * num_slots, num_slots)
             layer_records = records.rows(layer * num_records, num_records)
             self.by_block[block] = RecurrentState(block.dims, layer_states, layer_records)
@@ -65,7 +65,9 @@ class RecurrentStates:
             self._backend.compute.upload(host_layer, layer.states.rows(slot, 1))
         self._backend.compute.sync()
 
-    def saver(self, snapshots: Mapping[int, tuple[int, Array]]) -> Callable[[Block, Rows], None]:
+    def snapshot_hook(
+        self, snapshots: Mapping[int, tuple[int, Array]]
+    ) -> Callable[[Block, Rows], None]:
         """Returns the hook that takes a batch's snapshots. Each block calls it after each chunk.
 
         `snapshots` maps the end of a chunk, as a row of the batch, to a slot and to the array for

@@ -26,12 +26,12 @@ class KVStorage(ABC):
     Attributes:
         caches: Each attention block's part of `device_kv`.
         states: The recurrent states that go with the cache, if the model has any.
-        is_usable: `copy`, `read` and `write` work. They need scratch that not every plan has.
+        can_move_pages: `copy`, `read` and `write` work. They need scratch that not every plan has.
         lendable: The caches whose KV slots from `slots_reached` on may hold streamed weights.
     """
 
     states: RecurrentStates | None = None
-    is_usable = True
+    can_move_pages = True
     lendable: Sequence[Tensor] = ()
 
     def __init__(self, backend: Backend, model: Decoder, device_kv: Tensor, num_pages: int) -> None:
@@ -63,7 +63,7 @@ class KVStorage(ABC):
         It keys the prefix cache on disk, so a change to what is hashed invalidates saved prompts.
         """
         model = self._model
-        unit_names = [unit.name for unit in model.units + model.fixed]
+        unit_names = [unit.name for unit in model.units + model.fixed_units]
         parts = (model.file.identity(), model.dims.kv_type, unit_names, self._backend.name)
         return hashlib.sha256(repr(parts).encode()).digest()
 
@@ -72,7 +72,7 @@ class KVStorage(ABC):
 
         The pass writes `written_slots`, and its sequences hold `pages`.
         """
-        return iter(range(self._model.layers))
+        return iter(range(self._model.n_layer))
 
     @abstractmethod
     def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -116,7 +116,7 @@ class ResidentKV(KVStorage):
         self._by_page = device_kv.view(0, (num_layers * num_pages, layer_page_bytes))
         self._page_scratch = scratch.view(0, (num_layers, layer_page_bytes))
         self.states = states
-        self.is_usable = scratch.nbytes >= self.page_bytes
+        self.can_move_pages = scratch.nbytes >= self.page_bytes
         self.lendable = list(self.caches.values())
 
     def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:

@@ -82,9 +82,9 @@ class Decoder:
         tensors.check_all_claimed(metadata.architecture)
 
         layer_blocks = list(chain.from_iterable(self._layers))
-        self.layers = len(self._layers)
+        self.n_layer = len(self._layers)
         self.units = [block.unit for block in layer_blocks]
-        self.fixed = [self.head] + [block.unit for block in self.mtp]
+        self.fixed_units = [self.head] + [block.unit for block in self.mtp]
         _link_moe_blocks(layer_blocks)
 
         blocks = layer_blocks + list(self.mtp)
@@ -92,7 +92,7 @@ class Decoder:
         self.dims = replace(spec.dims, kv_type=kv_type, extras=_op_dims(blocks))
         self.scratch_dims = largest_scratch_dims(block.scratch_dims for block in blocks)
         self.kv_blocks = [block for block in blocks if block.has_kv_cache]
-        self.recurrent = [block for block in blocks if isinstance(block, GatedDeltaNet)]
+        self.recurrent_blocks = [block for block in blocks if isinstance(block, GatedDeltaNet)]
         self.expert_layers = [block.stack for block in moe_blocks]
         self.moe_config = moe_blocks[0].config if moe_blocks else None
         if not self.kv_blocks:
@@ -100,12 +100,12 @@ class Decoder:
 
     @property
     def fixed_bytes(self) -> int:
-        return sum(unit.nbytes for unit in self.fixed)
+        return sum(unit.nbytes for unit in self.fixed_units)
 
     @property
     def state_bytes(self) -> int:
         """Returns the size of one sequence's float32 recurrent state, over all layers."""
-        return sum(4 * block.dims.state_floats for block in self.recurrent)
+        return sum(4 * block.dims.state_floats for block in self.recurrent_blocks)
 
     def run_layer(self, index: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         """Queues one layer, which updates the residual stream `ctx.x`."""
@@ -120,7 +120,7 @@ class Decoder:
     def final_norm(self, ctx: ForwardContext, x: Tensor) -> None:
         """Queues the final norm, in place."""
         with ctx.weights.use(self.head) as weights:
-            ctx.ops_as(MtpOps).norm(x, weights["output_norm.weight"], x)
+            ctx.ops_as(MtpOps).rms_norm(x, weights["output_norm.weight"], x)
 
     def run_mtp(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         """Queues the MTP layer, whose inputs `MtpInput` describes. It leaves `ctx.x` normed."""
@@ -132,7 +132,7 @@ class Decoder:
             norm = mtp_weights.get(MTP_HEAD_NORM, head_weights["output_norm.weight"])
             for rows in chunks:
                 x = rows.of(ctx.x)
-                ctx.ops_as(MtpOps).norm(x, norm, x)
+                ctx.ops_as(MtpOps).rms_norm(x, norm, x)
 
 
 def _build_spec(metadata: Metadata, tensors: TensorMap) -> ModelSpec:

@@ -40,17 +40,17 @@ def read_dims(metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True
     heads = metadata.size("attention.head_count", MAX_HEADS)
     dims = Dims(
         n_embd=n_embd,
-        heads=heads,
-        kv_heads=metadata.size("attention.head_count_kv", heads, default=heads),
+        n_head=heads,
+        n_head_kv=metadata.size("attention.head_count_kv", heads, default=heads),
         head_dim=metadata.size("attention.key_length", MAX_HEAD_DIM, default=n_embd // heads),
         n_ff=metadata.size("feed_forward_length", MAX_FF) if has_dense_ffn else 0,
         vocab_size=metadata.file.tensors["token_embd.weight"].shape[0],
         eps=metadata.positive("attention.layer_norm_rms_epsilon"),
         rope_neox=rope_neox,
     )
-    if heads % dims.kv_heads or dims.head_dim % 2:
+    if heads % dims.n_head_kv or dims.head_dim % 2:
         raise damaged(
             metadata.file,
-            f"it has {heads} heads of size {dims.head_dim} over {dims.kv_heads} KV heads",
+            f"it has {heads} heads of size {dims.head_dim} over {dims.n_head_kv} KV heads",
         )
     return dims

@@ -57,10 +57,10 @@ def declare_kv(arena: Arena, model: Decoder, capacity: Capacity) -> Tensor:
 
 
 def declare_recurrent(arena: Arena, model: Decoder, capacity: Capacity) -> RecurrentBuffers | None:
-    if not model.recurrent:
+    if not model.recurrent_blocks:
         return None
-    num_layers = len(model.recurrent)
-    dims = model.recurrent[0].dims  # All recurrent layers of a model have the same.
+    num_layers = len(model.recurrent_blocks)
+    dims = model.recurrent_blocks[0].dims  # All recurrent layers of a model have the same.
     return RecurrentBuffers(
         states=arena.take((num_layers * capacity.sequences, dims.state_floats), Type.F32),
         records=arena.take((num_layers * capacity.tree_nodes, dims.record_floats), Type.F32),

@@ -10,7 +10,7 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import IOChoice, IOPath
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.plan import Plan
-from ntx_gds.planner.tree_shape import MODEL_NODES, SELF, SEPARATE
+from ntx_gds.planner.tree_shape import DEFAULT_TREE_NODES, DRAFT_MODEL_TREE, SELF_DRAFT_TREE
 from ntx_gds.weights.experts.eviction import expected_distinct_experts
 from ntx_gds.weights.placement import STREAMED, Placement, Tier
 from ntx_gds.weights.units import Unit
@@ -27,7 +27,7 @@ _HOST_S_PER_TREE_LEVEL = 1e-3
 # Where no draft is named, assume one of this share of the model: a 1B for a 70B, with its KV cache
 # and scratch.
 _ASSUMED_DRAFT_SHARE = 1 / 30
-# These are the tokens a pass from a tree of MODEL_NODES, after the measurements in docs/drafts.md.
+# These are the tokens a pass from a tree of DEFAULT_TREE_NODES, after the measurements in docs/drafts.md.
 _SEPARATE_DRAFT_TOKENS = 7.5
 _SELF_DRAFT_TOKENS = 9.7
 
@@ -94,8 +94,8 @@ def pass_timer(model: Decoder, backend: Backend, largest: Plan, io: IOChoice) ->
     """Measures the machine once, for timing any plan that streams no more than `largest`."""
     rates = _MachineRates(model, backend, largest, io)
     one_row_s = rates.compute_s(model, 1)
-    many_rows_s = rates.compute_s(model, MODEL_NODES)
-    extra_row_s = max(many_rows_s - one_row_s, 0) / (MODEL_NODES - 1)
+    many_rows_s = rates.compute_s(model, DEFAULT_TREE_NODES)
+    extra_row_s = max(many_rows_s - one_row_s, 0) / (DEFAULT_TREE_NODES - 1)
 
     def pass_s(plan: Plan, num_rows: float) -> float:
         compute_s = one_row_s + (num_rows - 1) * extra_row_s
@@ -170,16 +170,16 @@ def _forecast_draft(
     model: Decoder, draft: Decoder | None, plan: Plan, rates: _MachineRates
 ) -> DraftForecast:
     """Projects the plan's own draft, or else a typical small model of the same family."""
-    is_self_draft = plan.placement.copy_bytes > 0
-    num_nodes = plan.capacity.tree_nodes if plan.draft or is_self_draft else MODEL_NODES
-    tree = SELF if is_self_draft else SEPARATE
+    is_self_draft = plan.placement.self_draft_bytes > 0
+    num_nodes = plan.capacity.tree_nodes if plan.draft or is_self_draft else DEFAULT_TREE_NODES
+    tree = SELF_DRAFT_TREE if is_self_draft else DRAFT_MODEL_TREE
     full_tree_tokens = _SELF_DRAFT_TOKENS if is_self_draft else _SEPARATE_DRAFT_TOKENS
     # Assume that the accepted tokens grow with the logarithm of the tree's size.
     log_nodes = (num_nodes - 1).bit_length()
-    log_full_nodes = (MODEL_NODES - 1).bit_length()
+    log_full_nodes = (DEFAULT_TREE_NODES - 1).bit_length()
     tokens_per_pass = 1 + (full_tree_tokens - 1) * log_nodes / log_full_nodes
 
-    depth, width = tree.shape(num_nodes)
+    depth, width = tree.depth_and_width(num_nodes)
     level_s = rates.compute_s(draft or model, width)
     displaced_bytes = 0.0
     if not (draft or is_self_draft):
@@ -201,7 +201,7 @@ def _forecast_draft(
 
 def _overlapped_s(plan: Plan, resource_s: dict[str, float]) -> float:
     """Returns the time of a pass, given how far its transfers and its compute can overlap."""
-    if plan.placement.slots == 1:  # A unit cannot load while another is in use.
+    if plan.placement.num_slots == 1:  # A unit cannot load while another is in use.
         return sum(resource_s.values())
     if plan.experts.pools:  # An expert cannot load before its router has run.
         return max(resource_s["disk"], resource_s["pcie"]) + resource_s["compute"]
@@ -215,7 +215,7 @@ def _streamed_bytes(placement: Placement, idle_bytes: int) -> dict[Tier, int]:
     """
     streamed = {}
     for tier in reversed(STREAMED):
-        ring_bytes = placement.slots * placement.slot_bytes.get(tier, 0)
+        ring_bytes = placement.num_slots * placement.slot_bytes.get(tier, 0)
         held_bytes = min(idle_bytes, max(placement.bytes_in[tier] - ring_bytes, 0))
         streamed[tier] = placement.bytes_in[tier] - held_bytes
         idle_bytes -= held_bytes
@@ -227,7 +227,7 @@ def _expert_miss_bytes(model: Decoder, plan: Plan, num_rows: float) -> tuple[flo
     moe = model.moe_config
     if moe is None:
         return 0.0, 0.0
-    total_bytes = sum(stack.experts * stack.expert_bytes for stack in model.expert_layers)
+    total_bytes = sum(stack.n_expert * stack.expert_bytes for stack in model.expert_layers)
     selections_per_expert = num_rows * moe.router.top_k / moe.n_expert
 
     def miss_bytes(uncached_share: float) -> float:

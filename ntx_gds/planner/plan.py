@@ -8,14 +8,14 @@ from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import FEW_ROWS, PAGE_SIZE
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
-from ntx_gds.io.mirrored_reader import Copy
+from ntx_gds.io.mirrored_reader import MirrorCopy
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.buffers import declare_buffers, declare_kv, declare_recurrent
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.sizes import GIB, MIB, ceil_div, format_size
 from ntx_gds.weights.experts.placement import ExpertPlacement, min_expert_vram, place_experts
-from ntx_gds.weights.placement import TIERS, Placement, Tier, least_vram, place
-from ntx_gds.weights.self_draft import copy_bytes
+from ntx_gds.weights.placement import TIERS, Placement, Tier, min_vram, place
+from ntx_gds.weights.self_draft import self_draft_bytes
 from ntx_gds.weights.split import place_split
 
 # Where sequences share a KV cache, RAM is set aside for so many recurrent-state checkpoints.
@@ -66,7 +66,7 @@ class Plan:
     idle_scratch_bytes: int
     kv_ram_bytes: int = 0
     draft: "Plan | None" = None
-    mirrors: tuple[Copy, ...] = ()
+    mirrors: tuple[MirrorCopy, ...] = ()
     warm_start: bool = False
 
     @property
@@ -111,7 +111,7 @@ class Plan:
         Routed experts do not count. A MoE that keeps only experts outside VRAM is not resident,
         and yet streams no units.
         """
-        return self.placement.slots > 0
+        return self.placement.num_slots > 0
 
 
 def make_plan(
@@ -134,7 +134,7 @@ def make_plan(
         draft_plan = _resident_plan(draft, backend, draft_capacity, _DRAFT_CHUNK_ROWS)
     kv_ram_bytes = 0
     if capacity.kv_in_ram:
-        kv_ram_bytes = model.layers * capacity.pages * PAGE_SIZE * model.dims.kv_slot_bytes
+        kv_ram_bytes = model.n_layer * capacity.pages * PAGE_SIZE * model.dims.kv_slot_bytes
     resident = replace(
         resident,
         overhead_bytes=backend.overhead_bytes(),
@@ -164,7 +164,7 @@ def make_plan(
     )
     if placement is None:
         unit_sizes = [unit.nbytes for unit in model.units]
-        unit_vram = least_vram(unit_sizes, model.fixed_bytes, weight_ram, backend.footprint)
+        unit_vram = min_vram(unit_sizes, model.fixed_bytes, weight_ram, backend.footprint)
         needed = resident.reserved_bytes + expert_vram + unit_vram
         raise _vram_too_small(resident, requested=vram, budget=vram_budget, needed=needed)
     experts = place_experts(
@@ -196,7 +196,7 @@ def _check_supported(
             "--draft self cannot copy a mixture's experts. "
             "Use --draft lookup, a small model, or none."
         )
-    if capacity.kv_in_ram and (draft == "self" or model.mtp or model.recurrent):
+    if capacity.kv_in_ram and (draft == "self" or model.mtp or model.recurrent_blocks):
         raise NtxError(
             "With recurrent layers, --draft self or --draft mtp, the KV cache must be in VRAM."
         )
@@ -206,7 +206,7 @@ def _resident_plan(
     model: Decoder, backend: Backend, capacity: Capacity, max_chunk_rows: int
 ) -> Plan:
     """Plans with all weights in VRAM, and with a budget of exactly what that takes."""
-    for unit in model.units + model.fixed:
+    for unit in model.units + model.fixed_units:
         backend.check_weights(unit.tensors().values())
     chunk_rows = min(max_chunk_rows, capacity.rows)
 
@@ -272,7 +272,7 @@ def _place_units(
 
     # A self-draft needs whole units in VRAM: 4-bit copies, or else only the resident layers.
     unit_sizes = [unit.nbytes for unit in model.units]
-    copy_sizes = [copy_bytes(unit) for unit in model.units]
+    copy_sizes = [self_draft_bytes(unit) for unit in model.units]
     if sum(copy_sizes) <= _MAX_COPY_SHARE * sum(unit_sizes):
         with_copies = place(unit_sizes, model.fixed_bytes, vram, ram, backend.footprint, copy_sizes)
         if with_copies is not None:

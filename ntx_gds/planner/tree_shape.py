@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ntx_gds.backend.ops.core import LOGIT_ROWS
 
-MODEL_NODES = 256  # This is the default size of a tree that a draft model grows.
+DEFAULT_TREE_NODES = 256  # This is the default size of a tree that a draft model grows.
 
 
 class TreeShape(NamedTuple):
@@ -19,7 +19,7 @@ class TreeShape(NamedTuple):
     levels: int
     temperature: float
 
-    def shape(self, nodes: int) -> tuple[int, int]:
+    def depth_and_width(self, nodes: int) -> tuple[int, int]:
         """Returns the depth of a tree of that size, and how many nodes are expanded at each level.
 
         Their product is at most `nodes`.
@@ -29,5 +29,7 @@ class TreeShape(NamedTuple):
         return depth, width
 
 
-SEPARATE = TreeShape(levels=16, temperature=0.6)  # This is for a separate draft model.
-SELF = TreeShape(levels=32, temperature=0.25)  # This is for a model that drafts for itself.
+DRAFT_MODEL_TREE = TreeShape(levels=16, temperature=0.6)  # This is for a separate draft model.
+SELF_DRAFT_TREE = TreeShape(
+    levels=32, temperature=0.25
+)  # This is for a model that drafts for itself.

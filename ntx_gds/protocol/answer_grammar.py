@@ -31,13 +31,13 @@ import json
 from typing import Any, Literal
 
 from ntx_gds.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
-from ntx_gds.chat.reasoning import CLOSE, OPEN
+from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.request import Function
 from ntx_gds.protocol.tools.parameter_grammar import ParameterRules, is_token_literal
 from ntx_gds.protocol.tools.tool_choice import ToolConfig, arguments_schema
-from ntx_gds.sampling.grammar import Grammars, Matcher, json_rule
+from ntx_gds.sampling.grammar import GrammarCompiler, GrammarMatcher, json_rule
 
 # This says what the prompt has left the model to write before the answer proper:
 #   none      The answer starts at once.
@@ -57,12 +57,12 @@ _UNMARKED_CALL_START = r"\s*\[?\s*\{"
 class AnswerGrammars:
     """Compiles the grammars of answers for one tokenizer. Threads may share one."""
 
-    def __init__(self, grammars: Grammars) -> None:
+    def __init__(self, grammars: GrammarCompiler) -> None:
         self._grammars = grammars
 
     def compile(
         self, reasoning: ReasoningMode, schema: dict[str, Any] | None, tools: ToolConfig | None
-    ) -> Matcher | None:
+    ) -> GrammarMatcher | None:
         """Blocks while it compiles a request's grammar. Returns None if the answer needs none.
 
         Each generation needs a matcher of its own, which the result's `fresh` gives.
@@ -101,7 +101,7 @@ class AnswerGrammars:
 
 
 def _answer_rules(
-    grammars: Grammars,
+    grammars: GrammarCompiler,
     reasoning: ReasoningMode,
     schema: dict[str, Any] | None,
     tools: ToolConfig | None,
@@ -131,19 +131,19 @@ def _start_rules(reasoning: ReasoningMode, *, allows_free_text: bool) -> _Rules:
     if reasoning == "open":
         return {
             "start": f"thought {gap} answer",
-            "thought[lazy]": f'{_ANY_TEXT} "{CLOSE}"',
+            "thought[lazy]": f'{_ANY_TEXT} "{THINK_CLOSE}"',
         }
     if reasoning == "possible":
         return {
             "start": f"(thought {gap})? answer",
-            "thought[lazy]": f'{_GAP}? "{OPEN}" {_ANY_TEXT} "{CLOSE}"',
+            "thought[lazy]": f'{_GAP}? "{THINK_OPEN}" {_ANY_TEXT} "{THINK_CLOSE}"',
         }
     if reasoning == "closed":
         return {"start": f"{gap} answer"}
     return {"start": "answer"}
 
 
-def _tool_call_rules(grammars: Grammars, tools: ToolConfig) -> _Rules:
+def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     """Returns `calls` and the rules below it, which follow the layout of a `ToolCallFormat`."""
     tool_format = tools.format
     literal = grammars.literal
@@ -196,7 +196,7 @@ def _tool_error(function: Function, error: NtxError) -> RequestError:
     return RequestError(f"In the tool {function.name}: {error}", param="tools")
 
 
-def _free_text_rules(grammars: Grammars, tools: ToolConfig) -> _Rules:
+def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     """Returns the rules of `text`, which is free up to a marker. Valid calls must follow a marker.
 
     The text must not start like reasoning or like an unmarked call, which have their own rules.
@@ -208,7 +208,7 @@ def _free_text_rules(grammars: Grammars, tools: ToolConfig) -> _Rules:
         if is_token_literal(marker_literal):
             alternatives.append(f"TEXT {marker_literal} listed")
 
-    forbidden_starts = rf"\s*{OPEN}"
+    forbidden_starts = rf"\s*{THINK_OPEN}"
     if tools.marker_optional:
         forbidden_starts += f"|{_UNMARKED_CALL_START}"
         alternatives.append("bare_start begun")
@@ -223,7 +223,7 @@ def _free_text_rules(grammars: Grammars, tools: ToolConfig) -> _Rules:
 
 
 def _harmony_rules(
-    grammars: Grammars, schema: dict[str, Any] | None, tools: ToolConfig | None
+    grammars: GrammarCompiler, schema: dict[str, Any] | None, tools: ToolConfig | None
 ) -> _Rules:
     """Returns the whole grammar for Harmony, in which a tool call is a message of its own:
 

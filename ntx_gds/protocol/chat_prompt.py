@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import Any
 
 from ntx_gds.chat.format import ChatFormat
-from ntx_gds.chat.reasoning import CLOSE, opens_reasoning
-from ntx_gds.chat.template import RESERVED_VARIABLES, Objects, TemplateError
+from ntx_gds.chat.reasoning import THINK_CLOSE, opens_reasoning
+from ntx_gds.chat.template import RESERVED_VARIABLES, JsonObjects, TemplateError
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.answer_grammar import ReasoningMode
 from ntx_gds.protocol.errors import RequestError
@@ -39,7 +39,7 @@ class ChatRenderer:
             messages, tools = adapt_tools(messages, given_tools, self.tool_format, self._template)
         variables = self._template_variables(request)
         try:
-            return self._template.guarded(messages, tools, variables)
+            return self._template.render_escaped(messages, tools, variables)
         except TemplateError as error:
             raise RequestError(
                 f"The model's chat template {error.cause}. "
@@ -49,16 +49,16 @@ class ChatRenderer:
 
     def reasoning_mode(self, prompt: str) -> ReasoningMode:
         """Tells what reasoning may come between a rendered prompt and the answer proper."""
-        if self._template.channels:
+        if self._template.uses_harmony:
             return "harmony"
         if opens_reasoning(prompt):
             return "open"
-        if prompt.endswith(CLOSE):
+        if prompt.endswith(THINK_CLOSE):
             return "closed"
         # Here the template has also written the whitespace that follows the closing tag.
-        if prompt.rstrip().endswith(CLOSE):
+        if prompt.rstrip().endswith(THINK_CLOSE):
             return "none"
-        return "possible" if self._chat_format.reasons else "none"
+        return "possible" if self._chat_format.has_reasoning else "none"
 
     @cached_property
     def _keeps_late_system_message(self) -> bool:
@@ -74,7 +74,7 @@ class ChatRenderer:
         except TemplateError:
             return False
 
-    def _prepare_messages(self, request: ChatRequest) -> Objects:
+    def _prepare_messages(self, request: ChatRequest) -> JsonObjects:
         messages = to_template_messages(request.messages)
         has_late_system_message = any(message["role"] == "system" for message in messages[1:])
         if has_late_system_message and not self._keeps_late_system_message:

@@ -12,7 +12,7 @@ tool-call parser, because each of its messages has a header that says what it is
 from typing import Protocol
 
 from ntx_gds.chat.harmony import ARGUMENTS, NAME, REASONING, HarmonySplitter
-from ntx_gds.chat.reasoning import Splitter
+from ntx_gds.chat.reasoning import ReplySplitter
 from ntx_gds.protocol.tools.json_parser import JsonCallParser
 from ntx_gds.protocol.tools.streaming import ToolCallDelta, ToolCallParser
 from ntx_gds.protocol.tools.tagged_parser import TaggedCallParser
@@ -29,7 +29,7 @@ class OutputParser(Protocol):
         """
 
 
-def make_output_parser(splitter: Splitter, tools: ToolConfig | None) -> OutputParser:
+def make_output_parser(splitter: ReplySplitter, tools: ToolConfig | None) -> OutputParser:
     """Makes the parser for one choice. Without `tools`, text that looks like a call is content."""
     if isinstance(splitter, HarmonySplitter):
         return _HarmonyOutputParser(splitter)
@@ -47,7 +47,7 @@ def _make_call_parser(tools: ToolConfig) -> ToolCallParser:
 
 
 class _TextOutputParser:
-    def __init__(self, splitter: Splitter, call_parser: ToolCallParser | None) -> None:
+    def __init__(self, splitter: ReplySplitter, call_parser: ToolCallParser | None) -> None:
         self._splitter = splitter
         self._call_parser = call_parser
 

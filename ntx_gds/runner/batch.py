@@ -37,14 +37,14 @@ class Batch:
         assert not sequence.ancestor_masks, "commit the tree first"
         pool.resize(sequence, sequence.length + len(tokens))
         sequence.length += len(tokens)
-        rows = self.read_again(sequence, tokens)
+        rows = self.add_committed_rows(sequence, tokens)
         while sequence.snapshots:
             length, state = sequence.snapshots.popitem()
             next_row = rows.stop - (sequence.length - length)
             self.snapshots[next_row] = (sequence.state_slot, state)
         return rows
 
-    def read_again(self, sequence: CachedSequence, tokens: Sequence[int]) -> range:
+    def add_committed_rows(self, sequence: CachedSequence, tokens: Sequence[int]) -> range:
         """Adds rows at the sequence's last committed positions, and returns them."""
         positions = range(sequence.length - len(tokens), sequence.length)
         self.positions += positions

@@ -51,7 +51,7 @@ class ModelRunner:
         self.backend = backend
         self.plan = plan
         self.ops = backend.make_ops(model.dims, plan.chunk_rows)
-        self.weights = WeightStore(backend, model.units, model.fixed, plan.placement)
+        self.weights = WeightStore(backend, model.units, model.fixed_units, plan.placement)
         self._self_draft_weights = SelfDraftWeights(self.weights)
 
         buffers = allocate(
@@ -113,7 +113,7 @@ class ModelRunner:
         if self_draft:
             ctx = ctx._replace(weights=self._self_draft_weights)
         if self.states and batch.snapshots:
-            ctx = ctx._replace(after_chunk=self.states.saver(batch.snapshots))
+            ctx = ctx._replace(after_chunk=self.states.snapshot_hook(batch.snapshots))
 
         host_fetches_experts = False
         if self._experts:
@@ -261,7 +261,7 @@ class ModelRunner:
 
     def _make_page_pool(self) -> PagePool:
         capacity = self.plan.capacity
-        if not self.model.recurrent:
+        if not self.model.recurrent_blocks:
             return PagePool(capacity.pages)
         return PagePool(capacity.pages, capacity.sequences, capacity.tree_nodes)
 
@@ -330,9 +330,9 @@ class ModelRunner:
                 self._embedding.load(advance)
         self.load_s = time.perf_counter() - started
 
-        self.backend.use_spare(self.weights.resident, self.plan.spare_bytes)
+        self.backend.offer_spare_memory(self.weights.resident, self.plan.spare_bytes)
         if self._experts and self._experts.is_resident:
-            self.backend.use_spare(self._experts.device_memory, self.plan.spare_bytes)
+            self.backend.offer_spare_memory(self._experts.device_memory, self.plan.spare_bytes)
         # KvikIO's settings are global to the process, and another runner may need its own.
         if not weight_bytes["disk"] and not self._experts:
             reader_cleanup.close()
@@ -361,9 +361,9 @@ class ModelRunner:
     def _start_streaming(self, reporter: Reporter) -> None:
         """Starts the rings, and makes a self-draft's 4-bit copies if the plan has them."""
         self.weights.start_streaming(self._idle_vram.regions)
-        if self.plan.placement.copy_bytes:
+        if self.plan.placement.self_draft_bytes:
             copies = self._self_draft_weights.copy_streamed(
                 self.backend, self.ops, self.model.units, reporter
             )
-            self.backend.use_spare(copies, self.plan.spare_bytes)
+            self.backend.offer_spare_memory(copies, self.plan.spare_bytes)
             self.weights.traffic = Traffic()  # Making the copies does not count as a pass.

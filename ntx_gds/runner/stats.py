@@ -48,13 +48,13 @@ class PhaseStats(Traffic):
     def one_pass(self, weights: WeightStore, tokens: int) -> Iterator[None]:
         """Counts the block as a pass of so many tokens. It must end by waiting for the device."""
         traffic = weights.traffic
-        traffic.settle()
+        traffic.sync_counters()
         started = time.perf_counter()
         disk_wait_s_before = traffic.disk_wait_s
         streamed_bytes_before = dict(traffic.streamed_bytes)
         expert_uses_before = traffic.expert_uses.copy()
         yield
-        traffic.settle()
+        traffic.sync_counters()
         self.seconds += time.perf_counter() - started
         self.tokens += tokens
         self.passes += 1

@@ -80,16 +80,16 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Matcher:
+class GrammarMatcher:
     """Tracks one answer's progress through a grammar. It is a `Constraint` for its request."""
 
     def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
         self._compiled = compiled  # Others share this, so it never advances.
         self._vocab_size = vocab_size
 
-    def fresh(self) -> "Matcher":
+    def fresh(self) -> "GrammarMatcher":
         """Returns another matcher, at the start of the same grammar."""
-        return Matcher(self._compiled, self._vocab_size)
+        return GrammarMatcher(self._compiled, self._vocab_size)
 
     def allowed(self) -> Array:
         """Returns a bool for each token id, which tells whether that token may come next."""
@@ -121,7 +121,7 @@ class Matcher:
             raise NtxError(f"The schema could not be followed: {cause}. Simplify it.")
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one tokenizer, and caches the latest. Threads may share one.
 
     Each call gives a new matcher, and blocks if the grammar is not cached.
@@ -132,15 +132,15 @@ class Grammars:
         self._tokenizer_lock = threading.Lock()
         self._compile_cached = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
 
-    def json_schema(self, schema: dict[str, Any], *, lenient: bool = False) -> Matcher:
+    def json_schema(self, schema: dict[str, Any], *, lenient: bool = False) -> GrammarMatcher:
         """Returns a matcher for a JSON schema. `lenient` is as for `json_rule`."""
         if not isinstance(schema, dict):
             raise NtxError('The schema is not a JSON object. Give one such as {"type": "object"}.')
         return self.lark(f"start: {json_rule(schema, lenient=lenient)}")
 
-    def lark(self, grammar: str) -> Matcher:
+    def lark(self, grammar: str) -> GrammarMatcher:
         """Returns a matcher for a grammar in llguidance's Lark syntax."""
-        return Matcher(self._compile_cached(grammar), self._tokenizer.vocab_size)
+        return GrammarMatcher(self._compile_cached(grammar), self._tokenizer.vocab_size)
 
     def literal(self, text: str) -> str:
         """Returns Lark that matches a text of our own, whose control tokens match as tokens."""

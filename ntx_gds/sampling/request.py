@@ -139,7 +139,7 @@ class GenerationRequest:
             self._unread_text += self._text_stream.finish()
         return token
 
-    def read(self) -> str:
+    def read_text(self) -> str:
         """Returns the text that has become final since the last call."""
         text = self._unread_text
         self._unread_text = ""

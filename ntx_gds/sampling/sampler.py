@@ -151,7 +151,7 @@ class Sampler:
         if index is None:
             check_finite(logsumexp)
             config = self._config
-            scores = self.penalised(top_logits, token_ids)
+            scores = self.apply_penalties(top_logits, token_ids)
             k = config.top_k if config.temperature else 1
             top_k = top_k_indices(tokens, scores, k)
             noise_offset = self._noise_offset(len(token_ids))
@@ -163,10 +163,10 @@ class Sampler:
         logprob = min(float(logits[index]) - logsumexp, 0.0)
         return token, logprob
 
-    def penalised(self, top_logits: TopLogits, token_ids: Sequence[int]) -> Array:
+    def apply_penalties(self, top_logits: TopLogits, token_ids: Sequence[int]) -> Array:
         """Returns the logits as float64 scores, with the logit bias and the penalties applied."""
         config = self._config
-        tokens = top_logits.tokens
+        tokens = top_logits.token_ids
         scores = top_logits.logits.astype(np.float64)
         if self._logit_bias:
             _add_to_scores(scores, tokens, self._logit_bias)
@@ -204,7 +204,7 @@ def sample_indices(inputs: Sequence[SamplerInput]) -> list[int | None]:
     """
     rows_by_settings: defaultdict[tuple[float, ...], list[int]] = defaultdict(list)
     for row, (sampler, top_logits, _) in enumerate(inputs):
-        if len(top_logits.tokens) <= _MAX_BATCHED_LOGITS and math.isfinite(top_logits.logsumexp):
+        if len(top_logits.token_ids) <= _MAX_BATCHED_LOGITS and math.isfinite(top_logits.logsumexp):
             config = sampler._config
             settings = (config.temperature, config.top_k, config.top_p, config.min_p)
             rows_by_settings[settings].append(row)
@@ -227,8 +227,8 @@ def _sample_group(inputs: Sequence[SamplerInput]) -> list[int]:
     score_rows = []
     offsets = []
     for sampler, top_logits, token_ids in inputs:
-        token_rows.append(top_logits.tokens)
-        score_rows.append(sampler.penalised(top_logits, token_ids))
+        token_rows.append(top_logits.token_ids)
+        score_rows.append(sampler.apply_penalties(top_logits, token_ids))
         offsets.append(sampler._noise_offset(len(token_ids)))
     noise_offsets = np.array(offsets, np.uint64)[:, None]
 

@@ -74,7 +74,7 @@ class BlockingClient:
         """Answers the callers whose requests have output. Returns whether any still wait."""
         anyone_waits = False
         for request in self._waiters.copy():
-            text = request.read()
+            text = request.read_text()
             if request.error:
                 self._waiters.pop(request).set_exception(request.error)
             elif text or request.finished:

@@ -50,8 +50,8 @@ class EngineLoop:
 
     @property
     def pages_in_use(self) -> int:
-        """Counts the KV pages that requests hold, without those that only the prefix cache keeps."""
-        return self.pages_total - self._prefix_cache.available
+        """Counts the KV pages that requests hold, and not those that are only cached."""
+        return self.pages_total - self._prefix_cache.available_pages
 
     @property
     def preemptions(self) -> int:
@@ -125,7 +125,7 @@ class EngineLoop:
     ) -> None:
         """Prefills the admitted requests, and decodes one token for the others in the same pass."""
         num_tokens = sum(len(request.token_ids) - request.sequence.length for request in admitted)
-        num_layers = self.runner.model.layers
+        num_layers = self.runner.model.n_layer
         with (
             self._reporter.progress(f"Reading {num_tokens} tokens", num_layers) as advance,
             self.prefill.one_pass(self.runner.weights, num_tokens),
@@ -141,7 +141,7 @@ class EngineLoop:
                 max_nodes = self._reserve_tree_nodes(len(requests))
                 trees = self._speculator.propose(requests, max_nodes)
                 sampled = self._forward_and_sample(trees)
-                self._speculator.learn_tokens(trees, sampled)
+                self._speculator.record_cycle(trees, sampled)
             else:
                 sampled = self._forward_and_sample(bare_roots(requests))
         self.decode.tokens += sum(len(tokens) for tokens in sampled.values())
@@ -155,11 +155,11 @@ class EngineLoop:
         page_pool = self.runner.pages
         max_nodes = min(capacity.tree_nodes, capacity.rows // num_requests)
         if page_pool.is_recurrent:
-            max_nodes = min(max_nodes, 1 + page_pool.records // num_requests)
+            max_nodes = min(max_nodes, 1 + page_pool.num_records // num_requests)
 
         pages_wanted = num_requests * ceil_div(max_nodes, PAGE_SIZE)
-        num_pages = min(self._prefix_cache.available, pages_wanted)
-        self._prefix_cache.make_room(num_pages)
+        num_pages = min(self._prefix_cache.available_pages, pages_wanted)
+        self._prefix_cache.ensure_free_pages(num_pages)
         kv_slots_per_request = num_pages // num_requests * PAGE_SIZE
         return min(max_nodes, 1 + kv_slots_per_request)  # The root has its KV slot already.
 
@@ -172,8 +172,8 @@ class EngineLoop:
         sampled = tree_pass.sample()
         if self._speculator:
             committed = tree_pass.commit()
-            self._speculator.follow(committed)
-            self._speculator.learn_pass(len(tree_pass.batch.tokens), stopwatch)
+            self._speculator.after_target_pass(committed)
+            self._speculator.record_pass(len(tree_pass.batch.tokens), stopwatch)
         return sampled
 
 

@@ -37,7 +37,7 @@ class Scheduler:
         """
         for index, request in enumerate(self.running):
             num_tokens = len(request.token_ids)
-            while request.sequence.pages_needed(num_tokens) > self._prefix_cache.available:
+            while request.sequence.pages_needed(num_tokens) > self._prefix_cache.available_pages:
                 self._preempt_newest()
                 if index == len(self.running):  # The request has preempted itself.
                     return []
@@ -46,14 +46,14 @@ class Scheduler:
 
     def finish_pass(self) -> None:
         """Offers the pages that the pass has filled for reuse, and releases finished requests."""
-        self._prefix_cache.passed()
+        self._prefix_cache.finish_pass()
         requests = list(self.running)
         self.running[:] = [request for request in requests if not request.finished]
         for request in requests:
             if request.finished:
                 self._release(request)
             else:
-                self._prefix_cache.share(request.sequence, request.token_ids)
+                self._prefix_cache.cache_full_pages(request.sequence, request.token_ids)
 
     def remove(self, request: GenerationRequest) -> None:
         """Takes a request out of whichever queue holds it, if any does."""
@@ -71,14 +71,16 @@ class Scheduler:
         headroom = sum(1 for request in self.running if _may_outgrow_last_page(request))
         while self.waiting and len(self.running) < self._capacity.sequences:
             request = self.waiting[0]
-            num_pages, num_rows = self._prefix_cache.cost(request.token_ids)
+            num_pages, num_rows = self._prefix_cache.admission_cost(request.token_ids)
             if _may_outgrow_last_page(request):
                 headroom += 1
-            fits = num_rows <= free_rows and num_pages + headroom <= self._prefix_cache.available
+            fits = (
+                num_rows <= free_rows and num_pages + headroom <= self._prefix_cache.available_pages
+            )
             if self.running and not fits:
                 break
 
-            self._prefix_cache.claim(request.sequence, request.token_ids)
+            self._prefix_cache.start_sequence(request.sequence, request.token_ids)
             if not request.output_ids:  # A preempted request keeps its first count.
                 request.cached_tokens = request.sequence.length
             free_rows -= len(request.token_ids) - request.sequence.length

@@ -37,11 +37,11 @@ class RequestHandle:
 
         Call it on the engine thread, between passes.
         """
-        finished = self.builder.ended
+        finished = self.builder.finished
         if not self.builder.stream:
             if not finished:
                 return None
-            return OutputChunk(encode_json(self.builder.response()), last=True)
+            return OutputChunk(encode_json(self.builder.whole_response()), last=True)
 
         # A slow client's generations go on, but their output waits in them as tokens and text.
         unsent_bytes = self._collected_bytes - self.sent_bytes

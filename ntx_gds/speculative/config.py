@@ -11,7 +11,7 @@ from ntx_gds.io.reader import IOChoice
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import Plan, make_plan
-from ntx_gds.planner.tree_shape import MODEL_NODES
+from ntx_gds.planner.tree_shape import DEFAULT_TREE_NODES
 from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sizes import format_size
@@ -38,7 +38,7 @@ class SpeculativeConfig:
 
     drafter: DraftMethod | Decoder = "none"
     # This fixes the size of every tree, root included. With None, each pass chooses its size.
-    nodes: int | None = None
+    tree_nodes: int | None = None
 
     def plan(
         self,
@@ -51,7 +51,7 @@ class SpeculativeConfig:
     ) -> Plan:
         """Plans the memory of the target, of its drafter and of their trees."""
         drafter = self.drafter
-        has_only_roots = self.nodes is not None and self.nodes <= 1
+        has_only_roots = self.tree_nodes is not None and self.tree_nodes <= 1
         if drafter == "none" or has_only_roots:
             return make_plan(model, backend, capacity, vram, ram)
 
@@ -61,17 +61,17 @@ class SpeculativeConfig:
             if drafter == "self":
                 reporter.note(_self_draft_note(plan))
             return plan
-        if drafter != "auto" or self.nodes:
+        if drafter != "auto" or self.tree_nodes:
             return make_plan(model, backend, with_trees, vram, ram)
 
         plain_plan = make_plan(model, backend, capacity, vram, ram)
-        if not plain_plan.placement.slots:
+        if not plain_plan.streams_units:
             return plain_plan
         # The trees' memory must not cost a ring the overlap of loading and compute.
-        min_slots = min(plain_plan.placement.slots, DOUBLE_BUFFER_SLOTS)
+        min_slots = min(plain_plan.placement.num_slots, DOUBLE_BUFFER_SLOTS)
         with suppress(NtxError):
             plan = make_plan(model, backend, with_trees, vram, ram)
-            if plan.placement.slots >= min_slots:
+            if plan.placement.num_slots >= min_slots:
                 return plan
         reporter.note("There is no VRAM to spare for prompt lookup, so it is off.")
         return plain_plan
@@ -106,18 +106,18 @@ class SpeculativeConfig:
         """Makes the speculator for a loaded target. Returns None if its plan has no trees."""
         if not runner.plan.capacity.tree_nodes:
             return None
-        return Speculator(runner, drafter, fixed_size=self.nodes is not None)
+        return Speculator(runner, drafter, fixed_size=self.tree_nodes is not None)
 
     def _max_nodes(self, model: Decoder) -> int:
-        if self.nodes:
-            return self.nodes
+        if self.tree_nodes:
+            return self.tree_nodes
         if self.drafter == "self" or isinstance(self.drafter, Decoder):
-            default_nodes = MODEL_NODES
+            default_nodes = DEFAULT_TREE_NODES
         elif self.drafter == "mtp":
             default_nodes = _DEFAULT_MTP_NODES
         else:
             default_nodes = _DEFAULT_NGRAM_NODES
-        if model.recurrent:
+        if model.recurrent_blocks:
             return min(default_nodes, _MAX_DEFAULT_RECURRENT_NODES)
         return default_nodes
 
@@ -125,10 +125,10 @@ class SpeculativeConfig:
 def _self_draft_note(plan: Plan) -> str:
     """Tells the user what the self-draft consists of under this plan."""
     placement = plan.placement
-    if placement.copy_bytes:
-        size = format_size(placement.copy_bytes)
+    if placement.self_draft_bytes:
+        size = format_size(placement.self_draft_bytes)
         return f"Drafting with {size} of 4-bit copies of the streamed layers."
-    if placement.slots:
+    if plan.streams_units:
         return (
             "4-bit copies of the streamed layers do not fit, or would save little, "
             "so the resident layers draft alone. "

@@ -19,7 +19,7 @@ import numpy as np
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.pages import CachedSequence
-from ntx_gds.planner.tree_shape import SELF, SEPARATE, TreeShape
+from ntx_gds.planner.tree_shape import DRAFT_MODEL_TREE, SELF_DRAFT_TREE, TreeShape
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import Stopwatch
@@ -85,7 +85,7 @@ class ModelDrafter:
         self._runner = runner
         self._max_nodes = max_nodes
         self._is_self_draft = runner is target
-        default_shape = SELF if self._is_self_draft else SEPARATE
+        default_shape = SELF_DRAFT_TREE if self._is_self_draft else DRAFT_MODEL_TREE
         self._tree_shape = tree_shape or default_shape
         # The two vocabularies may differ in their padding. Only the common ids are drafted.
         self._vocab_size = min(runner.model.dims.vocab_size, target.model.dims.vocab_size)
@@ -105,7 +105,7 @@ class ModelDrafter:
             self._catch_up(sequence, request.token_ids)
             self._runner.backend.compute.sync()
 
-    def follow(self, committed: Sequence[Committed]) -> None:
+    def after_target_pass(self, committed: Sequence[Committed]) -> None:
         """Lets a subclass use each pass of the target, while its hidden states are still there."""
 
     def release(self, request: GenerationRequest) -> None:
@@ -121,7 +121,7 @@ class ModelDrafter:
         sequence = self._sequences.get(request, request.sequence)
         if not self._fits_with_tree(sequence, request):
             return
-        num_levels, max_frontier = self._tree_shape.shape(self._max_nodes)
+        num_levels, max_frontier = self._tree_shape.depth_and_width(self._max_nodes)
         cutoff = _Cutoff(self._max_nodes, budget)
         indices = {root: _COMMITTED_TEXT}
         frontier = [root]
@@ -134,7 +134,7 @@ class ModelDrafter:
                 logits = self._frontier_logits(sequence, frontier, indices)
             top_logits = self._runner.ops.top_logits(logits, _NUM_TOP_LOGITS)
             for node, node_logits in zip(frontier, top_logits, strict=True):
-                node.draft_probs["model"] = self._odds(node, node_logits, request)
+                node.draft_probs["model"] = self._draft_probs(node, node_logits, request)
                 children = _add_children(node, cutoff, budget)
                 unexpanded.extend(child for child in children if child.depth < max_depth)
             if level > 0:  # The root's pass was queued before the stopwatch started.
@@ -201,7 +201,7 @@ class ModelDrafter:
         batch.grow_tree(self._runner.pages, sequence, tokens, parents)
         return batch
 
-    def _odds(
+    def _draft_probs(
         self, node: Node, top_logits: TopLogits, request: GenerationRequest
     ) -> dict[int, float]:
         """Returns the probability of each token that may follow the node, the likeliest first.
@@ -212,12 +212,12 @@ class ModelDrafter:
             return {}
         recent_tokens = request.token_ids[-PENALTY_WINDOW:] + node.path()
         position = len(request.token_ids) + node.depth
-        scores = request.sampler.penalised(top_logits, recent_tokens)
-        scores += request.sampler.noise(top_logits.tokens, position)
+        scores = request.sampler.apply_penalties(top_logits, recent_tokens)
+        scores += request.sampler.noise(top_logits.token_ids, position)
 
         weights = np.exp((scores - scores.max()) / self._tree_shape.temperature)
         best = np.argsort(-weights)[:_MAX_CHILDREN]
-        tokens = top_logits.tokens[best].tolist()
+        tokens = top_logits.token_ids[best].tolist()
         probs = (weights[best] / weights.sum()).tolist()
         return {
             token: prob

@@ -36,14 +36,14 @@ class MtpDrafter(ModelDrafter):
         self._root_hidden: dict[GenerationRequest, Array] = {}
         self._node_hidden: dict[Node, Array] = {}  # This is for the tree that is growing.
 
-    def follow(self, committed: Sequence[Committed]) -> None:
+    def after_target_pass(self, committed: Sequence[Committed]) -> None:
         """Runs the MTP layer on the rows that the target has just committed. Blocks."""
         batch = Batch()
         target_rows: list[int] = []
         last_rows: dict[GenerationRequest, int] = {}
         for request, rows, next_tokens in committed:
             target_rows.extend(rows)
-            mtp_rows = batch.read_again(request.sequence, next_tokens)
+            mtp_rows = batch.add_committed_rows(request.sequence, next_tokens)
             last_rows[request] = mtp_rows[-1]
         self._runner.forward_mtp(batch, target_rows)
         for request, last_row in last_rows.items():

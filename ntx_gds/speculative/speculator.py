@@ -56,10 +56,10 @@ class Speculator:
         if self._drafter:
             self._drafter.release(request)
 
-    def follow(self, committed: Sequence[Committed]) -> None:
+    def after_target_pass(self, committed: Sequence[Committed]) -> None:
         """Shows the drafter what the target has committed. Call it right after each pass."""
         if self._drafter:
-            self._drafter.follow(committed)
+            self._drafter.after_target_pass(committed)
 
     def propose(self, requests: Sequence[GenerationRequest], max_nodes: int) -> Trees:
         """Drafts a tree of up to `max_nodes` for each request. Blocks."""
@@ -67,7 +67,7 @@ class Speculator:
         num_requests = len(requests)
         # Beside a streamed pass, n-gram lookup is free. On a resident model it is not, and a plain
         # pass must be timed first, since that is the one to beat.
-        is_streamed = self._runner.plan.placement.slots > 0
+        is_streamed = self._runner.plan.streams_units
         may_beat_plain = sizer.drafting_pays and sizer.pass_times.has_timed(num_requests)
         self._cycle_stopwatch = None
         if not (self._fixed_size or is_streamed or may_beat_plain):
@@ -86,12 +86,12 @@ class Speculator:
             return self._prune(trees)
         return trees
 
-    def learn_pass(self, num_rows: int, stopwatch: Stopwatch) -> None:
+    def record_pass(self, num_rows: int, stopwatch: Stopwatch) -> None:
         """Notes how long a pass of the target took, unless set-up has distorted its time."""
         if stopwatch.is_typical():
             self._sizer.pass_times.record(num_rows, stopwatch.seconds())
 
-    def learn_tokens(
+    def record_cycle(
         self, trees: Trees, sampled: Mapping[GenerationRequest, Sequence[int]]
     ) -> None:
         """Ends a cycle. It notes which draft tokens were accepted, and what the cycle cost."""

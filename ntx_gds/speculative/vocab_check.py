@@ -6,7 +6,7 @@ from gguf import TokenType
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
-from ntx_gds.tokenizer.vocabulary import per_token
+from ntx_gds.tokenizer.vocabulary import read_per_token_array
 
 # No text uses these tokens, or an empty one. The releases of one family differ in how many they
 # have, and in which of them they have given a use.
@@ -38,7 +38,9 @@ def check_same_tokens(target: GGUFFile, draft: GGUFFile) -> None:
 def _token_texts(file: GGUFFile) -> list[str | None]:
     """Returns the text of each token id, with None for an unused token or a placeholder."""
     texts = file.strings("tokenizer.ggml.tokens")
-    token_types = per_token(file, "tokenizer.ggml.token_type", len(texts), TokenType.NORMAL)
+    token_types = read_per_token_array(
+        file, "tokenizer.ggml.token_type", len(texts), TokenType.NORMAL
+    )
     unused = (token_types == TokenType.UNUSED).tolist()
     return [
         None if is_unused or _PLACEHOLDER.fullmatch(text) else text

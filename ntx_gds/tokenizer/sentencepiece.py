@@ -6,7 +6,7 @@ from heapq import heapify, heappop, heappush
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
-from ntx_gds.tokenizer.vocabulary import Vocabulary, per_token
+from ntx_gds.tokenizer.vocabulary import Vocabulary, read_per_token_array
 
 _SPACE = "\u2581"  # Tokens spell a space with this character.
 _CHAR_BEFORE_SPACE = re.compile(f"(?s).(?={_SPACE})")
@@ -23,7 +23,7 @@ class SentencePiece:
     def __init__(self, file: GGUFFile, vocabulary: Vocabulary) -> None:
         self._path = file.path
         self._ids = vocabulary.plain_ids
-        scores = per_token(file, "tokenizer.ggml.scores", len(vocabulary.texts), 0.0)
+        scores = read_per_token_array(file, "tokenizer.ggml.scores", len(vocabulary.texts), 0.0)
         self._scores: list[float] = scores.tolist()
         self._prefix = _SPACE if file.flag("tokenizer.ggml.add_space_prefix", True) else ""
         self._word_boundary = _word_boundary_pattern(self._ids)

@@ -44,7 +44,6 @@ class Tokenizer:
         self.specials = SpecialTokens(vocabulary, _rstrip_tokens(file, vocabulary))
         self.vocab_size = len(vocabulary.texts)
         self.bos_id: int | None = vocabulary.roles.get("bos")
-        self.eos_id: int | None = vocabulary.roles.get("eos")
         wants_bos = file.flag("tokenizer.ggml.add_bos_token", model.adds_bos)
         self.adds_bos = wants_bos and self.bos_id is not None
         self.stop_ids = vocabulary.stop_ids
@@ -86,12 +85,12 @@ class Tokenizer:
             return bytes.fromhex(match[1]) if match else self._model.decode_token(text)
         return b""
 
-    def showing(self, texts: Iterable[str]) -> Self:
+    def with_visible_tokens(self, texts: Iterable[str]) -> Self:
         """Returns a tokenizer that decodes these control tokens to their text. It encodes alike."""
         hidden = self.specials.control.intersection(texts)
         return self._with_token_type(hidden, TokenType.USER_DEFINED)
 
-    def hiding(self, texts: Iterable[str]) -> Self:
+    def with_hidden_tokens(self, texts: Iterable[str]) -> Self:
         """Returns a tokenizer that decodes these user-defined tokens to b"". It encodes alike."""
         shown = self.specials.user_defined.intersection(texts)
         return self._with_token_type(shown, TokenType.CONTROL)

@@ -99,7 +99,9 @@ def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary
     vocab_size = len(texts)
     ids = dict(zip(texts, range(vocab_size), strict=True))  # Of two equal tokens the last counts.
     ids.pop("", None)
-    types = per_token(file, "tokenizer.ggml.token_type", vocab_size, TokenType.NORMAL).copy()
+    types = read_per_token_array(
+        file, "tokenizer.ggml.token_type", vocab_size, TokenType.NORMAL
+    ).copy()
 
     roles = _read_roles(file, default_roles, vocab_size)
     _mark_fim_tokens(ids, types, roles)
@@ -124,7 +126,7 @@ def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary
     )
 
 
-def per_token(file: GGUFFile, key: str, vocab_size: int, default: float) -> np.ndarray:
+def read_per_token_array(file: GGUFFile, key: str, vocab_size: int, default: float) -> np.ndarray:
     """Reads an array that has a value for each token. Without the key, all are `default`."""
     values = file.numbers(key, np.full(vocab_size, default))
     if len(values) < vocab_size:

@@ -12,7 +12,7 @@ import numpy as np
 from ntx_gds.backend.links import BUFFER_BYTES, disk_to_host_gb_s
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import host_array
-from ntx_gds.io.mirrored_reader import Copy
+from ntx_gds.io.mirrored_reader import MirrorCopy
 from ntx_gds.io.reader import HostReader
 from ntx_gds.modelfile.gguf_file import GGUFFile, open_gguf
 from ntx_gds.paths import cache_dir
@@ -43,7 +43,9 @@ def open_mirrors(file: GGUFFile, paths: Sequence[Path]) -> list[GGUFFile]:
     return mirrors
 
 
-def checked_copies(file: GGUFFile, mirrors: Sequence[GGUFFile], reporter: Reporter) -> list[Copy]:
+def checked_copies(
+    file: GGUFFile, mirrors: Sequence[GGUFFile], reporter: Reporter
+) -> list[MirrorCopy]:
     """Verifies the mirrors, and times every drive. Blocks.
 
     Returns the original and then its mirrors, or nothing if there is no mirror.
@@ -57,7 +59,7 @@ def checked_copies(file: GGUFFile, mirrors: Sequence[GGUFFile], reporter: Report
     for source in [file, *mirrors]:
         path_by_original = dict(zip(file.shards, source.shards, strict=True))
         gb_s = disk_to_host_gb_s(source.shards, _SPEED_TEST_S)
-        copies.append(Copy(path_by_original, gb_s))
+        copies.append(MirrorCopy(path_by_original, gb_s))
     return copies
 
 

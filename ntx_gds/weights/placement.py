@@ -24,9 +24,9 @@ class Placement:
     tiers: tuple[Tier, ...]  # There is one for each unit.
     bytes_in: dict[Tier, int]
     slot_bytes: dict[Tier, int]  # Only the streamed tiers that hold a unit are here.
-    slots: int  # Each of their rings has so many. It is 0 if no unit is streamed.
+    num_slots: int  # Each of their rings has so many. It is 0 if no unit is streamed.
     device_bytes: int  # This counts resident units, slots and the self-draft's copies.
-    copy_bytes: int  # The self-draft's copies of the streamed units take so much.
+    self_draft_bytes: int  # The self-draft's copies of the streamed units take so much.
     # If this is set, units are split at tensor level into a part of up to this size and the rest.
     # A unit's tier is then that of the part, and the rest is resident.
     max_part_bytes: int = 0
@@ -74,9 +74,9 @@ def place(
             tiers=tuple(tiers),
             bytes_in=bytes_in,
             slot_bytes=slot_bytes,
-            slots=slots if streamed else 0,
+            num_slots=slots if streamed else 0,
             device_bytes=device_bytes,
-            copy_bytes=copy_bytes,
+            self_draft_bytes=copy_bytes,
         )
 
     all_units = list(range(len(sizes)))
@@ -96,7 +96,7 @@ def place(
     return None
 
 
-def least_vram(
+def min_vram(
     sizes: Sequence[int], fixed_bytes: int, ram: int, footprint: Callable[[int], int]
 ) -> int:
     """Returns a VRAM budget with which placement succeeds.

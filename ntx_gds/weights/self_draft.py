@@ -17,7 +17,7 @@ _Q4_0_BLOCK_VALUES = 32
 _TENSOR_ALIGNMENT = 256
 
 
-def copy_bytes(unit: Unit) -> int:
+def self_draft_bytes(unit: Unit) -> int:
     """Returns the VRAM that the self-draft's copy of the unit takes."""
     copies = [_describe_copy(tensor, address=0) for tensor in unit.tensors().values()]
     return sum(_padded_bytes(copy) for copy in copies)
@@ -55,7 +55,7 @@ class SelfDraftWeights:
     ) -> Tensor:
         """Makes the copies, which takes one pass of the store. Blocks, and returns their memory."""
         streamed = [unit for unit in units if unit not in self]
-        memory = backend.alloc(sum(copy_bytes(unit) for unit in streamed))
+        memory = backend.alloc(sum(self_draft_bytes(unit) for unit in streamed))
         address = memory.address
         total_bytes = sum(unit.nbytes for unit in streamed)
         with reporter.progress("Making 4-bit copies", total_bytes, in_bytes=True) as advance:

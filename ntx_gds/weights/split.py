@@ -26,7 +26,7 @@ def place_split(
     The arguments and the result are as for `place`.
     """
     whole = place([unit.nbytes for unit in units], fixed_bytes, vram, ram, footprint)
-    if whole is None or whole.slots < DOUBLE_BUFFER_SLOTS:
+    if whole is None or whole.num_slots < DOUBLE_BUFFER_SLOTS:
         return whole
 
     options = [whole]
@@ -98,7 +98,7 @@ def _place_parts(
 
     sizes = list(part_sizes.values())
     placement = place(sizes, resident_bytes, vram, ram, footprint, max_slots=DOUBLE_BUFFER_SLOTS)
-    if placement is None or placement.slots != DOUBLE_BUFFER_SLOTS:
+    if placement is None or placement.num_slots != DOUBLE_BUFFER_SLOTS:
         return None
     streamed_bytes = placement.bytes_in["ram"] + placement.bytes_in["disk"]
     if streamed_bytes > large_part_bytes:

@@ -67,7 +67,7 @@ class WeightStore:
         for nbytes in reader.read_all(reads):
             advance(nbytes)
 
-        num_slots = self._placement.slots
+        num_slots = self._placement.num_slots
         slot_bytes = self._placement.slot_bytes
         if "ram" in slot_bytes:
             host_copies = self._load_ram(host_reader, advance, reporter)

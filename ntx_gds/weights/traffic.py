@@ -15,7 +15,7 @@ class Traffic:
     expert_uses: Counter[Tier] = field(default_factory=Counter)  # An expert counts once in a pass.
     disk_wait_s: float = 0.0  # A read of an expert was outstanding for so long.
     # This adds what the device has counted to the fields above. It blocks.
-    settle: Callable[[], None] = lambda: None
+    sync_counters: Callable[[], None] = lambda: None
 
     def hit_rates(self) -> dict[str, float | None]:
         """Returns the expert cache's hit rates, with None where there is nothing to count.

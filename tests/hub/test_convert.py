@@ -19,8 +19,8 @@ from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.report import Reporter
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.hf_models import (
-    GRANITE,
-    MIXTURES,
+    GRANITE_SETTINGS,
+    MOE_SETTINGS,
     QWEN_PATTERN,
     TEXT,
     VOCAB_SIZE,
@@ -54,7 +54,10 @@ MODELS = {
     },
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
-    **{name: {"model_type": name, **settings} for name, settings in (MIXTURES | GRANITE).items()},
+    **{
+        name: {"model_type": name, **settings}
+        for name, settings in (MOE_SETTINGS | GRANITE_SETTINGS).items()
+    },
 }
 
 

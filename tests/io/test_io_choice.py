@@ -10,7 +10,7 @@ import pytest
 from ntx_gds.errors import NtxError
 from ntx_gds.system import probe
 from ntx_gds.system.probe_result import ProbeResult, RouteResult
-from tests.support.backends import half, load, make_backend, random_tokens, run
+from tests.support.backends import half_resident, load, make_backend, random_tokens, run
 from tests.support.recorder import Recorder
 from tests.support.tiny import write_tiny
 
@@ -98,5 +98,5 @@ def test_the_cufile_route_gives_the_same_logits(tmp_path, monkeypatch):
     assert sum(counters.values()) > 0
 
     monkeypatch.chdir(tmp_path)  # cuFile writes cufile.log to the working directory.
-    with load(path, "gpu", room=half, ram=0, io="gds") as runner:
+    with load(path, "gpu", weight_budget=half_resident, ram=0, io="gds") as runner:
         assert np.array_equal(run(runner, *passes), resident)

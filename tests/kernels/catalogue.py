@@ -13,8 +13,8 @@ from ntx_gds.backend.tensor import Tensor
 
 LLAMA_70B = Dims(
     n_embd=8192,
-    heads=64,
-    kv_heads=8,
+    n_head=64,
+    n_head_kv=8,
     head_dim=128,
     n_ff=28672,
     vocab_size=128256,
@@ -22,14 +22,23 @@ LLAMA_70B = Dims(
     rope_neox=False,
 )
 GPT_OSS = Dims(
-    n_embd=2880, heads=64, kv_heads=8, head_dim=64, n_ff=0, vocab_size=300, eps=1e-5, rope_neox=True
+    n_embd=2880,
+    n_head=64,
+    n_head_kv=8,
+    head_dim=64,
+    n_ff=0,
+    vocab_size=300,
+    eps=1e-5,
+    rope_neox=True,
 )
-GLM = replace(GPT_OSS, n_embd=5120, heads=96, head_dim=128)
+GLM = replace(GPT_OSS, n_embd=5120, n_head=96, head_dim=128)
 QWEN = replace(
-    GPT_OSS, n_embd=2048, heads=16, kv_heads=2, head_dim=256, eps=1e-6, extras=(GateDims(4096),)
+    GPT_OSS, n_embd=2048, n_head=16, n_head_kv=2, head_dim=256, eps=1e-6, extras=(GateDims(4096),)
 )
-QWEN_35B_DELTA = DeltaNetDims(key_heads=16, heads=32, key_size=128, value_size=128, conv_kernel=4)
-QWEN_397B_DELTA = QWEN_35B_DELTA._replace(heads=64)
+QWEN_35B_DELTA = DeltaNetDims(
+    key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_kernel=4
+)
+QWEN_397B_DELTA = QWEN_35B_DELTA._replace(value_heads=64)
 
 
 def mla_dims(
@@ -38,8 +47,8 @@ def mla_dims(
     """Returns the sizes of a model with MLA. The defaults are DeepSeek's."""
     return Dims(
         n_embd=n_embd,
-        heads=heads,
-        kv_heads=1,
+        n_head=heads,
+        n_head_kv=1,
         head_dim=kv_lora_rank + rope_dim,
         n_ff=256,
         vocab_size=300,

@@ -9,12 +9,12 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cpu.kv_cache import unpack_kv
 from ntx_gds.backend.ops.core import Dims
 from tests.support.attention_batches import BATCHES, KV_SLOTS, cache_with, upload_batch
-from tests.support.backends import error
+from tests.support.backends import max_relative_error
 
 DIMS = Dims(
     n_embd=256,
-    heads=8,
-    kv_heads=2,
+    n_head=8,
+    n_head_kv=2,
     head_dim=128,
     n_ff=256,
     vocab_size=300,
@@ -29,16 +29,16 @@ def attention_error(both, dims, sequences):
     def case(bench):
         rows, cached_slots, new_slots = upload_batch(bench, sequences)
         slots = cached_slots + new_slots
-        kv = bench.rng.normal(size=(len(slots), 2, dims.kv_heads, dims.head_dim))
+        kv = bench.rng.normal(size=(len(slots), 2, dims.n_head_kv, dims.head_dim))
         cache = bench.put(cache_with(kv, slots, dims))
-        q = bench.normal(rows.size, dims.heads * dims.head_dim, std=3)
+        q = bench.normal(rows.size, dims.n_head * dims.head_dim, std=3)
         out = bench.poison(*q.shape)
         bench.ops.attention(q, rows, cache, out)
         bench.ops.attention(q, rows, cache, q)
         assert np.array_equal(bench.get(out), bench.get(q))
         return bench.get(out).reshape(-1, dims.head_dim)
 
-    return error(*both(case, dims, 128))
+    return max_relative_error(*both(case, dims, 128))
 
 
 @pytest.mark.parametrize("name", BATCHES)
@@ -52,7 +52,7 @@ def test_batches(both, name, kv_type):
     [(9, 3, 64), (2, 2, 80), (7, 1, 96), (2, 1, 256), (20, 1, 32)],
 )
 def test_head_shapes(both, heads, kv_heads, head_dim):
-    dims = replace(DIMS, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    dims = replace(DIMS, n_head=heads, n_head_kv=kv_heads, head_dim=head_dim)
     for name in ("long-decode", "mixed-with-tree"):
         assert attention_error(both, dims, BATCHES[name]) < 5e-3
 
@@ -68,9 +68,9 @@ def test_head_shapes(both, heads, kv_heads, head_dim):
     ],
 )
 def test_project_qkv(both, name, rope_neox, has_head_norms, kv_type, head_dim):
-    dims = replace(DIMS, heads=4, rope_neox=rope_neox, kv_type=kv_type, head_dim=head_dim)
-    q_dim = dims.heads * head_dim
-    kv_dim = dims.kv_heads * head_dim
+    dims = replace(DIMS, n_head=4, rope_neox=rope_neox, kv_type=kv_type, head_dim=head_dim)
+    q_dim = dims.n_head * head_dim
+    kv_dim = dims.n_head_kv * head_dim
 
     def case(bench):
         rows, _, new_slots = upload_batch(bench, BATCHES[name])
@@ -93,6 +93,6 @@ def test_project_qkv(both, name, rope_neox, has_head_norms, kv_type, head_dim):
         assert not np.delete(stored, new_slots, axis=0).any()
         return bench.get(q), unpack_kv(stored[new_slots], dims).reshape(-1, head_dim)
 
-    q_error, kv_error = map(error, *both(case, dims, 128))
+    q_error, kv_error = map(max_relative_error, *both(case, dims, 128))
     assert q_error < 2e-3
     assert kv_error < (2e-3 if kv_type == "f16" else 1e-2)

@@ -11,9 +11,9 @@ from ntx_gds.backend.ops.attention import GateDims
 from tests.kernels.bench import gpu_only
 from tests.kernels.catalogue import GLM, GPT_OSS, QWEN
 from tests.support.attention_batches import BATCHES, KV_SLOTS, cache_with, upload_batch
-from tests.support.backends import error
+from tests.support.backends import max_relative_error
 
-SMALL = replace(GPT_OSS, n_embd=256, heads=8, kv_heads=2)
+SMALL = replace(GPT_OSS, n_embd=256, n_head=8, n_head_kv=2)
 # Each node's parent is one or two nodes before it.
 STEPS_BACK = np.random.default_rng(2).choice([1, 1, 1, 2], 90)
 DEEP_TREE = np.maximum(np.arange(90) - STEPS_BACK, -1).tolist()
@@ -41,11 +41,11 @@ def attention_error(both, dims, sequences, window=None, sink_offset=0.0):
         if window:
             cached_slots = slots_in_window(cached_slots, sequences, window)
         slots = cached_slots + new_slots
-        kv = bench.rng.normal(size=(len(slots), 2, dims.kv_heads, dims.head_dim))
+        kv = bench.rng.normal(size=(len(slots), 2, dims.n_head_kv, dims.head_dim))
         cache = bench.put(cache_with(kv, slots, dims))
-        q = bench.normal(rows.size, dims.heads * dims.head_dim, std=1.5)
+        q = bench.normal(rows.size, dims.n_head * dims.head_dim, std=1.5)
         gates = bench.put(bench.rng.random(q.shape))
-        sinks = bench.normal(dims.heads, mean=4 + sink_offset, std=2)
+        sinks = bench.normal(dims.n_head, mean=4 + sink_offset, std=2)
 
         separate = bench.poison(*q.shape)
         for out in (separate, q):
@@ -56,7 +56,7 @@ def attention_error(both, dims, sequences, window=None, sink_offset=0.0):
         assert np.array_equal(bench.get(separate), bench.get(q))
         return bench.get(separate).reshape(-1, dims.head_dim)
 
-    return error(*both(case, dims, 128))
+    return max_relative_error(*both(case, dims, 128))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,8 @@ def test_real_attention(both, dims, window, kv_type):
 
 def check_projection(both, dims, sequences, *, rope_dim, has_head_norms):
     is_gated = dims.extra(GateDims) is not None
-    q_dim = dims.heads * dims.head_dim
-    kv_dim = dims.kv_heads * dims.head_dim
+    q_dim = dims.n_head * dims.head_dim
+    kv_dim = dims.n_head_kv * dims.head_dim
 
     def case(bench):
         rows, _, new_slots = upload_batch(bench, sequences)
@@ -124,7 +124,7 @@ def check_projection(both, dims, sequences, *, rope_dim, has_head_norms):
         kv = unpack_kv(stored[new_slots], dims)
         return outputs.reshape(-1, dims.head_dim), kv.reshape(-1, dims.head_dim)
 
-    q_error, kv_error = map(error, *both(case, dims, 128))
+    q_error, kv_error = map(max_relative_error, *both(case, dims, 128))
     assert q_error < 2e-3
     assert kv_error < (2e-3 if dims.kv_type == "f16" else 1e-2)
 
@@ -141,7 +141,7 @@ def check_projection(both, dims, sequences, *, rope_dim, has_head_norms):
     ids=["gated-partial", "gated", "partial", "partial-neighbours"],
 )
 def test_projection(both, changes, rope_dim, has_head_norms, name):
-    dims = replace(SMALL, heads=3, kv_heads=1, **changes)
+    dims = replace(SMALL, n_head=3, n_head_kv=1, **changes)
     check_projection(both, dims, CASES[name], rope_dim=rope_dim, has_head_norms=has_head_norms)
 
 

@@ -17,7 +17,7 @@ from ntx_gds.backend.cuda.launch.core import (
 )
 from ntx_gds.backend.cuda.source import grid_bytes
 from ntx_gds.backend.ops.core import WEIGHT_TYPES
-from ntx_gds.paths import shipped
+from ntx_gds.paths import shipped_dir
 from tests.kernels.bench import type_name
 from tests.kernels.catalogue import LLAMA_70B, every_kernel
 from tests.support.cards import CARDS
@@ -25,7 +25,7 @@ from tests.support.cards import CARDS
 
 def test_the_catalogue_has_every_kernel():
     listed = {kernel.name for kernel in every_kernel(CARDS[86])}
-    assert sorted(listed) == sorted(path.stem for path in shipped("kernels").rglob("*.cu"))
+    assert sorted(listed) == sorted(path.stem for path in shipped_dir("kernels").rglob("*.cu"))
 
 
 @pytest.mark.parametrize("arch", CARDS)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.ops.all_ops import workspace
+from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
 from ntx_gds.backend.cuda.ops.delta_net import MIN_CHUNKED_ROWS
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetWeights, RecurrentState
@@ -19,13 +19,20 @@ from ntx_gds.runner.batch_metadata import upload_metadata
 from tests.kernels.bench import Bench, gpu_only
 from tests.kernels.catalogue import QWEN_35B_DELTA, QWEN_397B_DELTA
 from tests.support.attention_batches import add_rows
-from tests.support.backends import error
+from tests.support.backends import max_relative_error
 from tests.support.cards import CARDS
 
 DIMS = Dims(
-    n_embd=256, heads=8, kv_heads=1, head_dim=32, n_ff=32, vocab_size=300, eps=1e-6, rope_neox=True
+    n_embd=256,
+    n_head=8,
+    n_head_kv=1,
+    head_dim=32,
+    n_ff=32,
+    vocab_size=300,
+    eps=1e-6,
+    rope_neox=True,
 )
-SMALL = DeltaNetDims(key_heads=2, heads=6, key_size=32, value_size=32, conv_kernel=3)
+SMALL = DeltaNetDims(key_heads=2, value_heads=6, key_dim=32, value_dim=32, conv_kernel=3)
 NODES = 64
 PAGES = 256
 TOLERANCE = 1e-4
@@ -86,18 +93,18 @@ SCENARIOS = {
 
 def make_weights(bench, delta, n_embd, v_magnitude, dtypes):
     qkv_type, beta_type, alpha_type, gate_type = dtypes
-    v_dim = delta.heads * delta.value_size
+    v_dim = delta.value_heads * delta.value_dim
     conv_weight = bench.rng.normal(0, 0.5, (delta.channels, delta.conv_kernel))
     conv_weight[-v_dim:] *= v_magnitude
     return DeltaNetWeights(
         qkv=bench.layer(qkv_type, delta.channels, n_embd, extras=True),
         conv1d=bench.put(conv_weight),
-        beta=bench.layer(beta_type, delta.heads, n_embd, extras=True),
-        alpha=bench.layer(alpha_type, delta.heads, n_embd, extras=True),
-        dt_bias=bench.normal(delta.heads),
+        beta=bench.layer(beta_type, delta.value_heads, n_embd, extras=True),
+        alpha=bench.layer(alpha_type, delta.value_heads, n_embd, extras=True),
+        dt_bias=bench.normal(delta.value_heads),
         # The heads range from remembering a whole prompt to forgetting at once.
-        a=bench.put(-np.geomspace(1e-3, 20, delta.heads)),
-        norm=bench.normal(delta.value_size, mean=1, std=0.2),
+        a=bench.put(-np.geomspace(1e-3, 20, delta.value_heads)),
+        norm=bench.normal(delta.value_dim, mean=1, std=0.2),
         gate=bench.layer(gate_type, v_dim, n_embd),
     )
 
@@ -106,7 +113,7 @@ def make_sequences(bench, delta, lengths):
     """Returns a pool, its sequences, and random states. An empty sequence's state is NaN."""
     num_slots = len(lengths) + 1
     pool = PagePool(PAGES, num_slots, NODES)
-    pool.free_slots.sort()  # This gives each sequence a slot of another number than its own.
+    pool.free_state_slots.sort()  # This gives each sequence a slot of another number than its own.
     states = bench.rng.normal(size=(num_slots, delta.state_floats))
     sequences = []
     for length in lengths:
@@ -159,7 +166,7 @@ def play(
             values[nan_row] = np.nan
 
         x = bench.put(values)
-        out = bench.poison(num_rows, delta.heads * delta.value_size)
+        out = bench.poison(num_rows, delta.value_heads * delta.value_dim)
         staging = Staging(bench.backend, bench.backend.alloc(1 << 17))
         for rows in upload_metadata(batch, staging, bench.ops, chunk_rows, PAGES):
             bench.ops.delta_net(rows.of(x), norm, weights, rows, state, rows.of(out))
@@ -168,7 +175,7 @@ def play(
 
 
 def worst_error(actual, expected):
-    return np.max([error(*pair) for pair in zip(actual, expected, strict=True)])
+    return np.max([max_relative_error(*pair) for pair in zip(actual, expected, strict=True)])
 
 
 def scenario_error(both, delta, scenario, *, max_rows=128, n_embd=DIMS.n_embd, **options):
@@ -225,7 +232,7 @@ def test_a_nan_stays_in_its_sequence(both):
 
     actual, expected = both(case, replace(DIMS, extras=(SMALL,)), 128)
     assert np.isnan(actual[45:50]).all()
-    assert error(actual[50:], expected[50:]) < TOLERANCE
+    assert max_relative_error(actual[50:], expected[50:]) < TOLERANCE
 
 
 @gpu_only
@@ -245,9 +252,9 @@ def test_real_sizes(both, delta, n_embd):
 
 
 @pytest.mark.parametrize(
-    "change", [{"key_size": 48}, {"value_size": 256}, {"conv_kernel": 1}], ids=str
+    "change", [{"key_dim": 48}, {"value_dim": 256}, {"conv_kernel": 1}], ids=str
 )
 def test_sizes_that_the_kernels_cannot_take_are_refused(change):
     dims = replace(DIMS, extras=(SMALL._replace(**change),))
     with pytest.raises(NtxError, match="DeltaNet.*--backend cpu"):
-        workspace(CARDS[86], dims, 1)
+        workspace_sizes(CARDS[86], dims, 1)

@@ -9,21 +9,21 @@ from gguf.quants import _type_traits
 
 from ntx_gds.backend.cuda.tuning import TuningCache
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
-from ntx_gds.paths import shipped
+from ntx_gds.paths import shipped_dir
 from tests.kernels.bench import type_name
-from tests.support.backends import error
+from tests.support.backends import max_relative_error
 
 DIMS = Dims(
     n_embd=2304,
-    heads=4,
-    kv_heads=2,
+    n_head=4,
+    n_head_kv=2,
     head_dim=64,
     n_ff=2304,
     vocab_size=600,
     eps=1e-5,
     rope_neox=False,
 )
-HEADERS = sorted(path.stem.upper() for path in (shipped("kernels") / "quant").iterdir())
+HEADERS = sorted(path.stem.upper() for path in (shipped_dir("kernels") / "quant").iterdir())
 MATVEC_TOLERANCE = 1e-4  # Its input is 16-bit integers.
 GEMM_TOLERANCE = 2e-3  # Its input is FP16.
 
@@ -58,7 +58,7 @@ def test_format(both, name):
         bench.ops.linear(bench.normal(3, columns), layer, three_rows)
         return bench.get(dequantized), bench.get(one_row), bench.get(three_rows)
 
-    dequantize_error, matvec_error, matmul_error = map(error, *both(case, DIMS, 8))
+    dequantize_error, matvec_error, matmul_error = map(max_relative_error, *both(case, DIMS, 8))
     assert dequantize_error < 2e-7
     assert matvec_error < MATVEC_TOLERANCE
     assert matmul_error < GEMM_TOLERANCE
@@ -75,7 +75,7 @@ def test_norm_bias_scale_and_residual(both, dtype, num_tokens):
         return bench.get(out)
 
     dims = replace(DIMS, n_embd=768, n_ff=256)
-    assert error(*both(case, dims, num_tokens)) < tolerance(num_tokens)
+    assert max_relative_error(*both(case, dims, num_tokens)) < tolerance(num_tokens)
 
 
 @pytest.mark.parametrize("choice", [0, 1], ids=["ours", "cublas"])
@@ -87,7 +87,7 @@ def test_either_tuned_gemm_is_right(both, kernels, monkeypatch, choice):
         bench.ops.linear(bench.normal(70, 256), bench.layer(Type.Q8_0, 600, 256), out)
         return bench.get(out)
 
-    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=256), 70)) < GEMM_TOLERANCE
+    assert max_relative_error(*both(case, replace(DIMS, n_embd=256, n_ff=256), 70)) < GEMM_TOLERANCE
 
 
 @pytest.mark.parametrize("num_tokens", [1, 5, 600])
@@ -103,7 +103,7 @@ def test_feed_forward_with_mixed_types(both, num_tokens, magnitude):
         return bench.get(x)
 
     dims = replace(DIMS, n_embd=256, n_ff=512)
-    assert error(*both(case, dims, num_tokens)) < 2 * tolerance(num_tokens)
+    assert max_relative_error(*both(case, dims, num_tokens)) < 2 * tolerance(num_tokens)
 
 
 @pytest.mark.parametrize("columns", [28672, 106496], ids=["70B", "too-long-for-shared-memory"])
@@ -113,7 +113,9 @@ def test_long_rows(both, columns):
         bench.ops.linear(bench.normal(1, columns), bench.layer(Type.Q6_K, 19, columns), out)
         return bench.get(out)
 
-    assert error(*both(case, replace(DIMS, n_embd=256, n_ff=columns), 1)) < GEMM_TOLERANCE
+    assert (
+        max_relative_error(*both(case, replace(DIMS, n_embd=256, n_ff=columns), 1)) < GEMM_TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("num_tokens", [1, 3])

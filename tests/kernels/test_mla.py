@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.cpu.kv_cache import unpack_kv
-from ntx_gds.backend.cuda.ops.all_ops import workspace
+from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
 from ntx_gds.backend.ops.attention import MlaDims, MlaWeights
 from ntx_gds.backend.ops.core import WEIGHT_TYPES
 from ntx_gds.errors import NtxError
@@ -17,7 +17,7 @@ from tests.kernels.bench import gpu_only, type_name
 from tests.kernels.catalogue import MLA_MODELS, mla_dims
 from tests.support.architectures import write
 from tests.support.attention_batches import BATCHES, KV_SLOTS, cache_with, upload_batch
-from tests.support.backends import GPU, error, load, random_tokens, run
+from tests.support.backends import GPU, load, max_relative_error, random_tokens, run
 from tests.support.cards import CARDS
 
 SMALL_SIZES = {"n_embd": 256, "rope_dim": 32, "v_head_dim": 32, "q_lora_rank": 64}
@@ -30,14 +30,14 @@ def make_weights(bench, dims, up_types):
     rope_dim = dims.head_dim - dims.kv_lora_rank
 
     def per_head(dtype, rows, columns):
-        stacked = bench.layer(dtype, dims.heads * rows, columns).weight
-        return stacked._replace(shape=(dims.heads, rows, columns))
+        stacked = bench.layer(dtype, dims.n_head * rows, columns).weight
+        return stacked._replace(shape=(dims.n_head, rows, columns))
 
     q_down = None
     if q_lora_rank:
         q_down_layer = bench.layer(Type.Q8_0, q_lora_rank, dims.n_embd, extras=True)
         q_down = (q_down_layer, bench.normal(q_lora_rank, mean=1))
-    q_dim = dims.heads * (nope_dim + rope_dim)
+    q_dim = dims.n_head * (nope_dim + rope_dim)
     q = bench.layer(Type.Q8_0, q_dim, q_lora_rank or dims.n_embd, extras=True)
     kv_down = bench.layer(Type.Q8_0, dims.head_dim, dims.n_embd, extras=True)
     kv_norm = bench.normal(dims.kv_lora_rank, mean=1, std=0.3)
@@ -65,7 +65,7 @@ def check(both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0):
         norm = bench.normal(dims.n_embd, mean=1)
         angles = bench.normal(KV_SLOTS, rope_dim // 2, 2, std=0.7)
         cache = bench.put(before)
-        out = bench.poison(rows.size, dims.heads * v_head_dim)
+        out = bench.poison(rows.size, dims.n_head * v_head_dim)
         bench.ops.mla(x, norm, weights, angles, rows, cache, out)
 
         after = bench.get(cache).reshape(cache.shape)
@@ -75,7 +75,7 @@ def check(both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0):
         return bench.get(out).reshape(-1, v_head_dim), stored
 
     num_rows = sum(new if isinstance(new, int) else len(new) for _, new in sequences)
-    out_error, kv_error = map(error, *both(case, dims, num_rows))
+    out_error, kv_error = map(max_relative_error, *both(case, dims, num_rows))
     # In a q8_0 cache, a difference in rounding may move a value to the next level.
     assert kv_error < (2e-3 if dims.kv_type == "f16" else 1e-2)
     assert out_error < (5e-3 if dims.kv_type == "f16" else 2e-2)
@@ -109,11 +109,11 @@ def test_heads_as_wide_as_real_ones(both, up_types):
 def test_more_heads_than_a_block_takes(both, monkeypatch, sequences, in_groups):
     if in_groups:
         monkeypatch.setattr("ntx_gds.backend.cuda.ops.mla._GROUP_QUERIES", 1)
-    check(both, replace(SMALL, heads=70), sequences)
+    check(both, replace(SMALL, n_head=70), sequences)
 
 
 def test_more_tokens_than_a_block_of_mla_heads_takes(both):
-    check(both, replace(SMALL, heads=1), [(0, 150), (5, 140)])
+    check(both, replace(SMALL, n_head=1), [(0, 150), (5, 140)])
 
 
 @gpu_only
@@ -145,13 +145,13 @@ def test_a_whole_model(backend, tmp_path):
     tokens = random_tokens(40)
     passes = (tokens[:35], tokens[35:38], tokens[38:39], tokens[39:])
     with load(path) as reference, load(path, backend) as runner:
-        assert error(run(runner, *passes), run(reference, *passes)) < 1e-2
+        assert max_relative_error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
 
 def test_long_chunks_borrow_the_workspace_of_the_gemms():
     def workspace_bytes(dims):
         arena = Arena()
-        workspace(CARDS[86], dims, 2048).declare(arena)
+        workspace_sizes(CARDS[86], dims, 2048).declare(arena)
         return arena.nbytes
 
     with_mla = replace(MLA_MODELS["deepseek-v3"], n_ff=18432)
@@ -162,4 +162,4 @@ def test_long_chunks_borrow_the_workspace_of_the_gemms():
 def test_sizes_that_the_kernels_cannot_take_are_refused():
     dims = mla_dims(heads=4, kv_lora_rank=1024, nope_dim=64, **SMALL_SIZES)
     with pytest.raises(NtxError, match="latent size is 1024.*--backend cpu"):
-        workspace(CARDS[86], dims, 128)
+        workspace_sizes(CARDS[86], dims, 128)

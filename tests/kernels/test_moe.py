@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.ops.all_ops import workspace
+from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
 from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
     HOST_SLOT,
@@ -26,15 +26,15 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import round_up
 from tests.kernels.bench import Bench, gpu_only
-from tests.support.backends import error
+from tests.support.backends import max_relative_error
 from tests.support.cards import CARDS
 from tools.synthetic.blocks import random_blocks
 
 N_EMBD = 256
 DIMS = Dims(
     n_embd=N_EMBD,
-    heads=2,
-    kv_heads=2,
+    n_head=2,
+    n_head_kv=2,
     head_dim=64,
     n_ff=0,
     vocab_size=300,
@@ -132,7 +132,7 @@ def add_all_experts(bench, routing, weights, x, split_at=()):
     ("n_expert", "config"),
     [
         (6, RouterConfig(top_k=2)),
-        (130, RouterConfig(top_k=8, normalise=False, scale=1.5)),
+        (130, RouterConfig(top_k=8, renormalize=False, scale=1.5)),
         (384, RouterConfig(top_k=8, sigmoid=True, scale=2.5)),
         (12, RouterConfig(top_k=3, sigmoid=True, n_group=4, topk_group=2)),
     ],
@@ -154,7 +154,7 @@ def test_route(both, num_rows, n_expert, config):
     (ids, *values), (expected_ids, *expected) = both(case, moe_dims(n_expert, config.top_k), 8)
     assert np.array_equal(ids, expected_ids)
     for value, expected_value in zip(values, expected, strict=True):
-        assert error(value, expected_value) < 3e-3
+        assert max_relative_error(value, expected_value) < 3e-3
 
 
 @pytest.mark.parametrize("weight", [0.0, np.nan])
@@ -182,7 +182,7 @@ def test_experts_give_the_same_bits_however_they_are_grouped(both, num_rows, gpt
         assert np.array_equal(at_once, in_groups)
         return at_once
 
-    assert error(*both(case, dims, 64)) < 3e-3
+    assert max_relative_error(*both(case, dims, 64)) < 3e-3
 
 
 def test_more_tiles_than_the_workspace_holds_and_large_activations(both, monkeypatch):
@@ -194,7 +194,7 @@ def test_more_tiles_than_the_workspace_holds_and_large_activations(both, monkeyp
         weights, _ = make_experts(bench, dims)
         return add_all_experts(bench, routing, weights, bench.normal(70, N_EMBD))
 
-    assert error(*both(case, dims, 70)) < 3e-3
+    assert max_relative_error(*both(case, dims, 70)) < 3e-3
 
 
 @gpu_only
@@ -211,7 +211,7 @@ def test_real_sizes(both, num_rows, n_embd, n_ff, dtypes):
         weights, _ = make_experts(bench, dims, dtypes)
         return add_all_experts(bench, routing, weights, bench.normal(num_rows, n_embd))
 
-    assert error(*both(case, dims, num_rows)) < 3e-3
+    assert max_relative_error(*both(case, dims, num_rows)) < 3e-3
 
 
 @pytest.mark.parametrize("num_rows", [1, 3])
@@ -243,8 +243,8 @@ def test_cache_admit(both, num_rows):
     (outputs, scores, integers), expected = both(case, dims, 8)
     expected_outputs, expected_scores, expected_integers = expected
     assert np.array_equal(integers, expected_integers)
-    assert error(outputs, expected_outputs) < 3e-3
-    assert error(scores, expected_scores) < 1e-5
+    assert max_relative_error(outputs, expected_outputs) < 3e-3
+    assert max_relative_error(scores, expected_scores) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -253,13 +253,13 @@ def test_cache_admit(both, num_rows):
 )
 def test_sizes_that_the_kernels_cannot_take_are_refused(dims, message):
     with pytest.raises(NtxError, match=f"{message}.*--backend cpu"):
-        workspace(CARDS[86], dims, 8)
+        workspace_sizes(CARDS[86], dims, 8)
 
 
 def test_assign(both):
     def case(bench):
         locations = bench.put(bench.rng.integers(99, size=(200, LOCATION_WORDS)))
-        bench.ops.assign(locations, {expert: 1000 + expert for expert in range(1, 200, 3)})
+        bench.ops.assign_slots(locations, {expert: 1000 + expert for expert in range(1, 200, 3)})
         return bench.get_ints(locations)
 
     assert np.array_equal(*both(case, moe_dims(4, 2), 1))
@@ -278,4 +278,4 @@ def test_add_shared(both, num_rows, is_gated, extras):
         bench.ops.add_shared(normed, gate, up, down, shared_gates, x)
         return bench.get(x)
 
-    assert error(*both(case, moe_dims(4, 2), 16)) < 3e-3
+    assert max_relative_error(*both(case, moe_dims(4, 2), 16)) < 3e-3

@@ -9,10 +9,17 @@ from ntx_gds.backend.cuda.launch.core import UPLOAD, UPLOAD_BLOCKS
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.backend.tensor import Tensor, bytes_of
 from tests.kernels.bench import type_name
-from tests.support.backends import error
+from tests.support.backends import max_relative_error
 
 DIMS = Dims(
-    n_embd=64, heads=1, kv_heads=1, head_dim=64, n_ff=64, vocab_size=300, eps=1e-5, rope_neox=False
+    n_embd=64,
+    n_head=1,
+    n_head_kv=1,
+    head_dim=64,
+    n_ff=64,
+    vocab_size=300,
+    eps=1e-5,
+    rope_neox=False,
 )
 
 
@@ -55,7 +62,7 @@ def test_requantize(both, dtype):
         return source, dequantize(bench.get(out).reshape(rows, -1), Type.Q4_0)
 
     (source, actual), (_, expected) = both(case, DIMS, 1)
-    assert error(actual, expected) < 0.08
+    assert max_relative_error(actual, expected) < 0.08
 
     # A fused multiply-add may round a value that is halfway between two levels the other way.
     source, actual, expected = (values.reshape(-1, 32) for values in (source, actual, expected))
@@ -78,9 +85,11 @@ def test_top_logits_include_the_top_k(both, vocab_size, top_k, has_ties):
         return bench.ops.top_logits(bench.put(logits), min(top_k, vocab_size))
 
     for actual, expected in zip(*both(case, DIMS, 1), strict=True):
-        found = dict(zip(actual.tokens.tolist(), actual.logits.tolist(), strict=True))
-        assert len(found) == len(actual.tokens)
-        assert [found.get(token) for token in expected.tokens.tolist()] == expected.logits.tolist()
+        found = dict(zip(actual.token_ids.tolist(), actual.logits.tolist(), strict=True))
+        assert len(found) == len(actual.token_ids)
+        assert [
+            found.get(token) for token in expected.token_ids.tolist()
+        ] == expected.logits.tolist()
         assert actual.logsumexp == pytest.approx(expected.logsumexp, abs=1e-4)
 
 

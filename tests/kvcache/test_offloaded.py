@@ -24,10 +24,17 @@ from ntx_gds.runner.batch import Batch
 from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.speculative.config import SpeculativeConfig
-from tests.support.backends import GPU, half, load, load_drafted, random_tokens, run
+from tests.support.backends import (
+    GPU,
+    half_resident,
+    load,
+    load_with_speculator,
+    random_tokens,
+    run,
+)
 from tests.support.deferred import DeferredBackend
 from tests.support.recorder import Recorder
-from tests.support.requests import CONTEXT, assert_same, finish, generations
+from tests.support.requests import CONTEXT, assert_same_answers, finish, make_requests
 from tests.support.small_model import SIZES
 from tests.support.tiny import write_tiny
 
@@ -63,11 +70,11 @@ def crowd(small, backend, drafter, **options):
         "prefill_rows": 0,
         "speculative": speculative,
     }
-    with load_drafted(small, backend, **options) as (runner, speculator):
+    with load_with_speculator(small, backend, **options) as (runner, speculator):
         prefix_cache = PrefixCache(runner.pages, runner.kv, spill_pages=40)
         engine = EngineLoop(runner, speculator, Reporter(), prefix_cache)
-        answers = list(finish(engine, generations(small)))
-        answers += finish(engine, generations(small, most=3))
+        answers = list(finish(engine, make_requests(small)))
+        answers += finish(engine, make_requests(small, max_tokens=3))
         assert engine.preemptions
     return answers
 
@@ -83,13 +90,15 @@ def test_a_crowd_with_delayed_work_and_streamed_weights(
     small, resident_crowd, monkeypatch, drafter, seed
 ):
     monkeypatch.setattr(offloaded, "_MAX_GAP_BYTES", seed * 5000)
-    streamed = crowd(small, DeferredBackend(seed), drafter, kv_in_ram=True, room=half)
-    assert_same(streamed, resident_crowd(drafter))
+    streamed = crowd(
+        small, DeferredBackend(seed), drafter, kv_in_ram=True, weight_budget=half_resident
+    )
+    assert_same_answers(streamed, resident_crowd(drafter))
 
 
 @pytest.mark.gpu
 def test_a_crowd_on_the_gpu(small):
-    assert_same(crowd(small, "gpu", "model", kv_in_ram=True), crowd(small, "gpu", "model"))
+    assert_same_answers(crowd(small, "gpu", "model", kv_in_ram=True), crowd(small, "gpu", "model"))
 
 
 @pytest.mark.parametrize("stream", ["compute", "copy"])
@@ -154,7 +163,7 @@ def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, resident_crowd,
     runtime = Runtime(settings, reporter)
     with runtime.engine(BatchWorkload(100, 6, 90)) as engine:
         assert engine.runner.backend.used_bytes() <= 4 << 20 < engine.runner.plan.kv_ram_bytes
-        assert_same(finish(engine, generations(small)), resident_crowd("none")[:9])
+        assert_same_answers(finish(engine, make_requests(small)), resident_crowd("none")[:9])
     assert "of 64 sequences takes 4.5 MiB of RAM" in reporter.text
 
 

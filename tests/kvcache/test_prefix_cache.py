@@ -63,7 +63,7 @@ class FakeStates:
 class FakeStorage:
     """Stands in for `KVStorage`, with one integer in each KV slot."""
 
-    is_usable = True
+    can_move_pages = True
     page_bytes = 8 * PAGE_SIZE
 
     def __init__(self, num_pages, states):
@@ -114,7 +114,7 @@ class FakeEngine:
     def finish(self):
         while self.busy:
             self.step()
-        assert self.prefix_cache.available == self.capacity.pages
+        assert self.prefix_cache.available_pages == self.capacity.pages
 
     def prefill(self, prompt):
         """Runs a prompt alone. Returns how many of its tokens were cached."""
@@ -189,8 +189,8 @@ def test_every_sequence_sees_its_own_text_and_every_page_comes_back(recurrent, s
     assert all(request.finished for request in requests)
     assert not any(request.sequence.pages for request in requests)
     engine.prefix_cache.clear()
-    assert sorted(engine.pool.free) == list(range(engine.capacity.pages))
-    assert len(engine.pool.free_slots) == (engine.capacity.sequences if recurrent else 0)
+    assert sorted(engine.pool.free_pages) == list(range(engine.capacity.pages))
+    assert len(engine.pool.free_state_slots) == (engine.capacity.sequences if recurrent else 0)
 
 
 def test_a_common_prefix_is_computed_and_stored_once_even_within_one_pass():
@@ -200,7 +200,7 @@ def test_a_common_prefix_is_computed_and_stored_once_even_within_one_pass():
     engine.step()
     assert len(engine.scheduler.running) == 8
     assert engine.total_rows == 64 + 8
-    assert engine.capacity.pages - engine.prefix_cache.available == 4 + 8
+    assert engine.capacity.pages - engine.prefix_cache.available_pages == 4 + 8
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 39, 40])

@@ -11,7 +11,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.support.architectures import SHAPES, VARIANTS, write
-from tests.support.backends import error, load, random_tokens, run
+from tests.support.backends import load, max_relative_error, random_tokens, run
 from tests.support.oracles import llama_cpp, llama_cpp_logits
 from tests.support.strict import assert_equals_transformers
 from tests.support.twins import read_layers, twin
@@ -27,7 +27,7 @@ def logits(path, *passes, **options):
 
 def error_beside_llama_cpp(path, prompt=PROMPT):
     tokens, expected = llama_cpp_logits(path, prompt)
-    return error(logits(path, tokens[:-1], tokens[-1:])[-1], expected)
+    return max_relative_error(logits(path, tokens[:-1], tokens[-1:])[-1], expected)
 
 
 def assert_equals_twin(path, shape):
@@ -127,5 +127,5 @@ def test_the_comparisons_would_notice_any_setting_or_vector(file_of, tmp_path, n
     expected = logits(file_of(name), tokens)
     for change in changes:
         actual = logits(write(tmp_path, name, **change), tokens)
-        errors = list(map(error, actual, expected))
+        errors = list(map(max_relative_error, actual, expected))
         assert np.quantile(errors, 0.9) > 2 * TOLERANCE, [list(keys) for keys in change.values()]

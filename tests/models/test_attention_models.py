@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ntx_gds.backend.cuda.ops.all_ops import workspace
+from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
@@ -13,13 +13,20 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.speculative.mtp import MtpDrafter
 from tests.support.architectures import SHAPES
-from tests.support.backends import GPU, error, load, load_drafted, random_tokens, run
+from tests.support.backends import (
+    GPU,
+    load,
+    load_with_speculator,
+    max_relative_error,
+    random_tokens,
+    run,
+)
 from tests.support.cards import CARDS
-from tests.support.requests import generations
+from tests.support.requests import make_requests
 from tests.support.tiny import write_tiny
 
 MODELS = {
-    "qwen35": replace(SHAPES["qwen35"], layers=2, interval=1),
+    "qwen35": replace(SHAPES["qwen35"], layers=2, full_attention_interval=1),
     "glm4moe": replace(SHAPES["glm4moe"], layers=2, dense_layers=2, with_mtp=False),
 }
 
@@ -30,13 +37,13 @@ def test_logits_equal_numpy(tmp_path, name, backend):
     path = write_tiny(tmp_path / "model.gguf", MODELS[name])
     passes = [random_tokens(70), [1], [2, 3]]
     with load(path, backend) as runner, load(path) as reference:
-        assert error(run(runner, *passes), run(reference, *passes)) < 1e-2
+        assert max_relative_error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
 
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 def test_mtp_logits_equal_numpy(tmp_path, monkeypatch, backend):
     path = write_tiny(tmp_path / "model.gguf", MODELS["qwen35"])
-    odds = MtpDrafter._odds
+    odds = MtpDrafter._draft_probs
 
     def first_draft_logits(backend):
         seen = []
@@ -45,20 +52,20 @@ def test_mtp_logits_equal_numpy(tmp_path, monkeypatch, backend):
             seen.append(np.sort(top_logits.logits)[-8:])
             return odds(draft, node, top_logits, request)
 
-        monkeypatch.setattr(MtpDrafter, "_odds", spy)
+        monkeypatch.setattr(MtpDrafter, "_draft_probs", spy)
         speculative = SpeculativeConfig("mtp", 4)
-        with load_drafted(path, backend, speculative=speculative) as (runner, speculator):
-            requests = generations(path, [random_tokens(30)], 4)
+        with load_with_speculator(path, backend, speculative=speculative) as (runner, speculator):
+            requests = make_requests(path, [random_tokens(30)], 4)
             EngineLoop(runner, speculator, Reporter()).complete(requests)
         return seen[0]
 
-    assert error(first_draft_logits(backend), first_draft_logits("cpu")) < 1e-2
+    assert max_relative_error(first_draft_logits(backend), first_draft_logits("cpu")) < 1e-2
 
 
 def test_the_workspace_holds_the_gates_and_the_mtp_input(tmp_path):
     shape = replace(MODELS["qwen35"], n_embd=256)  # Those two are then its widest rows.
     rows = 2048
     dims = Decoder(open_gguf(write_tiny(tmp_path / "model.gguf", shape)), with_mtp=True).dims
-    sizes = workspace(CARDS[75], dims, rows)
-    assert sizes.accumulators >= rows * 2 * (dims.heads + dims.kv_heads) * dims.head_dim
+    sizes = workspace_sizes(CARDS[75], dims, rows)
+    assert sizes.accumulators >= rows * 2 * (dims.n_head + dims.n_head_kv) * dims.head_dim
     assert sizes.f16_inputs >= rows * 2 * dims.n_embd

@@ -13,8 +13,8 @@ from gguf.quants import dequantize
 
 from ntx_gds.hub.convert.convert import convert
 from ntx_gds.report import Reporter
-from tests.support.backends import error, load, random_tokens, run
-from tests.support.hf_models import GRANITE, MIXTURES, save_model
+from tests.support.backends import load, max_relative_error, random_tokens, run
+from tests.support.hf_models import GRANITE_SETTINGS, MOE_SETTINGS, save_model
 from tests.support.oracles import llama_cpp, llama_cpp_logits
 from tests.support.program import ntx
 from tests.support.strict import assert_equals_transformers, assert_rows_close
@@ -56,7 +56,7 @@ def test_late_logits_equal_llama_cpp(tmp_path, name):
     tokens, expected = llama_cpp_logits(path, LONG_PROMPT)
     assert len(tokens) > 600
     with load(path, context=1024) as runner:
-        assert error(run(runner, tokens[:-1], tokens[-1:])[-1], expected) < 1e-2
+        assert max_relative_error(run(runner, tokens[:-1], tokens[-1:])[-1], expected) < 1e-2
 
 
 def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
@@ -76,8 +76,8 @@ def test_nvfp4_with_scales_is_near_llama_cpp(tmp_path):
     with load(path) as runner, load(f32_path) as f32_runner:
         ours = run(runner, tokens)
         assert_rows_close(ours, run(f32_runner, tokens), 1e-3)
-    assert error(ours[-1], their_f32) < 1e-2
-    assert error(ours[-1], their_nvfp4) < 0.1
+    assert max_relative_error(ours[-1], their_f32) < 1e-2
+    assert max_relative_error(ours[-1], their_nvfp4) < 0.1
 
 
 LLAMA3 = {
@@ -95,7 +95,7 @@ LLAMA3 = {
         ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 128}}),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 32}),
-        *(MIXTURES | GRANITE).items(),
+        *(MOE_SETTINGS | GRANITE_SETTINGS).items(),
     ],
 )
 def test_every_position_equals_transformers(tmp_path, model_type, settings):
@@ -105,12 +105,16 @@ def test_every_position_equals_transformers(tmp_path, model_type, settings):
     assert_equals_transformers(tmp_path / "m.gguf", model, [tokens], 1e-2)
 
 
+# llama.cpp's threads spin while they wait, which is very slow beside other test workers.
+ONE_THREAD = ["-t", "1"]
+
 real_models = pytest.mark.parametrize(
     ("name", "backend"),
     [("smol", "cpu"), pytest.param("smol", "cuda", marks=pytest.mark.gpu), ("granite", "cpu")],
 )
 
 
+@pytest.mark.slow
 @real_models
 def test_greedy_text_equals_llama_cpp(request, name, backend):
     model = request.getfixturevalue(f"{name}_f16")
@@ -118,7 +122,7 @@ def test_greedy_text_equals_llama_cpp(request, name, backend):
     ours = ntx(
         "generate", "-m", model, "--raw", "-p", prompt, "-t", 0, "-n", 48, "--json", backend=backend
     )
-    flags = ["-n", "48", "--temp", "0", "-no-cnv", "--no-display-prompt", "-c", "512"]
+    flags = ["-n", "48", "--temp", "0", "-no-cnv", "--no-display-prompt", "-c", "512", *ONE_THREAD]
     theirs = subprocess.run(
         [llama_cpp("llama-completion"), "-m", model, "-p", prompt, *flags],
         capture_output=True,
@@ -128,8 +132,9 @@ def test_greedy_text_equals_llama_cpp(request, name, backend):
     assert json.loads(ours.stdout)["text"].strip() == theirs.stdout.strip()
 
 
+@pytest.mark.slow
 @real_models
-@pytest.mark.timeout(2400)  # llama.cpp takes minutes over Granite on two cores.
+@pytest.mark.timeout(2400)  # llama.cpp takes minutes over Granite.
 def test_perplexity_is_within_a_percent_of_llama_cpp(request, name, tmp_path, backend):
     text = tmp_path / "text"
     text.write_text(topics["types"][:20_000])  # Every Python installation has this prose.
@@ -138,7 +143,10 @@ def test_perplexity_is_within_a_percent_of_llama_cpp(request, name, tmp_path, ba
     ours = json.loads(ntx("perplexity", *arguments, "--json", backend=backend).stdout)
     for _ in range(3):  # It sometimes exits before its log is written.
         theirs = subprocess.run(
-            [llama_cpp("llama-perplexity"), *arguments], capture_output=True, text=True, check=True
+            [llama_cpp("llama-perplexity"), *arguments, *ONE_THREAD],
+            capture_output=True,
+            text=True,
+            check=True,
         )
         found = re.search(r"\[4\]([\d.]+)", theirs.stdout)
         if found:

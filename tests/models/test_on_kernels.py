@@ -9,8 +9,8 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import SpeculativeConfig
 from tests.support.architectures import SHAPES, VARIANTS, write
-from tests.support.backends import GPU, load, load_drafted, random_tokens, run
-from tests.support.requests import generations
+from tests.support.backends import GPU, load, load_with_speculator, random_tokens, run
+from tests.support.requests import make_requests
 from tests.support.strict import assert_equals_numpy
 from tests.support.tiny import write_tiny
 
@@ -72,7 +72,7 @@ def test_all_three_tiers_give_the_same_bits(tmp_path, name):
         model_bytes = runner.plan.weight_bytes["vram"]
     seen = set()
     for ram in (0, model_bytes // 4, 2 * model_bytes):
-        with load(path, "gpu", room=room, ram=ram) as runner:
+        with load(path, "gpu", weight_budget=room, ram=ram) as runner:
             assert np.array_equal(run(runner, *passes), expected)
             seen |= {tier for tier, nbytes in runner.plan.weight_bytes.items() if nbytes}
     assert seen == {"vram", "ram", "disk"}
@@ -84,8 +84,8 @@ def test_mtp_changes_no_token(steady_file_of, name):
     path = steady_file_of(name)
 
     def answer(speculative):
-        with load_drafted(path, "gpu", speculative=speculative) as (runner, speculator):
-            requests = generations(path, [random_tokens(30)], 12)
+        with load_with_speculator(path, "gpu", speculative=speculative) as (runner, speculator):
+            requests = make_requests(path, [random_tokens(30)], 12)
             EngineLoop(runner, speculator, Reporter()).complete(requests)
         return requests[0].output_ids
 

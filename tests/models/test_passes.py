@@ -7,7 +7,7 @@ from ntx_gds.evaluate.benchmark import Benchmark
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.runner.batch import Batch
 from tests.support.architectures import SHAPES
-from tests.support.backends import error, load, logits_of, random_tokens, run
+from tests.support.backends import load, logits_of, max_relative_error, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.strict import assert_rows_close, follow_routing, record_routing
 
@@ -25,7 +25,7 @@ def test_all_three_tiers_give_the_same_bits(file_of, name):
         expected = run(runner, *passes)
         model_bytes = runner.plan.weight_bytes["vram"]
     for seed, ram in enumerate([0, model_bytes // 8, model_bytes // 2, model_bytes]):
-        with load(file_of(name), DeferredBackend(seed), room=room, ram=ram) as runner:
+        with load(file_of(name), DeferredBackend(seed), weight_budget=room, ram=ram) as runner:
             assert np.array_equal(run(runner, *passes), expected)
             if ram == model_bytes // 8:
                 assert all(runner.plan.weight_bytes.values())
@@ -34,7 +34,10 @@ def test_all_three_tiers_give_the_same_bits(file_of, name):
 def test_a_prompt_equals_its_tokens_one_by_one(steady_file_of, name):
     tokens = random_tokens(90)
     with load(steady_file_of(name)) as runner:
-        assert error(run(runner, *([token] for token in tokens)), run(runner, tokens)) < TOLERANCE
+        assert (
+            max_relative_error(run(runner, *([token] for token in tokens)), run(runner, tokens))
+            < TOLERANCE
+        )
 
 
 def test_a_cache_of_8_bits_is_close(file_of, name):
@@ -92,4 +95,4 @@ def test_trees_of_several_sequences_equal_their_paths(steady_file_of, name, seed
             actual = np.concatenate([tree_logits[path], logits_of(runner, rows)])
             text = prompt + [tokens[node] for node in path] + [7]
             expected = run(runner, text)[len(prompt) :]
-            assert error(actual, expected) < TOLERANCE
+            assert max_relative_error(actual, expected) < TOLERANCE

@@ -58,7 +58,9 @@ def test_an_answer_is_the_engines_own(plain, engine, ask, settings):
     engine.add(direct)
     while engine.busy:
         engine.step()
-    assert texts(ask(prompt="once", max_tokens=24, logit_bias=None, **settings)) == [direct.read()]
+    assert texts(ask(prompt="once", max_tokens=24, logit_bias=None, **settings)) == [
+        direct.read_text()
+    ]
 
 
 def test_token_limits(plain, ask):
@@ -149,7 +151,7 @@ def test_stop_strings(plain, stop):
 def test_a_failed_generation_is_a_server_error(plain):
     builder = plain.accept(n=2)
     builder.generations[1].error = NtxError("Broken. Mend it.")
-    for read in (builder.chunks, builder.response):
+    for read in (builder.chunks, builder.whole_response):
         with pytest.raises(RequestError) as caught:
             read()
         assert caught.value.status == 500

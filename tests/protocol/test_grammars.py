@@ -11,7 +11,7 @@ from jsonschema import validate
 
 from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import InteractiveWorkload
-from ntx_gds.sampling.grammar import Grammars
+from ntx_gds.sampling.grammar import GrammarCompiler
 from tests.support.chat_models import Model, calls_of, finish, tool, with_schema
 from tests.support.schemas import (
     PET,
@@ -171,10 +171,10 @@ def test_draft_trees_change_nothing(plain):
 def test_forced_text_gains_no_space_under_sentencepiece(tmp_path):
     scores = {"▁": 0, "a": 0, "b": 0, "ab": 1, '"': 0, '▁"': 2}
     tokenizer = load(write_spm(tmp_path / "v.gguf", scores))
-    constraint = Grammars(tokenizer).json_schema({"const": "ab é"})
+    constraint = GrammarCompiler(tokenizer).json_schema({"const": "ab é"})
     tokens = []
     allowed = constraint.allowed()
-    while not allowed[tokenizer.eos_id]:
+    while not allowed[tokenizer.vocabulary.roles["eos"]]:
         tokens.append(int(np.flatnonzero(allowed)[-1]))
         constraint.push(tokens[-1])
         allowed = constraint.allowed()
@@ -183,7 +183,7 @@ def test_forced_text_gains_no_space_under_sentencepiece(tmp_path):
 
 
 def test_constraints_from_one_schema_are_independent(plain):
-    grammars = Grammars(plain.tokenizer)
+    grammars = GrammarCompiler(plain.tokenizer)
     first = grammars.json_schema(SIZE)
     second = grammars.json_schema(SIZE)
     with pytest.raises(NtxError, match="could not be followed"):
@@ -194,7 +194,7 @@ def test_constraints_from_one_schema_are_independent(plain):
 def test_a_chain_of_references_that_would_overflow_the_stack_is_refused(plain):
     links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}
     with pytest.raises(NtxError, match="chain too deeply"):
-        Grammars(plain.tokenizer).json_schema(
+        GrammarCompiler(plain.tokenizer).json_schema(
             {"$ref": "#/$defs/0", "$defs": links | {"5000": SIZE}}
         )
 
@@ -221,7 +221,7 @@ def test_a_long_forced_text_is_not_spelled_out_at_every_token(plain, monkeypatch
         return real_encode(text, **options)
 
     monkeypatch.setattr(plain.tokenizer, "encode", recording_encode)
-    constraint = Grammars(plain.tokenizer).json_schema(closed_object(b=value))
+    constraint = GrammarCompiler(plain.tokenizer).json_schema(closed_object(b=value))
     for token in b'{"b":"aaa':
         assert constraint.allowed()[token]
         constraint.push(token)
@@ -231,7 +231,7 @@ def test_a_long_forced_text_is_not_spelled_out_at_every_token(plain, monkeypatch
 
 
 def test_a_garbage_collection_is_not_blamed_on_the_schema(plain, monkeypatch):
-    constraint = Grammars(plain.tokenizer).json_schema(closed_object(name=SIZE))
+    constraint = GrammarCompiler(plain.tokenizer).json_schema(closed_object(name=SIZE))
     collections = []
     thresholds = gc.get_threshold()
     # On this clock, each collection takes seconds, and nothing else takes any time.
@@ -264,6 +264,6 @@ def test_a_schema_fetches_nothing(plain, tmp_path):
         file_url = (tmp_path / "schema.json").as_uri()
         for url in (http_url, file_url):
             with pytest.raises(NtxError, match="cannot be enforced"):
-                Grammars(plain.tokenizer).json_schema({"$ref": url})
+                GrammarCompiler(plain.tokenizer).json_schema({"$ref": url})
         with pytest.raises(BlockingIOError):
             listener.accept()

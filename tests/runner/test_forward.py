@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.runner.batch import Batch
-from tests.support.backends import GPU, error, load, logits_of, random_tokens, run
+from tests.support.backends import GPU, load, logits_of, max_relative_error, random_tokens, run
 from tests.support.tiny import write_tiny
 
 CLOSE = 5e-3  # Batch shapes round differently, and the KV cache is FP16.
@@ -38,7 +38,9 @@ def test_kernels_agree_with_numpy(tmp_path, backend, arch, kv_type):
         expected = run(cpu, *passes)
     with load(path, context=1024) as exact:
         # Two 8-bit caches round some values apart, but by less than either departs from FP16.
-        assert error(found, expected) < max(CLOSE, error(expected, run(exact, *passes)))
+        assert max_relative_error(found, expected) < max(
+            CLOSE, max_relative_error(expected, run(exact, *passes))
+        )
 
 
 @backends
@@ -46,14 +48,16 @@ def test_chunked_equals_whole(small, backend):
     tokens = random_tokens(35)
     with load(small, backend) as runner:
         whole = run(runner, tokens)
-        assert error(run(runner, tokens[:16], tokens[16:17], tokens[17:]), whole) < CLOSE
+        assert (
+            max_relative_error(run(runner, tokens[:16], tokens[16:17], tokens[17:]), whole) < CLOSE
+        )
 
 
 @pytest.mark.gpu
 def test_a_prompt_longer_than_a_chunk(small):
     passes = [random_tokens(2049), [1]]
     with load(small, "gpu", context=2560) as ours, load(small, context=2560) as cpu:
-        assert error(run(ours, *passes), run(cpu, *passes)) < CLOSE
+        assert max_relative_error(run(ours, *passes), run(cpu, *passes)) < CLOSE
 
 
 @backends
@@ -73,10 +77,10 @@ def test_batched_equals_alone(small, backend):
             for sequence, new in zip(sequences, new_tokens, strict=True)
         ]
         runner.forward(second)
-        assert error(logits_of(runner, rows), alone) < CLOSE
+        assert max_relative_error(logits_of(runner, rows), alone) < CLOSE
         for sequence in sequences:
             runner.pages.truncate(sequence, 0)
-        assert sorted(runner.pages.free) == list(range(6))
+        assert sorted(runner.pages.free_pages) == list(range(6))
 
 
 @backends
@@ -106,9 +110,9 @@ def test_a_tree_equals_its_paths_and_commits_one(small, backend):
             rows = batch.grow_tree(runner.pages, sequence, tokens[nodes], parents[nodes])
             runner.forward(batch)
             found.append(logits_of(runner, rows))
-        assert error(np.concatenate(found), expected) < CLOSE
+        assert max_relative_error(np.concatenate(found), expected) < CLOSE
         runner.commit(sequence, path_to(39))
         batch = Batch()
         rows = batch.append(runner.pages, sequence, [7])
         runner.forward(batch)
-        assert error(logits_of(runner, rows), expected_next) < CLOSE
+        assert max_relative_error(logits_of(runner, rows), expected_next) < CLOSE

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ntx_gds.backend.cpu.core import candidates_of
+from ntx_gds.backend.cpu.core import top_logits_of
 from ntx_gds.errors import NtxError
 from ntx_gds.sampling.sampler import Sampler, SamplerConfig, sample_indices
 
 
 def top_logits_for(sampler, logits):
     """Keeps only as many of the logits as the sampler asks for."""
-    return candidates_of(logits, sampler.num_logits_needed(len(logits)))
+    return top_logits_of(logits, sampler.num_logits_needed(len(logits)))
 
 
 def sample(config, logits, token_ids):
@@ -125,7 +125,7 @@ def test_sampling_as_a_batch_changes_no_token(seed):
         logits_with_ties = logits.round(1).astype(np.float32)
         token_ids = rng.integers(200, size=rng.integers(1, 90)).tolist()
         inputs.append((sampler, top_logits_for(sampler, logits_with_ties), token_ids))
-    damaged_logits = candidates_of(np.array([0, np.nan], np.float32), 2)
+    damaged_logits = top_logits_of(np.array([0, np.nan], np.float32), 2)
     damaged_input = (Sampler(SamplerConfig()), damaged_logits, [])
 
     *indices, damaged_index = sample_indices([*inputs, damaged_input])
@@ -134,4 +134,4 @@ def test_sampling_as_a_batch_changes_no_token(seed):
     for (sampler, top_logits, token_ids), index in zip(inputs, indices, strict=True):
         token, _ = sampler.sample(top_logits, token_ids)
         assert index is not None
-        assert top_logits.tokens[index] == token
+        assert top_logits.token_ids[index] == token

@@ -21,7 +21,7 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import SpeculativeConfig
 from tests.support.architectures import SHAPES
-from tests.support.backends import load, load_drafted, random_tokens
+from tests.support.backends import load, load_with_speculator, random_tokens
 from tests.support.batch_jobs import texts
 from tests.support.deferred import DeferredBackend
 from tests.support.program import ntx
@@ -29,9 +29,9 @@ from tests.support.requests import (
     CONTEXT,
     PROMPTS,
     answer_after_restart,
-    assert_same,
+    assert_same_answers,
     finish,
-    generations,
+    make_requests,
 )
 from tests.support.strict import assert_greedy
 
@@ -43,9 +43,9 @@ def long_requests(path, greedy=False):
     """Makes requests that ignore stop tokens, so that together they outgrow the KV cache."""
     prompts = PROMPTS[:5]
     if greedy:  # The first request of each call is greedy.
-        requests = [generations(path, [prompt], MAX_TOKENS)[0] for prompt in prompts]
+        requests = [make_requests(path, [prompt], MAX_TOKENS)[0] for prompt in prompts]
     else:
-        requests = generations(path, prompts, MAX_TOKENS)
+        requests = make_requests(path, prompts, MAX_TOKENS)
     for request in requests:
         request.stop_ids = frozenset()
     return requests
@@ -65,7 +65,7 @@ def crowded_engine(path, backend, drafter, max_checkpoints):
         "speculative": SpeculativeConfig(drafter, nodes),
     }
     policy = CheckpointPolicy(max_checkpoints, for_turns=True)
-    with load_drafted(path, backend, **options) as (runner, speculator):
+    with load_with_speculator(path, backend, **options) as (runner, speculator):
         prefix_cache = PrefixCache(
             runner.pages, runner.kv, spill_pages=40, checkpoint_policy=policy
         )
@@ -103,10 +103,10 @@ def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter,
     path = steady_file_of(name)
     with crowded_engine(path, DeferredBackend(0), drafter, max_checkpoints) as engine:
         for _ in range(2):
-            assert_same(finish(engine, long_requests(path)), alone(name))
+            assert_same_answers(finish(engine, long_requests(path)), alone(name))
         assert engine.preemptions
         pool = engine.runner.pages
-        assert len(pool.free_slots) == (MAX_SEQS if pool.is_recurrent else 0)
+        assert len(pool.free_state_slots) == (MAX_SEQS if pool.is_recurrent else 0)
 
 
 @pytest.mark.gpu
@@ -133,10 +133,13 @@ def test_a_recurrent_model_accepts_its_self_draft(steady_file_of, alone):
     path = steady_file_of("qwen35")
     requests = long_requests(path)[:1]
     speculative = SpeculativeConfig("self", 16)
-    with load_drafted(path, context=CONTEXT, speculative=speculative) as (runner, speculator):
+    with load_with_speculator(path, context=CONTEXT, speculative=speculative) as (
+        runner,
+        speculator,
+    ):
         engine = EngineLoop(runner, speculator, Reporter())
         engine.complete(requests)
-    assert_same(requests, alone("qwen35")[:1])
+    assert_same_answers(requests, alone("qwen35")[:1])
     assert engine.decode.tokens > 3 * engine.decode.passes
 
 
@@ -147,7 +150,7 @@ def test_a_recurrent_model_resumes_from_the_nearest_checkpoint(steady_file_of):
     runtime = Runtime(Settings(model=str(path), context=context, backend="cpu"), Reporter())
 
     def new_request(prompt):
-        (request,) = generations(path, [prompt], 5, context=context)
+        (request,) = make_requests(path, [prompt], 5, context=context)
         return request
 
     with runtime.engine(InteractiveWorkload(2)) as engine, load(path, context=context) as uncached:
@@ -165,7 +168,7 @@ def test_a_recurrent_model_resumes_from_the_nearest_checkpoint(steady_file_of):
             assert request.cached_tokens == cached_tokens
             expected = new_request(prompt)
             EngineLoop(uncached, None, Reporter()).complete([expected])
-            assert_same([request], [expected])
+            assert_same_answers([request], [expected])
 
 
 def test_checkpoints_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_file_of, tmp_path):
@@ -182,7 +185,7 @@ def test_checkpoints_outlive_a_restart_and_a_damaged_one_costs_only_time(steady_
         db.execute(f"UPDATE contents SET crc = 0 WHERE id IN ({checkpoint_ids})")
     damaged = answer_after_restart(path, cache)
     assert damaged.cached_tokens == 0
-    assert_same([again, damaged], [first, first])
+    assert_same_answers([again, damaged], [first, first])
 
 
 def test_vram_for_recurrent_states_limits_the_number_of_sequences(steady_file_of):

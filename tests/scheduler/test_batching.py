@@ -19,16 +19,16 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
-from tests.support.backends import GPU, half, load_drafted, random_tokens
+from tests.support.backends import GPU, half_resident, load_with_speculator, random_tokens
 from tests.support.deferred import DeferredBackend
 from tests.support.recorder import Recorder
 from tests.support.requests import (
     CONTEXT,
     PROMPTS,
     answer_after_restart,
-    assert_same,
+    assert_same_answers,
     finish,
-    generations,
+    make_requests,
     open_engine,
 )
 from tests.support.small_model import SIZES
@@ -40,8 +40,8 @@ FULLY_CACHED = len(PROMPTS[-1]) - 1  # A prompt's last token is always computed.
 @pytest.fixture(scope="module")
 def alone(small):
     """Gives the finished requests for all the prompts, each run on its own."""
-    requests = generations(small)
-    with load_drafted(small, context=CONTEXT) as (runner, _):
+    requests = make_requests(small)
+    with load_with_speculator(small, context=CONTEXT) as (runner, _):
         for request in requests:
             EngineLoop(runner, None, Reporter()).complete([request])
     return requests
@@ -62,23 +62,23 @@ def test_a_crowded_cache_changes_no_answer(small, alone, backend, drafter):
     }
     if backend == "deferred":
         backend = DeferredBackend(0)
-        options["room"] = half
+        options["weight_budget"] = half_resident
 
-    with load_drafted(small, backend, **options) as (runner, speculator):
+    with load_with_speculator(small, backend, **options) as (runner, speculator):
         prefix_cache = PrefixCache(runner.pages, runner.kv, spill_pages=40)
         engine = EngineLoop(runner, speculator, Reporter(), prefix_cache)
-        assert_same(finish(engine, generations(small)), alone)
+        assert_same_answers(finish(engine, make_requests(small)), alone)
         assert engine.preemptions
 
-        repeated = finish(engine, generations(small))
-        assert_same(repeated, alone)
+        repeated = finish(engine, make_requests(small))
+        assert_same_answers(repeated, alone)
         cached_tokens = [request.cached_tokens for request in repeated]
         assert cached_tokens == [len(prompt) - 1 for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 def test_a_page_moves_whole(small, backend):
-    with load_drafted(small, backend, context=CONTEXT, shared_pages=0) as (runner, _):
+    with load_with_speculator(small, backend, context=CONTEXT, shared_pages=0) as (runner, _):
         written = [bytes(random_tokens(runner.kv.page_bytes, seed, 256)) for seed in range(3)]
         for page, data in enumerate(written):
             runner.kv.write(np.frombuffer(data, np.uint8), page)
@@ -88,15 +88,15 @@ def test_a_page_moves_whole(small, backend):
 
 
 def test_a_cancelled_request_keeps_its_prefix(small, alone):
-    cancelled = generations(small)[-1]
-    retried = generations(small)[-1]
+    cancelled = make_requests(small)[-1]
+    retried = make_requests(small)[-1]
     with open_engine(small) as engine:
         engine.add(cancelled)
         engine.step()
         engine.cancel(cancelled)
         assert not engine.busy
         finish(engine, [retried])
-    assert_same([retried], alone[-1:])
+    assert_same_answers([retried], alone[-1:])
     assert retried.cached_tokens == FULLY_CACHED
 
 
@@ -109,10 +109,10 @@ def test_one_failure_spares_the_others(small, alone):
     failing = GenerationRequest(
         PROMPTS[0], tokenizer, SamplerConfig(), CONTEXT, constraint=AllowsNothing()
     )
-    others = generations(small)[:2]
+    others = make_requests(small)[:2]
     with open_engine(small) as engine:
         finish(engine, [failing, *others])
-    assert_same(others, alone[:2])
+    assert_same_answers(others, alone[:2])
     assert "No token" in str(failing.error)
 
 
@@ -120,7 +120,7 @@ def test_the_prompt_cache_outlives_a_restart_for_its_own_model_only(small, tmp_p
     cache = DiskCacheConfig(tmp_path / "cache", MIB)
     first = answer_after_restart(small, cache)
     again = answer_after_restart(small, cache)
-    assert_same([again], [first])
+    assert_same_answers([again], [first])
     assert first.cached_tokens == 0
     assert again.cached_tokens == FULLY_CACHED
 
@@ -151,13 +151,13 @@ def test_a_damaged_prompt_cache_costs_only_time(small, tmp_path):
     with closing(sqlite3.connect(cache_file)) as db, db:
         db.execute("UPDATE contents SET data = zeroblob(length(data)) WHERE id = 2")
     again = answer_after_restart(small, cache)
-    assert_same([again], [first])
+    assert_same_answers([again], [first])
     assert again.cached_tokens == 16  # Only the page before the damaged one is used.
     assert answer_after_restart(small, cache).cached_tokens == FULLY_CACHED
 
     cache_file.write_bytes(b"not a database" * 999)
     reporter = Recorder()
-    assert_same([answer_after_restart(small, cache, reporter=reporter)], [first])
+    assert_same_answers([answer_after_restart(small, cache, reporter=reporter)], [first])
     assert reporter.text.count("The prompt cache") == 1
 
     with pytest.raises(NtxError, match="writable folder"):

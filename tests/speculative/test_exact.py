@@ -16,7 +16,7 @@ from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
-from tests.support.backends import GPU, half, load, load_drafted, random_tokens
+from tests.support.backends import GPU, half_resident, load, load_with_speculator, random_tokens
 from tests.support.strict import assert_greedy
 from tests.support.tiny import write_tiny
 
@@ -57,24 +57,27 @@ def generate(path, prompts, drafter="none", nodes=None, backend="cpu", context=C
     if not isinstance(drafter, str):
         drafter = Decoder(open_gguf(drafter))
     speculative = SpeculativeConfig(drafter, nodes)
-    loaded = load_drafted(path, backend, speculative=speculative, context=context, **options)
+    loaded = load_with_speculator(
+        path, backend, speculative=speculative, context=context, **options
+    )
     with loaded as (runner, speculator):
         tokenizer = load_tokenizer(runner.model.file)
-        free_pages = len(runner.pages.free)
+        free_pages = len(runner.pages.free_pages)
         requests = [
             GenerationRequest(tokens, tokenizer, config, context, max_tokens, stops)
             for tokens, config, max_tokens, stops in prompts
         ]
         engine = EngineLoop(runner, speculator, Reporter())
         engine.complete(requests)
-        assert len(runner.pages.free) == free_pages
+        assert len(runner.pages.free_pages) == free_pages
         return Result(requests, engine.decode, runner.plan)
 
 
 def read_answers(result):
     """Returns each request's tokens, text and finish reason. The text can be read only once."""
     return [
-        (request.output_ids, request.read(), request.finish_reason) for request in result.requests
+        (request.output_ids, request.read_text(), request.finish_reason)
+        for request in result.requests
     ]
 
 
@@ -86,7 +89,7 @@ def plain(models):
     """
     first = Prompt(random_tokens(5, 0) * 2, GREEDY, max_tokens=30)
     (request,) = generate(models["target"], [first]).requests
-    letters = [letter for letter in request.read() if letter.isascii()]
+    letters = [letter for letter in request.read_text() if letter.isascii()]
     stop = letters[len(letters) // 2]
     prompts = [
         first,
@@ -109,8 +112,8 @@ def plain(models):
         ("none", None, None, 1),
         ("lookup", 8, None, 1),
         ("close", 2, None, 1.2),
-        ("close", 70, half, 2.5),
-        ("close", None, half, 1),
+        ("close", 70, half_resident, 2.5),
+        ("close", None, half_resident, 1),
         ("useless", 20, None, 1),
         ("self", 12, nine_tenths, 3),
         ("self", 12, few_units, 1),
@@ -122,13 +125,13 @@ def test_any_drafter_gives_the_plain_answers(
     prompts, plain_answers, plain_logprobs = plain
     drafter = models.get(drafter, drafter)
     result = generate(
-        models["target"], prompts, drafter, nodes, room=vram, ram=0, sequences=max_seqs
+        models["target"], prompts, drafter, nodes, weight_budget=vram, ram=0, sequences=max_seqs
     )
     assert read_answers(result) == plain_answers
     for request, logprobs in zip(result.requests, plain_logprobs, strict=True):
         assert request.logprobs == pytest.approx(logprobs, abs=5e-3)
     assert result.decode.tokens_per_pass >= min_tokens_per_pass
-    assert bool(result.plan.placement.copy_bytes) == (vram is nine_tenths)
+    assert bool(result.plan.placement.self_draft_bytes) == (vram is nine_tenths)
 
 
 @pytest.mark.parametrize("drafter", ["close", "self"])
@@ -144,7 +147,14 @@ def test_on_the_gpu_answers_diverge_only_at_near_ties(tmp_path, backend, drafter
         prompts.append(Prompt(random_tokens(9, seed), config, max_tokens=40))
 
     result = generate(
-        target, prompts, drafter, nodes=100, backend=backend, room=nine_tenths, ram=0, sequences=2
+        target,
+        prompts,
+        drafter,
+        nodes=100,
+        backend=backend,
+        weight_budget=nine_tenths,
+        ram=0,
+        sequences=2,
     )
 
     with load(target, backend, context=CONTEXT) as reference:
@@ -183,6 +193,12 @@ def test_vocabularies_may_differ_by_padding(tmp_path, padded):
 def test_a_full_context_fits_the_plan(models):
     prompts = [Prompt(random_tokens(599), GREEDY), Prompt(random_tokens(590), GREEDY)]
     result = generate(
-        models["target"], prompts, models["close"], nodes=256, context=600, room=half, sequences=2
+        models["target"],
+        prompts,
+        models["close"],
+        nodes=256,
+        context=600,
+        weight_budget=half_resident,
+        sequences=2,
     )
     assert [len(request.token_ids) for request in result.requests] == [600, 600]

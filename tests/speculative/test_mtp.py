@@ -12,8 +12,14 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.speculative.mtp import MtpDrafter
 from tests.support.architectures import VARIANTS, steady, write
-from tests.support.backends import error, load, load_drafted, random_tokens, run
-from tests.support.requests import generations
+from tests.support.backends import (
+    load,
+    load_with_speculator,
+    max_relative_error,
+    random_tokens,
+    run,
+)
+from tests.support.requests import make_requests
 from tests.support.tiny import write_tiny
 from tests.support.twins import filled, qwen_values, read_layers, translate, twin
 
@@ -70,12 +76,12 @@ def test_draft_logits_equal_transformers_at_every_level_and_after_accepted_token
     shape = replace(steady(name), with_mtp=True)
     path = write_tiny(tmp_path / "m.gguf", shape)
     prompt = random_tokens(30)
-    (plain,) = generations(path, [prompt], 12)
+    (plain,) = make_requests(path, [prompt], 12)
     with load(path) as runner:
         EngineLoop(runner, None, Reporter()).complete([plain])
 
     seen = []
-    real_draft_probs = MtpDrafter._odds
+    real_draft_probs = MtpDrafter._draft_probs
 
     def record_and_draft_the_right_token(drafter, node, top_logits, request):
         seen.append((list(request.token_ids), node.path(), top_logits))
@@ -86,9 +92,12 @@ def test_draft_logits_equal_transformers_at_every_level_and_after_accepted_token
         wrong_token = (right_token + 1) % 200
         return {right_token: 0.6, wrong_token: 0.3}
 
-    monkeypatch.setattr(MtpDrafter, "_odds", record_and_draft_the_right_token)
-    (drafted,) = generations(path, [prompt], 12)
-    with load_drafted(path, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
+    monkeypatch.setattr(MtpDrafter, "_draft_probs", record_and_draft_the_right_token)
+    (drafted,) = make_requests(path, [prompt], 12)
+    with load_with_speculator(path, speculative=SpeculativeConfig("mtp", 8)) as (
+        runner,
+        speculator,
+    ):
         engine = EngineLoop(runner, speculator, Reporter())
         engine.complete([drafted])
 
@@ -97,8 +106,8 @@ def test_draft_logits_equal_transformers_at_every_level_and_after_accepted_token
     assert max(len(draft_tokens) for _, draft_tokens, _ in seen) >= 2
     reference = ReferenceMtp(path, shape)
     for token_ids, draft_tokens, top_logits in seen:
-        expected = reference.logits(token_ids, draft_tokens)[top_logits.tokens]
-        assert error(top_logits.logits, expected) < 2e-3
+        expected = reference.logits(token_ids, draft_tokens)[top_logits.token_ids]
+        assert max_relative_error(top_logits.logits, expected) < 2e-3
 
 
 def test_a_damaged_mtp_layer_is_not_read_unless_it_drafts_and_changes_no_answer(file_of, tmp_path):
@@ -110,15 +119,18 @@ def test_a_damaged_mtp_layer_is_not_read_unless_it_drafts_and_changes_no_answer(
     }
     path = write(tmp_path, "glm4moe", extra=nan_tensors)
     prompt = [1, 2, 3]
-    (expected,) = generations(path, [prompt], 8)
+    (expected,) = make_requests(path, [prompt], 8)
     with load(path) as damaged, load(file_of("glm4moe")) as intact:
         assert np.array_equal(run(damaged, prompt), run(intact, prompt))
         model = damaged.model
-        for weights in [*model.units, *model.fixed, *model.expert_layers]:
+        for weights in [*model.units, *model.fixed_units, *model.expert_layers]:
             assert mtp_prefix not in weights.name
         EngineLoop(intact, None, Reporter()).complete([expected])
 
-    (drafted,) = generations(path, [prompt], 8)
-    with load_drafted(path, speculative=SpeculativeConfig("mtp", 8)) as (runner, speculator):
+    (drafted,) = make_requests(path, [prompt], 8)
+    with load_with_speculator(path, speculative=SpeculativeConfig("mtp", 8)) as (
+        runner,
+        speculator,
+    ):
         EngineLoop(runner, speculator, Reporter()).complete([drafted])
     assert drafted.output_ids == expected.output_ids

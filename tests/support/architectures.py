@@ -36,30 +36,38 @@ _COMMON = {
 }
 _QWEN = {
     "head_dim": 64,
-    "rope_size": 16,
+    "rope_dim": 16,
     "key_heads": 2,
     "value_heads": 6,
     "state_size": 32,
-    "shared": 64,
+    "n_ff_shared": 64,
 } | _COMMON
 _DEEPSEEK_MOE = {
     "experts": 12,
     "experts_used": 3,
-    "dense_ffn": 160,
+    "n_ff_dense": 160,
     "shared_experts": 2,
     "weights_scale": 1.7,
 } | _COMMON
 _MLA = {
     "head_dim": 96,
-    "rope_size": 32,
-    "value_size": 32,
-    "q_rank": 64,
-    "latent": 128,
+    "rope_dim": 32,
+    "v_head_dim": 32,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 128,
     "yarn": (8.0, 128),
 }
 
 SHAPES = {
-    "qwen35": Qwen35(4, arch="qwen35", interval=2, taps=3, tied=True, with_mtp=True, **_QWEN),
+    "qwen35": Qwen35(
+        4,
+        arch="qwen35",
+        full_attention_interval=2,
+        conv_kernel=3,
+        tied=True,
+        with_mtp=True,
+        **_QWEN,
+    ),
     "qwen35moe": Qwen35(4, arch="qwen35moe", experts=8, experts_used=3, with_mtp=True, **_QWEN),
     "gpt-oss": LoudGptOss(
         4, head_dim=64, experts=6, experts_used=2, window=20, yarn=(8.0, 128), **_COMMON
@@ -69,10 +77,10 @@ SHAPES = {
 }
 VARIANTS = SHAPES | {
     "glm4moe-air": replace(
-        SHAPES["glm4moe"], head_norms=False, dense_layers=2, normalise=False, with_mtp=False
+        SHAPES["glm4moe"], qk_norm=False, dense_layers=2, norm_topk_prob=False, with_mtp=False
     ),
-    "deepseek2-joined": replace(SHAPES["deepseek2"], joined=True, mscale=0.707),
-    "deepseek2-lite": replace(SHAPES["deepseek2"], q_rank=0, groups=(1, 1)),
+    "deepseek2-joined": replace(SHAPES["deepseek2"], fused_kv_b=True, mscale=0.707),
+    "deepseek2-lite": replace(SHAPES["deepseek2"], q_lora_rank=0, groups=(1, 1)),
 }
 
 

@@ -47,7 +47,7 @@ def add_rows(batch, pool, sequence, new):
 def upload_batch(bench, sequences):
     """Uploads the metadata of one of BATCHES, whose sequences get shuffled pages."""
     pool = PagePool(PAGES)
-    bench.rng.shuffle(pool.free)
+    bench.rng.shuffle(pool.free_pages)
     batch = Batch()
     cached_slots = []
     for num_cached, new in sequences:

@@ -3,7 +3,7 @@
 A typical test compares two ways of running the same tokens:
 
     tokens = random_tokens(20)
-    with load(path) as resident, load(path, room=half) as streamed:
+    with load(path) as resident, load(path, weight_budget=half) as streamed:
         assert np.array_equal(run(streamed, tokens), run(resident, tokens))
 """
 
@@ -79,25 +79,25 @@ def one_slot(model):
     return model.head.nbytes + largest_unit_bytes + _ALIGNMENT_SLACK_BYTES
 
 
-def half(model):
+def half_resident(model):
     """Returns a weight budget that holds the LM head and half of the layers' bytes."""
     return model.head.nbytes + sum(unit.nbytes for unit in model.units) // 2
 
 
 @contextmanager
 def load(path, backend="cpu", **options):
-    """Loads a model, and yields its `ModelRunner`. The options are those of `load_drafted`."""
-    with load_drafted(path, backend, **options) as (runner, _):
+    """Loads a model, and yields its `ModelRunner`. The options are those of `load_with_speculator`."""
+    with load_with_speculator(path, backend, **options) as (runner, _):
         yield runner
 
 
 @contextmanager
-def load_drafted(
+def load_with_speculator(
     path,
     backend="cpu",
     *,
     speculative=None,
-    room=None,
+    weight_budget=None,
     ram=None,
     io="auto",
     kv_type="f16",
@@ -110,7 +110,7 @@ def load_drafted(
     Args:
         backend: Is a name for `make_backend`, or an open backend. Either is closed on exit.
         speculative: Is a `SpeculativeConfig`. By default nothing drafts.
-        room: Is a function, such as `half` or `one_slot`, from the model to the bytes of VRAM
+        weight_budget: Is a function, such as `half_resident` or `one_slot`, from the model to the bytes of VRAM
             for weights and slots. By default the whole model is resident.
         ram: Limits the bytes of host RAM. With 0, whatever is not in VRAM streams from disk.
         capacity_fields: Sets other fields of `Capacity`, such as `sequences`.
@@ -124,10 +124,10 @@ def load_drafted(
 
     with backend as device:
         plan = speculative.plan(model, device, capacity, None, ram, reporter)
-        if room:
+        if weight_budget:
             # The plan without a limit tells how much VRAM everything but the weights takes.
             weight_bytes = plan.placement.device_bytes + plan.experts.device_bytes
-            vram = plan.vram_bytes - weight_bytes + room(model)
+            vram = plan.vram_bytes - weight_bytes + weight_budget(model)
             plan = speculative.plan(model, device, capacity, vram, ram, reporter)
         with speculative.load(model, device, plan, io, reporter) as (runner, drafter):
             yield runner, speculative.speculator(runner, drafter)
@@ -163,7 +163,7 @@ def random_tokens(count, seed=0, vocabulary=290):
     return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
 
 
-def error(actual, expected):
+def max_relative_error(actual, expected):
     """Returns the largest relative L2 error of any row. A NaN fails every `error(...) < limit`."""
     actual = np.atleast_2d(actual).astype(np.float64)
     expected = np.atleast_2d(expected).astype(np.float64)

@@ -101,7 +101,10 @@ class Model:
 
     def says(self, text, **body):
         """Returns the choice when the likeliest tokens spell `text`, and then end the turn."""
-        script = [*self.tokenizer.encode(text, add_bos=False), self.tokenizer.eos_id]
+        script = [
+            *self.tokenizer.encode(text, add_bos=False),
+            self.tokenizer.vocabulary.roles["eos"],
+        ]
 
         def logits_at(position):
             logits = np.zeros(self.tokenizer.vocab_size)
@@ -137,12 +140,12 @@ def finish(builder, step):
     It checks both against the openai package's types, and that the chunks add up to the response.
     """
     chunks = builder.chunks()
-    while not builder.ended:
+    while not builder.finished:
         step()
         chunks += builder.chunks()
     assert builder.chunks() == []
     chunks = _through_json(chunks)
-    response = _through_json(builder.response())
+    response = _through_json(builder.whole_response())
     assert {chunk["id"] for chunk in chunks} == {response["id"]}
     if response["object"] == "chat.completion":
         _check_chat(chunks, response)

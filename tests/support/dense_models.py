@@ -10,7 +10,7 @@ from tests.support.tiny import write_tiny
 _MIXED_TYPES = [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q5_0, Type.F16, Type.Q4_1]
 
 
-def mixed(name):
+def mixed_types(name):
     """Picks a matrix's type by a hash of its name. Pass it to `write_tiny` as `types`."""
     return _MIXED_TYPES[zlib.crc32(name.encode()) % len(_MIXED_TYPES)]
 
@@ -19,7 +19,7 @@ def mixed(name):
 def tiny(tmp_path_factory):
     """Returns an 8-layer model whose types differ by layer, and between gate and up."""
     path = tmp_path_factory.mktemp("tiny") / "tiny.gguf"
-    return write_tiny(path, layers=8, types=mixed)
+    return write_tiny(path, layers=8, types=mixed_types)
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ _GRANITE = {
 }
 # These are settings for `save_model`, by model type. With them, everything that the type adds to
 # Llama affects the logits.
-MIXTURES = {
+MOE_SETTINGS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {
         "num_experts": 12,
@@ -44,7 +44,7 @@ MIXTURES = {
         **_GRANITE,
     },
 }
-GRANITE = {"granite": _GRANITE}
+GRANITE_SETTINGS = {"granite": _GRANITE}
 
 
 def split_by(pattern):

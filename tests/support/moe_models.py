@@ -40,19 +40,19 @@ def moe(tmp_path_factory):
 
 
 def vram_for(num_slots):
-    """Returns a `room` for `load` that holds all units, and about so many experts."""
+    """Returns a `weight_budget` for `load` that holds all units, and about so many experts."""
 
-    def room(model):
+    def weight_budget(model):
         stacks = model.expert_layers
         expert_bytes = num_slots * sum(stack.slot_bytes for stack in stacks) // len(stacks)
         unit_bytes = sum(unit.nbytes for unit in model.units)
         return model.head.nbytes + unit_bytes + expert_bytes + 2 * 4096
 
-    return room
+    return weight_budget
 
 
 def min_vram(model):
-    """Serves as a `room` for `load` so small that the units stream as well."""
+    """Serves as a `weight_budget` for `load` so small that the units stream as well."""
     largest_unit = max(unit.nbytes for unit in model.units)
     return one_slot(model) + largest_unit + 4 * model.expert_layers[0].slot_bytes
 

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from ntx_gds.paths import shipped
+from ntx_gds.paths import shipped_dir
 from tests.support.backends import make_backend
 
 COMMAND = [sys.executable, "-m", "ntx_gds"]
-ROOT = shipped("kernels").parent
+ROOT = shipped_dir("kernels").parent
 
 backends = pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -22,13 +22,15 @@ SAMPLER_CONFIGS = [
 PROMPTS = [random_tokens(45)[: 8 + 5 * n] + random_tokens(n, n) * 2 for n in range(9)]
 
 
-def generations(path, prompts=PROMPTS, most=30, context=CONTEXT):
+def make_requests(path, prompts=PROMPTS, max_tokens=30, context=CONTEXT):
     """Makes a request for each prompt. They take the sampler configs in turn, greedy first."""
     tokenizer = load_tokenizer(open_gguf(path))
     requests = []
     for index, prompt in enumerate(prompts):
         config = SAMPLER_CONFIGS[index % len(SAMPLER_CONFIGS)]
-        requests.append(GenerationRequest(prompt, tokenizer, config, context, max_tokens=most))
+        requests.append(
+            GenerationRequest(prompt, tokenizer, config, context, max_tokens=max_tokens)
+        )
     return requests
 
 
@@ -42,7 +44,7 @@ def finish(engine, requests):
     return requests
 
 
-def assert_same(requests, expected, tolerance=0.01):
+def assert_same_answers(requests, expected, tolerance=0.01):
     """Checks that the tokens are equal, and that their log-probabilities are close."""
     output_ids = [request.output_ids for request in requests]
     assert output_ids == [request.output_ids for request in expected]
@@ -60,5 +62,5 @@ def open_engine(path, prompt_cache=None, reporter=None, **options):
 def answer_after_restart(path, prompt_cache, prompt=PROMPTS[-1], **options):
     """Answers one prompt on a newly loaded model. Returns the finished request."""
     with open_engine(path, prompt_cache, **options) as engine:
-        (request,) = finish(engine, generations(path, [prompt]))
+        (request,) = finish(engine, make_requests(path, [prompt]))
     return request

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cpu.core import candidates_of
+from ntx_gds.backend.cpu.core import top_logits_of
 from ntx_gds.sampling.sampler import Sampler, SamplerConfig
 from tests.support.backends import load, run
 
@@ -253,8 +253,8 @@ def assert_greedy(
 
     def judge(position):
         """Returns each token's distance from the best score, and its log-probability."""
-        candidates = candidates_of(logits[position], logits.shape[1])
-        scores = sampler.penalised(candidates, [*prompt, *tokens[:position]])
+        candidates = top_logits_of(logits[position], logits.shape[1])
+        scores = sampler.apply_penalties(candidates, [*prompt, *tokens[:position]])
         return scores.max() - scores, candidates.logits - candidates.logsumexp
 
     for position, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):

@@ -189,22 +189,22 @@ def _yarn_settings(shape):
 def _qwen_settings(shape):
     layer_types = []
     for index in range(shape.layers):
-        is_full = (index + 1) % shape.interval == 0
+        is_full = (index + 1) % shape.full_attention_interval == 0
         layer_types.append("full_attention" if is_full else "linear_attention")
     sections = shape.metadata()[f"{shape.arch}.rope.dimension_sections"][:3]
     return {
         "head_dim": shape.head_dim,
         "layer_types": layer_types,
-        "linear_conv_kernel_dim": shape.taps,
+        "linear_conv_kernel_dim": shape.conv_kernel,
         "linear_key_head_dim": shape.state_size,
         "linear_value_head_dim": shape.state_size,
         "linear_num_key_heads": shape.key_heads,
         "linear_num_value_heads": shape.value_heads,
         "num_experts": shape.experts,
         "moe_intermediate_size": shape.n_ff,
-        "shared_expert_intermediate_size": shape.shared,
+        "shared_expert_intermediate_size": shape.n_ff_shared,
         "rope_parameters": {
-            "partial_rotary_factor": shape.rope_size / shape.head_dim,
+            "partial_rotary_factor": shape.rope_dim / shape.head_dim,
             "mrope_section": sections,
         },
     }
@@ -223,7 +223,7 @@ def _gpt_oss_settings(shape):
 def _deepseek_moe_settings(shape):
     n_group, topk_group = shape.groups
     return {
-        "intermediate_size": shape.dense_ffn,
+        "intermediate_size": shape.n_ff_dense,
         "moe_intermediate_size": shape.n_ff,
         "n_routed_experts": shape.experts,
         "n_shared_experts": shape.shared_experts,
@@ -231,7 +231,7 @@ def _deepseek_moe_settings(shape):
         "topk_group": topk_group,
         "first_k_dense_replace": shape.dense_layers,
         "routed_scaling_factor": shape.weights_scale,
-        "norm_topk_prob": shape.normalise,
+        "norm_topk_prob": shape.norm_topk_prob,
     }
 
 
@@ -239,7 +239,7 @@ def _glm_settings(shape):
     return _deepseek_moe_settings(shape) | {
         "head_dim": shape.head_dim,
         "attention_bias": True,
-        "use_qk_norm": shape.head_norms,
+        "use_qk_norm": shape.qk_norm,
         "rope_parameters": {"partial_rotary_factor": 0.5},
     }
 
@@ -248,10 +248,10 @@ def _deepseek_settings(shape):
     mscales = {"mscale": shape.mscale, "mscale_all_dim": shape.mscale}
     return _deepseek_moe_settings(shape) | {
         "num_key_value_heads": shape.heads,
-        "q_lora_rank": shape.q_rank or None,
-        "kv_lora_rank": shape.latent,
-        "qk_rope_head_dim": shape.rope_size,
-        "qk_nope_head_dim": shape.head_dim - shape.rope_size,
-        "v_head_dim": shape.value_size,
+        "q_lora_rank": shape.q_lora_rank or None,
+        "kv_lora_rank": shape.kv_lora_rank,
+        "qk_rope_head_dim": shape.rope_dim,
+        "qk_nope_head_dim": shape.head_dim - shape.rope_dim,
+        "v_head_dim": shape.v_head_dim,
         "rope_parameters": _yarn_settings(shape) | mscales,
     }

@@ -12,7 +12,7 @@ from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.runner.batch import Batch
 from ntx_gds.weights.idle_vram_cache import IdleVramCache
-from tests.support.backends import GPU, half, load, make_backend, random_tokens, run
+from tests.support.backends import GPU, half_resident, load, make_backend, random_tokens, run
 from tests.support.deferred import DeferredBackend
 
 MAX_UNIT_BLOCKS = 9
@@ -107,7 +107,7 @@ def test_the_links_carry_less_until_the_context_fills(tiny, larger, backend, ram
     path = larger if backend == "gpu" else tiny
     ram = None
     if ram_share is not None:
-        ram = int(ram_share * half(Decoder(open_gguf(path))))
+        ram = int(ram_share * half_resident(Decoder(open_gguf(path))))
     passes = [[1], [2], random_tokens(250), [3], [4], random_tokens(240, 1), [5], [6]]
 
     def new_backend():
@@ -115,7 +115,7 @@ def test_the_links_carry_less_until_the_context_fills(tiny, larger, backend, ram
 
     with load(path, new_backend(), ram=ram, context=512) as runner:
         resident_logits, _ = run_and_count(runner, passes)
-    with load(path, new_backend(), room=half, ram=ram, context=512) as runner:
+    with load(path, new_backend(), weight_budget=half_resident, ram=ram, context=512) as runner:
         logits, streamed_bytes = run_and_count(runner, passes)
 
     assert np.array_equal(logits, resident_logits)
@@ -137,6 +137,9 @@ def test_a_page_that_is_written_between_passes_is_taken_back(tiny):
         assert np.array_equal(runner.kv.read(last_page), data)
         return logits
 
-    with load(tiny, shared_pages=0) as resident, load(tiny, room=half, shared_pages=0) as streamed:
+    with (
+        load(tiny, shared_pages=0) as resident,
+        load(tiny, weight_budget=half_resident, shared_pages=0) as streamed,
+    ):
         logits = logits_after_writing_the_last_page(streamed)
         assert np.array_equal(logits, logits_after_writing_the_last_page(resident))

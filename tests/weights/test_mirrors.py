@@ -15,7 +15,7 @@ import pytest
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.io import reader as reader_module
-from ntx_gds.io.mirrored_reader import Copy, open_mirrored
+from ntx_gds.io.mirrored_reader import MirrorCopy, open_mirrored
 from ntx_gds.io.reader import PIECE_BYTES, Reader
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
@@ -43,7 +43,7 @@ def load_streamed(model, mirrors, reporter=None):
 
 
 def make_reads_fail(monkeypatch, *folders):
-    real_fill = reader_module._fill
+    real_fill = reader_module._pread_all
 
     def fill_or_fail(descriptor, *arguments):
         path = os.readlink(f"/proc/self/fd/{descriptor}")
@@ -51,7 +51,7 @@ def make_reads_fail(monkeypatch, *folders):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return real_fill(descriptor, *arguments)
 
-    monkeypatch.setattr(reader_module, "_fill", fill_or_fail)
+    monkeypatch.setattr(reader_module, "_pread_all", fill_or_fail)
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -139,7 +139,7 @@ def simulated_read_s(folder, drive_gb_s, nbytes):
     for path in gb_s_of:
         path.write_bytes(b"x")
     original = folder / "0"
-    copies = [Copy({original: path}, gb_s) for path, gb_s in gb_s_of.items()]
+    copies = [MirrorCopy({original: path}, gb_s) for path, gb_s in gb_s_of.items()]
     paused_reader = PausedReader(dict.fromkeys(gb_s_of, 1))
     reader = open_mirrored(lambda _: paused_reader, {original: 1}, copies, Reporter())
     with closing(reader):

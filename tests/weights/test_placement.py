@@ -14,7 +14,7 @@ from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.modelfile.gguf_write import write_header
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.sizes import GIB, MIB, parse_size, round_up
-from ntx_gds.weights.placement import least_vram, place
+from ntx_gds.weights.placement import min_vram, place
 from ntx_gds.weights.split import parts_of, place_split
 from tools.synthetic.catalogue import SHAPES
 from tools.synthetic.write import tensor_specs
@@ -32,7 +32,7 @@ def footprint(nbytes):
     ram=st.integers(0, 9000),
 )
 def test_any_placement_keeps_its_budgets(sizes, fixed_bytes, extra_vram, ram):
-    vram = least_vram(sizes, fixed_bytes, ram, footprint) + extra_vram
+    vram = min_vram(sizes, fixed_bytes, ram, footprint) + extra_vram
     placement = place(sizes, fixed_bytes, vram, ram, footprint)
     total_bytes = sum(sizes) + fixed_bytes
     assert placement.device_bytes <= vram
@@ -96,7 +96,7 @@ def test_a_split_keeps_the_budgets_and_every_tensor_and_never_streams_more(llama
 @pytest.mark.parametrize(("vram_gib", "num_matrices"), [(23, 2), (35, 1)])
 def test_a_70b_streams_a_matrix_or_two_of_each_layer(llama_70b, vram_gib, num_matrices):
     split = place_split(llama_70b.units, llama_70b.fixed_bytes, vram_gib * GIB, 64 * GIB, footprint)
-    assert split.slots == 2
+    assert split.num_slots == 2
     assert split.slot_bytes["ram"] // MIB == 126 * num_matrices
 
 

@@ -16,9 +16,17 @@ from ntx_gds.errors import NtxError
 from ntx_gds.sizes import MIB
 from ntx_gds.weights import split
 from ntx_gds.weights.ring import Ring
-from tests.support.backends import GPU, half, load, make_backend, one_slot, random_tokens, run
+from tests.support.backends import (
+    GPU,
+    half_resident,
+    load,
+    make_backend,
+    one_slot,
+    random_tokens,
+    run,
+)
 from tests.support.deferred import DeferredBackend, DeferredEvent
-from tests.support.dense_models import mixed
+from tests.support.dense_models import mixed_types
 from tests.support.recorder import Recorder
 from tests.support.tiny import write_tiny
 
@@ -58,7 +66,9 @@ def test_every_placement_and_read_path(larger, backend):
         (0, "direct", {"disk"}),
         (15 * MIB, "buffered", {"ram", "disk"}),
     ]:
-        with load(larger, backend, room=half, ram=ram, io=io, context=1024) as runner:
+        with load(
+            larger, backend, weight_budget=half_resident, ram=ram, io=io, context=1024
+        ) as runner:
             assert np.array_equal(run(runner, *passes), resident)
             streamed_bytes = runner.weights.traffic.streamed_bytes
             assert {tier for tier, nbytes in streamed_bytes.items() if nbytes} == tiers
@@ -73,12 +83,14 @@ def nearly_all(model):
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_split_units_stream_less_and_give_the_same_logits(tmp_path, monkeypatch, backend):
     def streamed_bytes(ram):
-        with load(path, backend, room=nearly_all, ram=ram) as runner:
+        with load(path, backend, weight_budget=nearly_all, ram=ram) as runner:
             assert np.array_equal(run(runner, *PASSES[:3]), resident)
             assert runner.backend.used_bytes() <= runner.plan.vram_budget
             return runner.plan.placement.bytes_in["ram"] + runner.plan.placement.bytes_in["disk"]
 
-    monkeypatch.setattr(CpuBackend, "granule", 2 * MIB)  # This is a GPU's allocation granule.
+    monkeypatch.setattr(
+        CpuBackend, "alloc_granularity", 2 * MIB
+    )  # This is a GPU's allocation granule.
     path = write_tiny(tmp_path / "wide.gguf", layers=12, n_embd=256, n_ff=4096, types=Type.F32)
     with load(path, backend) as runner:
         resident = run(runner, *PASSES[:3])
@@ -92,7 +104,7 @@ def test_split_units_stream_less_and_give_the_same_logits(tmp_path, monkeypatch,
 def test_fences_hold_for_split_units(tiny, expected, poisoned_slots, monkeypatch, seed):
     monkeypatch.setattr(split, "MIN_PART_BYTES", 0)
     ram = 0 if seed % 2 else None
-    with load(tiny, DeferredBackend(seed), room=nearly_all, ram=ram) as runner:
+    with load(tiny, DeferredBackend(seed), weight_budget=nearly_all, ram=ram) as runner:
         assert runner.plan.placement.max_part_bytes
         assert np.array_equal(run(runner, *PASSES), expected)
 
@@ -106,7 +118,7 @@ def test_only_passes_that_pcie_bounds_use_the_upload_kernel(tiny):
         backend.copy.upload(source, out)
 
     backend.faster_upload = lambda memory, scratch: upload
-    with load(tiny, backend, room=half, context=1024) as runner:
+    with load(tiny, backend, weight_budget=half_resident, context=1024) as runner:
         upload_sizes.clear()
         run(runner, random_tokens(1000))
         assert not upload_sizes
@@ -123,15 +135,17 @@ def test_uploads_by_kernel_give_the_same_logits(larger, monkeypatch, pinned):
     monkeypatch.setattr("ntx_gds.backend.cuda.upload.KernelUpload.is_faster", lambda *_: True)
     if not pinned:
         backend.pin = lambda memory: False
-    with load(larger, backend, room=half) as runner:
+    with load(larger, backend, weight_budget=half_resident) as runner:
         assert np.array_equal(run(runner, *PASSES), resident)
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize(("room", "ram"), [(one_slot, None), (one_slot, 0), (half, MIB)])
-def test_fences_hold_with_delayed_work(tiny, expected, poisoned_slots, seed, room, ram):
-    with load(tiny, DeferredBackend(seed), room=room, ram=ram) as runner:
-        assert runner.plan.placement.slots == 1 or room is half
+@pytest.mark.parametrize(
+    ("weight_budget", "ram"), [(one_slot, None), (one_slot, 0), (half_resident, MIB)]
+)
+def test_fences_hold_with_delayed_work(tiny, expected, poisoned_slots, seed, weight_budget, ram):
+    with load(tiny, DeferredBackend(seed), weight_budget=weight_budget, ram=ram) as runner:
+        assert runner.plan.placement.num_slots == 1 or weight_budget is half_resident
         assert np.array_equal(run(runner, *PASSES), expected)
 
 
@@ -147,7 +161,7 @@ def test_a_missing_fence_is_noticed(tiny, expected, poisoned_slots, monkeypatch,
         else:
             monkeypatch.setattr(DeferredEvent, "sync", lambda event: None)
             ram = 0  # Only the disk's ring waits on the host.
-        with load(tiny, backend, room=half, ram=ram) as runner:
+        with load(tiny, backend, weight_budget=half_resident, ram=ram) as runner:
             return np.array_equal(run(runner, *PASSES), expected)
 
     assert not all(gives_the_right_logits(seed) for seed in range(6))
@@ -157,7 +171,7 @@ def test_a_prompt_of_several_chunks_reads_each_weight_once(tiny, monkeypatch):
     monkeypatch.setattr(CpuBackend, "chunk_rows", 16)
     with load(tiny) as runner:
         resident = run(runner, random_tokens(70))
-    with load(tiny, DeferredBackend(1), room=one_slot, ram=0) as runner:
+    with load(tiny, DeferredBackend(1), weight_budget=one_slot, ram=0) as runner:
         assert np.array_equal(run(runner, random_tokens(70)), resident)
         bytes_read = runner.weights.traffic.streamed_bytes["disk"]
         assert bytes_read == runner.plan.placement.bytes_in["disk"]
@@ -165,8 +179,8 @@ def test_a_prompt_of_several_chunks_reads_each_weight_once(tiny, monkeypatch):
 
 @pytest.mark.parametrize("layout", [{"alignment": 16}, {"alignment": 64}, {"shards": 3}])
 def test_file_layouts(tmp_path, expected, layout):
-    path = write_tiny(tmp_path / "m.gguf", layers=8, types=mixed, **layout)
-    with load(path, room=half, ram=MIB) as runner:
+    path = write_tiny(tmp_path / "m.gguf", layers=8, types=mixed_types, **layout)
+    with load(path, weight_budget=half_resident, ram=MIB) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
 
 
@@ -179,7 +193,7 @@ def test_short_reads(tiny, expected, monkeypatch):
 
     monkeypatch.setattr(os, "preadv", short_preadv)
     assert tiny.stat().st_size % 4096
-    with load(tiny, room=half, ram=MIB) as runner:
+    with load(tiny, weight_budget=half_resident, ram=MIB) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
 
 
@@ -198,7 +212,7 @@ def test_o_direct_refused(tiny, expected, monkeypatch, call):
 
     monkeypatch.setattr(os, call, refuse_o_direct)
     reporter = Recorder()
-    with load(tiny, room=half, ram=0, reporter=reporter) as runner:
+    with load(tiny, weight_budget=half_resident, ram=0, reporter=reporter) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
         assert runner.io_path == "buffered"
     assert reporter.text.count("refuses O_DIRECT") == 1
@@ -218,7 +232,7 @@ def test_pinning_refused_part_way(larger, backend_name):
 
     backend.pin = pin_some
     reporter = Recorder()
-    with load(larger, backend, room=half, reporter=reporter) as runner:
+    with load(larger, backend, weight_budget=half_resident, reporter=reporter) as runner:
         assert np.array_equal(run(runner, *PASSES[:2]), resident)
     assert "refused to pin" in reporter.text
 
@@ -226,7 +240,7 @@ def test_pinning_refused_part_way(larger, backend_name):
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_a_file_that_shrinks_stops_the_run(larger, tmp_path, backend):
     shutil.copytree(larger.parent, tmp_path / "copy")
-    with load(tmp_path / "copy", backend, room=half, ram=0) as runner:
+    with load(tmp_path / "copy", backend, weight_budget=half_resident, ram=0) as runner:
         run(runner, [1])
         last = max((tmp_path / "copy").iterdir())
         os.truncate(last, last.stat().st_size // 2)
@@ -238,7 +252,7 @@ def test_a_read_error_stops_the_run(tiny, monkeypatch):
     def fail(*args):
         raise OSError(errno.EIO, "Input/output error")
 
-    with load(tiny, room=half, ram=0) as runner:
+    with load(tiny, weight_budget=half_resident, ram=0) as runner:
         monkeypatch.setattr(os, "preadv", fail)
         with pytest.raises(NtxError, match="tiny.gguf failed: Input/output error"):
             run(runner, [1])
@@ -260,6 +274,6 @@ def test_reads_leave_the_page_cache_empty(larger, backend):
 
     if cached_bytes():
         pytest.skip("this file system lives in memory")
-    with load(larger, backend, room=half, ram=10 * MIB) as runner:
+    with load(larger, backend, weight_budget=half_resident, ram=10 * MIB) as runner:
         run(runner, [1], [2])
     assert cached_bytes() < 2 * MIB

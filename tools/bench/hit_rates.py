@@ -49,7 +49,7 @@ class HitRates(NamedTuple):
     optimum: float
 
 
-def record(runner: ModelRunner, tokens: list[int]) -> Array:
+def record_routing(runner: ModelRunner, tokens: list[int]) -> Array:
     """Prefills one sequence, and returns the routers' choices as topk_ids[token, layer, rank].
 
     The runner must be on the CPU backend.
@@ -101,20 +101,20 @@ def expert_cache_hit_rate(model: Decoder, topk_ids: Array, num_slots: int) -> fl
                 weights = ExpertWeights(gate, up, down, cache.expert_table(stack))
                 # `use` is a generator, and fetches experts only as it is consumed.
                 list(cache.use(stack, weights, topk_buffer, lambda: None, None))
-        traffic.settle()
+        traffic.sync_counters()
     return traffic.expert_uses["vram"] / topk_ids.size
 
 
 def _stand_in_experts(model: Decoder) -> list[ExpertStack]:
     """Returns MoE layers like the model's, but with one byte for each matrix of each expert."""
-    num_experts = model.expert_layers[0].experts
+    num_experts = model.expert_layers[0].n_expert
     embeddings = model.file.tensors["token_embd.weight"]
     stand_in = replace(embeddings, shape=(num_experts, 1), nbytes=num_experts)
     tensors = {"gate": stand_in, "up": stand_in, "down": stand_in}
     return [ExpertStack("", tensors, model.file.shards) for _ in model.expert_layers]
 
 
-def least_recently_used(uses: list[int], num_slots: int) -> float:
+def lru_hit_rate(uses: list[int], num_slots: int) -> float:
     """Returns the hit rate of an LRU cache that starts empty. `uses` lists experts in order."""
     cached: OrderedDict[int, None] = OrderedDict()
     hits = 0
@@ -128,7 +128,7 @@ def least_recently_used(uses: list[int], num_slots: int) -> float:
     return hits / len(uses)
 
 
-def optimum(uses: list[int], num_slots: int) -> float:
+def optimal_hit_rate(uses: list[int], num_slots: int) -> float:
     """Returns the hit rate of Belady's policy: evict the expert whose next use is farthest off."""
     cached: set[int] = set()
     # A max-heap of (-next use, expert). Stale entries are in the past, so are never at its top.
@@ -159,15 +159,15 @@ def _next_uses(uses: list[int]) -> list[int]:
 def hit_rates(model: Decoder, topk_ids: Array, cached_share: float) -> HitRates:
     """Replays topk_ids[token, layer, rank] through caches that hold that share of all experts."""
     num_layers = len(model.expert_layers)
-    num_experts = model.expert_layers[0].experts
+    num_experts = model.expert_layers[0].n_expert
     num_slots = round(cached_share * num_layers * num_experts)
     # All layers share one cache, so number the experts across layers.
     first_id_of_layer = num_experts * np.arange(num_layers)[:, None]
     uses = (np.sort(topk_ids) + first_id_of_layer).ravel().tolist()
     return HitRates(
-        lru=least_recently_used(uses, num_slots),
+        lru=lru_hit_rate(uses, num_slots),
         ours=expert_cache_hit_rate(model, topk_ids, num_slots),
-        optimum=optimum(uses, num_slots),
+        optimum=optimal_hit_rate(uses, num_slots),
     )
 
 
@@ -188,7 +188,7 @@ def main() -> None:
     with runtime.runner() as (runner, _):
         for path in options.texts:
             tokens = runtime.tokenizer.encode(path.read_text())
-            recordings.append(record(runner, tokens[: options.tokens]))
+            recordings.append(record_routing(runner, tokens[: options.tokens]))
     topk_ids = np.concatenate(recordings)
 
     print(f"{len(topk_ids)} tokens")

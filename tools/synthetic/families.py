@@ -24,24 +24,24 @@ class Qwen35(Shape):
     Set `arch` to qwen35 or qwen35moe.
     """
 
-    rope_size: int = 64  # RoPE rotates this many of a head's dimensions.
-    interval: int = 4  # One layer in this many has full attention.
+    rope_dim: int = 64  # RoPE rotates this many of a head's dimensions.
+    full_attention_interval: int = 4  # One layer in this many has full attention.
     key_heads: int = 16  # This field and the next three size the DeltaNet layers.
     value_heads: int = 32
     state_size: int = 128
-    taps: int = 4  # The length of the convolution kernel.
-    shared: int = 512  # The shared expert's n_ff.
+    conv_kernel: int = 4  # The length of the convolution kernel.
+    n_ff_shared: int = 512  # The shared expert's n_ff.
 
     def _hparams(self) -> dict[str, Any]:
         # Multimodal RoPE deals the rotated pairs out to time, height and width.
-        pairs = self.rope_size // 2
+        pairs = self.rope_dim // 2
         rope_sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
         hparams = super()._hparams()
         hparams |= {
-            "rope.dimension_count": self.rope_size,
+            "rope.dimension_count": self.rope_dim,
             "rope.dimension_sections": rope_sections,
-            "full_attention_interval": self.interval,
-            "ssm.conv_kernel": self.taps,
+            "full_attention_interval": self.full_attention_interval,
+            "ssm.conv_kernel": self.conv_kernel,
             "ssm.state_size": self.state_size,
             "ssm.group_count": self.key_heads,
             "ssm.time_step_rank": self.value_heads,
@@ -49,12 +49,12 @@ class Qwen35(Shape):
         }
         if self.experts:
             hparams["expert_feed_forward_length"] = hparams.pop("feed_forward_length")
-            hparams["expert_shared_feed_forward_length"] = self.shared
+            hparams["expert_shared_feed_forward_length"] = self.n_ff_shared
         return hparams
 
     def _attention_tensors(self, layer: int) -> TensorShapes:
         is_mtp_layer = layer >= self.layers
-        has_full_attention = is_mtp_layer or (layer + 1) % self.interval == 0
+        has_full_attention = is_mtp_layer or (layer + 1) % self.full_attention_interval == 0
         if not has_full_attention:
             return self._delta_net_tensors()
         tensors = super()._attention_tensors(layer) | self._qk_norms()
@@ -70,7 +70,7 @@ class Qwen35(Shape):
             "attn_norm.weight": (self.n_embd,),
             "attn_qkv.weight": (conv_dim, self.n_embd),
             "attn_gate.weight": (value_dim, self.n_embd),
-            "ssm_conv1d.weight": (conv_dim, self.taps),
+            "ssm_conv1d.weight": (conv_dim, self.conv_kernel),
             "ssm_alpha.weight": (self.value_heads, self.n_embd),
             "ssm_beta.weight": (self.value_heads, self.n_embd),
             "ssm_dt.bias": (self.value_heads,),
@@ -83,7 +83,7 @@ class Qwen35(Shape):
         tensors = super()._ffn_tensors(layer)
         tensors["post_attention_norm.weight"] = tensors.pop("ffn_norm.weight")
         if self.experts:
-            tensors |= self._gated_ffn(self.shared, suffix="_shexp")
+            tensors |= self._gated_ffn(self.n_ff_shared, suffix="_shexp")
             tensors["ffn_gate_inp_shexp.weight"] = (self.n_embd,)
         return tensors
 
@@ -121,16 +121,16 @@ class DeepSeekMoe(Shape):
     """Describes DeepSeek's FFNs: dense layers first, then sigmoid-routed and shared experts."""
 
     dense_layers: int = 1
-    dense_ffn: int = 18432  # The dense layers' n_ff.
+    n_ff_dense: int = 18432  # The dense layers' n_ff.
     shared_experts: int = 1
     groups: tuple[int, int] = (1, 1)  # (expert groups, groups that a token uses)
     weights_scale: float = 2.5  # Multiplies the top-k weights.
-    normalise: bool = True  # The top-k weights sum to 1 before they are scaled.
+    norm_topk_prob: bool = True  # The top-k weights sum to 1 before they are scaled.
 
     def _hparams(self) -> dict[str, Any]:
         num_groups, groups_used = self.groups
         return super()._hparams() | {
-            "feed_forward_length": self.dense_ffn,
+            "feed_forward_length": self.n_ff_dense,
             "expert_feed_forward_length": self.n_ff,
             "leading_dense_block_count": self.dense_layers,
             "expert_shared_count": self.shared_experts,
@@ -138,12 +138,12 @@ class DeepSeekMoe(Shape):
             "expert_group_used_count": groups_used,
             "expert_gating_func": _SIGMOID_GATING,
             "expert_weights_scale": self.weights_scale,
-            "expert_weights_norm": self.normalise,
+            "expert_weights_norm": self.norm_topk_prob,
         }
 
     def _ffn_tensors(self, layer: int) -> TensorShapes:
         if layer < self.dense_layers:
-            tensors = self._gated_ffn(self.dense_ffn)
+            tensors = self._gated_ffn(self.n_ff_dense)
             tensors["ffn_norm.weight"] = (self.n_embd,)
             return tensors
         tensors = super()._ffn_tensors(layer)
@@ -157,7 +157,7 @@ class Glm4Moe(DeepSeekMoe):
     """Describes GLM-4.5, whose attention has QKV biases and rotates half of each head."""
 
     arch: str = "glm4moe"
-    head_norms: bool = True  # Each head's query and key are normalized.
+    qk_norm: bool = True  # Each head's query and key are normalized.
 
     def _hparams(self) -> dict[str, Any]:
         hparams = super()._hparams()
@@ -166,7 +166,7 @@ class Glm4Moe(DeepSeekMoe):
 
     def _attention_tensors(self, layer: int) -> TensorShapes:
         tensors = super()._attention_tensors(layer) | self._qkv_biases()
-        if self.head_norms:
+        if self.qk_norm:
             tensors |= self._qk_norms()
         return tensors
 
@@ -184,56 +184,56 @@ class DeepSeek2(DeepSeekMoe):
     """
 
     arch: str = "deepseek2"
-    rope_size: int = 64  # RoPE rotates this many of a head's dimensions.
-    value_size: int = 128
-    q_rank: int = 1536  # With 0, the query has one full-rank projection.
-    latent: int = 512
+    rope_dim: int = 64  # RoPE rotates this many of a head's dimensions.
+    v_head_dim: int = 128
+    q_lora_rank: int = 1536  # With 0, the query has one full-rank projection.
+    kv_lora_rank: int = 512
     yarn: tuple[float, int] = (40.0, 4096)  # (factor, original context)
     mscale: float = 1.0  # transformers calls it mscale_all_dim.
-    joined: bool = False  # Older files have one attn_kv_b, for attn_k_b and attn_v_b.
+    fused_kv_b: bool = False  # Older files have one attn_kv_b, for attn_k_b and attn_v_b.
 
     def _hparams(self) -> dict[str, Any]:
         hparams = super()._hparams() | _yarn_hparams(self.yarn)
         hparams |= {
             "attention.head_count_kv": self.heads,
-            "attention.value_length": self.value_size,
-            "attention.q_lora_rank": self.q_rank,
-            "attention.kv_lora_rank": self.latent,
-            "rope.dimension_count": self.rope_size,
+            "attention.value_length": self.v_head_dim,
+            "attention.q_lora_rank": self.q_lora_rank,
+            "attention.kv_lora_rank": self.kv_lora_rank,
+            "rope.dimension_count": self.rope_dim,
             "rope.scaling.yarn_log_multiplier": 0.1 * self.mscale,
         }
-        if not self.joined:
+        if not self.fused_kv_b:
             # Newer files describe the compressed KV cache, as a single head.
             hparams |= {
                 "attention.head_count_kv": 1,
-                "attention.key_length": self.latent + self.rope_size,
-                "attention.value_length": self.latent,
+                "attention.key_length": self.kv_lora_rank + self.rope_dim,
+                "attention.value_length": self.kv_lora_rank,
                 "attention.key_length_mla": self.head_dim,
-                "attention.value_length_mla": self.value_size,
+                "attention.value_length_mla": self.v_head_dim,
             }
         return hparams
 
     def _attention_tensors(self, layer: int) -> TensorShapes:
         tensors: TensorShapes = {
             "attn_norm.weight": (self.n_embd,),
-            "attn_kv_a_mqa.weight": (self.latent + self.rope_size, self.n_embd),
-            "attn_kv_a_norm.weight": (self.latent,),
-            "attn_output.weight": (self.n_embd, self.heads * self.value_size),
+            "attn_kv_a_mqa.weight": (self.kv_lora_rank + self.rope_dim, self.n_embd),
+            "attn_kv_a_norm.weight": (self.kv_lora_rank,),
+            "attn_output.weight": (self.n_embd, self.heads * self.v_head_dim),
         }
 
         q_dim = self.heads * self.head_dim
-        if self.q_rank:
-            tensors["attn_q_a.weight"] = (self.q_rank, self.n_embd)
-            tensors["attn_q_a_norm.weight"] = (self.q_rank,)
-            tensors["attn_q_b.weight"] = (q_dim, self.q_rank)
+        if self.q_lora_rank:
+            tensors["attn_q_a.weight"] = (self.q_lora_rank, self.n_embd)
+            tensors["attn_q_a_norm.weight"] = (self.q_lora_rank,)
+            tensors["attn_q_b.weight"] = (q_dim, self.q_lora_rank)
         else:
             tensors["attn_q.weight"] = (q_dim, self.n_embd)
 
-        qk_nope_head_dim = self.head_dim - self.rope_size
-        if self.joined:
-            kv_dim = self.heads * (qk_nope_head_dim + self.value_size)
-            tensors["attn_kv_b.weight"] = (kv_dim, self.latent)
+        qk_nope_head_dim = self.head_dim - self.rope_dim
+        if self.fused_kv_b:
+            kv_dim = self.heads * (qk_nope_head_dim + self.v_head_dim)
+            tensors["attn_kv_b.weight"] = (kv_dim, self.kv_lora_rank)
         else:
-            tensors["attn_k_b.weight"] = (self.heads, self.latent, qk_nope_head_dim)
-            tensors["attn_v_b.weight"] = (self.heads, self.value_size, self.latent)
+            tensors["attn_k_b.weight"] = (self.heads, self.kv_lora_rank, qk_nope_head_dim)
+            tensors["attn_v_b.weight"] = (self.heads, self.v_head_dim, self.kv_lora_rank)
         return tensors

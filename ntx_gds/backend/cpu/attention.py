@@ -65,7 +65,7 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
         if weights.q_down:
             q_down, q_norm = weights.q_down
             q_input = self._rms_norm(self._linear(q_down, h), q_norm)
-        q = self._linear(weights.q, q_input).reshape(len(h), self.dims.heads, -1)
+        q = self._linear(weights.q, q_input).reshape(len(h), self.dims.n_head, -1)
         q_nope, q_pe = np.split(q, [-rope_dim], axis=-1)
         q_pe = self._rope(q_pe, angles, rows)
 

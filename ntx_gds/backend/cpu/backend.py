@@ -92,7 +92,7 @@ class CpuBackend(Backend):
     name = "cpu"
     description = "CPU (NumPy)"
     shares_ram = True
-    granule = ALIGNMENT
+    alloc_granularity = ALIGNMENT
     chunk_rows = 512
     compute: CpuStream
 
@@ -113,7 +113,7 @@ class CpuBackend(Backend):
     def used_bytes(self) -> int:
         return self.allocated_bytes + self._dequantizer.cached_bytes
 
-    def use_spare(self, constants: Tensor, spare_bytes: int) -> None:
+    def offer_spare_memory(self, constants: Tensor, spare_bytes: int) -> None:
         self._dequantizer.allow_caching(constants, min(spare_bytes, self.automatic_budget()))
 
     def _allocate(self, nbytes: int) -> int:
@@ -124,7 +124,7 @@ class CpuBackend(Backend):
     def pin(self, memory: Array) -> bool:
         return True
 
-    def map_for_kernels(self, memory: Array, scratch: Tensor) -> int | None:
+    def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
         return int(memory.ctypes.data)
 
     def event(self) -> Event:

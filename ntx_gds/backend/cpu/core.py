@@ -170,7 +170,7 @@ class CpuOps(Ops):
 
     def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:
         self._sync()
-        return [candidates_of(row, top_k) for row in as_array(logits)]
+        return [top_logits_of(row, top_k) for row in as_array(logits)]
 
     def _rms_norm(self, x: Array, weight: Tensor) -> Array:
         mean_square = np.square(x).mean(-1, keepdims=True)
@@ -256,11 +256,11 @@ class CpuOps(Ops):
         """Returns [row, head, value]. A group is the query heads that share a KV head."""
         dims = self.dims
         num_rows = len(q)
-        group_size = dims.heads // dims.kv_heads
+        group_size = dims.n_head // dims.n_head_kv
         v_dim = dims.kv_lora_rank or dims.head_dim
-        q = q.reshape(num_rows, dims.kv_heads, group_size, dims.head_dim)
-        out = np.empty((num_rows, dims.kv_heads, group_size, v_dim), np.float32)
-        sink = _MINUS_INFINITY if sinks is None else sinks.reshape(dims.kv_heads, group_size, 1, 1)
+        q = q.reshape(num_rows, dims.n_head_kv, group_size, dims.head_dim)
+        out = np.empty((num_rows, dims.n_head_kv, group_size, v_dim), np.float32)
+        sink = _MINUS_INFINITY if sinks is None else sinks.reshape(dims.n_head_kv, group_size, 1, 1)
 
         for first_row, tile_rows, sequence, num_keys, common_keys in as_array(rows.tiles):
             tile = slice(first_row, first_row + tile_rows)
@@ -281,7 +281,7 @@ class CpuOps(Ops):
             probs = np.exp(scores - row_max)
             row_sum = probs.sum(-1, keepdims=True) + np.exp(sink - row_max)
             out[tile] = (probs @ v / row_sum).transpose(2, 0, 1, 3)
-        return out.reshape(num_rows, dims.heads, v_dim)
+        return out.reshape(num_rows, dims.n_head, v_dim)
 
 
 def sigmoid(x: Array) -> Array:
@@ -298,7 +298,7 @@ def logsumexp(logits: Array) -> Array:
     return result
 
 
-def candidates_of(logits: Array, top_k: int) -> TopLogits:
+def top_logits_of(logits: Array, top_k: int) -> TopLogits:
     """Returns the top-k of one row of logits, with all that tie with them."""
     threshold = np.partition(logits, -top_k)[-top_k] if top_k < len(logits) else -np.inf
     token_ids = np.flatnonzero(logits >= threshold)

@@ -1,6 +1,6 @@
 """Implements `DeltaNetOps` in NumPy.
 
-With S as a head's SSM state, [key_size, value_size], each token does this:
+With S as a head's SSM state, [key_dim, value_dim], each token does this:
 
     S *= decay
     u = beta * (v - k @ S)      # the correction
@@ -39,15 +39,15 @@ class _State(NamedTuple):
     """Views of one sequence's state."""
 
     conv: Array  # [conv_kernel - 1, channel]: the convolution's last inputs
-    ssm: Array  # [head, key_size, value_size]
+    ssm: Array  # [head, key_dim, value_dim]
 
 
 class _Records(NamedTuple):
     """Views of some nodes' records."""
 
     conv_inputs: Array  # [node, channel]
-    keys: Array  # [head, node, key_size]
-    corrections: Array  # [head, node, value_size]
+    keys: Array  # [head, node, key_dim]
+    corrections: Array  # [head, node, value_dim]
     log_decays: Array  # [head, node], summed from the root
 
 
@@ -75,7 +75,7 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
         )
         conv_weight = self._dequantizer(weights.conv1d)
         tree_masks = unpack_tree_mask(as_array(rows.tree_mask))
-        heads = np.empty((len(h), dims.heads, dims.value_size), np.float32)
+        heads = np.empty((len(h), dims.value_heads, dims.value_dim), np.float32)
 
         for first_row, tile_rows, sequence, _, _ in as_array(rows.tiles):
             slot, first_record = as_array(rows.states)[sequence]
@@ -126,7 +126,7 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
         conv_weight: Array,
         inputs: _Inputs,
     ) -> Array:
-        """Returns the rows' outputs, [row, head, value_size], and leaves the state alone.
+        """Returns the rows' outputs, [row, head, value_dim], and leaves the state alone.
 
         The rows are the last nodes of `records`, and it writes their records. `ancestors` is
         bool [row, node], and marks the row's own node and those on its path from the root.
@@ -151,7 +151,7 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
         node_decay = np.exp(np.where(ancestors, log_node_decay, -np.inf))  # [head, row, node]
 
         beta = inputs.beta.T[..., None]  # [head, row, 1]
-        all_keys = records.keys.swapaxes(1, 2)  # [head, key_size, node]
+        all_keys = records.keys.swapaxes(1, 2)  # [head, key_dim, node]
         overlaps = beta * node_decay * (k @ all_keys)  # [head, row, node]
         known = beta * (v - state_decay * (k @ initial.ssm))
         known = known - overlaps[..., old] @ records.corrections[:, old]
@@ -168,12 +168,12 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
         It L2-normalises q and k, and scales q.
         """
         num_rows = len(qkv)
-        qk, v = np.split(qkv, [2 * dims.key_heads * dims.key_size], axis=1)
-        qk = qk.reshape(num_rows, 2, dims.key_heads, dims.key_size).transpose(1, 2, 0, 3)
+        qk, v = np.split(qkv, [2 * dims.key_heads * dims.key_dim], axis=1)
+        qk = qk.reshape(num_rows, 2, dims.key_heads, dims.key_dim).transpose(1, 2, 0, 3)
         qk = qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + np.float32(self.dims.eps))
-        q, k = np.tile(qk, (1, dims.heads // dims.key_heads, 1, 1))
-        q = q * np.float32(dims.key_size**-0.5)
-        v = v.reshape(num_rows, dims.heads, dims.value_size).swapaxes(0, 1)
+        q, k = np.tile(qk, (1, dims.value_heads // dims.key_heads, 1, 1))
+        q = q * np.float32(dims.key_dim**-0.5)
+        v = v.reshape(num_rows, dims.value_heads, dims.value_dim).swapaxes(0, 1)
         return q, k, v
 
 
@@ -210,15 +210,15 @@ def _view_state(dims: DeltaNetDims, floats: Array) -> _State:
     conv, ssm = np.split(floats, [(dims.conv_kernel - 1) * dims.channels])
     return _State(
         conv=conv.reshape(-1, dims.channels),
-        ssm=ssm.reshape(dims.heads, dims.key_size, dims.value_size),
+        ssm=ssm.reshape(dims.value_heads, dims.key_dim, dims.value_dim),
     )
 
 
 def _view_records(dims: DeltaNetDims, floats: Array) -> _Records:
-    by_head = floats[:, dims.channels :].reshape(len(floats), dims.heads, -1).swapaxes(0, 1)
+    by_head = floats[:, dims.channels :].reshape(len(floats), dims.value_heads, -1).swapaxes(0, 1)
     return _Records(
         conv_inputs=floats[:, : dims.channels],
-        keys=by_head[..., : dims.key_size],
-        corrections=by_head[..., dims.key_size : -1],
+        keys=by_head[..., : dims.key_dim],
+        corrections=by_head[..., dims.key_dim : -1],
         log_decays=by_head[..., -1],
     )

@@ -37,7 +37,7 @@ def unpack_kv(packed: Array, dims: Dims) -> Array:
         quants = packed[:, :scales_start].view(np.int8).reshape(num_tokens, -1, _Q8_BLOCK)
         scales = packed[:, scales_start:scales_end].view(np.float16).astype(np.float32)
         values = quants * scales[..., None]
-    return values.reshape(num_tokens, -1, dims.kv_heads, dims.head_dim)
+    return values.reshape(num_tokens, -1, dims.n_head_kv, dims.head_dim)
 
 
 def kv_slots_of(pages: Array, first_key: int, num_keys: int) -> Array:

@@ -44,7 +44,7 @@ class CpuMoeOps(CpuOps, MoeOps):
 
         topk_ids = _best_first(scores_for_choice)[:, : config.top_k]
         topk_weights = np.take_along_axis(scores, topk_ids, axis=1)
-        if config.normalise:
+        if config.renormalize:
             topk_weights = _normalize(topk_weights)
         as_array(out.topk_ids)[:] = topk_ids
         as_array(out.topk_weights)[:] = config.scale * topk_weights
@@ -54,7 +54,7 @@ class CpuMoeOps(CpuOps, MoeOps):
             as_array(out.shared_gates)[:] = sigmoid(shared_logits)[:, 0]
 
     @queued
-    def assign(self, locations: Tensor, slots: Mapping[int, int]) -> None:
+    def assign_slots(self, locations: Tensor, slots: Mapping[int, int]) -> None:
         as_array(locations)[list(slots), SLOT] = list(slots.values())
 
     @queued

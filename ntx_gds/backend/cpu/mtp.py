@@ -9,5 +9,5 @@ class CpuMtpOps(CpuOps, MtpOps):
     """The specification of the op in ops/mtp.py."""
 
     @queued
-    def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
         as_array(out)[:, column : column + x.shape[1]] = self._rms_norm(as_array(x), weight)

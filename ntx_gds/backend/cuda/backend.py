@@ -18,7 +18,7 @@ from ntx_gds.backend.cuda.io import KvikioReader
 from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, Limits
 from ntx_gds.backend.cuda.launch.core import COPY_ROWS
 from ntx_gds.backend.cuda.launcher import CudaLauncher
-from ntx_gds.backend.cuda.ops.all_ops import AllOps, workspace
+from ntx_gds.backend.cuda.ops.all_ops import AllOps, workspace_sizes
 from ntx_gds.backend.cuda.ops.gemm import MAX_TOKENS_WITHOUT_CUBLAS
 from ntx_gds.backend.cuda.upload import KernelUpload
 from ntx_gds.backend.ops.core import Dims, Ops
@@ -53,7 +53,7 @@ class CudaBackend(Backend):
     """
 
     name = "cuda"
-    granule = 2 * MIB
+    alloc_granularity = 2 * MIB
     chunk_rows = 2048
     compute: CudaStream
     copy: CudaStream
@@ -120,7 +120,7 @@ class CudaBackend(Backend):
         self.cleanup.callback(lambda: cu.cuMemHostUnregister(memory.ctypes.data))
         return True
 
-    def map_for_kernels(self, memory: Array, scratch: Tensor) -> int | None:
+    def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
         status, pointer = cu.cuMemHostGetDevicePointer(memory.ctypes.data, 0)
         if status:
             return None
@@ -156,7 +156,7 @@ class CudaBackend(Backend):
         return KvikioReader(files, "direct" if choice == "auto" else choice, self._reporter)
 
     def workspace_bytes(self, dims: Dims, max_rows: int) -> int:
-        return arena.measure(self, workspace(self.limits, dims, max_rows).declare)
+        return arena.measure(self, workspace_sizes(self.limits, dims, max_rows).declare)
 
     def make_ops(self, dims: Dims, max_rows: int) -> Ops:
         return AllOps.make(self, self.launcher, dims, max_rows)

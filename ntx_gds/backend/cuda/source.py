@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cuda.structs import StructLayout, struct_bodies
-from ntx_gds.paths import shipped
+from ntx_gds.paths import shipped_dir
 
 _INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
 _FORMAT_ALIASES = ("A", "B", "C")
@@ -108,7 +108,7 @@ def grid_bytes(formats: tuple[Type, ...]) -> int:
 
 @cache
 def _files() -> dict[str, str]:
-    folder = shipped("kernels")
+    folder = shipped_dir("kernels")
     paths = sorted(folder.rglob("*.cu*"))
     return {path.relative_to(folder).as_posix(): path.read_text() for path in paths}
 

@@ -39,8 +39,8 @@ class Dims:
     """The sizes and settings of a model that the ops need to know."""
 
     n_embd: int
-    heads: int
-    kv_heads: int
+    n_head: int
+    n_head_kv: int
     head_dim: int
     n_ff: int
     vocab_size: int
@@ -62,7 +62,7 @@ class Dims:
     @property
     def kv_slot_values(self) -> int:
         """Returns how many values a token has in one layer's KV cache."""
-        key_values = self.kv_heads * self.head_dim
+        key_values = self.n_head_kv * self.head_dim
         return key_values if self.kv_lora_rank else 2 * key_values
 
     @property
@@ -117,7 +117,7 @@ class Rows(NamedTuple):
 class TopLogits(NamedTuple):
     """The largest of one row's logits, or all of them, on the host and in no order."""
 
-    tokens: Array
+    token_ids: Array
     logits: Array
     logsumexp: float  # of the whole row
 

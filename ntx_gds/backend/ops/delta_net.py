@@ -15,25 +15,25 @@ class DeltaNetDims(NamedTuple):
     """A model with DeltaNet has this in `Dims.extras`. Value head i uses key head i % key_heads."""
 
     key_heads: int
-    heads: int  # of values
-    key_size: int
-    value_size: int
+    value_heads: int  # of values
+    key_dim: int
+    value_dim: int
     conv_kernel: int  # the length of the causal convolution
 
     @property
     def channels(self) -> int:
         """Returns the size of q, k and v together, which is the convolution's width."""
-        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
     def state_floats(self) -> int:
         """Returns the size of a sequence's state in one layer.
 
         The state is the convolution's last inputs, [conv_kernel - 1, channel], and then the SSM
-        state, [head, key_size, value_size].
+        state, [head, key_dim, value_dim].
         """
         conv_floats = (self.conv_kernel - 1) * self.channels
-        ssm_floats = self.heads * self.key_size * self.value_size
+        ssm_floats = self.value_heads * self.key_dim * self.value_dim
         return conv_floats + ssm_floats
 
     @property
@@ -43,7 +43,7 @@ class DeltaNetDims(NamedTuple):
         The record is the convolution's input, [channel]. Then each head has its key, its
         correction, and the log of its decay since the tree's root.
         """
-        return self.channels + self.heads * (self.key_size + self.value_size + 1)
+        return self.channels + self.value_heads * (self.key_dim + self.value_dim + 1)
 
 
 class DeltaNetWeights(NamedTuple):
@@ -55,8 +55,8 @@ class DeltaNetWeights(NamedTuple):
     alpha: Linear  # to [head]. The log of the decay is a * softplus(alpha + dt_bias).
     dt_bias: Tensor  # [head]
     a: Tensor  # [head], negative
-    norm: Tensor  # [value_size], for the RMS norm of each head's output
-    gate: Linear  # to [head * value_size]. Its SiLU multiplies the normed output.
+    norm: Tensor  # [value_dim], for the RMS norm of each head's output
+    gate: Linear  # to [head * value_dim]. Its SiLU multiplies the normed output.
 
 
 class RecurrentState(NamedTuple):
@@ -80,7 +80,7 @@ class DeltaNetOps(ABC):
         state: RecurrentState,
         out: Tensor,
     ) -> None:
-        """Norms x, [row, n_embd], and runs the layer to `out`, [row, heads * value_size].
+        """Norms x, [row, n_embd], and runs the layer to `out`, [row, heads * value_dim].
 
         Committed rows update their sequence's state, and tree nodes write records. A row at
         position 0 starts from a state of zeros.

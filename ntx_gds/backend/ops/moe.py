@@ -31,7 +31,7 @@ class RouterConfig(NamedTuple):
 
     top_k: int
     sigmoid: bool = False  # The scores are sigmoids of the logits, and not their softmax.
-    normalise: bool = True  # The top-k scores are scaled to a sum of 1.
+    renormalize: bool = True  # The top-k scores are scaled to a sum of 1.
     scale: float = 1.0  # The weights are multiplied by this last.
     # The experts form `n_group` equal groups, and the top-k come from the best `topk_group`.
     # A group's score is the sum of its two best.
@@ -111,7 +111,7 @@ class MoeOps(ABC):
         """Norms x, and selects each row's top-k experts. On a tie, the lower expert wins."""
 
     @abstractmethod
-    def assign(self, locations: Tensor, slots: Mapping[int, int]) -> None:
+    def assign_slots(self, locations: Tensor, slots: Mapping[int, int]) -> None:
         """Sets locations[expert, SLOT] = slot for each item of `slots`."""
 
     @abstractmethod

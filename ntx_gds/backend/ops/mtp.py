@@ -16,7 +16,7 @@ class MtpOps(ABC):
     """The norm with which an MTP layer builds its input."""
 
     @abstractmethod
-    def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
         """Writes rms_norm(x) * weight to the columns of `out` from `column` on.
 
         `out` may be `x`.

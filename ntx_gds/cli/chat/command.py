@@ -12,7 +12,7 @@ from ntx_gds.cli import options
 from ntx_gds.cli.chat.input import piped_lines, replace_invalid_utf8, typed_lines
 from ntx_gds.cli.chat.session import SLASH_COMMANDS, ChatConfig, Session
 from ntx_gds.cli.chat.view import make_view
-from ntx_gds.cli.output import tell
+from ntx_gds.cli.output import print_stderr
 from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
@@ -75,9 +75,9 @@ def _run_interactive(session: Session) -> None:
     """Reads from the line editor. Neither a mistake nor Ctrl-C ends the chat."""
 
     def print_error(error: NtxError) -> None:
-        tell(f"error: {error}")
+        print_stderr(f"error: {error}")
 
-    tell("/help lists the commands. Alt-Enter starts a new line, and Ctrl-D ends the chat.")
+    print_stderr("/help lists the commands. Alt-Enter starts a new line, and Ctrl-D ends the chat.")
     previous_handler = signal.signal(signal.SIGINT, lambda *_: session.interrupt())
     try:
         for line in typed_lines(SLASH_COMMANDS):

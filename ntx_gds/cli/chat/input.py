@@ -9,7 +9,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from ntx_gds.cli.output import tell
+from ntx_gds.cli.output import print_stderr
 from ntx_gds.cli.text_input import MAX_TEXT_BYTES, MAX_TEXT_MIB
 from ntx_gds.errors import NtxError
 
@@ -23,7 +23,7 @@ def typed_lines(commands: Iterable[str]) -> Iterator[str]:
             yield replace_invalid_utf8(text)
         except KeyboardInterrupt:
             if not editor.default_buffer.text:
-                tell("Ctrl-D or /exit ends the chat.")
+                print_stderr("Ctrl-D or /exit ends the chat.")
         except EOFError:
             return
 

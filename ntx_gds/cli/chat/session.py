@@ -168,7 +168,7 @@ class Session:
             return not request.finished and not self._stopping
 
         def show_new_text(requests: list[GenerationRequest]) -> None:
-            show(splitter.push(request.read()))
+            show(splitter.push(request.read_text()))
 
         with self._view.answer(is_stopping=lambda: self._stopping):
             self._engine.add(request)

@@ -15,7 +15,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from ntx_gds.cli.chat.markdown import DimStream, Layout, MarkdownStream
-from ntx_gds.cli.output import TerminalReporter, console, print_text, printable, tell
+from ntx_gds.cli.output import TerminalReporter, console, print_stderr, print_text, printable
 
 _MIN_PAINT_INTERVAL_S = 0.1
 _IDLE_TO_PAINT_RATIO = 10  # Painting holds the GIL, so it gets a tenth of the time at most.
@@ -40,11 +40,11 @@ class PlainView(TerminalReporter):
         print(printable(reasoning), end="", file=sys.stderr, flush=True)
         if content and self._in_reasoning:
             self._in_reasoning = False
-            tell("")
+            print_stderr("")
         print_text(content)
 
     def show_summary(self, line: str) -> None:
-        tell(line)
+        print_stderr(line)
 
 
 class TerminalView(PlainView):

@@ -27,7 +27,7 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     kv_lora_rank = metadata.size("attention.kv_lora_rank", _MAX_KV_LORA_RANK)
     dims = replace(
         read_dims(metadata, rope_neox=False),
-        kv_heads=1,
+        n_head_kv=1,
         head_dim=kv_lora_rank + rope.rotary_dim,
         kv_lora_rank=kv_lora_rank,
     )

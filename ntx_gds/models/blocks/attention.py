@@ -33,8 +33,8 @@ class Attention(Block):
         sinks: bool = False,
         sliding_window: int = 0,
     ) -> None:
-        q_dim = dims.heads * dims.head_dim
-        kv_dim = dims.kv_heads * dims.head_dim
+        q_dim = dims.n_head * dims.head_dim
+        kv_dim = dims.n_head_kv * dims.head_dim
         gate_dim = q_dim if gated else 0
         self._q_dim = q_dim
         self._qk_norm = qk_norm
@@ -52,7 +52,7 @@ class Attention(Block):
             claimed |= tensors.floats("attn_q_norm.weight", dims.head_dim)
             claimed |= tensors.floats("attn_k_norm.weight", dims.head_dim)
         if sinks:
-            claimed |= tensors.floats("attn_sinks.weight", dims.heads)
+            claimed |= tensors.floats("attn_sinks.weight", dims.n_head)
         self.unit = tensors.unit("attention", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:

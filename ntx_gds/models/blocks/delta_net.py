@@ -26,9 +26,9 @@ def read_delta_net_dims(metadata: Metadata) -> DeltaNetDims:
         )
     return DeltaNetDims(
         key_heads=key_heads,
-        heads=value_heads,
-        key_size=metadata.size("ssm.state_size", MAX_HEAD_DIM),
-        value_size=value_dim // value_heads,
+        value_heads=value_heads,
+        key_dim=metadata.size("ssm.state_size", MAX_HEAD_DIM),
+        value_dim=value_dim // value_heads,
         conv_kernel=metadata.size("ssm.conv_kernel", _MAX_CONV_KERNEL),
     )
 
@@ -37,7 +37,7 @@ class GatedDeltaNet(Block):
     """Computes x += ssm_out(delta_net(normed x)), and advances each sequence's state."""
 
     def __init__(self, tensors: TensorMap, n_embd: int, dims: DeltaNetDims) -> None:
-        value_dim = dims.heads * dims.value_size
+        value_dim = dims.value_heads * dims.value_dim
         self._value_dim = value_dim
         self.dims = dims
         self.op_dims = dims
@@ -46,11 +46,11 @@ class GatedDeltaNet(Block):
         claimed = tensors.floats("attn_norm.weight", n_embd)
         claimed |= tensors.linear("attn_qkv", dims.channels, n_embd)
         claimed |= tensors.matrix("ssm_conv1d.weight", dims.channels, dims.conv_kernel)
-        claimed |= tensors.linear("ssm_beta", dims.heads, n_embd)
-        claimed |= tensors.linear("ssm_alpha", dims.heads, n_embd)
-        claimed |= tensors.floats("ssm_dt.bias", dims.heads)
-        claimed |= tensors.floats("ssm_a", dims.heads)
-        claimed |= tensors.floats("ssm_norm.weight", dims.value_size)
+        claimed |= tensors.linear("ssm_beta", dims.value_heads, n_embd)
+        claimed |= tensors.linear("ssm_alpha", dims.value_heads, n_embd)
+        claimed |= tensors.floats("ssm_dt.bias", dims.value_heads)
+        claimed |= tensors.floats("ssm_a", dims.value_heads)
+        claimed |= tensors.floats("ssm_norm.weight", dims.value_dim)
         claimed |= tensors.linear("attn_gate", value_dim, n_embd)
         claimed |= tensors.linear("ssm_out", n_embd, value_dim)
         self.unit = tensors.unit("attention", claimed)

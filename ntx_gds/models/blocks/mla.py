@@ -34,10 +34,10 @@ class MLA(Block):
         qk_rope_head_dim = dims.head_dim - kv_lora_rank
         qk_nope_head_dim = config.qk_head_dim - qk_rope_head_dim
         kv_b_head_dim = qk_nope_head_dim + config.v_head_dim
-        q_dim = dims.heads * config.qk_head_dim
+        q_dim = dims.n_head * config.qk_head_dim
         self._config = config
-        self._out_dim = dims.heads * config.v_head_dim
-        self._kv_b_shape = (dims.heads, kv_b_head_dim, kv_lora_rank)
+        self._out_dim = dims.n_head * config.v_head_dim
+        self._kv_b_shape = (dims.n_head, kv_b_head_dim, kv_lora_rank)
         self.op_dims = MlaDims(qk_nope_head_dim, config.v_head_dim, q_lora_rank)
         self.scratch_dims = ScratchDims(mla_out_dim=self._out_dim)
 
@@ -52,12 +52,14 @@ class MLA(Block):
         else:
             claimed |= tensors.linear("attn_q", q_dim, dims.n_embd)
         if "attn_k_b.weight" in tensors:
-            claimed |= tensors.matrix("attn_k_b.weight", dims.heads, kv_lora_rank, qk_nope_head_dim)
             claimed |= tensors.matrix(
-                "attn_v_b.weight", dims.heads, config.v_head_dim, kv_lora_rank
+                "attn_k_b.weight", dims.n_head, kv_lora_rank, qk_nope_head_dim
+            )
+            claimed |= tensors.matrix(
+                "attn_v_b.weight", dims.n_head, config.v_head_dim, kv_lora_rank
             )
         else:  # Older files have both up-projections in one tensor.
-            claimed |= tensors.matrix("attn_kv_b.weight", dims.heads * kv_b_head_dim, kv_lora_rank)
+            claimed |= tensors.matrix("attn_kv_b.weight", dims.n_head * kv_b_head_dim, kv_lora_rank)
         self.unit = tensors.unit("attention", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:

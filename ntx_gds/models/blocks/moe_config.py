@@ -66,7 +66,7 @@ def read_deepseek_moe(metadata: Metadata, *, sigmoid_by_default: bool) -> MoeCon
     router = RouterConfig(
         top_k=metadata.size("expert_used_count", n_expert),
         sigmoid=gating_func == _SIGMOID,
-        normalise=metadata.flag("expert_weights_norm", default=False),
+        renormalize=metadata.flag("expert_weights_norm", default=False),
         scale=metadata.multiplier("expert_weights_scale"),
         n_group=n_group,
         topk_group=metadata.size("expert_group_used_count", n_group) if n_group > 1 else 1,

@@ -37,6 +37,6 @@ class MtpInput(Block):
             x = rows.of(ctx.x)
             hidden = rows.of(ctx.scratch.mtp_hidden)
             concat = f32_view(ctx.scratch.mtp_concat, rows.size, 2 * self._n_embd)
-            ops.norm(x, weights["nextn.enorm.weight"], concat)
-            ops.norm(hidden, weights["nextn.hnorm.weight"], concat, hidden_column)
+            ops.rms_norm(x, weights["nextn.enorm.weight"], concat)
+            ops.rms_norm(hidden, weights["nextn.hnorm.weight"], concat, hidden_column)
             ctx.ops.linear(concat, linear(weights, "nextn.eh_proj"), out=x)

@@ -13,7 +13,7 @@ from ntx_gds.protocol.output_parser import make_output_parser
 from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.protocol.tools.formats import END_MARKER
 from ntx_gds.protocol.tools.tool_choice import make_tool_config
-from ntx_gds.sampling.grammar import Grammars
+from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -30,8 +30,10 @@ class ChatEndpoint:
         self._tokenizer = self._chat_format.tokenizer
 
         # Harmony's headers are found by their tokens, so a grammar must not let text pass for them.
-        hidden_markers = MARKERS if template.channels else ()
-        self._grammars = AnswerGrammars(Grammars(self._tokenizer.hiding(hidden_markers)))
+        hidden_markers = MARKERS if template.uses_harmony else ()
+        self._grammars = AnswerGrammars(
+            GrammarCompiler(self._tokenizer.with_hidden_tokens(hidden_markers))
+        )
 
         # The tool-call parsers work on text, so the format's control tokens must be decoded too.
         tool_format = self._renderer.tool_format
@@ -39,7 +41,7 @@ class ChatEndpoint:
         if tool_format:
             delimiters = "".join(tool_format.delimiters) + END_MARKER
         shown_tokens = [text for text in tokenizer.specials.control if text in delimiters]
-        self._tool_tokenizer = self._tokenizer.showing(shown_tokens)
+        self._tool_tokenizer = self._tokenizer.with_visible_tokens(shown_tokens)
 
     def make_choices(self, request: ChatRequest) -> list[ChatChoice]:
         """Returns the request's `n` choices. Blocks while it renders, tokenizes and compiles."""

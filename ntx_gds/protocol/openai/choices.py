@@ -35,7 +35,7 @@ class Choice(ABC):
         if self._finished:
             return []
         self._finished = self.generation.remaining_tokens == 0
-        return self._make_stream_entries(self.generation.read())
+        return self._make_stream_entries(self.generation.read_text())
 
     def whole_entry(self) -> Json:
         """Returns the entry for a response that is not streamed."""

@@ -7,7 +7,7 @@ from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.openai.request import MAX_CHOICES, CompletionRequest
 from ntx_gds.protocol.openai.unsupported import unsupported_error
 from ntx_gds.protocol.prompts import PromptEncoder
-from ntx_gds.sampling.grammar import Grammars
+from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -18,7 +18,7 @@ class CompletionsEndpoint:
     def __init__(self, tokenizer: Tokenizer, encoder: PromptEncoder) -> None:
         self._tokenizer = tokenizer
         self._encoder = encoder
-        self._grammars = AnswerGrammars(Grammars(tokenizer))
+        self._grammars = AnswerGrammars(GrammarCompiler(tokenizer))
 
     def make_choices(self, request: CompletionRequest) -> list[CompletionChoice]:
         """Returns the `n` choices of the first prompt, then those of the next, and so on.

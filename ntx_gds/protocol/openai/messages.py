@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from ntx_gds.chat.template import Objects
+from ntx_gds.chat.template import JsonObjects
 from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.fields import Fields, Items
@@ -65,7 +65,7 @@ class Message(Fields):
     tool_call_id: str | None = None
 
 
-def to_template_messages(messages: list[Message]) -> Objects:
+def to_template_messages(messages: list[Message]) -> JsonObjects:
     """Converts messages to dicts. Adjacent system and developer messages become one."""
     dicts = [_to_dict(message, index) for index, message in enumerate(messages)]
     merged = []
@@ -77,7 +77,7 @@ def to_template_messages(messages: list[Message]) -> Objects:
     return merged
 
 
-def move_system_first(messages: Objects) -> Objects:
+def move_system_first(messages: JsonObjects) -> JsonObjects:
     """Merges all the system messages into one, which opens the conversation."""
     system_messages = [message for message in messages if _is_system(message)]
     other_messages = [message for message in messages if not _is_system(message)]
@@ -98,6 +98,6 @@ def _is_system(message: dict[str, Any]) -> bool:
     return message["role"] in ("system", "developer")
 
 
-def _merge_system_messages(messages: Objects) -> dict[str, Any]:
+def _merge_system_messages(messages: JsonObjects) -> dict[str, Any]:
     content = "\n\n".join(message["content"] for message in messages)
     return {"role": "system", "content": content}

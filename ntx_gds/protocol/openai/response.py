@@ -44,7 +44,7 @@ class ResponseBuilder:
         self._chunk_fields = self._response_fields | {"object": chunk_object}
 
     @property
-    def ended(self) -> bool:
+    def finished(self) -> bool:
         """Tells whether every generation has finished."""
         return not any(generation.remaining_tokens for generation in self.generations)
 
@@ -55,12 +55,12 @@ class ResponseBuilder:
         for choice in self._choices:
             for entry in choice.stream_entries():
                 chunks.append(self._make_chunk([entry]))
-        if self._include_usage and not self._usage_sent and self.ended:
+        if self._include_usage and not self._usage_sent and self.finished:
             chunks.append(self._make_chunk([], self._usage()))
             self._usage_sent = True
         return chunks
 
-    def response(self) -> Json:
+    def whole_response(self) -> Json:
         """Returns the whole response. Call it once every generation has finished."""
         self._raise_if_failed()
         entries = [choice.whole_entry() for choice in self._choices]

@@ -186,7 +186,7 @@ _SIGNATURES: list[tuple[ToolCallFormat | None, tuple[str, ...]]] = [
 def detect_format(template: ChatTemplate) -> ToolCallFormat | None:
     """Returns a template's tool-call format, or None if it has no tools or an unknown format."""
     source = template.source
-    if template.channels:
+    if template.uses_harmony:
         has_tools = "tools" in source and FUNCTIONS in source
         return HARMONY if has_tools else None
     for tool_format, signature in _SIGNATURES:

@@ -24,7 +24,7 @@ from typing import Any
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.tools.formats import ArgumentTags
 from ntx_gds.protocol.tools.parameters import Parameter, Parameters, Schema, resolve_ref
-from ntx_gds.sampling.grammar import MAX_SCHEMA_BYTES, Grammars, json_rule
+from ntx_gds.sampling.grammar import MAX_SCHEMA_BYTES, GrammarCompiler, json_rule
 
 _ANY_KEY = "/[A-Za-z0-9_.-]{1,64}/"
 # These keywords limit the arguments together, so a rule for each argument cannot enforce them.
@@ -59,14 +59,14 @@ def is_written_raw(parameter: Parameter, tags: ArgumentTags) -> bool:
 
 
 def is_token_literal(lark: str) -> bool:
-    """Tells whether a result of `Grammars.literal` starts with a token's id, and not with text."""
+    """Tells whether a result of `GrammarCompiler.literal` starts with a token's id, and not with text."""
     return lark.startswith("<[")
 
 
 class ParameterRules:
     """Collects the named rules that the arguments of several functions need."""
 
-    def __init__(self, grammars: Grammars, tags: ArgumentTags) -> None:
+    def __init__(self, grammars: GrammarCompiler, tags: ArgumentTags) -> None:
         self._literal = grammars.literal
         self._tags = tags
         self._name_by_body: dict[str, str] = {}  # Equal rules share one name.

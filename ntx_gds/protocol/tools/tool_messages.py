@@ -4,13 +4,13 @@ import json
 from collections import defaultdict, deque
 from typing import Any
 
-from ntx_gds.chat.template import ChatTemplate, Guarded, Objects
+from ntx_gds.chat.template import ChatTemplate, EscapedText, JsonObjects
 from ntx_gds.protocol.tools.formats import DEEPSEEK_FORMATS, HARMONY, ToolCallFormat
 
 
 def adapt_past_calls(
-    messages: Objects, tool_format: ToolCallFormat, template: ChatTemplate
-) -> Objects:
+    messages: JsonObjects, tool_format: ToolCallFormat, template: ChatTemplate
+) -> JsonObjects:
     """Returns the messages, with past tool calls in a form that the template writes correctly."""
     # DeepSeek's templates disagree on the type of `arguments`, and some drop calls or leave them
     # unclosed. So we write their calls ourselves, as for a template that never reads them.
@@ -26,8 +26,8 @@ def adapt_past_calls(
 
 
 def adapt_tools(
-    messages: Objects, tools: Objects, tool_format: ToolCallFormat, template: ChatTemplate
-) -> tuple[Objects, Objects | None]:
+    messages: JsonObjects, tools: JsonObjects, tool_format: ToolCallFormat, template: ChatTemplate
+) -> tuple[JsonObjects, JsonObjects | None]:
     """Returns the messages and the tools to give the template.
 
     DeepSeek's templates never list the tools, so for them the system message does.
@@ -39,13 +39,13 @@ def adapt_tools(
 
     paragraphs: list[str] = []
     if messages[0]["role"] == "system":
-        paragraphs.append(template.as_text(messages[0]["content"]))
+        paragraphs.append(template.escape(messages[0]["content"]))
         messages = messages[1:]
     paragraphs.append("## Tools\nYou can call these tools:")
     for tool in tools:
-        paragraphs.append(template.as_text(_describe_function(tool["function"])))
+        paragraphs.append(template.escape(_describe_function(tool["function"])))
     paragraphs.append(_describe_format(tool_format))
-    system_message = {"role": "system", "content": Guarded("\n\n".join(paragraphs))}
+    system_message = {"role": "system", "content": EscapedText("\n\n".join(paragraphs))}
     return [system_message, *messages], None
 
 
@@ -95,14 +95,14 @@ def _move_calls_to_content(
     calls = []
     for call in message["tool_calls"]:
         function = call["function"]
-        quoted_name = template.as_text(json.dumps(function["name"], ensure_ascii=False))
-        arguments = template.as_text(json.dumps(function["arguments"], ensure_ascii=False))
+        quoted_name = template.escape(json.dumps(function["name"], ensure_ascii=False))
+        arguments = template.escape(json.dumps(function["arguments"], ensure_ascii=False))
         calls.append(_format_call(tool_format, quoted_name[1:-1], arguments))
-    content = template.as_text(message["content"]) + _join_calls(tool_format, calls)
-    return {"role": message["role"], "content": Guarded(content)}
+    content = template.escape(message["content"]) + _join_calls(tool_format, calls)
+    return {"role": message["role"], "content": EscapedText(content)}
 
 
-def _split_parallel_calls(messages: Objects) -> Objects:
+def _split_parallel_calls(messages: JsonObjects) -> JsonObjects:
     """Gives each call a message of its own, followed by its results.
 
     A template that takes one call in a turn credits each result to the latest call.
@@ -128,12 +128,12 @@ def _split_parallel_calls(messages: Objects) -> Objects:
     return split_messages
 
 
-def _match_results(calls: Objects, results: Objects) -> list[Objects]:
+def _match_results(calls: JsonObjects, results: JsonObjects) -> list[JsonObjects]:
     """Returns the results of each call. They are matched by id, or failing that by position."""
     index_by_id = {call["id"]: index for index, call in enumerate(calls) if "id" in call}
     if len(index_by_id) < len(calls):  # The ids do not tell the calls apart.
         index_by_id = {}
-    results_by_call: list[Objects] = [[] for _ in calls]
+    results_by_call: list[JsonObjects] = [[] for _ in calls]
     for position, result in enumerate(results):
         default_index = min(position, len(calls) - 1)
         index = index_by_id.get(result.get("tool_call_id"), default_index)
@@ -142,8 +142,8 @@ def _match_results(calls: Objects, results: Objects) -> list[Objects]:
 
 
 def _renumber_calls(
-    messages: Objects, tool_format: ToolCallFormat, *, restart_each_turn: bool
-) -> Objects:
+    messages: JsonObjects, tool_format: ToolCallFormat, *, restart_each_turn: bool
+) -> JsonObjects:
     """Replaces the client's call ids with ids such as `functions.weather:0`, in results too.
 
     The id is also how the model names the function, so any other id would teach it a wrong form.

@@ -52,7 +52,7 @@ class Recipe:
 
 
 def all_recipes() -> list[Recipe]:
-    return [_load(path) for path in sorted(paths.shipped("patches").glob("*.toml"))]
+    return [_load(path) for path in sorted(paths.shipped_dir("patches").glob("*.toml"))]
 
 
 def find_recipe(name: str) -> Recipe:

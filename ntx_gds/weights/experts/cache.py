@@ -60,7 +60,7 @@ class ExpertCache:
         self._host_topk_ids = backend.alloc_pinned(4 * max_rows * top_k)  # They are int32.
         self.device_memory = self._pools.device
         self.is_resident = placement.share("vram") == 1
-        traffic.settle = self._device_cache.update_traffic
+        traffic.sync_counters = self._device_cache.update_traffic
 
     def load(
         self,
@@ -135,7 +135,7 @@ class ExpertCache:
             self._ops.cache_admit(topk_ids, layer, weights, self._device_cache.cache_state(layer))
         yield ReadyExperts(
             ranks=list(range(self._top_k)),
-            expert_ids=range(stack.experts),
+            expert_ids=range(stack.n_expert),
             num_selections=topk_ids.shape[0] * self._top_k,
         )
 

@@ -34,7 +34,7 @@ class ExpertCacheBuffers:
 
 
 def declare_cache_buffers(arena: Arena, stacks: Sequence[ExpertStack]) -> ExpertCacheBuffers:
-    total_experts = sum(stack.experts for stack in stacks)
+    total_experts = sum(stack.n_expert for stack in stacks)
     return ExpertCacheBuffers(
         locations=arena.take((total_experts, LOCATION_WORDS), Type.I32),
         scores=arena.take((total_experts,), Type.F32),

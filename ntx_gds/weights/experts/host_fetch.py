@@ -280,7 +280,7 @@ class HostFetcher:
         if not experts:
             return
         if self._unpublished_slots:
-            self._ops.assign(self._pools.locations, self._unpublished_slots)
+            self._ops.assign_slots(self._pools.locations, self._unpublished_slots)
             self._unpublished_slots = {}
         loads = [self._loading.pop(expert) for expert in experts]
         for copied in {load.copied for load in loads}:

@@ -30,8 +30,8 @@ class ExpertStack:
         self._tensors = tensors
         self._file_sizes = file_sizes
         self._units: dict[int, Unit] = {}
-        self.experts = next(iter(tensors.values())).shape[0]
-        slice_sizes = [info.nbytes // self.experts for info in tensors.values()]
+        self.n_expert = next(iter(tensors.values())).shape[0]
+        slice_sizes = [info.nbytes // self.n_expert for info in tensors.values()]
         self.expert_bytes = sum(slice_sizes)
         # A slice may start at any offset, so an aligned read of it may take one more block.
         self.slot_bytes = sum(round_up(nbytes, ALIGNMENT) + ALIGNMENT for nbytes in slice_sizes)
@@ -54,6 +54,6 @@ class ExpertStack:
         return [gate_up.rows(0, n_ff), gate_up.rows(n_ff, n_ff), down]
 
     def _slice(self, info: TensorInfo, expert: int) -> TensorInfo:
-        nbytes = info.nbytes // self.experts
+        nbytes = info.nbytes // self.n_expert
         offset = info.offset + expert * nbytes
         return replace(info, shape=info.shape[1:], offset=offset, nbytes=nbytes)

@@ -86,7 +86,7 @@ def place_experts(
 def _experts_by_slot_size(stacks: Sequence[ExpertStack]) -> Counter[int]:
     experts: Counter[int] = Counter()
     for stack in stacks:
-        experts[stack.slot_bytes] += stack.experts
+        experts[stack.slot_bytes] += stack.n_expert
     return experts
 
 

@@ -69,7 +69,7 @@ class ExpertPools:
         self._backend = backend
         self.stacks = stacks
         self.locations = locations
-        self.n_expert = stacks[0].experts
+        self.n_expert = stacks[0].n_expert
         self.is_host_mapped = False
         self.device = backend.alloc(placement.bytes_in("vram"))
         self._host = host_array(placement.ram_bytes)
@@ -187,7 +187,7 @@ class ExpertPools:
 
     def _map_host_slots(self, scratch: Tensor, reporter: Reporter) -> None:
         """Lets kernels read the slots in RAM, if that is fast. Measuring it overwrites scratch."""
-        address = self._backend.map_for_kernels(self._host, scratch)
+        address = self._backend.device_address_of(self._host, scratch)
         if address is None:
             reporter.note(
                 "Kernels read RAM slowly on this machine, so the host fetches experts, "

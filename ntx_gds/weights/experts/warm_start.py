@@ -33,7 +33,7 @@ def read_counts(file: GGUFFile, stacks: Sequence[ExpertStack]) -> Array | None:
         is_same_model = saved["model"] == file.identity()
     except _BAD_FILE_ERRORS:
         return None
-    if not is_same_model or counts.shape != (len(stacks), stacks[0].experts):
+    if not is_same_model or counts.shape != (len(stacks), stacks[0].n_expert):
         return None
     if not np.isfinite(counts).all() or (counts < 0).any():
         return None

@@ -19,7 +19,7 @@ from ntx_gds.planner.plan import make_plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.weights.experts.eviction import LfuCounts
-from tests.support.backends import error, load, logits_of, random_tokens, run
+from tests.support.backends import load, logits_of, max_relative_error, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.moe_models import (
     N_LAYER,
@@ -53,7 +53,7 @@ def expected(moe):
 @given(st.integers(4, TOTAL_EXPERTS), st.integers(0, TOTAL_EXPERTS), st.integers(0, 99))
 def test_any_cache_sizes_with_delayed_work(moe, expected, slots, ram_slots, seed):
     ram = ram_for(moe, ram_slots)
-    with load(moe, DeferredBackend(seed), room=vram_for(slots), ram=ram) as runner:
+    with load(moe, DeferredBackend(seed), weight_budget=vram_for(slots), ram=ram) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
         assert np.array_equal(run(runner, *PASSES), expected)  # The cache is warm by now.
         plan = runner.plan
@@ -63,7 +63,7 @@ def test_any_cache_sizes_with_delayed_work(moe, expected, slots, ram_slots, seed
 
 @pytest.mark.parametrize("ram", [None, 0, 1 << 20])
 def test_the_least_vram_streams_attention_too(moe, expected, ram):
-    with load(moe, DeferredBackend(1), room=min_vram, ram=ram) as runner:
+    with load(moe, DeferredBackend(1), weight_budget=min_vram, ram=ram) as runner:
         assert runner.plan.streams_units
         assert np.array_equal(run(runner, *PASSES), expected)
 
@@ -84,7 +84,7 @@ def test_a_missing_fence_is_noticed(moe, expected, monkeypatch, fence):
     def survives(seed):
         backend = DeferredBackend(seed)
         ram = 0 if fence == "on-the-host" else None
-        with load(moe, backend, room=vram_for(5), ram=ram) as runner:
+        with load(moe, backend, weight_budget=vram_for(5), ram=ram) as runner:
             if fence == "on-the-host":
                 monkeypatch.setattr(backend.copy, "sync", lambda: None)
             elif fence == "loaded":
@@ -106,14 +106,14 @@ def test_a_prompt_of_several_chunks_reads_each_expert_at_most_once(moe, fills, m
     with load(moe) as runner:
         whole = run(runner, random_tokens(100))
     monkeypatch.setattr(CpuBackend, "chunk_rows", 16)
-    with load(moe, room=vram_for(slots), ram=0) as runner:
-        assert error(run(runner, random_tokens(100)), whole) < 5e-3
+    with load(moe, weight_budget=vram_for(slots), ram=0) as runner:
+        assert max_relative_error(run(runner, random_tokens(100)), whole) < 5e-3
     assert len(set(fills)) == len(fills)
     assert len(fills) >= TOTAL_EXPERTS - slots - 2
 
 
 def test_a_prompt_leaves_the_decode_set_cached(moe, fills):
-    with load(moe, room=vram_for(N_LAYER * TOP_K + 2 * TOP_K + 1), ram=0) as runner:
+    with load(moe, weight_budget=vram_for(N_LAYER * TOP_K + 2 * TOP_K + 1), ram=0) as runner:
         for tokens in ([7], [7], random_tokens(200)):
             run(runner, tokens)
         assert len(set(fills)) > TOTAL_EXPERTS // 2
@@ -125,7 +125,9 @@ def test_a_prompt_leaves_the_decode_set_cached(moe, fills):
 def test_ram_holds_what_vram_lacks(moe):
     """The two tiers just hold all experts, so duplicates in RAM would send reads to the disk."""
     with load(
-        moe, room=vram_for(TOTAL_EXPERTS // 2 + 1), ram=ram_for(moe, TOTAL_EXPERTS // 2 + 2)
+        moe,
+        weight_budget=vram_for(TOTAL_EXPERTS // 2 + 1),
+        ram=ram_for(moe, TOTAL_EXPERTS // 2 + 2),
     ) as runner:
         run(runner, *decode_steps(60))
         uses = runner.weights.traffic.expert_uses
@@ -137,17 +139,20 @@ def test_ram_holds_what_vram_lacks(moe):
 
 def test_batched_equals_alone(moe):
     prompts = [random_tokens(length, seed=length) for length in (1, 17, 6)]
-    with load(moe, room=vram_for(9), sequences=3, context=32) as runner:
+    with load(moe, weight_budget=vram_for(9), sequences=3, context=32) as runner:
         alone = np.stack([run(runner, prompt)[-1] for prompt in prompts])
         batch = Batch()
         rows = [batch.append(runner.pages, CachedSequence(), prompt)[-1] for prompt in prompts]
         runner.forward(batch)
-        assert error(logits_of(runner, rows), alone) < 5e-3
+        assert max_relative_error(logits_of(runner, rows), alone) < 5e-3
 
 
 def test_a_failed_read_stops_the_pass(tmp_path):
     path = write_tiny(tmp_path / "m.gguf", experts=8, n_ff=64)
-    with load(path, room=vram_for(4), ram=0) as runner, pytest.MonkeyPatch.context() as patch:
+    with (
+        load(path, weight_budget=vram_for(4), ram=0) as runner,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         runner._embedding.load(lambda nbytes: None)
 
         def broken(*arguments):
@@ -161,15 +166,15 @@ def test_a_failed_read_stops_the_pass(tmp_path):
 @pytest.mark.parametrize("slots", [2 * TOP_K + 2, TOTAL_EXPERTS // 2])
 def test_the_device_manages_the_cache_as_the_host_would(moe, monkeypatch, slots):
     def outcome():
-        with load(moe, room=vram_for(slots)) as runner:
+        with load(moe, weight_budget=vram_for(slots)) as runner:
             run(runner, *PASSES, *decode_steps(30), random_tokens(20), [3], [4])
-            runner.weights.traffic.settle()
+            runner.weights.traffic.sync_counters()
             passes = runner._experts._device_cache.passes
             return passes, runner.weights.traffic.expert_uses, runner._experts.counts()
 
     monkeypatch.setattr("ntx_gds.weights.experts.device_fetch._MAX_DEVICE_PASSES", 7)
     passes, uses, counts = outcome()
-    monkeypatch.setattr(CpuBackend, "map_for_kernels", lambda *_: None)
+    monkeypatch.setattr(CpuBackend, "device_address_of", lambda *_: None)
     host_passes, host_uses, host_counts = outcome()
     assert (passes, host_passes) == (2, 0)
     assert counts == pytest.approx(host_counts, rel=1e-4)
@@ -184,7 +189,7 @@ def test_decoding_from_ram_runs_as_whole_graphs(moe, expected, monkeypatch):
         graph_keys.append(key)
         work()
 
-    with load(moe, room=vram_for(TOTAL_EXPERTS // 2)) as runner:
+    with load(moe, weight_budget=vram_for(TOTAL_EXPERTS // 2)) as runner:
         monkeypatch.setattr(runner.backend, "run_graph", run_graph)
         assert np.array_equal(run(runner, *PASSES), expected)
     assert [rows.size for (rows,) in graph_keys] == [len(tokens) for tokens in PASSES[1:]]

@@ -8,13 +8,13 @@ import pytest
 
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import load
-from tools.bench.hit_rates import hit_rates, least_recently_used, optimum, record
+from tools.bench.hit_rates import hit_rates, lru_hit_rate, optimal_hit_rate, record_routing
 
 
 def test_granite_beats_lru_and_nears_the_optimum(granite_q4km):
     with load(granite_q4km, context=400) as runner:
         tokens = load_tokenizer(runner.model.file).encode(topics["objects"])[:400]
-        topk_ids = record(runner, tokens)
+        topk_ids = record_routing(runner, tokens)
     for share, min_rate in ((1 / 8, 0.27), (1 / 4, 0.46), (1 / 2, 0.76)):
         lru, ours, best = hit_rates(runner.model, topk_ids, share)
         assert max(lru, min_rate) < ours < best
@@ -35,5 +35,5 @@ def test_the_optimum_equals_a_full_search(seed):
             return max_hits(step + 1, cached | {expert})
         return max(max_hits(step + 1, cached - {victim} | {expert}) for victim in cached)
 
-    assert optimum(uses, 3) == max_hits(0, frozenset()) / len(uses)
-    assert least_recently_used(uses, 3) <= optimum(uses, 3)
+    assert optimal_hit_rate(uses, 3) == max_hits(0, frozenset()) / len(uses)
+    assert lru_hit_rate(uses, 3) <= optimal_hit_rate(uses, 3)

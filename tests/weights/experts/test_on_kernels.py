@@ -42,7 +42,7 @@ def test_the_emulated_cache_changes_no_bit(tmp_path, ram):
     passes = [1], random_tokens(17), [2], [3, 4], [5]
     with (
         load(path, "emulated") as resident,
-        load(path, "emulated", room=vram_for(5), ram=ram) as small,
+        load(path, "emulated", weight_budget=vram_for(5), ram=ram) as small,
     ):
         assert np.array_equal(run(small, *passes), run(resident, *passes))
         assert not small.plan.is_resident
@@ -78,7 +78,7 @@ def test_every_cache_gives_the_same_bits_on_a_gpu(large, monkeypatch):
     sources = set()
     for slots in (8, 14, 56):
         for ram in (None, 30 * MIB, 0):
-            with load(large, "gpu", context=512, room=vram_for(slots), ram=ram) as runner:
+            with load(large, "gpu", context=512, weight_budget=vram_for(slots), ram=ram) as runner:
                 for _ in ("cold", "warm"):
                     assert np.array_equal(run(runner, *passes), expected), (slots, ram)
                 is_device_managed = runner._experts._device_cache.passes > 0

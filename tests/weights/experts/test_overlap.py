@@ -25,7 +25,7 @@ from ntx_gds.runner.expert_prefetch import (
     ExpertPrefetch,
 )
 from ntx_gds.weights.experts.host_fetch import HostFetcher
-from tests.support.backends import error, load, random_tokens, run
+from tests.support.backends import load, max_relative_error, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.moe_models import (
     N_EXPERT,
@@ -73,7 +73,7 @@ def test_prefetch_changes_no_bit(moe, expected, slots, ram_slots, seed):
         prefetched = force_prefetch(patch)
         delay_reads(patch, seed)
         ram = ram_for(moe, ram_slots)
-        with load(moe, DeferredBackend(seed), room=vram_for(slots), ram=ram) as runner:
+        with load(moe, DeferredBackend(seed), weight_budget=vram_for(slots), ram=ram) as runner:
             assert np.array_equal(run(runner, *PASSES), expected)
     assert prefetched
 
@@ -94,16 +94,16 @@ def test_a_prompt_loads_the_next_layer_early_and_each_expert_once(moe, monkeypat
 
     monkeypatch.setattr(HostFetcher, "_start_prefetch", spy)
     delay_reads(monkeypatch, seed)
-    with load(moe, DeferredBackend(seed), room=vram_for(ROOMY_SLOTS), ram=ram) as runner:
+    with load(moe, DeferredBackend(seed), weight_budget=vram_for(ROOMY_SLOTS), ram=ram) as runner:
         assert np.array_equal(run(runner, tokens), whole)
     assert len(set(fills)) == len(fills)
     assert {expert // N_EXPERT for expert in early} >= {1, 2, 3}
 
 
-@pytest.mark.parametrize("room", [min_vram, vram_for(5)])
-def test_a_cramped_cache_prefetches_nothing(moe, expected, monkeypatch, room):
+@pytest.mark.parametrize("weight_budget", [min_vram, vram_for(5)])
+def test_a_cramped_cache_prefetches_nothing(moe, expected, monkeypatch, weight_budget):
     prefetched = force_prefetch(monkeypatch)
-    with load(moe, room=room, ram=0) as runner:
+    with load(moe, weight_budget=weight_budget, ram=0) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
         assert not prefetched
 
@@ -111,7 +111,7 @@ def test_a_cramped_cache_prefetches_nothing(moe, expected, monkeypatch, room):
 def test_a_right_prefetch_counts_as_a_miss_and_a_wrong_one_as_bytes(moe, monkeypatch):
     prefetched = force_prefetch(monkeypatch)
     filled = record_fills(monkeypatch)
-    with load(moe, room=vram_for(ROOMY_SLOTS), ram=0) as runner:
+    with load(moe, weight_budget=vram_for(ROOMY_SLOTS), ram=0) as runner:
         run(runner, *DECODE_STEPS)
         traffic = runner.weights.traffic
         nbytes = sum(runner._experts._pools.unit(expert).nbytes for expert in filled)
@@ -131,7 +131,7 @@ def test_a_failed_prefetch_stops_the_pass(moe, monkeypatch):
 
     monkeypatch.setattr(HostFetcher, "_start_prefetch", failing)
     with (
-        load(moe, room=vram_for(ROOMY_SLOTS), ram=0) as runner,
+        load(moe, weight_budget=vram_for(ROOMY_SLOTS), ram=0) as runner,
         pytest.raises(NtxError, match="Reading .* failed"),
     ):
         run(runner, *DECODE_STEPS)
@@ -149,7 +149,7 @@ def test_misses_start_at_once_and_hits_compute_before_any_is_waited_for(moe, mon
 
         monkeypatch.setattr(owner, name, noted)
 
-    with load(moe, room=vram_for(TOTAL_EXPERTS // 2), ram=0) as runner:
+    with load(moe, weight_budget=vram_for(TOTAL_EXPERTS // 2), ram=0) as runner:
         runner._embedding.load(lambda nbytes: None)
         note(MoE, "run", " ")
         note(HostFetcher, "_fill_slot", "s")
@@ -169,7 +169,7 @@ def test_small_and_large_passes_agree(moe):
     tokens = random_tokens(40)
     with load(moe) as runner:
         in_parts = run(runner, tokens[:16], tokens[16:32], tokens[32:])
-        assert error(in_parts, run(runner, tokens)) < 5e-3
+        assert max_relative_error(in_parts, run(runner, tokens)) < 5e-3
 
 
 @pytest.mark.parametrize(("seconds_on", "stays_on"), [(0.9, True), (0.99, False), (1.1, False)])

@@ -74,8 +74,8 @@ def attention_kernel(
 
 def _head_constants(dims: Dims) -> dict[str, Any]:
     return {
-        "HEADS": dims.heads,
-        "KV_HEADS": dims.kv_heads,
+        "HEADS": dims.n_head,
+        "KV_HEADS": dims.n_head_kv,
         "HEAD_DIM": dims.head_dim,
         "ENTRY_BYTES": dims.kv_slot_bytes,
         "KV_Q8": dims.kv_type == "q8_0",

@@ -23,7 +23,7 @@ _RECUR_ROWS = 16  # The unfused kernel loads this many rows at once.
 
 def normed_qk_bytes(dims: DeltaNetDims) -> int:
     """Returns the size of struct NormedQK, which is one head's query and key."""
-    return 8 * dims.key_size
+    return 8 * dims.key_dim
 
 
 @cache
@@ -66,8 +66,8 @@ def delta_carry_kernel(limits: Limits, dims: DeltaNetDims) -> Kernel:
 
     Blocks are narrow while each can have a multiprocessor of its own.
     """
-    narrow_blocks = dims.heads * dims.value_size // 32
-    is_wide = dims.value_size % 64 == 0 and narrow_blocks > limits.multiprocessors
+    narrow_blocks = dims.value_heads * dims.value_dim // 32
+    is_wide = dims.value_dim % 64 == 0 and narrow_blocks > limits.multiprocessors
     columns = 64 if is_wide else 32
     qk_bytes = normed_qk_bytes(dims) + CHUNK_BYTES
     v_bytes = 4 * columns + CHUNK_BYTES
@@ -110,8 +110,8 @@ def _recur_kernel(
 def _constants(dims: DeltaNetDims) -> dict[str, Any]:
     return {
         "KEY_HEADS": dims.key_heads,
-        "VALUE_HEADS": dims.heads,
-        "KEY_DIM": dims.key_size,
-        "VALUE_DIM": dims.value_size,
+        "VALUE_HEADS": dims.value_heads,
+        "KEY_DIM": dims.key_dim,
+        "VALUE_DIM": dims.value_dim,
         "CONV_KERNEL": dims.conv_kernel,
     }

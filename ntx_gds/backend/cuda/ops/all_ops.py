@@ -25,8 +25,8 @@ class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpO
     @classmethod
     def make(cls, backend: Backend, launcher: Launcher, dims: Dims, max_rows: int) -> Self:
         """Allocates the workspace for chunks of up to `max_rows` rows, and returns the ops."""
-        buffers = allocate(backend, workspace(launcher.limits, dims, max_rows).declare)
-        few_rows_sizes = workspace(launcher.limits, dims, min(max_rows, FEW_ROWS))
+        buffers = allocate(backend, workspace_sizes(launcher.limits, dims, max_rows).declare)
+        few_rows_sizes = workspace_sizes(launcher.limits, dims, min(max_rows, FEW_ROWS))
         return cls(backend, launcher, dims, buffers, few_rows_sizes)
 
     def idle_workspace(self) -> list[tuple[Tensor, int]]:
@@ -41,7 +41,7 @@ class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpO
         return idle
 
 
-def workspace(limits: Limits, dims: Dims, max_rows: int) -> WorkspaceSizes:
+def workspace_sizes(limits: Limits, dims: Dims, max_rows: int) -> WorkspaceSizes:
     """Returns the size of each buffer. Raises NtxError if the kernels cannot take the model."""
     needs: list[WorkspaceSizes] = []
     for family in _FAMILIES:

@@ -18,7 +18,7 @@ class CudaAttentionOps(CudaOps, GatedOps, SinkOps):
     def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
         gate_dims = dims.extra(GateDims)
         if gate_dims:
-            qkv_dim = (dims.heads + 2 * dims.kv_heads) * dims.head_dim
+            qkv_dim = (dims.n_head + 2 * dims.n_head_kv) * dims.head_dim
             yield gemm_needs(max_rows, dims.n_embd, gate_dims.q_dim + qkv_dim)
 
     def project_gated_qkv(

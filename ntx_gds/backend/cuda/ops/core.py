@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.cpu.core import candidates_of
+from ntx_gds.backend.cpu.core import top_logits_of
 from ntx_gds.backend.cuda.launch.attention import (
     FEW_QUERIES,
     MAX_QUERIES,
@@ -98,11 +98,13 @@ class CudaOps(Ops):
         if dims.kv_lora_rank:  # MLA has attention kernels of its own.
             return
 
-        q_dim = dims.heads * dims.head_dim
-        kv_dim = dims.kv_heads * dims.head_dim
+        q_dim = dims.n_head * dims.head_dim
+        kv_dim = dims.n_head_kv * dims.head_dim
         check_size("head size", dims.head_dim, multiple_of=16, at_most=256)
         check_size("width of all heads", q_dim, multiple_of=32, at_most=1 << 16)
-        check_size("number of heads to a KV head", dims.heads // dims.kv_heads, at_most=MAX_QUERIES)
+        check_size(
+            "number of heads to a KV head", dims.n_head // dims.n_head_kv, at_most=MAX_QUERIES
+        )
         yield gemm_needs(max_rows, dims.n_embd, q_dim + 2 * kv_dim)
         yield gemm_needs(max_rows, q_dim, dims.n_embd)
         # When attention splits the keys, each block leaves a partial result for each query.
@@ -135,7 +137,7 @@ class CudaOps(Ops):
         backend.from_host(np.zeros(workspace.arrivals.shape, np.int32), workspace.arrivals)
 
     def tile_rows(self, longest: int) -> int:
-        group_size = self._dims.heads // self._dims.kv_heads
+        group_size = self._dims.n_head // self._dims.n_head_kv
         block_queries = FEW_QUERIES if longest * group_size <= FEW_QUERIES else MAX_QUERIES
         return block_queries // group_size
 
@@ -205,7 +207,7 @@ class CudaOps(Ops):
             top_logits = self._top_logits_on_device(logits, top_k)
             if top_logits is not None:
                 return top_logits
-        return [candidates_of(row, top_k) for row in self._backend.to_host(logits)]
+        return [top_logits_of(row, top_k) for row in self._backend.to_host(logits)]
 
     def _top_logits_on_device(self, logits: Tensor, top_k: int) -> list[TopLogits] | None:
         """Returns None if a row has more candidates than a list holds, as many ties can cause."""
@@ -279,7 +281,7 @@ class CudaOps(Ops):
         window: int = 0,
     ) -> None:
         dims = self._dims
-        tile_queries = rows.tile_rows * dims.heads // dims.kv_heads
+        tile_queries = rows.tile_rows * dims.n_head // dims.n_head_kv
         kernel = attention_kernel(
             self._limits,
             dims,
@@ -291,12 +293,12 @@ class CudaOps(Ops):
 
         # The keys are split among the multiprocessors that would otherwise be idle.
         num_tiles = rows.tiles.shape[0]
-        splits = min(_MAX_SPLITS, self._limits.multiprocessors // (num_tiles * dims.kv_heads))
+        splits = min(_MAX_SPLITS, self._limits.multiprocessors // (num_tiles * dims.n_head_kv))
         if window:
             splits = min(splits, ceil_div(window, kernel.constexprs["STEP_KEYS"]))
         self._launcher.launch(
             kernel,
-            (dims.kv_heads, num_tiles, max(1, splits)),
+            (dims.n_head_kv, num_tiles, max(1, splits)),
             q=q,
             kv_cache=cache,
             tiles=rows.tiles,

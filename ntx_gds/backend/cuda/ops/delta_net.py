@@ -55,11 +55,11 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
         if not delta:
             return
         _check_supported(delta)
-        v_dim = delta.heads * delta.value_size
+        v_dim = delta.value_heads * delta.value_dim
         yield gemm_needs(max_rows, dims.n_embd, delta.channels + v_dim)
         yield gemm_needs(max_rows, v_dim, dims.n_embd)
 
-        beta_alpha = gemm_needs(max_rows, dims.n_embd, 2 * delta.heads)
+        beta_alpha = gemm_needs(max_rows, dims.n_embd, 2 * delta.value_heads)
         arena = Arena()
         _declare_scratch(arena, delta, max_rows)
         yield WorkspaceSizes(
@@ -134,7 +134,7 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
         dims = state.dims
         self._launcher.launch(
             delta_commit_kernel(dims),
-            (dims.heads * dims.value_size // SLICE_COLUMNS, 1, 1),
+            (dims.value_heads * dims.value_dim // SLICE_COLUMNS, 1, 1),
             state=state.states.rows(slot, 1),
             records=state.records,
             path=path,
@@ -157,7 +157,7 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
         """Queues the convolution, the norms of q and k, and the gates. A warp takes a row."""
         kernel = delta_inputs_kernel(dims)
         row_blocks = ceil_div(WARP_SIZE * num_rows, kernel.threads)
-        parts = 2 * dims.key_heads + dims.heads + 1  # the heads of q, k and v, and the gates
+        parts = 2 * dims.key_heads + dims.value_heads + 1  # the heads of q, k and v, and the gates
         max_part_blocks = ceil_div(24 * self._limits.multiprocessors, row_blocks)
         self._launcher.launch(kernel, (row_blocks, min(parts, max_part_blocks), 1), **args)
 
@@ -166,7 +166,7 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
         num_chunks = ceil_div(num_rows, CHUNK_ROWS)
         self._launcher.launch(delta_solve_kernel(dims), (num_chunks, dims.key_heads, 1), **args)
         carry = delta_carry_kernel(self._limits, dims)
-        carry_blocks = 2 * dims.heads * dims.value_size // carry.threads
+        carry_blocks = 2 * dims.value_heads * dims.value_dim // carry.threads
         self._launcher.launch(carry, (carry_blocks, 1, 1), **args)
 
     def _delta_epilogue(
@@ -174,14 +174,14 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
     ) -> None:
         """Queues the gated norm of each head, and the update of the convolution's state."""
         kernel = delta_epilogue_kernel(dims)
-        norm_blocks = num_rows * ceil_div(WARP_SIZE * dims.heads, kernel.threads)
+        norm_blocks = num_rows * ceil_div(WARP_SIZE * dims.value_heads, kernel.threads)
         conv_blocks = num_sequences * ceil_div(dims.channels, THREAD_VALUES * kernel.threads)
         self._launcher.launch(kernel, (norm_blocks + conv_blocks, 1, 1), **args)
 
 
 def _check_supported(dims: DeltaNetDims) -> None:
-    check_size("DeltaNet key size", dims.key_size, multiple_of=32, at_most=128)
-    check_size("DeltaNet value size", dims.value_size, multiple_of=32, at_most=128)
+    check_size("DeltaNet key size", dims.key_dim, multiple_of=32, at_most=128)
+    check_size("DeltaNet value size", dims.value_dim, multiple_of=32, at_most=128)
     if not 2 <= dims.conv_kernel <= 8:
         raise NtxError(
             f"The model's DeltaNet convolution has a length of {dims.conv_kernel}; "
@@ -192,8 +192,8 @@ def _check_supported(dims: DeltaNetDims) -> None:
 def _declare_scratch(arena: Arena, dims: DeltaNetDims, num_rows: int) -> _Scratch:
     return _Scratch(
         normed_qk=arena.take((num_rows, dims.key_heads, normed_qk_bytes(dims)), Type.I8),
-        gates=arena.take((num_rows, dims.heads, GATES_BYTES), Type.I8),
-        coefficients=arena.take((num_rows, dims.heads, COEFFICIENTS_BYTES), Type.I8),
+        gates=arena.take((num_rows, dims.value_heads, GATES_BYTES), Type.I8),
+        coefficients=arena.take((num_rows, dims.value_heads, COEFFICIENTS_BYTES), Type.I8),
     )
 
 

@@ -42,13 +42,13 @@ class CudaMlaOps(CudaOps, MlaOps):
         if not mla:
             return
         _check_supported(dims, mla)
-        q_dim = dims.heads * _qk_head_dim(dims, mla)
+        q_dim = dims.n_head * _qk_head_dim(dims, mla)
         yield gemm_needs(max_rows, dims.n_embd, (mla.q_lora_rank or q_dim) + dims.head_dim)
         if mla.q_lora_rank:
             yield gemm_needs(max_rows, mla.q_lora_rank, q_dim)
-        yield gemm_needs(max_rows, dims.heads * mla.v_head_dim, dims.n_embd)
+        yield gemm_needs(max_rows, dims.n_head * mla.v_head_dim, dims.n_embd)
 
-        group_queries = min(max_rows * dims.heads, max(_GROUP_QUERIES, max_rows * FEW_QUERIES))
+        group_queries = min(max_rows * dims.n_head, max(_GROUP_QUERIES, max_rows * FEW_QUERIES))
         split_queries = limits.multiprocessors * MAX_QUERIES
         q_nope_values = group_queries * mla.qk_nope_head_dim
         output_values = max(group_queries, split_queries) * dims.kv_lora_rank
@@ -63,7 +63,7 @@ class CudaMlaOps(CudaOps, MlaOps):
     def tile_rows(self, longest: int) -> int:
         if not self._dims.kv_lora_rank:
             return super().tile_rows(longest)
-        return min(longest, MAX_QUERIES // min(self._dims.heads, FEW_QUERIES))
+        return min(longest, MAX_QUERIES // min(self._dims.n_head, FEW_QUERIES))
 
     def mla(
         self,
@@ -92,8 +92,8 @@ class CudaMlaOps(CudaOps, MlaOps):
         query_kernel = mla_query_kernel(dims, mla.qk_nope_head_dim)
 
         group_heads = max(1, _GROUP_QUERIES // (rows.size * FEW_QUERIES)) * FEW_QUERIES
-        for first_head in range(0, dims.heads, group_heads):
-            num_heads = min(group_heads, dims.heads - first_head)
+        for first_head in range(0, dims.n_head, group_heads):
+            num_heads = min(group_heads, dims.n_head - first_head)
             q_nope = self._workspace.f16_inputs
             q = self._workspace.f16_tile.view(0, (rows.size, num_heads, dims.head_dim), Type.F16)
             row_values = num_heads * _qk_head_dim(dims, mla)
@@ -113,7 +113,7 @@ class CudaMlaOps(CudaOps, MlaOps):
 
             latents = self._attend_to_latents(q, rows, cache)
             out_offset = 4 * first_head * mla.v_head_dim
-            group_out = out.view(out_offset, (rows.size, dims.heads, mla.v_head_dim), Type.F32)
+            group_out = out.view(out_offset, (rows.size, dims.n_head, mla.v_head_dim), Type.F32)
             self._multiply_heads(v_up_kernel, v_up.rows(first_head, num_heads), latents, group_out)
 
     def _project_and_store(
@@ -212,7 +212,7 @@ def _check_supported(dims: Dims, mla: MlaDims) -> None:
     check_size("unrotated part of a key", mla.qk_nope_head_dim, multiple_of=32, at_most=512)
     check_size("value size", mla.v_head_dim, multiple_of=32, at_most=512)
     check_size("query rank", mla.q_lora_rank, multiple_of=32, at_most=1 << 16)
-    check_size("width of all heads", dims.heads * mla.v_head_dim, multiple_of=32, at_most=1 << 16)
+    check_size("width of all heads", dims.n_head * mla.v_head_dim, multiple_of=32, at_most=1 << 16)
 
 
 def _qk_head_dim(dims: Dims, mla: MlaDims) -> int:

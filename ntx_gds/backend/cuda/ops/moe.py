@@ -111,14 +111,14 @@ class CudaMoeOps(CudaOps, MoeOps):
             n_embd=n_embd,
             top_k=config.top_k,
             sigmoid=config.sigmoid,
-            renormalize=config.normalise,
+            renormalize=config.renormalize,
             num_groups=config.n_group,
             topk_groups=config.topk_group,
             routed_scale=config.scale,
             eps=self._dims.eps,
         )
 
-    def assign(self, locations: Tensor, slots: Mapping[int, int]) -> None:
+    def assign_slots(self, locations: Tensor, slots: Mapping[int, int]) -> None:
         words = list(chain.from_iterable(slots.items()))
         launch_words = 2 * ASSIGN.threads  # A thread takes an expert and its slot.
         for first in range(0, len(words), launch_words):

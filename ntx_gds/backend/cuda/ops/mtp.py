@@ -21,7 +21,7 @@ class CudaMtpOps(CudaOps, MtpOps):
         if mtp:
             yield gemm_needs(max_rows, mtp.input_dim, dims.n_embd)
 
-    def norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
         num_rows, columns = x.shape
         self._launcher.launch(
             rms_norm_kernel(columns),
