@@ -92,6 +92,7 @@ def test_ctrl_c_during_a_pass_leaves_the_model_usable(llm, monkeypatch):
     assert llm.generate(PROMPTS[0], PARAMS).text == expected
 
 
+@pytest.mark.slow
 def test_a_schema_is_enforced_here_and_by_generate(llm, small, tmp_path):
     completion = llm.generate("x", SamplingParams(seed=0, json_schema=SCHEMA))
     jsonschema.validate(json.loads(completion.text), SCHEMA)

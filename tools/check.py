@@ -90,14 +90,18 @@ def main() -> None:
         "import layers": ["lint-imports", "--no-cache"],
         "mypy": ["mypy"],
     }
-    num_workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    pytest = ["python", "-m", "pytest", f"--numprocesses={num_workers}", "--dist=worksteal"]
-    if quick:
-        pytest += ["-m", "not slow"]
-    else:
+    if not quick:
         install_llama_cpp()
         checks["dkms packages"] = ["python", "-m", "tools.dev.dkms_packages"]
-    checks["pytest"] = [*pytest, *pytest_arguments]
+
+    pytest = ["python", "-m", "pytest"]
+    num_workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    in_parallel = [f"--numprocesses={num_workers}", "--dist=worksteal"]
+    marks = "not exclusive and not slow" if quick else "not exclusive"
+    checks["pytest"] = [*pytest, *in_parallel, "-m", marks, *pytest_arguments]
+    has_gpu = bool(extra)
+    if has_gpu and not pytest_arguments:
+        checks["pytest, alone on the GPU"] = [*pytest, "-m", "exclusive"]
 
     failed = [name for name, command in checks.items() if not passes(name, command)]
     if failed:

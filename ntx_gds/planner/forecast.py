@@ -27,7 +27,7 @@ _HOST_S_PER_TREE_LEVEL = 1e-3
 # Where no draft is named, assume one of this share of the model: a 1B for a 70B, with its KV cache
 # and scratch.
 _ASSUMED_DRAFT_SHARE = 1 / 30
-# These are the tokens a pass from a tree of DEFAULT_TREE_NODES, after the measurements in docs/drafts.md.
+# A tree of DEFAULT_TREE_NODES yields so many tokens a pass, as docs/drafts.md has measured.
 _SEPARATE_DRAFT_TOKENS = 7.5
 _SELF_DRAFT_TOKENS = 9.7
 

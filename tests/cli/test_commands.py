@@ -13,6 +13,8 @@ import pytest
 from tests.support.program import COMMAND, ROOT, backends, generate, ntx, ntx_json
 from tests.support.tiny import VOCAB, write_tiny
 
+pytestmark = pytest.mark.slow
+
 EOS = VOCAB - 1
 ESCAPE = 27
 QUESTION = "What is the capital of France?"

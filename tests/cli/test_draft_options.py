@@ -14,6 +14,8 @@ from ntx_gds.speculative.vocab_check import check_same_tokens
 from tests.support.program import backends, generate, ntx, ntx_json
 from tests.support.tiny import VOCAB, write_tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_lookup_is_on_for_streamed_models_only(tmp_path):
     bias = np.where(np.arange(VOCAB) == ord("a"), 99.0, 0.0)

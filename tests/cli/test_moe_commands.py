@@ -8,6 +8,8 @@ import pytest
 from tests.support.batch_jobs import texts
 from tests.support.program import ntx, ntx_json
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["-c", 64, "--vram", "3MiB", "--ram", "1MiB"]
 GREEDY = ["--raw", "-t", 0, "-n", 4]
 

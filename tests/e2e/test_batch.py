@@ -9,6 +9,8 @@ import pytest
 from tests.support.batch_jobs import rows, wait_for_rows, write_lines
 from tests.support.program import ROOT, ntx
 
+pytestmark = pytest.mark.slow
+
 NUM_REQUESTS = 96
 REQUESTS = [
     {

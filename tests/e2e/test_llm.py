@@ -57,6 +57,7 @@ def test_one_llm_outlives_another(model, reference, backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.exclusive
 def test_closing_frees_the_gpu(model):
     """Only the second round counts, since the first loads what libraries keep for good."""
     with make_backend("gpu") as observer:

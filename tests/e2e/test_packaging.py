@@ -11,6 +11,8 @@ import pytest
 from tests.support.tiny import write_tiny
 from tools.dev.environment import ROOT
 
+pytestmark = pytest.mark.slow
+
 PRINT_SHIPPED_FOLDERS = """
 from ntx_gds.paths import shipped
 print(shipped('kernels'))

@@ -17,6 +17,8 @@ from tests.support.program import ntx
 from tests.support.scripted import write_scripted
 from tests.support.tool_call_families import NEWER
 
+pytestmark = pytest.mark.slow
+
 GREEDY_FLAGS = ("-t", 0, "--repeat-penalty", 2)
 TAGGED_ANSWER = "<think>\nHm.\n</think>\n\nYes."
 HARMONY_ANALYSIS = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>"]

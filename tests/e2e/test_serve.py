@@ -5,9 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import jsonschema
+import pytest
 
 from tests.support.answers import SCHEMA
 from tests.support.server import Server, user, wait_until
+
+pytestmark = pytest.mark.slow
 
 SYSTEM_PROMPT_TOKENS = 600  # Each digit is a token.
 LONG_SYSTEM_PROMPT = [{"role": "system", "content": "0123456789" * 60}]

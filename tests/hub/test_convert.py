@@ -333,6 +333,7 @@ def test_ctrl_c_leaves_nothing(source, monkeypatch):
     assert list(source.parent.iterdir()) == [source]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["smol_q8", "smol_f16", "smol_q4km"])
 def test_the_default_model_talks_sense_in_llama_cpp(model, request):
     path = request.getfixturevalue(model)

@@ -23,6 +23,8 @@ from tests.support.batch_jobs import (
 )
 from tests.support.program import ROOT, generate
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "Hello"}]
 MIXED = [
     {

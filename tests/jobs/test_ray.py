@@ -25,6 +25,8 @@ from tests.support.batch_jobs import (
 )
 from tests.support.program import ROOT
 
+pytestmark = pytest.mark.slow
+
 LINES = [*prompts(200), "not JSON", {"prompt": "x" * 300}]
 
 

@@ -28,6 +28,7 @@ def test_the_catalogue_has_every_kernel():
     assert sorted(listed) == sorted(path.stem for path in shipped_dir("kernels").rglob("*.cu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", CARDS)
 def test_all_kernels_compile(arch):
     kernels = list(every_kernel(CARDS[arch]))

@@ -41,6 +41,7 @@ from tests.support.tiny import write_tiny
 PASSES = random_tokens(37), [5], [6], random_tokens(30, seed=1), [7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 def test_the_logits_are_the_same_bits(small, backend, kv_type):
@@ -84,6 +85,7 @@ def resident_crowd(small):
     return cache(lambda drafter: crowd(small, "cpu", drafter))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("drafter", ["none", "lookup", "model"])
 def test_a_crowd_with_delayed_work_and_streamed_weights(

@@ -17,6 +17,7 @@ from tests.support.tiny import write_tiny
 CLOSE = 1e-2  # Tensor cores take FP16 inputs.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
@@ -35,6 +36,7 @@ def test_logits_equal_numpy(file_of, name, backend):
     assert np.median(errors[-12:]) < CLOSE / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize("name", ["llama", *SHAPES])
 def test_ops_leave_their_idle_workspace_alone(file_of, tmp_path, name, backend):
@@ -58,6 +60,7 @@ def test_ops_leave_their_idle_workspace_alone(file_of, tmp_path, name, backend):
                 assert (runner.backend.to_host(region).view(np.uint8) == 0xFF).all()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
 def test_all_three_tiers_give_the_same_bits(tmp_path, name):

@@ -150,6 +150,7 @@ def test_whitespace_is_bounded(plain):
     assert choice["finish_reason"] == "stop"
 
 
+@pytest.mark.slow
 def test_draft_trees_change_nothing(plain):
     def answers(**settings):
         model = Model(plain.runtime.settings.model, **settings)

@@ -149,6 +149,7 @@ def published(tmp_path_factory):
     return load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [GRANITE_3, GRANITE_4, SMOLLM_3])
 def test_published_templates_give_the_tokens_of_transformers(published, name):
     model, oracle = published(name)

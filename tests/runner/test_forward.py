@@ -20,6 +20,7 @@ def small(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["emulated", GPU])
 @pytest.mark.parametrize(
     ("arch", "kv_type"),

@@ -88,6 +88,7 @@ def alone(steady_file_of):
     return run_alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "drafter", "max_checkpoints"),
     [
@@ -201,6 +202,7 @@ def test_vram_for_recurrent_states_limits_the_number_of_sequences(steady_file_of
     assert 1 < max_seqs("8MiB") < max_seqs("32MiB") < max_seqs("1GiB") == 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_commands_and_the_python_api_agree(steady_file_of, name, tmp_path):
     path = steady_file_of(name)

@@ -47,6 +47,7 @@ def alone(small):
     return requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["none", "lookup", "self", "model"])
 @pytest.mark.parametrize("backend", ["cpu", "deferred", GPU])
 def test_a_crowded_cache_changes_no_answer(small, alone, backend, drafter):

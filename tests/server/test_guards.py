@@ -11,6 +11,8 @@ from ntx_gds.server.limits import MAX_BODY_BYTES
 from tests.support.scripted import write_scripted
 from tests.support.server import CHAT, JSON, Server, streamed_content, user
 
+pytestmark = pytest.mark.slow
+
 BODY = json.dumps({"model": "any", "messages": user("Hi"), "max_tokens": 1})
 
 

@@ -14,6 +14,8 @@ import pytest
 from tests.support.program import ROOT, ntx
 from tests.support.server import streamed_content, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_requests_wait_while_the_model_loads(serve, endless, tmp_path):
     (tmp_path / "load").touch()

@@ -12,6 +12,8 @@ import pytest
 from tests.support.chat_models import HERMES
 from tests.support.server import Server, streamed_content, user
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What is the capital of France?"
 
 

@@ -7,9 +7,12 @@ import sys
 from contextlib import suppress
 
 import openai
+import pytest
 
 from tests.support.program import ROOT
 from tests.support.server import user
+
+pytestmark = pytest.mark.slow
 
 QUESTIONS = [f"{'Common start. ' * (number % 4)}Question {number * 7919}" for number in range(24)]
 

@@ -134,6 +134,7 @@ def test_any_drafter_gives_the_plain_answers(
     assert bool(result.plan.placement.self_draft_bytes) == (vram is nine_tenths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["close", "self"])
 @pytest.mark.parametrize("backend", [GPU])
 def test_on_the_gpu_answers_diverge_only_at_near_ties(tmp_path, backend, drafter):

@@ -86,7 +86,7 @@ def half_resident(model):
 
 @contextmanager
 def load(path, backend="cpu", **options):
-    """Loads a model, and yields its `ModelRunner`. The options are those of `load_with_speculator`."""
+    """Loads a model, and yields its `ModelRunner`. It takes the options of the next function."""
     with load_with_speculator(path, backend, **options) as (runner, _):
         yield runner
 
@@ -110,8 +110,8 @@ def load_with_speculator(
     Args:
         backend: Is a name for `make_backend`, or an open backend. Either is closed on exit.
         speculative: Is a `SpeculativeConfig`. By default nothing drafts.
-        weight_budget: Is a function, such as `half_resident` or `one_slot`, from the model to the bytes of VRAM
-            for weights and slots. By default the whole model is resident.
+        weight_budget: Is a function, such as `half_resident` or `one_slot`, from the model to the
+            bytes of VRAM for weights and slots. By default the whole model is resident.
         ram: Limits the bytes of host RAM. With 0, whatever is not in VRAM streams from disk.
         capacity_fields: Sets other fields of `Capacity`, such as `sequences`.
     """

@@ -17,6 +17,8 @@ from tests.support.vocabularies import (
     write_spm,
 )
 
+pytestmark = pytest.mark.slow
+
 # Random texts are made of these.
 ATOMS = [
     *"aeZQ'.,!?/$+<|>^~`_-([)0179éÜßяЖאก中あ한²½٣。！“…€🦙々𠀀",

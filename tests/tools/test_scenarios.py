@@ -21,6 +21,8 @@ from tools.bench.scenarios.table import SCENARIOS, Scenario
 from tools.synthetic.catalogue import SHAPES
 from tools.synthetic.write import tensor_specs
 
+pytestmark = pytest.mark.slow
+
 TINY_MOE = replace(
     SHAPES["qwen3-30b-a3b"],
     layers=2,

@@ -107,6 +107,7 @@ def test_logits_stay_sane_through_eighty_layers(tmp_path):
     assert_logits_have_a_std_near_2(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "quant"),
     [

@@ -101,6 +101,7 @@ def run_and_count(runner, passes):
     return logits, streamed_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ram_share", [None, 0, 0.5])
 @pytest.mark.parametrize("backend", [0, 1, GPU])  # A number is the seed of a deferred backend.
 def test_the_links_carry_less_until_the_context_fills(tiny, larger, backend, ram_share):

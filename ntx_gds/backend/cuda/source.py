@@ -1,4 +1,4 @@
-"""Assembles a kernel's source from the files in kernels/, its constants, and gguf's code books."""
+"""Assembles a kernel's source from the files in kernels/, its constants, and gguf's codebooks."""
 
 import re
 from collections.abc import Mapping
@@ -102,7 +102,7 @@ def read_struct(path: str, name: str, constants: Mapping[str, int]) -> StructLay
 
 
 def grid_bytes(formats: tuple[Type, ...]) -> int:
-    """Returns the static shared memory that the code books (ggml's grids) of these types take."""
+    """Returns the static shared memory that the codebooks (ggml's grids) of these types take."""
     return sum(_grid_words(_grid_owner(dtype)).nbytes for dtype in set(formats) if _has_grid(dtype))
 
 

@@ -59,7 +59,7 @@ def is_written_raw(parameter: Parameter, tags: ArgumentTags) -> bool:
 
 
 def is_token_literal(lark: str) -> bool:
-    """Tells whether a result of `GrammarCompiler.literal` starts with a token's id, and not with text."""
+    """Tells whether a result of `GrammarCompiler.literal` starts with a token id, not text."""
     return lark.startswith("<[")
 
 

@@ -14,6 +14,8 @@ from tests.support.program import ntx
 from tests.support.scripted import write_scripted
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 USER = {"role": "user", "content": "天气 \x1b"}
 
 

@@ -9,6 +9,8 @@ import pytest
 from tests.support.scripted import write_scripted
 from tests.support.terminal import Terminal
 
+pytestmark = pytest.mark.slow
+
 CODE = [f"value_{number} = {number}" for number in range(30)]
 ITEMS = [f"item number {number}" for number in range(1, 16)]
 ROWS = [f"row{number}" for number in range(15)]

@@ -117,6 +117,7 @@ def value_locations(value):
 ODD_VALUES = [None, 0, -1, 2**62, 5e-324, True, False, "", "%s{}", "9" * 4096, [], {}, [{}]]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )

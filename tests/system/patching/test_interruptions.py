@@ -15,6 +15,8 @@ from ntx_gds.system.patching import actions, journal
 from ntx_gds.system.patching.recipe import find_recipe
 from tests.system.patching.systems import CONFIG, KERNEL, PFN
 
+pytestmark = pytest.mark.slow
+
 MODULE = f"/lib/modules/{KERNEL}/updates/dkms/standin.ko"
 
 

@@ -9,6 +9,8 @@ from ntx_gds.errors import NtxError
 from ntx_gds.system.patching import journal
 from tests.system.patching.systems import KERNEL, OVERRIDE, PFN, REFCOUNT, SOURCE, VERSION
 
+pytestmark = pytest.mark.slow
+
 PFN_TAG = "ntx_gds_follow_pfn"
 REFCOUNT_TAG = "ntx_gds_uvm_p2pdma_refcount"
 MODULE = f"/lib/modules/{KERNEL}/updates/dkms/standin.ko"

@@ -49,6 +49,7 @@ def expected(moe):
         return logits
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(4, TOTAL_EXPERTS), st.integers(0, TOTAL_EXPERTS), st.integers(0, 99))
 def test_any_cache_sizes_with_delayed_work(moe, expected, slots, ram_slots, seed):

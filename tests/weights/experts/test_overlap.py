@@ -66,6 +66,7 @@ def delay_reads(patch, seed):
     patch.setattr(CpuReader, "_start_piece", delayed)
 
 
+@pytest.mark.slow
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.integers(ROOMY_SLOTS, TOTAL_EXPERTS - 12), st.integers(0, 6), st.integers(0, 99))
 def test_prefetch_changes_no_bit(moe, expected, slots, ram_slots, seed):
