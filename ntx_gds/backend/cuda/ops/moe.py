@@ -5,6 +5,7 @@ by expert into tiles, and a grouped GEMM takes each tile through its expert.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 
 from ntx_gds.backend.cuda.launch.base import Limits
@@ -51,6 +52,8 @@ _MAX_COLUMNS = 16384  # A matvec holds this many in the smallest card's shared m
 _MAX_OUTPUT_BYTES = 64 * MIB  # If the tiles' outputs take more, the tiles go in several rounds.
 _FETCH_BLOCKS = 32
 _SKEW = 3  # A tile has room for this many times an expert's even share of the rows.
+# Where the host fetches experts, decode packs each layer's structs again for every token.
+_CACHED_STRUCTS = 1024
 
 _EXPERT_TABLE = NestedStruct("moe/experts.cuh", "ExpertTable")
 _EXPERT_MATRIX = NestedStruct("moe/experts.cuh", "ExpertMatrix")
@@ -171,7 +174,7 @@ class CudaMoeOps(CudaOps, MoeOps):
                 kernel,
                 (min(expert_blocks, layers[0].weight.shape[0]), len(ranks), 1),
                 table=packed_table,
-                matrices=_pack_expert_matrices(layers),
+                matrices=_pack_expert_matrices(*layers),
                 topk_ids=routing.topk_ids,
                 x=x,
                 out=y,
@@ -269,7 +272,7 @@ class CudaMoeOps(CudaOps, MoeOps):
                 kernel,
                 (len(layers) * matrix_blocks, len(tiles), 1),
                 table=packed_table,
-                matrices=_pack_expert_matrices(layers),
+                matrices=_pack_expert_matrices(*layers),
                 tile_experts=tile_experts,
                 sorted_rows=sorted_rows,
                 x=x,
@@ -318,6 +321,7 @@ class CudaMoeOps(CudaOps, MoeOps):
         )
 
 
+@lru_cache(_CACHED_STRUCTS)
 def _pack_table(table: ExpertTable) -> bytes:
     return _EXPERT_TABLE.pack(
         locations=table.locations,
@@ -327,7 +331,8 @@ def _pack_table(table: ExpertTable) -> bytes:
     )
 
 
-def _pack_expert_matrices(layers: Sequence[Linear]) -> list[bytes]:
+@lru_cache(_CACHED_STRUCTS)
+def _pack_expert_matrices(*layers: Linear) -> tuple[bytes, ...]:
     matrices = []
     for weight, bias, scale in layers:
         has_scale_per_expert = scale is not None and scale.shape[0] > 1
@@ -338,4 +343,4 @@ def _pack_expert_matrices(layers: Sequence[Linear]) -> list[bytes]:
             scale_stride=1 if has_scale_per_expert else 0,
         )
         matrices.append(matrix)
-    return matrices
+    return tuple(matrices)
