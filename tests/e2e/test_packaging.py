@@ -14,9 +14,9 @@ from tools.dev.environment import ROOT
 pytestmark = pytest.mark.slow
 
 PRINT_SHIPPED_FOLDERS = """
-from ntx_gds.paths import shipped
-print(shipped('kernels'))
-print(shipped('patches'))
+from ntx_gds.paths import shipped_dir
+print(shipped_dir('kernels'))
+print(shipped_dir('patches'))
 """
 
 
