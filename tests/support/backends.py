@@ -86,7 +86,7 @@ def half_resident(model):
 
 @contextmanager
 def load(path, backend="cpu", **options):
-    """Loads a model, and yields its `ModelRunner`. It takes the options of the next function."""
+    """Yields a loaded `ModelRunner`. It takes the options of `load_with_speculator`."""
     with load_with_speculator(path, backend, **options) as (runner, _):
         yield runner
 
