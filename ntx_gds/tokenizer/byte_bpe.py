@@ -33,6 +33,7 @@ class ByteBPE:
     """Splits text with the file's pre-tokenizer, and merges the bytes of each word by rank."""
 
     def __init__(self, file: GGUFFile, vocabulary: Vocabulary) -> None:
+        _check_prepend_scheme(file)
         pre_tokenizer = _find_pre_tokenizer(file)
         self.adds_bos = pre_tokenizer.adds_bos
         self._ignore_merges = pre_tokenizer.ignore_merges
@@ -76,6 +77,17 @@ class ByteBPE:
         """Returns the bytes that a token spells. A character outside the alphabet is itself."""
         return b"".join(
             _CHAR_TO_BYTE.get(char) or char.encode("utf-8", "surrogateescape") for char in text
+        )
+
+
+def _check_prepend_scheme(file: GGUFFile) -> None:
+    """Refuses a file that wants SentencePiece's mark for a space put before the text."""
+    key = "tokenizer.ggml.metaspace.prepend_scheme"
+    scheme = file.string(key, "never")
+    if scheme != "never":
+        raise NtxError(
+            f"{file.path} sets {key} to {scheme!r:.60}, which ntx-gds does not apply to "
+            "byte-level BPE. The tokens would be wrong, so use another model."
         )
 
 

@@ -12,6 +12,7 @@ from gguf import TokenType
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.byte_bpe import ByteBPE
+from ntx_gds.tokenizer.normalizer import Normalizer
 from ntx_gds.tokenizer.sentencepiece import SentencePiece
 from ntx_gds.tokenizer.special_tokens import BREAK, SpecialTokens, replace_stray_surrogates
 from ntx_gds.tokenizer.vocabulary import Vocabulary, read_vocabulary
@@ -40,6 +41,7 @@ class Tokenizer:
 
     def __init__(self, file: GGUFFile, vocabulary: Vocabulary, model: TokenizerModel) -> None:
         self._model = model
+        self._normalizer = Normalizer(file)
         self.vocabulary = vocabulary
         self.specials = SpecialTokens(vocabulary, _rstrip_tokens(file, vocabulary))
         self.vocab_size = len(vocabulary.texts)
@@ -47,6 +49,7 @@ class Tokenizer:
         wants_bos = file.flag("tokenizer.ggml.add_bos_token", model.adds_bos)
         self.adds_bos = wants_bos and self.bos_id is not None
         self.stop_ids = vocabulary.stop_ids
+        self.suppressed_ids = vocabulary.suppressed_ids
 
     def encode(
         self, text: str, *, add_bos: bool | None = None, parse_special: bool = True
@@ -112,7 +115,8 @@ class Tokenizer:
             if isinstance(fragment, int):
                 token_ids.append(fragment)
                 continue
-            plain_text = fragment.replace(BREAK, "")
+            # The special tokens are already split off, so normalizing cannot form one.
+            plain_text = self._normalizer.normalize(fragment.replace(BREAK, ""))
             if plain_text:
                 for word in self._model.pre_tokenize(plain_text):
                     token_ids += encode_word(word)

@@ -73,6 +73,8 @@ _FIM_TOKENS = {
     "fim_sep": ("<|file_sep|>",),
 }
 _ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", *_FIM_TOKENS)
+# Code Llama's files have these names for three of the roles.
+_ROLE_ALIASES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 _HARMONY_HEADER_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
@@ -89,6 +91,7 @@ class Vocabulary:
     special_ids: dict[str, int]  # control, unknown and user-defined tokens, which match whole
     roles: dict[str, int]  # "bos", "eos" and so on, as in `tokenizer.ggml.bos_token_id`
     stop_ids: frozenset[int]
+    suppressed_ids: frozenset[int]  # never to be sampled, though a prompt may hold them
 
 
 def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary:
@@ -123,6 +126,7 @@ def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary
         special_ids=special_ids,
         roles=roles,
         stop_ids=frozenset(stop_ids),
+        suppressed_ids=_read_suppressed_ids(file, vocab_size),
     )
 
 
@@ -137,11 +141,23 @@ def read_per_token_array(file: GGUFFile, key: str, vocab_size: int, default: flo
 def _read_roles(file: GGUFFile, defaults: dict[str, int], vocab_size: int) -> dict[str, int]:
     """Reads the id for each role. An id outside the vocabulary, such as -1, counts as none."""
     roles = {role: token_id for role, token_id in defaults.items() if token_id < vocab_size}
-    for role in _ROLES:
-        token_id = file.integer(f"tokenizer.ggml.{role}_token_id", -1)
+    for name in (*_ROLES, *_ROLE_ALIASES):
+        token_id = file.integer(f"tokenizer.ggml.{name}_token_id", -1)
         if 0 <= token_id < vocab_size:
-            roles[role] = token_id
+            roles[_ROLE_ALIASES.get(name, name)] = token_id
     return roles
+
+
+def _read_suppressed_ids(file: GGUFFile, vocab_size: int) -> frozenset[int]:
+    """Reads the ids that must never be sampled. Those outside the vocabulary are passed over."""
+    key = "tokenizer.ggml.suppress_tokens"
+    listed = file.numbers(key, np.empty(0, np.int32))
+    if not np.issubdtype(listed.dtype, np.integer):
+        raise damaged(file.path, f"{key} is not a list of token ids")
+    ids = frozenset(token_id for token_id in listed.tolist() if 0 <= token_id < vocab_size)
+    if len(ids) == vocab_size:
+        raise damaged(file.path, f"{key} lists every token")
+    return ids
 
 
 def _mark_fim_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, int]) -> None:

@@ -1,0 +1,65 @@
+"""The normalizer rewrites text before it is split into words, as `tokenizer.ggml.normalizer.*` ask.
+
+It is the library's that the model's own tokenizer uses, so both have the same Unicode tables.
+"""
+
+import re
+
+from tokenizers import normalizers
+
+from ntx_gds.modelfile.gguf_file import GGUFFile
+
+NFC_KEY = "tokenizer.ggml.normalizer.nfc"
+_LOWERCASE_KEY = "tokenizer.ggml.normalizer.lowercase"
+_STRIP_ACCENTS_KEY = "tokenizer.ggml.normalizer.strip_accents"
+
+# The library takes only valid Unicode, and needs tens of bytes for each character. So it gets a
+# text in chunks, which leave out escaped bytes. A chunk ends before an ASCII character or a CJK
+# ideograph, because those never combine with what precedes them.
+_CHUNK = re.compile("[^\ud800-\udfff]{1,4096}[^\ud800-\udfff\0-\x7f\u4e00-\u9fff]*")
+
+_QWEN_END_OF_TEXT_ID = 151_643
+
+
+class Normalizer:
+    """Applies the steps that the file asks for. Most files ask for none."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        # A GGUF does not record the order of the steps. This is the usual one.
+        steps: list[normalizers.Normalizer] = []
+        if file.flag(_STRIP_ACCENTS_KEY, False):
+            steps += [normalizers.NFD(), normalizers.StripAccents()]
+        if uses_nfc(file):
+            steps.append(normalizers.NFC())
+        if file.flag(_LOWERCASE_KEY, False):
+            steps.append(normalizers.Lowercase())
+        self._steps = normalizers.Sequence(steps) if steps else None
+
+    def normalize(self, text: str) -> str:
+        """Returns the normal form of the text. Surrogate escapes stay as they are."""
+        steps = self._steps
+        if steps is None:
+            return text
+        return _CHUNK.sub(lambda chunk: steps.normalize_str(chunk[0]), text)
+
+
+def uses_nfc(file: GGUFFile) -> bool:
+    """Tells whether the model's own tokenizer composes text to NFC, as far as the file shows."""
+    return file.flag(NFC_KEY, _is_converted_qwen(file))
+
+
+def _is_converted_qwen(file: GGUFFile) -> bool:
+    """Recognises Qwen's tokenizer, which always has NFC, in a file that ntx-gds converted.
+
+    Conversions by version 0.1 lack the key, and their source may be gone. A file from another
+    converter is taken at its word, as llama.cpp takes it.
+    """
+    if "ntx_gds.conversion_version" not in file.metadata:
+        return False
+    if file.string("tokenizer.ggml.pre", "") != "qwen2":
+        return False
+    if file.string("general.architecture", "").startswith("qwen"):
+        return True
+    # Models of other architectures borrow Qwen's vocabulary too.
+    tokens = file.strings("tokenizer.ggml.tokens")
+    return len(tokens) > _QWEN_END_OF_TEXT_ID and tokens[_QWEN_END_OF_TEXT_ID] == "<|endoftext|>"
