@@ -74,7 +74,7 @@ class GenerationRequest:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # The prefix cache had so many of the prompt's tokens.
         self.sequence = CachedSequence()
-        self.sampler = Sampler(sampling)
+        self.sampler = Sampler(sampling, tokenizer.suppressed_ids)
         self.stop_ids = tokenizer.stop_ids
         self.remaining_tokens = context - len(prompt)
         if max_tokens is not None:
@@ -149,7 +149,8 @@ class GenerationRequest:
         if not self._constraint:
             return self.sampler.sample(top_logits, self.token_ids, index)
         # `index` was chosen without the constraint, so it is of no use here.
-        allowed_logits = _keep_allowed(top_logits, self._constraint.allowed())
+        allowed = self._constraint.allowed()
+        allowed_logits = _keep_allowed(top_logits, allowed, self.sampler.suppressed_ids)
         token, logprob = self.sampler.sample(allowed_logits, self.token_ids)
         if token not in self.stop_ids:
             self._constraint.push(token)
@@ -171,12 +172,14 @@ def sample_batch(
     ]
 
 
-def _keep_allowed(top_logits: TopLogits, allowed: Array) -> TopLogits:
-    """Drops the tokens that are not allowed. Log-probabilities stay those of the whole row."""
+def _keep_allowed(top_logits: TopLogits, allowed: Array, suppressed_ids: Array) -> TopLogits:
+    """Drops the tokens that are suppressed or not allowed. Log-probabilities stay the row's."""
     tokens, logits, logsumexp = top_logits
     check_finite(logsumexp)
     # An id past the end of `allowed` is clipped to the False that is appended here.
     is_allowed = np.append(allowed, False).take(tokens, mode="clip")
+    if len(suppressed_ids):
+        is_allowed &= ~np.isin(tokens, suppressed_ids)
     if not is_allowed.any():
         raise NtxError(
             "No token of this model can continue the answer within the schema. Loosen the schema."

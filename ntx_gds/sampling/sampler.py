@@ -1,6 +1,7 @@
 """The sampler picks a token from a row of logits.
 
 Its steps are in llama.cpp's order: logit bias, penalties, top-k, top-p, min-p and temperature.
+The tokens that the model's file suppresses get a score of minus infinity, whatever their bias.
 
 It samples by the Gumbel-max trick: it adds noise to each score, and takes the highest. The noise is
 a hash of the seed, the position in the text and the token, and there is no generator with a state.
@@ -11,7 +12,7 @@ The sampler gets only the top logits of a row. An *index* is a place in that lis
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,8 +109,9 @@ def top_k_indices(tokens: Array, scores: Array, k: int) -> Array:
 class Sampler:
     """Samples the tokens of one request, and counts them for its penalties."""
 
-    def __init__(self, config: SamplerConfig) -> None:
+    def __init__(self, config: SamplerConfig, suppressed_ids: Collection[int] = ()) -> None:
         self._config = config
+        self.suppressed_ids = np.fromiter(suppressed_ids, np.int64)
         seed_words = np.random.SeedSequence(config.seed).generate_state(1, np.uint64)
         self._noise_key = int(seed_words[0])
         self._logit_bias = dict(config.logit_bias)
@@ -132,7 +134,7 @@ class Sampler:
         else:
             num_logits = config.top_k or vocab_size
 
-        num_logits += len(self._logit_bias)
+        num_logits += len(self._logit_bias) + len(self.suppressed_ids)
         if config.repeat_penalty > 1:
             num_logits += PENALTY_WINDOW
         if config.presence_penalty or config.frequency_penalty:
@@ -183,6 +185,9 @@ class Sampler:
                 for token, count in self._token_counts.items()
             }
             _add_to_scores(scores, tokens, amounts)
+
+        if len(self.suppressed_ids):
+            scores[np.isin(tokens, self.suppressed_ids)] = -np.inf
         return scores
 
     def noise(self, tokens: Array, position: int) -> Array | float:
