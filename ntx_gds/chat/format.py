@@ -21,6 +21,7 @@ from ntx_gds.chat.reasoning import (
 )
 from ntx_gds.chat.template import ChatTemplate, JsonObjects
 from ntx_gds.errors import NtxError
+from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -39,9 +40,12 @@ class TextPrompt(NamedTuple):
     stream: TextStreamFactory = Detokenizer
 
     @classmethod
-    def raw(cls, tokenizer: Tokenizer, text: str) -> Self:
+    def raw(cls, tokenizer: Tokenizer, text: str, limit: ContextLimit | None = None) -> Self:
         """Encodes the text as it is, without a chat template."""
-        return cls(tokenizer.encode(text), tokenizer)
+        tokens = tokenizer.encode(text)
+        if limit:
+            limit.check(len(tokens))
+        return cls(tokens, tokenizer)
 
 
 class ChatFormat:
@@ -101,7 +105,12 @@ class ChatFormat:
         return ReasoningSplitter(prompt_tail)
 
     def text_prompt(
-        self, messages: JsonObjects, variables: dict[str, Any], *, direct: bool
+        self,
+        messages: JsonObjects,
+        variables: dict[str, Any],
+        *,
+        direct: bool,
+        limit: ContextLimit | None = None,
     ) -> TextPrompt:
         """Renders a prompt whose reply is a single text, with any reasoning between both tags.
 
@@ -110,7 +119,11 @@ class ChatFormat:
         prompt = self.template.render_escaped(messages, None, variables)
         if direct:
             prompt += self._skip_reasoning(prompt)
-            return TextPrompt(self.tokenizer.encode_with_breaks(prompt), self._plain_tokenizer)
+        tokens = self.tokenizer.encode_with_breaks(prompt)
+        if limit:
+            limit.check(len(tokens))
+        if direct:
+            return TextPrompt(tokens, self._plain_tokenizer)
 
         stream: TextStreamFactory
         if self.template.uses_harmony:
@@ -120,7 +133,7 @@ class ChatFormat:
             stream = partial(Detokenizer, prefix=opening_tag)
         else:
             stream = Detokenizer
-        return TextPrompt(self.tokenizer.encode_with_breaks(prompt), self.tokenizer, stream)
+        return TextPrompt(tokens, self.tokenizer, stream)
 
     def _skip_reasoning(self, prompt: str) -> str:
         """Returns the text to append to the prompt so that the answer comes next."""

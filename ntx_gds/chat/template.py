@@ -8,6 +8,7 @@ from ntx_gds.chat.harmony import to_harmony_message, uses_harmony
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
+from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.special_tokens import (
     BREAK,
     break_specials,
@@ -130,10 +131,18 @@ class ChatTemplate:
         prompt = self.render(escaped_messages, escaped_tools, escaped_variables)
         return prompt.replace(_BREAK_REPR, BREAK)
 
-    def encode(self, messages: JsonObjects, variables: Mapping[str, Any] = {}) -> list[int]:
+    def encode(
+        self,
+        messages: JsonObjects,
+        variables: Mapping[str, Any] = {},
+        limit: ContextLimit | None = None,
+    ) -> list[int]:
         """Returns the prompt's token ids. Special tokens in the messages stay text."""
         prompt = self.render_escaped(messages, None, variables)
-        return self._tokenizer.encode_with_breaks(prompt)
+        tokens = self._tokenizer.encode_with_breaks(prompt)
+        if limit:
+            limit.check(len(tokens))
+        return tokens
 
     def escape(self, text: str) -> str:
         """Escapes the special tokens in a user's text, so that they are encoded as text."""
