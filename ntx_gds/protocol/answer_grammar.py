@@ -28,6 +28,8 @@ with id 7, and `&` and `~` intersect and negate regular expressions.
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from ntx_gds.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
@@ -36,8 +38,9 @@ from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.request import Function
 from ntx_gds.protocol.tools.parameter_grammar import ParameterRules, is_token_literal
-from ntx_gds.protocol.tools.tool_choice import ToolConfig, arguments_schema
-from ntx_gds.sampling.grammar import GrammarCompiler, GrammarMatcher, json_rule
+from ntx_gds.protocol.tools.tool_choice import ToolConfig
+from ntx_gds.sampling.grammar import GrammarCompiler, GrammarMatcher, json_rule, read_schema
+from ntx_gds.sampling.schemas.wrappers import arguments_of
 
 # This says what the prompt has left the model to write before the answer proper:
 #   none      The answer starts at once.
@@ -70,13 +73,22 @@ class AnswerGrammars:
         constrains_tools = tools is not None and tools.constrained
         if schema is None and not constrains_tools:
             return None
+        if schema is not None:
+            with _blaming_response_format():
+                schema = read_schema(schema)
+        for function in tools.functions if tools else []:
+            if function.strict and function.parameters:
+                with _blaming_tool(function):
+                    read_schema(function.parameters)  # This refuses what is no schema.
+
         try:
             if reasoning == "harmony":
                 rules = _harmony_rules(self._grammars, schema, tools)
             else:
                 rules = _answer_rules(self._grammars, reasoning, schema, tools)
             grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
-            return self._grammars.lark(grammar)
+            must_call = tools is not None and tools.required
+            return self._grammars.lark(grammar, allows_free_text=schema is None and not must_call)
         except RequestError:
             raise
         except NtxError as error:
@@ -86,18 +98,27 @@ class AnswerGrammars:
     def _check_each_schema(self, schema: dict[str, Any] | None, tools: ToolConfig | None) -> None:
         """Compiles each schema alone, so that the error can name the one at fault."""
         if schema is not None:
-            try:
-                self._grammars.json_schema(schema, lenient=False)
-            except NtxError as error:
-                message = f"In response_format: {error}"
-                raise RequestError(message, param="response_format") from None
-        if tools is None:
-            return
-        for function in tools.functions:
-            try:
-                self._grammars.json_schema(arguments_schema(function), lenient=not function.strict)
-            except NtxError as error:
-                raise _tool_error(function, error) from None
+            with _blaming_response_format():
+                self._grammars.json_schema(schema)
+        for function in tools.functions if tools else []:
+            with _blaming_tool(function):
+                self._grammars.lark(f"start: {_json_arguments(function)}")
+
+
+@contextmanager
+def _blaming_response_format() -> Iterator[None]:
+    try:
+        yield
+    except NtxError as error:
+        raise RequestError(f"In response_format: {error}", param="response_format") from None
+
+
+@contextmanager
+def _blaming_tool(function: Function) -> Iterator[None]:
+    try:
+        yield
+    except NtxError as error:
+        raise RequestError(f"In the tool {function.name}: {error}", param="tools") from None
 
 
 def _answer_rules(
@@ -182,18 +203,13 @@ def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
 
 def _json_arguments(function: Function) -> str:
     """Embeds the arguments' schema as a grammar of its own, so that it is the root for `$ref`."""
-    return json_rule(arguments_schema(function), lenient=not function.strict)
+    return json_rule(arguments_of(function.parameters), lenient=not function.strict)
 
 
 def _tagged_arguments(function: Function, parameter_rules: ParameterRules) -> str:
-    try:
-        return parameter_rules.add_function(arguments_schema(function), lenient=not function.strict)
-    except NtxError as error:
-        raise _tool_error(function, error) from None
-
-
-def _tool_error(function: Function, error: NtxError) -> RequestError:
-    return RequestError(f"In the tool {function.name}: {error}", param="tools")
+    schema = arguments_of(function.parameters)
+    with _blaming_tool(function):
+        return parameter_rules.add_function(schema, lenient=not function.strict)
 
 
 def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:

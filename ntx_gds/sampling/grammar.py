@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -16,6 +15,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.sampling.grammar_sandbox import CPU_LIMIT_S, is_safe_to_compile
+from ntx_gds.sampling.schemas.keywords import Schema
+from ntx_gds.sampling.schemas.mistakes import refuse_mistakes
+from ntx_gds.sampling.schemas.wrappers import unwrap
 from ntx_gds.sizes import KIB
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -34,25 +36,64 @@ _SPECIAL_TOKEN_PREFIX = b"\xff"  # This tells llguidance that a token is not tex
 _MAX_LEADING_TOKENS = 2  # A line break before a text adds up to so many tokens.
 
 
-def json_rule(schema: dict[str, Any], *, lenient: bool = False) -> str:
+def check_schema(given: object) -> Schema:
+    """Returns the schema that `given` is or wraps, or raises an error if it cannot be enforced.
+
+    It needs no tokenizer, so a command can call it before it loads a model. It blocks while it
+    compiles the schema.
+    """
+    schema = read_schema(given)
+    grammar = f"start: {json_rule(schema)}"
+    _check_safe_to_compile(grammar)
+    ll_grammar = LLMatcher.grammar_from_lark(grammar)
+    error = LLMatcher.validate_grammar(ll_grammar, limits=_parser_limits())
+    if error:
+        raise _unenforceable_error(error)
+    return schema
+
+
+def read_schema(given: object) -> Schema:
+    """Returns a copy of the schema that `given` is or wraps. It refuses what is no schema."""
+    schema = unwrap(json.loads(schema_text(given)))
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        raise NtxError('The schema is not a JSON object. Give one such as {"type": "object"}.')
+    refuse_mistakes(schema)
+    return schema
+
+
+def json_rule(schema: Schema, *, lenient: bool = False) -> str:
     """Returns a JSON schema as a rule in llguidance's Lark syntax.
 
     With `lenient`, keywords that cannot be enforced are ignored.
     """
-    _check_depth(schema, MAX_SCHEMA_DEPTH)
-    schema_text = json.dumps(schema, ensure_ascii=False)
-    schema_bytes = len(schema_text.encode(errors="replace"))
-    if schema_bytes > MAX_SCHEMA_BYTES:
-        raise NtxError(
-            f"The schema has {schema_bytes:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. "
-            "Make it smaller."
-        )
+    schema_text(schema)
     options = {"whitespace_pattern": _JSON_WHITESPACE, "lenient": lenient}
     return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
+def schema_text(schema: object) -> str:
+    """Returns a schema as JSON. It refuses one that is too deep or too large, or is not JSON."""
+    _check_depth(schema, MAX_SCHEMA_DEPTH)
+    try:
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise NtxError(
+            f"The schema is not JSON: {error}. Give plain values, such as those that a Pydantic "
+            "model's model_json_schema() returns."
+        ) from None
+    num_bytes = len(text.encode(errors="replace"))
+    if num_bytes > MAX_SCHEMA_BYTES:
+        raise NtxError(
+            f"The schema has {num_bytes:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. "
+            "Make it smaller."
+        )
+    return text
+
+
 def _check_depth(value: object, levels_left: int) -> None:
-    if not isinstance(value, dict | list):
+    if not isinstance(value, dict | list | tuple):
         return
     if levels_left == 0:
         raise NtxError(
@@ -83,13 +124,14 @@ def _gc_paused() -> Iterator[None]:
 class GrammarMatcher:
     """Tracks one answer's progress through a grammar. It is a `Constraint` for its request."""
 
-    def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
+    def __init__(self, compiled: LLMatcher, vocab_size: int, allows_free_text: bool) -> None:
+        self.allows_free_text = allows_free_text
         self._compiled = compiled  # Others share this, so it never advances.
         self._vocab_size = vocab_size
 
     def fresh(self) -> "GrammarMatcher":
         """Returns another matcher, at the start of the same grammar."""
-        return GrammarMatcher(self._compiled, self._vocab_size)
+        return GrammarMatcher(self._compiled, self._vocab_size, self.allows_free_text)
 
     def allowed(self) -> Array:
         """Returns a bool for each token id, which tells whether that token may come next."""
@@ -117,7 +159,7 @@ class GrammarMatcher:
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            cause = _describe_error(self._matcher)
+            cause = _describe_error(self._matcher.get_error())
             raise NtxError(f"The schema could not be followed: {cause}. Simplify it.")
 
 
@@ -132,15 +174,14 @@ class GrammarCompiler:
         self._tokenizer_lock = threading.Lock()
         self._compile_cached = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
 
-    def json_schema(self, schema: dict[str, Any], *, lenient: bool = False) -> GrammarMatcher:
-        """Returns a matcher for a JSON schema. `lenient` is as for `json_rule`."""
-        if not isinstance(schema, dict):
-            raise NtxError('The schema is not a JSON object. Give one such as {"type": "object"}.')
-        return self.lark(f"start: {json_rule(schema, lenient=lenient)}")
+    def json_schema(self, schema: object) -> GrammarMatcher:
+        """Returns a matcher for a JSON schema, which may be in one of OpenAI's wrappers."""
+        return self.lark(f"start: {json_rule(read_schema(schema))}")
 
-    def lark(self, grammar: str) -> GrammarMatcher:
+    def lark(self, grammar: str, *, allows_free_text: bool = False) -> GrammarMatcher:
         """Returns a matcher for a grammar in llguidance's Lark syntax."""
-        return GrammarMatcher(self._compile_cached(grammar), self._tokenizer.vocab_size)
+        compiled = self._compile_cached(grammar)
+        return GrammarMatcher(compiled, self._tokenizer.vocab_size, allows_free_text)
 
     def literal(self, text: str) -> str:
         """Returns Lark that matches a text of our own, whose control tokens match as tokens."""
@@ -157,25 +198,16 @@ class GrammarCompiler:
         return " ".join(terms)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if len(grammar) > _MAX_HARMLESS_CHARS and not is_safe_to_compile(grammar):
-            raise NtxError(
-                f"The schema takes more than {CPU_LIMIT_S} seconds to compile, "
-                "or its references chain too deeply. Simplify it."
-            )
+        _check_safe_to_compile(grammar)
         with self._tokenizer_lock:
             ll_tokenizer = self._ll_tokenizer
 
-        # The default limits stop at an object with 500 optional properties.
-        limits = LLParserLimits(
-            max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False
-        )
         ll_grammar = LLMatcher.grammar_from_lark(_without_slow_forcing(grammar))
-        matcher = LLMatcher(ll_tokenizer, ll_grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(ll_tokenizer, ll_grammar, log_level=0, limits=_parser_limits())
         if not matcher.is_error():
             matcher.compute_bitmask()  # Some grammars fail only here.
         if matcher.is_error():
-            cause = _describe_error(matcher)
-            raise NtxError(f"The schema cannot be enforced: {cause}. Change or remove that part.")
+            raise _unenforceable_error(matcher.get_error())
         return matcher
 
     @cached_property
@@ -232,6 +264,19 @@ class _TokenizerAdapter:
         return piece
 
 
+def _check_safe_to_compile(grammar: str) -> None:
+    if len(grammar) > _MAX_HARMLESS_CHARS and not is_safe_to_compile(grammar):
+        raise NtxError(
+            f"The schema takes more than {CPU_LIMIT_S} seconds to compile, "
+            "or its references chain too deeply. Simplify it."
+        )
+
+
+def _parser_limits() -> LLParserLimits:
+    # The default limits stop at an object with 500 optional properties.
+    return LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+
+
 def _without_slow_forcing(grammar: str) -> str:
     """Turns llguidance's forcing off in a grammar where it may be slow.
 
@@ -245,9 +290,13 @@ def _without_slow_forcing(grammar: str) -> str:
     return grammar
 
 
-def _describe_error(matcher: LLMatcher) -> str:
+def _unenforceable_error(error: str) -> NtxError:
+    cause = _describe_error(error)
+    return NtxError(f"The schema cannot be enforced: {cause}. Change or remove that part.")
+
+
+def _describe_error(error: str) -> str:
     """Shortens llguidance's error to a clause for our own message."""
-    error = matcher.get_error()
     if error.startswith("NoExtension"):
         return "no text fits it"
     first_line = error.strip().splitlines()[0]

@@ -20,6 +20,8 @@ from ntx_gds.sampling.sampler import (
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
+Limit = Literal["max_tokens", "context", "stop_string"]
+
 _FAILED_TOKEN = -1
 
 
@@ -40,6 +42,9 @@ class Constraint(Protocol):
     It sees only the tokens that were really sampled, so draft trees need no rollback.
     """
 
+    # If this is false, the whole answer is a structure, which any stop string cuts short.
+    allows_free_text: bool
+
     def allowed(self) -> Array:
         """Returns a bool for each token id. The ids past the end of the array are not allowed.
 
@@ -54,6 +59,9 @@ class GenerationRequest:
     """Samples one answer. Its attributes fill as the engine loop runs it.
 
     An end-of-turn token ends the answer, and is not part of it.
+
+    Once the request has finished, `cut_short_by` names what ended the answer before it was whole,
+    and is None for a whole answer. A stop string cuts only a structure short, such as JSON.
     """
 
     def __init__(
@@ -77,15 +85,16 @@ class GenerationRequest:
         self.sampler = Sampler(sampling, tokenizer.suppressed_ids)
         self.stop_ids = tokenizer.stop_ids
         self.remaining_tokens = context - len(prompt)
-        if max_tokens is not None:
-            self.remaining_tokens = min(self.remaining_tokens, max_tokens)
+        self.cut_short_by: Limit | None = "context"
+        if max_tokens is not None and max_tokens < self.remaining_tokens:
+            self.remaining_tokens = max_tokens
+            self.cut_short_by = "max_tokens"
 
         # These three have an item for each token of the answer.
         self.output_ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []
 
-        self.finish_reason: Literal["stop", "length"] = "length"
         self.error: NtxError | None = None  # This is set if the request failed on its own.
         self._num_top_logprobs = top_logprobs
         self._constraint = constraint
@@ -95,6 +104,21 @@ class GenerationRequest:
     @property
     def finished(self) -> bool:
         return self.remaining_tokens == 0
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"]:
+        """Gives OpenAI's word for how the answer ended. Whatever was cut short has `length`."""
+        return "length" if self.cut_short_by else "stop"
+
+    @property
+    def is_structured(self) -> bool:
+        """Tells whether the answer must be JSON or tool calls, and cannot be free text."""
+        return self._constraint is not None and not self._constraint.allows_free_text
+
+    @property
+    def met_stop_string(self) -> bool:
+        """Tells whether a stop string has ended the answer."""
+        return self._text_stream.stopped
 
     def abort(self) -> None:
         """Finishes the request with the tokens that it has."""
@@ -115,13 +139,15 @@ class GenerationRequest:
         """
         try:
             token, logprob = self._choose_token(top_logits, index)
+            is_stop_token = token in self.stop_ids
+            is_last_token = self.remaining_tokens == 1
+            is_whole = is_stop_token or (is_last_token and self._allows_only_stop_tokens())
         except NtxError as error:
             self.error = error
             self.abort()
             return _FAILED_TOKEN
 
         self.remaining_tokens -= 1
-        is_stop_token = token in self.stop_ids
         if not is_stop_token:
             self.token_ids.append(token)
             self.output_ids.append(token)
@@ -132,8 +158,11 @@ class GenerationRequest:
                 self.top_logprobs.append([])
             self._unread_text += self._text_stream.push(token)
 
-        if is_stop_token or self._text_stream.stopped:
-            self.finish_reason = "stop"
+        if self.met_stop_string:
+            self.cut_short_by = "stop_string" if self.is_structured else None
+            self.remaining_tokens = 0
+        elif is_whole:
+            self.cut_short_by = None
             self.remaining_tokens = 0
         if self.finished:
             self._unread_text += self._text_stream.finish()
@@ -144,6 +173,13 @@ class GenerationRequest:
         text = self._unread_text
         self._unread_text = ""
         return text
+
+    def _allows_only_stop_tokens(self) -> bool:
+        """Tells whether the answer can only end here. A number that could go on is not whole."""
+        if not self._constraint:
+            return False
+        allowed_ids = np.flatnonzero(self._constraint.allowed())
+        return bool(np.isin(allowed_ids, list(self.stop_ids)).all())
 
     def _choose_token(self, top_logits: TopLogits, index: int | None) -> SampledToken:
         if not self._constraint:

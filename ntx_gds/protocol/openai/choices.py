@@ -10,7 +10,7 @@ from typing import Any
 
 from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.output_parser import OutputParser
-from ntx_gds.protocol.tools.streaming import ToolCallDelta
+from ntx_gds.protocol.tools.streaming import JsonObjectScanner, ToolCallDelta
 from ntx_gds.sampling.request import GenerationRequest
 
 Json = dict[str, Any]
@@ -41,6 +41,10 @@ class Choice(ABC):
         """Returns the entry for a response that is not streamed."""
         self.stream_entries()  # This adds the unread output to the sums.
         return self._make_whole_entry()
+
+    def is_json_cut_short(self) -> bool:
+        """Tells whether the finished answer was to be JSON or tool calls, and is not whole."""
+        return self.generation.is_structured and self.generation.cut_short_by is not None
 
     @abstractmethod
     def _make_stream_entries(self, text: str) -> list[Json]:
@@ -118,6 +122,11 @@ class ChatChoice(Choice):
         self._content = ""
         self._tool_calls: list[Json] = []
 
+    def is_json_cut_short(self) -> bool:
+        self.stream_entries()  # This parses any unread calls.
+        has_json = self.generation.is_structured or bool(self._tool_calls)
+        return has_json and self._finish_reason() == "length"
+
     def _make_stream_entries(self, text: str) -> list[Json]:
         entries = []
         if not self._role_sent:
@@ -151,7 +160,15 @@ class ChatChoice(Choice):
 
     def _finish_reason(self) -> str:
         reason = self.generation.finish_reason
-        return "tool_calls" if self._tool_calls and reason == "stop" else reason
+        if not self._tool_calls:
+            return reason
+        if self.generation.met_stop_string:
+            # A stop string such as `</tool_call>` comes after the arguments, and does no harm.
+            last_arguments = self._tool_calls[-1]["function"]["arguments"]
+            is_whole = JsonObjectScanner().find_end(last_arguments) is not None
+        else:
+            is_whole = reason == "stop"
+        return "tool_calls" if is_whole else "length"
 
     def _make_deltas(self, text: str) -> list[Json]:
         """Parses new text. Each delta has one field, as some clients read only the first."""

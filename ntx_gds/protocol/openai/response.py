@@ -48,6 +48,11 @@ class ResponseBuilder:
         """Tells whether every generation has finished."""
         return not any(generation.remaining_tokens for generation in self.generations)
 
+    @property
+    def json_cut_short(self) -> bool:
+        """Tells whether any choice's JSON or tool call is not whole. Read it after the response."""
+        return any(choice.is_json_cut_short() for choice in self._choices)
+
     def chunks(self) -> list[Json]:
         """Returns the stream's chunks that are new since the last call, without SSE's `[DONE]`."""
         self._raise_if_failed()

@@ -23,8 +23,10 @@ from typing import Any
 
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.tools.formats import ArgumentTags
-from ntx_gds.protocol.tools.parameters import Parameter, Parameters, Schema, resolve_ref
-from ntx_gds.sampling.grammar import MAX_SCHEMA_BYTES, GrammarCompiler, json_rule
+from ntx_gds.protocol.tools.parameters import Parameter, Parameters
+from ntx_gds.sampling.grammar import MAX_SCHEMA_BYTES, GrammarCompiler, json_rule, schema_text
+from ntx_gds.sampling.schemas.keywords import Schema
+from ntx_gds.sampling.schemas.references import resolve_ref
 
 _ANY_KEY = "/[A-Za-z0-9_.-]{1,64}/"
 # These keywords limit the arguments together, so a rule for each argument cannot enforce them.
@@ -82,7 +84,7 @@ class ParameterRules:
 
         `lenient` passes over keywords that cannot be enforced. Otherwise they raise an NtxError.
         """
-        json_rule(schema)  # This call only checks the schema's size and depth.
+        schema_text(schema)  # This call only checks the schema's size and depth.
         parameters = Parameters(schema)
         if not lenient:
             _check_enforceable(parameters)

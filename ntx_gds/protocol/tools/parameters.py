@@ -7,15 +7,13 @@ asks a `Parameter` which it is. The grammar asks whether it can enforce the sche
 The schema comes from the client unchecked, so any keyword may hold a value of the wrong type.
 """
 
-import re
 from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
-
-Schema = dict[str, Any]
+from ntx_gds.sampling.schemas.keywords import Schema
+from ntx_gds.sampling.schemas.references import resolve_ref
 
 _JSON_TYPES = {
     str: "string",
@@ -203,28 +201,6 @@ class Parameter:
             if isinstance(members, list):
                 subschemas += members
         return subschemas
-
-
-def resolve_ref(root: Schema, reference: object) -> Any:
-    """Follows a JSON pointer such as `#/$defs/size`. Returns None unless it points into `root`."""
-    if not isinstance(reference, str):
-        return None
-    if reference != "#" and not reference.startswith("#/"):
-        return None
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, dict):
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(key)
-        elif isinstance(target, list) and _is_index(step, len(target)):
-            target = target[int(step)]
-        else:
-            return None
-    return target
-
-
-def _is_index(step: str, length: int) -> bool:
-    return re.fullmatch("[0-9]{1,9}", step) is not None and int(step) < length
 
 
 def _enum_values(schema: Schema) -> list[Any] | None:

@@ -6,7 +6,8 @@ from functools import cached_property
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.request import ChatRequest, Function
 from ntx_gds.protocol.tools.formats import KNOWN_FORMAT_NAMES, ToolCallFormat
-from ntx_gds.protocol.tools.parameters import Parameters, Schema
+from ntx_gds.protocol.tools.parameters import Parameters
+from ntx_gds.sampling.schemas.wrappers import arguments_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +25,9 @@ class ToolConfig:
     def parameters(self) -> dict[str, Parameters]:
         """Maps each function's name to its parameters."""
         return {
-            function.name: Parameters(arguments_schema(function)) for function in self.functions
+            function.name: Parameters(arguments_of(function.parameters))
+            for function in self.functions
         }
-
-
-def arguments_schema(function: Function) -> Schema:
-    """Returns the JSON schema of a function's arguments. Without `parameters` it takes none."""
-    schema = function.parameters or {"additionalProperties": False}
-    return schema | {"type": "object"}
 
 
 def offers_tools(request: ChatRequest) -> bool:
