@@ -2,11 +2,12 @@
 
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
 
 import typer
 
+from ntx_gds.cli import descriptors
 from ntx_gds.cli.output import print_stderr
 from ntx_gds.errors import NtxError
 
@@ -23,27 +24,37 @@ _COMMAND_MODULES = {
     "doctor": "ntx_gds.cli.doctor",
     "patch": "ntx_gds.cli.patch",
 }
+# Without a stdout, these would load a model for nothing.
+_RESULT_ON_STDOUT = ("generate", "chat", "plan", "tokenize", "perplexity", "bench")
+
 _SIGNAL_STATUS_BASE = 128  # A shell reports death by a signal as this plus the signal's number.
+_STATUS_INTERRUPTED = _SIGNAL_STATUS_BASE + signal.SIGINT
+_STATUS_STDOUT_CLOSED = _SIGNAL_STATUS_BASE + signal.SIGPIPE
 
 
 def main() -> None:
     """Runs the command that `sys.argv` names. An expected failure gets one line on stderr."""
+    descriptors.guard_standard_streams()
     try:
-        app = build_app(sys.argv[1:])
-        app(prog_name="ntx-gds")
-    except NtxError as error:
-        _fail(str(error))
+        _run(sys.argv[1:])
     except KeyboardInterrupt:
-        sys.exit(_SIGNAL_STATUS_BASE + signal.SIGINT)
+        sys.exit(_STATUS_INTERRUPTED)
+    except BrokenPipeError:
+        sys.exit(_STATUS_STDOUT_CLOSED)
     except SystemExit as system_exit:
-        # Typer silences a closed pipe, but exits as if the command had failed.
+        # Typer and Rich silence a closed pipe, but exit as if the command had failed.
         if isinstance(system_exit.__context__, BrokenPipeError):
-            sys.exit(_SIGNAL_STATUS_BASE + signal.SIGPIPE)
+            sys.exit(_STATUS_STDOUT_CLOSED)
         raise
-    except MemoryError:
-        _fail("the machine ran out of memory. Lower --ram, --vram or -c, or close other programs.")
-    except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except Exception as error:
+        message = _describe_failure(error)
+        if message is None:
+            raise
+        with suppress(BrokenPipeError):
+            print_stderr(f"error: {message}")
+        sys.exit(1)
+    finally:
+        descriptors.discard_unwritable_output()
 
 
 def build_app(arguments: list[str]) -> typer.Typer:
@@ -72,6 +83,27 @@ def build_app(arguments: list[str]) -> typer.Typer:
     return app
 
 
-def _fail(message: str) -> NoReturn:
-    print_stderr(f"error: {message}")
-    sys.exit(1)
+def _run(arguments: list[str]) -> None:
+    descriptors.check_open_file_limit()
+    if descriptors.is_stdout_closed() and arguments and arguments[0] in _RESULT_ON_STDOUT:
+        sys.exit(_STATUS_STDOUT_CLOSED)
+
+    app = build_app(arguments)
+    try:
+        app(prog_name="ntx-gds")
+    except SystemExit:  # Typer always ends so. A result that is still buffered can yet fail.
+        sys.stdout.flush()
+        raise
+
+
+def _describe_failure(error: Exception) -> str | None:
+    """Returns the message for a failure that the user can act on, and None for a bug."""
+    if descriptors.ran_out_of_descriptors(error):
+        return descriptors.describe_open_file_limit()
+    if isinstance(error, NtxError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "the machine ran out of memory. Lower --ram, --vram or -c, or close other programs."
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return None
