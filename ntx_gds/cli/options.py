@@ -6,13 +6,24 @@ Commands that run no model import this module too, so it must stay quick to impo
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import CallbackParam, Option
 
 from ntx_gds.errors import NtxError
+from ntx_gds.text_files import checked_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EFFORT_FLAG = "--reasoning-effort"
 MAX_TOKENS_HELP = "The most for an answer. Default: until it ends."
+
+
+def check_text_option(param: CallbackParam, value: str | None) -> str | None:
+    """Refuses bytes that are not UTF-8. It is the callback of each option that a model reads."""
+    return None if value is None else checked_text(value, param.opts[0])
+
+
+def _check_stop_texts(values: list[str] | None) -> list[str]:
+    return [checked_text(value, "--stop") for value in values or ()]
+
 
 Model = Annotated[
     str,
@@ -22,16 +33,22 @@ Model = Annotated[
         help="A GGUF file, a shard or folder of a split one, or owner/repo[:quant].",
     ),
 ]
-Prompt = Annotated[str | None, Option("-p", "--prompt", help="The text.", show_default=False)]
+Prompt = Annotated[
+    str | None,
+    Option("-p", "--prompt", help="The text.", show_default=False, callback=check_text_option),
+]
 TextFile = Annotated[
     Path | None, Option("-f", "--file", help="Read the text from a file.", show_default=False)
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 MaxTokens = Annotated[int | None, Option("-n", "--max-tokens", help=MAX_TOKENS_HELP)]
 Stops = Annotated[
-    list[str] | None, Option("--stop", help="End an answer at this text. Repeatable.")
+    list[str] | None,
+    Option("--stop", help="End an answer at this text. Repeatable.", callback=_check_stop_texts),
 ]
-System = Annotated[str | None, Option("--system", help="A system message.")]
+System = Annotated[
+    str | None, Option("--system", help="A system message.", callback=check_text_option)
+]
 ReasoningEffort = Annotated[
     str | None,
     Option(

@@ -22,12 +22,17 @@ from ntx_gds.sizes import parse_size
 Command = Callable[..., None]
 
 _DEFAULT_PROMPT_CACHE_SIZE = "16GiB"
+_MAX_SHORT_TEMPERATURE = 2  # llama.cpp's -t counts threads, so a higher one is likely a mistake.
 
 
 def _sampler_config(
     temperature: Annotated[
-        float, Option("-t", "--temperature", help="0 is greedy.")
-    ] = SamplerConfig.temperature,
+        float | None, Option(help=f"0 is greedy. Default: {SamplerConfig.temperature}.")
+    ] = None,
+    short_temperature: Annotated[
+        float | None,
+        Option("-t", help=f"Short for --temperature, up to {_MAX_SHORT_TEMPERATURE}. Not threads."),
+    ] = None,
     top_k: Annotated[
         int, Option(help="Keep the likeliest K tokens; 0 keeps all.")
     ] = SamplerConfig.top_k,
@@ -43,13 +48,27 @@ def _sampler_config(
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
 ) -> SamplerConfig:
     return SamplerConfig(
-        temperature=temperature,
+        temperature=_choose_temperature(temperature, short_temperature),
         top_k=top_k,
         top_p=top_p,
         min_p=min_p,
         repeat_penalty=repeat_penalty,
         seed=seed,
     )
+
+
+def _choose_temperature(long_value: float | None, short_value: float | None) -> float:
+    """Returns the temperature, given the values of --temperature and -t."""
+    if short_value is None:
+        return SamplerConfig.temperature if long_value is None else long_value
+    if short_value > _MAX_SHORT_TEMPERATURE:
+        raise NtxError(
+            f"-t is the temperature here, not a number of threads, and {short_value:g} is above "
+            f"{_MAX_SHORT_TEMPERATURE}. Drop it, or write --temperature {short_value:g}."
+        )
+    if long_value is not None and long_value != short_value:
+        raise NtxError("-t and --temperature give two temperatures. Drop one of them.")
+    return short_value
 
 
 def _prompt_cache_config(

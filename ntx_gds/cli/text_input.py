@@ -1,23 +1,26 @@
 """Reads a command's text from -p, -f or stdin, and its JSON schema from --json-schema."""
 
+import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.body import parse_json
+from ntx_gds.text_files import checked_text, decode_lines, decode_text
 
 MAX_TEXT_MIB = 16
 MAX_TEXT_BYTES = MAX_TEXT_MIB << 20
 
-_BOM = "\ufeff"
+_STDIN_NAME = "the input on stdin"
 
 
 def read_text(prompt: str | None, file: Path | None) -> str:
-    """Returns the text byte for byte, with nothing stripped or translated.
+    """Returns the text, with nothing stripped or translated but a byte order mark.
 
-    Bytes that are not UTF-8 become surrogate escapes. With neither argument, it blocks until stdin
-    ends.
+    With neither argument, it blocks until stdin ends.
     """
     if prompt is not None and file is not None:
         raise NtxError("both -p and -f were given. Give the text in one way only.")
@@ -27,17 +30,25 @@ def read_text(prompt: str | None, file: Path | None) -> str:
         return _read_file(file, "-f")
     if sys.stdin is None or sys.stdin.isatty():
         raise NtxError("no text was given. Use -p TEXT or -f FILE, or pipe it to stdin.")
-    return _read_stream(sys.stdin.buffer, "the text on stdin")
+    with _reading_stdin():
+        return _read_stream(sys.stdin.buffer, _STDIN_NAME)
+
+
+def read_stdin_lines() -> Iterator[str]:
+    """Yields each line of stdin as it arrives, without its line end."""
+    stream = cast(io.BufferedReader, sys.stdin.buffer)
+    with _reading_stdin():
+        yield from decode_lines(stream, _STDIN_NAME, max_chars=MAX_TEXT_BYTES)
 
 
 def read_schema(argument: str) -> dict[str, Any]:
     """Parses the argument, which is the JSON itself or the name of a file that holds it."""
-    if argument.lstrip().startswith("{"):
-        text = argument
+    if argument.lstrip().startswith(("{", "\ufeff")):
+        text = checked_text(argument, "--json-schema")
     else:
         text = _read_file(Path(argument), "--json-schema")
     try:
-        schema = parse_json(text.removeprefix(_BOM))
+        schema = parse_json(text)
     except NtxError as error:
         raise NtxError(f"--json-schema: {error}") from None
     if not isinstance(schema, dict):
@@ -55,8 +66,16 @@ def _read_file(file: Path, flag: str) -> str:
         ) from None
 
 
+@contextmanager
+def _reading_stdin() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NtxError(f"cannot read stdin: {error.strerror}. Check its redirection.") from None
+
+
 def _read_stream(stream: BinaryIO, name: str) -> str:
     data = stream.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise NtxError(f"{name} is longer than the limit of {MAX_TEXT_MIB} MiB. Use a part of it.")
-    return data.decode("utf-8", "surrogateescape")
+    return decode_text(data, name)

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from ntx_gds.cli.app import build_app
 from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
+from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.sampling.sampler import SamplerConfig
 from tests.support.program import ROOT
@@ -19,7 +20,8 @@ REQUIRED = "required"
 MODEL = {"-m --model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TEXT = {"-p --prompt": None, "-f --file": None}
 SAMPLING = {
-    "-t --temperature": 0.8,
+    "--temperature": None,
+    "-t": None,
     "--top-k": 40,
     "--top-p": 0.95,
     "--min-p": 0.05,
@@ -185,6 +187,37 @@ def test_a_command_receives_each_group_as_one_object():
         tree_nodes=12,
         skip_layers=0.13,
     )
+
+
+@pytest.mark.parametrize("command", ["generate -p x", "chat", "batch in -o out"])
+@pytest.mark.parametrize("flags", ["-t 8", "-t8", "-t 2.5", "--temperature 0 -t 8"])
+def test_a_number_of_threads_is_not_taken_for_a_temperature(command, flags):
+    arguments = f"{command} -m /absent.gguf {flags}".split()
+    with pytest.raises(NtxError, match="not a number of threads.*write --temperature"):
+        CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False)
+
+
+def temperature_from(flags):
+    received = []
+    app = typer.Typer()
+
+    @app.command()
+    @with_shared_options()
+    def command(*, sampling):
+        received.append(sampling.temperature)
+
+    CliRunner().invoke(app, flags, catch_exceptions=False)
+    return received[0]
+
+
+def test_the_temperature():
+    assert temperature_from("") == 0.8
+    assert temperature_from("-t 0") == 0
+    assert temperature_from("-t2") == 2
+    assert temperature_from("--temperature 0") == 0
+    assert temperature_from("--temperature 8") == 8
+    with pytest.raises(NtxError, match="two temperatures"):
+        temperature_from("-t 0 --temperature 1")
 
 
 @pytest.mark.parametrize("name", ["tokenize", "doctor", "patch"])

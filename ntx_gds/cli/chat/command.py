@@ -9,11 +9,12 @@ from typer import Option
 from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.template import ChatTemplate, TemplateError
 from ntx_gds.cli import options
-from ntx_gds.cli.chat.input import piped_lines, replace_invalid_utf8, typed_lines
+from ntx_gds.cli.chat.input import typed_lines
 from ntx_gds.cli.chat.session import SLASH_COMMANDS, ChatConfig, Session
 from ntx_gds.cli.chat.view import make_view
 from ntx_gds.cli.output import print_stderr
 from ntx_gds.cli.shared_options import with_shared_options
+from ntx_gds.cli.text_input import read_stdin_lines
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
@@ -37,8 +38,8 @@ def command(
 ) -> None:
     """Talk to a model in the terminal."""
     options.check_stops(stops)
-    if system:
-        system = replace_invalid_utf8(system)
+    if sys.stdin is None:
+        raise NtxError("stdin is closed. Run chat in a terminal, or pipe its messages to it.")
 
     view = make_view()
     runtime = Runtime(settings, reporter=view)
@@ -53,7 +54,7 @@ def command(
     )
     with runtime.engine(InteractiveWorkload(), prompt_cache) as engine:
         session = Session(engine, config, view, system)
-        if sys.stdin and sys.stdin.isatty():
+        if sys.stdin.isatty():
             _run_interactive(session)
         else:
             _run_script(session)
@@ -97,7 +98,7 @@ def _run_script(session: Session) -> None:
     def raise_error(error: NtxError) -> None:
         raise error
 
-    for line in piped_lines():
+    for line in read_stdin_lines():
         session.handle_line(line, on_error=raise_error)
         if session.ended:
             return

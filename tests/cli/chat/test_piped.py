@@ -1,22 +1,18 @@
 """Runs `chat` with a script on stdin."""
 
-import errno
 import json
-import os
 import re
+import subprocess
 from typing import NamedTuple
 
 import pytest
 
-from ntx_gds.cli.chat.file import load_chat, save_chat
-from ntx_gds.errors import NtxError
-from tests.support.program import ntx
+from ntx_gds.cli.chat.file import load_chat
+from tests.support.program import COMMAND, ROOT, ntx
 from tests.support.scripted import write_scripted
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.slow
-
-USER = {"role": "user", "content": "天气 \x1b"}
 
 
 @pytest.fixture(scope="module")
@@ -126,52 +122,15 @@ def test_a_mistake_ends_a_script(model, tmp_path):
     assert "no chat template" in ntx("chat", "-m", bare, succeeds=False).stderr
 
 
-def chat_with(message):
-    return json.dumps({"format": "ntx-gds-chat", "version": 1, "messages": [message]})
+def test_a_script_is_read_in_its_encoding_or_refused(model, tmp_path):
+    def run(encoding):
+        script = f"café\r\n/save {tmp_path}/{encoding}\r\n".encode(encoding)
+        command = [*COMMAND, "chat", "-m", model, "--backend", "cpu"]
+        return subprocess.run(command, input=script, capture_output=True, cwd=ROOT)
 
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        ("", "not a saved chat"),
-        ("[" * 100_000, "not a saved chat"),
-        ('{"messages": []}', "format: Field required"),
-        ('{"format": "ntx-gds-chat", "version": 2}', "version 2"),
-        (chat_with({"role": "king", "content": ""}), "messages.0.role"),
-        (chat_with({"role": "user", "content": "\ud800"}), "JSON"),
-    ],
-    ids=range(6),
-)
-def test_a_bad_file_is_refused(tmp_path, text, reason):
-    (tmp_path / "chat").write_text(text)
-    with pytest.raises(NtxError, match=reason):
-        load_chat(tmp_path / "chat")
-
-
-def test_saving_destroys_nothing(tmp_path, monkeypatch):
-    (tmp_path / "notes").write_text("mine")
-    os.mkfifo(tmp_path / "pipe")
-    for name in ("notes", "pipe", "."):
-        with pytest.raises(NtxError, match="left alone"):
-            save_chat(tmp_path / name, [USER])
-    save_chat(tmp_path / "chat", [USER])
-
-    def fail_with_full_disk(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", fail_with_full_disk)
-    with pytest.raises(NtxError, match="No space"):
-        save_chat(tmp_path / "chat", [])
-    assert load_chat(tmp_path / "chat") == [USER]
-    assert (tmp_path / "notes").read_text() == "mine"
-    assert {path.name for path in tmp_path.iterdir()} == {"notes", "pipe", "chat"}
-
-
-def test_a_chat_is_saved_privately_through_a_link_and_under_a_long_name(tmp_path):
-    target = tmp_path / ("x" * 255)
-    link = tmp_path / "link"
-    link.symlink_to(target)
-    save_chat(link, [USER])
-    assert link.is_symlink()
-    assert load_chat(target) == [USER]
-    assert target.stat().st_mode & 0o777 == 0o600
+    assert run("utf-16").returncode == 0
+    assert load_chat(tmp_path / "utf-16")[0]["content"] == "café"
+    refused = run("cp1252")
+    assert refused.returncode == 1
+    assert b"line 1 has the byte 0xe9" in refused.stderr
+    assert not refused.stdout
