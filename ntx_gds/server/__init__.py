@@ -3,6 +3,7 @@
 The asyncio event loop owns the connections, and the engine thread owns the model. A completion
 request passes through these modules:
 
+    connections.py      accepts its connection, and sets a deadline for its headers
     app.py              routes it, once access.py has let it in
     completion.py       reads its body, and watches for a disconnect
     service.py          parses it in a thread pool, and submits it to the engine thread

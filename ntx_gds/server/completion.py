@@ -106,10 +106,16 @@ class CompletionResponse(Response):
 async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
     """Waits for the whole body. Returns None if the client disconnects first."""
     _check_body_size(int(headers.get("content-length", 0)))
+    loop = asyncio.get_running_loop()
     body = bytearray()
+    bytes_due = 0
     while True:
+        if len(body) >= bytes_due:
+            bytes_due = len(body) + limits.MIN_BODY_PROGRESS_BYTES
+            deadline = loop.time() + limits.STALL_S
         try:
-            message = await asyncio.wait_for(receive(), limits.STALL_S)
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
         except TimeoutError:
             raise RequestError(
                 f"The body stalled for {limits.STALL_S:.0f} s. Send it again.", status=408

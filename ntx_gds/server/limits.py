@@ -11,8 +11,14 @@ MAX_QUEUED = 256
 # Once this much of a stream is unsent, no more chunks are made until its client catches up.
 MAX_UNSENT_BYTES = 256 << 10
 
+# A connection is closed if a request's headers take longer than this to arrive.
+HEADERS_S = 10.0
+
 # A body that stops arriving, or a client that stops reading, is given up after this long.
 STALL_S = 60.0
+
+# A body has stalled unless it ends, or grows by this much, within STALL_S.
+MIN_BODY_PROGRESS_BYTES = 16 << 10
 
 # A response that has started is never silent for longer than this.
 KEEP_ALIVE_S = 5.0

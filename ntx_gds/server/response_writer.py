@@ -14,7 +14,11 @@ _MAX_WRITE_BYTES = 64 << 10
 _SSE_KEEP_ALIVE = b": keep-alive\n\n"  # SSE clients ignore a line that starts with a colon.
 _JSON_KEEP_ALIVE = b"\n"  # JSON allows whitespace before a value.
 _NO_BUFFERING_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "5"}}
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "5"},
+}
 
 
 def error_response(error: RequestError) -> Response:

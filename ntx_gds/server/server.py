@@ -1,5 +1,6 @@
 """This module runs the server: it opens the port, loads the model, and drains on a signal."""
 
+import asyncio
 import ipaddress
 import logging
 import os
@@ -15,6 +16,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.server import limits
 from ntx_gds.server.access import AccessGuard
 from ntx_gds.server.app import make_app
+from ntx_gds.server.connections import Acceptor, track_requests
 from ntx_gds.server.service import Service
 
 # The engine gives up the GIL at every launch and read. With Python's default, it would then wait
@@ -22,6 +24,7 @@ from ntx_gds.server.service import Service
 _GIL_SWITCH_INTERVAL_S = 0.0005
 # This is longer than clients keep an idle connection, so that none sends on one as it closes.
 _IDLE_CONNECTION_S = 75
+_BACKLOG = 2048  # The kernel queues this many connections that are not yet accepted.
 _SIGNAL_EXIT_BASE = 128  # Shells report a death by signal as this plus the signal's number.
 _STDERR_FD = 2
 _SHOW_CURSOR = b"\x1b[?25h"
@@ -39,13 +42,13 @@ def serve(service: Service, host: str, port: int, key: str | None) -> None:
             )
         url_host = f"[{bound_ip}]" if ":" in bound_ip else bound_ip
         guard = AccessGuard(key, host, on_loopback=on_loopback)
-        server = _Server(service, guard, address=f"http://{url_host}:{bound_port}")
+        server = _Server(service, guard, listener, address=f"http://{url_host}:{bound_port}")
 
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         # Uvicorn's own handlers last only until the connections have closed.
         signal.signal(signal.SIGINT, server.handle_exit)
         signal.signal(signal.SIGTERM, server.handle_exit)
-        server.run([listener])
+        server.run()
 
     if service.status == "loading":  # Nothing can interrupt a load, and there is nothing to save.
         _exit_now(0)
@@ -55,11 +58,16 @@ def serve(service: Service, host: str, port: int, key: str | None) -> None:
 class _Server(uvicorn.Server):
     """Starts the service with uvicorn. A first signal drains it, and a second exits at once."""
 
-    def __init__(self, service: Service, guard: AccessGuard, address: str) -> None:
+    def __init__(
+        self, service: Service, guard: AccessGuard, listener: socket.socket, address: str
+    ) -> None:
         self._service = service
+        self._listener = listener
         self._address = address
         config = uvicorn.Config(
-            make_app(service, guard),
+            track_requests(make_app(service, guard)),
+            loop="asyncio",
+            http="h11",
             ws="none",
             lifespan="off",
             log_config=None,
@@ -72,9 +80,14 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.start(self._address, give_up=self._begin_shutdown)
-        await super().startup(sockets)
+        await super().startup(sockets=[])  # Uvicorn itself listens on nothing.
+        acceptor = Acceptor(self.config, self.server_state, self._service.reporter)
+        self._accepting = asyncio.create_task(acceptor.run(self._listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
         if self._service.status != "failed":
             self._service.reporter.note(
                 "Stopping once the open requests have ended. Signal again to stop at once."
@@ -109,7 +122,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, socket_type, protocol, _, address = min(candidates)
-        descriptor = socket.create_server(address, family=family).detach()
+        descriptor = socket.create_server(address, family=family, backlog=_BACKLOG).detach()
         # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
         listener = socket.socket(family, socket_type, protocol, descriptor)
     except (OSError, UnicodeError) as error:
