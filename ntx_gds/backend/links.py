@@ -1,7 +1,7 @@
 """Takes short measurements of the links that weights cross: PCIe, and the disk."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import cycle
 from pathlib import Path
@@ -10,6 +10,7 @@ from ntx_gds.backend.base import Backend, best_seconds
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.mirrored_reader import MirrorCopy, open_mirrored
 from ntx_gds.io.reader import HostReader, IOChoice, IOPath, Memory, Reader
+from ntx_gds.modelfile.open_file import OpenFiles
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 
@@ -39,7 +40,7 @@ def ram_gb_s(backend: Backend, *, kernels: bool = True) -> float:
 
 def disk_to_device_gb_s(
     backend: Backend,
-    files: Mapping[Path, int],
+    files: OpenFiles,
     io: IOChoice,
     seconds: float,
     mirrors: Sequence[MirrorCopy] = (),
@@ -56,7 +57,7 @@ def disk_to_device_gb_s(
         return _read_gb_s(reader, files, buffers, seconds), reader.path
 
 
-def disk_to_host_gb_s(files: Mapping[Path, int], seconds: float) -> float:
+def disk_to_host_gb_s(files: OpenFiles, seconds: float) -> float:
     """Returns the drive's own rate, from about `seconds` of reads that involve no device."""
     with closing(HostReader(files, "direct", Reporter())) as reader:
         buffers = [host_array(BUFFER_BYTES) for _ in range(_NUM_BUFFERS)]
@@ -64,14 +65,15 @@ def disk_to_host_gb_s(files: Mapping[Path, int], seconds: float) -> float:
 
 
 def _read_gb_s(
-    reader: Reader[Memory], files: Mapping[Path, int], buffers: list[Memory], seconds: float
+    reader: Reader[Memory], files: OpenFiles, buffers: list[Memory], seconds: float
 ) -> float:
     """Reads the largest file until it ends or the time is up.
 
     The bytes are not used, so reads in flight may share a buffer.
     """
-    path = max(files, key=files.__getitem__)
-    size = files[path]
+    sizes = {path: file if isinstance(file, int) else file.size for path, file in files.items()}
+    path = max(sizes, key=sizes.__getitem__)
+    size = sizes[path]
 
     # The warm-up starts the threads and faults the pages in.
     warm_up = [(path, 0, min(BUFFER_BYTES, size), buffer) for buffer in buffers]

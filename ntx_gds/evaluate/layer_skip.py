@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from ntx_gds.arrays import Array
+from ntx_gds.atomic_write import atomic_write
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.paths import cache_dir
@@ -14,7 +15,7 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 
-_CACHE_VERSION = 1  # This covers the text below, the method and the format of the cached list.
+_CACHE_VERSION = 2  # This covers the text below, the method, and the cached list's key and format.
 _MIN_NORM = 1e-30
 
 # The layers are compared on up to so many tokens of this text.
@@ -86,7 +87,8 @@ def cached_similarities(
     similarities = measure()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(similarities))
+        with atomic_write(path) as cache_file:
+            cache_file.write(json.dumps(similarities).encode())
     return similarities
 
 

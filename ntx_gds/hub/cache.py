@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from ntx_gds.hub.convert.convert import FORMAT_VERSION
 from ntx_gds.hub.convert.hf_files import METADATA_FILES, weight_files
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
@@ -85,7 +84,7 @@ def _record_path(repo: str, quant: str | None) -> Path:
 
 
 def _root() -> Path:
-    return cache_dir() / "models" / f"v{FORMAT_VERSION}"
+    return cache_dir() / "models" / "v1"
 
 
 def _repo_dir(repo: str) -> Path:

@@ -3,21 +3,55 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
-from ntx_gds.io.reader import Memory, PendingPiece, Reader
+from ntx_gds.errors import NtxError
+from ntx_gds.io.compare import MismatchError, compare_files, settled_stamp
+from ntx_gds.io.reader import Memory, PendingPiece, Read, Reader
+from ntx_gds.modelfile.open_file import FileChangedError, OpenFiles, Stamp
 from ntx_gds.report import Reporter
 
 # A drive has few pieces in flight, so that a slow one cannot hold all the inner reader's threads.
 _MAX_PIECES_PER_DRIVE = 4
 
 
-class MirrorCopy(NamedTuple):
-    """One copy of a model's files, and the measured rate of its drive."""
+class MirrorCopy:
+    """One copy of a model's files, and the measured rate of its drive.
 
-    paths: Mapping[Path, Path]  # by the original's path
-    gb_s: float
+    Args:
+        files: The copy's files, each under the path of its original.
+        compared_stamps: The stamp that each of them had when it matched its original, under the
+            same path. The original itself has none.
+    """
+
+    def __init__(
+        self, files: OpenFiles, gb_s: float, compared_stamps: Mapping[Path, Stamp] | None = None
+    ) -> None:
+        self.files = files
+        self.gb_s = gb_s
+        self._compared_stamps = dict(compared_stamps or {})
+        self._comparing = threading.Lock()  # The readers that share this copy compare it once.
+
+    def needs_comparing(self, path: Path) -> bool:
+        """Tells whether a file has a new stamp. Raises NtxError if its samples show a change."""
+        if not self._compared_stamps:
+            return False
+        stamp: Stamp = self.files[path].check_unchanged()
+        return stamp != self._compared_stamps[path]
+
+    def compare_again(self, originals: OpenFiles, stop: threading.Event) -> None:
+        """Compares the files that need it, unless it is stopped. Raises NtxError if one differs."""
+        with self._comparing:
+            for path, file in self.files.items():
+                stamp = settled_stamp(file)
+                if stamp == self._compared_stamps[path]:
+                    continue
+                with closing(compare_files(originals[path], file)) as chunks:
+                    for _ in chunks:
+                        if stop.is_set():
+                            return
+                self._compared_stamps[path] = stamp
 
 
 class _Drive:
@@ -32,45 +66,46 @@ class _Drive:
 
 
 def open_mirrored(
-    opener: Callable[[Mapping[Path, int]], Reader[Memory]],
-    files: Mapping[Path, int],
+    opener: Callable[[OpenFiles], Reader[Memory]],
+    files: OpenFiles,
     copies: Sequence[MirrorCopy],
     reporter: Reporter,
 ) -> Reader[Memory]:
     """Returns a reader that takes the paths of `files`, and reads from all their copies.
 
-    `opener` opens a plain reader on files of given sizes. `copies` is empty, or includes the
-    original.
+    `opener` opens a plain reader. `copies` is empty, or includes the original.
     """
     if not copies:
         return opener(files)
-    all_files = dict(files)
-    for copy in copies:
-        for path, size in files.items():
-            all_files[copy.paths[path]] = size
-    return _MirroredReader(opener(all_files), all_files, copies, reporter)
+    all_files = {file.path: file for copy in copies for file in copy.files.values()}
+    return _MirroredReader(opener(all_files), files, copies, reporter)
 
 
 class _MirroredReader(Reader[Memory]):
     """Gives each piece to the drive that would finish it first.
 
     So a slow drive gets only what it can read in time. A drive that fails is dropped.
+
+    A mirror with a new stamp may have been merely touched or renamed, or written to between its
+    samples. It gets no reads until a thread has compared all of it with the original again.
     """
 
     def __init__(
         self,
         inner: Reader[Memory],
-        files: Mapping[Path, int],
+        files: OpenFiles,
         copies: Sequence[MirrorCopy],
         reporter: Reporter,
     ) -> None:
-        super().__init__(files, "buffered", reporter)  # These descriptors only watch for changes.
+        super().__init__(files, "buffered", reporter)
         self.path = inner.path
         self._inner = inner
         self._reporter = reporter
         self._drives = [_Drive(copy) for copy in copies]
         self._working_drives = list(self._drives)
         self._lock = threading.Lock()
+        self._comparer = ThreadPoolExecutor(1, "compare")
+        self._closing = threading.Event()
 
     def register(self, memory: Memory) -> None:
         self._inner.register(memory)
@@ -79,6 +114,8 @@ class _MirroredReader(Reader[Memory]):
         super().close()
         for drive in self._drives:
             drive.threads.shutdown()
+        self._closing.set()
+        self._comparer.shutdown(cancel_futures=True)
         self._inner.close()
 
     def _start_piece(
@@ -102,26 +139,63 @@ class _MirroredReader(Reader[Memory]):
         self, drive: _Drive, path: Path, offset: int, nbytes: int, out: Memory, out_offset: int
     ) -> int:
         """Reads a piece from one drive, and blocks. Returns 0 if another drive must read it."""
-        if drive not in self._working_drives:
-            return 0
-        copy_path = drive.copy.paths[path]
-        read = self._new_read(copy_path)
-        read.add(
-            lambda: self._inner._start_piece(copy_path, offset, nbytes, out, out_offset), nbytes
-        )
-        read.drain()
-        problem = "it changed" if read.file_changed else read.problem
+        file = drive.copy.files[path]
+        read = Read(file)
+        try:
+            if drive not in self._working_drives:
+                return 0
+            read.add(
+                lambda: self._inner._start_piece(file.path, offset, nbytes, out, out_offset), nbytes
+            )
+            read.drain()
+        finally:
+            with self._lock:
+                drive.queued_bytes -= nbytes
 
+        problem = read.problem
+        try:
+            if drive.copy.needs_comparing(path):
+                if self._withdraw(drive, file.path, "it may have changed"):
+                    self._comparer.submit(self._compare_again, drive, file.path)
+                return 0
+        except NtxError as error:
+            problem = _describe(error)
+        if not problem:
+            return nbytes
+        if self._withdraw(drive, file.path, problem):
+            self._warn_dropped(file.path, problem)
+        return 0
+
+    def _withdraw(self, drive: _Drive, copy_path: Path, problem: str) -> bool:
+        """Gives a drive no more reads. Returns False if another thread has already done so."""
         with self._lock:
-            drive.queued_bytes -= nbytes
-            if not problem:
-                return nbytes
             if self._working_drives == [drive]:
                 raise RuntimeError(f"no copy is left after {copy_path} ({problem})")
-            if drive in self._working_drives:
-                self._working_drives.remove(drive)
-                self._reporter.warn(
-                    f"The copy {copy_path} is dropped ({problem}). "
-                    "The others take its reads, more slowly."
-                )
-        return 0
+            if drive not in self._working_drives:
+                return False
+            self._working_drives.remove(drive)
+            return True
+
+    def _compare_again(self, drive: _Drive, copy_path: Path) -> None:
+        """Takes a withdrawn drive back if its files still match. It runs on its own thread."""
+        try:
+            drive.copy.compare_again(self._files, self._closing)
+        except NtxError as error:
+            self._warn_dropped(copy_path, _describe(error))
+            return
+        with self._lock:
+            self._working_drives.append(drive)
+
+    def _warn_dropped(self, copy_path: Path, problem: str) -> None:
+        self._reporter.warn(
+            f"The copy {copy_path} is dropped ({problem}). The others take its reads, more slowly."
+        )
+
+
+def _describe(error: NtxError) -> str:
+    """Returns why a copy is dropped, without the remedy for an error that stops a run."""
+    if isinstance(error, FileChangedError):
+        return "it changed"
+    if isinstance(error, MismatchError):
+        return f"it differs {error.where}"
+    return str(error).rstrip(".")

@@ -5,15 +5,16 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from ntx_gds.arrays import Array
-from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import host_array
+from ntx_gds.modelfile.open_file import OpenFile, OpenFiles, open_error, read_error
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB, round_up
 
@@ -28,27 +29,22 @@ READ_THREADS = 8  # for each drive
 PIECE_BYTES = 16 * MIB  # A read is split into pieces of at most this size.
 _MIN_PIECE_BYTES = MIB
 _MAX_READS_IN_FLIGHT = 64
-
-
-class _Stamp(NamedTuple):
-    """What is compared to see whether a file has changed."""
-
-    size: int
-    mtime_ns: int
+_DIRECT_REFUSALS = (errno.EINVAL, errno.EOPNOTSUPP)
 
 
 class Read:
     """A read that is in flight, in pieces. Its memory must stay alive until `wait` has ended."""
 
-    def __init__(self, path: Path, stamp: _Stamp, descriptor: int) -> None:
-        self._path = path
-        self._stamp = stamp
-        self._descriptor = descriptor
+    def __init__(self, file: OpenFile) -> None:
+        self._file = file
+        self._stamp_at_start = file.last_stamp
+        self._requests: list[tuple[Callable[[], PendingPiece], int]] = []
         self._pieces: list[tuple[PendingPiece, int]] = []
         self.problem: str | None = None
 
     def add(self, start: Callable[[], PendingPiece], nbytes: int) -> None:
         """Starts a piece. A failure is kept in `problem`, since other pieces may be in flight."""
+        self._requests.append((start, nbytes))
         try:
             self._pieces.append((start(), nbytes))
         except (OSError, RuntimeError) as error:
@@ -56,11 +52,7 @@ class Read:
 
     @property
     def in_flight(self) -> bool:
-        return bool(self._pieces)
-
-    @property
-    def file_changed(self) -> bool:
-        return _stamp_of(self._descriptor) != self._stamp
+        return bool(self._requests)
 
     def drain(self) -> None:
         """Blocks until every piece has ended, whether or not it failed."""
@@ -76,44 +68,47 @@ class Read:
     def wait(self) -> None:
         """Blocks until every piece has ended. Raises NtxError if any failed or the file changed."""
         self.drain()
-        if self.file_changed:
-            raise NtxError(
-                f"{self._path} changed or shrank while it was in use. "
-                "Restore the file and run again."
-            )
+        stamp = self._file.check_unchanged()
+        if stamp != self._stamp_at_start:
+            # The file is whole now, but the read may have met a copy that was still being written.
+            self._repeat()
+            self._file.check_unchanged()
         if self.problem:
-            raise NtxError(
-                f"Reading {self._path} failed: {self.problem}. Check the drive and the file."
-            )
+            raise read_error(self._file.path, self.problem)
+        self._requests.clear()  # Once the caller has the memory, nothing may write to it.
+
+    def _repeat(self) -> None:
+        requests = self._requests
+        self._requests = []
+        self.problem = None
+        for start, nbytes in requests:
+            self.add(start, nbytes)
+        self.drain()
 
 
 class Reader(ABC, Generic[Memory]):
-    """Reads from files of known sizes into host or device memory.
+    """Reads from open files into host or device memory. A path only selects one of those files.
 
     Reads ignore stream order. Before starting one, wait on the host for all that uses its memory.
     """
 
     path: IOPath  # the read path that is really taken
 
-    def __init__(self, files: Mapping[Path, int], choice: IOChoice, reporter: Reporter) -> None:
-        is_direct = choice != "buffered" and _all_read_directly(files, reporter)
+    def __init__(self, files: OpenFiles, choice: IOChoice, reporter: Reporter) -> None:
+        self._files: dict[Path, OpenFile] = {
+            path: OpenFile(path) if isinstance(file, int) else file for path, file in files.items()
+        }
+        is_direct = choice != "buffered" and _all_read_directly(self._files.values(), reporter)
         self.path = "direct" if is_direct else "buffered"
-        flags = os.O_RDONLY | os.O_DIRECT if is_direct else os.O_RDONLY
-        self._descriptors = {path: os.open(path, flags) for path in files}
         self._reads: list[Read] = []
         self._start_lock = threading.Lock()
-        # The size is the caller's, so a file that has changed since its header was read shows too.
-        self._stamps = {
-            path: _Stamp(size, _stamp_of(self._descriptors[path]).mtime_ns)
-            for path, size in files.items()
-        }
 
     def start(self, path: Path, offset: int, nbytes: int, out: Memory) -> Read:
         """Starts a read, and does not block.
 
         `offset` and `out` must be aligned, and `out` must hold `nbytes` rounded up to ALIGNMENT.
         """
-        read = self._new_read(path)
+        read = Read(self._files[path])
         thread_share = max(nbytes // READ_THREADS, _MIN_PIECE_BYTES)
         piece_bytes = min(PIECE_BYTES, round_up(thread_share, ALIGNMENT))
         with self._start_lock:
@@ -154,15 +149,9 @@ class Reader(ABC, Generic[Memory]):
         return
 
     def close(self) -> None:
-        """Closes the files. It returns only when no read writes to memory any more."""
+        """Returns only when no read writes to memory any more. The given files stay open."""
         for read in self._reads:
             read.drain()
-        while self._descriptors:
-            _, descriptor = self._descriptors.popitem()
-            os.close(descriptor)
-
-    def _new_read(self, path: Path) -> Read:
-        return Read(path, self._stamps[path], self._descriptors[path])
 
     @abstractmethod
     def _start_piece(
@@ -174,14 +163,25 @@ class Reader(ABC, Generic[Memory]):
 class HostReader(Reader[Array]):
     """Reads into host memory, with a pool of threads."""
 
-    def __init__(self, files: Mapping[Path, int], choice: IOChoice, reporter: Reporter) -> None:
+    def __init__(self, files: OpenFiles, choice: IOChoice, reporter: Reporter) -> None:
         super().__init__(files, choice, reporter)
-        drives = {os.fstat(descriptor).st_dev for descriptor in self._descriptors.values()}
-        self._pool = ThreadPoolExecutor(READ_THREADS * len(drives), "read")
+        flags = os.O_RDONLY | os.O_DIRECT if self.path == "direct" else os.O_RDONLY
+        self._descriptors: dict[Path, int] = {}
+        with ExitStack() as cleanup:
+            for path, file in self._files.items():
+                try:
+                    self._descriptors[path] = os.open(file.descriptor_path, flags)
+                except OSError as error:
+                    raise open_error(path, error) from error
+                cleanup.callback(os.close, self._descriptors[path])
+            drives = {file.status.st_dev for file in self._files.values()}
+            self._pool = ThreadPoolExecutor(READ_THREADS * len(drives), "read")
+            cleanup.callback(self._pool.shutdown)
+            self._cleanup = cleanup.pop_all()
 
     def close(self) -> None:
         super().close()
-        self._pool.shutdown()
+        self._cleanup.close()
 
     def _start_piece(
         self, path: Path, offset: int, nbytes: int, out: Array, out_offset: int
@@ -203,38 +203,36 @@ def _pread_all(descriptor: int, offset: int, nbytes: int, buffer: Array) -> int:
     return done
 
 
-def _all_read_directly(paths: Iterable[Path], reporter: Reporter) -> bool:
+def _all_read_directly(files: Iterable[OpenFile], reporter: Reporter) -> bool:
     """Tells whether O_DIRECT works on every file, and warns of the first on which it does not."""
-    for path in paths:
-        if not _reads_directly(path):
+    for file in files:
+        if not _reads_directly(file):
             reporter.warn(
-                f"The file system of {path} refuses O_DIRECT. "
+                f"The file system of {file.path} refuses O_DIRECT. "
                 "Using buffered reads, which are slower and fill the page cache."
             )
             return False
     return True
 
 
-def _reads_directly(path: Path) -> bool:
+def _reads_directly(file: OpenFile) -> bool:
     """Tries O_DIRECT. A file system may refuse it at the open, or only at the first read."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-        try:
-            os.preadv(descriptor, [host_array(ALIGNMENT).data], 0)
-        finally:
-            os.close(descriptor)
+        descriptor = os.open(file.descriptor_path, os.O_RDONLY | os.O_DIRECT)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise NtxError(
-                f"Reading {path} failed: {error.strerror}. Check the drive and the file."
-            ) from error
-        return False
+        if error.errno in _DIRECT_REFUSALS:
+            return False
+        raise open_error(file.path, error) from error
+
+    try:
+        os.preadv(descriptor, [host_array(ALIGNMENT).data], 0)
+    except OSError as error:
+        if error.errno in _DIRECT_REFUSALS:
+            return False
+        raise read_error(file.path, error.strerror) from error
+    finally:
+        os.close(descriptor)
     return True
-
-
-def _stamp_of(descriptor: int) -> _Stamp:
-    status = os.fstat(descriptor)
-    return _Stamp(status.st_size, status.st_mtime_ns)
 
 
 def _reason(error: Exception) -> str:

@@ -1,7 +1,8 @@
-"""Opens a GGUF model, whole or in shards. Only the headers are read; tensor data stays on disk."""
+"""Opens a GGUF model, whole or in shards. Tensor data stays on disk, but for a few samples."""
 
-import hashlib
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,6 +11,8 @@ import numpy as np
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header import Header, TensorInfo
 from ntx_gds.modelfile.header_reader import damaged
+from ntx_gds.modelfile.identity import content_identity, sample_spans
+from ntx_gds.modelfile.open_file import OpenFiles, Span
 from ntx_gds.modelfile.shards import read_shards
 
 __all__ = ["GGUFFile", "TensorInfo", "open_gguf"]
@@ -21,23 +24,47 @@ _REMEDY = "Convert the model again, or get another build of it."
 class GGUFFile:
     """Holds a model's metadata, and says where its tensors are.
 
+    Each shard is opened once, and every read comes from that open file. So it does not matter
+    what later happens to its path.
+
     The typed accessors raise `NtxError` for a value of the wrong type, and for a missing key
     unless they are given a default.
     """
 
     path: Path  # the first shard
-    shards: dict[Path, int]  # every file, with its size in bytes
+    shards: OpenFiles
     # Scalars are Python's. An array of numbers is an ndarray, and an array of strings is a list.
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
 
     def identity(self) -> str:
-        """Returns a key for caches, which changes if a shard is moved or written to."""
-        shard_states = [
-            (str(shard.resolve()), size, shard.stat().st_mtime_ns)
-            for shard, size in self.shards.items()
-        ]
-        return hashlib.sha256(repr(shard_states).encode()).hexdigest()[:32]
+        """Returns the key of the model that was opened, for every cache and job record.
+
+        It depends on the content alone, and not on the files' names, times or number.
+        """
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> str:
+        return content_identity(self.metadata, self.tensors, self.shards)
+
+    def check_unchanged(self) -> None:
+        """Raises NtxError if a shard's content has changed. It usually costs an fstat for each."""
+        for shard in self.shards.values():
+            shard.check_unchanged()
+
+    def read_tensor(self, name: str) -> bytes:
+        """Reads the data of a small tensor. Blocks."""
+        tensor = self.tensors[name]
+        shard = self.shards[tensor.path]
+        data: bytes = shard.read(Span(tensor.offset, tensor.nbytes))
+        shard.check_unchanged()
+        return data
+
+    def close(self) -> None:
+        """Closes the shards, without waiting for the garbage collector. The metadata stays."""
+        for shard in self.shards.values():
+            shard.close()
 
     def integer(self, key: str, default: int | None = None) -> int:
         return int(self._get(key, default, (int,), "an integer"))
@@ -81,13 +108,26 @@ class GGUFFile:
 
 def open_gguf(path: Path) -> GGUFFile:
     """Opens a file, any shard of a split model, or a folder that holds one model."""
-    headers = read_shards(path)
+    with ExitStack() as cleanup:
+        headers = read_shards(path, cleanup)
+        tensors = _tensors_by_name(headers)
+        for header in headers:
+            _sample_tensors(header)
+        cleanup.pop_all()
     return GGUFFile(
         path=headers[0].path,
-        shards={header.path: header.file_size for header in headers},
+        shards={header.path: header.file for header in headers},
         metadata=headers[0].metadata,
-        tensors=_tensors_by_name(headers),
+        tensors=tensors,
     )
+
+
+def _sample_tensors(header: Header) -> None:
+    """Reads the samples that fix the shard's identity, and by which a change is seen."""
+    spans = []
+    for tensor in header.tensors:
+        spans += sample_spans(tensor.offset, tensor.nbytes)
+    header.file.sample(spans)
 
 
 def _tensors_by_name(headers: list[Header]) -> dict[str, TensorInfo]:

@@ -1,10 +1,6 @@
 """Parses and checks the header of one GGUF file."""
 
 import math
-import os
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +9,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header_reader import HeaderReader, damaged
+from ntx_gds.modelfile.open_file import OpenFile
 from ntx_gds.sizes import round_up
 
 MAX_KEYS = 65_536
@@ -55,57 +52,33 @@ class TensorInfo:
 class Header:
     """Holds what a single file declares. A split model has a header for each shard."""
 
-    path: Path
-    file_size: int
+    file: OpenFile
     metadata: dict[str, Any]
     tensors: list[TensorInfo]
 
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
-def read_header(path: Path) -> Header:
+
+def read_header(file: OpenFile) -> Header:
     """Reads a header, and checks that its tensors are aligned, disjoint and inside the file."""
-    with _open(path) as reader:
-        _check_magic(reader)
-        _check_version(path, reader.uint32())
-        num_tensors, num_keys = reader.unpack("<QQ")
-        _check_count(path, "tensors", num_tensors, MAX_TENSORS)
-        _check_count(path, "metadata keys", num_keys, MAX_KEYS)
-        metadata = _read_metadata(reader, num_keys)
-        tensors = [_read_tensor_info(reader) for _ in range(num_tensors)]
+    path = file.path
+    reader = HeaderReader(file)
+    _check_magic(reader)
+    _check_version(path, reader.uint32())
+    num_tensors, num_keys = reader.unpack("<QQ")
+    _check_count(path, "tensors", num_tensors, MAX_TENSORS)
+    _check_count(path, "metadata keys", num_keys, MAX_KEYS)
+    metadata = _read_metadata(reader, num_keys)
+    tensors = [_read_tensor_info(reader) for _ in range(num_tensors)]
 
     alignment = _alignment(path, metadata)
     _check_layout(path, tensors, alignment)
     data_start = round_up(reader.position, alignment)
     tensors = [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
-    _check_file_size(path, tensors, reader.file_size)
-    return Header(path, reader.file_size, metadata, tensors)
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[HeaderReader]:
-    """Yields a reader of the file. Turns an `OSError`, also from the block, into an `NtxError`."""
-    try:
-        # Check before opening, because opening a pipe waits for a writer.
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise NtxError(
-                f"{path} is not a regular file. "
-                "Weights are read again and again, so save them to a disk."
-            )
-        with path.open("rb", buffering=0) as file:
-            fd = file.fileno()
-            # Turn off read-ahead into the tensor data, on systems that allow it.
-            with suppress(AttributeError, OSError):
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-            yield HeaderReader(path, fd, os.fstat(fd).st_size)
-    except FileNotFoundError:
-        if path.is_symlink():
-            problem = "is a link to a file that does not exist"
-        else:
-            problem = "does not exist"
-        raise NtxError(f"{path} {problem}. Check the path.") from None
-    except OSError as error:
-        raise NtxError(
-            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from None
+    _check_file_size(path, tensors, file.size)
+    return Header(file, metadata, tensors)
 
 
 def _check_magic(reader: HeaderReader) -> None:

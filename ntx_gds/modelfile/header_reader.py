@@ -1,6 +1,5 @@
 """Reads the values of a GGUF header, within limits that bound the cost of a damaged file."""
 
-import os
 import struct
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from gguf import GGUFValueType
 
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.open_file import OpenFile, Span
 
 MAX_HEADER_BYTES = 256 << 20
 # This counts the strings and inner arrays in all of a header's arrays. Each is a Python object.
@@ -41,15 +41,15 @@ def damaged(path: Path, problem: str) -> NtxError:
 
 
 class HeaderReader:
-    """Reads values one after another from the start of a file, which the caller keeps open.
+    """Reads values one after another from the start of a file.
 
     In strings, bytes that are not UTF-8 survive as surrogate escapes.
     """
 
-    def __init__(self, path: Path, fd: int, file_size: int) -> None:
-        self.path = path
-        self.file_size = file_size
-        self._fd = fd
+    def __init__(self, file: OpenFile) -> None:
+        self.path = file.path
+        self.file_size = file.size
+        self._file = file
         self._buffer = b""
         self._buffer_offset = 0  # where the buffer starts in the file
         self._cursor = 0  # the next unread byte of the buffer
@@ -166,15 +166,10 @@ class HeaderReader:
         if end > self.file_size:
             raise self._cut_short(end)
 
-        buffer = self._buffer[self._cursor :]
-        while len(buffer) < nbytes:
-            read_offset = start + len(buffer)
-            chunk = os.pread(self._fd, max(nbytes - len(buffer), READ_BYTES), read_offset)
-            if not chunk:  # The file has shrunk since it was opened.
-                self.file_size = read_offset
-                raise self._cut_short(end)
-            buffer += chunk
-        self._buffer = buffer
+        unread = self._buffer[self._cursor :]
+        missing_bytes = nbytes - len(unread)
+        span = Span(start + len(unread), max(missing_bytes, READ_BYTES))
+        self._buffer = unread + self._file.read(span)
         self._buffer_offset = start
         self._cursor = 0
 

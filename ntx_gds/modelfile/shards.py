@@ -2,12 +2,14 @@
 
 import os
 import re
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header import Header, read_header
 from ntx_gds.modelfile.header_reader import damaged
+from ntx_gds.modelfile.open_file import OpenFile
 
 _SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<total>[0-9]{5})(?P<suffix>\.gguf)",
@@ -27,11 +29,19 @@ class _ShardPosition(NamedTuple):
     total: int
 
 
-def read_shards(path: Path) -> list[Header]:
-    """Returns the headers of a model's shards, in order. `path` is any shard, or their folder."""
+def read_shards(path: Path, cleanup: ExitStack) -> list[Header]:
+    """Returns the headers of a model's shards, in order. `path` is any shard, or their folder.
+
+    `cleanup` gets the files, which stay open.
+    """
+
+    def open_shard(shard: Path) -> Header:
+        file = cleanup.enter_context(closing(OpenFile(shard)))
+        return read_header(file)
+
     if os.path.isdir(path):
         path = _only_model_in(path)
-    given = read_header(path)
+    given = open_shard(path)
     position = _shard_position(given)
     if position.total == 1:
         return [given]
@@ -43,7 +53,7 @@ def read_shards(path: Path) -> list[Header]:
             f"{path} is one of {position.total} shards, "
             f"and its folder lacks {_format_names(missing)}. Download every shard."
         )
-    headers = [given if shard == path else read_header(shard) for shard in shard_paths]
+    headers = [given if shard == path else open_shard(shard) for shard in shard_paths]
     _check_shards_match(headers)
     return headers
 

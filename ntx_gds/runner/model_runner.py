@@ -333,9 +333,8 @@ class ModelRunner:
         self.backend.offer_spare_memory(self.weights.resident, self.plan.spare_bytes)
         if self._experts and self._experts.is_resident:
             self.backend.offer_spare_memory(self._experts.device_memory, self.plan.spare_bytes)
-        # KvikIO's settings are global to the process, and another runner may need its own.
         if not weight_bytes["disk"] and not self._experts:
-            reader_cleanup.close()
+            reader_cleanup.close()  # This frees KvikIO's threads and pinned buffers.
 
     def _load_experts(
         self,

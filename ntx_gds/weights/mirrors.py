@@ -3,23 +3,25 @@
 This module opens them, compares every byte of them once, and times their drives.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
-from ntx_gds.backend.links import BUFFER_BYTES, disk_to_host_gb_s
+from ntx_gds.atomic_write import atomic_write
+from ntx_gds.backend.links import disk_to_host_gb_s
 from ntx_gds.errors import NtxError
-from ntx_gds.io.host_memory import host_array
+from ntx_gds.io.compare import MismatchError, compare_files, settled_stamp
 from ntx_gds.io.mirrored_reader import MirrorCopy
-from ntx_gds.io.reader import HostReader
 from ntx_gds.modelfile.gguf_file import GGUFFile, open_gguf
+from ntx_gds.modelfile.open_file import OpenFile, Stamp
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
 
 MAX_MIRRORS = 16
 _SPEED_TEST_S = 0.3
+_MARKER_VERSION = 2
 
 
 def open_mirrors(file: GGUFFile, paths: Sequence[Path]) -> list[GGUFFile]:
@@ -32,10 +34,9 @@ def open_mirrors(file: GGUFFile, paths: Sequence[Path]) -> list[GGUFFile]:
     mirrors: list[GGUFFile] = []
     for path in paths:
         mirror = _open_mirror(file, path)
-        if list(mirror.shards.values()) != list(file.shards.values()):
-            raise _mismatch_error(mirror.path, file.path, "in size")
-        files_in_use = [file, *mirrors]
-        if any(mirror.path.samefile(other.path) for other in files_in_use):
+        if _shard_sizes(mirror) != _shard_sizes(file):
+            raise MismatchError(_first_shard(mirror), _first_shard(file), "in size")
+        if any(_is_same_file(mirror, other) for other in [file, *mirrors]):
             raise NtxError(
                 f"--mirror {path} is a file that is already in use. Name a copy on another drive."
             )
@@ -52,14 +53,14 @@ def checked_copies(
     """
     if not mirrors:
         return []
-    for mirror in mirrors:
-        _verify_once(file, mirror, reporter)
+    compared_stamps = [_verify_once(file, mirror, reporter) for mirror in mirrors]
 
-    copies = []
-    for source in [file, *mirrors]:
-        path_by_original = dict(zip(file.shards, source.shards, strict=True))
-        gb_s = disk_to_host_gb_s(source.shards, _SPEED_TEST_S)
-        copies.append(MirrorCopy(path_by_original, gb_s))
+    copies = [MirrorCopy(file.shards, disk_to_host_gb_s(file.shards, _SPEED_TEST_S))]
+    for mirror, stamps in zip(mirrors, compared_stamps, strict=True):
+        shards_by_original = dict(zip(file.shards, mirror.shards.values(), strict=True))
+        stamps_by_original = dict(zip(file.shards, stamps, strict=True))
+        gb_s = disk_to_host_gb_s(mirror.shards, _SPEED_TEST_S)
+        copies.append(MirrorCopy(shards_by_original, gb_s, stamps_by_original))
     return copies
 
 
@@ -67,50 +68,56 @@ def _open_mirror(file: GGUFFile, path: Path) -> GGUFFile:
     """Opens a file or a folder. A folder may hold other models, if the copy has kept its name."""
     same_name = path / file.path.name
     try:
-        return open_gguf(same_name if same_name.is_file() else path)
+        return open_gguf(same_name if os.path.isfile(same_name) else path)
     except NtxError as error:
         raise NtxError(f"--mirror {path} must be a copy of the model. {error}") from None
 
 
-def _verify_once(file: GGUFFile, mirror: GGUFFile, reporter: Reporter) -> None:
-    """Compares every byte. A marker file remembers a match until either file changes."""
-    marker = cache_dir() / "mirrors" / f"{file.identity()}-{mirror.identity()}"
-    if marker.exists():
-        return
-    total_bytes = sum(file.shards.values())
+def _shard_sizes(file: GGUFFile) -> list[int]:
+    return [shard.size for shard in file.shards.values()]
+
+
+def _first_shard(file: GGUFFile) -> OpenFile:
+    shard: OpenFile = file.shards[file.path]
+    return shard
+
+
+def _is_same_file(one: GGUFFile, other: GGUFFile) -> bool:
+    """Compares the paths too, because a reader selects its files by them."""
+    is_same_inode = os.path.samestat(_first_shard(one).status, _first_shard(other).status)
+    return is_same_inode or one.path == other.path
+
+
+def _verify_once(file: GGUFFile, mirror: GGUFFile, reporter: Reporter) -> list[Stamp]:
+    """Compares every byte. Returns the stamps at which the mirror's shards matched.
+
+    A marker file remembers the match, until the identity or a stamp of either model changes.
+    """
+    original_stamps = [settled_stamp(shard) for shard in file.shards.values()]
+    mirror_stamps = [settled_stamp(shard) for shard in mirror.shards.values()]
+    state = {
+        "original": {"identity": file.identity(), "stamps": original_stamps},
+        "mirror": {"identity": mirror.identity(), "stamps": mirror_stamps},
+    }
+    marker_bytes = json.dumps(state).encode()
+    marker = _marker_path(original_stamps[0], mirror_stamps[0])
+    with suppress(OSError):
+        if marker.read_bytes() == marker_bytes:
+            return mirror_stamps
+
+    total_bytes = sum(_shard_sizes(file))
     with reporter.progress(f"Checking {mirror.path}", total_bytes, in_bytes=True) as advance:
-        for shard, mirror_shard in zip(file.shards, mirror.shards, strict=True):
-            _compare_shards(shard, mirror_shard, file.shards[shard], advance)
+        for shard, mirror_shard in zip(file.shards.values(), mirror.shards.values(), strict=True):
+            for nbytes in compare_files(shard, mirror_shard):
+                advance(nbytes)
     with suppress(OSError):
         marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        with atomic_write(marker) as marker_file:
+            marker_file.write(marker_bytes)
+    return mirror_stamps
 
 
-def _compare_shards(
-    original: Path, mirror: Path, size: int, advance: Callable[[float], None]
-) -> None:
-    """Raises an error that names the first byte in which the two differ, if any does."""
-    original_buffer = host_array(BUFFER_BYTES)
-    mirror_buffer = host_array(BUFFER_BYTES)
-    file_sizes = {original: size, mirror: size}
-    with closing(HostReader(file_sizes, "direct", Reporter())) as reader:
-        for offset in range(0, size, BUFFER_BYTES):
-            nbytes = min(BUFFER_BYTES, size - offset)
-            reads = [
-                (original, offset, nbytes, original_buffer),
-                (mirror, offset, nbytes, mirror_buffer),
-            ]
-            for _ in reader.read_all(reads):
-                pass  # The reads run as the iterator is consumed.
-            differs = np.not_equal(original_buffer[:nbytes], mirror_buffer[:nbytes])
-            if differs.any():
-                first_difference = offset + int(differs.argmax())
-                raise _mismatch_error(mirror, original, f"at byte {first_difference:,}")
-            advance(nbytes)
-
-
-def _mismatch_error(mirror: Path, original: Path, where: str) -> NtxError:
-    return NtxError(
-        f"The mirror {mirror} differs from {original} {where}. "
-        "Copy the model again, or drop that --mirror."
-    )
+def _marker_path(original: Stamp, mirror: Stamp) -> Path:
+    """Each pair of files has one marker, which a later comparison replaces."""
+    pair = f"{original.device}-{original.inode}-{mirror.device}-{mirror.inode}"
+    return cache_dir() / "mirrors" / f"{pair}.v{_MARKER_VERSION}.json"

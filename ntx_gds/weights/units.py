@@ -14,6 +14,7 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import ALIGNMENT
 from ntx_gds.modelfile.gguf_file import TensorInfo
+from ntx_gds.modelfile.open_file import OpenFiles
 from ntx_gds.sizes import round_up
 
 _SPLIT_TENSORS = 3  # A tensor-level split chooses among so many of a unit's largest tensors.
@@ -38,14 +39,12 @@ class Split(NamedTuple):
 class Unit:
     """Describes where a unit's tensors are in the files and in its memory. It holds no data."""
 
-    def __init__(
-        self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]
-    ) -> None:
+    def __init__(self, name: str, tensors: Mapping[str, TensorInfo], shards: OpenFiles) -> None:
         self.name = name
         self.nbytes = 0
         self.extents: list[Extent] = []
         self._infos = tensors
-        self._file_sizes = file_sizes
+        self._shards = shards
         self._tensors: dict[str, Tensor] = {}  # Their addresses count from the unit's start.
         self._splits: dict[int, Split] = {}
         for key in sorted(tensors, key=lambda key: (tensors[key].path, tensors[key].offset)):
@@ -115,7 +114,7 @@ class Unit:
 
     def _subset(self, keys: Iterable[str]) -> "Unit":
         infos = {key: self._infos[key] for key in keys}
-        return Unit(self.name, infos, self._file_sizes)
+        return Unit(self.name, infos, self._shards)
 
     def _append_tensor(self, key: str, info: TensorInfo) -> None:
         """Adds the next tensor in file order. It joins the last extent if it touches that."""
@@ -129,7 +128,7 @@ class Unit:
                 file_start = last.file_offset
                 unit_offset = last.unit_offset
 
-        readable_bytes = min(file_end, self._file_sizes[info.path]) - file_start
+        readable_bytes = min(file_end, self._shards[info.path].size) - file_start
         self.extents.append(Extent(info.path, file_start, readable_bytes, unit_offset))
         address = unit_offset + info.offset - file_start
         self._tensors[key] = Tensor(address, info.shape, info.type)

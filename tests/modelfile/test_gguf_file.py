@@ -113,18 +113,18 @@ def test_metadata_across_short_reads(path, monkeypatch, read_bytes):
     assert file.tensors == {}
 
 
-def test_tensor_data_is_not_read(path, monkeypatch):
+def test_only_three_samples_of_a_tensor_are_read(path, monkeypatch):
     write(path, {"big": np.zeros(1 << 20, np.float32)})
-    read_ends = []
+    read_sizes = []
     pread = os.pread
 
     def recording_pread(fd, size, offset):
-        read_ends.append(offset + size)
+        read_sizes.append(size)
         return pread(fd, size, offset)
 
     monkeypatch.setattr(os, "pread", recording_pread)
     open_gguf(path)
-    assert max(read_ends) <= header_reader.READ_BYTES
+    assert read_sizes == [header_reader.READ_BYTES, *[16 << 10] * 3]
 
 
 def test_accessors(path):
@@ -225,7 +225,8 @@ def test_a_split_model_opens_from_any_shard_or_its_folder(shards):
     for given in [*shards, shards[0].parent]:
         file = open_gguf(given)
         assert file.path == shards[0]
-        assert file.shards == {shard: shard.stat().st_size for shard in shards}
+        sizes = {shard: opened.size for shard, opened in file.shards.items()}
+        assert sizes == {shard: shard.stat().st_size for shard in shards}
         assert file.string("general.architecture") == "llama"
         assert file.tensors["output.weight"].path == shards[2]
         assert_holds_the_tensors(file)

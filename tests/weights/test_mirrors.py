@@ -17,6 +17,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.io import reader as reader_module
 from ntx_gds.io.mirrored_reader import MirrorCopy, open_mirrored
 from ntx_gds.io.reader import PIECE_BYTES, Reader
+from ntx_gds.modelfile.open_file import OpenFile
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from tests.support.backends import random_tokens, run
@@ -118,8 +119,8 @@ def test_a_failing_copy_is_dropped_and_the_last_one_stops_the_run(drives, monkey
 class PausedReader(Reader):
     """Lists the pieces that are asked of each file, and delivers none until `resumed` is set."""
 
-    def __init__(self, file_sizes):
-        super().__init__(file_sizes, "buffered", Reporter())
+    def __init__(self, files):
+        super().__init__(files, "buffered", Reporter())
         self.resumed = threading.Event()
         self.pieces = []
 
@@ -139,9 +140,10 @@ def simulated_read_s(folder, drive_gb_s, nbytes):
     for path in gb_s_of:
         path.write_bytes(b"x")
     original = folder / "0"
-    copies = [MirrorCopy({original: path}, gb_s) for path, gb_s in gb_s_of.items()]
-    paused_reader = PausedReader(dict.fromkeys(gb_s_of, 1))
-    reader = open_mirrored(lambda _: paused_reader, {original: 1}, copies, Reporter())
+    files = {path: OpenFile(path) for path in gb_s_of}
+    copies = [MirrorCopy({original: files[path]}, gb_s) for path, gb_s in gb_s_of.items()]
+    paused_reader = PausedReader(files)
+    reader = open_mirrored(lambda _: paused_reader, {original: files[original]}, copies, Reporter())
     with closing(reader):
         read = reader.start(original, 0, nbytes, None)
         paused_reader.resumed.set()

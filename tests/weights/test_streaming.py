@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.cpu.core import as_bytes
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.sizes import MIB
 from ntx_gds.weights import split
 from ntx_gds.weights.ring import Ring
@@ -259,7 +260,7 @@ def test_a_read_error_stops_the_run(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
-def test_reads_leave_the_page_cache_empty(larger, backend):
+def test_only_the_samples_reach_the_page_cache(larger, backend):
     if not shutil.which("fincore"):
         pytest.skip("needs fincore")
     shards = sorted(larger.parent.iterdir())
@@ -274,6 +275,9 @@ def test_reads_leave_the_page_cache_empty(larger, backend):
 
     if cached_bytes():
         pytest.skip("this file system lives in memory")
+    open_gguf(larger)
+    sampled_bytes = cached_bytes()
+    assert sampled_bytes < sum(shard.stat().st_size for shard in shards) / 2
     with load(larger, backend, weight_budget=half_resident, ram=10 * MIB) as runner:
         run(runner, [1], [2])
-    assert cached_bytes() < 2 * MIB
+    assert cached_bytes() < sampled_bytes + MIB

@@ -1,12 +1,14 @@
 """Reads from disk to VRAM through KvikIO, with cuFile or with threads and pinned bounce buffers."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+from ntx_gds.backend.cuda.kvikio_settings import route_settings, shared_settings
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
-from ntx_gds.io.reader import PIECE_BYTES, READ_THREADS, IOPath, PendingPiece, Reader
+from ntx_gds.io.reader import PIECE_BYTES, IOPath, PendingPiece, Reader
+from ntx_gds.modelfile.open_file import OpenFile, OpenFiles
 from ntx_gds.report import Reporter
 
 
@@ -23,53 +25,53 @@ class _DeviceBytes:
 
 
 class KvikioReader(Reader[Tensor]):
-    """Reads into device memory. It changes KvikIO's process-wide settings until it is closed.
+    """Reads into device memory.
 
     The route `gds` calls cuFile. The caller must first prove that this really gives DMA.
     """
 
-    def __init__(self, files: Mapping[Path, int], route: IOPath, reporter: Reporter) -> None:
+    def __init__(self, files: OpenFiles, route: IOPath, reporter: Reporter) -> None:
         import kvikio
-        import kvikio.defaults
 
         super().__init__(files, route, reporter)
         self._kvikio = kvikio
-        self._cleanup = ExitStack()
         if route == "gds":
             self.path = route
-        settings = {
-            "compat_mode": kvikio.CompatMode.OFF if route == "gds" else kvikio.CompatMode.ON,
-            "auto_direct_io_read": self.path != "buffered",
-            # A thread does not read while it copies its piece to the GPU.
-            "num_threads": 2 * READ_THREADS,
-            "bounce_buffer_size": PIECE_BYTES,
-        }
-        try:
-            self._cleanup.enter_context(kvikio.defaults.set(settings))
-            self._cleanup.callback(kvikio.bounce_buffer_free)
-            self._files = {
-                path: self._cleanup.enter_context(kvikio.CuFile(path, "r")) for path in files
+        with ExitStack() as cleanup:
+            cleanup.enter_context(shared_settings())
+            self._handles = {
+                path: cleanup.enter_context(self._open(file)) for path, file in self._files.items()
             }
-        except RuntimeError as error:
-            self.close()
-            first_path = next(iter(files))
-            raise NtxError(
-                f"KvikIO cannot open {first_path}: {error}. Run `ntx-gds doctor` on it."
-            ) from error
+            self._cleanup = cleanup.pop_all()
 
     def register(self, memory: Tensor) -> None:
         buffer = _DeviceBytes(memory.address, memory.nbytes)
         try:
-            self._kvikio.memory_register(buffer)
+            with route_settings(self.path):
+                self._kvikio.memory_register(buffer)
         except RuntimeError as error:
             raise NtxError(
                 f"cuFile cannot register a GPU buffer: {error}. Use --io direct."
             ) from error
-        self._cleanup.callback(self._kvikio.memory_deregister, buffer)
+        self._cleanup.callback(self._deregister, buffer)
 
     def close(self) -> None:
         super().close()
         self._cleanup.close()
+
+    def _open(self, file: OpenFile) -> Any:
+        """Gives KvikIO its own descriptors of the file."""
+        try:
+            with route_settings(self.path):
+                return self._kvikio.CuFile(file.descriptor_path, "r")
+        except RuntimeError as error:
+            raise NtxError(
+                f"KvikIO cannot open {file.path}: {error}. Run `ntx-gds doctor` on it."
+            ) from error
+
+    def _deregister(self, buffer: _DeviceBytes) -> None:
+        with route_settings(self.path):
+            self._kvikio.memory_deregister(buffer)
 
     def _start_piece(
         self, path: Path, offset: int, nbytes: int, out: Tensor, out_offset: int
@@ -78,6 +80,6 @@ class KvikioReader(Reader[Tensor]):
         # This task size gives the future one task. A future of several tasks gives up at the first
         # failure, while the others are still writing.
         task_bytes = PIECE_BYTES
-        future = self._files[path].pread(buffer, nbytes, offset, task_bytes)
+        future = self._handles[path].pread(buffer, nbytes, offset, task_bytes)
         pending: PendingPiece = future.get
         return pending

@@ -14,11 +14,12 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.atomic_write import atomic_write
 from ntx_gds.modelfile.gguf_file import GGUFFile
+from ntx_gds.modelfile.identity import version_1_key
 from ntx_gds.paths import cache_dir
 from ntx_gds.sizes import MIB
 from ntx_gds.weights.experts.layer import ExpertStack
 
-_VERSION = 1
+_VERSION = 2
 _MAX_FILE_BYTES = 64 * MIB
 _SAVED_DECIMALS = 4
 _BAD_FILE_ERRORS = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
@@ -26,11 +27,19 @@ _BAD_FILE_ERRORS = (OSError, ValueError, TypeError, KeyError, OverflowError, Rec
 
 def read_counts(file: GGUFFile, stacks: Sequence[ExpertStack]) -> Array | None:
     """Returns the saved counts as [layer, expert], or None if there are no valid ones."""
+    counts = _read_file(file.identity(), _VERSION, stacks)
+    if counts is None:
+        # Version 1 differs only in its key. If that is another model's too, the start is slower.
+        counts = _read_file(version_1_key(file.shards.values()), 1, stacks)
+    return counts
+
+
+def _read_file(key: str, version: int, stacks: Sequence[ExpertStack]) -> Array | None:
     try:
-        with _counts_path(file).open() as counts_file:
+        with _counts_path(key, version).open() as counts_file:
             saved = json.loads(counts_file.read(_MAX_FILE_BYTES))
         counts = np.array([saved["counts"][stack.name] for stack in stacks], np.float64)
-        is_same_model = saved["model"] == file.identity()
+        is_same_model = saved["model"] == key
     except _BAD_FILE_ERRORS:
         return None
     if not is_same_model or counts.shape != (len(stacks), stacks[0].n_expert):
@@ -45,12 +54,12 @@ def save_counts(file: GGUFFile, stacks: Sequence[ExpertStack], counts: Array) ->
     rows = counts.round(_SAVED_DECIMALS).tolist()
     by_layer = {stack.name: row for stack, row in zip(stacks, rows, strict=True)}
     with suppress(OSError):
-        path = _counts_path(file)
+        path = _counts_path(file.identity(), _VERSION)
         path.parent.mkdir(parents=True, exist_ok=True)
         text = json.dumps({"model": file.identity(), "counts": by_layer})
         with atomic_write(path) as counts_file:
             counts_file.write(text.encode())
 
 
-def _counts_path(file: GGUFFile) -> Path:
-    return cache_dir() / "experts" / f"{file.identity()}.v{_VERSION}.json"
+def _counts_path(key: str, version: int) -> Path:
+    return cache_dir() / "experts" / f"{key}.v{version}.json"
