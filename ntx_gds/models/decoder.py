@@ -26,6 +26,7 @@ from ntx_gds.models.metadata import (
 )
 from ntx_gds.models.spec import Layer, ModelSpec
 from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.models.unsupported_keys import check_unsupported_keys
 from ntx_gds.weights.units import Unit
 
 _Q8_0_BLOCK_VALUES = 32
@@ -144,13 +145,17 @@ def _build_spec(metadata: Metadata, tensors: TensorMap) -> ModelSpec:
         )
     if name in DENSE_ONLY and metadata.count("expert_count", MAX_EXPERTS):
         moe_names = ", ".join(other for other in ARCHITECTURES if other not in DENSE_ONLY)
-        raise NtxError(f"{path} is a {name} with experts. Those are supported only in {moe_names}.")
+        raise NtxError(
+            f"{path} is a {name} with experts ({name}.expert_count). "
+            f"Those are supported only in {moe_names}."
+        )
     if "token_embd.weight" not in tensors:
         raise NtxError(
             f"{path} has no tensor token_embd.weight, so it cannot run. Use a whole model."
         )
 
     spec = ARCHITECTURES[name](metadata, tensors)
+    check_unsupported_keys(metadata, spec)
     if not spec.dims.kv_lora_rank:  # Only MLA lets keys and values differ in size.
         head_dim = spec.dims.head_dim
         v_head_dim = metadata.size("attention.value_length", MAX_HEAD_DIM, default=head_dim)

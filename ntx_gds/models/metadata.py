@@ -67,7 +67,7 @@ class Metadata:
     def unsupported(self, variant: str) -> NtxError:
         """Returns the error for a valid model that we cannot run.
 
-        `variant` follows the architecture's name, as in "with groups of experts".
+        `variant` follows the architecture's name, and must name the key at fault.
         """
         return NtxError(
             f"{self.file.path} is a {self.architecture} {variant}, which is not supported. "

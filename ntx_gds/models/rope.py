@@ -13,7 +13,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.metadata import MAX_CONTEXT, MAX_HEAD_DIM, Metadata, damaged
 
-DEFAULT_FREQ_BASE = 10_000.0
+_DEFAULT_FREQ_BASE = 10_000.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Rope:
     """Describes how each pair of a head's values rotates with the token's position."""
 
     inv_freq: Array  # [pair], in radians per position
+    freq_base: float
     mscale: float = 1.0  # It multiplies both the cosine and the sine.
     yarn_factor: float = 1.0
 
@@ -55,9 +56,9 @@ def read_rope(
         raise metadata.unsupported(
             f"whose rope.dimension_count is {rotary_dim} where a head has {head_dim} values"
         )
-    base = metadata.positive("rope.freq_base", default=DEFAULT_FREQ_BASE)
+    base = metadata.positive("rope.freq_base", default=_DEFAULT_FREQ_BASE)
     scaling_type = metadata.string("rope.scaling.type", default="linear")
-    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
+    factor_key = scaling_factor_key(metadata)
     factor = metadata.multiplier(factor_key)
     if base <= 1 or rotary_dim % 2 or rotary_dim > head_dim:
         raise damaged(
@@ -69,20 +70,28 @@ def read_rope(
     inv_freq = base**exponents / freq_factors
     mscale = metadata.positive("rope.scaling.attn_factor", default=1.0)
     if scaling_type == "none":
-        return Rope(inv_freq, mscale)
+        return Rope(inv_freq, base, mscale)
     if scaling_type == "linear":
-        return Rope(inv_freq / factor, mscale)
+        return Rope(inv_freq / factor, base, mscale)
     if scaling_type == "yarn":
+        if factor < 1:
+            raise metadata.unsupported(f"with YaRN, and a {factor_key} below 1")
         ramp = _yarn_ramp(metadata, rotary_dim, base)
         return Rope(
             inv_freq=inv_freq * (1 - ramp + ramp / factor),
+            freq_base=base,
             mscale=mscale * (1 + 0.1 * math.log(factor)),
             yarn_factor=factor,
         )
     raise NtxError(
-        f"{metadata.file.path} scales its rope by {scaling_type[:80]!r}. "
+        f"{metadata.file.path} scales its rope by {scaling_type[:80]!r} (rope.scaling.type). "
         "Supported: none, linear, yarn."
     )
+
+
+def scaling_factor_key(metadata: Metadata) -> str:
+    """Returns the key of the scaling factor, which early files spell differently."""
+    return "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
 
 
 def read_freq_factors(file: GGUFFile) -> Array:

@@ -19,7 +19,7 @@ from tests.support.tiny import write_tiny
         ),
         (
             {"arch": "qwen2", "experts": 4},
-            "a qwen2 with experts. Those are supported only in llama, qwen3moe",
+            "a qwen2 with experts .*Those are supported only in llama, qwen3moe",
         ),
         ({"arch": "qwen3moe"}, "expert_count is 0"),
         ({"experts": 4, "experts_used": 5}, "expert_used_count is 5"),
@@ -42,7 +42,7 @@ from tests.support.tiny import write_tiny
         ({"arch": "granite", "metadata": {"granite.logit_scale": -1.0}}, "logit_scale is -1"),
         (
             {"arch": "granite", "metadata": {"granite.rope.scaling.finetuned": False}},
-            "without rotary",
+            "without RoPE",
         ),
         ({"metadata": {"llama.block_count": 4_000_000_000}}, "block_count is 4000000000"),
         ({"metadata": {"llama.attention.head_count": 0}}, "head_count is 0"),

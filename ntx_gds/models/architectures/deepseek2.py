@@ -8,7 +8,7 @@ from ntx_gds.models.blocks.mla import MLA, MlaConfig
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_deepseek_moe
 from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_LAYERS, Metadata
-from ntx_gds.models.rope import Rope, read_rope
+from ntx_gds.models.rope import Rope, read_rope, scaling_factor_key
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
@@ -17,8 +17,6 @@ _MAX_Q_LORA_RANK = 1 << 16
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
-    if metadata.multiplier("attention.temperature_scale", default=0):
-        raise metadata.unsupported("with an attention temperature")
     # In newer files, the keys without the suffix describe the cache rather than the heads.
     suffix = "_mla" if "attention.key_length_mla" in metadata else ""
     qk_head_dim = metadata.size(f"attention.key_length{suffix}", MAX_HEAD_DIM)
@@ -58,8 +56,9 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
 def _read_yarn_mscale(metadata: Metadata, rope: Rope) -> float:
     log_multiplier = metadata.multiplier("rope.scaling.yarn_log_multiplier", default=0)
     log_term = log_multiplier * math.log(rope.yarn_factor)
-    if metadata.multiplier("rope.scaling.factor") != 1 and not log_term:
+    factor_key = scaling_factor_key(metadata)
+    if metadata.multiplier(factor_key) != 1 and not log_term:
         raise metadata.unsupported(
-            "whose rope is scaled, but not by YaRN with a yarn_log_multiplier"
+            f"whose rope is scaled ({factor_key}), but not by YaRN with a yarn_log_multiplier"
         )
     return 1 + log_term

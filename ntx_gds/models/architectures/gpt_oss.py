@@ -4,7 +4,7 @@ from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_softmax_moe
 from ntx_gds.models.metadata import MAX_LAYERS, Metadata
-from ntx_gds.models.rope import DEFAULT_FREQ_BASE, read_rope
+from ntx_gds.models.rope import read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
@@ -16,9 +16,6 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     moe = read_softmax_moe(metadata)._replace(has_biases=True, clamped_swiglu=True)
     sliding_window = metadata.size("attention.sliding_window", _MAX_SLIDING_WINDOW)
     period = metadata.size("attention.sliding_window_pattern", MAX_LAYERS, default=2)
-    freq_base = metadata.positive("rope.freq_base", default=DEFAULT_FREQ_BASE)
-    if metadata.positive("rope.freq_base_swa", default=freq_base) != freq_base:
-        raise metadata.unsupported("with another rope for its windows")
     rope = read_rope(metadata, dims.head_dim)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:

@@ -14,9 +14,6 @@ from ntx_gds.models.tensor_map import TensorMap
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
-    # In these architectures, llama.cpp uses this key to switch RoPE on and off.
-    if not metadata.flag("rope.scaling.finetuned", default=True):
-        raise metadata.unsupported("without rotary embeddings")
     moe = None
     if metadata.architecture == "granitemoe":
         moe = read_softmax_moe(metadata, n_ff_key="feed_forward_length")

@@ -17,8 +17,8 @@ class Attention(Block):
         gated: `attn_q` also gives a sigmoid gate on the attention's output. It cannot be combined
             with `sinks` or `sliding_window`.
         sinks: Each head has a learned attention sink.
-        sliding_window: A row sees only so many keys, or all if it is 0. It is ignored without
-            `sinks`.
+        sliding_window: A row sees only so many keys, or all if it is 0. It needs `sinks`,
+            because only that op has a window.
     """
 
     has_kv_cache = True
@@ -33,6 +33,10 @@ class Attention(Block):
         sinks: bool = False,
         sliding_window: int = 0,
     ) -> None:
+        if sliding_window and not sinks:
+            raise ValueError("Attention has a sliding window only together with sinks.")
+        if gated and sinks:
+            raise ValueError("Attention cannot be gated and have sinks.")
         q_dim = dims.n_head * dims.head_dim
         kv_dim = dims.n_head_kv * dims.head_dim
         gate_dim = q_dim if gated else 0

@@ -40,12 +40,7 @@ def read_softmax_moe(
 ) -> MoeConfig:
     """Reads a Mixtral-style MoE, whose weights are a softmax over the top-k router logits."""
     n_expert = metadata.size("expert_count", MAX_EXPERTS, default=0)
-    if metadata.count("expert_group_count", n_expert) > 1:
-        raise metadata.unsupported("with groups of experts")
-    router = RouterConfig(
-        top_k=metadata.size("expert_used_count", n_expert),
-        scale=metadata.multiplier("expert_weights_scale"),
-    )
+    router = RouterConfig(top_k=metadata.size("expert_used_count", n_expert))
     return MoeConfig(n_expert, metadata.size(n_ff_key, MAX_FF), router)
 
 

@@ -1,0 +1,145 @@
+"""A key that changes the logits is refused by name, and one that does not is passed over."""
+
+import re
+
+import pytest
+
+from ntx_gds.config import Settings
+from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.models.architectures import ARCHITECTURES
+from ntx_gds.models.blocks.attention import Attention
+from ntx_gds.models.decoder import Decoder
+from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.report import Reporter
+from ntx_gds.runtime import Runtime
+from tests.support.architectures import SHAPES, write
+from tests.support.backends import load, max_relative_error, run
+from tests.support.oracles import llama_cpp_logits
+from tests.support.program import ntx
+from tests.support.tiny import write_tiny
+
+PROMPT = "the quick brown fox jumps over the lazy dog, " * 3
+_SMALL = {"layers": 2, "n_embd": 64, "heads": 2, "kv_heads": 1, "head_dim": 32, "n_ff": 64}
+
+# llama.cpp reads these only for other architectures, or only for images and embeddings.
+IGNORED = {
+    "attention.causal": True,
+    "attention.max_alibi_bias": 8.0,
+    "attention.clamp_kqv": 0.1,
+    "attn_logit_softcapping": 0.5,
+    "final_logit_softcapping": 0.5,
+    "rope.scaling.alpha": 1000.0,
+    "rope.scaling.yarn_attn_factor": 0.8,
+    "hidden_activation": "gelu",
+}
+
+
+def write_with(folder, arch, keys):
+    """Writes a model of the architecture, whose name is put before each key but Prism's."""
+    metadata = {
+        key if key.startswith("prism") else f"{arch}.{key}": value for key, value in keys.items()
+    }
+    if arch in SHAPES:
+        return write(folder, arch, metadata=metadata)
+    experts = 4 if arch.endswith("moe") else 0
+    return write_tiny(
+        folder / f"{arch}.gguf", arch=arch, experts=experts, metadata=metadata, **_SMALL
+    )
+
+
+def assert_refused(path, key):
+    with pytest.raises(NtxError, match=re.escape(key)) as caught:
+        Decoder(open_gguf(path))
+    assert str(path) in str(caught.value)
+
+
+def assert_equals_llama_cpp(path):
+    tokens, expected = llama_cpp_logits(path, PROMPT)
+    with load(path, context=256) as runner:
+        logits = run(runner, tokens[:-1], tokens[-1:])[-1]
+    assert max_relative_error(logits, expected) < 5e-3
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("key", "value"), [("attention.causal", False), ("prism.hadamard.version", 1)]
+)
+def test_every_architecture_refuses(tmp_path, arch, key, value):
+    assert_refused(write_with(tmp_path, arch, {key: value}), key)
+
+
+@pytest.mark.parametrize(
+    ("arch", "key", "value"),
+    [
+        ("qwen3", "prism.hadamard.weight_names", ["output.weight"]),
+        ("qwen3", "prism.hadamard.sign_values", [1, -1]),
+        ("qwen3", "prism.hadamard.tied_output", False),
+        ("llama", "attention.causal", "false"),
+        ("gpt-oss", "attention.key_length_swa", 32),
+        ("gpt-oss", "attention.value_length_swa", 32),
+        ("gpt-oss", "rope.dimension_count_swa", 32),
+        ("gpt-oss", "rope.scaling.factor", 0.5),
+        ("qwen3moe", "expert_weights_scale", 2.5),
+        ("qwen35", "rope.dimension_sections", "wide"),
+        ("granite", "rope.scaling.finetuned", False),
+    ],
+)
+def test_a_key_that_is_not_honoured_is_named(tmp_path, arch, key, value):
+    assert_refused(write_with(tmp_path, arch, {key: value}), key)
+
+
+def test_deepseeks_scaling_is_checked_under_its_early_name(tmp_path):
+    keys = {"rope.scaling.factor": None, "rope.scaling.type": None, "rope.scale_linear": 4.0}
+    assert_refused(write_with(tmp_path, "deepseek2", keys), "rope.scale_linear")
+
+
+@pytest.mark.parametrize(
+    ("arch", "key", "neutral", "other"),
+    [
+        ("deepseek2", "rope.scaling.attn_factor", 1.0, 1.5),
+        ("qwen35", "rope.dimension_sections", [4, 3, 2, 0], [1, 1, 1, 5]),
+        ("qwen35", "rope.dimension_sections", [1, 1, 1, 0], [4, 1, 3, 0]),
+        ("glm4moe", "rope.dimension_sections", [4, 6, 6, 0], [1, 1, 1, 13]),
+    ],
+)
+def test_a_value_is_refused_just_where_it_changes_llama_cpps_logits(
+    tmp_path, arch, key, neutral, other
+):
+    path = write_with(tmp_path, arch, {key: neutral})
+    assert_equals_llama_cpp(path)
+    _, neutral_logits = llama_cpp_logits(path, PROMPT)
+
+    path = write_with(tmp_path, arch, {key: other})
+    _, other_logits = llama_cpp_logits(path, PROMPT)
+    assert max_relative_error(other_logits, neutral_logits) > 0.01
+    assert_refused(path, key)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_keys_that_llama_cpp_passes_over_change_nothing(tmp_path, arch):
+    if arch == "gpt-oss":
+        keys = {"rope.freq_base_swa": 3000.0, "rope.dimension_count_swa": 64}
+    else:
+        keys = {"attention.sliding_window": 4, "rope.freq_base_swa": 5.0}
+    assert_equals_llama_cpp(write_with(tmp_path, arch, IGNORED | keys))
+
+
+def test_a_draft_model_is_refused_before_anything_loads(tmp_path):
+    target = write_tiny(tmp_path / "target.gguf", **_SMALL)
+    draft = write_with(tmp_path, "llama", {"attention.causal": False})
+    with pytest.raises(NtxError, match=r"llama\.attention\.causal' to false"):
+        Runtime(Settings(model=str(target), draft=str(draft), backend="cpu"), Reporter())
+
+
+def test_a_refused_file_still_tokenizes(tmp_path):
+    path = write_with(tmp_path, "llama", {"prism.hadamard.version": 1})
+    assert "prism.hadamard.version" in ntx("generate", "-m", path, "-p", "x", succeeds=False).stderr
+    assert "'x'" in ntx("tokenize", "-m", path, "-p", "x", backend=None).stdout
+
+
+def test_attention_takes_no_window_that_it_would_ignore(tmp_path):
+    model = Decoder(open_gguf(write_with(tmp_path, "llama", {})))
+    tensors = TensorMap(model.file, dict(model.file.tensors)).layer(0)
+    with pytest.raises(ValueError, match="sliding window"):
+        Attention(tensors, model.dims, sliding_window=8)
