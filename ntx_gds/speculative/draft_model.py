@@ -213,6 +213,8 @@ class ModelDrafter:
         recent_tokens = request.token_ids[-PENALTY_WINDOW:] + node.path()
         position = len(request.token_ids) + node.depth
         scores = request.sampler.apply_penalties(top_logits, recent_tokens)
+        if scores.max() == -math.inf:  # The target's file suppresses all of these tokens.
+            return {}
         scores += request.sampler.noise(top_logits.token_ids, position)
 
         weights = np.exp((scores - scores.max()) / self._tree_shape.temperature)
@@ -222,7 +224,7 @@ class ModelDrafter:
         return {
             token: prob
             for token, prob in zip(tokens, probs, strict=True)
-            if token < self._vocab_size
+            if token < self._vocab_size and prob > 0
         }
 
 
