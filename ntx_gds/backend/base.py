@@ -76,6 +76,7 @@ class Backend(ABC):
     compute: Stream  # The ops run on this stream.
     copy: Stream  # Transfers on this stream overlap with the ops.
     shares_ram = False  # True if its device memory is the host's RAM
+    serves_desktop = False  # True if it has a monitor, or runs graphics programs
     alloc_granularity: int  # Allocations are rounded up to this many bytes.
     # An op takes at most this many rows. No budget changes it, so placement cannot change a logit.
     chunk_rows: int
@@ -195,7 +196,10 @@ class Backend(ABC):
 
     @abstractmethod
     def automatic_budget(self) -> int:
-        """Returns the part of `free_bytes` that we take unless the user sets a budget."""
+        """Returns the part of `free_bytes` that we may take unless the user sets a budget.
+
+        If it `shares_ram`, the planner takes off what the host needs.
+        """
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> int:
@@ -205,8 +209,13 @@ class Backend(ABC):
     def pin(self, memory: Array) -> bool:
         """Page-locks part of a `host_array`, and tells whether the driver agreed.
 
-        If it did not, copies from the memory still work, more slowly.
+        If it did not, copies from the memory still work, more slowly. backend/pinning.py pins
+        ranges that are large enough to meet a limit.
         """
+
+    @abstractmethod
+    def unpin(self, memory: Array) -> None:
+        """Undoes `pin` early, if that succeeded. No queued work may use the memory."""
 
     @abstractmethod
     def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:

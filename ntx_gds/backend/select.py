@@ -5,30 +5,36 @@ from typing import Literal
 
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cpu.backend import CpuBackend
+from ntx_gds.backend.cuda import packages
 from ntx_gds.errors import NoCudaError, NtxError
 from ntx_gds.report import Reporter
 
 BackendChoice = Literal["auto", "cuda", "cpu"]
 
-_CUDA_13 = 13000  # as cuDriverGetVersion gives it
-
 
 def open_cuda(device: int, reporter: Reporter) -> Backend:
     """Opens a GPU. Raises NoCudaError if there is no usable driver or card, or no CUDA package."""
-    driver_version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver_version))
-    except OSError as error:
-        raise NoCudaError("No NVIDIA driver was found (libcuda.so.1)") from error
+    driver_version = _driver_version()
+    packages.check_generation(driver_version)
     try:
         from ntx_gds.backend.cuda.backend import CudaBackend
 
         return CudaBackend(device, reporter)
     except ImportError as error:
-        extra = "cu13" if driver_version.value >= _CUDA_13 else "cu12"
-        raise NoCudaError(
-            f"The CUDA packages are missing ({error}); install ntx-gds with its {extra} extra"
-        ) from error
+        advice = packages.install_advice(driver_version)
+        raise NoCudaError(f"The CUDA packages are missing ({error}); {advice}") from error
+
+
+def _driver_version() -> int:
+    """Returns the newest CUDA version that the driver runs, as 1000 * major + 10 * minor."""
+    version = ctypes.c_int()
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError as error:
+        raise NoCudaError("No NVIDIA driver was found (libcuda.so.1)") from error
+    if status:
+        raise NoCudaError("No NVIDIA driver was found (libcuda.so.1 is the toolkit's stub)")
+    return version.value
 
 
 def open_backend(choice: BackendChoice, device: int | None, reporter: Reporter) -> Backend:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.table import Column, Table
 
+from ntx_gds.backend.base import Backend
 from ntx_gds.cli import options
 from ntx_gds.cli.output import TerminalReporter, console, print_json, printable
 from ntx_gds.cli.shared_options import with_shared_options
@@ -30,7 +31,7 @@ def command(*, settings: Settings, as_json: options.Json = False) -> None:
     if as_json:
         print_json(_json_fields(backend.name, plan, expected))
     else:
-        _show(runtime.model, backend.description, plan, expected)
+        _show(runtime.model, backend, plan, expected)
 
 
 def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str, Any]:
@@ -38,6 +39,8 @@ def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str,
         "backend": backend_name,
         "vram_budget_bytes": plan.vram_budget,
         "ram_budget_bytes": plan.ram_budget,
+        "vram_left_bytes": plan.vram_left,
+        "ram_left_bytes": plan.ram_left,
         "vram_bytes": plan.vram_bytes,
         "kv_bytes": plan.kv_bytes,
         "state_bytes": plan.state_bytes,
@@ -47,17 +50,29 @@ def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str,
     }
 
 
-def _show(model: Decoder, device: str, plan: Plan, expected: Forecast) -> None:
+def _show(model: Decoder, backend: Backend, plan: Plan, expected: Forecast) -> None:
     stdout = console()
+    device = backend.description
     title = f"{model.file.path.name}: {model.architecture}, {model.n_layer} layers, on {device}"
     stdout.print(printable(title))
     stdout.print(_memory_table(model, plan))
     stdout.print(
         f"Budgets: {format_size(plan.vram_budget)} of VRAM, {format_size(plan.ram_budget)} of RAM"
     )
+    stdout.print(_left_line(backend, plan))
     for line in _speed_lines(plan, expected):
         stdout.print(line)
     stdout.print(_draft_line(plan, expected))
+
+
+def _left_line(backend: Backend, plan: Plan) -> str:
+    ram = f"{format_size(plan.ram_left)} of RAM"
+    if backend.shares_ram:
+        return f"Left for other programs: {ram}, which is also this device's memory"
+    vram = f"{format_size(plan.vram_left)} of VRAM"
+    if backend.serves_desktop:
+        vram += " (a desktop uses this GPU)"
+    return f"Left for other programs: {vram}, {ram}"
 
 
 def _memory_table(model: Decoder, plan: Plan) -> Table:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,28 @@ from typing import NamedTuple
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.sizes import KIB
+from ntx_gds.sizes import GIB, KIB
+
+PROCESS_BYTES = 2 * GIB  # A process takes up to this much RAM beyond its budget.
+# An automatic budget leaves other programs a share of all RAM, and at least this much.
+_MIN_LEFT_BYTES = 2 * GIB
+_LEFT_SHARE = 0.1
+
+
+class Ram(NamedTuple):
+    """Says how many bytes of RAM there are for us, within the machine and any cgroup's limit.
+
+    We can take `available` bytes without swapping. Reclaimable page cache counts as available.
+    """
+
+    total: int
+    available: int
+
+    def automatic_budget(self, num_processes: int = 1) -> int:
+        """Returns the budget for each of so many processes that leaves a desktop usable."""
+        left_bytes = max(_MIN_LEFT_BYTES, math.ceil(_LEFT_SHARE * self.total))
+        share = (self.available - left_bytes) // num_processes
+        return max(share - PROCESS_BYTES, 0)
 
 
 class _CgroupFiles(NamedTuple):
@@ -48,17 +70,34 @@ def host_array(nbytes: int) -> Array:
     return np.frombuffer(memory, np.uint8)[:nbytes]
 
 
-def available_ram(root: Path = Path("/")) -> int:
-    """Returns the bytes that we can take without swapping or meeting a cgroup's limit.
+def read_ram(root: Path = Path("/")) -> Ram:
+    """Returns the tightest of the machine's and the cgroups' figures."""
+    limits = [_machine_ram(root), *_cgroup_ram(root)]
+    total = min(limit.total for limit in limits)
+    available = min(limit.available for limit in limits)
+    return Ram(total, available)
 
-    Reclaimable page cache counts as free.
-    """
-    machine_bytes = KIB * _read_table(root / "proc/meminfo")["MemAvailable:"]
-    return min([machine_bytes, *_cgroup_headroom(root)])
+
+def available_ram() -> int:
+    return read_ram().available
 
 
-def _cgroup_headroom(root: Path) -> Iterator[int]:
-    """Yields the bytes that are left under each memory limit of our cgroup and its ancestors."""
+def _machine_ram(root: Path) -> Ram:
+    """Leaves out NUMA nodes that have no CPU. On Grace, Linux lists each GPU's VRAM as one."""
+    meminfo = _read_table(root / "proc/meminfo")
+    total_kib = meminfo["MemTotal:"]
+    available_kib = meminfo["MemAvailable:"]
+    for cpu_list in root.glob("sys/devices/system/node/node*/cpulist"):
+        if not _read_text(cpu_list):
+            # Here each line starts with "Node" and the node's number.
+            node_meminfo = _read_table(cpu_list.with_name("meminfo"), key_column=2)
+            total_kib -= node_meminfo.get("MemTotal:", 0)
+            available_kib -= node_meminfo.get("MemFree:", 0)
+    return Ram(KIB * total_kib, KIB * max(available_kib, 0))
+
+
+def _cgroup_ram(root: Path) -> Iterator[Ram]:
+    """Yields each memory limit of our cgroup and its ancestors, with what is left under it."""
     for line in _read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -73,7 +112,7 @@ def _cgroup_headroom(root: Path) -> Iterator[int]:
             for name in names.limits:
                 limit = _read_text(folder / name)
                 if limit.isdigit():  # Otherwise it is "max", or the file is missing.
-                    yield max(int(limit) - used, 0)
+                    yield Ram(total=int(limit), available=max(int(limit) - used, 0))
 
 
 def _read_text(path: Path) -> str:
@@ -83,11 +122,11 @@ def _read_text(path: Path) -> str:
         return ""
 
 
-def _read_table(path: Path) -> dict[str, int]:
-    """Reads lines that each start with a key and a number."""
+def _read_table(path: Path, key_column: int = 0) -> dict[str, int]:
+    """Reads lines that each have a key, and then a number."""
     table = {}
     for line in _read_text(path).splitlines():
-        words = line.split()
+        words = line.split()[key_column:]
         if len(words) > 1:
             table[words[0]] = int(words[1])
     return table

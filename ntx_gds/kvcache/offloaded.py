@@ -1,5 +1,6 @@
 """Keeps the KV cache in pinned RAM. Its layers take turns in a few buffers on the device."""
 
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,13 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.backend.pinning import pinning
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
-from ntx_gds.sizes import MIB
+from ntx_gds.sizes import MIB, round_up
 
 LAYERS_ON_DEVICE = 2  # One layer computes while the next loads.
 
@@ -45,16 +47,17 @@ class OffloadedKV(KVStorage):
     ) -> None:
         super().__init__(backend, model, device_kv, num_pages)
         self._device_caches = list(self.caches.values())
-        memory = host_array(num_pages * self.page_bytes)
-        self._by_slot = memory.reshape(model.n_layer, -1, device_kv.row_bytes)
-        self._by_page = memory.reshape(model.n_layer, num_pages, -1)
+        layer_bytes = num_pages * PAGE_SIZE * device_kv.row_bytes
+        # Layers may be pinned apart, so no two share a page of RAM.
+        layer_stride = round_up(layer_bytes, mmap.PAGESIZE)
+        memory = host_array(model.n_layer * layer_stride).reshape(model.n_layer, layer_stride)
+        by_layer = memory[:, :layer_bytes]
+        self._by_slot = by_layer.reshape(model.n_layer, -1, device_kv.row_bytes)
+        self._by_page = by_layer.reshape(model.n_layer, num_pages, -1)
         self._loaded = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
         self._released = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
-        if not backend.pin(memory):
-            reporter.warn(
-                "The driver refused to pin the KV cache in RAM, so it moves more slowly. "
-                "Lower --max-seqs."
-            )
+        with pinning(backend, "KV cache", reporter) as pinner:
+            pinner.pin_rows(memory)
 
     def layers(self, written_slots: Sequence[int], pages: Iterable[int]) -> Iterator[int]:
         compute = self._backend.compute

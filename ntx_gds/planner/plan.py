@@ -7,12 +7,12 @@ from ntx_gds.backend.arena import Arena, measure
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import FEW_ROWS, PAGE_SIZE
 from ntx_gds.errors import NtxError
-from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.mirrored_reader import MirrorCopy
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.planner.budgets import Budgets, choose_budgets
 from ntx_gds.planner.buffers import declare_buffers, declare_kv, declare_recurrent
 from ntx_gds.planner.capacity import Capacity
-from ntx_gds.sizes import GIB, MIB, ceil_div, format_size
+from ntx_gds.sizes import MIB, ceil_div, format_size
 from ntx_gds.weights.experts.placement import ExpertPlacement, min_expert_vram, place_experts
 from ntx_gds.weights.placement import TIERS, Placement, Tier, min_vram, place
 from ntx_gds.weights.self_draft import self_draft_bytes
@@ -20,10 +20,6 @@ from ntx_gds.weights.split import place_split
 
 # Where sequences share a KV cache, RAM is set aside for so many recurrent-state checkpoints.
 MIN_CHECKPOINTS = 4
-
-# The automatic RAM budget leaves this to the process, and takes a percentage of the rest.
-_PROCESS_BYTES = 5 * GIB // 4
-_AUTOMATIC_RAM_PERCENT = 95
 
 # This keeps a draft's scratch small, and spares it the half second that cuBLAS takes to start.
 _DRAFT_CHUNK_ROWS = 64
@@ -47,6 +43,7 @@ class Plan:
         state_bytes: The recurrent states in VRAM.
         overhead_bytes: What the driver and libraries take of VRAM.
         idle_scratch_bytes: The scratch that a pass of few rows leaves idle.
+        vram_left, ram_left: What the budgets leave to other programs, as in `Budgets`.
         draft: The plan of a separate draft model.
         mirrors: The copies of the model that share the reads, including the original.
         warm_start: The experts' use counts carry over between runs.
@@ -65,6 +62,8 @@ class Plan:
     state_bytes: int
     idle_scratch_bytes: int
     kv_ram_bytes: int = 0
+    vram_left: int = 0
+    ram_left: int = 0
     draft: "Plan | None" = None
     mirrors: tuple[MirrorCopy, ...] = ()
     warm_start: bool = False
@@ -142,19 +141,21 @@ def make_plan(
         draft=draft_plan,
     )
 
-    vram_budget = backend.automatic_budget() if vram is None else vram
-    free_ram = available_ram()
-    if backend.shares_ram:
-        free_ram -= min(vram_budget, resident.vram_bytes)
-    free_ram = max(free_ram, 0)
-    ram_budget = _automatic_ram_budget(free_ram) if ram is None else ram
-    usable_ram = max(ram_budget - _ram_set_aside(model, capacity, draft), 0)
+    set_aside_bytes = _ram_set_aside(model, capacity, draft)
+    budgets = choose_budgets(
+        backend,
+        vram,
+        ram,
+        resident_bytes=resident.vram_bytes,
+        host_bytes=set_aside_bytes + kv_ram_bytes + model.embedding.nbytes,
+    )
+    usable_ram = max(budgets.ram - set_aside_bytes, 0)
     if kv_ram_bytes > usable_ram:
         raise NtxError(
             f"The KV cache needs {format_size(kv_ram_bytes)} of RAM. "
             "Raise --ram, or lower --max-seqs."
         )
-    weight_vram = vram_budget - resident.reserved_bytes
+    weight_vram = budgets.vram - resident.reserved_bytes
     weight_ram = usable_ram - kv_ram_bytes
 
     # A token needs every unit but only a few experts, so the experts get what the units leave.
@@ -166,7 +167,7 @@ def make_plan(
         unit_sizes = [unit.nbytes for unit in model.units]
         unit_vram = min_vram(unit_sizes, model.fixed_bytes, weight_ram, backend.footprint)
         needed = resident.reserved_bytes + expert_vram + unit_vram
-        raise _vram_too_small(resident, requested=vram, budget=vram_budget, needed=needed)
+        raise _vram_too_small(resident, budgets, is_automatic=vram is None, needed=needed)
     experts = place_experts(
         model.expert_layers,
         vram=weight_vram - placement.device_bytes,
@@ -178,13 +179,15 @@ def make_plan(
         resident,
         placement=placement,
         experts=experts,
-        vram_budget=vram_budget,
-        ram_budget=ram_budget,
+        vram_budget=budgets.vram,
+        ram_budget=budgets.ram,
+        vram_left=budgets.vram_left,
+        ram_left=budgets.ram_left,
     )
-    spare_ram = min(usable_ram, free_ram) - plan.ram_bytes
+    spare_ram = min(usable_ram, budgets.free_ram) - plan.ram_bytes
     plan = replace(plan, embedding_in_ram=model.embedding.nbytes <= spare_ram)
-    _check_free("--vram", plan.vram_bytes, backend.free_bytes())
-    _check_free("--ram", plan.ram_bytes, free_ram)
+    _check_free("--vram", plan.vram_bytes, budgets.free_vram)
+    _check_free("--ram", plan.ram_bytes, budgets.free_ram)
     return plan
 
 
@@ -246,10 +249,6 @@ def _resident_plan(
     )
 
 
-def _automatic_ram_budget(free_ram: int) -> int:
-    return max(free_ram - _PROCESS_BYTES, 0) * _AUTOMATIC_RAM_PERCENT // 100
-
-
 def _ram_set_aside(
     model: Decoder, capacity: Capacity, draft: Decoder | Literal["self"] | None
 ) -> int:
@@ -280,7 +279,7 @@ def _place_units(
     return place(unit_sizes, model.fixed_bytes, vram, ram, backend.footprint)
 
 
-def _vram_too_small(plan: Plan, *, requested: int | None, budget: int, needed: int) -> NtxError:
+def _vram_too_small(plan: Plan, budgets: Budgets, *, is_automatic: bool, needed: int) -> NtxError:
     needed_mib = ceil_div(needed, MIB)
     needs = (
         f"At a context of {plan.capacity.context} this model needs {needed_mib}MiB, "
@@ -292,14 +291,20 @@ def _vram_too_small(plan: Plan, *, requested: int | None, budget: int, needed: i
         needs += f" and the draft, which must be resident, {format_size(plan.draft_bytes)}"
     remedy = "lower -c or pick a smaller draft" if plan.draft else "lower -c"
 
-    if requested is None:
+    if not is_automatic:
         return NtxError(
-            f"Only {format_size(max(budget, 0))} of device memory is free. {needs}. "
-            f"Free some memory, or {remedy}."
+            f"--vram {format_size(budgets.vram)} is too small. {needs}. "
+            f"Use --vram {needed_mib}MiB, or {remedy}."
+        )
+    if needed <= budgets.free_vram:
+        return NtxError(
+            f"Only {format_size(max(budgets.vram, 0))} of device memory is free, beside what is "
+            f"left for other programs. {needs}. "
+            f"Free some memory, take more with --vram {needed_mib}MiB, or {remedy}."
         )
     return NtxError(
-        f"--vram {format_size(requested)} is too small. {needs}. "
-        f"Use --vram {needed_mib}MiB, or {remedy}."
+        f"Only {format_size(budgets.free_vram)} of device memory is free. {needs}. "
+        f"Free some memory, or {remedy}."
     )
 
 

@@ -6,11 +6,11 @@ from itertools import chain, islice
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
+from ntx_gds.backend.pinning import pinning
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
-from ntx_gds.sizes import format_size
 from ntx_gds.weights.idle_vram_cache import IdleVramCache
 from ntx_gds.weights.placement import STREAMED, Placement, Tier
 from ntx_gds.weights.ring import DiskRing, RamRing, Ring
@@ -153,18 +153,9 @@ class WeightStore:
         )
         finished_reads = reader.read_all(reads)
 
-        unpinned_bytes = 0
-        for part, memory in host_copies.items():
-            bytes_read = sum(islice(finished_reads, len(part.extents)))  # This waits for the part.
-            advance(bytes_read)
-            # After the driver's first refusal, it is not asked again.
-            is_pinned = unpinned_bytes == 0 and self._backend.pin(memory)
-            if not is_pinned:
-                unpinned_bytes += part.nbytes
-        if unpinned_bytes:
-            reporter.warn(
-                f"The driver refused to pin {format_size(unpinned_bytes)} of "
-                f"{format_size(arena.nbytes)}. That part is copied through the driver's small "
-                "staging buffers, which is slower. Lower --ram to avoid it."
-            )
+        with pinning(self._backend, "weights", reporter) as pinner:
+            for part, memory in host_copies.items():
+                bytes_read = sum(islice(finished_reads, len(part.extents)))  # This waits for it.
+                advance(bytes_read)
+                pinner.pin_rows(memory.reshape(1, -1))  # One copy may move the whole part.
         return host_copies

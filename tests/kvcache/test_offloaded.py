@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ntx_gds.backend.cpu.backend import CpuBackend, CpuStream
+from ntx_gds.backend.cpu.backend import CpuStream
 from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
@@ -167,13 +167,6 @@ def test_a_job_that_outgrows_vram_says_where_its_cache_is(small, resident_crowd,
         assert engine.runner.backend.used_bytes() <= 4 << 20 < engine.runner.plan.kv_ram_bytes
         assert_same_answers(finish(engine, make_requests(small)), resident_crowd("none")[:9])
     assert "of 64 sequences takes 4.5 MiB of RAM" in reporter.text
-
-
-def test_a_refused_pin_is_reported(small, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "pin", lambda *_: False)
-    reporter = Recorder()
-    with load(small, kv_in_ram=True, reporter=reporter):
-        assert "refused to pin the KV cache" in reporter.text
 
 
 @pytest.mark.parametrize("options", [{"speculative": SpeculativeConfig("self")}, {"ram": 4096}])

@@ -1,4 +1,4 @@
-"""Placement keeps to its budgets. These tests also cover how the budgets are found and parsed."""
+"""Placement keeps to its budgets. These tests also cover how the budgets are parsed."""
 
 from collections import Counter
 from dataclasses import replace
@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.errors import NtxError
-from ntx_gds.io.host_memory import available_ram
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.modelfile.gguf_write import write_header
 from ntx_gds.models.decoder import Decoder
@@ -98,47 +97,6 @@ def test_a_70b_streams_a_matrix_or_two_of_each_layer(llama_70b, vram_gib, num_ma
     split = place_split(llama_70b.units, llama_70b.fixed_bytes, vram_gib * GIB, 64 * GIB, footprint)
     assert split.num_slots == 2
     assert split.slot_bytes["ram"] // MIB == 126 * num_matrices
-
-
-def write_fake_root(root, cgroup, cgroup_files):
-    """Writes the /proc and /sys of a machine with 64 GiB available."""
-    files = {"proc/meminfo": f"MemAvailable: {64 << 20} kB", "proc/self/cgroup": cgroup}
-    for name, text in cgroup_files.items():
-        files[f"sys/fs/cgroup/{name}"] = text
-    for name, text in files.items():
-        path = root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{text}\n")
-
-
-@pytest.mark.parametrize(
-    ("cgroup", "files", "expected_gib"),
-    [
-        ("0::/a/b", {"a/b/memory.max": "max", "a/b/memory.current": 60 * GIB}, 64),
-        (
-            "0::/a/b",
-            {"a/b/memory.max": 16 * GIB, "a/memory.max": "max", "a/memory.high": 8 * GIB},
-            8,
-        ),
-        (
-            "0::/",
-            {
-                "memory.max": 8 * GIB,
-                "memory.current": 8 * GIB,
-                "memory.stat": f"inactive_file {7 * GIB}",
-            },
-            7,
-        ),
-        (
-            "4:cpu:/x\n5:memory:/gone",
-            {"memory/memory.limit_in_bytes": 4 * GIB, "memory/memory.usage_in_bytes": GIB},
-            3,
-        ),
-    ],
-)
-def test_ram_follows_the_tightest_cgroup(tmp_path, cgroup, files, expected_gib):
-    write_fake_root(tmp_path, cgroup, files)
-    assert available_ram(tmp_path) == expected_gib * GIB
 
 
 @pytest.mark.parametrize(

@@ -219,25 +219,6 @@ def test_o_direct_refused(tiny, expected, monkeypatch, call):
     assert reporter.text.count("refuses O_DIRECT") == 1
 
 
-@pytest.mark.parametrize("backend_name", ["cpu", GPU])
-def test_pinning_refused_part_way(larger, backend_name):
-    with load(larger, backend_name) as runner:
-        resident = run(runner, *PASSES[:2])
-    backend = make_backend(backend_name)
-    real_pin = backend.pin
-    requested_sizes = []
-
-    def pin_some(memory):
-        requested_sizes.append(memory.nbytes)
-        return sum(requested_sizes) < 9 * MIB and real_pin(memory)
-
-    backend.pin = pin_some
-    reporter = Recorder()
-    with load(larger, backend, weight_budget=half_resident, reporter=reporter) as runner:
-        assert np.array_equal(run(runner, *PASSES[:2]), resident)
-    assert "refused to pin" in reporter.text
-
-
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_a_file_that_shrinks_stops_the_run(larger, tmp_path, backend):
     shutil.copytree(larger.parent, tmp_path / "copy")

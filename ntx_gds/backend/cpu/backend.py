@@ -124,6 +124,9 @@ class CpuBackend(Backend):
     def pin(self, memory: Array) -> bool:
         return True
 
+    def unpin(self, memory: Array) -> None:
+        pass
+
     def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
         return int(memory.ctypes.data)
 

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.arrays import Array
 from ntx_gds.backend import arena
 from ntx_gds.backend.base import Backend, Event, PassEstimator, Upload, best_seconds
-from ntx_gds.backend.cuda import nvml
+from ntx_gds.backend.cuda import nvml, nvrtc
 from ntx_gds.backend.cuda.driver import Context, CudaEvent, CudaStream, check
 from ntx_gds.backend.cuda.io import KvikioReader
 from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, Limits
@@ -24,13 +24,16 @@ from ntx_gds.backend.cuda.upload import KernelUpload
 from ntx_gds.backend.ops.core import Dims, Ops
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
+from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.reader import IOChoice, Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import GIB, KIB, MIB, ceil_div
 
 _CUBLAS_WORKSPACE_BYTES = 32 * MIB - 256
 _LIBRARY_BYTES = 160 * MIB  # for what loads later: cuBLAS's code and buffers, kernels, CUDA graphs
-_LEFT_FREE_BYTES = 384 * MIB  # The automatic budget leaves this for a desktop's changing needs.
+# The automatic budget leaves so much VRAM free. A desktop needs more with each window it opens.
+_LEFT_FOR_DESKTOP_BYTES = GIB
+_LEFT_HEADLESS_BYTES = 384 * MIB
 
 # Only a process's first backend on a GPU can measure the context, so its size is kept, by GPU.
 _CONTEXT_BYTES: dict[int, int] = {}
@@ -62,11 +65,17 @@ class CudaBackend(Backend):
         super().__init__()
         if importlib.util.find_spec("kvikio") is None:
             raise ImportError("No module named 'kvikio'")
+        nvrtc.require_library()
         self._reporter = reporter
         self.context = Context(device)
         self.description = self.context.name
         self.pci_bus_id = self.context.pci_bus_id
         self.limits = imitate or self.context.limits
+        self.shares_ram = bool(self.context.attribute("INTEGRATED"))
+        # A display's watchdog also shows where NVML sees no graphics programs, as under WSL2.
+        has_watchdog = bool(self.context.attribute("KERNEL_EXEC_TIMEOUT"))
+        self.serves_desktop = has_watchdog or nvml.serves_desktop(self.context.pci_bus_id)
+        self._pinned: dict[int, Array] = {}  # This keeps each array alive, by its address.
         self._target = f"compute_{self.limits.arch}" if imitate else f"sm_{self.limits.arch}"
 
         usage_before = nvml.vram_usage(self.context.pci_bus_id)
@@ -91,10 +100,13 @@ class CudaBackend(Backend):
             )
 
     def free_bytes(self) -> int:
-        return self._context_bytes + self._free_at_start
+        # On an integrated GPU, CUDA counts reclaimable page cache as taken.
+        free_bytes = available_ram() if self.shares_ram else self._free_at_start
+        return self._context_bytes + free_bytes
 
     def automatic_budget(self) -> int:
-        return self.free_bytes() - _LEFT_FREE_BYTES
+        left_bytes = _LEFT_FOR_DESKTOP_BYTES if self.serves_desktop else _LEFT_HEADLESS_BYTES
+        return self.free_bytes() - left_bytes
 
     def overhead_bytes(self) -> int:
         return self._context_bytes + self.footprint(_CUBLAS_WORKSPACE_BYTES) + _LIBRARY_BYTES
@@ -116,9 +128,17 @@ class CudaBackend(Backend):
         status = cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, flags)[0]
         if status:  # Unlike the runtime API, the driver API keeps no error that must be cleared.
             return False
-        # The closure keeps the array alive until it is unregistered.
-        self.cleanup.callback(lambda: cu.cuMemHostUnregister(memory.ctypes.data))
+        self._pinned[memory.ctypes.data] = memory
+        self.cleanup.callback(self._unpin_at, memory.ctypes.data)
         return True
+
+    def unpin(self, memory: Array) -> None:
+        self._unpin_at(memory.ctypes.data)
+
+    def _unpin_at(self, address: int) -> None:
+        if address in self._pinned:
+            cu.cuMemHostUnregister(address)
+            del self._pinned[address]
 
     def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
         status, pointer = cu.cuMemHostGetDevicePointer(memory.ctypes.data, 0)

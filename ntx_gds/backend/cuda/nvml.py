@@ -1,7 +1,9 @@
-"""Asks NVML how much VRAM is in use. CUDA cannot say what its own context costs, but NVML can."""
+"""Asks NVML what CUDA cannot say: what its context costs, and whether a desktop uses the GPU."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ntx_gds.sizes import MIB
 
@@ -12,21 +14,35 @@ _ASSUMED_CONTEXT_BYTES = 640 * MIB
 class VramUsage:
     """The bytes in use on one GPU. A count that is not known is 0."""
 
-    total: int = 0
+    total: int = 0  # An integrated GPU does not report it.
     own: int = 0  # This process's share is not known in most containers.
 
 
 def vram_usage(pci_bus_id: str) -> VramUsage:
     import pynvml
 
-    try:
-        pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        own = sum(process.usedGpuMemory or 0 for process in processes if process.pid == os.getpid())
-        return VramUsage(total=pynvml.nvmlDeviceGetMemoryInfo(handle).used, own=own)
-    except pynvml.NVMLError:
+    handle = _find_gpu(pci_bus_id)
+    if handle is None:
         return VramUsage()
+    processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    own = sum(process.usedGpuMemory or 0 for process in processes if process.pid == os.getpid())
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return VramUsage(total=memory.used if memory else 0, own=own)
+
+
+def serves_desktop(pci_bus_id: str) -> bool:
+    """Tells whether the GPU has a monitor or graphics programs. Without NVML, it assumes so."""
+    import pynvml
+
+    handle = _find_gpu(pci_bus_id)
+    if handle is None:
+        return True
+    queries = (
+        pynvml.nvmlDeviceGetDisplayActive,
+        pynvml.nvmlDeviceGetDisplayMode,  # A monitor is attached, though nobody has logged in yet.
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+    )
+    return any(_ask(query, handle) for query in queries)
 
 
 def context_bytes(before: VramUsage, after: VramUsage) -> int:
@@ -36,3 +52,24 @@ def context_bytes(before: VramUsage, after: VramUsage) -> int:
     growth = after.total - before.total  # Other processes may have changed the total too.
     is_plausible = 0 < growth < 2 * _ASSUMED_CONTEXT_BYTES
     return growth if is_plausible else _ASSUMED_CONTEXT_BYTES
+
+
+def _find_gpu(pci_bus_id: str) -> Any:
+    """Returns NVML's handle for the GPU, or None if NVML does not work."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
+    except pynvml.NVMLError:
+        return None
+
+
+def _ask(query: Callable[[Any], Any], handle: Any) -> Any:
+    """Returns the query's answer, or None if this GPU or driver has none."""
+    import pynvml
+
+    try:
+        return query(handle)
+    except pynvml.NVMLError:
+        return None

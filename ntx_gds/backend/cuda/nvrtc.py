@@ -64,6 +64,14 @@ def kernel_cache() -> Path:
     return cache_dir() / "kernels"
 
 
+def require_library() -> None:
+    """Raises ImportError unless there is an NVRTC of the bindings' own CUDA generation."""
+    try:
+        version()
+    except RuntimeError as error:
+        raise ImportError("no NVRTC library matches cuda-bindings") from error
+
+
 @cache
 def version() -> tuple[int, int]:
     major, minor = _check(nvrtc.nvrtcVersion())

@@ -13,6 +13,7 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.moe import HOST_SLOT, LOCATION_WORDS, OFFSETS, SLOT, ExpertTable
+from ntx_gds.backend.pinning import pinning
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
@@ -23,6 +24,7 @@ from ntx_gds.weights.experts.placement import ExpertPlacement, PoolSizes
 from ntx_gds.weights.units import Unit
 
 _path_and_offset = itemgetter(0, 1)  # These lead each range that a reader takes.
+_HOST_FETCHES = "the host fetches experts, layer by layer"
 
 
 class SlotPool:
@@ -130,14 +132,8 @@ class ExpertPools:
         for nbytes in host_reader.read_all(sorted(host_ranges, key=_path_and_offset)):
             advance(nbytes)
 
-        if self._host.nbytes and not self._backend.pin(self._host):
-            reporter.warn(
-                "The driver refused to pin the experts in RAM, so they move more slowly. "
-                "Lower --ram."
-            )
-        elif fill.ram_to_vram and all(_never_reads_disk(pool.sizes) for pool in self.all):
-            _, unfilled_slot = fill.ram_to_vram[0]
-            self._map_host_slots(unfilled_slot, reporter)
+        if self._host.nbytes:
+            self._pin_host_slots(reporter)
 
         for host_slot, device_slot in fill.ram_to_vram:
             self._backend.compute.upload(host_slot, device_slot)
@@ -185,18 +181,29 @@ class ExpertPools:
                     fill.disk_to_vram.append((self.unit(expert), pool.device_slot(slot)))
         return fill
 
-    def _map_host_slots(self, scratch: Tensor, reporter: Reporter) -> None:
-        """Lets kernels read the slots in RAM, if that is fast. Measuring it overwrites scratch."""
-        address = self._backend.device_address_of(self._host, scratch)
-        if address is None:
-            reporter.note(
-                "Kernels read RAM slowly on this machine, so the host fetches experts, "
-                "layer by layer."
-            )
+    def _pin_host_slots(self, reporter: Reporter) -> None:
+        """Pins the slots in RAM, and lets kernels read them if that is possible and fast.
+
+        Measuring that overwrites a VRAM slot of each pool, so call it before RAM fills those.
+        """
+        pools = [pool for pool in self.all if pool.sizes.ram_slots]
+        with pinning(self._backend, "experts", reporter) as pinner:
+            in_one_piece = [pinner.pin_rows(pool.host) for pool in pools]
+        if not all(_never_reads_disk(pool.sizes) for pool in self.all):
             return
+        if not all(in_one_piece):
+            reporter.note(f"Kernels cannot read RAM that is pinned in pieces, so {_HOST_FETCHES}.")
+            return
+
         for pool in self.all:
+            address: int | None = 0  # A pool that is all in VRAM has nothing to read.
+            if pool.sizes.ram_slots:
+                memory = pool.host.reshape(-1)
+                address = self._backend.device_address_of(memory, pool.device_slot(0))
+            if address is None:
+                reporter.note(f"Kernels read RAM slowly on this machine, so {_HOST_FETCHES}.")
+                return
             pool.mapped_host = Tensor(address, pool.host.shape)
-            address += pool.host.nbytes
         self.is_host_mapped = True
 
 
