@@ -9,7 +9,9 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
+from ntx_gds.cli.chat import cuts
 from ntx_gds.cli.chat.markdown import DimStream, MarkdownStream
+from ntx_gds.cli.chat.rendering import HIDE_ABOVE, HIDE_BELOW, INVISIBLE
 from ntx_gds.cli.output import printable
 
 WHITESPACE = ["\n", "\n", "\n\n", "\n\n", " ", "  ", "    ", "\t", "\r\n"]
@@ -54,8 +56,8 @@ def test_streamed_equals_whole(stream_class):
     rng = random.Random(0)
     for _ in range(200):
         text = "".join(rng.choices(FRAGMENTS, k=rng.randrange(25)))
-        cuts = sorted(rng.choices(range(len(text) + 1), k=12))
-        pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        ends = sorted(rng.choices(range(len(text) + 1), k=12))
+        pieces = [text[start:end] for start, end in pairwise([0, *ends, len(text)])]
         streamed = "\n".join(settle(pieces, stream_class))
         whole = "\n".join(settle([text], stream_class))
         assert streamed.rstrip() == whole.rstrip(), pieces
@@ -71,8 +73,9 @@ def test_streamed_equals_whole(stream_class):
         f"| a | b |\n|---|---|\n| {'Q' * 60} | x |",
         f"```\n{'Q' * 100}",
         "[QQ](http://QQ)",
+        f"QQ\n{HIDE_ABOVE} &#xfdd0; <http://a/%EF%B7%90>\n{HIDE_BELOW}\nQQ",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_no_text_is_lost(text):
     pieces = re.findall(r"(?s).{1,5}", text)
@@ -82,3 +85,18 @@ def test_no_text_is_lost(text):
 def test_blocks_are_spaced_and_lines_kept():
     text = "Roses\nViolets\n\n1. a\n2. b\n   - c\n\nEnd"
     assert settle(text) == ["Roses", "Violets", "", "  1 a", "  2 b", "     • c", "", "End"]
+
+
+def test_no_cut_loses_or_repeats_a_word(monkeypatch):
+    monkeypatch.setattr(cuts, "_MIN_PART_LINES", 1)
+    monkeypatch.setattr(cuts, "_MAX_PART_LINES", 2)
+    starts = ["", "", "", "  ", "   ", "    ", "- ", "7. ", "> ", "> - ", "-\t"]
+    bodies = ["W", "W", "*W", "W*", "`W", "W\\", "![W](u)", "# W", "| W |", "| W |\n|---|"]
+    bodies += ["", "", "```", "```", "===", "---"]
+    rng = random.Random(0)
+    for _ in range(80):
+        lines = [rng.choice(starts) + rng.choice(bodies) for _ in range(10)]
+        text = "\n".join(line.replace("W", f"w{index}") for index, line in enumerate(lines))
+        shown = "\n".join(settle([text]))
+        assert re.findall(r"w\d", shown) == re.findall(r"w\d", text), text
+        assert not {HIDE_ABOVE, HIDE_BELOW, INVISIBLE} & set(shown), text

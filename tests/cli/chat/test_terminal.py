@@ -1,6 +1,7 @@
 """Runs `chat` in a pseudo-terminal."""
 
 import json
+import os
 import re
 import termios
 
@@ -106,6 +107,16 @@ def test_an_answer_taller_than_the_screen_streams_and_leaves_each_line_once(chat
     assert r"\x1b]0;title\x07" in terminal.text
 
 
+def test_a_long_code_block_leaves_each_line_once(chat, tmp_path):
+    code = [f"value_{number} = {number}" for number in range(300)]
+    thirds = ["\n".join(code[start : start + 100]) + "\n" for start in (0, 100, 200)]
+    model = write_scripted(tmp_path / "m.gguf", ["```python\n", *thirds, "```\nThe end."])
+    shown = chat("-m", model).enter("Hello")
+    lines = [line.strip() for line in shown.splitlines()]
+    start = lines.index(code[0])
+    assert lines[start : start + 303] == [*code, "", "", "The end."]
+
+
 def test_ctrl_c_stops_the_answer_and_not_the_chat(chat, tmp_path):
     hold_after(tmp_path, 3)
     model = write_scripted(tmp_path / "m.gguf", ["One,", " Two,", " Three,", " Four,", " Five."])
@@ -139,6 +150,8 @@ def test_editing_history_and_mistakes(chat, tmp_path):
     terminal.enter("one\x1b\rtwo")  # Alt-Enter
     terminal.enter("\x1b[200~pasted\rlines\x1b[201~")
     assert "is not a command" in terminal.enter("/nonsense")
+    os.write(terminal.child.child_fd, b"caf\xe9 au lait\r")
+    terminal.wait_for("not valid UTF-8")
     assert "No such file" in terminal.enter(f"/load {tmp_path}/missing")
     assert "no room for an answer" in terminal.enter("X" * 190)
     terminal.enter(f"/sa\t {tmp_path}/chat.json")
