@@ -1,6 +1,6 @@
 """The normalizer rewrites text before it is split into words, as `tokenizer.ggml.normalizer.*` ask.
 
-It is the library's that the model's own tokenizer uses, so both have the same Unicode tables.
+Its steps come from the library that the model's own tokenizer uses, with the same Unicode tables.
 """
 
 import re
@@ -10,7 +10,7 @@ from tokenizers import normalizers
 from ntx_gds.modelfile.gguf_file import GGUFFile
 
 NFC_KEY = "tokenizer.ggml.normalizer.nfc"
-_LOWERCASE_KEY = "tokenizer.ggml.normalizer.lowercase"
+LOWERCASE_KEY = "tokenizer.ggml.normalizer.lowercase"
 _STRIP_ACCENTS_KEY = "tokenizer.ggml.normalizer.strip_accents"
 
 # The library takes only valid Unicode, and needs tens of bytes for each character. So it gets a
@@ -31,7 +31,7 @@ class Normalizer:
             steps += [normalizers.NFD(), normalizers.StripAccents()]
         if uses_nfc(file):
             steps.append(normalizers.NFC())
-        if file.flag(_LOWERCASE_KEY, False):
+        if file.flag(LOWERCASE_KEY, False):
             steps.append(normalizers.Lowercase())
         self._steps = normalizers.Sequence(steps) if steps else None
 
@@ -45,16 +45,15 @@ class Normalizer:
 
 def uses_nfc(file: GGUFFile) -> bool:
     """Tells whether the model's own tokenizer composes text to NFC, as far as the file shows."""
-    return file.flag(NFC_KEY, _is_converted_qwen(file))
+    return file.flag(NFC_KEY, _is_qwen_converted_without_key(file))
 
 
-def _is_converted_qwen(file: GGUFFile) -> bool:
-    """Recognises Qwen's tokenizer, which always has NFC, in a file that ntx-gds converted.
+def _is_qwen_converted_without_key(file: GGUFFile) -> bool:
+    """Recognises Qwen's tokenizer, which always has NFC, in version 1 of our converted format.
 
-    Conversions by version 0.1 lack the key, and their source may be gone. A file from another
-    converter is taken at its word, as llama.cpp takes it.
+    That version has no key for it, and the source may be gone. Any other file is taken at its word.
     """
-    if "ntx_gds.conversion_version" not in file.metadata:
+    if file.integer("ntx_gds.conversion_version", 0) != 1:
         return False
     if file.string("tokenizer.ggml.pre", "") != "qwen2":
         return False

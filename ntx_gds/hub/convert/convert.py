@@ -30,8 +30,9 @@ from ntx_gds.hub.disk_space import SpaceNeed, require_space
 from ntx_gds.modelfile.gguf_write import TensorSpec, write_header
 from ntx_gds.report import Reporter
 
-# Raise this whenever the same source would convert differently: cached files are then made again.
-FORMAT_VERSION = 1
+# Raise this whenever the same source would convert differently, and teach `outdated.py` which
+# stored files must be made again.
+FORMAT_VERSION = 2
 FORMAT_KEY = "ntx_gds.conversion_version"
 DEFAULT_QUANT = "Q8_0"
 

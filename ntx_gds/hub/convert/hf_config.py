@@ -58,6 +58,8 @@ _REQUIRED_VALUES: dict[str, Any] = {
     "mlp_bias": False,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
+    "is_causal": True,
+    "use_bidirectional_attention": False,
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
 }

@@ -56,5 +56,13 @@ def damaged(path: Path, problem: str) -> NtxError:
     return NtxError(f"{path} is damaged: {problem}. Download it again.")
 
 
+def unsupported_tokenizer(folder: Path, reason: str) -> NtxError:
+    """Returns the error for a valid tokenizer that a GGUF cannot describe."""
+    return NtxError(
+        f"The tokenizer in {folder} cannot be converted: {reason}. "
+        "Use a GGUF of this model instead."
+    )
+
+
 def _is_plain_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name

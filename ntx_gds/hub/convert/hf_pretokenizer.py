@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tokenizers import models
+
 # These patterns are spelled exactly as `tokenizer.json` files spell them.
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
@@ -29,12 +31,33 @@ _NAMES = {
 
 def pre_tokenizer_name(tokenizer_json: dict[str, Any]) -> str | None:
     """Returns GGUF's name for the tokenizer's pre-tokenizer, or None if there is none for it."""
-    # A GGUF has no normalizer. Qwen's NFC changes only decomposed accents, and llama.cpp leaves it
-    # out too.
-    if any(step["type"] != "NFC" for step in flatten_steps(tokenizer_json.get("normalizer"))):
-        return None
     steps = flatten_steps(tokenizer_json.get("pre_tokenizer"))
     return _NAMES.get(tuple(_describe_step(step) for step in steps))
+
+
+def is_byte_level(tokenizer_json: dict[str, Any]) -> bool:
+    steps = flatten_steps(tokenizer_json.get("pre_tokenizer"))
+    return any(step["type"] == "ByteLevel" for step in steps)
+
+
+def needs_ignore_merges(tokenizer_json: dict[str, Any]) -> bool:
+    """Tells whether the tokenizer looks up whole words, and has some that no merges build."""
+    model = tokenizer_json["model"]
+    if not model.get("ignore_merges"):
+        return False
+    vocab = model["vocab"]
+    pairs = [merge_pair(merge) for merge in model["merges"]]
+    # The library raises a bare Exception for a merge of unknown tokens.
+    known_pairs = [pair for pair in pairs if {*pair, "".join(pair)} <= vocab.keys()]
+    bpe = models.BPE(vocab, known_pairs)
+    added = {entry["content"] for entry in tokenizer_json.get("added_tokens", [])}
+    return any(len(bpe.tokenize(word)) > 1 for word in vocab.keys() - added)
+
+
+def merge_pair(merge: str | list[str]) -> tuple[str, str]:
+    """Returns the two symbols of a merge, which older files join with a space."""
+    left, right = merge.split(" ") if isinstance(merge, str) else merge
+    return left, right
 
 
 def flatten_steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -1,16 +1,30 @@
 """Turns a transformers tokenizer into a GGUF's `tokenizer.*` metadata."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from gguf import GGUFWriter, SpecialVocab, TokenType
 
 from ntx_gds.errors import NtxError
-from ntx_gds.hub.convert.hf_files import read_json
-from ntx_gds.hub.convert.hf_pretokenizer import flatten_steps, pre_tokenizer_name
+from ntx_gds.hub.convert.hf_files import CONFIG, read_json, unsupported_tokenizer
+from ntx_gds.hub.convert.hf_normalizer import normalizer_metadata
+from ntx_gds.hub.convert.hf_pretokenizer import (
+    flatten_steps,
+    is_byte_level,
+    merge_pair,
+    needs_ignore_merges,
+    pre_tokenizer_name,
+)
 from ntx_gds.hub.convert.sentencepiece_model import Piece, read_sentencepiece
+from ntx_gds.text_files import decode_text
+from ntx_gds.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+
+SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 
 _Json = dict[str, Any]
 _Metadata = dict[str, Any]
@@ -23,6 +37,16 @@ _ADDED_TOKEN_SCORE = -1000.0
 _KNOWN_STOP_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>")
 # These are the only keys for stop tokens besides EOS.
 _EXTRA_STOP_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+# The gguf package's `SpecialVocab` opens these files by itself, and takes only plain UTF-8.
+_SPECIAL_VOCAB_FILES = (
+    CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +62,21 @@ def vocab_metadata(folder: Path, vocab_size: int) -> _Metadata:
 
     `vocab_size` is the number of rows in the embedding. Ids that no token has are padded.
     """
+    with _reporting_malformed_files(folder):
+        return _vocab_metadata(folder, vocab_size) | text_rules_metadata(folder, vocab_size)
+
+
+def text_rules_metadata(folder: Path, vocab_size: int) -> _Metadata:
+    """Returns the part of `vocab_metadata` that has the normalizer and the suppressed tokens."""
+    with _reporting_malformed_files(folder):
+        normalizer = normalizer_metadata(folder, read_json(folder / "tokenizer.json"))
+        return normalizer | _suppress_metadata(folder, vocab_size)
+
+
+@contextmanager
+def _reporting_malformed_files(folder: Path) -> Iterator[None]:
     try:
-        return _vocab_metadata(folder, vocab_size)
+        yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise NtxError(
             f"The tokenizer files in {folder} are malformed ({error!r}). Download them again."
@@ -72,22 +109,27 @@ def _vocab_metadata(folder: Path, vocab_size: int) -> _Metadata:
 
 
 def _read_base_vocab(folder: Path, tokenizer_json: _Json) -> _BaseVocab:
-    pre_tokenizer_steps = flatten_steps(tokenizer_json.get("pre_tokenizer"))
-    if any(step["type"] == "ByteLevel" for step in pre_tokenizer_steps):
+    if is_byte_level(tokenizer_json):
         return _byte_level_vocab(folder, tokenizer_json)
     if (folder / "tokenizer.model").exists():
         return _sentencepiece_vocab(folder)
     if not tokenizer_json:
-        raise _unsupported(folder, "there is neither a tokenizer.json nor a tokenizer.model")
+        raise unsupported_tokenizer(
+            folder, "there is neither a tokenizer.json nor a tokenizer.model"
+        )
     return _sentencepiece_vocab_from_json(folder, tokenizer_json)
 
 
 def _byte_level_vocab(folder: Path, tokenizer_json: _Json) -> _BaseVocab:
     pre_tokenizer = pre_tokenizer_name(tokenizer_json)
     if pre_tokenizer is None or tokenizer_json["model"].get("type", "BPE") != "BPE":
-        raise _unsupported(
+        raise unsupported_tokenizer(
             folder,
             "tokenizer.json splits text unlike GPT-2, SmolLM, Llama 3, Qwen 2 and Mistral's Tekken",
+        )
+    if not PRE_TOKENIZERS[pre_tokenizer].ignore_merges and needs_ignore_merges(tokenizer_json):
+        raise unsupported_tokenizer(
+            folder, f"tokenizer.json sets ignore_merges, which GGUF's {pre_tokenizer} does not have"
         )
     vocab = tokenizer_json["model"]["vocab"]
     pieces = {token_id: Piece(text, TokenType.NORMAL) for text, token_id in vocab.items()}
@@ -99,7 +141,7 @@ def _sentencepiece_vocab(folder: Path) -> _BaseVocab:
     model = read_sentencepiece(folder / "tokenizer.model")
     has_byte_fallback = any(piece.type == TokenType.BYTE for piece in model.pieces)
     if not model.is_bpe or model.normalizes or not has_byte_fallback:
-        raise _unsupported(
+        raise unsupported_tokenizer(
             folder, "tokenizer.model is not BPE with byte fallback and without normalization"
         )
     pieces = dict(enumerate(model.pieces))
@@ -110,14 +152,20 @@ def _sentencepiece_vocab_from_json(folder: Path, tokenizer_json: _Json) -> _Base
     """Recovers scores from a list of merges: the earlier the merge, the higher its score."""
     model = tokenizer_json["model"]
     if not model.get("byte_fallback") or "merges" not in model:
-        raise _unsupported(
+        raise unsupported_tokenizer(
             folder, "tokenizer.json is neither byte-level BPE nor BPE with byte fallback"
         )
 
+    for step in flatten_steps(tokenizer_json.get("pre_tokenizer")):
+        splits_at_spaces = step["type"] == "Metaspace" or step.get("pattern") == {"String": " "}
+        if not splits_at_spaces:
+            raise unsupported_tokenizer(
+                folder, f"tokenizer.json has the pre_tokenizer {step['type']!r:.60}"
+            )
+
     ranks: dict[str, int] = {}
     for merge in model["merges"]:
-        pair = merge.split(" ") if isinstance(merge, str) else merge
-        ranks.setdefault("".join(pair), len(ranks))
+        ranks.setdefault("".join(merge_pair(merge)), len(ranks))
 
     types = {model.get("unk_token"): TokenType.UNKNOWN}
     for text in model["vocab"]:
@@ -183,7 +231,7 @@ def _pad_vocab(folder: Path, pieces: dict[int, Piece], vocab_size: int) -> list[
     """Returns a piece for each row of the embedding, with unused ones for the gaps."""
     max_id = max(pieces)
     if max_id >= vocab_size:
-        raise _unsupported(
+        raise unsupported_tokenizer(
             folder, f"it has token {max_id:,}, but the model has only {vocab_size:,} embeddings"
         )
     padded = []
@@ -197,10 +245,32 @@ def _pad_vocab(folder: Path, pieces: dict[int, Piece], vocab_size: int) -> list[
 
 def _special_vocab_metadata(folder: Path, vocab_size: int, *, load_merges: bool) -> _Metadata:
     """Has the gguf package read the merges, special ids, BOS setting and chat templates."""
-    special_vocab = SpecialVocab(folder, load_merges=load_merges, n_vocab=vocab_size)
+    with TemporaryDirectory() as utf8_folder:
+        _copy_as_utf8(folder, Path(utf8_folder))
+        special_vocab = SpecialVocab(utf8_folder, load_merges=load_merges, n_vocab=vocab_size)
     writer = GGUFWriter(None, arch="")  # It has no file, and only collects the metadata.
     special_vocab.add_to_gguf(writer, quiet=True)
     return {key: entry.value for key, entry in writer.kv_data[0].items()}
+
+
+def _copy_as_utf8(folder: Path, destination: Path) -> None:
+    for pattern in _SPECIAL_VOCAB_FILES:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            copy = destination / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(decode_text(path.read_bytes(), str(path)).encode())
+
+
+def _suppress_metadata(folder: Path, vocab_size: int) -> _Metadata:
+    """Records the tokens that transformers' `generate` never samples."""
+    path = folder / "generation_config.json"
+    if not path.exists():
+        path = folder / CONFIG
+    listed = read_json(path).get("suppress_tokens") or []
+    if not isinstance(listed, list) or any(type(token_id) is not int for token_id in listed):
+        raise unsupported_tokenizer(folder, f"suppress_tokens in {path.name} is not a list of ids")
+    token_ids = [token_id for token_id in listed if 0 <= token_id < vocab_size]
+    return {SUPPRESS_KEY: token_ids} if token_ids else {}
 
 
 def _bos_eos_metadata(tokenizer_config: _Json, tokens: list[str]) -> _Metadata:
@@ -226,10 +296,3 @@ def _extra_stop_metadata(folder: Path, tokens: list[str], eos_id: int | None) ->
         if token_id != eos_id and tokens[token_id] not in _KNOWN_STOP_TOKENS:
             extra_ids.append(token_id)
     return dict(zip(_EXTRA_STOP_KEYS, extra_ids, strict=False))
-
-
-def _unsupported(folder: Path, reason: str) -> NtxError:
-    return NtxError(
-        f"The tokenizer in {folder} cannot be converted: {reason}. "
-        "Use a GGUF of this model instead."
-    )

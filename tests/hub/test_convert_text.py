@@ -1,0 +1,157 @@
+"""Conversion keeps a tokenizer's normalizer and suppressed tokens, or refuses them by name."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+from ntx_gds.errors import NtxError
+from ntx_gds.hub.convert import convert as conversion
+from ntx_gds.hub.convert import hf_vocab
+from ntx_gds.hub.convert.outdated import needs_conversion
+from ntx_gds.hub.resolve import resolve_model
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.report import Reporter
+from ntx_gds.tokenizer.tokenizer import load_tokenizer
+from tests.hub.test_convert import converted, refusal
+from tests.support.hf_models import TEXT, edit_json, save_model
+
+DECOMPOSED = "<|im_start|>\u0338 " + normalizers.NFD().normalize_str(TEXT + "한글 \u212b")
+NFC_AND_LOWERCASE = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+    for model_type in ("llama", "qwen2"):
+        save_model(folder / model_type, model_type)
+    return folder
+
+
+@pytest.fixture
+def source(originals, tmp_path, request):
+    return shutil.copytree(originals / getattr(request, "param", "qwen2"), tmp_path / "source")
+
+
+@pytest.fixture
+def convert_as_version_1(monkeypatch, tmp_path):
+    """Gives a function that stores a conversion in the cache, as release 0.1.0 writes it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def convert(source):
+        with monkeypatch.context() as patch:
+            patch.setattr(conversion, "FORMAT_VERSION", 1)
+            patch.setattr(hf_vocab, "text_rules_metadata", lambda folder, vocab_size: {})
+            return resolve_model(str(source), Reporter())
+
+    return convert
+
+
+def set_normalizer(source, normalizer):
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.normalizer = normalizer
+    tokenizer.save(str(source / "tokenizer.json"))
+    return tokenizer
+
+
+def save_with_byte_fallback(source, steps, pre_tokenizer=None):
+    texts = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "é", "▁é"]
+    vocab = {text: token_id for token_id, text in enumerate(texts)}
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "é")], unk_token="<unk>", byte_fallback=True))
+    spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence([*steps, *spaces])
+    tokenizer.pre_tokenizer = pre_tokenizer
+    tokenizer.save(str(source / "tokenizer.json"))
+    return tokenizer
+
+
+def assert_same_tokens(path, theirs, text=DECOMPOSED):
+    assert load_tokenizer(open_gguf(path)).encode(text, add_bos=False) == theirs.encode(text).ids
+
+
+@pytest.mark.parametrize("normalizer", [None, normalizers.NFC(), NFC_AND_LOWERCASE])
+def test_a_converted_model_keeps_its_normalizer(source, normalizer):
+    theirs = set_normalizer(source, normalizer)
+    assert_same_tokens(converted(source).path, theirs)
+
+
+def test_sentencepiece_keeps_its_normalizer(source):
+    theirs = save_with_byte_fallback(source, [normalizers.NFC()])
+    assert_same_tokens(converted(source).path, theirs, "e\u0301 a\u0301")
+
+
+def test_steps_that_a_gguf_cannot_hold_are_named(source):
+    set_normalizer(source, normalizers.NFKC())
+    assert "NFKC" in refusal(source)
+    save_with_byte_fallback(source, [normalizers.NFKC()])
+    assert "NFKC" in refusal(source)
+    save_with_byte_fallback(source, [], pre_tokenizers.Digits())
+    assert "Digits" in refusal(source)
+
+
+def test_ignore_merges_is_refused_only_where_it_matters(source):
+    path = source / "tokenizer.json"
+    model = json.loads(path.read_text())["model"] | {"ignore_merges": True}
+    edit_json(path, model=model | {"merges": model["merges"][:-1]})
+    assert "ignore_merges" in refusal(source)
+    edit_json(path, model=model)
+    assert_same_tokens(converted(source).path, Tokenizer.from_file(str(path)))
+
+
+@pytest.mark.parametrize("setting", [{"is_causal": False}, {"use_bidirectional_attention": True}])
+def test_bidirectional_attention_is_refused(source, setting):
+    edit_json(source / "config.json", **setting)
+    assert next(iter(setting)) in refusal(source)
+
+
+def test_suppressed_tokens_are_kept(source):
+    edit_json(source / "generation_config.json", suppress_tokens="all")
+    assert "suppress_tokens" in refusal(source)
+    edit_json(source / "generation_config.json", suppress_tokens=[7, 5, 10**12])
+    assert load_tokenizer(converted(source)).suppressed_ids == {5, 7}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them_convert_alike(source, encoding):
+    expected = converted(source).path.read_bytes()
+    for path in [*source.glob("*.json"), source / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert converted(source).path.read_bytes() == expected
+
+
+def test_a_qwen_of_version_1_gets_its_nfc_without_being_touched(source, convert_as_version_1):
+    theirs = set_normalizer(source, normalizers.NFC())
+    path = convert_as_version_1(source)
+    stored = path.read_bytes()
+    assert resolve_model(str(source), Reporter()).read_bytes() == stored
+    shutil.rmtree(source)
+    assert_same_tokens(path, theirs)
+
+
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_version_1_is_kept_where_it_is_right(source, convert_as_version_1):
+    path = convert_as_version_1(source)
+    assert not needs_conversion(source, path)
+    assert_same_tokens(path, set_normalizer(source, None))
+
+
+@pytest.mark.parametrize(
+    ("source", "normalizer"), [("llama", normalizers.NFC()), ("qwen2", None)], indirect=["source"]
+)
+def test_version_1_is_converted_again_where_its_source_shows_it_wrong(
+    source, normalizer, convert_as_version_1
+):
+    theirs = set_normalizer(source, normalizer)
+    convert_as_version_1(source)
+    path = resolve_model(str(source), Reporter())
+    assert_same_tokens(path, theirs)
+    assert not needs_conversion(source, path)
+
+
+def test_version_1_of_a_source_that_is_refused_stays_on_disk(source, convert_as_version_1):
+    path = convert_as_version_1(source)
+    edit_json(source / "config.json", is_causal=False)
+    with pytest.raises(NtxError, match="is_causal"):
+        needs_conversion(source, path)
+    assert path.exists()
