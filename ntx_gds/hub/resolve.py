@@ -16,6 +16,7 @@ from ntx_gds.hub.convert.hf_files import (
     WEIGHTS_INDEX,
     weight_files,
 )
+from ntx_gds.hub.convert.outdated import needs_conversion
 from ntx_gds.hub.disk_space import SpaceNeed
 from ntx_gds.report import Reporter
 
@@ -79,9 +80,9 @@ def _resolve_local(path: Path, quant: str | None, reporter: Reporter) -> Path:
 
     quant = check_quant(quant or DEFAULT_QUANT, str(path))
     out = cache.local_conversion_path(path, quant)
-    if not out.exists():
-        with cache.conversion_lock(out, reporter) as is_missing:
-            if is_missing:
+    if needs_conversion(path, out):
+        with cache.conversion_lock(out, reporter):
+            if needs_conversion(path, out):  # Another process may have converted it meanwhile.
                 convert(path, out, quant, reporter)
     return out
 
