@@ -96,10 +96,8 @@ def scaling_factor_key(metadata: Metadata) -> str:
 
 def read_freq_factors(file: GGUFFile) -> Array:
     """Reads Llama 3's RoPE scaling from its tensor, whose shape the caller must have checked."""
-    info = file.tensors["rope_freqs.weight"]
-    num_pairs = info.shape[0]
-    factors = np.fromfile(info.path, np.float32, num_pairs, offset=info.offset)
-    if len(factors) != num_pairs or not (factors > 0).all():
+    factors = np.frombuffer(file.read_tensor("rope_freqs.weight"), np.float32)
+    if not (factors > 0).all():
         raise damaged(file, "rope_freqs.weight holds a factor that is not positive")
     return factors
 
