@@ -31,16 +31,24 @@ class Normalizer:
             steps += [normalizers.NFD(), normalizers.StripAccents()]
         if uses_nfc(file):
             steps.append(normalizers.NFC())
-        if file.flag(LOWERCASE_KEY, False):
+        self._lowercases = file.flag(LOWERCASE_KEY, False)
+        if self._lowercases:
             steps.append(normalizers.Lowercase())
-        self._steps = normalizers.Sequence(steps) if steps else None
+        self._steps = normalizers.Sequence(steps)
+        self._has_steps = bool(steps)
 
     def normalize(self, text: str) -> str:
         """Returns the normal form of the text. Surrogate escapes stay as they are."""
-        steps = self._steps
-        if steps is None:
+        if not self._has_steps:
             return text
-        return _CHUNK.sub(lambda chunk: steps.normalize_str(chunk[0]), text)
+        return _CHUNK.sub(self._normalize_chunk, text)
+
+    def _normalize_chunk(self, match: re.Match[str]) -> str:
+        chunk = match[0]
+        if chunk.isascii() and not self._lowercases:  # The other steps leave ASCII as it is.
+            return chunk
+        normal_form: str = self._steps.normalize_str(chunk)
+        return normal_form
 
 
 def uses_nfc(file: GGUFFile) -> bool:
