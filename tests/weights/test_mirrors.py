@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import threading
 from collections import Counter
 from contextlib import closing
@@ -17,12 +18,16 @@ from ntx_gds.errors import NtxError
 from ntx_gds.io import reader as reader_module
 from ntx_gds.io.mirrored_reader import MirrorCopy, open_mirrored
 from ntx_gds.io.reader import PIECE_BYTES, Reader
+from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.modelfile.open_file import OpenFile
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
+from ntx_gds.weights.mirrors import checked_copies, open_mirrors
 from tests.support.backends import random_tokens, run
-from tests.support.program import ntx
+from tests.support.file_changes import HARMLESS, cp_p, flip_bit, mv_copy
+from tests.support.program import COMMAND, ROOT, ntx
 from tests.support.recorder import Recorder
+from tests.support.server import wait_until
 from tests.support.tiny import write_tiny
 
 
@@ -114,6 +119,142 @@ def test_a_failing_copy_is_dropped_and_the_last_one_stops_the_run(drives, monkey
         make_reads_fail(monkeypatch, model.parent, *mirrors)
         with pytest.raises(NtxError, match="no copy is left"):
             run(runner, [1], [2])
+
+
+def count_comparisons(model, mirror):
+    """Checks a mirror as a run does at its start. Returns how many times it was compared."""
+    file = open_gguf(model)
+    reporter = Recorder()
+    checked_copies(file, open_mirrors(file, [mirror]), reporter)
+    return len(reporter.bars)
+
+
+def other_last_shard(tmp_path):
+    """Returns the last shard of a model that has the same headers and other weights."""
+    (tmp_path / "other").mkdir()
+    write_tiny(tmp_path / "other" / "model.gguf", layers=6, shards=2, seed=1)
+    return max((tmp_path / "other").iterdir())
+
+
+def unsampled_offset(shard):
+    """Returns the offset of a streamed weight that no sample of the last shard covers."""
+    tensor = open_gguf(shard).tensors["blk.5.ffn_up.weight"]
+    return tensor.offset + tensor.nbytes // 4
+
+
+def make_first_mirror_fastest(monkeypatch):
+    speeds = iter([1.0, 9.0])
+    monkeypatch.setattr("ntx_gds.weights.mirrors.disk_to_host_gb_s", lambda *_: next(speeds))
+
+
+@pytest.mark.parametrize("side", ["model", "mirror"])
+@pytest.mark.parametrize("replace", [cp_p, mv_copy])
+def test_a_swap_with_the_same_size_and_time_between_runs(drives, tmp_path, side, replace):
+    model, (mirror, _) = drives
+    assert count_comparisons(model, mirror) == 1
+    assert count_comparisons(model, mirror) == 0
+    folder = mirror if side == "mirror" else model.parent
+    replace(other_last_shard(tmp_path), max(folder.iterdir()))
+    with pytest.raises(NtxError, match="differs from"):
+        count_comparisons(model, mirror)
+
+
+def test_a_match_is_forgotten_when_the_ctime_changes(drives, tmp_path):
+    model, (mirror, _) = drives
+    shard = max(mirror.iterdir())
+    count_comparisons(model, mirror)
+    shard.touch()
+    assert count_comparisons(model, mirror) == 1
+    assert len(list((tmp_path / "cache" / "ntx-gds" / "mirrors").iterdir())) == 1
+
+    offset = unsampled_offset(shard)
+    flip_bit(shard, offset)
+    with pytest.raises(NtxError, match=f"at byte {offset:,}"):
+        count_comparisons(model, mirror)
+
+
+@pytest.mark.parametrize("side", ["model", "mirror"])
+def test_the_files_that_were_compared_are_the_ones_read(drives, tmp_path, monkeypatch, side):
+    model, (mirror, _) = drives
+    with load_streamed(model, []) as (runner, _):
+        expected = run(runner, random_tokens(5))
+
+    def compare_then_swap(*arguments):
+        copies = checked_copies(*arguments)
+        folder = mirror if side == "mirror" else model.parent
+        mv_copy(other_last_shard(tmp_path), max(folder.iterdir()))
+        return copies
+
+    monkeypatch.setattr("ntx_gds.weights.mirrors.disk_to_host_gb_s", lambda *_: 1.0)
+    monkeypatch.setattr("ntx_gds.runtime.checked_copies", compare_then_swap)
+    reporter = Recorder()
+    with load_streamed(model, [mirror], reporter) as (runner, _):
+        for _ in range(2):
+            assert np.array_equal(run(runner, random_tokens(5)), expected)
+    assert "dropped" not in reporter.text
+
+
+@pytest.mark.parametrize("change", HARMLESS)
+def test_a_mirror_with_a_new_ctime_is_compared_and_then_read_again(drives, monkeypatch, change):
+    model, (mirror, _) = drives
+    make_first_mirror_fastest(monkeypatch)
+    reporter = Recorder()
+    with load_streamed(model, [mirror], reporter) as (runner, _):
+        expected = run(runner, random_tokens(5))
+        shard = max(mirror.iterdir())
+        HARMLESS[change](shard)
+
+        def is_compared():
+            assert np.array_equal(run(runner, random_tokens(5)), expected)
+            _, copy = runner.plan.mirrors
+            return not copy.needs_comparing(model.with_name(shard.name))
+
+        wait_until(is_compared)
+        run(runner, [1])
+        make_reads_fail(monkeypatch, model.parent)
+        for _ in range(2):
+            assert np.array_equal(run(runner, random_tokens(5)), expected)
+    assert str(mirror) not in reporter.text
+
+
+def test_a_mirror_that_changes_between_its_samples_in_a_run_is_dropped(drives, monkeypatch):
+    model, (mirror, _) = drives
+    make_first_mirror_fastest(monkeypatch)
+    reporter = Recorder()
+    shard = max(mirror.iterdir())
+    offset = unsampled_offset(shard)
+    with load_streamed(model, [mirror], reporter) as (runner, _):
+        expected = run(runner, random_tokens(5))
+        flip_bit(shard, offset + 3)  # This byte holds an exponent.
+        for _ in range(2):
+            assert np.array_equal(run(runner, random_tokens(5)), expected)
+        wait_until(
+            lambda: f"{shard} is dropped (it differs at byte {offset + 3:,})" in reporter.text
+        )
+        assert np.array_equal(run(runner, random_tokens(5)), expected)
+
+
+def test_a_cache_folder_that_cannot_be_read_means_comparing_again(drives, monkeypatch, tmp_path):
+    model, (mirror, _) = drives
+    # Permissions do not stop root, but a name that is too long stops everyone.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ("x" * 300)))
+    assert count_comparisons(model, mirror) == 1
+    assert count_comparisons(model, mirror) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [6, 10, 14])
+def test_too_few_descriptors_get_a_message(drives, limit):
+    model, mirrors = drives
+    command = [*COMMAND, "generate", "-m", model, "-p", "x", "-n", "1", "--backend", "cpu"]
+    for mirror in mirrors:
+        command += ["--mirror", mirror]
+    result = subprocess.run(
+        ["prlimit", f"--nofile={limit}", *command], capture_output=True, text=True, cwd=ROOT
+    )
+    assert result.returncode == 1
+    assert "ulimit -n" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 class PausedReader(Reader):
