@@ -6,6 +6,11 @@ format: add to them, but never rename one.
 
 from dataclasses import dataclass, field
 
+# A route's error starts with one of these if the packages cannot read cuFile's counters, or if the
+# read hung or crashed.
+NO_COUNTERS = "DMA cannot be proven"
+UNFINISHED_READ = "The read "
+
 
 @dataclass(frozen=True)
 class RouteResult:

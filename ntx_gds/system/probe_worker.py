@@ -6,6 +6,7 @@ It prints one line of JSON about the GPU, and then one for each route as soon as
 import dataclasses
 import json
 import os
+import re
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -20,12 +21,14 @@ from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import ALIGNMENT, HostReader, IOPath
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
-from ntx_gds.system.probe_result import RouteResult
+from ntx_gds.system.probe_result import NO_COUNTERS, RouteResult
 
 _MAX_CHECKED_BYTES = 64 * MIB
 _TIMED_READ_S = 0.4
 _PER_GPU_STATS_LEVEL = 3
 _COUNTERS = ("n_p2p_reads", "n_nvfs_reads", "n_posix_reads")
+# Earlier bindings lack the calls for the counters, or give them in another form.
+_MIN_BINDINGS = (13, 1, 1)
 
 
 def _describe_gpu(backend: Backend) -> dict[str, Any]:
@@ -45,6 +48,24 @@ def _describe_gpu(backend: Backend) -> dict[str, Any]:
         "p2pmem_bytes": p2pmem_bytes,
         "ram_gb_s": links.ram_gb_s(backend, kernels=False),
     }
+
+
+def _why_no_counters() -> str | None:
+    """Says why the installed bindings cannot read cuFile's counters. Returns None if they can."""
+    import cuda.bindings
+
+    version = cuda.bindings.__version__
+    numbers = tuple(int(part) for part in re.findall(r"\d+", version))
+    if numbers >= _MIN_BINDINGS:
+        return None
+    needed = ".".join(str(number) for number in _MIN_BINDINGS)
+    remedy = f"Run `pip install 'cuda-python>={needed},<14'`."
+    if numbers[0] < _MIN_BINDINGS[0]:
+        remedy = "That takes CUDA 13: the cu13 extra, in a new environment, and a driver for it."
+    return (
+        f"{NO_COUNTERS}, because cuFile's counters need cuda-python {needed} or newer, "
+        f"and this is {version}. {remedy}"
+    )
 
 
 def _start_counting() -> None:
@@ -80,6 +101,9 @@ def _try_route(backend: Backend, path: Path, route: IOPath) -> RouteResult:
     aligned_bytes = file_bytes - file_bytes % ALIGNMENT
     nbytes = min(_MAX_CHECKED_BYTES, aligned_bytes)
     if route == "gds":
+        obstacle = _why_no_counters()
+        if obstacle:
+            return RouteResult(error=obstacle)
         _start_counting()
     with backend.scope() as cleanup:
         expected = host_array(nbytes)
