@@ -135,6 +135,8 @@ def _route_state(diagnosis: Diagnosis, route: Route) -> str:
         return "blocked by the GPU itself, so on this GPU the later steps would be in vain:"
     if route.blockers:
         return "blocked. Fix in this order:"
+    if not diagnosis.is_cufile_tested:
+        return "untested, since no read through cuFile ran to its end. See cuda and read-gds."
     return "no blocker of its own was found, but DMA is not proven. See read-gds."
 
 

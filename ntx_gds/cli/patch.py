@@ -16,6 +16,7 @@ from ntx_gds.system.patching import actions
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.plan import Plan
 from ntx_gds.system.patching.recipe import Recipe, find_recipe
+from ntx_gds.system.patching.settings_update import UNSAFE
 from ntx_gds.system.patching.status import statuses
 
 command = typer.Typer(
@@ -51,9 +52,11 @@ def status(as_json: Json = False, root: Root = Path("/")) -> None:
         heading = f"{recipe.name}: {recipe.state}"
         if recipe.reboot_pending:
             heading += ", reboot pending"
-        terminal.print(heading, style="bold")
-        body = f"{recipe.detail}\n{recipe.purpose}\nFor: {recipe.versions}\n"
-        terminal.print(printable(body), soft_wrap=True)
+        alarm = "bold red" if recipe.detail.startswith(UNSAFE) else None
+        terminal.print(heading, style=alarm or "bold")
+        terminal.print(printable(recipe.detail), style=alarm, soft_wrap=True)
+        description = f"{recipe.purpose}\nFor: {recipe.versions}\n"
+        terminal.print(printable(description), soft_wrap=True)
 
 
 @command.command()

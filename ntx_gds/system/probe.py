@@ -16,10 +16,12 @@ from typing import Any
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import IOChoice
 from ntx_gds.report import Reporter
-from ntx_gds.system.probe_result import ProbeResult, RouteResult
+from ntx_gds.system import nvidia_fs_build
+from ntx_gds.system.probe_result import UNFINISHED_READ, ProbeResult, RouteResult
 
 # cuFile goes last, so that the others have reported if it hangs.
 ROUTES = ("direct", "buffered", "gds")
+_ROOT = Path("/")
 
 
 def live_read(
@@ -28,6 +30,7 @@ def live_read(
     """Reads the file into VRAM on each route, and blocks for `timeout_s` at most.
 
     Trouble with CUDA or cuFile is reported in the result, never raised. No file is left behind.
+    Before asking for `gds`, check that a loaded nvidia_fs has no `NvidiaFsBuild.problem`.
     """
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -46,7 +49,7 @@ def live_read(
         results[route] = RouteResult(**report)
     if len(results) < len(routes):
         unfinished_route = routes[len(results)]
-        results[unfinished_route] = RouteResult(error=f"The read {ending}")
+        results[unfinished_route] = RouteResult(error=UNFINISHED_READ + ending)
     return ProbeResult(**gpu_report, routes=results)
 
 
@@ -57,11 +60,19 @@ def choose_io(
 
     It returns `gds` only if cuFile's counters show DMA from the file system of every file, which
     takes a live read of each. Otherwise `auto` becomes `direct`, and `gds` raises NtxError.
+    Nothing is read through an nvidia_fs that was built for another driver, and no result is kept.
     """
     if choice in ("direct", "buffered"):
         return choice
     if choice == "auto" and not _has_dma_route(pci_bus_id):
         return "direct"
+    hazard = _nvidia_fs_hazard()
+    if hazard and choice == "gds":
+        raise NtxError(f"{hazard} Until then, use --io direct.")
+    if hazard:
+        reporter.warn(f"{hazard} Using O_DIRECT.")
+        return "direct"
+
     path_by_file_system = {path.stat().st_dev: path for path in files}
     for path in path_by_file_system.values():
         result = live_read(path, device=device, routes=["gds"])
@@ -75,10 +86,20 @@ def choose_io(
     return "gds"
 
 
+def _nvidia_fs_hazard() -> str | None:
+    """Says why cuFile must not read, and what to do about it. Returns None if it may."""
+    if not nvidia_fs_build.is_loaded(_ROOT):
+        return None
+    build = nvidia_fs_build.read_build(_ROOT)
+    if not build.problem:
+        return None
+    return f"{build.problem} {nvidia_fs_build.KERNEL_LOG_HINT} {build.remedy}"
+
+
 def _has_dma_route(pci_bus_id: str) -> bool:
     """Returns whether a live read is worth trying: it needs nvidia-fs or published BAR1 memory."""
-    has_nvidia_fs = os.path.exists("/proc/driver/nvidia-fs")
-    return has_nvidia_fs or os.path.exists(f"/sys/bus/pci/devices/{pci_bus_id}/p2pmem")
+    has_p2pmem = os.path.exists(_ROOT / f"sys/bus/pci/devices/{pci_bus_id}/p2pmem")
+    return has_p2pmem or nvidia_fs_build.is_loaded(_ROOT)
 
 
 def _why_no_dma(result: ProbeResult) -> str:

@@ -1,30 +1,35 @@
 """Checks the GPU and its driver for what both GDS routes need."""
 
-import re
-
 from ntx_gds.sizes import GIB, format_size
-from ntx_gds.system.doctor.facts import Facts, Gpu
+from ntx_gds.system.doctor.facts import Facts
 from ntx_gds.system.doctor.finding import NO_CUDA, NO_DRIVER, NO_GPU, Finding
+from ntx_gds.system.doctor.gpu_limits import (
+    RESIZE_BAR1,
+    driver_limit,
+    is_before_turing,
+    is_consumer,
+)
 
-RESIZE_BAR1 = "Turn on Above 4G Decoding and Resizable BAR in the firmware."
-
-# These are values of nvmlBrandType_t.
-_CONSUMER_BRANDS = {5, 6, 15, 16}  # GeForce and Titan
-_VIRTUAL_BRANDS = {4, 7, 8, 9, 10, 11, 18}
-_CONSUMER_NAME = re.compile("geforce|titan", re.IGNORECASE)
+_VIRTUAL_BRANDS = {4, 7, 8, 9, 10, 11, 18}  # These are values of nvmlBrandType_t.
 _MIN_BAR1_BYTES = GIB
 
 
-def is_consumer(gpu: Gpu) -> bool:
-    """Returns whether the GPU is a GeForce or a Titan."""
-    return gpu.brand in _CONSUMER_BRANDS or bool(_CONSUMER_NAME.search(gpu.name or ""))
+def driver_fix(facts: Facts, change: str) -> str:
+    """Returns `change`, the advice to install another driver, unless that would lose a GPU."""
+    limit = driver_limit(facts.gpus)
+    return f"None that keeps every GPU. {limit}" if limit else change
 
 
-def bar1_too_small(gpu: Gpu) -> bool:
-    """Returns whether the GPU's BAR1 is known to be smaller than its VRAM."""
-    if gpu.bar1_bytes is None or gpu.vram_bytes is None:
-        return False
-    return gpu.bar1_bytes < gpu.vram_bytes
+def why_no_gds(facts: Facts) -> str | None:
+    """Returns the advice that takes the place of a step towards GDS, if no step can get there."""
+    gpu = facts.gpu
+    if gpu and (is_consumer(gpu) or is_before_turing(gpu)):
+        return "None on this GPU: see gpu-class."
+    if facts.probe and facts.probe.attributes.get("gpu_direct_rdma") == 0:
+        return "None on this GPU: see cuda-rdma."
+    if driver_limit(facts.gpus) and not facts.driver.is_open:
+        return "None while a GPU older than Turing needs the proprietary driver."
+    return None
 
 
 def cuda_ran(facts: Facts) -> bool:
@@ -56,6 +61,9 @@ def driver(facts: Facts) -> Finding:
         if cuda_ran(facts):
             return Finding("unknown", "CUDA runs, but the driver's version is unreadable.")
         fix = "Install NVIDIA's driver with its open kernel modules."
+        limit = driver_limit(facts.gpus)
+        if limit:
+            fix = f"Install NVIDIA's proprietary driver. {limit}"
         return Finding("fail", "No NVIDIA driver is loaded.", fix)
     if facts.driver.nvml == "failed":
         detail = f"Driver {version} is loaded, but NVML fails: {facts.driver.nvml_error}."
@@ -73,6 +81,11 @@ def product_class(facts: Facts) -> Finding:
     gpu = facts.gpu
     if not gpu:
         return NO_GPU
+    if is_before_turing(gpu):
+        detail = (
+            "This GPU is older than Turing, so ntx-gds runs on it neither with GDS nor without."
+        )
+        return Finding("fail", detail, "Keep its driver as it is, and use a Turing or newer GPU.")
     if is_consumer(gpu):
         detail = "NVIDIA withholds GPUDirect from GeForce and Titan; cuFile falls back silently."
         fix = (
@@ -121,7 +134,7 @@ def open_modules(facts: Facts) -> Finding:
         "The proprietary kernel modules: nvidia_fs cannot link to their nvidia_p2p_* symbols, "
         "and they lack P2PDMA."
     )
-    fix = "Install the open kernel modules (Turing or newer), then reboot."
+    fix = driver_fix(facts, "Install the open kernel modules, then reboot.")
     return Finding("fail", detail, fix)
 
 

@@ -1,29 +1,54 @@
 """Checks the driver's registry keys, which P2PDMA needs and which can stop a GPU from starting."""
 
 from ntx_gds.sizes import format_size
-from ntx_gds.system.doctor.check_gpu import bar1_too_small
+from ntx_gds.system import module_options
+from ntx_gds.system.doctor import gpu_limits
+from ntx_gds.system.doctor.check_gpu import why_no_gds
 from ntx_gds.system.doctor.facts import Facts, Gpu, version_numbers
 from ntx_gds.system.doctor.finding import NO_DRIVER, Finding
-
-_STATIC_BAR1 = "RMForceStaticBar1"
-_STATIC_BAR1_ON = 1
-_STATIC_BAR1_AUTO = 2
-_MIN_DRIVER_WITH_AUTO_DEFAULT = (580,)
-_HOPPER_COMPUTE_MAJOR = 9
-_REMOVE_STATIC_BAR1 = (
-    f"Run `ntx-gds patch revert p2pdma-config`, or remove {_STATIC_BAR1} from /etc/modprobe.d "
-    "and rebuild the initramfs. Only then reboot."
+from ntx_gds.system.module_options import (
+    FORCING_RISK,
+    KEYS_OPTION,
+    OUR_PATH,
+    STATIC_BAR1,
+    STATIC_BAR1_AUTO,
+    STATIC_BAR1_FORCED,
+    Key,
+    Option,
 )
+
+_MIN_DRIVER_WITH_AUTO_DEFAULT = (580,)
+_APPLY = "`ntx-gds patch apply p2pdma-config`"
+_SEE_STATIC_BAR1 = "See static-bar1 first."
+
+
+def why_recipes_cannot_help(facts: Facts) -> str | None:
+    """Returns the advice that takes the place of a P2PDMA recipe, if none can help this GPU."""
+    reason = why_no_gds(facts)
+    if reason:
+        return reason
+    gpu = facts.gpu
+    if gpu is None:
+        return "None without a GPU."
+    if gpu_limits.static_bar1_obstacle(gpu, facts.driver.version):
+        return "Leave this until p2pdma-bar1 passes: without a static BAR1 it gains nothing."
+    return None
 
 
 def config_fix(facts: Facts) -> str:
     """Returns the advice for a missing P2PDMA setting. Following it never stops a GPU."""
-    if _any_bar1_too_small(facts):
-        return (
-            f"First enlarge BAR1 on every GPU: {_STATIC_BAR1}=1 stops a GPU "
-            "whose BAR1 is smaller than its VRAM."
-        )
-    return "Run `ntx-gds patch apply p2pdma-config`, then reboot."
+    reason = why_recipes_cannot_help(facts)
+    if reason:
+        return reason
+    if _forcing_keys(facts):
+        return _SEE_STATIC_BAR1
+    # Like `patch`, this counts every GPU that the settings are for.
+    version = facts.driver.version
+    gpus = [gpu for gpu in facts.gpus if not gpu_limits.static_bar1_obstacle(gpu, version)]
+    conflicts = module_options.conflicts(_options(facts), _needed_keys(gpus))
+    if conflicts:
+        return " ".join(conflicts)
+    return f"Run {_APPLY}, then reboot."
 
 
 def live_keys(facts: Facts) -> Finding:
@@ -32,17 +57,13 @@ def live_keys(facts: Facts) -> Finding:
         if not facts.driver.version:
             return NO_DRIVER
         return Finding("unknown", "/proc/driver/nvidia/params is unreadable.")
-    live = _parse_keys(facts.driver.live_keys)
-    missing = _missing_keys(facts, live)
+    missing = _missing_keys(facts, _parse_keys(facts.driver.live_keys))
     if not missing:
         return Finding("pass", "The loaded driver has the keys for P2PDMA.")
 
     detail = f"The loaded driver lacks {', '.join(missing)}."
-    if missing == [f"{_STATIC_BAR1}=1"] and _static_bar1_is_auto(facts, live):
-        detail += " Its automatic mode may do if BAR1 has room to spare."
-        return Finding("warn", detail, config_fix(facts))
-    configured = _keys_at_next_boot(facts)
-    if not _missing_keys(facts, configured) and not _any_bar1_too_small(facts):
+    is_configured = not _missing_keys(facts, _keys_at_next_boot(facts))
+    if is_configured and not _forcing_keys(facts) and not why_recipes_cannot_help(facts):
         detail += " They are configured."
         return Finding("fail", detail, "Rebuild the initramfs, then reboot.")
     return Finding("fail", detail, config_fix(facts))
@@ -56,103 +77,143 @@ def configured_keys(facts: Facts) -> Finding:
         return NO_DRIVER
     if facts.driver.configured_keys is None or facts.driver.live_keys is None:
         return Finding("unknown", "modprobe.d or the driver's parameters are unreadable.")
+    # Each fix below brings keys into effect, so a key that can stop a GPU must go first.
+    caution = _SEE_STATIC_BAR1 if _forcing_keys(facts) else None
+
+    override = module_options.describe_overridden(_options(facts))
+    if override:
+        fix = f"Run {_APPLY}, which gives your settings back, then reboot."
+        return Finding("warn", override, caution or fix)
     configured = _keys_at_next_boot(facts)
-    for setting in facts.driver.configured_keys:
-        dropped = _parse_keys(setting).keys() - configured.keys()
-        if dropped:
-            detail = "The last NVreg_RegistryDwords setting drops earlier keys."
-            return Finding("warn", detail, "Merge them into one.")
+    if module_options.merged_keys(_options(facts)).keys() - configured.keys():
+        detail = f"The last {KEYS_OPTION} setting drops earlier keys."
+        return Finding("warn", detail, caution or "Merge them into one.")
     if configured != _parse_keys(facts.driver.live_keys):
         detail = "The configured keys differ from the loaded driver's: a reboot is pending."
-        return Finding("warn", detail, "Check static-bar1, rebuild the initramfs, then reboot.")
+        return Finding("warn", detail, caution or "Rebuild the initramfs, then reboot.")
     return Finding("pass", "The loaded driver has the configured keys.")
 
 
 def static_bar1(facts: Facts) -> Finding:
-    """Checks that a forced static BAR1 stops no GPU from starting, now or at the next boot."""
-    is_live = _forces_static_bar1(_parse_keys(facts.driver.live_keys))
-    is_configured = _forces_static_bar1(_keys_at_next_boot(facts))
-    if not is_live and not is_configured:
-        return Finding("skip", f"No {_STATIC_BAR1}=1 was found.")
+    """Checks that nothing forces a static BAR1, now or at the next boot."""
+    keys = _forcing_keys(facts)
+    is_live = _is_forced_now(facts)
+    if not keys and not is_live:
+        return Finding("skip", "No setting that forces a static BAR1 was found.")
 
-    too_small = [gpu for gpu in facts.gpus if bar1_too_small(gpu)]
-    if too_small:
-        detail = (
-            f"With {_STATIC_BAR1}=1 a GPU does not start if its BAR1 is smaller than its VRAM: "
-            f"{_describe_gpus(too_small)}."
-        )
-        return Finding("fail", detail, _REMOVE_STATIC_BAR1)
-    unreadable = [gpu for gpu in facts.gpus if gpu.vram_bytes is None or gpu.bar1_bytes is None]
-    if facts.gpus and not unreadable:
-        return Finding("pass", f"{_STATIC_BAR1}=1 is safe: every GPU's BAR1 covers its VRAM.")
+    sentences = [f"{key.option.place} sets {key.text}." for key in keys]
+    if not keys:
+        sentences.append(f"The loaded driver has {STATIC_BAR1}={STATIC_BAR1_FORCED}.")
+    sentences.append(FORCING_RISK)
 
-    # A GPU that failed to start is on the bus, but NVML cannot see it. That proves nothing without
-    # NVML, in a container, from which a GPU can be withheld, or if a read into VRAM worked.
-    has_other_cause = (
-        facts.driver.nvml == "missing" or facts.host.container or facts.io_path != "none"
-    )
-    if unreadable and is_live and not has_other_cause:
-        detail = (
-            f"{_STATIC_BAR1}=1 is set and a GPU did not start, as happens when BAR1 is smaller "
-            f"than VRAM: {_describe_gpus(unreadable)}. Look for RmInitAdapter in `dmesg`."
+    gpus = [gpu for gpu in facts.gpus if not gpu_limits.is_before_turing(gpu)]
+    endangered = [gpu for gpu in gpus if gpu_limits.lacks_room(gpu)]
+    if endangered:
+        sentences.append(f"There is too little room on {_describe_gpus(endangered)}.")
+    stopped = _stopped_gpus(facts, gpus) if is_live else []
+    if stopped:
+        sentences.append(
+            f"A GPU did not start: {_describe_gpus(stopped)}. Look for RmInitAdapter in `dmesg`."
         )
-        return Finding("fail", detail, _REMOVE_STATIC_BAR1)
-    detail = f"{_STATIC_BAR1}=1 is set, but not every GPU's BAR1 and VRAM are readable."
-    fix = f"If a GPU is missing from nvidia-smi, the key may have stopped it. {_REMOVE_STATIC_BAR1}"
-    return Finding("unknown", detail, fix)
+    is_ours = any(key.option.is_ours for key in keys)
+    is_urgent = is_ours or bool(endangered) or bool(stopped)
+    fix = _unforcing_fix(facts, keys)
+    return Finding("fail" if is_urgent else "warn", " ".join(sentences), fix)
+
+
+def _unforcing_fix(facts: Facts, keys: list[Key]) -> str:
+    """Says how to get rid of each key that forces a static BAR1."""
+    replace_ours = f"run {_APPLY} as root, which replaces the value that an earlier ntx-gds wrote"
+    remove = f"remove {STATIC_BAR1}, or set it to {STATIC_BAR1_AUTO}, with which no GPU is stopped"
+    if facts.host.container:
+        return "Run `ntx-gds doctor` on the host, where it can name the file that sets it."
+    if not keys:
+        return "No file was found to set it any more. Rebuild the initramfs, then reboot."
+
+    steps = []
+    for option in dict.fromkeys(key.option for key in keys):
+        if option.is_ours:
+            steps.append(f"Before you reboot, {replace_ours}.")
+        elif option.path == module_options.COMMAND_LINE:
+            steps.append(f"In the boot loader's options, {remove}.")
+        elif option.path:
+            steps.append(f"In {option.path}, {remove}; then rebuild the initramfs.")
+        else:
+            steps.append(
+                f"If it is in {OUR_PATH}, {replace_ours}. "
+                f"Anywhere else, {remove}; then rebuild the initramfs."
+            )
+    return " ".join([*dict.fromkeys(steps), "Only then reboot."])
+
+
+def _stopped_gpus(facts: Facts, gpus: list[Gpu]) -> list[Gpu]:
+    """Returns the GPUs that failed to start: they are on the bus, but NVML cannot see them.
+
+    That proves nothing without NVML, in a container, from which a GPU can be withheld, or if a
+    read into VRAM worked.
+    """
+    if facts.driver.nvml == "missing" or facts.host.container or facts.io_path != "none":
+        return []
+    return [gpu for gpu in gpus if gpu.vram_bytes is None]
+
+
+def _options(facts: Facts) -> list[Option]:
+    """Returns the configured options. A container has none: its modprobe.d is not its host's."""
+    if facts.host.container:
+        return []
+    if facts.driver.options is not None:
+        return facts.driver.options
+    # A record may hold the keys without their files.
+    settings = facts.driver.configured_keys or []
+    return [Option("", "nvidia", KEYS_OPTION, setting) for setting in settings]
+
+
+def _forcing_keys(facts: Facts) -> list[Key]:
+    """Returns the configured keys that force a static BAR1, even where a later file hides them."""
+    options = _options(facts)
+    our_keys = module_options.merged_keys(option for option in options if option.is_ours)
+    keys = [*our_keys.values(), *module_options.owner_keys(options)]
+    return [key for key in keys if key.forces_static_bar1]
+
+
+def _is_forced_now(facts: Facts) -> bool:
+    keys = []
+    for setting in (facts.driver.live_keys, facts.driver.live_device_keys):
+        keys += module_options.keys_in(Option(value=setting or ""))
+    return any(key.forces_static_bar1 for key in keys)
 
 
 def _parse_keys(setting: str | None) -> dict[str, int]:
-    """Parses `Key=1;Other=0x2` into values by lower-case name, and skips what is malformed."""
-    keys = {}
-    for pair in (setting or "").split(";"):
-        name, _, value = pair.lower().partition("=")
-        base = 16 if "x" in value else 10
-        try:
-            keys[name.strip()] = int(value, base)
-        except ValueError:
-            continue
-    return keys
+    """Parses `Key=1;Other=0x2` into values by lower-case name."""
+    return {key.name: key.value for key in module_options.keys_in(Option(value=setting or ""))}
 
 
 def _keys_at_next_boot(facts: Facts) -> dict[str, int]:
-    """Returns the keys of the last setting, which replaces all earlier ones.
+    """Returns the keys of the last setting, which replaces all earlier ones."""
+    settings = [option.value for option in _options(facts) if option.sets_keys]
+    return _parse_keys(settings[-1]) if settings else {}
 
-    A container has none, because its modprobe.d says nothing about its host.
-    """
-    settings = facts.driver.configured_keys
-    if not settings or facts.host.container:
-        return {}
-    return _parse_keys(settings[-1])
+
+def _needed_keys(gpus: list[Gpu]) -> dict[str, int]:
+    needed = {STATIC_BAR1: STATIC_BAR1_AUTO, "RmForceDisableIomapWC": 1}
+    if any(gpu_limits.is_before_hopper(gpu) for gpu in gpus):
+        needed["ForceP2P"] = 0
+    return needed
 
 
 def _missing_keys(facts: Facts, keys: dict[str, int]) -> list[str]:
     """Lists, as `Key=value`, what P2PDMA needs on this GPU and `keys` lacks."""
-    wanted = {_STATIC_BAR1: _STATIC_BAR1_ON, "RmForceDisableIomapWC": 1}
-    gpu = facts.gpu
-    if gpu and gpu.compute_major and gpu.compute_major < _HOPPER_COMPUTE_MAJOR:
-        wanted["ForceP2P"] = 0
-    return [f"{name}={value}" for name, value in wanted.items() if keys.get(name.lower()) != value]
-
-
-def _forces_static_bar1(keys: dict[str, int]) -> bool:
-    return keys.get(_STATIC_BAR1.lower()) == _STATIC_BAR1_ON
-
-
-def _static_bar1_is_auto(facts: Facts, keys: dict[str, int]) -> bool:
-    mode = keys.get(_STATIC_BAR1.lower())
-    if mode is None:
-        return version_numbers(facts.driver.version) >= _MIN_DRIVER_WITH_AUTO_DEFAULT
-    return mode == _STATIC_BAR1_AUTO
-
-
-def _any_bar1_too_small(facts: Facts) -> bool:
-    return any(bar1_too_small(gpu) for gpu in facts.gpus)
+    needed = _needed_keys([facts.gpu] if facts.gpu else [])
+    mode = keys.get(STATIC_BAR1.lower())
+    is_auto_by_default = version_numbers(facts.driver.version) >= _MIN_DRIVER_WITH_AUTO_DEFAULT
+    if mode == STATIC_BAR1_FORCED or (mode is None and is_auto_by_default):
+        del needed[STATIC_BAR1]
+    return [f"{name}={value}" for name, value in needed.items() if keys.get(name.lower()) != value]
 
 
 def _describe_gpus(gpus: list[Gpu]) -> str:
     descriptions = []
     for gpu in gpus:
-        bar1 = format_size(gpu.bar1_bytes) if gpu.bar1_bytes else "?"
-        descriptions.append(f"{gpu.address} (BAR1 {bar1})")
-    return ", ".join(descriptions)
+        bar1 = format_size(gpu.bar1_bytes) if gpu.bar1_bytes else "an unknown size"
+        descriptions.append(f"{gpu_limits.label(gpu)}, with a BAR1 of {bar1}")
+    return " and ".join(descriptions)

@@ -1,7 +1,12 @@
 """Reports what the live read showed. That outranks every other check."""
 
+from dataclasses import replace
+
 from ntx_gds.system.doctor.facts import Facts
 from ntx_gds.system.doctor.finding import NO_CUDA, Finding
+from ntx_gds.system.doctor.gpu_limits import is_before_turing
+from ntx_gds.system.nvidia_fs_build import KERNEL_LOG_HINT
+from ntx_gds.system.probe_result import NO_COUNTERS, UNFINISHED_READ
 
 # Maps each GDS route to the cuFile counter of its reads.
 _DMA_COUNTERS = {"nvidia-fs": "n_nvfs_reads", "P2PDMA": "n_p2p_reads"}
@@ -27,6 +32,8 @@ def cuda(facts: Facts) -> Finding:
         return _NO_SAMPLE
     if facts.probe.error:
         detail = f"CUDA did not start: {facts.probe.error}"
+        if facts.gpu and is_before_turing(facts.gpu):
+            return Finding("fail", detail, "Use a Turing or newer GPU. No driver changes that.")
         return Finding("fail", detail, "Fix the checks above; try `nvidia-smi`.")
     return Finding("pass", "CUDA starts.")
 
@@ -44,7 +51,14 @@ def ram_copy(facts: Facts) -> Finding:
 
 def read_gds(facts: Facts) -> Finding:
     """Checks that a read through cuFile gave the right bytes, and that its counters show DMA."""
+    if facts.nvidia_fs.loaded and facts.nvidia_fs.build.problem:
+        return Finding("skip", "Not tried, since it could crash the kernel. See nvfs-build.")
     finding = _check_read(facts, "gds", "Disk to GPU through cuFile")
+    error = cufile_error(facts)
+    if error and error.startswith(NO_COUNTERS):
+        return Finding("unknown", error)
+    if error:
+        return replace(finding, fix=_cufile_error_fix(facts, error))
     if not facts.probe or finding.status != "pass":
         return finding
     result = facts.probe.routes["gds"]
@@ -62,6 +76,23 @@ def read_gds(facts: Facts) -> Finding:
         outcome = "cuFile fell back to host memory"
     detail = f"{finding.detail} But {outcome}: {counts}."
     return Finding("fail", detail, "Clear the blockers of one route.")
+
+
+def cufile_error(facts: Facts) -> str | None:
+    """Returns why the read through cuFile gave no result, if it was tried and gave none."""
+    if not facts.probe or "gds" not in facts.probe.routes:
+        return None
+    return facts.probe.routes["gds"].error
+
+
+def _cufile_error_fix(facts: Facts, error: str) -> str:
+    # A BUG in nvidia_fs shows as a read that hangs or crashes.
+    if not error.startswith(UNFINISHED_READ) or not facts.nvidia_fs.loaded:
+        return "Clear the other blockers of one route. If there are none, see `sudo dmesg`."
+    return (
+        f"{KERNEL_LOG_HINT} If so, use --io direct for now: the module may have been built for "
+        f"another driver. {facts.nvidia_fs.build.remedy}"
+    )
 
 
 def read_direct(facts: Facts) -> Finding:

@@ -1,9 +1,34 @@
 """Checks what only the nvidia-fs route needs."""
 
-from ntx_gds.system.doctor.check_gpu import RESIZE_BAR1
+from ntx_gds.system.doctor.check_gpu import why_no_gds
+from ntx_gds.system.doctor.check_live import proven_routes
 from ntx_gds.system.doctor.check_storage import NETWORK_FILE_SYSTEMS
 from ntx_gds.system.doctor.facts import Facts
 from ntx_gds.system.doctor.finding import Finding
+from ntx_gds.system.doctor.gpu_limits import RESIZE_BAR1
+from ntx_gds.system.nvidia_fs_build import KERNEL_LOG_HINT
+
+
+def build(facts: Facts) -> Finding:
+    """Checks that nvidia_fs was built for the loaded driver."""
+    nvidia_fs = facts.nvidia_fs
+    problem = nvidia_fs.build.problem
+    if problem and nvidia_fs.loaded:
+        fix = f"{nvidia_fs.build.remedy} {KERNEL_LOG_HINT}"
+        return Finding("fail", f"{problem} ntx-gds does not read through it.", fix)
+    if problem:
+        return Finding("fail", problem, nvidia_fs.build.remedy)
+    if nvidia_fs.build.built_for and nvidia_fs.build.loaded_driver:
+        return Finding("pass", f"nvidia_fs was built for driver {nvidia_fs.build.built_for}.")
+    if not nvidia_fs.loaded:
+        return Finding("skip", "nvidia_fs is not loaded.")
+    if "nvidia-fs" in proven_routes(facts):
+        return Finding("pass", "nvidia_fs works with the loaded driver.")
+    detail = "No log of DKMS says which driver nvidia_fs was built for."
+    fix = "If the driver has changed since nvidia-fs was installed, rebuild nvidia-fs."
+    if facts.host.container:
+        fix = "Start the container with `-v /var/lib/dkms:/var/lib/dkms:ro` to have it checked."
+    return Finding("unknown", detail, fix)
 
 
 def module(facts: Facts) -> Finding:
@@ -20,9 +45,11 @@ def module(facts: Facts) -> Finding:
     else:
         detail = "nvidia_fs is not loaded."
         fix = "Install nvidia-fs, then run `modprobe nvidia_fs`."
+    if nvidia_fs.build.problem:
+        fix = "Do not load it before it is rebuilt: see nvfs-build."
     if facts.driver.is_open is False:
         fix = f"Install the open kernel modules first. {fix}"
-    return Finding("fail", detail, fix)
+    return Finding("fail", detail, why_no_gds(facts) or fix)
 
 
 def nvme_hooks(facts: Facts) -> Finding:
@@ -46,7 +73,7 @@ def nvme_hooks(facts: Facts) -> Finding:
         "Install the patched nvme driver from DOCA or MLNX_OFED, rebuild the initramfs and reboot; "
         "or use P2PDMA."
     )
-    return Finding("fail", detail, fix)
+    return Finding("fail", detail, why_no_gds(facts) or fix)
 
 
 def statistics(facts: Facts) -> Finding:

@@ -3,9 +3,10 @@
 import re
 
 from ntx_gds.sizes import format_size
-from ntx_gds.system.doctor.check_gpu import RESIZE_BAR1, bar1_too_small, is_consumer
+from ntx_gds.system.doctor import gpu_limits
+from ntx_gds.system.doctor.check_gpu import driver_fix
 from ntx_gds.system.doctor.check_host import is_enabled
-from ntx_gds.system.doctor.check_keys import config_fix
+from ntx_gds.system.doctor.check_keys import config_fix, why_recipes_cannot_help
 from ntx_gds.system.doctor.check_storage import NETWORK_FILE_SYSTEMS, without_block_device
 from ntx_gds.system.doctor.facts import Facts, version_numbers
 from ntx_gds.system.doctor.finding import NO_CUDA, NO_DRIVER, NO_GPU, Finding
@@ -26,7 +27,7 @@ def listed_gpu(facts: Facts) -> Finding:
     gpu = facts.gpu
     if not gpu:
         return NO_GPU
-    if is_consumer(gpu):
+    if gpu_limits.is_consumer(gpu) or gpu_limits.is_before_turing(gpu):
         return Finding("skip", "See gpu-class.")
     if not gpu.name:
         return Finding("unknown", "The GPU's product name is unreadable.")
@@ -37,22 +38,20 @@ def listed_gpu(facts: Facts) -> Finding:
 
 
 def bar1_covers_vram(facts: Facts) -> Finding:
-    """Checks that BAR1 is large enough to map all of VRAM at once."""
+    """Checks that the driver will map all of VRAM through BAR1 at once."""
     gpu = facts.gpu
     if not gpu:
         return NO_GPU
-    if gpu.bar1_bytes is None or gpu.vram_bytes is None:
+    if gpu_limits.is_before_turing(gpu):
+        return Finding("skip", "See gpu-class.")
+    if not gpu.bar1_bytes or not gpu.vram_bytes:
         return Finding("unknown", "The size of BAR1 or of VRAM is unreadable.")
+    obstacle = gpu_limits.static_bar1_obstacle(gpu, facts.driver.version)
+    if obstacle:
+        return Finding("fail", obstacle, gpu_limits.static_bar1_remedy(gpu))
     bar1 = format_size(gpu.bar1_bytes)
     vram = format_size(gpu.vram_bytes)
-    if not bar1_too_small(gpu):
-        return Finding("pass", f"BAR1 ({bar1}) covers VRAM ({vram}).")
-    fix = RESIZE_BAR1
-    if gpu.bar1_max_bytes and gpu.bar1_max_bytes < gpu.vram_bytes:
-        max_bar1 = format_size(gpu.bar1_max_bytes)
-        fix = f"This card offers at most {max_bar1}, so use the nvidia-fs route."
-    fix += " Do not set RMForceStaticBar1=1: the GPU would not start."
-    return Finding("fail", f"BAR1 ({bar1}) is smaller than VRAM ({vram}).", fix)
+    return Finding("pass", f"BAR1 ({bar1}) has room for all of VRAM ({vram}).")
 
 
 def local_drive(facts: Facts) -> Finding:
@@ -98,7 +97,7 @@ def driver(facts: Facts) -> Finding:
         return NO_DRIVER
     if version_numbers(version) < _MIN_DRIVER or (cuda_version and cuda_version < _MIN_CUDA):
         detail = f"Driver {version} predates P2PDMA in CUDA 12.8."
-        return Finding("fail", detail, "Upgrade, best to 595 or newer.")
+        return Finding("fail", detail, driver_fix(facts, "Upgrade, best to 595 or newer."))
     if cuda_version is None:
         return Finding("unknown", "The driver's CUDA version is unreadable; P2PDMA needs 12.8.")
     return Finding("pass", f"Driver {version} has P2PDMA.")
@@ -135,7 +134,9 @@ def refcount(facts: Facts) -> Finding:
         f"on Linux {facts.host.kernel} ({evidence})."
     )
     fix = "Upgrade to driver 595 or newer, or run `ntx-gds patch apply uvm-p2pdma-refcount`."
-    return Finding("fail", detail, fix)
+    if gpu_limits.driver_limit(facts.gpus):
+        fix = "Run `ntx-gds patch apply uvm-p2pdma-refcount`."
+    return Finding("fail", detail, why_recipes_cannot_help(facts) or fix)
 
 
 def multipath(facts: Facts) -> Finding:

@@ -57,6 +57,7 @@ CHECKS = (
     Check("open-driver", BOTH, check_gpu.open_modules),
     Check("cufile-json", BOTH, check_host.cufile_json),
     Check("environment", BOTH, check_host.environment),
+    Check("nvfs-build", NVIDIA_FS, check_nvidia_fs.build),
     Check("nvfs-module", NVIDIA_FS, check_nvidia_fs.module),
     Check("nvfs-nvme", NVIDIA_FS, check_nvidia_fs.nvme_hooks),
     Check("nvfs-stats", NVIDIA_FS, check_nvidia_fs.statistics),

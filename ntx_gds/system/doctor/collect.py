@@ -4,9 +4,11 @@ import os
 import stat
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ntx_gds.errors import NtxError
+from ntx_gds.system import nvidia_fs_build
 from ntx_gds.system.doctor.facts import CuFile, Driver, Facts, Gpu, Host, NvidiaFs, Storage
 from ntx_gds.system.doctor.machine import Background, Machine
 from ntx_gds.system.doctor.privacy import anonymise_probe
@@ -27,6 +29,7 @@ _SAMPLE_TIMEOUT_S = 5
 _PROBE_TIMEOUT_S = 14
 _TOTAL_TIMEOUT_S = 17  # This leaves time to start Python, to kill a hung probe and to print.
 _DRIVER_PATHS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/dxg")
+_ROUTES_WITHOUT_CUFILE = ("direct", "buffered")
 
 
 def collect(path: Path, device: int, machine: Machine) -> Facts:
@@ -52,8 +55,9 @@ def collect(path: Path, device: int, machine: Machine) -> Facts:
     prepared = sample_task.result(sample_deadline)
     if prepared:
         sample, o_direct = prepared
+        may_use_cufile = _may_use_cufile(machine, nvidia_fs_task, sample_deadline)
         timeout_s = min(_PROBE_TIMEOUT_S, deadline - time.monotonic())
-        probe = _run_probe(sample, device, timeout_s)
+        probe = _run_probe(sample, device, timeout_s, may_use_cufile=may_use_cufile)
 
     hung_driver = Driver(nvml="failed", nvml_error="the driver did not answer")
     gpus, driver = nvidia_task.result(deadline) or ([], hung_driver)
@@ -106,12 +110,23 @@ def _prepare_sample(machine: Machine, path: Path) -> tuple[Sample, bool | None] 
     return sample, supports_o_direct(sample.path)
 
 
-def _run_probe(sample: Sample, device: int, timeout_s: float) -> ProbeResult:
+def _may_use_cufile(machine: Machine, task: Background[NvidiaFs], deadline: float) -> bool:
+    """Returns whether cuFile may read, which it would do through a loaded nvidia_fs."""
+    if not nvidia_fs_build.is_loaded(machine.root):
+        return True
+    nvidia_fs = task.result(deadline)
+    return nvidia_fs is not None and nvidia_fs.build.problem is None
+
+
+def _run_probe(
+    sample: Sample, device: int, timeout_s: float, *, may_use_cufile: bool
+) -> ProbeResult:
     """Runs the live read, and closes the sample."""
     from ntx_gds.system.probe import live_read
 
+    read = live_read if may_use_cufile else partial(live_read, routes=_ROUTES_WITHOUT_CUFILE)
     try:
-        result = live_read(sample.path, device=device, timeout_s=timeout_s)
+        result = read(sample.path, device=device, timeout_s=timeout_s)
         return anonymise_probe(result, sample.path)
     finally:
         sample.close()

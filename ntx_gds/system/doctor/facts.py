@@ -7,6 +7,8 @@ could not be read. Nothing here may identify a machine or a person.
 import re
 from dataclasses import dataclass, field
 
+from ntx_gds.system.module_options import Option
+from ntx_gds.system.nvidia_fs_build import NvidiaFsBuild
 from ntx_gds.system.probe_result import ProbeResult
 
 
@@ -46,6 +48,7 @@ class Gpu:
     bar1_bytes: int | None = None
     bar1_max_bytes: int | None = None  # the largest size that Resizable BAR offers
     route: PciRoute | None = None
+    device_id: int | None = None  # PCI's number for the model
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ class Driver:
     # This holds each NVreg_RegistryDwords setting, in the order that modprobe passes them.
     configured_keys: list[str] | None = None
     refcount_source: str | None = None  # DKMS's source: fixed, affected, or patched by a recipe
+    live_device_keys: str | None = None  # RegistryDwordsPerDevice of the loaded module
+    # These are the options that set registry keys or NVMe multipath, with their files.
+    options: list[Option] | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,7 @@ class NvidiaFs:
     nvme_registered: bool | None = None
     counts_reads: bool | None = None
     bar1_map_errors: int | None = None
+    build: NvidiaFsBuild = field(default_factory=NvidiaFsBuild)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,10 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from posixpath import split
 
+from ntx_gds.system.doctor.facts import Facts
+from ntx_gds.system.module_options import COMMAND_LINE, OUR_PATH
 from ntx_gds.system.probe_result import ProbeResult
 
 _MAX_ERROR_CHARS = 500
@@ -44,18 +47,37 @@ def anonymise_probe(probe: ProbeResult, sample_path: Path) -> ProbeResult:
     return replace(probe, error=_anonymise_error(probe.error, sample_path), routes=routes)
 
 
+def anonymise_file_names(facts: Facts) -> Facts:
+    """Replaces the host's and the user's names in the names of modprobe.d files."""
+    if not facts.driver.options:
+        return facts
+    options = []
+    for option in facts.driver.options:
+        if option.path in (OUR_PATH, COMMAND_LINE):
+            options.append(option)
+            continue
+        folder, name = split(option.path)
+        options.append(replace(option, path=f"{folder}/{_hide_names(name)}"))
+    return replace(facts, driver=replace(facts.driver, options=options))
+
+
 def _anonymise_error(text: str | None, sample_path: Path) -> str | None:
     if text is None:
         return None
     text = text.replace(str(sample_path), "<path>")
     text = _QUOTED_PATH.sub(_hide_private_path, text)
     text = _BARE_PATH.sub(_hide_private_path, text)
+    text = _hide_names(text)
+    text = _IDENTIFIER.sub("<id>", text)
+    return text[:_MAX_ERROR_CHARS]
+
+
+def _hide_names(text: str) -> str:
     # The longest name goes first, because a full host name contains the short one.
     for name in sorted(_host_and_user_names(), key=len, reverse=True):
         whole_word = rf"(?<![^\W_]){re.escape(name)}(?![^\W_])"  # An underscore ends a word too.
         text = re.sub(whole_word, "<name>", text)
-    text = _IDENTIFIER.sub("<id>", text)
-    return text[:_MAX_ERROR_CHARS]
+    return text
 
 
 def _hide_private_path(match: re.Match[str]) -> str:

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ntx_gds.system import nvidia_fs_build
 from ntx_gds.system.doctor.facts import CuFile, NvidiaFs
 from ntx_gds.system.doctor.machine import Machine, find
 from ntx_gds.system.jsonc import blank_comments
@@ -27,11 +28,13 @@ _GDSCHECK_TIMEOUT_S = 10
 
 def read_nvidia_fs(machine: Machine) -> NvidiaFs:
     """Reads the state of the nvidia_fs kernel module."""
-    if not machine.exists(_NVIDIA_FS_PROC) and not machine.exists("/sys/module/nvidia_fs"):
+    build = nvidia_fs_build.read_build(machine.root)
+    if not nvidia_fs_build.is_loaded(machine.root):
         can_see_modules = machine.exists("/proc/driver") or machine.exists("/sys/module")
         return NvidiaFs(
             loaded=False if can_see_modules else None,
             version=machine.module_field("version", "nvidia_fs"),
+            build=build,
         )
     registered_modules = machine.text(f"{_NVIDIA_FS_PROC}/modules")
     nvme_registered = None
@@ -45,6 +48,7 @@ def read_nvidia_fs(machine: Machine) -> NvidiaFs:
         nvme_registered=nvme_registered,
         counts_reads=_counts_reads(machine, stats),
         bar1_map_errors=int(map_errors) if map_errors else None,
+        build=build,
     )
 
 

@@ -1,27 +1,24 @@
 """Reads the GPUs and their driver. NVML and sysfs fill each other's gaps: either can be absent."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from ntx_gds.sizes import MIB
+from ntx_gds.system import module_options
 from ntx_gds.system.doctor.facts import Driver, Gpu, pci_address
 from ntx_gds.system.doctor.machine import Machine, find
 from ntx_gds.system.doctor.read_pci import read_route
+from ntx_gds.system.module_options import COMMAND_LINE, Option
 
 _PCI_DEVICES = "/sys/bus/pci/devices"
 _NVIDIA_VENDOR = 0x10DE
 _DISPLAY_CLASS = 0x03
 _NVML_TIMEOUT_S = 12
 _MODULE_NAMES = ("nvidia", "nvidia-current-open", "nvidia-current")
-# A file in a later folder hides one of the same name in an earlier folder.
-_MODPROBE_PREFIXES = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")
-_NVIDIA_OPTIONS_LINE = re.compile(
-    r"^[ \t]*options\s+nvidia(?:[-_]current)?(?:[-_]open)?[ \t].*", re.MULTILINE
-)
-_KEYS_OPTION = r"""NVreg_RegistryDwords=(?:"([^"]*)"|([^\s"]*))"""  # quoted or bare
 _UVM_P2P_SOURCE = "nvidia-uvm/uvm_va_range_device_p2p.c"
 _REFCOUNT_FIX = re.compile(r"\b(set|init)_page_count\(")
 
@@ -71,6 +68,7 @@ def _read_gpu(machine: Machine, address: str, nvml_gpu: dict[str, Any]) -> Gpu:
         bar1_bytes=nvml_gpu.get("bar1_bytes") or _bar1_bytes(machine, folder),
         bar1_max_bytes=_bar1_max_bytes(machine, folder),
         route=read_route(machine, folder),
+        device_id=machine.number(f"{folder}/device", base=16),
     )
 
 
@@ -98,15 +96,22 @@ def read_driver(machine: Machine, nvml: dict[str, Any]) -> Driver:
     """Reads the loaded driver, its options and its source. `nvml` is NVML's answer."""
     banner = find(r"^(NVRM version:.*)", machine.text("/proc/driver/nvidia/version"))
     version = find(r"\s(\d{3,}\.\d+(?:\.\d+)?)\s", banner) or nvml.get("version")
+    parameters = machine.text("/proc/driver/nvidia/params")
+    options = _read_options(machine)
+    configured_keys = None
+    if options is not None:
+        configured_keys = [option.value for option in options if option.sets_keys]
     return Driver(
         version=version,
         cuda_version=nvml.get("cuda_version"),
         is_open=_is_open(machine, banner),
         nvml=nvml.get("state", "failed"),
         nvml_error=nvml.get("error"),
-        live_keys=find(r'^RegistryDwords: "(.*)"', machine.text("/proc/driver/nvidia/params")),
-        configured_keys=_configured_keys(machine),
+        live_keys=find(r'^RegistryDwords: "(.*)"', parameters),
+        configured_keys=configured_keys,
         refcount_source=_refcount_source(machine, version) if version else None,
+        live_device_keys=find(r'^RegistryDwordsPerDevice: "(.*)"', parameters),
+        options=options,
     )
 
 
@@ -120,36 +125,22 @@ def _is_open(machine: Machine, banner: str | None) -> bool | None:
     return "MIT/GPL" in licence
 
 
-def _configured_keys(machine: Machine) -> list[str] | None:
-    """Returns each NVreg_RegistryDwords value in modprobe.d and then on the kernel command line."""
-    config = _modprobe_config(machine)
-    if config is None:
-        return None
-    nvidia_options = "\n".join(_NVIDIA_OPTIONS_LINE.findall(config))
-    command_line = machine.text("/proc/cmdline") or ""
-    matches = re.findall(_KEYS_OPTION, nvidia_options)
-    matches += re.findall(rf"nvidia\.{_KEYS_OPTION}", command_line)
-    return [quoted or bare for quoted, bare in matches]
-
-
-def _modprobe_config(machine: Machine) -> str | None:
-    """Joins the modprobe.d files in modprobe's order. Returns None if one is unreadable."""
-    paths_by_name = {}
-    for prefix in _MODPROBE_PREFIXES:
-        folder = f"{prefix}/modprobe.d"
-        for name in machine.names(folder):
-            if name.endswith(".conf"):
-                paths_by_name[name] = f"{folder}/{name}"
-    texts = []
-    for _, path in sorted(paths_by_name.items()):
-        if machine.path(path).resolve() == Path("/dev/null"):  # Such a link masks a file.
+def _read_options(machine: Machine) -> list[Option] | None:
+    """Returns the options that concern P2PDMA, in order, or None if a file is unreadable."""
+    options = []
+    for path in module_options.config_paths(machine.names):
+        if not os.path.isfile(machine.path(path)):  # A link to /dev/null masks a file.
             continue
         text = machine.text(path)
         if text is None:
             return None
-        if text:
-            texts.append(text)
-    return "\n".join(texts).replace("\\\n", "")  # A backslash continues a line.
+        options += module_options.parse_file(path, text)
+    options += module_options.parse_command_line(machine.text(COMMAND_LINE) or "")
+    return [
+        option
+        for option in options
+        if option.sets_keys or option.sets_device_keys or option.sets_multipath
+    ]
 
 
 def _refcount_source(machine: Machine, version: str) -> str | None:

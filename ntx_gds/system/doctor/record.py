@@ -11,6 +11,8 @@ from typing import Any
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import MIB
 from ntx_gds.system.doctor.facts import Facts
+from ntx_gds.system.doctor.privacy import anonymise_file_names
+from ntx_gds.text_files import decode_text
 
 FORMAT = "ntx-gds-doctor"
 VERSION = 1
@@ -21,7 +23,8 @@ _GGUF_MAGIC = b"GGUF"
 
 def save(facts: Facts, path: Path) -> None:
     """Writes a record of the facts. It overwrites any file but a GGUF model."""
-    document = {"format": FORMAT, "version": VERSION, "facts": dataclasses.asdict(facts)}
+    fields = dataclasses.asdict(anonymise_file_names(facts))
+    document = {"format": FORMAT, "version": VERSION, "facts": fields}
     text = json.dumps(document, indent=1) + "\n"
     try:
         if _is_model(path):
@@ -55,7 +58,7 @@ def load(path: Path) -> Facts:
             f"cannot read {path}: {error.strerror}. Give --from a file written by --save."
         ) from None
     try:
-        document = _parse_json(data)
+        document = _parse_json(data, path)
         version = record_schema.validate(int, document.get("version"), "version")
         if version > VERSION:
             raise NtxError(
@@ -71,13 +74,14 @@ def load(path: Path) -> Facts:
         ) from None
 
 
-def _parse_json(data: bytes) -> dict[str, Any]:
+def _parse_json(data: bytes, path: Path) -> dict[str, Any]:
     """Returns the record's top-level object. Raises ValueError if the data is not a record."""
     if len(data) > _MAX_BYTES:
         raise ValueError("it is larger than 1 MiB")
+    text = decode_text(data, str(path))
     try:
         # pydantic's JSON parser refuses lone surrogates, which stand for non-UTF-8 bytes in a name.
-        document = json.loads(data)
+        document = json.loads(text)
         _limit_depth(document, _MAX_DEPTH)
     except RecursionError:
         raise ValueError(f"it nests more than {_MAX_DEPTH} levels deep") from None

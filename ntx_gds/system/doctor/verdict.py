@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ntx_gds.system.doctor.check_live import proven_routes
+from ntx_gds.system.doctor.check_live import cufile_error, proven_routes
 from ntx_gds.system.doctor.checks import BOTH, CHECKS, GENERATION, NOTHING, NVIDIA_FS, P2PDMA, Check
 from ntx_gds.system.doctor.facts import Facts
 from ntx_gds.system.doctor.finding import Finding, Status
@@ -40,6 +40,7 @@ class Diagnosis:
     headline: str
     generation_blockers: list[str]  # the ids of the failed checks that stop any use of the GPU
     routes: list[Route]
+    is_cufile_tested: bool  # whether the read through cuFile ran to its end
     gain: str
 
 
@@ -53,6 +54,8 @@ def diagnose(facts: Facts) -> Diagnosis:
     routes = []
     for name in (NVIDIA_FS, P2PDMA):
         blockers = _check_ids(findings, scopes=(BOTH, name), statuses=("fail",))
+        if not blockers and cufile_error(facts) and findings["read-gds"].status == "fail":
+            blockers = ["read-gds"]  # It hung, crashed or failed, for a cause that no check sees.
         doubts = _check_ids(findings, scopes=(BOTH, name), statuses=("warn", "unknown"))
         routes.append(Route(name, proven=name in proven, blockers=blockers, doubts=doubts))
     return Diagnosis(
@@ -61,8 +64,15 @@ def diagnose(facts: Facts) -> Diagnosis:
         headline=_headline(facts),
         generation_blockers=_check_ids(findings, scopes=(GENERATION,), statuses=("fail",)),
         routes=routes,
+        is_cufile_tested=_is_cufile_tested(facts),
         gain=_gain(facts),
     )
+
+
+def _is_cufile_tested(facts: Facts) -> bool:
+    if not facts.probe or "gds" not in facts.probe.routes:
+        return False
+    return cufile_error(facts) is None
 
 
 def _check_ids(

@@ -13,8 +13,9 @@ from ntx_gds.system.patching.dkms import Build, Driver
 from ntx_gds.system.patching.journal import LOG, Journal, load_journal
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.plan import NothingToDo, Plan
-from ntx_gds.system.patching.recipe import Recipe, find_recipe, module_tag
+from ntx_gds.system.patching.recipe import Recipe, Settings, find_recipe, module_tag
 from ntx_gds.system.patching.revert_plan import plan_revert
+from ntx_gds.system.patching.settings_update import plan_update
 from ntx_gds.system.patching.status import applied_state, plan_apply
 from ntx_gds.system.patching.transaction import STAGE, Edit, Transaction, locked, roll_back
 
@@ -34,9 +35,16 @@ class Outcome:
 def apply(
     machine: Machine, recipe: Recipe, confirm: Confirm, reporter: Reporter, *, dry_run: bool = False
 ) -> Outcome:
-    """Applies a recipe, and blocks while the driver builds. A failure rolls everything back."""
+    """Applies a recipe, and blocks while the driver builds. A failure rolls everything back.
+
+    If the recipe's modprobe.d file is there already, but unsafe or outdated, it is rewritten.
+    """
     journal = _recover(machine, reporter, dry_run=dry_run)
     record = journal.record_of(recipe.name)
+    if isinstance(recipe.change, Settings):
+        update = plan_update(machine, recipe.change, record)
+        if update:
+            return _update(machine, journal, recipe, update, confirm, reporter, dry_run=dry_run)
     if record:
         state, detail = applied_state(machine, journal, record)
         if state != "applied":
@@ -54,6 +62,26 @@ def apply(
         transaction.commit_apply()
     detail = f"{recipe.name} is applied. It takes effect when you reboot."
     return Outcome(changed=True, detail=detail, diff=plan.diff())
+
+
+def _update(
+    machine: Machine,
+    journal: Journal,
+    recipe: Recipe,
+    plan: Plan,
+    confirm: Confirm,
+    reporter: Reporter,
+    *,
+    dry_run: bool,
+) -> Outcome:
+    if not _should_proceed(machine, plan, confirm, dry_run=dry_run):
+        return Outcome(changed=False, detail="Nothing was changed.", diff=plan.diff())
+    with _transaction(machine, journal, recipe.name, plan, reporter) as transaction:
+        _execute(transaction, plan, patched=True)
+        transaction.commit_update()
+    # The warnings are repeated, because some must be heeded before that reboot.
+    sentences = [f"{recipe.name} is updated. That takes effect when you reboot.", *plan.warnings]
+    return Outcome(changed=True, detail=" ".join(sentences), diff=plan.diff())
 
 
 def revert(

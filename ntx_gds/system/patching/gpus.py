@@ -1,21 +1,27 @@
-"""Reads the loaded driver, and checks that every NVIDIA GPU could start with a static BAR1."""
+"""Reads the loaded driver and the GPUs, and sorts out those that P2PDMA's settings can help."""
 
 import re
+from dataclasses import dataclass
 
 from ntx_gds.errors import NtxError
-from ntx_gds.sizes import MIB, format_size
+from ntx_gds.sizes import MIB
+from ntx_gds.system.doctor import gpu_limits
 from ntx_gds.system.doctor.facts import Driver, Gpu
 from ntx_gds.system.doctor.machine import Machine as Reader
 from ntx_gds.system.doctor.read_gpu import read_driver, read_gpus
 from ntx_gds.system.patching.machine import Machine
 
-# These are PCI device IDs. Ada's, from 0x2600, lie between the two, but it counts as before Hopper.
-_HOPPER_IDS = range(0x2300, 0x2400)
-_MIN_BLACKWELL_ID = 0x2900
-
 _SMI_QUERY = ("nvidia-smi", "--query-gpu=pci.bus_id,memory.total", "--format=csv,noheader,nounits")
 # A row holds the PCI address and then the VRAM in MiB, which may be something like "[N/A]".
 _SMI_ROW = re.compile(r"^([0-9A-Fa-f]+:[0-9A-Fa-f:.]+), *(?:(\d+) *$)?", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Lists the GPUs that can count on a static BAR1, and says of each other one why it cannot."""
+
+    helped: list[Gpu]
+    obstacles: list[str]
 
 
 def loaded_driver(machine: Machine) -> Driver | None:
@@ -40,29 +46,26 @@ def all_gpus(machine: Machine) -> list[Gpu]:
     return read_gpus(Reader(machine.root), nvml={"gpus": listed})
 
 
-def is_before_hopper(machine: Machine, gpu: Gpu) -> bool:
-    """Returns whether the GPU's compute capability is below 9, judging by its PCI device ID."""
-    reader = Reader(machine.root)
-    device_id = reader.number(f"/sys/bus/pci/devices/{gpu.address}/device", base=16)
-    if device_id is None:
-        raise NtxError(
-            f"The PCI device ID of GPU {gpu.address} is unreadable. Run this on the host."
-        )
-    return device_id < _MIN_BLACKWELL_ID and device_id not in _HOPPER_IDS
+def survey_gpus(machine: Machine) -> Survey:
+    """Judges every GPU by the rule that `doctor` uses."""
+    driver = loaded_driver(machine)
+    version = driver.version if driver else None
+    helped = []
+    obstacles = []
+    for gpu in all_gpus(machine):
+        obstacle = gpu_limits.static_bar1_obstacle(gpu, version)
+        if obstacle:
+            obstacles.append(f"{obstacle} {gpu_limits.static_bar1_remedy(gpu)}")
+        else:
+            helped.append(gpu)
+    return Survey(helped, obstacles)
 
 
-def require_full_bar1(gpu: Gpu) -> None:
-    """Raises NtxError unless the GPU's BAR1 is known to cover its VRAM."""
-    if not gpu.bar1_bytes or not gpu.vram_bytes:
-        unknown = "VRAM" if gpu.bar1_bytes else "BAR1"
-        raise NtxError(
-            f"The {unknown} size of GPU {gpu.address} is unknown, and a GPU whose BAR1 is smaller "
-            "than its VRAM would not start. "
-            "Run this on the host, once nvidia-smi lists that GPU and its memory."
-        )
-    if gpu.bar1_bytes < gpu.vram_bytes:
-        raise NtxError(
-            f"GPU {gpu.address} has {format_size(gpu.bar1_bytes)} of BAR1 for "
-            f"{format_size(gpu.vram_bytes)} of VRAM, so it would not start with these settings. "
-            "Turn on Resizable BAR and Above 4G Decoding in the firmware, if it can."
-        )
+def refuse_if_tied_to_proprietary(machine: Machine) -> None:
+    """Raises NtxError if the open driver, which every recipe needs, would lose a GPU."""
+    driver = loaded_driver(machine)
+    if driver and driver.is_open:
+        return
+    limit = gpu_limits.driver_limit(read_gpus(Reader(machine.root), nvml={}))
+    if limit:
+        raise NtxError(f"{limit} The recipes are not for that driver, so do without them.")

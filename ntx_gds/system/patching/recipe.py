@@ -34,8 +34,8 @@ class Settings:
     """Lists the driver's registry keys and the cufile.json switches that P2PDMA needs."""
 
     min_branch: int
-    registry: dict[str, str]
-    registry_before_hopper: dict[str, str]
+    registry: dict[str, int]
+    registry_before_hopper: dict[str, int]
     cufile_switches: tuple[str, ...]
 
 

@@ -1,7 +1,8 @@
 """Plans a revert from the journal alone, so that it does not depend on this release's recipes."""
 
 from ntx_gds.errors import NtxError
-from ntx_gds.system.patching import dkms, files
+from ntx_gds.system import module_options
+from ntx_gds.system.patching import dkms, files, modprobe
 from ntx_gds.system.patching.dkms import Build, Driver
 from ntx_gds.system.patching.journal import Change, Journal, Record, read_copy
 from ntx_gds.system.patching.machine import Machine
@@ -36,6 +37,8 @@ def plan_revert(machine: Machine, journal: Journal, record: Record) -> Plan:
         initramfs = initramfs_command(machine)
 
     warnings = []
+    if is_settings_recipe:
+        warnings += module_options.forcing_warnings(modprobe.read_options(machine))
     for change in text_changes:
         if change.before and not machine.exists(change.path):
             warnings.append(f"{change.path} has been deleted, and stays so.")

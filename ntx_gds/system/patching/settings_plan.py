@@ -4,15 +4,12 @@ import os
 import re
 
 from ntx_gds.errors import NtxError
-from ntx_gds.system import jsonc
-from ntx_gds.system.doctor.facts import version_numbers
+from ntx_gds.system import jsonc, module_options
+from ntx_gds.system.doctor import gpu_limits
+from ntx_gds.system.doctor.facts import Gpu, version_numbers
+from ntx_gds.system.module_options import OUR_PATH, Option
 from ntx_gds.system.patching import dkms, files, modprobe
-from ntx_gds.system.patching.gpus import (
-    all_gpus,
-    is_before_hopper,
-    loaded_driver,
-    require_full_bar1,
-)
+from ntx_gds.system.patching.gpus import Survey, loaded_driver, survey_gpus
 from ntx_gds.system.patching.machine import Machine, decode, encode
 from ntx_gds.system.patching.plan import Plan
 from ntx_gds.system.patching.recipe import Settings
@@ -24,26 +21,49 @@ _NVME_SUBSYSTEMS = "/sys/class/nvme-subsystem"
 
 
 def plan_settings(machine: Machine, settings: Settings) -> Plan:
-    """Plans both edits. Raises NtxError if they could stop a GPU or disturb a drive."""
-    gpus = all_gpus(machine)
-    if not gpus:
+    """Plans both edits.
+
+    Raises NtxError if they could help no GPU, would disturb a drive, or go against a setting of the
+    machine's owner.
+    """
+    survey = survey_gpus(machine)
+    if not survey.helped and not survey.obstacles:
         raise NtxError(
             "No NVIDIA GPU is visible on the PCI bus. Run this on the host that has the GPU."
         )
     _require_driver(machine, settings)
-    for gpu in gpus:
-        require_full_bar1(gpu)
+    _require_device_ids(survey.helped)
+
+    options = modprobe.read_options(machine)
+    keys = wanted_keys(settings, survey.helped)
+    problems = modprobe.malformed_keys(options) + module_options.conflicts(options, keys)
+    if not survey.helped:
+        problems = ["These settings cannot help any GPU here.", *survey.obstacles, *problems]
+    if problems:
+        raise NtxError(" ".join(problems))
     _require_single_path_drives(machine)
 
-    keys = dict(settings.registry)
-    if any(is_before_hopper(machine, gpu) for gpu in gpus):
-        keys.update(settings.registry_before_hopper)
-    edits = [_modprobe_edit(machine, keys), _cufile_json_edit(machine, settings)]
+    edits = [_modprobe_edit(machine, options, keys), _cufile_json_edit(machine, settings)]
     return Plan(
         edits=[edit for edit in edits if edit.old != edit.new],
         initramfs=initramfs_command(machine),
-        warnings=_warnings(machine),
+        warnings=_gpu_warnings(survey) + _warnings(machine),
     )
+
+
+def wanted_keys(settings: Settings, gpus: list[Gpu]) -> dict[str, int]:
+    """Returns the registry keys that P2PDMA needs on these GPUs."""
+    if any(gpu_limits.is_before_hopper(gpu) for gpu in gpus):
+        return settings.registry | settings.registry_before_hopper
+    return dict(settings.registry)
+
+
+def _require_device_ids(gpus: list[Gpu]) -> None:
+    for gpu in gpus:
+        if gpu.device_id is None:
+            raise NtxError(
+                f"The PCI device ID of GPU {gpu.address} is unreadable. Run this on the host."
+            )
 
 
 def _require_driver(machine: Machine, settings: Settings) -> None:
@@ -73,10 +93,11 @@ def _require_single_path_drives(machine: Machine) -> None:
             )
 
 
-def _modprobe_edit(machine: Machine, keys: dict[str, str]) -> Edit:
-    if machine.exists(modprobe.OUR_PATH):
+def _modprobe_edit(machine: Machine, options: list[Option], keys: dict[str, int]) -> Edit:
+    if machine.exists(OUR_PATH):
         raise NtxError(
-            f"{modprobe.OUR_PATH} exists, but the journal has no record of it. Remove or rename it."
+            f"{OUR_PATH} exists, but the journal has no record of it. "
+            "Move it out of that folder, and rebuild the initramfs."
         )
     # Debian names the module after the DKMS package. Elsewhere it is nvidia, whatever the package.
     module_names = []
@@ -84,8 +105,8 @@ def _modprobe_edit(machine: Machine, keys: dict[str, str]) -> Edit:
         folders = [driver.module_folder(build) for build in driver.builds]
         if any(machine.names(folder, f"{driver.name}.ko*") for folder in folders):
             module_names.append(driver.name)
-    text = modprobe.our_file(machine, keys, module_names)
-    return Edit(modprobe.OUR_PATH, old=None, new=encode(text))
+    text = modprobe.our_file(options, keys, module_names)
+    return Edit(OUR_PATH, old=None, new=encode(text))
 
 
 def _cufile_json_edit(machine: Machine, settings: Settings) -> Edit:
@@ -100,6 +121,20 @@ def _cufile_json_edit(machine: Machine, settings: Settings) -> Edit:
             f"{path} is not valid for cuFile: {error}. Correct it, or move it away."
         ) from None
     return Edit(path, old=old, new=encode(text))
+
+
+def _gpu_warnings(survey: Survey) -> list[str]:
+    """Names the GPUs that get the settings' side effects, and may get nothing for them."""
+    warnings = []
+    for obstacle in survey.obstacles:
+        warnings.append(f"One GPU gets only the side effects of these settings. {obstacle}")
+    for gpu in survey.helped:
+        if gpu_limits.is_consumer(gpu):
+            warnings.append(
+                f"NVIDIA withholds GPUDirect from {gpu_limits.label(gpu)}, "
+                "so expect no DMA from these settings."
+            )
+    return warnings
 
 
 def _warnings(machine: Machine) -> list[str]:

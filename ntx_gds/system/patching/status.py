@@ -4,14 +4,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ntx_gds.errors import NtxError
+from ntx_gds.system import module_options
+from ntx_gds.system.module_options import OUR_PATH, Key, Option
 from ntx_gds.system.patching import dkms, files, modprobe
-from ntx_gds.system.patching.gpus import loaded_driver
+from ntx_gds.system.patching.gpus import loaded_driver, refuse_if_tied_to_proprietary, survey_gpus
 from ntx_gds.system.patching.journal import Journal, Record, load_journal
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.plan import NothingToDo, Plan
-from ntx_gds.system.patching.recipe import Recipe, SourcePatch, all_recipes
+from ntx_gds.system.patching.recipe import Recipe, Settings, SourcePatch, all_recipes
 from ntx_gds.system.patching.revert_plan import recorded_driver
 from ntx_gds.system.patching.settings_plan import plan_settings
+from ntx_gds.system.patching.settings_update import plan_update, unsafe_notice
 from ntx_gds.system.patching.source_plan import plan_source
 
 State = Literal[
@@ -45,6 +48,8 @@ def status_of(machine: Machine, recipe: Recipe) -> Status:
     except (NtxError, OSError) as error:
         state = "unknown"
         detail = str(error)
+        if isinstance(recipe.change, Settings):
+            detail = _join(unsafe_notice(machine), detail)
     return Status(
         name=recipe.name,
         purpose=recipe.purpose,
@@ -57,6 +62,7 @@ def status_of(machine: Machine, recipe: Recipe) -> Status:
 
 def plan_apply(machine: Machine, recipe: Recipe) -> Plan | NothingToDo:
     """Plans a recipe that is not applied. Raises NtxError if this machine cannot take it."""
+    refuse_if_tied_to_proprietary(machine)
     if isinstance(recipe.change, SourcePatch):
         return plan_source(machine, recipe, recipe.change)
     return plan_settings(machine, recipe.change)
@@ -80,22 +86,20 @@ def applied_state(machine: Machine, journal: Journal, record: Record) -> tuple[S
     if driver:
         return _modules_state(machine, record, driver)
 
-    our_keys = modprobe.registry_keys(modprobe.options_in(machine, modprobe.OUR_PATH))
-    foreign_keys = modprobe.registry_keys(modprobe.foreign_options(machine))
-    hidden = ", ".join(pair for name, pair in foreign_keys.items() if name not in our_keys)
-    if hidden:
-        problem = f"{modprobe.OUR_PATH} hides registry keys that were set later: {hidden}."
-        return "stale", f"{problem} {remedy}"
-    return "applied", _describe_live_keys(machine, our_keys)
+    return "applied", _describe_settings(machine)
 
 
 def _state(machine: Machine, journal: Journal, recipe: Recipe) -> tuple[State, str]:
+    settings = recipe.change if isinstance(recipe.change, Settings) else None
     if journal.pending and journal.pending.recipe == recipe.name:
+        notice = unsafe_notice(machine) if settings else None
         detail = (
             "A run has not finished. If it is over, `apply` or `revert` recovers; do that first."
         )
-        return "interrupted", detail
+        return "interrupted", _join(notice, detail)
     record = journal.record_of(recipe.name)
+    if settings and plan_update(machine, settings, record):
+        return "stale", _describe_outdated_file(machine)
     if record:
         return applied_state(machine, journal, record)
     try:
@@ -131,16 +135,43 @@ def _modules_state(machine: Machine, record: Record, driver: dkms.Driver) -> tup
     return "applied", f"DKMS builds {driver} with it."
 
 
-def _describe_live_keys(machine: Machine, keys: dict[str, str]) -> str:
-    """Says whether the loaded driver has these registry keys."""
+def _describe_outdated_file(machine: Machine) -> str:
+    """Says why `apply` would rewrite our modprobe.d file."""
+    options = modprobe.read_options(machine)
+    notice = unsafe_notice(machine)
+    override = module_options.describe_overridden(options)
+    forcing = module_options.forcing_warnings(options)
+    if notice:
+        return _join(notice, override, *forcing)
+    problem = override or f"{OUR_PATH} no longer fits the GPUs or the other module options."
+    return _join(problem, *forcing, "Run `ntx-gds patch apply p2pdma-config`, which rewrites it.")
+
+
+def _describe_settings(machine: Machine) -> str:
+    """Says whether the applied settings are in effect, and what keeps them from helping."""
+    options = modprobe.read_options(machine)
+    our_keys = module_options.merged_keys(option for option in options if option.is_ours)
     driver = loaded_driver(machine)
     if driver is None:
-        return "The driver is not loaded. If it fails to start, revert this recipe."
-    live_pairs = (driver.live_keys or "").split(";")
-    missing = [pair for pair in keys.values() if pair not in live_pairs]
+        effect = "The driver is not loaded. If it fails to start, revert this recipe."
+        return _join(effect, *module_options.forcing_warnings(options))
+    effect = _describe_live_keys(driver.live_keys or "", list(our_keys.values()))
+    return _join(effect, *module_options.forcing_warnings(options), *survey_gpus(machine).obstacles)
+
+
+def _describe_live_keys(live_setting: str, our_keys: list[Key]) -> str:
+    if not our_keys:
+        return f"{OUR_PATH} sets no registry keys, so that yours stay as they are."
+    live_keys = module_options.keys_in(Option(value=live_setting))
+    live_values = {key.name: key.value for key in live_keys}
+    missing = [key.text for key in our_keys if live_values.get(key.name) != key.value]
     if missing:
         return f"The loaded driver lacks {', '.join(missing)}."
     return "The loaded driver has the keys."
+
+
+def _join(*sentences: str | None) -> str:
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
 def _is_reboot_pending(machine: Machine, journal: Journal, recipe: Recipe) -> bool:

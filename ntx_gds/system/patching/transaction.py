@@ -103,6 +103,25 @@ class Transaction:
         self.journal.applied.append(self.record)
         self._commit(pending=None)
 
+    def commit_update(self) -> None:
+        """Folds the changes into the recipe's record, so that `revert` still undoes the first run.
+
+        A file that someone edited stays on record as it was, and so still counts as edited. As in
+        `commit_revert`, the refresh comes after the commit.
+        """
+        applied = self.journal.record_of(self.record.recipe)
+        if applied:
+            applied.changes = [self._updated(change) for change in applied.changes]
+        self._commit(pending=replace(self.record, changes=[]))
+
+    def _updated(self, first: Change) -> Change:
+        for change in self.record.changes:
+            if change.path != first.path or not change.before or not first.after:
+                continue
+            if change.before.sha256 == first.after.sha256:
+                return replace(first, after=change.after)
+        return first
+
     def commit_revert(self, reverted: Record) -> None:
         """Drops the reverted record, and leaves the refresh and the empty folders to `roll_back`.
 
@@ -167,7 +186,7 @@ def needs_undo(machine: Machine, change: Change) -> bool:
     if current is None:
         return False
     remedy = "Move the edited file away"
-    if after:
+    if before and after:
         remedy += f" and copy {SAVED}/{after} to its place"
     raise NtxError(
         f"{change.path} was edited after ntx-gds changed it, and undoing the change would lose "
@@ -199,7 +218,7 @@ def _refresh_restored(machine: Machine, record: Record, reporter: Reporter) -> N
         refresh(machine, record, reporter)
     except NtxError as error:
         raise NtxError(
-            f"{error} The files of {record.recipe} are restored, but the initramfs or module index "
+            f"{error} The files of {record.recipe} are in order, but the initramfs or module index "
             "may be out of date. "
             "Fix the cause (often a full /boot) and run this command again before you reboot."
         ) from None

@@ -17,7 +17,7 @@ from ntx_gds.system.doctor.facts import (
 )
 from ntx_gds.system.probe_result import ProbeResult, RouteResult
 
-KEYS = "RMForceStaticBar1=1;RmForceDisableIomapWC=1;"
+KEYS = "RMForceStaticBar1=2;RmForceDisableIomapWC=1;"
 SWITCHES = {"properties.use_pci_p2pdma": True, "block.nvme.use_pci_p2pdma": True}
 PACKAGES = {
     "cupy-cuda12x": "14.0.1",

@@ -24,6 +24,8 @@ from ntx_gds.system.doctor.read_host import read_host
 from ntx_gds.system.doctor.read_pci import acs_control
 from ntx_gds.system.doctor.read_storage import read_storage
 from ntx_gds.system.doctor.sample import choose_sample
+from ntx_gds.system.doctor.verdict import diagnose
+from ntx_gds.system.nvidia_fs_build import NvidiaFsBuild
 from ntx_gds.system.probe_result import RouteResult
 from tests.system.doctor.machines import HEALTHY_P2PDMA, KEYS, SWITCHES, change
 
@@ -189,7 +191,12 @@ def test_whole_tree(facts, doctor):
     assert facts.driver.version == "580.95.05"
     assert facts.driver.configured_keys == [KEYS]
     assert facts.nvidia_fs == NvidiaFs(
-        loaded=True, version="2.28", nvme_registered=True, counts_reads=True, bar1_map_errors=2
+        loaded=True,
+        version="2.28",
+        nvme_registered=True,
+        counts_reads=True,
+        bar1_map_errors=2,
+        build=NvidiaFsBuild(loaded_driver="580.95.05"),
     )
     assert facts.cufile.switches == SWITCHES
     assert facts.host.nvme_nvfs_hooks
@@ -209,6 +216,17 @@ def test_record_identifies_nobody(facts, tmp_path):
     error = facts.probe.routes["buffered"].error
     assert error == "<name>: GPU-<id> failed on <path> ('<path>', <path>:3), see /run/udev."
     assert facts.host.environment == {"CUFILE_LOGFILE_PATH": "<set>", "KVIKIO_NTHREADS": "8"}
+
+
+def test_a_key_is_traced_to_its_file_which_a_record_anonymises(machine, doctor, monkeypatch):
+    monkeypatch.setenv("USER", "alice")
+    line = 'options nvidia NVreg_RegistryDwordsPerDevice="pci=0000:03:00.0;rmforcestaticbar1=1"'
+    write(machine, {"/run/modprobe.d/alice-gpu.conf": line})
+    facts = change(HEALTHY_P2PDMA, driver=read_driver(machine, NVML))
+    assert "/run/modprobe.d/alice-gpu.conf" in diagnose(facts).findings["static-bar1"].fix
+    report = doctor(facts)
+    assert "/run/modprobe.d/<name>-gpu.conf sets" in report.says("static-bar1")
+    assert "alice" not in report.path.read_text()
 
 
 def test_empty_tree_is_unknown(tmp_path):

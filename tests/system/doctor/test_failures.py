@@ -81,7 +81,7 @@ def test_missing_keys_leave_bar1_unpublished(doctor):
     )
     assert report.blockers("P2PDMA") == ["p2pdma-keys", "p2pmem"]
     assert report.status("p2pdma-bar1") == "pass"
-    assert "RMForceStaticBar1=1, RmForceDisableIomapWC=1" in report.says("p2pdma-keys")
+    assert "RMForceStaticBar1=2, RmForceDisableIomapWC=1" in report.says("p2pdma-keys")
     assert "patch apply p2pdma-config" in report.says("p2pdma-keys")
 
 
@@ -184,7 +184,7 @@ def test_counters_name_the_route_whatever_error_801_suggests(doctor):
 
 
 def test_uvm_refcount_bug(doctor):
-    keys = "RMForceStaticBar1=1;RmForceDisableIomapWC=1;ForceP2P=0"
+    keys = "RMForceStaticBar1=2;RmForceDisableIomapWC=1;ForceP2P=0"
     l40s = change(
         HEALTHY_P2PDMA,
         gpus__0__name="NVIDIA L40S",
@@ -209,6 +209,8 @@ A2000 = change(
     gpus__0__name="NVIDIA RTX A2000 12GB",
     gpus__0__vram_bytes=12 * GIB,
     gpus__0__bar1_bytes=8 * GIB,
+    driver__live_keys="RMForceStaticBar1=1",
+    driver__configured_keys=["RMForceStaticBar1=1"],
 )
 
 
@@ -229,8 +231,8 @@ def test_static_bar1_is_caught_before_the_reboot(doctor):
     assert "reboot" not in report.checks["p2pdma-keys"]["fix"]
 
 
-def test_static_bar1_is_never_advised_beside_a_small_bar1(doctor):
+def test_another_gpus_small_bar1_does_not_stand_in_the_way(doctor):
     gpus = [*HEALTHY_P2PDMA.gpus, change(A2000.gpus[0], address="0000:09:00.0")]
     report = doctor(change(NVIDIA_FS_FALLS_BACK, gpus=gpus))
     assert report.status("p2pdma-keys") == "fail"
-    assert "patch apply p2pdma-config" not in report.text
+    assert "patch apply p2pdma-config" in report.says("p2pdma-keys")

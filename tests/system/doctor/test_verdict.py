@@ -200,7 +200,7 @@ ACS = "gpus__0__route__bridges__2__acs_control"
             "p2pdma-keys",
             "pass",
         ),
-        ({"driver__live_keys": "RmForceDisableIomapWC=1"}, "p2pdma-keys", "warn"),
+        ({"driver__live_keys": "RmForceDisableIomapWC=1"}, "p2pdma-keys", "pass"),
         (
             {"driver__live_keys": "RmForceDisableIomapWC=1", "driver__version": "575.64"},
             "p2pdma-keys",

@@ -1,13 +1,19 @@
 """Builds scratch systems to patch, each in a folder that stands in for `/`."""
 
 import os
+import re
 import shutil
 import stat
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
+from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import GIB, MIB
-from ntx_gds.system.patching import actions
+from ntx_gds.system.doctor.verdict import diagnose
+from ntx_gds.system.patching import actions, gpus, journal
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.recipe import find_recipe
 from ntx_gds.system.patching.status import status_of
@@ -22,10 +28,15 @@ UVM = f"{SOURCE}/nvidia-uvm/uvm_va_range_device_p2p.c"
 PFN = "follow-pfn"
 REFCOUNT = "uvm-p2pdma-refcount"
 CONFIG = "p2pdma-config"
+OUR_PATH = "/etc/modprobe.d/zz-ntx-gds-p2pdma.conf"
 STANDIN = Path(__file__).with_name("standin")
 # These are PCI device IDs.
 H100 = 0x2330
 L40S = 0x26B9
+# These are arguments of `add_gpu`.
+RTX_3090 = {"device": 0x2204, "bar1": 32 * GIB, "vram": 24 * GIB}
+RTX_5070_TI = {"device": 0x2C05, "bar1": 16 * GIB, "vram": 16303 * MIB}
+TESLA_P100 = {"device": 0x15F8, "bar1": 16 * GIB, "vram": 16 * GIB}
 CUFILE_JSON = """{
     // "use_pci_p2pdma": false, in a comment
     "logging": { "dir": "/var//log" },
@@ -137,6 +148,31 @@ class System(Machine):
 
     def status(self, name):
         return status_of(self, find_recipe(name))
+
+    def keys_at_next_boot(self):
+        """Returns the keys of the last NVreg_RegistryDwords in /etc/modprobe.d, in lower case."""
+        settings = []
+        for name in self.names("/etc/modprobe.d"):
+            text = self.text(f"/etc/modprobe.d/{name}")
+            settings += re.findall(r"^options nvidia NVreg_RegistryDwords=(.*)", text, re.MULTILINE)
+        pairs = re.findall(r"(\w+)=(\w+)", settings[-1])
+        return {name.lower(): int(value, 0) for name, value in pairs}
+
+    def diagnose(self, facts):
+        """Returns doctor's findings, with this system's GPUs and driver in place of the facts'."""
+        facts = replace(facts, gpus=gpus.all_gpus(self), driver=gpus.loaded_driver(self))
+        return diagnose(facts).findings
+
+
+def assert_refused(system, message):
+    """Asserts that p2pdma-config is refused with this message, and that nothing changes."""
+    before = system.snapshot()
+    with pytest.raises(NtxError, match=message):
+        system.apply(CONFIG)
+    assert system.snapshot() == before
+    assert system.commands == []
+    assert not system.exists(journal.FOLDER)
+    assert system.status(CONFIG).state == "unavailable"
 
 
 class FakeSystem(System):

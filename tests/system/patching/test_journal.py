@@ -10,9 +10,8 @@ import pytest
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
 from ntx_gds.system.patching import actions, files, journal
-from ntx_gds.system.patching.modprobe import OUR_PATH
 from ntx_gds.system.patching.recipe import find_recipe
-from tests.system.patching.systems import CONFIG, CUFILE_JSON
+from tests.system.patching.systems import CONFIG, CUFILE_JSON, OUR_PATH
 
 # This is format 1, as users have it on disk. Never edit this to suit the code.
 FORMAT_1 = """{

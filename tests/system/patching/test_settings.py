@@ -9,31 +9,25 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ntx_gds.errors import NtxError
 from ntx_gds.sizes import GIB, MIB
 from ntx_gds.system import jsonc
-from ntx_gds.system.patching import journal
-from ntx_gds.system.patching.modprobe import OUR_PATH
-from tests.system.patching.systems import CONFIG, CUFILE_JSON, KERNEL, L40S, FakeSystem
+from tests.system.patching.systems import (
+    CONFIG,
+    CUFILE_JSON,
+    KERNEL,
+    L40S,
+    OUR_PATH,
+    FakeSystem,
+    assert_refused,
+)
 
-KEYS = "RMForceStaticBar1=1;RmForceDisableIomapWC=1;"
+KEYS = "RMForceStaticBar1=2;RmForceDisableIomapWC=1;"
 REBUILD = "update-initramfs -u -k all"
 
 
 def options(system):
     """Returns the lines of our modprobe.d file that are not comments."""
     return [line for line in system.text(OUR_PATH).splitlines() if not line.startswith("#")]
-
-
-def assert_refused(system, message):
-    """Asserts that the recipe is refused with this message, and that nothing changes."""
-    before = system.snapshot()
-    with pytest.raises(NtxError, match=message):
-        system.apply(CONFIG)
-    assert system.snapshot() == before
-    assert system.commands == []
-    assert not system.exists(journal.FOLDER)
-    assert system.status(CONFIG).state == "unavailable"
 
 
 def test_apply_twice_and_revert(fake):
@@ -66,11 +60,11 @@ def test_existing_keys_are_merged_from_every_file_that_counts(fake):
     fake.write(
         "/etc/modprobe.d/b.conf",
         "# options nvidia NVreg_RegistryDwords=Comment=1\n"
-        'options nvidia-current NVreg_RegistryDwords="Two=2; rmforcestaticbar1=0"\n',
+        'options nvidia-current NVreg_RegistryDwords="Two=2; one=0x3"\n',
     )
     before = fake.snapshot()
     fake.apply(CONFIG)
-    merged = f'NVreg_RegistryDwords="One=0x1;Two=2;{KEYS}"'
+    merged = f'NVreg_RegistryDwords="one=0x3;Two=2;{KEYS}"'
     assert options(fake)[:-1] == [f"options nvidia {merged}", f"options nvidia_current {merged}"]
     after = fake.snapshot()
     assert all(after[path] == state for path, state in before.items() if "modprobe.d" in path)
@@ -103,27 +97,24 @@ def test_force_p2p_only_before_hopper(fake, device, older):
             "8.0 GiB of BAR1 for 12.0 GiB of VRAM",
         ),
         ({"bar1": 256 * MIB, "vram": 24 * GIB}, "256.0 MiB of BAR1"),
-        ({"bar1": 16 * GIB, "vram": 16 * GIB + MIB}, "would not start"),
+        ({"bar1": 16 * GIB, "vram": 16 * GIB + MIB}, "514 MiB more"),
         ({"bar1": 0, "wide_bar0": False}, "BAR1 size of GPU 0000:ab:00.0 is unknown"),
         ({"vram": 0}, "VRAM size of GPU 0000:ab:00.0 is unknown"),
         ({"vram": None}, "VRAM size of GPU 0000:ab:00.0 is unknown"),
     ],
 )
-def test_any_gpu_with_a_small_or_unknown_bar1_refuses(fake, gpu, message):
-    fake.add_gpu(0xAB, **gpu)
-    assert_refused(fake, message)
-
-
-def test_bar1_equal_to_vram_is_enough(fake):
-    fake.add_gpu(0xAB, bar1=16 * GIB, vram=16 * GIB, wide_bar0=False)
-    assert fake.apply(CONFIG).changed
+def test_a_small_or_unknown_bar1_refuses(tmp_path, gpu, message):
+    system = FakeSystem(tmp_path)
+    system.add_gpu(0xAB, **gpu)
+    system.load_driver()
+    assert_refused(system, message)
 
 
 @pytest.mark.parametrize(
     ("path", "content", "message"),
     [
         ("/smi.csv", "", "VRAM size"),
-        ("/smi.csv", "00000000:01:00.0, 1\n00000000:02:00.0, 1\n", "BAR1 size of GPU 0000:02:00.0"),
+        ("/smi.csv", "00000000:02:00.0, 1\n", "BAR1 size of GPU 0000:02:00.0"),
         ("/sys/bus/pci/devices/0000:01:00.0/device", "", "device ID"),
         ("/proc/driver/nvidia/version", "", "not loaded"),
         (
@@ -220,7 +211,7 @@ def test_status_follows_the_reboot_and_later_keys(fake):
     status = fake.status(CONFIG)
     assert status.state == "applied"
     assert status.reboot_pending
-    assert "lacks RMForceStaticBar1=1" in status.detail
+    assert "lacks RMForceStaticBar1=2" in status.detail
     fake.reboot()
     fake.load_driver(keys=KEYS)
     status = fake.status(CONFIG)

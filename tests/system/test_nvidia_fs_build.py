@@ -1,0 +1,152 @@
+"""Tests that nothing reads through an nvidia_fs that was built for another driver."""
+
+import gzip
+import lzma
+import os
+import re
+import shutil
+import sys
+import types
+
+import pytest
+
+from ntx_gds.errors import NtxError
+from ntx_gds.sizes import MIB
+from ntx_gds.system import probe, probe_worker
+from ntx_gds.system.doctor import collect, record
+from ntx_gds.system.doctor.machine import Machine
+from ntx_gds.system.doctor.verdict import diagnose
+from tests.support.recorder import Recorder
+from tests.system.doctor.machines import HEALTHY_NVIDIA_FS, change
+from tests.system.patching.systems import KERNEL, FakeSystem
+
+DRIVER = "580.95.05"
+HOME = "/var/lib/dkms/nvidia-fs"
+MODEL = "/models/m.gguf"
+BUILD_ID_NOTE = b"\4\0\0\0\x14\0\0\0\3\0\0\0GNU\0" + bytes(range(20))
+REMEDY = "dkms build --force nvidia-fs/2.26.6.*dkms install --force nvidia-fs/2.26.6"
+
+
+def add_build(system, headers, version="2.26.6", kernel=KERNEL):
+    """Has DKMS install an nvidia-fs that was built against a folder in /usr/src."""
+    build = f"{version}/{kernel}/x86_64"
+    line = f"Picking NVIDIA driver sources from NVIDIA_SRC_DIR=/usr/src/{headers}. If that does"
+    system.write(f"{HOME}/{build}/log/make.log", f"DKMS make.log for nvidia-fs-{version}\n{line}\n")
+    system.link(f"{HOME}/kernel-{kernel}-x86_64", build)
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    """Returns a system with nvidia_fs loaded. Its `routes` are those that live reads have tried."""
+    system = FakeSystem(tmp_path)
+    system.load_driver(DRIVER)
+    system.write("/proc/driver/nvidia-fs/version", "version: 2.26\n")
+    system.write(MODEL, os.urandom(MIB))
+    system.routes = []
+
+    def live_read(path, *, device, timeout_s=14, routes=probe.ROUTES):
+        system.routes += routes
+        healthy = HEALTHY_NVIDIA_FS.probe
+        return change(healthy, routes={name: healthy.routes[name] for name in routes})
+
+    monkeypatch.setattr(probe, "live_read", live_read)
+    monkeypatch.setattr(probe, "_ROOT", system.root)
+    monkeypatch.setattr(collect, "read_nvml", lambda machine: {"state": "missing"})
+    return system
+
+
+def choose(system, choice="auto", reporter=None):
+    files = [system.path(MODEL)]
+    return probe.choose_io(choice, files, 0, "0000:03:00.0", reporter or Recorder())
+
+
+def run_doctor(system):
+    """Examines the system, and diagnoses its record."""
+    facts = collect.collect(MODEL, 0, Machine(system.root, {}))
+    record.save(facts, system.root / "record.json")
+    return diagnose(record.load(system.root / "record.json"))
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        "nvidia-570.86.15/nvidia",
+        "nvidia-srv-575.64/nvidia-peermem",
+        "nvidia-open-580.65.06/kernel-open/nvidia",
+    ],
+)
+def test_a_stale_module_is_never_read_through(system, headers):
+    add_build(system, headers)
+    diagnosis = run_doctor(system)
+    assert system.routes == ["direct", "buffered"]
+    assert diagnosis.io_path == "direct"
+    assert "nvfs-build" in diagnosis.routes[0].blockers
+    assert re.search(f"{REMEDY}.*dmesg", diagnosis.findings["nvfs-build"].fix)
+
+    reporter = Recorder()
+    assert choose(system, "auto", reporter) == "direct"
+    assert re.search(f"{DRIVER} is loaded.*dmesg.*{REMEDY}", reporter.text)
+    with pytest.raises(NtxError, match=f"dmesg.*{REMEDY}.*--io direct"):
+        choose(system, "gds")
+    assert "gds" not in system.routes
+
+
+def test_only_the_installed_build_for_the_running_kernel_counts(system):
+    add_build(system, "nvidia-570.86.15/nvidia", version="2.24.2")
+    add_build(system, "nvidia-570.86.15/nvidia", kernel="6.8.0-old")
+    add_build(system, f"nvidia-{DRIVER}/nvidia")
+    assert choose(system) == "gds"
+    assert run_doctor(system).findings["nvfs-build"].status == "pass"
+
+
+def test_a_result_does_not_outlive_a_change_of_driver(system):
+    add_build(system, f"nvidia-{DRIVER}/nvidia")
+    assert choose(system) == "gds"
+    system.load_driver("595.45.04")
+    assert choose(system) == "direct"
+    assert system.routes == ["gds"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"), [("", bytes), (".gz", gzip.compress), (".xz", lzma.compress)]
+)
+def test_a_rebuild_counts_only_once_it_is_loaded(system, suffix, compress):
+    if suffix == ".xz" and not shutil.which("xz"):
+        pytest.skip("needs xz")
+    add_build(system, f"nvidia-{DRIVER}/nvidia")
+    module = f"{HOME}/2.26.6/{KERNEL}/x86_64/module/nvidia-fs.ko{suffix}"
+    system.write(module, compress(b"\x7fELF" + BUILD_ID_NOTE + b"code"))
+    note = "/sys/module/nvidia_fs/notes/.note.gnu.build-id"
+    system.write(note, BUILD_ID_NOTE[:-1] + b"x")
+    assert choose(system) == "direct"
+    system.write(note, BUILD_ID_NOTE)
+    assert choose(system) == "gds"
+
+
+def test_a_module_that_dkms_did_not_build_is_left_to_the_live_read(system):
+    assert choose(system) == "gds"
+    assert run_doctor(system).io_path == "gds"
+
+
+def test_a_stale_module_that_is_not_loaded_must_stay_so(system):
+    add_build(system, "nvidia-570.86.15/nvidia")
+    shutil.rmtree(system.path("/proc/driver/nvidia-fs"))
+    assert choose(system, "gds") == "gds"  # P2PDMA does not use it.
+    assert "modprobe" not in run_doctor(system).findings["nvfs-module"].fix
+
+
+@pytest.mark.parametrize(
+    ("version", "remedy"), [("12.9.11", "the cu13 extra"), ("13.0.3", "cuda-python>=13.1.1")]
+)
+def test_bindings_without_the_counters_get_a_sentence(tmp_path, monkeypatch, version, remedy):
+    bindings = types.SimpleNamespace(__version__=version)
+    monkeypatch.setitem(sys.modules, "cuda", types.SimpleNamespace(bindings=bindings))
+    monkeypatch.setitem(sys.modules, "cuda.bindings", bindings)
+    (tmp_path / "m.gguf").write_bytes(bytes(4096))
+    result = probe_worker._try_route(None, tmp_path / "m.gguf", "gds")
+    assert re.search(f"need cuda-python 13.1.1 or newer, and this is {version}", result.error)
+    assert remedy in result.error
+
+    diagnosis = diagnose(change(HEALTHY_NVIDIA_FS, probe__routes__gds=result))
+    assert diagnosis.findings["read-gds"].status == "unknown"
+    assert diagnosis.routes[0].blockers == []
