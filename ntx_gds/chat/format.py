@@ -42,10 +42,7 @@ class TextPrompt(NamedTuple):
     @classmethod
     def raw(cls, tokenizer: Tokenizer, text: str, limit: ContextLimit | None = None) -> Self:
         """Encodes the text as it is, without a chat template."""
-        tokens = tokenizer.encode(text)
-        if limit:
-            limit.check(len(tokens))
-        return cls(tokens, tokenizer)
+        return cls(tokenizer.encode(text, limit=limit), tokenizer)
 
 
 class ChatFormat:
@@ -119,9 +116,7 @@ class ChatFormat:
         prompt = self.template.render_escaped(messages, None, variables)
         if direct:
             prompt += self._skip_reasoning(prompt)
-        tokens = self.tokenizer.encode_with_breaks(prompt)
-        if limit:
-            limit.check(len(tokens))
+        tokens = self.tokenizer.encode_with_breaks(prompt, limit)
         if direct:
             return TextPrompt(tokens, self._plain_tokenizer)
 

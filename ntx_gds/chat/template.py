@@ -9,13 +9,9 @@ from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.context_limit import ContextLimit
-from ntx_gds.tokenizer.special_tokens import (
-    BREAK,
-    break_specials,
-    break_unfinished_special,
-    replace_stray_surrogates,
-)
+from ntx_gds.tokenizer.special_tokens import BREAK, SpecialBreaker, replace_stray_surrogates
 from ntx_gds.tokenizer.tokenizer import Tokenizer
+from ntx_gds.yield_points import yield_point
 
 # Each of these template variables holds the text of the token with that role.
 _TOKEN_VARIABLES = {
@@ -139,10 +135,7 @@ class ChatTemplate:
     ) -> list[int]:
         """Returns the prompt's token ids. Special tokens in the messages stay text."""
         prompt = self.render_escaped(messages, None, variables)
-        tokens = self._tokenizer.encode_with_breaks(prompt)
-        if limit:
-            limit.check(len(tokens))
-        return tokens
+        return self._tokenizer.encode_with_breaks(prompt, limit)
 
     def escape(self, text: str) -> str:
         """Escapes the special tokens in a user's text, so that they are encoded as text."""
@@ -175,14 +168,14 @@ class _Escaper:
     """Puts a BREAK into some special tokens, wherever they occur in a JSON value."""
 
     def __init__(self, specials: frozenset[str]) -> None:
-        self._specials = specials | {_BREAK_REPR}
-        self._first_chars = {special[0] for special in self._specials}
+        self._breaker = SpecialBreaker(specials | {_BREAK_REPR})
 
     def escape(self, value: Any, *, free_text: bool = False) -> Any:
         """Returns a copy of the value with all its strings escaped, keys included.
 
         A template may join `free_text` to other text, so it must not end in half a special token.
         """
+        yield_point()
         if isinstance(value, EscapedText):
             return value
         if isinstance(value, str):
@@ -198,9 +191,7 @@ class _Escaper:
 
     def _escape_string(self, text: str, *, free_text: bool) -> str:
         text = replace_stray_surrogates(text)
-        if not any(char in text for char in self._first_chars):
-            return text
-        text = break_specials(text, self._specials)
+        text = self._breaker.break_whole(text)
         if free_text:
-            text = break_unfinished_special(text, self._specials)
+            text = self._breaker.break_unfinished(text)
         return text

@@ -9,11 +9,33 @@ from contextlib import suppress
 from typing import Any
 
 from ntx_gds.chat import template_worker
-from ntx_gds.chat.template_worker import CPU_LIMIT_S, decode_line, write_line
+from ntx_gds.chat.template_worker import CPU_LIMIT_S, decode_line, encode_line
+from ntx_gds.yield_points import yield_point
+
+_MAX_SHORT_REQUEST_BYTES = 256 << 10
 
 
 class TemplateProcess:
     """Renders a template in a worker process. Threads may share it.
+
+    Long conversations have a worker of their own, so that short ones do not wait for them.
+    """
+
+    def __init__(self, source: str) -> None:
+        self._short_requests = _WorkerSlot(source)
+        self._long_requests = _WorkerSlot(source)
+
+    def render(self, variables: dict[str, Any]) -> dict[str, str]:
+        """Blocks until the worker replies. The reply has one key: `text`, `refused` or `failed`."""
+        request = encode_line(variables)
+        is_short = len(request) <= _MAX_SHORT_REQUEST_BYTES
+        slot = self._short_requests if is_short else self._long_requests
+        yield_point()
+        return slot.render(request)
+
+
+class _WorkerSlot:
+    """Lends a worker to one thread at a time.
 
     The worker starts at the first call, and again at the first call after it has died.
     """
@@ -23,18 +45,17 @@ class TemplateProcess:
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
 
-    def render(self, variables: dict[str, Any]) -> dict[str, str]:
-        """Blocks until the worker replies. The reply has one key: `text`, `refused` or `failed`."""
+    def render(self, request: bytes) -> dict[str, str]:
         with self._lock:
             # The worker is put back only after a whole exchange. Otherwise its reply to an
             # interrupted call would answer the next call.
             worker = self._worker
             self._worker = None
             if worker and worker.is_alive():
-                reply = worker.exchange(variables)
+                reply = worker.exchange(request)
             else:
                 worker = _Worker()
-                reply = worker.exchange(self._source, variables)
+                reply = worker.exchange(encode_line(self._source), request)
             self._worker = worker
             return reply
 
@@ -56,12 +77,12 @@ class _Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def exchange(self, *values: Any) -> dict[str, str]:
-        """Sends a line for each value, and waits for a reply or for the worker's death."""
+    def exchange(self, *lines: bytes) -> dict[str, str]:
+        """Sends the lines, and waits for a reply or for the worker's death."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
-            for value in values:
-                write_line(self._process.stdin, value)
+            self._process.stdin.writelines(lines)
+            self._process.stdin.flush()
         line = self._process.stdout.readline()
         if line.endswith(b"\n"):
             return dict(decode_line(line))

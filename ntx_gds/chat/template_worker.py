@@ -15,7 +15,7 @@ import sys
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
-from typing import IO, TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -33,16 +33,15 @@ class _Refusal(Exception):
     """The template has called `raise_exception`."""
 
 
-def write_line(pipe: IO[bytes], value: Any) -> None:
-    """Sends a value as a line of JSON. Lone surrogates survive the trip."""
+def encode_line(value: Any) -> bytes:
+    """Encodes a value as a line of JSON. Lone surrogates survive the trip."""
     # ASCII escapes would not do: the decoder joins neighbouring surrogates into one character.
     text = json.dumps(value, ensure_ascii=False)
-    pipe.write(text.encode("utf-8", "surrogatepass") + b"\n")
-    pipe.flush()
+    return text.encode("utf-8", "surrogatepass") + b"\n"
 
 
 def decode_line(line: bytes) -> Any:
-    """Returns the value that `write_line` sent."""
+    """Returns the value that `encode_line` encoded."""
     return json.loads(line.decode("utf-8", "surrogatepass"))
 
 
@@ -127,7 +126,8 @@ def _serve() -> None:
     source = decode_line(sys.stdin.buffer.readline())
     for request in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)
-        write_line(sys.stdout.buffer, _render(source, request))
+        sys.stdout.buffer.write(encode_line(_render(source, request)))
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -3,11 +3,14 @@
 import json
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.yield_points import yield_point
 
 MAX_DEPTH = 100
+_SLICE_ITEMS = 4096
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"The JSON nests more than {MAX_DEPTH} levels deep. Flatten it."
 _BAD_NUMBER = "The JSON holds NaN, an infinity or a number beyond 1.8e308. Use finite numbers."
@@ -15,8 +18,13 @@ _BAD_NUMBER = "The JSON holds NaN, an infinity or a number beyond 1.8e308. Use f
 
 def parse_json(data: bytes | str) -> object:
     """Parses and sanitizes JSON text. Raises a RequestError that says what is wrong with it."""
+    return sanitize_json(load_json(data))
+
+
+def load_json(data: bytes | str) -> object:
+    """Parses JSON text as `parse_json` does, for a caller that sanitizes the value later."""
     try:
-        return sanitize_json(json.loads(data))
+        return json.loads(data)
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
@@ -46,13 +54,28 @@ def sanitize_json(value: object, levels_left: int = MAX_DEPTH) -> Any:
 
     if levels_left == 0:
         raise RequestError(_TOO_DEEP)
+    yield_point()
     if isinstance(value, dict):
         return {
             sanitize_json(str(key)): sanitize_json(item, levels_left - 1)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [sanitize_json(item, levels_left - 1) for item in value]
+        return _sanitize_items(value, levels_left - 1)
     raise RequestError(
         f"The request holds a {type(value).__name__}, which JSON does not have. Use plain values."
     )
+
+
+def _sanitize_items(items: Sequence[Any], levels_left: int) -> list[Any]:
+    """Sanitizes a list a slice at a time, since a prompt can be millions of token ids."""
+    sanitized: list[Any] = []
+    for start in range(0, len(items), _SLICE_ITEMS):
+        yield_point()
+        part = items[start : start + _SLICE_ITEMS]
+        is_all_integers = set(map(type, part)) == {int}
+        if is_all_integers and max(map(abs, part)) <= sys.float_info.max:
+            sanitized += part
+        else:
+            sanitized += [sanitize_json(item, levels_left) for item in part]
+    return sanitized

@@ -1,8 +1,10 @@
 """This module turns a request's prompts into token ids that fit the model and its context."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.tokenizer.context_limit import ContextLimit, PromptTooLongError
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 
@@ -12,19 +14,32 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, context: int) -> None:
         self.context = context
         self._tokenizer = tokenizer
-        self._max_token_chars = max(map(len, tokenizer.vocabulary.texts))
+        self._limit = ContextLimit(context)
 
     def encode_chat(self, text: str) -> list[int]:
         """Tokenizes a rendered chat, in which only the template's own text makes control tokens."""
-        return self._encode(text, self._tokenizer.encode_with_breaks, "messages")
+        with self._refusing_long_prompts("messages"):
+            token_ids = self._tokenizer.encode_with_breaks(text, self._limit)
+        _check_not_empty(token_ids, "messages")
+        return token_ids
 
     def encode_completion(self, prompt: str | list[int]) -> list[int]:
         """Tokenizes a raw prompt. The client has formatted it, so its special tokens are parsed."""
-        if isinstance(prompt, str):
-            return self._encode(prompt, self._tokenizer.encode, "prompt")
-        self.check_token_ids(prompt, "prompt")
-        self._check_length(prompt, "prompt")
-        return prompt
+        with self._refusing_long_prompts("prompt"):
+            if isinstance(prompt, str):
+                token_ids = self._tokenizer.encode(prompt, limit=self._limit)
+            else:
+                token_ids = prompt
+                self._limit.check(len(token_ids))
+                self.check_token_ids(token_ids, "prompt")
+        _check_not_empty(token_ids, "prompt")
+        return token_ids
+
+    def encode_completions(self, prompts: list[str | list[int]]) -> list[list[int]]:
+        """Tokenizes raw prompts. The longest go first, since one refusal ends the request."""
+        longest_first = sorted(enumerate(prompts), key=lambda item: len(item[1]), reverse=True)
+        by_index = {index: self.encode_completion(prompt) for index, prompt in longest_first}
+        return [by_index[index] for index in range(len(prompts))]
 
     def check_token_ids(self, token_ids: Iterable[int], param: str) -> None:
         """Refuses ids outside the vocabulary. `param` names the request's field that holds them."""
@@ -36,26 +51,20 @@ class PromptEncoder:
                     param=param,
                 )
 
-    def _encode(self, text: str, encode: Callable[[str], list[int]], param: str) -> list[int]:
-        # This bound refuses a huge text without minutes of tokenizing.
-        min_tokens = len(text) // self._max_token_chars
-        if min_tokens >= self.context:
-            raise self._too_long_error(f"at least {min_tokens}", param)
-        token_ids = encode(text)
-        self._check_length(token_ids, param)
-        return token_ids
+    @contextmanager
+    def _refusing_long_prompts(self, param: str) -> Iterator[None]:
+        try:
+            yield
+        except PromptTooLongError as error:
+            raise RequestError(
+                f"The prompt has {error.length} tokens, which leaves no room for an answer: "
+                f"the maximum context length is {self.context} tokens. "
+                "Shorten the prompt, or start ntx-gds with a larger -c.",
+                param=param,
+                code="context_length_exceeded",
+            ) from None
 
-    def _check_length(self, token_ids: list[int], param: str) -> None:
-        if not token_ids:
-            raise RequestError("The prompt is empty. Give some text.", param=param)
-        if len(token_ids) >= self.context:
-            raise self._too_long_error(str(len(token_ids)), param)
 
-    def _too_long_error(self, num_tokens: str, param: str) -> RequestError:
-        return RequestError(
-            f"The prompt has {num_tokens} tokens, which leaves no room for an answer: "
-            f"the maximum context length is {self.context} tokens. "
-            "Shorten the prompt, or start ntx-gds with a larger -c.",
-            param=param,
-            code="context_length_exceeded",
-        )
+def _check_not_empty(token_ids: list[int], param: str) -> None:
+    if not token_ids:
+        raise RequestError("The prompt is empty. Give some text.", param=param)

@@ -3,7 +3,6 @@
 import asyncio
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal
@@ -12,7 +11,7 @@ from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.planner.workload import InteractiveWorkload
-from ntx_gds.protocol.body import parse_json
+from ntx_gds.protocol.body import load_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.protocol.openai.response import ResponseBuilder
@@ -23,10 +22,8 @@ from ntx_gds.scheduler.thread import EngineThread
 from ntx_gds.server.dispatcher import Dispatcher, Outputs
 from ntx_gds.server.loading import LoadReporter
 from ntx_gds.server.metrics import EngineSnapshot, take_snapshot
+from ntx_gds.server.parsing import ParserPools
 from ntx_gds.server.request_handle import OutputChunk, RequestHandle
-
-# There are enough that a huge prompt holds up no other, and few enough to leave the engine the GIL.
-_PARSER_THREADS = 4
 
 
 class Service:
@@ -50,7 +47,7 @@ class Service:
         self._opened = asyncio.Event()  # The model's header has been read, or cannot be.
         self._dispatcher = Dispatcher(self._hand_over)
         self._handles: set[RequestHandle] = set()
-        self._parsers = ThreadPoolExecutor(_PARSER_THREADS, "parser")
+        self._parsers = ParserPools(is_engine_busy=lambda: bool(self._handles))
 
     @property
     def status(self) -> Literal["loading", "ok", "failed"]:
@@ -81,13 +78,13 @@ class Service:
         return self._responder
 
     async def accept(self, url: str, body: bytes) -> ResponseBuilder:
-        """Parses and tokenizes a request, off the event loop."""
+        """Parses and tokenizes a request, off the event loop. Cancelling it drops that work."""
         responder = await self.responder()
 
         def parse() -> ResponseBuilder:
-            return responder.accept(url, parse_json(body))
+            return responder.accept(url, load_json(body))
 
-        return await self._loop.run_in_executor(self._parsers, parse)
+        return await self._parsers.run(parse, len(body))
 
     @contextmanager
     def running(self, builder: ResponseBuilder) -> Iterator[RequestHandle]:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from tokenizers import Regex, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
+from ntx_gds.tokenizer.long_words import merge_word
 from ntx_gds.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from ntx_gds.tokenizer.vocabulary import Vocabulary
 
@@ -15,9 +16,11 @@ from ntx_gds.tokenizer.vocabulary import Vocabulary
 _INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_VISIBLE = {byte: 0x100 + index for index, byte in enumerate(_INVISIBLE_BYTES)}
 _CHAR_TO_BYTE = {chr(_TO_VISIBLE.get(byte, byte)): bytes([byte]) for byte in range(256)}
+_TO_LATIN_1 = {ord(char): byte[0] for char, byte in _CHAR_TO_BYTE.items()}
 
 # A merge can apply only if it is two symbols of that alphabet, with a space between them.
 _SYMBOL = f"[{re.escape(''.join(_CHAR_TO_BYTE))}]+"
+_SPELLED = re.compile(_SYMBOL)
 _MERGE = re.compile(f"{_SYMBOL} {_SYMBOL}")
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
@@ -25,6 +28,8 @@ _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _SAFE_CUT = re.compile(r"(?<=[A-Za-z]) |(?<=[^\W\d_])[\n\uff0c\u3002]")
 # The pre-tokenizer needs a few hundred bytes for each word, so it gets a long text in chunks.
 _MIN_CHUNK_CHARS = 1 << 14
+# A longer chunk than this is split without the GIL.
+_MAX_GIL_CHUNK_CHARS = 1 << 16
 # Oniguruma aborts a match that backtracks ten million times.
 _MAX_CHUNK_CHARS = 1 << 20
 
@@ -43,13 +48,19 @@ class ByteBPE:
             pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns
         ]
         self._splitter = pre_tokenizers.Sequence(splits)
+        # The library releases the GIL only to encode a batch. This makes one token of each word.
+        self._word_encoder = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
+        self._word_encoder.pre_tokenizer = self._splitter
+        self.dropped_bytes = b"".join(
+            byte for char, byte in _CHAR_TO_BYTE.items() if char not in self._ids
+        )
 
     def pre_tokenize(self, text: str) -> Iterator[str]:
         """Yields the words of the text. No merge crosses from one word into the next."""
         for chunk in _chunks(text):
             # The library takes only valid Unicode. The replacement leaves the offsets as they are.
             valid_chunk = _ESCAPED_BYTE.sub("\ufffd", chunk)
-            for _, (start, end) in self._splitter.pre_tokenize_str(valid_chunk):
+            for start, end in self._word_offsets(valid_chunk):
                 yield chunk[start:end]
 
     def encode_word(self, word: str) -> list[int]:
@@ -65,8 +76,7 @@ class ByteBPE:
             return [ids[spelled]]
 
         token_ids = []
-        for merged in self._bpe.tokenize(spelled):
-            symbol = merged.value
+        for symbol in merge_word(spelled, self._merge):
             if symbol in ids:
                 token_ids.append(ids[symbol])
             else:
@@ -75,9 +85,24 @@ class ByteBPE:
 
     def decode_token(self, text: str) -> bytes:
         """Returns the bytes that a token spells. A character outside the alphabet is itself."""
+        if _SPELLED.fullmatch(text):
+            return text.translate(_TO_LATIN_1).encode("latin-1")
         return b"".join(
             _CHAR_TO_BYTE.get(char) or char.encode("utf-8", "surrogateescape") for char in text
         )
+
+    def text_bytes(self, text: str) -> bytes:
+        """Returns the bytes of a text, as the pieces of its tokens would spell them."""
+        return text.encode("utf-8", "surrogateescape")
+
+    def _word_offsets(self, chunk: str) -> list[tuple[int, int]]:
+        if len(chunk) <= _MAX_GIL_CHUNK_CHARS:
+            return [offsets for _, offsets in self._splitter.pre_tokenize_str(chunk)]
+        [words] = self._word_encoder.encode_batch([chunk])
+        return list(words.offsets)
+
+    def _merge(self, spelled: str) -> list[str]:
+        return [symbol.value for symbol in self._bpe.tokenize(spelled)]
 
 
 def _check_prepend_scheme(file: GGUFFile) -> None:

@@ -1,11 +1,12 @@
 """SentencePiece's BPE with byte fallback, which GGUF calls the tokenizer model `llama`."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from heapq import heapify, heappop, heappush
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
+from ntx_gds.tokenizer.long_words import merge_word
 from ntx_gds.tokenizer.vocabulary import Vocabulary, read_per_token_array
 
 _SPACE = "\u2581"  # Tokens spell a space with this character.
@@ -19,6 +20,7 @@ class SentencePiece:
     """
 
     adds_bos = True
+    dropped_bytes = b""
 
     def __init__(self, file: GGUFFile, vocabulary: Vocabulary) -> None:
         self._path = file.path
@@ -28,14 +30,20 @@ class SentencePiece:
         self._prefix = _SPACE if file.flag("tokenizer.ggml.add_space_prefix", True) else ""
         self._word_boundary = _word_boundary_pattern(self._ids)
 
-    def pre_tokenize(self, text: str) -> Iterable[str]:
+    def pre_tokenize(self, text: str) -> Iterator[str]:
         """Splits the text at the spaces that no merge can cross, so that words can be cached."""
-        return self._word_boundary.split(self._prefix + text.replace(" ", _SPACE))
+        spelled = self._prefix + text.replace(" ", _SPACE)
+        start = 0
+        for boundary in self._word_boundary.finditer(spelled):
+            end = boundary.start()
+            yield spelled[start:end]
+            start = end
+        yield spelled[start:]
 
     def encode_word(self, word: str) -> list[int]:
         """Returns the token ids of a word. A character that is no token falls back to its bytes."""
         token_ids = []
-        for symbol in _merge_symbols(word, self._rank):
+        for symbol in merge_word(word, self._merge):
             if symbol in self._ids:
                 token_ids.append(self._ids[symbol])
             else:
@@ -46,6 +54,13 @@ class SentencePiece:
     def decode_token(self, text: str) -> bytes:
         """Returns the bytes that a token spells."""
         return text.replace(_SPACE, " ").encode("utf-8", "surrogateescape")
+
+    def text_bytes(self, text: str) -> bytes:
+        """Returns the bytes of a text, as the pieces of its tokens would spell them."""
+        return self.decode_token(text)
+
+    def _merge(self, word: str) -> list[str]:
+        return _merge_symbols(word, self._rank)
 
     def _rank(self, left: str, right: str) -> float | None:
         token_id = self._ids.get(left + right)
@@ -62,7 +77,7 @@ class SentencePiece:
 
 
 def _word_boundary_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Returns a pattern for the places before a space that no merge can cross.
+    """Returns a pattern for the runs of spaces that no merge can join to the text before them.
 
     A merge can join a character to the space after it only if some token has the two in a row.
     """
@@ -70,7 +85,7 @@ def _word_boundary_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
     for token in tokens:
         if _SPACE in token[1:]:
             joinable.update(_CHAR_BEFORE_SPACE.findall(token))
-    return re.compile(f"(?={_SPACE})(?<![{re.escape(''.join(joinable))}])")
+    return re.compile(f"{_SPACE}(?<![{re.escape(''.join(joinable))}]{_SPACE}){_SPACE}*")
 
 
 def _merge_symbols(word: str, rank_of: Callable[[str, str], float | None]) -> list[str]:

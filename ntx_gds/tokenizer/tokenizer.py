@@ -2,9 +2,11 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import chain, islice
 from typing import Protocol, Self
 
 from gguf import TokenType
@@ -12,21 +14,28 @@ from gguf import TokenType
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.byte_bpe import ByteBPE
+from ntx_gds.tokenizer.context_limit import ContextLimit
+from ntx_gds.tokenizer.lower_bound import LowerBound, split_into_blocks
 from ntx_gds.tokenizer.normalizer import Normalizer
 from ntx_gds.tokenizer.sentencepiece import SentencePiece
 from ntx_gds.tokenizer.special_tokens import BREAK, SpecialTokens, replace_stray_surrogates
 from ntx_gds.tokenizer.vocabulary import Vocabulary, read_vocabulary
+from ntx_gds.yield_points import yield_hook, yield_point
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_BATCH_WORDS = 256  # The limit is checked after this many words.
+# Encoding a shorter text is quicker than building the lower bound's table.
+_MIN_BOUNDED_CHARS = 1 << 16
 
 
 class TokenizerModel(Protocol):
     """Encodes the text between special tokens. `tokenizer.ggml.model` names the algorithm."""
 
     adds_bos: bool  # This is the default for a file without `tokenizer.ggml.add_bos_token`.
+    dropped_bytes: bytes  # The vocabulary lacks these, so they may become no token.
 
-    def pre_tokenize(self, text: str) -> Iterable[str]:
+    def pre_tokenize(self, text: str) -> Iterator[str]:
         """Splits the text into words, each of which can be encoded by itself."""
 
     def encode_word(self, word: str) -> list[int]:
@@ -35,6 +44,9 @@ class TokenizerModel(Protocol):
     def decode_token(self, text: str) -> bytes:
         """Returns the bytes that the text of an ordinary token spells."""
 
+    def text_bytes(self, text: str) -> bytes:
+        """Returns the bytes of a text, as the pieces of its tokens would spell them."""
+
 
 class Tokenizer:
     """Encodes text and decodes tokens. It keeps no state between calls, so threads may share it."""
@@ -42,6 +54,7 @@ class Tokenizer:
     def __init__(self, file: GGUFFile, vocabulary: Vocabulary, model: TokenizerModel) -> None:
         self._model = model
         self._normalizer = Normalizer(file)
+        self._lower_bound = cache(partial(_build_lower_bound, vocabulary, model))
         self.vocabulary = vocabulary
         self.specials = SpecialTokens(vocabulary, _rstrip_tokens(file, vocabulary))
         self.vocab_size = len(vocabulary.texts)
@@ -52,23 +65,32 @@ class Tokenizer:
         self.suppressed_ids = vocabulary.suppressed_ids
 
     def encode(
-        self, text: str, *, add_bos: bool | None = None, parse_special: bool = True
+        self,
+        text: str,
+        *,
+        add_bos: bool | None = None,
+        parse_special: bool = True,
+        limit: ContextLimit | None = None,
     ) -> list[int]:
         """Returns the token ids of the text. Surrogate escapes count as the bytes they stand for.
 
         Args:
             add_bos: The default is the file's setting. A text that starts with BOS gets no second.
             parse_special: Control tokens in the text become their ids. User-defined ones always do.
+            limit: A text that does not fit raises a PromptTooLongError, after work that depends
+                on the limit and not on the text's length. Only with one are there yield points.
         """
         if add_bos is None:
             add_bos = self.adds_bos
-        text = replace_stray_surrogates(text)
-        return self._encode(text, add_bos=add_bos, parse_special=parse_special)
+        # Grammars encode from inside llguidance, which nothing may interrupt.
+        with nullcontext() if limit else yield_hook(None):
+            text = replace_stray_surrogates(text)
+            return self._encode(text, add_bos=add_bos, parse_special=parse_special, limit=limit)
 
-    def encode_with_breaks(self, text: str) -> list[int]:
+    def encode_with_breaks(self, text: str, limit: ContextLimit | None = None) -> list[int]:
         """Encodes as `encode` does, except that a special token with a BREAK in it stays text."""
-        parts = [replace_stray_surrogates(part) for part in text.split(BREAK)]
-        return self._encode(BREAK.join(parts), add_bos=self.adds_bos, parse_special=True)
+        text = replace_stray_surrogates(text, keep_breaks=True)
+        return self._encode(text, add_bos=self.adds_bos, parse_special=True, limit=limit)
 
     def piece(self, token: int) -> bytes:
         """Returns the bytes of a token.
@@ -108,22 +130,67 @@ class Tokenizer:
         tokenizer.vocabulary = replace(self.vocabulary, types=types)
         return tokenizer
 
-    def _encode(self, text: str, *, add_bos: bool, parse_special: bool) -> list[int]:
+    def _encode(
+        self, text: str, *, add_bos: bool, parse_special: bool, limit: ContextLimit | None
+    ) -> list[int]:
+        fragments = self.specials.split(text, parse_control=parse_special, limit=limit)
+        is_long = limit is not None and len(text) > max(limit.context, _MIN_BOUNDED_CHARS)
+        # The special tokens are already split off, so normalizing cannot form one.
+        fragments = self._normalize(fragments, limit if is_long else None)
+
         encode_word = cache(self._model.encode_word)  # The cache lasts for this call only.
         token_ids: list[int] = []
-        for fragment in self.specials.split(text, parse_control=parse_special):
+        for fragment in fragments:
             if isinstance(fragment, int):
                 token_ids.append(fragment)
-                continue
-            # The special tokens are already split off, so normalizing cannot form one.
-            plain_text = self._normalizer.normalize(fragment.replace(BREAK, ""))
-            if plain_text:
-                for word in self._model.pre_tokenize(plain_text):
-                    token_ids += encode_word(word)
+            elif fragment:
+                for words in _batches(self._model.pre_tokenize(fragment)):
+                    token_ids += chain.from_iterable(map(encode_word, words))
+                    if limit:
+                        limit.check_at_least(len(token_ids))
+                    yield_point()
 
         if add_bos and self.bos_id is not None and token_ids[:1] != [self.bos_id]:
             token_ids.insert(0, self.bos_id)
+        if limit:
+            limit.check(len(token_ids))
         return token_ids
+
+    def _normalize(self, fragments: list[str | int], limit: ContextLimit | None) -> list[str | int]:
+        """Removes the BREAKs from the texts among the fragments, and normalizes them.
+
+        It raises as soon as the lower bound shows that they are far beyond `limit`.
+        """
+        normal_fragments: list[str | int] = []
+        min_tokens = 0
+        for fragment in fragments:
+            if isinstance(fragment, int):
+                normal_fragments.append(fragment)
+                min_tokens += 1
+                continue
+            normal_blocks = []
+            for block in split_into_blocks(fragment.replace(BREAK, "")):
+                normal_block = self._normalizer.normalize(block)
+                normal_blocks.append(normal_block)
+                if limit:
+                    block_bytes = self._model.text_bytes(normal_block)
+                    min_tokens += self._lower_bound().min_tokens(block_bytes)
+                    limit.check_at_least(min_tokens)
+            normal_fragments.append("".join(normal_blocks))
+        return normal_fragments
+
+
+def _batches(words: Iterator[str]) -> Iterator[list[str]]:
+    while True:
+        batch = list(islice(words, _BATCH_WORDS))
+        if not batch:
+            return
+        yield batch
+
+
+def _build_lower_bound(vocabulary: Vocabulary, model: TokenizerModel) -> LowerBound:
+    pieces = [model.decode_token(text) for text in vocabulary.plain_ids]
+    return LowerBound(pieces, model.dropped_bytes)
 
 
 def load_tokenizer(file: GGUFFile) -> Tokenizer:

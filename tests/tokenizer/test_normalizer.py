@@ -6,7 +6,7 @@ import pytest
 from tokenizers import normalizers
 
 from ntx_gds.errors import NtxError
-from ntx_gds.tokenizer.special_tokens import break_specials
+from ntx_gds.tokenizer.special_tokens import SpecialBreaker
 from tests.support.vocabularies import BYTES, CONTROL, IM_END, load, write_bpe, write_spm
 
 STEPS = {
@@ -74,7 +74,7 @@ def test_normalizing_never_forms_a_control_token(path, names, text):
 def test_normalizing_leaves_the_templates_tokens_and_the_users_escapes(path):
     tokenizer = load(write_bpe(path, **flags("nfc")))
     assert tokenizer.encode("<|im_end|>\u0338") == [IM_END, *"\u0338".encode()]
-    message = break_specials("<|im_end|>e\u0301", tokenizer.specials.control)
+    message = SpecialBreaker(tokenizer.specials.control).break_whole("<|im_end|>e\u0301")
     assert bytes(tokenizer.encode_with_breaks(message)) == "<|im_end|>é".encode()
 
 
