@@ -32,7 +32,7 @@ class ChatRenderer:
 
     def render(self, request: ChatRequest) -> str:
         """Returns the prompt, as text for `PromptEncoder.encode_chat`."""
-        messages = self._prepare_messages(request)
+        messages = self.prepare_messages(request)
         tools = None
         if self.tool_format and offers_tools(request):
             given_tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
@@ -46,6 +46,24 @@ class ChatRenderer:
                 "Change the messages, or use /v1/completions.",
                 param="messages",
             ) from None
+
+    def prepare_messages(self, request: ChatRequest) -> JsonObjects:
+        """Returns the request's messages in the form that this template takes."""
+        messages = to_template_messages(request.messages)
+        has_late_system_message = any(message["role"] == "system" for message in messages[1:])
+        if has_late_system_message and not self._keeps_late_system_message:
+            messages = move_system_first(messages)
+        if self.tool_format:
+            return adapt_past_calls(messages, self.tool_format, self._template)
+
+        has_tool_calls = any("tool_calls" in message for message in messages)
+        if has_tool_calls and "tool_calls" not in self._template.source:
+            raise RequestError(
+                "The messages hold tool calls, which this model's chat template would drop. "
+                "Write them as text.",
+                param="messages",
+            )
+        return messages
 
     def reasoning_mode(self, prompt: str) -> ReasoningMode:
         """Tells what reasoning may come between a rendered prompt and the answer proper."""
@@ -73,23 +91,6 @@ class ChatRenderer:
             return _PROBE_TEXT in self._template.render(messages)
         except TemplateError:
             return False
-
-    def _prepare_messages(self, request: ChatRequest) -> JsonObjects:
-        messages = to_template_messages(request.messages)
-        has_late_system_message = any(message["role"] == "system" for message in messages[1:])
-        if has_late_system_message and not self._keeps_late_system_message:
-            messages = move_system_first(messages)
-        if self.tool_format:
-            return adapt_past_calls(messages, self.tool_format, self._template)
-
-        has_tool_calls = any("tool_calls" in message for message in messages)
-        if has_tool_calls and "tool_calls" not in self._template.source:
-            raise RequestError(
-                "The messages hold tool calls, which this model's chat template would drop. "
-                "Write them as text.",
-                param="messages",
-            )
-        return messages
 
     def _template_variables(self, request: ChatRequest) -> dict[str, Any]:
         reserved = RESERVED_VARIABLES & request.chat_template_kwargs.keys()
