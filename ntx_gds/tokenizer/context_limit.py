@@ -37,7 +37,7 @@ class ContextLimit:
     def check_at_least(self, min_tokens: int) -> None:
         """Raises a PromptTooLongError if a prompt of this length or more is not worth counting."""
         if min_tokens > self.max_counted:
-            raise self._error(f"more than {self.max_counted}", self.max_counted)
+            raise self._error(f"at least {min_tokens}", min_tokens)
 
     def _error(self, length: str, num_tokens: int) -> PromptTooLongError:
         error = PromptTooLongError(

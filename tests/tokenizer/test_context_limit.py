@@ -200,7 +200,7 @@ def test_the_work_on_a_huge_text_depends_only_on_the_context(tmp_path, work, kin
     work_by_size = []
     for size in (2_000_000, 4_000_000):
         work.clear()
-        with pytest.raises(PromptTooLongError, match="more than 12288 tokens"):
+        with pytest.raises(PromptTooLongError, match="has at least"):
             tokenizer.encode(unit * (size // len(unit)), limit=ContextLimit(4096))
         work_by_size.append(work.total())
         assert work["pre_tokenize"] == 0
