@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from ntx_gds.hub.convert.hf_files import METADATA_FILES, weight_files
 from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
 
@@ -19,19 +18,13 @@ def hub_conversion_path(repo: str, quant: str) -> Path:
     return _repo_dir(repo) / f"{_quant_file_name(quant)}.gguf"
 
 
-def local_conversion_path(source: Path, quant: str) -> Path:
-    """Returns where the GGUF that is converted from a local folder belongs.
+def local_conversions_root() -> Path:
+    return _root() / "local"
 
-    The name changes when any of the source's files does.
-    """
-    source = source.resolve()
-    file_states = []
-    for name in (*METADATA_FILES, *weight_files(source)):
-        file = source / name
-        if file.exists():
-            status = file.stat()
-            file_states.append((file.name, status.st_size, status.st_mtime_ns))
-    return _root() / "local" / _digest(source) / f"{quant}-{_digest(file_states)}.gguf"
+
+def local_conversion_dir(source: Path) -> Path:
+    """Returns the folder for the GGUFs that are converted from a local folder."""
+    return local_conversions_root() / digest(source.resolve())
 
 
 @contextmanager
@@ -97,5 +90,6 @@ def _quant_file_name(quant: str) -> str:
     return quote(quant.upper(), safe="")
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
+    """Returns a short name for a value. Stored files bear these, so it must never change."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

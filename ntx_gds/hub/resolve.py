@@ -16,8 +16,8 @@ from ntx_gds.hub.convert.hf_files import (
     WEIGHTS_INDEX,
     weight_files,
 )
-from ntx_gds.hub.convert.outdated import needs_conversion
 from ntx_gds.hub.disk_space import SpaceNeed
+from ntx_gds.hub.local_conversion import local_conversion
 from ntx_gds.report import Reporter
 
 if TYPE_CHECKING:
@@ -79,12 +79,7 @@ def _resolve_local(path: Path, quant: str | None, reporter: Reporter) -> Path:
         return path
 
     quant = check_quant(quant or DEFAULT_QUANT, str(path))
-    out = cache.local_conversion_path(path, quant)
-    if needs_conversion(path, out):
-        with cache.conversion_lock(out, reporter):
-            if needs_conversion(path, out):  # Another process may have converted it meanwhile.
-                convert(path, out, quant, reporter)
-    return out
+    return local_conversion(path, quant, reporter)
 
 
 def _find_cached(repo: str, quant: str | None) -> Path | None:

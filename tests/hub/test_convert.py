@@ -104,7 +104,7 @@ def assert_tokens(file, text, expected):
 def test_llama_cpp_gets_the_logits_of_transformers_at_a_late_position(
     name, quant, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(conversion, "_CHUNK_VALUES", 3000)
+    monkeypatch.setattr(conversion, "CHUNK_VALUES", 3000)
     model = save_model(tmp_path / "source", **MODELS[name])
     tokens, logits = llama_cpp_logits(converted(tmp_path / "source", quant).path, TEXT * 4)
     assert len(tokens) > 256

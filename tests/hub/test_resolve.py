@@ -202,10 +202,14 @@ def test_concurrent_starts_convert_once():
     assert sum("Quantising" in recorder.text for recorder in recorders) == 1
 
 
-def test_a_new_format_version_converts_again(monkeypatch):
-    old = resolve("me/weights")
-    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
-    assert resolve("me/weights") != old
+def test_a_conversion_of_version_1_runs_when_its_source_is_gone(hub, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("ntx_gds.hub.convert.convert.FORMAT_VERSION", 1)
+        stored = resolve("me/weights")
+    assert stored == tmp_path / "cache/ntx-gds/models/v1/me--weights/Q8_0.gguf"
+    shutil.rmtree(tmp_path / "hub")
+    hub.repos = {}
+    assert open_gguf(resolve("me/weights")).integer("ntx_gds.conversion_version") == 1
 
 
 def test_what_cannot_be_converted_is_refused_before_its_weights_download(hub):

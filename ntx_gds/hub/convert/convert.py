@@ -41,8 +41,8 @@ _FILE_TYPES = {
     "F16": LlamaFileType.MOSTLY_F16,
     "F32": LlamaFileType.ALL_F32,
 }
-_CHUNK_VALUES = 1 << 21  # A thread converts about this many values at a time.
-_NUM_THREADS = min(8, os.cpu_count() or 1)
+CHUNK_VALUES = 1 << 21  # A thread converts about this many values at a time.
+NUM_THREADS = min(8, os.cpu_count() or 1)
 
 
 class _SourceRows(NamedTuple):
@@ -53,7 +53,7 @@ class _SourceRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _OutputTensor:
+class OutputTensor:
     """Describes a tensor of the GGUF, and lists the rows that make it up, in order."""
 
     spec: TensorSpec
@@ -61,10 +61,10 @@ class _OutputTensor:
     permute: bool = False  # See `TensorMapping.permute`.
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     """Holds one task for a thread: some rows of a tensor, and their offset in the GGUF."""
 
-    tensor: _OutputTensor
+    tensor: OutputTensor
     source: _SourceRows
     offset: int
 
@@ -79,10 +79,8 @@ def convert(
     name = name or source.resolve().name
     quant = check_quant(quant, name)
     config = read_config(source)
-    tensors = _output_tensors(source, config, quant)
-    metadata = config.metadata()
-    metadata |= _general_metadata(name, quant)
-    metadata |= vocab_metadata(source, config.vocab_size)
+    tensors = output_tensors(source, config, quant)
+    metadata = gguf_metadata(source, config, quant, name)
 
     specs = [tensor.spec for tensor in tensors]
     total_bytes = sum(spec.nbytes for spec in specs)
@@ -92,9 +90,9 @@ def convert(
     with atomic_write(out, fsync=True) as file:
         partial_path = Path(file.name)
         offsets = write_header(partial_path, metadata, specs)
-        chunks: list[_Chunk] = []
+        chunks: list[Chunk] = []
         for tensor, offset in zip(tensors, offsets, strict=True):
-            chunks += _split_into_chunks(tensor, offset, config.head_dim)
+            chunks += split_into_chunks(tensor, offset, config.head_dim, CHUNK_VALUES)
         with reporter.progress(f"Converting {name}", total_bytes, in_bytes=True) as advance:
             _write_chunks(partial_path, chunks, config.head_dim, advance)
 
@@ -120,14 +118,15 @@ def converted_bytes(source: Path, quant: str) -> int:
     return sum(_tensor_spec(mapping, quant).nbytes for mapping in mappings)
 
 
-def _general_metadata(name: str, quant: str) -> dict[str, Any]:
-    return {
+def gguf_metadata(source: Path, config: HFConfig, quant: str, name: str) -> dict[str, Any]:
+    general = {
         "general.type": "model",
         "general.name": name,
         "general.file_type": _FILE_TYPES[quant].value,
         "general.quantization_version": GGML_QUANT_VERSION,
         FORMAT_KEY: FORMAT_VERSION,
     }
+    return config.metadata() | general | vocab_metadata(source, config.vocab_size)
 
 
 def _report_losses(name: str, quant: str, config: HFConfig, reporter: Reporter) -> None:
@@ -144,7 +143,7 @@ def _report_losses(name: str, quant: str, config: HFConfig, reporter: Reporter) 
         )
 
 
-def _output_tensors(source: Path, config: HFConfig, quant: str) -> list[_OutputTensor]:
+def output_tensors(source: Path, config: HFConfig, quant: str) -> list[OutputTensor]:
     """Matches the checkpoint's tensors to the GGUF's. Returns those in the file's order."""
     stored: dict[str, StoredTensor] = {}
     for file in weight_files(source):
@@ -162,16 +161,16 @@ def _output_tensors(source: Path, config: HFConfig, quant: str) -> list[_OutputT
             matrix = replace(stored[part.hf_name], shape=as_matrix_shape(part.hf_shape))
             sources.append(_SourceRows(matrix.read, part.rows))
         spec = _tensor_spec(mapping, quant)
-        tensors.append(_OutputTensor(spec, sources, permute=mapping.permute))
+        tensors.append(OutputTensor(spec, sources, permute=mapping.permute))
     return tensors
 
 
-def _rope_freqs_tensor(factors: NDArray[np.float32]) -> _OutputTensor:
+def _rope_freqs_tensor(factors: NDArray[np.float32]) -> OutputTensor:
     def read(rows: range) -> NDArray[np.float32]:
         return factors[rows.start : rows.stop]
 
     spec = TensorSpec("rope_freqs.weight", GGMLQuantizationType.F32, factors.shape)
-    return _OutputTensor(spec, [_SourceRows(read, range(len(factors)))])
+    return OutputTensor(spec, [_SourceRows(read, range(len(factors)))])
 
 
 def _check_tensors(
@@ -215,24 +214,26 @@ def _tensor_spec(mapping: TensorMapping, quant: str) -> TensorSpec:
     return TensorSpec(mapping.gguf_name, tensor_type, mapping.shape)
 
 
-def _split_into_chunks(tensor: _OutputTensor, offset: int, head_dim: int) -> Iterator[_Chunk]:
+def split_into_chunks(
+    tensor: OutputTensor, offset: int, head_dim: int, chunk_values: int
+) -> Iterator[Chunk]:
     """Cuts a tensor that starts at `offset` into chunks of whole heads, as permuting needs."""
     num_rows, *row_shape = as_matrix_shape(tensor.spec.shape)
     row_bytes = tensor.spec.nbytes // num_rows
-    heads_per_chunk = max(1, _CHUNK_VALUES // prod(row_shape) // head_dim)
+    heads_per_chunk = max(1, chunk_values // prod(row_shape) // head_dim)
     rows_per_chunk = heads_per_chunk * head_dim
     for source in tensor.sources:
         for start in range(0, len(source.rows), rows_per_chunk):
             rows = source.rows[start : start + rows_per_chunk]
-            yield _Chunk(tensor, _SourceRows(source.read, rows), offset)
+            yield Chunk(tensor, _SourceRows(source.read, rows), offset)
             offset += len(rows) * row_bytes
 
 
 def _write_chunks(
-    path: Path, chunks: list[_Chunk], head_dim: int, advance: Callable[[float], None]
+    path: Path, chunks: list[Chunk], head_dim: int, advance: Callable[[float], None]
 ) -> None:
     """Converts the chunks on several threads. None of them is left running, even on an error."""
-    pool = ThreadPoolExecutor(_NUM_THREADS)
+    pool = ThreadPoolExecutor(NUM_THREADS)
     try:
         futures = [pool.submit(_write_chunk, path, chunk, head_dim) for chunk in chunks]
         for future in futures:
@@ -241,17 +242,22 @@ def _write_chunks(
         pool.shutdown(cancel_futures=True)
 
 
-def _write_chunk(path: Path, chunk: _Chunk, head_dim: int) -> int:
-    """Reads, quantises and writes a chunk. Returns the number of bytes written."""
+def _write_chunk(path: Path, chunk: Chunk, head_dim: int) -> int:
+    """Converts and writes a chunk. Returns the number of bytes written."""
+    data = convert_chunk(chunk, head_dim)
+    with path.open("r+b") as file:
+        file.seek(chunk.offset)
+        return file.write(data)
+
+
+def convert_chunk(chunk: Chunk, head_dim: int) -> bytes:
+    """Reads and quantises a chunk. Returns its bytes in the GGUF."""
     spec = chunk.tensor.spec
     values = chunk.source.read(chunk.source.rows)
     _check_range(spec, values)
     if chunk.tensor.permute:
         values = _permute(values, head_dim)
-    data = quantize(values, spec.type).tobytes()
-    with path.open("r+b") as file:
-        file.seek(chunk.offset)
-        return file.write(data)
+    return quantize(values, spec.type).tobytes()
 
 
 def _check_range(spec: TensorSpec, values: NDArray[np.float32]) -> None:

@@ -38,7 +38,7 @@ _KNOWN_STOP_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_i
 # These are the only keys for stop tokens besides EOS.
 _EXTRA_STOP_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 # The gguf package's `SpecialVocab` opens these files by itself, and takes only plain UTF-8.
-_SPECIAL_VOCAB_FILES = (
+SPECIAL_VOCAB_FILES = (
     CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
@@ -254,7 +254,7 @@ def _special_vocab_metadata(folder: Path, vocab_size: int, *, load_merges: bool)
 
 
 def _copy_as_utf8(folder: Path, destination: Path) -> None:
-    for pattern in _SPECIAL_VOCAB_FILES:
+    for pattern in SPECIAL_VOCAB_FILES:
         for path in filter(Path.is_file, folder.glob(pattern)):
             copy = destination / path.relative_to(folder)
             copy.parent.mkdir(exist_ok=True)
