@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
@@ -83,10 +84,12 @@ class _Server(uvicorn.Server):
         await super().startup(sockets=[])  # Uvicorn itself listens on nothing.
         acceptor = Acceptor(self.config, self.server_state, self._service.reporter)
         self._accepting = asyncio.create_task(acceptor.run(self._listener))
+        self._accepting.add_done_callback(lambda task: self._begin_shutdown())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._accepting.cancel()
-        await asyncio.wait([self._accepting])
+        with suppress(asyncio.CancelledError):
+            await self._accepting
         self._listener.close()
         if self._service.status != "failed":
             self._service.reporter.note(

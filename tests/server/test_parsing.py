@@ -8,11 +8,16 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import count
 from types import SimpleNamespace
 
+import openai
 import pytest
 
 from ntx_gds.chat import template_process
+from ntx_gds.protocol.body import load_json
+from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.server import parsing
 from ntx_gds.server.parsing import ParserPools
+from ntx_gds.tokenizer.byte_bpe import ByteBPE
 from ntx_gds.yield_points import yield_hook, yield_point
 from tests.support.chat_models import FAMILIES, Model, write_family
 from tests.support.server import user
@@ -129,3 +134,72 @@ def test_a_request_can_be_dropped_at_any_yield_point_without_harm(model):
         else:
             break
     assert num_passed > 5
+
+
+@pytest.fixture
+def split_chars(monkeypatch):
+    """Lists the length of each text that is split into words."""
+    lengths = []
+    pre_tokenize = ByteBPE.pre_tokenize
+
+    def counting(model, text):
+        lengths.append(len(text))
+        return pre_tokenize(model, text)
+
+    monkeypatch.setattr(ByteBPE, "pre_tokenize", counting)
+    return lengths
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """Gives a model whose longest token is as long as Qwen's, so a length alone proves little."""
+    path = tmp_path_factory.mktemp("model") / "roomy.gguf"
+    return Model(write_family(path, FAMILIES["plain"].template, ["=" * 128]), context=32768)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": user(BASE64)},
+        {"messages": user(BASE64[:400]) * 2000},
+        {"messages": user("<|im_start|>" * 70_000)},
+        {"prompt": BASE64},
+        {"prompt": "<|im_start|>a" * 70_000},
+        {"prompt": [1] * 400_000},
+    ],
+    ids=["base64", "many messages", "quoted specials", "raw", "specials", "ids"],
+)
+def test_a_huge_prompt_is_refused_without_being_tokenized(roomy, split_chars, body):
+    with pytest.raises(RequestError, match="larger -c") as raised:
+        roomy.accept(**body)
+    assert raised.value.status == 400
+    assert raised.value.code == "context_length_exceeded"
+    assert split_chars == []
+
+
+def test_a_list_of_prompts_is_refused_before_the_short_ones_are_tokenized(roomy, split_chars):
+    encoder = PromptEncoder(roomy.tokenizer, 32768)
+    with pytest.raises(RequestError):
+        encoder.encode_completions(["a", "b", BASE64])
+    assert split_chars == []
+    prompts = ["a", [7, 8, 9], "some text"]
+    assert encoder.encode_completions(prompts) == list(map(encoder.encode_completion, prompts))
+
+
+@pytest.mark.slow
+def test_clients_that_leave_a_huge_prompt_behind_leave_the_server_free(serve, tiny):
+    server = serve(tiny)
+    for _ in range(4):
+        server.send(BASE64).close()
+    assert server.chat("Hi", max_tokens=1).usage.completion_tokens == 1
+    with pytest.raises(openai.BadRequestError) as raised:
+        server.chat(BASE64)
+    assert raised.value.code == "context_length_exceeded"
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize("value", ["NaN", "[1, 1" + "0" * 400 + "]", "[" * 101 + "]" * 101])
+def test_a_body_that_is_only_loaded_is_still_sanitized(model, value):
+    body = load_json(f'{{"prompt": "a", "metadata": {value}}}')
+    with pytest.raises(RequestError, match="The JSON"):
+        model.accept(**body)

@@ -112,6 +112,16 @@ def test_a_prompt_that_just_fits_gets_the_ids_of_whole_tokenization(tmp_path, ki
             assert_limit_is_exact(tokenizer, random_text(rng), rng)
 
 
+@pytest.mark.parametrize(
+    ("kind", "filler"),
+    [("bpe missing_byte", "\x04"), ("bpe rstrip", "\t"), ("spm strip_accents", "\u0301")],
+)
+def test_text_that_becomes_no_token_does_not_count(tmp_path, kind, filler):
+    tokenizer = random_tokenizer(tmp_path / "v.gguf", kind, random.Random(0))
+    text = "</s>" + filler * 200_000 + "x"
+    assert tokenizer.encode(text, limit=ContextLimit(8)) == tokenizer.encode("</s>x")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "refact"])
 def test_the_same_with_real_vocabularies(name):
