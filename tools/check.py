@@ -3,6 +3,8 @@
 usage: python3 tools/check.py [--quick] [PYTEST ARGS...]
 
 With --quick, it leaves out the tests that are marked slow, and downloads nothing for them.
+With no argument, it also tests the lowest versions that pyproject.toml allows, in .venv-lowest.
+With --lowest, it does only that.
 """
 
 import os
@@ -22,13 +24,20 @@ from tools.dev.environment import (
     run,
     tell,
 )
+from tools.dev.lowest_versions import lowest_pins
 
 VENV = ROOT / ".venv-test"
+LOWEST_VENV = ROOT / ".venv-lowest"
 LLAMA_CPP_BUILD = 9222
 _TEST_EXTRAS = {"": "test", "cu13": "test,cu13", "cu12": "test-cu12"}
 _MAX_WORKERS = 8  # Each worker loads models of its own, so more would need too much RAM.
 # The test workers fill the cores, so threads within NumPy and PyTorch would only contend.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+_PYTEST = ["python", "-m", "pytest"]
+_QUICK_MARKS = "not exclusive and not slow"
+# These slow tests run the commands, the server, the hub and Ray, which lean most on libraries.
+_END_TO_END = ("tests/e2e/test_serve.py", "tests/e2e/test_batch.py", "tests/e2e/test_chat.py")
 
 
 def install_llama_cpp() -> None:
@@ -68,21 +77,22 @@ def cuda_sources() -> list[str]:
     return sorted(str(path) for pattern in patterns for path in ROOT.glob(pattern))
 
 
-def passes(name: str, command: list[str]) -> bool:
+def passes(name: str, command: list[str], venv: Path = VENV) -> bool:
     """Runs one check with the virtual environment's programs first on PATH."""
     tell(f"== {name}")
-    path = f"{VENV / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    path = f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     environment = os.environ | _ONE_THREAD | {"PATH": path}
     return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
 
-def main() -> None:
-    quick = "--quick" in sys.argv[1:]
-    pytest_arguments = [argument for argument in sys.argv[1:] if argument != "--quick"]
-    require_supported_system()
-    extra, why = cuda_extra(driver_cuda_version())
-    prepare(VENV, _TEST_EXTRAS[extra], why)
+def parallel_pytest(marks: str) -> list[str]:
+    num_workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    return [*_PYTEST, f"--numprocesses={num_workers}", "--dist=worksteal", "-m", marks]
 
+
+def check_newest(gpu_extra: str, why: str, pytest_arguments: list[str], quick: bool) -> list[str]:
+    """Runs the linters and the tests on the newest packages. Returns the checks that failed."""
+    prepare(VENV, _TEST_EXTRAS[gpu_extra], why)
     checks = {
         "ruff check": ["ruff", "check"],
         "ruff format": ["ruff", "format", "--check"],
@@ -94,16 +104,35 @@ def main() -> None:
         install_llama_cpp()
         checks["dkms packages"] = ["python", "-m", "tools.dev.dkms_packages"]
 
-    pytest = ["python", "-m", "pytest"]
-    num_workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    in_parallel = [f"--numprocesses={num_workers}", "--dist=worksteal"]
-    marks = "not exclusive and not slow" if quick else "not exclusive"
-    checks["pytest"] = [*pytest, *in_parallel, "-m", marks, *pytest_arguments]
-    has_gpu = bool(extra)
-    if has_gpu and not pytest_arguments:
-        checks["pytest, alone on the GPU"] = [*pytest, "-m", "exclusive"]
+    marks = _QUICK_MARKS if quick else "not exclusive"
+    checks["pytest"] = [*parallel_pytest(marks), *pytest_arguments]
+    if gpu_extra and not pytest_arguments:
+        checks["pytest, alone on the GPU"] = [*_PYTEST, "-m", "exclusive"]
+    return [name for name, command in checks.items() if not passes(name, command)]
 
-    failed = [name for name, command in checks.items() if not passes(name, command)]
+
+def check_lowest(gpu_extra: str, why: str) -> list[str]:
+    """Runs the fast tests and the end-to-end ones on the lowest versions. Returns what failed."""
+    pins = lowest_pins(ROOT / "pyproject.toml", gpu_extra or "cu13")
+    prepare(LOWEST_VENV, _TEST_EXTRAS[gpu_extra], why, pins)
+    checks = {
+        "lowest versions, fast tests": parallel_pytest(_QUICK_MARKS),
+        "lowest versions, end to end": [*parallel_pytest("slow and not exclusive"), *_END_TO_END],
+    }
+    return [name for name, command in checks.items() if not passes(name, command, LOWEST_VENV)]
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    require_supported_system()
+    gpu_extra, why = cuda_extra(driver_cuda_version())
+
+    failed = []
+    if arguments != ["--lowest"]:
+        pytest_arguments = [argument for argument in arguments if argument != "--quick"]
+        failed += check_newest(gpu_extra, why, pytest_arguments, quick="--quick" in arguments)
+    if arguments in ([], ["--lowest"]):
+        failed += check_lowest(gpu_extra, why)
     if failed:
         sys.exit(f"failed: {'; '.join(failed)}")
 

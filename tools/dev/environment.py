@@ -10,6 +10,7 @@ import ctypes
 import hashlib
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -62,10 +63,11 @@ def cuda_extra(version: int) -> tuple[str, str]:
     return extra, f"{found}, so this environment has the {extra} extra."
 
 
-def prepare(venv: Path, extras: str, reason: str) -> None:
+def prepare(venv: Path, extras: str, reason: str, pins: Sequence[str] = ()) -> None:
     """Installs the checkout into `venv`, editable, unless it is up to date. Exits on failure.
 
-    `extras` is comma-separated, and `reason` tells the user why they were chosen.
+    `extras` is comma-separated, and `reason` tells the user why they were chosen. `pins` are
+    pip's constraints, and must follow from pyproject.toml.
 
     A stamp file records the state. Its first line says what the venv was made for. Its second is
     the hash of pyproject.toml, which is written only once pip has succeeded.
@@ -85,7 +87,7 @@ def prepare(venv: Path, extras: str, reason: str) -> None:
     elif not is_usable:
         _create_venv(venv)
     stamp.write_text(identity)
-    _install_checkout(venv, extras)
+    _install_checkout(venv, extras, pins)
     stamp.write_text(f"{identity}\n{project_hash}")
 
 
@@ -113,10 +115,14 @@ def _create_venv(venv: Path, *options: str) -> None:
         )
 
 
-def _install_checkout(venv: Path, extras: str) -> None:
+def _install_checkout(venv: Path, extras: str, pins: Sequence[str]) -> None:
     python = venv / "bin" / "python"
     target = f"{ROOT}[{extras}]" if extras else str(ROOT)
     options = ["--disable-pip-version-check", "--editable", target]
+    if pins:
+        constraints = venv / "constraints.txt"
+        constraints.write_text("\n".join(pins))
+        options += ["--constraint", str(constraints)]
     status = run([python, "-m", "pip", "install", *options])
     if status != 0:
         sys.exit(
