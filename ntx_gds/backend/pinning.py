@@ -1,9 +1,12 @@
 """Pins large ranges of RAM, in pieces where the driver limits how much may be pinned.
 
 WSL2 has such a limit, of about half the machine's RAM or less. Memory beyond it stays pageable.
+
+Memory comes as tables of [row, byte]. CUDA refuses a copy that spans two pieces, so each later copy
+must stay within one row. A kernel can address as one array only the rows of one piece.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ntx_gds.arrays import Array
@@ -17,6 +20,8 @@ from ntx_gds.sizes import MIB, format_size
 # fallback. So weights never take this last part of a limit.
 HEADROOM_BYTES = 2 * READ_THREADS * PIECE_BYTES + 64 * MIB
 
+_SLOWER_COPIES = "That part crosses PCIe more slowly."
+
 
 class Pinner:
     """Pins as many rows as the driver allows, and counts the bytes that stay pageable."""
@@ -24,42 +29,64 @@ class Pinner:
     def __init__(self, backend: Backend, *, has_headroom: bool) -> None:
         self._backend = backend
         self._has_headroom = has_headroom
-        self.total_bytes = 0
-        self.pageable_bytes = 0
+        self._pieces: list[Array] = []
+        self._total_bytes = 0
 
-    def pin_rows(self, rows: Array) -> bool:
-        """Pins `rows[row, byte]`, from the first row on. Returns whether one piece took them all.
+    @property
+    def pageable_bytes(self) -> int:
+        return self._total_bytes - sum(piece.nbytes for piece in self._pieces)
 
-        CUDA refuses a copy that spans two pieces, so each later copy must stay within one row. For
-        the same reason, a kernel can address the rows as one array only if they are one piece.
+    def pin(self, table: Array) -> int:
+        """Pins a table from its first row on. Returns the number of rows in its first piece."""
+        self._total_bytes += table.nbytes
+        return self._pin_in_pieces(table)
+
+    def pin_evenly(self, tables: Sequence[Array]) -> list[int]:
+        """Pins the same share of each table, in one piece if the driver allows. Call it only once.
+
+        Returns the number of rows in each table's first piece.
         """
-        num_rows = len(rows)
-        piece_rows = num_rows if self._has_headroom else 0
-        pinned_rows = 0
-        while piece_rows and pinned_rows < num_rows:
-            piece = rows[pinned_rows : pinned_rows + piece_rows]
-            if self._backend.pin(piece.reshape(-1)):
-                pinned_rows += len(piece)
-            else:
-                piece_rows = len(piece) // 2
+        first_piece_rows = [self.pin(table) for table in tables]
+        if not self.pageable_bytes:
+            return first_piece_rows
 
-        self.total_bytes += rows.nbytes
-        self.pageable_bytes += rows[pinned_rows:].nbytes
-        return piece_rows == num_rows
+        # That has found the limit. Now it is divided among the tables.
+        limit_bytes = self._total_bytes - self.pageable_bytes
+        while self._pieces:
+            self._backend.unpin(self._pieces.pop())
+        shares = [table[: len(table) * limit_bytes // self._total_bytes] for table in tables]
+        return [self._pin_in_pieces(share) for share in shares]
+
+    def report(self, reporter: Reporter, contents: str, effect: str = _SLOWER_COPIES) -> None:
+        """Warns if some of the `contents` stayed pageable."""
+        if self.pageable_bytes:
+            reporter.warn(
+                f"The driver refused to pin {format_size(self.pageable_bytes)} of the "
+                f"{format_size(self._total_bytes)} of {contents} in RAM. {effect}"
+            )
+
+    def _pin_in_pieces(self, table: Array) -> int:
+        """Asks for all rows, and halves the request at each refusal."""
+        piece_rows = len(table) if self._has_headroom else 0
+        first_piece_rows = 0
+        pinned_rows = 0
+        while piece_rows and pinned_rows < len(table):
+            rows = table[pinned_rows : pinned_rows + piece_rows]
+            piece = rows.reshape(-1)
+            if self._backend.pin(piece):
+                self._pieces.append(piece)
+                first_piece_rows = first_piece_rows or len(rows)
+                pinned_rows += len(rows)
+            else:
+                piece_rows = len(rows) // 2
+        return first_piece_rows
 
 
 @contextmanager
-def pinning(backend: Backend, contents: str, reporter: Reporter) -> Iterator[Pinner]:
-    """Yields a pinner. At the end it warns if some of the `contents` stayed pageable."""
+def pinning(backend: Backend) -> Iterator[Pinner]:
+    """Yields a pinner, and keeps the headroom out of its reach until the block ends."""
     headroom = host_array(HEADROOM_BYTES)
-    pinner = Pinner(backend, has_headroom=backend.pin(headroom))
     try:
-        yield pinner
+        yield Pinner(backend, has_headroom=backend.pin(headroom))
     finally:
         backend.unpin(headroom)
-    if pinner.pageable_bytes:
-        reporter.warn(
-            f"The driver refused to pin {format_size(pinner.pageable_bytes)} of the "
-            f"{format_size(pinner.total_bytes)} of {contents} in RAM. "
-            "That part crosses PCIe more slowly."
-        )

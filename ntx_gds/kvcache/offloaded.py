@@ -56,8 +56,9 @@ class OffloadedKV(KVStorage):
         self._by_page = by_layer.reshape(model.n_layer, num_pages, -1)
         self._loaded = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
         self._released = [backend.event() for _ in range(LAYERS_ON_DEVICE)]
-        with pinning(backend, "KV cache", reporter) as pinner:
-            pinner.pin_rows(memory)
+        with pinning(backend) as pinner:
+            pinner.pin(memory)
+        pinner.report(reporter, "KV cache")
 
     def layers(self, written_slots: Sequence[int], pages: Iterable[int]) -> Iterator[int]:
         compute = self._backend.compute

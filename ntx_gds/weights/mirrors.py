@@ -70,7 +70,9 @@ def _open_mirror(file: GGUFFile, path: Path) -> GGUFFile:
     try:
         return open_gguf(same_name if os.path.isfile(same_name) else path)
     except NtxError as error:
-        raise NtxError(f"--mirror {path} cannot be opened as a copy of the model. {error}") from None
+        raise NtxError(
+            f"--mirror {path} cannot be opened as a copy of the model. {error}"
+        ) from None
 
 
 def _shard_sizes(file: GGUFFile) -> list[int]:

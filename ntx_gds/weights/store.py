@@ -153,9 +153,10 @@ class WeightStore:
         )
         finished_reads = reader.read_all(reads)
 
-        with pinning(self._backend, "weights", reporter) as pinner:
+        with pinning(self._backend) as pinner:
             for part, memory in host_copies.items():
                 bytes_read = sum(islice(finished_reads, len(part.extents)))  # This waits for it.
                 advance(bytes_read)
-                pinner.pin_rows(memory.reshape(1, -1))  # One copy may move the whole part.
+                pinner.pin(memory.reshape(1, -1))  # One copy may move the whole part.
+        pinner.report(reporter, "weights")
         return host_copies

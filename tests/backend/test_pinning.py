@@ -9,6 +9,7 @@ from ntx_gds.backend.pinning import HEADROOM_BYTES, pinning
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.sizes import MIB
 from tests.support.backends import GPU, half_resident, load, make_backend, random_tokens, run
+from tests.support.deferred import DeferredBackend
 from tests.support.machines import limit_pinning
 from tests.support.moe_models import TOTAL_EXPERTS, vram_for
 from tests.support.recorder import Recorder
@@ -25,13 +26,15 @@ def test_every_row_within_the_limit_is_pinned(num_rows, limit_rows):
     pinned = limit_pinning(backend, HEADROOM_BYTES + limit_rows * ROW_BYTES)
     rows = host_array(num_rows * ROW_BYTES).reshape(num_rows, ROW_BYTES)
     reporter = Recorder()
-    with pinning(backend, "rows", reporter) as pinner:
-        is_one_piece = pinner.pin_rows(rows)
+    with pinning(backend) as pinner:
+        first_piece_rows = pinner.pin(rows)
+    pinner.report(reporter, "rows")
 
     fits = num_rows <= limit_rows
     assert sum(pinned.pieces.values()) == min(num_rows, limit_rows) * ROW_BYTES
     assert len(pinned.pieces) <= 2 * num_rows.bit_length()
-    assert is_one_piece == fits
+    assert first_piece_rows * ROW_BYTES == pinned.pieces.get(rows.ctypes.data, 0)
+    assert (first_piece_rows == num_rows) == fits
     assert ("refused to pin" in reporter.text) != fits
     assert backend.pin(host_array(HEADROOM_BYTES))  # KvikIO's buffers still fit.
 
@@ -40,19 +43,27 @@ def test_a_limit_on_each_call_leaves_nothing_pageable():
     backend = make_backend("cpu")
     backend.pin = lambda memory: memory.nbytes <= 500 * MIB
     rows = host_array(2000 * MIB).reshape(2000, MIB)
-    reporter = Recorder()
-    with pinning(backend, "rows", reporter) as pinner:
-        assert not pinner.pin_rows(rows)
+    with pinning(backend) as pinner:
+        assert pinner.pin_evenly([rows]) == [500]
     assert pinner.pageable_bytes == 0
-    assert not reporter.text
+
+
+def test_tables_share_a_limit_evenly_in_one_piece_each():
+    backend = make_backend("cpu")
+    pinned = limit_pinning(backend, HEADROOM_BYTES + 280 * ROW_BYTES)
+    tables = [host_array(rows * ROW_BYTES).reshape(rows, ROW_BYTES) for rows in (100, 0, 300)]
+    with pinning(backend) as pinner:
+        assert pinner.pin_evenly(tables) == [70, 0, 210]
+    assert len(pinned.pieces) == 2
 
 
 def test_a_tiny_limit_is_left_to_the_libraries():
     backend = make_backend("cpu")
     pinned = limit_pinning(backend, HEADROOM_BYTES - 1)
     reporter = Recorder()
-    with pinning(backend, "rows", reporter) as pinner:
-        pinner.pin_rows(host_array(2 * MIB).reshape(2, MIB))
+    with pinning(backend) as pinner:
+        pinner.pin(host_array(2 * MIB).reshape(2, MIB))
+    pinner.report(reporter, "rows")
     assert not pinned.pieces
     assert "refused to pin 2.0 MiB of the 2.0 MiB of rows" in reporter.text
 
@@ -71,7 +82,7 @@ def larger_moe(tmp_path_factory):
 def test_half_pinned_memory_gives_the_same_bits(larger, larger_moe, contents, backend_name):
     path, options = {
         "weights": (larger, {"weight_budget": half_resident}),
-        "experts": (larger_moe, {"weight_budget": vram_for(TOTAL_EXPERTS // 2)}),
+        "experts": (larger_moe, {"weight_budget": vram_for(TOTAL_EXPERTS // 3)}),
         "KV cache": (larger, {"kv_in_ram": True, "kv_type": "q8_0", "context": 1008}),
     }[contents]
     backend = make_backend(backend_name)
@@ -88,3 +99,35 @@ def test_half_pinned_memory_gives_the_same_bits(larger, larger_moe, contents, ba
         assert np.array_equal(run(runner, *PASSES), expected)
     assert limit_bytes - half_bytes // 3 < sum(limited.pieces.values()) <= limit_bytes + MIB
     assert reporter.text.count(f"of {contents} in RAM. That part crosses PCIe more slowly") == 1
+
+
+def check_locked_experts(path, open_backend, vram_slots, pinned_share):
+    """Checks that the device still manages the cache, and never evicts a pageable expert."""
+    passes = [*PASSES, *([token] for token in random_tokens(12, seed=2))]
+    with load(path, open_backend(), weight_budget=vram_for(vram_slots)) as runner:
+        expected = run(runner, *passes)
+        limit_bytes = int(pinned_share * runner.plan.ram_bytes)
+
+    backend = open_backend()
+    pinned = limit_pinning(backend, HEADROOM_BYTES + limit_bytes)
+    reporter = Recorder()
+    with load(path, backend, weight_budget=vram_for(vram_slots), reporter=reporter) as runner:
+        assert np.array_equal(run(runner, *passes), expected)
+        assert runner._experts._device_cache.passes
+        runner._experts.counts()  # This brings the host's slot maps up to date.
+        for pool in runner._experts._pools.all:
+            num_pinned = pinned.pieces[pool.host.ctypes.data] // pool.sizes.slot_bytes
+            pageable = pool.ram.slot_to_expert[num_pinned:]
+            assert len(pageable)
+            assert not len(pool.vram.missing(pageable))
+    assert "That part stays in VRAM" in reporter.text
+
+
+@pytest.mark.parametrize(("vram_slots", "pinned_share"), [(20, 0.95), (30, 0.7), (44, 0.5)])
+def test_a_few_pageable_experts_stay_in_vram(moe, vram_slots, pinned_share):
+    check_locked_experts(moe, lambda: DeferredBackend(vram_slots), vram_slots, pinned_share)
+
+
+@pytest.mark.gpu
+def test_a_few_pageable_experts_stay_in_a_gpus_vram(larger_moe):
+    check_locked_experts(larger_moe, lambda: make_backend("gpu"), 30, 0.8)

@@ -144,7 +144,7 @@ class ExpertCache:
             return False
         # The device needs all of a layer's selected experts in VRAM at once.
         max_selected = min(num_rows * self._top_k, self._pools.n_expert)
-        return all(pool.sizes.vram_slots >= max_selected for pool in self._pools.all)
+        return all(pool.vram.num_evictable >= max_selected for pool in self._pools.all)
 
     def _download(self, topk_ids: Tensor) -> Array:
         """Blocks until the compute stream is idle. The result lasts until the next call."""

@@ -77,10 +77,11 @@ class DeviceManagedCache:
         self._counters_in_traffic = np.zeros(buffers.counters.shape, np.int32)
 
     def cache_state(self, layer: int) -> CacheState:
+        pool = self._pools.by_layer[layer]
         return CacheState(
             locations=self._buffers.locations,
             scores=self._buffers.scores,
-            slot_to_expert=self._slot_to_expert[self._pools.by_layer[layer]],
+            slot_to_expert=self._slot_to_expert[pool].rows(0, pool.vram.num_evictable),
             counters=self._buffers.counters,
         )
 

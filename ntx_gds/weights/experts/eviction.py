@@ -57,9 +57,13 @@ class LfuCounts:
 
 
 class SlotMap:
-    """Records which expert is in which slot, for one pool in one tier."""
+    """Records which expert is in which slot, for one pool in one tier.
+
+    The slots from `num_evictable` on are locked: they keep their experts for good.
+    """
 
     def __init__(self, num_slots: int, total_experts: int) -> None:
+        self.num_evictable = num_slots
         self.slot_to_expert = np.full(num_slots, NONE)
         self.expert_to_slot = np.full(total_experts, NONE)
 
@@ -106,6 +110,7 @@ class SlotMap:
         slot_scores[self.slot_to_expert == NONE] = _EMPTY_SCORE
         protected_slots = self.expert_to_slot[protected]
         slot_scores[protected_slots[protected_slots != NONE]] = np.inf
+        slot_scores[self.num_evictable :] = np.inf
 
         victims = []
         for _ in range(min(count, len(slot_scores))):

@@ -164,7 +164,7 @@ class HostFetcher:
 
         It is small, so that a prompt passes through the coldest slots and leaves the rest alone.
         """
-        return max(self._top_k, min(pool.sizes.vram_slots // _WINDOWS_PER_POOL, _MAX_WINDOW))
+        return max(self._top_k, min(pool.vram.num_evictable // _WINDOWS_PER_POOL, _MAX_WINDOW))
 
     def _arrival_order(self, pool: SlotPool, expert: int) -> int:
         if expert in pool.vram:
@@ -203,7 +203,7 @@ class HostFetcher:
         self._start_loads(pool, unstarted, protected=pending)
 
         if pending[0] not in pool.vram:  # Every slot holds a later expert, so the last makes way.
-            cached = pool.vram.slot_to_expert.tolist()
+            cached = pool.vram.slot_to_expert[: pool.vram.num_evictable].tolist()
             victim = max(expert for expert in cached if expert not in self._loading)
             slot = int(pool.vram.expert_to_slot[victim])
             self._fill_slots(pool, {pending[0]: slot}, protected=np.array(pending))
@@ -211,7 +211,7 @@ class HostFetcher:
     def _start_prefetch(self, prefetch: Prefetch, pending: list[int]) -> None:
         pool = self._pools.by_layer[prefetch.layer]
         window = self._window(pool)
-        if pool.sizes.vram_slots < _MIN_WINDOWS_TO_PREFETCH * window:
+        if pool.vram.num_evictable < _MIN_WINDOWS_TO_PREFETCH * window:
             return
         predicted = prefetch.layer * self._pools.n_expert + prefetch.expert_ids
         wanted = predicted if prefetch.from_ram else pool.ram.missing(predicted)

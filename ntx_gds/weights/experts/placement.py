@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.placement import Tier
 
-_MIN_VRAM_SLOTS = 2  # One expert computes while another loads.
+MIN_VRAM_SLOTS = 2  # One expert computes while another loads.
 
 
 class PoolSizes(NamedTuple):
@@ -61,7 +61,7 @@ def min_expert_vram(stacks: Sequence[ExpertStack], footprint: Callable[[int], in
         return 0
     nbytes = 0
     for slot_bytes, num_experts in _experts_by_slot_size(stacks).items():
-        nbytes += slot_bytes * min(num_experts, _MIN_VRAM_SLOTS)
+        nbytes += slot_bytes * min(num_experts, MIN_VRAM_SLOTS)
     return footprint(nbytes)
 
 
@@ -72,7 +72,7 @@ def place_experts(
     if not stacks:
         return ExpertPlacement()
     experts = _experts_by_slot_size(stacks)
-    vram_slots = _divide_slots(experts, _MIN_VRAM_SLOTS, lambda nbytes: footprint(nbytes) <= vram)
+    vram_slots = _divide_slots(experts, MIN_VRAM_SLOTS, lambda nbytes: footprint(nbytes) <= vram)
     partly_cached = {size: count for size, count in experts.items() if vram_slots[size] < count}
     ram_slots = _divide_slots(partly_cached, 0, lambda nbytes: nbytes <= ram)
     pools = tuple(

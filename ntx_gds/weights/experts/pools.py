@@ -20,11 +20,12 @@ from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
 from ntx_gds.weights.experts.eviction import SlotMap
 from ntx_gds.weights.experts.layer import ExpertStack
-from ntx_gds.weights.experts.placement import ExpertPlacement, PoolSizes
+from ntx_gds.weights.experts.placement import MIN_VRAM_SLOTS, ExpertPlacement, PoolSizes
 from ntx_gds.weights.units import Unit
 
 _path_and_offset = itemgetter(0, 1)  # These lead each range that a reader takes.
 _HOST_FETCHES = "the host fetches experts, layer by layer"
+_MIN_EVICTABLE_SHARE = 0.25  # of a pool's slots in VRAM
 
 
 class SlotPool:
@@ -164,15 +165,16 @@ class ExpertPools:
                 for expert in ranked_experts
                 if self.by_layer[expert // self.n_expert] is pool
             ]
+            # The hottest experts end both tiers, because it is the last slots that may be locked.
+            vram_experts = list(reversed(experts[: sizes.vram_slots]))
+            ram_experts = experts[sizes.vram_slots :][: sizes.ram_slots]
             if sizes.ram_slots == sizes.num_experts:
-                ram_experts = experts
-            else:
-                ram_experts = experts[sizes.vram_slots : sizes.vram_slots + sizes.ram_slots]
+                ram_experts += vram_experts
 
             for slot, expert in enumerate(ram_experts):
                 pool.ram.put(slot, expert)
                 fill.disk_to_ram.append((self.unit(expert), pool.host[slot]))
-            for slot, expert in enumerate(experts[: sizes.vram_slots]):
+            for slot, expert in enumerate(vram_experts):
                 pool.vram.put(slot, expert)
                 if expert in pool.ram:
                     host_slot = pool.host[pool.ram.expert_to_slot[expert]]
@@ -184,26 +186,38 @@ class ExpertPools:
     def _pin_host_slots(self, reporter: Reporter) -> None:
         """Pins the slots in RAM, and lets kernels read them if that is possible and fast.
 
-        Measuring that overwrites a VRAM slot of each pool, so call it before RAM fills those.
+        Kernels can read only a pool's first pinned piece. If few experts lie beyond that, they are
+        locked in VRAM, so that no miss needs them.
         """
-        pools = [pool for pool in self.all if pool.sizes.ram_slots]
-        with pinning(self._backend, "experts", reporter) as pinner:
-            in_one_piece = [pinner.pin_rows(pool.host) for pool in pools]
-        if not all(_never_reads_disk(pool.sizes) for pool in self.all):
-            return
-        if not all(in_one_piece):
-            reporter.note(f"Kernels cannot read RAM that is pinned in pieces, so {_HOST_FETCHES}.")
-            return
+        with pinning(self._backend) as pinner:
+            mappable_slots = pinner.pin_evenly([pool.host for pool in self.all])
+        mappable = dict(zip(self.all, mappable_slots, strict=True))
 
-        for pool in self.all:
+        if not all(_never_reads_disk(pool.sizes) for pool in self.all):
+            pinner.report(reporter, "experts")
+        elif all(_can_lock_the_rest(pool.sizes, mappable[pool]) for pool in self.all):
+            pinner.report(reporter, "experts", "That part stays in VRAM, so the cache is smaller.")
+            for pool in self.all:
+                pool.vram.num_evictable -= pool.sizes.ram_slots - mappable[pool]
+            self._map_host_slots(mappable, reporter)
+        else:
+            pinner.report(reporter, "experts")
+            reporter.note(f"Kernels cannot read all experts in RAM, so {_HOST_FETCHES}.")
+
+    def _map_host_slots(self, mappable: dict[SlotPool, int], reporter: Reporter) -> None:
+        """Lets kernels read so many of each pool's slots in RAM, if that is fast.
+
+        Measuring that overwrites a VRAM slot of the pool, so call it before RAM fills those.
+        """
+        for pool, num_slots in mappable.items():
+            slots = pool.host[:num_slots]
             address: int | None = 0  # A pool that is all in VRAM has nothing to read.
-            if pool.sizes.ram_slots:
-                memory = pool.host.reshape(-1)
-                address = self._backend.device_address_of(memory, pool.device_slot(0))
+            if num_slots:
+                address = self._backend.device_address_of(slots.reshape(-1), pool.device_slot(0))
             if address is None:
                 reporter.note(f"Kernels read RAM slowly on this machine, so {_HOST_FETCHES}.")
                 return
-            pool.mapped_host = Tensor(address, pool.host.shape)
+            pool.mapped_host = Tensor(address, slots.shape)
         self.is_host_mapped = True
 
 
@@ -218,3 +232,10 @@ def _rank_experts(counts: Array) -> list[int]:
 
 def _never_reads_disk(sizes: PoolSizes) -> bool:
     return sizes.vram_slots == sizes.num_experts or sizes.ram_slots == sizes.num_experts
+
+
+def _can_lock_the_rest(sizes: PoolSizes, mappable_slots: int) -> bool:
+    """Tells whether VRAM can hold the experts of the other RAM slots, and still be a cache."""
+    num_locked = sizes.ram_slots - mappable_slots
+    min_evictable = max(MIN_VRAM_SLOTS, _MIN_EVICTABLE_SHARE * sizes.vram_slots)
+    return num_locked == 0 or sizes.vram_slots - num_locked >= min_evictable
