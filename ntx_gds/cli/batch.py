@@ -12,18 +12,22 @@ from ntx_gds.cli import options
 from ntx_gds.cli.batch_view import print_summary, show_progress, summary_fields
 from ntx_gds.cli.output import TerminalReporter, print_json, print_stderr
 from ntx_gds.cli.shared_options import with_shared_options
+from ntx_gds.cli.text_input import read_schema
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import JobDefaults
+from ntx_gds.jobs.input.reader import open_input
 from ntx_gds.jobs.job import BatchJob, open_job, run_locally
+from ntx_gds.jobs.resume import check_output_path
 from ntx_gds.planner.workload import MAX_SEQS, BatchWorkload
 from ntx_gds.runtime import Runtime
+from ntx_gds.sampling.grammar import check_schema
 from ntx_gds.sampling.sampler import SamplerConfig
 
 _STATUS_SOME_FAILED = 3
 
 _Executor = Callable[[BatchJob, BatchWorkload], None]
-_Seed = Annotated[int | None, Option(help="The job's seed, from which each line gets its own.")]
+_Seed = Annotated[int | None, Option(help="The job's seed, from which each request gets its own.")]
 
 
 @with_shared_options(
@@ -33,18 +37,35 @@ _Seed = Annotated[int | None, Option(help="The job's seed, from which each line 
 def command(
     *,
     input_path: Annotated[
-        Path, Argument(metavar="IN", help="JSON Lines of requests, or text with a prompt a line.")
+        Path,
+        Argument(
+            metavar="IN",
+            help="JSON Lines, a JSON array, CSV or TSV with a prompt column, or a prompt a line.",
+        ),
     ],
     output_path: Annotated[
-        Path, Option("-o", "--output", metavar="OUT", help="Gets a row for each line of IN.")
+        Path, Option("-o", "--output", metavar="OUT", help="Gets a line of JSON for each request.")
     ],
     max_tokens: options.MaxTokens = None,
     sampling: SamplerConfig,
     stops: options.Stops = None,
-    system: Annotated[str | None, Option(help="A system message for chats that have none.")] = None,
+    system: Annotated[
+        str | None,
+        Option(
+            help="A system message for chats that have none.", callback=options.check_text_option
+        ),
+    ] = None,
+    json_schema: Annotated[
+        str | None,
+        Option(metavar="SCHEMA", help="A JSON schema, or its file, for answers that have none."),
+    ] = None,
     raw: Annotated[
-        bool, Option("--raw", help="Continue a text file's lines, with no chat template.")
+        bool, Option("--raw", help="Continue lines, cells and strings, with no chat template.")
     ] = False,
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="IN's code page, such as windows-1252. Default: Unicode."),
+    ] = None,
     max_seqs: Annotated[
         int | None,
         Option(
@@ -64,22 +85,32 @@ def command(
     """Answer a file of requests, many to a pass. The same command resumes a job that was
     stopped.
     """
+    schema = None if json_schema is None else check_schema(read_schema(json_schema))
     defaults = JobDefaults(
-        sampling=sampling, max_tokens=max_tokens, stops=tuple(stops or ()), system=system, raw=raw
+        sampling=sampling,
+        max_tokens=max_tokens,
+        stops=tuple(stops or ()),
+        system=system,
+        raw=raw,
+        json_schema=schema,
     )
     options.check_stops(stops)
     if raw:
         options.refuse_with_raw("--system", system)
     executor = _choose_executor(ray, settings.device)
 
-    runtime = Runtime(settings, TerminalReporter())
-    with open_job(runtime, input_path, output_path, defaults) as job:
-        if job.output.num_rows:
-            print_stderr(
-                f"{output_path} already has {job.output.num_rows:,} of {job.num_items:,} rows."
-            )
-        if job.stats.num_items:
-            _run(job, executor, max_seqs)
+    check_output_path(output_path, input_path)
+
+    # The input is checked first, since the runtime may have to download the model.
+    with open_input(input_path, defaults, encoding) as reader:
+        runtime = Runtime(settings, TerminalReporter())
+        with open_job(runtime, reader, output_path, defaults) as job:
+            if job.output.num_rows:
+                print_stderr(
+                    f"{output_path} already has {job.output.num_rows:,} of {job.num_items:,} rows."
+                )
+            if job.stats.num_items:
+                _run(job, executor, max_seqs)
 
     print_summary(job)
     if as_json:
@@ -107,7 +138,9 @@ def _run(job: BatchJob, executor: _Executor, max_seqs: int | None) -> None:
     try:
         with show_progress(job):
             workload = job.estimate_workload(max_seqs)
-            executor(job, workload)
+            job.fail_leading_items()
+            if job.output.num_rows < job.num_items:
+                executor(job, workload)
     except KeyboardInterrupt:
         print_stderr(
             f"Stopped with {job.output.num_rows:,} of {job.num_items:,} rows written. "

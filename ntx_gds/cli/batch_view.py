@@ -37,6 +37,7 @@ def summary_fields(job: BatchJob) -> dict[str, Any]:
     return {
         "rows": job.output.num_rows,
         "failed": job.output.num_failed,
+        "cut_short": job.output.num_cut_short,
         "new_rows": stats.num_finished,
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": stats.completion_tokens,
@@ -66,8 +67,18 @@ def print_summary(job: BatchJob) -> None:
             f"energy  {stats.energy_wh:,.2f} Wh, "
             f"{stats.wh_per_1000_tokens:,.3f} Wh per 1,000 generated tokens"
         )
+    if output.num_too_long:
+        print_stderr(
+            f"Of the failed, {output.num_too_long:,} did not fit in the context. "
+            "Run the same command with a larger -c to answer those, and keep the rest."
+        )
+    if output.num_cut_short:
+        print_stderr(
+            f"Of the failed, {output.num_cut_short:,} had their JSON cut short. If -n or -c did "
+            "that, run the same command with a larger one to answer those, and keep the rest."
+        )
     if output.num_failed:
-        print_stderr('Each failed row has an "error" with its line and the reason.')
+        print_stderr('A failed row\'s "error" has its line and the reason.')
 
 
 @contextmanager

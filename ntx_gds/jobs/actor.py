@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.fingerprint import fingerprint
-from ntx_gds.jobs.items import BatchItem
+from ntx_gds.jobs.rows import BatchItem
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.openai.responder import Responder
@@ -68,6 +68,9 @@ class Actor(Reporter):
 
         self._worker.run(wants_pass, report=total.add)
         return self._reply(total)
+
+    def ping(self) -> None:
+        """Shows that the process runs. It has a thread of its own, so it must touch no state."""
 
     def _reply(self, step: Step) -> ActorReply:
         warnings = self._warnings

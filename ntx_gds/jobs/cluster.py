@@ -22,6 +22,7 @@ from ntx_gds.report import Reporter
 from ntx_gds.speculative.config import DraftMethod
 
 _CONNECT_TIMEOUT_S = 10
+_TASK_TIMEOUT_S = 120
 _RAM_SHARE = 0.8  # The workers of a node with several GPUs divide this share of its free RAM.
 
 _Node = dict[str, Any]  # This is an entry of `ray.nodes()`.
@@ -142,7 +143,7 @@ def _free_ram(node: _Node) -> int:
     """Asks the node how many bytes of RAM it has free, and waits for the reply."""
     try:
         task = ray.remote(available_ram).options(**_pin_to(node, num_cpus=0))
-        return int(ray.get(task.remote()))
+        return int(ray.get(task.remote(), timeout=_TASK_TIMEOUT_S))
     except RayError as error:
         raise NtxError(
             f"cannot ask {_host(node)} for its free RAM: {describe_error(error)} Give --ram."

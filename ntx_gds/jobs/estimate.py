@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from ntx_gds.jobs.items import BatchItem
+from ntx_gds.jobs.rows import BatchItem
 from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder

@@ -3,21 +3,22 @@
 import itertools
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import JobDefaults
 from ntx_gds.jobs.estimate import estimate_from_sample
 from ntx_gds.jobs.fingerprint import fingerprint
-from ntx_gds.jobs.items import BatchItem, ItemReader
-from ntx_gds.jobs.lines import LineFile
-from ntx_gds.jobs.output import OutputFile, check_not_input, open_output
-from ntx_gds.jobs.record import JobRecord
-from ntx_gds.jobs.rows import Failure, Result
+from ntx_gds.jobs.input.reader import ItemReader
+from ntx_gds.jobs.output import OutputFile
+from ntx_gds.jobs.record import JobRecord, limits_of
+from ntx_gds.jobs.resume import open_output
+from ntx_gds.jobs.rows import BatchItem, Failure, Result
 from ntx_gds.jobs.stats import JobStats
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
+from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.runtime import Runtime
 
@@ -47,12 +48,13 @@ class BatchJob:
         self.on_progress: Callable[[], None] = lambda: None
         self._reader = reader
         self._defaults = defaults
-        self._unread = reader.read(wants_line=lambda line: not output.has_row(line))
+        self._text_is_chat = bool(runtime.template) and not defaults.raw
+        self._unread = self._read(lambda number: not output.has_row(number))
 
     def estimate_workload(self, max_seqs: int | None) -> BatchWorkload:
         """Estimates what is left, and gives `stats` the expected length of an answer.
 
-        Call it before `take_items`, because both read through the same open file.
+        Call it before any item is taken, because both read through the same open file.
         """
         num_items = self.stats.num_items
         context = self.runtime.settings.context
@@ -60,6 +62,23 @@ class BatchJob:
         workload = estimate_from_sample(sample, num_items, self.responder, context, max_seqs)
         self.stats.expected_tokens_per_item = workload.answer_tokens * workload.requests / num_items
         return workload
+
+    def fail_leading_items(self) -> None:
+        """Writes the rows of failing items up to the first good one, which needs no weights.
+
+        So the model is not loaded for a job in which nothing is left that it could answer.
+        """
+        failures: list[Result] = []
+        for parsed in self._unread:
+            failure = parsed if isinstance(parsed, Failure) else self._try_item(parsed)
+            if failure is None:
+                self._unread = itertools.chain([parsed], self._unread)
+                break
+            failures.append(failure)
+            if len(failures) == _MAX_BUFFERED_FAILURES:
+                self._write(Step(results=failures))
+                failures = []
+        self._write(Step(results=failures))
 
     def start(self) -> None:
         """Starts the clock. Call it when the first engine has loaded."""
@@ -69,7 +88,7 @@ class BatchJob:
     def take_items(self, max_items: int) -> list[BatchItem]:
         """Reads the next items. It returns fewer than `max_items` only at the end of the input.
 
-        Each invalid line that it passes gets its failed row here.
+        Each invalid item that it passes gets its failed row here.
         """
         items: list[BatchItem] = []
         failures: list[Result] = []
@@ -90,9 +109,19 @@ class BatchJob:
 
     def record_step(self, step: Step) -> None:
         """Writes the step's results, and reports progress."""
+        self._write(step)
+        self.on_progress()
+
+    def _write(self, step: Step) -> None:
         self.output.append(step.results)
         self.stats.add(step)
-        self.on_progress()
+
+    def _try_item(self, item: BatchItem) -> Failure | None:
+        try:
+            self.responder.accept(item.url, self._fill_defaults(item).body)
+        except RequestError as error:
+            return Failure.from_error(item.label, error)
+        return None
 
     def _sample_items(self) -> Iterator[BatchItem]:
         """Yields valid items that are spread evenly over the unfinished ones."""
@@ -100,14 +129,17 @@ class BatchJob:
         sampled_indices = {num_items * step // _SAMPLE_ITEMS for step in range(_SAMPLE_ITEMS)}
         unfinished_indices = itertools.count()
 
-        def is_sampled(line: int) -> bool:
-            if self.output.has_row(line):
+        def is_sampled(number: int) -> bool:
+            if self.output.has_row(number):
                 return False
             return next(unfinished_indices) in sampled_indices
 
-        for parsed in self._reader.read(wants_line=is_sampled):
+        for parsed in self._read(is_sampled):
             if isinstance(parsed, BatchItem):
                 yield self._fill_defaults(parsed)
+
+    def _read(self, is_wanted: Callable[[int], bool]) -> Iterator[BatchItem | Failure]:
+        return self._reader.read(is_wanted, text_is_chat=self._text_is_chat)
 
     def _fill_defaults(self, item: BatchItem) -> BatchItem:
         return self._defaults.fill(item, self.output.record.seed)
@@ -115,9 +147,9 @@ class BatchJob:
 
 @contextmanager
 def open_job(
-    runtime: Runtime, input_path: Path, output_path: Path, defaults: JobDefaults
+    runtime: Runtime, reader: ItemReader, output_path: Path, defaults: JobDefaults
 ) -> Iterator[BatchJob]:
-    """Reads both files, and loads no weights. The output stays locked inside the block."""
+    """Reads the output, and loads no weights. The output stays locked inside the block."""
     if defaults.system is not None and not runtime.template:
         raise NtxError(
             f"--system needs a chat template, and {runtime.model.file.path} has none. "
@@ -126,13 +158,10 @@ def open_job(
     responder = Responder(runtime)
     defaults.check(responder)
 
-    with closing(LineFile(input_path)) as input_file:
-        check_not_input(output_path, input_path)
-        text_is_chat = bool(runtime.template) and not defaults.raw
-        reader = ItemReader(input_file, text_is_chat=text_is_chat)
-        record = _new_record(runtime, input_file, defaults)
-        with open_output(output_path, record, reader.last_line, runtime.reporter) as output:
-            yield BatchJob(runtime, responder, reader, output, defaults)
+    record = _new_record(runtime, reader, defaults)
+    with open_output(output_path, record, reader, runtime.reporter) as output:
+        reader.report(runtime.reporter)
+        yield BatchJob(runtime, responder, reader, output, defaults)
 
 
 def run_locally(job: BatchJob, workload: BatchWorkload) -> None:
@@ -156,7 +185,7 @@ def run_locally(job: BatchJob, workload: BatchWorkload) -> None:
             job.stats.joules = worker.energy.joules()
 
 
-def _new_record(runtime: Runtime, input_file: LineFile, defaults: JobDefaults) -> JobRecord:
+def _new_record(runtime: Runtime, reader: ItemReader, defaults: JobDefaults) -> JobRecord:
     settings = runtime.settings
     model_file = runtime.model.file
     seed = defaults.sampling.seed
@@ -166,6 +195,7 @@ def _new_record(runtime: Runtime, input_file: LineFile, defaults: JobDefaults) -
         "--context": settings.context,
         "--kv-type": settings.kv_type,
         "--skip-layers": settings.skip_layers,
+        "--encoding": reader.file.named_encoding,
         **defaults.flags(),
     }
     return JobRecord(
@@ -173,7 +203,9 @@ def _new_record(runtime: Runtime, input_file: LineFile, defaults: JobDefaults) -
         seed=seed,
         model=str(model_file.path),
         model_digest=fingerprint(model_file),
-        input=str(input_file.path),
-        input_digest=input_file.digest,
+        input=str(reader.file.path),
+        input_digest=reader.file.digest,
+        layout=reader.layout.kind,
         options=flags,
+        latest_limits=limits_of(flags),
     )

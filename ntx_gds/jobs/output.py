@@ -1,35 +1,74 @@
 """One job at a time appends to the output file, whose rows decide what is left to do."""
 
-import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from enum import IntEnum
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.record import JobRecord, read_record, record_path, write_record
-from ntx_gds.jobs.rows import Failure, Result, RowStatus, decode_row, encode_row, starts_like_row
+from ntx_gds.jobs.cut_short import CUT_SHORT, has_cut_json
+from ntx_gds.jobs.input.reader import ItemReader
+from ntx_gds.jobs.locked_file import LockedFile, explain_write_errors
+from ntx_gds.jobs.record import JobRecord
+from ntx_gds.jobs.rows import Failure, Result, StoredRow, decode_row, encode_row, starts_like_row
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import format_size
 
 
-class OutputFile:
-    """Appends rows durably, and knows which lines of the input have one. `open_output` makes it."""
+class _Status(IntEnum):
+    NO_ROW = 0
+    ANSWERED = 1
+    TOO_LONG = 2
+    CUT_SHORT = 3
+    OTHER_ERROR = 4
 
-    def __init__(self, path: Path, descriptor: int, record: JobRecord, last_line: int) -> None:
-        self.path = path
+
+_STATUS_BY_ERROR_CODE = {
+    None: _Status.ANSWERED,
+    "context_length_exceeded": _Status.TOO_LONG,
+    CUT_SHORT: _Status.CUT_SHORT,
+}
+_OUT_OF_ROOM = (_Status.TOO_LONG, _Status.CUT_SHORT)
+
+
+class OutputFile:
+    """Appends rows durably, and knows which items have one. `open_output` makes it."""
+
+    def __init__(self, file: LockedFile, record: JobRecord, reader: ItemReader) -> None:
+        self.path = file.path
         self.record = record
-        self.num_rows = 0
-        self.num_failed = 0
-        self._has_row = bytearray(last_line + 1)  # A line's number is its index.
-        self._descriptor = descriptor
+        self._file = file
+        self._reader = reader
+        self._statuses = bytearray(reader.last_number + 1)  # An item's number is its index.
+        self._counts = [0] * len(_Status)  # This counts the rows of each status.
         self._valid_bytes = 0
         self._sync_thread = ThreadPoolExecutor(max_workers=1)
         self._pending_sync: Future[None] | None = None
 
-    def has_row(self, line: int) -> bool:
-        return bool(self._has_row[line])
+    @property
+    def num_rows(self) -> int:
+        return sum(self._counts)
+
+    @property
+    def num_failed(self) -> int:
+        """Counts the rows that are no answers, for whatever reason."""
+        return self.num_rows - self._counts[_Status.ANSWERED]
+
+    @property
+    def num_cut_short(self) -> int:
+        return self._counts[_Status.CUT_SHORT]
+
+    @property
+    def num_too_long(self) -> int:
+        return self._counts[_Status.TOO_LONG]
+
+    @property
+    def num_out_of_room(self) -> int:
+        """Counts the failed rows that a larger -c or -n may turn into answers."""
+        return self.num_too_long + self.num_cut_short
+
+    def has_row(self, number: int) -> bool:
+        return self._statuses[number] != _Status.NO_ROW
 
     def append(self, results: Sequence[Result]) -> None:
         """Writes the rows at once, and starts an fsync that overlaps the next pass.
@@ -39,55 +78,77 @@ class OutputFile:
         if not results:
             return
         data = b"".join(encode_row(self.record.id, result) for result in results)
-        with _explain_write_errors(self.path):
+        with explain_write_errors(self.path):
             self._wait_for_sync()
             self._check_untouched()
-            self._write(data)
-        self._pending_sync = self._sync_thread.submit(os.fsync, self._descriptor)
+            self._file.append(data)
+        self._valid_bytes += len(data)
+        self._pending_sync = self._sync_thread.submit(os.fsync, self._file.descriptor)
         for result in results:
-            self._count_row(result.line, failed=isinstance(result, Failure))
+            error_code = result.code if isinstance(result, Failure) else None
+            self._count_row(result.label.number, _status_of(error_code))
 
-    def recover(self, reporter: Reporter) -> None:
-        """Counts the existing rows, and cuts off what an interrupted write left."""
-        file_bytes = os.fstat(self._descriptor).st_size
-        self._scan_rows(file_bytes)
-        if self._valid_bytes >= file_bytes:
+    def scan(self) -> None:
+        """Counts rows up to the first torn write. Refuses a file that holds anything else."""
+        file_bytes = self._file.size
+        for line, data in enumerate(self._file.lines(), 1):
+            row = decode_row(self.record.id, data)
+            has_newline = data.endswith(b"\n")
+            is_last = self._valid_bytes + len(data) == file_bytes
+            if has_newline and row and self._is_awaited(row.number):
+                self._count_row(row.number, self._stored_status(row))
+            elif has_newline and data.isspace():
+                pass
+            elif self._is_torn(data, row, is_last=is_last):
+                return
+            else:
+                raise NtxError(
+                    f"Line {line} of {self.path} is not one that this job wrote, "
+                    "or it repeats one. Remove that line, or give -o a new file."
+                )
+            self._valid_bytes += len(data)
+
+    def drop_torn_rows(self, reporter: Reporter) -> None:
+        """Cuts off what an interrupted write left. Call it after `scan`."""
+        torn_bytes = self._file.size - self._valid_bytes
+        if torn_bytes <= 0:
             return
-        with _explain_write_errors(self.path):
-            os.ftruncate(self._descriptor, self._valid_bytes)
-            os.fsync(self._descriptor)
-        dropped = format_size(file_bytes - self._valid_bytes)
+        with explain_write_errors(self.path):
+            os.ftruncate(self._file.descriptor, self._valid_bytes)
+            os.fsync(self._file.descriptor)
+        dropped = format_size(torn_bytes)
         reporter.note(f"Dropped {dropped} that was half written at the end of {self.path}.")
 
+    def drop_rows_out_of_room(self) -> None:
+        """Rewrites the file without those rows, so that their items are answered again."""
+        with explain_write_errors(self.path):
+            self._file.replace(self._rows_with_room())
+        self._valid_bytes = self._file.size
+        for status in _OUT_OF_ROOM:
+            self._statuses = self._statuses.replace(bytes([status]), bytes([_Status.NO_ROW]))
+            self._counts[status] = 0
+
     def close(self) -> None:
-        """Waits for the last fsync. The descriptor stays open."""
-        with self._sync_thread, _explain_write_errors(self.path):
+        """Waits for the last fsync. The file stays open."""
+        with self._sync_thread, explain_write_errors(self.path):
             self._wait_for_sync()
 
-    def _scan_rows(self, file_bytes: int) -> None:
-        """Counts rows up to the first torn write. Refuses a file that holds anything else."""
-        with open(self._descriptor, "rb", closefd=False) as file:
-            for number, data in enumerate(file, 1):
-                row = decode_row(self.record.id, data)
-                has_newline = data.endswith(b"\n")
-                is_last = self._valid_bytes + len(data) == file_bytes
-                if has_newline and row and self._is_awaited(row.line):
-                    self._count_row(row.line, failed=row.failed)
-                elif has_newline and data.isspace():
-                    pass
-                elif self._is_torn(data, row, is_last=is_last):
-                    return
-                else:
-                    raise NtxError(
-                        f"Line {number} of {self.path} is not one that this job wrote, "
-                        "or it repeats one. Remove that line, or give -o a new file."
-                    )
-                self._valid_bytes += len(data)
+    def _rows_with_room(self) -> Iterator[bytes]:
+        for data in self._file.lines():
+            row = decode_row(self.record.id, data)
+            if row and self._statuses[row.number] not in _OUT_OF_ROOM:
+                yield data
 
-    def _is_awaited(self, line: int) -> bool:
-        return line < len(self._has_row) and not self._has_row[line]
+    def _stored_status(self, row: StoredRow) -> _Status:
+        must_be_json = self._reader.wants_json(row.number)
+        if row.error_code is None and has_cut_json(row.body, must_be_json=must_be_json):
+            return _Status.CUT_SHORT
+        return _status_of(row.error_code)
 
-    def _is_torn(self, data: bytes, row: RowStatus | None, *, is_last: bool) -> bool:
+    def _is_awaited(self, number: int) -> bool:
+        return number < len(self._statuses) and not self.has_row(number)
+
+    def _is_torn(self, data: bytes, row: StoredRow | None, *, is_last: bool) -> bool:
         """Tells whether a line that is no good row is the remains of an interrupted write.
 
         A power cut can leave zeros anywhere in the last write, even with whole rows after them.
@@ -98,24 +159,9 @@ class OutputFile:
             return True
         return is_last and starts_like_ours and row is None
 
-    def _count_row(self, line: int, *, failed: bool) -> None:
-        self._has_row[line] = True
-        self.num_rows += 1
-        if failed:
-            self.num_failed += 1
-
-    def _write(self, data: bytes) -> None:
-        """Writes all of the data. If that fails, it tries to take back the part that it wrote."""
-        unwritten = memoryview(data)
-        try:
-            while unwritten:
-                num_written = os.write(self._descriptor, unwritten)
-                unwritten = unwritten[num_written:]
-        except OSError:
-            with suppress(OSError):
-                os.ftruncate(self._descriptor, self._valid_bytes)
-            raise
-        self._valid_bytes += len(data)
+    def _count_row(self, number: int, status: _Status) -> None:
+        self._statuses[number] = status
+        self._counts[status] += 1
 
     def _wait_for_sync(self) -> None:
         sync = self._pending_sync
@@ -125,105 +171,12 @@ class OutputFile:
 
     def _check_untouched(self) -> None:
         """Refuses a file that was deleted or replaced, where new rows would be lost unnoticed."""
-        status = os.fstat(self._descriptor)
-        is_same_file = self.path.exists() and os.path.samestat(status, self.path.stat())
-        if not is_same_file or status.st_size != self._valid_bytes:
+        if not self._file.is_in_place or self._file.size != self._valid_bytes:
             raise NtxError(
                 f"{self.path} was changed, moved or deleted while the job ran. "
                 "Run the same command again."
             )
 
 
-@contextmanager
-def open_output(
-    path: Path, new_record: JobRecord, last_line: int, reporter: Reporter
-) -> Iterator[OutputFile]:
-    """Locks the output. Starts a new job if it is missing or empty, and else resumes its job.
-
-    `new_record` describes this run. If it does not match the file's job, nothing is changed.
-    """
-    with _open_locked(path) as descriptor:
-        if os.fstat(descriptor).st_size > 0:
-            record = _read_matching_record(path, new_record)
-            output = OutputFile(path, descriptor, record, last_line)
-            output.recover(reporter)
-        else:
-            record_file = record_path(path)
-            with _explain_write_errors(record_file):
-                write_record(record_file, new_record)
-            output = OutputFile(path, descriptor, new_record, last_line)
-        try:
-            yield output
-        finally:
-            output.close()
-
-
-def check_not_input(output_path: Path, input_path: Path) -> None:
-    """Refuses an output that would overwrite the input, with its rows or with its record."""
-    for path in (output_path, record_path(output_path)):
-        if os.path.exists(path) and path.samefile(input_path):
-            raise NtxError(
-                f"{path} is the input, and the job would write to it. Give -o another file."
-            )
-
-
-def _read_matching_record(path: Path, new_record: JobRecord) -> JobRecord:
-    record_file = record_path(path)
-    if not record_file.is_file():
-        raise NtxError(
-            f"{path} is not empty, and has no job record ({record_file.name}) beside it. "
-            "Give -o a new file, or put the record back to resume."
-        )
-    record = read_record(record_file)
-    difference = record.describe_difference(new_record)
-    if difference:
-        raise NtxError(
-            f"{path} was started with {difference}. "
-            "Resume it as it was started, or give -o a new file."
-        )
-    return record
-
-
-@contextmanager
-def _open_locked(path: Path) -> Iterator[int]:
-    """Yields a descriptor that appends to the file, and holds its exclusive lock."""
-    if os.path.exists(path) and not path.is_file():
-        raise NtxError(
-            f"{path} is not a regular file, so a job could not resume from it. "
-            "Give -o a file's name."
-        )
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-    except OSError as error:
-        raise NtxError(
-            f"cannot write {path}: {error.strerror}. Check the path given to -o."
-        ) from None
-    try:
-        _lock(path, descriptor)
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _lock(path: Path, descriptor: int) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise NtxError(
-            f"Another job is writing to {path}. Wait for it to end, or give -o another file."
-        ) from None
-    except OSError as error:
-        raise NtxError(
-            f"cannot lock {path}: {error.strerror}. Give -o a file on a local disk."
-        ) from None
-
-
-@contextmanager
-def _explain_write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise NtxError(
-            f"cannot write {path}: {error.strerror}. "
-            "Make room or fix the disk, and run the same command to resume."
-        ) from None
+def _status_of(error_code: str | None) -> _Status:
+    return _STATUS_BY_ERROR_CODE.get(error_code, _Status.OTHER_ERROR)

@@ -1,16 +1,31 @@
 """The job record is a file beside the output that says which job its rows belong to."""
 
 import json
+import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, InstanceOf
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
+from ntx_gds.atomic_write import atomic_write
 from ntx_gds.errors import NtxError
+from ntx_gds.jobs.input.layout import LayoutKind
+from ntx_gds.jobs.locked_file import sync_folder
+from ntx_gds.jobs.permissions import Readers
 
-VERSION = 1
+VERSION = 2
 _MAX_FILE_BYTES = 16 << 20
+
+# A later run may give the job more room with these flags. One that was not given is unlimited.
+_LIMIT_FLAGS = ("--context", "--max-tokens")
+_LIMITS = TypeAdapter(dict[str, int | None])
+_LAYOUT_DESCRIPTIONS = {
+    "lines": "line by line",
+    "table": "as a table",
+    "document": "as one JSON document",
+}
 
 
 class JobRecord(BaseModel):
@@ -22,17 +37,24 @@ class JobRecord(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     id: str  # This is part of every row's id.
-    seed: InstanceOf[int]  # Unlike a strict int, this also takes a JSON boolean.
+    seed: int
     model: str
     model_digest: str
     input: str
     input_digest: str
-    options: dict[str, Any]  # These are the options that change answers, by flag.
+    layout: LayoutKind  # This decides what the number in a row's id counts.
+    options: dict[str, Any]  # These change answers. They are by flag, as the job was started.
+    latest_limits: dict[str, int | None]  # These are the limit flags of the latest run.
+
+    @property
+    def layout_description(self) -> str:
+        return _LAYOUT_DESCRIPTIONS[self.layout]
 
     def describe_difference(self, current: "JobRecord") -> str | None:
         """Says why the current run cannot add rows to this job, or returns None if it can.
 
-        A flag that is newer than this record counts as not given in it.
+        A flag that is newer than this record counts as not given in it. Limits are left to
+        `describe_limit_difference`.
         """
         if current.model_digest != self.model_digest:
             return f"a different model ({self.model}, as it was then)"
@@ -40,11 +62,35 @@ class JobRecord(BaseModel):
             return f"different input ({self.input}, as it was then)"
         for flag, value in current.options.items():
             recorded = self.options.get(flag)
-            if recorded != value:
-                before = _describe_option(flag, recorded)
-                now = _describe_option(flag, value)
-                return f"{before}, and this run has {now}"
+            if recorded != value and flag not in _LIMIT_FLAGS:
+                return _describe_change(flag, recorded, value)
         return None
+
+    def describe_limit_difference(self, current: "JobRecord", *, has_cut_short: bool) -> str | None:
+        """Says why the current run cannot have its limits, or returns None if it can.
+
+        No limit may be below the job's first. -n changes every long answer, so it may grow only
+        in a job where JSON was cut short.
+        """
+        first_limits = limits_of(self.options)
+        was_raised = self.latest_limits != first_limits
+        for flag, first in first_limits.items():
+            value = current.latest_limits[flag]
+            may_grow = flag == "--context" or has_cut_short or was_raised
+            if value != first and not (may_grow and _room(value) > _room(first)):
+                return _describe_change(flag, first, value)
+        return None
+
+    def has_less_room_than(self, current: "JobRecord") -> bool:
+        """Tells whether any limit of the latest run was below that of the current one."""
+        return any(
+            _room(self.latest_limits.get(flag)) < _room(value)
+            for flag, value in current.latest_limits.items()
+        )
+
+
+def limits_of(options: dict[str, Any]) -> dict[str, int | None]:
+    return {flag: options.get(flag) for flag in _LIMIT_FLAGS}
 
 
 def record_path(output_path: Path) -> Path:
@@ -52,20 +98,14 @@ def record_path(output_path: Path) -> Path:
     return Path(f"{os.path.realpath(output_path)}.ntx-job")
 
 
-def write_record(path: Path, record: JobRecord) -> None:
-    """Writes the record, and waits until it and its folder are on the disk.
-
-    This need not be atomic, because a record counts only once the output has something in it.
-    """
+def write_record(path: Path, record: JobRecord, readers: Readers) -> None:
+    """Replaces the record all at once, and waits until it and its folder are on the disk."""
     fields = {"version": VERSION, **record.model_dump()}
-    with path.open("w") as file:
-        print(json.dumps(fields, indent=2), file=file, flush=True)
-        os.fsync(file.fileno())
-    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    with atomic_write(path, mode=readers.mode_for_new_file(path), fsync=True) as file:
+        with suppress(OSError):  # The caller reports a disk that cannot change modes.
+            readers.narrow(file.fileno())
+        file.write(json.dumps(fields, indent=2).encode() + b"\n")
+    sync_folder(path.parent)
 
 
 def read_record(path: Path) -> JobRecord:
@@ -76,16 +116,29 @@ def read_record(path: Path) -> JobRecord:
         # Pydantic's own parser refuses lone surrogates, which a path that is not UTF-8 has.
         fields = json.loads(data)
         version = fields["version"]
+        if type(version) is not int or version < 1:
+            raise ValueError("This is no version.")
         if version > VERSION:
             raise NtxError(
                 f"{path} has format {version}, from a newer ntx-gds. Upgrade to resume this job."
             )
+        first_limits = _LIMITS.validate_python(limits_of(fields["options"]), strict=True)
+        if version == 1:  # Format 1 knew only lines, and its limits could not change.
+            fields |= {"layout": "lines", "latest_limits": first_limits}
         return JobRecord.model_validate(fields)
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise NtxError(
             f"The job record {path} is damaged, so the job cannot resume. "
             "Restore it, or give -o a new file."
         ) from None
+
+
+def _room(limit: int | None) -> float:
+    return math.inf if limit is None else limit
+
+
+def _describe_change(flag: str, before: object, now: object) -> str:
+    return f"{_describe_option(flag, before)}, and this run has {_describe_option(flag, now)}"
 
 
 def _describe_option(flag: str, value: object) -> str:

@@ -1,81 +1,114 @@
-"""Encodes results as the OpenAI Batch API's rows. A row's id names its job and its input line."""
+"""Defines a job's items and results, and encodes results as the OpenAI Batch API's rows."""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ntx_gds.protocol.errors import RequestError
+
 CustomId = str | int | None
 
-_LINE_NUMBER_PATTERN = "[1-9][0-9]{0,17}"
+_NUMBER_PATTERN = "[1-9][0-9]{0,17}"
+
+
+class Label(NamedTuple):
+    """Says which request of the input an item or a result belongs to."""
+
+    number: int  # This is unique in a job. It ends the row's id, and the seed derives from it.
+    line: int  # The request starts on this line of the input.
+    custom_id: CustomId
+
+
+@dataclass(frozen=True)
+class BatchItem:
+    """An item is one request of the input. It holds the URL and the body of an API request."""
+
+    label: Label
+    url: str
+    body: dict[str, Any]
+    has_default_max_tokens: bool = False  # The limit in its body comes from -n.
 
 
 @dataclass(frozen=True)
 class Answer:
-    """An answer holds the API's response body for one line of the input."""
+    """An answer holds the API's response body for one item."""
 
-    line: int
-    custom_id: CustomId
+    label: Label
     body: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Failure:
-    """A failure says why a line of the input got no answer, in the fields of an API error."""
+    """A failure says why an item got no usable answer, in the fields of an API error."""
 
-    line: int
-    custom_id: CustomId
+    label: Label
     code: str
     message: str
     param: str | None = None
+    body: dict[str, Any] | None = None  # This is the response, if it was only cut short.
+
+    @classmethod
+    def from_error(cls, label: Label, error: RequestError) -> "Failure":
+        fields = error.body()["error"]
+        code = fields["code"] or fields["type"]
+        return cls(label, code, fields["message"], fields["param"])
+
+    @property
+    def located_message(self) -> str:
+        return f"Line {self.label.line}: {self.message}"
 
 
 Result = Answer | Failure
 
 
-class RowStatus(NamedTuple):
+class StoredRow(NamedTuple):
     """This is all that a resumed job needs to know of an existing row."""
 
-    line: int
-    failed: bool
+    number: int
+    error_code: str | None
+    body: dict[str, Any] | None
 
 
 def encode_row(job_id: str, result: Result) -> bytes:
-    """Encodes a row, with its newline.
+    """Encodes a row, with its newline. Its id names its job and its item.
 
     It is all ASCII, so that no reader finds a line end inside it, and no terminal a command.
     """
+    label = result.label
     row: dict[str, Any] = {
-        "id": f"{_row_id_prefix(job_id)}{result.line}",
-        "custom_id": result.custom_id,
+        "id": f"{_row_id_prefix(job_id)}{label.number}",
+        "custom_id": label.custom_id,
         "response": None,
         "error": None,
     }
-    if isinstance(result, Answer):
+    if result.body is not None:
         row["response"] = {
             "status_code": 200,
-            "request_id": f"req_{job_id}_{result.line}",
+            "request_id": f"req_{job_id}_{label.number}",
             "body": result.body,
         }
-    else:
+    if isinstance(result, Failure):
         row["error"] = {
             "code": result.code,
-            "message": f"Line {result.line}: {result.message}",
+            "message": result.located_message,
             "param": result.param,
-            "line": result.line,
+            "line": label.line,
         }
     return json.dumps(row).encode() + b"\n"
 
 
-def decode_row(job_id: str, data: bytes) -> RowStatus | None:
+def decode_row(job_id: str, data: bytes) -> StoredRow | None:
     """Decodes a line of the output. Returns None if it is not a row of this job."""
-    id_pattern = f"{re.escape(_row_id_prefix(job_id))}({_LINE_NUMBER_PATTERN})"
+    id_pattern = f"{re.escape(_row_id_prefix(job_id))}({_NUMBER_PATTERN})"
     try:
         row = json.loads(data)
         match = re.fullmatch(id_pattern, row["id"])
         if not match:
             return None
-        return RowStatus(line=int(match[1]), failed=row["error"] is not None)
+        error_code = None if row["error"] is None else str(row["error"]["code"])
+        body = row["response"]["body"] if row.get("response") else None
+        return StoredRow(int(match[1]), error_code, body)
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
 

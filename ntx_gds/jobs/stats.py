@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 
-from ntx_gds.jobs.rows import Answer
 from ntx_gds.jobs.worker import Step
 
 # Short answers finish first, so the expected length counts as this many finished answers.
@@ -32,7 +31,7 @@ class JobStats:
 
     def add(self, step: Step) -> None:
         for result in step.results:
-            if isinstance(result, Answer):
+            if result.body is not None:
                 usage = result.body["usage"]
                 self.prompt_tokens += usage["prompt_tokens"]
                 self.completion_tokens += usage["completion_tokens"]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ntx_gds.jobs.cut_short import cut_short_failure
 from ntx_gds.jobs.energy import EnergyMeter
-from ntx_gds.jobs.items import BatchItem
-from ntx_gds.jobs.rows import Answer, CustomId, Failure, Result
+from ntx_gds.jobs.rows import Answer, BatchItem, Failure, Result
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.responder import Responder
 from ntx_gds.protocol.openai.response import ResponseBuilder
@@ -30,8 +30,7 @@ class Step:
 
 
 class _OpenItem(NamedTuple):
-    line: int
-    custom_id: CustomId
+    item: BatchItem
     response: ResponseBuilder
 
 
@@ -62,11 +61,11 @@ class Worker:
             try:
                 response = self._responder.accept(item.url, item.body)
             except RequestError as error:
-                refused.append(_failure(item.line, item.custom_id, error))
+                refused.append(Failure.from_error(item.label, error))
                 continue
             for request in response.generations:
                 self._engine.add(request)
-            self._open.append(_OpenItem(item.line, item.custom_id, response))
+            self._open.append(_OpenItem(item, response))
         return refused
 
     def run(self, wants_pass: Callable[[], bool], report: Callable[[Step], None]) -> None:
@@ -96,17 +95,14 @@ class Worker:
         finished = [item for item in self._open if item.response.finished]
         if finished:
             self._open = [item for item in self._open if not item.response.finished]
-        return [_result(item) for item in finished]
+        return [_result(item, response) for item, response in finished]
 
 
-def _result(item: _OpenItem) -> Result:
+def _result(item: BatchItem, response: ResponseBuilder) -> Result:
     try:
-        return Answer(item.line, item.custom_id, item.response.whole_response())
+        body = response.whole_response()
     except RequestError as error:
-        return _failure(item.line, item.custom_id, error)
-
-
-def _failure(line: int, custom_id: CustomId, error: RequestError) -> Failure:
-    fields = error.body()["error"]
-    code = fields["code"] or fields["type"]
-    return Failure(line, custom_id, code, fields["message"], fields["param"])
+        return Failure.from_error(item.label, error)
+    if response.json_cut_short:
+        return cut_short_failure(item, response, body)
+    return Answer(item.label, body)

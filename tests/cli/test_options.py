@@ -77,6 +77,8 @@ OPTIONS = {
         **MODEL,
         **ANSWER,
         "--raw": False,
+        "--json-schema": None,
+        "--encoding": None,
         "--max-seqs": None,
         "--ray": None,
         **ENGINE,

@@ -75,6 +75,7 @@ def test_a_schema_in_a_code_page_is_refused(tmp_path):
         ("chat", "--system"),
         ("chat", "--stop"),
         ("batch in -o out", "--stop"),
+        ("batch in -o out", "--system"),
         ("tokenize", "-p"),
     ],
 )

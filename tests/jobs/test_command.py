@@ -154,12 +154,12 @@ def test_a_full_disk_keeps_whole_rows(model, source, reference, tmp_path):
 def test_without_a_seed_lines_differ_and_a_resume_does_not(model, tmp_path):
     source = write_lines(tmp_path / "in.txt", ["Same"] * 6)
     out = tmp_path / "out"
-    batch(model, source, out, "-n", 12, "-t", 5)
+    batch(model, source, out, "-n", 12, "--temperature", 5)
     first = texts(out)
     assert len(set(first.values())) == 6
 
     out.write_bytes(out.read_bytes()[:-1500])
-    batch(model, source, out, "-n", 12, "-t", 5)
+    batch(model, source, out, "-n", 12, "--temperature", 5)
     assert texts(out) == first
     assert rows(out)[1]["response"]["body"]["object"] == "chat.completion"
 

@@ -1,6 +1,5 @@
 """Tests how an input file becomes batch items, and how their defaults are filled in."""
 
-import gzip
 import json
 import os
 import random
@@ -10,24 +9,19 @@ import pytest
 
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import JobDefaults
-from ntx_gds.jobs.items import BatchItem, ItemReader
-from ntx_gds.jobs.lines import MAX_LINE_CHARS, LineFile
-from ntx_gds.jobs.rows import Failure
+from ntx_gds.jobs.input.file import MAX_ENTRY_CHARS, InputFile
+from ntx_gds.jobs.rows import BatchItem, Failure, Label
 from ntx_gds.protocol.openai.responder import CHAT_URL as CHAT
 from ntx_gds.protocol.openai.responder import COMPLETIONS_URL as COMPLETIONS
 from ntx_gds.sampling.sampler import SamplerConfig
+from tests.support.batch_inputs import read, read_prompts
 from tests.support.batch_jobs import prompts, write_lines
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def read(path, text_is_chat=False):
-    with closing(LineFile(path)) as file:
-        reader = ItemReader(file, text_is_chat=text_is_chat)
-        found = list(reader.read(wants_line=lambda line: True))
-    assert reader.num_items == len(found)
-    assert reader.last_line == found[-1].line
-    return found
+def item(line, custom_id, url, body):
+    return BatchItem(Label(line, line, custom_id), url, body)
 
 
 @pytest.mark.parametrize("as_json", [True, False])
@@ -45,7 +39,7 @@ def test_files_as_people_save_them(tmp_path, encoding, bom, newline, as_json):
     path = tmp_path / "in"
     path.write_bytes((bom + newline.join(lines)).encode(encoding))
     assert read(path) == [
-        BatchItem(line, f"line-{line}", COMPLETIONS, {"prompt": prompt})
+        item(line, f"line-{line}", COMPLETIONS, {"prompt": prompt})
         for line, prompt in by_line.items()
     ]
 
@@ -58,19 +52,77 @@ def test_each_form_of_line(tmp_path):
         "\ufeff" + json.dumps({"custom_id": "b", "prompt": "x"}),
     ]
     assert read(write_lines(tmp_path / "in.jsonl", lines)) == [
-        BatchItem(1, "a", CHAT, {"messages": HELLO}),
-        BatchItem(2, 7, COMPLETIONS, {"prompt": "x"}),
-        BatchItem(3, "line-3", CHAT, {"messages": HELLO, "seed": 1}),
-        BatchItem(4, "b", COMPLETIONS, {"prompt": "x"}),
+        item(1, "a", CHAT, {"messages": HELLO}),
+        item(2, 7, COMPLETIONS, {"prompt": "x"}),
+        item(3, "line-3", CHAT, {"messages": HELLO, "seed": 1}),
+        item(4, "b", COMPLETIONS, {"prompt": "x"}),
     ]
 
 
 def test_the_content_decides_where_the_name_does_not(tmp_path):
     mostly_json = write_lines(tmp_path / "in.txt", ["{broken", *prompts(2)])
-    assert read(mostly_json)[1].custom_id == "p0"
+    assert read(mostly_json)[1].label.custom_id == "p0"
     mostly_text = write_lines(tmp_path / "in.txt", ['{"prompt": 1} means what?', "Hello", "Bye"])
     items = read(mostly_text, text_is_chat=True)
-    assert items[1] == BatchItem(2, "line-2", CHAT, {"messages": HELLO})
+    assert items[1] == item(2, "line-2", CHAT, {"messages": HELLO})
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["[INST] Hello [/INST]", "[INST] Bye [/INST]"],
+        ["{name} is a placeholder", "Hello"],
+        ['["Hello", "world"] in French?'],
+        ['{"a": 1} is valid JSON?', '[{"a": 1}] too?'],
+        ['{"a": 1}', '{"b": 2}'],
+        ['["a", "b"]', '["c", "d"]'],
+        ["[1, 2, 3]"],
+        ["{1, 2, 3}"],
+        ["[", "What is that sign?", "And this one?"],
+        ['"prompt": "a word"', "Explain the line above.", "And this one."],
+        ["Be kind, prompt, and fair.", "Prompt, please: what is 2 + 2?"],
+        ["quick", "prompt", "swift"],
+        ["Name them:", "quick,prompt,swift", "Thanks"],
+        ["Translate:\tcat", "Translate:\tdog"],
+        ['"Hello', "PK is a band"],
+    ],
+)
+def test_prose_that_resembles_another_layout_is_read_line_by_line(tmp_path, lines):
+    found = read_prompts(tmp_path / "in.txt", "\n".join(lines))
+    assert found == [(f"line-{number}", text) for number, text in enumerate(lines, 1)]
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.txt"])
+@pytest.mark.parametrize("broken", ['{"prompt": "torn', "[1, 2]", "[oops", "{", "oops"])
+@pytest.mark.parametrize("position", range(3))
+def test_json_lines_may_have_a_broken_line_anywhere(tmp_path, name, broken, position):
+    lines = ['{"prompt": "a"}'] * 3
+    lines[position] = broken
+    expected = [(f"line-{number}", "a") for number in (1, 2, 3)]
+    expected[position] = (f"line-{position + 1}", "invalid_line")
+    assert read_prompts(tmp_path / name, "\n".join(lines)) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_line_appended_in_utf_16_is_never_a_prompt(tmp_path, encoding):
+    appended = '{"prompt": "b"}\r\n'.encode(encoding)
+    found = read_prompts(tmp_path / "in.jsonl", b'{"prompt": "a"}\n' + appended)
+    assert {result for _, result in found[1:]} == {"invalid_line"}
+    for name in ("in.txt", "in.csv"):
+        with pytest.raises(NtxError, match="Line 201 .* mixes encodings"):
+            read_prompts(tmp_path / name, b"prompt\n" * 200 + appended)
+
+
+def test_a_named_encoding_yields_to_the_files_own(tmp_path):
+    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
+        found = read_prompts(tmp_path / "in", "caf\xe9".encode(encoding), encoding="Windows-1252")
+        assert found == [("line-1", "caf\xe9")]
+
+
+@pytest.mark.parametrize("name", ["ANSI", "", "base64", "rot13", "idna", "utf-16", "a\0"])
+def test_what_is_no_code_page_is_refused(tmp_path, name):
+    with pytest.raises(NtxError, match="not the name of a code page"):
+        read_prompts(tmp_path / "in", "a", encoding=name)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +139,7 @@ def test_the_content_decides_where_the_name_does_not(tmp_path):
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
         (b'{"prompt": "x", "seed": ' + b"9" * 5000 + b"}", "JSON"),
         (b"[" * 100_000, "deep|nest"),
-        (b"x" * (2 * MAX_LINE_CHARS + 3), "longer than the limit"),
+        (b"x" * (2 * MAX_ENTRY_CHARS + 3), "longer than the limit"),
     ],
     ids=lambda value: str(value[:24]),
 )
@@ -97,9 +149,9 @@ def test_a_bad_line_fails_alone(tmp_path, line, reason):
     before, bad, after = read(path)
     assert isinstance(bad, Failure)
     assert any(word in bad.message for word in reason.split("|")), bad
-    assert bad.line == 2
+    assert bad.label.line == 2
     assert before.body == {"prompt": "a"}
-    assert after.line == 3
+    assert after.label.line == 3
     assert after.body == {"prompt": "b"}
 
 
@@ -121,7 +173,7 @@ def test_each_repeat_of_an_id_names_the_first(tmp_path, seed):
         if line == first_line:
             assert isinstance(parsed, BatchItem)
         else:
-            assert parsed.custom_id is None
+            assert parsed.label.custom_id is None
             assert f"'{custom_id}' is also on line {first_line}." in parsed.message
 
 
@@ -130,13 +182,11 @@ def test_each_repeat_of_an_id_names_the_first(tmp_path, seed):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf\r\n\n", "is empty"),
-        (gzip.compress(b'{"prompt": "x"}\n', mtime=0), "is not text"),
-        (json.dumps(prompts(2)).encode(), "one JSON array"),
-        (json.dumps(prompts(2), indent=1).encode(), "one JSON array"),
+        (b"[ ]", "has no requests"),
+        (b'{"text": "a"}\n{"text": "b"}\n', "no request that can be read. Line 1: It holds no"),
     ],
-    ids=range(5),
 )
-def test_a_file_in_another_format_is_refused_whole(tmp_path, data, reason):
+def test_a_file_with_nothing_to_answer_is_refused_whole(tmp_path, data, reason):
     path = tmp_path / "in.json"
     path.write_bytes(data)
     with pytest.raises(NtxError, match=reason):
@@ -151,13 +201,13 @@ def test_only_a_regular_file_is_opened(tmp_path):
         ("missing", "No such file"),
     ):
         with pytest.raises(NtxError, match=reason):
-            LineFile(tmp_path / name)
+            InputFile(tmp_path / name)
 
 
 def test_an_edit_during_the_job_stops_it_but_a_touch_does_not(tmp_path):
     path = write_lines(tmp_path / "in.txt", "abc")
-    with closing(LineFile(path)) as file:
-        lines = iter(file)
+    with closing(InputFile(path)) as file:
+        lines = file.filled_lines()
         next(lines)
         os.utime(path, (1, 1))
         assert next(lines).text == "b"
@@ -171,7 +221,7 @@ def test_defaults_fill_only_what_a_line_leaves_out():
         SamplerConfig(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief."
     )
     body = {"messages": HELLO, "max_tokens": None, "stream": True}
-    filled = defaults.fill(BatchItem(1, "a", CHAT, body), job_seed=5).body
+    filled = defaults.fill(item(1, "a", CHAT, body), job_seed=5).body
     assert filled["temperature"] == 0.3
     assert filled["max_tokens"] == 9
     assert filled["stop"] == ["END"]
@@ -185,6 +235,6 @@ def test_defaults_fill_only_what_a_line_leaves_out():
         "stop": [],
         "seed": 0,
     }
-    filled = defaults.fill(BatchItem(1, "a", CHAT, body), job_seed=5).body
+    filled = defaults.fill(item(1, "a", CHAT, body), job_seed=5).body
     assert filled.items() >= body.items()
     assert "max_tokens" not in filled

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,9 @@ from ntx_gds.cli.batch_view import print_summary, summary_fields
 from ntx_gds.config import Settings
 from ntx_gds.jobs.defaults import JobDefaults
 from ntx_gds.jobs.energy import EnergyMeter
+from ntx_gds.jobs.input.reader import open_input
 from ntx_gds.jobs.job import open_job, run_locally
-from ntx_gds.jobs.rows import Answer
+from ntx_gds.jobs.rows import Answer, Label
 from ntx_gds.jobs.stats import JobStats
 from ntx_gds.jobs.worker import Step
 from ntx_gds.planner.workload import BatchWorkload
@@ -47,10 +49,16 @@ def mock_nvml(monkeypatch, *millijoules):
     monkeypatch.setitem(sys.modules, "pynvml", pynvml)
 
 
+@contextmanager
 def opened(model, folder, lines):
     settings = Settings(model=str(model), context=1024, backend="cpu", io="buffered")
     source = write_lines(folder / "in.jsonl", lines)
-    return open_job(Runtime(settings, Reporter()), source, folder / "out.jsonl", JobDefaults())
+    runtime = Runtime(settings, Reporter())
+    with (
+        open_input(source, JobDefaults()) as reader,
+        open_job(runtime, reader, folder / "out.jsonl", JobDefaults()) as job,
+    ):
+        yield job
 
 
 def test_the_summary_has_the_gpus_energy(model, tmp_path, monkeypatch, capsys):
@@ -77,7 +85,7 @@ def test_the_plan_is_for_the_lines_that_are_left(model, tmp_path):
     lines = [short] * 300 + [long] * 300
     with opened(model, tmp_path, lines) as job:
         workload = job.estimate_workload(max_seqs=None)
-        job.output.append([Answer(line, None, {}) for line in range(1, 301)])
+        job.output.append([Answer(Label(line, line, None), {}) for line in range(1, 301)])
     assert workload.requests == 900
     assert round(workload.prompt_tokens) == 37
     assert workload.answer_tokens == 6

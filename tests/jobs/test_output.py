@@ -3,17 +3,24 @@
 import errno
 import os
 import random
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import pytest
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.output import check_not_input, open_output
+from ntx_gds.jobs.defaults import JobDefaults
+from ntx_gds.jobs.input.reader import open_input
+from ntx_gds.jobs.permissions import Readers
 from ntx_gds.jobs.record import JobRecord, read_record, record_path, write_record
-from ntx_gds.jobs.rows import Answer, Failure
+from ntx_gds.jobs.resume import check_output_path, open_output
+from ntx_gds.jobs.rows import Answer, Failure, Label
 from ntx_gds.report import Reporter
-from tests.support.batch_jobs import rows
+from tests.support.batch_jobs import rows, write_lines
 from tests.support.recorder import Recorder
 
+MORE_ROOM = {"--context": 128, "--max-tokens": None}
 RECORD = JobRecord(
     id="abc123",
     seed=5,
@@ -21,26 +28,35 @@ RECORD = JobRecord(
     model_digest="model",
     input="in.jsonl",
     input_digest="input",
-    options={"--kv-type": "f16", "--raw": None},
+    layout="lines",
+    options={"--context": 64, "--kv-type": "f16", "--raw": None},
+    latest_limits={"--context": 64, "--max-tokens": None},
 )
 RESULTS = [
-    Answer(3, "\u2028\ud800", {"text": "\x1b\0\n"}),
-    Failure(1, None, "invalid_line", "No."),
-    Answer(2, 7, {}),
+    Answer(Label(3, 3, "\u2028\ud800"), {"text": "\x1b\0\n"}),
+    Failure(Label(1, 1, None), "context_length_exceeded", "No."),
+    Answer(Label(2, 2, 7), {}),
 ]
 
 
+@contextmanager
 def opened(path, reporter=None, **changes):
     """Opens an output for a run whose record differs from RECORD by `changes`."""
     record = RECORD.model_copy(update=changes)
-    return open_output(path, record, last_line=3, reporter=reporter or Reporter())
+    with NamedTemporaryFile() as file:
+        source = write_lines(Path(file.name), "abc")
+        with (
+            open_input(source, JobDefaults()) as reader,
+            open_output(path, record, reader, reporter or Reporter()) as output,
+        ):
+            yield output
 
 
 def finish(path, reporter=None):
     """Writes the rows that are missing. Returns how many were there already."""
     with opened(path, reporter) as output:
         num_kept = output.num_rows
-        output.append([result for result in RESULTS if not output.has_row(result.line)])
+        output.append([result for result in RESULTS if not output.has_row(result.label.number)])
     assert output.num_rows == 3
     assert output.num_failed == 1
     return num_kept
@@ -56,7 +72,7 @@ def out(tmp_path):
 def test_any_text_stays_inside_its_row(out):
     assert out.read_text().replace("\n", "").isprintable()
     row = rows(out)[3]
-    assert row["custom_id"] == RESULTS[0].custom_id
+    assert row["custom_id"] == RESULTS[0].label.custom_id
     assert row["response"]["body"] == RESULTS[0].body
 
 
@@ -116,7 +132,7 @@ def test_a_resume_keeps_the_id_and_seed_under_new_names(out):
 
 def test_a_record_keeps_a_path_that_is_not_utf_8(tmp_path):
     record = JobRecord.model_validate(RECORD.model_dump() | {"input": "caf\udce9.jsonl"})
-    write_record(tmp_path / "record", record)
+    write_record(tmp_path / "record", record, Readers(group_id=0, mode=0))
     assert read_record(tmp_path / "record") == record
 
 
@@ -140,17 +156,21 @@ def test_what_the_job_did_not_write_is_left_alone(out, edit):
     assert out.read_bytes() == data
 
 
+def replacing(old, new):
+    return lambda path: path.write_text(path.read_text().replace(old, new))
+
+
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
         (lambda path: path.unlink(), "no job record"),
         (lambda path: path.write_text("[]"), "is damaged"),
         (lambda path: path.write_text(path.read_text()[:30]), "is damaged"),
-        (
-            lambda path: path.write_text(path.read_text().replace('"seed": 5', '"seed": "5"')),
-            "is damaged",
-        ),
-        (lambda path: path.write_text('{"version": 2}'), "newer ntx-gds"),
+        (replacing('"seed": 5', '"seed": "5"'), "is damaged"),
+        (replacing('"seed": 5', '"seed": true'), "is damaged"),
+        (replacing('"version": 2', '"version": true'), "is damaged"),
+        (replacing('"--context": 64', '"--context": "64"'), "is damaged"),
+        (lambda path: path.write_text('{"version": 3}'), "newer ntx-gds"),
     ],
 )
 def test_rows_without_a_good_record_are_left_alone(out, edit, reason):
@@ -168,6 +188,29 @@ def test_one_job_at_a_time_under_any_name(out):
     assert finish(link) == 3
 
 
+def test_an_output_that_is_rewritten_keeps_its_lock_and_its_links(out):
+    link = out.with_name("link")
+    link.symlink_to(out)
+    with opened(link, latest_limits=MORE_ROOM) as output:
+        assert list(rows(out)) == [2, 3]
+        with pytest.raises(NtxError, match="Another job"), opened(out):
+            pass
+        output.append([Answer(Label(1, 1, None), {})])
+    assert link.is_symlink()
+    assert list(rows(out)) == [1, 2, 3]
+
+
+def test_a_rewrite_that_fails_loses_nothing(out, monkeypatch):
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = {path: path.read_bytes() for path in out.parent.iterdir()}
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(NtxError, match="No space left"), opened(out, latest_limits=MORE_ROOM):
+        pass
+    assert {path: path.read_bytes() for path in out.parent.iterdir()} == before
+
+
 def test_unusable_paths(out, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, reason in (
@@ -181,7 +224,7 @@ def test_unusable_paths(out, tmp_path):
     link.hardlink_to(out)
     for source in (link, record_path(out)):
         with pytest.raises(NtxError, match="is the input"):
-            check_not_input(out, source)
+            check_output_path(out, source)
 
 
 @pytest.mark.parametrize("edit", [os.unlink, lambda path: os.truncate(path, 0)])

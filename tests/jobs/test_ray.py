@@ -23,7 +23,7 @@ from tests.support.batch_jobs import (
     wait_for_rows,
     write_lines,
 )
-from tests.support.program import ROOT
+from tests.support.program import COMMAND, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -89,10 +89,10 @@ def actors(cluster, title=b"ray::Actor"):
 
 
 @contextmanager
-def with_one_worker_frozen(model, source, out, cluster):
+def with_one_worker_frozen(model, source, out, cluster, program=COMMAND):
     """Yields the job and that worker, which holds requests, once the other has answered some."""
     arguments = (model, source, out, "--seed", 1, "--max-seqs", 2, "--ray", cluster.address)
-    with started(*arguments, env=cluster.environment) as process:
+    with started(*arguments, program=program, env=cluster.environment) as process:
         while not (stepping := actors(cluster, b"ray::Actor.step")):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.01)
@@ -114,6 +114,61 @@ def test_the_other_worker_takes_a_dead_ones_requests(model, source, expected, cl
     assert stderr.count("died. The others take its work") == 1, stderr
     assert stderr.count("is ready") == 2
     assert texts(out) == expected
+
+
+def impatient(ping_timeout_s, gate="/absent"):
+    return [sys.executable, "-m", "tests.support.impatient", str(ping_timeout_s), str(gate)]
+
+
+def read_until(process, text):
+    """Returns the job's messages up to the first line that has this text."""
+    messages = ""
+    while text not in messages:
+        line = process.stderr.readline()
+        assert line, messages
+        messages += line
+    return messages
+
+
+def test_the_other_worker_takes_a_hung_ones_requests(model, source, expected, cluster, tmp_path):
+    out = tmp_path / "out"
+    with with_one_worker_frozen(model, source, out, cluster, impatient(600)) as (process, _):
+        stderr = process.stderr.read()
+        assert process.wait() == 3, stderr
+    assert "It is slow or hung. The others take its work" in stderr
+    assert texts(out) == expected
+
+
+def test_slow_workers_are_waited_for(model, source, expected, cluster, tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    out = tmp_path / "out"
+    arguments = (model, source, out, "--seed", 1, "--ray", cluster.address)
+    with started(*arguments, program=impatient(5, gate), env=cluster.environment) as process:
+        stderr = read_until(process, "no other worker can take its work")
+        time.sleep(8)  # A worker that answered no ping would be dropped meanwhile.
+        gate.unlink()
+        stderr += process.stderr.read()
+        assert process.wait() == 3, stderr
+    assert "frozen" not in stderr
+    assert texts(out) == expected
+
+
+def test_a_job_whose_workers_all_freeze_ends_with_a_message(model, source, cluster, tmp_path):
+    out = tmp_path / "out"
+    with with_one_worker_frozen(model, source, out, cluster, impatient(5)) as (process, _):
+        workers = actors(cluster)
+        try:
+            for worker in workers:
+                os.kill(worker, signal.SIGSTOP)
+            stderr = process.stderr.read()
+        finally:
+            for worker in workers:
+                with suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGKILL)
+        assert process.wait() == 1, stderr
+    assert "is frozen: it answered no ping for 5 s. No worker is left" in stderr
+    assert 10 <= len(rows(out)) < len(LINES)
 
 
 def test_a_job_that_loses_every_worker_resumes_with_ray_or_without(

@@ -1,6 +1,6 @@
-"""The folder version_1 holds a job that release 0.1.0 left half done.
+"""The folder version_1 holds jobs that release 0.1.0 wrote.
 
-Later releases must resume it, so never change its files or the values here.
+Later releases must open them, so never change their files or the values here.
 """
 
 import json
@@ -8,23 +8,38 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gguf import GGUFWriter
 
+from ntx_gds.errors import NtxError
 from ntx_gds.jobs.fingerprint import fingerprint
 from ntx_gds.modelfile.gguf_file import open_gguf
-from tests.support.batch_jobs import batch, rows, texts, write_lines
+from tests.support.batch_jobs import batch_in_process as batch
+from tests.support.batch_jobs import rows, texts, write_lines
 from tests.support.tiny import write_tiny
 
 SEED_OF_LINE_5 = 7559058615331291848
 
 
-def test_it_resumes(model, tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "job")
+@pytest.fixture
+def folder(model, tmp_path):
+    """Copies the jobs, and makes them those of `model`.
+
+    The tiny model's bytes may change with NumPy, so its digest is frozen apart, below.
+    """
+    copy = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "job")
+    for record in copy.glob("*.ntx-job"):
+        recorded_digest = json.loads(record.read_text())["model_digest"]
+        record.write_text(record.read_text().replace(recorded_digest, digest(model)))
+    return copy
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_it_resumes(model, folder, tmp_path):
     out = folder / "out.jsonl"
-    record = folder / "out.jsonl.ntx-job"
-    # The tiny model's bytes may change with NumPy, so its digest is frozen apart, below.
-    recorded_digest = json.loads(record.read_text())["model_digest"]
-    record.write_text(record.read_text().replace(recorded_digest, digest(model)))
     kept = out.read_bytes().rpartition(b"\n")[0]
     batch(model, folder / "in.jsonl", out, "-n", 4, status=3)
     assert out.read_bytes().startswith(kept)
@@ -38,6 +53,47 @@ def test_it_resumes(model, tmp_path):
     seeded = write_lines(tmp_path / "seeded.jsonl", [{"prompt": "Two", "seed": SEED_OF_LINE_5}])
     batch(model, seeded, tmp_path / "out", "-n", 4)
     assert texts(out)[5] == texts(tmp_path / "out")[1]
+
+
+def test_a_text_job_resumes_and_keeps_its_record(model, folder):
+    out = folder / "prose.out"
+    record_before = contents(folder)["prose.out.ntx-job"]
+    out.write_bytes(out.read_bytes()[:-9])
+    batch(model, folder / "prose.txt", out, "-n", 4)
+    assert [row["custom_id"] for row in rows(out).values()] == ["line-1", "line-3"]
+    assert contents(folder)["prose.out.ntx-job"] == record_before
+
+
+def test_its_json_that_was_cut_short_counts_and_can_be_made_whole(model, folder):
+    out = folder / "room.out"
+    job = [model, folder / "room.jsonl", out]
+    before = contents(folder)
+    first_row = rows(out)[1]
+    summary = json.loads(batch(*job, "-n", 4, "--json", status=3).stdout)
+    assert (summary["failed"], summary["cut_short"]) == (3, 2)
+    assert contents(folder) == before
+
+    batch(*job, "-n", 100, "-c", 512)
+    assert rows(out)[1] == first_row
+    assert texts(out)[3] == texts(out)[4] == '"a fixed phrase"'
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("table.csv", "line by line, and this run reads it as a table"),
+        ("array.txt", "line by line, and this run reads it as one JSON document"),
+        ("rich.rtf", "RTF"),
+    ],
+)
+def test_a_job_on_a_misread_file_is_left_intact(model, folder, name, reason):
+    source = folder / name
+    out = source.with_suffix(".out")
+    out.write_bytes(out.read_bytes()[:-9])  # A resume would drop this torn row.
+    before = contents(folder)
+    with pytest.raises(NtxError, match=reason):
+        batch(model, source, out, "-n", 4)
+    assert contents(folder) == before
 
 
 def test_a_models_digest(tmp_path):

@@ -5,6 +5,9 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+from typer.testing import CliRunner
+
+from ntx_gds.cli.app import build_app
 from tests.support.program import COMMAND, ROOT
 
 
@@ -39,12 +42,19 @@ def batch(*arguments, status=0, cwd=ROOT, **popen):
     return result
 
 
+def batch_in_process(*arguments, status=0):
+    """Runs a job as `batch` does, but more quickly. A refusal is raised as an NtxError."""
+    words = command(*arguments)[len(COMMAND) :]
+    result = CliRunner().invoke(build_app(words), words, catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
 @contextmanager
-def started(*arguments, **popen):
+def started(*arguments, program=COMMAND, **popen):
     """Yields the process of a running job, and kills it when the block ends."""
-    with subprocess.Popen(
-        command(*arguments), stderr=subprocess.PIPE, text=True, cwd=ROOT, **popen
-    ) as process:
+    words = program + command(*arguments)[len(COMMAND) :]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, cwd=ROOT, **popen) as process:
         try:
             yield process
         finally:

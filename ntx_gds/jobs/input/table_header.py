@@ -1,0 +1,185 @@
+"""Finds the header of a table, and with it the delimiter, among the first lines of a file."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from ntx_gds.errors import NtxError
+from ntx_gds.jobs.input.file import BOM, InputFile
+
+ONE_COLUMN = "\uffff"  # No text has this code point, so as a delimiter it splits nothing.
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_DELIMITERS = ",;\t|"
+_PROMPT_NAME = "prompt"
+_ID_NAMES = ("custom_id", "id")
+_HEAD_LINES = 100
+_MAX_TITLE_ROWS = 10
+_HEAD_LINE_CHARS = 64 << 10
+# Excel takes the delimiter from such a first line.
+_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Header:
+    """Describes a row that is, or may be, the header of a table."""
+
+    cells: list[str]
+    names: list[str]  # These are the cells without padding and letter case.
+    delimiter: str
+    last_line: int
+    num_rows_above: int  # This counts only filled rows.
+    num_cells_above: int  # This counts the filled cells of the row directly above.
+
+    @property
+    def prompt_column(self) -> int:
+        return self.names.index(_PROMPT_NAME)
+
+    @property
+    def id_column(self) -> int | None:
+        columns = [self.names.index(name) for name in _ID_NAMES if name in self.names]
+        return columns[0] if columns else None
+
+    @property
+    def num_named(self) -> int:
+        return sum(bool(name) for name in self.names)
+
+    @property
+    def is_padded(self) -> bool:
+        """Tells whether a space follows a delimiter, as it does in typed tables and in prose."""
+        return any(cell.startswith(" ") for cell in self.cells[1:])
+
+    @property
+    def unused_columns(self) -> list[str]:
+        used = (self.prompt_column, self.id_column)
+        unused = [cell.strip() for column, cell in enumerate(self.cells) if column not in used]
+        return [name for name in unused if name]
+
+
+def column_names(cells: list[str]) -> list[str]:
+    return [cell.strip(BOM).strip().casefold() for cell in cells]
+
+
+def find_header(file: InputFile) -> Header | None:
+    """Returns the row that names a `prompt` column, or None if the file is no table.
+
+    Raises NtxError for a table that has no such column.
+    """
+    head = [_shorten(text) for text in islice(file.lines(), _HEAD_LINES)]
+    sep_line = _SEP_LINE.fullmatch(head[0])
+    if sep_line:
+        head[0] = "\n"
+    delimiters = sep_line[1] if sep_line else _DELIMITERS
+    rows = [row for delimiter in delimiters for row in _filled_rows(head, delimiter)]
+    rows.sort(key=lambda row: (row.last_line, -len(row.cells)))
+
+    is_declared = bool(sep_line) or file.path.suffix.lower() in _TABLE_SUFFIXES
+    candidates = [row for row in rows if _PROMPT_NAME in row.names and not _is_data(row)]
+    if not is_declared:
+        candidates = [row for row in candidates if not _may_be_prose(row, head, file)]
+    if candidates:
+        return _checked(_best_header(candidates), head, file)
+    if is_declared or _is_tab_separated(rows, file):
+        raise _no_prompt_column_error(rows, head, file)
+    return None
+
+
+def _shorten(line: str) -> str:
+    return line[:_HEAD_LINE_CHARS].removesuffix("\n") + "\n"
+
+
+def _filled_rows(head: list[str], delimiter: str) -> Iterator[Header]:
+    """Yields each row that is not empty, as this delimiter splits it."""
+    csv.field_size_limit(max(csv.field_size_limit(), _HEAD_LINES * (_HEAD_LINE_CHARS + 1)))
+    reader = csv.reader(head, delimiter=delimiter)
+    num_rows_above = 0
+    num_cells_above = 0
+    for cells in reader:
+        # Quotes that follow a space are still in the cell.
+        names = [name.strip('"') for name in column_names(cells)]
+        row = Header(
+            cells=cells,
+            names=names,
+            delimiter=delimiter if len(cells) > 1 else ONE_COLUMN,
+            last_line=reader.line_num,
+            num_rows_above=num_rows_above,
+            num_cells_above=num_cells_above,
+        )
+        num_cells_above = row.num_named
+        if row.num_named:
+            num_rows_above += 1
+            yield row
+
+
+def _is_data(row: Header) -> bool:
+    """Tells whether a row only happens to have the word "prompt" in a cell.
+
+    A title is narrower than the header below it, while a row of data is as wide as the last.
+    """
+    is_like_row_above = row.num_cells_above >= max(row.num_named, 2)
+    is_far_down = row.num_rows_above > _MAX_TITLE_ROWS
+    return (is_like_row_above or is_far_down) and row.id_column is None
+
+
+def _may_be_prose(row: Header, head: list[str], file: InputFile) -> bool:
+    """Tells whether a row could as well be a line of a text file, as "Be kind, prompt, fair" is."""
+    if row.id_column is not None or row.delimiter == "\t":
+        return False
+    if row.is_padded:
+        return True
+    # The word may be one of a list, unless it stands where a header would.
+    is_above_a_line = any(text.strip() for text in head[row.last_line : row.last_line + 1])
+    starts_block = row.num_cells_above == 0 and is_above_a_line
+    is_below_title = row.num_rows_above == 1 and _is_unicode_text(file)
+    return not (row.num_rows_above == 0 or starts_block or is_below_title)
+
+
+def _best_header(candidates: list[Header]) -> Header:
+    """Returns the first candidate, unless that is the title "Prompt" above a fuller header."""
+    first = candidates[0]
+    if first.num_named == 1:
+        for row in candidates[1:]:
+            if row.num_named > 1 and (row.id_column is not None or not row.is_padded):
+                return row
+    return first
+
+
+def _checked(header: Header, head: list[str], file: InputFile) -> Header:
+    _check_text(head[: header.last_line], file)
+    for name in (_PROMPT_NAME, *_ID_NAMES):
+        if header.names.count(name) > 1:
+            raise NtxError(
+                f"Line {header.last_line} of {file.path} names more than one column {name!r}. "
+                "Rename all but one of them."
+            )
+    return header
+
+
+def _is_tab_separated(rows: list[Header], file: InputFile) -> bool:
+    """Tells whether a file is plainly a spreadsheet's export, whatever its columns are named."""
+    tabbed_rows = [row for row in rows if row.delimiter == "\t"]
+    if not tabbed_rows or tabbed_rows[0].num_rows_above:
+        return False
+    return tabbed_rows[0].id_column is not None or _is_unicode_text(file)
+
+
+def _is_unicode_text(file: InputFile) -> bool:
+    """Tells whether the file has the encoding of Excel's "Unicode Text", which it names .txt."""
+    return file.encoding == "utf-16"
+
+
+def _no_prompt_column_error(rows: list[Header], head: list[str], file: InputFile) -> NtxError:
+    _check_text(head, file)
+    first_cells = rows[0].cells if rows else []
+    return NtxError(
+        f"{file.path} is a table with no column named prompt: its first row is "
+        f"{first_cells!r:.120}. Write prompt above the column to be answered, and leave an empty "
+        "row below any title."
+    )
+
+
+def _check_text(lines: list[str], file: InputFile) -> None:
+    for number, text in enumerate(lines, 1):
+        file.check_text(text, number)
