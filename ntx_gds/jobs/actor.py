@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.fingerprint import fingerprint
 from ntx_gds.jobs.rows import BatchItem
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
@@ -45,7 +44,7 @@ class Actor(Reporter):
         """Checks that this node has the job's model, and loads it. Call it once, before `step`."""
         runtime = Runtime(settings, reporter=self)
         file = runtime.model.file
-        if fingerprint(file) != model_digest:
+        if file.identity() != model_digest:
             raise NtxError(
                 f"Its {file.path} is not the job's model. Copy the same file to every node."
             )

@@ -17,13 +17,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
-from ntx_gds.io.host_memory import available_ram
+from ntx_gds.io.host_memory import Ram, read_ram
 from ntx_gds.report import Reporter
 from ntx_gds.speculative.config import DraftMethod
 
 _CONNECT_TIMEOUT_S = 10
 _TASK_TIMEOUT_S = 120
-_RAM_SHARE = 0.8  # The workers of a node with several GPUs divide this share of its free RAM.
 
 _Node = dict[str, Any]  # This is an entry of `ray.nodes()`.
 
@@ -133,17 +132,18 @@ def _gpu_workers(node: _Node, settings: Settings) -> list[WorkerSpec]:
     settings = replace(settings, backend="cuda")
     if num_gpus > 1 and settings.ram is None:
         # Otherwise each worker would plan with all the RAM that is free.
-        ram_bytes = int(_free_ram(node) * _RAM_SHARE / num_gpus)
+        ram_bytes = _read_ram_of(node).automatic_budget(num_gpus)
         settings = replace(settings, ram=str(ram_bytes))
     spec = WorkerSpec(_host(node), _pin_to(node, num_cpus=0, num_gpus=1), settings)
     return [spec] * num_gpus
 
 
-def _free_ram(node: _Node) -> int:
-    """Asks the node how many bytes of RAM it has free, and waits for the reply."""
+def _read_ram_of(node: _Node) -> Ram:
+    """Asks the node how much RAM it has, and waits for the reply."""
     try:
-        task = ray.remote(available_ram).options(**_pin_to(node, num_cpus=0))
-        return int(ray.get(task.remote(), timeout=_TASK_TIMEOUT_S))
+        task = ray.remote(read_ram).options(**_pin_to(node, num_cpus=0))
+        ram: Ram = ray.get(task.remote(), timeout=_TASK_TIMEOUT_S)
+        return ram
     except RayError as error:
         raise NtxError(
             f"cannot ask {_host(node)} for its free RAM: {describe_error(error)} Give --ram."

@@ -9,7 +9,6 @@ from pathlib import Path
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import JobDefaults
 from ntx_gds.jobs.estimate import estimate_from_sample
-from ntx_gds.jobs.fingerprint import fingerprint
 from ntx_gds.jobs.input.reader import ItemReader
 from ntx_gds.jobs.output import OutputFile
 from ntx_gds.jobs.record import JobRecord, limits_of
@@ -202,7 +201,7 @@ def _new_record(runtime: Runtime, reader: ItemReader, defaults: JobDefaults) -> 
         id=secrets.token_hex(6),
         seed=seed,
         model=str(model_file.path),
-        model_digest=fingerprint(model_file),
+        model_digest=model_file.identity(),
         input=str(reader.file.path),
         input_digest=reader.file.digest,
         layout=reader.layout.kind,

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import pytest
 
+from ntx_gds.config import Settings
+from ntx_gds.io.host_memory import Ram
 from tests.support import local_ray
 from tests.support.batch_jobs import (
     batch,
@@ -206,6 +208,16 @@ def test_each_gpu_gets_a_worker_which_never_falls_back_to_the_cpu(model, source,
     assert "on 2 Ray workers" in stderr
     assert stderr.count("failed: ") == 2
     assert "is ready" not in stderr
+
+
+def test_the_workers_of_a_node_share_its_ram_budget(monkeypatch):
+    from ntx_gds.jobs import cluster
+
+    ram = Ram(total=64 << 30, available=60 << 30)
+    node = {"NodeID": "a" * 56, "NodeManagerAddress": "127.0.0.1", "Resources": {"GPU": 2}}
+    monkeypatch.setattr(cluster, "_read_ram_of", lambda node: ram)
+    specs = cluster._gpu_workers(node, Settings(model="m.gguf"))
+    assert [int(spec.settings.ram) for spec in specs] == [ram.automatic_budget(2)] * 2
 
 
 def test_a_bad_address_is_refused_at_once(model, source, tmp_path):

@@ -12,7 +12,6 @@ import pytest
 from gguf import GGUFWriter
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.fingerprint import fingerprint
 from ntx_gds.modelfile.gguf_file import open_gguf
 from tests.support.batch_jobs import batch_in_process as batch
 from tests.support.batch_jobs import rows, texts, write_lines
@@ -119,4 +118,4 @@ def test_splitting_a_model_keeps_its_digest(model, tmp_path):
 
 
 def digest(path):
-    return fingerprint(open_gguf(path))
+    return open_gguf(path).identity()

@@ -7,6 +7,7 @@ While the file GATE exists, each worker that has loaded waits in its step, as in
 
 import os
 import sys
+import threading
 import time
 
 from ntx_gds.cli.app import main
@@ -18,7 +19,12 @@ if __name__ == "__main__":
     gate = sys.argv.pop(1)
 
     class Actor(RealActor):
+        def load(self, *arguments):
+            self.loading_thread = threading.get_ident()
+            return super().load(*arguments)
+
         def step(self, items):
+            assert threading.get_ident() == self.loading_thread  # The engine needs this.
             while os.path.exists(gate):
                 time.sleep(0.05)
             return super().step(items)
