@@ -1,78 +1,38 @@
-"""The disk cache keeps KV pages across restarts, in the SQLite file of --prompt-cache.
+"""The disk cache keeps KV pages across restarts, in the folder of --prompt-cache.
 
-A row of `pages` is found by its tokens and its parent's key, which is a hash of all the tokens
-before them. Its bytes are in `contents`, with a checksum. Damage to the file costs only a prefill.
-A checkpoint of a recurrent state is stored as one page, however many tokens led to it.
+One thread reads its file (see page_file.py) and another writes it, so the engine waits for neither
+the disk nor a lock. disk_saver.py and disk_loader.py are the engine's side. Whatever happens to the
+file, it costs only a prefill.
 """
 
-import hashlib
+import os
 import sqlite3
-import struct
+import stat
+import threading
 import time
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
-import numpy as np
-
-from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
-from ntx_gds.kvcache.pages import Tokens, common_prefix_length
+from ntx_gds.kvcache.page_file import FileLocked, FileUnusable, PageFile, classified_errors
 from ntx_gds.report import Reporter
-from ntx_gds.sizes import KIB
+from ntx_gds.sizes import KIB, MIB
 
-FILE_NAME = "prompts.v1.sqlite"  # The version covers the tables, the keys and a page's layout.
+FILE_NAME = "prompts.v1.sqlite"  # Every format has this name. The file itself says which it is.
+WRITE_BUFFER_BYTES = 256 * MIB
 
-_TOKEN_BYTES = 4
-_LOCK_TIMEOUT_S = 30
-# SQLite may add this much to each row, and one more byte for so many bytes of its data.
-_ROW_OVERHEAD_BYTES = 5 * KIB
-_BYTES_PER_OVERHEAD_BYTE = 512
+_FILE_NAMES = [FILE_NAME + suffix for suffix in ("", "-wal", "-shm", "-journal")]
+_SMALL_WRITE_BYTES = 4 * KIB
+_READ_LOCK_TIMEOUT_S = 2.0
+_LOCK_RETRY_S = 0.05
+_LOCK_TIMEOUT_AT_EXIT_S = 5.0
+_STALLED_READ_S = 30.0
 
-# `used` is the time of the last use in nanoseconds, and `depth` is the page's index in its
-# sequence. `bytes` is what the row counts against the size limit.
-_SCHEMA = """
-    PRAGMA auto_vacuum = FULL;
-    PRAGMA foreign_keys = ON;
-    CREATE TABLE IF NOT EXISTS pages (
-        id INTEGER PRIMARY KEY, parent BLOB, tokens BLOB, used INTEGER, depth INTEGER, \
-bytes INTEGER,
-        UNIQUE (parent, tokens)
-    );
-    CREATE TABLE IF NOT EXISTS contents (
-        id INTEGER PRIMARY KEY REFERENCES pages ON DELETE CASCADE, crc INTEGER, data BLOB
-    );
-"""
-# In sorted order, the page that shares the most leading tokens is one of the two neighbours.
-_SELECT_NEIGHBOURS = """
-    SELECT * FROM (
-        SELECT id, tokens FROM pages WHERE parent = ?1 AND tokens < ?2 ORDER BY tokens DESC LIMIT 1
-    )
-    UNION ALL
-    SELECT * FROM (
-        SELECT id, tokens FROM pages WHERE parent = ?1 AND tokens >= ?2 ORDER BY tokens LIMIT 1
-    )
-"""
-_SELECT_LONGEST_PREFIX = """
-    SELECT id, tokens FROM pages
-    WHERE parent = ?1 AND tokens = substr(?2, 1, length(tokens)) AND length(tokens) > ?3
-    ORDER BY length(tokens) DESC LIMIT 1
-"""
-# This evicts the least recently used sequences, each from its last page to its first.
-_EVICT_BEYOND_SIZE = """
-    DELETE FROM pages WHERE id IN (
-        SELECT id FROM (
-            SELECT id, sum(bytes) OVER (ORDER BY used DESC, depth, id) AS total FROM pages
-        )
-        WHERE total > ?
-    )
-"""
-_TOUCH_PAGE = "UPDATE pages SET used = ? WHERE parent = ? AND tokens = ?"
-_INSERT_PAGE = "INSERT OR IGNORE INTO pages VALUES (NULL, ?, ?, ?, ?, ?)"
-_INSERT_CONTENTS = "INSERT INTO contents VALUES (?, ?, ?)"
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -83,173 +43,188 @@ class DiskCacheConfig:
     max_bytes: int
 
 
-class PageToSave(NamedTuple):
-    """Names a page of the KV cache, and the tokens on it."""
-
-    tokens: Tokens
-    page: int
-
-
-class StoredPage(NamedTuple):
-    """Holds the bytes of a page or a checkpoint that was read from the file."""
-
-    tokens: Tokens
-    data: Array
-
-
-def page_key(parent_key: bytes, tokens: Tokens) -> bytes:
-    """Returns the key under which a page's children are filed.
-
-    The first page's parent key is the model's identity, so no other model finds these pages.
-    """
-    return hashlib.sha256(parent_key + _pack(tokens)).digest()
-
-
 class DiskCache:
-    """Saves and finds pages in a folder that programs and models may share. Every call blocks.
+    """Runs reads and writes of a file that programs and models may share, each in their order.
 
-    After a failure it warns once, and the run goes on without it.
+    A read or a write that fails gives None. Each kind of failure is reported once, from the thread
+    that met it.
     """
 
     def __init__(self, config: DiskCacheConfig, reporter: Reporter) -> None:
-        self._path = config.folder / FILE_NAME
-        self._max_bytes = config.max_bytes
-        self._reporter = reporter
         try:
-            config.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.touch(0o600)  # The file holds prompts, so only its owner may read it.
-            self._db = sqlite3.connect(self._path, timeout=_LOCK_TIMEOUT_S)
-        except (OSError, sqlite3.Error) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
+            self._path = config.folder.absolute() / FILE_NAME
+            _make_private_file(self._path)
+        except OSError as error:
             raise NtxError(
-                f"Cannot use {config.folder} for --prompt-cache: {reason}. Name a writable folder."
+                f"Cannot use {config.folder} for --prompt-cache: {error.strerror}. "
+                "Name a writable folder of your own."
             ) from None
-        self._has_failed = False
-        with self._transaction():
-            self._db.executescript(_SCHEMA)
-            self._db.execute(_EVICT_BEYOND_SIZE, [self._max_bytes])
+        self.max_bytes = config.max_bytes
+        self.is_off = False
+        self._reporter = reporter
+        self._reader = ThreadPoolExecutor(1, "prompt-cache-read")
+        self._writer = ThreadPoolExecutor(1, "prompt-cache-write")
+        self._this_thread = threading.local()  # Each of the two threads has its own connection.
+        self._read_started_at: float | None = None
+        self._reads_locked_since: float | None = None
+        self._is_exiting = False
+        # The lock guards the fields below it, and is never held during I/O.
+        self._lock = threading.Lock()
+        self._queued_writes = 0
+        self._queued_bytes = 0
+        self._reported: set[str] = set()
+        self.try_write(lambda file: file.shrink_to(self.max_bytes))
+
+    @property
+    def free_buffer_bytes(self) -> int:
+        """Returns how much more may be queued. A caller may exceed that by one write."""
+        return WRITE_BUFFER_BYTES - self._queued_bytes
+
+    @property
+    def is_stalled(self) -> bool:
+        """Tells whether a read has taken so long that no request should wait for the disk."""
+        started_at = self._read_started_at
+        return started_at is not None and time.monotonic() - started_at > _STALLED_READ_S
+
+    def read(self, action: Callable[[PageFile], _Result]) -> Future[_Result | None]:
+        """Queues an action that only reads. It does not block."""
+        return self._reader.submit(self._run_read, action)
+
+    def write(self, action: Callable[[PageFile], _Result], nbytes: int) -> Future[_Result | None]:
+        """Queues an action that holds `nbytes` of memory. It does not block.
+
+        The action is repeated for as long as another program has locked the file.
+        """
+        with self._lock:
+            self._queued_writes += 1
+            self._queued_bytes += nbytes
+        return self._writer.submit(self._run_write, action, nbytes)
+
+    def try_write(self, action: Callable[[PageFile], object]) -> None:
+        """Queues a small action that can be done without, unless the write buffer is full."""
+        if self.free_buffer_bytes > 0:
+            self.write(action, _SMALL_WRITE_BYTES)
+
+    def drain_for_exit(self) -> None:
+        """Blocks until the queued writes have ended. From now on, a lasting lock drops them."""
+        self._is_exiting = True
+        self._writer.submit(lambda: None).result()
 
     def close(self) -> None:
-        self._db.close()
+        """Blocks until the queued writes are in the file."""
+        self._is_exiting = True
+        for executor in (self._reader, self._writer):  # A read may queue a write.
+            executor.submit(self._disconnect)
+            executor.shutdown()
 
-    def find_page(self, parent_key: bytes, tokens: Tokens, longer_than: int) -> StoredPage | None:
-        """Reads the page that shares the most leading tokens, if that is over `longer_than`."""
-        if self._has_failed:
-            return None
-        with self._transaction():
-            best_id = None
-            best_tokens: Tokens = ()
-            best_length = longer_than
-            neighbours = self._db.execute(_SELECT_NEIGHBOURS, [parent_key, _pack(tokens)])
-            for row_id, packed_tokens in neighbours:
-                stored_tokens = _unpack(packed_tokens)
-                length = common_prefix_length(stored_tokens, tokens)
-                if length > best_length:
-                    best_id = row_id
-                    best_tokens = stored_tokens
-                    best_length = length
-            if best_id is not None:
-                return self._read_contents(parent_key, best_tokens, best_id)
-        return None
+    # The rest runs on the two threads.
 
-    def find_checkpoint(self, key: bytes, tokens: Tokens, longer_than: int) -> StoredPage | None:
-        """Reads the checkpoint of the longest prefix of `tokens`, if that is over `longer_than`."""
-        if self._has_failed:
-            return None
-        with self._transaction():
-            parameters = [key, _pack(tokens), _TOKEN_BYTES * longer_than]
-            row = self._db.execute(_SELECT_LONGEST_PREFIX, parameters).fetchone()
-            if row:
-                row_id, packed_tokens = row
-                self._db.execute("UPDATE pages SET used = ? WHERE id = ?", [time.time_ns(), row_id])
-                return self._read_contents(key, _unpack(packed_tokens), row_id)
-        return None
+    def _run_read(self, action: Callable[[PageFile], _Result]) -> _Result | None:
+        def read_if_not_empty(file: PageFile) -> _Result | None:
+            return action(file) if file.has_tables() else None
 
-    def save_checkpoint(self, key: bytes, tokens: Tokens, state: Array) -> None:
-        """Saves the recurrent state that follows `tokens`."""
-        token_bytes = 2 * _TOKEN_BYTES * len(tokens)  # They are in the table and in its index.
-        self.save_pages(
-            root_key=key,
-            pages=[PageToSave(tokens, page=0)],
-            page_bytes=state.nbytes + token_bytes,
-            read_page=lambda page: state.ravel(),
-        )
-
-    def save_pages(
-        self,
-        root_key: bytes,
-        pages: Sequence[PageToSave],
-        page_bytes: int,
-        read_page: Callable[[int], Array],
-    ) -> None:
-        """Saves the pages of one sequence, from its first, as far as the size limit allows.
-
-        `read_page` is called only for the pages that the file lacks.
-        """
-        if self._has_failed:
-            return
-        row_bytes = page_bytes + page_bytes // _BYTES_PER_OVERHEAD_BYTE + _ROW_OVERHEAD_BYTES
-        now = time.time_ns()
-        pages = pages[: self._max_bytes // row_bytes]
-        parent_keys = [root_key]
-        for tokens, _ in pages:
-            parent_keys.append(page_key(parent_keys[-1], tokens))
-
-        with self._transaction():
-            missing_depths = []
-            for depth, (tokens, _) in enumerate(pages):
-                touched = self._db.execute(_TOUCH_PAGE, [now, parent_keys[depth], _pack(tokens)])
-                if not touched.rowcount:
-                    missing_depths.append(depth)
-
-            bytes_to_keep = self._max_bytes - len(missing_depths) * row_bytes
-            self._db.execute(_EVICT_BEYOND_SIZE, [bytes_to_keep])
-            # Commit first, so that the journal need not hold what the new pages overwrite.
-            self._db.commit()
-
-            for depth in missing_depths:
-                tokens, page = pages[depth]
-                parent_key = parent_keys[depth]
-                row = [parent_key, _pack(tokens), now, depth, row_bytes]
-                inserted = self._db.execute(_INSERT_PAGE, row)
-                if inserted.rowcount:  # Otherwise another program has just saved the page.
-                    data = read_page(page).data
-                    checksum = _checksum(parent_key, tokens, data)
-                    self._db.execute(_INSERT_CONTENTS, [inserted.lastrowid, checksum, data])
-
-    def _read_contents(self, parent_key: bytes, tokens: Tokens, row_id: int) -> StoredPage | None:
-        """Reads a page's bytes. If they are damaged, it deletes the page and returns None."""
-        row = self._db.execute("SELECT crc, data FROM contents WHERE id = ?", [row_id]).fetchone()
-        if row:
-            checksum, data = row
-            if isinstance(data, bytes) and checksum == _checksum(parent_key, tokens, data):
-                return StoredPage(tokens, np.frombuffer(data, np.uint8))
-        self._db.execute("DELETE FROM pages WHERE id = ?", [row_id])
-        return None
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """Commits at the end of the block. A failure ends the block, and turns the cache off."""
+        self._read_started_at = time.monotonic()
         try:
-            with self._db:
-                yield
-        except (sqlite3.Error, struct.error, TypeError) as error:
-            self._has_failed = True
-            self._reporter.warn(
-                f"The prompt cache {self._path} failed ({error}), so it is off until a restart. "
-                "Free some disk space, or delete it."
+            return self._read_when_unlocked(read_if_not_empty)
+        finally:
+            self._read_started_at = None
+
+    def _read_when_unlocked(self, action: Callable[[PageFile], _Result]) -> _Result | None:
+        """Gives up on a lasting lock. Later reads then try once, until one has succeeded."""
+        while True:
+            with suppress(FileLocked):
+                result = self._attempt(action, "read")
+                self._reads_locked_since = None
+                return result
+            if self._reads_locked_since is None:
+                self._reads_locked_since = time.monotonic()
+            if time.monotonic() - self._reads_locked_since >= _READ_LOCK_TIMEOUT_S:
+                self._report_once("lock", "is locked by another program, so prompts are computed.")
+                return None
+            time.sleep(_LOCK_RETRY_S)
+
+    def _run_write(self, action: Callable[[PageFile], _Result], nbytes: int) -> _Result | None:
+        def write(file: PageFile) -> _Result:
+            file.prepare_to_write()
+            result = action(file)
+            if self._queued_writes == 1:  # No other write is waiting, so tidy up.
+                file.empty_log()
+            return result
+
+        try:
+            return self._write_when_unlocked(write)
+        finally:
+            with self._lock:
+                self._queued_writes -= 1
+                self._queued_bytes -= nbytes
+
+    def _write_when_unlocked(self, action: Callable[[PageFile], _Result]) -> _Result | None:
+        started_at = time.monotonic()
+        while True:
+            with suppress(FileLocked):
+                return self._attempt(action, "written")
+            if self._is_exiting and time.monotonic() - started_at > _LOCK_TIMEOUT_AT_EXIT_S:
+                self.is_off = True
+                self._report_once("exit", "is locked by another program, so some pages are lost.")
+                return None
+            time.sleep(_LOCK_RETRY_S)  # SQLite reports some locks without waiting for them.
+
+    def _attempt(self, action: Callable[[PageFile], _Result], verb: str) -> _Result | None:
+        """Runs the action on this thread's connection. Of all failures, only FileLocked escapes."""
+        if self.is_off:
+            return None
+        try:
+            with classified_errors():
+                if not hasattr(self._this_thread, "file"):
+                    self._this_thread.file = PageFile(self._path, _LOCK_RETRY_S)
+                return action(self._this_thread.file)
+        except FileUnusable as error:
+            self.is_off = True
+            self._report_once(
+                "damage", f"is unusable ({error}), so it is off. Delete it, and restart."
             )
+        except (sqlite3.Error, OSError, MemoryError) as error:
+            self._report_once(
+                "disk", f"could not be {verb} ({error}), so some pages are lost. Check the disk."
+            )
+        return None
+
+    def _disconnect(self) -> None:
+        if hasattr(self._this_thread, "file"):
+            self._this_thread.file.close()
+
+    def _report_once(self, kind: str, problem: str) -> None:
+        with self._lock:
+            is_new = kind not in self._reported
+            self._reported.add(kind)
+        if is_new:
+            self._reporter.warn(f"The prompt cache {self._path} {problem}")
 
 
-def _checksum(parent_key: bytes, tokens: Tokens, data: bytes | memoryview) -> int:
-    key_checksum = zlib.crc32(page_key(parent_key, tokens))
-    return zlib.crc32(data, key_checksum)
+def _make_private_file(path: Path) -> None:
+    """Creates the file if need be. It holds prompts, so only its owner may read it.
+
+    SQLite gives the files that it makes beside it the same permissions.
+    """
+    folder = path.parent
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Closing a descriptor of an existing file would drop this process's locks on it.
+    with suppress(FileExistsError):
+        path.resolve().touch(0o600, exist_ok=False)
+    os.utime(path)  # This fails on a file that is another user's and read-only.
+    for name in _FILE_NAMES:
+        with suppress(FileNotFoundError):
+            _keep_to_owner(folder / name)
+
+    # A folder that has any other use keeps its permissions.
+    status = folder.stat()
+    is_own_folder = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
+    if is_own_folder and all(entry.name in _FILE_NAMES for entry in folder.iterdir()):
+        _keep_to_owner(folder)
 
 
-def _pack(tokens: Tokens) -> bytes:
-    """Packs the tokens big-endian, so that the bytes sort as the tokens do."""
-    return struct.pack(f">{len(tokens)}I", *tokens)
-
-
-def _unpack(packed: bytes) -> Tokens:
-    return struct.unpack(f">{len(packed) // _TOKEN_BYTES}I", packed)
+def _keep_to_owner(path: Path) -> None:
+    mode = stat.S_IMODE(path.stat().st_mode)
+    others = stat.S_IRWXG | stat.S_IRWXO
+    if mode & others:
+        path.chmod(mode & ~others)

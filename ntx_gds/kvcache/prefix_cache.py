@@ -16,17 +16,21 @@ is spilled to RAM, and when that is full, the node that was spilled first is dro
 released from its leaf to the root, so both queues hold children before their parents, and only a
 leaf is ever dropped.
 
-A disk cache, if there is one, gets each released path, and is searched wherever the tree's match
-ends. A recurrent model can resume only at a checkpoint of its state (see state_checkpoints.py).
+A disk cache, if there is one, gets each released path (see disk_saver.py), and extends the tree
+before a prompt's admission (see disk_loader.py). A recurrent model can resume only at a checkpoint
+of its state (see state_checkpoints.py).
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_SIZE
-from ntx_gds.kvcache.disk_cache import DiskCache, PageToSave, page_key
-from ntx_gds.kvcache.pages import CachedSequence, PagePool, Tokens, common_prefix_length
+from ntx_gds.kvcache.disk_cache import DiskCache
+from ntx_gds.kvcache.disk_saver import DiskSaver
+from ntx_gds.kvcache.page_file import page_key
+from ntx_gds.kvcache.pages import CachedSequence, PagePool, Tokens
 from ntx_gds.kvcache.prefix_tree import NO_PAGE, PrefixNode
 from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy, StateCheckpoints
 from ntx_gds.kvcache.storage import KVStorage
@@ -50,23 +54,40 @@ class PrefixCache:
         self._pool = pool
         self._storage = storage
         self._max_spilled = spill_pages
-        self._disk_cache = disk_cache
-        model_key = storage.identity() if disk_cache else b""
-        self._root = PrefixNode(tokens=(), parent=None, disk_key=model_key)
+        self.disk_cache = disk_cache
+        self.model_key = storage.identity() if disk_cache else b""
+        self.saver: DiskSaver | None = None
+        if disk_cache:
+            self.saver = DiskSaver(disk_cache, self.model_key, storage.page_bytes, self._read_page)
+        self._root = PrefixNode(tokens=(), parent=None, disk_key=self.model_key)
         self._paths: dict[CachedSequence, list[PrefixNode]] = {}
         # Both queues have the oldest node first.
         self._idle: OrderedDict[PrefixNode, None] = OrderedDict()
         self._spilled: OrderedDict[PrefixNode, Array] = OrderedDict()
         self._unwritten: list[PrefixNode] = []
-        self._checkpoints: StateCheckpoints | None = None
+        self.checkpoints: StateCheckpoints | None = None
         if storage.states:
             policy = checkpoint_policy or CheckpointPolicy()
-            self._checkpoints = StateCheckpoints(storage.states, policy, disk_cache, model_key)
+            self.checkpoints = StateCheckpoints(storage.states, policy)
 
     @property
     def available_pages(self) -> int:
         """Counts the pages that are free, or that can be evicted."""
         return len(self._pool.free_pages) + len(self._idle)
+
+    @property
+    def has_unwritten_pages(self) -> bool:
+        return bool(self._unwritten)
+
+    def match_length(self, tokens: Sequence[int]) -> int:
+        """Counts the leading tokens, short of the last, that are in the KV cache or in RAM."""
+        num_matched = 0
+        node: PrefixNode | None = self._root
+        while node and num_matched % PAGE_SIZE == 0:
+            page_tokens = _tokens_of_page(tokens, num_matched // PAGE_SIZE, end=len(tokens) - 1)
+            node, length = node.best_match(page_tokens)
+            num_matched += length
+        return num_matched
 
     def admission_cost(self, tokens: Sequence[int]) -> tuple[int, int]:
         """Returns upper bounds on the available pages and the rows that a new prompt would take.
@@ -75,8 +96,8 @@ class PrefixCache:
         """
         path = self._peek_full_pages(tokens)
         start = len(path) * PAGE_SIZE
-        if self._checkpoints:
-            checkpoint_lengths = self._checkpoints.lengths(tokens[:start])
+        if self.checkpoints:
+            checkpoint_lengths = self.checkpoints.lengths(tokens[:start])
             start = 0
             for length in checkpoint_lengths:
                 if length % PAGE_SIZE == 0 or self._can_copy(path[length // PAGE_SIZE]):
@@ -109,9 +130,9 @@ class PrefixCache:
             self._release(partial_node)
 
         self.reserve(sequence, len(tokens))
-        if self._checkpoints:
-            self._checkpoints.restore(sequence, tokens)
-            self._checkpoints.request_snapshots(sequence, tokens, num_matched)
+        if self.checkpoints:
+            self.checkpoints.restore(sequence, tokens)
+            self.checkpoints.request_snapshots(sequence, tokens, num_matched)
         self._insert_unwritten_pages(sequence, tokens)
 
     def reserve(self, sequence: CachedSequence, num_tokens: int) -> None:
@@ -126,8 +147,10 @@ class PrefixCache:
         while self._unwritten:
             node = self._unwritten.pop()
             node.is_written = True
-        if self._checkpoints:
-            self._checkpoints.finish_pass()
+        if self.checkpoints:
+            for prefix in self.checkpoints.finish_pass():
+                if self.saver:
+                    self.saver.save_checkpoint(prefix, self.checkpoints.get)
 
     def cache_full_pages(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
         """Moves the private pages that the sequence has filled into the tree."""
@@ -138,24 +161,43 @@ class PrefixCache:
 
     def release(self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool) -> None:
         """Empties the sequence. Its KV stays cached until the pages are needed."""
-        if self._checkpoints:
-            self._checkpoints.save_at_release(sequence, tokens, preempted=preempted)
+        if self.checkpoints:
+            self.checkpoints.save_at_release(sequence, tokens, preempted=preempted)
         self.cache_full_pages(sequence, tokens)
-        path = self._paths[sequence]
-        partial_page = _tokens_of_page(tokens, len(path), end=sequence.length)
+        partial_page = _tokens_of_page(tokens, len(self._paths[sequence]), end=sequence.length)
         if partial_page:
             self._insert_next_page(sequence, partial_page)
-        del self._paths[sequence]
+        self.save_to_disk(sequence)
+        self._release_pages(sequence)
 
-        if self._disk_cache:
-            pages = [PageToSave(node.tokens, node.page) for node in path]
-            self._disk_cache.save_pages(
-                self._root.disk_key, pages, self._storage.page_bytes, self._storage.read
-            )
-        for node in reversed(path):
-            self._release(node)
-        del sequence.pages[: len(path)]  # These belong to the tree, and the pool frees the rest.
-        self._pool.truncate(sequence, 0)
+    def save_to_disk(self, sequence: CachedSequence) -> None:
+        """Has the disk cache, if there is one, save the sequence's path. It does not wait."""
+        if self.saver:
+            self.saver.save_path(self._paths[sequence])
+
+    @contextmanager
+    def extending(self, prefix: Tokens) -> Iterator[CachedSequence]:
+        """Yields a sequence on a cached prefix of whole pages, through which pages join the tree.
+
+        `append_page` gives it private pages, and `keep_page` moves the first of those into the
+        tree. The others are freed at the end.
+        """
+        sequence = CachedSequence()
+        unmatched_last_token = 0
+        path, _ = self._acquire_matching_path([*prefix, unmatched_last_token])
+        self._paths[sequence] = path
+        sequence.pages = [node.page for node in path]
+        yield sequence
+        self._release_pages(sequence)
+
+    def append_page(self, sequence: CachedSequence, data: Array) -> None:
+        """Gives the sequence one more page, with these bytes. One must be available. Blocks."""
+        sequence.pages.append(self._load_page(data))
+
+    def keep_page(self, sequence: CachedSequence, tokens: Tokens, *, is_saved: bool) -> None:
+        """Moves the sequence's first private page into the tree."""
+        self._insert_next_page(sequence, tokens)
+        self._paths[sequence][-1].is_saved = is_saved
 
     def ensure_free_pages(self, num_pages: int) -> None:
         """Evicts idle pages until `num_pages` are free. That many must be available."""
@@ -176,10 +218,11 @@ class PrefixCache:
         for node in self._idle:
             node.detach()
             self._pool.free_pages.append(node.page)
+            node.page = NO_PAGE
         self._spilled.clear()
         self._idle.clear()
-        if self._checkpoints:
-            self._checkpoints.clear()
+        if self.checkpoints:
+            self.checkpoints.clear()
 
     def _peek_full_pages(self, tokens: Sequence[int]) -> list[PrefixNode]:
         """Returns the path of full, unspilled pages that match, short of the last token."""
@@ -202,41 +245,21 @@ class PrefixCache:
         num_matched = 0
         while num_matched == len(path) * PAGE_SIZE:
             page_tokens = _tokens_of_page(tokens, len(path), end=len(tokens) - 1)
-            node, length = self._acquire_best_child(self._leaf(path), page_tokens)
+            node, length = self._leaf(path).best_match(page_tokens)
             if node is None:
                 break
+            if node.page == NO_PAGE:
+                node.page = self._load_page(self._spilled.pop(node))
+            self._acquire(node)
             path.append(node)
             num_matched += length
         return path, num_matched
 
-    def _acquire_best_child(
-        self, parent: PrefixNode, tokens: Tokens
-    ) -> tuple[PrefixNode | None, int]:
-        """Acquires the best match for one page, and loads it if it is in RAM or on disk.
-
-        Also returns how many tokens match.
-        """
-        node, length = parent.best_match(tokens)
-        if self._disk_cache and length < len(tokens):
-            stored = self._disk_cache.find_page(parent.disk_key, tokens, longer_than=length)
-            if stored:
-                page = self._load_page(stored.data)
-                node = self._add_node(parent, stored.tokens, page)
-                return node, common_prefix_length(stored.tokens, tokens)
-        if node is None:
-            return None, 0
-        if node.page == NO_PAGE:
-            node.page = self._load_page(self._spilled.pop(node))
-        self._acquire(node)
-        return node, length
-
     def _choose_start(self, path: list[PrefixNode], tokens: Sequence[int], num_matched: int) -> int:
         """Returns the position at which the prefill starts, and releases the nodes beyond it."""
         # The options are in order of preference, and the last is always on a page boundary.
-        if self._checkpoints:
-            matched = tokens[:num_matched]
-            self._checkpoints.load_from_disk(matched)
-            options = [*self._checkpoints.lengths(matched), 0]
+        if self.checkpoints:
+            options = [*self.checkpoints.lengths(tokens[:num_matched]), 0]
         else:
             options = [num_matched, num_matched - num_matched % PAGE_SIZE]
 
@@ -291,7 +314,7 @@ class PrefixCache:
 
     def _add_node(self, parent: PrefixNode, tokens: Tokens, page: int) -> PrefixNode:
         """Adds a node to the tree. The caller holds its one reference."""
-        disk_key = page_key(parent.disk_key, tokens) if self._disk_cache else b""
+        disk_key = page_key(parent.disk_key, tokens) if self.disk_cache else b""
         node = PrefixNode(tokens, parent, disk_key, page, ref_count=1)
         parent.add_child(node)
         return node
@@ -303,12 +326,25 @@ class PrefixCache:
         self._storage.write(data, page)
         return page
 
+    def _read_page(self, node: PrefixNode) -> Array | None:
+        """Returns the node's bytes, or None if it has been dropped. Blocks."""
+        if node.page == NO_PAGE:
+            return self._spilled.get(node)
+        return self._storage.read(node.page)
+
     def _spill(self, node: PrefixNode) -> None:
         """Copies the node's page to RAM, and drops the oldest page there if need be. Blocks."""
         self._spilled[node] = self._storage.read(node.page)
         if len(self._spilled) > self._max_spilled:
             oldest, _ = self._spilled.popitem(last=False)
             oldest.detach()
+
+    def _release_pages(self, sequence: CachedSequence) -> None:
+        path = self._paths.pop(sequence)
+        for node in reversed(path):
+            self._release(node)
+        del sequence.pages[: len(path)]  # These belong to the tree, and the pool frees the rest.
+        self._pool.truncate(sequence, 0)
 
     def _acquire(self, node: PrefixNode) -> None:
         node.ref_count += 1

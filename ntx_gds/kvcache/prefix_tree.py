@@ -21,6 +21,7 @@ class PrefixNode:
     page: int = NO_PAGE  # A node that was spilled to RAM has no page.
     ref_count: int = 0
     is_written: bool = True  # If it is not, the next pass writes the page.
+    is_saved: bool = False  # The page came from the disk cache, or was handed to it.
     children: dict[Tokens, "PrefixNode"] = field(default_factory=dict)
     _sorted_keys: list[Tokens] = field(default_factory=list)  # These are the keys of `children`.
 

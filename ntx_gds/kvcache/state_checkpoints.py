@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_SIZE
-from ntx_gds.kvcache.disk_cache import DiskCache
 from ntx_gds.kvcache.pages import CachedSequence, Tokens
 from ntx_gds.kvcache.recurrent_state import RecurrentStates
 
@@ -32,17 +31,9 @@ class CheckpointPolicy(NamedTuple):
 class StateCheckpoints:
     """Keeps checkpoints in RAM, and evicts the least recently used."""
 
-    def __init__(
-        self,
-        states: RecurrentStates,
-        policy: CheckpointPolicy,
-        disk_cache: DiskCache | None,
-        model_key: bytes,
-    ) -> None:
+    def __init__(self, states: RecurrentStates, policy: CheckpointPolicy) -> None:
         self._states = states
         self._policy = policy
-        self._disk_cache = disk_cache
-        self._disk_key = model_key + b"states"
         self._saved: OrderedDict[Tokens, Array] = OrderedDict()  # The oldest comes first.
         self._pending: dict[Tokens, Array] = {}  # The next pass fills these.
 
@@ -52,19 +43,13 @@ class StateCheckpoints:
         lengths = [len(prefix) for prefix in self._saved if text[: len(prefix)] == prefix]
         return sorted(lengths, reverse=True)
 
-    def load_from_disk(self, tokens: Sequence[int]) -> None:
-        """Loads the checkpoint of a longer prefix of `tokens` than RAM has, if the disk has one.
+    def get(self, prefix: Tokens) -> Array | None:
+        """Returns the checkpoint that follows `prefix`. Nothing ever writes to that array again."""
+        return self._saved.get(prefix)
 
-        That may exceed the limit, until `restore` evicts another checkpoint.
-        """
-        if not self._disk_cache:
-            return
-        longest_in_ram = max(self.lengths(tokens), default=0)
-        stored = self._disk_cache.find_checkpoint(
-            self._disk_key, tuple(tokens), longer_than=longest_in_ram
-        )
-        if stored:
-            self._saved[stored.tokens] = stored.data
+    def add(self, prefix: Tokens, host_state: Array) -> None:
+        """Adds a checkpoint from the disk. That may exceed the limit, until the next `restore`."""
+        self._saved[prefix] = host_state
 
     def restore(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
         """Gives a new sequence the checkpoint at its length, unless that is 0. Blocks."""
@@ -98,13 +83,14 @@ class StateCheckpoints:
                 sequence.snapshots[length] = host_state
                 self._pending[prefix] = host_state
 
-    def finish_pass(self) -> None:
-        """Keeps the snapshots that the pass has taken, and writes them to the disk cache."""
+    def finish_pass(self) -> list[Tokens]:
+        """Keeps the snapshots that the pass has taken, and returns their prefixes."""
+        prefixes = []
         while self._pending:
             prefix, host_state = self._pending.popitem()
             self._saved[prefix] = host_state
-            if self._disk_cache:
-                self._disk_cache.save_checkpoint(self._disk_key, prefix, host_state)
+            prefixes.append(prefix)
+        return prefixes
 
     def save_at_release(
         self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool

@@ -62,9 +62,13 @@ class KVStorage(ABC):
 
         It keys the prefix cache on disk, so a change to what is hashed invalidates saved prompts.
         """
+        return self.identity_with(self._model.file.identity())
+
+    def identity_with(self, file_identity: str) -> bytes:
+        """Returns what `identity` would be, if the model's file had this identity."""
         model = self._model
         unit_names = [unit.name for unit in model.units + model.fixed_units]
-        parts = (model.file.identity(), model.dims.kv_type, unit_names, self._backend.name)
+        parts = (file_identity, model.dims.kv_type, unit_names, self._backend.name)
         return hashlib.sha256(repr(parts).encode()).digest()
 
     def layers(self, written_slots: Sequence[int], pages: Iterable[int]) -> Iterator[int]:

@@ -1,10 +1,14 @@
 """The engine loop runs every pass of `generate`, `chat`, `serve`, `batch` and `LLM`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.kvcache.disk_loader import DiskLoader
+from ntx_gds.kvcache.legacy_pages import LegacyPages, legacy_key
+from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.report import Reporter
+from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import PhaseStats, Stopwatch
 from ntx_gds.sampling.request import GenerationRequest
@@ -12,6 +16,12 @@ from ntx_gds.scheduler.scheduler import Scheduler
 from ntx_gds.scheduler.tree_pass import SampledTokens, TreePass
 from ntx_gds.sizes import ceil_div
 from ntx_gds.speculative.speculator import Speculator, Trees, bare_roots
+
+# With no request running, a step waits this long for the disk cache, and then lets commands in.
+_IDLE_DISK_WAIT_S = 0.05
+# Otherwise it waits for this share of a decode pass, since a prompt that misses a streamed pass
+# starts seconds later.
+_DISK_WAIT_SHARE = 0.02
 
 
 class EngineLoop:
@@ -34,7 +44,7 @@ class EngineLoop:
         self._reporter = reporter
         self._prefix_cache = prefix_cache or PrefixCache(runner.pages, runner.kv)
         on_release = speculator.release if speculator else None
-        self._scheduler = Scheduler(self._prefix_cache, capacity, on_release)
+        self._scheduler = Scheduler(self._prefix_cache, capacity, on_release, self._make_loader())
         self.waiting = self._scheduler.waiting
         self.running = self._scheduler.running
         self.max_seqs = capacity.sequences
@@ -56,6 +66,22 @@ class EngineLoop:
     @property
     def preemptions(self) -> int:
         return self._scheduler.preemptions
+
+    @property
+    def has_unsaved_pages(self) -> bool:
+        """Tells whether `save_pages` should be called again, even if no pass is due."""
+        saver = self._prefix_cache.saver
+        return saver is not None and saver.has_work
+
+    def save_pages(self) -> None:
+        """Hands the disk cache as many pages as its write buffer has room for. It does not wait."""
+        if self._prefix_cache.saver:
+            self._prefix_cache.saver.pump()
+
+    def flush_pages(self) -> None:
+        """Hands the disk cache all the pages that are left. Call it last, since it blocks."""
+        if self._prefix_cache.saver:
+            self._prefix_cache.saver.flush()
 
     def add(self, request: GenerationRequest) -> None:
         """Queues a request, unless it has no token left to generate."""
@@ -106,8 +132,12 @@ class EngineLoop:
             self._prefix_cache.clear()
 
     def step(self) -> list[GenerationRequest]:
-        """Runs one pass. Returns the requests that took part, some of which may have finished."""
-        admitted = self._scheduler.schedule()
+        """Runs one pass. Returns the requests that took part, some of which may have finished.
+
+        There is no pass if the only requests are waiting for the disk cache.
+        """
+        self.save_pages()
+        admitted = self._scheduler.schedule(self._max_disk_wait_s())
         requests = list(self.running)
         if not requests:
             return []
@@ -119,6 +149,30 @@ class EngineLoop:
         self.generated_tokens += _count_output_tokens(requests) - tokens_before
         self._scheduler.finish_pass()
         return requests
+
+    def _max_disk_wait_s(self) -> float:
+        if not self.running:
+            return _IDLE_DISK_WAIT_S
+        return _DISK_WAIT_SHARE * self.decode.seconds / max(self.decode.passes, 1)
+
+    def _make_loader(self) -> DiskLoader | None:
+        disk_cache = self._prefix_cache.disk_cache
+        if disk_cache is None:
+            return None
+        model = self.runner.model
+        key = legacy_key(model, self.runner.kv)
+        legacy = LegacyPages(key, model.dims, self.runner.kv, self._recompute) if key else None
+        return DiskLoader(self._prefix_cache, disk_cache, legacy)
+
+    def _recompute(self, sequence: CachedSequence, token_at: Mapping[int, int]) -> None:
+        """Computes the KV at some positions of a sequence again, in a pass of its own. Blocks."""
+        batch = Batch()
+        for position, token in token_at.items():
+            sequence.length = position + 1
+            batch.add_committed_rows(sequence, [token])
+        with self.prefill.one_pass(self.runner.weights, len(token_at)):
+            self.runner.forward(batch)
+            self.runner.backend.sync()
 
     def _prefill(
         self, requests: Sequence[GenerationRequest], admitted: Sequence[GenerationRequest]

@@ -1,10 +1,13 @@
 """The scheduler decides which requests take part in the next pass. It makes no device calls."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.kvcache.disk_loader import DiskLoader
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.sampling.request import GenerationRequest
@@ -13,7 +16,8 @@ from ntx_gds.sampling.request import GenerationRequest
 class Scheduler:
     """Admits requests first come, first served. When KV pages run out, it preempts the newest.
 
-    `on_release` is called for each request that finishes, is cancelled or is preempted.
+    `on_release` is called for each request that finishes, is cancelled or is preempted. With a
+    `disk_loader`, a request keeps its place in the queue until its pages have come from the disk.
     """
 
     def __init__(
@@ -21,16 +25,18 @@ class Scheduler:
         prefix_cache: PrefixCache,
         capacity: Capacity,
         on_release: Callable[[GenerationRequest], None] | None,
+        disk_loader: DiskLoader | None = None,
     ) -> None:
         self._prefix_cache = prefix_cache
         self._capacity = capacity
         self._on_release = on_release
+        self._disk_loader = disk_loader
         self.waiting: deque[GenerationRequest] = deque()
         # These are in the order of their rows, so a shared page is written before it is read.
         self.running: list[GenerationRequest] = []
         self.preemptions = 0
 
-    def schedule(self) -> list[GenerationRequest]:
+    def schedule(self, max_disk_wait_s: float = 0.0) -> list[GenerationRequest]:
         """Gives each running request the KV pages for its next pass, and then admits more.
 
         Returns the requests that it has just admitted.
@@ -42,7 +48,7 @@ class Scheduler:
                 if index == len(self.running):  # The request has preempted itself.
                     return []
             self._prefix_cache.reserve(request.sequence, num_tokens)
-        return self._admit() if self.waiting else []
+        return self._admit(max_disk_wait_s) if self.waiting else []
 
     def finish_pass(self) -> None:
         """Offers the pages that the pass has filled for reuse, and releases finished requests."""
@@ -63,8 +69,16 @@ class Scheduler:
         else:
             with suppress(ValueError):
                 self.waiting.remove(request)
+            if self._disk_loader:
+                self._disk_loader.forget(request.sequence)
 
-    def _admit(self) -> list[GenerationRequest]:
+    def _admit(self, max_disk_wait_s: float) -> list[GenerationRequest]:
+        loader = self._disk_loader
+        deadline = time.monotonic() + max_disk_wait_s
+        if loader:
+            for request in islice(self.waiting, 1, self._capacity.sequences):
+                loader.look_ahead(request.sequence, request.token_ids)
+
         admitted = []
         free_rows = self._capacity.rows - len(self.running)
         # These pages stay free, so that a request is not preempted right after its admission.
@@ -78,6 +92,8 @@ class Scheduler:
                 num_rows <= free_rows and num_pages + headroom <= self._prefix_cache.available_pages
             )
             if self.running and not fits:
+                break
+            if loader and not loader.load(request.sequence, request.token_ids, deadline):
                 break
 
             self._prefix_cache.start_sequence(request.sequence, request.token_ids)

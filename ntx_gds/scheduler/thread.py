@@ -8,13 +8,15 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.scheduler.loop import EngineLoop
 
 Command = Callable[[EngineLoop], None]
+
+_SAVE_INTERVAL_S = 0.02  # An idle engine offers the disk cache its unsaved pages this often.
 
 
 class Frontend(Protocol):
@@ -82,9 +84,18 @@ class EngineThread:
         wants_pass = partial(self._wants_pass, engine)
         after_pass = partial(self._frontend.after_pass, engine)
         while not self._stopping:
-            command = self._commands.get()  # This blocks while the engine is idle.
+            command = self._wait_for_command(engine)
             command(engine)
             engine.run(wants_pass, after_pass)
+
+    def _wait_for_command(self, engine: EngineLoop) -> Command:
+        """Blocks while the engine is idle, but keeps the disk cache's writer supplied."""
+        while engine.has_unsaved_pages:
+            try:
+                return self._commands.get(timeout=_SAVE_INTERVAL_S)
+            except Empty:
+                engine.save_pages()
+        return self._commands.get()
 
     def _wants_pass(self, engine: EngineLoop) -> bool:
         """Runs the commands that have arrived, and then asks the frontend."""

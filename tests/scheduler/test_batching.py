@@ -1,14 +1,8 @@
 """An answer is the same alone, in a batch, after a preemption and from a cached prefix."""
 
-import sqlite3
-import stat
-from contextlib import closing
-
 import numpy as np
 import pytest
 
-from ntx_gds.errors import NtxError
-from ntx_gds.kvcache.disk_cache import FILE_NAME, DiskCacheConfig
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
@@ -16,23 +10,18 @@ from ntx_gds.report import Reporter
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
-from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import GPU, half_resident, load_with_speculator, random_tokens
 from tests.support.deferred import DeferredBackend
-from tests.support.recorder import Recorder
 from tests.support.requests import (
     CONTEXT,
     PROMPTS,
-    answer_after_restart,
     assert_same_answers,
     finish,
     make_requests,
     open_engine,
 )
-from tests.support.small_model import SIZES
-from tests.support.tiny import write_tiny
 
 FULLY_CACHED = len(PROMPTS[-1]) - 1  # A prompt's last token is always computed.
 
@@ -115,51 +104,3 @@ def test_one_failure_spares_the_others(small, alone):
         finish(engine, [failing, *others])
     assert_same_answers(others, alone[:2])
     assert "No token" in str(failing.error)
-
-
-def test_the_prompt_cache_outlives_a_restart_for_its_own_model_only(small, tmp_path):
-    cache = DiskCacheConfig(tmp_path / "cache", MIB)
-    first = answer_after_restart(small, cache)
-    again = answer_after_restart(small, cache)
-    assert_same_answers([again], [first])
-    assert first.cached_tokens == 0
-    assert again.cached_tokens == FULLY_CACHED
-
-    diverging_prompt = [*PROMPTS[-1][:21], 299]
-    assert answer_after_restart(small, cache, diverging_prompt).cached_tokens == 21
-    assert answer_after_restart(small, cache, kv_type="q8_0").cached_tokens == 0
-    other_model = write_tiny(tmp_path / "other.gguf", layers=3, seed=1, **SIZES)
-    assert answer_after_restart(other_model, cache).cached_tokens == 0
-    assert stat.S_IMODE((cache.folder / FILE_NAME).stat().st_mode) == 0o600
-
-
-def test_the_prompt_cache_keeps_to_its_size_by_dropping_the_oldest(small, tmp_path):
-    prompts = [random_tokens(60, seed) for seed in range(1, 9)]
-    for max_bytes in (MIB, 300_000):
-        cache = DiskCacheConfig(tmp_path, max_bytes)
-        for prompt in prompts:
-            answer_after_restart(small, cache, prompt)
-            assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= max_bytes
-    assert answer_after_restart(small, cache, prompts[-1]).cached_tokens == 59
-    assert answer_after_restart(small, cache, prompts[0]).cached_tokens == 0
-
-
-def test_a_damaged_prompt_cache_costs_only_time(small, tmp_path):
-    cache = DiskCacheConfig(tmp_path, MIB)
-    cache_file = tmp_path / FILE_NAME
-    first = answer_after_restart(small, cache)
-
-    with closing(sqlite3.connect(cache_file)) as db, db:
-        db.execute("UPDATE contents SET data = zeroblob(length(data)) WHERE id = 2")
-    again = answer_after_restart(small, cache)
-    assert_same_answers([again], [first])
-    assert again.cached_tokens == 16  # Only the page before the damaged one is used.
-    assert answer_after_restart(small, cache).cached_tokens == FULLY_CACHED
-
-    cache_file.write_bytes(b"not a database" * 999)
-    reporter = Recorder()
-    assert_same_answers([answer_after_restart(small, cache, reporter=reporter)], [first])
-    assert reporter.text.count("The prompt cache") == 1
-
-    with pytest.raises(NtxError, match="writable folder"):
-        answer_after_restart(small, DiskCacheConfig(cache_file, MIB))

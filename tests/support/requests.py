@@ -1,14 +1,19 @@
 """These helpers make requests, run them to their end and compare their answers."""
 
+from contextlib import closing, contextmanager
+
 import pytest
 
 from ntx_gds.config import Settings
+from ntx_gds.kvcache.disk_cache import DiskCache
+from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import random_tokens
 
@@ -57,6 +62,14 @@ def open_engine(path, prompt_cache=None, reporter=None, **options):
     settings = Settings(model=str(path), context=CONTEXT, backend="cpu", **options)
     runtime = Runtime(settings, reporter or Reporter())
     return runtime.engine(InteractiveWorkload(4), prompt_cache)
+
+
+@contextmanager
+def engine_on(runner, prompt_cache):
+    """Yields an engine loop with a prompt cache, on a runner that is loaded already."""
+    with closing(DiskCache(prompt_cache, Reporter())) as disk_cache:
+        prefix_cache = PrefixCache(runner.pages, runner.kv, disk_cache=disk_cache)
+        yield EngineLoop(runner, None, Reporter(), prefix_cache)
 
 
 def answer_after_restart(path, prompt_cache, prompt=PROMPTS[-1], **options):

@@ -1,0 +1,152 @@
+"""Runs the scheduler and the prefix cache on a fake model.
+
+Its KV for each position is a hash of the text up to there, so any wrong page shows.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.kvcache.disk_loader import DiskLoader
+from ntx_gds.kvcache.pages import CachedSequence, PagePool
+from ntx_gds.kvcache.prefix_cache import PrefixCache
+from ntx_gds.planner.capacity import Capacity
+from ntx_gds.scheduler.scheduler import Scheduler
+
+CONTEXT = 96
+
+
+@dataclass(eq=False)
+class FakeRequest:
+    token_ids: list
+    remaining_tokens: int
+    output_ids: list = field(default_factory=list)
+    sequence: CachedSequence = field(default_factory=CachedSequence)
+    cached_tokens: int = 0
+
+    @property
+    def finished(self):
+        return self.remaining_tokens == 0
+
+
+class FakeStates:
+    """Stands in for `RecurrentStates`. A state is the hash of the text too."""
+
+    def __init__(self, num_slots):
+        self.slots = np.zeros((num_slots, 1), np.int64)
+
+    def empty_host_state(self):
+        return np.zeros(8, np.uint8)
+
+    def read(self, slot):
+        return self.slots[slot].view(np.uint8).copy()
+
+    def write(self, state, slot):
+        self.slots[slot] = state.view(np.int64)
+
+    def advance(self, sequence, hashes):
+        """Checks the state from which a pass starts, and takes the snapshots that it asks for."""
+        if sequence.length:
+            assert self.slots[sequence.state_slot] == hashes[sequence.length - 1]
+        self.slots[sequence.state_slot] = hashes[-1]
+        while sequence.snapshots:
+            length, state = sequence.snapshots.popitem()
+            assert sequence.length < length <= len(hashes)
+            state.view(np.int64)[:] = hashes[length - 1]
+
+
+class FakeStorage:
+    """Stands in for `KVStorage`, with one integer in each KV slot."""
+
+    can_move_pages = True
+    page_bytes = 8 * PAGE_SIZE
+
+    def __init__(self, num_pages, states):
+        self.pages = np.zeros((num_pages, PAGE_SIZE), np.int64)
+        self.states = states
+
+    def identity(self):
+        return b"model"
+
+    def copy(self, source, page):
+        self.pages[page] = self.pages[source]
+
+    def read(self, page):
+        return self.pages[page].view(np.uint8).copy()
+
+    def write(self, data, page):
+        self.pages[page] = data.view(np.int64)
+
+
+class FakeEngine:
+    """Runs passes of the fake model, which is recurrent if there is a checkpoint policy."""
+
+    def __init__(self, max_seqs, shared_pages=0, spill_pages=0, disk_cache=None, policy=None):
+        self.capacity = Capacity(CONTEXT, max_seqs, 0, shared_pages, 0)
+        num_pages = self.capacity.pages
+        self.pool = PagePool(num_pages, max_seqs if policy else 0)
+        self.storage = FakeStorage(num_pages, FakeStates(max_seqs) if policy else None)
+        self.prefix_cache = PrefixCache(self.pool, self.storage, spill_pages, disk_cache, policy)
+        loader = DiskLoader(self.prefix_cache, disk_cache) if disk_cache else None
+        self.scheduler = Scheduler(self.prefix_cache, self.capacity, None, loader)
+        self.total_rows = 0
+
+    @property
+    def busy(self):
+        return bool(self.scheduler.waiting or self.scheduler.running)
+
+    def add(self, prompt, max_tokens):
+        request = FakeRequest(list(prompt), max_tokens)
+        self.scheduler.waiting.append(request)
+        return request
+
+    def step(self):
+        if self.prefix_cache.saver:
+            self.prefix_cache.saver.pump()
+        self.scheduler.schedule(max_disk_wait_s=0 if self.scheduler.running else 0.05)
+        if self.prefix_cache.disk_cache and not self.scheduler.running:
+            return
+        num_rows = sum(self._forward(request) for request in self.scheduler.running)
+        assert 0 < num_rows <= self.capacity.rows
+        self.total_rows += num_rows
+        self.scheduler.finish_pass()
+
+    def finish(self):
+        while self.busy:
+            self.step()
+        assert self.prefix_cache.available_pages == self.capacity.pages
+
+    def close(self):
+        """Shuts down cleanly, if there is a disk cache."""
+        if self.prefix_cache.disk_cache:
+            self.prefix_cache.saver.flush()
+            self.prefix_cache.disk_cache.close()
+
+    def prefill(self, prompt):
+        """Runs a prompt alone. Returns how many of its tokens were cached."""
+        request = self.add(prompt, max_tokens=1)
+        self.finish()
+        return request.cached_tokens
+
+    def _forward(self, request):
+        """Checks the request's cached KV, writes the rest and adds a token. Returns its rows."""
+        sequence = request.sequence
+        num_tokens = len(request.token_ids)
+        num_cached = sequence.length
+        hashes = [hash(tuple(request.token_ids[: end + 1])) for end in range(num_tokens)]
+        kv_slots = [sequence.kv_slot(position) for position in range(num_tokens)]
+        kv = self.storage.pages.reshape(-1)
+        assert num_cached < num_tokens
+        assert kv[kv_slots[:num_cached]].tolist() == hashes[:num_cached]
+
+        kv[kv_slots[num_cached:]] = hashes[num_cached:]
+        if self.storage.states:
+            self.storage.states.advance(sequence, hashes)
+        sequence.length = num_tokens
+
+        token = hashes[-1] % 3
+        request.output_ids.append(token)
+        request.token_ids.append(token)
+        request.remaining_tokens -= 1
+        return num_tokens - num_cached
