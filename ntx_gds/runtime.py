@@ -65,6 +65,14 @@ class Runtime:
         self.speculative = SpeculativeConfig(drafter, settings.tree_nodes)
         self._pending_skip_threshold = settings.skip_layers
 
+    def close(self) -> None:
+        """Closes the files of the model, its mirrors and its drafter."""
+        for file in (self.model.file, *self._mirrors):
+            file.close()
+        drafter = self.speculative.drafter
+        if isinstance(drafter, Decoder):
+            drafter.file.close()
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.model.file)
@@ -148,7 +156,8 @@ class Runtime:
     def _choose_io(self, backend: Backend) -> IOChoice:
         if not backend.pci_bus_id:
             return self.settings.io
-        shards = [shard for file in (self.model.file, *self._mirrors) for shard in file.shards]
+        files = [self.model.file, *self._mirrors]
+        shards = [shard for file in files for shard in file.shards.values()]
         device = self.settings.device or 0
         return choose_io(self.settings.io, shards, device, backend.pci_bus_id, self.reporter)
 

@@ -2,9 +2,8 @@
 
 import timeit
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from ntx_gds.backend.ops.core import Dims, Ops
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import IOChoice, Reader
+from ntx_gds.modelfile.open_file import OpenFiles
 from ntx_gds.sizes import round_up
 
 OVERSHOOT_BYTES = 32  # Kernels may read this far past the end of a tensor.
@@ -230,7 +230,7 @@ class Backend(ABC):
         """Returns a new event that has not been recorded."""
 
     @abstractmethod
-    def open_reader(self, files: Mapping[Path, int], choice: IOChoice) -> Reader[Tensor]:
+    def open_reader(self, files: OpenFiles, choice: IOChoice) -> Reader[Tensor]:
         """Opens files of the given sizes for reads into device memory.
 
         Close the reader before the backend.

@@ -71,9 +71,8 @@ def _read_gb_s(
 
     The bytes are not used, so reads in flight may share a buffer.
     """
-    sizes = {path: file if isinstance(file, int) else file.size for path, file in files.items()}
-    path = max(sizes, key=sizes.__getitem__)
-    size = sizes[path]
+    path = max(files, key=lambda path: files[path].size)
+    size = files[path].size
 
     # The warm-up starts the threads and faults the pages in.
     warm_up = [(path, 0, min(BUFFER_BYTES, size), buffer) for buffer in buffers]

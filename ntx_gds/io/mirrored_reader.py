@@ -37,7 +37,7 @@ class MirrorCopy:
         """Tells whether a file has a new stamp. Raises NtxError if its samples show a change."""
         if not self._compared_stamps:
             return False
-        stamp: Stamp = self.files[path].check_unchanged()
+        stamp = self.files[path].check_unchanged()
         return stamp != self._compared_stamps[path]
 
     def compare_again(self, originals: OpenFiles, stop: threading.Event) -> None:

@@ -95,10 +95,8 @@ class Reader(ABC, Generic[Memory]):
     path: IOPath  # the read path that is really taken
 
     def __init__(self, files: OpenFiles, choice: IOChoice, reporter: Reporter) -> None:
-        self._files: dict[Path, OpenFile] = {
-            path: OpenFile(path) if isinstance(file, int) else file for path, file in files.items()
-        }
-        is_direct = choice != "buffered" and _all_read_directly(self._files.values(), reporter)
+        self._files = files
+        is_direct = choice != "buffered" and _all_read_directly(files.values(), reporter)
         self.path = "direct" if is_direct else "buffered"
         self._reads: list[Read] = []
         self._start_lock = threading.Lock()
@@ -168,13 +166,13 @@ class HostReader(Reader[Array]):
         flags = os.O_RDONLY | os.O_DIRECT if self.path == "direct" else os.O_RDONLY
         self._descriptors: dict[Path, int] = {}
         with ExitStack() as cleanup:
-            for path, file in self._files.items():
+            for path, file in files.items():
                 try:
                     self._descriptors[path] = os.open(file.descriptor_path, flags)
                 except OSError as error:
                     raise open_error(path, error) from error
                 cleanup.callback(os.close, self._descriptors[path])
-            drives = {file.status.st_dev for file in self._files.values()}
+            drives = {file.status.st_dev for file in files.values()}
             self._pool = ThreadPoolExecutor(READ_THREADS * len(drives), "read")
             cleanup.callback(self._pool.shutdown)
             self._cleanup = cleanup.pop_all()

@@ -57,7 +57,7 @@ class GGUFFile:
         """Reads the data of a small tensor. Blocks."""
         tensor = self.tensors[name]
         shard = self.shards[tensor.path]
-        data: bytes = shard.read(Span(tensor.offset, tensor.nbytes))
+        data = shard.read(Span(tensor.offset, tensor.nbytes))
         shard.check_unchanged()
         return data
 

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ntx_gds.errors import NtxError
 
@@ -179,7 +179,7 @@ class OpenFile:
             os.posix_fadvise(self.descriptor, span.offset, span.nbytes, advice)
 
 
-OpenFiles = Mapping[Path, Any]  # `OpenFile`s, by their paths
+OpenFiles = Mapping[Path, OpenFile]
 
 
 def read_error(path: Path, reason: str | None) -> NtxError:

@@ -15,6 +15,7 @@ from typing import Any
 
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import IOChoice
+from ntx_gds.modelfile.open_file import OpenFile
 from ntx_gds.report import Reporter
 from ntx_gds.system import nvidia_fs_build
 from ntx_gds.system.probe_result import UNFINISHED_READ, ProbeResult, RouteResult
@@ -54,7 +55,7 @@ def live_read(
 
 
 def choose_io(
-    choice: IOChoice, files: Collection[Path], device: int, pci_bus_id: str, reporter: Reporter
+    choice: IOChoice, files: Collection[OpenFile], device: int, pci_bus_id: str, reporter: Reporter
 ) -> IOChoice:
     """Turns the `--io` option into a read path.
 
@@ -73,12 +74,14 @@ def choose_io(
         reporter.warn(f"{hazard} Using O_DIRECT.")
         return "direct"
 
-    path_by_file_system = {path.stat().st_dev: path for path in files}
-    for path in path_by_file_system.values():
-        result = live_read(path, device=device, routes=["gds"])
+    file_by_file_system = {file.status.st_dev: file for file in files}
+    for file in file_by_file_system.values():
+        # The worker reads the file that is open here, whatever has become of its path.
+        descriptor_path = Path(f"/proc/{os.getpid()}/fd/{file.descriptor}")
+        result = live_read(descriptor_path, device=device, routes=["gds"])
         if result.io_path == "gds":
             continue
-        problem = f"GPUDirect Storage does not work for {path}: {_why_no_dma(result)}."
+        problem = f"GPUDirect Storage does not work for {file.path}: {_why_no_dma(result)}."
         if choice == "gds":
             raise NtxError(f"{problem} Use --io auto, or run `ntx-gds doctor` on the file.")
         reporter.warn(f"{problem} Using O_DIRECT; `ntx-gds doctor` says more.")

@@ -19,7 +19,7 @@ from ntx_gds.backend.base import Backend
 from ntx_gds.backend.select import open_cuda
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import ALIGNMENT, HostReader, IOPath
-from ntx_gds.modelfile.open_file import OpenFile, OpenFiles
+from ntx_gds.modelfile.open_file import OpenFile
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 from ntx_gds.system.probe_result import NO_COUNTERS, RouteResult
@@ -98,7 +98,7 @@ def _read_counters() -> dict[str, int]:
 def _try_route(backend: Backend, path: Path, route: IOPath) -> RouteResult:
     """Reads the start of the file into VRAM and compares it with a host read. Then times reads."""
     file = OpenFile(path)
-    files: OpenFiles = {path: file}
+    files = {path: file}
     aligned_bytes = file.size - file.size % ALIGNMENT
     nbytes = min(_MAX_CHECKED_BYTES, aligned_bytes)
     if route == "gds":

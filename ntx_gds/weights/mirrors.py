@@ -80,8 +80,7 @@ def _shard_sizes(file: GGUFFile) -> list[int]:
 
 
 def _first_shard(file: GGUFFile) -> OpenFile:
-    shard: OpenFile = file.shards[file.path]
-    return shard
+    return file.shards[file.path]
 
 
 def _is_same_file(one: GGUFFile, other: GGUFFile) -> bool:

@@ -1,6 +1,7 @@
 """cuFile's counters decide which read path is taken. With a GPU, the live read is tested too."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.open_file import OpenFile
 from ntx_gds.system import probe
 from ntx_gds.system.probe_result import ProbeResult, RouteResult
 from tests.support.backends import half_resident, load, make_backend, random_tokens, run
@@ -33,7 +35,7 @@ def pretend_gds_gives(monkeypatch, route):
 def test_gds_is_taken_with_proof_of_dma(tiny, monkeypatch, route, choice):
     pretend_gds_gives(monkeypatch, route)
     reporter = Recorder()
-    assert probe.choose_io(choice, [tiny], 0, PCI_BUS_ID, reporter) == "gds"
+    assert probe.choose_io(choice, [OpenFile(tiny)], 0, PCI_BUS_ID, reporter) == "gds"
     assert not reporter.text
 
 
@@ -50,10 +52,24 @@ def test_gds_is_taken_with_proof_of_dma(tiny, monkeypatch, route, choice):
 def test_gds_is_refused_without_proof_of_dma(tiny, monkeypatch, route, problem):
     pretend_gds_gives(monkeypatch, route)
     reporter = Recorder()
-    assert probe.choose_io("auto", [tiny], 0, PCI_BUS_ID, reporter) == "direct"
+    assert probe.choose_io("auto", [OpenFile(tiny)], 0, PCI_BUS_ID, reporter) == "direct"
     assert problem in reporter.text
     with pytest.raises(NtxError, match=problem):
-        probe.choose_io("gds", [tiny], 0, PCI_BUS_ID, reporter)
+        probe.choose_io("gds", [OpenFile(tiny)], 0, PCI_BUS_ID, reporter)
+
+
+def test_the_worker_is_given_the_file_that_is_open(tmp_path, monkeypatch):
+    path = tmp_path / "model.gguf"
+    path.write_bytes(b"weights")
+    file = OpenFile(path)
+    path.unlink()
+
+    def read_in_another_process(path, **options):
+        assert subprocess.check_output(["cat", path]) == b"weights"
+        return ProbeResult(routes={"gds": route_with(p2p=16)})
+
+    monkeypatch.setattr(probe, "live_read", read_in_another_process)
+    assert probe.choose_io("gds", [file], 0, PCI_BUS_ID, Recorder()) == "gds"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import types
 import pytest
 
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.open_file import OpenFile
 from ntx_gds.sizes import MIB
 from ntx_gds.system import probe, probe_worker
 from ntx_gds.system.doctor import collect, record
@@ -56,7 +57,7 @@ def system(tmp_path, monkeypatch):
 
 
 def choose(system, choice="auto", reporter=None):
-    files = [system.path(MODEL)]
+    files = [OpenFile(system.path(MODEL))]
     return probe.choose_io(choice, files, 0, "0000:03:00.0", reporter or Recorder())
 
 

@@ -1,7 +1,7 @@
 """Implements `Backend` with NumPy. Host memory is the device, and streams run work at once."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram, host_array
 from ntx_gds.io.reader import ALIGNMENT, HostReader, IOChoice, PendingPiece, Reader
+from ntx_gds.modelfile.open_file import OpenFiles
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 
@@ -68,7 +69,7 @@ class CpuStream(Stream):
 class CpuReader(Reader[Tensor]):
     """Reads into tensors, through a `HostReader`."""
 
-    def __init__(self, files: Mapping[Path, int], choice: IOChoice, reporter: Reporter) -> None:
+    def __init__(self, files: OpenFiles, choice: IOChoice, reporter: Reporter) -> None:
         super().__init__(files, choice, reporter)
         self._host_reader = HostReader(files, self.path, reporter)
 
@@ -133,7 +134,7 @@ class CpuBackend(Backend):
     def event(self) -> Event:
         return CpuEvent()
 
-    def open_reader(self, files: Mapping[Path, int], choice: IOChoice) -> Reader[Tensor]:
+    def open_reader(self, files: OpenFiles, choice: IOChoice) -> Reader[Tensor]:
         if choice == "gds":
             raise NtxError("--io gds needs the CUDA backend and a GPU. Use --io auto.")
         return CpuReader(files, choice, self._reporter)

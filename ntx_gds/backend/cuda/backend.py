@@ -2,9 +2,8 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
-from pathlib import Path
 
 from cuda.bindings import driver as cu
 from gguf import GGMLQuantizationType as Type
@@ -26,6 +25,7 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.reader import IOChoice, Reader
+from ntx_gds.modelfile.open_file import OpenFiles
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import GIB, KIB, MIB, ceil_div
 
@@ -172,7 +172,7 @@ class CudaBackend(Backend):
         self.cleanup.callback(cu.cuEventDestroy, event.handle)
         return event
 
-    def open_reader(self, files: Mapping[Path, int], choice: IOChoice) -> Reader[Tensor]:
+    def open_reader(self, files: OpenFiles, choice: IOChoice) -> Reader[Tensor]:
         return KvikioReader(files, "direct" if choice == "auto" else choice, self._reporter)
 
     def workspace_bytes(self, dims: Dims, max_rows: int) -> int:

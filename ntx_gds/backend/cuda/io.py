@@ -40,7 +40,7 @@ class KvikioReader(Reader[Tensor]):
         with ExitStack() as cleanup:
             cleanup.enter_context(shared_settings())
             self._handles = {
-                path: cleanup.enter_context(self._open(file)) for path, file in self._files.items()
+                path: cleanup.enter_context(self._open(file)) for path, file in files.items()
             }
             self._cleanup = cleanup.pop_all()
 

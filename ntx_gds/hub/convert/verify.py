@@ -96,8 +96,7 @@ def _has_chunks(
 
     def matches(chunk: Chunk) -> bool:
         data = convert_chunk(chunk, head_dim)
-        stored_data: bytes = file.read(Span(chunk.offset, len(data)))
-        return stored_data == data
+        return file.read(Span(chunk.offset, len(data))) == data
 
     pool = ThreadPoolExecutor(NUM_THREADS)
     try:

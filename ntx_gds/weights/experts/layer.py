@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import ALIGNMENT
 from ntx_gds.modelfile.gguf_file import TensorInfo
+from ntx_gds.modelfile.open_file import OpenFiles
 from ntx_gds.sizes import round_up
 from ntx_gds.weights.units import Unit
 
@@ -23,12 +23,10 @@ class ExpertStack:
         slot_bytes: The size of a slot that can take any of them, with the padding of direct I/O.
     """
 
-    def __init__(
-        self, name: str, tensors: Mapping[str, TensorInfo], file_sizes: Mapping[Path, int]
-    ) -> None:
+    def __init__(self, name: str, tensors: Mapping[str, TensorInfo], shards: OpenFiles) -> None:
         self.name = name
         self._tensors = tensors
-        self._file_sizes = file_sizes
+        self._shards = shards
         self._units: dict[int, Unit] = {}
         self.n_expert = next(iter(tensors.values())).shape[0]
         slice_sizes = [info.nbytes // self.n_expert for info in tensors.values()]
@@ -40,7 +38,7 @@ class ExpertStack:
         """Returns one expert's slices as a unit."""
         if expert not in self._units:
             slices = {name: self._slice(info, expert) for name, info in self._tensors.items()}
-            self._units[expert] = Unit(f"{self.name}.{expert}", slices, self._file_sizes)
+            self._units[expert] = Unit(f"{self.name}.{expert}", slices, self._shards)
         return self._units[expert]
 
     def matrices(self, expert: int = 0) -> list[Tensor]:
