@@ -49,7 +49,7 @@ class TokenizerModel(Protocol):
 
 
 class Tokenizer:
-    """Encodes text and decodes tokens. It keeps no state between calls, so threads may share it."""
+    """Encodes text and decodes tokens. Threads may share it."""
 
     def __init__(self, file: GGUFFile, vocabulary: Vocabulary, model: TokenizerModel) -> None:
         self._model = model
