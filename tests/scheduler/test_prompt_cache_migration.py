@@ -95,6 +95,14 @@ def test_every_architecture_without_a_recurrent_state_keeps_its_pages(
     assert request.cached_tokens == (0 if "qwen35" in name else FULLY_CACHED)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek2"])
+def test_the_kernels_recompute_scattered_positions_as_the_cpu_does(steady_file_of, cache, name):
+    path = steady_file_of(name)
+    pages = compute_pages(PROMPT, {0: path})
+    assert prefill_on(path, "emulated", cache, PROMPT, pages).cached_tokens == FULLY_CACHED
+
+
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_the_tolerance_tells_rounding_from_another_quantisation(smol_q8, smol_q4km, cache, backend):
     prompt = random_tokens(40 if backend == "cpu" else 1500, vocabulary=40_000)
