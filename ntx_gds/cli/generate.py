@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from ntx_gds.chat.format import ChatFormat, TextPrompt
 from ntx_gds.cli import options
@@ -13,10 +13,11 @@ from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import GrammarCompiler
-from ntx_gds.sampling.request import GenerationRequest, check_prompt
+from ntx_gds.sampling.request import GenerationRequest, Limit, check_prompt
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import format_size
+from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.weights.placement import STREAMED, TIERS
 
 _IO_PATH_NAMES = {
@@ -24,6 +25,12 @@ _IO_PATH_NAMES = {
     "direct": "O_DIRECT",
     "buffered": "through the page cache",
 }
+_CUT_CAUSES: dict[Limit, str] = {
+    "max_tokens": "it needs more tokens than -n allows. Raise -n.",
+    "context": "the context of {context} is full. Raise -c.",
+    "stop_string": "it holds a stop string. Drop --stop.",
+}
+_STATUS_CUT_SHORT = 3
 
 
 @with_shared_options(list_first=["model", "prompt", "file", "max_tokens", "context"])
@@ -57,7 +64,7 @@ def command(
 
     runtime = Runtime(settings, TerminalReporter())
     if raw:
-        encoded = TextPrompt.raw(runtime.tokenizer, text)
+        encoded = TextPrompt.raw(runtime.tokenizer, text, ContextLimit(settings.context))
     else:
         encoded = _chat_prompt(runtime, text, system, reasoning_effort, skip_reasoning=has_schema)
     constraint = None if schema is None else GrammarCompiler(encoded.tokenizer).json_schema(schema)
@@ -80,8 +87,9 @@ def command(
         print_json(_json_fields(answer, request, stats))
     else:
         print_text("\n")
-    _warn_if_cut_off(runtime, request, has_schema=has_schema)
     _print_summary(engine, len(request.output_ids), stats["peak_vram_bytes"])
+    if request.cut_short_by:
+        _report_cut(runtime, request.cut_short_by, has_schema=has_schema)
 
 
 def _check_max_tokens(max_tokens: int | None) -> None:
@@ -95,6 +103,7 @@ def _chat_prompt(
     runtime: Runtime, text: str, system: str | None, effort: str | None, *, skip_reasoning: bool
 ) -> TextPrompt:
     """Applies the chat template. A model that has none continues the text instead."""
+    limit = ContextLimit(runtime.settings.context)
     if runtime.template:
         messages = []
         if system is not None:
@@ -102,7 +111,7 @@ def _chat_prompt(
         messages.append({"role": "user", "content": text})
         chat_format = ChatFormat(runtime.template, runtime.tokenizer)
         variables = chat_format.effort_variables(effort, options.EFFORT_FLAG)
-        return chat_format.text_prompt(messages, variables, direct=skip_reasoning)
+        return chat_format.text_prompt(messages, variables, direct=skip_reasoning, limit=limit)
 
     path = runtime.model.file.path
     if effort is not None:
@@ -116,7 +125,7 @@ def _chat_prompt(
     runtime.reporter.note(
         "The model has no chat template, so it continues the text, as with --raw."
     )
-    return TextPrompt.raw(runtime.tokenizer, text)
+    return TextPrompt.raw(runtime.tokenizer, text, limit)
 
 
 def _complete(engine: EngineLoop, request: GenerationRequest, *, stream_to_stdout: bool) -> str:
@@ -164,18 +173,14 @@ def _json_fields(answer: str, request: GenerationRequest, stats: dict[str, Any])
     }
 
 
-def _warn_if_cut_off(runtime: Runtime, request: GenerationRequest, *, has_schema: bool) -> None:
-    if request.finish_reason != "length":
-        return
-    context = runtime.settings.context
-    if request.prompt_tokens + len(request.output_ids) == context:
-        runtime.reporter.warn(
-            f"The answer was cut off, because the context of {context} is full. Raise -c."
-        )
-    elif has_schema:
-        runtime.reporter.warn(
-            "The JSON may be unfinished, because the answer was cut off. Raise -n."
-        )
+def _report_cut(runtime: Runtime, limit: Limit, *, has_schema: bool) -> None:
+    """Says what cut the answer short. Free text is still of use then, but JSON is a failure."""
+    cause = _CUT_CAUSES[limit].format(context=runtime.settings.context)
+    if has_schema:
+        print_stderr(f"error: The JSON was cut short, because {cause}")
+        raise Exit(_STATUS_CUT_SHORT)
+    if limit == "context":
+        runtime.reporter.warn(f"The answer was cut off, because {cause}")
 
 
 def _print_summary(engine: EngineLoop, num_output_tokens: int, peak_vram_bytes: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, cast
 
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.body import parse_json
+from ntx_gds.sampling.grammar import check_schema
 from ntx_gds.text_files import checked_text, decode_lines, decode_text
 
 MAX_TEXT_MIB = 16
@@ -42,18 +43,15 @@ def read_stdin_lines() -> Iterator[str]:
 
 
 def read_schema(argument: str) -> dict[str, Any]:
-    """Parses the argument, which is the JSON itself or the name of a file that holds it."""
+    """Parses and checks the argument, which is the JSON itself or a file that holds it."""
     if argument.lstrip().startswith(("{", "\ufeff")):
         text = checked_text(argument, "--json-schema")
     else:
         text = _read_file(Path(argument), "--json-schema")
     try:
-        schema = parse_json(text)
+        return check_schema(parse_json(text))
     except NtxError as error:
         raise NtxError(f"--json-schema: {error}") from None
-    if not isinstance(schema, dict):
-        raise NtxError('--json-schema is not a JSON object. Give one such as {"type": "object"}.')
-    return schema
 
 
 def _read_file(file: Path, flag: str) -> str:

@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from ntx_gds.cli.chat.file import Message
 from ntx_gds.errors import NtxError
+from ntx_gds.tokenizer.context_limit import PromptTooLongError
 
 
 class Prompt(NamedTuple):
@@ -49,6 +51,7 @@ class Conversation:
 
         If too little of the context is left for the answer, it leaves out the oldest turns.
         Dropping any turn means prefilling the rest again, so it frees half of the context at once.
+        `encode` must raise PromptTooLongError for messages that do not fit in the context.
         """
 
         def prompt_from(start: int) -> Prompt:
@@ -56,26 +59,31 @@ class Conversation:
             return Prompt(encode(messages), start)
 
         def fits_in_half(start: int) -> bool:
-            return len(prompt_from(start).tokens) <= context // 2
+            try:
+                return len(prompt_from(start).tokens) <= context // 2
+            except PromptTooLongError:
+                return False
 
-        prompt = prompt_from(self.first_visible)
         answer_reserve = min(context // 4, max_tokens or context)
-        if len(prompt.tokens) + answer_reserve < context:
-            return prompt
+        with suppress(PromptTooLongError):
+            prompt = prompt_from(self.first_visible)
+            if len(prompt.tokens) + answer_reserve < context:
+                return prompt
+
+        try:
+            question_alone = prompt_from(len(self.messages))
+        except PromptTooLongError as error:
+            raise NtxError(
+                f"With the system message, this one takes {error.length} tokens, "
+                f"which leaves no room for an answer in a context of {context}. "
+                "Shorten it, or start again with a larger -c."
+            ) from None
 
         turn_starts = self._visible_turn_starts()
         first_fitting = bisect_left(turn_starts, True, key=fits_in_half)
         if first_fitting < len(turn_starts):
-            prompt = prompt_from(turn_starts[first_fitting])
-        else:
-            prompt = prompt_from(len(self.messages))
-        if len(prompt.tokens) >= context:
-            raise NtxError(
-                f"With the system message, this one takes {len(prompt.tokens)} tokens, "
-                f"which leaves no room for an answer in a context of {context}. "
-                "Shorten it, or start again with a larger -c."
-            )
-        return prompt
+            return prompt_from(turn_starts[first_fitting])
+        return question_alone
 
     def hide_before(self, first_visible: int) -> list[str]:
         """Hides the earlier messages from the model. Returns the user's texts among them."""

@@ -17,6 +17,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
+from ntx_gds.tokenizer.context_limit import ContextLimit
 
 SLASH_COMMANDS = {
     "/reset": "Forget the conversation, but not the system message",
@@ -42,7 +43,9 @@ class ChatConfig:
     stops: Sequence[str]
 
     def encode(self, messages: list[Message]) -> list[int]:
-        return self.chat_format.template.encode(messages, variables=self.template_variables)
+        """Raises PromptTooLongError if the prompt leaves no room in the context."""
+        limit = ContextLimit(self.context)
+        return self.chat_format.template.encode(messages, self.template_variables, limit)
 
     def make_request(self, prompt_tokens: list[int]) -> GenerationRequest:
         return GenerationRequest(
