@@ -1,6 +1,7 @@
 """Runs `generate` with JSON schemas, and `generate` and `chat` with prompts that cannot fit."""
 
 import json
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -18,14 +19,11 @@ def model(tmp_path_factory):
     return write_scripted(tmp_path_factory.mktemp("model") / "m.gguf", ["Yes!"])
 
 
-def run(command, model, *flags, stdin=None):
-    """Runs a command in this process. An NtxError is raised, and not printed."""
-    arguments = [command, "-m", str(model), "--backend", "cpu", *map(str, flags)]
-    return CliRunner().invoke(build_app(arguments), arguments, stdin, catch_exceptions=False)
-
-
 def generate_json(model, schema, *flags):
-    return run("generate", model, "-p", "x", "--raw", "-t", 0, "--json-schema", schema, *flags)
+    """Runs the command in this process. An NtxError is raised, and not printed."""
+    arguments = ["generate", "-m", model, "--backend", "cpu", "-p", "x", "--raw", "-t", 0]
+    arguments = [str(argument) for argument in [*arguments, "--json-schema", schema, *flags]]
+    return CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False)
 
 
 @pytest.mark.parametrize(
@@ -77,10 +75,18 @@ def split_lengths(monkeypatch):
     return lengths
 
 
-@pytest.mark.parametrize("command", ["generate", "generate --raw", "chat"])
-def test_a_huge_prompt_is_refused_without_being_tokenized(model, split_lengths, command):
-    name, *flags = command.split()
+@pytest.mark.parametrize("command", ["generate -f FILE", "generate --raw", "chat"])
+def test_a_huge_prompt_is_refused_without_being_tokenized(
+    model, split_lengths, tmp_path, monkeypatch, command
+):
     source_code = "value = compute(value, 17); " * 540_000  # This is 15 MB.
-    with pytest.raises(NtxError, match=r"more than \d+ tokens.*context of 4096.*-c"):
-        run(name, model, "-c", 4096, *flags, stdin=source_code)
+    path = tmp_path / "code"
+    path.write_text(source_code)
+    arguments = [str(path) if word == "FILE" else word for word in command.split()]
+    arguments += ["-m", str(model), "--backend", "cpu", "-c", "4096"]
+
+    with path.open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        with pytest.raises(NtxError, match=r"at least \d+ tokens.*context of 4096.*-c"):
+            build_app(arguments)(arguments)
     assert sum(split_lengths) < len(source_code) // 100
