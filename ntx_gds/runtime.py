@@ -135,7 +135,9 @@ class Runtime:
             # Only a lone sequence's prefill gets a progress bar.
             is_alone = workload in (None, InteractiveWorkload(max_seqs=1))
             reporter = self.reporter if is_alone else Reporter()
-            yield EngineLoop(runner, speculator, reporter, prefix_cache)
+            engine = EngineLoop(runner, speculator, reporter, prefix_cache)
+            yield engine
+            engine.flush_pages()  # After an error, the KV cache may not be readable.
 
     def _open_drafter(self, name: str) -> DraftMethod | Decoder:
         if name in get_args(DraftMethod):

@@ -119,6 +119,12 @@ def test_an_idle_engine_saves_what_the_write_buffer_had_no_room_for(small, cache
     assert cached_tokens(small, cache, random_tokens(80)) == 79
 
 
+def test_a_clean_exit_saves_what_the_write_buffer_had_no_room_for(small, cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "WRITE_BUFFER_BYTES", 1)
+    answer_after_restart(small, cache)
+    assert cached_tokens(small, cache) == FULLY_CACHED
+
+
 def test_a_path_that_is_pointed_elsewhere_during_the_load_poisons_nothing(
     small, twin, cache, tmp_path, monkeypatch
 ):
