@@ -15,6 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.sampling.grammar_sandbox import CPU_LIMIT_S, is_safe_to_compile
+from ntx_gds.sampling.schemas.closing import close_objects
 from ntx_gds.sampling.schemas.keywords import Schema
 from ntx_gds.sampling.schemas.mistakes import refuse_mistakes
 from ntx_gds.sampling.schemas.wrappers import unwrap
@@ -28,10 +29,12 @@ MAX_MASK_S = 0.5  # One token's mask may take so much CPU time, while every othe
 # A grammar this short cannot hold a long chain of references, a long list or a long constant.
 _MAX_HARMLESS_CHARS = 4096
 _MAX_CACHED_GRAMMARS = 32
+_MAX_CACHED_RULES = 128
 _MAX_ERROR_CHARS = 200
 _ERROR_PREAMBLE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
-# Whitespace is bounded, or a model with nothing to say would fill the context with it.
-_JSON_WHITESPACE = r" |\n[ \t]{0,64}"
+# The separators are regular expressions. Their one space is what chat templates write in tool
+# calls, and it mostly shares a token with what follows. Forbidding it makes answers worse.
+_COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _SPECIAL_TOKEN_PREFIX = b"\xff"  # This tells llguidance that a token is not text.
 _MAX_LEADING_TOKENS = 2  # A line break before a text adds up to so many tokens.
 
@@ -66,11 +69,17 @@ def read_schema(given: object) -> Schema:
 def json_rule(schema: Schema, *, lenient: bool = False) -> str:
     """Returns a JSON schema as a rule in llguidance's Lark syntax.
 
-    With `lenient`, keywords that cannot be enforced are ignored.
+    The rule allows only the keys that the schema lists, and no layout. With `lenient`, keywords
+    that cannot be enforced are ignored.
     """
-    schema_text(schema)
-    options = {"whitespace_pattern": _JSON_WHITESPACE, "lenient": lenient}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
+    return _json_rule_of_text(schema_text(schema), lenient)
+
+
+@lru_cache(_MAX_CACHED_RULES)
+def _json_rule_of_text(text: str, lenient: bool) -> str:
+    closed = close_objects(json.loads(text), lenient=lenient)
+    options = _COMPACT_JSON | {"lenient": lenient}
+    return "%json " + json.dumps(closed | {"x-guidance": options})
 
 
 def schema_text(schema: object) -> str:

@@ -144,9 +144,9 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(fam
     assert calls_of(choice) == [("f", {"tags": []})]
 
 
-def test_whitespace_is_bounded(plain):
+def test_no_token_goes_on_whitespace(plain):
     choice = plain.says("{" + " " * 400, response_format=with_schema(closed_object()))
-    assert choice["message"]["content"] == "{ }"
+    assert choice["message"]["content"] == "{}"
     assert choice["finish_reason"] == "stop"
 
 

@@ -89,7 +89,7 @@ class ParameterRules:
         if not lenient:
             _check_enforceable(parameters)
 
-        if not parameters.named and parameters.additional.schema is not False:
+        if not parameters.named and _allows_unnamed(parameters.schema):
             argument = self._argument(_ANY_KEY, parameters.additional, parameters.root, lenient)
             return f"({argument})*"
 
@@ -160,6 +160,11 @@ class ParameterRules:
         if body not in self._name_by_body:
             self._name_by_body[body] = name_pattern.format(len(self._name_by_body))
         return self._name_by_body[body].removesuffix("[lazy]")
+
+
+def _allows_unnamed(schema: Schema) -> bool:
+    """Tells whether an object may have keys that it does not name. `properties` closes it."""
+    return schema.get("additionalProperties", "properties" not in schema) is not False
 
 
 def _check_enforceable(parameters: Parameters) -> None:

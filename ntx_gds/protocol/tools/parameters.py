@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.sampling.schemas.keywords import Schema
+from ntx_gds.sampling.schemas.keywords import Schema, listed_values
 from ntx_gds.sampling.schemas.references import resolve_ref
 
 _JSON_TYPES = {
@@ -99,7 +99,7 @@ class Parameter:
         """Gives the strings that the schema lists in `enum` or `const`."""
         strings = []
         for schema in self._string_schemas():
-            values = _enum_values(schema) or []
+            values = listed_values(schema) or []
             strings += [value for value in values if isinstance(value, str)]
         return strings
 
@@ -160,7 +160,7 @@ class Parameter:
 
     def _free_string_schemas(self) -> list[Schema]:
         """Returns the alternatives that allow strings without listing them."""
-        return [schema for schema in self._string_schemas() if _enum_values(schema) is None]
+        return [schema for schema in self._string_schemas() if listed_values(schema) is None]
 
     @cached_property
     def _alternatives(self) -> list[_Alternative]:
@@ -203,13 +203,6 @@ class Parameter:
         return subschemas
 
 
-def _enum_values(schema: Schema) -> list[Any] | None:
-    if "const" in schema:
-        return [schema["const"]]
-    values = schema.get("enum")
-    return values if isinstance(values, list) else None
-
-
 def _allowed_types(schema: Schema) -> set[str]:
     """Returns the JSON types that both `type` and any listed values allow."""
     stated = schema.get("type", list(_JSON_TYPES.values()))
@@ -217,7 +210,7 @@ def _allowed_types(schema: Schema) -> set[str]:
         stated = [stated]
     types = {name for name in stated if isinstance(name, str)}
 
-    values = _enum_values(schema)
+    values = listed_values(schema)
     if values is None:
         return types
     if "number" in types:

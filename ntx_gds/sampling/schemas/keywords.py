@@ -49,6 +49,14 @@ def list_at(schema: Schema, keyword: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def listed_values(schema: Schema) -> list[Any] | None:
+    """Returns the values in a schema's `const` or `enum`, or None if it has neither."""
+    if "const" in schema:
+        return [schema["const"]]
+    values = schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
 def subschemas(schema: Schema) -> Iterator[tuple[str, Any]]:
     """Yields what stands in each place for a schema, with its path, such as `properties.age`."""
     for keyword, value in schema.items():
