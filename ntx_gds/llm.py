@@ -5,23 +5,33 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
+from ntx_gds.argument_names import ArgumentNames
 from ntx_gds.chat.format import ChatFormat, TextPrompt
+from ntx_gds.chat.template import TemplateError
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import InteractiveWorkload
+from ntx_gds.protocol.body import sanitize_json
+from ntx_gds.protocol.chat_prompt import ChatRenderer
+from ntx_gds.protocol.openai.request import ChatRequest
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.scheduler.blocking_client import BlockingClient
+from ntx_gds.tokenizer.context_limit import ContextLimit
 
 Conversation = Sequence[Mapping[str, Any]]
+
+_ARGUMENT_NAMES = ArgumentNames(
+    ["max_seqs", *(field.name for field in fields(Settings) + fields(SamplerConfig))]
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +55,8 @@ class SamplingParams:
         _check_whole_number("top_k", self.top_k)
         _check_whole_number("seed", self.seed)
         _check_whole_number("max_tokens", self.max_tokens)
-        self._sampler_config()  # This checks the other ranges.
+        with _ARGUMENT_NAMES.in_errors():
+            self._sampler_config()  # This checks the other ranges.
 
     def _sampler_config(self) -> SamplerConfig:
         return SamplerConfig(
@@ -70,17 +81,17 @@ class Completion:
     text: str
     tokens: list[int]
     logprobs: list[float]  # Each is the model's own, before any sampling setting.
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length"]  # JSON that a stop string cut short has "length" too.
     prompt_tokens: int
     cached_tokens: int  # So many of the prompt's tokens came from the prefix cache.
 
 
 class _LogReporter(Reporter):
     def note(self, message: str) -> None:
-        logging.getLogger("ntx_gds").info(message)
+        logging.getLogger("ntx_gds").info(_ARGUMENT_NAMES.reword(message))
 
     def warn(self, message: str) -> None:
-        logging.getLogger("ntx_gds").warning(message)
+        logging.getLogger("ntx_gds").warning(_ARGUMENT_NAMES.reword(message))
 
 
 class LLM:
@@ -89,6 +100,7 @@ class LLM:
     Threads may share one `LLM`, and their calls then share passes.
     """
 
+    @_ARGUMENT_NAMES.in_errors()
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -124,6 +136,7 @@ class LLM:
             mirrors=[Path(mirror) for mirror in mirrors],
         )
         self._runtime = Runtime(settings, _LogReporter())
+        self._limit = ContextLimit(context)
         self._grammars = GrammarCompiler(self._runtime.tokenizer)
         self._client = BlockingClient(self._runtime.engine(workload))
         weakref.finalize(self, self._client.close, wait=False)
@@ -160,6 +173,7 @@ class LLM:
             return self._complete(self._chat_prompt, messages, params)
         return self._complete(self._chat_prompt, [messages], params)[0]
 
+    @_ARGUMENT_NAMES.in_errors()
     def stream(
         self, prompt: str | Conversation, params: SamplingParams | None = None
     ) -> Generator[str, None, None]:
@@ -176,10 +190,11 @@ class LLM:
         return self._stream_text(self._make_request(encoded, params))
 
     def _stream_text(self, request: GenerationRequest) -> Generator[str, None, None]:
-        with closing(self._client.stream([request])) as pieces:
+        with _ARGUMENT_NAMES.in_errors(), closing(self._client.stream([request])) as pieces:
             for _, text in pieces:
                 yield text
 
+    @_ARGUMENT_NAMES.in_errors()
     def _complete(
         self,
         encode: Callable[[Any, SamplingParams], TextPrompt],
@@ -230,17 +245,34 @@ class LLM:
                 "reasoning_effort needs the chat template, which a string does not get. "
                 "Give messages."
             )
-        return TextPrompt.raw(self._runtime.tokenizer, prompt)
+        encoded = TextPrompt.raw(self._runtime.tokenizer, prompt, self._limit)
+        if not encoded.tokens:
+            raise NtxError("The prompt is empty. Give some text.")
+        return encoded
 
     def _chat_prompt(self, messages: Conversation, params: SamplingParams) -> TextPrompt:
         if not messages or not all(_is_message(message) for message in messages):
             raise NtxError(
                 'A conversation is a list of messages such as {"role": "user", "content": "Hello"}.'
             )
-        variables = self._chat_format.effort_variables(params.reasoning_effort)
-        copies = [dict(message) for message in messages]
+        body = sanitize_json({"messages": [dict(message) for message in messages]})
+        request = ChatRequest.parse(body)
         has_schema = params.json_schema is not None
-        return self._chat_format.text_prompt(copies, variables, direct=has_schema)
+        try:
+            prepared = self._renderer.prepare_messages(request)
+            variables = self._chat_format.effort_variables(params.reasoning_effort)
+            return self._chat_format.text_prompt(
+                prepared, variables, direct=has_schema, limit=self._limit
+            )
+        except TemplateError as error:
+            raise NtxError(
+                f"The model's chat template {error.cause}. "
+                "Change the messages, or give generate() a prompt that is already formatted."
+            ) from None
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._chat_format)
 
     @cached_property
     def _chat_format(self) -> ChatFormat:

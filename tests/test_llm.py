@@ -1,6 +1,7 @@
 """These tests use the Python API as a program would."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -9,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
+from pydantic import BaseModel
 
 from ntx_gds import LLM, NtxError, SamplingParams
 from ntx_gds.runner.model_runner import ModelRunner
+from tests.support.chat_models import FAMILIES, Model, write_family
 from tests.support.program import ntx
 
 PARAMS = SamplingParams(seed=3, max_tokens=12)
@@ -105,10 +108,14 @@ def test_a_schema_is_enforced_here_and_by_generate(llm, small, tmp_path):
     schema_file.write_text(json.dumps(SCHEMA), "utf-8-sig")
     assert ntx(*command, schema_file, "--draft", "self", "--tree-nodes", 6).stdout == plain
 
+    wrapped = {"name": "a", "strict": True, "schema": {"enum": ["yes", "no"]}}
+    assert json.loads(ntx(*command, json.dumps(wrapped)).stdout) in ("yes", "no")
+
     for bad_schema, cause in (
         ("{oops", "not valid JSON"),
         (tmp_path / "none", "cannot read"),
         ('{"type": 7}', "schema"),
+        ('{"age": "integer"}', "not a JSON schema"),
     ):
         assert cause in ntx(*command, bad_schema, succeeds=False).stderr
 
@@ -122,13 +129,116 @@ def test_a_schema_is_enforced_here_and_by_generate(llm, small, tmp_path):
         (lambda llm: llm.chat("hello"), "list of messages"),
         (lambda llm: llm.generate(PROMPTS, [PARAMS]), "3 prompts"),
         (lambda llm: SamplingParams(max_tokens=-1), "max_tokens"),
-        (lambda llm: SamplingParams(top_p=2), "top-p"),
+        (lambda llm: SamplingParams(top_p=2), "top_p"),
         (lambda llm: LLM("nowhere.gguf", backend="gpu"), "auto, cuda, cpu"),
     ],
 )
 def test_bad_arguments_are_named(llm, call, cause):
     with pytest.raises(NtxError, match=cause):
         call(llm)
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda llm, _: llm.generate(""), "empty"),
+        (lambda llm, _: llm.generate("long " * 200), "`context`"),
+        (lambda llm, _: llm.stream(user("long " * 200)), "`context`"),
+        (lambda *_: SamplingParams(min_p=1.5), "`min_p=1.5`"),
+        (lambda *_: SamplingParams(temperature=-1), "`temperature=-1`"),
+        (lambda *_: LLM("/nowhere/a --vram.gguf"), "/nowhere/a --vram.gguf.*`model`"),
+        (lambda _, path: LLM(path, backend="cpu", vram="1KiB"), '`vram="[0-9]+MiB"`'),
+        (lambda _, path: LLM(path, backend="cpu", ram="lots"), "`ram`"),
+        (lambda _, path: LLM(path, backend="cpu", io="gds"), '`io="auto"`'),
+        (lambda _, path: LLM(path, backend="cpu", mirrors=[path]), "`mirrors`"),
+        (lambda _, path: LLM(path, max_seqs=0), "`max_seqs=0`"),
+        (lambda _, path: LLM(path, tree_nodes=4, draft="none"), "`tree_nodes`.*`draft`"),
+    ],
+)
+def test_errors_name_arguments_and_no_flag(llm, small, call, named):
+    with pytest.raises(NtxError, match=named) as caught:
+        call(llm, small)
+    assert not re.search(r"\s--?[a-z]", str(caught.value).replace("a --vram.gguf", ""))
+
+
+def test_a_template_that_refuses_suggests_generate(tmp_path):
+    path = write_family(tmp_path / "m.gguf", "{{ raise_exception(messages[0].content) }}")
+    with LLM(path, context=64, backend="cpu") as refusing, pytest.raises(NtxError) as caught:
+        refusing.chat(user("No system role"))
+    assert re.search(r"No system role.*generate\(\)", str(caught.value))
+    assert "--raw" not in str(caught.value)
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+CONVERSATIONS = [
+    user([{"type": "text", "text": "Hi"}, {"type": "text", "text": "there"}]),
+    [{"role": "developer", "content": "Be brief."}, {"role": "system", "content": "b"}, *user("c")],
+    [
+        *user("a"),
+        {"role": "assistant", "content": None, "tool_calls": [CALL, CALL | {"id": "2"}]},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "7"}]},
+        {"role": "tool", "tool_call_id": "2", "content": "8"},
+    ],
+]
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama"])
+def test_messages_give_the_servers_prompt(tmp_path, family):
+    path = write_family(tmp_path / "m.gguf", *FAMILIES[family])
+    server = Model(path)
+    params = SamplingParams(temperature=0, max_tokens=3)
+    with LLM(path, context=512, backend="cpu") as llm:
+        for messages in CONVERSATIONS:
+            prompt = server.prompt(messages=messages).replace("«", "").replace("»", "")
+            expected = llm.generate(prompt, params)
+            answer = llm.chat(messages, params)
+            assert answer.prompt_tokens == expected.prompt_tokens
+            assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+            assert "".join(llm.stream(messages, params)) == answer.text
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        (user([{"type": "image_url", "image_url": {}}]), r"messages\[0\].content.*only text"),
+        (user(None), r"messages\[0\] has no content"),
+        (user(b"Hi"), "bytes"),
+        ([{"role": "usr", "content": "Hi"}], r"messages\[0\].role"),
+    ],
+)
+def test_messages_are_refused_as_the_server_refuses_them(llm, messages, cause):
+    with pytest.raises(NtxError, match=cause):
+        llm.chat(messages)
+
+
+def test_a_schema_is_read_as_meant_and_says_when_it_was_cut_short(llm):
+    open_schema = {key: SCHEMA[key] for key in ("type", "properties", "required")}
+    wrapped = {"name": "place", "strict": True, "schema": open_schema}
+
+    def answer(**options):
+        return llm.generate("x", SamplingParams(temperature=0, json_schema=wrapped, **options))
+
+    whole = answer()
+    jsonschema.validate(json.loads(whole.text), SCHEMA)
+    assert answer(max_tokens=len(whole.tokens)).finish_reason == "stop"
+    assert answer(max_tokens=len(whole.tokens) - 1).finish_reason == "length"
+    assert answer(stop="}").finish_reason == "length"
+    with pytest.raises(NtxError, match="not a JSON schema"):
+        llm.generate("x", SamplingParams(json_schema={"age": "integer"}))
+
+
+def test_a_real_model_fills_in_a_pydantic_model_on_one_line(smol_q8):
+    class Person(BaseModel):
+        name: str
+        age: int
+        city: str
+
+    question = "Ann is 31 years old, and lives in Oslo. Give the name, age, city and hobby as JSON."
+    params = SamplingParams(temperature=0, max_tokens=40, json_schema=Person.model_json_schema())
+    with LLM(smol_q8, context=128, max_seqs=1, backend="cpu") as real:
+        answer = real.chat(user(question), params)
+    assert answer.text == '{"name": "Ann", "age": 31, "city": "Oslo"}'
+    assert answer.finish_reason == "stop"
 
 
 def test_leaving_the_block_frees_the_device_and_so_does_a_failure(small, monkeypatch):
