@@ -51,6 +51,7 @@ DEFS = {"$defs": {"A": A}}
 CASES = {
     "root": (A, flags("a"), flags("az")),
     "no type": ({"properties": {"a": BOOL}}, flags("a"), "text"),
+    "no type of array": ({"items": BOOL}, [True], 7),
     "no names": (listing(), {}, flags("z")),
     "nested": (holding(A), {"p": flags("a")}, {"p": flags("z")}),
     "items": ({"items": A}, [flags("a")], [flags("z")]),

@@ -26,7 +26,7 @@ class CompletionsEndpoint:
         It blocks while it tokenizes and compiles.
         """
         _check_request(request)
-        encoded_prompts = [self._encoder.encode_completion(prompt) for prompt in request.prompt]
+        encoded_prompts = self._encoder.encode_completions(request.prompt)
         matcher = self._grammars.compile("none", request.answer_schema(), tools=None)
 
         choices: list[CompletionChoice] = []

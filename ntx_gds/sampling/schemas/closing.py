@@ -25,9 +25,9 @@ from ntx_gds.sampling.schemas.groups import (
     TooIntricateError,
     any_has,
     group_of,
-    implies_object,
     known_names,
     lists_containers,
+    omits_type,
 )
 from ntx_gds.sampling.schemas.keywords import CONSTRAINTS, Schema, dict_at, list_at
 from ntx_gds.sampling.schemas.one_of import OneOf
@@ -92,12 +92,17 @@ class _Closer:
             _replace_unevaluated(copy, parts)
         self._copy_members(schema, copy, group)
         copy = self._copy_parts(schema, copy, parts, peers)
-        if group is not None and isinstance(schema.get("properties"), dict):
+        if group is None:
+            return copy
+        if isinstance(schema.get("properties"), dict):
             return self._close(copy, group)
+        has_items = any(keyword in schema for keyword in _ITEM_KEYWORDS)
+        if has_items and omits_type(group) and not any_has(group, "properties"):
+            return {"type": "array"} | copy
         return copy
 
     def _close(self, copy: Schema, group: Group) -> Schema:
-        if implies_object(group):
+        if omits_type(group):
             copy = {"type": "object"} | copy
         self._finder.count_steps(sum(len(dict_at(peer, "properties")) for peer in group.values()))
         names = known_names(group)

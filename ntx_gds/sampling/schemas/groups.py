@@ -123,6 +123,6 @@ def known_names(group: Group) -> list[str] | None:
     return names
 
 
-def implies_object(group: Group) -> bool:
-    """Tells whether a group with `properties` has only left out that its value is an object."""
+def omits_type(group: Group) -> bool:
+    """Tells whether a group leaves its value's type to be implied by `properties` or `items`."""
     return not any_has(group, "type", "enum", "const")

@@ -11,9 +11,9 @@ from ntx_gds.sampling.schemas.groups import (
     Group,
     GroupFinder,
     any_has,
-    implies_object,
     known_names,
     lists_containers,
+    omits_type,
     required_names,
 )
 from ntx_gds.sampling.schemas.keywords import TYPES, Schema, dict_at, list_at, listed_values
@@ -72,7 +72,7 @@ class OneOf:
         generated_names = None
         lists_properties = any(isinstance(s.get("properties"), dict) for s in own.values())
         if lists_properties and not lists_containers(possible):
-            if implies_object(possible):
+            if omits_type(possible):
                 generated_types = {"object"}
             names = known_names(possible)
             if names is not None and not any_has(possible, "patternProperties"):
