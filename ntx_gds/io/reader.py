@@ -148,8 +148,8 @@ class Reader(ABC, Generic[Memory]):
 
     def close(self) -> None:
         """Returns only when no read writes to memory any more. The given files stay open."""
-        for read in self._reads:
-            read.drain()
+        while self._reads:
+            self._reads.pop().drain()
 
     @abstractmethod
     def _start_piece(

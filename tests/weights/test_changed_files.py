@@ -15,7 +15,14 @@ from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from tests.support.backends import GPU, half_resident, load, make_backend, random_tokens, run
-from tests.support.file_changes import HARMLESS, cp_p, let_clock_tick, mv_copy, overwrite
+from tests.support.file_changes import (
+    HARMLESS,
+    cp_p,
+    let_clock_tick,
+    mv_copy,
+    open_files_in,
+    overwrite,
+)
 from tests.support.program import ntx
 from tests.support.tiny import write_tiny
 
@@ -98,6 +105,19 @@ def test_a_copy_that_is_part_way_stops_the_pass(model, other, truncates, share):
         overwrite(model, 0, new_bytes[: int(share * len(new_bytes))])
         with pytest.raises(NtxError, match="model.gguf changed"):
             run(runner, TOKENS)
+
+
+def test_closing_a_runtime_closes_its_model_mirror_and_drafter(model, other, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    mirror = shutil.copy(model, tmp_path / "mirror.gguf")
+    settings = Settings(
+        model=str(model), context=32, backend="cpu", mirrors=[mirror], draft=str(other)
+    )
+    with closing(Runtime(settings, Reporter())) as runtime:
+        with runtime.runner() as (runner, _):
+            run(runner, TOKENS)
+        assert len(open_files_in(tmp_path)) == 3
+    assert open_files_in(tmp_path) == []
 
 
 def test_a_read_that_met_other_content_is_repeated_if_the_file_is_whole_again(model, other):
