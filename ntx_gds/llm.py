@@ -148,8 +148,9 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Blocks until the GPU's memory and the pinned RAM are free."""
+        """Blocks until the GPU's memory and the pinned RAM are free, and closes the files."""
         self._client.close()
+        self._runtime.close()
 
     @overload
     def generate(self, prompts: str, params: SamplingParams | None = None) -> Completion: ...  # type: ignore[overload-overlap]

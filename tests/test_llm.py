@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -262,6 +264,20 @@ def test_leaving_the_block_frees_the_device_and_so_does_a_failure(small, monkeyp
     for closed_llm in (exited, failing):
         with pytest.raises(NtxError, match="closed"):
             closed_llm.generate("x")
+
+
+def test_closing_lets_go_of_the_file(small, tmp_path):
+    path = Path(shutil.copy(small, tmp_path)).resolve()
+
+    def open_paths():
+        return [descriptor.resolve() for descriptor in Path("/proc/self/fd").iterdir()]
+
+    with LLM(path, context=64, backend="cpu") as closed:
+        assert path in open_paths()
+    assert path not in open_paths()
+    closed.close()
+    with pytest.raises(NtxError, match="closed"):
+        closed.chat(user("x"))
 
 
 FORGETFUL_PROGRAM = """

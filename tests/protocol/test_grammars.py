@@ -29,7 +29,7 @@ WITH_TOOLS = ["hermes", "thinking", "hidden", "llama", "granite"]
 OPENED = {"chat_template_kwargs": {"opened": True}}
 
 
-@pytest.mark.parametrize("schema", [PET, SIZE, {"type": "string"}, {"type": "object"}, {}])
+@pytest.mark.parametrize("schema", [PET, SIZE, {"type": "string"}, {"type": "object"}, {}, True])
 @pytest.mark.parametrize(("name", "body"), [("plain", {}), ("thinking", {}), ("hidden", OPENED)])
 def test_any_logits_give_json_within_the_schema(family, name, body, schema):
     for choice in random_answers(family(name), 10, response_format=with_schema(schema), **body):

@@ -35,6 +35,11 @@ def _string_to_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _true_to_empty(schema: Any) -> Any:
+    """Turns the schema `true` into `{}`, which allows any value too."""
+    return {} if schema is True else schema
+
+
 def _check_num_biases(value: Any) -> Any:
     if isinstance(value, dict) and len(value) > MAX_LOGIT_BIASES:
         raise ValueError(f"it should have at most {MAX_LOGIT_BIASES} entries, not {len(value)}")
@@ -77,6 +82,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, StringConstraints(max_length=MAX_STOP_CHARS)]
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_true_to_empty)]
 TokenKey = Annotated[str, _must_match("[0-9]{1,9}", "the key must be a token id")]
 FunctionName = Annotated[
     str,
@@ -95,7 +101,7 @@ class StreamOptions(Fields):
 class NamedSchema(Fields):
     """Holds `response_format.json_schema`, of which only the schema matters."""
 
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: JsonSchema = Field(alias="schema")
 
 
 class ResponseFormat(Fields):
@@ -104,7 +110,7 @@ class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     # llama.cpp's clients put the schema here, beside `type`.
-    beside: dict[str, Any] | None = Field(None, alias="schema")
+    beside: JsonSchema | None = Field(None, alias="schema")
 
     @model_validator(mode="after")
     def _check_has_schema(self) -> Self:
