@@ -98,7 +98,6 @@ def command(
     if raw:
         options.refuse_with_raw("--system", system)
     executor = _choose_executor(ray, settings.device)
-
     check_output_path(output_path, input_path)
 
     # The input is checked first, since the runtime may have to download the model.

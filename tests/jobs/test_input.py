@@ -82,6 +82,7 @@ def test_the_content_decides_where_the_name_does_not(tmp_path):
         ['"prompt": "a word"', "Explain the line above.", "And this one."],
         ["Be kind, prompt, and fair.", "Prompt, please: what is 2 + 2?"],
         ["quick", "prompt", "swift"],
+        ["Hello", "Write SQL for the columns name, id, prompt, and date.", "Bye"],
         ["Name them:", "quick,prompt,swift", "Thanks"],
         ["Translate:\tcat", "Translate:\tdog"],
         ['"Hello', "PK is a band"],

@@ -31,6 +31,7 @@ ROWS = f"1,{RIVER}\n2,{SUMMARY}\n"
         f"\n,,\n,id,prompt,,\n,,\n,1,{RIVER},,\n\n,2,{SUMMARY},,\n , ,\n",
         f"Questions, of May\nBy:,me\nid,prompt\n{ROWS}",
         f"```csv\nid,prompt\n{ROWS}```\n",
+        f"Prompt, May 2026;\nid;prompt\n1;{RIVER}\n2;{SUMMARY}",
         f"Prompt,\n,\nid,prompt\n{ROWS}",
         f'"Expected\nanswer",prompt,id,notes\nNile,{RIVER},1\n,{SUMMARY},2,"a;b"',
         f"id,prompt\n1,{RIVER},\n2,{SUMMARY},\n",

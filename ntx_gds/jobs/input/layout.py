@@ -116,7 +116,7 @@ def _is_document(file: InputFile, head: list[str], *, is_named_json: bool) -> bo
         return True
     if not first.startswith(("[", "{")):
         return False
-    if is_named_json:
+    if is_named_json or head == ["[]"]:
         return first.startswith("[") or not objects
 
     # What is left has neither the name of JSON nor its indentation, so it may be prompts.

@@ -80,7 +80,8 @@ def find_header(file: InputFile) -> Header | None:
     if not is_declared:
         candidates = [row for row in candidates if not _may_be_prose(row, head, file)]
     if candidates:
-        return _checked(_best_header(candidates), head, file)
+        first_of_likeliest = max(candidates, key=_likelihood)
+        return _checked(first_of_likeliest, head, file)
     if is_declared or _is_tab_separated(rows, file):
         raise _no_prompt_column_error(rows, head, file)
     return None
@@ -125,9 +126,12 @@ def _is_data(row: Header) -> bool:
 
 def _may_be_prose(row: Header, head: list[str], file: InputFile) -> bool:
     """Tells whether a row could as well be a line of a text file, as "Be kind, prompt, fair" is."""
-    if row.id_column is not None or row.delimiter == "\t":
+    has_id = row.id_column is not None
+    if row.num_rows_above > _MAX_TITLE_ROWS:
+        return True
+    if row.delimiter == "\t" or (has_id and not row.is_padded):
         return False
-    if row.is_padded:
+    if row.is_padded and not has_id:
         return True
     # The word may be one of a list, unless it stands where a header would.
     is_above_a_line = any(text.strip() for text in head[row.last_line : row.last_line + 1])
@@ -136,14 +140,11 @@ def _may_be_prose(row: Header, head: list[str], file: InputFile) -> bool:
     return not (row.num_rows_above == 0 or starts_block or is_below_title)
 
 
-def _best_header(candidates: list[Header]) -> Header:
-    """Returns the first candidate, unless that is the title "Prompt" above a fuller header."""
-    first = candidates[0]
-    if first.num_named == 1:
-        for row in candidates[1:]:
-            if row.num_named > 1 and (row.id_column is not None or not row.is_padded):
-                return row
-    return first
+def _likelihood(row: Header) -> tuple[bool, bool]:
+    """Ranks a header above a title that has the word, such as "Prompt" or "Prompt, May 2026"."""
+    has_id = row.id_column is not None
+    has_plain_columns = row.num_named > 1 and not row.is_padded
+    return has_id, has_plain_columns
 
 
 def _checked(header: Header, head: list[str], file: InputFile) -> Header:
