@@ -19,10 +19,9 @@ class PromptTooLongError(NtxError):
 
 @dataclass(frozen=True)
 class ContextLimit:
-    """Holds the context's size. `setting` is the user's name for it, which an error quotes."""
+    """Holds the context's size, and checks the lengths of prompts against it."""
 
     context: int
-    setting: str = "-c"
 
     @property
     def max_counted(self) -> int:
@@ -32,17 +31,17 @@ class ContextLimit:
     def check(self, num_tokens: int) -> None:
         """Raises a PromptTooLongError unless a prompt of this length fits."""
         if num_tokens >= self.context:
-            raise self._error(str(num_tokens), num_tokens)
+            raise self._error(str(num_tokens), remedy=f"Raise -c above {num_tokens}")
 
     def check_at_least(self, min_tokens: int) -> None:
         """Raises a PromptTooLongError if a prompt of this length or more is not worth counting."""
         if min_tokens > self.max_counted:
-            raise self._error(f"at least {min_tokens}", min_tokens)
+            raise self._error(f"at least {min_tokens}", remedy="Raise -c")
 
-    def _error(self, length: str, num_tokens: int) -> PromptTooLongError:
+    def _error(self, length: str, remedy: str) -> PromptTooLongError:
         error = PromptTooLongError(
             f"The prompt has {length} tokens, which leaves no room for an answer in a context "
-            f"of {self.context}. Raise {self.setting} above {num_tokens}, or shorten the prompt."
+            f"of {self.context}. {remedy}, or shorten the prompt."
         )
         error.length = length
         return error

@@ -31,7 +31,12 @@ def replace_stray_surrogates(text: str, *, keep_breaks: bool = False) -> str:
     parts = []
     for start in range(0, len(text), _SCAN_CHARS):
         yield_point()
-        parts.append(pattern.sub("\ufffd", text[start : start + _SCAN_CHARS]))
+        part = text[start : start + _SCAN_CHARS]
+        try:
+            part.encode()  # This finds a surrogate far more quickly than the regex does.
+        except UnicodeEncodeError:
+            part = pattern.sub("\ufffd", part)
+        parts.append(part)
     return "".join(parts)
 
 

@@ -217,7 +217,7 @@ def test_the_work_on_a_huge_text_depends_only_on_the_context(tmp_path, work, kin
     assert work_by_size[0] == work_by_size[1]
 
 
-def test_a_near_miss_is_told_its_length_and_the_callers_setting(tmp_path):
+def test_a_near_miss_is_told_its_length(tmp_path):
     tokenizer = load(write_bpe(tmp_path / "v.gguf"))
-    with pytest.raises(PromptTooLongError, match=r"has 5000 tokens.*Raise context above 5000"):
-        tokenizer.encode("x" * 5000, limit=ContextLimit(4096, setting="context"))
+    with pytest.raises(PromptTooLongError, match=r"has 5000 tokens.*Raise -c above 5000"):
+        tokenizer.encode("x" * 5000, limit=ContextLimit(4096))
