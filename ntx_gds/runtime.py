@@ -24,7 +24,7 @@ from ntx_gds.io.reader import IOChoice
 from ntx_gds.kvcache.disk_cache import DiskCache, DiskCacheConfig
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy
-from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.modelfile.gguf_file import WINDOW_KEY, GGUFFile, open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import MIN_CHECKPOINTS, Plan, make_plan
@@ -60,6 +60,7 @@ class Runtime:
         self._ram = None if settings.ram is None else parse_size(settings.ram, "--ram")
         file = open_gguf(resolve_model(settings.model, reporter))
         self.model = Decoder(file, settings.kv_type, with_mtp=settings.draft == "mtp")
+        _check_within_window(file, settings.context)
         self._mirrors = open_mirrors(file, settings.mirrors or ())
         drafter = self._open_drafter(settings.draft)
         self.speculative = SpeculativeConfig(drafter, settings.tree_nodes)
@@ -216,6 +217,16 @@ class Runtime:
             self.reporter.warn(
                 "There is VRAM for only one slot, so loading cannot overlap compute. Raise --vram."
             )
+
+
+def _check_within_window(file: GGUFFile, context: int) -> None:
+    """Refuses a context in which full attention would differ from the model's sliding window."""
+    window = file.integer(WINDOW_KEY, context)
+    if context > window:
+        raise NtxError(
+            f"{file.path} has a sliding_window of {window} tokens, which ntx-gds cannot apply to "
+            f"this architecture, so a longer context would give wrong text. Use -c {window}."
+        )
 
 
 def _make_prefix_cache(

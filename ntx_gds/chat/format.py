@@ -42,7 +42,7 @@ class TextPrompt(NamedTuple):
     @classmethod
     def raw(cls, tokenizer: Tokenizer, text: str, limit: ContextLimit | None = None) -> Self:
         """Encodes the text as it is, without a chat template."""
-        return cls(tokenizer.encode(text, limit=limit), tokenizer)
+        return cls(tokenizer.encode_prompt(text, limit=limit), tokenizer)
 
 
 class ChatFormat:

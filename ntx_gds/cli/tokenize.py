@@ -28,7 +28,7 @@ def command(
     model_path = resolve_model(model, TerminalReporter())
     tokenizer = load_tokenizer(open_gguf(model_path))
     add_bos = False if no_bos else None  # None leaves it to the model.
-    tokens = tokenizer.encode(text, add_bos=add_bos)
+    tokens = tokenizer.encode_prompt(text, add_bos=add_bos)
     if as_json:
         print_json({"tokens": tokens})
     else:

@@ -15,7 +15,10 @@ from ntx_gds.modelfile.identity import content_identity, sample_spans
 from ntx_gds.modelfile.open_file import OpenFiles, Span
 from ntx_gds.modelfile.shards import read_shards
 
-__all__ = ["GGUFFile", "TensorInfo", "open_gguf"]
+__all__ = ["WINDOW_KEY", "GGUFFile", "TensorInfo", "open_gguf"]
+
+# Conversion notes here a sliding window that the architecture cannot apply. It limits the context.
+WINDOW_KEY = "ntx_gds.sliding_window"
 
 _REMEDY = "Convert the model again, or get another build of it."
 

@@ -27,7 +27,7 @@ class PromptEncoder:
         """Tokenizes a raw prompt. The client has formatted it, so its special tokens are parsed."""
         with self._refusing_long_prompts("prompt"):
             if isinstance(prompt, str):
-                token_ids = self._tokenizer.encode(prompt, limit=self._limit)
+                token_ids = self._tokenizer.encode_prompt(prompt, limit=self._limit)
             else:
                 token_ids = prompt
                 self._limit.check(len(token_ids))

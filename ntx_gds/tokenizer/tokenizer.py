@@ -61,6 +61,8 @@ class Tokenizer:
         self.bos_id: int | None = vocabulary.roles.get("bos")
         wants_bos = file.flag("tokenizer.ggml.add_bos_token", model.adds_bos)
         self.adds_bos = wants_bos and self.bos_id is not None
+        wants_eos = file.flag("tokenizer.ggml.add_eos_token", False)
+        self._added_eos_id = vocabulary.roles.get("eos") if wants_eos else None
         self.stop_ids = vocabulary.stop_ids
         self.suppressed_ids = vocabulary.suppressed_ids
 
@@ -86,6 +88,17 @@ class Tokenizer:
         with nullcontext() if limit else yield_hook(None):
             text = replace_stray_surrogates(text)
             return self._encode(text, add_bos=add_bos, parse_special=parse_special, limit=limit)
+
+    def encode_prompt(
+        self, text: str, *, add_bos: bool | None = None, limit: ContextLimit | None = None
+    ) -> list[int]:
+        """Encodes a text that no chat template has framed, and adds EOS if the file asks for it."""
+        token_ids = self.encode(text, add_bos=add_bos, limit=limit)
+        if self._added_eos_id is not None:
+            token_ids.append(self._added_eos_id)
+            if limit:
+                limit.check(len(token_ids))
+        return token_ids
 
     def encode_with_breaks(self, text: str, limit: ContextLimit | None = None) -> list[int]:
         """Encodes as `encode` does, except that a special token with a BREAK in it stays text."""

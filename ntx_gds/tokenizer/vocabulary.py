@@ -12,6 +12,9 @@ from ntx_gds.modelfile.header_reader import damaged
 CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _SPECIAL_TYPES = (*CONTROL_TYPES, TokenType.USER_DEFINED)
 
+# Conversion lists a model's stop tokens here if there are more than GGUF has keys for.
+STOP_IDS_KEY = "ntx_gds.stop_token_ids"
+
 # These end the generation, whether or not the file says so.
 _STOP_TOKENS = (
     "</s>",
@@ -109,6 +112,7 @@ def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary
     roles = _read_roles(file, default_roles, vocab_size)
     _mark_fim_tokens(ids, types, roles)
     stop_ids = _mark_stop_tokens(ids, types, roles)
+    stop_ids.update(file.numbers(STOP_IDS_KEY, np.empty(0, int)).tolist())
     _mark_harmony_tokens(ids, types, stop_ids)
 
     special_ids = {}

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoTokenizer
 
+from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert import convert as conversion
 from ntx_gds.hub.convert import hf_vocab
@@ -13,6 +15,7 @@ from ntx_gds.hub.convert.outdated import needs_conversion
 from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.report import Reporter
+from ntx_gds.runtime import Runtime
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.hub.test_convert import converted, refusal
 from tests.support.hf_models import TEXT, edit_json, save_model
@@ -127,6 +130,27 @@ def test_a_qwen_of_version_1_gets_its_nfc_without_being_touched(source, convert_
     assert resolve_model(str(source), Reporter()).read_bytes() == stored
     shutil.rmtree(source)
     assert_same_tokens(path, theirs)
+
+
+def test_every_stop_token_is_kept(source):
+    edit_json(source / "generation_config.json", eos_token_id=[40, 41, 42, 43])
+    assert load_tokenizer(converted(source)).stop_ids >= {40, 41, 42, 43}
+
+
+def test_a_template_file_overrides_the_configs_as_in_transformers(source):
+    edit_json(source / "tokenizer_config.json", chat_template="{{ 'an older template' }}")
+    expected = AutoTokenizer.from_pretrained(source).chat_template
+    assert "older" not in expected
+    assert converted(source).metadata["tokenizer.chat_template"] == expected
+
+
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_a_context_beyond_a_sliding_window_is_refused(source):
+    edit_json(source / "config.json", model_type="mistral", sliding_window=512)
+    path = str(converted(source).path)
+    assert Runtime(Settings(model=path, context=512), Reporter()).model.trained_context == 512
+    with pytest.raises(NtxError, match="sliding_window of 512 .* Use -c 512"):
+        Runtime(Settings(model=path, context=513), Reporter())
 
 
 @pytest.mark.parametrize("source", ["llama"], indirect=True)

@@ -6,6 +6,9 @@ from itertools import product
 
 import pytest
 
+from ntx_gds.chat.format import TextPrompt
+from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.tokenizer.context_limit import ContextLimit
 from tests.support.oracles import llama_tokenize
 from tests.support.vocabularies import (
     BYTES,
@@ -110,3 +113,17 @@ def test_scores_with_ties_and_tokens_that_span_words(tmp_path, prefix, parse_spe
 def test_overlapping_special_tokens(tmp_path):
     path = write_bpe(tmp_path / "v.gguf", user_defined=["ab", "bca", "cccc"], merges=["b b"])
     assert_same(path, random_text(6, "abc", 1000))
+
+
+@pytest.mark.parametrize("family", ["bpe", "spm"])
+def test_a_raw_prompt_gets_the_eos_that_the_file_asks_for(tmp_path, family):
+    path = tmp_path / "vocab.gguf"
+    if family == "bpe":
+        write_bpe(path, add_eos_token=True)
+    else:
+        write_spm(path, {"▁": 0, "a": -1}, add_eos_token=True)
+    tokenizer = load(path)
+    expected = llama_tokenize(path, "a a")
+    assert TextPrompt.raw(tokenizer, "a a", ContextLimit(64)).tokens == expected
+    assert PromptEncoder(tokenizer, 64).encode_completion("a a") == expected
+    assert PromptEncoder(tokenizer, 64).encode_chat("a a") == expected[:-1]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_files import CONFIG, read_json
 from ntx_gds.hub.convert.rope_factors import llama3_rope_factors
+from ntx_gds.modelfile.gguf_file import WINDOW_KEY
 
 # This maps transformers' `model_type` to GGUF's `general.architecture`.
 _ARCHITECTURES = {
@@ -144,6 +145,8 @@ class HFConfig:
             values["rope.dimension_count"] = self.head_dim
 
         prefixed = {f"{self.arch}.{key}": value for key, value in values.items()}
+        if self.sliding_window:
+            prefixed[WINDOW_KEY] = self.sliding_window
         return {"general.architecture": self.arch, **prefixed}
 
 

@@ -1,5 +1,6 @@
 """Turns a transformers tokenizer into a GGUF's `tokenizer.*` metadata."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from ntx_gds.hub.convert.hf_pretokenizer import (
 from ntx_gds.hub.convert.sentencepiece_model import Piece, read_sentencepiece
 from ntx_gds.text_files import decode_text
 from ntx_gds.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from ntx_gds.tokenizer.vocabulary import STOP_IDS_KEY
 
 SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 
@@ -35,7 +37,7 @@ _CONTROL_TOKEN = re.compile(r"<[|｜].*[|｜]>")
 _ADDED_TOKEN_SCORE = -1000.0
 # Readers of a GGUF stop at these without being told.
 _KNOWN_STOP_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>")
-# These are the only keys for stop tokens besides EOS.
+# These are llama.cpp's only keys for stop tokens besides EOS.
 _EXTRA_STOP_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 # The gguf package's `SpecialVocab` opens these files by itself, and takes only plain UTF-8.
 SPECIAL_VOCAB_FILES = (
@@ -247,6 +249,7 @@ def _special_vocab_metadata(folder: Path, vocab_size: int, *, load_merges: bool)
     """Has the gguf package read the merges, special ids, BOS setting and chat templates."""
     with TemporaryDirectory() as utf8_folder:
         _copy_as_utf8(folder, Path(utf8_folder))
+        _drop_overridden_template(Path(utf8_folder))
         special_vocab = SpecialVocab(utf8_folder, load_merges=load_merges, n_vocab=vocab_size)
     writer = GGUFWriter(None, arch="")  # It has no file, and only collects the metadata.
     special_vocab.add_to_gguf(writer, quiet=True)
@@ -259,6 +262,15 @@ def _copy_as_utf8(folder: Path, destination: Path) -> None:
             copy = destination / path.relative_to(folder)
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(decode_text(path.read_bytes(), str(path)).encode())
+
+
+def _drop_overridden_template(folder: Path) -> None:
+    """Lets chat_template.jinja win, as in transformers. The gguf package prefers the config's."""
+    config_path = folder / "tokenizer_config.json"
+    if config_path.exists() and (folder / "chat_template.jinja").exists():
+        config = read_json(config_path)
+        config.pop("chat_template", None)
+        config_path.write_text(json.dumps(config))
 
 
 def _suppress_metadata(folder: Path, vocab_size: int) -> _Metadata:
@@ -295,4 +307,7 @@ def _extra_stop_metadata(folder: Path, tokens: list[str], eos_id: int | None) ->
             continue
         if token_id != eos_id and tokens[token_id] not in _KNOWN_STOP_TOKENS:
             extra_ids.append(token_id)
-    return dict(zip(_EXTRA_STOP_KEYS, extra_ids, strict=False))
+    metadata: _Metadata = dict(zip(_EXTRA_STOP_KEYS, extra_ids, strict=False))
+    if len(extra_ids) > len(_EXTRA_STOP_KEYS):
+        metadata[STOP_IDS_KEY] = extra_ids
+    return metadata
