@@ -119,7 +119,8 @@ def test_overlapping_special_tokens(tmp_path):
 def test_a_raw_prompt_gets_the_eos_that_the_file_asks_for(tmp_path, family):
     path = tmp_path / "vocab.gguf"
     if family == "bpe":
-        write_bpe(path, add_eos_token=True)
+        # llama-tokenize adds no special token at all unless the file asks for a BOS.
+        write_bpe(path, add_bos_token=True, add_eos_token=True)
     else:
         write_spm(path, {"▁": 0, "a": -1}, add_eos_token=True)
     tokenizer = load(path)
