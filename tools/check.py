@@ -36,7 +36,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _PYTEST = ["python", "-m", "pytest"]
 _QUICK_MARKS = "not exclusive and not slow"
-# These slow tests run the commands, the server, the hub and Ray, which lean most on libraries.
+# Of the slow tests, these also run on the lowest versions.
 _END_TO_END = ("tests/e2e/test_serve.py", "tests/e2e/test_batch.py", "tests/e2e/test_chat.py")
 
 

@@ -1,4 +1,4 @@
-"""Decides which pages of format 1, which release 3383fe3 wrote, belong to the loaded model.
+"""Decides which pages of format 1, which release 0.1.0 wrote, belong to the loaded model.
 
 Their key hashes the model's path, size and modification time. Another model may have had all three,
 and a path that was pointed elsewhere during a load left its pages under the wrong key with no

@@ -21,7 +21,7 @@ from ntx_gds.arrays import Array
 from ntx_gds.kvcache.pages import Tokens, common_prefix_length
 from ntx_gds.sizes import KIB, MIB
 
-# This is the file's `user_version`. Release 3383fe3 left it at 0, which stands for format 1.
+# This is the file's `user_version`. Release 0.1.0 left it at 0, which stands for format 1.
 FORMAT_VERSION = 2
 # The write-ahead log is emptied at this size, and one transaction evicts about this much at most.
 MAX_LOG_BYTES = 64 * MIB

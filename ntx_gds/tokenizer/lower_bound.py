@@ -92,4 +92,5 @@ def _hash_grams(data: bytes) -> Array:
     """Returns the hash of the 4-gram that starts at each byte but the last three."""
     num_grams = max(len(data) - _GRAM_BYTES + 1, 0)
     grams = np.ndarray(num_grams, np.uint32, data, strides=1)
-    return (grams * _HASH_MULTIPLIER) >> (32 - _HASH_BITS)
+    hashes: Array = (grams * _HASH_MULTIPLIER) >> (32 - _HASH_BITS)
+    return hashes

@@ -1,7 +1,6 @@
 """Tests --draft, --tree-nodes and --skip-layers from the command line."""
 
 import json
-import os
 import re
 
 import numpy as np
@@ -10,6 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.modelfile.identity import sample_spans
 from ntx_gds.speculative.vocab_check import check_same_tokens
 from tests.support.program import backends, generate, ntx, ntx_json
 from tests.support.tiny import VOCAB, write_tiny
@@ -92,13 +92,13 @@ def test_token_ids_must_agree_apart_from_placeholders(models, tmp_path):
 
 
 def corrupt_tensor(model, name):
-    """Overwrites a tensor, and keeps the file's times so that cached measurements stay valid."""
-    status = model.stat()
+    """Writes NaNs between a tensor's samples, so that cached measurements stay valid."""
     tensor = open_gguf(model).tensors[name]
+    first, middle, _ = sample_spans(tensor.offset, tensor.nbytes)
+    start = first.offset + first.nbytes
     with model.open("r+b") as file:
-        file.seek(tensor.offset)
-        file.write(b"\xff" * tensor.nbytes)
-    os.utime(model, ns=(status.st_atime_ns, status.st_mtime_ns))
+        file.seek(start)
+        file.write(b"\xff" * (middle.offset - start))
 
 
 @backends
@@ -119,3 +119,4 @@ def test_skipping_drops_only_idle_middle_layers_and_never_reads_them_again(tmp_p
     corrupt_tensor(model, "blk.3.ffn_down.weight")
     again = ntx_json(*command, "--skip-layers", 0.999, backend=backend)
     assert again["logprobs"] == logprobs
+    assert "not finite" in ntx(*command, backend=backend, succeeds=False).stderr

@@ -71,7 +71,7 @@ def test_it_reads_the_file_that_was_opened(kvikio, backend, model, tmp_path):
 
 
 @pytest.mark.gpu
-def test_closing_one_runner_leaves_kvikio_as_the_other_needs_it(model):
+def test_closing_one_runner_leaves_kvikio_as_the_other_needs_it(larger):
     first_backend = make_backend("gpu")  # This skips the test if there is no GPU.
     import kvikio.defaults
 
@@ -79,10 +79,10 @@ def test_closing_one_runner_leaves_kvikio_as_the_other_needs_it(model):
         return {key: kvikio.defaults.get(key) for key in DEFAULTS}
 
     at_start = settings()
-    first = load(model, first_backend, weight_budget=half_resident, ram=0, io="buffered")
+    first = load(larger, first_backend, weight_budget=half_resident, ram=0, io="buffered")
     with ExitStack() as first_cleanup:
         first_cleanup.enter_context(first)
-        with load(model, "gpu", weight_budget=half_resident, ram=0, io="direct") as second:
+        with load(larger, "gpu", weight_budget=half_resident, ram=0, io="direct") as second:
             expected = run(second, [1, 2, 3])
             while_both_are_open = settings()
             first_cleanup.close()

@@ -1,4 +1,4 @@
-"""A prompt cache of release 3383fe3 keeps the pages that provably belong to the model."""
+"""A prompt cache of release 0.1.0 keeps the pages that provably belong to the model."""
 
 import os
 import shutil

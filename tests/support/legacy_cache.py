@@ -1,4 +1,4 @@
-"""Writes prompt caches in format 1, as release 3383fe3 did. It shares no code with the product."""
+"""Writes prompt caches in format 1, as release 0.1.0 did. It shares no code with the product."""
 
 import hashlib
 import sqlite3

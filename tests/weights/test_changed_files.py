@@ -40,6 +40,12 @@ def other(tmp_path):
     return write_tiny(tmp_path / "other.gguf", rope_freqs=True, seed=1)
 
 
+def write_streamable(path, backend, seed=0):
+    """Writes a model that can stream. On a GPU, its units must exceed the smallest allocation."""
+    sizes = {"layers": 12, "n_embd": 512, "n_ff": 2048} if backend == "gpu" else {}
+    return write_tiny(path, rope_freqs=True, seed=seed, **sizes)
+
+
 def streamed(path, backend="cpu", io="auto"):
     return load(path, backend, weight_budget=half_resident, ram=0, io=io)
 
@@ -70,7 +76,8 @@ def test_a_path_that_is_swapped_while_loading(model, other, tmp_path, swap, io, 
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
-def test_changes_to_names_and_times_do_no_harm_while_streaming(model, tmp_path, backend):
+def test_changes_to_names_and_times_do_no_harm_while_streaming(tmp_path, backend):
+    model = write_streamable(tmp_path / "model.gguf", backend)
     same_model = shutil.copy(model, tmp_path / "same.gguf")
     with streamed(model, backend) as runner:
         expected = run(runner, TOKENS)
@@ -86,8 +93,10 @@ def test_changes_to_names_and_times_do_no_harm_while_streaming(model, tmp_path, 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 @pytest.mark.parametrize("io", ["direct", "buffered"])
-def test_cp_p_under_an_idle_runner_stops_its_next_pass(model, other, io, backend):
+def test_cp_p_under_an_idle_runner_stops_its_next_pass(tmp_path, io, backend):
+    model = write_streamable(tmp_path / "model.gguf", backend)
     with streamed(model, backend, io) as runner:
+        other = write_streamable(tmp_path / "other.gguf", backend, seed=1)
         run(runner, TOKENS)
         cp_p(other, model)
         with pytest.raises(NtxError, match="model.gguf changed"):

@@ -12,7 +12,7 @@ from ntx_gds.errors import NtxError
 from tests.support.text_samples import ENCODINGS, encode
 
 USER = {"role": "user", "content": "天气 \x1b"}
-SAVED_BY_RELEASE = Path(__file__).parent / "saved_by_3383fe3.json"
+SAVED_BY_RELEASE = Path(__file__).parent / "version_1.json"
 
 
 def chat_with(message):
@@ -93,7 +93,7 @@ def test_a_chat_in_a_code_page_is_refused(tmp_path):
         load_chat(tmp_path / "chat")
 
 
-def test_a_chat_of_release_3383fe3_loads_whole():
+def test_a_chat_of_version_1_loads_whole():
     answer = {"role": "assistant", "content": "Yes.", "reasoning_content": "Hmm."}
     assert load_chat(SAVED_BY_RELEASE) == [
         {"role": "system", "content": "Be brief"},

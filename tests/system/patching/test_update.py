@@ -1,6 +1,6 @@
 """Tests the replacement of RMForceStaticBar1=1 in our file.
 
-The folders in version_1/ hold what release 3383fe3 wrote, with its journal. Never edit them. On
+The folders in version_1/ hold what release 0.1.0 wrote, with its journal. Never edit them. On
 `ampere`, that release put ForceP2P=0 over the ForceP2P=17 of the owner's p2p.conf.
 """
 
