@@ -37,7 +37,16 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _PYTEST = ["python", "-m", "pytest"]
 _QUICK_MARKS = "not exclusive and not slow"
 # Of the slow tests, these also run on the lowest versions.
-_END_TO_END = ("tests/e2e/test_serve.py", "tests/e2e/test_batch.py", "tests/e2e/test_chat.py")
+_END_TO_END = (
+    "tests/e2e/test_batch.py",
+    "tests/e2e/test_serve.py",
+    "tests/jobs/test_ray.py",
+    "tests/server/test_connections.py",
+    "tests/server/test_guards.py",
+    "tests/server/test_life.py",
+)
+# The lowest huggingface_hub holds transformers back to a release that this oracle cannot use.
+_NEEDS_NEWEST_TRANSFORMERS = "tests/models/test_llama_oracles.py"
 
 
 def install_llama_cpp() -> None:
@@ -115,8 +124,9 @@ def check_lowest(gpu_extra: str, why: str) -> list[str]:
     """Runs the fast tests and the end-to-end ones on the lowest versions. Returns what failed."""
     pins = lowest_pins(ROOT / "pyproject.toml", gpu_extra or "cu13")
     prepare(LOWEST_VENV, _TEST_EXTRAS[gpu_extra], why, pins)
+    fast_tests = [*parallel_pytest(_QUICK_MARKS), f"--ignore={_NEEDS_NEWEST_TRANSFORMERS}"]
     checks = {
-        "lowest versions, fast tests": parallel_pytest(_QUICK_MARKS),
+        "lowest versions, fast tests": fast_tests,
         "lowest versions, end to end": [*parallel_pytest("slow and not exclusive"), *_END_TO_END],
     }
     return [name for name, command in checks.items() if not passes(name, command, LOWEST_VENV)]
