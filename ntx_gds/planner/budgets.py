@@ -68,8 +68,7 @@ def _shared_budgets(
     if vram is None:
         beside_resident = both_budgets - resident_bytes
         if beside_resident >= 0:
-            wanted_ram = host_bytes if ram is None else ram
-            ram_share = min(wanted_ram, beside_resident)
+            ram_share = min(host_bytes, beside_resident)
         else:
             ram_share = ram or 0
         vram_share = max(both_budgets - ram_share, _MIN_SHARED_BYTES)

@@ -167,6 +167,8 @@ def make_plan(
         unit_sizes = [unit.nbytes for unit in model.units]
         unit_vram = min_vram(unit_sizes, model.fixed_bytes, weight_ram, backend.footprint)
         needed = resident.reserved_bytes + expert_vram + unit_vram
+        if vram is None and _may_take_more(backend, capacity, budgets, needed):
+            return make_plan(model, backend, capacity, needed, budgets.ram, draft)
         raise _vram_too_small(resident, budgets, is_automatic=vram is None, needed=needed)
     experts = place_experts(
         model.expert_layers,
@@ -277,6 +279,16 @@ def _place_units(
         if with_copies is not None:
             return with_copies
     return place(unit_sizes, model.fixed_bytes, vram, ram, backend.footprint)
+
+
+def _may_take_more(backend: Backend, capacity: Capacity, budgets: Budgets, needed: int) -> bool:
+    """Tells whether an automatic budget may grow to `needed`, the least with which a model runs.
+
+    In shared memory, a small machine or a large --ram leaves the device next to nothing, though
+    much is free. A workload's extra pages and rows are no reason to grow.
+    """
+    has_extras = capacity.shared_pages or capacity.prefill_rows
+    return backend.shares_ram and not has_extras and needed <= budgets.free_vram // 2
 
 
 def _vram_too_small(plan: Plan, budgets: Budgets, *, is_automatic: bool, needed: int) -> NtxError:

@@ -128,6 +128,34 @@ def test_a_small_model_runs_on_a_small_machine(tiny, monkeypatch):
     assert plan.ram_budget == 0
 
 
+@pytest.mark.parametrize(("total_gib", "available_gib", "ram"), [(8, 6, None), (32, 28, 22 * GIB)])
+def test_shared_memory_gives_a_model_the_least_that_it_needs(
+    llama_70b, monkeypatch, total_gib, available_gib, ram
+):
+    set_ram(monkeypatch, total=total_gib * GIB, available=available_gib * GIB)
+    backend = CpuBackend(Reporter())
+    plan = make_plan(llama_70b, backend, CAPACITY, None, ram)
+    assert plan.ram_budget == (ram or 0)
+    assert plan.vram_budget > 2 * GIB
+    assert plan.spare_bytes < 512 * MIB
+
+    more_pages = Capacity(4096, sequences=2, shared_pages=257)
+    with pytest.raises(NtxError, match="left for other programs"):
+        make_plan(llama_70b, backend, more_pages, None, ram)
+
+
+def test_the_least_that_a_model_needs_may_not_be_most_of_shared_memory(llama_70b, monkeypatch):
+    set_ram(monkeypatch, total=8 * GIB, available=4 * GIB)
+    with pytest.raises(NtxError, match="left for other programs.*take more with --vram"):
+        make_plan(llama_70b, CpuBackend(Reporter()), CAPACITY, None, None)
+
+
+def test_ram_that_a_resident_model_cannot_use_costs_it_nothing(tiny, monkeypatch):
+    set_ram(monkeypatch, total=16 * GIB, available=12 * GIB)
+    plan = make_plan(Decoder(open_gguf(tiny)), CpuBackend(Reporter()), CAPACITY, None, 8 * GIB)
+    assert plan.vram_budget == 6 * GIB
+
+
 def test_plan_shows_what_is_left(tiny, monkeypatch):
     set_ram(monkeypatch, total=60 * GIB, available=50 * GIB)
     card = Card(cuda_free_bytes=8 * GIB, serves_desktop=True)
