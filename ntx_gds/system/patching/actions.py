@@ -3,17 +3,18 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter
 from ntx_gds.system.patching import dkms, files, secure_boot
 from ntx_gds.system.patching.dkms import Build, Driver
-from ntx_gds.system.patching.journal import LOG, Journal, load_journal
+from ntx_gds.system.patching.journal import LOG, DamagedJournalError, Journal, Record, load_journal
 from ntx_gds.system.patching.machine import Machine
 from ntx_gds.system.patching.plan import NothingToDo, Plan
 from ntx_gds.system.patching.recipe import Recipe, Settings, find_recipe, module_tag
+from ntx_gds.system.patching.refresh import refresh
 from ntx_gds.system.patching.revert_plan import plan_revert
 from ntx_gds.system.patching.settings_update import plan_update
 from ntx_gds.system.patching.status import applied_state, plan_apply
@@ -39,7 +40,17 @@ def apply(
 
     If the recipe's modprobe.d file is there already, but unsafe or outdated, it is rewritten.
     """
-    journal = _recover(machine, reporter, dry_run=dry_run)
+    try:
+        journal = _recover(machine, reporter, dry_run=dry_run)
+    except DamagedJournalError as damage:
+        unforcing = None
+        if isinstance(recipe.change, Settings):
+            unforcing = plan_update(machine, recipe.change, record=None)
+        if unforcing is None:
+            raise
+        unforcing = replace(unforcing, warnings=[*unforcing.warnings, str(damage)])
+        return _update(machine, None, recipe, unforcing, confirm, reporter, dry_run=dry_run)
+
     record = journal.record_of(recipe.name)
     if isinstance(recipe.change, Settings):
         update = plan_update(machine, recipe.change, record)
@@ -66,7 +77,7 @@ def apply(
 
 def _update(
     machine: Machine,
-    journal: Journal,
+    journal: Journal | None,
     recipe: Recipe,
     plan: Plan,
     confirm: Confirm,
@@ -74,14 +85,39 @@ def _update(
     *,
     dry_run: bool,
 ) -> Outcome:
+    """Rewrites our modprobe.d file. `journal` is None if it is damaged."""
     if not _should_proceed(machine, plan, confirm, dry_run=dry_run):
         return Outcome(changed=False, detail="Nothing was changed.", diff=plan.diff())
-    with _transaction(machine, journal, recipe.name, plan, reporter) as transaction:
-        _execute(transaction, plan, patched=True)
-        transaction.commit_update()
+    if journal is None:
+        _update_without_journal(machine, recipe, plan, reporter)
+    else:
+        with _transaction(machine, journal, recipe.name, plan, reporter) as transaction:
+            _execute(transaction, plan, patched=True)
+            transaction.commit_update()
     # The warnings are repeated, because some must be heeded before that reboot.
     sentences = [f"{recipe.name} is updated. That takes effect when you reboot.", *plan.warnings]
     return Outcome(changed=True, detail=" ".join(sentences), diff=plan.diff())
+
+
+def _update_without_journal(
+    machine: Machine, recipe: Recipe, plan: Plan, reporter: Reporter
+) -> None:
+    """Makes the plan's one edit. It is atomic and must never be undone, so it needs no record."""
+    (edit,) = plan.edits
+    assert edit.new is not None
+    path = machine.path(edit.path)
+    with locked(machine, reporter):
+        if files.read(path) != edit.old:
+            raise NtxError(f"{edit.path} changed while this command was running. Run it again.")
+        state = files.state_for(path, edit.new)
+        files.replace(path, edit.new, state.mode, (state.uid, state.gid))
+        try:
+            refresh(machine, Record(recipe.name, initramfs=bool(plan.initramfs)), reporter)
+        except NtxError as error:
+            raise NtxError(
+                f"{error} {edit.path} is updated, but the initramfs may hold the old value. "
+                "Fix the cause, and run that command yourself before you reboot."
+            ) from None
 
 
 def revert(

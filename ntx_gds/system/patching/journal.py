@@ -19,6 +19,10 @@ SAVED = f"{FOLDER}/saved"  # Each copy in this folder is named by its SHA-256.
 LOG = f"{FOLDER}/patch.log"
 
 
+class DamagedJournalError(NtxError):
+    """Says that the journal's file is there, but is no journal."""
+
+
 @dataclass(frozen=True)
 class Change:
     """Records the change to one file. A state of None means that there is no file."""
@@ -74,7 +78,7 @@ def load_journal(machine: Machine) -> Journal:
     try:
         return _parse(data)
     except (ValueError, RecursionError) as error:
-        raise NtxError(
+        raise DamagedJournalError(
             f"{JOURNAL} is damaged ({error}). Restore it from a backup, or undo the recipes by "
             f"hand as docs/patch.md describes and remove {FOLDER}."
         ) from None

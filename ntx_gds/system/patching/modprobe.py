@@ -89,7 +89,8 @@ def _key_lines(
     modules.update(name.replace("-", "_") for name in module_names)
     modules.update(option.module for option in owners_options)
     lines = [
-        f"# Only the last {KEYS_OPTION} counts, so this one repeats the keys that other files set."
+        f"# Only the last {KEYS_OPTION} counts, so this one repeats the keys that other files set.",
+        "# A key that you set or change there has no effect until you run that command again.",
     ]
     for module in sorted(modules):
         lines.append(f'options {module} {KEYS_OPTION}="{joined_pairs};"')

@@ -208,10 +208,31 @@ def test_a_lost_journal_does_not_keep_the_value(tmp_path):
     assert system.keys_at_next_boot()["rmforcestaticbar1"] == 2
 
 
-def test_a_damaged_journal_does_not_hide_the_alarm(tmp_path):
+def test_a_damaged_journal_neither_hides_the_alarm_nor_keeps_the_value(tmp_path):
     system = released_system(tmp_path)
     system.write(journal.JOURNAL, "{")
     assert re.match("UNSAFE.*damaged.*by hand", system.status(CONFIG).detail)
+    before = system.snapshot()
+    assert "RMForceStaticBar1=2" in system.apply(CONFIG, dry_run=True).diff
+    assert system.snapshot() == before
+
+    copies = system.names(journal.SAVED)
+    assert re.search("is updated.*damaged", system.apply(CONFIG).detail)
+    assert system.keys_at_next_boot() == {"rmforcestaticbar1": 2, "rmforcedisableiomapwc": 1}
+    assert system.commands == [REBUILD]
+    assert system.text(journal.JOURNAL) == "{"
+    assert system.names(journal.SAVED) == copies
+    with pytest.raises(NtxError, match="damaged"):
+        system.apply(CONFIG)
+
+
+def test_without_a_journal_to_retry_from_a_failing_initramfs_is_left_to_the_owner(tmp_path):
+    system = released_system(tmp_path)
+    system.write(journal.JOURNAL, "{")
+    system.failing = True
+    with pytest.raises(NtxError, match="failed.*yourself before you reboot"):
+        system.apply(CONFIG)
+    assert system.keys_at_next_boot()["rmforcestaticbar1"] == 2
 
 
 def test_a_failing_initramfs_does_not_bring_the_value_back_and_is_retried(tmp_path):
