@@ -16,6 +16,7 @@ import numpy as np
 
 from ntx_gds.backend import links
 from ntx_gds.backend.base import Backend
+from ntx_gds.backend.cuda.packages import MIN_COUNTERS_BINDINGS
 from ntx_gds.backend.select import open_cuda
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import ALIGNMENT, HostReader, IOPath
@@ -29,7 +30,6 @@ _TIMED_READ_S = 0.4
 _PER_GPU_STATS_LEVEL = 3
 _COUNTERS = ("n_p2p_reads", "n_nvfs_reads", "n_posix_reads")
 # Earlier bindings lack the calls for the counters, or give them in another form.
-_MIN_BINDINGS = (13, 1, 1)
 
 
 def _describe_gpu(backend: Backend) -> dict[str, Any]:
@@ -57,11 +57,11 @@ def _why_no_counters() -> str | None:
 
     version = cuda.bindings.__version__
     numbers = tuple(int(part) for part in re.findall(r"\d+", version))
-    if numbers >= _MIN_BINDINGS:
+    if numbers >= MIN_COUNTERS_BINDINGS:
         return None
-    needed = ".".join(str(number) for number in _MIN_BINDINGS)
+    needed = ".".join(str(number) for number in MIN_COUNTERS_BINDINGS)
     remedy = f"Run `pip install 'cuda-python>={needed},<14'`."
-    if numbers[0] < _MIN_BINDINGS[0]:
+    if numbers[0] < MIN_COUNTERS_BINDINGS[0]:
         remedy = "That takes CUDA 13: the cu13 extra, in a new environment, and a driver for it."
     return (
         f"{NO_COUNTERS}, because cuFile's counters need cuda-python {needed} or newer, "

@@ -1,7 +1,14 @@
 """Checks the platform, the Python packages, and cuFile's settings and tools."""
 
-from ntx_gds.system.doctor.check_gpu import cuda_ran
-from ntx_gds.system.doctor.facts import Facts
+from ntx_gds.backend.cuda.packages import (
+    MIN_COUNTERS_BINDINGS,
+    MIN_DRIVER_BRANCH,
+    MIN_DRIVER_VERSION,
+    best_generation,
+    generations_of,
+)
+from ntx_gds.system.doctor.check_gpu import cuda_ran, driver_fix
+from ntx_gds.system.doctor.facts import Facts, version_numbers
 from ntx_gds.system.doctor.finding import Finding, Status
 
 _CUDA_13 = 13000
@@ -30,9 +37,16 @@ def packages(facts: Facts) -> Finding:
     """Checks that the CUDA packages are installed, and suit the driver."""
     installed = facts.host.packages
     cuda_version = facts.driver.cuda_version or _CUDA_13
-    extra = "cu12" if cuda_version < _CUDA_13 else "cu13"
-    fix = f"In the ntx-gds checkout, run `pip install '.[{extra}]'`."
     severity: Status = "warn" if cuda_ran(facts) else "fail"
+    if cuda_version < MIN_DRIVER_VERSION:
+        fix = driver_fix(facts, f"Update the driver to {MIN_DRIVER_BRANCH} or newer.")
+        return Finding(severity, "The packages need CUDA 12; the driver is older.", fix)
+
+    best = best_generation(cuda_version)
+    generations = set(generations_of(installed).values())
+    fix = f"In the ntx-gds checkout, run `pip install '.[cu{best}]'`."
+    if generations - {best}:
+        fix = f"Make a fresh environment. {fix}"
 
     missing = []
     for label, prefix in _REQUIRED_PACKAGES.items():
@@ -44,9 +58,15 @@ def packages(facts: Facts) -> Finding:
     if len(cupy_builds) > 1:
         detail = "Several builds of CuPy overwrite each other."
         return Finding("warn", detail, f"Uninstall them all. {fix}")
-    needs_cuda_13 = any(name.endswith(("cu13", "cuda13x")) for name in installed)
-    if needs_cuda_13 and cuda_version < _CUDA_13:
-        return Finding(severity, "The packages need CUDA 13; the driver is older.", fix)
+    newest = max(generations, default=best)
+    if newest > cuda_version // 1000:
+        return Finding(severity, f"The packages need CUDA {newest}; the driver is older.", fix)
+    if len(generations) > 1:
+        return Finding(severity, "The packages are for different CUDA generations.", fix)
+    bindings = installed.get("cuda-bindings")
+    if MIN_COUNTERS_BINDINGS[:1] <= version_numbers(bindings) < MIN_COUNTERS_BINDINGS:
+        detail = f"cuda-bindings {bindings} cannot read cuFile's counters, which prove DMA."
+        return Finding("warn", detail, fix)
     if "nvidia-ml-py" not in installed:
         detail = "nvidia-ml-py is not installed, so the size of VRAM is unknown."
         return Finding("warn", detail, fix)

@@ -117,3 +117,29 @@ def test_a_probe_that_never_reached_cufile_clears_no_route(doctor, probe):
     report = doctor(change(HEALTHY_NVIDIA_FS, probe=probe))
     assert "no blocker" not in report.text
     assert "nvidia-fs route: untested" in report.text
+
+
+CU12 = {"cupy-cuda12x": "14.0.1", "kvikio-cu12": "26.10.0", "cuda-bindings": "12.9.4"}
+CU13 = {"cupy-cuda13x": "14.0.1", "kvikio-cu13": "26.10.0", "cuda-bindings": "13.1.1"}
+
+
+@pytest.mark.parametrize(
+    ("cuda_version", "packages", "advice"),
+    [
+        (12_080, CU13, r"fresh environment.*\[cu12\]"),
+        (12_080, CU12 | {"cuda-bindings": "13.1.1"}, r"fresh environment.*\[cu12\]"),
+        (13_000, CU12 | {"cuda-bindings": "13.1.1"}, r"fresh environment.*\[cu13\]"),
+        (13_000, CU12 | CU13, r"fresh environment.*\[cu13\]"),
+        (13_000, {"kvikio-cu12": "26.10.0"}, r"fresh environment.*\[cu13\]"),
+        (13_000, {}, r"^In the ntx-gds checkout.*\[cu13\]"),
+        (13_000, CU13 | {"cuda-bindings": "13.0.3"}, r"^In the ntx-gds checkout.*\[cu13\]"),
+        (11_040, CU12, "driver to 525 or newer"),
+        (13_000, CU12, "^$"),
+        (14_000, CU13, "^$"),
+        (13_000, CU13 | {"cuda-bindings": "unknown"}, "^$"),
+    ],
+)
+def test_advice_on_packages_never_mixes_cuda_generations(doctor, cuda_version, packages, advice):
+    installed = packages | {"nvidia-ml-py": "13.620.70"}
+    facts = change(HEALTHY_NVIDIA_FS, driver__cuda_version=cuda_version, host__packages=installed)
+    assert re.search(advice, doctor(facts).checks["packages"]["fix"])
