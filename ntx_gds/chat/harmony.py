@@ -93,15 +93,15 @@ class HarmonyStream:
         self._labels: list[str] = []  # Each message so far has its label here.
 
     @property
-    def stopped(self) -> bool:
-        """Tells whether a stop string has ended the text."""
-        return self._body.stopped
+    def stop_string(self) -> str | None:
+        """Gives the stop string that has ended the text, if one has."""
+        return self._body.stop_string
 
     def push(self, token: int) -> str:
         """Takes the next token. Returns the new text and labels that no later token can change."""
         marker = self._markers.get(token)
         if self._header_ids is None:
-            if self.stopped or marker not in (END, START, CHANNEL):
+            if self.stop_string or marker not in (END, START, CHANNEL):
                 return self._body.push(token)
             self._header_ids = [token]
             return self._body.finish()

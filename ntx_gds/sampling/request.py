@@ -116,9 +116,9 @@ class GenerationRequest:
         return self._constraint is not None and not self._constraint.allows_free_text
 
     @property
-    def met_stop_string(self) -> bool:
-        """Tells whether a stop string has ended the answer."""
-        return self._text_stream.stopped
+    def stop_string(self) -> str | None:
+        """Gives the stop string that has ended the answer, if one has."""
+        return self._text_stream.stop_string
 
     def abort(self) -> None:
         """Finishes the request with the tokens that it has."""
@@ -158,7 +158,7 @@ class GenerationRequest:
                 self.top_logprobs.append([])
             self._unread_text += self._text_stream.push(token)
 
-        if self.met_stop_string:
+        if self.stop_string:
             self.cut_short_by = "stop_string" if self.is_structured else None
             self.remaining_tokens = 0
         elif is_whole:

@@ -12,8 +12,8 @@ class TextStream(Protocol):
     """Turns the tokens of a request into text. `Detokenizer` is the plain implementation."""
 
     @property
-    def stopped(self) -> bool:
-        """Tells whether a stop string has ended the text."""
+    def stop_string(self) -> str | None:
+        """Gives the stop string that has ended the text, if one has."""
 
     def push(self, token: int) -> str:
         """Takes the next token. Returns the new text that no later token can change."""
@@ -38,7 +38,7 @@ class Detokenizer:
     ) -> None:
         if "" in stops:
             raise NtxError("a stop string is empty, so it would end the text at once. Remove it.")
-        self.stopped = False
+        self.stop_string: str | None = None
         self._tokenizer = tokenizer
         self._stops = tuple(stops)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -59,32 +59,31 @@ class Detokenizer:
         return self._decode(b"", final=True)
 
     def _decode(self, piece: bytes, *, final: bool) -> str:
-        if self.stopped:
+        if self.stop_string:
             return ""
         text = self._held_text + self._decoder.decode(piece, final)
         if not self._stops:
             return text
 
-        stop_start = self._find_stop(text)
-        if stop_start is not None:
-            self.stopped = True
-            return text[:stop_start]
+        self.stop_string = self._find_stop(text)
+        if self.stop_string:
+            return text[: text.index(self.stop_string)]
 
         num_certain = len(text) if final else self._find_partial_stop(text)
         self._held_text = text[num_certain:]
         return text[:num_certain]
 
-    def _find_stop(self, text: str) -> int | None:
-        """Returns the start of the stop string that ends first. Of a tie, the longest wins."""
+    def _find_stop(self, text: str) -> str | None:
+        """Returns the stop string that ends first. Of a tie, the longest wins."""
         matches = []
         for stop in self._stops:
             start = text.find(stop)
             if start >= 0:
-                matches.append((start + len(stop), start))
+                matches.append((start + len(stop), start, stop))
         if not matches:
             return None
-        _, first_start = min(matches)
-        return first_start
+        _, _, first_stop = min(matches)
+        return first_stop
 
     def _find_partial_stop(self, text: str) -> int:
         """Returns where the longest suffix that begins a stop string starts, or else the length."""

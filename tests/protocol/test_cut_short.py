@@ -6,6 +6,7 @@ import pytest
 from ntx_gds.backend.ops.core import TopLogits
 from tests.support.chat_models import Model, calls_of, tool, with_schema
 from tests.support.schemas import SIZE, closed_object
+from tests.support.tool_call_families import write_calls
 
 SCHEMA = closed_object(a={"type": "string"})
 TEXT = '{"a": "x;y"}'
@@ -97,6 +98,29 @@ def test_a_stop_string_after_a_call_leaves_it_whole(family, body):
     choice = family("hermes").says(CALL, tools=TOOLS, stop="</tool_call>", **body)
     assert choice["finish_reason"] == "tool_calls"
     assert calls_of(choice) == [("f", {"a": "x;y"})]
+
+
+@pytest.mark.parametrize("body", [{}, {"tool_choice": "required"}])
+@pytest.mark.parametrize(
+    ("name", "stop", "reason"),
+    [
+        ("qwen", "<parameter=b", "length"),
+        ("qwen", "\n<parameter=b>", "length"),
+        ("qwen", "parameter=b", "length"),
+        ("qwen", "</function>", "tool_calls"),
+        ("qwen", "</tool_call>", "tool_calls"),
+        ("glm-4.5", "<arg_key>b", "length"),
+        ("glm-4.5", "</tool_call>", "tool_calls"),
+        ("glm-4.7", "<arg_key>b", "length"),
+        ("glm-4.7", "</tool_call>", "tool_calls"),
+    ],
+)
+def test_a_stop_string_between_tagged_arguments_cuts_a_call_short(family, body, name, stop, reason):
+    tools = [tool("f", closed_object(a={"type": "string"}, b={"type": "string"}))]
+    text = write_calls(name, [("f", {"a": "x", "b": "y"})])
+    stops = ["</tool_call>", stop]
+    choice = family(name).says(text, tools=tools, stop=stops, reasoning_effort="none", **body)
+    assert choice["finish_reason"] == reason
 
 
 @pytest.mark.parametrize("body", [{}, {"tools": TOOLS, "parallel_tool_calls": False}])

@@ -17,7 +17,7 @@ def stream(pieces, stops):
     detokenizer = Detokenizer(tokenizer, stops)
     texts = [detokenizer.push(token) for token in range(len(pieces))]
     texts.append(detokenizer.finish())
-    return texts, detokenizer.stopped
+    return texts, detokenizer.stop_string is not None
 
 
 def test_an_emoji_over_four_byte_tokens(tmp_path):

@@ -70,5 +70,6 @@ class ChatEndpoint:
             )
             logprobs = LogprobsFormatter(generation, tokenizer) if request.logprobs else None
             parser = make_output_parser(self._chat_format.splitter(prompt_ids), tools)
-            choices.append(ChatChoice(index, generation, logprobs, parser))
+            tool_format = tools.format if tools else None
+            choices.append(ChatChoice(index, generation, logprobs, parser, tool_format))
         return choices

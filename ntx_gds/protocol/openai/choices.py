@@ -10,6 +10,7 @@ from typing import Any
 
 from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.output_parser import OutputParser
+from ntx_gds.protocol.tools.formats import ToolCallFormat
 from ntx_gds.protocol.tools.streaming import JsonObjectScanner, ToolCallDelta
 from ntx_gds.sampling.request import GenerationRequest
 
@@ -114,10 +115,13 @@ class ChatChoice(Choice):
         generation: GenerationRequest,
         logprobs: LogprobsFormatter | None,
         parser: OutputParser,
+        tool_format: ToolCallFormat | None,
     ) -> None:
         super().__init__(index, generation, logprobs)
         self._parser = parser
+        self._tool_format = tool_format
         self._role_sent = False
+        self._unparsed_text = ""  # This is the whole answer, as the model wrote it.
         self._reasoning = ""
         self._content = ""
         self._tool_calls: list[Json] = []
@@ -162,16 +166,22 @@ class ChatChoice(Choice):
         reason = self.generation.finish_reason
         if not self._tool_calls:
             return reason
-        if self.generation.met_stop_string:
-            # A stop string such as `</tool_call>` comes after the arguments, and does no harm.
-            last_arguments = self._tool_calls[-1]["function"]["arguments"]
-            is_whole = JsonObjectScanner().find_end(last_arguments) is not None
-        else:
-            is_whole = reason == "stop"
-        return "tool_calls" if is_whole else "length"
+        stop_string = self.generation.stop_string
+        is_cut = self._cuts_last_call(stop_string) if stop_string else reason == "length"
+        return "length" if is_cut else "tool_calls"
+
+    def _cuts_last_call(self, stop_string: str) -> bool:
+        """A stop string such as `</tool_call>` comes after the arguments, and does no harm."""
+        last_arguments = self._tool_calls[-1]["function"]["arguments"]
+        if JsonObjectScanner().find_end(last_arguments) is None:
+            return True
+        if self._tool_format is None:
+            return False
+        return self._tool_format.stops_between_arguments(self._unparsed_text, stop_string)
 
     def _make_deltas(self, text: str) -> list[Json]:
         """Parses new text. Each delta has one field, as some clients read only the first."""
+        self._unparsed_text += text
         reasoning, content, call_deltas = self._parser.parse(text, self._finished)
         deltas: list[Json] = []
         if reasoning:

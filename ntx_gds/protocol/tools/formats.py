@@ -68,6 +68,18 @@ class ToolCallFormat:
             texts += astuple(self.tags)
         return texts
 
+    def stops_between_arguments(self, text: str, stop_string: str) -> bool:
+        """Tells whether more tagged arguments might have followed the last one in an answer.
+
+        The text lacks the stop string that ended it, which may be the call's own end.
+        """
+        if self.tags is None:
+            return False
+        _, _, after_last_value = text.rpartition(self.tags.after_value.strip())
+        ending = after_last_value + stop_string
+        end_tags = [tag.strip() for tag in (self.call_end, self.after_calls) if tag]
+        return not any(tag in ending for tag in end_tags)
+
 
 # Every JSON format skips this after a call, whether or not it is among the format's delimiters.
 END_MARKER = "</tool_call>"
