@@ -17,6 +17,7 @@ from ntx_gds.sampling.grammar import GrammarCompiler, json_rule
 from tests.support.chat_models import calls_of, tool, with_schema
 from tests.support.json_walks import JsonGrammar
 from tests.support.schemas import random_answers
+from tests.support.tool_call_families import write_calls
 
 BOOL = {"type": "boolean"}
 
@@ -305,6 +306,18 @@ def test_arguments_are_closed(family, name, strict):
             assert arguments in [{"p": {}}, {"p": {"a": True}}, {"p": {"a": False}}]
         else:
             assert arguments == {}
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen", "glm-4.7"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_argument_that_lists_nothing_is_free_unless_the_tool_is_strict(family, name, strict):
+    tools = [tool("f", holding(listing(), required=["p"]), strict=strict)]
+    if name == "hermes":
+        text = '<tool_call>\n{"name": "f", "arguments": {"p": {"any": 1}}}\n</tool_call>'
+    else:
+        text = "</think>" + write_calls(name, [("f", {"p": {"any": 1}})])
+    choice = family(name).says(text, tools=tools, tool_choice="required")
+    assert ('"any"' in choice["message"]["tool_calls"][0]["function"]["arguments"]) != strict
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ _CHARS_PER_STEP = 4
 def close_objects(root: Schema, *, lenient: bool) -> Schema:
     """Returns a closed copy of a schema, without its annotations.
 
-    With `lenient` nothing is refused, and the branches of a `oneOf` may overlap.
+    With `lenient` nothing is refused, and the branches of a `oneOf` may overlap. An object
+    that lists no key at all then stays open.
     """
     try:
         return _Closer(root, lenient).run()
@@ -108,6 +109,8 @@ class _Closer:
         names = known_names(group)
         if names is None or "additionalProperties" in copy:
             return copy
+        if self._lenient and not names and not any_has(group, "patternProperties"):
+            return copy  # A tool has no use for an argument that can only be {}.
 
         pattern_sets = {tuple(dict_at(peer, "patternProperties")) for peer in group.values()} - {()}
         if len(pattern_sets) > 1:  # Together they might overlap, which llguidance refuses.

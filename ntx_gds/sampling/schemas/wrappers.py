@@ -25,12 +25,16 @@ def unwrap(given: Any) -> Any:
 
 
 def arguments_of(parameters: Schema | None) -> Schema:
-    """Returns the schema of a function's arguments. Without parameters it takes none."""
+    """Returns the schema of a function's arguments. If it lists none, it takes none."""
     schema = parameters or {"additionalProperties": False}
     inner = unwrap(schema)
     # What describes no object is not wrapped, but is a sloppy parameter that is called `schema`.
     if isinstance(inner, dict) and (inner.get("type") == "object" or "properties" in inner):
         schema = inner
+    keywords = schema.keys() & CONSTRAINTS
+    lists_nothing = schema.get("properties") == {} and not schema.get("required")
+    if lists_nothing and keywords <= {"type", "properties", "required"}:
+        schema = schema | {"additionalProperties": False}
     return schema | {"type": "object"}
 
 
