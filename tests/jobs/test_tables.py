@@ -81,6 +81,29 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotes(tmp_path):
     assert found == [("a", '"Hello" in French?'), ("b", 'A 5" nail')]
 
 
+def test_the_rule_of_a_markdown_table_is_no_request(tmp_path):
+    text = "|id|prompt|\n|---|:--- |\n|a|Why?|\n"
+    assert read_prompts(tmp_path / "in.md", text) == [("a", "Why?")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "\tAn indented line",
+        "A line that ends in a tab\t",
+        "Define these words: ego, id, superego",
+        "Define these words: quick, prompt, id",
+        "Order these: quick,prompt,swift",
+        "Write SQL for the columns name,id,age",
+    ],
+)
+def test_prose_that_starts_like_a_header_is_read_line_by_line(tmp_path, first, encoding):
+    content = f"{first}\nName a sea.\n".encode(encoding)
+    found = read_prompts(tmp_path / "in.txt", content)
+    assert found == [("line-1", first), ("line-2", "Name a sea.")]
+
+
 def test_a_bad_row_fails_alone_and_names_its_line(tmp_path):
     path = tmp_path / "in.csv"
     text = 'id,prompt\na,"1\n2"\n\nb,Hello, world\nc,\nd\na,again\n,no id\ne,Hi, you,\n'
@@ -111,6 +134,8 @@ def test_a_long_cell_is_read_up_to_the_limit(tmp_path):
         ("in.csv", "id,question\n1,Why?", r"no column named prompt.*\['id', 'question'\]"),
         ("in.csv", "Why?\nHow?", "no column named prompt"),
         ("in.csv", "type,text\nprompt,Why?\nanswer,Because.", "no column named prompt"),
+        ("in.txt", "id,question\n1,Why?", "no column named prompt"),
+        ("in.txt", "Question;ID\nWhy?;1", "no column named prompt"),
         ("in.txt", "id\tquestion\n1\tWhy?", "no column named prompt"),
         ("in.txt", "n\tquestion\r\n1\tWhy?".encode("utf-16"), "no column named prompt"),
         ("in.csv", "prompt,Prompt\na,b", "more than one column 'prompt'"),

@@ -11,6 +11,7 @@ from ntx_gds.jobs.input.table_header import ONE_COLUMN, Header, column_names
 
 # Google Sheets quotes nothing in a TSV file, and neither does someone who types a single column.
 _DELIMITERS_OF_UNQUOTED_FILES = ("\t", ONE_COLUMN)
+_MARKDOWN_RULE = re.compile(r"[|: ]*+--[-|: ]*")
 
 
 def read_table(file: InputFile, header: Header) -> Iterator[Entry]:
@@ -19,7 +20,8 @@ def read_table(file: InputFile, header: Header) -> Iterator[Entry]:
         is_empty = "".join(cells).strip() in ("", CODE_FENCE)
         # Files that were joined repeat their header.
         is_header = header.num_named > 1 and column_names(cells) == header.names
-        if not is_empty and not is_header:
+        is_rule = header.delimiter == "|" and _MARKDOWN_RULE.fullmatch("|".join(cells))
+        if not (is_empty or is_header or is_rule):
             yield _entry(line, cells, header)
 
 

@@ -82,7 +82,7 @@ def find_header(file: InputFile) -> Header | None:
     if candidates:
         first_of_likeliest = max(candidates, key=_likelihood)
         return _checked(first_of_likeliest, head, file)
-    if is_declared or _is_tab_separated(rows, file):
+    if is_declared or _is_plainly_a_table(rows, file):
         raise _no_prompt_column_error(rows, head, file)
     return None
 
@@ -133,6 +133,9 @@ def _may_be_prose(row: Header, head: list[str], file: InputFile) -> bool:
         return False
     if row.is_padded and not has_id:
         return True
+    lines_below = [text for text in head[row.last_line :] if text.strip()]
+    if lines_below and lines_below[0].count(row.delimiter) < row.prompt_column:
+        return True  # The first row would have no prompt cell.
     # The word may be one of a list, unless it stands where a header would.
     is_above_a_line = any(text.strip() for text in head[row.last_line : row.last_line + 1])
     starts_block = row.num_cells_above == 0 and is_above_a_line
@@ -158,12 +161,22 @@ def _checked(header: Header, head: list[str], file: InputFile) -> Header:
     return header
 
 
-def _is_tab_separated(rows: list[Header], file: InputFile) -> bool:
+def _is_plainly_a_table(rows: list[Header], file: InputFile) -> bool:
     """Tells whether a file is plainly a spreadsheet's export, whatever its columns are named."""
-    tabbed_rows = [row for row in rows if row.delimiter == "\t"]
-    if not tabbed_rows or tabbed_rows[0].num_rows_above:
-        return False
-    return tabbed_rows[0].id_column is not None or _is_unicode_text(file)
+    for first in rows:
+        if first.num_rows_above or first.num_named < 2:
+            continue
+        has_id = first.id_column is not None
+        if first.delimiter == "\t" and (has_id or _is_unicode_text(file)):
+            return True
+        second_rows = [row for row in rows if row.num_rows_above == 1]
+        has_like_row = any(
+            row.delimiter == first.delimiter and len(row.cells) == len(first.cells)
+            for row in second_rows
+        )
+        if has_id and has_like_row and not first.is_padded:
+            return True
+    return False
 
 
 def _is_unicode_text(file: InputFile) -> bool:
