@@ -21,7 +21,6 @@ from ntx_gds.jobs.job import BatchJob, open_job, run_locally
 from ntx_gds.jobs.resume import check_output_path
 from ntx_gds.planner.workload import MAX_SEQS, BatchWorkload
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.grammar import check_schema
 from ntx_gds.sampling.sampler import SamplerConfig
 
 _STATUS_SOME_FAILED = 3
@@ -85,7 +84,7 @@ def command(
     """Answer a file of requests, many to a pass. The same command resumes a job that was
     stopped.
     """
-    schema = None if json_schema is None else check_schema(read_schema(json_schema))
+    schema = None if json_schema is None else read_schema(json_schema)
     defaults = JobDefaults(
         sampling=sampling,
         max_tokens=max_tokens,
