@@ -68,7 +68,12 @@ class _Connection(H11Protocol):
 
     def _start_header_timer(self) -> None:
         loop = asyncio.get_running_loop()
-        self._header_timer = loop.call_later(limits.HEADERS_S, self.transport.close)
+        self._header_timer = loop.call_later(limits.HEADERS_S, self._on_header_deadline)
+
+    def _on_header_deadline(self) -> None:
+        """Lets the loop first read what arrived while the process stood still, as after Ctrl-Z."""
+        loop = asyncio.get_running_loop()
+        self._header_timer = loop.call_later(_GRACE_S, self.transport.close)
 
     def _stop_waiting(self) -> None:
         self._idle_since.pop(self, None)

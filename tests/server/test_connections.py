@@ -6,6 +6,7 @@ import resource
 import select
 import signal
 import socket
+import time
 from contextlib import ExitStack, closing, suppress
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.server import CHAT, JSON, Server, user, wait_until
 
 pytestmark = pytest.mark.slow
 
+DEADLINE_S = 2.0  # Clients that do not dawdle must meet it on a busy machine too.
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 BODY = json.dumps({"model": "any", "messages": user("Hi"), "max_tokens": 1}).encode()
 POST = (
@@ -24,7 +26,7 @@ POST = (
 
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory, endless):
-    limits = {"HEADERS_S": 0.5, "STALL_S": 0.5}
+    limits = {"HEADERS_S": DEADLINE_S, "STALL_S": DEADLINE_S}
     with closing(Server(tmp_path_factory.mktemp("server"), endless, limits=limits)) as server:
         yield server
 
@@ -101,6 +103,19 @@ def test_no_deadline_runs_during_a_pipelined_request(impatient):
             piece = client.recv(4096)
             assert piece
             received += piece
+
+
+def test_a_request_that_arrives_while_the_server_stands_still_is_answered(impatient):
+    with connect(impatient) as client:
+        impatient.health()  # The server accepts connections in order, so it has the client's.
+        impatient.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, impatient.process.pid, os.WSTOPPED)
+        try:
+            client.sendall(HEALTH)
+            time.sleep(DEADLINE_S)
+        finally:
+            impatient.process.send_signal(signal.SIGCONT)
+        assert client.recv(4096).startswith(b"HTTP/1.1")
 
 
 def limit_open_files(server, limit):
