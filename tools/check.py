@@ -89,7 +89,9 @@ def cuda_sources() -> list[str]:
 def passes(name: str, command: list[str], venv: Path = VENV) -> bool:
     """Runs one check with the virtual environment's programs first on PATH."""
     tell(f"== {name}")
-    path = f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    llama_cpp_folder = VENV / "bin"
+    folders = [venv / "bin", llama_cpp_folder, os.environ.get("PATH", os.defpath)]
+    path = os.pathsep.join(map(str, folders))
     environment = os.environ | _ONE_THREAD | {"PATH": path}
     return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
