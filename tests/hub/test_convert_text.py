@@ -11,6 +11,7 @@ from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert import convert as conversion
 from ntx_gds.hub.convert import hf_vocab
+from ntx_gds.hub.convert.convert import gguf_metadata
 from ntx_gds.hub.convert.outdated import needs_conversion
 from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.modelfile.gguf_file import open_gguf
@@ -37,6 +38,13 @@ def source(originals, tmp_path, request):
     return shutil.copytree(originals / getattr(request, "param", "qwen2"), tmp_path / "source")
 
 
+def version_1_metadata(*arguments):
+    """Leaves out our own keys, of which version 1 has only the one for its version."""
+    later_keys = ("ntx_gds.sliding_window", "ntx_gds.stop_token_ids")
+    metadata = gguf_metadata(*arguments)
+    return {key: value for key, value in metadata.items() if key not in later_keys}
+
+
 @pytest.fixture
 def convert_as_version_1(monkeypatch, tmp_path):
     """Gives a function that stores a conversion in the cache, as release 0.1.0 writes it."""
@@ -46,6 +54,7 @@ def convert_as_version_1(monkeypatch, tmp_path):
         with monkeypatch.context() as patch:
             patch.setattr(conversion, "FORMAT_VERSION", 1)
             patch.setattr(hf_vocab, "text_rules_metadata", lambda folder, vocab_size: {})
+            patch.setattr(conversion, "gguf_metadata", version_1_metadata)
             return resolve_model(str(source), Reporter())
 
     return convert
@@ -171,6 +180,17 @@ def test_version_1_is_converted_again_where_its_source_shows_it_wrong(
     path = resolve_model(str(source), Reporter())
     assert_same_tokens(path, theirs)
     assert not needs_conversion(source, path)
+
+
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_version_1_is_kept_without_its_window_and_stop_tokens(source, convert_as_version_1):
+    edit_json(source / "config.json", model_type="mistral", sliding_window=512)
+    edit_json(source / "generation_config.json", eos_token_id=[40, 41, 42, 43])
+    path = convert_as_version_1(source)
+    stored = path.read_bytes()
+    for record in path.parent.glob(".*.json"):  # Version 1 of the cache has no records.
+        record.unlink()
+    assert resolve_model(str(source), Reporter()).read_bytes() == stored
 
 
 def test_version_1_of_a_source_that_is_refused_stays_on_disk(source, convert_as_version_1):

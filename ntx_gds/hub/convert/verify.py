@@ -22,10 +22,11 @@ from ntx_gds.hub.convert.convert import (
 )
 from ntx_gds.hub.convert.hf_config import HFConfig, read_config
 from ntx_gds.hub.convert.hf_vocab import text_rules_metadata
-from ntx_gds.modelfile.gguf_file import GGUFFile, open_gguf
+from ntx_gds.modelfile.gguf_file import WINDOW_KEY, GGUFFile, open_gguf
 from ntx_gds.modelfile.gguf_write import TensorSpec, write_header
 from ntx_gds.modelfile.open_file import Span
 from ntx_gds.report import Reporter
+from ntx_gds.tokenizer.vocabulary import STOP_IDS_KEY
 
 _SAMPLE_VALUES = 1 << 13  # A sample has about this many values, and at least one head's rows.
 
@@ -70,6 +71,7 @@ def _has_metadata_of(stored: GGUFFile, source: Path, config: HFConfig, quant: st
     keys = (wanted.keys() | stored.metadata.keys()) - {"general.name", FORMAT_KEY}
     if stored.integer(FORMAT_KEY, 0) == 1:  # outdated.py knows where that version's gaps matter.
         keys -= text_rules_metadata(source, config.vocab_size).keys()
+        keys -= {WINDOW_KEY, STOP_IDS_KEY}
     return all(_is_equal(stored.metadata.get(key), wanted.get(key)) for key in keys)
 
 
