@@ -231,7 +231,7 @@ class Backend(ABC):
 
     @abstractmethod
     def open_reader(self, files: OpenFiles, choice: IOChoice) -> Reader[Tensor]:
-        """Opens files of the given sizes for reads into device memory.
+        """Returns a reader from these open files into device memory.
 
         Close the reader before the backend.
         """

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ntx_gds.atomic_write import atomic_write
+from ntx_gds.atomic_write import atomic_write, sync_folder
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.permissions import Readers
 
@@ -100,15 +100,6 @@ class LockedFile:
                 f"cannot lock {self.path}: {error.strerror}. Give -o a file on a local disk."
             ) from None
         self._descriptors.callback(os.close, descriptor)
-
-
-def sync_folder(folder: Path) -> None:
-    """Waits until the names in a folder are on the disk."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

@@ -9,10 +9,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
-from ntx_gds.atomic_write import atomic_write
+from ntx_gds.atomic_write import atomic_write, sync_folder
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.input.layout import LayoutKind
-from ntx_gds.jobs.locked_file import sync_folder
 from ntx_gds.jobs.permissions import Readers
 
 VERSION = 2

@@ -29,7 +29,6 @@ _MAX_CHECKED_BYTES = 64 * MIB
 _TIMED_READ_S = 0.4
 _PER_GPU_STATS_LEVEL = 3
 _COUNTERS = ("n_p2p_reads", "n_nvfs_reads", "n_posix_reads")
-# Earlier bindings lack the calls for the counters, or give them in another form.
 
 
 def _describe_gpu(backend: Backend) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from ntx_gds.modelfile.header_reader import damaged
 CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _SPECIAL_TYPES = (*CONTROL_TYPES, TokenType.USER_DEFINED)
 
+SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 # Conversion lists a model's stop tokens here if there are more than GGUF has keys for.
 STOP_IDS_KEY = "ntx_gds.stop_token_ids"
 
@@ -154,13 +155,12 @@ def _read_roles(file: GGUFFile, defaults: dict[str, int], vocab_size: int) -> di
 
 def _read_suppressed_ids(file: GGUFFile, vocab_size: int) -> frozenset[int]:
     """Reads the ids that must never be sampled. Those outside the vocabulary are passed over."""
-    key = "tokenizer.ggml.suppress_tokens"
-    listed = file.numbers(key, np.empty(0, np.int32))
+    listed = file.numbers(SUPPRESS_KEY, np.empty(0, np.int32))
     if not np.issubdtype(listed.dtype, np.integer):
-        raise damaged(file.path, f"{key} is not a list of token ids")
+        raise damaged(file.path, f"{SUPPRESS_KEY} is not a list of token ids")
     ids = frozenset(token_id for token_id in listed.tolist() if 0 <= token_id < vocab_size)
     if len(ids) == vocab_size:
-        raise damaged(file.path, f"{key} lists every token")
+        raise damaged(file.path, f"{SUPPRESS_KEY} lists every token")
     return ids
 
 

@@ -1,7 +1,6 @@
 """Automatic budgets leave a desktop usable, and budgets that are given win."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +12,6 @@ from ntx_gds.cli.app import build_app
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import PROCESS_BYTES
 from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.modelfile.gguf_write import write_header
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.budgets import choose_budgets
 from ntx_gds.planner.capacity import Capacity
@@ -21,19 +19,8 @@ from ntx_gds.planner.plan import make_plan
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import GIB, MIB
 from tests.support.machines import CONTEXT_BYTES, Card, set_ram
-from tools.synthetic.catalogue import SHAPES
-from tools.synthetic.write import tensor_specs
 
 CAPACITY = Capacity(4096)
-
-
-@pytest.fixture(scope="module")
-def llama_70b(tmp_path_factory):
-    """Returns a model of 40 GiB, whose file has only a header."""
-    shape = replace(SHAPES["llama-3.1-70b"], rope_factor=0)
-    path = tmp_path_factory.mktemp("sparse") / "70b.gguf"
-    write_header(path, shape.metadata(), tensor_specs(shape, "Q4_K_M"))
-    return Decoder(open_gguf(path))
 
 
 def host_bytes(plan, model):

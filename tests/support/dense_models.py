@@ -1,11 +1,17 @@
 """Provides quantized dense models as fixtures, for the tests of streaming."""
 
 import zlib
+from dataclasses import replace
 
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.modelfile.gguf_write import write_header
+from ntx_gds.models.decoder import Decoder
 from tests.support.tiny import write_tiny
+from tools.synthetic.catalogue import SHAPES
+from tools.synthetic.write import tensor_specs
 
 _MIXED_TYPES = [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q5_0, Type.F16, Type.Q4_1]
 
@@ -31,3 +37,12 @@ def larger(tmp_path_factory):
 
     path = tmp_path_factory.mktemp("larger") / "larger.gguf"
     return write_tiny(path, layers=12, n_embd=512, n_ff=2048, shards=2, types=matrix_type)
+
+
+@pytest.fixture(scope="session")
+def llama_70b(tmp_path_factory):
+    """Returns a model of 40 GiB, whose file has only a header."""
+    shape = replace(SHAPES["llama-3.1-70b"], rope_factor=0)
+    path = tmp_path_factory.mktemp("sparse") / "70b.gguf"
+    write_header(path, shape.metadata(), tensor_specs(shape, "Q4_K_M"))
+    return Decoder(open_gguf(path))

@@ -1,7 +1,6 @@
 """Placement keeps to its budgets. These tests also cover how the budgets are parsed."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,14 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.errors import NtxError
-from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.modelfile.gguf_write import write_header
-from ntx_gds.models.decoder import Decoder
 from ntx_gds.sizes import GIB, MIB, parse_size, round_up
 from ntx_gds.weights.placement import min_vram, place
 from ntx_gds.weights.split import parts_of, place_split
-from tools.synthetic.catalogue import SHAPES
-from tools.synthetic.write import tensor_specs
 
 
 def footprint(nbytes):
@@ -60,14 +54,6 @@ def test_a_70b_fills_both_budgets_and_interleaves_its_tiers():
         units = [unit for unit in feed_forward_units if placement.tiers[unit] == tier]
         largest_gap = max(following - unit for unit, following in pairwise(units))
         assert largest_gap <= 2 * len(sizes) / len(units)
-
-
-@pytest.fixture(scope="module")
-def llama_70b(tmp_path_factory):
-    shape = replace(SHAPES["llama-3.1-70b"], rope_factor=0)
-    path = tmp_path_factory.mktemp("sparse") / "70b.gguf"
-    write_header(path, shape.metadata(), tensor_specs(shape, "Q4_K_M"))
-    return Decoder(open_gguf(path))
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)

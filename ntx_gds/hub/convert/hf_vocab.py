@@ -24,9 +24,7 @@ from ntx_gds.hub.convert.hf_pretokenizer import (
 from ntx_gds.hub.convert.sentencepiece_model import Piece, read_sentencepiece
 from ntx_gds.text_files import decode_text
 from ntx_gds.tokenizer.pre_tokenizers import PRE_TOKENIZERS
-from ntx_gds.tokenizer.vocabulary import STOP_IDS_KEY
-
-SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
+from ntx_gds.tokenizer.vocabulary import STOP_IDS_KEY, SUPPRESS_KEY
 
 _Json = dict[str, Any]
 _Metadata = dict[str, Any]

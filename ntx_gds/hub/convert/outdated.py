@@ -4,9 +4,10 @@ from pathlib import Path
 
 from ntx_gds.hub.convert.convert import FORMAT_KEY, FORMAT_VERSION
 from ntx_gds.hub.convert.hf_config import read_config
-from ntx_gds.hub.convert.hf_vocab import SUPPRESS_KEY, text_rules_metadata
+from ntx_gds.hub.convert.hf_vocab import text_rules_metadata
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.tokenizer.normalizer import LOWERCASE_KEY, NFC_KEY, uses_nfc
+from ntx_gds.tokenizer.vocabulary import SUPPRESS_KEY
 
 
 def needs_conversion(source: Path, out: Path) -> bool:

@@ -6,7 +6,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from ntx_gds.atomic_write import atomic_write
+from ntx_gds.atomic_write import atomic_write, sync_folder
 from ntx_gds.errors import NtxError
 
 _KEEP_OWNER = (-1, -1)  # chown leaves an id of -1 as it is.
@@ -63,13 +63,13 @@ def replace(path: Path, data: bytes, mode: int, owner: tuple[int, int] = _KEEP_O
         file.flush()
         os.fchown(file.fileno(), uid, gid)
         os.fchmod(file.fileno(), mode)
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def remove(path: Path) -> None:
     """Removes the file, and blocks until that is on disk."""
     path.unlink()
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def make_folder(path: Path, mode: int = 0o755) -> None:
@@ -79,7 +79,7 @@ def make_folder(path: Path, mode: int = 0o755) -> None:
     make_folder(path.parent)
     path.mkdir(exist_ok=True)
     path.chmod(mode)
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def discard_partial(path: Path) -> None:
@@ -93,11 +93,3 @@ def _partial_path(path: Path) -> Path:
     # The name is fixed, so that a later run finds it. No tool takes it for a module or a .conf.
     name_digest = digest(os.fsencode(path.name))
     return path.with_name(f".ntx-gds-{name_digest[:16]}.new")
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
