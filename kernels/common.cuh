@@ -2,6 +2,7 @@
 // SHARED_BYTES among them, as constants ahead of its source.
 #pragma once
 #include "ptx.cuh"
+#include "cores/arithmetic.h"
 
 constexpr int WARP_SIZE = 32;
 constexpr int WARPS = THREADS / WARP_SIZE;
@@ -78,25 +79,6 @@ __forceinline__ void load_float4(float* to, const float* from) {
 // Stores four floats at once. `to` must be 16-byte aligned.
 __forceinline__ void store_float4(float* to, const float* from) {
     *(float4*)to = make_float4(from[0], from[1], from[2], from[3]);
-}
-
-// Returns silu(gate) * up.
-__forceinline__ float swiglu(float gate, float up) {
-    return gate / (1.f + fast_exp2(-LOG2_E * gate)) * up;
-}
-
-// Returns SwiGLU, or gpt-oss's form of it if CLAMPED.
-template <bool CLAMPED>
-__forceinline__ float gated_activation(float gate, float up) {
-    if (!CLAMPED) {
-        return swiglu(gate, up);
-    }
-    constexpr float LIMIT = 7.f;
-    constexpr float ALPHA = 1.702f;
-    // Unlike fminf, these comparisons let a NaN through.
-    gate = gate > LIMIT ? LIMIT : gate;
-    up = fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up;
-    return gate / (1.f + fast_exp2(-ALPHA * LOG2_E * gate)) * (up + 1.f);
 }
 
 // Maps floats to unsigned integers that sort in the same order.

@@ -82,7 +82,7 @@ def install_llama_cpp() -> None:
 
 def cuda_sources() -> list[str]:
     """Lists the files that clang-format checks: the kernels, and their emulator."""
-    patterns = ("kernels/**/*.cu", "kernels/**/*.cuh", "tests/support/emulator/*.*h")
+    patterns = ("kernels/**/*.cu*", "kernels/**/*.[ch]", "tests/support/emulator/*.*h")
     return sorted(str(path) for pattern in patterns for path in ROOT.glob(pattern))
 
 

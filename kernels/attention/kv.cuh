@@ -36,8 +36,8 @@ __forceinline__ u8* entry_to_write(const Rope& rope, u32 kv_slot, u32 entry_byte
 }
 
 __forceinline__ float2 rotate(float2 pair, float2 cos_sin) {
-    const float x = pair.x * cos_sin.x - pair.y * cos_sin.y;
-    const float y = pair.x * cos_sin.y + pair.y * cos_sin.x;
+    const float x = rounded_fma(pair.x, cos_sin.x, -rounded_mul(pair.y, cos_sin.y));
+    const float y = rounded_fma(pair.x, cos_sin.y, rounded_mul(pair.y, cos_sin.x));
     return make_float2(x, y);
 }
 

@@ -12,9 +12,9 @@ struct Matrix {
 
 // Turns the dot product of one of the matrix's rows into that row's result.
 __forceinline__ float scale_and_bias(const Matrix& matrix, float dot, int row) {
-    const float scaled = matrix.scale ? *matrix.scale * dot : dot;
+    const float scale = matrix.scale ? *matrix.scale : 1.f;
     const float bias = matrix.bias ? matrix.bias[row] : 0.f;
-    return scaled + bias;
+    return scaled_and_biased(dot, scale, bias);
 }
 
 // The accumulators as matmul or cuBLAS left them: in splits along the input (split-K), and without

@@ -6,6 +6,9 @@
 // through its own ring of STAGES buffers, in 16-byte chunks. In a step, each lane decodes LANE_RUNS
 // runs of both rows.
 //
+// The CPU's kernels give the same bits, so the order of a row's sum is fixed: lane l adds up runs
+// l, l + 32 and so on, and `warp_sum` joins the lanes. No parameter changes that order.
+//
 // Parameters: formats A, B, C; COLUMNS, NORM, EPILOGUE, LANE_RUNS, STAGES; and for the ROPE
 // epilogue, HEAD_DIM and ROPE_NEOX.
 #pragma once
@@ -194,9 +197,6 @@ struct Prefetcher {
 // Returns the norm's 1 / RMS, which the caller applies to the results.
 __forceinline__ float quantize_input(const Matvec& args, Shared& shared) {
     constexpr int QUARTERS = COLUMNS / 8;
-    constexpr float MAX_LEVEL = 32760.f;
-    // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in the low bits.
-    constexpr float ROUNDER = 12582912.f;
 
     float sum_squares = 0.f;
     #pragma unroll 4
@@ -213,8 +213,9 @@ __forceinline__ float quantize_input(const Matvec& args, Shared& shared) {
             load_float4(weights + 4, args.norm_weight + 8 * quarter + 4);
             #pragma unroll
             for (int i = 0; i < 8; i++) {
-                sum_squares += in_range ? values[i] * values[i] : 0.f;
-                values[i] *= weights[i];
+                const float counted = in_range ? values[i] : 0.f;
+                sum_squares = rounded_fma(counted, counted, sum_squares);
+                values[i] = rounded_mul(values[i], weights[i]);
             }
         }
 
@@ -223,16 +224,16 @@ __forceinline__ float quantize_input(const Matvec& args, Shared& shared) {
         for (int i = 0; i < 8; i++) {
             abs_max = fmaxf(abs_max, fabsf(values[i]));
         }
-        abs_max = fmaxf(warp_max<4>(abs_max), 1e-30f);
-        const float inv_scale = __fdividef(MAX_LEVEL, abs_max);
+        abs_max = fmaxf(warp_max<4>(abs_max), MIN_INPUT_RANGE);
+        const float inv_scale = rounded_div(MAX_INPUT_LEVEL, abs_max);
 
         u32 pairs[4];
         int sum = 0;
         #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const u32 low = __float_as_uint(fmaf(values[2 * i], inv_scale, ROUNDER));
-            const u32 high = __float_as_uint(fmaf(values[2 * i + 1], inv_scale, ROUNDER));
-            pairs[i] = __byte_perm(low, high, 0x5410);
+            const float low = rounded_fma(values[2 * i], inv_scale, INTEGER_ROUNDER);
+            const float high = rounded_fma(values[2 * i + 1], inv_scale, INTEGER_ROUNDER);
+            pairs[i] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x5410);
             sum = __dp2a_lo((int)pairs[i], 0x0101, sum);
         }
         sum += __shfl_xor_sync(FULL_MASK, sum, 1);
@@ -245,11 +246,11 @@ __forceinline__ float quantize_input(const Matvec& args, Shared& shared) {
             ((float*)shared.x_sums)[quarter / 2] = sum;
         }
         if (quarter % 4 == 0) {
-            shared.x_scales[quarter / 4] = abs_max * (1.f / MAX_LEVEL);
+            shared.x_scales[quarter / 4] = rounded_mul(abs_max, 1.f / MAX_INPUT_LEVEL);
         }
     }
     if (NORM) {
-        return rsqrtf(block_sum(sum_squares, shared.scratch) / COLUMNS + args.eps);
+        return rsqrtf(rounded_fma(block_sum(sum_squares, shared.scratch), 1.f / COLUMNS, args.eps));
     }
     __syncthreads();
     return 1.f;
@@ -262,13 +263,21 @@ __forceinline__ float dot_run(const u8* bytes, int run, const u32 (&x)[16], floa
     if constexpr (Q::IS_FLOAT) {
         float weights[RUN_VALUES];
         dequantize_run<Q>(weights, bytes, run);
-        float dot = 0.f;
+        // Eight interleaved sums, joined by halves, are what a CPU's vector of floats forms.
+        float sums[8] = {};
         #pragma unroll
         for (int i = 0; i < RUN_VALUES; i++) {
-            const int level = (short)(x[i / 2] >> (i % 2 * 16));
-            dot += weights[i] * level;
+            const float level = (short)(x[i / 2] >> (i % 2 * 16));
+            sums[i % 8] = rounded_fma(weights[i], level, sums[i % 8]);
         }
-        return dot;
+        #pragma unroll
+        for (int width = 4; width > 0; width /= 2) {
+            #pragma unroll
+            for (int i = 0; i < width; i++) {
+                sums[i] = rounded_add(sums[i], sums[i + width]);
+            }
+        }
+        return sums[0];
     } else {
         const Run weights = decode_run<Q>(bytes, run);
         int dots[2] = {};  // [half of the run]
@@ -280,12 +289,13 @@ __forceinline__ float dot_run(const u8* bytes, int run, const u32 (&x)[16], floa
         }
         // The zero point and the offset are the same for all terms, so they need only the sum of x.
         const auto apply_scale = [&](int half, int dot, float x_sum) {
-            const float centered = Q::ZERO ? dot - Q::ZERO * x_sum : (float)dot;
-            const float scaled = weights.scale[half] * centered;
-            return Q::HAS_OFFSET ? fmaf(weights.offset[half], x_sum, scaled) : scaled;
+            const float centered = Q::ZERO ? rounded_fma(-Q::ZERO, x_sum, dot) : (float)dot;
+            const float scaled = rounded_mul(weights.scale[half], centered);
+            return Q::HAS_OFFSET ? rounded_fma(weights.offset[half], x_sum, scaled) : scaled;
         };
         if constexpr (Q::TWO_SCALES) {
-            return apply_scale(0, dots[0], x_sums.x) + apply_scale(1, dots[1], x_sums.y);
+            return rounded_add(apply_scale(0, dots[0], x_sums.x),
+                               apply_scale(1, dots[1], x_sums.y));
         } else {
             return apply_scale(0, dots[0] + dots[1], x_sums.x + x_sums.y);
         }
@@ -312,8 +322,10 @@ __forceinline__ void accumulate_step(float2& dots, const Shared& shared, const u
             x[4 * quarter + 2] = pairs.z;
             x[4 * quarter + 3] = pairs.w;
         }
-        dots.x += shared.x_scales[run] * dot_run<Q0>(row0, run_in_step, x, shared.x_sums[run]);
-        dots.y += shared.x_scales[run] * dot_run<Q1>(row1, run_in_step, x, shared.x_sums[run]);
+        const float x_scale = shared.x_scales[run];
+        const float2 x_sums = shared.x_sums[run];
+        dots.x = rounded_fma(x_scale, dot_run<Q0>(row0, run_in_step, x, x_sums), dots.x);
+        dots.y = rounded_fma(x_scale, dot_run<Q1>(row1, run_in_step, x, x_sums), dots.y);
     }
 }
 
@@ -327,7 +339,7 @@ __forceinline__ void write_pair(const Matvec& args, const RowPair& pair, float2 
     result.y = scale_and_bias(args.matrices[pair.matrix[1]], dots.y, pair.row[1]);
 
     if (GATED) {
-        args.out[pair.row[0]] = gated_activation<EPILOGUE == CLAMPED_GATE>(result.x, result.y);
+        args.out[pair.row[0]] = gated_activation(result.x, result.y, EPILOGUE == CLAMPED_GATE);
     } else if (EPILOGUE == ADD) {
         // Each result has one writer. The atomic only spares it the wait for a load.
         atomicAdd(args.out + pair.row[0], result.x);
@@ -404,8 +416,8 @@ __forceinline__ void run_matvec(const Matvec& args, int block, int num_blocks) {
             prefetcher.fetch_next(args, ring[stage]);
             stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
-        dots.x = warp_sum(dots.x) * inv_rms;
-        dots.y = warp_sum(dots.y) * inv_rms;
+        dots.x = rounded_mul(warp_sum(dots.x), inv_rms);
+        dots.y = rounded_mul(warp_sum(dots.y), inv_rms);
         if (threadIdx.x % WARP_SIZE == 0) {
             write_pair(args, pair, dots, cos_sin, kv_slot);
         }

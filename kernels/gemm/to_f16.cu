@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_f16(const __grid_consta
             load_results(up, args.results, token, 1, column);
             #pragma unroll
             for (int i = 0; i < 4; i++) {
-                values[round][i] = gated_activation<CLAMPED>(gate[i], up[i]);
+                values[round][i] = gated_activation(gate[i], up[i], CLAMPED);
             }
         } else {
             load_float4(values[round], args.x + token * COLUMNS + column);

@@ -25,6 +25,7 @@ from ntx_gds.report import Reporter
 FLAGS = (
     "-std=c++17",
     "-O1",
+    "-ffp-contract=off",
     "-shared",
     "-fPIC",
     "-w",

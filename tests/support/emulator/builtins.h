@@ -76,6 +76,22 @@ inline float rsqrtf(float x) {
     return 1.f / sqrtf(x);
 }
 
+inline float __fmul_rn(float a, float b) {
+    return a * b;
+}
+
+inline float __fadd_rn(float a, float b) {
+    return a + b;
+}
+
+inline float __fdiv_rn(float a, float b) {
+    return a / b;
+}
+
+inline float __fmaf_rn(float a, float b, float c) {
+    return fmaf(a, b, c);
+}
+
 inline float __fdividef(float a, float b) {
     return a / b;
 }
