@@ -78,6 +78,8 @@ class Backend(ABC):
     copy: Stream  # Transfers on this stream overlap with the ops.
     shares_ram = False  # True if its device memory is the host's RAM
     serves_desktop = False  # True if it has a monitor, or runs graphics programs
+    # Threads on these CPUs may compute on weights in RAM, beside the device.
+    worker_cpus: Sequence[int] = ()
     alloc_granularity: int  # Allocations are rounded up to this many bytes.
     # An op takes at most this many rows. No budget changes it, so placement cannot change a logit.
     chunk_rows: int

@@ -51,6 +51,7 @@ class PhaseStats(Traffic):
         traffic.sync_counters()
         started = time.perf_counter()
         disk_wait_s_before = traffic.disk_wait_s
+        cpu_bytes_before = traffic.cpu_bytes
         streamed_bytes_before = dict(traffic.streamed_bytes)
         expert_uses_before = traffic.expert_uses.copy()
         yield
@@ -59,6 +60,7 @@ class PhaseStats(Traffic):
         self.tokens += tokens
         self.passes += 1
         self.disk_wait_s += traffic.disk_wait_s - disk_wait_s_before
+        self.cpu_bytes += traffic.cpu_bytes - cpu_bytes_before
         for tier in STREAMED:
             self.streamed_bytes[tier] += traffic.streamed_bytes[tier] - streamed_bytes_before[tier]
         self.expert_uses += traffic.expert_uses - expert_uses_before

@@ -12,6 +12,7 @@ class Traffic:
     """Counts streamed bytes and uses of experts, by the tier that they came from."""
 
     streamed_bytes: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(STREAMED, 0))
+    cpu_bytes: int = 0  # The CPU's cores computed on these in RAM, so they were not streamed.
     expert_uses: Counter[Tier] = field(default_factory=Counter)  # An expert counts once in a pass.
     disk_wait_s: float = 0.0  # A read of an expert was outstanding for so long.
     # This adds what the device has counted to the fields above. It blocks.
