@@ -87,7 +87,11 @@ class _AllOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps):
 
 
 class CpuBackend(Backend):
-    """Runs any model without a GPU, slowly. Its ops need no workspace."""
+    """Runs any model without a GPU. Its ops need no workspace.
+
+    Attributes:
+        threads: How many threads were asked for, the caller included. None takes every core.
+    """
 
     name = "cpu"
     description = "CPU (NumPy)"
@@ -96,8 +100,9 @@ class CpuBackend(Backend):
     chunk_rows = 512
     compute: CpuStream
 
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: Reporter, threads: int | None = None) -> None:
         super().__init__()
+        self.threads = threads
         self.compute = CpuStream()
         self.copy = CpuStream()
         self._reporter = reporter
