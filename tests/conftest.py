@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 
 from ntx_gds.cli.options import DEFAULT_MODEL
+from ntx_gds.errors import NtxError
 from ntx_gds.hub import cache as model_cache
 from ntx_gds.hub.resolve import resolve_model
+from ntx_gds.paths import cache_dir
 from ntx_gds.report import Reporter
 from tests.support.oracles import llama_cpp
+from tools.native.checkout import update_libraries
 
 pytest_plugins = [
     "tests.support.architecture_models",
@@ -27,6 +30,15 @@ _DOWNLOADED_MODELS = {"smol_q8", "smol_f16", "granite_f16"}
 def pytest_configure():
     """Restores Ctrl-C. A background run ignores it, and so would the programs that it starts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # This comes before xdist starts its workers.
+def pytest_sessionstart():
+    """Builds the C library if its sources have changed. Test modules load it as they are read."""
+    try:
+        update_libraries(cache_dir() / "zig")
+    except NtxError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
