@@ -202,22 +202,6 @@ class Backend(ABC):
         """Raises NtxError if the ops cannot take weights at these addresses."""
         return
 
-    def offer_spare_memory(self, constants: Tensor, spare_bytes: int) -> None:
-        """Offers unused budget for speeding up ops on `constants`.
-
-        They must not change, unless `note_pool_use` has said that they may. All calls share one
-        budget, of the latest `spare_bytes`.
-        """
-        return
-
-    def note_pool_use(self, written: Tensor, untouched_bytes: int) -> None:
-        """Says that work queued from now on may write this start of a pool, which only ever grows.
-
-        Nothing has touched `untouched_bytes` of the rest. Where memory is taken only once it is
-        touched, those count as spare memory too.
-        """
-        return
-
     @abstractmethod
     def free_bytes(self) -> int:
         """Returns the device memory that we could have in all, overhead included."""
@@ -284,7 +268,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def pass_estimator(self, budget: int, spare_bytes: int) -> PassEstimator:
+    def pass_estimator(self, budget: int) -> PassEstimator:
         """Returns a function that estimates a pass's compute time from short measurements."""
 
 

@@ -119,8 +119,7 @@ class _MachineRates:
             backend, model.file.shards, io, probe_s, plan.mirrors
         )
         self.pcie_gb_s = links.ram_gb_s(backend)
-        spare_bytes = plan.spare_bytes + plan.untouched_pool_bytes(0)
-        self._matmul_s = backend.pass_estimator(plan.vram_budget, spare_bytes)
+        self._matmul_s = backend.pass_estimator(plan.vram_budget)
 
     def compute_s(self, model: Decoder, num_rows: int) -> float:
         """Returns the time of a pass's matrix products, for the model or for its draft."""

@@ -155,10 +155,3 @@ class Plan:
         and yet streams no units.
         """
         return self.placement.streams_at(floor)
-
-    def untouched_pool_bytes(self, highest_floor: int) -> int:
-        """Returns how much of the pool nothing has written, if no floor was above this one."""
-        weights_above = self.weight_bytes_at(highest_floor)["vram"]
-        weights_above_max_floor = self.weight_bytes_at(self.max_floor)["vram"]
-        evictable_bytes = weights_above - weights_above_max_floor
-        return max(self.max_floor - highest_floor - evictable_bytes, 0)

@@ -71,7 +71,6 @@ class Loader:
                 embedding.load(advance)
         seconds = time.perf_counter() - started
 
-        self._offer_constant_memory(weights, experts)
         if "disk" not in plan.placement.ring_bytes and not experts:
             reader_cleanup.close()  # This frees KvikIO's threads and pinned buffers.
         return Loaded(embedding, reader.path, nbytes, seconds)
@@ -114,11 +113,3 @@ class Loader:
     def _save_expert_counts(self, experts: ExpertCache) -> None:
         with suppress(NtxError):  # A device that has failed cannot give the counts back.
             save_counts(self._model.file, self._model.expert_layers, experts.counts())
-
-    def _offer_constant_memory(self, weights: WeightStore, experts: ExpertCache | None) -> None:
-        plan = self._plan
-        self._backend.offer_spare_memory(weights.pool_memory, plan.spare_bytes)
-        if experts and plan.experts.all_fit(plan.max_floor):
-            units_end = plan.placement.pool_range.stop
-            never_moved = self._pool.memory.rows(units_end, plan.pool_bytes - units_end)
-            self._backend.offer_spare_memory(never_moved, plan.spare_bytes)

@@ -348,6 +348,5 @@ class ModelRunner:
         self.weights.start_pass(num_rows=1)
         if self.plan.placement.self_draft_bytes:
             units = evictable_units(self.model.units, self.plan.placement, self.plan.max_floor)
-            copies = self._self_draft_weights.make_copies(self.backend, self.ops, units, reporter)
-            self.backend.offer_spare_memory(copies, self.plan.spare_bytes)
+            self._self_draft_weights.make_copies(self.backend, self.ops, units, reporter)
             self.weights.traffic = Traffic()  # Making the copies does not count as a pass.

@@ -36,9 +36,7 @@ class VramPool:
         self.floor = 0
         self.weight_bytes = plan.weight_bytes_at(self.floor)
         self.tenants: list[Tenant] = []
-        self._backend = backend
         self._plan = plan
-        self._note_highest_floor()
 
     def reserve(self, nbytes: int) -> None:
         """Raises the floor, if the first `nbytes` are not all below it."""
@@ -59,10 +57,3 @@ class VramPool:
         self.weight_bytes = self._plan.weight_bytes_at(self.floor)
         for tenant in self.tenants:
             tenant.set_floor(self.floor)
-        if self.floor > self._highest_floor:
-            self._note_highest_floor()
-
-    def _note_highest_floor(self) -> None:
-        self._highest_floor = self.floor
-        written = self.memory.view(0, (self.floor,))
-        self._backend.note_pool_use(written, self._plan.untouched_pool_bytes(self.floor))

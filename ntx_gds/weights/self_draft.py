@@ -59,8 +59,8 @@ class SelfDraftWeights:
 
     def make_copies(
         self, backend: Backend, ops: Ops, units: Sequence[Unit], reporter: Reporter
-    ) -> Tensor:
-        """Copies the `evictable_units`, in one pass of the store. Blocks. Returns the memory."""
+    ) -> None:
+        """Copies the `evictable_units`, in one pass of the store. Blocks."""
         memory = backend.alloc(sum(self_draft_bytes(unit) for unit in units))
         address = memory.address
         total_bytes = sum(unit.nbytes for unit in units)
@@ -78,7 +78,6 @@ class SelfDraftWeights:
                         address += _padded_bytes(copy)
                 advance(unit.nbytes)
             backend.compute.sync()
-        return memory
 
     @contextmanager
     def use(self, unit: Unit) -> Iterator[dict[str, Tensor]]:

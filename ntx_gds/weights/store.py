@@ -51,7 +51,6 @@ class WeightStore:
         reporter: Reporter,
     ) -> None:
         self.traffic = Traffic()
-        self.pool_memory = pool.view(placement.pool_range.start, (len(placement.pool_range),))
         self._backend = backend
         self._placement = placement
         self._reporter = reporter

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cpu import core as cpu_core
 from ntx_gds.backend.ops.core import FEW_ROWS
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.modelfile.gguf_file import open_gguf
@@ -13,8 +12,8 @@ from ntx_gds.runner.batch import Batch
 from ntx_gds.sizes import KIB
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.weights import units
-from tests.support.backends import GPU, load, load_with_speculator, make_backend, random_tokens
-from tests.support.deferred import DeferredBackend, ReplayingBackend
+from tests.support.backends import GPU, load, load_with_speculator, random_tokens
+from tests.support.deferred import ReplayingBackend
 from tests.support.tiny import write_tiny
 
 LONG_PROMPT = random_tokens(FEW_ROWS + 4)
@@ -130,49 +129,6 @@ def test_a_self_draft_is_valid_at_any_floor(small, larger, backend):
     assert np.array_equal(after_return, at_low_floor)
     assert not np.array_equal(after_eviction, at_low_floor)
     assert np.corrcoef(after_eviction.ravel(), at_low_floor.ravel())[0, 1] > 0.9
-
-
-def test_the_untouched_pool_holds_dequantised_weights_on_the_cpu(small, monkeypatch):
-    num_dequantised = 0
-    real_dequantize = cpu_core.dequantize
-
-    def dequantize(*arguments):
-        nonlocal num_dequantised
-        num_dequantised += 1
-        return real_dequantize(*arguments)
-
-    monkeypatch.setattr(cpu_core, "dequantize", dequantize)
-    backend = make_backend("cpu")
-    with load(small, backend, weight_budget=units_share(0.8), context=8192) as runner:
-        converse(runner, STEPS)
-        num_dequantised = 0
-        converse(runner, [[1]])
-        assert num_dequantised == 1  # the token's embedding
-        assert backend.used_bytes() <= runner.plan.vram_budget
-
-        runner.pool.reserve(runner.plan.max_floor)
-        converse(runner, [[1]])
-        assert num_dequantised > 4 * runner.model.n_layer
-        assert backend.used_bytes() <= runner.plan.vram_budget
-
-
-def test_a_dequantised_weight_is_forgotten_when_the_floor_passes_it():
-    with DeferredBackend(0) as backend:
-        ops = backend.make_ops(dims=None, max_rows=1)
-        pool = backend.alloc(KIB)
-        weight = pool.view(0, (1, 32), Type.F16)
-        out = backend.alloc(KIB).view(0, (1, 32), Type.F32)
-        backend.offer_spare_memory(pool, spare_bytes=KIB)
-
-        def write_and_dequantise(value):
-            backend.compute.upload(np.full(32, value, np.float16), weight)
-            ops.dequantize(weight, out)
-
-        write_and_dequantise(1)
-        backend.note_pool_use(written=pool, untouched_bytes=0)
-        for value in (2, 3):
-            write_and_dequantise(value)
-            assert (backend.to_host(out) == value).all()
 
 
 def test_lookup_drafts_by_default_only_while_units_are_streamed(tiny):

@@ -12,7 +12,7 @@ from gguf.quants import dequantize
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event, PassEstimator, Stream, best_seconds
 from ntx_gds.backend.cpu.attention import CpuAttentionOps
-from ntx_gds.backend.cpu.core import Dequantizer, as_bytes
+from ntx_gds.backend.cpu.core import as_bytes
 from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
@@ -106,23 +106,12 @@ class CpuBackend(Backend):
         self.compute = CpuStream()
         self.copy = CpuStream()
         self._reporter = reporter
-        self._dequantizer = Dequantizer()
-        self.cleanup.callback(self._dequantizer.cache.clear)
 
     def free_bytes(self) -> int:
         return available_ram()
 
     def automatic_budget(self) -> int:
         return self.free_bytes() // 2
-
-    def used_bytes(self) -> int:
-        return self.allocated_bytes + self._dequantizer.bytes_beyond_pools
-
-    def offer_spare_memory(self, constants: Tensor, spare_bytes: int) -> None:
-        self._dequantizer.allow_caching(constants, min(spare_bytes, self.automatic_budget()))
-
-    def note_pool_use(self, written: Tensor, untouched_bytes: int) -> None:
-        self.compute.run(lambda: self._dequantizer.note_pool_use(written, untouched_bytes))
 
     def _allocate(self, nbytes: int) -> int:
         memory = host_array(nbytes)
@@ -151,14 +140,14 @@ class CpuBackend(Backend):
         return 0
 
     def make_ops(self, dims: Dims, max_rows: int) -> Ops:
-        return _AllOps(dims, self.compute.run, self.compute.sync, self._dequantizer)
+        return _AllOps(dims, self.compute.run, self.compute.sync)
 
     def memory_gb_s(self, budget: int) -> float:
         source = np.ones(_TIMED_COPY_BYTES, np.uint8)
         out = host_array(_TIMED_COPY_BYTES)
         return 2 * _TIMED_COPY_BYTES / best_seconds(lambda: np.copyto(out, source)) / 1e9
 
-    def pass_estimator(self, budget: int, spare_bytes: int) -> PassEstimator:
+    def pass_estimator(self, budget: int) -> PassEstimator:
         timed_weights = _TIMED_ROWS * _TIMED_COLUMNS
 
         @cache
@@ -174,14 +163,9 @@ class CpuBackend(Backend):
 
         def estimate(matrices: Sequence[Tensor], num_rows: int) -> float:
             seconds = 0.0
-            float32_bytes = 0
             for matrix in matrices:
-                num_weights = math.prod(matrix.shape)
-                s_per_weight = matmul_s_per_weight(num_rows)
-                float32_bytes += 4 * num_weights
-                if float32_bytes > spare_bytes:  # The dequantiser's cache is full.
-                    s_per_weight += dequantize_s_per_weight(matrix.type)
-                seconds += num_weights * s_per_weight
+                s_per_weight = matmul_s_per_weight(num_rows) + dequantize_s_per_weight(matrix.type)
+                seconds += math.prod(matrix.shape) * s_per_weight
             return seconds
 
         return estimate

@@ -37,60 +37,12 @@ def as_array(tensor: Tensor) -> Array:
     return as_bytes(tensor).reshape(tensor.shape[0], -1)
 
 
-class Dequantizer:
-    """Returns weights as float32.
-
-    Dequantising takes ten times longer than multiplying, so spare memory caches the results.
-    """
-
-    def __init__(self) -> None:
-        self.cache: dict[Tensor, Array] = {}
-        self.cached_bytes = 0
-        self._constant_addresses: list[range] = []
-        self._spare_bytes = 0
-        # These have an entry for each pool, by its address.
-        self._written_addresses: dict[int, range] = {}
-        self._untouched_bytes: dict[int, int] = {}
-
-    @property
-    def bytes_beyond_pools(self) -> int:
-        """Returns the part of the cache that the pools' untouched memory does not make up for."""
-        return max(self.cached_bytes - sum(self._untouched_bytes.values()), 0)
-
-    def allow_caching(self, constants: Tensor, spare_bytes: int) -> None:
-        """Allows weights within `constants` to be cached, up to `spare_bytes` for all."""
-        addresses = range(constants.address, constants.address + constants.nbytes)
-        self._constant_addresses.append(addresses)
-        self._spare_bytes = spare_bytes
-
-    def note_pool_use(self, written: Tensor, untouched_bytes: int) -> None:
-        """Drops the weights that may be overwritten, and any for which there is no room left."""
-        pool_address = written.address
-        self._written_addresses[pool_address] = range(pool_address, pool_address + written.nbytes)
-        self._untouched_bytes[pool_address] = untouched_bytes
-        for blocks in list(self.cache):
-            if self.cached_bytes > self._max_bytes() or not self._is_constant(blocks):
-                self.cached_bytes -= self.cache.pop(blocks).nbytes
-
-    def __call__(self, blocks: Tensor) -> Array:
-        if blocks.type == Type.F32:
-            return as_array(blocks)
-        if blocks in self.cache:
-            return self.cache[blocks]
-        values: Array = dequantize(as_array(blocks), blocks.type)
-        fits = self.cached_bytes + values.nbytes <= self._max_bytes()
-        if fits and self._is_constant(blocks):
-            self.cache[blocks] = values
-            self.cached_bytes += values.nbytes
-        return values
-
-    def _max_bytes(self) -> int:
-        return self._spare_bytes + sum(self._untouched_bytes.values())
-
-    def _is_constant(self, blocks: Tensor) -> bool:
-        if any(blocks.address in addresses for addresses in self._written_addresses.values()):
-            return False
-        return any(blocks.address in addresses for addresses in self._constant_addresses)
+def dequantized(blocks: Tensor) -> Array:
+    """Returns a matrix of any weight type as float32. That of an F32 matrix is a view."""
+    if blocks.type == Type.F32:
+        return as_array(blocks)
+    values: Array = dequantize(as_array(blocks), blocks.type)
+    return values
 
 
 def queued(
@@ -116,23 +68,18 @@ class CpuOps(Ops):
     """
 
     def __init__(
-        self,
-        dims: Dims,
-        run: Callable[[Callable[[], None]], None],
-        sync: Callable[[], None],
-        dequantizer: Dequantizer,
+        self, dims: Dims, run: Callable[[Callable[[], None]], None], sync: Callable[[], None]
     ) -> None:
         self.dims = dims
         self.run = run
         self._sync = sync
-        self._dequantizer = dequantizer
 
     def tile_rows(self, longest: int) -> int:
         return _ATTENTION_TILE_ROWS
 
     @queued
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
-        as_array(out)[:] = self._dequantizer(blocks)
+        as_array(out)[:] = dequantized(blocks)
 
     @queued
     def requantize(self, blocks: Tensor, out: Tensor) -> None:
@@ -203,7 +150,7 @@ class CpuOps(Ops):
         return normed
 
     def _linear(self, layer: Linear, x: Array) -> Array:
-        parts = [x @ self._dequantizer(tile).T for tile in _tiles(layer.weight)]
+        parts = [x @ dequantized(tile).T for tile in _tiles(layer.weight)]
         y: Array = np.concatenate(parts, axis=1)
         if layer.scale:
             y *= as_array(layer.scale)

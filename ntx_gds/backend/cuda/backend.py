@@ -209,7 +209,7 @@ class CudaBackend(Backend):
 
             return 2 * _TIMED_COPIES * nbytes / best_seconds(copies) / 1e9
 
-    def pass_estimator(self, budget: int, spare_bytes: int) -> PassEstimator:
+    def pass_estimator(self, budget: int) -> PassEstimator:
         bytes_per_s = self.memory_gb_s(budget) * 1e9
 
         @cache
