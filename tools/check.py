@@ -80,9 +80,14 @@ def install_llama_cpp() -> None:
     done.touch()
 
 
-def cuda_sources() -> list[str]:
-    """Lists the files that clang-format checks: the kernels, and their emulator."""
-    patterns = ("kernels/**/*.cu*", "kernels/**/*.[ch]", "tests/support/emulator/*.*h")
+def kernel_sources() -> list[str]:
+    """Lists the files that clang-format checks: the kernels, their emulator and their drivers."""
+    patterns = (
+        "kernels/**/*.cu*",
+        "kernels/**/*.[ch]",
+        "tests/support/emulator/*.*h",
+        "tests/native/**/*.[ch]",
+    )
     return sorted(str(path) for pattern in patterns for path in ROOT.glob(pattern))
 
 
@@ -107,7 +112,8 @@ def check_newest(gpu_extra: str, why: str, pytest_arguments: list[str], quick: b
     checks = {
         "ruff check": ["ruff", "check"],
         "ruff format": ["ruff", "format", "--check"],
-        "clang-format": ["clang-format", "--dry-run", "--Werror", *cuda_sources()],
+        "clang-format": ["clang-format", "--dry-run", "--Werror", *kernel_sources()],
+        "C warnings": ["python", "-m", "tools.native", "--check"],
         "import layers": ["lint-imports", "--no-cache"],
         "mypy": ["mypy"],
     }

@@ -1,5 +1,7 @@
 """Runs `ntx-gds` with the given arguments, after setting up .venv if it is missing or stale.
 
+It also builds the CPU kernels again if their sources have changed.
+
 usage: python3 tools/start.py ARGS...
 
 This file uses only the standard library, and syntax that Python 3.7 can parse.
@@ -16,6 +18,7 @@ from tools.dev.environment import (
     cuda_extra,
     driver_cuda_version,
     prepare,
+    rebuild_stale_kernels,
     require_supported_system,
 )
 
@@ -29,6 +32,7 @@ def main() -> None:
         gpu_extra, reason = cuda_extra(driver_cuda_version())
         extras = f"{gpu_extra},serve" if gpu_extra else "serve"
         prepare(venv, extras, reason)
+        rebuild_stale_kernels(venv)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED_STATUS)
     program = venv / "bin" / "ntx-gds"

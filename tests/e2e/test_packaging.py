@@ -1,13 +1,22 @@
-"""Installs the project as users do, from a wheel and from a git URL, and runs it."""
+"""Installs the project as users do, with no system compiler, and runs it.
+
+Each case compiles the CPU kernels, so there are only two: a wheel that is built from the sdist, and
+a git URL. tools/check.py makes an editable install before any test runs.
+"""
 
 import json
 import os
+import platform
+import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
+from ntx_gds.native.library import built_instruction_sets, supported_instruction_sets
+from ntx_gds.paths import cache_dir
 from tests.support.tiny import write_tiny
 from tools.dev.environment import ROOT
 
@@ -18,11 +27,16 @@ from ntx_gds.paths import shipped_dir
 print(shipped_dir('kernels'))
 print(shipped_dir('patches'))
 """
+LOAD_EACH_LIBRARY = """
+from ntx_gds.native.library import load_library, supported_instruction_sets
+for instruction_set in supported_instruction_sets():
+    print(load_library(instruction_set)._name)
+"""
 
 
-def run(*command, cwd=None):
+def run(*command, cwd=None, variables=None):
     """Runs a command without PYTHONPATH, which could lead to the checkout. Returns its stdout."""
-    environment = dict(os.environ)
+    environment = os.environ | (variables or {})
     environment.pop("PYTHONPATH", None)
     process = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -44,11 +58,33 @@ def clean_venv(tmp_path_factory):
     return venv
 
 
+@pytest.fixture(scope="module")
+def bare_system(tmp_path_factory):
+    """Returns variables that leave git as the only program, and a cache folder to pip alone."""
+    programs = tmp_path_factory.mktemp("bin")
+    if git := shutil.which("git"):
+        (programs / "git").symlink_to(git)
+    pip_cache = os.environ.get("PIP_CACHE_DIR", cache_dir().parent / "pip")
+    return {"PATH": str(programs), "XDG_CACHE_HOME": os.devnull, "PIP_CACHE_DIR": str(pip_cache)}
+
+
 @pytest.fixture
-def wheel(clean_venv, tmp_path):
-    dist = tmp_path / "dist"
-    run(clean_venv / "bin/pip", "wheel", "--no-deps", "--wheel-dir", dist, ROOT)
+def sdist(tmp_path):
+    dist = tmp_path / "sdist"
+    run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", dist, cwd=ROOT)
+    [path] = dist.glob("*.tar.gz")
+    with tarfile.open(path) as archive:
+        assert not [name for name in archive.getnames() if "/native/_lib" in name]
+    return path
+
+
+@pytest.fixture
+def wheel(clean_venv, bare_system, sdist, tmp_path):
+    dist = tmp_path / "wheel"
+    command = [clean_venv / "bin/pip", "wheel", "--no-deps", "--wheel-dir", dist, sdist]
+    run(*command, variables=bare_system)
     [path] = dist.glob("*.whl")
+    assert path.name.endswith(f"-py3-none-manylinux_2_28_{platform.machine()}.whl")
     return str(path)
 
 
@@ -60,10 +96,14 @@ def git_url():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_an_installed_copy_runs_outside_the_checkout(source, clean_venv, tmp_path, request):
+def test_an_installed_copy_runs_outside_the_checkout(
+    source, clean_venv, bare_system, tmp_path, request
+):
     programs = clean_venv / "bin"
     run(programs / "pip", "uninstall", "--yes", "ntx-gds")
-    run(programs / "pip", "install", "--no-compile", request.getfixturevalue(source))
+    target = request.getfixturevalue(source)
+    run(programs / "pip", "install", "--no-compile", target, variables=bare_system)
+    assert not any(clean_venv.glob("lib/*/site-packages/ziglang"))
 
     folders = run(programs / "python", "-c", PRINT_SHIPPED_FOLDERS, cwd=tmp_path)
     kernels, patches = map(Path, folders.splitlines())
@@ -75,6 +115,12 @@ def test_an_installed_copy_runs_outside_the_checkout(source, clean_venv, tmp_pat
     if source == "wheel":  # A git URL installs the last commit, which may lag the working tree.
         assert files_in(kernels) == files_in(ROOT / "kernels")
         assert files_in(patches) == files_in(ROOT / "patches")
+
+    loaded = run(programs / "python", "-c", LOAD_EACH_LIBRARY, cwd=tmp_path).splitlines()
+    libraries = kernels.parent / "native" / "_lib"
+    assert loaded == [str(libraries / f"{each}.so") for each in supported_instruction_sets()]
+    built = built_instruction_sets(platform.machine())
+    assert files_in(libraries) == {Path(f"{each}.so") for each in built}
 
     write_tiny(tmp_path / "tiny.gguf")
     command = [programs / "ntx-gds", "generate", "-m", "tiny.gguf", "-p", "hi"]

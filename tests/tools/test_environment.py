@@ -4,6 +4,7 @@ import ast
 
 import pytest
 
+from ntx_gds.native.library import stale_libraries
 from tools.dev import environment
 
 
@@ -55,6 +56,12 @@ class FakeInstaller:
         environment.prepare(self._venv, extras, reason="")
         return self._steps
 
+    def rebuild_stale_kernels(self):
+        """Rebuilds the kernels if they are stale, and returns the steps that this took."""
+        self._steps = []
+        environment.rebuild_stale_kernels(self._venv)
+        return self._steps
+
 
 @pytest.fixture
 def installer(tmp_path, monkeypatch):
@@ -79,3 +86,21 @@ def test_a_failed_install_is_tried_again(installer):
         installer.prepare("")
     installer.pip_status = 0
     assert installer.prepare("") == ["pip"]
+
+
+def test_only_stale_kernels_are_built_again(installer, tmp_path):
+    assert installer.rebuild_stale_kernels() == ["pip"]
+    for path in stale_libraries(tmp_path).values():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    assert installer.rebuild_stale_kernels() == []
+
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "new.c").touch()
+    assert installer.rebuild_stale_kernels() == ["pip"]
+
+
+def test_a_failed_rebuild_only_warns(installer, capsys):
+    installer.pip_status = 1
+    assert installer.rebuild_stale_kernels() == ["pip"]
+    assert "warning: pip could not build the CPU kernels" in capsys.readouterr().err

@@ -91,6 +91,21 @@ def prepare(venv: Path, extras: str, reason: str, pins: Sequence[str] = ()) -> N
     stamp.write_text(f"{identity}\n{project_hash}")
 
 
+def rebuild_stale_kernels(venv: Path) -> None:
+    """Builds the CPU kernels again if their sources have changed, as after `git pull`.
+
+    The compiler is only a build requirement, so this has pip install the checkout again. A failure
+    is not fatal: some commands need no kernels, and the others refuse stale ones.
+    """
+    from ntx_gds.native.library import stale_libraries  # An old Python cannot import this.
+
+    if not stale_libraries(ROOT):
+        return
+    tell("The CPU kernels are out of date, so pip builds them again.")
+    if _pip_install(venv, "--no-deps", "--editable", str(ROOT)) != 0:
+        tell("warning: pip could not build the CPU kernels; its reason is above.")
+
+
 def tell(message: str) -> None:
     """Prints a message to stderr at once."""
     print(message, file=sys.stderr, flush=True)
@@ -115,16 +130,19 @@ def _create_venv(venv: Path, *options: str) -> None:
         )
 
 
-def _install_checkout(venv: Path, extras: str, pins: Sequence[str]) -> None:
+def _pip_install(venv: Path, *options: str) -> int:
     python = venv / "bin" / "python"
+    return run([python, "-m", "pip", "install", "--disable-pip-version-check", *options])
+
+
+def _install_checkout(venv: Path, extras: str, pins: Sequence[str]) -> None:
     target = f"{ROOT}[{extras}]" if extras else str(ROOT)
-    options = ["--disable-pip-version-check", "--editable", target]
+    options = ["--editable", target]
     if pins:
         constraints = venv / "constraints.txt"
         constraints.write_text("\n".join(pins))
         options += ["--constraint", str(constraints)]
-    status = run([python, "-m", "pip", "install", *options])
-    if status != 0:
+    if _pip_install(venv, *options) != 0:
         sys.exit(
             "error: pip could not install the project; its reason is above. "
             "Run this again once that is fixed."

@@ -4,6 +4,7 @@ import fcntl
 import platform
 from pathlib import Path
 
+from ntx_gds.errors import NtxError
 from ntx_gds.native.library import LIBRARY_DIR, sources_digest, stale_libraries
 from tools.dev.environment import ROOT, tell
 from tools.native.zig import compile_libraries
@@ -17,6 +18,16 @@ def update_libraries(cache_dir: Path) -> None:
     """
     if not stale_libraries(ROOT):
         return
+    try:
+        _build_stale_libraries(cache_dir)
+    except OSError as error:
+        raise NtxError(
+            f"Cannot build the CPU kernels: {error}. "
+            f"Check that you can write to {LIBRARY_DIR}, and that its disk is not full."
+        ) from error
+
+
+def _build_stale_libraries(cache_dir: Path) -> None:
     LIBRARY_DIR.mkdir(exist_ok=True)
     with open(LIBRARY_DIR / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
