@@ -14,6 +14,7 @@ from ntx_gds.io.reader import IOChoice
 from ntx_gds.speculative.config import MAX_NODES
 
 MAX_CONTEXT = 1 << 24
+MAX_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,14 @@ class Settings:
         int | None, Option(metavar="N", min=0, max=1023, help="The GPU. Default: 0.")
     ] = None
     backend: Annotated[BackendChoice, Option(help="Where to compute.")] = "auto"
+    threads: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="CPU threads that compute weights in RAM beside the GPU; 0 turns that off. "
+            "With --backend cpu, all its threads. Default: automatic.",
+        ),
+    ] = None
     io: Annotated[
         IOChoice, Option(help="How to read the disk. gds fails unless DMA is proven.")
     ] = "auto"
@@ -88,6 +97,8 @@ class Settings:
             raise NtxError(
                 f"A context of {self.context} is out of range. Use 1 to {MAX_CONTEXT} tokens."
             )
+        if self.threads is not None:
+            _check_threads(self.threads)
         if self.tree_nodes is not None:
             _check_tree_nodes(self.tree_nodes, self.draft)
         if self.skip_layers is not None and not 0 <= self.skip_layers <= 1:
@@ -100,6 +111,14 @@ class Settings:
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise NtxError(f"{name} cannot be {value!r}. Use one of {', '.join(choices)}.")
+
+
+def _check_threads(threads: object) -> None:
+    if type(threads) is not int or not 0 <= threads <= MAX_THREADS:
+        raise NtxError(
+            f"--threads {threads!r} is not a number of threads. "
+            f"Use a whole number from 0 to {MAX_THREADS}, or leave it out."
+        )
 
 
 def _check_tree_nodes(tree_nodes: int, draft: str) -> None:

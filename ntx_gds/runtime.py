@@ -99,7 +99,7 @@ class Runtime:
     def planned(self, workload: Workload | None = None) -> Iterator[tuple[Backend, Plan, IOChoice]]:
         """Opens the backend, and plans its memory. From here on, `model` lacks skipped layers."""
         self._skip_layers()
-        with open_backend(self.settings.backend, self.settings.device, self.reporter) as backend:
+        with self._open_backend(self.reporter) as backend:
             mirrors = tuple(checked_copies(self.model.file, self._mirrors, self.reporter))
             io = self._choose_io(backend)
 
@@ -187,6 +187,10 @@ class Runtime:
             yield engine
             engine.flush_pages()  # After an error, the KV cache may not be readable.
 
+    def _open_backend(self, reporter: Reporter) -> Backend:
+        settings = self.settings
+        return open_backend(settings.backend, settings.device, reporter, settings.threads)
+
     def _open_drafter(self, name: str) -> DraftMethod | Decoder:
         if name in get_args(DraftMethod):
             return cast(DraftMethod, name)
@@ -232,7 +236,7 @@ class Runtime:
     def _measure_layers(self) -> list[float]:
         """Measures how little each layer changes the residual stream, on a fixed text."""
         tokens = self.tokenizer.encode(CALIBRATION_TEXT)[:MAX_CALIBRATION_TOKENS]
-        with open_backend(self.settings.backend, self.settings.device, Reporter()) as backend:
+        with self._open_backend(Reporter()) as backend:
             # There is one pass, so no weight is worth keeping in RAM.
             plan = make_plan(self.model, backend, Capacity(len(tokens)), vram=self._vram, ram=0)
             io = self._choose_io(backend)

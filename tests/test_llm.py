@@ -270,6 +270,12 @@ def test_leaving_the_block_frees_the_device_and_so_does_a_failure(small, monkeyp
             closed_llm.generate("x")
 
 
+@pytest.mark.parametrize("threads", [-1, 10**6, 1.5, "4", True])
+def test_a_bad_number_of_threads_is_refused(small, threads):
+    with pytest.raises(NtxError, match="^`threads.* is not a number of threads"):
+        LLM(small, backend="cpu", threads=threads)
+
+
 def test_closing_lets_go_of_the_file(small, tmp_path):
     path = Path(shutil.copy(small, tmp_path)).resolve()
 

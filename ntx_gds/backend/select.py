@@ -7,6 +7,7 @@ from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.cuda import packages
 from ntx_gds.errors import NoCudaError, NtxError
+from ntx_gds.native.cpus import choose_cpus
 from ntx_gds.report import Reporter
 
 BackendChoice = Literal["auto", "cuda", "cpu"]
@@ -37,12 +38,17 @@ def _driver_version() -> int:
     return version.value
 
 
-def open_backend(choice: BackendChoice, device: int | None, reporter: Reporter) -> Backend:
-    """Opens the backend. Unless a GPU was asked for, it falls back to the CPU with a warning."""
+def open_backend(
+    choice: BackendChoice, device: int | None, reporter: Reporter, threads: int | None = None
+) -> Backend:
+    """Opens the backend. Unless a GPU was asked for, it falls back to the CPU with a warning.
+
+    `threads` counts the workers beside a GPU, or all threads of the CPU backend. None is automatic.
+    """
     if choice == "cpu":
-        return CpuBackend(reporter)
+        return _open_cpu(reporter, threads)
     try:
-        return open_cuda(device or 0, reporter)
+        backend = open_cuda(device or 0, reporter)
     except NoCudaError as error:
         if choice == "cuda" or device is not None:
             option = "--backend cuda" if device is None else f"--device {device}"
@@ -50,4 +56,18 @@ def open_backend(choice: BackendChoice, device: int | None, reporter: Reporter) 
                 f"{error}, so {option} cannot work. Run `ntx-gds doctor`, or use --backend cpu."
             ) from error
         reporter.warn(f"{error}. Using the CPU backend, which is much slower.")
-        return CpuBackend(reporter)
+        return _open_cpu(reporter, threads)
+
+    # A GPU that shares RAM with the host has no link that the cores could relieve.
+    if not backend.shares_ram:
+        try:
+            backend.worker_cpus = choose_cpus(threads, backend.pci_bus_id)
+        except NtxError:
+            backend.cleanup.close()
+            raise
+    return backend
+
+
+def _open_cpu(reporter: Reporter, threads: int | None) -> Backend:
+    # With no workers, the caller computes alone.
+    return CpuBackend(reporter, 1 if threads == 0 else threads)

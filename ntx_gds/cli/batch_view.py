@@ -10,6 +10,7 @@ from rich.progress import BarColumn, TextColumn
 
 from ntx_gds.cli.output import LOG_INTERVAL_S, print_stderr, progress_bar
 from ntx_gds.jobs.job import BatchJob
+from ntx_gds.sizes import format_size
 
 
 @contextmanager
@@ -45,6 +46,7 @@ def summary_fields(job: BatchJob) -> dict[str, Any]:
         "tok_s": stats.tok_s,
         "passes": stats.passes,
         "pass_s": stats.pass_s / stats.passes if stats.passes else 0.0,
+        "cpu_bytes": stats.cpu_bytes,
         "energy_wh": stats.energy_wh,
     }
 
@@ -62,6 +64,8 @@ def print_summary(job: BatchJob) -> None:
             f"tokens  {stats.prompt_tokens:,} of prompts, {stats.completion_tokens:,} generated"
         )
         print_stderr(f"time    {duration}, {stats.tok_s:,.2f} tok/s, {stats.passes:,} passes")
+    if stats.cpu_bytes:
+        print_stderr(f"cpu     {format_size(stats.cpu_bytes)} of weights computed in RAM")
     if stats.wh_per_1000_tokens is not None:
         print_stderr(
             f"energy  {stats.energy_wh:,.2f} Wh, "

@@ -202,6 +202,7 @@ def _make_report(
         "backend": runner.backend.name,
         "device": runner.backend.description,
         "io_path": runner.loaded.io_path,
+        "cpu_threads": len(runner.backend.worker_cpus),
         "ceiling_gb_s": ceilings,
         "load_s": runner.loaded.seconds,
         "load_gb_s": runner.loaded.nbytes / runner.loaded.seconds / 1e9,
@@ -227,6 +228,7 @@ def _result_fields(
         "tok_s": stats.tok_s,
         "pass_s": stats.seconds / stats.passes,
         "bytes_per_pass": bytes_per_pass,
+        "cpu_bytes": stats.cpu_bytes // stats.passes,
         "gb_s": gb_s,
         "share": {link: gb_s[link] / ceilings[link] for link in ceilings},
         "disk_wait_s": stats.disk_wait_s / stats.passes,
@@ -236,8 +238,11 @@ def _result_fields(
 
 
 def _weight_bytes_read(runner: ModelRunner, stats: PhaseStats) -> float:
-    """Counts what kernels read from VRAM: the dense weights in each pass, and each expert used."""
+    """Counts what kernels read from VRAM: the dense weights in each pass, and each expert used.
+
+    What the CPU's cores took never reached VRAM.
+    """
     dense_bytes = runner.plan.placement.total_bytes * stats.passes
     expert_sizes = [layer.expert_bytes for layer in runner.model.expert_layers]
     mean_expert_bytes = fmean(expert_sizes) if expert_sizes else 0.0
-    return dense_bytes + stats.expert_uses.total() * mean_expert_bytes
+    return dense_bytes + stats.expert_uses.total() * mean_expert_bytes - stats.cpu_bytes

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.table import Table
 
-from ntx_gds.cli.output import console, printable
+from ntx_gds.cli.output import console, format_threads, printable
 from ntx_gds.sizes import format_size
 
 
@@ -22,6 +22,8 @@ def show_report(report: dict[str, Any]) -> None:
     for result in results:
         if result["expert_hit_rate"] is not None:
             stdout.print(_expert_hits_line(result))
+        if result["cpu_bytes"]:
+            stdout.print(_cpu_line(result, report["cpu_threads"]))
     last = results[-1]
     if last["test"] == "cycle":
         stdout.print(
@@ -55,6 +57,15 @@ def _expert_hits_line(result: dict[str, Any]) -> str:
     if hit_rate != 1:
         line += f", and {result['expert_ram_hit_rate']:.0%} of the rest in RAM"
     return line
+
+
+def _cpu_line(result: dict[str, Any], num_threads: int) -> str:
+    nbytes = result["cpu_bytes"]
+    gb_s = nbytes / result["pass_s"] / 1e9
+    return (
+        f"{_label(result)}: the CPU computed {format_size(nbytes)} a pass in RAM, "
+        f"at {gb_s:.1f} GB/s on {format_threads(num_threads)}"
+    )
 
 
 def _label(result: dict[str, Any]) -> str:

@@ -6,7 +6,13 @@ from typer import Exit, Option
 
 from ntx_gds.chat.format import ChatFormat, TextPrompt
 from ntx_gds.cli import options
-from ntx_gds.cli.output import TerminalReporter, print_json, print_stderr, print_text
+from ntx_gds.cli.output import (
+    TerminalReporter,
+    format_threads,
+    print_json,
+    print_stderr,
+    print_text,
+)
 from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.cli.text_input import read_schema, read_text
 from ntx_gds.config import Settings
@@ -170,6 +176,8 @@ def _collect_stats(engine: EngineLoop) -> dict[str, Any]:
         "tokens_per_pass": engine.decode.tokens_per_pass,
         "ram_bytes": streamed_bytes["ram"],
         "disk_bytes": streamed_bytes["disk"],
+        "cpu_bytes": runner.weights.traffic.cpu_bytes,
+        "cpu_threads": len(runner.backend.worker_cpus),
         **engine.decode.hit_rates(),
         # Nothing is freed during a run, so what is in use at its end is the peak.
         "peak_vram_bytes": runner.backend.used_bytes(),
@@ -218,7 +226,11 @@ def _print_summary(engine: EngineLoop, num_output_tokens: int, peak_vram_bytes: 
     )
     for tier in STREAMED:
         nbytes = runner.weights.traffic.streamed_bytes[tier]
-        print_stderr(f"{tier:<8}{_describe_streaming(engine, nbytes)}")
+        print_stderr(f"{tier:<8}{_describe_traffic(engine, nbytes, 'streamed')}")
+    num_threads = len(runner.backend.worker_cpus)
+    if num_threads:
+        taken = _describe_traffic(engine, runner.weights.traffic.cpu_bytes, "computed in RAM")
+        print_stderr(f"cpu     {taken}, on {format_threads(num_threads)}")
     uses = decode.expert_uses
     if uses:
         shares = [f"{uses[tier] / uses.total():.0%} from {tier}" for tier in TIERS]
@@ -228,8 +240,8 @@ def _print_summary(engine: EngineLoop, num_output_tokens: int, peak_vram_bytes: 
     print_stderr(f"reads   {loaded.io_path} ({io_path_name}), loaded in {loaded.seconds:.1f} s")
 
 
-def _describe_streaming(engine: EngineLoop, nbytes: int) -> str:
-    total = f"{format_size(nbytes)} streamed"
+def _describe_traffic(engine: EngineLoop, nbytes: int, verb: str) -> str:
+    total = f"{format_size(nbytes)} {verb}"
     if not nbytes:
         return total
     seconds = engine.prefill.seconds + engine.decode.seconds

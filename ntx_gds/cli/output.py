@@ -55,6 +55,10 @@ def print_stderr(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def format_threads(num_threads: int) -> str:
+    return "1 thread" if num_threads == 1 else f"{num_threads} threads"
+
+
 def progress_bar(*columns: ProgressColumn) -> Progress:
     """Makes a bar on stderr that vanishes when it ends, and leaves stdout alone."""
     return Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False)

@@ -64,7 +64,8 @@ def _choose_temperature(long_value: float | None, short_value: float | None) -> 
     if short_value > _MAX_SHORT_TEMPERATURE:
         raise NtxError(
             f"-t is the temperature here, not a number of threads, and {short_value:g} is above "
-            f"{_MAX_SHORT_TEMPERATURE}. Drop it, or write --temperature {short_value:g}."
+            f"{_MAX_SHORT_TEMPERATURE}. For threads, use --threads. "
+            f"Otherwise write --temperature {short_value:g}."
         )
     if long_value is not None and long_value != short_value:
         raise NtxError("-t and --temperature give two temperatures. Drop one of them.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.context import job_limit
+from ntx_gds.jobs.cpu_part import CpuPart, confine_to_part
 from ntx_gds.jobs.rows import BatchItem
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
@@ -46,9 +47,11 @@ class Actor(Reporter):
     def warn(self, message: str) -> None:
         self._warnings.append(message)
 
-    def load(self, settings: Settings, workload: BatchWorkload, model_digest: str) -> ActorReply:
+    def load(
+        self, settings: Settings, cpu_part: CpuPart, workload: BatchWorkload, model_digest: str
+    ) -> ActorReply:
         """Checks that this node has the job's model, and loads it. Call it once, before `step`."""
-        runtime = Runtime(settings, reporter=self)
+        runtime = Runtime(confine_to_part(cpu_part, settings), reporter=self)
         file = runtime.model.file
         if file.identity() != model_digest:
             raise NtxError(

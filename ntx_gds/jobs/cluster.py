@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import Ram, read_ram
+from ntx_gds.jobs.cpu_part import CpuPart
 from ntx_gds.report import Reporter
 from ntx_gds.speculative.config import DraftMethod
 
@@ -34,6 +35,7 @@ class WorkerSpec:
     host: str
     actor_options: dict[str, Any]
     settings: Settings
+    cpu_part: CpuPart
 
 
 @contextmanager
@@ -119,7 +121,7 @@ def _cpu_workers(nodes: list[_Node], settings: Settings) -> list[WorkerSpec]:
     specs = []
     for node in nodes:
         if node["Resources"].get("CPU", 0) >= 1:
-            specs.append(WorkerSpec(_host(node), _pin_to(node, num_cpus=1), settings))
+            specs.append(WorkerSpec(_host(node), _pin_to(node, num_cpus=1), settings, CpuPart()))
     if not specs:
         raise NtxError(
             "No node of the Ray cluster offers a CPU. Start one with `ray start --num-cpus 1`."
@@ -134,8 +136,9 @@ def _gpu_workers(node: _Node, settings: Settings) -> list[WorkerSpec]:
         # Otherwise each worker would plan with all the RAM that is free.
         ram_bytes = _read_ram_of(node).automatic_budget(num_gpus)
         settings = replace(settings, ram=str(ram_bytes))
-    spec = WorkerSpec(_host(node), _pin_to(node, num_cpus=0, num_gpus=1), settings)
-    return [spec] * num_gpus
+    options = _pin_to(node, num_cpus=0, num_gpus=1)
+    parts = [CpuPart(index, num_gpus) for index in range(num_gpus)]
+    return [WorkerSpec(_host(node), options, settings, part) for part in parts]
 
 
 def _read_ram_of(node: _Node) -> Ram:

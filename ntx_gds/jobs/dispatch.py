@@ -95,7 +95,8 @@ class _Dispatcher:
     def _start_worker(self, name: str, spec: WorkerSpec, workload: BatchWorkload) -> _RemoteWorker:
         actor_class: Any = ray.remote(concurrency_groups={_PING_GROUP: 1})(Actor)  # type: ignore[call-overload]
         actor = actor_class.options(**spec.actor_options).remote()
-        ref = actor.load.remote(spec.settings, workload, self._job.output.record.model_digest)
+        model_digest = self._job.output.record.model_digest
+        ref = actor.load.remote(spec.settings, spec.cpu_part, workload, model_digest)
         return _RemoteWorker(name, actor, _Call(ref, time.monotonic()))
 
     def _call_idle_workers(self) -> None:

@@ -22,6 +22,7 @@ class JobStats:
     generated_tokens: int = 0  # This includes the tokens of unfinished answers.
     passes: int = 0
     pass_s: float = 0.0  # This is the total of all passes.
+    cpu_bytes: int = 0  # The CPU's cores computed on these weights, beside a GPU.
     seconds: float = 0.0  # This runs from `start` to the latest step.
     joules: float | None = None
     _started_at: float = field(default_factory=time.monotonic)
@@ -39,6 +40,7 @@ class JobStats:
         self.generated_tokens += step.generated_tokens
         self.passes += step.passes
         self.pass_s += step.pass_s
+        self.cpu_bytes += step.cpu_bytes
         self.seconds = time.monotonic() - self._started_at
 
     @property

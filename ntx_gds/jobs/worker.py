@@ -21,12 +21,14 @@ class Step:
     generated_tokens: int = 0  # This includes the tokens of unfinished answers.
     passes: int = 0
     pass_s: float = 0.0
+    cpu_bytes: int = 0  # The CPU's cores computed on these weights, beside a GPU.
 
     def add(self, later: "Step") -> None:
         self.results += later.results
         self.generated_tokens += later.generated_tokens
         self.passes += later.passes
         self.pass_s += later.pass_s
+        self.cpu_bytes += later.cpu_bytes
 
 
 class _OpenItem(NamedTuple):
@@ -81,6 +83,7 @@ class Worker:
             generated_tokens=now.generated_tokens - before.generated_tokens,
             passes=now.passes - before.passes,
             pass_s=now.pass_s - before.pass_s,
+            cpu_bytes=now.cpu_bytes - before.cpu_bytes,
         )
 
     def _totals(self) -> Step:
@@ -89,6 +92,7 @@ class Worker:
             generated_tokens=engine.generated_tokens,
             passes=engine.prefill.passes + engine.decode.passes,
             pass_s=engine.prefill.seconds + engine.decode.seconds,
+            cpu_bytes=engine.prefill.cpu_bytes + engine.decode.cpu_bytes,
         )
 
     def _take_results(self) -> list[Result]:

@@ -40,6 +40,10 @@ _ENGINE_METRICS = {
         read=lambda engine: dict(engine.runner.weights.traffic.streamed_bytes),
         label="tier",
     ),
+    "ntx_cpu_bytes_total": _EngineMetric(
+        help="Weights that the CPU's cores computed on in RAM, in place of streaming them.",
+        read=lambda engine: engine.runner.weights.traffic.cpu_bytes,
+    ),
     "ntx_expert_uses_total": _EngineMetric(
         help="Experts, by where they were found.",
         read=lambda engine: dict(engine.runner.weights.traffic.expert_uses),

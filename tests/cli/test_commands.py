@@ -53,6 +53,7 @@ def test_generate_takes_its_prompt_from_a_flag_a_file_or_stdin(tiny, tmp_path, b
     assert max(answer["logprobs"]) <= 0
     assert answer["finish_reason"] == "length"
     assert answer["stats"]["decode_passes"] == 11
+    assert answer["stats"]["cpu_bytes"] == 0  # The model is resident.
 
     (tmp_path / "prompt").write_bytes(prompt.encode())
     from_file = generate(tiny, "-f", tmp_path / "prompt", *flags, backend=backend)
@@ -87,6 +88,7 @@ def test_how_answers_end(tmp_path):
         (["-p", "x", "--top-p", 2], "--top-p 2.0 is out of range"),
         (["-p", "x", "-t", "nan"], "--temperature nan"),
         (["-p", "x", "-c", 10**12], "context of 1000000000000"),
+        (["-p", "x", "--threads", -1], "--threads -1 is not a number of threads"),
         (["-p", "x", "--io", "gds"], "--io gds needs"),
         (["-p", "x", "--raw", "--system", "y"], "--system"),
     ],

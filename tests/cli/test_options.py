@@ -41,6 +41,7 @@ HARDWARE = {
     "--ram": None,
     "--device": None,
     "--backend": "auto",
+    "--threads": None,
     "--io": "auto",
     "--mirror": None,
     "--kv-type": "f16",
@@ -165,7 +166,8 @@ def test_a_command_receives_each_group_as_one_object():
         "-t 0.1 --top-k 2 --top-p 0.3 --min-p 0.4 --repeat-penalty 1.5 --seed 6 "
         "--prompt-cache folder --prompt-cache-size 7KiB "
         "-m m.gguf -c 8 --vram 9GiB --ram 10GiB --device 11 --backend cpu --io direct "
-        "--mirror a --mirror b --kv-type q8_0 --draft self --tree-nodes 12 --skip-layers 0.13"
+        "--mirror a --mirror b --kv-type q8_0 --draft self --tree-nodes 12 --skip-layers 0.13 "
+        "--threads 14"
     )
     result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 0, result.output
@@ -188,6 +190,7 @@ def test_a_command_receives_each_group_as_one_object():
         draft="self",
         tree_nodes=12,
         skip_layers=0.13,
+        threads=14,
     )
 
 
@@ -195,7 +198,9 @@ def test_a_command_receives_each_group_as_one_object():
 @pytest.mark.parametrize("flags", ["-t 8", "-t8", "-t 2.5", "--temperature 0 -t 8"])
 def test_a_number_of_threads_is_not_taken_for_a_temperature(command, flags):
     arguments = f"{command} -m /absent.gguf {flags}".split()
-    with pytest.raises(NtxError, match="not a number of threads.*write --temperature"):
+    with pytest.raises(
+        NtxError, match="not a number of threads.*use --threads.*write --temperature"
+    ):
         CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False)
 
 

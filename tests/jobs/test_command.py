@@ -159,7 +159,7 @@ def test_without_a_seed_lines_differ_and_a_resume_does_not(model, tmp_path):
     assert len(set(first.values())) == 6
 
     out.write_bytes(out.read_bytes()[:-1500])
-    batch(model, source, out, "-n", 12, "--temperature", 5)
+    batch(model, source, out, "-n", 12, "--temperature", 5, "--threads", 1)  # It changes no answer.
     assert texts(out) == first
     assert rows(out)[1]["response"]["body"]["object"] == "chat.completion"
 

@@ -220,7 +220,7 @@ def test_each_gpu_gets_a_worker_which_never_falls_back_to_the_cpu(model, source,
     assert "is ready" not in stderr
 
 
-def test_the_workers_of_a_node_share_its_ram_budget(monkeypatch):
+def test_the_workers_of_a_node_share_its_ram_budget_and_its_cores(monkeypatch):
     from ntx_gds.jobs import cluster
 
     ram = Ram(total=64 << 30, available=60 << 30)
@@ -228,6 +228,7 @@ def test_the_workers_of_a_node_share_its_ram_budget(monkeypatch):
     monkeypatch.setattr(cluster, "_read_ram_of", lambda node: ram)
     specs = cluster._gpu_workers(node, Settings(model="m.gguf"))
     assert [int(spec.settings.ram) for spec in specs] == [ram.automatic_budget(2)] * 2
+    assert [spec.cpu_part for spec in specs] == [(0, 2), (1, 2)]
 
 
 def test_a_bad_address_is_refused_at_once(model, source, tmp_path):
