@@ -9,6 +9,7 @@ probabilities can be trusted, and the time shows whether drafting pays (see tree
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
+from ntx_gds.planner import cpu_passes
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import Stopwatch
 from ntx_gds.sampling.request import GenerationRequest
@@ -48,8 +49,8 @@ class Speculator:
         self._only_while_streaming = only_while_streaming
         # Passes take far longer once the model streams, so each state has its own estimates.
         max_nodes = runner.plan.capacity.tree_nodes
-        self._resident_sizer = TreeSizer(max_nodes)
-        self._streaming_sizer = TreeSizer(max_nodes)
+        self._resident_sizer = TreeSizer(max_nodes, _steps(runner, is_streaming=False))
+        self._streaming_sizer = TreeSizer(max_nodes, _steps(runner, is_streaming=True))
         self._calibrations: dict[DraftSource, AcceptanceCalibration] = {
             "lookup": AcceptanceCalibration(),
             "model": AcceptanceCalibration(),
@@ -98,6 +99,8 @@ class Speculator:
         may_beat_plain = sizer.drafting_pays and sizer.pass_times.has_timed(num_requests)
         self._cycle_stopwatch = None
         if not (self._fixed_size or is_streamed or may_beat_plain):
+            return bare_roots(requests)
+        if not self._fixed_size and sizer.needs_plain_timing(num_requests):
             return bare_roots(requests)
 
         roots = {request: Node(request.token_ids[-1]) for request in requests}
@@ -159,6 +162,7 @@ class Speculator:
         if stopwatch:
             self._sizer.record_cycle(
                 num_requests=len(trees),
+                num_rows=sum(len(nodes) for nodes in trees.values()),
                 num_tokens=sum(len(tokens) for tokens in sampled.values()),
                 seconds=stopwatch.seconds(),
                 setup_s=stopwatch.setup_s(),
@@ -191,3 +195,14 @@ class Speculator:
         for request, nodes in trees.items():
             pruned[request] = [node for node in nodes if node in kept]
         return pruned
+
+
+def _steps(runner: ModelRunner, *, is_streaming: bool) -> list[int]:
+    """Lists the numbers of rows beyond which a pass loses the help of the CPU's cores."""
+    plan = runner.plan
+    backend = runner.backend
+    # Experts may be in RAM at the lowest floor, and on disk at the highest, or in VRAM and in RAM.
+    limits = {cpu_passes.expert_rows(plan, backend, floor) for floor in (0, plan.max_floor)}
+    if is_streaming:
+        limits.add(cpu_passes.unit_rows(plan, backend, plan.max_floor))
+    return sorted(limits - {0})

@@ -28,26 +28,34 @@ def test_calibration_finds_the_factor(true_factor):
     assert np.mean(factors[200:]) == pytest.approx(true_factor, abs=0.05)
 
 
-def simulated_speedup(pass_s, path_probs, num_passes=400):
+def simulated_speedup(pass_s, path_probs, steps=(), num_passes=400):
     """Returns the rate that the sizer reaches, as a multiple of the rate of plain passes."""
-    sizer = TreeSizer(MAX_NODES)
+    sizer = TreeSizer(MAX_NODES, steps)
     sizer.pass_times.record(40, pass_s(40))  # This stands for the prefill.
     total_tokens = 0.0
     total_s = 0.0
     for _ in range(num_passes):
-        is_drafting = sizer.drafting_pays
+        is_drafting = sizer.drafting_pays and not sizer.needs_plain_timing(1)
         num_rows = sizer.nodes_to_verify(path_probs if is_drafting else [1.0], num_requests=1)
         num_tokens = sum(path_probs[:num_rows])
         seconds = pass_s(num_rows)
         sizer.pass_times.record(num_rows, seconds)
         if is_drafting:
             seconds += DRAFT_S
-            sizer.record_cycle(1, num_tokens, seconds)
+            sizer.record_cycle(1, num_rows, num_tokens, seconds)
         else:
             sizer.earn_retry_credit()
         total_tokens += num_tokens
         total_s += seconds
     return total_tokens / total_s * pass_s(1)
+
+
+def best_speedup(pass_s):
+    """Returns what the good draft reaches at its best size."""
+    best_tok_s = max(
+        sum(GOOD_PATH_PROBS[:rows]) / (pass_s(rows) + DRAFT_S) for rows in range(1, MAX_NODES + 1)
+    )
+    return best_tok_s * pass_s(1)
 
 
 @pytest.mark.parametrize(
@@ -56,9 +64,5 @@ def simulated_speedup(pass_s, path_probs, num_passes=400):
     ids=["link", "knee", "cpu"],
 )
 def test_sizing_comes_near_the_best_size_and_gives_up_on_a_useless_draft(pass_s):
-    best_tok_s = max(
-        sum(GOOD_PATH_PROBS[:rows]) / (pass_s(rows) + DRAFT_S) for rows in range(1, MAX_NODES + 1)
-    )
-    best_speedup = best_tok_s * pass_s(1)
-    assert simulated_speedup(pass_s, GOOD_PATH_PROBS) > 0.95 * best_speedup
+    assert simulated_speedup(pass_s, GOOD_PATH_PROBS) > 0.95 * best_speedup(pass_s)
     assert simulated_speedup(pass_s, USELESS_PATH_PROBS) > 0.97
