@@ -25,15 +25,13 @@ static const uint8_t CODEBOOK_ORDER[HALF_VALUES] = {3, 1, 11, 9,  2, 0, 10, 8,
 // The levels repeat, because the bit above a 2-bit rank belongs to another value.
 static const uint8_t IQ2_LEVELS[16] = {SIGNED_LEVELS(8, 25, 43, 0, 8, 25, 43, 0)};
 
-#define LOOK_UP_ENTRIES(grid, indices) look_up_shorts(grid, sizeof(grid) / sizeof(*grid), indices)
-
 // Turns four ranks and the low four sign bits of each 16 bits into levels, in q[0] and q[1].
 INLINE void decode_ranks(Words q[2], Words ranks, Words signs, const uint8_t levels[16]) {
     // The product has four copies of the signs, and a different sign at the top of each nibble.
     const Words spread_signs = (Words)((Shorts)(signs & 0x000f000f) * 0x8421);
     const Words nibbles = select_bits(all_words(0x88888888), spread_signs, ranks);
-    q[0] = look_up_bytes(levels, low_nibbles(nibbles));
-    q[1] = look_up_bytes(levels, high_nibbles(nibbles));
+    q[0] = look_up_nibbles(levels, nibbles);
+    q[1] = look_up_nibbles(levels, nibbles >> 4);
 }
 
 // Decodes half a run from two entries of eight values, and eight sign bits for each.
@@ -46,7 +44,7 @@ INLINE void decode_entries(Words q[4], Words entries, Words signs, const uint8_t
 INLINE Words with_parity(Words signs) {
     static const uint8_t EIGHTH_BIT[16] = {0,   128, 128, 0,   128, 0,   0,   128,
                                            128, 0,   0,   128, 0,   128, 128, 0};
-    return signs | look_up_bytes(EIGHTH_BIT, (signs ^ signs >> 4) & 0x000f000f);
+    return signs | look_up_nibbles(EIGHTH_BIT, signs ^ (Words)((Shorts)signs >> 4));
 }
 
 // Returns half a run's signs, from a word that starts with 4 x 7 sign bits.
@@ -64,10 +62,10 @@ INLINE Words bytes_of_half(Words words, int half) {
 
 // Loads two words for each run. They lie end to end.
 INLINE void load_two_words(Words words[2], Step step, int offset) {
-    const Words front = load_quads(step, offset, 32);
-    const Words back = load_quads(step, offset + 16, 32);
-    words[0] = SHUFFLE_QUADS(front, back, 0x0246);
-    words[1] = SHUFFLE_QUADS(front, back, 0x1357);
+    Words halves[2];
+    load_halves(halves, step, offset, 32);
+    words[0] = SHUFFLE_QUADS(halves[0], halves[1], 0x0246);
+    words[1] = SHUFFLE_QUADS(halves[0], halves[1], 0x1357);
 }
 
 // Returns d * (2 * scale + 1) * unit. Like the GPU's form of it, this rounds nothing.

@@ -71,6 +71,7 @@ static void quantize_step(const Format* format, const float* x, InputStep* step)
     store_row(&step->scale, (Words)quantize_runs(x, levels));
 
     Words sums[2] = {{0}, {0}};
+    Words low_byte_sums[2] = {{0}, {0}};
     UNROLL for (int word = 0; word < 8; word++) {
         const int half = word / 4;
         Words met[4];
@@ -78,16 +79,21 @@ static void quantize_step(const Format* format, const float* x, InputStep* step)
             const int place = word % 4 * 4 + byte;
             met[byte] = levels[half * HALF_VALUES + (format->order ? format->order[place] : place)];
             sums[half] += met[byte];
+            low_byte_sums[half] += met[byte] & 0xff;
         }
         store_levels(format, step->levels[word], met);
     }
 
     if (!format->two_scales) {
         sums[0] += sums[1];
+        low_byte_sums[0] += low_byte_sums[1];
     }
+    // With large weights, `dot_bytes` has already taken 128 off those that meet the low bytes.
+    const uint32_t taken_off = takes_bytes(format) && format->max_q > INT8_MAX ? 128 : 0;
     for (int half = 0; half < 2; half++) {
         store_row(&step->sums[half], (Words)to_floats(sums[half]));
-        store_row(&step->bias_shares[half], sums[half] * (uint32_t)format->bias);
+        store_row(&step->bias_shares[half],
+                  sums[half] * (uint32_t)format->bias - low_byte_sums[half] * taken_off);
     }
 }
 

@@ -25,7 +25,7 @@ typedef struct {
     // The largest byte of `Runs.q`. Smaller bytes allow cheaper products.
     int max_q;
     // What is added to the GPU's signed bytes to make them unsigned. It is taken off the integer
-    // dot product, so it changes no rounding.
+    // dot product, so it changes no rounding. A format whose bytes pass 127 must have one.
     int bias;
     // These three are ZERO, TWO_SCALES and HAS_OFFSET of the GPU's format.
     int zero;
@@ -63,9 +63,10 @@ INLINE void load_nibbles(Words q[8], Step step, int offset, int stride) {
 
 // Loads 64 bytes of 2-bit values, of which four runs share each 32 bytes.
 INLINE void load_bit_pairs(Words q[8], Step step, int offset) {
+    Words bytes[2];
+    load_halves(bytes, step, offset, 32);
     UNROLL for (int half = 0; half < 2; half++) {
-        const Words bytes = load_quads(step, offset + 16 * half, 32);
-        spread_quads(q + 4 * half, bytes, bytes);
+        spread_quads(q + 4 * half, bytes[half], bytes[half]);
     }
     UNROLL for (int i = 0; i < 8; i++) {
         q[i] = q[i] >> (RUN % 4 * 2) & 0x03030303;
@@ -79,9 +80,12 @@ INLINE Words load_block_heads(Step step, int block_bytes) {
     return words[0];
 }
 
-// Replaces each byte of q, which is a nibble, with one of 16 levels.
-INLINE void look_up_levels(Words q[8], const uint8_t levels[16]) {
-    UNROLL for (int i = 0; i < 8; i++) {
-        q[i] = look_up_bytes(levels, q[i]);
+// Loads nibbles like `load_nibbles`, and replaces each with one of 16 levels.
+INLINE void load_levels(Words q[8], Step step, int offset, int stride, const uint8_t levels[16]) {
+    Words words[4];
+    load_four_words(words, step, offset, stride);
+    UNROLL for (int i = 0; i < 4; i++) {
+        q[i] = look_up_nibbles(levels, words[i]);
+        q[i + 4] = look_up_nibbles(levels, words[i] >> 4);
     }
 }

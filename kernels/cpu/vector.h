@@ -49,6 +49,15 @@ typedef struct {
     const uint8_t* rows[STEP_ROWS];
 } Step;
 
+// A table of 16-bit entries. tools/native/grids.py writes them.
+typedef struct {
+    int size;  // a power of two, from 256 to 2048
+    const uint16_t* entries;
+    // These hold the same entries, for AVX-512's permutations of bytes.
+    const uint8_t* low_bytes;
+    const uint8_t* high_bytes;
+} Codebook;
+
 #if defined(__AVX512F__)
 #include "cpu/vector/avx512.h"
 #elif defined(__AVX2__)
@@ -182,23 +191,56 @@ INLINE Words load_quads(Step step, int offset, int stride) {
     return join_rows(rows);
 }
 
+// Loads 32 bytes for each quad in the same way, as two halves.
+INLINE void load_halves(Words halves[2], Step step, int offset, int stride) {
+#ifdef __AVX512F__
+    __m512i rows[STEP_ROWS];
+    UNROLL for (int row = 0; row < STEP_ROWS; row++) {
+        const Step quads = {{step.rows[row], step.rows[row] + stride}};
+        rows[row] = (__m512i)load_words(quads, offset);
+        // This keeps the compiler from splitting the loads, which would take more shuffles.
+        __asm__("" : "+v"(rows[row]));
+    }
+    halves[0] = (Words)_mm512_shuffle_i32x4(rows[0], rows[1], _MM_SHUFFLE(2, 0, 2, 0));
+    halves[1] = (Words)_mm512_shuffle_i32x4(rows[0], rows[1], _MM_SHUFFLE(3, 1, 3, 1));
+#else
+    halves[0] = load_quads(step, offset, stride);
+    halves[1] = load_quads(step, offset + sizeof(Quad), stride);
+#endif
+}
+
 // Loads four words for each run. Those of the next run are `stride` bytes further on.
 INLINE void load_four_words(Words words[4], Step step, int offset, int stride) {
-    UNROLL for (int run = 0; run < QUAD_LANES; run++) {
-        words[run] = load_quads(step, offset + run * stride, QUAD_LANES * stride);
+    if (stride == sizeof(Quad)) {
+        load_halves(words, step, offset, QUAD_LANES * stride);
+        load_halves(words + 2, step, offset + 2 * stride, QUAD_LANES * stride);
+    } else {
+        UNROLL for (int run = 0; run < QUAD_LANES; run++) {
+            words[run] = load_quads(step, offset + run * stride, QUAD_LANES * stride);
+        }
     }
     transpose_quads(words);
 }
 
-// Loads one FP16 value for all runs of a row.
-INLINE Floats load_f16(Step step, int offset) {
+// Loads two neighbouring FP16 values, each for all runs of a row.
+INLINE void load_f16_pair(Floats pair[2], Step step, int offset) {
     RowWords rows[STEP_ROWS];
     UNROLL for (int row = 0; row < STEP_ROWS; row++) {
-        uint16_t bits;
+        uint32_t bits;
         memcpy(&bits, step.rows[row] + offset, sizeof(bits));
-        rows[row] = (RowWords){0} + bits;
+        rows[row] = __builtin_convertvector((RowShorts)((Quad){0} + bits), RowWords);
     }
-    return f16_to_floats(join_rows(rows));
+    const Floats alternating = f16_to_floats(join_rows(rows));
+    pair[0] = SHUFFLE_QUADS(alternating, alternating, 0x0022);
+    pair[1] = SHUFFLE_QUADS(alternating, alternating, 0x1133);
+}
+
+// Loads one FP16 value for all runs of a row. Loading a pair is cheaper than loading 16 bits, and
+// the pair that ends with this value is within the block, unless the value is the first.
+INLINE Floats load_f16(Step step, int offset) {
+    Floats pair[2];
+    load_f16_pair(pair, step, offset == 0 ? 0 : offset - 2);
+    return pair[offset == 0 ? 0 : 1];
 }
 
 // Loads the eight words of an input, which all rows share.
@@ -206,7 +248,13 @@ INLINE Words load_shared(const RowWords* words) {
     return load_words(step_at(words), 0);
 }
 
-// Replaces each byte, which must be below 16, with that entry of a table.
-INLINE Words look_up_bytes(const uint8_t table[16], Words indices) {
-    return shuffle_bytes(load_quads(step_at(table), 0, 0), indices);
+// Replaces each byte with the entry of a table that its low nibble names.
+INLINE Words look_up_nibbles(const uint8_t table[16], Words bytes) {
+    const Words tables = load_quads(step_at(table), 0, 0);
+#ifdef __AVX512VBMI__
+    // The two further bits that this reads only choose among copies of the table.
+    return (Words)_mm512_permutexvar_epi8((__m512i)bytes, (__m512i)tables);
+#else
+    return shuffle_bytes(tables, bytes & 0x0f0f0f0f);
+#endif
 }

@@ -1,5 +1,7 @@
 """Generates the headers that hold the codebooks (ggml's grids) of the weight types."""
 
+from collections.abc import Iterable
+
 import gguf
 import numpy as np
 
@@ -20,8 +22,18 @@ def _grid_header(type_name: str) -> str:
     values = codec.grid.reshape(codec.grid_shape)
     ranks = np.searchsorted(codec.grid_map, values)
     shifts = _RANK_SHIFTS[: ranks.shape[1]]
-    entries = ", ".join(str(entry) for entry in (ranks << shifts).sum(axis=1))
-    return (
-        "#pragma once\n#include <stdint.h>\n"
-        f"static _Alignas(64) const uint16_t {type_name}_GRID[] = {{{entries}}};\n"
-    )
+    entries = (ranks << shifts).sum(axis=1)
+    low_bytes = entries & 0xFF
+    high_bytes = entries >> 8
+    return f"""#pragma once
+#include "cpu/vector.h"
+static _Alignas(64) const uint16_t {type_name}_ENTRIES[] = {{{_listed(entries)}}};
+static _Alignas(64) const uint8_t {type_name}_LOW_BYTES[] = {{{_listed(low_bytes)}}};
+static _Alignas(64) const uint8_t {type_name}_HIGH_BYTES[] = {{{_listed(high_bytes)}}};
+static const Codebook {type_name}_GRID = {{
+    {len(entries)}, {type_name}_ENTRIES, {type_name}_LOW_BYTES, {type_name}_HIGH_BYTES}};
+"""
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ", ".join(str(number) for number in numbers)

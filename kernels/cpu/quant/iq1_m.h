@@ -15,11 +15,16 @@ INLINE Runs decode_iq1_m(Step step) {
 
     const Words qs = load_words(step, 0);
     const Words qh = load_shorts(step, 32);
+    Words entries[2];
+    Words shift_down[2];
     UNROLL for (int half = 0; half < 2; half++) {
         const Words nibbles = (qh >> (8 * half) & 0x000f) | (qh << (12 - 8 * half) & 0x000f0000);
-        const Words entries = LOOK_UP_ENTRIES(IQ1_S_GRID, bytes_of_half(qs, half) | nibbles << 8);
-        const Words shift_down = (Words)((Shorts)nibbles >= 8);
-        decode_entries(out.q + 4 * half, entries, shift_down, IQ1_LEVELS);
+        entries[half] = bytes_of_half(qs, half) | nibbles << 8;
+        shift_down[half] = (Words)((Shorts)nibbles >= 8);
+    }
+    look_up_entries(&IQ1_S_GRID, entries);
+    UNROLL for (int half = 0; half < 2; half++) {
+        decode_entries(out.q + 4 * half, entries[half], shift_down[half], IQ1_LEVELS);
         out.scale[half] = odd_scale(d, scales >> (3 * half) & 7, 0.125f);
     }
     return out;

@@ -11,12 +11,15 @@ INLINE Runs decode_iq1_s(Step step) {
     const Words qs = load_words(step, 2);
     const Words qh = load_shorts(step, 34);
     const Words shift_down = (Words)(qh >> 15 != 0);
+    Words entries[2];
     UNROLL for (int half = 0; half < 2; half++) {
         const Words first_high = qh << (8 - 6 * half) & 0x00000700;
         const Words second_high = qh << (21 - 6 * half) & 0x07000000;
-        const Words indices = bytes_of_half(qs, half) | first_high | second_high;
-        const Words entries = LOOK_UP_ENTRIES(IQ1_S_GRID, indices);
-        decode_entries(out.q + 4 * half, entries, shift_down, IQ1_LEVELS);
+        entries[half] = bytes_of_half(qs, half) | first_high | second_high;
+    }
+    look_up_entries(&IQ1_S_GRID, entries);
+    UNROLL for (int half = 0; half < 2; half++) {
+        decode_entries(out.q + 4 * half, entries[half], shift_down, IQ1_LEVELS);
     }
     out.scale[0] = odd_scale(load_f16(step, 0), qh >> 12 & 7, 0.125f);
     return out;

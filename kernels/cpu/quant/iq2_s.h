@@ -11,10 +11,14 @@ INLINE Runs decode_iq2_s(Step step) {
     const Words qh = pick_byte(qh_and_scales, RUN);
     const Words scales = pick_byte(qh_and_scales, 8 + RUN);
     const Floats d = load_f16(step, 0);
+    Words entries[2];
     UNROLL for (int half = 0; half < 2; half++) {
         const Words high_bits = (qh << (8 - 4 * half) | qh << (22 - 4 * half)) & 0x03000300;
-        const Words entries = LOOK_UP_ENTRIES(IQ2_S_GRID, bytes_of_half(qs, half) | high_bits);
-        decode_entries(out.q + 4 * half, entries, bytes_of_half(signs, half), IQ2_LEVELS);
+        entries[half] = bytes_of_half(qs, half) | high_bits;
+    }
+    look_up_entries(&IQ2_S_GRID, entries);
+    UNROLL for (int half = 0; half < 2; half++) {
+        decode_entries(out.q + 4 * half, entries[half], bytes_of_half(signs, half), IQ2_LEVELS);
         out.scale[half] = odd_scale(d, scales >> (4 * half) & 15, 0.125f);
     }
     return out;

@@ -7,9 +7,10 @@ INLINE Runs decode_iq2_xxs(Step step) {
     Runs out;
     Words qs[2];
     load_two_words(qs, step, 2);
+    Words entries[2] = {bytes_of_half(qs[0], 0), bytes_of_half(qs[0], 1)};
+    look_up_entries(&IQ2_XXS_GRID, entries);
     UNROLL for (int half = 0; half < 2; half++) {
-        const Words entries = LOOK_UP_ENTRIES(IQ2_XXS_GRID, bytes_of_half(qs[0], half));
-        decode_entries(out.q + 4 * half, entries, unpack_signs(qs[1], half), IQ2_LEVELS);
+        decode_entries(out.q + 4 * half, entries[half], unpack_signs(qs[1], half), IQ2_LEVELS);
     }
     out.scale[0] = odd_scale(load_f16(step, 0), qs[1] >> 28, 0.125f);
     return out;

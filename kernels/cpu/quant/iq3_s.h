@@ -15,11 +15,14 @@ INLINE Runs decode_iq3_s(Step step) {
     const Words all_signs = load_words(step, 74);
     UNROLL for (int half = 0; half < 2; half++) {
         const Words signs = bytes_of_half(all_signs, half);
+        Words ranks[2];
         UNROLL for (int i = 0; i < 2; i++) {
-            const Words indices = select_bits(all_words(0x00ff00ff), qs[half] >> (8 * i),
-                                              ninth_bits >> (4 * half + i));
-            const Words ranks = LOOK_UP_ENTRIES(IQ3_S_GRID, indices);
-            decode_ranks(out.q + 4 * half + 2 * i, ranks, signs >> (4 * i), IQ3_S_LEVELS);
+            const Words high_bits = ninth_bits >> (4 * half + i);
+            ranks[i] = select_bits(all_words(0x00ff00ff), qs[half] >> (8 * i), high_bits);
+        }
+        look_up_entries(&IQ3_S_GRID, ranks);
+        UNROLL for (int i = 0; i < 2; i++) {
+            decode_ranks(out.q + 4 * half + 2 * i, ranks[i], signs >> (4 * i), IQ3_S_LEVELS);
         }
     }
     // The scales are the last word of the block's last 16 bytes.

@@ -12,9 +12,10 @@ INLINE Runs decode_iq3_xxs(Step step) {
     const Words signs_and_scale = load_words(step, 66);
     UNROLL for (int half = 0; half < 2; half++) {
         const Words signs = unpack_signs(signs_and_scale, half);
+        Words ranks[2] = {qs[half], qs[half] >> 8};
+        look_up_entries(&IQ3_XXS_GRID, ranks);
         UNROLL for (int i = 0; i < 2; i++) {
-            const Words ranks = LOOK_UP_ENTRIES(IQ3_XXS_GRID, qs[half] >> (8 * i));
-            decode_ranks(out.q + 4 * half + 2 * i, ranks, signs >> (4 * i), IQ3_XXS_LEVELS);
+            decode_ranks(out.q + 4 * half + 2 * i, ranks[i], signs >> (4 * i), IQ3_XXS_LEVELS);
         }
     }
     out.scale[0] = odd_scale(load_f16(step, 0), signs_and_scale >> 28, 0.25f);

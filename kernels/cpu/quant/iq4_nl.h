@@ -8,8 +8,7 @@ static const uint8_t IQ4_LEVELS[16] = {1,   24,  45,  63,  79,  93,  106, 118,
 
 INLINE Runs decode_iq4_nl(Step step) {
     Runs out;
-    load_nibbles(out.q, step, 2, 18);
-    look_up_levels(out.q, IQ4_LEVELS);
+    load_levels(out.q, step, 2, 18, IQ4_LEVELS);
     out.scale[0] = f16_to_floats(load_block_heads(step, 18));
     return out;
 }

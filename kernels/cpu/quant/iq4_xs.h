@@ -4,8 +4,7 @@
 
 INLINE Runs decode_iq4_xs(Step step) {
     Runs out;
-    load_nibbles(out.q, step, 8, 16);
-    look_up_levels(out.q, IQ4_LEVELS);
+    load_levels(out.q, step, 8, 16, IQ4_LEVELS);
     const Words header = load_quads(step, 0, 0);
     const Words scale_l = SHUFFLE_QUADS(header, header, 0x1111) >> (4 * RUN) & 15;
     const Words scale_h = SHUFFLE_QUADS(header, header, 0x0000) >> (12 + 2 * RUN) & 0x30;

@@ -7,8 +7,7 @@ static const uint8_t E2M1_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 
 
 INLINE Runs decode_mxfp4(Step step) {
     Runs out;
-    load_nibbles(out.q, step, 1, 17);
-    look_up_levels(out.q, E2M1_LEVELS);
+    load_levels(out.q, step, 1, 17, E2M1_LEVELS);
     // The halved scale is 2^(exponent - 128). For the two least exponents that is subnormal.
     const Words exponent = load_block_heads(step, 17) & 255;
     const Words subnormal = (exponent + 1) << 21;

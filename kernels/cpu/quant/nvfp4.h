@@ -8,16 +8,14 @@ INLINE Runs decode_nvfp4(Step step) {
     // A quad's four runs are two blocks.
     Runs out;
     Words qs[4];
-    UNROLL for (int run = 0; run < QUAD_LANES; run++) {
-        qs[run] = load_quads(step, run / 2 * 36 + 4 + run % 2 * 16, 72);
-    }
+    load_halves(qs, step, 4, 72);
+    load_halves(qs + 2, step, 40, 72);
     transpose_quads(qs);
     UNROLL for (int i = 0; i < 4; i++) {
         const int word = i / 2 * 4 + i % 2;
-        out.q[word] = low_nibbles(qs[i]);
-        out.q[word + 2] = high_nibbles(qs[i]);
+        out.q[word] = look_up_nibbles(E2M1_LEVELS, qs[i]);
+        out.q[word + 2] = look_up_nibbles(E2M1_LEVELS, qs[i] >> 4);
     }
-    look_up_levels(out.q, E2M1_LEVELS);
 
     const Words first_block = load_quads(step, 0, 72);
     const Words second_block = load_quads(step, 36, 72);

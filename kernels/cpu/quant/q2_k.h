@@ -6,11 +6,11 @@ INLINE Runs decode_q2_k(Step step) {
     Runs out;
     load_bit_pairs(out.q, step, 16);
     const Words scales = load_shorts(step, 0);
-    const Floats d = load_f16(step, 80);
-    const Floats dmin = load_f16(step, 82);
+    Floats d_and_dmin[2];
+    load_f16_pair(d_and_dmin, step, 80);
     UNROLL for (int half = 0; half < 2; half++) {
-        out.scale[half] = d * to_floats(scales >> (8 * half) & 15);
-        out.offset[half] = -dmin * to_floats(scales >> (8 * half + 4) & 15);
+        out.scale[half] = d_and_dmin[0] * to_floats(scales >> (8 * half) & 15);
+        out.offset[half] = -d_and_dmin[1] * to_floats(scales >> (8 * half + 4) & 15);
     }
     return out;
 }

@@ -4,13 +4,14 @@
 
 INLINE Runs decode_q3_k(Step step) {
     Runs out;
+    Words qs[2];
+    load_halves(qs, step, 32, 32);
     UNROLL for (int half = 0; half < 2; half++) {
         Words* q = out.q + 4 * half;
         const Words hmask = load_quads(step, 16 * half, 0) >> (RUN / 4 * 4);
-        const Words qs = load_quads(step, 32 + 16 * half, 32);
         UNROLL for (int run = 0; run < QUAD_LANES; run++) {
             const Words high = move_bits(hmask, run, 2) & 0x04040404;
-            q[run] = (qs >> (2 * run) & 0x03030303) | high;
+            q[run] = (qs[half] >> (2 * run) & 0x03030303) | high;
         }
         transpose_quads(q);
     }

@@ -11,16 +11,20 @@ INLINE void decode_scales_and_minimums(Runs* out, Step step) {
     const Words nibbles = pick_byte(header, 12 + RUN % 4);
     const Words late = (bytes >> 2 & 0x00300030) | ((nibbles | nibbles << 12) & 0x000f000f);
     const Words both = select_words(RUN < 4, bytes & 0x003f003f, late);
-    out->scale[0] = load_f16(step, 0) * to_floats(both & 0xffff);
-    out->offset[0] = -load_f16(step, 2) * to_floats(both >> 16);
+    Floats d_and_dmin[2];
+    load_f16_pair(d_and_dmin, step, 0);
+    out->scale[0] = d_and_dmin[0] * to_floats(both & 0xffff);
+    out->offset[0] = -d_and_dmin[1] * to_floats(both >> 16);
 }
 
 INLINE Runs decode_q4_k(Step step) {
     Runs out;
+    Words front[2];
+    Words back[2];
+    load_halves(front, step, 16, 64);
+    load_halves(back, step, 48, 64);
     UNROLL for (int half = 0; half < 2; half++) {
-        const Words front = load_quads(step, 16 + 16 * half, 64);
-        const Words back = load_quads(step, 48 + 16 * half, 64);
-        spread_quads(out.q + 4 * half, front, back);
+        spread_quads(out.q + 4 * half, front[half], back[half]);
     }
     UNROLL for (int i = 0; i < 8; i++) {
         out.q[i] = low_nibbles(out.q[i] >> (RUN % 2 * 4));

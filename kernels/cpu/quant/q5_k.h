@@ -4,12 +4,15 @@
 
 INLINE Runs decode_q5_k(Step step) {
     Runs out;
+    Words qs[2][2];
+    load_halves(qs[0], step, 48, 64);
+    load_halves(qs[1], step, 80, 64);
     UNROLL for (int half = 0; half < 2; half++) {
         Words* q = out.q + 4 * half;
         const Words qh = load_quads(step, 16 + 16 * half, 0) >> (RUN / 4 * 4);
         UNROLL for (int run = 0; run < QUAD_LANES; run++) {
-            const Words qs = load_quads(step, 48 + 16 * half + run / 2 * 32, 64);
-            q[run] = low_nibbles(qs >> (run % 2 * 4)) | (move_bits(qh, run, 4) & 0x10101010);
+            const Words low = low_nibbles(qs[run / 2][half] >> (run % 2 * 4));
+            q[run] = low | (move_bits(qh, run, 4) & 0x10101010);
         }
         transpose_quads(q);
     }

@@ -4,12 +4,16 @@
 
 INLINE Runs decode_q6_k(Step step) {
     Runs out;
+    Words ql[2][2];
+    Words qh[2];
+    load_halves(ql[0], step, 0, 64);
+    load_halves(ql[1], step, 32, 64);
+    load_halves(qh, step, 128, 32);
     UNROLL for (int half = 0; half < 2; half++) {
         Words* q = out.q + 4 * half;
-        const Words qh = load_quads(step, 128 + 16 * half, 32);
         UNROLL for (int run = 0; run < QUAD_LANES; run++) {
-            const Words ql = load_quads(step, 16 * half + run % 2 * 32, 64);
-            q[run] = low_nibbles(ql >> (run / 2 * 4)) | (move_bits(qh, 2 * run, 4) & 0x30303030);
+            const Words low = low_nibbles(ql[run % 2][half] >> (run / 2 * 4));
+            q[run] = low | (move_bits(qh[half], 2 * run, 4) & 0x30303030);
         }
         transpose_quads(q);
     }

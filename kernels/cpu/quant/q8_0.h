@@ -4,8 +4,14 @@
 
 INLINE Runs decode_q8_0(Step step) {
     Runs out;
-    load_four_words(out.q, step, 2, 34);
-    load_four_words(out.q + 4, step, 18, 34);
+    UNROLL for (int run = 0; run < QUAD_LANES; run++) {
+        Words halves[2];
+        load_halves(halves, step, 2 + run * 34, QUAD_LANES * 34);
+        out.q[run] = halves[0];
+        out.q[run + 4] = halves[1];
+    }
+    transpose_quads(out.q);
+    transpose_quads(out.q + 4);
     UNROLL for (int i = 0; i < 8; i++) {
         out.q[i] ^= 0x80808080;
     }

@@ -17,19 +17,24 @@ INLINE Words shuffle_bytes(Words quads, Words indices) {
     return (Words)_mm256_shuffle_epi8((__m256i)quads, (__m256i)indices);
 }
 
-INLINE Words look_up_shorts(const uint16_t* table, int size, Words indices) {
-    // Gathers are slow on many processors. Loading the indices from memory one by one is also
-    // faster than extracting them from a register, which the compiler would do but for `volatile`.
-    const volatile union {
+// Gathers are slow on many processors. Loading the indices from memory one by one is also faster
+// than extracting them from a register, which the compiler would do but for `volatile`.
+INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {
+    volatile union {
         Shorts vector;
         uint16_t each[2 * LANES];
-    } stored = {(Shorts)indices & (uint16_t)(size - 1)};
+    } stored[2];
 
-    Shorts found = {0};
-    UNROLL for (int i = 0; i < 2 * LANES; i++) {
-        found[i] = table[stored.each[i]];
+    UNROLL for (int i = 0; i < 2; i++) {
+        stored[i].vector = (Shorts)indices[i] & (uint16_t)(codebook->size - 1);
     }
-    return (Words)found;
+    UNROLL for (int i = 0; i < 2; i++) {
+        Shorts found = {0};
+        UNROLL for (int place = 0; place < 2 * LANES; place++) {
+            found[place] = codebook->entries[stored[i].each[place]];
+        }
+        indices[i] = (Words)found;
+    }
 }
 
 INLINE Words dot_shorts(Words weights, Words levels) {

@@ -2,8 +2,7 @@
 #pragma once
 #include <immintrin.h>
 
-// `dot_bytes` reads the weights both as signed and as unsigned bytes.
-#define MAX_BYTE_WEIGHT INT8_MAX
+#define MAX_BYTE_WEIGHT UINT8_MAX
 
 INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
     return _mm512_fmadd_ps(a, b, c);
@@ -18,38 +17,90 @@ INLINE Words shuffle_bytes(Words quads, Words indices) {
     return (Words)_mm512_shuffle_epi8((__m512i)quads, (__m512i)indices);
 }
 
-// A permutation of two vectors looks up 64 entries. Each higher bit of the index then chooses
-// between two results.
-INLINE Words look_up_shorts(const uint16_t* table, int size, Words indices) {
-    enum { VECTOR_ENTRIES = 32, PART_ENTRIES = 64, MAX_PARTS = 32 };
-
-    __m512i found[MAX_PARTS];
-    UNROLL for (int part = 0; part < size / PART_ENTRIES; part++) {
-        const __m512i first = _mm512_loadu_si512(table + part * PART_ENTRIES);
-        const __m512i second = _mm512_loadu_si512(table + part * PART_ENTRIES + VECTOR_ENTRIES);
-        found[part] = _mm512_permutex2var_epi16(first, (__m512i)indices, second);
-    }
-    UNROLL for (int level = 0; level < __builtin_ctz(size / PART_ENTRIES); level++) {
-        const int bit = PART_ENTRIES << level;
-        const __mmask32 is_set = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(bit));
-        UNROLL for (int part = 0; part < size / (2 * bit); part++) {
-            found[part] = _mm512_mask_blend_epi16(is_set, found[2 * part], found[2 * part + 1]);
+// Chooses among the results of a search in each of `count` parts of a codebook. The low bits of a
+// byte of `parts` say which part has its entry.
+INLINE __m512i choose_part(__m512i* found, int count, __m512i parts) {
+    UNROLL for (int level = 0; level < __builtin_ctz(count); level++) {
+        const __mmask64 is_odd = _mm512_test_epi8_mask(parts, _mm512_set1_epi8(1 << level));
+        UNROLL for (int i = 0; i < count >> (level + 1); i++) {
+            found[i] = _mm512_mask_blend_epi8(is_odd, found[2 * i], found[2 * i + 1]);
         }
     }
-    return (Words)found[0];
+    return found[0];
 }
+
+#ifdef __AVX512VBMI__
+// Looks up bytes in a table of `size`, given the low and the high byte of each index.
+INLINE Words search_bytes(const uint8_t* table, int size, __m512i low, __m512i high) {
+    enum { PART_BYTES = 256, MAX_PARTS = 8 };
+
+    __m512i found[MAX_PARTS];
+    UNROLL for (int part = 0; part < size / PART_BYTES; part++) {
+        // A permutation looks up 64 bytes. Each overwrites the results of the indices that reach
+        // it.
+        const uint8_t* bytes = table + part * PART_BYTES;
+        found[part] = _mm512_permutexvar_epi8(low, _mm512_load_si512(bytes));
+        UNROLL for (int first = VECTOR_BYTES; first < PART_BYTES; first += VECTOR_BYTES) {
+            __mmask64 reaches = _mm512_cmpge_epu8_mask(low, _mm512_set1_epi8(first));
+            // This keeps the compiler from inverting the mask, which would cost it a blend.
+            __asm__("" : "+k"(reaches));
+            const __m512i vector = _mm512_load_si512(bytes + first);
+            found[part] = _mm512_mask_permutexvar_epi8(found[part], reaches, low, vector);
+        }
+    }
+    return (Words)choose_part(found, size / PART_BYTES, high);
+}
+
+// Exchanges the odd bytes of the first vector with the even bytes of the second.
+INLINE void transpose_bytes(Words pair[2]) {
+    Words even = (Words){0} + 0x00ff00ff;
+    // This keeps the compiler from using a permutation of two vectors, which is slower on Intel's.
+    __asm__("" : "+v"(even));
+    const Words first = (pair[0] & even) | (pair[1] << 8 & ~even);
+    pair[1] = (pair[0] >> 8 & even) | (pair[1] & ~even);
+    pair[0] = first;
+}
+
+INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {
+    transpose_bytes(indices);
+    const __m512i low = (__m512i)indices[0];
+    const __m512i high = (__m512i)indices[1];
+    indices[0] = search_bytes(codebook->low_bytes, codebook->size, low, high);
+    indices[1] = search_bytes(codebook->high_bytes, codebook->size, low, high);
+    transpose_bytes(indices);
+}
+#else
+// Without VBMI, a permutation of two vectors looks up 64 entries, for half as many indices.
+INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {
+    enum { PART_ENTRIES = 64, MAX_PARTS = 32 };
+
+    UNROLL for (int i = 0; i < 2; i++) {
+        __m512i found[MAX_PARTS];
+        UNROLL for (int part = 0; part < codebook->size / PART_ENTRIES; part++) {
+            const uint16_t* entries = codebook->entries + part * PART_ENTRIES;
+            const __m512i front = _mm512_loadu_si512(entries);
+            const __m512i back = _mm512_loadu_si512(entries + PART_ENTRIES / 2);
+            found[part] = _mm512_permutex2var_epi16(front, (__m512i)indices[i], back);
+        }
+        const Shorts parts = ((Shorts)indices[i] / PART_ENTRIES & 0xff) * 0x0101;
+        indices[i] = (Words)choose_part(found, codebook->size / PART_ENTRIES, (__m512i)parts);
+    }
+}
+#endif
 
 INLINE Words dot_shorts(Words weights, Words levels) {
     return (Words)_mm512_madd_epi16((__m512i)weights, (__m512i)levels);
 }
 
+// The low bytes multiply signed weights. So if a weight may pass INT8_MAX, they multiply each
+// weight less 128, and the caller makes up for that.
 INLINE Words dot_bytes(const Words* weights, const Words* low, const Words* high, int count,
                        int max_weight) {
-    (void)max_weight;  // The sums have 32 bits.
+    const uint32_t flip = max_weight > INT8_MAX ? 0x80808080 : 0;
     __m512i low_sum = _mm512_setzero_si512();
     __m512i high_sum = _mm512_setzero_si512();
     UNROLL for (int i = 0; i < count; i++) {
-        low_sum = _mm512_dpbusd_epi32(low_sum, (__m512i)low[i], (__m512i)weights[i]);
+        low_sum = _mm512_dpbusd_epi32(low_sum, (__m512i)low[i], (__m512i)(weights[i] ^ flip));
         high_sum = _mm512_dpbusd_epi32(high_sum, (__m512i)weights[i], (__m512i)high[i]);
     }
     return (Words)low_sum + ((Words)high_sum << 8);

@@ -41,23 +41,28 @@ INLINE Words shuffle_bytes(Words quads, Words indices) {
     return indices;
 #else
     uint8_t tables[VECTOR_BYTES];
+    uint8_t found[VECTOR_BYTES];
+    const Words places = (indices & 0x0f0f0f0f) + (Words){0, 0, 0, 0, 16, 16, 16, 16} * 0x01010101;
     memcpy(tables, &quads, sizeof(quads));
-    const Bytes places = (Bytes)indices & 15;
-    Bytes found = {0};
-    UNROLL for (int i = 0; i < VECTOR_BYTES; i++) {
-        found[i] = tables[i / 16 * 16 + places[i]];
+    memcpy(found, &places, sizeof(places));
+    // Unrolled, this loop would take each byte out of its register and put it back, which is slow.
+#pragma GCC unroll 4
+    for (int i = 0; i < VECTOR_BYTES; i++) {
+        found[i] = tables[found[i]];
     }
-    return (Words)found & (Words)((Bytes)indices < 128);
+    memcpy(&quads, found, sizeof(found));
+    return quads & (Words)((Bytes)indices < 128);
 #endif
 }
 
-// Replaces each 16-bit index with that entry of a table, whose size is a power of two.
-INLINE Words look_up_shorts(const uint16_t* table, int size, Words indices) {
-    Shorts found = (Shorts)indices & (uint16_t)(size - 1);
-    UNROLL for (int i = 0; i < 2 * LANES; i++) {
-        found[i] = table[found[i]];
+// Replaces each 16-bit index of two vectors with its entry. Bits above an index are ignored.
+INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {
+    uint16_t found[4 * LANES];
+    memcpy(found, indices, sizeof(found));
+    for (int i = 0; i < 4 * LANES; i++) {
+        found[i] = codebook->entries[found[i] & (codebook->size - 1)];
     }
-    return (Words)found;
+    memcpy(indices, found, sizeof(found));
 }
 
 // Returns each lane's dot product of two signed 16-bit weights with two such levels.
