@@ -1,21 +1,42 @@
-"""Takes short measurements of the links that weights cross: PCIe, and the disk."""
+"""Takes short measurements of the links that weights cross: PCIe, the disk, and RAM to cores."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
+
+from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.base import Backend, best_seconds
-from ntx_gds.io.host_memory import host_array
+from ntx_gds.io.host_memory import available_ram, host_array
 from ntx_gds.io.mirrored_reader import MirrorCopy, open_mirrored
 from ntx_gds.io.reader import HostReader, IOChoice, IOPath, Memory, Reader
 from ntx_gds.modelfile.open_file import OpenFiles
+from ntx_gds.native.rate import measure_gb_s
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 
 BUFFER_BYTES = 128 * MIB
 _NUM_BUFFERS = 2
+
+_CPU_PROBE_S = 0.2
+_CPU_PROBE_BYTES = 512 * MIB  # This is far more than a processor's caches hold.
+_CPU_PROBE_BYTE = 0x3C  # In every type, it makes scales that are not subnormal, and so not slow.
+
+
+class CpuRates(NamedTuple):
+    """Holds GB/s of weights. The cores and PCIe slow each other, since they read the same RAM."""
+
+    alone_gb_s: float
+    beside_pcie_gb_s: float
+    pcie_beside_gb_s: float  # This is PCIe's rate while the cores run.
+
+    @property
+    def joint_gb_s(self) -> float:
+        return self.beside_pcie_gb_s + self.pcie_beside_gb_s
 
 
 def ram_gb_s(backend: Backend, *, kernels: bool = True) -> float:
@@ -23,6 +44,33 @@ def ram_gb_s(backend: Backend, *, kernels: bool = True) -> float:
 
     Without `kernels` it tries only the copy engine, and so needs no compiler.
     """
+    with _uploader(backend, kernels=kernels) as upload_and_wait:
+        return BUFFER_BYTES / best_seconds(upload_and_wait, runs=5) / 1e9
+
+
+def cpu_rates(backend: Backend, weight_type: Type) -> CpuRates:
+    """Measures the backend's workers on weights of one type: alone, and then during uploads."""
+    weights = host_array(min(_CPU_PROBE_BYTES, max(available_ram() // 2, BUFFER_BYTES)))
+    weights.fill(_CPU_PROBE_BYTE)
+
+    def cores_gb_s() -> float:
+        return measure_gb_s(backend.worker_cpus, weight_type, weights, _CPU_PROBE_S)
+
+    alone_gb_s = cores_gb_s()
+    with _uploader(backend, kernels=True) as upload_and_wait, ThreadPoolExecutor(1) as executor:
+        beside_pcie = executor.submit(cores_gb_s)
+        started = time.perf_counter()
+        uploaded_bytes = 0
+        while not (uploaded_bytes and beside_pcie.done()):
+            upload_and_wait()
+            uploaded_bytes += BUFFER_BYTES
+        pcie_gb_s = uploaded_bytes / (time.perf_counter() - started) / 1e9
+    return CpuRates(alone_gb_s, beside_pcie.result(), pcie_gb_s)
+
+
+@contextmanager
+def _uploader(backend: Backend, *, kernels: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function that uploads BUFFER_BYTES from pinned RAM, and blocks until that is done."""
     with backend.scope():
         source = host_array(BUFFER_BYTES)
         out = backend.alloc(BUFFER_BYTES)
@@ -35,7 +83,7 @@ def ram_gb_s(backend: Backend, *, kernels: bool = True) -> float:
             upload(source, out)
             backend.copy.sync()
 
-        return BUFFER_BYTES / best_seconds(upload_and_wait, runs=5) / 1e9
+        yield upload_and_wait
 
 
 def disk_to_device_gb_s(

@@ -7,11 +7,11 @@ from rich.table import Column, Table
 
 from ntx_gds.backend.base import Backend
 from ntx_gds.cli import options
-from ntx_gds.cli.output import TerminalReporter, console, print_json, printable
+from ntx_gds.cli.output import TerminalReporter, console, format_threads, print_json, printable
 from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.planner.forecast import Forecast, forecast
+from ntx_gds.planner.forecast import CpuForecast, Forecast, forecast
 from ntx_gds.planner.plan import Plan
 from ntx_gds.runtime import Runtime
 from ntx_gds.sizes import format_size
@@ -134,6 +134,8 @@ def _speed_lines(plan: Plan, expected: Forecast) -> list[str]:
         f"Links: disk {expected.disk_gb_s:.2f} GB/s ({expected.io_path}), "
         f"PCIe {expected.pcie_gb_s:.1f} GB/s"
     ]
+    if expected.cpu:
+        lines += _cpu_lines(expected.cpu, expected.pcie_gb_s)
     if expected.expert_hit_rate is not None:
         share_in_vram = plan.experts.share("vram", 0)
         lines.append(
@@ -152,6 +154,20 @@ def _speed_lines(plan: Plan, expected: Forecast) -> list[str]:
             f"so a full context slows that to {expected.full_context_tok_s:.3g}"
         )
     return lines
+
+
+def _cpu_lines(cpu: CpuForecast, pcie_gb_s: float) -> list[str]:
+    rates = (
+        f"CPU: {format_threads(cpu.threads)} ({cpu.instruction_set}), "
+        f"{cpu.gb_s:.1f} GB/s of {cpu.weight_type} alone, {cpu.joint_gb_s:.1f} GB/s with PCIe"
+    )
+    if cpu.joint_gb_s <= pcie_gb_s:
+        share = "The cores would take nothing, since PCIe alone is as fast"
+    elif cpu.cpu_bytes:
+        share = f"The cores would take {format_size(cpu.cpu_bytes)} a token off PCIe"
+    else:
+        share = "The cores would take part once the KV cache displaces weights"
+    return [rates, share]
 
 
 def _draft_line(plan: Plan, expected: Forecast) -> str:

@@ -1,8 +1,13 @@
 """Forecasts the decode rate of a plan. A pass takes about as long as its slowest link."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend import links
 from ntx_gds.backend.base import Backend
@@ -10,6 +15,8 @@ from ntx_gds.backend.ops.core import FEW_ROWS
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import IOChoice, IOPath
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.native.library import supported_instruction_sets
+from ntx_gds.planner import cpu_passes
 from ntx_gds.planner.plan import Plan
 from ntx_gds.planner.tree_shape import DEFAULT_TREE_NODES, DRAFT_MODEL_TREE, SELF_DRAFT_TREE
 from ntx_gds.weights.experts.eviction import expected_distinct_experts
@@ -45,14 +52,28 @@ class DraftForecast:
 
 
 @dataclass(frozen=True)
+class CpuForecast:
+    """Projects the share of the CPU's cores. `plan --json` prints these fields by name."""
+
+    threads: int
+    instruction_set: str
+    weight_type: str  # The rates were measured on this type, which most of the weights have.
+    gb_s: float  # This is the rate of the cores alone.
+    joint_gb_s: float  # This is the rate of the cores and PCIe together.
+    cpu_bytes: int  # The cores take so many for one token, while the KV cache is empty.
+
+
+@dataclass(frozen=True)
 class Forecast:
     """Projects the speed of decoding. `plan --json` prints these fields by name.
 
     Attributes:
-        pass_s: What each of disk, pcie and compute would take alone, for one token.
+        pass_s: What each of disk, pcie and compute would take alone, for one token. PCIe's
+            time is for what the cores leave to it, and they finish no later.
         decode_tok_s: The rate at one token a pass, while the KV cache is empty.
         full_context_tok_s: The rate once the KV cache is full, and so holds no weights.
         expert_hit_rate: The assumed share of expert selections that hit in VRAM.
+        cpu: The cores' share, or None if they take part in no pass.
     """
 
     io_path: IOPath
@@ -64,6 +85,7 @@ class Forecast:
     full_context_tok_s: float
     draft: DraftForecast
     expert_hit_rate: float | None
+    cpu: CpuForecast | None
 
 
 def forecast(
@@ -86,6 +108,7 @@ def forecast(
         full_context_tok_s=1 / _overlapped_s(plan, full_cache_s),
         draft=draft_forecast,
         expert_hit_rate=_hit_rate(plan.experts.share("vram", 0)) if model.expert_layers else None,
+        cpu=_forecast_cpu(backend, plan, rates),
     )
 
 
@@ -104,8 +127,16 @@ def pass_timer(model: Decoder, backend: Backend, largest: Plan, io: IOChoice) ->
     return pass_s
 
 
+class _PassBytes(NamedTuple):
+    """Counts what one pass needs from outside VRAM."""
+
+    disk: float
+    pcie: float  # All of this crosses PCIe if the cores take nothing.
+    shareable: float  # The cores may take this part of `pcie`.
+
+
 class _MachineRates:
-    """Measures the disk, PCIe and the device, before any weights are loaded."""
+    """Measures the disk, PCIe, the cores and the device, before any weights are loaded."""
 
     def __init__(self, model: Decoder, backend: Backend, plan: Plan, io: IOChoice) -> None:
         if not plan.weight_bytes_at(plan.max_floor)["disk"]:
@@ -115,11 +146,18 @@ class _MachineRates:
         else:
             probe_s = _DISK_PROBE_S
         self._model = model
+        self._backend = backend
+        self.cpu_weight_type = _main_streamed_type(model)
         self.disk_gb_s, self.io_path = links.disk_to_device_gb_s(
             backend, model.file.shards, io, probe_s, plan.mirrors
         )
         self.pcie_gb_s = links.ram_gb_s(backend)
         self._matmul_s = backend.pass_estimator(plan.vram_budget)
+
+    @cached_property
+    def cpu(self) -> links.CpuRates:
+        """Measures the cores, once a pass is met in which they take part."""
+        return links.cpu_rates(self._backend, self.cpu_weight_type)
 
     def compute_s(self, model: Decoder, num_rows: int) -> float:
         """Returns the time of a pass's matrix products, for the model or for its draft."""
@@ -151,19 +189,72 @@ class _MachineRates:
         The pool's floor is at `floor`. `displaced_bytes` of resident weights stream as well, from
         the slowest tier that is in use.
         """
+        nbytes = self._pass_bytes(plan, num_rows, floor, displaced_bytes)
+        return {
+            "disk": nbytes.disk / self.disk_gb_s / 1e9,
+            "pcie": self._pcie_s(nbytes),
+            "compute": compute_s,
+        }
+
+    def cpu_bytes(self, plan: Plan, num_rows: float, floor: int) -> float:
+        """Returns how much of a pass's weights the cores take."""
+        return self._cpu_share(self._pass_bytes(plan, num_rows, floor, displaced_bytes=0))
+
+    def _pass_bytes(
+        self, plan: Plan, num_rows: float, floor: int, displaced_bytes: float
+    ) -> _PassBytes:
         streamed = plan.placement.bytes_at(floor)
         vram_miss_bytes, ram_miss_bytes = _expert_miss_bytes(self._model, plan, num_rows, floor)
         from_ram = streamed["ram"] + vram_miss_bytes - ram_miss_bytes
         from_ram += plan.kv_ram_bytes  # An offloaded KV cache counts as full.
         from_disk = streamed["disk"] + ram_miss_bytes
 
-        disk_bytes = from_disk + displaced_bytes if from_disk else 0
-        pcie_bytes = from_ram + from_disk + displaced_bytes  # Reads from disk cross PCIe too.
-        return {
-            "disk": disk_bytes / self.disk_gb_s / 1e9,
-            "pcie": pcie_bytes / self.pcie_gb_s / 1e9,
-            "compute": compute_s,
-        }
+        shareable_bytes = 0.0
+        if num_rows <= cpu_passes.unit_rows(plan, self._backend, floor):
+            shareable_bytes += streamed["ram"]
+        if num_rows <= cpu_passes.expert_rows(plan, self._backend, floor):
+            shareable_bytes += vram_miss_bytes
+        return _PassBytes(
+            disk=from_disk + displaced_bytes if from_disk else 0,
+            pcie=from_ram + from_disk + displaced_bytes,  # Reads from disk cross PCIe too.
+            shareable=shareable_bytes,
+        )
+
+    def _cpu_share(self, nbytes: _PassBytes) -> float:
+        """Returns the bytes with which the cores end together with PCIe, or as near as they can.
+
+        They take none if the two together are no faster than PCIe alone.
+        """
+        if not nbytes.shareable or self.cpu.joint_gb_s <= self.pcie_gb_s:
+            return 0.0
+        even_bytes = nbytes.pcie * self.cpu.beside_pcie_gb_s / self.cpu.joint_gb_s
+        return min(even_bytes, nbytes.shareable)
+
+    def _pcie_s(self, nbytes: _PassBytes) -> float:
+        """Returns the time that PCIe runs beside the cores, plus the time that it goes on alone."""
+        cpu_bytes = self._cpu_share(nbytes)
+        if not cpu_bytes:
+            return nbytes.pcie / self.pcie_gb_s / 1e9
+        together_s = cpu_bytes / self.cpu.beside_pcie_gb_s / 1e9
+        bytes_left = nbytes.pcie - together_s * self.cpu.joint_gb_s * 1e9
+        return together_s + bytes_left / self.pcie_gb_s / 1e9
+
+
+def _forecast_cpu(backend: Backend, plan: Plan, rates: _MachineRates) -> CpuForecast | None:
+    takes_part = any(
+        cpu_passes.unit_rows(plan, backend, floor) or cpu_passes.expert_rows(plan, backend, floor)
+        for floor in (0, plan.kv_bytes)
+    )
+    if not takes_part:
+        return None
+    return CpuForecast(
+        threads=len(backend.worker_cpus),
+        instruction_set=supported_instruction_sets()[0].value,
+        weight_type=rates.cpu_weight_type.name,
+        gb_s=rates.cpu.alone_gb_s,
+        joint_gb_s=rates.cpu.joint_gb_s,
+        cpu_bytes=round(rates.cpu_bytes(plan, 1, floor=0)),
+    )
 
 
 def _forecast_draft(
@@ -230,6 +321,15 @@ def _expert_miss_bytes(
 
 def _hit_rate(cached_share: float) -> float:
     return math.pow(cached_share, _ROUTING_SKEW)
+
+
+def _main_streamed_type(model: Decoder) -> Type:
+    """Returns the type with the most bytes among a MoE's experts, or a dense model's layers."""
+    units = [stack.unit(0) for stack in model.expert_layers] or model.units
+    nbytes: Counter[Type] = Counter()
+    for matrix in _matrices(units):
+        nbytes[matrix.type] += matrix.nbytes
+    return max(nbytes, key=nbytes.__getitem__)
 
 
 def _matrices(units: Sequence[Unit]) -> list[Tensor]:
