@@ -1,11 +1,12 @@
 #include "cpu/workers/chunks.h"
 
 enum {
-    // A core streams the smallest chunk in about 3 microseconds, and the largest in about 50.
-    MIN_CHUNK_BYTES = 16 << 10,
-    MAX_CHUNK_BYTES = 256 << 10,
+    // Each new stream of weights loses over half a microsecond to the RAM's latency. A core reads
+    // the smallest chunk in 2 to 6 microseconds, which is about the length of a phase's tail.
+    MIN_CHUNK_BYTES = 24 << 10,
+    MAX_CHUNK_BYTES = 512 << 10,
     // Between these limits, a chunk is this fraction of what is left of its range.
-    SHRINK_DIVISOR = 3,
+    SHRINK_DIVISOR = 2,
     // A very long range has this many chunks of the largest size. The rest are for its end.
     MAX_LARGEST_CHUNKS = 100,
     // The widest kernels take two rows at a time, so cuts fall on even rows.
@@ -52,11 +53,12 @@ void cut_chunks(struct Chunks* chunks, struct RangeProgress* ranges, int num_wor
     const int max_rows = larger(MAX_CHUNK_BYTES / mean_row_bytes, range_rows / MAX_LARGEST_CHUNKS);
 
     int offset = 0;
-    while (offset < range_rows && chunks->chunks_per_range < MAX_RANGE_CHUNKS) {
+    do {
         chunks->offsets[chunks->chunks_per_range++] = offset;
         const int share = (range_rows - offset) / SHRINK_DIVISOR;
         offset += round_up_to_cut(larger(smaller(share, max_rows), min_rows));
-    }
+        // A remainder of at most half the smallest chunk joins the last one.
+    } while (range_rows - offset > min_rows / 2 && chunks->chunks_per_range < MAX_RANGE_CHUNKS);
     chunks->offsets[chunks->chunks_per_range] = range_rows;
 }
 

@@ -9,7 +9,7 @@
 
 enum {
     // A worker computes at most this many rows before it writes their results.
-    MAX_PIECE_ROWS = 256,
+    MAX_PIECE_ROWS = 512,
     // Gate and up can differ in type, and then need each token quantised twice.
     INPUT_SLOTS = 2 * MAX_JOB_ROWS,
 };

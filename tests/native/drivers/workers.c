@@ -2,7 +2,8 @@
 // result with a single thread's. An argument replaces the seed.
 //
 // A timer interrupts each worker at arbitrary instructions. The signal's handler sleeps briefly, or
-// *holds* the worker until several more jobs are over. So a job that waits for a worker hangs.
+// *holds* the worker until several more jobs are over. So a job that waits for a worker hangs. A
+// worker that is caught in a write is always held, and goes on just before a later job is compared.
 #define _GNU_SOURCE
 #include "cpu/workers/workers.h"
 
@@ -20,7 +21,7 @@
 
 #include "cores/arithmetic.h"
 #include "cpu/matvec.h"
-#include "cpu/workers/shared_words.h"
+#include "cpu/workers/pool.h"
 
 enum {
     STALLED_JOBS = 3000,
@@ -34,6 +35,7 @@ enum {
     MAX_RUN_NS = 100000,
     MAX_STALL_NS = 400000,
     POLL_NS = 30000,
+    LONGER_THAN_LINGER_NS = 10000000,
 
     RUN_COLUMNS = 32,
     MAX_COLUMNS = 512,
@@ -64,11 +66,13 @@ static float expected[RESULT_FLOATS];
 static long long job_number;
 
 static long long jobs_over;
+static long long releases[NUM_WORKERS];  // Each worker is held until so many jobs are over.
 static long long num_held;
 static long long num_holds;
 static long long stalls_are_over;
 
 static _Thread_local unsigned random_state;
+static _Thread_local int worker_index;
 static _Thread_local timer_t stall_timer;
 
 static void require(bool condition, const char* failure) {
@@ -97,10 +101,11 @@ static void arm_stall_timer(void) {
     timer_settime(stall_timer, 0, &once, NULL);
 }
 
-static void hold_worker(void) {
-    if (__atomic_add_fetch(&num_held, 1, __ATOMIC_RELAXED) <= MAX_HELD_WORKERS) {
+static void hold_worker(int max_held) {
+    if (__atomic_add_fetch(&num_held, 1, __ATOMIC_RELAXED) <= max_held) {
         __atomic_add_fetch(&num_holds, 1, __ATOMIC_RELAXED);
         const long long release = load_word(&jobs_over) + 1 + random_below(MAX_JOBS_HELD);
+        raise_word(&releases[worker_index], release);
         while (load_word(&jobs_over) < release && !load_word(&stalls_are_over)) {
             sleep_ns(MAX_STALL_NS);
         }
@@ -111,8 +116,10 @@ static void hold_worker(void) {
 static void stall_worker(int signal_number) {
     (void)signal_number;
     const int saved_errno = errno;
-    if (one_in(16)) {
-        hold_worker();
+    if (load_word(&pool->workers[worker_index].hazard)) {
+        hold_worker(MAX_HELD_WORKERS);
+    } else if (one_in(16)) {
+        hold_worker(1);
     } else {
         sleep_ns(random_below(MAX_STALL_NS));
     }
@@ -122,13 +129,13 @@ static void stall_worker(int signal_number) {
 
 // The pool's own threads block all signals, so these stand in for them.
 static void* serve_with_stalls(void* argument) {
-    const int index = (int)(intptr_t)argument;
-    random_state = seed * NUM_WORKERS + index;
+    worker_index = (int)(intptr_t)argument;
+    random_state = seed * NUM_WORKERS + worker_index;
     struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGUSR1};
     event._sigev_un._tid = (pid_t)syscall(SYS_gettid);
     require(timer_create(CLOCK_MONOTONIC, &event, &stall_timer) == 0, "there is no timer");
     arm_stall_timer();
-    workers_serve(pool, index);
+    workers_serve(pool, worker_index);
 
     sigset_t all_signals;
     sigfillset(&all_signals);
@@ -268,6 +275,16 @@ static int await_buffer(const long long* word) {
     return (int)(load_word(word) % RESULT_BUFFERS);
 }
 
+// Lets the workers whose hold ends with this job finish their writes.
+static void release_workers(void) {
+    const long long now_over = __atomic_add_fetch(&jobs_over, 1, __ATOMIC_SEQ_CST);
+    for (int i = 0; i < NUM_WORKERS; i++) {
+        while (load_word(&releases[i]) == now_over && load_word(&pool->workers[i].hazard)) {
+            sleep_ns(POLL_NS);
+        }
+    }
+}
+
 static void compare_results(int buffer, int first, int count) {
     static float results[RESULT_FLOATS];
     const float* shared = (float*)(mailbox + 1) + INPUT_FLOATS + buffer * RESULT_FLOATS;
@@ -278,7 +295,9 @@ static void compare_results(int buffer, int first, int count) {
 static void check_job(void) {
     if (job.kind == JOB_MATRICES) {
         const int rows = job.matrices[0].rows + job.matrices[1].rows + job.matrices[2].rows;
-        compare_results(await_buffer(&mailbox->done), 0, rows);
+        const int buffer = await_buffer(&mailbox->done);
+        release_workers();
+        compare_results(buffer, 0, rows);
         return;
     }
     const int n_embd = job.matrices[0].columns;
@@ -288,6 +307,7 @@ static void check_job(void) {
     }
     const int buffer = await_buffer(&mailbox->done);
     require(load_word(&mailbox->gated) == load_word(&mailbox->done), "`done` came before `gated`");
+    release_workers();
     compare_results(buffer, 0, hidden_floats);
     for (int pair = 0; pair < job.num_pairs; pair++) {
         const int first = hidden_floats + pair * n_embd + job.first_down_row;
@@ -327,13 +347,13 @@ static int64_t post_jobs(int count) {
         if (one_in(4)) {
             sleep_ns(random_below(MAX_RUN_NS));
             replace_word(&mailbox->posted, job_number, 0);
+            release_workers();
         } else {
             check_job();
         }
         __atomic_store_n(&mailbox->passes_ended, pass, __ATOMIC_SEQ_CST);
-        __atomic_add_fetch(&jobs_over, 1, __ATOMIC_SEQ_CST);
         if (one_in(200)) {
-            sleep_ns(10 * 1000 * 1000);  // The workers fall asleep meanwhile.
+            sleep_ns(LONGER_THAN_LINGER_NS);
         }
     }
     return posted_bytes;
