@@ -28,11 +28,19 @@ RESULT_FLOATS = 1 << 17
 UNWRITTEN = np.float32(-12345)
 ROOT = Path(__file__).parents[2]
 
+earlier_threads = set()
+
 
 def cpus_for(num_threads):
     """Threads share CPUs where there are too few."""
     allowed = sorted(os.sched_getaffinity(0))
     return [allowed[i % len(allowed)] for i in range(num_threads)]
+
+
+@pytest.fixture(autouse=True)
+def ignore_other_tests_threads():
+    earlier_threads.clear()
+    earlier_threads.update(os.listdir("/proc/self/task"))
 
 
 @pytest.fixture(params=[1, 3], ids="{} threads".format)
@@ -235,7 +243,7 @@ def test_counters_take_each_weight_once(poster, rng):
 
 
 def worker_threads():
-    """Returns the /proc status of each worker, by its thread id."""
+    """Returns the /proc status of each worker of this test, by its thread id."""
     threads = {}
     for path in Path("/proc/self/task").glob("*/status"):
         try:
@@ -243,7 +251,7 @@ def worker_threads():
         except OSError:
             continue  # The thread has just ended.
         status = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
-        if status["Name"] == "ntx-worker":
+        if status["Name"] == "ntx-worker" and path.parent.name not in earlier_threads:
             threads[int(path.parent.name)] = status
     return threads
 
@@ -401,6 +409,7 @@ def test_the_rate_is_measured_on_the_given_memory_without_changing_it(weight_typ
     wait_until(lambda: not worker_threads())
 
 
+@pytest.mark.slow
 def test_the_rate_needs_no_memory_and_is_zero_without_cpus():
     assert measure_gb_s(cpus_for(1), Type.Q8_0, seconds=0) > 0
     assert measure_gb_s([], Type.Q8_0) == 0
