@@ -1,10 +1,10 @@
 """Says in which passes the CPU's cores take a share of the weights in RAM (see docs/cpu.md)."""
 
 from ntx_gds.backend.base import Backend
+from ntx_gds.native.mailbox import MAX_JOB_ROWS
 from ntx_gds.planner.plan import Plan
 
 _MAX_UNIT_ROWS = 1
-_MAX_EXPERT_ROWS = 16
 
 
 def unit_rows(plan: Plan, backend: Backend, floor: int) -> int:
@@ -18,5 +18,5 @@ def expert_rows(plan: Plan, backend: Backend, floor: int) -> int:
     """Returns the most rows of a pass in which the cores share the experts' misses, or 0."""
     experts = plan.experts
     if backend.worker_cpus and experts.bytes_in("ram", floor):
-        return 0 if experts.bytes_in("disk", floor) else _MAX_EXPERT_ROWS
+        return 0 if experts.bytes_in("disk", floor) else MAX_JOB_ROWS
     return 0

@@ -131,7 +131,7 @@ class PassTimes:
             timed_rows, timed_s = _rising(sorted(segment.timings.values()))
             seconds = np.minimum(seconds, timed_s[0])
             seconds = np.maximum(seconds, _least_s([0, *timed_rows], [0, *timed_s], rows))
-        return np.maximum(seconds, below_step_s)
+        return np.asarray(np.maximum(seconds, below_step_s))
 
 
 def _smooth_s(timings: list[_Timing], rows: Array) -> Array:
@@ -167,8 +167,9 @@ def _least_s(timed_rows: list[float], timed_s: list[float], rows: Array) -> Arra
     below = np.searchsorted(timed_rows, rows, side="right") - 1
     above = np.searchsorted(timed_rows[:-1], rows)
     share_of_above = np.minimum(rows / np.take(timed_rows, above), 1)
-    bound_from_below: Array = np.take(timed_s, below)
-    return np.maximum(bound_from_below, np.take(timed_s, above) * share_of_above)
+    bound_from_below = np.take(timed_s, below)
+    bound_from_above = np.take(timed_s, above) * share_of_above
+    return np.asarray(np.maximum(bound_from_below, bound_from_above))
 
 
 def _bucket_of(num_rows: int) -> int:
