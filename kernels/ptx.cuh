@@ -84,6 +84,37 @@ __forceinline__ void prefetch_l2(const void* global) {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
 }
 
+// Returns the GPU's clock. On some cards it advances only once a microsecond.
+__forceinline__ long long clock_ns() {
+    long long time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+__forceinline__ void sleep_ns(u32 duration) {
+    asm volatile("nanosleep.u32 %0;" : : "r"(duration));
+}
+
+// Reads a flag in pinned RAM. Later reads see all that the host wrote before that flag.
+__forceinline__ long long acquire_from_host(const long long* flag) {
+    long long value;
+    asm volatile("ld.acquire.sys.s64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+    return value;
+}
+
+// Writes a flag in pinned RAM. A host that sees it also sees what the block wrote before its last
+// barrier.
+__forceinline__ void release_to_host(long long* flag, long long value) {
+    asm volatile("st.release.sys.s64 [%0], %1;" : : "l"(flag), "l"(value) : "memory");
+}
+
+// Reads a float that the host may have changed, past any cache.
+__forceinline__ float load_from_host(const float* source) {
+    float value;
+    asm volatile("ld.relaxed.sys.f32 %0, [%1];" : "=f"(value) : "l"(source) : "memory");
+    return value;
+}
+
 // From sm_90 on, a kernel starts while the one before it still runs (programmatic dependent
 // launch). Until this call it may read weights and batch metadata, which no kernel writes, and
 // nothing else. Every kernel must make this call.

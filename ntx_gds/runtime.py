@@ -152,10 +152,13 @@ class Runtime:
             if on_plan:
                 on_plan(self.context_limit)
             plan = replace(plan, warm_start=True)
-            backend.start_warm_up(ModelDryRun(self.model, plan), tune=warm)
+            has_cores = bool(backend.worker_cpus)
+            backend.start_warm_up(ModelDryRun(self.model, plan, has_cores=has_cores), tune=warm)
             drafter = self.speculative.drafter
             if plan.draft and isinstance(drafter, Decoder):
-                backend.start_warm_up(ModelDryRun(drafter, plan.draft), tune=warm)
+                backend.start_warm_up(
+                    ModelDryRun(drafter, plan.draft, has_cores=has_cores), tune=warm
+                )
             with self.loaded(backend, plan, io) as loaded:
                 if warm:
                     backend.finish_warm_up()

@@ -10,6 +10,31 @@ struct Matrix {
     int out_offset;      // where its results start among all three's; a multiple of 8
 };
 
+// A span of a matrix's rows.
+struct RowRange {
+    int begin;
+    int end;
+
+    __forceinline__ int size() const {
+        return end - begin;
+    }
+
+    // Returns part `index` of `count` nearly equal ones.
+    __forceinline__ RowRange part(int index, int count) const {
+        return {begin + size() * index / count, begin + size() * (index + 1) / count};
+    }
+};
+
+// Returns some rows of a matrix as a matrix of their own, whose results keep their places.
+__forceinline__ Matrix rows_of(const Matrix& matrix, RowRange rows, int row_bytes) {
+    Matrix part = matrix;
+    part.data += (size_t)rows.begin * row_bytes;
+    part.bias = matrix.bias ? matrix.bias + rows.begin : nullptr;
+    part.rows = rows.size();
+    part.out_offset += rows.begin;
+    return part;
+}
+
 // Turns the dot product of one of the matrix's rows into that row's result.
 __forceinline__ float scale_and_bias(const Matrix& matrix, float dot, int row) {
     const float scale = matrix.scale ? *matrix.scale : 1.f;

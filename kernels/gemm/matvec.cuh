@@ -9,34 +9,10 @@
 // The CPU's kernels give the same bits, so the order of a row's sum is fixed: lane l adds up runs
 // l, l + 32 and so on, and `warp_sum` joins the lanes. No parameter changes that order.
 //
-// Parameters: formats A, B, C; COLUMNS, NORM, EPILOGUE, LANE_RUNS, STAGES; and for the ROPE
-// epilogue, HEAD_DIM and ROPE_NEOX.
+// Parameters: formats A, B, C; COLUMNS, NORM, LANE_RUNS, STAGES; and those of matvec_epilogue.cuh.
 #pragma once
-#include "attention/kv.cuh"
-#include "gemm/linear.cuh"
+#include "gemm/matvec_epilogue.cuh"
 #include "quant.cuh"
-
-// The values of EPILOGUE.
-enum {
-    STORE,         // Stores the results of all matrices.
-    ADD,           // Adds one matrix's results to `out`.
-    GATE,          // Stores SwiGLU of two matrices, gate and up.
-    ROPE,          // Rotates q and k, stores q, and writes k and v to the KV cache.
-    CLAMPED_GATE,  // Is like GATE, with gpt-oss's activation.
-    STORE_ONE,     // Is like STORE, for just one matrix.
-};
-
-constexpr bool GATED = EPILOGUE == GATE || EPILOGUE == CLAMPED_GATE;
-
-struct Matvec {
-    Matrix matrices[3];
-    Rope rope;                 // only for the ROPE epilogue
-    const float* x;            // [COLUMNS]
-    const float* norm_weight;  // [COLUMNS], only if NORM
-    float* out;
-    float eps;
-    int padding;
-};
 
 constexpr int ROW_RUNS = COLUMNS / RUN_VALUES;
 constexpr int STEP_VALUES = LANE_RUNS * WARP_SIZE * RUN_VALUES;
@@ -67,72 +43,22 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// The two rows that a warp works on together, which are those that the epilogue combines. Pairs are
-// numbered through all the matrices. The last row of an odd number pairs with itself.
-struct RowPair {
-    int matrix[2];
-    int row[2];
-
-    __forceinline__ RowPair(const Matvec& args, int index) {
-        if (GATED) {
-            matrix[0] = 0;
-            matrix[1] = 1;
-            row[0] = index;
-            row[1] = index;
-            return;
-        }
-        const int second_start = pairs_in(args.matrices[0]);
-        const int third_start = second_start + pairs_in(args.matrices[1]);
-        // The index of the matrix is the number of starts that `index` has passed.
-        const int which =
-            EPILOGUE == STORE_ONE ? 0 : (index >= second_start) + (index >= third_start);
-        matrix[0] = which;
-        matrix[1] = which;
-        int start = 0;
-        if (index >= third_start) {
-            start = third_start;
-        } else if (index >= second_start) {
-            start = second_start;
-        }
-        index -= start;
-        if (EPILOGUE == ROPE && ROPE_NEOX) {
-            constexpr int HALF_DIM = HEAD_DIM / 2;
-            row[0] = index / HALF_DIM * HEAD_DIM + index % HALF_DIM;
-            row[1] = row[0] + HALF_DIM;
-        } else {
-            row[0] = 2 * index;
-            row[1] = min(row[0] + 1, args.matrices[which].rows - 1);
-        }
+// Calls `body` with the formats of a pair's two rows.
+template <class Body>
+__forceinline__ void with_formats(const RowPair& pair, Body body) {
+    if constexpr (GATED) {
+        body(A{}, B{});
+    } else {
+        with_format<A, B, C>(pair.matrix[0], [&](auto format) { body(format, format); });
     }
+}
 
-    static __forceinline__ int pairs_in(const Matrix& matrix) {
-        return (matrix.rows + 1) / 2;
-    }
-
-    static __forceinline__ int count(const Matvec& args) {
-        if (GATED) {
-            return args.matrices[0].rows;
-        }
-        return pairs_in(args.matrices[0]) + pairs_in(args.matrices[1]) + pairs_in(args.matrices[2]);
-    }
-
-    // Calls `body` with the formats of both rows.
-    template <class Body>
-    __forceinline__ void with_formats(Body body) const {
-        if constexpr (GATED) {
-            body(A{}, B{});
-        } else {
-            with_format<A, B, C>(matrix[0], [&](auto format) { body(format, format); });
-        }
-    }
-
-    // Returns where a step of row i starts in global memory.
-    template <class Q>
-    __forceinline__ const u8* source(const Matvec& args, int i, int step) const {
-        const u8* row_start = args.matrices[matrix[i]].data + (size_t)row[i] * bytes_of<Q>(COLUMNS);
-        return row_start + step * STEP_BYTES<Q>;
-    }
-};
+// Returns where a step of a pair's row i starts in global memory.
+template <class Q>
+__forceinline__ const u8* step_source(const Matvec& args, const RowPair& pair, int i, int step) {
+    const u8* matrix = args.matrices[pair.matrix[i]].data;
+    return matrix + (size_t)pair.row[i] * bytes_of<Q>(COLUMNS) + step * STEP_BYTES<Q>;
+}
 
 // Returns how many bytes past a chunk's boundary a step starts, at its source and in its buffer.
 template <class Q>
@@ -181,11 +107,11 @@ struct Prefetcher {
     // Commits a group even after the last pair, so that the number of groups in flight is constant.
     __forceinline__ void fetch_next(const Matvec& args, uint4 (&buffers)[2][BUFFER_CHUNKS]) {
         if (index < RowPair::count(args)) {
-            pair.with_formats([&](auto format0, auto format1) {
+            with_formats(pair, [&](auto format0, auto format1) {
                 using Q0 = decltype(format0);
                 using Q1 = decltype(format1);
-                copy_step<Q0>(buffers[0], pair.source<Q0>(args, 0, step), step);
-                copy_step<Q1>(buffers[1], pair.source<Q1>(args, 1, step), step);
+                copy_step<Q0>(buffers[0], step_source<Q0>(args, pair, 0, step), step);
+                copy_step<Q1>(buffers[1], step_source<Q1>(args, pair, 1, step), step);
             });
             advance(args);
         }
@@ -329,43 +255,9 @@ __forceinline__ void accumulate_step(float2& dots, const Shared& shared, const u
     }
 }
 
-// Applies the epilogue to a pair's dot products, and writes the results. One lane calls this.
-__forceinline__ void write_pair(const Matvec& args, const RowPair& pair, float2 dots,
-                                float2 cos_sin, int kv_slot) {
-    const int which = pair.matrix[0];
-    const Matrix& matrix = args.matrices[which];
-    float2 result;
-    result.x = scale_and_bias(matrix, dots.x, pair.row[0]);
-    result.y = scale_and_bias(args.matrices[pair.matrix[1]], dots.y, pair.row[1]);
-
-    if (GATED) {
-        args.out[pair.row[0]] = gated_activation(result.x, result.y, EPILOGUE == CLAMPED_GATE);
-    } else if (EPILOGUE == ADD) {
-        // Each result has one writer. The atomic only spares it the wait for a load.
-        atomicAdd(args.out + pair.row[0], result.x);
-        if (pair.row[1] != pair.row[0]) {
-            atomicAdd(args.out + pair.row[1], result.y);
-        }
-    } else {
-        if (EPILOGUE == ROPE && which < MATRIX_V) {
-            result = rotate(result, cos_sin);
-        }
-        if (EPILOGUE == ROPE && which > MATRIX_Q) {
-            const u32 entry_bytes = 2 * matrix.rows * sizeof(u16);  // a key and a value
-            u16* entry = (u16*)entry_to_write(args.rope, kv_slot, entry_bytes);
-            u16* cached = entry + (which - MATRIX_K) * matrix.rows;
-            const u32 packed = pack_f16x2(clamp_to_f16(result.x), clamp_to_f16(result.y));
-            cached[pair.row[0]] = packed;
-            cached[pair.row[1]] = packed >> 16;
-        } else {
-            args.out[matrix.out_offset + pair.row[0]] = result.x;
-            args.out[matrix.out_offset + pair.row[1]] = result.y;
-        }
-    }
-}
-
-// Does the work of block `block` out of the `num_blocks` that share the rows.
-__forceinline__ void run_matvec(const Matvec& args, int block, int num_blocks) {
+// Does the work of block `block` out of the `num_blocks` that share the rows, and returns the
+// norm's 1 / RMS. A barrier must come between two calls.
+__forceinline__ float run_matvec(const Matvec& args, int block, int num_blocks) {
     Shared& shared = *(Shared*)dynamic_shared();
     // The shuffle tells the compiler that the value is the same for all lanes.
     const int warp = __shfl_sync(FULL_MASK, threadIdx.x / WARP_SIZE, 0);
@@ -403,13 +295,13 @@ __forceinline__ void run_matvec(const Matvec& args, int block, int num_blocks) {
         for (int step = 0; step < STEPS; step++) {
             cp_async_wait<STAGES - 1>();
             __syncwarp();  // Every lane's chunks of this step have arrived.
-            pair.with_formats([&](auto format0, auto format1) {
+            with_formats(pair, [&](auto format0, auto format1) {
                 using Q0 = decltype(format0);
                 using Q1 = decltype(format1);
                 const u8* row0 = (const u8*)ring[stage][0];
-                row0 += misalignment<Q0>(pair.source<Q0>(args, 0, step));
+                row0 += misalignment<Q0>(step_source<Q0>(args, pair, 0, step));
                 const u8* row1 = (const u8*)ring[stage][1];
-                row1 += misalignment<Q1>(pair.source<Q1>(args, 1, step));
+                row1 += misalignment<Q1>(step_source<Q1>(args, pair, 1, step));
                 accumulate_step<Q0, Q1>(dots, shared, row0, row1, step);
             });
             __syncwarp();  // Every lane has left the buffers, so they can be refilled.
@@ -419,7 +311,11 @@ __forceinline__ void run_matvec(const Matvec& args, int block, int num_blocks) {
         dots.x = rounded_mul(warp_sum(dots.x), inv_rms);
         dots.y = rounded_mul(warp_sum(dots.y), inv_rms);
         if (threadIdx.x % WARP_SIZE == 0) {
-            write_pair(args, pair, dots, cos_sin, kv_slot);
+            float2 result;
+            result.x = scale_and_bias(args.matrices[pair.matrix[0]], dots.x, pair.row[0]);
+            result.y = scale_and_bias(args.matrices[pair.matrix[1]], dots.y, pair.row[1]);
+            write_pair(args, pair, result, cos_sin, kv_slot);
         }
     }
+    return inv_rms;
 }

@@ -2,12 +2,19 @@
 // experts, and gives each miss an empty slot, or else that of the least used expert. It only marks
 // the misses; later kernels copy them.
 //
+// If the CPU's cores take part, only the best-scoring misses get slots. The others are posted to
+// the cores, and stay uncached.
+//
 // It runs as one block. A thread takes an expert, and then a share of the slots.
-#include "moe/experts.cuh"
+#include "cores/post_experts.cuh"
 
 using u64 = unsigned long long;
 
+// A miss is worth caching if its score is so much above the victim's, which is 1.5 times the uses.
+constexpr float WORTH_CACHING = 0.585f;
+
 struct Args {
+    CoreExperts cores;
     const int* topk_ids;        // [rows][top_k]
     ExpertLocation* locations;  // [layer][num_experts]
     float* scores;              // [layer][num_experts]: log2 of the decaying use count
@@ -57,6 +64,53 @@ __forceinline__ float log2_add(float a, float b) {
     return fmaxf(a, b) + log2f(1.f + exp2f(-fabsf(a - b)));
 }
 
+// Returns how many of the misses have a higher score than this thread's expert, or the same score
+// and a lower id.
+__forceinline__ int rank_among_misses(const u32* miss_masks, const u32* keys, int num_experts) {
+    const u32 key = keys[threadIdx.x];
+    int rank = 0;
+    for (int word = 0; word < ceil_div(num_experts, WARP_SIZE); word++) {
+        for (u32 bits = miss_masks[word]; bits != 0; bits &= bits - 1) {
+            const int other = WARP_SIZE * word + __ffs(bits) - 1;
+            const bool beats = keys[other] > key || (keys[other] == key && other < threadIdx.x);
+            rank += beats ? 1 : 0;
+        }
+    }
+    return rank;
+}
+
+// Posts some of the misses to the cores, and returns the status of this thread's expert. The whole
+// block calls this, each thread with its best victim.
+__forceinline__ int share_misses(const Args& args, float share, const u32* miss_masks, int misses,
+                                 float score, u64 victim) {
+    __shared__ u32 keys[THREADS];
+    __shared__ u64 warp_victims[WARPS];
+    const int lane = threadIdx.x % WARP_SIZE;
+    const int warp = threadIdx.x / WARP_SIZE;
+    keys[threadIdx.x] = sort_key(score);
+    const u64 warp_victim = warp_min(victim);
+    if (lane == 0) {
+        warp_victims[warp] = warp_victim;
+    }
+    __syncthreads();
+
+    const u32 victim_key = warp_min(warp_victims[lane]) >> 32;
+    const bool missed = (miss_masks[warp] >> lane) & 1;
+    const int rank = missed ? rank_among_misses(miss_masks, keys, args.num_experts) : -1;
+    const bool is_worth_caching = missed && sort_key(score - WORTH_CACHING) > victim_key;
+    const int num_fetched =
+        count_fetched(args.cores, share, misses, __syncthreads_count(is_worth_caching));
+
+    int status = missed ? MISSED : CACHED;
+    if (rank >= num_fetched) {
+        status = ON_CORES + rank - num_fetched;
+    }
+    const ExpertLocation* locations = args.locations + args.layer * args.num_experts;
+    post_experts(args.cores, share, args.topk_ids, args.rows, args.top_k, locations, status,
+                 num_fetched, misses - num_fetched);
+    return status;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     cache_admit(const __grid_constant__ Args args) {
     static_assert(WARPS == WARP_SIZE);
@@ -68,6 +122,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int layer_start = args.layer * args.num_experts;
     const int expert = layer_start + threadIdx.x;
     uses[threadIdx.x] = 0;
+    Handoff* handoff = args.cores.link.handoff;
+    // One thread reads the share, because the host may change it at any time.
+    __shared__ float share;
+    if (handoff && threadIdx.x == 0) {
+        share = load_from_host(args.cores.share);
+    }
     __syncthreads();
     await_previous_kernel();
     allow_next_kernel();
@@ -75,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const bool is_expert = threadIdx.x < args.num_experts;
     const bool absent = is_expert && args.locations[expert].slot_start < 0;
     const int num_slots = *args.num_slots;
-    const float old_score = is_expert ? args.scores[expert] : 0.f;
+    float score = is_expert ? args.scores[expert] : 0.f;
     const int passes =
         args.counters[0] + (args.layer == 0 ? 1 : 0);  // The first layer starts a pass.
     for (int i = threadIdx.x; i < args.rows * args.top_k; i += THREADS) {
@@ -88,10 +148,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const bool missed = used && absent;
     if (used) {
         const float gain = log2f((float)uses[threadIdx.x] / args.rows) + passes / args.half_life;
-        args.scores[expert] = log2_add(old_score, gain);
+        score = log2_add(score, gain);
+        args.scores[expert] = score;
+        args.locations[expert].status = missed ? MISSED : CACHED;
     }
-    if (is_expert) {
-        args.locations[expert].missed = missed;
+    if (handoff && threadIdx.x == 0) {
+        handoff->num_pairs = 0;
+        handoff->layer_link_bytes = 0;
     }
 
     const u32 used_lanes = __ballot_sync(FULL_MASK, used);
@@ -113,9 +176,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         return;
     }
 
-    // For each miss in turn, the thread with the block's best victim evicts it and finds another.
     u64 victim = thread_victim(args, num_slots, uses);
-    for (int word = 0, turn = 0; turn < misses; word++) {
+    int num_fetched = misses;
+    if (handoff && !handoff->is_late) {
+        const int status = share_misses(args, share, miss_masks, misses, score, victim);
+        if (missed) {
+            args.locations[expert].status = status;
+        }
+        const u32 fetched_lanes = __ballot_sync(FULL_MASK, status == MISSED);
+        if (lane == 0) {
+            miss_masks[warp] = fetched_lanes;
+        }
+        num_fetched = __syncthreads_count(status == MISSED);
+    }
+
+    // For each miss in turn, the thread with the block's best victim evicts it and finds another.
+    for (int word = 0, turn = 0; turn < num_fetched; word++) {
         for (u32 bits = miss_masks[word]; bits != 0; bits &= bits - 1) {
             const u64 warp_victim = warp_min(victim);
             if (lane == 0) {
@@ -131,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 }
                 args.slot_to_expert[slot] = admitted;
                 args.locations[admitted].slot_start = args.slot_starts[slot];
-                if (turn + 1 < misses) {
+                if (turn + 1 < num_fetched) {
                     victim = thread_victim(args, num_slots, uses);
                 }
             }

@@ -7,7 +7,7 @@
 
 struct Args {
     const float* expert_outputs;  // [num_positions][n_embd], from `first_position` on
-    const int* sorted_positions;  // [row][TOP_K], or null for one row in order of rank
+    const int* sorted_positions;  // [row][TOP_K], or null if they follow row and rank
     const float* topk_weights;    // [row][TOP_K]
     float* x;                     // [row][n_embd]: the residual stream
     int first_position;
@@ -24,8 +24,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_const
     allow_next_kernel();
 
     // In every warp, lane k first looks at the row's k-th expert, and finds its turn in the sum.
-    const int position =
-        args.sorted_positions ? args.sorted_positions[topk_index] - args.first_position : lane;
+    const int position = args.sorted_positions
+                             ? args.sorted_positions[topk_index] - args.first_position
+                             : topk_index;
     const float weight = args.topk_weights[topk_index];
     const bool in_launch = lane < TOP_K && position >= 0 && position < args.num_positions;
     const int count = __popc(__ballot_sync(FULL_MASK, in_launch));

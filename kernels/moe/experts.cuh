@@ -7,9 +7,16 @@ enum { MATRIX_GATE, MATRIX_UP, MATRIX_DOWN };
 
 constexpr long long SLOT_ALIGNMENT = 4096;
 
+// The values of `ExpertLocation::status`, which the latest pass through the layer has set.
+enum {
+    CACHED,
+    MISSED,    // It has a slot, to which its bytes have yet to be copied.
+    ON_CORES,  // ON_CORES + i marks the i-th of the misses that the CPU's cores compute.
+};
+
 struct ExpertLocation {
     int slot_start;  // of its slot in the VRAM pool, in units of SLOT_ALIGNMENT, or -1
-    int missed;      // whether its bytes have yet to be copied to that slot
+    int status;
     int host_slot;   // in pinned RAM, or -1 if kernels can read no copy there
     int offsets[3];  // of gate, up and down within a slot, in bytes
 };
@@ -33,6 +40,10 @@ __forceinline__ u8* slot_data(const ExpertTable& table, const ExpertLocation& lo
     return table.vram + location.slot_start * SLOT_ALIGNMENT;
 }
 
+__forceinline__ const u8* host_slot_data(const ExpertTable& table, const ExpertLocation& location) {
+    return table.host_slots + location.host_slot * table.slot_bytes;
+}
+
 // Returns where matrix `which` of an expert starts in VRAM.
 __forceinline__ u8* matrix_data(const ExpertTable& table, const ExpertLocation& location,
                                 int which) {
@@ -46,15 +57,14 @@ __forceinline__ Matrix matrix_of(const ExpertMatrix& common, int expert, const u
     return {data, bias, scale, common.rows, 0};
 }
 
-// Copies bytes `begin` to `end` of an expert's matrix from its host slot to its VRAM slot. The
-// whole block calls this. Neighbouring blocks may both write the 16-byte chunk at their border.
-__forceinline__ void fetch_bytes(const ExpertTable& table, const ExpertLocation& location,
-                                 int which, int begin, int end) {
+// Copies bytes `begin` to `end` of a slot from pinned RAM to VRAM. The whole block calls this.
+// Neighbouring blocks may both write the 16-byte chunk at their border.
+__forceinline__ void fetch_bytes(const u8* host_slot, u8* slot, int begin, int end) {
     constexpr int LOADS_IN_FLIGHT = 4;
-    const uint4* source = (const uint4*)(table.host_slots + location.host_slot * table.slot_bytes);
-    uint4* target = (uint4*)slot_data(table, location);
-    const int begin_chunk = (location.offsets[which] + begin) / 16;
-    const int end_chunk = ceil_div(location.offsets[which] + end, 16);
+    const uint4* source = (const uint4*)host_slot;
+    uint4* target = (uint4*)slot;
+    const int begin_chunk = begin / 16;
+    const int end_chunk = ceil_div(end, 16);
 
     // Warps take whole cache lines, because PCIe is slow for parts of them.
     const int start = begin_chunk / WARP_SIZE * WARP_SIZE + threadIdx.x;

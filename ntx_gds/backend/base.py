@@ -1,5 +1,6 @@
 """Declares a backend's memory, streams and events. Its arithmetic is declared in ops/."""
 
+import time
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -66,6 +67,20 @@ class Stream(ABC):
     @abstractmethod
     def sync(self) -> None:
         """Blocks until all the queued work is done."""
+
+
+class CopyTimer:
+    """Times a stretch of the copy stream's work. This class suits a stream that is never behind."""
+
+    def start(self) -> None:
+        self._started_s = time.perf_counter()
+
+    def stop(self) -> None:
+        self._stopped_s = time.perf_counter()
+
+    def seconds(self) -> float | None:
+        """Returns None if the stream has not reached `stop` yet. It does not block."""
+        return self._stopped_s - self._started_s
 
 
 class Backend(ABC):
@@ -167,6 +182,10 @@ class Backend(ABC):
         """
         return None
 
+    def copy_timer(self) -> CopyTimer:
+        """Returns a new timer. It may be started again once it has given its seconds."""
+        return CopyTimer()
+
     def start_warm_up(self, dry_run: DryRun, *, tune: bool) -> None:
         """Starts to compile a model's kernels in the background.
 
@@ -230,10 +249,13 @@ class Backend(ABC):
         """Undoes `pin` early, if that succeeded. No queued work may use the memory."""
 
     @abstractmethod
-    def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
-        """Returns the address at which kernels can read this pinned memory.
+    def mapped_address(self, memory: Array) -> int | None:
+        """Returns the address at which kernels reach this memory, or None if it is not pinned."""
 
-        Returns None if they cannot, or if they read it much more slowly than a stream uploads it.
+    @abstractmethod
+    def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
+        """Returns the `mapped_address`, unless kernels read it much more slowly than a stream does.
+
         This call blocks, and overwrites `scratch`.
         """
 

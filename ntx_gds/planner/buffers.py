@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import FEW_ROWS, LOGIT_ROWS, TILE_FIELDS
+from ntx_gds.backend.ops.cores import HANDOFF_BYTES
 from ntx_gds.backend.ops.delta_net import RecurrentState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.layout import KVLayout
@@ -46,6 +47,7 @@ class RunnerBuffers:
     indices: Tensor  # int32: the rows for `copy_rows`, or the records of a tree's path
     head_input: Tensor  # float32 [LOGIT_ROWS, n_embd]: rows of x that are not consecutive
     logits: Tensor  # float32 [LOGIT_ROWS, vocab_size]
+    handoff: Tensor  # the kernels' notes on the work that they hand to the CPU's cores
     scales: Weights  # one float32 for each of the architecture's own scales
 
 
@@ -99,6 +101,7 @@ def declare_buffers(
         indices=arena.take((num_indices,), Type.I32),
         head_input=arena.take((LOGIT_ROWS, dims.n_embd), Type.F32),
         logits=arena.take((LOGIT_ROWS, dims.vocab_size), Type.F32),
+        handoff=arena.take((HANDOFF_BYTES,), Type.I8),
         scales={f"{name}.scale": arena.take((1,), Type.F32) for name in model.scales},
     )
 

@@ -10,8 +10,15 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.dry_run import DryRun
 from ntx_gds.backend.ops.core import LOGIT_ROWS, PAGE_SIZE, TILE_FIELDS, Ops, Rows
+from ntx_gds.backend.ops.cores import CoreLink, CoreOps
 from ntx_gds.backend.ops.delta_net import DeltaNetOps, RecurrentState
-from ntx_gds.backend.ops.moe import LOCATION_WORDS, ExpertTable, ExpertWeights
+from ntx_gds.backend.ops.moe import (
+    LOCATION_WORDS,
+    MAX_MATVEC_ROWS,
+    ExpertTable,
+    ExpertWeights,
+    Routing,
+)
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
 from ntx_gds.models.blocks.caches import CacheSpec, PagedCache
@@ -20,7 +27,9 @@ from ntx_gds.models.blocks.scratch import declare_scratch
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.buffers import STATE_FIELDS
 from ntx_gds.planner.plan import Plan
+from ntx_gds.runner.core_share import splittable_matrices
 from ntx_gds.sizes import ceil_div
+from ntx_gds.weights.cores.split import HOST_ROWS, MAPPED_ROWS
 from ntx_gds.weights.experts.host_fetch import ReadyExperts
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.self_draft import describe_copy
@@ -30,13 +39,15 @@ from ntx_gds.weights.units import Unit
 class ModelDryRun(DryRun):
     """Runs one block of each kind, the LM head, and the ops that the runner calls around them."""
 
-    def __init__(self, model: Decoder, plan: Plan) -> None:
+    def __init__(self, model: Decoder, plan: Plan, *, has_cores: bool = False) -> None:
         self.dims = model.dims
         self.max_rows = plan.chunk_rows
         self.weight_bytes = max(unit.nbytes for unit in model.units + model.fixed_units)
         self._model = model
         self._has_trees = plan.capacity.tree_nodes > 0
         self._has_self_draft_copies = plan.placement.self_draft_bytes > 0
+        self._may_fetch_experts = plan.experts.ram_bytes > 0
+        self._may_split_rows = has_cores and "ram" in plan.placement.ring_bytes
         by_kind = {_kind_of(block): block for block in (*model.layer_blocks, *model.mtp)}
         self._blocks = list(by_kind.values())
 
@@ -53,6 +64,11 @@ class ModelDryRun(DryRun):
             block.run(tensors | ctx.scales, ctx, [chunk])
             if self._has_self_draft_copies:
                 block.run(_self_draft_copies(tensors) | ctx.scales, ctx, [chunk])
+            if self._may_fetch_experts and isinstance(block, MoE) and num_rows <= MAX_MATVEC_ROWS:
+                fetching_ctx = ctx._replace(experts=cast(Any, _CachedExperts(fetches=True)))
+                block.run(tensors | ctx.scales, fetching_ctx, [chunk])
+            if self._may_split_rows and num_rows == 1:
+                _run_split(block, tensors | ctx.scales, ctx, chunk)
 
         if num_rows <= LOGIT_ROWS:
             logits = _made_up(num_rows, self.dims.vocab_size)
@@ -74,7 +90,7 @@ class ModelDryRun(DryRun):
         return ForwardContext(
             ops=ops,
             weights=cast(Any, _OverlaidWeights(weights)),
-            experts=cast(Any, _ResidentExperts()),
+            experts=cast(Any, _CachedExperts(fetches=False)),
             x=_made_up(num_rows, self.dims.n_embd),
             cos_sin=_made_up(num_rows, model.rope.rotary_dim // 2, 2),
             scratch=declare_scratch(Arena(), model.scratch_dims, num_rows, num_rows),
@@ -106,20 +122,35 @@ class _OnePageCaches:
         yield PagedCache(self._pages, group=0)
 
 
-class _ResidentExperts:
-    """Stands in for an expert cache that holds every expert."""
+class _CachedExperts:
+    """Stands in for an expert cache, whose kernels either fetch misses or have none."""
+
+    def __init__(self, *, fetches: bool) -> None:
+        self._fetches = fetches
 
     def expert_table(self, stack: ExpertStack) -> ExpertTable:
         return ExpertTable(
             locations=_made_up(stack.n_expert, LOCATION_WORDS, dtype=Type.I32),
             vram=_made_up(stack.n_expert * stack.slot_bytes, dtype=Type.I8),
+            host_slots=_made_up(1, stack.slot_bytes, dtype=Type.I8) if self._fetches else None,
         )
 
     def use(
-        self, stack: ExpertStack, weights: ExpertWeights, topk_ids: Tensor
+        self, stack: ExpertStack, weights: ExpertWeights, routing: Routing
     ) -> Iterator[ReadyExperts]:
-        num_rows, top_k = topk_ids.shape
+        num_rows, top_k = routing.topk_ids.shape
         yield ReadyExperts(list(range(top_k)), range(stack.n_expert), num_rows * top_k)
+
+
+def _run_split(block: Block, weights: Weights, ctx: ForwardContext, chunk: Rows) -> None:
+    """Runs a block as if the CPU's cores had a row of each matrix that they can share."""
+    ops = ctx.ops_as(CoreOps)
+    split_weights = dict(weights)
+    for name, matrix in splittable_matrices(ops, block).items():
+        split_weights[name + HOST_ROWS] = matrix.rows(0, 1)
+        split_weights[name + MAPPED_ROWS] = matrix.rows(0, 1)
+    link = CoreLink(_made_up(1), _made_up(1), input_floats=0, result_floats=0, patience_s=0)
+    block.run(split_weights, ctx._replace(ops=cast(Ops, ops.with_cores(link))), [chunk])
 
 
 def _kind_of(block: Block) -> Hashable:

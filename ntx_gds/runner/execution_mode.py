@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ntx_gds.backend.ops.core import FEW_ROWS
+from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS
 from ntx_gds.planner.plan import Plan
 from ntx_gds.runner.batch import Batch
 from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
@@ -13,7 +14,7 @@ from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
 MAX_GRAPH_ROWS = FEW_ROWS
 # In a larger pass, the device would evict what decoding needs. Such a pass also gains from the
 # host's way of loading some experts while others compute.
-MAX_DEVICE_FETCH_ROWS = 16
+MAX_DEVICE_FETCH_ROWS = MAX_MATVEC_ROWS
 MAX_DECODE_PREFETCH_ROWS = 4  # More rows have enough misses to keep the disk busy.
 
 

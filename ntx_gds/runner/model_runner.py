@@ -1,7 +1,7 @@
 """The model runner runs forward passes on a model that is laid out as its plan says."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from ntx_gds.planner.buffers import declare_buffers, declare_long_pass
 from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
+from ntx_gds.runner.core_share import CoreShare, may_use_cores, start_core_share
 from ntx_gds.runner.execution_mode import (
     ExecutionMode,
     Graphs,
@@ -69,6 +70,12 @@ class ModelRunner:
             ),
         )
         self._buffers = buffers
+        self.cores: CoreShare | None = None
+        if may_use_cores(backend, plan):
+            self.cores = start_core_share(model, backend, self.ops, self.weights, buffers, reporter)
+        if self.cores:
+            self.ops = self.cores.ops
+            backend.cleanup.callback(self.cores.workers.close)  # The constructor may yet fail.
         self._inputs = InputUploader(model, backend, plan, self.ops, buffers)
         self._index_staging = Staging(backend, buffers.indices)
         self._upload_scales()
@@ -108,6 +115,8 @@ class ModelRunner:
             loader = Loader(model, backend, plan, self.pool, reporter, cleanup)
             self.loaded = loader.load(self.weights, self._experts, io)
             self._start_streaming(reporter)
+            if self.cores:
+                cleanup.callback(self.cores.workers.close)
             self._cleanup = cleanup.pop_all()
 
     def close(self) -> None:
@@ -140,14 +149,6 @@ class ModelRunner:
         """
         num_rows = len(batch.tokens)
         self._make_room(num_rows)
-        self.weights.start_pass(num_rows)
-        chunks = self._upload_inputs(batch)
-        ctx = self._ctx
-        if self_draft:
-            ctx = ctx._replace(weights=self._self_draft_weights)
-        if self.states and batch.snapshots:
-            ctx = ctx._replace(after_chunk=self.states.snapshot_hook(batch.snapshots))
-
         mode = choose_execution_mode(
             self.plan,
             batch,
@@ -157,18 +158,29 @@ class ModelRunner:
             self_draft=self_draft,
             eager=eager,
         )
-        ctx = self._start_experts(ctx, mode, num_rows, len(self.model.expert_layers))
+        cores = self._cores_for(mode, num_rows, self_draft=self_draft)
+        self.weights.start_pass(num_rows, cores.splitter if cores and num_rows == 1 else None)
+        chunks = self._upload_inputs(batch)
 
-        if mode.graphs is Graphs.FULL:
-            # Which weights a self-draft uses depends on the floor.
-            draft_units = self.weights.units_in_place if self_draft else None
-            graph_key = (chunks, mode.expert_access, draft_units)
-            self.backend.run_graph(graph_key, lambda: self._run_layers(ctx, batch, chunks, None))
-        elif mode.is_prefetch_trial:
-            with self._prefetch_trial.timing(num_rows):
+        ctx = self._ctx
+        if self_draft:
+            ctx = ctx._replace(weights=self._self_draft_weights)
+        if self.states and batch.snapshots:
+            ctx = ctx._replace(after_chunk=self.states.snapshot_hook(batch.snapshots))
+        num_moe_layers = len(self.model.expert_layers)
+        ctx = self._start_experts(ctx, mode, num_rows, num_moe_layers, uses_cores=bool(cores))
+
+        with cores.sharing() if cores else nullcontext():
+            if mode.graphs is Graphs.FULL:
+                # Which weights a self-draft uses depends on the floor.
+                draft_units = self.weights.units_in_place if self_draft else None
+                key = (chunks, mode.expert_access, draft_units, bool(cores))
+                self.backend.run_graph(key, lambda: self._run_layers(ctx, batch, chunks, None))
+            elif mode.is_prefetch_trial:
+                with self._prefetch_trial.timing(num_rows):
+                    self._run_layers(ctx, batch, chunks, after_layer)
+            else:
                 self._run_layers(ctx, batch, chunks, after_layer)
-        else:
-            self._run_layers(ctx, batch, chunks, after_layer)
 
     def prefill(self, sequence: CachedSequence, tokens: Sequence[int]) -> Iterator[range]:
         """Appends tokens to a lone sequence, in as many passes as the token budget needs.
@@ -264,12 +276,31 @@ class ModelRunner:
         ops = self.ops.with_workspace(workspace, chunk_rows)
         self._ctx = self._ctx._replace(ops=ops, x=buffers.x, scratch=buffers.block_scratch)
 
+    def _cores_for(
+        self, mode: ExecutionMode, num_rows: int, *, self_draft: bool
+    ) -> CoreShare | None:
+        """Returns the cores if they take part in this pass. Trees and prompts stay on the GPU."""
+        if self.cores is None:
+            return None
+        shares_rows = num_rows == 1 and self.weights.streams_from_ram and not self_draft
+        shares_experts = mode.expert_access is ExpertAccess.DEVICE_FETCH
+        takes_part = self.cores.start_pass(num_rows, may_share=shares_rows or shares_experts)
+        return self.cores if takes_part else None
+
     def _start_experts(
-        self, ctx: ForwardContext, mode: ExecutionMode, num_rows: int, num_layers: int
+        self,
+        ctx: ForwardContext,
+        mode: ExecutionMode,
+        num_rows: int,
+        num_layers: int,
+        *,
+        uses_cores: bool = False,
     ) -> ForwardContext:
         """Prepares any expert cache for a pass. Returns the context in which to run its blocks."""
         if self._experts:
-            self._experts.start_pass(mode.expert_access, num_rows, num_layers)
+            self._experts.start_pass(
+                mode.expert_access, num_rows, num_layers, uses_cores=uses_cores
+            )
         if mode.expert_access is ExpertAccess.HOST_FETCH:
             return ctx._replace(run_block=partial(self._host_fetch_pass.run_block, mode))
         return ctx
@@ -341,6 +372,7 @@ class ModelRunner:
             buffers=self._buffers.expert_cache,
             traffic=self.weights.traffic,
             max_rows=self.plan.capacity.rows,
+            workers=self.cores.workers if self.cores else None,
         )
 
     def _start_streaming(self, reporter: Reporter) -> None:

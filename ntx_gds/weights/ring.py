@@ -17,8 +17,9 @@ Two fences guard each byte:
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -27,7 +28,12 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event, Upload
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Read, Reader
+from ntx_gds.weights.cores.split import Piece, SplitPart
+from ntx_gds.weights.cores.upload_sampler import UploadSampler
 from ntx_gds.weights.units import Unit
+
+# It says how a part is split between the link and the CPU's cores, if it is.
+Split = Callable[[Unit], SplitPart | None]
 
 
 @dataclass(eq=False)
@@ -36,6 +42,7 @@ class _Slot:
 
     unit_index: int
     parts: dict[Unit, Tensor]
+    splits: dict[Unit, SplitPart]  # The slot has only the link's bytes of these parts.
     span: range
     unstarted: range  # Older slots still occupy these bytes, so their load has not started.
 
@@ -64,18 +71,22 @@ class Ring(ABC):
         self._streamed_parts = streamed_parts
         self._queue: deque[_Slot] = deque()
         self._next_unit_index = 0  # The search for the next slot's unit starts here.
+        self._split: Split | None = None
 
-    def start_pass(self) -> None:
+    def start_pass(self, split: Split | None = None) -> None:
         """Makes the first streamed unit the next one, and loads ahead from there.
 
         It keeps the slots that are still right. Others are left from a pass that was stopped, or
         from before more parts were streamed. Dropping those may block on a disk read.
+
+        Only a ring in RAM can `split` the parts of new slots. Older slots keep their own splits.
         """
+        self._split = split
         num_kept = 0
         self._next_unit_index = 0
         for slot, unit_index in zip(self._queue, self._streamed_units(0), strict=False):
             wanted_parts = self._streamed_parts[unit_index]
-            if list(slot.parts) != list(wanted_parts):
+            if list(slot.parts) != list(wanted_parts) or (slot.splits and not split):
                 break
             num_kept += 1
             self._next_unit_index = unit_index + 1
@@ -89,6 +100,11 @@ class Ring(ABC):
         assert slot.unit_index == unit_index, f"unit {unit_index} was used out of order"
         self._wait_until_loaded(slot)
         return slot.parts
+
+    @property
+    def acquired_splits(self) -> Mapping[Unit, SplitPart]:
+        """Returns the layouts of those of the acquired parts that are split."""
+        return self._queue[0].splits
 
     def release(self) -> int:
         """Reuses the acquired slot once the kernels queued so far have run. Returns its size."""
@@ -118,15 +134,21 @@ class Ring(ABC):
 
     def _new_slot(self, unit_index: int) -> _Slot:
         parts = self._streamed_parts[unit_index]
-        nbytes = sum(part.nbytes for part in parts)
+        splits = {}
+        for part in parts:
+            split = self._split(part) if self._split else None
+            if split:
+                splits[part] = split
+        sizes = [splits.get(part, part).nbytes for part in parts]
+        nbytes = sum(sizes)
         start = self._next_address(nbytes)
         memories = {}
         address = start
-        for part in parts:
-            memories[part] = Tensor(address, (part.nbytes,))
-            address += part.nbytes
+        for part, size in zip(parts, sizes, strict=True):
+            memories[part] = Tensor(address, (size,))
+            address += size
         span = range(start, start + nbytes)
-        return _Slot(unit_index, memories, span, unstarted=span)
+        return _Slot(unit_index, memories, splits, span, unstarted=span)
 
     def _next_address(self, nbytes: int) -> int:
         """Places a slot after the newest one, or else at whichever end has more room."""
@@ -153,7 +175,7 @@ class Ring(ABC):
         for free in (range(unstarted.start, occupied_start), range(occupied_stop, unstarted.stop)):
             for part, memory in slot.parts.items():
                 free_in_part = range(free.start - memory.address, free.stop - memory.address)
-                span = _overlap(free_in_part, range(part.nbytes))
+                span = _overlap(free_in_part, range(memory.nbytes))
                 if span:
                     loads.append(_Load(part, span, memory))
         if loads:
@@ -191,6 +213,7 @@ class RamRing(Ring):
         self._loaded = [backend.event() for _ in streamed_parts]  # A unit has at most one slot.
         # The upload kernel slows compute, so it is used only while PCIe bounds the pass.
         self.is_pcie_bound = True
+        self.sampler = UploadSampler(backend)  # It times the link while the cores take part.
 
     @cached_property
     def _upload_kernel(self) -> Upload | None:
@@ -205,10 +228,25 @@ class RamRing(Ring):
 
         self._backend.compute.record(self._released)
         copy_stream.wait(self._released)
-        for part, span, memory in loads:
-            source = self._host_copies[part][span.start : span.stop]
-            upload(source, memory.view(span.start, (len(span),)))
+        nbytes = sum(len(load.span) for load in loads)
+        with self.sampler.timing(nbytes) if self._split else nullcontext():
+            for load in loads:
+                for source, target in self._copies(load, slot.splits.get(load.part)):
+                    upload(source, target)
         copy_stream.record(self._loaded[slot.unit_index])
+
+    def _copies(self, load: _Load, split: SplitPart | None) -> Iterator[tuple[Array, Tensor]]:
+        """Yields the source and the target of each upload that a load takes."""
+        host_copy = self._host_copies[load.part]
+        pieces = split.pieces if split else [Piece(0, 0, load.part.nbytes)]
+        for host_offset, slot_offset, nbytes in pieces:
+            span = _overlap(load.span, range(slot_offset, slot_offset + nbytes))
+            if span:
+                start = host_offset + span.start - slot_offset
+                yield (
+                    host_copy[start : start + len(span)],
+                    load.memory.view(span.start, (len(span),)),
+                )
 
     def _wait_until_loaded(self, slot: _Slot) -> None:
         self._backend.compute.wait(self._loaded[slot.unit_index])

@@ -10,6 +10,7 @@ their own.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain, islice
 
 from ntx_gds.arrays import Array
@@ -19,6 +20,7 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
+from ntx_gds.weights.cores.split import RowSplitter, SplitPart
 from ntx_gds.weights.placement import PlacedPart, Placement, Tier
 from ntx_gds.weights.ring import DiskRing, RamRing, Ring
 from ntx_gds.weights.traffic import Traffic
@@ -95,6 +97,10 @@ class WeightStore:
         return any(self._streamed_bytes.values())
 
     @property
+    def streams_from_ram(self) -> bool:
+        return self._streamed_bytes.get("ram", 0) > 0
+
+    @property
     def units_in_place(self) -> frozenset[Unit]:
         return frozenset(self._in_place)
 
@@ -147,8 +153,11 @@ class WeightStore:
             if not self._is_streamed(part):
                 self._evict(part)
 
-    def start_pass(self, num_rows: int) -> None:
-        """Has the rings load the first units of a pass. Call it after `set_floor`."""
+    def start_pass(self, num_rows: int, splitter: RowSplitter | None = None) -> None:
+        """Has the rings load the first units of a pass. Call it after `set_floor`.
+
+        With a `splitter`, the last rows of matrices in RAM stay there, for the CPU's cores.
+        """
         if not self.is_streaming:
             return
         ram_ring = self._rings.get("ram")
@@ -156,8 +165,14 @@ class WeightStore:
             uploaded_share = self._streamed_bytes["ram"] / self._total_bytes
             compute_rows = max(num_rows, _MEMORY_BOUND_ROWS)
             ram_ring.is_pcie_bound = compute_rows <= _MAX_PCIE_BOUND_ROWS * uploaded_share
-        for ring in self._rings.values():
-            ring.start_pass()
+            ram_ring.start_pass(partial(self._split, splitter) if splitter else None)
+        if "disk" in self._rings:
+            self._rings["disk"].start_pass()
+
+    def take_timed_uploads(self) -> tuple[int, float]:
+        """Returns the bytes and the seconds of some recent uploads in passes with a splitter."""
+        ram_ring = self._rings.get("ram")
+        return ram_ring.sampler.take() if isinstance(ram_ring, RamRing) else (0, 0.0)
 
     @contextmanager
     def use(self, unit: Unit) -> Iterator[dict[str, Tensor]]:
@@ -172,20 +187,29 @@ class WeightStore:
         unit_index = self._unit_indices[unit]
         tiers = [tier for tier, parts in self._streamed_parts.items() if parts[unit_index]]
         slot_memory: dict[Unit, Tensor] = {}
+        splits: dict[Unit, SplitPart] = {}
         for tier in tiers:
             slot_memory |= self._rings[tier].acquire(unit_index)
+            splits |= self._rings[tier].acquired_splits
         tensors: dict[str, Tensor] = {}
         for part in self._unit_parts[unit_index]:
             memory = slot_memory.get(part) or self._places[part]
-            tensors |= part.tensors(memory.address)
+            tensors |= splits.get(part, part).tensors(memory.address)
 
         yield tensors
 
         for part, memory in slot_memory.items():
-            if self._placed[part].offset >= self._floor:
+            if part in splits:
+                self.traffic.cpu_bytes += splits[part].core_bytes
+            elif self._placed[part].offset >= self._floor:
                 self._put_back(part, memory)
         for tier in tiers:
             self.traffic.streamed_bytes[tier] += self._rings[tier].release()
+
+    def _split(self, splitter: RowSplitter, part: Unit) -> SplitPart | None:
+        if self._placed[part].offset >= self._floor:  # It goes back into place, so it comes whole.
+            return None
+        return splitter.split(part, self._host_copies[part])
 
     def _evict(self, part: Unit) -> None:
         placed = self._placed[part]

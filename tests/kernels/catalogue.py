@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import attention, core, delta_net, mla, moe
+from ntx_gds.backend.cuda.launch import attention, core, cores, delta_net, mla, moe
 from ntx_gds.backend.cuda.launch.core import Epilogue
 from ntx_gds.backend.ops.attention import GateDims, MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
@@ -74,6 +74,7 @@ def every_kernel(limits):
     yield from delta_net_kernels(limits)
     yield from moe_kernels(limits)
     yield from mla_kernels(limits)
+    yield from handoff_kernels(limits)
 
 
 def gemm_kernels(limits):
@@ -142,12 +143,22 @@ def delta_net_kernels(limits):
 def moe_kernels(limits):
     gate = Tensor(0, (768, 2048), Type.Q4_K)
     down = Tensor(0, (2048, 768), Type.Q6_K)
-    yield from moe.expert_matvec_kernels(limits, gate, Type.Q4_K, down, clamped=True)
+    for fetching in (False, True):
+        yield from moe.expert_matvec_kernels(
+            limits, gate, Type.Q4_K, down, clamped=True, fetching=fetching
+        )
     yield from moe.expert_matmul_kernels(limits, gate, Type.IQ2_S, down, block_tokens=64)
     yield moe.route_kernel(num_experts=384)
     yield moe.combine_kernel(top_k=8)
     yield core.to_f16_kernel(2880, gated=True, clamped=True)
-    yield from (moe.GROUP, moe.CACHE_ADMIT, moe.FETCH, moe.ASSIGN)
+    yield from (moe.GROUP, moe.CACHE_ADMIT, moe.ASSIGN)
+
+
+def handoff_kernels(limits):
+    qkv = (Type.Q4_K, Type.Q4_K, Type.Q6_K)
+    whole = core.matvec_kernel(limits, qkv, 8192, Epilogue.ROPE, norm=True, rope_dims=LLAMA_70B)
+    yield from cores.split_kernels(limits, whole)
+    yield from (cores.POST_ROWS, cores.END_PASS)
 
 
 def mla_kernels(limits):

@@ -1,7 +1,7 @@
 """The MoE kernels equal NumPy: routing, experts, the shared expert, and the expert cache."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
     HOST_SLOT,
     LOCATION_WORDS,
+    MAX_MATVEC_ROWS,
     OFFSETS,
     SLOT_ALIGNMENT,
     SLOT_START,
@@ -77,7 +78,8 @@ def make_experts(bench, dims, dtypes=MIXED_TYPES, *, num_slots=None, gpt_oss=Fal
     from_the_top = np.arange(len(slot_to_expert))[::-1]
     locations[slot_to_expert, SLOT_START] = from_the_top * starts[-1] // SLOT_ALIGNMENT
     slots = host_slots[locations[slot_to_expert[::-1], HOST_SLOT]].ravel()
-    table = ExpertTable(bench.put(locations), bench.put(slots), bench.put(host_slots))
+    fetched_from = bench.put(host_slots) if num_slots else None
+    table = ExpertTable(bench.put(locations), bench.put(slots), fetched_from)
 
     # Gate has a scale for each expert, up has none, and down has one for all.
     scales = (bench.normal(n_expert, mean=1, std=0.1), None, bench.normal(1, mean=1, std=0.1))
@@ -114,16 +116,16 @@ def poisoned_routing(bench, num_rows, top_k):
 def add_all_experts(bench, routing, weights, x, split_at=()):
     """Adds the routed experts to x, and returns it. With `split_at`, that takes several calls."""
     num_rows, top_k = routing.topk_ids.shape
-    if num_rows == 1:
-        outputs = bench.poison(top_k, x.shape[1])
+    n_expert = weights.table.locations.shape[0]
+    expert_groups = [range(start, stop) for start, stop in pairwise([0, *split_at, n_expert])]
+    if num_rows <= MAX_MATVEC_ROWS:
+        outputs = bench.poison(num_rows * top_k, x.shape[1])
         rank_groups = [range(1, top_k, 2), range(0, top_k, 2)] if split_at else [range(top_k)]
-        for ranks in rank_groups:
-            bench.ops.run_experts(routing, weights, ranks, outputs)
+        for ranks, experts in product(rank_groups, expert_groups):
+            bench.ops.run_experts(routing, weights, ranks, experts, outputs)
         bench.ops.combine(routing, outputs, x)
     else:
-        n_expert = weights.table.locations.shape[0]
-        for start, stop in pairwise([0, *split_at, n_expert]):
-            experts = range(start, stop)
+        for experts in expert_groups:
             num_pairs = int(np.isin(bench.get_ints(routing.topk_ids), experts).sum())
             bench.ops.add_experts(routing, weights, experts, max(num_pairs, 1), x)
     return bench.get(x)
@@ -245,7 +247,7 @@ def test_cache_admit(both, num_rows):
         outputs = []
         for _ in range(4):
             routing = make_routing(bench, dims, num_rows)
-            bench.ops.cache_admit(routing.topk_ids, 0, weights, state)
+            bench.ops.cache_admit(routing, 0, weights, state)
             x = bench.normal(num_rows, N_EMBD)
             outputs.append(add_all_experts(bench, routing, weights, x))
 

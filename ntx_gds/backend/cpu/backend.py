@@ -124,6 +124,9 @@ class CpuBackend(Backend):
     def unpin(self, memory: Array) -> None:
         pass
 
+    def mapped_address(self, memory: Array) -> int | None:
+        return int(memory.ctypes.data)
+
     def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
         return int(memory.ctypes.data)
 

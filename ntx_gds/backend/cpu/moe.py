@@ -1,6 +1,7 @@
 """Implements `MoeOps` in NumPy."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -60,9 +61,10 @@ class CpuMoeOps(CpuOps, MoeOps):
 
     @queued
     def cache_admit(
-        self, topk_ids: Tensor, layer: int, weights: ExpertWeights, state: CacheState
+        self, routing: Routing, layer: int, weights: ExpertWeights, state: CacheState
     ) -> None:
         assert weights.table.host_slots
+        topk_ids = routing.topk_ids
         locations = as_array(state.locations)
         scores = as_array(state.scores)
         (num_slots,) = as_array(state.num_slots)
@@ -101,17 +103,27 @@ class CpuMoeOps(CpuOps, MoeOps):
 
     @queued
     def run_experts(
-        self, routing: Routing, weights: ExpertWeights, ranks: Sequence[int], out: Tensor
+        self,
+        routing: Routing,
+        weights: ExpertWeights,
+        ranks: Sequence[int],
+        experts: range,
+        out: Tensor,
     ) -> None:
-        for rank in ranks:
-            expert = int(as_array(routing.topk_ids)[0, rank])
-            as_array(out)[rank] = self._run_expert(weights, expert, as_array(routing.normed))
+        topk_ids = as_array(routing.topk_ids)
+        normed = as_array(routing.normed)
+        outputs = as_array(out).reshape(*topk_ids.shape, -1)
+        for row, rank in product(range(len(topk_ids)), ranks):
+            expert = int(topk_ids[row, rank])
+            if expert in experts:
+                outputs[row, rank] = self._run_expert(weights, expert, normed[row : row + 1])
 
     @queued
     def combine(self, routing: Routing, expert_outputs: Tensor, x: Tensor) -> None:
-        topk_weights = as_array(routing.topk_weights)[0]
-        for weight, output in zip(topk_weights, as_array(expert_outputs), strict=True):
-            as_array(x)[:] += weight * output
+        topk_weights = as_array(routing.topk_weights)
+        outputs = as_array(expert_outputs).reshape(*topk_weights.shape, -1)
+        for rank in range(topk_weights.shape[1]):
+            as_array(x)[:] += topk_weights[:, rank, None] * outputs[:, rank]
 
     @queued
     def add_experts(

@@ -11,10 +11,10 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend import arena
-from ntx_gds.backend.base import Backend, Event, PassEstimator, Upload, best_seconds
+from ntx_gds.backend.base import Backend, CopyTimer, Event, PassEstimator, Upload, best_seconds
 from ntx_gds.backend.cuda import nvml, nvrtc
 from ntx_gds.backend.cuda.compiler import KernelCompiler
-from ntx_gds.backend.cuda.driver import Context, CudaEvent, CudaStream, check
+from ntx_gds.backend.cuda.driver import Context, CudaCopyTimer, CudaEvent, CudaStream, check
 from ntx_gds.backend.cuda.io import KvikioReader
 from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, Limits
 from ntx_gds.backend.cuda.launch.core import COPY_ROWS, UPLOAD
@@ -147,12 +147,16 @@ class CudaBackend(Backend):
             cu.cuMemHostUnregister(address)
             del self._pinned[address]
 
-    def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
+    def mapped_address(self, memory: Array) -> int | None:
         status, pointer = cu.cuMemHostGetDevicePointer(memory.ctypes.data, 0)
-        if status:
+        return None if status else int(pointer)
+
+    def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
+        address = self.mapped_address(memory)
+        if address is None:
             return None
         sample = memory[: scratch.nbytes]
-        mapped = Tensor(int(pointer), (sample.nbytes,))
+        mapped = Tensor(address, (sample.nbytes,))
         num_blocks = ceil_div(scratch.nbytes, _PROBE_BLOCK_BYTES)
 
         def copy_by_kernel() -> None:
@@ -181,6 +185,11 @@ class CudaBackend(Backend):
         event = CudaEvent(self.context)
         self.cleanup.callback(cu.cuEventDestroy, event.handle)
         return event
+
+    def copy_timer(self) -> CopyTimer:
+        timer = CudaCopyTimer(self.copy)
+        self.cleanup.callback(timer.close)
+        return timer
 
     def open_reader(self, files: OpenFiles, choice: IOChoice) -> Reader[Tensor]:
         return KvikioReader(files, "direct" if choice == "auto" else choice, self._reporter)

@@ -5,7 +5,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.base import Event, Stream
+from ntx_gds.backend.base import CopyTimer, Event, Stream
 from ntx_gds.backend.cuda.launch.base import Limits
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NoCudaError, NtxError
@@ -124,6 +124,31 @@ class CudaStream(Stream):
 
     def sync(self) -> None:
         check(cu.cuStreamSynchronize(self.handle))
+
+
+class CudaCopyTimer(CopyTimer):
+    """Times a stream between two events."""
+
+    def __init__(self, stream: CudaStream) -> None:
+        self._stream = stream
+        self._started = check(cu.cuEventCreate(0))
+        self._stopped = check(cu.cuEventCreate(0))
+
+    def close(self) -> None:
+        cu.cuEventDestroy(self._started)
+        cu.cuEventDestroy(self._stopped)
+
+    def start(self) -> None:
+        check(cu.cuEventRecord(self._started, self._stream.handle))
+
+    def stop(self) -> None:
+        check(cu.cuEventRecord(self._stopped, self._stream.handle))
+
+    def seconds(self) -> float | None:
+        result = cu.cuEventElapsedTime(self._started, self._stopped)
+        if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+            return None
+        return float(check(result)) / 1e3
 
 
 def _text(c_string: bytes) -> str:

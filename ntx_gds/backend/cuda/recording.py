@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ntx_gds.backend.arena import declared_bytes
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.cuda.launch import core, moe
+from ntx_gds.backend.cuda.launch import core, cores, moe
 from ntx_gds.backend.cuda.launch.base import Grid, Launcher, Limits
 from ntx_gds.backend.cuda.ops.all_ops import AllOps, long_workspace_sizes
 from ntx_gds.backend.cuda.ops.gemm import (
@@ -115,6 +115,8 @@ def record(backend: Backend, limits: Limits, dry_run: DryRun) -> RecordingLaunch
     fixed_kernels = _fixed_kernels(core)
     if dims.extra(MoeDims):
         fixed_kernels += _fixed_kernels(moe)
+    if backend.worker_cpus:
+        fixed_kernels += _fixed_kernels(cores)
     recorder.kernels.update(dict.fromkeys(fixed_kernels))
 
     for num_rows in _row_counts(max_rows):

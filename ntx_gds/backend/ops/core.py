@@ -79,12 +79,20 @@ class Dims:
         return kv_entry_bytes(self.kv_slot_values, self.kv_type)
 
 
+class CoreRows(NamedTuple):
+    """The last rows of a matrix, which are in pinned RAM for the CPU's cores to compute."""
+
+    host: Tensor  # as the cores address them
+    mapped: Tensor  # as kernels do
+
+
 class Linear(NamedTuple):
     """A linear layer, which computes scale * (x @ weight.T) + bias."""
 
     weight: Tensor  # [outputs, inputs], of any of WEIGHT_TYPES
     bias: Tensor | None = None  # float32 [outputs]
     scale: Tensor | None = None  # float32 [1]
+    core_rows: CoreRows | None = None  # `weight` then lacks these. Only one row can use the layer.
 
 
 class Rows(NamedTuple):

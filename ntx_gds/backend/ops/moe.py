@@ -8,10 +8,13 @@ from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.tensor import Tensor
 
 HALF_LIFE = 128  # An expert's use count halves in this many passes.
+# A pass of up to so many rows runs its experts as integer matvecs, which the CPU can match bit for
+# bit. It is MAX_JOB_ROWS of kernels/cores/mailbox.h.
+MAX_MATVEC_ROWS = 16
 SLOT_ALIGNMENT = 4096  # Slots start at multiples of this, as direct reads require.
 
 # An expert's location is a row of int32 words, which is `struct ExpertLocation` of
-# kernels/moe/experts.cuh. Word 1 is the kernels' own: it marks a miss that is yet to be fetched.
+# kernels/moe/experts.cuh. Word 1 is the kernels' own: it says who computes the expert.
 SLOT_START = 0  # where its slot is in the VRAM pool, in units of SLOT_ALIGNMENT, or -1
 HOST_SLOT = 2  # its slot in RAM, or -1 if kernels can read no copy there
 OFFSETS = 3  # Three words say at which bytes of a slot gate, up and down start.
@@ -63,12 +66,22 @@ class Routing(NamedTuple):
         return Routing(*(tensor.rows(first, count) for tensor in self))
 
 
+class ExpertCores(NamedTuple):
+    """Lets the CPU's cores compute some of one layer's misses, in RAM."""
+
+    share: Tensor  # float32 [1], in pinned RAM: how much of the missed bytes they should take
+    host_slots: Tensor  # as the cores address them
+    scratch: Tensor  # device memory, for rows that the device takes over from them
+
+
 class ExpertTable(NamedTuple):
     """Says where one layer's experts are."""
 
     locations: Tensor  # int32 [expert, LOCATION_WORDS]
     vram: Tensor  # the bytes of the VRAM pool
-    host_slots: Tensor | None = None  # [host slot, byte], in RAM, if kernels can read it
+    # [host slot, byte], in RAM. It is given only in a pass that uses `cache_admit`.
+    host_slots: Tensor | None = None
+    cores: ExpertCores | None = None
 
 
 class ExpertWeights(NamedTuple):
@@ -107,7 +120,8 @@ class CacheState(NamedTuple):
 class MoeOps(ABC):
     """The arithmetic of a MoE layer. `x` is the residual stream, float32 [row, n_embd].
 
-    After `route`, one row takes `run_experts` and `combine`, and more rows take `add_experts`.
+    After `route`, a pass of up to MAX_MATVEC_ROWS takes `run_experts` and `combine`. A longer one
+    takes `add_experts`.
     """
 
     @abstractmethod
@@ -120,24 +134,34 @@ class MoeOps(ABC):
 
     @abstractmethod
     def cache_admit(
-        self, topk_ids: Tensor, layer: int, weights: ExpertWeights, state: CacheState
+        self, routing: Routing, layer: int, weights: ExpertWeights, state: CacheState
     ) -> None:
         """Counts the uses of the selected experts, and gives each miss a VRAM slot.
 
         A miss takes the first empty slot. If there is none, it evicts the expert with the lowest
         score that has a HOST_SLOT and is not in `topk_ids`, and there must be enough of those. Its
-        bytes arrive in time for the ops below. Layer 0 starts a new pass.
+        bytes arrive in time for one `run_experts` of all experts. Layer 0 starts a new pass.
+
+        If the table has `cores`, they take the misses with the lowest scores, which get no slot.
         """
 
     @abstractmethod
     def run_experts(
-        self, routing: Routing, weights: ExpertWeights, ranks: Sequence[int], out: Tensor
+        self,
+        routing: Routing,
+        weights: ExpertWeights,
+        ranks: Sequence[int],
+        experts: range,
+        out: Tensor,
     ) -> None:
-        """Runs one row's experts of these ranks, each into out[rank]. `out` is [top_k, n_embd]."""
+        """Runs each row's experts that have one of these ranks, and are among `experts`.
+
+        `out` is [row * top_k + rank, n_embd].
+        """
 
     @abstractmethod
     def combine(self, routing: Routing, expert_outputs: Tensor, x: Tensor) -> None:
-        """Computes x += topk_weights[rank] * expert_outputs[rank] for one row, in order of rank."""
+        """Adds the outputs of `run_experts`, times their weights, to x, in order of rank."""
 
     @abstractmethod
     def add_experts(

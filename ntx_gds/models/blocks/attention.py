@@ -22,6 +22,8 @@ class Attention(Block):
             because only that op has a window.
     """
 
+    matvec_groups = (("attn_q", "attn_k", "attn_v"), ("attn_output",))
+
     def __init__(
         self,
         tensors: TensorMap,

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from ntx_gds.backend.ops.core import Linear, Ops, Rows
+from ntx_gds.backend.ops.core import CoreRows, Linear, Ops, Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, RecurrentState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.caches import Caches, CacheSpec
 from ntx_gds.models.blocks.scratch import BlockScratch, ScratchDims
+from ntx_gds.weights.cores.split import HOST_ROWS, MAPPED_ROWS
 from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.self_draft import SelfDraftWeights
 from ntx_gds.weights.store import WeightStore
@@ -25,7 +26,10 @@ def linear(weights: Weights, name: str) -> Linear:
     weight = weights[f"{name}.weight"]
     bias = weights.get(f"{name}.bias")
     scale = weights.get(f"{name}.scale")
-    return Linear(weight, bias, scale)
+    host_rows = weights.get(f"{name}.weight{HOST_ROWS}")
+    if host_rows is None:
+        return Linear(weight, bias, scale)
+    return Linear(weight, bias, scale, CoreRows(host_rows, weights[f"{name}.weight{MAPPED_ROWS}"]))
 
 
 def run_whole_block(block: "Block", ctx: "ForwardContext", chunks: Sequence[Rows]) -> None:
@@ -73,6 +77,8 @@ class Block(ABC):
         state_dims: The sizes of its recurrent state, if it has one for each sequence.
         op_dims: What its ops need to know beyond `Dims`. It ends up in `Dims.extras`.
         scratch_dims: What it needs of the shared scratch buffers.
+        matvec_groups: The layers that a pass of one row reads through `linear` as plain matvecs,
+            grouped by their input. The CPU's cores may take some of their rows.
     """
 
     unit: Unit
@@ -80,6 +86,7 @@ class Block(ABC):
     scratch_dims = ScratchDims()
     caches: tuple[CacheSpec, ...] = ()
     state_dims: DeltaNetDims | None = None
+    matvec_groups: tuple[tuple[str, ...], ...] = ()
 
     @abstractmethod
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:

@@ -36,6 +36,8 @@ def read_delta_net_dims(metadata: Metadata) -> DeltaNetDims:
 class GatedDeltaNet(Block):
     """Computes x += ssm_out(delta_net(normed x)), and advances each sequence's state."""
 
+    matvec_groups = (("attn_qkv", "attn_gate"), ("ssm_out",))
+
     def __init__(self, tensors: TensorMap, n_embd: int, dims: DeltaNetDims) -> None:
         value_dim = dims.value_heads * dims.value_dim
         self._value_dim = value_dim

@@ -10,6 +10,8 @@ from ntx_gds.models.tensor_map import TensorMap
 class FeedForward(Block):
     """Computes x += ffn_down(silu(ffn_gate(h)) * ffn_up(h)), where h is the normed x."""
 
+    matvec_groups = (("ffn_gate", "ffn_up"), ("ffn_down",))
+
     def __init__(self, tensors: TensorMap, dims: Dims, *, norm: str = "ffn_norm") -> None:
         self._norm_name = f"{norm}.weight"
         claimed = tensors.floats(self._norm_name, dims.n_embd)

@@ -49,9 +49,11 @@ class MLA(Block):
         if q_lora_rank:
             claimed |= tensors.linear("attn_q_a", q_lora_rank, dims.n_embd)
             claimed |= tensors.linear("attn_q_b", q_dim, q_lora_rank)
+            self.matvec_groups = (("attn_q_a", "attn_kv_a_mqa"), ("attn_q_b",), ("attn_output",))
             claimed |= tensors.floats("attn_q_a_norm.weight", q_lora_rank)
         else:
             claimed |= tensors.linear("attn_q", q_dim, dims.n_embd)
+            self.matvec_groups = (("attn_q", "attn_kv_a_mqa"), ("attn_output",))
         if "attn_k_b.weight" in tensors:
             claimed |= tensors.matrix(
                 "attn_k_b.weight", dims.n_head, kv_lora_rank, qk_nope_head_dim

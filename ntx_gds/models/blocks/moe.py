@@ -6,6 +6,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.ops.core import Linear, Rows
 from ntx_gds.backend.ops.moe import (
+    MAX_MATVEC_ROWS,
     ExpertTable,
     ExpertWeights,
     MoeDims,
@@ -96,21 +97,22 @@ class MoE(Block):
         """Queues each row's top-k experts, which are leased in groups.
 
         The order of the sum depends on the number of rows alone, so the grouping cannot change a
-        logit. One row keeps each expert's output, and sums them in order of rank at the end.
-        Several rows add the experts in order of id.
+        logit. A few rows keep each expert's output, and sum them in order of rank at the end.
+        More rows add the experts in order of id.
         """
         assert ctx.experts
         ops = ctx.ops_as(MoeOps)
         top_k = self.config.router.top_k
         routing = self.routing(ctx, chunks, top_k)
         experts = self._expert_weights(weights, ctx.experts.expert_table(self.stack))
-        groups = ctx.experts.use(self.stack, experts, routing.topk_ids)
+        groups = ctx.experts.use(self.stack, experts, routing)
 
-        if routing.topk_ids.shape[0] == 1:
-            outputs = f32_view(ctx.scratch.expert_outputs, top_k, self._n_embd)
+        num_rows = routing.topk_ids.shape[0]
+        if num_rows <= MAX_MATVEC_ROWS:
+            outputs = f32_view(ctx.scratch.expert_outputs, num_rows * top_k, self._n_embd)
             for group in groups:
-                ops.run_experts(routing, experts, group.ranks, outputs)
-            ops.combine(routing, outputs, ctx.x.rows(0, 1))
+                ops.run_experts(routing, experts, group.ranks, group.expert_ids, outputs)
+            ops.combine(routing, outputs, ctx.x.rows(0, num_rows))
             return
         for group in groups:
             for rows in chunks:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Arena
+from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS
 from ntx_gds.backend.tensor import Tensor
 
 
@@ -44,7 +45,7 @@ class BlockScratch:
     topk_weights: Tensor  # [row, top_k]
     shared_expert_gates: Tensor  # [row]
 
-    expert_outputs: Tensor  # [top_k, moe_dim], for a pass of one row
+    expert_outputs: Tensor  # [row * top_k, moe_dim], for a pass of up to MAX_MATVEC_ROWS
 
 
 def largest_scratch_dims(needs: Iterable[ScratchDims]) -> ScratchDims:
@@ -58,6 +59,7 @@ def declare_scratch(
 ) -> BlockScratch:
     """Takes the buffers for batches of up to `max_rows` rows, in chunks of up to `chunk_rows`."""
     moe_rows = max_rows if dims.top_k else 0
+    matvec_rows = min(max_rows, MAX_MATVEC_ROWS)
     return BlockScratch(
         q=arena.take((chunk_rows, dims.q_dim), Type.F32),
         attn_gates=arena.take((chunk_rows, dims.attn_gate_dim), Type.F32),
@@ -69,7 +71,7 @@ def declare_scratch(
         topk_ids=arena.take((moe_rows, dims.top_k), Type.I32),
         topk_weights=arena.take((moe_rows, dims.top_k), Type.F32),
         shared_expert_gates=arena.take((moe_rows,), Type.F32),
-        expert_outputs=arena.take((dims.top_k, dims.moe_dim), Type.F32),
+        expert_outputs=arena.take((matvec_rows * dims.top_k, dims.moe_dim), Type.F32),
     )
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import Ops
-from ntx_gds.backend.ops.moe import ExpertTable, ExpertWeights, MoeOps
+from ntx_gds.backend.ops.moe import ExpertTable, ExpertWeights, MoeOps, Routing
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
+from ntx_gds.weights.cores.workers import CoreWorkers
 from ntx_gds.weights.experts.device_fetch import DeviceManagedCache, ExpertCacheBuffers
 from ntx_gds.weights.experts.eviction import LfuCounts, expected_distinct_experts
 from ntx_gds.weights.experts.host_fetch import HostFetcher, Prefetch, ReadyExperts
@@ -56,6 +57,7 @@ class ExpertCache:
         traffic: Traffic,
         *,
         max_rows: int,
+        workers: CoreWorkers | None = None,
     ) -> None:
         assert isinstance(ops, MoeOps)
         self._backend = backend
@@ -66,9 +68,12 @@ class ExpertCache:
         self._layer_of = {stack: layer for layer, stack in enumerate(stacks)}
         self._pools = ExpertPools(backend, stacks, placement, vram, buffers.locations)
         self._lfu = LfuCounts(np.zeros(len(stacks) * self._pools.n_expert))
-        self._device_cache = DeviceManagedCache(backend, self._pools, self._lfu, buffers, traffic)
+        self._device_cache = DeviceManagedCache(
+            backend, self._pools, self._lfu, buffers, traffic, workers
+        )
         self._host_topk_ids = backend.alloc_pinned(4 * max_rows * top_k)  # They are int32.
         self._access = ExpertAccess.RESIDENT  # of the current pass
+        self._uses_cores = False  # in the current pass
         self._started_fetch: Iterator[ReadyExperts] | None = None
         self._floor_has_moved = False  # since the last pass
         self.all_fit = False
@@ -161,13 +166,16 @@ class ExpertCache:
             for pool in self._pools.all
         )
 
-    def start_pass(self, access: ExpertAccess, rows: int, layers: int) -> None:
+    def start_pass(
+        self, access: ExpertAccess, rows: int, layers: int, *, uses_cores: bool = False
+    ) -> None:
         """Prepares for a pass of so many rows and MoE layers.
 
-        Unless the host fetches, `use` then only queues ops. Those depend on nothing but `access`
-        and the number of rows, so a CUDA graph can replay them at any floor.
+        Unless the host fetches, `use` then only queues ops. Those depend on nothing but this
+        call's arguments, so a CUDA graph can replay them at any floor.
         """
         self._access = access
+        self._uses_cores = uses_cores
         self._lfu.add_deferred()
         if self._floor_has_moved:
             self._reload_required_experts()
@@ -185,7 +193,10 @@ class ExpertCache:
             self._traffic.expert_uses["vram"] += layers * hits_per_layer
 
     def expert_table(self, stack: ExpertStack) -> ExpertTable:
-        return self._pools.expert_table(self._layer_of[stack])
+        layer = self._layer_of[stack]
+        if self._access is ExpertAccess.DEVICE_FETCH:
+            return self._device_cache.expert_table(layer, with_cores=self._uses_cores)
+        return self._pools.expert_table(layer)
 
     def plan_prefetch(
         self, stack: ExpertStack, topk_ids: Tensor, *, min_rows: int, from_ram: bool
@@ -204,7 +215,7 @@ class ExpertCache:
         self._started_fetch = self._fetcher.fetch(layer, self._download(topk_ids), prefetch)
 
     def use(
-        self, stack: ExpertStack, weights: ExpertWeights, topk_ids: Tensor
+        self, stack: ExpertStack, weights: ExpertWeights, routing: Routing
     ) -> Iterator[ReadyExperts]:
         """Yields the selected experts in groups. Queue each group's ops before taking the next.
 
@@ -217,11 +228,11 @@ class ExpertCache:
             return
         if self._access is ExpertAccess.DEVICE_FETCH:
             layer = self._layer_of[stack]
-            self._ops.cache_admit(topk_ids, layer, weights, self._device_cache.cache_state(layer))
+            self._ops.cache_admit(routing, layer, weights, self._device_cache.cache_state(layer))
         yield ReadyExperts(
             ranks=list(range(self._top_k)),
             expert_ids=range(stack.n_expert),
-            num_selections=topk_ids.shape[0] * self._top_k,
+            num_selections=routing.topk_ids.shape[0] * self._top_k,
         )
 
     def _reload_required_experts(self) -> None:

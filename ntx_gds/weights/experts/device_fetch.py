@@ -12,8 +12,9 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.arrays import Array
 from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.moe import LOCATION_WORDS, CacheState
+from ntx_gds.backend.ops.moe import LOCATION_WORDS, CacheState, ExpertCores, ExpertTable
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.weights.cores.workers import CoreWorkers
 from ntx_gds.weights.experts.eviction import NONE, LfuCounts
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.pools import ExpertPools, SlotPool
@@ -33,6 +34,7 @@ class ExpertCacheBuffers:
     slot_starts: Tensor  # int32: where each of those slots is
     num_slots: Tensor  # int32: how many slots of each pool lie above the floor
     counters: Tensor  # int32: the passes, and then each layer's uses and misses
+    borrowed_rows: Tensor  # scratch for the rows that the GPU takes over from the CPU's cores
 
 
 def declare_cache_buffers(arena: Arena, stacks: Sequence[ExpertStack]) -> ExpertCacheBuffers:
@@ -44,6 +46,7 @@ def declare_cache_buffers(arena: Arena, stacks: Sequence[ExpertStack]) -> Expert
         slot_starts=arena.take((total_experts,), Type.I32),
         num_slots=arena.take((len(stacks),), Type.I32),  # At worst, each layer has its own pool.
         counters=arena.take((1 + 2 * len(stacks),), Type.I32),
+        borrowed_rows=arena.take((max(stack.expert_bytes for stack in stacks),), Type.I8),
     )
 
 
@@ -61,12 +64,15 @@ class DeviceManagedCache:
         lfu: LfuCounts,
         buffers: ExpertCacheBuffers,
         traffic: Traffic,
+        workers: CoreWorkers | None,
     ) -> None:
         self._backend = backend
         self._pools = pools
         self._lfu = lfu
         self._buffers = buffers
         self._traffic = traffic
+        self._workers = workers
+        self._core_bytes_in_traffic = 0
         self._expert_bytes = np.array([stack.expert_bytes for stack in pools.stacks])
 
         self._first_slot: dict[SlotPool, int] = {}
@@ -80,6 +86,20 @@ class DeviceManagedCache:
         self.passes = 0  # These have started since the device took over.
         self._passes_in_traffic = 0
         self._counters_in_traffic = np.zeros(buffers.counters.shape, np.int32)
+
+    def expert_table(self, layer: int, *, with_cores: bool) -> ExpertTable:
+        """Returns the table with which kernels fetch a layer's misses, or share them out."""
+        pool = self._pools.by_layer[layer]
+        table = self._pools.expert_table(layer)._replace(host_slots=pool.mapped_host)
+        if not with_cores:
+            return table
+        assert self._workers
+        cores = ExpertCores(
+            share=self._workers.mapped_shares.rows(layer, 1),
+            host_slots=Tensor(pool.host.ctypes.data, pool.host.shape),
+            scratch=self._buffers.borrowed_rows,
+        )
+        return table._replace(cores=cores)
 
     def cache_state(self, layer: int) -> CacheState:
         """Returns a layer's view of the state, which is the same at every floor."""
@@ -114,7 +134,13 @@ class DeviceManagedCache:
         hits_by_layer = uses_by_layer - misses_by_layer
         self._traffic.expert_uses["vram"] += int(hits_by_layer.sum())
         self._traffic.expert_uses["ram"] += int(misses_by_layer.sum())
-        self._traffic.streamed_bytes["ram"] += int(misses_by_layer @ self._expert_bytes)
+
+        missed_bytes = int(misses_by_layer @ self._expert_bytes)
+        all_core_bytes = self._workers.expert_bytes if self._workers else 0
+        core_bytes = all_core_bytes - self._core_bytes_in_traffic
+        self._traffic.cpu_bytes += core_bytes
+        self._traffic.streamed_bytes["ram"] += missed_bytes - core_bytes
+        self._core_bytes_in_traffic = all_core_bytes
         self._counters_in_traffic = counters
         self._passes_in_traffic = self.passes
 
@@ -129,7 +155,6 @@ class DeviceManagedCache:
         slot_to_expert = self._read_int32(self._buffers.slot_to_expert)
         for pool, first_slot in self._first_slot.items():
             pool.vram.replace_all(slot_to_expert[first_slot:][: pool.vram.num_slots])
-        self._pools.locations_are_stale = True  # Kernels have left their marks on misses.
         self.passes = 0
 
     def _upload_state(self) -> None:

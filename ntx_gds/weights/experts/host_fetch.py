@@ -47,9 +47,10 @@ _ON_DISK = 3
 class ReadyExperts(NamedTuple):
     """Names a group of experts that stay in VRAM until the next group is asked for."""
 
-    ranks: list[int]  # A pass of one row runs these positions of its top-k.
-    expert_ids: range  # A pass of several rows runs these experts, numbered within their layer.
-    num_selections: int  # The rows have selected `expert_ids` so many times in all.
+    # The group is the selections that have one of these positions in a top-k, and one of these ids.
+    ranks: list[int]
+    expert_ids: range  # These are numbered within their layer.
+    num_selections: int  # in the group, over all rows
 
 
 class Prefetch(NamedTuple):
@@ -155,11 +156,11 @@ class HostFetcher:
             if is_one_row:
                 row = topk_ids[0].tolist()
                 ranks = [rank for rank, index in enumerate(row) if first_id + index in group]
-                yield ReadyExperts(ranks, expert_ids=range(0), num_selections=0)
+                yield ReadyExperts(ranks, range(self._pools.n_expert), len(ranks))
             else:
                 ids = range(group[0] - first_id, group[-1] - first_id + 1)
                 num_selections = int(rows_per_expert[ids.start : ids.stop].sum())
-                yield ReadyExperts(ranks=[], expert_ids=ids, num_selections=num_selections)
+                yield ReadyExperts(list(range(self._top_k)), ids, num_selections)
 
             if pending:
                 released = next(self._release_events)

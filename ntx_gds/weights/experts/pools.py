@@ -110,8 +110,8 @@ class ExpertPools:
         return self.stacks[layer].unit(index)
 
     def expert_table(self, layer: int) -> ExpertTable:
-        pool = self.by_layer[layer]
-        return ExpertTable(self._layer_locations[layer], self._vram, pool.mapped_host)
+        """Returns the table for a pass in which kernels fetch nothing."""
+        return ExpertTable(self._layer_locations[layer], self._vram)
 
     def rank(self, scores: Array) -> dict[SlotPool, Array]:
         """Returns each pool's experts from the highest score down. Ties go to layers in turn."""

@@ -123,6 +123,13 @@ T atomicAdd(T* address, T value) {
     return old;
 }
 
+template <class T>
+T atomicMax(T* address, T value) {
+    const T old = *address;
+    *address = value > old ? value : old;
+    return old;
+}
+
 inline unsigned long long join_words(unsigned low, unsigned high) {
     return ((unsigned long long)high << 32) | low;
 }

@@ -1,6 +1,8 @@
 // Stands in for kernels/ptx.cuh. To expose missing waits, an asynchronous copy poisons its target
 // at once, and lands as late as it may.
 #pragma once
+#include <time.h>
+
 #include "builtins.h"
 
 using u8 = unsigned char;
@@ -47,6 +49,30 @@ inline float fast_exp2(float x) {
 }
 
 inline void prefetch_l2(const void*) {}
+
+inline long long clock_ns() {
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+// This really sleeps, so that the CPU's workers can have the core.
+inline void sleep_ns(u32 duration) {
+    const timespec time = {0, duration};
+    nanosleep(&time, nullptr);
+}
+
+inline long long acquire_from_host(const long long* flag) {
+    return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+}
+
+inline void release_to_host(long long* flag, long long value) {
+    __atomic_store_n(flag, value, __ATOMIC_RELEASE);
+}
+
+inline float load_from_host(const float* source) {
+    return *source;
+}
 
 inline void await_previous_kernel() {}
 

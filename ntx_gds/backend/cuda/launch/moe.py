@@ -24,7 +24,6 @@ MAX_TOP_K = 32
 
 GROUP = configure("group", threads=MAX_EXPERTS)
 CACHE_ADMIT = configure("cache_admit", threads=MAX_EXPERTS)
-FETCH = configure("fetch", threads=512)
 ASSIGN = configure("assign", threads=64)
 
 # With few tokens to an expert, small blocks hide each other's start.
@@ -50,15 +49,18 @@ def combine_kernel(top_k: int) -> Kernel:
 
 @cache
 def expert_matvec_kernels(
-    limits: Limits, gate: Tensor, up_type: Type, down: Tensor, clamped: bool
+    limits: Limits, gate: Tensor, up_type: Type, down: Tensor, *, clamped: bool, fetching: bool
 ) -> ExpertKernels:
-    """Returns the kernels for one row. `gate` and `down` give only their shapes and types."""
+    """Returns the kernels for a few rows. `gate` and `down` give only their shapes and types.
+
+    The `fetching` kernels follow CACHE_ADMIT. The others need their experts in VRAM.
+    """
 
     def expert_matvec(formats: tuple[Type, ...], columns: int, epilogue: Epilogue) -> Kernel:
-        # The down kernel starts beside the gate and up kernel, and fetches its misses meanwhile.
+        # The down kernel starts beside the gate and up kernel, and loads its first rows meanwhile.
         dense = matvec_kernel(limits, formats, columns, epilogue, beside_matvec=True)
         assert dense, "checked with the model's sizes"
-        return replace(dense, name="expert_matvec")
+        return replace(dense, name="fetching_matvec" if fetching else "expert_matvec")
 
     activation = Epilogue.CLAMPED_GATE if clamped else Epilogue.GATE
     return ExpertKernels(
@@ -71,7 +73,7 @@ def expert_matvec_kernels(
 def expert_matmul_kernels(
     limits: Limits, gate: Tensor, up_type: Type, down: Tensor, block_tokens: int
 ) -> ExpertKernels:
-    """Returns the kernels for several rows. `gate` and `down` give only their shapes and types.
+    """Returns the kernels for many rows. `gate` and `down` give only their shapes and types.
 
     Both kernels take tiles of the same size, which is `block_tokens` if that fits.
     """

@@ -1,6 +1,8 @@
 """Implements `Ops` as kernel launches. One row takes the fused matvec, and more take a GEMM."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -24,6 +26,7 @@ from ntx_gds.backend.cuda.launch.core import (
     Epilogue,
     matvec_kernel,
 )
+from ntx_gds.backend.cuda.ops.cores import MATVEC, CoreHandoff
 from ntx_gds.backend.cuda.ops.gemm import (
     OUTPUT_ALIGNMENT,
     Gemm,
@@ -37,6 +40,7 @@ from ntx_gds.backend.cuda.ops.gemm import (
 from ntx_gds.backend.cuda.ops.workspace import Workspace, WorkspaceSizes
 from ntx_gds.backend.cuda.source import NestedStruct
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, Linear, Ops, Rows, TopLogits
+from ntx_gds.backend.ops.cores import CoreLink, CoreOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import ceil_div
@@ -44,7 +48,6 @@ from ntx_gds.sizes import ceil_div
 THREAD_VALUES = 4  # A thread of an elementwise kernel takes a float4.
 _MAX_SPLITS = 32  # Attention splits a tile's keys among at most this many blocks.
 
-_MATVEC = NestedStruct("gemm/matvec.cuh", "Matvec")
 _ROPE = NestedStruct("attention/kv.cuh", "Rope")
 
 # This is how the host reads `struct TopkList` of kernels/misc/topk_logits.cu.
@@ -75,7 +78,7 @@ def pack_rope(angles: Tensor, rows: Rows, cache: Tensor) -> bytes:
     )
 
 
-class CudaOps(Ops):
+class CudaOps(Ops, CoreOps):
     """The ops of a Llama, and the steps that the other families of ops build on.
 
     `host_topk_lists` is pinned memory of the size of the workspace's `topk_lists`.
@@ -128,6 +131,21 @@ class CudaOps(Ops):
         self._gemm = Gemm(launcher, workspace, dims.eps, accumulators=workspace.accumulators)
         self._topk_lists = workspace.topk_lists.view(0, (LOGIT_ROWS, TOPK_LIST.itemsize))
         self._host_topk_lists = host_topk_lists.view(TOPK_LIST)
+        self._handoff: CoreHandoff | None = None
+
+    def with_cores(self, link: CoreLink) -> Self:
+        ops = copy.copy(self)
+        ops._handoff = CoreHandoff(self._launcher, link)
+        return ops
+
+    def can_split(self, matrices: Sequence[Tensor]) -> bool:
+        layers = [Linear(matrix) for matrix in matrices]
+        kernel = matvec_kernel(self._limits, formats_of(layers), columns_of(layers), Epilogue.STORE)
+        return kernel is not None
+
+    def end_core_pass(self, passes_begun: int, host_totals: Tensor) -> None:
+        assert self._handoff
+        self._handoff.end_pass(passes_begun, host_totals)
 
     def tile_rows(self, longest: int) -> int:
         group_size = self._dims.n_head // self._dims.n_head_kv
@@ -337,7 +355,7 @@ class CudaOps(Ops):
         )
         if kernel is None:
             return False
-        matvec = _MATVEC.pack(
+        matvec = MATVEC.pack(
             matrices=pack_matrices(*layers),
             rope=rope,
             x=x,
@@ -345,7 +363,14 @@ class CudaOps(Ops):
             out=out,
             eps=self._dims.eps,
         )
-        self._launcher.launch(kernel, (self._limits.multiprocessors, 1, 1), matvec=matvec)
+        if any(layer.core_rows for layer in layers):
+            assert self._handoff
+            scratch = self._workspace.f16_inputs  # Only a GEMM needs it.
+            self._handoff.split_matvec(
+                kernel, matvec, layers, x=x, norm=norm, eps=self._dims.eps, scratch=scratch
+            )
+        else:
+            self._launcher.launch(kernel, (self._limits.multiprocessors, 1, 1), matvec=matvec)
         return True
 
     def _matvec_results(self, layers: Sequence[Linear]) -> GemmResults:

@@ -115,13 +115,16 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
         beta_alpha = [weights.beta, weights.alpha]
         accumulators = self._workspace.accumulators
         recur = fused_delta_recur_kernel(self._limits, dims, formats_of(beta_alpha), x.shape[1])
-        if recur and self._try_matvec(x, norm, qkv_gate, accumulators, Epilogue.STORE):
+        took_matvec = self._try_matvec(x, norm, qkv_gate, accumulators, Epilogue.STORE)
+        if took_matvec:
             args["qkv_gate"] = self._matvec_results(qkv_gate)
+        if took_matvec and recur:
             # The fused kernel reads only the matrices from this, and projects them itself.
             args["beta_alpha"] = self._matvec_results(beta_alpha)
         else:
             self._gemm.load(x, norm)
-            args["qkv_gate"] = self._gemm.multiply(qkv_gate, rows.size)
+            if not took_matvec:
+                args["qkv_gate"] = self._gemm.multiply(qkv_gate, rows.size)
             args["beta_alpha"] = self._beta_alpha_gemm.multiply(beta_alpha, rows.size)
             self._delta_inputs(dims, rows.size, args)
             if _may_have_long_run(rows):

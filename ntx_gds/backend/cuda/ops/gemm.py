@@ -73,7 +73,7 @@ def pack_matrices(*layers: Linear) -> tuple[bytes, ...]:
     """Returns a `struct Matrix` for each layer. Every pass asks for the same ones again."""
     matrices = []
     out_offset = 0
-    for weight, bias, scale in layers:
+    for weight, bias, scale, _ in layers:
         rows = weight.shape[0]
         matrix = _MATRIX.pack(data=weight, bias=bias, scale=scale, rows=rows, out_offset=out_offset)
         matrices.append(matrix)
@@ -126,6 +126,7 @@ class Gemm:
 
     def multiply(self, layers: Sequence[Linear], num_tokens: int) -> GemmResults:
         """Multiplies the loaded input by each layer's matrix."""
+        assert not any(layer.core_rows for layer in layers)
         if num_tokens > MAX_TUNED_TOKENS:
             return self._with_cublas(layers, num_tokens)
         limits = self._launcher.limits
@@ -178,7 +179,7 @@ class Gemm:
         block_rows = matmul_block_rows(kernel)
         row_blocks = sum([ceil_div(layer.weight.shape[0], block_rows) for layer in layers])
 
-        stride = _stride(layers)
+        stride = output_stride(layers)
         max_splits = self._accumulators.shape[0] // (num_tokens * stride)
         splits = matmul_splits(self._launcher.limits, kernel, token_blocks * row_blocks, max_splits)
 
@@ -189,7 +190,7 @@ class Gemm:
 
     def _with_cublas(self, layers: Sequence[Linear], num_tokens: int) -> GemmResults:
         x = self._workspace.f16_inputs.view(0, (num_tokens, columns_of(layers)), Type.F16)
-        stride = _stride(layers)
+        stride = output_stride(layers)
         out = self._accumulators.address
         for layer in layers:
             if layer.weight.type == Type.F16:
@@ -226,7 +227,7 @@ class Gemm:
         return GemmResults(packed)
 
 
-def _stride(layers: Sequence[Linear]) -> int:
+def output_stride(layers: Sequence[Linear]) -> int:
     """Returns how many accumulators a token has, for all the matrices together."""
     return sum([round_up(layer.weight.shape[0], OUTPUT_ALIGNMENT) for layer in layers])
 

@@ -1,7 +1,7 @@
 """Implements `MoeOps` as kernel launches.
 
-One row takes a matvec for each of its experts. With more rows, the (row, expert) pairs are sorted
-by expert into tiles, and a grouped GEMM takes each tile through its expert.
+A few rows take a matvec for each (row, expert) pair. With more rows, the pairs are sorted by expert
+into tiles, and a grouped GEMM takes each tile through its expert.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,6 @@ from ntx_gds.backend.cuda.launch.core import (
 from ntx_gds.backend.cuda.launch.moe import (
     ASSIGN,
     CACHE_ADMIT,
-    FETCH,
     GROUP,
     MAX_EXPERTS,
     MAX_TOP_K,
@@ -50,13 +49,15 @@ from ntx_gds.sizes import MIB, ceil_div
 
 _MAX_COLUMNS = 16384  # A matvec holds this many in the smallest card's shared memory.
 _MAX_OUTPUT_BYTES = 64 * MIB  # If the tiles' outputs take more, the tiles go in several rounds.
-_FETCH_BLOCKS = 32
+_MIN_PAIR_BLOCKS = 4  # With fewer, one slow block would hold up a launch for long.
 _SKEW = 3  # A tile has room for this many times an expert's even share of the rows.
 # Where the host fetches experts, decode packs each layer's structs again for every token.
 _CACHED_STRUCTS = 1024
 
 _EXPERT_TABLE = NestedStruct("moe/experts.cuh", "ExpertTable")
 _EXPERT_MATRIX = NestedStruct("moe/experts.cuh", "ExpertMatrix")
+_EXPERT_MATVEC = NestedStruct("moe/expert_matvec.cuh", "ExpertMatvec")
+_CORE_EXPERTS = NestedStruct("cores/post_experts.cuh", "CoreExperts")
 
 
 class CudaMoeOps(CudaOps, MoeOps):
@@ -130,14 +131,15 @@ class CudaMoeOps(CudaOps, MoeOps):
             self._launcher.launch(ASSIGN, (1, 1, 1), locations=locations, expert_slots=expert_slots)
 
     def cache_admit(
-        self, topk_ids: Tensor, layer: int, weights: ExpertWeights, state: CacheState
+        self, routing: Routing, layer: int, weights: ExpertWeights, state: CacheState
     ) -> None:
-        num_rows, top_k = topk_ids.shape
+        num_rows, top_k = routing.topk_ids.shape
         num_experts = weights.table.locations.shape[0]
         self._launcher.launch(
             CACHE_ADMIT,
             (1, 1, 1),
-            topk_ids=topk_ids,
+            cores=self._pack_core_experts(routing, weights),
+            topk_ids=routing.topk_ids,
             locations=state.locations,
             scores=state.scores,
             slot_to_expert=state.slot_to_expert,
@@ -150,45 +152,57 @@ class CudaMoeOps(CudaOps, MoeOps):
             num_experts=num_experts,
             half_life=HALF_LIFE,
         )
-        if num_rows > 1:  # One row's matvecs fetch their own misses.
-            matrices = (weights.gate.weight, weights.up.weight, weights.down.weight)
-            self._launcher.launch(
-                FETCH,
-                (_FETCH_BLOCKS, 1, 1),
-                table=_pack_table(weights.table),
-                num_experts=num_experts,
-                matrix_bytes=[matrix.nbytes for matrix in matrices],
-            )
 
     def run_experts(
-        self, routing: Routing, weights: ExpertWeights, ranks: Sequence[int], out: Tensor
+        self,
+        routing: Routing,
+        weights: ExpertWeights,
+        ranks: Sequence[int],
+        experts: range,
+        out: Tensor,
     ) -> None:
         gate, up, down, table, clamped = weights
+        num_rows, top_k = routing.topk_ids.shape
+        is_fetching = table.host_slots is not None
         kernels = expert_matvec_kernels(
-            self._limits, gate.weight, up.weight.type, down.weight, clamped
+            self._limits,
+            gate.weight,
+            up.weight.type,
+            down.weight,
+            clamped=clamped,
+            fetching=is_fetching,
         )
-        packed_table = _pack_table(table)
-        expert_blocks = max(1, self._limits.multiprocessors // len(ranks))
+        pair_blocks = self._pair_blocks(num_rows, len(ranks))
 
-        def matvec(kernel: Kernel, layers: Sequence[Linear], x: Tensor, y: Tensor) -> None:
-            self._launcher.launch(
-                kernel,
-                (min(expert_blocks, layers[0].weight.shape[0]), len(ranks), 1),
-                table=packed_table,
+        def launch(kernel: Kernel, layers: Sequence[Linear], x: Tensor, y: Tensor) -> None:
+            blocks = min(pair_blocks, layers[0].weight.shape[0])
+            matvec = _EXPERT_MATVEC.pack(
+                table=_pack_table(table),
                 matrices=_pack_expert_matrices(*layers),
                 topk_ids=routing.topk_ids,
                 x=x,
                 out=y,
+                top_k=top_k,
+            )
+            if is_fetching:
+                self._launch_fetching_matvec(kernel, blocks, matvec, weights, num_rows * top_k)
+                return
+            self._launcher.launch(
+                kernel,
+                (blocks, len(ranks), num_rows),
+                experts=matvec,
+                first_expert=experts.start,
+                end_expert=experts.stop,
                 ranks=ranks,
             )
 
         hidden = self._workspace.accumulators
-        matvec(kernels.gate_up, [gate, up], routing.normed, hidden)
-        matvec(kernels.down, [down], hidden, out)
+        launch(kernels.gate_up, [gate, up], routing.normed, hidden)
+        launch(kernels.down, [down], hidden, out)
 
     def combine(self, routing: Routing, expert_outputs: Tensor, x: Tensor) -> None:
-        ranks = range(expert_outputs.shape[0])
-        self._combine(routing, expert_outputs, None, ranks, x)
+        pairs = range(expert_outputs.shape[0])
+        self._combine(routing, expert_outputs, None, pairs, x)
 
     def add_experts(
         self, routing: Routing, weights: ExpertWeights, experts: range, max_pairs: int, x: Tensor
@@ -256,6 +270,51 @@ class CudaMoeOps(CudaOps, MoeOps):
                 return
         results = self._swiglu_gemms(normed, None, gate, up, down)
         self._epilogue(results, x, add=True, token_factors=shared_gates)
+
+    def _pack_core_experts(self, routing: Routing, weights: ExpertWeights) -> bytes | None:
+        cores = weights.table.cores
+        if cores is None:
+            return None
+        assert self._handoff
+        layers = (weights.gate, weights.up, weights.down)
+        return _CORE_EXPERTS.pack(
+            link=self._handoff.packed_link,
+            share=cores.share,
+            host_slots=cores.host_slots,
+            x=routing.normed,
+            matrices=_pack_expert_matrices(*layers),
+            slot_bytes=cores.host_slots.shape[1],
+            types=[layer.weight.type for layer in layers],
+            expert_bytes=sum(layer.weight.nbytes for layer in layers),
+            down_row_bytes=weights.down.weight.row_bytes,
+            scratch_bytes=cores.scratch.nbytes,
+            clamped=weights.clamped,
+        )
+
+    def _pair_blocks(self, num_rows: int, num_ranks: int) -> int:
+        """Returns how many blocks share the matrix rows of one (row, expert) pair."""
+        multiprocessors = self._limits.multiprocessors
+        if num_rows == 1:
+            return max(1, multiprocessors // num_ranks)
+        # Smaller blocks even out the load, where the pairs do not divide the multiprocessors.
+        return max(_MIN_PAIR_BLOCKS, 2 * multiprocessors // (num_rows * num_ranks))
+
+    def _launch_fetching_matvec(
+        self, kernel: Kernel, blocks: int, matvec: bytes, weights: ExpertWeights, num_pairs: int
+    ) -> None:
+        cores = weights.table.cores
+        link = self._handoff.packed_link if cores and self._handoff else None
+        collector_rows = 1 if cores else 0
+        self._launcher.launch(
+            kernel,
+            (blocks, num_pairs + collector_rows, 1),
+            experts=matvec,
+            link=link,
+            borrowed=cores.scratch if cores else None,
+            num_pairs=num_pairs,
+            n_embd=weights.down.weight.shape[0],
+            down_row_bytes=weights.down.weight.row_bytes,
+        )
 
     def _run_tiles(
         self, kernels: ExpertKernels, weights: ExpertWeights, tiles: range, positions: range
@@ -335,7 +394,7 @@ def _pack_table(table: ExpertTable) -> bytes:
 @lru_cache(_CACHED_STRUCTS)
 def _pack_expert_matrices(*layers: Linear) -> tuple[bytes, ...]:
     matrices = []
-    for weight, bias, scale in layers:
+    for weight, bias, scale, _ in layers:
         has_scale_per_expert = scale is not None and scale.shape[0] > 1
         matrix = _EXPERT_MATRIX.pack(
             bias=bias,

@@ -1,0 +1,1 @@
+"""These modules decide which of the weights in RAM the CPU's cores compute on."""

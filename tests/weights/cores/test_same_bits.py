@@ -1,0 +1,135 @@
+"""No logit depends on the share that the CPU's cores take, nor on whether they answer at all."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.backend.ops.core import WEIGHT_TYPES
+from ntx_gds.native.library import supported_instruction_sets
+from tests.kernels.bench import type_name
+from tests.support.architectures import VARIANTS, write
+from tests.support.backends import GPU, half_resident, load, random_tokens, run
+from tests.support.cores import backend_with_cores, configure_workers, force_share
+from tests.support.moe_models import vram_for
+from tests.support.recorder import Recorder
+from tests.support.tiny import write_tiny
+
+BACKENDS = ["emulated", GPU]
+SHARES = (0.0, 0.4, 0.8, 1.0)
+
+
+def run_counting(runner, passes):
+    """Returns the logits, and the bytes that the link and the cores took."""
+    traffic = runner.weights.traffic
+    link_before = traffic.streamed_bytes["ram"]
+    cores_before = traffic.cpu_bytes
+    logits = run(runner, *passes)
+    traffic.sync_counters()
+    return logits, traffic.streamed_bytes["ram"] - link_before, traffic.cpu_bytes - cores_before
+
+
+def assert_every_share_agrees(patch, path, backend, passes, budget, instruction_sets=(None,)):
+    with load(path, backend) as resident:
+        expected = run(resident, *passes)
+    assert np.isfinite(expected).all()
+
+    for instruction_set in instruction_sets:
+        configure_workers(patch, instruction_set=instruction_set)
+        with load(path, backend_with_cores(backend), weight_budget=budget) as runner:
+            runner.pool.reserve(runner.plan.max_floor)
+            runner.pool.fit = lambda nbytes: None  # So the weights have only their budget.
+            for share in SHARES:
+                force_share(patch, share)
+                logits, link_bytes, core_bytes = run_counting(runner, passes)
+                assert np.array_equal(logits, expected), (instruction_set, share)
+                assert (core_bytes > 0) == (share > 0), share
+                if share == 1 and runner.model.moe_config:
+                    assert link_bytes == 0
+            assert runner.cores.workers.late_passes == 0
+
+
+def small_moe(path, **options):
+    defaults = {"arch": "qwen3moe", "layers": 2, "experts": 12, "experts_used": 3, "n_ff": 64}
+    return write_tiny(path, **defaults | {"types": Type.Q8_0} | options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_experts(tmp_path, monkeypatch, backend):
+    path = small_moe(tmp_path / "m.gguf")
+    passes = [1], [2], [3, 4], [5, 6, 7]
+    assert_every_share_agrees(monkeypatch, path, backend, passes, vram_for(10))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("arch", ["llama", "qwen2"])
+def test_dense_rows(tmp_path, monkeypatch, backend, arch):
+    path = write_tiny(tmp_path / "m.gguf", arch=arch, layers=4, n_ff=256, types=Type.Q8_0)
+    passes = [1], [2], [3, 4], [5]
+    assert_every_share_agrees(monkeypatch, path, backend, passes, half_resident)
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        pytest.param("emulated", "gpt-oss", marks=pytest.mark.slow),
+        *(pytest.param("gpu", name, marks=pytest.mark.gpu) for name in VARIANTS),
+    ],
+)
+def test_architectures(tmp_path, monkeypatch, backend, name):
+    path = write(tmp_path, name, Type.Q8_0)
+    budget = vram_for(8) if VARIANTS[name].experts else half_resident
+    passes = [1], [2], [3, 4], [5]
+    assert_every_share_agrees(monkeypatch, path, backend, passes, budget)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", sorted(WEIGHT_TYPES), ids=type_name)
+def test_experts_of_every_type_and_instruction_set(tmp_path, monkeypatch, dtype):
+    def types(name):
+        return dtype if "_exps" in name else Type.Q8_0
+
+    # Rows of 1,280 values give some lanes a second run, and some none.
+    path = small_moe(tmp_path / "m.gguf", n_embd=1280, n_ff=512, layers=3, types=types)
+    passes = *([token] for token in random_tokens(4)), [1, 2], random_tokens(16), [3]
+    assert_every_share_agrees(
+        monkeypatch, path, "gpu", passes, vram_for(18), supported_instruction_sets()
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", sorted(WEIGHT_TYPES), ids=type_name)
+def test_dense_rows_of_every_type_and_instruction_set(tmp_path, monkeypatch, dtype):
+    def types(name):
+        return dtype if "ffn" in name else Type.Q8_0
+
+    path = write_tiny(tmp_path / "m.gguf", n_embd=1280, n_ff=2304, layers=8, types=types)
+    passes = [[token] for token in random_tokens(4)]
+    assert_every_share_agrees(
+        monkeypatch, path, "gpu", passes, half_resident, supported_instruction_sets()
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("is_moe", [False, True], ids=["dense", "moe"])
+def test_the_gpu_finishes_the_pass_if_the_workers_are_dead(tmp_path, monkeypatch, backend, is_moe):
+    if is_moe:
+        path = small_moe(tmp_path / "m.gguf")
+    else:
+        path = write_tiny(tmp_path / "m.gguf", layers=4, n_ff=256, types=Type.Q8_0)
+    budget = vram_for(10) if is_moe else half_resident
+    passes = [1], [2], [3, 4], [5]
+    with load(path, backend) as resident:
+        expected = run(resident, *passes)
+
+    configure_workers(monkeypatch, patience_s=0.01)
+    force_share(monkeypatch, 0.8)
+    reporter = Recorder()
+    with load(path, backend_with_cores(backend), weight_budget=budget, reporter=reporter) as runner:
+        workers = runner.cores.workers
+        workers.close()
+        workers.begin_pass = lambda: 0
+        workers.take_work = lambda: None
+        runner.cores._balance.add = lambda work: None
+        assert np.array_equal(run(runner, *passes), expected)
+        assert workers.late_passes > 0
+    assert reporter.text.count("did not answer in time") == 1
