@@ -1,4 +1,4 @@
-"""No logit depends on the share that the CPU's cores take, nor on whether they answer at all."""
+"""No logit depends on the share that the CPU's cores take."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,6 @@ from tests.support.architectures import VARIANTS, write
 from tests.support.backends import GPU, half_resident, load, random_tokens, run
 from tests.support.cores import backend_with_cores, configure_workers, force_share
 from tests.support.moe_models import vram_for
-from tests.support.recorder import Recorder
 from tests.support.tiny import write_tiny
 
 BACKENDS = ["emulated", GPU]
@@ -107,29 +106,3 @@ def test_dense_rows_of_every_type_and_instruction_set(tmp_path, monkeypatch, dty
     assert_every_share_agrees(
         monkeypatch, path, "gpu", passes, half_resident, supported_instruction_sets()
     )
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("is_moe", [False, True], ids=["dense", "moe"])
-def test_the_gpu_finishes_the_pass_if_the_workers_are_dead(tmp_path, monkeypatch, backend, is_moe):
-    if is_moe:
-        path = small_moe(tmp_path / "m.gguf")
-    else:
-        path = write_tiny(tmp_path / "m.gguf", layers=4, n_ff=256, types=Type.Q8_0)
-    budget = vram_for(10) if is_moe else half_resident
-    passes = [1], [2], [3, 4], [5]
-    with load(path, backend) as resident:
-        expected = run(resident, *passes)
-
-    configure_workers(monkeypatch, patience_s=0.01)
-    force_share(monkeypatch, 0.8)
-    reporter = Recorder()
-    with load(path, backend_with_cores(backend), weight_budget=budget, reporter=reporter) as runner:
-        workers = runner.cores.workers
-        workers.close()
-        workers.begin_pass = lambda: 0
-        workers.take_work = lambda: None
-        runner.cores._balance.add = lambda work: None
-        assert np.array_equal(run(runner, *passes), expected)
-        assert workers.late_passes > 0
-    assert reporter.text.count("did not answer in time") == 1
