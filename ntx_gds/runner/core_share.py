@@ -48,7 +48,7 @@ def may_use_cores(backend: Backend, plan: Plan) -> bool:
 def splittable_matrices(ops: CoreOps, block: Block) -> dict[str, Tensor]:
     """Returns those of a block's matrices whose rows the ops can share with the cores."""
     tensors = block.unit.tensors()
-    splittable = {}
+    splittable: dict[str, Tensor] = {}
     for group in block.matvec_groups:
         matrices = {f"{name}.weight": tensors[f"{name}.weight"] for name in group}
         if ops.can_split(list(matrices.values())):

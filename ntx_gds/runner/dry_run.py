@@ -17,6 +17,7 @@ from ntx_gds.backend.ops.moe import (
     MAX_MATVEC_ROWS,
     ExpertTable,
     ExpertWeights,
+    MoeOps,
     Routing,
 )
 from ntx_gds.backend.tensor import Tensor
@@ -64,9 +65,8 @@ class ModelDryRun(DryRun):
             block.run(tensors | ctx.scales, ctx, [chunk])
             if self._has_self_draft_copies:
                 block.run(_self_draft_copies(tensors) | ctx.scales, ctx, [chunk])
-            if self._may_fetch_experts and isinstance(block, MoE) and num_rows <= MAX_MATVEC_ROWS:
-                fetching_ctx = ctx._replace(experts=cast(Any, _CachedExperts(fetches=True)))
-                block.run(tensors | ctx.scales, fetching_ctx, [chunk])
+            if isinstance(block, MoE) and num_rows <= MAX_MATVEC_ROWS:
+                self._run_few_rows_otherwise(block, tensors | ctx.scales, ctx, chunk)
             if self._may_split_rows and num_rows == 1:
                 _run_split(block, tensors | ctx.scales, ctx, chunk)
 
@@ -79,6 +79,22 @@ class ModelDryRun(DryRun):
         if self._has_trees and model.recurrent_blocks:
             state = next(iter(ctx.recurrent_states.values()))
             ctx.ops_as(DeltaNetOps).commit_delta(state, 0, _made_up(1, dtype=Type.I32))
+
+    def _run_few_rows_otherwise(
+        self, block: MoE, weights: Weights, ctx: ForwardContext, chunk: Rows
+    ) -> None:
+        """Runs a few rows' experts in the two ways that a resident, short pass does not."""
+        if self._may_fetch_experts:
+            fetching = _CachedExperts(fetches=True)
+            block.run(weights, ctx._replace(experts=cast(Any, fetching)), [chunk])
+
+        # As the last chunk of a long pass, they take the grouped GEMM.
+        assert ctx.experts
+        top_k = block.config.router.top_k
+        routing = block.routing(ctx, [chunk], top_k)
+        experts = block.expert_weights(weights, ctx.experts.expert_table(block.stack))
+        all_experts = range(block.stack.n_expert)
+        ctx.ops_as(MoeOps).add_experts(routing, experts, all_experts, chunk.size * top_k, ctx.x)
 
     def _context(self, ops: Ops, weights: Tensor, num_rows: int) -> ForwardContext:
         model = self._model

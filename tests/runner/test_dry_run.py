@@ -1,5 +1,6 @@
 """After a warm-up, no pass compiles, loads or times a kernel, and no result has changed."""
 
+import os
 from unittest.mock import Mock
 
 import numpy as np
@@ -20,6 +21,7 @@ from ntx_gds.runtime import Runtime
 from tests.support.architectures import VARIANTS
 from tests.support.backends import make_backend, random_tokens, run
 from tests.support.cards import CARDS
+from tests.support.dense_models import mixed_types
 from tests.support.emulator import EmulatedBackend, EmulatedLauncher
 from tests.support.requests import finish, make_requests
 from tests.support.tiny import write_tiny
@@ -171,7 +173,14 @@ def test_its_few_sizes_find_all_that_every_size_does(runtime_on, tmp_path, exper
 def test_it_covers_the_expert_cache(check_coverage, tmp_path):
     sizes = {"layers": 4, "n_ff": 256, "experts": 32, "types": Type.F16}
     path = write_tiny(tmp_path / "moe.gguf", arch="qwen3moe", **sizes)
-    assert {"cache_admit", "fetch"} <= check_coverage(path, resident_share=0.2)
+    assert {"cache_admit", "fetching_matvec"} <= check_coverage(path, resident_share=0.2)
+
+
+def test_it_covers_the_rows_that_the_cores_take(check_coverage, tmp_path, monkeypatch):
+    monkeypatch.setattr(WarmingBackend, "worker_cpus", [min(os.sched_getaffinity(0))])
+    path = write_tiny(tmp_path / "m.gguf", layers=8, types=mixed_types)
+    names = check_coverage(path, resident_share=0.3)
+    assert {"post_rows", "split_matvec", "finish_matvec", "end_pass"} <= names
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "glm4moe"])

@@ -10,8 +10,7 @@ from ntx_gds.weights.cores.trial import CoreTrial
 from tests.support.backends import make_backend
 
 _NUM_WORKERS = 3
-# Other tests may keep every core busy, and the workers yield to them.
-_PATIENCE_S = 120
+_PATIENCE_S = 120  # Other tests may keep every core busy.
 
 
 def backend_with_cores(name, reporter=None):
@@ -32,5 +31,5 @@ def force_share(patch, share):
 def configure_workers(patch, *, instruction_set=None, patience_s=_PATIENCE_S):
     """Applies to the models that are loaded from now on."""
     patch.setattr(workers, "PATIENCE_S", patience_s)
-    with_set = partial(MailboxWorkers, instruction_set=instruction_set)
+    with_set = partial(MailboxWorkers, instruction_set=instruction_set, yield_cpus=False)
     patch.setattr(workers, "MailboxWorkers", with_set)

@@ -18,8 +18,8 @@ from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.cpu.core import as_array
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.ops.core import Linear
-from ntx_gds.backend.ops.moe import ExpertWeights, Router, Routing
-from ntx_gds.backend.tensor import Tensor
+from ntx_gds.backend.ops.moe import ExpertWeights, Routing
+from ntx_gds.backend.tensor import Router, Routing, Tensor
 from ntx_gds.config import Settings
 from ntx_gds.io.reader import HostReader
 from ntx_gds.kvcache.pages import CachedSequence
@@ -105,13 +105,15 @@ def expert_cache_hit_rate(model: Decoder, topk_ids: Array, num_slots: int) -> fl
         cache.load(0, None, reader, host_reader, lambda nbytes: None, silent)
 
         gate, up, down = map(Linear, stacks[0].matrices())
+        unused = Tensor(0, (0,))  # The cache reads only the ids.
+        routing = Routing(unused, topk_buffer, unused, unused)
         for token_topk_ids in topk_ids:
             cache.start_pass(ExpertAccess.DEVICE_FETCH, 1, len(stacks))
             for stack, layer_topk_ids in zip(stacks, token_topk_ids, strict=True):
                 as_array(topk_buffer)[:] = layer_topk_ids
                 weights = ExpertWeights(gate, up, down, cache.expert_table(stack))
                 # `use` is a generator, and fetches experts only as it is consumed.
-                list(cache.use(stack, weights, topk_buffer))
+                list(cache.use(stack, weights, routing))
         traffic.sync_counters()
     return traffic.expert_uses["vram"] / topk_ids.size
 

@@ -104,7 +104,7 @@ class MoE(Block):
         ops = ctx.ops_as(MoeOps)
         top_k = self.config.router.top_k
         routing = self.routing(ctx, chunks, top_k)
-        experts = self._expert_weights(weights, ctx.experts.expert_table(self.stack))
+        experts = self.expert_weights(weights, ctx.experts.expert_table(self.stack))
         groups = ctx.experts.use(self.stack, experts, routing)
 
         num_rows = routing.topk_ids.shape[0]
@@ -131,7 +131,8 @@ class MoE(Block):
             shared_gates=scratch.shared_expert_gates.rows(0, num_rows),
         )
 
-    def _expert_weights(self, weights: Weights, table: ExpertTable) -> ExpertWeights:
+    def expert_weights(self, weights: Weights, table: ExpertTable) -> ExpertWeights:
+        """Describes the routed experts, whose addresses are in the table."""
         gate, up, down = self._expert_matrices
         return ExpertWeights(
             gate=_expert_linear(weights, "ffn_gate", gate),

@@ -52,7 +52,7 @@ def test_cores_that_get_no_work_get_another_chance():
 
 
 def decode(trial, rng, joint_rate, *, fixed_s=0.004, core_overhead_s=0.0, passes=4000):
-    """Runs a MoE whose misses vary. Returns its time over that of the better way, and the choices."""
+    """Runs a MoE whose misses vary. Returns its time over the better way's, and the choices."""
     taken_s = 0.0
     always_s = {True: 0.0, False: 0.0}
     choices = []
