@@ -18,8 +18,8 @@ from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.cpu.core import as_array
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.ops.core import Linear
-from ntx_gds.backend.ops.moe import ExpertWeights, Routing
-from ntx_gds.backend.tensor import Router, Routing, Tensor
+from ntx_gds.backend.ops.moe import ExpertWeights, Router, Routing
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.config import Settings
 from ntx_gds.io.reader import HostReader
 from ntx_gds.kvcache.pages import CachedSequence
