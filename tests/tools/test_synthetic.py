@@ -20,7 +20,7 @@ from tools.synthetic.catalogue import SHAPES
 from tools.synthetic.families import GptOss, Qwen35
 from tools.synthetic.routers import GRANITE_SHARE, SKEWED_SHARE
 from tools.synthetic.shapes import Shape
-from tools.synthetic.write import tensor_specs, write_synthetic
+from tools.synthetic.write import IQ2_MOE, tensor_specs, write_synthetic
 
 ALL_TYPES = [Type.F32, Type.F16, *quants._type_traits]
 
@@ -109,22 +109,38 @@ def test_models_are_as_large_as_the_real_ones(name, gigabytes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("share", [GRANITE_SHARE, SKEWED_SHARE])
-def test_a_model_routes_with_the_skew_that_its_shape_names(share, tmp_path):
+@pytest.mark.parametrize(
+    ("share", "quant", "n_ff"),
+    [(GRANITE_SHARE, "Q4_K_M", 32), (SKEWED_SHARE, "Q4_K_M", 32), (SKEWED_SHARE, IQ2_MOE, 256)],
+)
+def test_a_model_routes_with_the_skew_that_its_shape_names(share, quant, n_ff, tmp_path):
     shape = replace(
         SHAPES["qwen3-235b-a22b"],
         layers=2,
         n_embd=1024,
         heads=2,
         kv_heads=1,
-        n_ff=32,
+        n_ff=n_ff,
         vocab=4000,
         top_quarter_share=share,
     )
     tokens = np.random.default_rng(0).integers(shape.vocab, size=512).tolist()
-    with load(write_synthetic(shape, tmp_path / "model.gguf"), context=512) as runner:
+    with load(write_synthetic(shape, tmp_path / "model.gguf", quant), context=512) as runner:
         skew = routing_skew(runner.model, record_routing(runner, tokens))
     assert skew == pytest.approx(share, abs=0.03)
+
+
+def test_the_iq2_mix_has_small_experts_and_sane_logits(tmp_path):
+    model = write_synthetic(NARROW_QWEN3_MOE, tmp_path / "model.gguf", IQ2_MOE)
+    tensors = GGUFReader(model).tensors
+
+    def types_of(part):
+        return {tensor.tensor_type for tensor in tensors if part in tensor.name}
+
+    assert types_of("ffn_gate_exps") == types_of("ffn_up_exps") == {Type.IQ2_XXS, Type.IQ2_XS}
+    assert types_of("ffn_down_exps") == {Type.IQ3_XXS}
+    assert types_of("attn_v.") == {Type.Q4_K, Type.Q6_K}
+    assert_logits_have_a_std_near_2(model)
 
 
 def test_logits_stay_sane_through_eighty_layers(tmp_path):

@@ -17,6 +17,10 @@ from tools.synthetic.routers import skewed_router
 from tools.synthetic.shapes import ROUTER, Shape, is_never_quantized
 from tools.synthetic.vocab import byte_level_vocab
 
+# Large MoEs are published in mixes like this one, which llama-quantize has no name for. The
+# experts get 2 or 3 bits a weight, and the other matrices 4 to 6.
+IQ2_MOE = "IQ2_MOE"
+
 QUANTS = (
     "Q4_K_M",
     "Q5_K_M",
@@ -29,10 +33,18 @@ QUANTS = (
     "F16",
     "BF16",
     "MXFP4_MOE",
+    IQ2_MOE,
 )
 
 # llama-quantize falls back to these types for rows that are not whole K-quant blocks.
-_FALLBACK_TYPES = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
+_FALLBACK_TYPES = {
+    Type.Q4_K: Type.Q5_0,
+    Type.Q5_K: Type.Q5_1,
+    Type.Q6_K: Type.Q8_0,
+    Type.IQ2_XXS: Type.IQ4_NL,
+    Type.IQ2_XS: Type.IQ4_NL,
+    Type.IQ3_XXS: Type.IQ4_NL,
+}
 # The _M mixes give these matrices more bits in some layers.
 _SENSITIVE_MATRICES = (".attn_v.", ".attn_qkv.", ".ffn_down")
 
@@ -101,6 +113,8 @@ def _matrix_type(shape: Shape, quant: str, name: str) -> Type:
         return Type.F32
     if quant == "MXFP4_MOE":
         return Type.MXFP4 if "_exps." in name else Type.Q8_0
+    if quant == IQ2_MOE:
+        return _iq2_moe_type(shape, name)
 
     base_type = Type[quant.removesuffix("_M")]
     lm_head = "token_embd.weight" if shape.tied else "output.weight"
@@ -119,6 +133,15 @@ def _matrix_type(shape: Shape, quant: str, name: str) -> Type:
     return base_type
 
 
+def _iq2_moe_type(shape: Shape, name: str) -> Type:
+    if "_exps." not in name:
+        return _matrix_type(shape, "Q4_K_M", name)
+    if ".ffn_down" in name:
+        return Type.IQ3_XXS
+    layer = int(name.split(".")[1])
+    return Type.IQ2_XS if _gets_more_bits(layer, shape.layers) else Type.IQ2_XXS
+
+
 def _gets_more_bits(layer: int, num_layers: int) -> bool:
     """Tells whether a layer is in the first or last eighth, or is every third one between."""
     middle = range(num_layers // 8, 7 * num_layers // 8)
@@ -130,10 +153,11 @@ def _metadata(shape: Shape, quant: str) -> dict[str, Any]:
     vocab = byte_level_vocab(
         shape.vocab, specials, pre="llama-bpe", bos="<|begin_of_text|>", eos="<|eot_id|>"
     )
+    file_type = "IQ2_XS" if quant == IQ2_MOE else quant
     return {
         **shape.metadata(),
         "general.name": "synthetic",
-        "general.file_type": LlamaFileType[f"MOSTLY_{quant}"].value,
+        "general.file_type": LlamaFileType[f"MOSTLY_{file_type}"].value,
         "general.quantization_version": GGML_QUANT_VERSION,
         **vocab,
         "tokenizer.ggml.add_bos_token": True,
