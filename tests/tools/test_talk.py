@@ -2,23 +2,34 @@
 
 import json
 import os
+import select
+import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from ntx_gds.backend import links
 from ntx_gds.modelfile.gguf_write import write_header
-from ntx_gds.sizes import GIB
+from ntx_gds.sizes import GIB, MIB
 from tests.support.oracles import llama_cpp
 from tests.support.program import ROOT
 from tools.bench.run_log import RunLog
 from tools.bench.talk.__main__ import main
+from tools.bench.talk.busy import busy_processes
+from tools.bench.talk.ceiling import Ceiling, probe
 from tools.bench.talk.client import Answer, read_answer
 from tools.bench.talk.conversation import Conversation, Vocabulary, traffic_between
+from tools.bench.talk.cores import divide_cores
+from tools.bench.talk.figures import trial_winners
+from tools.bench.talk.offloaded import read_offloaded
+from tools.bench.talk.peer_setting import PeerSetting
 from tools.bench.talk.server import Launch, Server, SideFailed
 from tools.bench.talk.show import show_comparison, show_step
-from tools.bench.talk.sides import OurSide, PeerSide
-from tools.bench.talk.table import MODELS, QUANT, SCENARIOS, Scenario, Turn
+from tools.bench.talk.sides import OurSide, PeerSide, peer_memory
+from tools.bench.talk.table import MODELS, SCENARIOS, Scenario, Turn
+from tools.bench.talk.trial import can_rank_clients, trial_scenario
 from tools.synthetic.write import tensor_specs
 
 TINY_MOE = replace(
@@ -79,24 +90,46 @@ def test_a_failed_side_shows_its_log_and_the_others_go_on(talk, tmp_path):
     assert "An empty kernel cache adds" in output
     assert not list(tmp_path.glob("*.gguf"))
 
-    _, cold, ours = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    _, cold, ours = RunLog(tmp_path / "log").runs("tiny")
     assert_held_the_conversation(cold)
     assert_held_the_conversation(ours)
     assert cold["steps"][-1]["name"] == "the next 2"
     assert ours["steps"][0]["passes"] == 1
 
+    # Each step was logged as it ended, in case the benchmark was killed.
+    lines = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert [len(line["steps"]) for line in lines if line["run"] == "ours"] == [1, 2, 3, 4, 4]
+
 
 @pytest.mark.slow
-def test_llama_server_holds_the_conversation(talk, tmp_path):
+def test_llama_server_holds_the_conversation_with_the_winner_of_a_trial(talk, tmp_path):
     # The oracle's build may be older than the peer's, and lack its options for loading.
     program = tmp_path / "llama-server"
     program.write_text(
-        f"#!/bin/sh\nexec {llama_cpp('llama-server')} $(echo \"$*\" | sed 's/-lm none//') -t 1\n"
+        f"#!/bin/sh\ngrep Cpus_allowed_list /proc/self/status\n"
+        f"exec {llama_cpp('llama-server')} $(echo \"$*\" | sed 's/-lm none//')\n"
     )
     program.chmod(0o755)
-    status, output = talk("--sides", "peer", "--llama-server", program, "--peer-placement=-ngl 0")
+    allowed = os.sched_getaffinity(0)
+    status, output = talk(
+        *["--sides", "peer:ncmoe,peer:ngl,peer:ncffn", "--llama-server", program],
+        *["--trial-layers", "1", "--clients", "0", "--cores", "1", "--busy-cores", "1", "--delete"],
+    )
     assert status == 0, output
-    assert_held_the_conversation(RunLog(tmp_path / "log").get("tiny", "peer"))
+    assert "peer:ncffn is left out" in output
+    assert os.sched_getaffinity(0) == allowed
+    assert not list(tmp_path.glob("*.gguf"))
+
+    log = RunLog(tmp_path / "log")
+    trial = log.runs("tiny --cores 1 --busy-cores 1 --trial-layers 1")
+    (whole,) = log.runs("tiny --cores 1 --busy-cores 1")
+    assert [record["run"] for record in trial] == ["peer:ncmoe", "peer:ngl"]
+    fastest = max(trial, key=lambda record: record["steps"][-1]["decode"]["tok_s"])
+    assert whole["run"] == fastest["run"]
+    assert [step["cached_tokens"] for step in whole["steps"]] == [0, 96, 128]
+    assert whole["steps"][-1]["decode"]["tokens"] == 8
+    assert " -t 1 " in whole["command"]
+    assert f"Cpus_allowed_list:\t{divide_cores(1).server_cpus[0]}\n" in whole["log"]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +137,18 @@ def test_llama_server_holds_the_conversation(talk, tmp_path):
     [
         (["--sides", "peer"], "needs --llama-server"),
         (["--sides", "our"], "unknown side our"),
+        (["--sides", "peer:share=2"], "from 0 to 1"),
+        (["--sides", "peer:share=half"], "from 0 to 1"),
+        (["--sides", "peer:t=0"], "1 or more"),
+        (["--sides", "peer:fast"], "unknown setting 'fast'"),
+        (["--sides", "peer:ncmoe:share=0.5"], "exclude each other"),
+        (["--sides=peer:ngl", "--llama-server=x", "--peer-placement=-cmoe"], "own placement"),
+        (["--cores", "0"], "--cores must be from 1"),
+        (["--cores", "100000"], "--cores must be from 1"),
+        (["--busy-cores", "-1"], "0 or more"),
+        (["--trial-layers", "2"], "from 1 to 1 for tiny"),
+        (["--trial-layers", "1", "--model", "x.gguf"], "cannot shorten"),
+        (["--trial-layers", "1", "talk-235b-disk"], "would fit the RAM"),
         (["talk-1b"], "unknown scenario talk-1b"),
         (["--log", ROOT / "no" / "folder"], "cannot write"),
     ],
@@ -122,6 +167,54 @@ def test_a_server_that_hangs_is_stopped():
         server.wait_until_ready()
     server.close(grace_s=0)
     assert server.timed_out
+
+
+def test_busy_processes_share_the_servers_cpus_and_end_with_the_block():
+    cores = divide_cores(1)
+    with pytest.raises(SideFailed), busy_processes(2, cores.prefix()) as pids:
+        assert [os.sched_getaffinity(pid) for pid in pids] == [set(cores.server_cpus)] * 2
+        raise SideFailed
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+
+
+def test_a_busy_process_ends_when_the_benchmark_is_killed():
+    script = (
+        "import signal\n"
+        "from tools.bench.talk.busy import busy_processes\n"
+        "with busy_processes(1, []):\n"
+        "    print(flush=True)\n"
+        "    signal.pause()\n"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as benchmark:
+        assert benchmark.stdout.readline() == b"\n"
+        benchmark.kill()
+        # The busy process has the same stderr, which therefore ends only when that does.
+        assert select.select([benchmark.stderr], [], [], 60)[0]
+        assert benchmark.stderr.read() == b""
+
+
+@pytest.mark.parametrize(
+    ("num_cpus", "server_cpus", "client_cpus", "num_physical"),
+    [
+        (2, [0, 2], [4, 5], 2),
+        (3, [0, 2, 4], [1, 3, 5], 3),
+        (4, [0, 1, 2, 4], [3, 5], 3),
+        (None, [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5], 3),
+    ],
+)
+def test_servers_get_whole_cores_and_the_client_gets_others(
+    tmp_path, monkeypatch, num_cpus, server_cpus, client_cpus, num_physical
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)))
+    for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", "4-5", "4-5"]):
+        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(siblings)
+    cores = divide_cores(num_cpus, tmp_path)
+    assert cores.server_cpus == server_cpus
+    assert cores.client_cpus == client_cpus
+    assert cores.num_physical == num_physical
 
 
 def text_event(text, finish_reason=None):
@@ -200,24 +293,43 @@ def test_only_the_growth_of_the_metrics_is_reported(capsys):
         ("ntx_expert_uses_total", "vram"): 30,
         ("ntx_expert_uses_total", "ram"): 1070,
         ("ntx_streamed_bytes_total", "ram"): 100e9,
+        ("ntx_cpu_bytes_total",): 15e9,
     }
     decode = {"tokens": 11, "tok_s": 40, "compiled": 0, **traffic_between(before, after)}
     turn = {"name": "+8", "prompt_tokens": 108, "known_tokens": 100, "cached_tokens": 0}
-    show_step(turn | {"first_token_s": 1, "compiled": 0, "decode": decode}, pcie_gb_s=50)
+    ceiling = Ceiling(link_gb_s=50, cores_gb_s=80, together_gb_s=125)
+    show_step(turn | {"first_token_s": 1, "compiled": 0, "decode": decode}, ceiling)
     output = capsys.readouterr().out
     assert "VRAM hits 30.0%, 1.000 GB a token, 40.0 GB/s of PCIe's 50.0 (80%)" in output
+    assert "the cores 1.500 GB a token, 60.0 GB/s of their 80.0 (75%)" in output
+    assert "together 100.0 GB/s of the ceiling of 125.0 (80%)" in output
     assert "PREFIX NOT REUSED" in output
 
 
-def test_a_ratio_above_one_is_our_win(capsys):
-    def record(side, first_token_s, tok_s):
-        steps = [{"name": "+8", "first_token_s": first_token_s}, {"name": "4", "tok_s": tok_s}]
-        return {"run": side, "ready_s": None, "vram": 0, "steps": steps}
+def side_record(side, first_token_s, tok_s):
+    steps = [{"name": "+8", "first_token_s": first_token_s}, {"name": "4", "tok_s": tok_s}]
+    return {"run": side, "ready_s": None, "vram": 0, "steps": steps}
 
-    show_comparison([record("peer", first_token_s=3, tok_s=40), record("ours", 1, 20)])
+
+def test_a_ratio_above_one_is_our_win(capsys):
+    show_comparison([side_record("peer", first_token_s=3, tok_s=40), side_record("ours", 1, 20)])
     output = capsys.readouterr().out
     assert "3 (3.00x)" in output
     assert "40 (0.50x)" in output
+
+
+def test_each_row_names_the_peers_best_side(capsys):
+    records = [
+        side_record("ours", first_token_s=1, tok_s=60),
+        side_record("peer:ngl", first_token_s=0, tok_s=0) | {"steps": []},
+        side_record("peer", first_token_s=2, tok_s=30),
+        side_record("peer:share=0.6", first_token_s=3, tok_s=40),
+    ]
+    show_comparison(records)
+    output = capsys.readouterr().out
+    assert "2 (2.00x) by peer\n" in output
+    assert "40 (1.50x) by peer:share=0.6\n" in output
+    assert trial_winners(records) == ["peer:share=0.6"]
 
 
 def test_our_sides_have_no_flags_but_context_and_memory(tmp_path):
@@ -228,6 +340,7 @@ def test_our_sides_have_no_flags_but_context_and_memory(tmp_path):
 
     assert flags("ours", "talk-235b-fast-disk") == "--vram 7168MiB -c 16384 --ram 14336MiB"
     assert flags("no-c", "talk-30b") == "--vram 8192MiB"
+    assert flags("no-threads", "talk-30b") == "--vram 8192MiB -c 16384 --threads 0"
 
 
 def test_the_cold_side_starts_without_kernels_and_leaves_them_to_the_next(tmp_path):
@@ -248,18 +361,81 @@ def test_the_cold_side_starts_without_kernels_and_leaves_them_to_the_next(tmp_pa
     assert kernels_found("no-c", compiles="c") == {"a", "b", "choices"}
 
 
+def test_the_ceiling_of_a_mix_adds_up_the_time_of_each_type(monkeypatch):
+    rates = {"Q4_K": links.CpuRates(90, 70, 50), "IQ2_XS": links.CpuRates(10, 10, 50)}
+    monkeypatch.setattr(links, "ram_gb_s", lambda backend: 55)
+    monkeypatch.setattr(links, "cpu_rates", lambda backend, weight_type: rates[weight_type.name])
+    mix = {"Q4_K": 900, "IQ2_XS": 100, "F32": 1}
+    assert probe(SimpleNamespace(worker_cpus=[1]), mix) == pytest.approx((55, 50, 1200 / 11))
+    assert probe(SimpleNamespace(worker_cpus=[]), mix) == Ceiling(link_gb_s=55)
+
+
+def write_sparse(folder, scenario, **changes):
+    """Writes the header of a scenario's model, with a hole in place of the weights."""
+    shape = replace(MODELS[scenario.model], **changes)
+    path = folder / f"{shape.layers}-layers.gguf"
+    tensors = tensor_specs(shape, scenario.quant)
+    offsets = write_header(path, shape.metadata(), tensors)
+    os.truncate(path, offsets[-1] + tensors[-1].nbytes)
+    return path
+
+
+def peer_flags(side, scenario, model):
+    side = PeerSide(side, "llama-server", placement=None, extra_vram_bytes=0, num_cpus=8)
+    with side.prepared(scenario, model, eos_id=0) as setup:
+        return setup.flags
+
+
 @pytest.mark.parametrize(
     ("name", "vram_gib", "measured"),
     [("talk-235b", 7.0, 2932), ("talk-235b", 7.6, 3546), ("talk-70b", 24, 41)],
 )
 def test_llama_servers_measured_peaks_give_back_its_placement(tmp_path, name, vram_gib, measured):
     scenario = replace(SCENARIOS[name], vram_bytes=int(vram_gib * GIB))
-    shape = MODELS[scenario.model]
-    path = tmp_path / "sparse.gguf"
-    tensors = tensor_specs(shape, QUANT)
-    offsets = write_header(path, shape.metadata(), tensors)
-    os.truncate(path, offsets[-1] + tensors[-1].nbytes)
+    flags = peer_flags("peer", scenario, write_sparse(tmp_path, scenario))
+    assert int(flags[-1]) == pytest.approx(measured, rel=0.02)
 
-    side = PeerSide("peer", tmp_path / "llama-server", placement=None, extra_vram_bytes=0)
-    with side.prepared(scenario, path, eos_id=0) as setup:
-        assert int(setup.flags[-1]) == pytest.approx(measured, rel=0.02)
+
+@pytest.mark.parametrize(
+    ("name", "side", "ending"),
+    [
+        ("talk-235b", "peer:share=0.6:t=7", "--moe-cache-mib 2946 --moe-cache-cpu-share 0.6"),
+        ("talk-235b", "peer:ncmoe", "-t 8 -np 4 -kvu -lm none -ngl 999 -ncmoe 22"),
+        ("talk-235b", "peer:ngl:t=7", "-t 7 -np 4 -kvu -lm none -ngl 4"),
+        ("talk-70b-short", "peer:mmap:no-host", "-lm mmap --no-host -ngl 41"),
+        ("talk-70b-short", "peer:ncffn", "-ngl 999 -ncffn 56"),
+    ],
+)
+def test_a_peer_side_carries_its_setting(tmp_path, name, side, ending):
+    scenario = SCENARIOS[name]
+    flags = peer_flags(side, scenario, write_sparse(tmp_path, scenario))
+    assert " ".join(flags).endswith(ending)
+
+
+@pytest.mark.parametrize(("num_layers", "ranks_clients"), [(4, False), (8, True)])
+def test_a_trial_caches_as_many_experts_for_each_layer(tmp_path, num_layers, ranks_clients):
+    def cached_bytes_per_layer(scenario, model):
+        memory = peer_memory(scenario, model, extra_vram_bytes=0)
+        cached_bytes = memory.cache_mib() * MIB - memory.spare_slot_bytes(has_cpu_share=True)
+        return cached_bytes / memory.num_layers
+
+    scenario = SCENARIOS["talk-235b"]
+    model = write_sparse(tmp_path, scenario)
+    trial = trial_scenario(scenario, model, num_layers, PeerSetting(cpu_share=0.5), 0)
+    trial_model = write_sparse(tmp_path, scenario, layers=num_layers)
+    expected = cached_bytes_per_layer(scenario, model)
+    assert cached_bytes_per_layer(trial, trial_model) == pytest.approx(expected, rel=0.01)
+    assert can_rank_clients(trial, trial_model, extra_vram_bytes=0) == ranks_clients
+
+
+@pytest.mark.parametrize(
+    ("name", "has_experts", "types"),
+    [
+        ("talk-235b-iq2", True, {"IQ2_XXS", "IQ2_XS", "IQ3_XXS"}),
+        ("talk-70b", False, {"Q4_K", "Q5_K", "Q6_K"}),
+    ],
+)
+def test_the_ceiling_is_for_the_types_that_are_offloaded(tmp_path, name, has_experts, types):
+    offloaded = read_offloaded(write_sparse(tmp_path, SCENARIOS[name]))
+    assert offloaded.has_experts == has_experts
+    assert set(offloaded.nbytes_by_type) == types

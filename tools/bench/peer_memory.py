@@ -1,8 +1,10 @@
 """Turns a VRAM budget into llama.cpp's flags, and reads what its expert cache achieved."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import add
 from pathlib import Path
 
 from ntx_gds.modelfile.gguf_file import GGUFFile, open_gguf
@@ -37,13 +39,18 @@ class PeerMemory:
         file = open_gguf(model)
         arch = file.string("general.architecture")
         num_layers = file.integer(f"{arch}.block_count")
+        self.num_layers = num_layers
+        self._num_experts = file.integer(f"{arch}.expert_count", 0)
+        self._top_k = file.integer(f"{arch}.expert_used_count", 0)
         ssm_inner_size = file.integer(f"{arch}.ssm.inner_size", 0)
         ssm_state_size = file.integer(f"{arch}.ssm.state_size", 0)
         recurrent_state_bytes = _F32_BYTES * ssm_inner_size * ssm_state_size
 
-        # Both lists are by layer. A layer's KV cache or recurrent state counts as dense.
+        # The lists are by layer. A layer's KV cache or recurrent state counts as dense, and so
+        # does its feed-forward block, if that has no experts.
         self._expert_bytes = [0] * num_layers
         self._dense_bytes = [0] * num_layers
+        self._ffn_bytes = [0] * num_layers
         for name, tensor in file.tensors.items():
             if not name.startswith("blk."):
                 continue
@@ -52,7 +59,9 @@ class PeerMemory:
                 self._expert_bytes[layer] += tensor.nbytes
             else:
                 self._dense_bytes[layer] += tensor.nbytes
-            if name.endswith((".attn_k.weight", ".attn_v.weight")):
+            if name.endswith((".ffn_gate.weight", ".ffn_up.weight", ".ffn_down.weight")):
+                self._ffn_bytes[layer] += tensor.nbytes
+            elif name.endswith((".attn_k.weight", ".attn_v.weight")):
                 self._dense_bytes[layer] += _F16_BYTES * kv_tokens * tensor.shape[0]
             elif name.endswith(".ssm_out.weight"):
                 self._dense_bytes[layer] += recurrent_state_bytes
@@ -63,8 +72,8 @@ class PeerMemory:
         else:
             logit_bytes_per_row = _F32_BYTES * lm_head.shape[0]  # They reserve every row's.
             scratch_bytes = ubatch_rows * (logit_bytes_per_row + _ACTIVATION_BYTES_PER_ROW)
-        self._layer_budget = vram_bytes - _CUDA_CONTEXT_BYTES - lm_head.nbytes - scratch_bytes
-        self._expert_budget = self._layer_budget - sum(self._dense_bytes)
+        self.layer_budget = vram_bytes - _CUDA_CONTEXT_BYTES - lm_head.nbytes - scratch_bytes
+        self._expert_budget = self.layer_budget - sum(self._dense_bytes)
 
     @property
     def has_experts(self) -> bool:
@@ -72,7 +81,13 @@ class PeerMemory:
 
     def gpu_layers(self) -> int:
         """Returns the value for -ngl, which counts the LM head as a layer."""
-        return 1 + _count_last_layers_that_fit(self._dense_bytes, self._layer_budget)
+        layer_bytes = list(map(add, self._dense_bytes, self._expert_bytes))
+        return 1 + _count_last_layers_that_fit(layer_bytes, self.layer_budget)
+
+    def cpu_ffn_layers(self) -> int:
+        """Returns the value for -ncffn: the number of layers whose dense FFN stays in RAM."""
+        ffn_budget = self._expert_budget + sum(self._ffn_bytes)
+        return len(self._ffn_bytes) - _count_last_layers_that_fit(self._ffn_bytes, ffn_budget)
 
     def cpu_expert_layers(self) -> int:
         """Returns the value for -ncmoe: the number of layers whose experts stay in RAM."""
@@ -82,6 +97,25 @@ class PeerMemory:
     def cache_mib(self) -> int:
         """Returns the value for --moe-cache-mib, with all experts in RAM."""
         return max(self._expert_budget, 0) // MIB
+
+    def spare_slot_bytes(self, *, has_cpu_share: bool) -> int:
+        """Returns the bytes of the cache that hold no expert. Each size of expert has its own."""
+        one_of_each_size = sum(set(self._expert_bytes)) // self._num_experts
+        return self._spare_slots(has_cpu_share=has_cpu_share) * one_of_each_size
+
+    def max_cached_rows(self) -> int:
+        """Returns the most rows for whose experts a cache with a CPU share always has slots.
+
+        The layers whose experts have one size share their slots.
+        """
+        layers_by_size = Counter(nbytes for nbytes in self._expert_bytes if nbytes)
+        share_cached = self.cache_mib() * MIB / sum(self._expert_bytes)
+        slots = int(share_cached * min(layers_by_size.values()) * self._num_experts)
+        return max(slots - self._spare_slots(has_cpu_share=True), 0) // self._top_k
+
+    def _spare_slots(self, *, has_cpu_share: bool) -> int:
+        # One slot is padding. Those of zeros stand in for the experts that the CPU computes.
+        return 1 + self._top_k if has_cpu_share else 1
 
 
 def logged_hit_rate(log: str) -> float | None:

@@ -30,6 +30,10 @@ class RunLog:
         self._records[record["scenario"], record["run"]] = record
         self._append(record)
 
+    def note(self, summary: Record) -> None:
+        """Logs a line that belongs to no run."""
+        self._append(summary)
+
     def get(self, scenario: str, run: str) -> Record:
         """Returns a run's record, which is empty if the run has not been made."""
         return self._records.get((scenario, run), {})

@@ -76,4 +76,4 @@ class Results(RunLog):
         cycle_s = self.peer_cycle_s(scenario)
         if cycle_s:
             summary["their_cycle_s"] = cycle_s
-        self._append(summary)
+        self.note(summary)

@@ -1,14 +1,18 @@
 """Parses the command line of `python -m tools.bench.talk`, and runs the scenarios."""
 
 import argparse
+import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
+from ntx_gds.errors import NtxError
 from tools.bench.process import vram_gauge
-from tools.bench.talk.sides import PEER_SIDES, SIDES
+from tools.bench.talk.peer_setting import PEER, SETTINGS, is_peer, parse_setting
+from tools.bench.talk.sides import OUR_SIDES
 from tools.bench.talk.suite import Suite
-from tools.bench.talk.table import DEFAULT_SCENARIOS, SCENARIOS
+from tools.bench.talk.table import DEFAULT_SCENARIOS, MODELS, SCENARIOS
 
 _DESCRIPTION = (
     "Holds the same conversation with `ntx-gds serve` and with llama-server, on the same synthetic "
@@ -28,17 +32,38 @@ def _make_parser() -> argparse.ArgumentParser:
         help=f"{' '.join(SCENARIOS)}; default: the first {len(DEFAULT_SCENARIOS)}",
     )
     parser.add_argument("--llama-server", type=Path, help="a CUDA build; without it, only we run")
-    sides = "; ".join(f"{name}: {meaning}" for name, meaning in SIDES.items())
+    sides = "; ".join(f"{name}: {meaning}" for name, meaning in OUR_SIDES.items())
+    settings = "; ".join(f"{name}: {meaning}" for name, meaning in SETTINGS.items())
     parser.add_argument(
         "--sides",
         type=lambda text: text.split(","),
         metavar="SIDE,SIDE",
-        help=f"{sides}; or the folder of another checkout of ntx-gds. Default: ours,peer",
+        help=f"{sides}; the folder of another checkout of ntx-gds; peer: llama-server. Default: "
+        f"ours,peer. A peer takes settings, as in peer:share=0.6:t=15. They are {settings}",
+    )
+    parser.add_argument(
+        "--trial-layers",
+        type=int,
+        metavar="N",
+        help="first tries the peer's sides on N of the model's layers, and keeps only the fastest",
+    )
+    parser.add_argument(
+        "--cores",
+        type=int,
+        metavar="N",
+        help="holds the servers to N CPUs, each on its own physical core if there are so many",
+    )
+    parser.add_argument(
+        "--busy-cores",
+        type=int,
+        default=0,
+        metavar="N",
+        help="runs N busy processes on the servers' CPUs during the conversation",
     )
     parser.add_argument(
         "--log",
         type=Path,
-        help="appends a line of JSON as each side ends. Ratios use its earlier lines",
+        help="appends a line of JSON as each step ends. Ratios use its earlier lines",
     )
     parser.add_argument(
         "--ram-folder",
@@ -77,7 +102,7 @@ def _make_parser() -> argparse.ArgumentParser:
         help="corrects the estimate of llama.cpp's VRAM",
     )
     parser.add_argument(
-        "--pcie-gb-s", type=float, metavar="RATE", help="a known rate, which saves measuring it"
+        "--pcie-gb-s", type=float, metavar="RATE", help="a known rate; no ceiling is measured"
     )
     parser.add_argument("--backend", choices=("cuda", "cpu"), default="cuda")
     return parser
@@ -89,13 +114,14 @@ def _parse_options() -> argparse.Namespace:
     for name in options.names:
         if name not in SCENARIOS:
             parser.error(f"unknown scenario {name}; choose from {', '.join(SCENARIOS)}")
+    options.names = options.names or list(DEFAULT_SCENARIOS)
     if options.sides is None:
-        options.sides = ["ours", "peer"] if options.llama_server else ["ours"]
+        options.sides = ["ours", PEER] if options.llama_server else ["ours"]
     for side in options.sides:
-        if side in PEER_SIDES and not options.llama_server:
-            parser.error(f"the side {side} needs --llama-server")
-        if side not in SIDES and not Path(side, "ntx_gds").is_dir():
-            parser.error(f"unknown side {side}; name a checkout, or one of {', '.join(SIDES)}")
+        _check_side(parser, options, side)
+    if options.trial_layers is not None:
+        _check_trial(parser, options)
+    _check_cores(parser, options)
     if options.clients is not None and options.clients < 0:
         parser.error("--clients must be 0 or more")
     if options.log:
@@ -106,10 +132,48 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
+def _check_side(parser: argparse.ArgumentParser, options: argparse.Namespace, side: str) -> None:
+    if not is_peer(side):
+        if side not in OUR_SIDES and not Path(side, "ntx_gds").is_dir():
+            names = ", ".join([*OUR_SIDES, PEER, f"{PEER}:share=0.5"])
+            parser.error(f"unknown side {side}; name a checkout, or a side such as {names}")
+        return
+    try:
+        setting = parse_setting(side)
+    except ValueError as error:
+        parser.error(f"in the side {side}, {error}")
+    if not options.llama_server:
+        parser.error(f"the side {side} needs --llama-server")
+    if setting.placement and options.peer_placement:
+        parser.error(f"the side {side} has its own placement; leave out --peer-placement")
+
+
+def _check_trial(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.model or options.peer_placement:
+        parser.error("--trial-layers cannot shorten --model or --peer-placement; leave one out")
+    for name in options.names:
+        scenario = SCENARIOS[name]
+        num_layers = MODELS[scenario.model].layers
+        if scenario.ram_cap:
+            parser.error(f"a shortened model would fit the RAM of {name}; leave out --trial-layers")
+        if not 0 < options.trial_layers < num_layers:
+            parser.error(f"--trial-layers must be from 1 to {num_layers - 1} for {name}")
+
+
+def _check_cores(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    num_allowed = len(os.sched_getaffinity(0))
+    if options.cores is not None and not 0 < options.cores <= num_allowed:
+        parser.error(f"--cores must be from 1 to {num_allowed}, the CPUs that this process has")
+    if options.busy_cores < 0:
+        parser.error("--busy-cores must be 0 or more")
+    if not shutil.which("taskset"):
+        parser.error("the servers are started with taskset, which is missing; install util-linux")
+
+
 def main() -> None:
     options = _parse_options()
     suite = Suite(options, vram_gauge(options.backend))
-    suite.run_all(options.names or list(DEFAULT_SCENARIOS))
+    suite.run_all(options.names)
     sys.exit(1 if suite.failed else 0)
 
 
@@ -120,3 +184,5 @@ if __name__ == "__main__":
         main()
     except KeyboardInterrupt:
         sys.exit("Interrupted.")
+    except NtxError as error:
+        sys.exit(f"error: {error}")

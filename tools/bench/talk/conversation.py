@@ -150,5 +150,6 @@ def traffic_between(before: Metrics, after: Metrics) -> Step:
         "streamed_gb": {
             tier: increase("ntx_streamed_bytes_total", tier) / 1e9 for tier in _STREAMED_TIERS
         },
+        "cpu_gb": increase("ntx_cpu_bytes_total") / 1e9,
         "expert_hit_rate": uses["vram"] / total_uses if total_uses else None,
     }

@@ -1,11 +1,13 @@
 """Prints each step as it ends, and then a scenario's figures and ratios."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ntx_gds.sizes import GIB
 from tools.bench.run_log import Record, say
+from tools.bench.talk.ceiling import Ceiling
 from tools.bench.talk.conversation import Step
+from tools.bench.talk.figures import Figure, Figures, best_peers, figures_of
+from tools.bench.talk.peer_setting import is_peer
 
 _LOG_TAIL_CHARS = 1500
 _LABEL_WIDTH = 26
@@ -15,16 +17,6 @@ _MIN_COLUMN_WIDTH = 8
 _MAX_REPEATED_TOKENS = 32
 
 
-class Figure(NamedTuple):
-    """Holds one number that sides are compared by."""
-
-    value: float
-    is_time: bool
-
-    def speedup_over(self, other: "Figure") -> float:
-        return other.value / self.value if self.is_time else self.value / other.value
-
-
 def show_start(ready_s: float, log: str) -> None:
     """Prints the time that a server took to load, after what it logged meanwhile."""
     for line in log.splitlines():
@@ -32,10 +24,12 @@ def show_start(ready_s: float, log: str) -> None:
     say(f"    ready after {ready_s:.1f} s")
 
 
-def show_step(step: Step, pcie_gb_s: float | None) -> None:
+def show_step(step: Step, ceiling: Ceiling) -> None:
     """Prints a turn, or a round of clients."""
     if "first_token_s" not in step:
         phrases = [f"{step['tok_s']:.4g} tok/s", f"{step['tokens']} tokens", *_details(step)]
+        if "streamed_gb" in step:
+            phrases += _weight_traffic(step, step["tokens"], ceiling)
         say(f"    {step['name']}: {', '.join(phrases)}")
         return
 
@@ -48,7 +42,8 @@ def show_step(step: Step, pcie_gb_s: float | None) -> None:
     if decode:
         phrases = [f"{decode['tok_s']:.4g} tok/s", f"{decode['tokens']} tokens"]
         phrases += _details(decode)
-        phrases += _link_use(decode, pcie_gb_s)
+        if decode.get("decoded_tokens"):
+            phrases += _weight_traffic(decode, decode["decoded_tokens"], ceiling)
         say(f"    decode at {step['prompt_tokens']}: {', '.join(phrases)}")
 
 
@@ -68,8 +63,9 @@ def show_comparison(records: list[Record]) -> None:
     """Prints a column for each side. Beside another side's figure is how much faster we are."""
     if len(records) < 2:
         return
-    figures = {record["run"]: dict(_figures(record)) for record in records}
-    reference = "ours" if "ours" in figures else records[0]["run"]
+    figures = figures_of(records)
+    our_sides = [side for side in figures if not is_peer(side)]
+    reference = "ours" if "ours" in figures else next(iter(our_sides), None)
     labels = dict.fromkeys(label for side in figures.values() for label in side)
 
     columns = []
@@ -77,30 +73,27 @@ def show_comparison(records: list[Record]) -> None:
         side = record["run"]
         column = [f"{side} (from the log)" if record.get("earlier") else side]
         for label in labels:
-            ours = figures[reference].get(label) if side != reference else None
+            ours = figures[reference].get(label) if reference and side != reference else None
             column.append(_cell(figures[side].get(label), ours))
         column.append(f"{record['vram'] / GIB:.2f}")
         width = max(_MIN_COLUMN_WIDTH, *map(len, column))
         columns.append([cell.rjust(width) for cell in column])
 
-    row_labels = [f"(speed-up of {reference})", *labels, "peak VRAM, GiB"]
+    row_labels = [f"(speed-up of {reference})" if reference else "", *labels, "peak VRAM, GiB"]
     for label, *cells in zip(row_labels, *columns, strict=True):
         say(f"  = {label:<{_LABEL_WIDTH}}{'  '.join(cells)}")
+    if sum(map(is_peer, figures)) > 1:
+        _show_best_peers(figures)
     if "cold" in figures and "ours" in figures:
         _show_cold_cost(figures["cold"], figures["ours"])
 
 
-def _figures(record: Record) -> Iterator[tuple[str, Figure]]:
-    if record["ready_s"]:
-        yield "ready, s", Figure(record["ready_s"], is_time=True)
-    for step in record["steps"]:
-        if "first_token_s" in step:
-            yield f"first token {step['name']}, s", Figure(step["first_token_s"], is_time=True)
-        else:
-            yield f"{step['name']}, tok/s", Figure(step["tok_s"], is_time=False)
-        if "decode" in step:
-            label = f"decode at {step['prompt_tokens']}, tok/s"
-            yield label, Figure(step["decode"]["tok_s"], is_time=False)
+def _show_best_peers(figures: Figures) -> None:
+    """Names llama-server's best side for each row, with how much faster we are."""
+    say("  = llama-server's best")
+    for label, side in best_peers(figures).items():
+        ours = figures.get("ours", {}).get(label)
+        say(f"  = {label:<{_LABEL_WIDTH}}{_cell(figures[side][label], ours)} by {side}")
 
 
 def _cell(figure: Figure | None, ours: Figure | None) -> str:
@@ -141,17 +134,28 @@ def _details(step: Step) -> Iterator[str]:
         yield f"timed again since it COMPILED at {step['stalled_tok_s']:.4g} tok/s"
 
 
-def _link_use(decode: Step, pcie_gb_s: float | None) -> Iterator[str]:
-    """Yields phrases on the weights that decode streams. Those from disk cross PCIe too."""
-    if not decode.get("decoded_tokens"):
-        return
-    gb_per_token = sum(decode["streamed_gb"].values()) / decode["decoded_tokens"]
-    gb_s = gb_per_token * decode["tok_s"]
-    yield f"{gb_per_token:.3f} GB a token"
-    if pcie_gb_s:
-        yield f"{gb_s:.1f} GB/s of PCIe's {pcie_gb_s:.1f} ({gb_s / pcie_gb_s:.0%})"
-    else:
-        yield f"{gb_s:.1f} GB/s"
-    disk_gb_per_token = decode["streamed_gb"]["disk"] / decode["decoded_tokens"]
-    if disk_gb_per_token:
-        yield f"{disk_gb_per_token * decode['tok_s']:.2f} GB/s from disk"
+def _weight_traffic(step: Step, num_tokens: int, ceiling: Ceiling) -> Iterator[str]:
+    """Yields phrases on the weights that were streamed, and on those that the cores took.
+
+    Weights from disk cross PCIe too.
+    """
+    seconds = num_tokens / step["tok_s"]
+    streamed_gb = sum(step["streamed_gb"].values())
+    yield f"{streamed_gb / num_tokens:.3f} GB a token"
+    yield _rate_of(streamed_gb / seconds, "PCIe's", ceiling.link_gb_s)
+    if step["streamed_gb"]["disk"]:
+        yield f"{step['streamed_gb']['disk'] / seconds:.2f} GB/s from disk"
+
+    cpu_gb = step["cpu_gb"]
+    if cpu_gb:
+        yield f"the cores {cpu_gb / num_tokens:.3f} GB a token"
+        yield _rate_of(cpu_gb / seconds, "their", ceiling.cores_gb_s)
+    if cpu_gb or ceiling.together_gb_s:
+        total_gb_s = (streamed_gb + cpu_gb) / seconds
+        yield f"together {_rate_of(total_gb_s, 'the ceiling of', ceiling.together_gb_s)}"
+
+
+def _rate_of(gb_s: float, ceiling_name: str, ceiling_gb_s: float | None) -> str:
+    if not ceiling_gb_s:
+        return f"{gb_s:.1f} GB/s"
+    return f"{gb_s:.1f} GB/s of {ceiling_name} {ceiling_gb_s:.1f} ({gb_s / ceiling_gb_s:.0%})"

@@ -15,17 +15,16 @@ from typing import Any, NamedTuple
 from ntx_gds.sizes import MIB
 from tools.bench.peer_memory import PeerMemory
 from tools.bench.talk.client import API_KEY
+from tools.bench.talk.peer_setting import parse_setting
 from tools.bench.talk.server import HOST, Launch
 from tools.bench.talk.table import Scenario
 
-SIDES = {
+OUR_SIDES = {
     "ours": "ntx-gds with no flags but -c, --vram and --ram",
     "cold": "the same with an empty kernel cache, which it fills for the sides after it",
     "no-c": "the same without -c",
-    "peer": "llama-server with no CPU share",
-    "peer-cpu": "llama-server with half of its expert cache's misses on the CPU",
+    "no-threads": "the same with --threads 0, so that the CPU's cores take no weights",
 }
-PEER_SIDES = ("peer", "peer-cpu")
 
 _THIS_CHECKOUT = Path(__file__).resolve().parents[3]
 _LISTEN_FLAGS = ["--host", HOST, "--port", "0", "--api-key", API_KEY]
@@ -49,7 +48,7 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class OurSide:
-    """Runs ntx-gds. A name that is not in `SIDES` is the folder of another checkout."""
+    """Runs ntx-gds. A name that is not in `OUR_SIDES` is the folder of another checkout."""
 
     name: str
     backend: str
@@ -65,9 +64,11 @@ class OurSide:
         if scenario.ram_bytes:
             flags += ["--ram", f"{scenario.ram_bytes // MIB}MiB"]
         flags += shlex.split(self.extra_flags)
+        if self.name == "no-threads":
+            flags += ["--threads", "0"]
 
         # With `python -m`, the package in the working folder comes before any other.
-        checkout = _THIS_CHECKOUT if self.name in SIDES else Path(self.name).resolve()
+        checkout = _THIS_CHECKOUT if self.name in OUR_SIDES else Path(self.name).resolve()
         command = [sys.executable, "-m", "ntx_gds", "serve", "-m", str(model), *flags]
         command += ["--backend", self.backend, *_LISTEN_FLAGS]
         with self._cache_home(checkout) as cache_home:
@@ -95,24 +96,37 @@ class OurSide:
 
 @dataclass(frozen=True)
 class PeerSide:
-    """Runs llama-server. Without a `placement`, it gets one that fills the scenario's VRAM."""
+    """Runs llama-server with the setting in its name.
+
+    Without a `placement`, it gets one that fills the scenario's VRAM.
+    """
 
     name: str
     program: Path
     placement: str | None
     extra_vram_bytes: int  # This corrects the estimate of the VRAM that it takes.
+    num_cpus: int
 
     @contextmanager
     def prepared(self, scenario: Scenario, model: Path, eos_id: int) -> Iterator[Setup]:
         """Yields the setup."""
+        setting = parse_setting(self.name)
         # Only mapping the file lets llama.cpp exceed its RAM. Otherwise it pins the weights.
-        load_mode = "mmap" if scenario.ram_cap else "none"
+        load_mode = "mmap" if scenario.ram_cap or setting.mmap else "none"
         num_seqs = max(_PEER_MIN_SEQS, scenario.clients)
-        flags = f"-c {scenario.context} -fa 1 -ub {_PEER_UBATCH_ROWS} -t {os.cpu_count()}".split()
+        # Passes of several tokens take their threads from -tb, which follows -t.
+        threads = setting.threads or self.num_cpus
+        flags = f"-c {scenario.context} -fa 1 -ub {_PEER_UBATCH_ROWS} -t {threads}".split()
         flags += f"-np {num_seqs} -kvu -lm {load_mode}".split()
-        flags += shlex.split(self.placement or self._fitted_placement(scenario, model))
-        if self.name == "peer-cpu":
-            flags += ["--moe-cache-cpu-share", "0.5"]
+        if setting.no_host:
+            flags += ["--no-host"]
+        if self.placement:
+            flags += shlex.split(self.placement)
+        else:
+            memory = peer_memory(scenario, model, self.extra_vram_bytes)
+            flags += setting.placement_flags(memory).split()
+        if setting.cpu_share is not None:
+            flags += ["--moe-cache-cpu-share", f"{setting.cpu_share:g}"]
 
         # It logs its expert cache's hits as it exits, and only from verbosity 4.
         command = [str(self.program), "-m", str(model), *flags, "-lv", "4", *_LISTEN_FLAGS]
@@ -124,9 +138,8 @@ class PeerSide:
             grace_s=_PEER_EXIT_S,
         )
 
-    def _fitted_placement(self, scenario: Scenario, model: Path) -> str:
-        vram_bytes = scenario.vram_bytes + self.extra_vram_bytes
-        memory = PeerMemory(model, vram_bytes, scenario.context, _PEER_UBATCH_ROWS, server=True)
-        if not memory.has_experts:
-            return f"-ngl {memory.gpu_layers()}"
-        return f"-ngl 999 -cmoe --moe-cache-mib {memory.cache_mib()}"
+
+def peer_memory(scenario: Scenario, model: Path, extra_vram_bytes: int) -> PeerMemory:
+    """Returns the estimate of what llama-server can keep in the scenario's VRAM."""
+    vram_bytes = scenario.vram_bytes + extra_vram_bytes
+    return PeerMemory(model, vram_bytes, scenario.context, _PEER_UBATCH_ROWS, server=True)

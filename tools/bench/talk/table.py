@@ -7,8 +7,7 @@ from ntx_gds.sizes import GIB
 from tools.synthetic.catalogue import SHAPES
 from tools.synthetic.routers import GRANITE_SHARE
 from tools.synthetic.shapes import Shape
-
-QUANT = "Q4_K_M"
+from tools.synthetic.write import IQ2_MOE
 
 MODELS: dict[str, Shape] = {
     "qwen3-30b-a3b": SHAPES["qwen3-30b-a3b"],
@@ -36,6 +35,7 @@ class Scenario:
     context: int
     vram_bytes: int
     turns: tuple[Turn, ...]
+    quant: str = "Q4_K_M"
     clients: int = 0  # After the conversation, so many clients ask at once.
     client_turn: Turn = Turn(new_tokens=16, answer_tokens=48)
     ram_bytes: int | None = None  # This is our --ram.
@@ -66,6 +66,8 @@ DEFAULT_SCENARIOS = {
 }
 SCENARIOS = {
     **DEFAULT_SCENARIOS,
+    "talk-235b-iq2": replace(_TALK_235B, quant=IQ2_MOE),
+    "talk-70b-short": replace(_TALK_70B, turns=(Turn(200, answer_tokens=48),)),
     "talk-235b-disk": replace(
         _TALK_235B, turns=(Turn(2048), Turn(400, answer_tokens=64)), clients=0, ram_cap=16 * GIB
     ),
