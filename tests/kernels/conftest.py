@@ -17,7 +17,7 @@ def both(kernels):
     """Runs `case(bench)` twice on the same random values. Returns (the kernels', NumPy's)."""
 
     def run(case, dims, max_rows):
-        with kernels.scope(), make_backend("cpu") as reference:
+        with kernels.scope(), make_backend("numpy") as reference:
             actual = case(Bench(kernels, dims, max_rows))
             expected = case(Bench(reference, dims, max_rows))
             return actual, expected

@@ -151,7 +151,7 @@ def test_a_whole_model(backend, tmp_path):
     path = write(tmp_path, "deepseek2", changes={"dense_layers": 3})
     tokens = random_tokens(40)
     passes = (tokens[:35], tokens[35:38], tokens[38:39], tokens[39:])
-    with load(path) as reference, load(path, backend) as runner:
+    with load(path, "numpy") as reference, load(path, backend) as runner:
         assert max_relative_error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
 

@@ -36,7 +36,7 @@ MODELS = {
 def test_logits_equal_numpy(tmp_path, name, backend):
     path = write_tiny(tmp_path / "model.gguf", MODELS[name])
     passes = [random_tokens(70), [1], [2, 3]]
-    with load(path, backend) as runner, load(path) as reference:
+    with load(path, backend) as runner, load(path, "numpy") as reference:
         assert max_relative_error(run(runner, *passes), run(reference, *passes)) < 1e-2
 
 
@@ -53,7 +53,7 @@ def test_mtp_logits_equal_numpy(tmp_path, monkeypatch, backend):
             EngineLoop(runner, speculator, Reporter()).complete(requests)
         return np.sort(seen[0].top_logits.logits)[-8:]
 
-    assert max_relative_error(first_draft_logits(backend), first_draft_logits("cpu")) < 1e-2
+    assert max_relative_error(first_draft_logits(backend), first_draft_logits("numpy")) < 1e-2
 
 
 def test_the_workspace_holds_the_gates_and_the_mtp_input(tmp_path):

@@ -19,6 +19,7 @@ CLOSE = 1e-2  # Tensor cores take FP16 inputs.
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
+        *((name, "cpu") for name in VARIANTS),
         *((name, "emulated") for name in SHAPES),
         *(pytest.param(name, "gpu", marks=pytest.mark.gpu) for name in VARIANTS),
     ],

@@ -21,7 +21,7 @@ def small(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["emulated", GPU])
+@pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
 @pytest.mark.parametrize(
     ("arch", "kv_type"),
     [("llama", "f16"), ("qwen2", "f16"), ("qwen3", "f16"), ("granite", "f16"), ("llama", "q8_0")],
@@ -33,11 +33,11 @@ def test_kernels_agree_with_numpy(tmp_path, backend, arch, kv_type):
     passes = random_tokens(600 if backend == "gpu" else 20), [1], [2], [3], [4, 5], [6, 7], [8, 9]
     with (
         load(path, backend, context=1024, kv_type=kv_type) as ours,
-        load(path, context=1024, kv_type=kv_type) as cpu,
+        load(path, "numpy", context=1024, kv_type=kv_type) as reference,
     ):
         found = run(ours, *passes)
-        expected = run(cpu, *passes)
-    with load(path, context=1024) as exact:
+        expected = run(reference, *passes)
+    with load(path, "numpy", context=1024) as exact:
         # Two 8-bit caches round some values apart, but by less than either departs from FP16.
         assert max_relative_error(found, expected) < max(
             CLOSE, max_relative_error(expected, run(exact, *passes))
@@ -98,7 +98,7 @@ def test_a_tree_equals_its_paths_and_commits_one(small, backend):
     def text(node):
         return prompt + [tokens[step] for step in path_to(node)]
 
-    with load(small) as cpu:
+    with load(small, "numpy") as cpu:
         expected = np.stack([run(cpu, text(node))[-1] for node in range(40)])
         expected_next = run(cpu, [*text(39), 7])[-1]
     with load(small, backend, tree_nodes=40) as runner:

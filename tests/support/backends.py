@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from ntx_gds.backend.cpu.backend import CpuBackend
+from ntx_gds.backend.cpu.reference import ReferenceOps
 from ntx_gds.backend.ops.core import LOGIT_ROWS
 from ntx_gds.backend.select import open_cuda
 from ntx_gds.errors import NoCudaError
@@ -37,8 +38,18 @@ _EMULATED_MULTIPROCESSORS = 6
 _ALIGNMENT_SLACK_BYTES = 3 * 4096
 
 
+class NumpyBackend(CpuBackend):
+    """The CPU backend's memory and streams, with the plain NumPy ops that specify all kernels."""
+
+    def __init__(self, reporter):
+        super().__init__(reporter, threads=1)
+
+    def make_ops(self, dims, max_rows):
+        return ReferenceOps(dims, self.compute.run, self.compute.sync)
+
+
 def make_backend(name, reporter=None):
-    """Opens the backend `cpu`, `emulated` or `gpu`. The test skips if the machine cannot run it.
+    """Opens the backend `cpu`, `numpy`, `emulated` or `gpu`. It skips if the machine lacks it.
 
     With NTX_TEST_PTX=75 or 86 in the environment, kernels get the launch configurations of a card
     of that compute capability, and a real GPU runs that card's PTX.
@@ -46,6 +57,8 @@ def make_backend(name, reporter=None):
     reporter = reporter or Reporter()
     if name == "cpu":
         return CpuBackend(reporter)
+    if name == "numpy":
+        return NumpyBackend(reporter)
     if name == "emulated":
         return _open_emulator()
     return _open_gpu(reporter)

@@ -39,7 +39,7 @@ def assert_rows_close(actual, expected, tolerance):
 
 
 def assert_equals_numpy(path, backend, passes, tolerance):
-    """Asserts that the logits of every token on `backend` are those of the CPU backend.
+    """Asserts that the logits of every token on `backend` are those of the NumPy ops.
 
     Returns the relative error of each position.
     """
@@ -48,14 +48,17 @@ def assert_equals_numpy(path, backend, passes, tolerance):
             runs = [run(runner, *passes)]
         if backend == "gpu":
             runs.append(run(runner, *passes))  # with CUDA graphs, which recording turns off
-    with load(path, context=1024) as reference, follow_routing(reference, routing, tolerance):
+    with (
+        load(path, "numpy", context=1024) as reference,
+        follow_routing(reference, routing, tolerance),
+    ):
         expected = run(reference, *passes)
     errors = [assert_rows_close(actual, expected, tolerance) for actual in runs]
     return np.max(errors, axis=0)
 
 
 def assert_equals_transformers(path, model, passes, tolerance):
-    """Asserts that every token's logits on the CPU backend are those of a transformers model."""
+    """Asserts that every token's logits with the NumPy ops are those of a transformers model."""
     import torch
 
     routing = []
@@ -70,7 +73,7 @@ def assert_equals_transformers(path, model, passes, tolerance):
     expected = model(torch.tensor([tokens])).logits[0].numpy()
     for hook in hooks:
         hook.remove()
-    with load(path, context=1024) as runner, follow_routing(runner, routing, tolerance):
+    with load(path, "numpy", context=1024) as runner, follow_routing(runner, routing, tolerance):
         actual = run(runner, *passes)
     assert_rows_close(actual, expected, tolerance)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, dequantized, queued, sigmoid
+from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
 from ntx_gds.backend.ops.attention import GatedOps, MlaOps, MlaWeights, SinkOps
 from ntx_gds.backend.ops.core import Linear, Rows
 from ntx_gds.backend.tensor import Tensor
@@ -93,7 +93,7 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
     def _dequantize_heads(self, matrices: Tensor) -> Array:
         heads, rows, columns = matrices.shape
         stacked = matrices._replace(shape=(heads * rows, columns))
-        return dequantized(stacked).reshape(matrices.shape)
+        return self._dequantize(stacked).reshape(matrices.shape)
 
 
 def _per_head_matmul(x: Array, matrices: Array) -> Array:

@@ -1,32 +1,28 @@
-"""Implements `Backend` with NumPy. Host memory is the device, and streams run work at once."""
+"""Implements `Backend` on the CPU. Host memory is the device, and streams run work at once."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from gguf import GGMLQuantizationType as Type
-from gguf.quants import dequantize
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Event, PassEstimator, Stream, best_seconds
-from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.core import as_bytes
-from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
-from ntx_gds.backend.cpu.moe import CpuMoeOps
-from ntx_gds.backend.cpu.mtp import CpuMtpOps
+from ntx_gds.backend.cpu.estimator import pass_estimator
+from ntx_gds.backend.cpu.native import NativeOps
 from ntx_gds.backend.ops.core import Dims, Ops
-from ntx_gds.backend.tensor import Tensor, bytes_of
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import available_ram, host_array
 from ntx_gds.io.reader import ALIGNMENT, HostReader, IOChoice, PendingPiece, Reader
 from ntx_gds.modelfile.open_file import OpenFiles
+from ntx_gds.native.cpus import choose_cpus
+from ntx_gds.native.library import load_library
+from ntx_gds.native.matmul import Matmul
+from ntx_gds.native.thread_pool import ThreadPool
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 
 _TIMED_COPY_BYTES = 128 * MIB
-_TIMED_ROWS = 1024  # of the matrix on which the ops are timed
-_TIMED_COLUMNS = 4096
 
 
 class CpuEvent(Event):
@@ -82,30 +78,32 @@ class CpuReader(Reader[Tensor]):
         return self._host_reader._start_piece(path, offset, nbytes, as_bytes(out), out_offset)
 
 
-class _AllOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps):
-    """Joins every family of NumPy ops in one object."""
-
-
 class CpuBackend(Backend):
     """Runs any model without a GPU. Its ops need no workspace.
 
     Attributes:
-        threads: How many threads were asked for, the caller included. None takes every core.
+        threads: How many threads compute, the caller included. No logit depends on it.
     """
 
     name = "cpu"
-    description = "CPU (NumPy)"
     shares_ram = True
     alloc_granularity = ALIGNMENT
     chunk_rows = 512
     compute: CpuStream
 
     def __init__(self, reporter: Reporter, threads: int | None = None) -> None:
+        """By default it takes a thread for each core. With 0 or 1, the caller works alone."""
         super().__init__()
-        self.threads = threads
+        self.threads = max(len(choose_cpus(threads, None)), 1)
+        self.description = (
+            "CPU (1 thread)" if self.threads == 1 else f"CPU ({self.threads} threads)"
+        )
         self.compute = CpuStream()
         self.copy = CpuStream()
         self._reporter = reporter
+        self._library = load_library()
+        self._pool = ThreadPool(self._library, self.threads)
+        self.cleanup.callback(self._pool.close)
 
     def free_bytes(self) -> int:
         return available_ram()
@@ -143,7 +141,7 @@ class CpuBackend(Backend):
         return 0
 
     def make_ops(self, dims: Dims, max_rows: int) -> Ops:
-        return _AllOps(dims, self.compute.run, self.compute.sync)
+        return NativeOps(dims, self.compute.run, self.compute.sync, self._library, self._pool)
 
     def memory_gb_s(self, budget: int) -> float:
         source = np.ones(_TIMED_COPY_BYTES, np.uint8)
@@ -151,24 +149,4 @@ class CpuBackend(Backend):
         return 2 * _TIMED_COPY_BYTES / best_seconds(lambda: np.copyto(out, source)) / 1e9
 
     def pass_estimator(self, budget: int) -> PassEstimator:
-        timed_weights = _TIMED_ROWS * _TIMED_COLUMNS
-
-        @cache
-        def dequantize_s_per_weight(dtype: Type) -> float:
-            blocks = np.ones((_TIMED_ROWS, bytes_of(dtype, _TIMED_COLUMNS)), np.uint8)
-            return best_seconds(lambda: dequantize(blocks, dtype)) / timed_weights
-
-        @cache
-        def matmul_s_per_weight(num_rows: int) -> float:
-            x = np.ones((num_rows, _TIMED_COLUMNS), np.float32)
-            matrix = np.ones((_TIMED_ROWS, _TIMED_COLUMNS), np.float32)
-            return best_seconds(lambda: x @ matrix.T) / timed_weights
-
-        def estimate(matrices: Sequence[Tensor], num_rows: int) -> float:
-            seconds = 0.0
-            for matrix in matrices:
-                s_per_weight = matmul_s_per_weight(num_rows) + dequantize_s_per_weight(matrix.type)
-                seconds += math.prod(matrix.shape) * s_per_weight
-            return seconds
-
-        return estimate
+        return pass_estimator(Matmul(self._library, self._pool))

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ _Ops = TypeVar("_Ops", bound="CpuOps")
 
 _TILE_VALUES = 1 << 22  # This many values of a matrix are dequantised at a time.
 _ATTENTION_TILE_ROWS = 64
+_CACHED_VIEWS = 4096  # A view owns no memory, and making one takes longer than a small op.
 _MINUS_INFINITY = np.float32(-np.inf)
 
 
@@ -28,6 +29,7 @@ def as_bytes(tensor: Tensor) -> Array:
     return np.frombuffer(memoryview(memory), np.uint8)
 
 
+@lru_cache(maxsize=_CACHED_VIEWS)
 def as_array(tensor: Tensor) -> Array:
     """Returns a writable view: float32 or int32 in the tensor's shape, or else [row, byte]."""
     if tensor.type == Type.F32:
@@ -35,14 +37,6 @@ def as_array(tensor: Tensor) -> Array:
     if tensor.type == Type.I32:
         return as_bytes(tensor).view(np.int32).reshape(tensor.shape)
     return as_bytes(tensor).reshape(tensor.shape[0], -1)
-
-
-def dequantized(blocks: Tensor) -> Array:
-    """Returns a matrix of any weight type as float32. That of an F32 matrix is a view."""
-    if blocks.type == Type.F32:
-        return as_array(blocks)
-    values: Array = dequantize(as_array(blocks), blocks.type)
-    return values
 
 
 def queued(
@@ -79,7 +73,7 @@ class CpuOps(Ops):
 
     @queued
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
-        as_array(out)[:] = dequantized(blocks)
+        as_array(out)[:] = self._dequantize(blocks)
 
     @queued
     def requantize(self, blocks: Tensor, out: Tensor) -> None:
@@ -149,19 +143,34 @@ class CpuOps(Ops):
         normed: Array = x / np.sqrt(mean_square + np.float32(self.dims.eps)) * as_array(weight)
         return normed
 
+    def _dequantize(self, blocks: Tensor) -> Array:
+        """Returns a matrix of any weight type as float32. That of an F32 matrix is a view."""
+        if blocks.type == Type.F32:
+            return as_array(blocks)
+        values: Array = dequantize(as_array(blocks), blocks.type)
+        return values
+
+    def _matmul(self, x: Array, weight: Tensor) -> Array:
+        """Returns x @ weight.T."""
+        parts = [x @ self._dequantize(tile).T for tile in _tiles(weight)]
+        return np.concatenate(parts, axis=1)
+
     def _linear(self, layer: Linear, x: Array) -> Array:
-        parts = [x @ dequantized(tile).T for tile in _tiles(layer.weight)]
-        y: Array = np.concatenate(parts, axis=1)
+        y = self._matmul(x, layer.weight)
         if layer.scale:
             y *= as_array(layer.scale)
         if layer.bias:
             y += as_array(layer.bias)
         return y
 
+    def _gate(self, gate: Array, up: Array) -> Array:
+        """Returns silu(gate) * up."""
+        gated: Array = gate / (1 + np.exp(-gate)) * up
+        return gated
+
     def _swiglu(self, h: Array, gate: Linear, up: Linear, down: Linear) -> Array:
-        g = self._linear(gate, h)
-        silu = g / (1 + np.exp(-g))
-        return self._linear(down, silu * self._linear(up, h))
+        gated = self._gate(self._linear(gate, h), self._linear(up, h))
+        return self._linear(down, gated)
 
     def _project_heads(
         self, x: Tensor, norm: Tensor, qkv: tuple[Linear, Linear, Linear]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, dequantized, queued, sigmoid
+from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
 from ntx_gds.backend.cpu.kv_cache import unpack_tree_mask
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, DeltaNetWeights, RecurrentState
@@ -73,7 +73,7 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
             beta=sigmoid(self._linear(weights.beta, h)),
             log_decay=as_array(weights.a) * dt,
         )
-        conv_weight = dequantized(weights.conv1d)
+        conv_weight = self._dequantize(weights.conv1d)
         tree_masks = unpack_tree_mask(as_array(rows.tree_mask))
         heads = np.empty((len(h), dims.value_heads, dims.value_dim), np.float32)
 

@@ -121,7 +121,7 @@ def test_the_first_layers_of_granite(granite_q4km):
         with record_routing(runner) as routing:
             without_graphs = residuals(runner)
         with_graphs = residuals(runner)
-    with two_layers("cpu") as reference, follow_routing(reference, routing, tolerance):
+    with two_layers("numpy") as reference, follow_routing(reference, routing, tolerance):
         expected = residuals(reference)
     for actual in (without_graphs, with_graphs):
         errors = assert_rows_close(actual, expected, tolerance)

@@ -1,0 +1,10 @@
+"""Joins the NumPy ops, which are the specification of the CUDA kernels and of the native ones."""
+
+from ntx_gds.backend.cpu.attention import CpuAttentionOps
+from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
+from ntx_gds.backend.cpu.moe import CpuMoeOps
+from ntx_gds.backend.cpu.mtp import CpuMtpOps
+
+
+class ReferenceOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps):
+    """Has every family of ops, in plain NumPy with float32 activations."""
