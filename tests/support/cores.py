@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+from ntx_gds.io.reader import ALIGNMENT
 from ntx_gds.native.workers import MailboxWorkers
 from ntx_gds.weights.cores import workers
 from ntx_gds.weights.cores.balance import Balance
@@ -16,6 +17,7 @@ _PATIENCE_S = 120  # Other tests may keep every core busy.
 def backend_with_cores(name, reporter=None):
     """Opens the backend `emulated` or `gpu`, with a few workers."""
     backend = make_backend(name, reporter)
+    backend.alloc_granularity = ALIGNMENT  # A tiny model would fit in what a GPU rounds up.
     cpus = sorted(os.sched_getaffinity(0))
     first = os.getpid() % len(cpus)  # Tests that run at once should not all take the same CPUs.
     backend.worker_cpus = (cpus[first:] + cpus[:first])[:_NUM_WORKERS]

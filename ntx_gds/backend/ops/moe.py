@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.native.mailbox import MAX_JOB_ROWS
 
 HALF_LIFE = 128  # An expert's use count halves in this many passes.
 # A pass of up to so many rows runs its experts as integer matvecs, which the CPU can match bit for
-# bit. It is MAX_JOB_ROWS of kernels/cores/mailbox.h.
-MAX_MATVEC_ROWS = 16
+# bit.
+MAX_MATVEC_ROWS = MAX_JOB_ROWS
 SLOT_ALIGNMENT = 4096  # Slots start at multiples of this, as direct reads require.
 
 # An expert's location is a row of int32 words, which is `struct ExpertLocation` of
