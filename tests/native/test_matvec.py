@@ -56,14 +56,15 @@ def uneven_inputs(rng, num_inputs, columns):
 
 def extreme_inputs(rng, columns):
     """Returns inputs at the greatest levels, at the least scales, of zeros, and not finite."""
-    x = uneven_inputs(rng, 7, columns)
+    x = uneven_inputs(rng, 8, columns)
     x[0] = 1
     x[1] = -1
     x[2] *= 1e-33
     x[3] *= 1e-41
     x[4] = 0
     x[5, -1] = np.inf
-    x[6] *= 1e30
+    x[6, 3] = np.nan
+    x[7] *= 1e30
     return x
 
 
@@ -76,11 +77,14 @@ def extreme_rows(rng, dtype, columns):
 
 
 @every_type
-def test_the_bits_are_the_gpus(matvecs, kernels, dtype):
+def test_the_bits_are_the_gpus(request, matvecs, kernels, dtype):
     rng = np.random.default_rng(dtype)
     columns = awkward_columns(dtype)
     rows = np.vstack([random_blocks(dtype, 42, columns, rng), extreme_rows(rng, dtype, columns)])
     x = np.vstack([uneven_inputs(rng, 2, columns), extreme_inputs(rng, columns)])
+    if request.node.get_closest_marker("gpu") is None:
+        # The emulator's NaN has the host's bits, so it is quantised to another level than a GPU's.
+        x = x[np.isfinite(x).all(axis=1)]
 
     expected = []
     with kernels.scope():
