@@ -247,14 +247,3 @@ INLINE Floats load_f16(Step step, int offset) {
 INLINE Words load_shared(const RowWords* words) {
     return load_words(step_at(words), 0);
 }
-
-// Replaces each byte with the entry of a table that its low nibble names.
-INLINE Words look_up_nibbles(const uint8_t table[16], Words bytes) {
-    const Words tables = load_quads(step_at(table), 0, 0);
-#ifdef __AVX512VBMI__
-    // The two further bits that this reads only choose among copies of the table.
-    return (Words)_mm512_permutexvar_epi8((__m512i)bytes, (__m512i)tables);
-#else
-    return shuffle_bytes(tables, bytes & 0x0f0f0f0f);
-#endif
-}

@@ -17,6 +17,11 @@ INLINE Words shuffle_bytes(Words quads, Words indices) {
     return (Words)_mm256_shuffle_epi8((__m256i)quads, (__m256i)indices);
 }
 
+INLINE Words look_up_nibbles(const uint8_t table[16], Words bytes) {
+    const __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+    return shuffle_bytes((Words)tables, bytes & 0x0f0f0f0f);
+}
+
 // Gathers are slow on many processors. Loading the indices from memory one by one is also faster
 // than extracting them from a register, which the compiler would do but for `volatile`.
 INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {

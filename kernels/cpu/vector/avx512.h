@@ -17,12 +17,24 @@ INLINE Words shuffle_bytes(Words quads, Words indices) {
     return (Words)_mm512_shuffle_epi8((__m512i)quads, (__m512i)indices);
 }
 
+INLINE Words look_up_nibbles(const uint8_t table[16], Words bytes) {
+    const __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table));
+#ifdef __AVX512VBMI__
+    // The two further bits that this reads only choose among copies of the table.
+    return (Words)_mm512_permutexvar_epi8((__m512i)bytes, tables);
+#else
+    return shuffle_bytes((Words)tables, bytes & 0x0f0f0f0f);
+#endif
+}
+
 // Chooses among the results of a search in each of `count` parts of a codebook. The low bits of a
 // byte of `parts` say which part has its entry.
 INLINE __m512i choose_part(__m512i* found, int count, __m512i parts) {
-    UNROLL for (int level = 0; level < __builtin_ctz(count); level++) {
+    const int levels = __builtin_ctz(count);
+    UNROLL for (int level = 0; level < levels; level++) {
         const __mmask64 is_odd = _mm512_test_epi8_mask(parts, _mm512_set1_epi8(1 << level));
-        UNROLL for (int i = 0; i < count >> (level + 1); i++) {
+        const int pairs = count >> (level + 1);
+        UNROLL for (int i = 0; i < pairs; i++) {
             found[i] = _mm512_mask_blend_epi8(is_odd, found[2 * i], found[2 * i + 1]);
         }
     }
@@ -31,7 +43,7 @@ INLINE __m512i choose_part(__m512i* found, int count, __m512i parts) {
 
 #ifdef __AVX512VBMI__
 // Looks up bytes in a table of `size`, given the low and the high byte of each index.
-INLINE Words search_bytes(const uint8_t* table, int size, __m512i low, __m512i high) {
+INLINE Shorts search_bytes(const uint8_t* table, int size, __m512i low, __m512i high) {
     enum { PART_BYTES = 256, MAX_PARTS = 8 };
 
     __m512i found[MAX_PARTS];
@@ -48,26 +60,18 @@ INLINE Words search_bytes(const uint8_t* table, int size, __m512i low, __m512i h
             found[part] = _mm512_mask_permutexvar_epi8(found[part], reaches, low, vector);
         }
     }
-    return (Words)choose_part(found, size / PART_BYTES, high);
-}
-
-// Exchanges the odd bytes of the first vector with the even bytes of the second.
-INLINE void transpose_bytes(Words pair[2]) {
-    Words even = (Words){0} + 0x00ff00ff;
-    // This keeps the compiler from using a permutation of two vectors, which is slower on Intel's.
-    __asm__("" : "+v"(even));
-    const Words first = (pair[0] & even) | (pair[1] << 8 & ~even);
-    pair[1] = (pair[0] >> 8 & even) | (pair[1] & ~even);
-    pair[0] = first;
+    return (Shorts)choose_part(found, size / PART_BYTES, high);
 }
 
 INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {
-    transpose_bytes(indices);
-    const __m512i low = (__m512i)indices[0];
-    const __m512i high = (__m512i)indices[1];
-    indices[0] = search_bytes(codebook->low_bytes, codebook->size, low, high);
-    indices[1] = search_bytes(codebook->high_bytes, codebook->size, low, high);
-    transpose_bytes(indices);
+    const Shorts first = (Shorts)indices[0];
+    const Shorts second = (Shorts)indices[1];
+    const __m512i low = (__m512i)((first & 0x00ff) | second << 8);
+    const __m512i high = (__m512i)(first >> 8 | (second & 0xff00));
+    const Shorts low_bytes = search_bytes(codebook->low_bytes, codebook->size, low, high);
+    const Shorts high_bytes = search_bytes(codebook->high_bytes, codebook->size, low, high);
+    indices[0] = (Words)((low_bytes & 0x00ff) | high_bytes << 8);
+    indices[1] = (Words)(low_bytes >> 8 | (high_bytes & 0xff00));
 }
 #else
 // Without VBMI, a permutation of two vectors looks up 64 entries, for half as many indices.

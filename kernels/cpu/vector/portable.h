@@ -28,31 +28,34 @@ INLINE Floats f16_to_floats(Words bits) {
                     infinite_exponent);
 }
 
-// Replaces each index with that byte of its quad, or with zero if its top bit is set.
+// Replaces each index with that byte of its quad, or with zero if its top bit is set. The indices
+// are constants, so the compiler makes a shuffle of this.
 INLINE Words shuffle_bytes(Words quads, Words indices) {
-#ifdef __aarch64__
-    uint8x16_t tables[2];
-    uint8x16_t found[2];
-    memcpy(tables, &quads, sizeof(quads));
-    memcpy(found, &indices, sizeof(indices));
-    found[0] = vqtbl1q_u8(tables[0], found[0]);
-    found[1] = vqtbl1q_u8(tables[1], found[1]);
-    memcpy(&indices, found, sizeof(indices));
-    return indices;
-#else
-    uint8_t tables[VECTOR_BYTES];
-    uint8_t found[VECTOR_BYTES];
-    const Words places = (indices & 0x0f0f0f0f) + (Words){0, 0, 0, 0, 16, 16, 16, 16} * 0x01010101;
-    memcpy(tables, &quads, sizeof(quads));
-    memcpy(found, &places, sizeof(places));
-    // Unrolled, this loop would take each byte out of its register and put it back, which is slow.
-#pragma GCC unroll 4
-    for (int i = 0; i < VECTOR_BYTES; i++) {
-        found[i] = tables[found[i]];
+    const Bytes places = (Bytes)indices & 15;
+    Bytes found = {0};
+    UNROLL for (int i = 0; i < VECTOR_BYTES; i++) {
+        found[i] = ((Bytes)quads)[i / 16 * 16 + places[i]];
     }
-    memcpy(&quads, found, sizeof(found));
-    return quads & (Words)((Bytes)indices < 128);
+    return (Words)found & (Words)((Bytes)indices < 128);
+}
+
+// Replaces each byte with the entry of a table that its low nibble names.
+INLINE Words look_up_nibbles(const uint8_t table[16], Words bytes) {
+    uint8_t found[VECTOR_BYTES];
+    bytes &= 0x0f0f0f0f;
+    memcpy(found, &bytes, sizeof(found));
+#ifdef __aarch64__
+    UNROLL for (int i = 0; i < VECTOR_BYTES; i += 16) {
+        vst1q_u8(found + i, vqtbl1q_u8(vld1q_u8(table), vld1q_u8(found + i)));
+    }
+#else
+    // Unrolled further, this would take each byte out of its register and put it back.
+    _Pragma("GCC unroll 4") for (int i = 0; i < VECTOR_BYTES; i++) {
+        found[i] = table[found[i]];
+    }
 #endif
+    memcpy(&bytes, found, sizeof(found));
+    return bytes;
 }
 
 // Replaces each 16-bit index of two vectors with its entry. Bits above an index are ignored.
