@@ -77,7 +77,8 @@ def test_dense_rows(tmp_path, monkeypatch, backend, arch):
 def test_architectures(tmp_path, monkeypatch, backend, name):
     path = write(tmp_path, name, Type.Q8_0)
     budget = vram_for(8) if VARIANTS[name].experts else half_resident
-    passes = [1], [2], [3, 4], [5]
+    tokens = random_tokens(30 if backend == "gpu" else 3)
+    passes = [3, 4], *([token] for token in tokens)
     assert_every_share_agrees(monkeypatch, path, backend, passes, budget)
 
 
