@@ -55,7 +55,7 @@ bool can_run_avx512(void) {
         bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
     const struct Leaf features = read_leaf(STRUCTURED_LEAF);
     return can_run_avx2() && has_all(features.ebx, level_4) &&
-           has_all(features.ecx, bit_AVX512VNNI) &&
+           has_all(features.ecx, bit_AVX512VNNI | bit_AVX512VBMI) &&
            system_saves(SAVES_MASKS | SAVES_ZMM_UPPER_HALVES | SAVES_ZMM_16_TO_31);
 }
 

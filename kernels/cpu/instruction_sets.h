@@ -7,5 +7,5 @@
 // Returns whether all of x86-64-v3 is there, which has AVX2, FMA and F16C.
 bool can_run_avx2(void);
 
-// Returns whether all of x86-64-v4 is there, and VNNI.
+// Returns whether all of x86-64-v4 is there, with VNNI and VBMI.
 bool can_run_avx512(void);

@@ -25,7 +25,7 @@ _DIGEST_LENGTH = 16
 class InstructionSet(enum.StrEnum):
     """Names a build of the library. The members are in order of speed, the fastest first."""
 
-    AVX512 = "avx512"  # x86-64-v4 with VNNI
+    AVX512 = "avx512"  # x86-64-v4 with VNNI and VBMI
     AVX2 = "avx2"  # x86-64-v3
     PORTABLE = "portable"
 

@@ -19,7 +19,7 @@ LEVEL_2 = {"pni", "ssse3", "sse4_1", "sse4_2", "popcnt", "cx16", "lahf_lm"}
 LEVEL_3 = LEVEL_2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
 LEVEL_4 = LEVEL_3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 FEATURES = {
-    InstructionSet.AVX512: LEVEL_4 | {"avx512_vnni"},
+    InstructionSet.AVX512: LEVEL_4 | {"avx512_vnni", "avx512vbmi"},
     InstructionSet.AVX2: LEVEL_3,
     InstructionSet.PORTABLE: set(),
 }

@@ -15,7 +15,7 @@ from tools.native.sources import LANGUAGE_FLAGS, c_sources, prepare_includes
 OLDEST_GLIBC = "2.28"
 # No library depends on the processor that builds it, since a wheel may run on another.
 _CPU_MODELS = {
-    InstructionSet.AVX512: "x86_64_v4+avx512vnni",
+    InstructionSet.AVX512: "x86_64_v4+avx512vnni+avx512vbmi",
     InstructionSet.AVX2: "x86_64_v3",
     InstructionSet.PORTABLE: "baseline",
 }

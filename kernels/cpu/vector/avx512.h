@@ -1,4 +1,4 @@
-// The vector operations for x86-64-v4 with VNNI. portable.h and avx2.h say what each one does.
+// The vector operations for x86-64-v4 with VNNI and VBMI. portable.h and avx2.h say what each does.
 #pragma once
 #include <immintrin.h>
 
@@ -19,12 +19,8 @@ INLINE Words shuffle_bytes(Words quads, Words indices) {
 
 INLINE Words look_up_nibbles(const uint8_t table[16], Words bytes) {
     const __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table));
-#ifdef __AVX512VBMI__
     // The two further bits that this reads only choose among copies of the table.
     return (Words)_mm512_permutexvar_epi8((__m512i)bytes, tables);
-#else
-    return shuffle_bytes((Words)tables, bytes & 0x0f0f0f0f);
-#endif
 }
 
 // Chooses among the results of a search in each of `count` parts of a codebook. The low bits of a
@@ -41,7 +37,6 @@ INLINE __m512i choose_part(__m512i* found, int count, __m512i parts) {
     return found[0];
 }
 
-#ifdef __AVX512VBMI__
 // Looks up bytes in a table of `size`, given the low and the high byte of each index.
 INLINE Shorts search_bytes(const uint8_t* table, int size, __m512i low, __m512i high) {
     enum { PART_BYTES = 256, MAX_PARTS = 8 };
@@ -73,24 +68,6 @@ INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {
     indices[0] = (Words)((low_bytes & 0x00ff) | high_bytes << 8);
     indices[1] = (Words)(low_bytes >> 8 | (high_bytes & 0xff00));
 }
-#else
-// Without VBMI, a permutation of two vectors looks up 64 entries, for half as many indices.
-INLINE void look_up_entries(const Codebook* codebook, Words indices[2]) {
-    enum { PART_ENTRIES = 64, MAX_PARTS = 32 };
-
-    UNROLL for (int i = 0; i < 2; i++) {
-        __m512i found[MAX_PARTS];
-        UNROLL for (int part = 0; part < codebook->size / PART_ENTRIES; part++) {
-            const uint16_t* entries = codebook->entries + part * PART_ENTRIES;
-            const __m512i front = _mm512_loadu_si512(entries);
-            const __m512i back = _mm512_loadu_si512(entries + PART_ENTRIES / 2);
-            found[part] = _mm512_permutex2var_epi16(front, (__m512i)indices[i], back);
-        }
-        const Shorts parts = ((Shorts)indices[i] / PART_ENTRIES & 0xff) * 0x0101;
-        indices[i] = (Words)choose_part(found, codebook->size / PART_ENTRIES, (__m512i)parts);
-    }
-}
-#endif
 
 INLINE Words dot_shorts(Words weights, Words levels) {
     return (Words)_mm512_madd_epi16((__m512i)weights, (__m512i)levels);
