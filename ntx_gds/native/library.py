@@ -9,6 +9,7 @@ import ctypes
 import enum
 import hashlib
 import platform
+import shlex
 from functools import cache
 from pathlib import Path
 
@@ -107,7 +108,8 @@ def _load(instruction_set: InstructionSet) -> ctypes.CDLL:
     else:
         path = LIBRARY_DIR / library_name(instruction_set, sources_digest(root))
         missing = f"The CPU kernels in {root} are not built, or their sources have changed since."
-        remedy = f"Build them with `pip install -e {root}`, or start with tools/start.py."
+        install = shlex.join(["pip", "install", "-e", str(root)])
+        remedy = f"Build them with `{install}`, or start with tools/start.py."
 
     if not path.exists():
         raise NtxError(f"{missing} {remedy}")
