@@ -1,1 +1,1 @@
-"""The NumPy backend is the specification that the kernels are tested against."""
+"""The CPU backend. Its NumPy ops specify all kernels, and native.py replaces their slow steps."""
