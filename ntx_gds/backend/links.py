@@ -11,11 +11,11 @@ from typing import NamedTuple
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.base import Backend, best_seconds
-from ntx_gds.io.host_memory import available_ram, host_array
+from ntx_gds.io.host_memory import host_array
 from ntx_gds.io.mirrored_reader import MirrorCopy, open_mirrored
 from ntx_gds.io.reader import HostReader, IOChoice, IOPath, Memory, Reader
 from ntx_gds.modelfile.open_file import OpenFiles
-from ntx_gds.native.rate import measure_gb_s
+from ntx_gds.native.rate import measure_gb_s, probe_weights
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB
 
@@ -23,8 +23,6 @@ BUFFER_BYTES = 128 * MIB
 _NUM_BUFFERS = 2
 
 _CPU_PROBE_S = 0.2
-_CPU_PROBE_BYTES = 512 * MIB  # This is far more than a processor's caches hold.
-_CPU_PROBE_BYTE = 0x3C  # In every type, it makes scales that are not subnormal, and so not slow.
 
 
 class CpuRates(NamedTuple):
@@ -50,8 +48,7 @@ def ram_gb_s(backend: Backend, *, kernels: bool = True) -> float:
 
 def cpu_rates(backend: Backend, weight_type: Type) -> CpuRates:
     """Measures the backend's workers on weights of one type: alone, and then during uploads."""
-    weights = host_array(min(_CPU_PROBE_BYTES, max(available_ram() // 2, BUFFER_BYTES)))
-    weights.fill(_CPU_PROBE_BYTE)
+    weights = probe_weights(len(backend.worker_cpus))
 
     def cores_gb_s() -> float:
         return measure_gb_s(backend.worker_cpus, weight_type, weights, _CPU_PROBE_S)

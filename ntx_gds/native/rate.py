@@ -23,7 +23,9 @@ from ntx_gds.native.workers import MailboxWorkers
 from ntx_gds.sizes import MIB
 
 _COLUMNS = 4096
-_WEIGHT_BYTES = 512 * MIB
+# The weights must be several times as large as the caches, which reach 20 MB for a server's core.
+_WEIGHT_BYTES_PER_CPU = 128 * MIB
+_MIN_COUNTED_CPUS = 4
 _MIN_WEIGHT_BYTES = 64 * MIB
 # In every type, this byte makes scales that are normal numbers. Subnormal ones can be slow.
 _WEIGHT_BYTE = 0x3C
@@ -38,13 +40,13 @@ def measure_gb_s(
     is 0. The caller mostly sleeps, and the pauses between jobs do not count.
 
     Args:
-        memory: Bytes to read as weights, by default 512 MiB of the function's own. They should be
+        memory: Bytes to read as weights, by default new `probe_weights`. They should be
             far more than the caches hold, and must have been written: untouched pages are all one
             page of zeros. They are not changed.
     """
     if not cpus:
         return 0.0
-    weights = _plain_weights() if memory is None else memory
+    weights = probe_weights(len(cpus)) if memory is None else memory
     block_values, block_bytes = GGML_QUANT_SIZES[weight_type]
     rows = weights.nbytes // (_COLUMNS // block_values * block_bytes)
     if rows == 0 or not weights.flags.c_contiguous:
@@ -70,8 +72,10 @@ def measure_gb_s(
     return counters.nbytes[weight_type] / counters.job_s / 1e9
 
 
-def _plain_weights() -> Array:
-    nbytes = max(min(_WEIGHT_BYTES, available_ram() // 2), _MIN_WEIGHT_BYTES)
+def probe_weights(num_cpus: int) -> Array:
+    """Returns bytes that are valid weights of any type, and too many for these CPUs' caches."""
+    wanted_bytes = max(num_cpus, _MIN_COUNTED_CPUS) * _WEIGHT_BYTES_PER_CPU
+    nbytes = max(min(wanted_bytes, available_ram() // 2), _MIN_WEIGHT_BYTES)
     weights = host_array(nbytes)
     touch(weights)
     weights.fill(_WEIGHT_BYTE)

@@ -25,7 +25,7 @@ Bytes = NDArray[np.uint8]
 _MIB = 2**20
 _CACHED_BYTES = 768 * 1024  # This fits in the L2 cache of most processors.
 _CALL_BYTES = 8 * _MIB  # A call that reads this much from RAM hides Python's overhead.
-_RAM_BYTES = 1024 * _MIB
+_RAM_BYTES = 2048 * _MIB
 # Bytes in this range make a normal number of any scale or float, so all types can share them.
 _BYTE_RANGE = (0x20, 0x40)
 
