@@ -28,7 +28,7 @@ DEBUG_FLAGS = ["-Og", "-g1", "-fno-inline", "-Dalways_inline=unused"]
 MEMORY_FLAGS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 THREAD_FLAGS = ("-fsanitize=thread",)
 ARCHITECTURE_FLAGS = {
-    InstructionSet.AVX512: ["-march=x86-64-v4", "-mavx512vnni"],
+    InstructionSet.AVX512: ["-march=x86-64-v4", "-mavx512vnni", "-mavx512vbmi"],
     InstructionSet.AVX2: ["-march=x86-64-v3"],
     InstructionSet.PORTABLE: [],
 }

@@ -131,7 +131,7 @@ def test_plan_shows_the_cores(dense, card, monkeypatch):
 
 def test_the_cores_are_measured_alone_and_beside_uploads(monkeypatch):
     monkeypatch.setattr(links, "BUFFER_BYTES", MIB)
-    monkeypatch.setattr(links, "_CPU_PROBE_BYTES", MIB)
+    monkeypatch.setattr("ntx_gds.native.rate._WEIGHT_BYTES_PER_CPU", MIB)
     monkeypatch.setattr(links, "_CPU_PROBE_S", 0.01)
     with CpuBackend(Reporter()) as backend:
         backend.worker_cpus = [min(os.sched_getaffinity(0))]

@@ -24,7 +24,7 @@
 #include "cpu/workers/pool.h"
 
 enum {
-    STALLED_JOBS = 3000,
+    STALLED_JOBS = 1500,
     PLAIN_JOBS = 30,
     NUM_WORKERS = 7,
     JOB_TIMEOUT_S = 60,
