@@ -1,6 +1,6 @@
 #include "cpu/backend/dequantize.h"
 
-#include "cpu/backend/formats.h"
+#include "cpu/formats.h"
 
 #define MAX_STEP_BYTES (STEP_VALUES * sizeof(float))
 
