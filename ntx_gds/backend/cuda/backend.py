@@ -35,6 +35,10 @@ from ntx_gds.sizes import GIB, KIB, MIB, ceil_div
 
 _CUBLAS_WORKSPACE_BYTES = 32 * MIB - 256
 _LIBRARY_BYTES = 160 * MIB  # for what loads later: cuBLAS's code and buffers, kernels, CUDA graphs
+# The driver gives the largest stack of any kernel to every thread that the card can hold. The
+# kernels that fetch experts or split rows have stacks of up to about this size.
+_THREAD_STACK_BYTES = 256
+_MAX_MULTIPROCESSOR_THREADS = 2048
 # The automatic budget leaves so much VRAM free. A desktop needs more with each window it opens.
 _LEFT_FOR_DESKTOP_BYTES = GIB
 _LEFT_HEADLESS_BYTES = 384 * MIB
@@ -116,7 +120,9 @@ class CudaBackend(Backend):
         return self.free_bytes() - left_bytes
 
     def overhead_bytes(self) -> int:
-        return self._context_bytes + self.footprint(_CUBLAS_WORKSPACE_BYTES) + _LIBRARY_BYTES
+        library_bytes = self.footprint(_CUBLAS_WORKSPACE_BYTES) + _LIBRARY_BYTES
+        max_threads = self.limits.multiprocessors * _MAX_MULTIPROCESSOR_THREADS
+        return self._context_bytes + library_bytes + max_threads * _THREAD_STACK_BYTES
 
     def used_bytes(self) -> int:
         own_bytes = nvml.vram_usage(self.context.pci_bus_id).own
