@@ -14,6 +14,21 @@ pytestmark = pytest.mark.slow
 QUESTIONS = [f"{'Common start. ' * (number % 4)}Question {number * 7919}" for number in range(24)]
 
 
+# The size of a batch moves this model's logits by about 0.001, which can break a closer tie.
+MIN_LEAD = 0.005
+
+
+def tie_free_answers(server):
+    """Returns the greedy answers to those questions in whose answers every token clearly leads."""
+    answers = {}
+    for question in QUESTIONS:
+        (choice,) = server.chat(question, max_tokens=24, logprobs=True, top_logprobs=2).choices
+        best_two = [token.top_logprobs for token in choice.logprobs.content]
+        if all(best.logprob - second.logprob > MIN_LEAD for best, second in best_two):
+            answers[question] = choice.message.content
+    return answers
+
+
 async def ask(client, question, stream):
     fields = {"model": "any", "messages": user(question), "temperature": 0, "max_tokens": 24}
     if not stream:
@@ -30,7 +45,7 @@ async def run_clients(server, rng, answers):
     async with openai.AsyncOpenAI(
         base_url=server.url, api_key="none", max_retries=0, timeout=300
     ) as client:
-        questions = rng.choices(QUESTIONS, k=200)
+        questions = rng.choices(list(answers), k=200)
         tasks = [
             asyncio.create_task(ask(client, question, rng.random() < 0.5)) for question in questions
         ]
@@ -50,10 +65,7 @@ def test_200_clients_of_which_a_third_leave(serve, tiny):
     server = serve(tiny, "-c", 256)
     rng = random.Random(0)
     resident = []
-    answers = {
-        question: server.chat(question, max_tokens=24).choices[0].message.content
-        for question in QUESTIONS
-    }
+    answers = tie_free_answers(server)
     assert len(set(answers.values())) > len(QUESTIONS) // 2
     for _ in range(3):
         asyncio.run(run_clients(server, rng, answers))
