@@ -100,7 +100,8 @@ def with_one_worker_frozen(model, source, out, cluster, program=COMMAND):
             time.sleep(0.01)
         os.kill(stepping[0], signal.SIGSTOP)
         try:
-            wait_for_rows(process, out, out.read_bytes().count(b"\n") + 10)
+            rows_so_far = out.read_bytes().count(b"\n") if out.exists() else 0
+            wait_for_rows(process, out, rows_so_far + 10)
             yield process, stepping[0]
         finally:
             with suppress(ProcessLookupError):
