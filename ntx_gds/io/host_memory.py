@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ntx_gds.arrays import Array
+from ntx_gds.io.sysfs import own_cgroups, read_text
 from ntx_gds.sizes import GIB, KIB, MIB
 
 PROCESS_BYTES = 2 * GIB  # A process takes up to this much RAM beyond its budget.
@@ -105,7 +106,7 @@ def _machine_ram(root: Path) -> Ram:
     total_kib = meminfo["MemTotal:"]
     available_kib = meminfo["MemAvailable:"]
     for cpu_list in root.glob("sys/devices/system/node/node*/cpulist"):
-        if not _read_text(cpu_list):
+        if not read_text(cpu_list):
             # Here each line starts with "Node" and the node's number.
             node_meminfo = _read_table(cpu_list.with_name("meminfo"), key_column=2)
             total_kib -= node_meminfo.get("MemTotal:", 0)
@@ -115,34 +116,21 @@ def _machine_ram(root: Path) -> Ram:
 
 def _cgroup_ram(root: Path) -> Iterator[Ram]:
     """Yields each memory limit of our cgroup and its ancestors, with what is left under it."""
-    for line in _read_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        names = _CGROUP_V1 if controllers else _CGROUP_V2
-        own_cgroup = Path(path.lstrip("/"))
-        for cgroup in (own_cgroup, *own_cgroup.parents):
-            folder = root / "sys/fs/cgroup" / controllers / cgroup
-            stat = _read_table(folder / "memory.stat")
-            page_cache = sum(stat.get(key, 0) for key in names.page_cache_keys)
-            used = int(_read_text(folder / names.usage) or 0) - page_cache
-            for name in names.limits:
-                limit = _read_text(folder / name)
-                if limit.isdigit():  # Otherwise it is "max", or the file is missing.
-                    yield Ram(total=int(limit), available=max(int(limit) - used, 0))
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for folder, is_version_1 in own_cgroups(root, "memory"):
+        names = _CGROUP_V1 if is_version_1 else _CGROUP_V2
+        stat = _read_table(folder / "memory.stat")
+        page_cache = sum(stat.get(key, 0) for key in names.page_cache_keys)
+        used = int(read_text(folder / names.usage) or 0) - page_cache
+        for name in names.limits:
+            limit = read_text(folder / name)
+            if limit.isdigit():  # Otherwise it is "max", or the file is missing.
+                yield Ram(total=int(limit), available=max(int(limit) - used, 0))
 
 
 def _read_table(path: Path, key_column: int = 0) -> dict[str, int]:
     """Reads lines that each have a key, and then a number."""
     table = {}
-    for line in _read_text(path).splitlines():
+    for line in read_text(path).splitlines():
         words = line.split()[key_column:]
         if len(words) > 1:
             table[words[0]] = int(words[1])

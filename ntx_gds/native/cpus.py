@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ntx_gds.errors import NtxError
+from ntx_gds.io.sysfs import own_cgroups, read_text
 
 # With fewer preferred cores than this, the default takes the next best kind as well.
 _MIN_PREFERRED_CORES = 4
@@ -121,7 +122,7 @@ def _efficiency_cpus(root: Path, allowed: set[int]) -> set[int]:
 
     capacities = {}
     for cpu in allowed:
-        capacity = _read_text(root / _CPU_FOLDER / f"cpu{cpu}/cpu_capacity")
+        capacity = read_text(root / _CPU_FOLDER / f"cpu{cpu}/cpu_capacity")
         if capacity.isdigit():
             capacities[cpu] = int(capacity)
     threshold = _MIN_PERFORMANCE_CAPACITY * max(capacities.values(), default=0)
@@ -132,50 +133,32 @@ def _gpu_node_cpus(root: Path, pci_bus_id: str | None) -> set[int]:
     """Returns the CPUs of the GPU's NUMA node, or none if that is not known."""
     if not pci_bus_id:
         return set()
-    node = _read_text(root / "sys/bus/pci/devices" / pci_bus_id / "numa_node")
+    node = read_text(root / "sys/bus/pci/devices" / pci_bus_id / "numa_node")
     return _read_cpu_list(root / f"sys/devices/system/node/node{node}/cpulist")
 
 
 def _socket_of(root: Path, cpu: int) -> str:
-    return _read_text(root / _CPU_FOLDER / f"cpu{cpu}/topology/physical_package_id")
+    return read_text(root / _CPU_FOLDER / f"cpu{cpu}/topology/physical_package_id")
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
     """Yields the quota, in CPUs, of our cgroup and of each ancestor that has one."""
-    for line in _read_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        is_version_1 = bool(controllers)
-        if is_version_1 and "cpu" not in controllers.split(","):
-            continue
-        # Version 1's folder is "cpu,cpuacct" or the like, and "cpu" is a link to it.
-        mount = root / "sys/fs/cgroup" / controllers
-        if not mount.exists():
-            mount = root / "sys/fs/cgroup/cpu"
-
-        own_cgroup = Path(path.lstrip("/"))
-        for cgroup in (own_cgroup, *own_cgroup.parents):
-            if is_version_1:
-                quota_us = _read_text(mount / cgroup / "cpu.cfs_quota_us")
-                period_us = _read_text(mount / cgroup / "cpu.cfs_period_us")
-            else:
-                quota_us, _, period_us = _read_text(mount / cgroup / "cpu.max").partition(" ")
-            # Without a quota, the file is missing or says "max" or "-1".
-            if quota_us.isdigit() and period_us.isdigit():
-                yield int(quota_us) / int(period_us)
+    for folder, is_version_1 in own_cgroups(root, "cpu"):
+        if is_version_1:
+            quota_us = read_text(folder / "cpu.cfs_quota_us")
+            period_us = read_text(folder / "cpu.cfs_period_us")
+        else:
+            quota_us, _, period_us = read_text(folder / "cpu.max").partition(" ")
+        # Without a quota, the file is missing or says "max" or "-1".
+        if quota_us.isdigit() and period_us.isdigit():
+            yield int(quota_us) / int(period_us)
 
 
 def _read_cpu_list(path: Path) -> set[int]:
     """Reads a list such as "0-3,8". A missing file is an empty list."""
     cpus: set[int] = set()
-    for span in _read_text(path).split(","):
+    for span in read_text(path).split(","):
         first, _, last = span.partition("-")
         if first.isdigit():
             cpus.update(range(int(first), int(last or first) + 1))
     return cpus
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
