@@ -3,6 +3,7 @@
 
 #include "cpu/dot.h"
 #include "cpu/formats.h"
+#include "cpu/integers.h"
 
 // With several groups of inputs, the rows are taken in tiles of this size, which stay in L2.
 #define TILE_BYTES (128 * 1024)
@@ -35,10 +36,6 @@ static const Kernel* find_kernel(int type) {
     return NULL;
 }
 
-static int smaller(int a, int b) {
-    return a < b ? a : b;
-}
-
 size_t row_bytes(int type, int columns) {
     const Kernel* kernel = find_kernel(type);
     return kernel ? bytes_of(kernel->format, columns) : 0;
@@ -68,10 +65,10 @@ void dot_rows(int type, const uint8_t* rows, int num_rows, int columns, const vo
         for (int input = 0; input < num_inputs; input += MAX_GROUP_INPUTS) {
             const Product product = {
                 .rows = rows + row * row_size,
-                .num_rows = smaller(tile_rows, num_rows - row),
+                .num_rows = min_int(tile_rows, num_rows - row),
                 .columns = columns,
                 .inputs = inputs + input,
-                .num_inputs = smaller(MAX_GROUP_INPUTS, num_inputs - input),
+                .num_inputs = min_int(MAX_GROUP_INPUTS, num_inputs - input),
                 .dots = dots + input * dots_stride + row,
                 .dots_stride = dots_stride,
             };

@@ -3,6 +3,8 @@
 import ctypes
 import enum
 
+from ntx_gds.sizes import round_up
+
 MAX_JOB_ROWS = 16
 MAX_JOB_PAIRS = 512
 RESULT_BUFFERS = 4
@@ -68,12 +70,11 @@ class Mailbox(ctypes.Structure):
 
 
 INPUTS_OFFSET = ctypes.sizeof(Mailbox)
-PASSES_ENDED_OFFSET: int = Mailbox.passes_ended.offset
 
 
 def padded_floats(num_floats: int) -> int:
     """Rounds up the size of the inputs or of a result buffer, as the mailbox requires."""
-    return num_floats + -num_floats % _ALIGNMENT_FLOATS
+    return round_up(num_floats, _ALIGNMENT_FLOATS)
 
 
 def mailbox_bytes(input_floats: int, result_floats: int) -> int:

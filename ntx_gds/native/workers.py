@@ -14,15 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.native.library import InstructionSet, load_library
-from ntx_gds.native.mailbox import PASSES_ENDED_OFFSET, Mailbox, mailbox_bytes, padded_floats
-
-__all__ = [
-    "MAX_JOB_COLUMNS",
-    "PASSES_ENDED_OFFSET",
-    "MailboxWorkers",
-    "WorkerCounters",
-    "mailbox_bytes",
-]
+from ntx_gds.native.mailbox import Mailbox, mailbox_bytes, padded_floats
 
 MAX_JOB_COLUMNS = 65536  # The workers ignore a job with wider matrices.
 
@@ -102,7 +94,7 @@ class MailboxWorkers:
     def begin_pass(self) -> int:
         """Wakes the workers, and returns the number of passes begun.
 
-        They spin until the word at `PASSES_ENDED_OFFSET` reaches that number, and 5 ms more.
+        They spin until the mailbox's `passes_ended` reaches that number, and 5 ms more.
         """
         return int(self._library.workers_begin_pass(self._pool))
 

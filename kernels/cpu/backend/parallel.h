@@ -1,5 +1,6 @@
 // A parallel for, in which the calling thread works too.
 #pragma once
+#include "cpu/integers.h"
 
 typedef struct ThreadPool ThreadPool;
 typedef void ItemFunction(const void* args, int item);
@@ -14,15 +15,3 @@ void thread_pool_close(ThreadPool* pool);
 // all are done. Only one thread at a time may call it on a pool. With a NULL pool, the caller works
 // alone.
 void parallel_for(ThreadPool* pool, int num_items, ItemFunction* function, const void* args);
-
-static inline int min_int(int a, int b) {
-    return a < b ? a : b;
-}
-
-static inline int max_int(int a, int b) {
-    return a > b ? a : b;
-}
-
-static inline int ceil_div(int a, int b) {
-    return (a + b - 1) / b;
-}

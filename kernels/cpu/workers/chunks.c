@@ -1,5 +1,7 @@
 #include "cpu/workers/chunks.h"
 
+#include "cpu/integers.h"
+
 enum {
     // Each new stream of weights loses over half a microsecond to the RAM's latency. A core reads
     // the smallest chunk in 2 to 6 microseconds, which is about the length of a phase's tail.
@@ -20,14 +22,6 @@ static long long tagged(const struct Chunks* chunks, int state) {
     return chunks->job_number << STATE_BITS | state;
 }
 
-static int smaller(int a, int b) {
-    return a < b ? a : b;
-}
-
-static int larger(int a, int b) {
-    return a > b ? a : b;
-}
-
 static int round_up_to_cut(int rows) {
     return (rows + CUT_ROWS - 1) / CUT_ROWS * CUT_ROWS;
 }
@@ -37,7 +31,7 @@ void cut_chunks(struct Chunks* chunks, struct RangeProgress* ranges, int num_wor
     chunks->ranges = ranges;
     chunks->job_number = job_number;
     chunks->num_rows = num_rows;
-    chunks->num_ranges = smaller(num_workers, round_up_to_cut(num_rows) / CUT_ROWS);
+    chunks->num_ranges = min_int(num_workers, round_up_to_cut(num_rows) / CUT_ROWS);
     chunks->chunks_per_range = 0;
     chunks->ranges_claimed = 0;
     chunks->chunks_finished = 0;
@@ -49,14 +43,14 @@ void cut_chunks(struct Chunks* chunks, struct RangeProgress* ranges, int num_wor
     const int range_rows =
         round_up_to_cut((num_rows + chunks->num_ranges - 1) / chunks->num_ranges);
     const int mean_row_bytes = (int)(nbytes / num_rows);
-    const int min_rows = larger(MIN_CHUNK_BYTES / mean_row_bytes, 1);
-    const int max_rows = larger(MAX_CHUNK_BYTES / mean_row_bytes, range_rows / MAX_LARGEST_CHUNKS);
+    const int min_rows = max_int(MIN_CHUNK_BYTES / mean_row_bytes, 1);
+    const int max_rows = max_int(MAX_CHUNK_BYTES / mean_row_bytes, range_rows / MAX_LARGEST_CHUNKS);
 
     int offset = 0;
     do {
         chunks->offsets[chunks->chunks_per_range++] = offset;
         const int share = (range_rows - offset) / SHRINK_DIVISOR;
-        offset += round_up_to_cut(larger(smaller(share, max_rows), min_rows));
+        offset += round_up_to_cut(max_int(min_int(share, max_rows), min_rows));
         // A remainder of at most half the smallest chunk joins the last one.
     } while (range_rows - offset > min_rows / 2 && chunks->chunks_per_range < MAX_RANGE_CHUNKS);
     chunks->offsets[chunks->chunks_per_range] = range_rows;
@@ -64,7 +58,7 @@ void cut_chunks(struct Chunks* chunks, struct RangeProgress* ranges, int num_wor
 
 static int range_start(const struct Chunks* chunks, int range) {
     const int row = (int)((long long)chunks->num_rows * range / chunks->num_ranges);
-    return smaller(round_up_to_cut(row), chunks->num_rows);
+    return min_int(round_up_to_cut(row), chunks->num_rows);
 }
 
 struct Chunk home_rows(const struct Chunks* chunks) {
@@ -83,7 +77,7 @@ static struct Chunk chunk_at(const struct Chunks* chunks, int range, int index) 
     const int end = range_start(chunks, range + 1);
     return (struct Chunk){
         .first_row = start + chunks->offsets[index],
-        .end_row = smaller(start + chunks->offsets[index + 1], end),
+        .end_row = min_int(start + chunks->offsets[index + 1], end),
         .mark = &chunks->ranges[range].marks[index],
     };
 }
@@ -118,7 +112,7 @@ bool claim_new_chunk(struct Chunks* chunks, struct Chunk* chunk) {
 }
 
 bool claim_overdue_chunk(const struct Chunks* chunks, int round, struct Chunk* chunk) {
-    const long long claim = tagged(chunks, smaller(round, WRITTEN - 1));
+    const long long claim = tagged(chunks, min_int(round, WRITTEN - 1));
     for (int range = 0; range < chunks->num_ranges; range++) {
         for (int index = 0; index < chunks->chunks_per_range; index++) {
             long long* mark = &chunks->ranges[range].marks[index];

@@ -126,7 +126,7 @@ class CpuBackend(Backend):
         return int(memory.ctypes.data)
 
     def device_address_of(self, memory: Array, scratch: Tensor) -> int | None:
-        return int(memory.ctypes.data)
+        return self.mapped_address(memory)
 
     def event(self) -> Event:
         return CpuEvent()

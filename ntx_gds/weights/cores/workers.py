@@ -9,13 +9,13 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.cores import HANDOFF_TOTALS, CoreLink
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.native.workers import MailboxWorkers, mailbox_bytes
+from ntx_gds.native.mailbox import mailbox_bytes, padded_floats
+from ntx_gds.native.workers import MailboxWorkers
 from ntx_gds.sizes import round_up
 from ntx_gds.weights.cores.balance import PassWork
 
 # A display's watchdog allows a kernel some seconds, and a job takes the cores a few milliseconds.
 PATIENCE_S = 0.05
-_MAILBOX_FLOAT_ALIGNMENT = 32
 _SECTION_ALIGNMENT = 128
 
 
@@ -45,8 +45,8 @@ class CoreWorkers:
     def __init__(
         self, backend: Backend, sizes: JobSizes, num_moe_layers: int, handoff: Tensor
     ) -> None:
-        input_floats = round_up(sizes.input_floats, _MAILBOX_FLOAT_ALIGNMENT)
-        result_floats = round_up(sizes.result_floats, _MAILBOX_FLOAT_ALIGNMENT)
+        input_floats = padded_floats(sizes.input_floats)
+        result_floats = padded_floats(sizes.result_floats)
         totals_start = round_up(mailbox_bytes(input_floats, result_floats), _SECTION_ALIGNMENT)
         shares_start = totals_start + _SECTION_ALIGNMENT
         memory = backend.alloc_pinned(shares_start + 4 * num_moe_layers)
