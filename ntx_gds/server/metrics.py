@@ -44,6 +44,10 @@ _ENGINE_METRICS = {
         help="Weights that the CPU's cores computed on in RAM, in place of streaming them.",
         read=lambda engine: engine.runner.weights.traffic.cpu_bytes,
     ),
+    "ntx_disk_wait_seconds_total": _EngineMetric(
+        help="Time during which a read of an expert was outstanding.",
+        read=lambda engine: engine.runner.weights.traffic.disk_wait_s,
+    ),
     "ntx_expert_uses_total": _EngineMetric(
         help="Experts, by where they were found.",
         read=lambda engine: dict(engine.runner.weights.traffic.expert_uses),

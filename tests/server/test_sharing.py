@@ -91,6 +91,7 @@ def test_clients_share_passes_and_metrics_count_them(serve, endless):
     assert server.metric("ntx_weight_bytes", "vram") > 0
     assert server.metric("ntx_streamed_bytes_total", "disk") == 0
     assert server.metric("ntx_cpu_bytes_total") == 0
+    assert server.metric("ntx_disk_wait_seconds_total") == 0
 
 
 def test_a_long_prompt_with_a_new_last_message_prefills_only_the_new_tokens(serve, tiny):

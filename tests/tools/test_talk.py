@@ -1,11 +1,16 @@
 """Tests tools.bench.talk, with a tiny model on the CPU."""
 
+import errno
+import fcntl
 import json
 import os
 import select
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import pytest
@@ -15,19 +20,22 @@ from ntx_gds.modelfile.gguf_write import write_header
 from ntx_gds.sizes import GIB, MIB
 from tests.support.oracles import llama_cpp
 from tests.support.program import ROOT
+from tools.bench.page_cache import cached_bytes, evict
 from tools.bench.run_log import RunLog
+from tools.bench.talk import drive, suite
 from tools.bench.talk.__main__ import main
 from tools.bench.talk.busy import busy_processes
 from tools.bench.talk.ceiling import Ceiling, probe
 from tools.bench.talk.client import Answer, read_answer
 from tools.bench.talk.conversation import Conversation, Vocabulary, traffic_between
 from tools.bench.talk.cores import divide_cores
+from tools.bench.talk.disk_use import add_disk_use
 from tools.bench.talk.figures import trial_winners
 from tools.bench.talk.offloaded import read_offloaded
 from tools.bench.talk.peer_setting import PeerSetting
 from tools.bench.talk.server import Launch, Server, SideFailed
 from tools.bench.talk.show import show_comparison, show_step
-from tools.bench.talk.sides import OurSide, PeerSide, peer_memory
+from tools.bench.talk.sides import Limits, OurSide, PeerSide, peer_memory
 from tools.bench.talk.table import MODELS, SCENARIOS, Scenario, Turn
 from tools.bench.talk.trial import can_rank_clients, trial_scenario
 from tools.synthetic.write import tensor_specs
@@ -101,15 +109,110 @@ def test_a_failed_side_shows_its_log_and_the_others_go_on(talk, tmp_path):
     assert [len(line["steps"]) for line in lines if line["run"] == "ours"] == [1, 2, 3, 4, 4]
 
 
-@pytest.mark.slow
-def test_llama_server_holds_the_conversation_with_the_winner_of_a_trial(talk, tmp_path):
+@pytest.fixture
+def program(tmp_path):
+    """Gives a llama-server that prints its CPUs first."""
     # The oracle's build may be older than the peer's, and lack its options for loading.
     program = tmp_path / "llama-server"
     program.write_text(
         f"#!/bin/sh\ngrep Cpus_allowed_list /proc/self/status\n"
-        f"exec {llama_cpp('llama-server')} $(echo \"$*\" | sed 's/-lm none//')\n"
+        f"exec {llama_cpp('llama-server')} $(echo \"$*\" | sed 's/-lm [a-z]*//')\n"
     )
     program.chmod(0o755)
+    return program
+
+
+@pytest.fixture
+def no_cgroup(monkeypatch):
+    """Lets a scenario with a RAM cap run without root."""
+    monkeypatch.setattr(suite, "ram_cap", lambda nbytes, model: nullcontext([]))
+
+
+@pytest.mark.slow
+def test_a_scenario_on_disk_is_compared_with_the_drive_and_with_ram(talk, tmp_path, monkeypatch):
+    on_disk = replace(TINY_TALK, ram_bytes=MIB, in_ram="tiny")
+    monkeypatch.setitem(SCENARIOS, "tiny-disk", on_disk)
+    monkeypatch.setitem(MODELS, "tiny", replace(TINY_MOE, experts=128, top_quarter_share=0.3))
+    status, output = talk("tiny-disk", "--pcie-gb-s", "50", "--our-flags=--vram 24MiB")
+    assert status == 0, output
+
+    log = RunLog(tmp_path / "log")
+    in_ram = log.get("tiny", "ours")
+    record = log.get("tiny-disk", "ours")
+    assert in_ram["ceiling"]["disk_gb_s"] is None
+    assert not any("disk" in step for step in in_ram["steps"])
+    assert record["limits"] == {"vram": 24 * MIB, "ram": 2 * GIB + MIB}
+
+    turn = record["steps"][2]
+    for part in (turn, turn["decode"]):
+        assert part["disk_wait_s"] > 0
+        waiting_gb_s = part["streamed_gb"]["disk"] / part["disk_wait_s"]
+        assert part["disk"]["ceiling_share"] == waiting_gb_s / record["ceiling"]["disk_gb_s"]
+    assert turn["decode"]["disk"]["in_ram_token_s"] == 1 / in_ram["steps"][2]["decode"]["tok_s"]
+    assert "of the drive's ceiling, a token takes" in output
+
+
+@pytest.mark.slow
+def test_a_start_that_compiled_is_timed_again(talk, tmp_path, monkeypatch):
+    start = replace(TINY_TALK, turns=(Turn(4),), clients=0, times_start=True)
+    monkeypatch.setitem(SCENARIOS, "tiny", start)
+    # This checkout tunes a choice in its first run, and then becomes the real one.
+    checkout = tmp_path / "tunes"
+    (checkout / "ntx_gds").mkdir(parents=True)
+    (checkout / "ntx_gds" / "__init__.py").write_text(
+        "import os, sys\n"
+        "choices = os.environ['XDG_CACHE_HOME'] + '/ntx-gds/kernels/choices'\n"
+        "os.makedirs(choices, exist_ok=True)\n"
+        "open(choices + '/matmul', 'w').close()\n"
+        f"os.chdir({str(ROOT)!r})\n"
+        "os.execv(sys.executable, sys.orig_argv)\n"
+    )
+    status, output = talk("--sides", f"ours,{checkout}", "--clients", "2")
+    assert status == 0, output
+    assert output.count("from the start to the first token") == 3
+    assert output.count("It runs again") == 1
+    assert "= start to first token, s" in output
+    for record in RunLog(tmp_path / "log").runs("tiny"):
+        (turn,) = record["steps"]
+        assert record["compiled"] == 0
+        assert record["ready_s"] + turn["first_token_s"] < record["start_s"] < record["seconds"]
+
+
+@pytest.mark.slow
+def test_the_peer_is_shortened_only_under_a_cap(talk, tmp_path, monkeypatch, program, no_cgroup):
+    monkeypatch.setitem(SCENARIOS, "tiny-cap", replace(TINY_TALK, ram_cap=GIB))
+    flags = ["--sides", "ours,peer:ngl", "--llama-server", program, "--peer-decode-s", "1e-9"]
+    status, output = talk("tiny-cap", *flags, "--clients", "0")
+    assert status == 0, output
+    assert "= peer:ngl is SHORTENED" in output
+    assert "= decode at 4," not in output
+
+    log = RunLog(tmp_path / "log")
+    assert len(log.get("tiny", "peer:ngl")["steps"]) == 3
+    assert len(log.get("tiny-cap", "ours")["steps"]) == 3
+    shortened = log.get("tiny-cap", "peer:ngl")
+    (turn,) = shortened["steps"]
+    assert turn["prompt_tokens"] == 4
+    assert turn["decode"]["tokens"] == 2
+    assert shortened["shortened"]["in_place_of"] == 176
+
+
+def test_both_folders_get_a_model_before_its_first_scenario(talk, tmp_path, monkeypatch):
+    def compare_files(self, name):
+        on_disk, in_ram = tmp_path.rglob("*.gguf")
+        assert on_disk.read_bytes() == in_ram.read_bytes()
+        compared.append(name)
+
+    compared = []
+    monkeypatch.setitem(SCENARIOS, "tiny-cap", replace(TINY_TALK, ram_cap=GIB))
+    monkeypatch.setattr(suite.Suite, "_run_scenario", compare_files)
+    _, output = talk("tiny-cap", "--ram-folder", tmp_path / "ram")
+    assert compared == ["tiny", "tiny-cap"]
+    assert output.count("wrote") == 2
+
+
+@pytest.mark.slow
+def test_llama_server_holds_the_conversation_with_the_winner_of_a_trial(talk, tmp_path, program):
     allowed = os.sched_getaffinity(0)
     status, output = talk(
         *["--sides", "peer:ncmoe,peer:ngl,peer:ncffn", "--llama-server", program],
@@ -146,6 +249,7 @@ def test_llama_server_holds_the_conversation_with_the_winner_of_a_trial(talk, tm
         (["--cores", "0"], "--cores must be from 1"),
         (["--cores", "100000"], "--cores must be from 1"),
         (["--busy-cores", "-1"], "0 or more"),
+        (["--peer-decode-s", "0"], "more than 0"),
         (["--trial-layers", "2"], "from 1 to 1 for tiny"),
         (["--trial-layers", "1", "--model", "x.gguf"], "cannot shorten"),
         (["--trial-layers", "1", "talk-235b-disk"], "would fit the RAM"),
@@ -306,6 +410,120 @@ def test_only_the_growth_of_the_metrics_is_reported(capsys):
     assert "PREFIX NOT REUSED" in output
 
 
+def disk_turn(disk_wait_s):
+    """Returns a turn that read 6 GB for its first token, and 1 GB for ten more."""
+    decode = {"tok_s": 10, "decoded_tokens": 10, "streamed_gb": {"disk": 1}}
+    decode["disk_wait_s"] = disk_wait_s and disk_wait_s / 4
+    return {
+        "first_token_s": 4.5,
+        "streamed_gb": {"disk": 6},
+        "disk_wait_s": disk_wait_s,
+        "decode": decode,
+    }
+
+
+def test_disk_reads_are_judged_against_the_ceiling_and_the_time_in_ram():
+    turn = disk_turn(disk_wait_s=4)
+    add_disk_use(turn, ceiling_gb_s=2, in_ram={"steps": [{"decode": {"tok_s": 1 / 0.03}}, {}]})
+    assert turn["disk"] == {
+        "gb": 6,
+        "waiting_gb_s": 1.5,
+        "ceiling_share": 0.75,
+        "at_ceiling_s": 3,
+        "time_ratio": 1.5,
+    }
+    assert turn["decode"]["disk"]["ceiling_share"] == 0.5
+    assert turn["decode"]["disk"]["time_ratio"] == pytest.approx(0.1 / (0.03 + 0.05))
+
+
+def test_a_figure_that_lacks_its_metric_or_its_run_in_ram_is_left_out():
+    old_metrics = {("ntx_passes_total", "decode"): 1}
+    turn = disk_turn(traffic_between({}, old_metrics)["disk_wait_s"])
+    add_disk_use(turn, ceiling_gb_s=2, in_ram={})
+    assert turn["disk_wait_s"] is None
+    assert turn["disk"]["ceiling_share"] is None
+    assert turn["disk"]["time_ratio"] == 1.5
+    assert turn["decode"]["disk"]["time_ratio"] is None
+
+
+def test_the_drives_probe_reads_directly_and_nothing_twice(tmp_path, monkeypatch):
+    def record_read(descriptor, buffers, offset):
+        assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
+        nbytes = preadv(descriptor, buffers, offset)
+        reads.append((offset, offset + nbytes))
+        return nbytes
+
+    reads = []
+    preadv = os.preadv
+    model = tmp_path / "model"
+    model.touch()
+    os.truncate(model, 100 * MIB + 1)
+    monkeypatch.setattr(os, "preadv", record_read)
+    monkeypatch.setattr(drive, "_SECONDS_PER_SETTING", 600)
+    rates = drive.measure_drive(model, sorted(os.sched_getaffinity(0)))
+    assert len({(rate.depth, rate.read_bytes) for rate in rates}) == 4
+    starts, ends = zip(*sorted(reads), strict=True)
+    assert (*starts, 100 * MIB + 1) == (0, *ends)
+
+
+def test_a_scenario_goes_on_where_o_direct_is_refused(talk, monkeypatch):
+    def refuse(model, cpus):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    rounds = []
+    monkeypatch.setitem(SCENARIOS, "tiny", replace(TINY_TALK, ram_bytes=MIB))
+    monkeypatch.setattr(suite, "measure_drive", refuse)
+    monkeypatch.setattr(suite.Suite, "_try_side", lambda self, side, round_: rounds.append(round_))
+    _, output = talk()
+    assert "The drive has no ceiling" in output
+    assert [round_.ceiling for round_ in rounds] == [Ceiling()]
+
+
+def test_a_new_file_is_counted_in_the_page_cache_until_it_is_evicted(tmp_path):
+    path = tmp_path / "model"
+    path.write_bytes(bytes(MIB))
+    if cached_bytes(path) is None:
+        pytest.skip("this file system lives in memory")
+    assert cached_bytes(path) == MIB
+    evict(path)
+    assert cached_bytes(path) == 0
+
+
+def test_a_file_in_tmpfs_has_no_figure_for_the_page_cache():
+    with NamedTemporaryFile(dir="/dev/shm") as file:
+        file.truncate(MIB)
+        assert cached_bytes(Path(file.name)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "extra_flags", "limits"),
+    [
+        ("talk-235b", "", Limits(7 * GIB, None)),
+        ("talk-235b-fast-disk", "--vram=6GiB", Limits(6 * GIB, 16 * GIB)),
+        ("talk-235b-start", "", Limits(7 * GIB, 16 * GIB)),
+        ("talk-235b-disk", "--ram 8GiB", Limits(7 * GIB, 10 * GIB)),
+    ],
+)
+def test_the_limits_on_memory_follow_the_flags_and_the_cap(tmp_path, name, extra_flags, limits):
+    side = OurSide("ours", backend="cuda", extra_flags=extra_flags, caches=tmp_path)
+    with side.prepared(SCENARIOS[name], tmp_path / "model.gguf", eos_id=0) as setup:
+        assert setup.limits == limits
+
+
+def test_a_peak_above_its_limit_is_marked(capsys):
+    memory = {
+        "vram": 7 * GIB,
+        "ram": 17 * GIB,
+        "limits": {"vram": 7 * GIB, "ram": 16 * GIB},
+        "page_cache": {"before": 0, "after": 2 * MIB},
+    }
+    show_comparison([side_record("peer", 3, 40), side_record("ours", 1, 20) | memory])
+    output = capsys.readouterr().out
+    assert "7.00 of 7.00" in output
+    assert "17.00 OVER 16.00" in output
+    assert "0.0 to 2.0" in output
+
+
 def side_record(side, first_token_s, tok_s):
     steps = [{"name": "+8", "first_token_s": first_token_s}, {"name": "4", "tok_s": tok_s}]
     return {"run": side, "ready_s": None, "vram": 0, "steps": steps}
@@ -366,7 +584,7 @@ def test_the_ceiling_of_a_mix_adds_up_the_time_of_each_type(monkeypatch):
     monkeypatch.setattr(links, "ram_gb_s", lambda backend: 55)
     monkeypatch.setattr(links, "cpu_rates", lambda backend, weight_type: rates[weight_type.name])
     mix = {"Q4_K": 900, "IQ2_XS": 100, "F32": 1}
-    assert probe(SimpleNamespace(worker_cpus=[1]), mix) == pytest.approx((55, 50, 1200 / 11))
+    assert probe(SimpleNamespace(worker_cpus=[1]), mix) == pytest.approx((55, 50, 1200 / 11, None))
     assert probe(SimpleNamespace(worker_cpus=[]), mix) == Ceiling(link_gb_s=55)
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
+from tools.bench.page_cache import evict
+
 _POLL_S = 0.1
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -87,9 +89,7 @@ def ram_cap(nbytes: int | None, model: Path) -> Iterator[list[str]]:
     if nbytes is None:
         yield []
         return
-    # Pages that are cached already would be charged to another cgroup, so evict the model.
-    with model.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict(model)  # Pages that are cached already would be charged to another cgroup.
 
     is_cgroup_v1 = (_CGROUP_ROOT / "memory").is_dir()
     if is_cgroup_v1:

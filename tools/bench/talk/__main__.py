@@ -16,7 +16,8 @@ from tools.bench.talk.table import DEFAULT_SCENARIOS, MODELS, SCENARIOS
 
 _DESCRIPTION = (
     "Holds the same conversation with `ntx-gds serve` and with llama-server, on the same synthetic "
-    "model and the same memory. talk-235b-disk caps RAM with a cgroup, which needs root."
+    "model and the same memory. talk-235b-disk and talk-235b-start cap RAM with a cgroup, which "
+    "needs root."
 )
 
 
@@ -102,7 +103,13 @@ def _make_parser() -> argparse.ArgumentParser:
         help="corrects the estimate of llama.cpp's VRAM",
     )
     parser.add_argument(
-        "--pcie-gb-s", type=float, metavar="RATE", help="a known rate; no ceiling is measured"
+        "--peer-decode-s",
+        type=float,
+        metavar="SECONDS",
+        help="under a RAM cap, llama-server skips the turns, and decodes so long after 4 tokens",
+    )
+    parser.add_argument(
+        "--pcie-gb-s", type=float, metavar="RATE", help="a known rate; only the drive is measured"
     )
     parser.add_argument("--backend", choices=("cuda", "cpu"), default="cuda")
     return parser
@@ -124,6 +131,8 @@ def _parse_options() -> argparse.Namespace:
     _check_cores(parser, options)
     if options.clients is not None and options.clients < 0:
         parser.error("--clients must be 0 or more")
+    if options.peer_decode_s is not None and not options.peer_decode_s > 0:
+        parser.error("--peer-decode-s must be more than 0")
     if options.log:
         try:
             options.log.open("a").close()

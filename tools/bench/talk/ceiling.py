@@ -30,6 +30,7 @@ class Ceiling(NamedTuple):
     link_gb_s: float | None = None
     cores_gb_s: float | None = None
     together_gb_s: float | None = None
+    disk_gb_s: float | None = None  # This comes from the drive's own probe.
 
 
 def measure_ceiling(

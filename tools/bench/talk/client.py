@@ -21,8 +21,7 @@ Metrics = dict[tuple[str, ...], float]
 _SAMPLING = {"temperature": 1, "top_k": 40, "top_p": 1, "min_p": 0, "seed": 0}
 _HEADERS = {"authorization": f"Bearer {API_KEY}", "content-type": "application/json"}
 _MAX_ERROR_BYTES = 500
-# An answer that is this slow is abandoned, and its rate is that of the tokens so far.
-_MAX_DECODE_S = 30
+MAX_DECODE_S = 30
 
 
 @dataclass
@@ -42,12 +41,18 @@ class Answer:
 
 
 class Client:
-    """Talks to a server on this machine. `fields` go into the body of every request."""
+    """Talks to a server on this machine. `fields` go into the body of every request.
 
-    def __init__(self, port: int, fields: dict[str, Any], timeout_s: float) -> None:
+    An answer is abandoned after `max_decode_s`, and its rate is that of the tokens so far.
+    """
+
+    def __init__(
+        self, port: int, fields: dict[str, Any], timeout_s: float, max_decode_s: float
+    ) -> None:
         self._port = port
         self._fields = fields
         self._timeout_s = timeout_s
+        self._max_decode_s = max_decode_s
 
     def complete(
         self,
@@ -68,7 +73,7 @@ class Client:
         encoded_body = json.dumps(body)
         started = time.perf_counter()
         with self._request("POST", "/v1/completions", encoded_body) as response:
-            return read_answer(_events(response), started, on_first_token)
+            return read_answer(_events(response), started, on_first_token, self._max_decode_s)
 
     def metrics(self) -> Metrics:
         """Returns every sample of /metrics."""
@@ -95,7 +100,10 @@ class Client:
 
 
 def read_answer(
-    events: Iterator[tuple[float, Any]], started: float, on_first_token: Callable[[], None]
+    events: Iterator[tuple[float, Any]],
+    started: float,
+    on_first_token: Callable[[], None],
+    max_decode_s: float = MAX_DECODE_S,
 ) -> Answer:
     """Reads the events of a stream, each of which comes with its time of arrival."""
     token_times: list[float] = []
@@ -117,7 +125,7 @@ def read_answer(
         if usage:
             cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
             return Answer(usage["completion_tokens"], cached_tokens, first_token_s, decode_s)
-        if decode_s > _MAX_DECODE_S:
+        if decode_s > max_decode_s:
             # At so low a rate, both servers send each token as an event of its own.
             return Answer(len(token_times), None, first_token_s, decode_s)
     raise SideFailed("the answer broke off")

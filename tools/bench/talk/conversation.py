@@ -21,6 +21,7 @@ Step = dict[str, Any]
 
 _TIERS = ("vram", "ram", "disk")
 _STREAMED_TIERS = ("ram", "disk")
+_DISK_WAIT = ("ntx_disk_wait_seconds_total",)  # An older checkout lacks it.
 
 
 class Vocabulary(NamedTuple):
@@ -52,6 +53,9 @@ class Conversation:
         self._vocabulary = vocabulary
         self._kernel_cache = kernel_cache
         self._rng = random.Random(0)
+        self.first_token_times: list[
+            float
+        ] = []  # Each request of a turn adds its time.monotonic().
 
     def turns(self, *, repeat_stalled: bool) -> Iterator[Step]:
         """Yields each turn as it ends. A prompt leaves the answers out, since those differ by side.
@@ -101,6 +105,7 @@ class Conversation:
 
         def on_first_token() -> None:
             nonlocal kernels_at_first_token, metrics_at_first_token
+            self.first_token_times.append(time.monotonic())
             kernels_at_first_token = self._count_kernels()
             metrics_at_first_token = self._metrics()
 
@@ -150,6 +155,7 @@ def traffic_between(before: Metrics, after: Metrics) -> Step:
         "streamed_gb": {
             tier: increase("ntx_streamed_bytes_total", tier) / 1e9 for tier in _STREAMED_TIERS
         },
+        "disk_wait_s": increase(*_DISK_WAIT) if _DISK_WAIT in after else None,
         "cpu_gb": increase("ntx_cpu_bytes_total") / 1e9,
         "expert_hit_rate": uses["vram"] / total_uses if total_uses else None,
     }

@@ -46,11 +46,15 @@ def trial_winners(records: list[Record]) -> list[str]:
 def _labelled_figures(record: Record) -> Iterator[tuple[str, Figure]]:
     if record["ready_s"]:
         yield "ready, s", Figure(record["ready_s"], is_time=True)
+    if record.get("start_s"):
+        yield "start to first token, s", Figure(record["start_s"], is_time=True)
+    shortened = record.get("shortened")
     for step in record["steps"]:
         if "first_token_s" in step:
             yield f"first token {step['name']}, s", Figure(step["first_token_s"], is_time=True)
         else:
             yield f"{step['name']}, tok/s", Figure(step["tok_s"], is_time=False)
         if "decode" in step:
-            label = f"decode at {step['prompt_tokens']}, tok/s"
+            context = shortened["in_place_of"] if shortened else step["prompt_tokens"]
+            label = f"decode at {context}, tok/s"
             yield label, Figure(step["decode"]["tok_s"], is_time=False)

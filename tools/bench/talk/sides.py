@@ -1,5 +1,6 @@
 """Builds the command line and the request fields of each server that a scenario can run on."""
 
+import argparse
 import os
 import shlex
 import shutil
@@ -12,9 +13,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from ntx_gds.sizes import MIB
+from ntx_gds.io.host_memory import PROCESS_BYTES
+from ntx_gds.sizes import MIB, parse_size
 from tools.bench.peer_memory import PeerMemory
-from tools.bench.talk.client import API_KEY
+from tools.bench.talk.client import API_KEY, MAX_DECODE_S
 from tools.bench.talk.peer_setting import parse_setting
 from tools.bench.talk.server import HOST, Launch
 from tools.bench.talk.table import Scenario
@@ -36,6 +38,13 @@ _PEER_EXIT_S = 10
 _NON_ASCII_BYTE_IDS = range(128, 256)
 
 
+class Limits(NamedTuple):
+    """Holds the bytes that our server's peaks should stay within."""
+
+    vram: int
+    ram: int | None
+
+
 class Setup(NamedTuple):
     """Describes a side's server for one scenario."""
 
@@ -44,6 +53,8 @@ class Setup(NamedTuple):
     request_fields: dict[str, Any]
     kernel_cache: Path | None = None
     grace_s: float = 0  # It gets so long to exit before it is killed.
+    max_decode_s: float = MAX_DECODE_S
+    limits: Limits | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,7 @@ class OurSide:
                 launch=Launch(command, {"XDG_CACHE_HOME": str(cache_home)}, checkout),
                 request_fields={"logit_bias": {eos_id: _BAN}},
                 kernel_cache=cache_home / "ntx-gds" / "kernels",
+                limits=_limits(flags, scenario.ram_cap),
             )
 
     @contextmanager
@@ -106,6 +118,7 @@ class PeerSide:
     placement: str | None
     extra_vram_bytes: int  # This corrects the estimate of the VRAM that it takes.
     num_cpus: int
+    decode_s: float | None = None  # With this, it starts and stops in haste, and decodes so long.
 
     @contextmanager
     def prepared(self, scenario: Scenario, model: Path, eos_id: int) -> Iterator[Setup]:
@@ -118,6 +131,8 @@ class PeerSide:
         threads = setting.threads or self.num_cpus
         flags = f"-c {scenario.context} -fa 1 -ub {_PEER_UBATCH_ROWS} -t {threads}".split()
         flags += f"-np {num_seqs} -kvu -lm {load_mode}".split()
+        if self.decode_s:
+            flags += ["--no-warmup"]
         if setting.no_host:
             flags += ["--no-host"]
         if self.placement:
@@ -135,8 +150,21 @@ class PeerSide:
             flags=flags,
             launch=Launch(command, environment={}),
             request_fields={"logit_bias": dict.fromkeys(banned_ids, _BAN)},
-            grace_s=_PEER_EXIT_S,
+            grace_s=0 if self.decode_s else _PEER_EXIT_S,
+            max_decode_s=self.decode_s or MAX_DECODE_S,
         )
+
+
+def _limits(flags: list[str], ram_cap: int | None) -> Limits:
+    """Reads the budgets back from our flags, since the user's may replace the scenario's."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--vram")
+    parser.add_argument("--ram")
+    budgets, _ = parser.parse_known_args(flags)
+    ram_limits = [ram_cap] if ram_cap else []
+    if budgets.ram:
+        ram_limits.append(parse_size(budgets.ram, "--ram") + PROCESS_BYTES)
+    return Limits(parse_size(budgets.vram, "--vram"), min(ram_limits, default=None))
 
 
 def peer_memory(scenario: Scenario, model: Path, extra_vram_bytes: int) -> PeerMemory:

@@ -41,6 +41,12 @@ class Scenario:
     ram_bytes: int | None = None  # This is our --ram.
     ram_cap: int | None = None  # A cgroup limits either server's RAM to this, with its page cache.
     has_peer: bool = True
+    in_ram: str | None = None  # This scenario has the same model and VRAM, and reads no disk.
+    times_start: bool = False  # The figure is the time from the process's start to the first token.
+
+    @property
+    def reads_disk(self) -> bool:
+        return bool(self.ram_bytes or self.ram_cap)
 
 
 _TALK_30B = Scenario(
@@ -51,6 +57,13 @@ _TALK_30B = Scenario(
     clients=4,
 )
 _TALK_235B = replace(_TALK_30B, model="qwen3-235b-24-layers", vram_bytes=7 * GIB)
+_TALK_235B_DISK = replace(
+    _TALK_235B,
+    turns=(Turn(2048), Turn(400, answer_tokens=64)),
+    clients=0,
+    ram_cap=16 * GIB,
+    in_ram="talk-235b",
+)
 _TALK_70B = Scenario(
     model="llama-3.1-70b",
     context=17_000,
@@ -68,11 +81,12 @@ SCENARIOS = {
     **DEFAULT_SCENARIOS,
     "talk-235b-iq2": replace(_TALK_235B, quant=IQ2_MOE),
     "talk-70b-short": replace(_TALK_70B, turns=(Turn(200, answer_tokens=48),)),
-    "talk-235b-disk": replace(
-        _TALK_235B, turns=(Turn(2048), Turn(400, answer_tokens=64)), clients=0, ram_cap=16 * GIB
-    ),
+    "talk-235b-disk": _TALK_235B_DISK,
+    "talk-235b-start": replace(_TALK_235B_DISK, turns=(Turn(4),), has_peer=False, times_start=True),
     # A file in a RAM folder stands for a fast drive. The peer would simply map it.
-    "talk-235b-fast-disk": replace(_TALK_235B, ram_bytes=14 * GIB, has_peer=False),
+    "talk-235b-fast-disk": replace(
+        _TALK_235B, ram_bytes=14 * GIB, has_peer=False, in_ram="talk-235b"
+    ),
     "talk-70b-128k": replace(
         _TALK_70B, context=131_072, turns=(Turn(100_000, answer_tokens=4),), has_peer=False
     ),
