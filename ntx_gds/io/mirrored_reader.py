@@ -16,6 +16,10 @@ from ntx_gds.report import Reporter
 _MAX_PIECES_PER_DRIVE = 4
 
 
+class NoCopyLeftError(RuntimeError):
+    """Reports that the last working copy has failed too."""
+
+
 class MirrorCopy:
     """One copy of a model's files, and the measured rate of its drive.
 
@@ -30,28 +34,113 @@ class MirrorCopy:
     ) -> None:
         self.files = files
         self.gb_s = gb_s
-        self._compared_stamps = dict(compared_stamps or {})
+        self.compared_stamps = dict(compared_stamps or {})
         self._comparing = threading.Lock()  # The readers that share this copy compare it once.
 
     def needs_comparing(self, path: Path) -> bool:
         """Tells whether a file has a new stamp. Raises NtxError if its samples show a change."""
-        if not self._compared_stamps:
+        if not self.compared_stamps:
             return False
         stamp = self.files[path].check_unchanged()
-        return stamp != self._compared_stamps[path]
+        return stamp != self.compared_stamps[path]
 
     def compare_again(self, originals: OpenFiles, stop: threading.Event) -> None:
         """Compares the files that need it, unless it is stopped. Raises NtxError if one differs."""
         with self._comparing:
             for path, file in self.files.items():
                 stamp = settled_stamp(file)
-                if stamp == self._compared_stamps[path]:
+                if stamp == self.compared_stamps[path]:
                     continue
                 with closing(compare_files(originals[path], file)) as chunks:
                     for _ in chunks:
                         if stop.is_set():
                             return
-                self._compared_stamps[path] = stamp
+                self.compared_stamps[path] = stamp
+
+
+class MirrorSet:
+    """Keeps the copies from which one reader may read. Any thread may use it.
+
+    A copy that fails or changes is dropped, with one warning. A mirror with a new stamp may have
+    been merely touched or renamed, or written to between its samples. It gets no reads until a
+    thread has compared all of it with the original again.
+
+    Args:
+        on_change: Is told a copy's index, and whether it now works. It must not call this object.
+    """
+
+    def __init__(
+        self,
+        originals: OpenFiles,
+        copies: Sequence[MirrorCopy],
+        reporter: Reporter,
+        on_change: Callable[[int, bool], None] = lambda index, is_working: None,
+    ) -> None:
+        self._originals = originals
+        self._copies = copies
+        self._reporter = reporter
+        self._on_change = on_change
+        self._working = list(copies)
+        self._lock = threading.Lock()
+        self._comparer = ThreadPoolExecutor(1, "compare")
+        self._closing = threading.Event()
+
+    def working(self) -> list[MirrorCopy]:
+        """Lists the copies that may be read now. There is always one."""
+        with self._lock:
+            return list(self._working)
+
+    def vet(self, copy: MirrorCopy, path: Path, problem: str | None) -> bool:
+        """Tells whether a piece that was just read from a copy is good. `problem` is its failure.
+
+        If not, the copy no longer works, and another must read the piece. Raises NoCopyLeftError if
+        there is no other.
+        """
+        copy_path = copy.files[path].path
+        try:
+            if copy.needs_comparing(path):
+                if self._withdraw(copy, copy_path, "it may have changed"):
+                    self._comparer.submit(self._compare_again, copy, copy_path)
+                return False
+        except NtxError as error:
+            problem = _describe(error)
+        if not problem:
+            return True
+        if self._withdraw(copy, copy_path, problem):
+            self._warn_dropped(copy_path, problem)
+        return False
+
+    def close(self) -> None:
+        """Stops any comparison, and waits for its thread."""
+        self._closing.set()
+        self._comparer.shutdown(cancel_futures=True)
+
+    def _withdraw(self, copy: MirrorCopy, copy_path: Path, problem: str) -> bool:
+        """Gives a copy no more reads. Returns False if another thread has already done so."""
+        with self._lock:
+            if self._working == [copy]:
+                raise NoCopyLeftError(f"no copy is left after {copy_path} ({problem})")
+            if copy not in self._working:
+                return False
+            self._working.remove(copy)
+            self._on_change(self._copies.index(copy), False)
+            return True
+
+    def _compare_again(self, copy: MirrorCopy, copy_path: Path) -> None:
+        """Takes a withdrawn copy back if its files still match. It runs on its own thread."""
+        try:
+            copy.compare_again(self._originals, self._closing)
+        except NtxError as error:
+            self._warn_dropped(copy_path, _describe(error))
+            return
+        with self._lock:
+            self._working.append(copy)
+            self._on_change(self._copies.index(copy), True)
+
+    def _warn_dropped(self, copy_path: Path, problem: str) -> None:
+        self._reporter.warn(
+            f"The copy {copy_path} is dropped ({problem}). The others take its reads, more slowly."
+        )
 
 
 class _Drive:
@@ -84,10 +173,7 @@ def open_mirrored(
 class _MirroredReader(Reader[Memory]):
     """Gives each piece to the drive that would finish it first.
 
-    So a slow drive gets only what it can read in time. A drive that fails is dropped.
-
-    A mirror with a new stamp may have been merely touched or renamed, or written to between its
-    samples. It gets no reads until a thread has compared all of it with the original again.
+    So a slow drive gets only what it can read in time. `MirrorSet` says which drives work.
     """
 
     def __init__(
@@ -100,29 +186,26 @@ class _MirroredReader(Reader[Memory]):
         super().__init__(files, "buffered", reporter)
         self.path = inner.path
         self._inner = inner
-        self._reporter = reporter
-        self._drives = [_Drive(copy) for copy in copies]
-        self._working_drives = list(self._drives)
+        self._drives = {copy: _Drive(copy) for copy in copies}
+        self._mirror_set = MirrorSet(files, copies, reporter)
         self._lock = threading.Lock()
-        self._comparer = ThreadPoolExecutor(1, "compare")
-        self._closing = threading.Event()
 
     def register(self, memory: Memory) -> None:
         self._inner.register(memory)
 
     def close(self) -> None:
         super().close()
-        for drive in self._drives:
+        for drive in self._drives.values():
             drive.threads.shutdown()
-        self._closing.set()
-        self._comparer.shutdown(cancel_futures=True)
+        self._mirror_set.close()
         self._inner.close()
 
     def _start_piece(
         self, path: Path, offset: int, nbytes: int, out: Memory, out_offset: int
     ) -> PendingPiece:
+        working_drives = [self._drives[copy] for copy in self._mirror_set.working()]
         with self._lock:
-            drive = min(self._working_drives, key=lambda drive: drive.time_to_finish(nbytes))
+            drive = min(working_drives, key=lambda drive: drive.time_to_finish(nbytes))
             drive.queued_bytes += nbytes
         future = drive.threads.submit(self._read, drive, path, offset, nbytes, out, out_offset)
 
@@ -142,7 +225,7 @@ class _MirroredReader(Reader[Memory]):
         file = drive.copy.files[path]
         read = Read(file)
         try:
-            if drive not in self._working_drives:
+            if drive.copy not in self._mirror_set.working():
                 return 0
             read.add(
                 lambda: self._inner._start_piece(file.path, offset, nbytes, out, out_offset), nbytes
@@ -151,45 +234,7 @@ class _MirroredReader(Reader[Memory]):
         finally:
             with self._lock:
                 drive.queued_bytes -= nbytes
-
-        problem = read.problem
-        try:
-            if drive.copy.needs_comparing(path):
-                if self._withdraw(drive, file.path, "it may have changed"):
-                    self._comparer.submit(self._compare_again, drive, file.path)
-                return 0
-        except NtxError as error:
-            problem = _describe(error)
-        if not problem:
-            return nbytes
-        if self._withdraw(drive, file.path, problem):
-            self._warn_dropped(file.path, problem)
-        return 0
-
-    def _withdraw(self, drive: _Drive, copy_path: Path, problem: str) -> bool:
-        """Gives a drive no more reads. Returns False if another thread has already done so."""
-        with self._lock:
-            if self._working_drives == [drive]:
-                raise RuntimeError(f"no copy is left after {copy_path} ({problem})")
-            if drive not in self._working_drives:
-                return False
-            self._working_drives.remove(drive)
-            return True
-
-    def _compare_again(self, drive: _Drive, copy_path: Path) -> None:
-        """Takes a withdrawn drive back if its files still match. It runs on its own thread."""
-        try:
-            drive.copy.compare_again(self._files, self._closing)
-        except NtxError as error:
-            self._warn_dropped(copy_path, _describe(error))
-            return
-        with self._lock:
-            self._working_drives.append(drive)
-
-    def _warn_dropped(self, copy_path: Path, problem: str) -> None:
-        self._reporter.warn(
-            f"The copy {copy_path} is dropped ({problem}). The others take its reads, more slowly."
-        )
+        return nbytes if self._mirror_set.vet(drive.copy, path, read.problem) else 0
 
 
 def _describe(error: NtxError) -> str:

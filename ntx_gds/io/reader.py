@@ -59,9 +59,8 @@ class Read:
         while self._pieces:
             wait_for_piece, expected_bytes = self._pieces.pop()
             try:
-                bytes_read = wait_for_piece()
-                if bytes_read < expected_bytes:
-                    self.problem = f"got {bytes_read} bytes of {expected_bytes}"
+                problem = short_read_problem(wait_for_piece(), expected_bytes)
+                self.problem = problem or self.problem
             except (OSError, RuntimeError) as error:
                 self.problem = _reason(error)
 
@@ -163,15 +162,8 @@ class HostReader(Reader[Array]):
 
     def __init__(self, files: OpenFiles, choice: IOChoice, reporter: Reporter) -> None:
         super().__init__(files, choice, reporter)
-        flags = os.O_RDONLY | os.O_DIRECT if self.path == "direct" else os.O_RDONLY
-        self._descriptors: dict[Path, int] = {}
         with ExitStack() as cleanup:
-            for path, file in files.items():
-                try:
-                    self._descriptors[path] = os.open(file.descriptor_path, flags)
-                except OSError as error:
-                    raise open_error(path, error) from error
-                cleanup.callback(os.close, self._descriptors[path])
+            self._descriptors = open_descriptors(files, self.path, cleanup)
             drives = {file.status.st_dev for file in files.values()}
             self._pool = ThreadPoolExecutor(READ_THREADS * len(drives), "read")
             cleanup.callback(self._pool.shutdown)
@@ -187,6 +179,26 @@ class HostReader(Reader[Array]):
         buffer = out[out_offset : out_offset + round_up(nbytes, ALIGNMENT)]
         future = self._pool.submit(_pread_all, self._descriptors[path], offset, nbytes, buffer)
         return future.result
+
+
+def open_descriptors(files: OpenFiles, io_path: IOPath, cleanup: ExitStack) -> dict[Path, int]:
+    """Opens each file again, with the flags of a read path. `cleanup` closes the descriptors."""
+    flags = os.O_RDONLY if io_path == "buffered" else os.O_RDONLY | os.O_DIRECT
+    descriptors = {}
+    for path, file in files.items():
+        try:
+            descriptors[path] = os.open(file.descriptor_path, flags)
+        except OSError as error:
+            raise open_error(file.path, error) from error
+        cleanup.callback(os.close, descriptors[path])
+    return descriptors
+
+
+def short_read_problem(bytes_read: int, expected_bytes: int) -> str | None:
+    """Describes a read that ended early. Returns None if it did not."""
+    if bytes_read < expected_bytes:
+        return f"got {bytes_read} bytes of {expected_bytes}"
+    return None
 
 
 def _pread_all(descriptor: int, offset: int, nbytes: int, buffer: Array) -> int:
