@@ -167,7 +167,7 @@ class NativeReader:
             routes=tuple(_Route(route.function, route.context) for route in routes),
             judge=_Judge(lambda incident: judge(incident.contents)),
         )
-        self._kept_alive = (queue_memory, extents, first_extents, routes)
+        self._kept_alive: tuple[object, ...] = (queue_memory, extents, first_extents, routes)
 
         self._library = _declared_library()
         self._reader = self._library.reader_create(self._setup)
@@ -219,6 +219,7 @@ class NativeReader:
 
     def stop(self) -> None:
         self._library.reader_stop(self._reader)
+        self._kept_alive = ()
 
 
 @cache

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 DRIVERS = Path(__file__).parent / "drivers"
 DRIVER_NAMES = sorted(path.stem for path in DRIVERS.glob("*.c"))
 # These test code that has no vectors of its own, so one instruction set is enough.
-DRIVERS_OF_PLAIN_CODE = {"workers"}
+DRIVERS_OF_PLAIN_CODE = {"reader", "workers"}
 DRIVER_TIMEOUT_S = 600
 # The kernels force everything inline, which makes them some 20 times slower to instrument. So this
 # replaces that attribute with a harmless one.

@@ -24,7 +24,8 @@ long long read_with_cufile(void* context, long long handle, long long target, lo
     }
 
     errno = 0;
-    const ssize_t result = route->read((void*)handle, route->pool, nbytes, file_offset, target);
+    const ssize_t result = route->read((void*)handle, route->allocation, nbytes, file_offset,
+                                       route->pool_offset + target);
     if (result == -1) {  // The file system failed. Other negative results are cuFile's own codes.
         return errno ? -errno : -EIO;
     }

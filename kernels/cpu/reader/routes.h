@@ -27,7 +27,8 @@ struct CuFileRoute {
     // This is cuFlushGPUDirectRDMAWrites, or NULL if running kernels see a DMA's bytes without it.
     int (*flush_writes)(int target, int scope);
     void* cuda_context;
-    void* pool;
+    void* allocation;  // This is registered with cuFile, and holds the pool.
+    long long pool_offset;
 };
 
 // cuFile's own error codes lie between errno's and this, which is added to a CUresult.

@@ -11,6 +11,7 @@ import pytest
 
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import ALIGNMENT
+from ntx_gds.io.sysfs import read_text
 from ntx_gds.native.read_queue import QUEUE_COMMANDS
 from ntx_gds.native.read_queue import CommandKind as Kind
 from ntx_gds.weights.disk.tuner import FIRST_SHAPE, ReadShape
@@ -28,7 +29,7 @@ from tests.weights.disk.rig import (
 
 def threads_named(name):
     tasks = Path("/proc/self/task").iterdir()
-    return {int(task.name) for task in tasks if (task / "comm").read_text().strip() == name}
+    return {int(task.name) for task in tasks if read_text(task / "comm") == name}
 
 
 @pytest.mark.parametrize("io_path", ["direct", "buffered"])
