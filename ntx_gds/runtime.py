@@ -151,7 +151,7 @@ class Runtime:
             self.reporter.note(self.context_limit.describe())
             if on_plan:
                 on_plan(self.context_limit)
-            plan = replace(plan, warm_start=True)
+            plan = replace(plan, warm_start=True, quick_start=True)
             has_cores = bool(backend.worker_cpus)
             backend.start_warm_up(ModelDryRun(self.model, plan, has_cores=has_cores), tune=warm)
             drafter = self.speculative.drafter

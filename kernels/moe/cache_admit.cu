@@ -2,26 +2,27 @@
 // experts, and gives each miss an empty slot, or else that of the least used expert. It only marks
 // the misses; later kernels copy them.
 //
-// If the CPU's cores take part, only the best-scoring misses get slots. The others are posted to
-// the cores, and stay uncached.
+// If the CPU's cores take part, only the best-scoring misses in RAM get slots. The others are
+// posted to the cores, and stay uncached. Misses on disk are posted to the native reader.
 //
 // It runs as one block. A thread takes an expert, and then a share of the slots.
+//
+// Parameters: HAS_DISK, without which an expert that has no copy in RAM is never evicted.
 #include "cores/post_experts.cuh"
+#include "disk/post_reads.cuh"
 
-using u64 = unsigned long long;
+// The host allocates the notes without knowing their fields.
+static_assert(sizeof(DiskNotes) <= DISK_NOTES_BYTES);
 
-// A miss is worth caching if its score is so much above the victim's, which is 1.5 times the uses.
-constexpr float WORTH_CACHING = 0.585f;
+// Each layer has these counters, which count an expert once in a pass.
+enum { USES, MISSES, AWAITED_READS, LANDED_GUESSES, LAYER_COUNTERS };
 
 struct Args {
     CoreExperts cores;
-    const int* topk_ids;        // [rows][top_k]
-    ExpertLocation* locations;  // [layer][num_experts]
-    float* scores;              // [layer][num_experts]: log2 of the decaying use count
-    int* slot_to_expert;        // [slot]: an index into `locations`, or -1 if the slot is empty
-    const int* slot_starts;     // [slot], as in ExpertLocation
-    const int* num_slots;       // above the floor. An argument would be frozen in a CUDA graph.
-    int* counters;              // passes; then uses and misses, by layer
+    DiskExperts disk;
+    Cache cache;
+    const int* topk_ids;  // [rows][top_k]
+    int* counters;        // passes; then [layer][LAYER_COUNTERS]
     int rows;
     int top_k;
     int layer;
@@ -29,113 +30,143 @@ struct Args {
     float half_life;  // of a use count, in passes
 };
 
-// Returns the best victim among this thread's slots, sparing the experts that this layer needs and
-// those that could not be fetched again. A victim's key is its score and then its slot, so the
-// least key is the one to evict.
-__forceinline__ u64 thread_victim(const Args& args, int num_slots, const int* uses) {
-    u64 victim = ~0ull;
-    #pragma unroll 4
-    for (int slot = threadIdx.x; slot < num_slots; slot += THREADS) {
-        const int holder = args.slot_to_expert[slot];
-        const bool is_empty = holder < 0;
-        const u32 score = is_empty ? 0 : sort_key(args.scores[holder]);
-        const bool is_locked = !is_empty && args.locations[holder].host_slot < 0;
-        const u32 in_layer = holder - args.layer * args.num_experts;  // Earlier layers wrap around.
-        const bool is_needed = in_layer < args.num_experts && uses[in_layer] != 0;
-        const u64 key = ((u64)score << 32) | slot;
-        if (key < victim && !is_locked && !is_needed) {
-            victim = key;
+// A set of the layer's experts, with a bit for each. It lies in shared memory.
+struct ExpertSet {
+    u32 words[WARPS];
+
+    // Makes it the experts of the threads that say so, and returns their number. The whole block
+    // calls this, and must have passed a barrier since it last read the set.
+    __forceinline__ int assign(bool is_member) {
+        const u32 lanes = __ballot_sync(FULL_MASK, is_member);
+        if (threadIdx.x % WARP_SIZE == 0) {
+            words[threadIdx.x / WARP_SIZE] = lanes;
+        }
+        return __syncthreads_count(is_member);
+    }
+
+    // Calls `visit(expert, its position)` for the `count` members, in order of id.
+    template <class Visit>
+    __forceinline__ void for_each(int count, Visit visit) const {
+        for (int word = 0, position = 0; position < count; word++) {
+            for (u32 bits = words[word]; bits != 0; bits &= bits - 1) {
+                visit(WARP_SIZE * word + __ffs(bits) - 1, position++);
+            }
         }
     }
-    return victim;
-}
-
-__forceinline__ u64 warp_min(u64 key) {
-    #pragma unroll
-    for (int offset = WARP_SIZE / 2; offset > 0; offset /= 2) {
-        const u64 other = __shfl_xor_sync(FULL_MASK, key, offset);
-        key = other < key ? other : key;
-    }
-    return key;
-}
+};
 
 // Returns log2(2^a + 2^b), without overflow.
 __forceinline__ float log2_add(float a, float b) {
     return fmaxf(a, b) + log2f(1.f + exp2f(-fabsf(a - b)));
 }
 
-// Returns how many of the misses have a higher score than this thread's expert, or the same score
-// and a lower id.
-__forceinline__ int rank_among_misses(const u32* miss_masks, const u32* keys, int num_experts) {
-    const u32 key = keys[threadIdx.x];
-    int rank = 0;
-    for (int word = 0; word < ceil_div(num_experts, WARP_SIZE); word++) {
-        for (u32 bits = miss_masks[word]; bits != 0; bits &= bits - 1) {
-            const int other = WARP_SIZE * word + __ffs(bits) - 1;
-            const bool beats = keys[other] > key || (keys[other] == key && other < threadIdx.x);
-            rank += beats ? 1 : 0;
-        }
+// Adds one to a counter for each thread that says so. The whole warp calls this.
+__forceinline__ void count(const Args& args, int counter, bool counts) {
+    const u32 lanes = __ballot_sync(FULL_MASK, counts);
+    if (threadIdx.x % WARP_SIZE == 0 && lanes != 0) {
+        atomicAdd(args.counters + 1 + LAYER_COUNTERS * args.layer + counter, __popc(lanes));
     }
-    return rank;
 }
 
-// Posts some of the misses to the cores, and returns the status of this thread's expert. The whole
-// block calls this, each thread with its best victim.
-__forceinline__ int share_misses(const Args& args, float share, const u32* miss_masks, int misses,
-                                 float score, u64 victim) {
+// Posts some of the misses in RAM to the cores, and returns the status of this thread's expert. The
+// whole block calls this, each thread with its best victim.
+__forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, float score,
+                                 u64 victim) {
     __shared__ u32 keys[THREADS];
-    __shared__ u64 warp_victims[WARPS];
-    const int lane = threadIdx.x % WARP_SIZE;
-    const int warp = threadIdx.x / WARP_SIZE;
-    keys[threadIdx.x] = sort_key(score);
-    const u64 warp_victim = warp_min(victim);
-    if (lane == 0) {
-        warp_victims[warp] = warp_victim;
-    }
-    __syncthreads();
+    __shared__ ExpertSet in_ram;
+    const u32 key = sort_key(score);
+    keys[threadIdx.x] = key;
+    const int misses = in_ram.assign(is_in_ram);
 
-    const u32 victim_key = warp_min(warp_victims[lane]) >> 32;
-    const bool missed = (miss_masks[warp] >> lane) & 1;
-    const int rank = missed ? rank_among_misses(miss_masks, keys, args.num_experts) : -1;
-    const bool is_worth_caching = missed && sort_key(score - WORTH_CACHING) > victim_key;
+    // A miss's rank counts those with a higher score, or with the same score and a lower id.
+    int rank = -1;
+    if (is_in_ram) {
+        rank = 0;
+        in_ram.for_each(misses, [&](int other, int) {
+            rank += keys[other] > key || (keys[other] == key && other < threadIdx.x) ? 1 : 0;
+        });
+    }
+    const u32 evicted_score = victim_score(block_min(victim));
+    const bool is_worth_caching = is_in_ram && sort_key(score - WORTH_CACHING) > evicted_score;
     const int num_fetched =
         count_fetched(args.cores, share, misses, __syncthreads_count(is_worth_caching));
 
-    int status = missed ? MISSED : CACHED;
+    int status = is_in_ram ? MISSED : CACHED;
     if (rank >= num_fetched) {
         status = ON_CORES + rank - num_fetched;
     }
-    const ExpertLocation* locations = args.locations + args.layer * args.num_experts;
+    const ExpertLocation* locations = args.cache.locations + args.layer * args.num_experts;
     post_experts(args.cores, share, args.topk_ids, args.rows, args.top_k, locations, status,
                  num_fetched, misses - num_fetched);
     return status;
 }
 
+// Gives a slot in VRAM to the expert of each thread that `needs_slot`. Returns the highest score
+// that it has evicted, as a sort key. The whole block calls this, each thread with its best victim.
+__forceinline__ u32 admit(const Cache& cache, int num_slots, const Picks& picks, u32 ram_score,
+                          bool needs_slot, u64 victim) {
+    __shared__ ExpertSet admitted;
+    const int num_admitted = admitted.assign(needs_slot);
+    u32 evicted_score = 0;
+    // For each in turn, the thread with the block's best victim evicts it and finds another.
+    admitted.for_each(num_admitted, [&](int id, int turn) {
+        const u64 best = block_min(victim);
+        evicted_score = max(evicted_score, victim_score(best));
+        if (best != victim) {
+            return;
+        }
+        const int slot = victim_slot(victim);
+        const int evicted = cache.slot_to_expert[slot];
+        if (evicted >= 0) {
+            cache.locations[evicted].slot_start = -1;
+        }
+        cache.slot_to_expert[slot] = picks.first_expert + id;
+        cache.locations[picks.first_expert + id].slot_start = cache.slot_starts[slot];
+        if (turn + 1 < num_admitted) {
+            victim = thread_victim(cache, num_slots, picks, ram_score);
+        }
+    });
+    return evicted_score;
+}
+
+// Posts a read for the expert of each thread that `is_on_disk`, and then the guesses. The whole
+// block calls this.
+__forceinline__ void post_reads(const Args& args, const Picks& picks, Posting& posting,
+                                bool is_on_disk) {
+    __shared__ ExpertSet on_disk;
+    on_disk.for_each(on_disk.assign(is_on_disk), [&](int id, int ticket) {
+        write_urgent_read(args.cache, args.disk, picks, posting, picks.first_expert + id, ticket);
+    });
+    if (args.disk.guesses_per_row != 0) {
+        write_guesses(args.cache, args.disk, picks, posting, args.rows);
+    }
+    post_commands(args.disk.link, posting);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     cache_admit(const __grid_constant__ Args args) {
-    static_assert(WARPS == WARP_SIZE);
-    __shared__ int uses[THREADS];           // [expert]: how many rows chose it
-    __shared__ u32 miss_masks[WARPS];       // a bit for each expert
-    __shared__ u64 warp_victims[2][WARPS];  // Two sets alternate, so a miss needs one barrier.
-    const int lane = threadIdx.x % WARP_SIZE;
-    const int warp = threadIdx.x / WARP_SIZE;
-    const int layer_start = args.layer * args.num_experts;
-    const int expert = layer_start + threadIdx.x;
-    uses[threadIdx.x] = 0;
+    __shared__ int uses[THREADS];     // [expert]: how many rows chose it
+    __shared__ int tickets[THREADS];  // [expert]: that of a guess which is now urgent, or -1
+    __shared__ Posting posting;
+    __shared__ float share;  // One thread reads it, because the host may change it at any time.
+    const Cache& cache = args.cache;
+    const Picks picks = {uses, args.layer * args.num_experts, args.num_experts};
+    const int expert = picks.first_expert + threadIdx.x;
     Handoff* handoff = args.cores.link.handoff;
-    // One thread reads the share, because the host may change it at any time.
-    __shared__ float share;
-    if (handoff && threadIdx.x == 0) {
-        share = load_from_host(args.cores.share);
+    uses[threadIdx.x] = 0;
+    tickets[threadIdx.x] = -1;
+    if (threadIdx.x == 0) {
+        posting = {};
+        share = handoff ? load_from_host(args.cores.share) : 0.f;
     }
     __syncthreads();
     await_previous_kernel();
     allow_next_kernel();
 
     const bool is_expert = threadIdx.x < args.num_experts;
-    const bool absent = is_expert && args.locations[expert].slot_start < 0;
-    const int num_slots = *args.num_slots;
-    float score = is_expert ? args.scores[expert] : 0.f;
+    const bool absent = is_expert && cache.locations[expert].slot_start < 0;
+    const int num_slots = *cache.num_slots;
+    float score = is_expert ? cache.scores[expert] : 0.f;
     const int passes =
         args.counters[0] + (args.layer == 0 ? 1 : 0);  // The first layer starts a pass.
     for (int i = threadIdx.x; i < args.rows * args.top_k; i += THREADS) {
@@ -143,75 +174,60 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
 
+    static_assert(MAX_GUESSES == WARP_SIZE);
+    if (HAS_DISK && threadIdx.x < MAX_GUESSES) {
+        count(args, LANDED_GUESSES, judge_guess(cache, args.disk.link, picks, posting, tickets));
+    }
+
     // Rather than old uses decaying, a new one counts twice as much with every half-life.
     const bool used = uses[threadIdx.x] != 0;
     const bool missed = used && absent;
     if (used) {
         const float gain = log2f((float)uses[threadIdx.x] / args.rows) + passes / args.half_life;
         score = log2_add(score, gain);
-        args.scores[expert] = score;
-        args.locations[expert].status = missed ? MISSED : CACHED;
+        cache.scores[expert] = score;
+    }
+    if (threadIdx.x == 0) {
+        args.counters[0] = passes;
     }
     if (handoff && threadIdx.x == 0) {
         handoff->num_pairs = 0;
         handoff->layer_link_bytes = 0;
     }
+    if (HAS_DISK && threadIdx.x == 0) {
+        args.disk.link.notes->has_stalled = 0;
+        args.disk.link.notes->num_write_backs = 0;
+    }
+    count(args, USES, used);
+    count(args, MISSES, missed);
+    const bool has_misses = __syncthreads_count(missed) != 0;
 
-    const u32 used_lanes = __ballot_sync(FULL_MASK, used);
-    const u32 missed_lanes = __ballot_sync(FULL_MASK, missed);
-    if (lane == 0) {
-        miss_masks[warp] = missed_lanes;
-    }
-    if (lane == 0 && used_lanes != 0) {
-        int* layer_uses = args.counters + 1 + 2 * args.layer;
-        atomicAdd(layer_uses, __popc(used_lanes));
-    }
-    const int misses = __syncthreads_count(missed);
-    if (threadIdx.x == 0) {
-        args.counters[0] = passes;
-        int* layer_misses = args.counters + 2 + 2 * args.layer;
-        atomicAdd(layer_misses, misses);
-    }
-    if (misses == 0) {
-        return;
-    }
-
-    u64 victim = thread_victim(args, num_slots, uses);
-    int num_fetched = misses;
-    if (handoff && !handoff->is_late) {
-        const int status = share_misses(args, share, miss_masks, misses, score, victim);
-        if (missed) {
-            args.locations[expert].status = status;
+    const bool is_hurried = HAS_DISK && tickets[threadIdx.x] >= 0;
+    const bool is_on_disk = HAS_DISK && missed && cache.locations[expert].host_slot < 0;
+    const bool is_in_ram = missed && !is_hurried && !is_on_disk;
+    int status = missed ? MISSED : CACHED;
+    u32 ram_score = 0;
+    u32 evicted_score = 0;
+    if (has_misses) {
+        if (HAS_DISK) {
+            count(args, AWAITED_READS, is_hurried || is_on_disk);
+            ram_score = victim_score(ram_victim(cache, args.disk.ram, picks));
         }
-        const u32 fetched_lanes = __ballot_sync(FULL_MASK, status == MISSED);
-        if (lane == 0) {
-            miss_masks[warp] = fetched_lanes;
+        const u64 victim = thread_victim(cache, num_slots, picks, ram_score);
+        if (handoff && !handoff->is_late) {
+            status = max(status, share_misses(args, share, is_in_ram, score, victim));
         }
-        num_fetched = __syncthreads_count(status == MISSED);
+        evicted_score = admit(cache, num_slots, picks, ram_score, status == MISSED, victim);
+    }
+    if (used) {
+        cache.locations[expert].status = is_hurried ? reading_status(tickets[threadIdx.x]) : status;
     }
 
-    // For each miss in turn, the thread with the block's best victim evicts it and finds another.
-    for (int word = 0, turn = 0; turn < num_fetched; word++) {
-        for (u32 bits = miss_masks[word]; bits != 0; bits &= bits - 1) {
-            const u64 warp_victim = warp_min(victim);
-            if (lane == 0) {
-                warp_victims[turn % 2][warp] = warp_victim;
-            }
-            __syncthreads();
-            if (warp_min(warp_victims[turn % 2][lane]) == victim) {
-                const int slot = (int)victim;
-                const int admitted = layer_start + WARP_SIZE * word + __ffs(bits) - 1;
-                const int evicted = args.slot_to_expert[slot];
-                if (evicted >= 0) {
-                    args.locations[evicted].slot_start = -1;
-                }
-                args.slot_to_expert[slot] = admitted;
-                args.locations[admitted].slot_start = args.slot_starts[slot];
-                if (turn + 1 < num_fetched) {
-                    victim = thread_victim(args, num_slots, uses);
-                }
-            }
-            turn++;
-        }
+    if (HAS_DISK) {
+        post_reads(args, picks, posting, is_on_disk);
+    }
+    if (HAS_DISK && evicted_score != 0) {
+        plan_write_backs(cache, num_slots, args.disk.ram, picks, ram_score, evicted_score,
+                         *args.disk.link.notes);
     }
 }

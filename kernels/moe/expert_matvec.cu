@@ -8,7 +8,6 @@ struct Args {
     ExpertMatvec experts;
     int first_expert;  // Only the experts from this one to before `end_expert` run.
     int end_expert;
-    u8 ranks[32];  // [blockIdx.y]
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -19,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         await_previous_kernel();
     }
     const ExpertMatvec& experts = args.experts;
-    const int pair = blockIdx.z * experts.top_k + args.ranks[blockIdx.y];
+    const int pair = blockIdx.z * experts.top_k + blockIdx.y;
     const int expert = experts.topk_ids[pair];
     if (expert < args.first_expert || expert >= args.end_expert) {
         await_previous_kernel();

@@ -1,4 +1,4 @@
-// Describes where one layer's experts are, and copies them from pinned RAM to VRAM.
+// Describes where one layer's experts are, and copies them between pinned RAM and VRAM.
 #pragma once
 #include "gemm/linear.cuh"
 
@@ -7,12 +7,21 @@ enum { MATRIX_GATE, MATRIX_UP, MATRIX_DOWN };
 
 constexpr long long SLOT_ALIGNMENT = 4096;
 
-// The values of `ExpertLocation::status`, which the latest pass through the layer has set.
+// The values of `ExpertLocation::status`, which the latest pass through the layer has set. A
+// negative one marks a miss that has a slot, and is being read from disk.
 enum {
     CACHED,
     MISSED,    // It has a slot, to which its bytes have yet to be copied.
     ON_CORES,  // ON_CORES + i marks the i-th of the misses that the CPU's cores compute.
 };
+
+constexpr int reading_status(int ticket) {
+    return -1 - ticket;
+}
+
+constexpr int ticket_of(int status) {
+    return -1 - status;
+}
 
 struct ExpertLocation {
     int slot_start;  // of its slot in the VRAM pool, in units of SLOT_ALIGNMENT, or -1
@@ -24,7 +33,7 @@ struct ExpertLocation {
 struct ExpertTable {
     ExpertLocation* locations;  // [expert]
     u8* vram;                   // the start of the VRAM pool
-    const u8* host_slots;       // [host slot][slot_bytes], in pinned RAM
+    u8* host_slots;             // [host slot][slot_bytes], in pinned RAM
     long long slot_bytes;
 };
 
@@ -40,7 +49,7 @@ __forceinline__ u8* slot_data(const ExpertTable& table, const ExpertLocation& lo
     return table.vram + location.slot_start * SLOT_ALIGNMENT;
 }
 
-__forceinline__ const u8* host_slot_data(const ExpertTable& table, const ExpertLocation& location) {
+__forceinline__ u8* host_slot_data(const ExpertTable& table, const ExpertLocation& location) {
     return table.host_slots + location.host_slot * table.slot_bytes;
 }
 
@@ -57,12 +66,12 @@ __forceinline__ Matrix matrix_of(const ExpertMatrix& common, int expert, const u
     return {data, bias, scale, common.rows, 0};
 }
 
-// Copies bytes `begin` to `end` of a slot from pinned RAM to VRAM. The whole block calls this.
+// Copies bytes `begin` to `end` of a slot between pinned RAM and VRAM. The whole block calls this.
 // Neighbouring blocks may both write the 16-byte chunk at their border.
-__forceinline__ void fetch_bytes(const u8* host_slot, u8* slot, int begin, int end) {
+__forceinline__ void copy_slot_bytes(const u8* from, u8* to, int begin, int end) {
     constexpr int LOADS_IN_FLIGHT = 4;
-    const uint4* source = (const uint4*)host_slot;
-    uint4* target = (uint4*)slot;
+    const uint4* source = (const uint4*)from;
+    uint4* target = (uint4*)to;
     const int begin_chunk = begin / 16;
     const int end_chunk = ceil_div(end, 16);
 

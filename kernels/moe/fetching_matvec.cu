@@ -1,23 +1,31 @@
-// Runs a few tokens' experts after cache_admit.cu, so each is cached, missed or on the cores. A
-// block takes consecutive rows (x) of one pair (y).
+// Runs a few tokens' experts after cache_admit.cu, so each is cached, missed, being read or on the
+// cores. A block takes consecutive rows (x) of one pair (y).
 //
 // The launch for gate and up does all the fetching, so that the link never waits for the cores. All
 // misses load at once, and hits compute meanwhile.
+//
+// If the model has experts on disk, that launch has one more row of blocks, for the write-backs. It
+// is also launched a second time, once the stream has waited for any stalled reads. That launch
+// does only what the first gave up on, which is usually nothing.
 //
 // If the cores take part, one more row of blocks waits for their results. It is the last, so that
 // its blocks cannot keep others from starting.
 //
 // Parameters: those of matvec.cuh.
 #include "cores/handoff.cuh"
+#include "disk/disk_link.cuh"
 #include "moe/expert_matvec.cuh"
 
 struct Args {
     ExpertMatvec experts;
     CoreLink link;
+    DiskLink disk;
+    const ExpertLocation* all_locations;  // of all layers
     u8* borrowed;  // scratch for the borrowed rows of down; see cores/post_experts.cuh
     int num_pairs;
     int n_embd;
     int down_row_bytes;
+    int is_second_launch;
 };
 
 // Returns where the slot of one of the cores' experts would start, if its borrowed rows lay in one.
@@ -30,8 +38,8 @@ __forceinline__ u8* borrowed_slot(const Args& args, const ExpertLocation& locati
 __forceinline__ void fetch_rows(const Args& args, const ExpertLocation& location, u8* slot,
                                 int which, RowRange rows, int row_bytes) {
     const int start = location.offsets[which];
-    fetch_bytes(host_slot_data(args.experts.table, location), slot, start + rows.begin * row_bytes,
-                start + rows.end * row_bytes);
+    copy_slot_bytes(host_slot_data(args.experts.table, location), slot,
+                    start + rows.begin * row_bytes, start + rows.end * row_bytes);
 }
 
 // Copies the block's part of the first rows of down, which are the last bytes that it fetches.
@@ -42,7 +50,8 @@ __forceinline__ void fetch_down(const Args& args, const ExpertLocation& location
         return;
     }
     fetch_rows(args, location, slot, MATRIX_DOWN, rows, args.down_row_bytes);
-    if (args.link.handoff && threadIdx.x == 0) {
+    const bool times_link = args.link.handoff && location.status >= MISSED;  // A read would not.
+    if (times_link && threadIdx.x == 0) {
         atomicMax(&args.link.handoff->fetched_ns, clock_ns());
     }
 }
@@ -62,6 +71,10 @@ __forceinline__ void run_gate_and_up(const Args& args, int pair) {
     const int expert = experts.topk_ids[pair];
     const ExpertLocation& location = experts.table.locations[expert];
     const int status = location.status;
+    const bool is_reading = status < CACHED;
+    if (args.is_second_launch && !is_reading) {
+        return;
+    }
     if (status != CACHED && !is_first_with_its_expert(experts.topk_ids, pair)) {
         return;
     }
@@ -71,13 +84,19 @@ __forceinline__ void run_gate_and_up(const Args& args, int pair) {
         return;
     }
 
+    if (is_reading && !await_read(args.disk, ticket_of(status))) {
+        return;
+    }
+
+    // A read that has no slot in RAM went straight to VRAM.
+    const bool fetches = status != CACHED && location.host_slot >= 0;
     u8* slot = slot_data(experts.table, location);
     const RowRange rows = block_rows(experts.matrices[0].rows);
-    if (status == MISSED) {
+    if (fetches) {
         fetch_rows(args, location, slot, MATRIX_GATE, rows, bytes_of<A>(COLUMNS));
         fetch_rows(args, location, slot, MATRIX_UP, rows, bytes_of<B>(COLUMNS));
     }
-    const int end_pair = status == MISSED ? args.num_pairs : pair + 1;
+    const int end_pair = status == CACHED ? pair + 1 : args.num_pairs;
     #pragma unroll 1
     for (; pair < end_pair; pair++) {
         if (experts.topk_ids[pair] == expert) {
@@ -85,8 +104,19 @@ __forceinline__ void run_gate_and_up(const Args& args, int pair) {
             run_pair(experts, pair, slot, rows);
         }
     }
-    if (status == MISSED) {
+    if (fetches) {
         fetch_down(args, location, slot, args.n_embd);
+    }
+}
+
+// Copies this block's part of each expert that disk/ram_cache.cuh has given a slot in RAM.
+__forceinline__ void write_back(const Args& args) {
+    const ExpertTable& table = args.experts.table;
+    const RowRange pages = block_rows(table.slot_bytes / SLOT_ALIGNMENT);
+    for (int i = 0; i < args.disk.notes->num_write_backs; i++) {
+        const ExpertLocation& location = args.all_locations[args.disk.notes->write_backs[i]];
+        copy_slot_bytes(slot_data(table, location), host_slot_data(table, location),
+                        pages.begin * SLOT_ALIGNMENT, pages.end * SLOT_ALIGNMENT);
     }
 }
 
@@ -159,7 +189,7 @@ __forceinline__ void collect(const Args& args) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     fetching_matvec(const __grid_constant__ Args args) {
-    const bool is_collector = blockIdx.y == args.num_pairs;
+    const bool is_collector = args.link.handoff && blockIdx.y == gridDim.y - 1;
     // The launch for down follows that for gate and up, which has waited here. So it may read what
     // cache_admit.cu wrote at once.
     if (GATED || is_collector) {
@@ -168,9 +198,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (is_collector) {
         allow_next_kernel();
         collect(args);
-    } else if (GATED) {
-        run_gate_and_up(args, blockIdx.y);
-    } else {
+    } else if (!GATED) {
         run_down(args, blockIdx.y);
+    } else if (blockIdx.y == args.num_pairs) {
+        write_back(args);
+    } else if (!args.is_second_launch || args.disk.notes->has_stalled) {
+        run_gate_and_up(args, blockIdx.y);
     }
 }

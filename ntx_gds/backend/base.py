@@ -15,8 +15,9 @@ from ntx_gds.backend.dry_run import DryRun
 from ntx_gds.backend.ops.core import Dims, Ops
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
-from ntx_gds.io.reader import IOChoice, Reader
+from ntx_gds.io.reader import IOChoice, IOPath, Reader
 from ntx_gds.modelfile.open_file import OpenFiles
+from ntx_gds.native.reader import VramRoute
 from ntx_gds.sizes import round_up
 
 OVERSHOOT_BYTES = 32  # Kernels may read this far past the end of a tensor.
@@ -25,6 +26,10 @@ OVERSHOOT_BYTES = 32  # Kernels may read this far past the end of a tensor.
 Upload = Callable[[Array, Tensor], None]
 # It returns the seconds that a number of rows takes through matrices of these shapes and types.
 PassEstimator = Callable[[Sequence[Tensor], int], float]
+
+
+class UnmappedError(Exception):
+    """Kernels cannot address some host memory, because the driver has refused to pin it."""
 
 
 class Event(ABC):
@@ -149,6 +154,14 @@ class Backend(ABC):
         self.pin(memory)
         return memory
 
+    def alloc_mapped(self, nbytes: int) -> tuple[Array, Tensor]:
+        """Returns zeroed, pinned bytes, and their address for kernels. May raise UnmappedError."""
+        memory = self.alloc_pinned(nbytes)
+        address = self.mapped_address(memory)
+        if address is None:
+            raise UnmappedError
+        return memory, Tensor(address, (nbytes,))
+
     def from_host(self, values: Array, out: Tensor) -> None:
         """Uploads on the compute stream, and blocks until that is done."""
         self.compute.upload(np.ascontiguousarray(values), out)
@@ -166,11 +179,10 @@ class Backend(ABC):
             return out.view(np.float32).reshape(tensor.shape)
         return out
 
-    def run_graph(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
+    def run_graph(self, key: Hashable, work: Callable[[], None]) -> None:
         """Queues the ops that `work` queues. It may replay a CUDA graph and not call `work`.
 
-        So equal keys must mean equal ops, on the same addresses. A `piece` is a piecewise graph of
-        a few ops. Those are never evicted, so their number must be bounded.
+        So equal keys must mean equal ops, on the same addresses.
         """
         work()
 
@@ -180,6 +192,10 @@ class Backend(ABC):
         The stand-in slows the ops that run beside it. `memory` must be pinned. This call blocks,
         and overwrites `scratch`, whose size is that of the uploads that it times.
         """
+        return None
+
+    def open_vram_route(self, pool: Tensor, io_path: IOPath) -> VramRoute | None:
+        """Returns how native threads read straight into the pool, if they can on this path."""
         return None
 
     def copy_timer(self) -> CopyTimer:

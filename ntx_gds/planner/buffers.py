@@ -95,7 +95,9 @@ def declare_buffers(
         recurrent=declare_recurrent(arena, model, capacity),
         short_pass=declare_pass(arena, model, min(capacity.rows, FEW_ROWS), chunk_rows),
         kv_scratch=arena.take((capacity.tree_nodes * entry_bytes,), Type.I8),
-        expert_cache=declare_cache_buffers(arena, stacks) if stacks else None,
+        expert_cache=declare_cache_buffers(arena, stacks, model.scratch_dims.top_k)
+        if stacks
+        else None,
         embeddings=arena.take((chunk_rows, dims.n_embd), embedding_table.type),
         metadata=arena.take((_max_metadata_words(model, capacity, layout),), Type.I32),
         indices=arena.take((num_indices,), Type.I32),

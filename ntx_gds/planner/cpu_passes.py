@@ -16,7 +16,6 @@ def unit_rows(plan: Plan, backend: Backend, floor: int) -> int:
 
 def expert_rows(plan: Plan, backend: Backend, floor: int) -> int:
     """Returns the most rows of a pass in which the cores share the experts' misses, or 0."""
-    experts = plan.experts
-    if backend.worker_cpus and experts.bytes_in("ram", floor):
-        return 0 if experts.bytes_in("disk", floor) else MAX_JOB_ROWS
+    if backend.worker_cpus and plan.experts.bytes_in("ram", floor):
+        return MAX_JOB_ROWS
     return 0

@@ -39,6 +39,7 @@ class Plan:
         draft: The plan of a separate draft model. Its KV is part of `kv_bytes`.
         mirrors: The copies of the model that share the reads, including the original.
         warm_start: The experts' use counts carry over between runs.
+        quick_start: Passes may run before the expert caches are full.
         lacks_lookup: `--draft auto` has a use for prompt lookup, but no VRAM for its trees.
     """
 
@@ -65,6 +66,7 @@ class Plan:
     draft: "Plan | None" = None
     mirrors: tuple[MirrorCopy, ...] = ()
     warm_start: bool = False
+    quick_start: bool = False
     lacks_lookup: bool = False
 
     @property

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.base import Backend, best_seconds
+from ntx_gds.backend.base import Backend, UnmappedError, best_seconds
 from ntx_gds.backend.ops.core import Ops
 from ntx_gds.backend.ops.cores import CoreOps
 from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS, MoeDims
@@ -23,7 +23,7 @@ from ntx_gds.sizes import MIB
 from ntx_gds.weights.cores.balance import Balance
 from ntx_gds.weights.cores.split import RowSplitter
 from ntx_gds.weights.cores.trial import CoreTrial, TimedPass
-from ntx_gds.weights.cores.workers import PATIENCE_S, CoreWorkers, JobSizes, UnmappedError
+from ntx_gds.weights.cores.workers import PATIENCE_S, CoreWorkers, JobSizes
 from ntx_gds.weights.store import WeightStore
 
 _LINK_PROBE_BYTES = 32 * MIB
@@ -32,7 +32,7 @@ _LINK_PROBE_BYTES = 32 * MIB
 class _StartedPass(NamedTuple):
     """Notes how things stood when a pass started."""
 
-    clock_s: float
+    clock_s: float  # This clock stands still while kernels wait for the disk.
     setup_s: float
     ram_bytes: int
     num_rows: int
@@ -113,7 +113,8 @@ class CoreShare:
         traffic = self._weights.traffic
         traffic.sync_counters()
         ram_bytes = traffic.streamed_bytes["ram"] + traffic.cpu_bytes
-        now = _StartedPass(time.perf_counter(), self._backend.setup_s(), ram_bytes, num_rows, False)
+        clock_s = time.perf_counter() - traffic.disk_stall_s
+        now = _StartedPass(clock_s, self._backend.setup_s(), ram_bytes, num_rows, False)
         if last_pass:
             self._learn_from(last_pass, now)
         if not may_share:

@@ -47,7 +47,7 @@ class ModelDryRun(DryRun):
         self._model = model
         self._has_trees = plan.capacity.tree_nodes > 0
         self._has_self_draft_copies = plan.placement.self_draft_bytes > 0
-        self._may_fetch_experts = plan.experts.ram_bytes > 0
+        self._may_fetch_experts = not plan.experts.all_fit(plan.max_floor)
         self._may_split_rows = has_cores and "ram" in plan.placement.ring_bytes
         by_kind = {_kind_of(block): block for block in (*model.layer_blocks, *model.mtp)}
         self._blocks = list(by_kind.values())
@@ -155,7 +155,7 @@ class _CachedExperts:
         self, stack: ExpertStack, weights: ExpertWeights, routing: Routing
     ) -> Iterator[ReadyExperts]:
         num_rows, top_k = routing.topk_ids.shape
-        yield ReadyExperts(list(range(top_k)), range(stack.n_expert), num_rows * top_k)
+        yield ReadyExperts(range(stack.n_expert), num_rows * top_k)
 
 
 def _run_split(block: Block, weights: Weights, ctx: ForwardContext, chunk: Rows) -> None:

@@ -1,12 +1,12 @@
-"""Chooses how a pass runs: which CUDA graphs it has, who fetches its experts, and how early."""
+"""Chooses how a pass runs: whether as a CUDA graph, who fetches its experts, and how early."""
 
-from enum import Enum, auto
 from typing import NamedTuple
 
 from ntx_gds.backend.ops.core import FEW_ROWS
 from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS
 from ntx_gds.planner.plan import Plan
 from ntx_gds.runner.batch import Batch
+from ntx_gds.runner.expert_prefetch import likelier_half
 from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
 
 # A larger pass has its scratch at an address that moves. Launching its kernels costs nothing beside
@@ -18,31 +18,20 @@ MAX_DEVICE_FETCH_ROWS = MAX_MATVEC_ROWS
 MAX_DECODE_PREFETCH_ROWS = 4  # More rows have enough misses to keep the disk busy.
 
 
-class Graphs(Enum):
-    """Says how much of a pass is replayed as CUDA graphs."""
-
-    FULL = auto()  # The whole pass is one graph.
-    PIECEWISE = auto()  # The ops between two fetches of experts are a graph each.
-    NONE = auto()  # Each op is launched by itself.
-
-
-class Prefetching(Enum):
-    """Says from where a layer loads the experts that it predicts for the next one."""
-
-    NONE = auto()
-    FROM_DISK = auto()  # In decode, waiting for an expert in RAM is cheap.
-    FROM_RAM_AND_DISK = auto()  # In a prompt, the link would be idle from layer to layer.
-
-
 class ExecutionMode(NamedTuple):
     """Says how one pass runs. All modes give the same logits.
 
-    `is_prefetch_trial` means that prefetch may or may not pay, so `PrefetchTrial` times the pass.
+    Attributes:
+        is_graph: The whole pass is one CUDA graph. Otherwise each op is launched by itself.
+        posts_reads: Kernels have the native reader read their misses that are on disk.
+        guesses_per_row: A layer predicts so many experts of the next, in order to prefetch them.
+        is_prefetch_trial: That number is `PrefetchTrial`'s choice, so it must time the pass.
     """
 
-    graphs: Graphs
+    is_graph: bool
     expert_access: ExpertAccess
-    prefetching: Prefetching = Prefetching.NONE
+    posts_reads: bool = False
+    guesses_per_row: int = 0
     is_prefetch_trial: bool = False
 
 
@@ -52,49 +41,40 @@ def choose_execution_mode(
     experts: ExpertCache | None,
     *,
     streams_units: bool,
-    trial_wants_prefetch: bool,
+    trial_guesses: int,
     self_draft: bool,
     eager: bool,
 ) -> ExecutionMode:
     """Returns the fastest mode that the pass allows, at the floor that the pool has now.
 
-    A CUDA graph freezes addresses, and cannot wait for the disk or the host. Weights that are in
-    place always have the same addresses, so a graph stays valid across a time of `streams_units`.
+    A CUDA graph freezes addresses, and cannot wait for Python. Weights that are in place always
+    have the same addresses, so a graph stays valid across a time of `streams_units`.
     """
     num_rows = len(batch.tokens)
-    access = _choose_expert_access(experts, num_rows)
-    uses_rings = streams_units and not self_draft  # A self-draft uses only VRAM.
-    # These copy to and from host addresses that differ from pass to pass.
-    copies_to_host = plan.kv_ram_bytes > 0 or len(batch.snapshots) > 0
-
+    mode = choose_eager_mode(batch, experts)
     # A prefetch needs the next layer's router in VRAM. Besides, streamed units leave the link no
     # idle time for it.
-    if uses_rings:
-        return ExecutionMode(Graphs.NONE, access)
-    if access is not ExpertAccess.HOST_FETCH:
-        is_eager = eager or copies_to_host or num_rows > MAX_GRAPH_ROWS
-        return ExecutionMode(Graphs.NONE if is_eager else Graphs.FULL, access)
+    if streams_units and not self_draft:  # A self-draft uses only VRAM.
+        return mode
+    if mode.expert_access is ExpertAccess.HOST_FETCH:
+        assert experts
+        is_prompt = num_rows > MAX_DEVICE_FETCH_ROWS  # Its link would idle from layer to layer.
+        return mode._replace(guesses_per_row=likelier_half(experts.top_k) if is_prompt else 0)
 
-    # Pieces are keyed by their block alone, which is enough only for one ordinary token.
-    is_one_token = num_rows == 1 and not batch.tree_mask[0]
-    graphs = Graphs.PIECEWISE if is_one_token and not copies_to_host else Graphs.NONE
-    assert experts
-    if num_rows > MAX_DEVICE_FETCH_ROWS:
-        return ExecutionMode(graphs, access, Prefetching.FROM_RAM_AND_DISK)
-    if num_rows <= MAX_DECODE_PREFETCH_ROWS and experts.reads_disk:
-        prefetching = Prefetching.FROM_DISK if trial_wants_prefetch else Prefetching.NONE
-        return ExecutionMode(graphs, access, prefetching, is_prefetch_trial=True)
-    return ExecutionMode(graphs, access)
+    if mode.posts_reads and num_rows <= MAX_DECODE_PREFETCH_ROWS:
+        mode = mode._replace(guesses_per_row=trial_guesses, is_prefetch_trial=True)
+    # These copy to and from host addresses that differ from pass to pass.
+    copies_to_host = plan.kv_ram_bytes > 0 or len(batch.snapshots) > 0
+    return mode._replace(is_graph=not (eager or copies_to_host or num_rows > MAX_GRAPH_ROWS))
 
 
-def choose_mtp_mode(batch: Batch, experts: ExpertCache | None) -> ExecutionMode:
-    """Returns the mode of the multi-token prediction layer, which is too short for a graph."""
-    return ExecutionMode(Graphs.NONE, _choose_expert_access(experts, len(batch.tokens)))
-
-
-def _choose_expert_access(experts: ExpertCache | None, num_rows: int) -> ExpertAccess:
+def choose_eager_mode(batch: Batch, experts: ExpertCache | None) -> ExecutionMode:
+    """Returns the mode without a graph or a prefetch, as the multi-token prediction layer takes."""
+    num_rows = len(batch.tokens)
     if experts is None or experts.all_fit:
-        return ExpertAccess.RESIDENT
+        return ExecutionMode(is_graph=False, expert_access=ExpertAccess.RESIDENT)
     if num_rows <= MAX_DEVICE_FETCH_ROWS and experts.device_can_fetch(num_rows):
-        return ExpertAccess.DEVICE_FETCH
-    return ExpertAccess.HOST_FETCH
+        return ExecutionMode(
+            is_graph=False, expert_access=ExpertAccess.DEVICE_FETCH, posts_reads=experts.reads_disk
+        )
+    return ExecutionMode(is_graph=False, expert_access=ExpertAccess.HOST_FETCH)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import NamedTuple
 
 from ntx_gds.arrays import Array
@@ -17,8 +17,13 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.pool import VramPool
 from ntx_gds.weights.embedding import Embedding
 from ntx_gds.weights.experts.cache import ExpertCache
-from ntx_gds.weights.experts.warm_start import read_counts, save_counts
+from ntx_gds.weights.experts.disk_tier import ExpertFiles
+from ntx_gds.weights.experts.fill import Readers
+from ntx_gds.weights.experts.warm_start import CountSaver, read_counts, save_counts
+from ntx_gds.weights.placement import Tier
 from ntx_gds.weights.store import WeightStore
+
+_CACHES: tuple[Tier, ...] = ("vram", "ram")
 
 
 class Loaded(NamedTuple):
@@ -58,22 +63,32 @@ class Loader:
 
         weight_bytes = self._pool.weight_bytes
         nbytes = weight_bytes["vram"] + weight_bytes["ram"]
+        if plan.quick_start and not plan.experts.all_fit(self._pool.floor):
+            nbytes -= sum(plan.experts.bytes_in(tier, self._pool.floor) for tier in _CACHES)
         if plan.embedding_in_ram:
             nbytes += self._model.embedding.nbytes
+        loaded_bytes = 0
         started = time.perf_counter()
-        with self._reporter.progress("Loading", nbytes, in_bytes=True) as advance:
-            weights.load(reader, host_reader, advance, self._cleanup)
+        with self._reporter.progress("Loading", nbytes, in_bytes=True) as advance_bar:
+
+            def advance(step_bytes: float) -> None:
+                nonlocal loaded_bytes
+                loaded_bytes += int(step_bytes)
+                advance_bar(step_bytes)
+
+            with experts.preparing_ram(self._pool.floor) if experts else nullcontext():
+                weights.load(reader, host_reader, advance, self._cleanup)
+                if plan.embedding_in_ram:
+                    embedding.load(advance)
             self._pool.tenants.append(weights)
             if experts:
-                self._load_experts(experts, reader, host_reader, advance)
+                self._load_experts(experts, Readers(reader, host_reader), advance)
                 self._pool.tenants.append(experts)
-            if plan.embedding_in_ram:
-                embedding.load(advance)
         seconds = time.perf_counter() - started
 
         if "disk" not in plan.placement.ring_bytes and not experts:
             reader_cleanup.close()  # This frees KvikIO's threads and pinned buffers.
-        return Loaded(embedding, reader.path, nbytes, seconds)
+        return Loaded(embedding, reader.path, loaded_bytes, seconds)
 
     def _open_readers(
         self, io: IOChoice, reader_cleanup: ExitStack
@@ -93,22 +108,27 @@ class Loader:
         return reader, host_reader
 
     def _load_experts(
-        self,
-        experts: ExpertCache,
-        reader: Reader[Tensor],
-        host_reader: Reader[Array],
-        advance: Callable[[float], None],
+        self, experts: ExpertCache, readers: Readers, advance: Callable[[float], None]
     ) -> None:
         plan = self._plan
-        counts = None
-        if plan.warm_start:
-            counts = read_counts(self._model.file, self._model.expert_layers)
+        file = self._model.file
+        stacks = self._model.expert_layers
         # cuFile registers only whole allocations, and BAR1 may have no room for a large KV cache.
         if plan.experts.bytes_in("disk", plan.max_floor):
-            reader.register(self._pool.memory)
-        experts.load(self._pool.floor, counts, reader, host_reader, advance, self._reporter)
+            readers.to_vram.register(self._pool.memory)
+
+        self._cleanup.callback(experts.close)
+        experts.load(
+            self._pool.floor,
+            read_counts(file, stacks) if plan.warm_start else None,
+            ExpertFiles(file.shards, plan.mirrors, readers.to_vram.path),
+            readers,
+            advance,
+            quick_start=plan.quick_start,
+        )
         if plan.warm_start:
             self._cleanup.callback(self._save_expert_counts, experts)
+            self._cleanup.enter_context(closing(CountSaver(file, stacks, experts.recent_counts)))
 
     def _save_expert_counts(self, experts: ExpertCache) -> None:
         with suppress(NtxError):  # A device that has failed cannot give the counts back.

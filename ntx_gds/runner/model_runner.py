@@ -1,7 +1,7 @@
 """The model runner runs forward passes on a model that is laid out as its plan says."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -22,17 +22,12 @@ from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.core_share import CoreShare, may_use_cores, start_core_share
-from ntx_gds.runner.execution_mode import (
-    ExecutionMode,
-    Graphs,
-    choose_execution_mode,
-    choose_mtp_mode,
-)
+from ntx_gds.runner.execution_mode import ExecutionMode, choose_eager_mode, choose_execution_mode
 from ntx_gds.runner.expert_prefetch import PrefetchTrial
-from ntx_gds.runner.host_fetch_pass import HostFetchPass
 from ntx_gds.runner.inputs import InputUploader
 from ntx_gds.runner.kv_setup import make_kv_storage, make_page_pool
 from ntx_gds.runner.loading import Loader
+from ntx_gds.runner.moe_steps import MoeSteps
 from ntx_gds.runner.pool import VramPool
 from ntx_gds.sizes import round_up
 from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
@@ -92,10 +87,12 @@ class ModelRunner:
             reporter=reporter,
         )
         self.states = self.kv.states
-        self._experts = self._make_expert_cache()
+        self._experts = self._make_expert_cache(reporter)
         if self._experts:
-            self._host_fetch_pass = HostFetchPass(backend, model, self._experts)
-        self._prefetch_trial = PrefetchTrial(backend)
+            assert buffers.expert_cache
+            self._moe_steps = MoeSteps(model, self._experts, buffers.expert_cache.guessed_ids)
+            expert_bytes = model.expert_layers[0].expert_bytes
+            self._prefetch_trial = PrefetchTrial(backend, self._experts.top_k, expert_bytes)
         self._layer_done = (backend.event(), backend.event())
         angles_shape = (plan.capacity.rows, model.rope.rotary_dim // 2, 2)
         self._short_pass_ctx = ForwardContext(
@@ -115,6 +112,8 @@ class ModelRunner:
             loader = Loader(model, backend, plan, self.pool, reporter, cleanup)
             self.loaded = loader.load(self.weights, self._experts, io)
             self._start_streaming(reporter)
+            if self._experts:
+                self._experts.start_background_fill()
             if self.cores:
                 cleanup.callback(self.cores.workers.close)
             self._cleanup = cleanup.pop_all()
@@ -137,7 +136,8 @@ class ModelRunner:
     ) -> None:
         """Queues all layers for the batch. Call `logits` for the result.
 
-        It blocks only where the host must wait: for the disk, or for a router's result.
+        It blocks only where the host must wait: for a router's result, or for the disk. If kernels
+        may have the disk read, that is until the pass has run.
 
         Args:
             after_layer: Unless the pass is one CUDA graph, the host stays within a layer of the
@@ -147,40 +147,18 @@ class ModelRunner:
                 writes are then good for drafting alone.
             eager: The pass is never one CUDA graph, so that `after_layer` is sure to be called.
         """
-        num_rows = len(batch.tokens)
-        self._make_room(num_rows)
-        mode = choose_execution_mode(
-            self.plan,
-            batch,
-            self._experts,
-            trial_wants_prefetch=self._prefetch_trial.wants_prefetch,
-            streams_units=self.weights.is_streaming,
-            self_draft=self_draft,
-            eager=eager,
-        )
-        cores = self._cores_for(mode, num_rows, self_draft=self_draft)
-        self.weights.start_pass(num_rows, cores.splitter if cores and num_rows == 1 else None)
-        chunks = self._upload_inputs(batch)
-
-        ctx = self._ctx
-        if self_draft:
-            ctx = ctx._replace(weights=self._self_draft_weights)
-        if self.states and batch.snapshots:
-            ctx = ctx._replace(after_chunk=self.states.snapshot_hook(batch.snapshots))
-        num_moe_layers = len(self.model.expert_layers)
-        ctx = self._start_experts(ctx, mode, num_rows, num_moe_layers, uses_cores=bool(cores))
-
-        with cores.sharing() if cores else nullcontext():
-            if mode.graphs is Graphs.FULL:
-                # Which weights a self-draft uses depends on the floor.
-                draft_units = self.weights.units_in_place if self_draft else None
-                key = (chunks, mode.expert_access, draft_units, bool(cores))
-                self.backend.run_graph(key, lambda: self._run_layers(ctx, batch, chunks, None))
-            elif mode.is_prefetch_trial:
-                with self._prefetch_trial.timing(num_rows):
-                    self._run_layers(ctx, batch, chunks, after_layer)
-            else:
-                self._run_layers(ctx, batch, chunks, after_layer)
+        with self._experts_in_use():
+            self._make_room(len(batch.tokens))
+            mode = choose_execution_mode(
+                self.plan,
+                batch,
+                self._experts,
+                trial_guesses=self._prefetch_trial.guesses_per_row if self._experts else 0,
+                streams_units=self.weights.is_streaming,
+                self_draft=self_draft,
+                eager=eager,
+            )
+            self._run_pass(batch, mode, after_layer, self_draft=self_draft)
 
     def prefill(self, sequence: CachedSequence, tokens: Sequence[int]) -> Iterator[range]:
         """Appends tokens to a lone sequence, in as many passes as the token budget needs.
@@ -213,10 +191,10 @@ class ModelRunner:
             chunks = self._upload_inputs(batch)
             for rows in chunks:
                 self.model.final_norm(self._ctx, rows.of(mtp_hidden))
-        mode = choose_mtp_mode(batch, self._experts)
-        ctx = self._start_experts(self._ctx, mode, len(batch.tokens), num_layers=1)
-        with self._kv_pass(batch):
-            self.model.run_mtp(ctx, chunks)
+        with self._experts_in_use():
+            mode = choose_eager_mode(batch, self._experts)
+            with self._expert_pass(mode, len(batch.tokens), num_layers=1), self._kv_pass(batch):
+                self.model.run_mtp(self._with_moe_steps(self._ctx, mode), chunks)
 
     def residual(self, rows: int, first: int = 0) -> Array:
         """Returns so many rows of the residual stream, after the layers queued so far. Blocks."""
@@ -287,23 +265,55 @@ class ModelRunner:
         takes_part = self.cores.start_pass(num_rows, may_share=shares_rows or shares_experts)
         return self.cores if takes_part else None
 
-    def _start_experts(
-        self,
-        ctx: ForwardContext,
-        mode: ExecutionMode,
-        num_rows: int,
-        num_layers: int,
-        *,
-        uses_cores: bool = False,
-    ) -> ForwardContext:
-        """Prepares any expert cache for a pass. Returns the context in which to run its blocks."""
-        if self._experts:
-            self._experts.start_pass(
-                mode.expert_access, num_rows, num_layers, uses_cores=uses_cores
-            )
-        if mode.expert_access is ExpertAccess.HOST_FETCH:
-            return ctx._replace(run_block=partial(self._host_fetch_pass.run_block, mode))
-        return ctx
+    def _run_pass(
+        self, batch: Batch, mode: ExecutionMode, after_layer: AfterLayer | None, *, self_draft: bool
+    ) -> None:
+        num_rows = len(batch.tokens)
+        cores = self._cores_for(mode, num_rows, self_draft=self_draft)
+        self.weights.start_pass(num_rows, cores.splitter if cores and num_rows == 1 else None)
+        chunks = self._upload_inputs(batch)
+
+        ctx = self._with_moe_steps(self._ctx, mode)
+        if self_draft:
+            ctx = ctx._replace(weights=self._self_draft_weights)
+        if self.states and batch.snapshots:
+            ctx = ctx._replace(after_chunk=self.states.snapshot_hook(batch.snapshots))
+
+        num_moe_layers = len(self.model.expert_layers)
+        with (
+            self._expert_pass(mode, num_rows, num_moe_layers, uses_cores=bool(cores)),
+            cores.sharing() if cores else nullcontext(),
+        ):
+            if mode.is_graph:
+                # Which weights a self-draft uses depends on the floor.
+                draft_units = self.weights.units_in_place if self_draft else None
+                key = (chunks, mode, draft_units, bool(cores))
+                self.backend.run_graph(key, lambda: self._run_layers(ctx, batch, chunks, None))
+            else:
+                self._run_layers(ctx, batch, chunks, after_layer)
+
+    def _experts_in_use(self) -> AbstractContextManager[None]:
+        return self._experts.in_use() if self._experts else nullcontext()
+
+    @contextmanager
+    def _expert_pass(
+        self, mode: ExecutionMode, num_rows: int, num_layers: int, *, uses_cores: bool = False
+    ) -> Iterator[None]:
+        """Tells any expert cache of the pass that the block queues."""
+        with ExitStack() as stack:
+            if mode.is_prefetch_trial:
+                stack.enter_context(self._prefetch_trial.timing(num_rows, self.weights.traffic))
+            if self._experts:
+                access = mode.expert_access
+                stack.enter_context(
+                    self._experts.one_pass(access, num_rows, num_layers, uses_cores=uses_cores)
+                )
+            yield
+
+    def _with_moe_steps(self, ctx: ForwardContext, mode: ExecutionMode) -> ForwardContext:
+        if mode.expert_access is ExpertAccess.RESIDENT:
+            return ctx
+        return ctx._replace(run_block=partial(self._moe_steps.run_block, mode))
 
     def _kv_pass(self, batch: Batch) -> AbstractContextManager[None]:
         return self.kv.one_pass(self.pages.top, batch.slot_mapping, batch.pages())
@@ -358,7 +368,7 @@ class ModelRunner:
             scale = self._buffers.scales[f"{name}.scale"]
             self.backend.from_host(np.array([value], np.float32), scale)
 
-    def _make_expert_cache(self) -> ExpertCache | None:
+    def _make_expert_cache(self, reporter: Reporter) -> ExpertCache | None:
         if self.model.moe_config is None:
             return None
         assert self._buffers.expert_cache
@@ -371,6 +381,7 @@ class ModelRunner:
             vram=self.pool.memory,
             buffers=self._buffers.expert_cache,
             traffic=self.weights.traffic,
+            reporter=reporter,
             max_rows=self.plan.capacity.rows,
             workers=self.cores.workers if self.cores else None,
         )

@@ -15,6 +15,7 @@ class Traffic:
     cpu_bytes: int = 0  # The CPU's cores computed on these in RAM, so they were not streamed.
     expert_uses: Counter[Tier] = field(default_factory=Counter)  # An expert counts once in a pass.
     disk_wait_s: float = 0.0  # A read of an expert was outstanding for so long.
+    disk_stall_s: float = 0.0  # Of that, kernels waited for a read for so long.
     # This adds what the device has counted to the fields above. It blocks.
     sync_counters: Callable[[], None] = lambda: None
 

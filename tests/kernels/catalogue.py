@@ -151,7 +151,8 @@ def moe_kernels(limits):
     yield moe.route_kernel(num_experts=384)
     yield moe.combine_kernel(top_k=8)
     yield core.to_f16_kernel(2880, gated=True, clamped=True)
-    yield from (moe.GROUP, moe.CACHE_ADMIT, moe.ASSIGN)
+    yield from (moe.GROUP, moe.ASSIGN)
+    yield from (moe.cache_admit_kernel(has_disk=each) for each in (False, True))
 
 
 def handoff_kernels(limits):

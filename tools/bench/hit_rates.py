@@ -30,6 +30,8 @@ from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runtime import Runtime
 from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
 from ntx_gds.weights.experts.device_fetch import declare_cache_buffers
+from ntx_gds.weights.experts.disk_tier import ExpertFiles
+from ntx_gds.weights.experts.fill import Readers
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.placement import place_experts
 from ntx_gds.weights.traffic import Traffic
@@ -95,25 +97,26 @@ def expert_cache_hit_rate(model: Decoder, topk_ids: Array, num_slots: int) -> fl
         closing(backend.open_reader(files, "buffered")) as reader,
         closing(HostReader(files, "buffered", silent)) as host_reader,
     ):
-        buffers = allocate(backend, lambda arena: declare_cache_buffers(arena, stacks))
+        buffers = allocate(backend, lambda arena: declare_cache_buffers(arena, stacks, top_k))
         topk_buffer = allocate(backend, lambda arena: arena.take((1, top_k), Type.I32))
         ops = backend.make_ops(model.dims, 1)
         vram = backend.alloc(vram_bytes)
         cache = ExpertCache(
-            backend, ops, stacks, top_k, placement, vram, buffers, traffic, max_rows=1
+            backend, ops, stacks, top_k, placement, vram, buffers, traffic, silent, max_rows=1
         )
-        cache.load(0, None, reader, host_reader, lambda nbytes: None, silent)
+        source = ExpertFiles(files, (), "buffered")
+        cache.load(0, None, source, Readers(reader, host_reader), lambda nbytes: None)
 
         gate, up, down = map(Linear, stacks[0].matrices())
         unused = Tensor(0, (0,))  # The cache reads only the ids.
         routing = Routing(unused, topk_buffer, unused, unused)
         for token_topk_ids in topk_ids:
-            cache.start_pass(ExpertAccess.DEVICE_FETCH, 1, len(stacks))
-            for stack, layer_topk_ids in zip(stacks, token_topk_ids, strict=True):
-                as_array(topk_buffer)[:] = layer_topk_ids
-                weights = ExpertWeights(gate, up, down, cache.expert_table(stack))
-                # `use` is a generator, and fetches experts only as it is consumed.
-                list(cache.use(stack, weights, routing))
+            with cache.one_pass(ExpertAccess.DEVICE_FETCH, 1, len(stacks)):
+                for stack, layer_topk_ids in zip(stacks, token_topk_ids, strict=True):
+                    as_array(topk_buffer)[:] = layer_topk_ids
+                    weights = ExpertWeights(gate, up, down, cache.expert_table(stack))
+                    # `use` is a generator, and fetches experts only as it is consumed.
+                    list(cache.use(stack, weights, routing))
         traffic.sync_counters()
     return traffic.expert_uses["vram"] / topk_ids.size
 

@@ -1,7 +1,6 @@
 """Implements `MoeOps` in NumPy."""
 
-from collections.abc import Mapping, Sequence
-from itertools import product
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,9 +10,12 @@ from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.ops.moe import (
     HALF_LIFE,
     HOST_SLOT,
+    LAYER_COUNTERS,
+    MISSES,
     OFFSETS,
     SLOT_ALIGNMENT,
     SLOT_START,
+    USES,
     CacheState,
     ExpertWeights,
     MoeOps,
@@ -76,8 +78,9 @@ class CpuMoeOps(CpuOps, MoeOps):
         misses = selected[locations[selected, SLOT_START] < 0]
         if layer == 0:
             counters[0] += 1
-        counters[1 + 2 * layer] += len(selected)
-        counters[2 + 2 * layer] += len(misses)
+        layer_counters = counters[1:].reshape(-1, LAYER_COUNTERS)[layer]
+        layer_counters[USES] += len(selected)
+        layer_counters[MISSES] += len(misses)
 
         # Old counts are not decayed. New uses weigh more, which orders the experts the same way.
         num_passes = counters[0]
@@ -103,17 +106,12 @@ class CpuMoeOps(CpuOps, MoeOps):
 
     @queued
     def run_experts(
-        self,
-        routing: Routing,
-        weights: ExpertWeights,
-        ranks: Sequence[int],
-        experts: range,
-        out: Tensor,
+        self, routing: Routing, weights: ExpertWeights, experts: range, out: Tensor
     ) -> None:
         topk_ids = as_array(routing.topk_ids)
         normed = as_array(routing.normed)
         outputs = as_array(out).reshape(*topk_ids.shape, -1)
-        for row, rank in product(range(len(topk_ids)), ranks):
+        for row, rank in np.ndindex(topk_ids.shape):
             expert = int(topk_ids[row, rank])
             if expert in experts:
                 outputs[row, rank] = self._run_expert(weights, expert, normed[row : row + 1])

@@ -14,6 +14,7 @@ from ntx_gds.backend import arena
 from ntx_gds.backend.base import Backend, CopyTimer, Event, PassEstimator, Upload, best_seconds
 from ntx_gds.backend.cuda import nvml, nvrtc
 from ntx_gds.backend.cuda.compiler import KernelCompiler
+from ntx_gds.backend.cuda.cufile import open_cufile_route
 from ntx_gds.backend.cuda.driver import Context, CudaCopyTimer, CudaEvent, CudaStream, check
 from ntx_gds.backend.cuda.io import KvikioReader
 from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, Limits
@@ -28,8 +29,9 @@ from ntx_gds.backend.ops.core import Dims, Ops
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
-from ntx_gds.io.reader import IOChoice, Reader
+from ntx_gds.io.reader import IOChoice, IOPath, Reader
 from ntx_gds.modelfile.open_file import OpenFiles
+from ntx_gds.native.reader import VramRoute
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import GIB, KIB, MIB, ceil_div
 
@@ -200,6 +202,9 @@ class CudaBackend(Backend):
     def open_reader(self, files: OpenFiles, choice: IOChoice) -> Reader[Tensor]:
         return KvikioReader(files, "direct" if choice == "auto" else choice, self._reporter)
 
+    def open_vram_route(self, pool: Tensor, io_path: IOPath) -> VramRoute | None:
+        return open_cufile_route(self.context, pool) if io_path == "gds" else None
+
     def workspace_bytes(self, dims: Dims, max_rows: int) -> int:
         return arena.measure(self, workspace_sizes(self.limits, dims, max_rows).declare)
 
@@ -258,8 +263,8 @@ class CudaBackend(Backend):
     def setting_up(self) -> AbstractContextManager[None]:
         return self.launcher.setting_up()
 
-    def run_graph(self, key: Hashable, work: Callable[[], None], *, piece: bool = False) -> None:
-        self.launcher.run_graph(key, work, piece=piece)
+    def run_graph(self, key: Hashable, work: Callable[[], None]) -> None:
+        self.launcher.run_graph(key, work)
 
     def _time_cublas(self, num_rows: int) -> float:
         """Returns the seconds that cuBLAS takes for so many rows times a square matrix."""

@@ -23,13 +23,10 @@ _MAX_GRAPHS = 48
 _MAX_ARGS_BYTES = 1024
 _TIMED_RUNS = 3
 
-# Each key has its executable CUDA graph, or None if its work has run only once, eagerly.
-_Graphs = OrderedDict[Hashable, Any]
-
 
 class _LoadedKernel(NamedTuple):
     function: Any  # CUfunction
-    config: Any  # CUlaunchConfig. Only its grid changes between launches.
+    config: Any  # CUlaunchConfig. Each launch sets its grid and its number of attributes.
 
 
 class CudaLauncher:
@@ -55,8 +52,10 @@ class CudaLauncher:
         self._cleanup = ExitStack()
 
         self._loaded: dict[Kernel, _LoadedKernel] = {}
-        self._graphs: _Graphs = OrderedDict()  # The least recently used comes first.
-        self._piecewise_graphs: _Graphs = OrderedDict()  # These are never evicted.
+        # Each key has its executable CUDA graph, or None if its work has run only once, eagerly.
+        # The least recently used comes first.
+        self._graphs: OrderedDict[Hashable, Any] = OrderedDict()
+        self._follows_wait = False  # The last thing queued was `wait_until_zero`.
         device = f"{device_name} {compiler.target}"
         self._tuning = TuningCache(nvrtc.kernel_cache() / "choices", device)
         self._cublas: Cublas | None = None
@@ -67,14 +66,16 @@ class CudaLauncher:
         self._arg_pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self._args))
 
     def close(self) -> None:
-        for graphs in (self._graphs, self._piecewise_graphs):
-            while graphs:
-                _drop_oldest(graphs)
+        while self._graphs:
+            self._drop_oldest_graph()
         self._cleanup.close()
 
     def load(self, kernel: Kernel) -> _LoadedKernel:
         """Makes the kernel ready to launch. It blocks if the kernel is not compiled yet."""
         if kernel not in self._loaded:
+            # Loading may wait for the device and hold a lock of the driver's meanwhile. A queued
+            # wait for cuFile, which needs that lock, would never end.
+            self._stream.sync()
             with self.setting_up():
                 self._loaded[kernel] = self._load_module(kernel)
         return self._loaded[kernel]
@@ -83,7 +84,15 @@ class CudaLauncher:
         function, config = self._loaded.get(kernel) or self.load(kernel)
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         self._args.raw = kernel.args.pack(fields)
+        # The one attribute lets it overlap what came before, which must be another kernel.
+        config.numAttrs = int(self.limits.overlaps_kernels and not self._follows_wait)
+        self._follows_wait = False
         check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(self._arg_pointers), 0))
+
+    def wait_until_zero(self, flag: Tensor) -> None:
+        is_equal = cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
+        check(cu.cuStreamWaitValue32(self._stream.handle, flag.address, 0, int(is_equal)))
+        self._follows_wait = True
 
     def gemm(self, x: Tensor, weight: Tensor, out: int, out_stride: int) -> None:
         shape = (x.shape, weight.shape)
@@ -122,13 +131,13 @@ class CudaLauncher:
             ]
             return min(milliseconds) / 1e3
 
-    def run_graph(self, key: Hashable, work: Callable[[], None], *, piece: bool) -> None:
+    def run_graph(self, key: Hashable, work: Callable[[], None]) -> None:
         """Queues `work`, as a CUDA graph if it can.
 
         The first time for a key, the work runs eagerly, which compiles and tunes its kernels.
         The second time, it is captured. From then on, the graph is replayed.
         """
-        graphs = self._piecewise_graphs if piece else self._graphs
+        graphs = self._graphs
         graph = graphs.get(key)
         if graph is None:
             with self.setting_up():
@@ -137,10 +146,9 @@ class CudaLauncher:
                 else:
                     work()
                 graphs[key] = graph
-            if len(self._graphs) > _MAX_GRAPHS:
-                _drop_oldest(self._graphs)
-        if not piece:
-            graphs.move_to_end(key)
+            if len(graphs) > _MAX_GRAPHS:
+                self._drop_oldest_graph()
+        graphs.move_to_end(key)
         if graph is not None:
             check(cu.cuGraphLaunch(graph, self._stream.handle))
 
@@ -190,11 +198,9 @@ class CudaLauncher:
             )
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs = [overlap]
-            config.numAttrs = 1
         return _LoadedKernel(function, config)
 
-
-def _drop_oldest(graphs: _Graphs) -> None:
-    _, graph = graphs.popitem(last=False)
-    if graph is not None:
-        cu.cuGraphExecDestroy(graph)
+    def _drop_oldest_graph(self) -> None:
+        _, graph = self._graphs.popitem(last=False)
+        if graph is not None:
+            cu.cuGraphExecDestroy(graph)

@@ -74,6 +74,9 @@ class RecordingLauncher:
         if self._candidate_calls is not None:
             self._candidate_calls.append(Launch(kernel, grid, fields))
 
+    def wait_until_zero(self, flag: Tensor) -> None:
+        pass
+
     def gemm(self, x: Tensor, weight: Tensor, out: int, out_stride: int) -> None:
         call = CublasCall(x, weight, out, out_stride)
         self.cublas_calls.setdefault((x.shape, weight.shape, out_stride), call)
@@ -115,6 +118,7 @@ def record(backend: Backend, limits: Limits, dry_run: DryRun) -> RecordingLaunch
     fixed_kernels = _fixed_kernels(core)
     if dims.extra(MoeDims):
         fixed_kernels += _fixed_kernels(moe)
+        fixed_kernels += [moe.cache_admit_kernel(has_disk=each) for each in (True, False)]
     if backend.worker_cpus:
         fixed_kernels += _fixed_kernels(cores)
     recorder.kernels.update(dict.fromkeys(fixed_kernels))

@@ -1,7 +1,7 @@
 """Declares the MoE ops, and the upkeep of the expert cache that needs no help from the host."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ntx_gds.backend.ops.core import Linear
@@ -20,6 +20,15 @@ SLOT_START = 0  # where its slot is in the VRAM pool, in units of SLOT_ALIGNMENT
 HOST_SLOT = 2  # its slot in RAM, or -1 if kernels can read no copy there
 OFFSETS = 3  # Three words say at which bytes of a slot gate, up and down start.
 LOCATION_WORDS = 6
+
+# Each layer has these counters in `CacheState`. An expert counts once in a pass.
+USES = 0
+MISSES = 1  # in VRAM
+AWAITED_READS = 2  # These misses were still on disk, or on their way from it.
+LANDED_GUESSES = 3  # These misses had just been prefetched from disk to RAM.
+LAYER_COUNTERS = 4
+
+DISK_NOTES_BYTES = 1024  # This is room for `struct DiskNotes` of kernels/disk/disk_link.cuh.
 
 
 class MoeDims(NamedTuple):
@@ -75,6 +84,28 @@ class ExpertCores(NamedTuple):
     scratch: Tensor  # device memory, for rows that the device takes over from them
 
 
+class RamSlots(NamedTuple):
+    """Describes the slots in RAM of one size, for a device that evicts from them."""
+
+    slot_to_expert: Tensor  # int32 [slot], which is negative for one that has no expert's bytes
+    host_slots: Tensor  # [slot, byte], as the host addresses them
+
+
+class ExpertDisk(NamedTuple):
+    """Lets the device have one layer's misses read from disk; see kernels/disk/read_queue.h."""
+
+    queue: Tensor  # pinned RAM, as kernels address it
+    notes: Tensor  # DISK_NOTES_BYTES of device memory, which start as zeros
+    patience_s: float  # After so long, the kernel ends and the stream waits in its place.
+    reads_to_vram: bool  # Misses are read straight into VRAM, and not by way of RAM.
+    locations: Tensor  # of all layers
+    ram: RamSlots
+    max_guesses: int  # Prefetches may hold so many slots in RAM at once.
+    # int32 [row, guess]: the experts that the next layer is likely to select, likeliest first
+    guessed_ids: Tensor | None = None
+    next_ram: RamSlots | None = None  # the slots for those
+
+
 class ExpertTable(NamedTuple):
     """Says where one layer's experts are."""
 
@@ -83,6 +114,7 @@ class ExpertTable(NamedTuple):
     # [host slot, byte], in RAM. It is given only in a pass that uses `cache_admit`.
     host_slots: Tensor | None = None
     cores: ExpertCores | None = None
+    disk: ExpertDisk | None = None
 
 
 class ExpertWeights(NamedTuple):
@@ -103,7 +135,9 @@ class ExpertWeights(NamedTuple):
 
 
 class CacheState(NamedTuple):
-    """The expert cache's state on the device. An expert without a HOST_SLOT must be in VRAM.
+    """The expert cache's state on the device.
+
+    An expert without a HOST_SLOT must be in VRAM, unless the table has a `disk`.
 
     Experts are numbered across layers here, as layer * n_expert + expert. The slots are those of
     the size that the layer uses, from the top of the VRAM pool down.
@@ -115,7 +149,7 @@ class CacheState(NamedTuple):
     slot_to_expert: Tensor  # int32 [slot], with -1 for an empty one
     slot_starts: Tensor  # int32 [slot], as in a location
     num_slots: Tensor  # int32 [1]: So many slots lie above the floor. No other may be touched.
-    counters: Tensor  # int32: the number of passes, and then each layer's uses and misses
+    counters: Tensor  # int32: the number of passes, and then [layer, LAYER_COUNTERS]
 
 
 class MoeOps(ABC):
@@ -124,6 +158,8 @@ class MoeOps(ABC):
     After `route`, a pass of up to MAX_MATVEC_ROWS takes `run_experts` and `combine`. A longer one
     takes `add_experts`.
     """
+
+    can_post_reads = False  # Only if this is true may an `ExpertTable` have a `disk`.
 
     @abstractmethod
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
@@ -144,21 +180,14 @@ class MoeOps(ABC):
         bytes arrive in time for one `run_experts` of all experts. Layer 0 starts a new pass.
 
         If the table has `cores`, they take the misses with the lowest scores, which get no slot.
+        If it has a `disk`, misses without a HOST_SLOT are read from there, and RAM is a cache too.
         """
 
     @abstractmethod
     def run_experts(
-        self,
-        routing: Routing,
-        weights: ExpertWeights,
-        ranks: Sequence[int],
-        experts: range,
-        out: Tensor,
+        self, routing: Routing, weights: ExpertWeights, experts: range, out: Tensor
     ) -> None:
-        """Runs each row's experts that have one of these ranks, and are among `experts`.
-
-        `out` is [row * top_k + rank, n_embd].
-        """
+        """Runs each row's experts that are among `experts`, to out[row * top_k + rank, n_embd]."""
 
     @abstractmethod
     def combine(self, routing: Routing, expert_outputs: Tensor, x: Tensor) -> None:

@@ -111,7 +111,7 @@ class MoE(Block):
         if num_rows <= MAX_MATVEC_ROWS:
             outputs = f32_view(ctx.scratch.expert_outputs, num_rows * top_k, self._n_embd)
             for group in groups:
-                ops.run_experts(routing, experts, group.ranks, group.expert_ids, outputs)
+                ops.run_experts(routing, experts, group.expert_ids, outputs)
             ops.combine(routing, outputs, ctx.x.rows(0, num_rows))
             return
         for group in groups:

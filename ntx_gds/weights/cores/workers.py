@@ -26,10 +26,6 @@ class JobSizes(NamedTuple):
     result_floats: int
 
 
-class UnmappedError(Exception):
-    """Kernels cannot address the mailbox, because the driver has refused to pin it."""
-
-
 class CoreWorkers:
     """Owns the threads, and the pinned RAM that they and the kernels share.
 
@@ -49,11 +45,7 @@ class CoreWorkers:
         result_floats = padded_floats(sizes.result_floats)
         totals_start = round_up(mailbox_bytes(input_floats, result_floats), _SECTION_ALIGNMENT)
         shares_start = totals_start + _SECTION_ALIGNMENT
-        memory = backend.alloc_pinned(shares_start + 4 * num_moe_layers)
-        address = backend.mapped_address(memory)
-        if address is None:
-            raise UnmappedError
-        mapped = Tensor(address, (memory.nbytes,))
+        memory, mapped = backend.alloc_mapped(shares_start + 4 * num_moe_layers)
 
         backend.from_host(np.zeros(handoff.nbytes, np.uint8), handoff)
         self.link = CoreLink(mapped, handoff, input_floats, result_floats, PATIENCE_S)

@@ -1,27 +1,34 @@
 """The expert cache keeps a MoE's routed experts in the VRAM pool, and fills slots on demand."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import Enum, auto
 
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.base import Backend
+from ntx_gds.backend.base import Backend, UnmappedError
 from ntx_gds.backend.ops.core import Ops
-from ntx_gds.backend.ops.moe import ExpertTable, ExpertWeights, MoeOps, Routing
+from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS, ExpertTable, ExpertWeights, MoeOps, Routing
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
 from ntx_gds.weights.cores.workers import CoreWorkers
 from ntx_gds.weights.experts.device_fetch import DeviceManagedCache, ExpertCacheBuffers
+from ntx_gds.weights.experts.disk_tier import DiskTier, ExpertFiles, Guess
 from ntx_gds.weights.experts.eviction import LfuCounts, expected_distinct_experts
+from ntx_gds.weights.experts.fill import BackgroundFill, EngineFirstLock, Readers, fill_caches
 from ntx_gds.weights.experts.host_fetch import HostFetcher, Prefetch, ReadyExperts
 from ntx_gds.weights.experts.layer import ExpertStack
-from ntx_gds.weights.experts.placement import ExpertPlacement
+from ntx_gds.weights.experts.placement import ExpertPlacement, with_landing_slots
 from ntx_gds.weights.experts.pools import ExpertPools
 from ntx_gds.weights.experts.ram_tier import RamTier
 from ntx_gds.weights.experts.shrink import shrink_pool
 from ntx_gds.weights.traffic import Traffic
+
+_ALL_BYTES = 1 << 50
+# A pass of so many rows selects most experts. If RAM has room for all, it is quicker to read them
+# there in the order of the file.
+_ROWS_THAT_END_A_FILL = 256
 
 
 class ExpertAccess(Enum):
@@ -29,7 +36,7 @@ class ExpertAccess(Enum):
 
     # All experts are in VRAM, so there is nothing to do.
     RESIDENT = auto()
-    # Kernels evict, and copy misses from pinned RAM (`DeviceManagedCache`).
+    # Kernels evict, fetch misses from RAM, and have the others read (`DeviceManagedCache`).
     DEVICE_FETCH = auto()
     # The host reads each router's result, and fetches misses from RAM or disk (`HostFetcher`).
     HOST_FETCH = auto()
@@ -39,10 +46,11 @@ class ExpertCache:
     """Makes the experts that a router has selected available to kernels.
 
     Its slots lie in `vram`, which is the whole VRAM pool, and it uses those above the floor.
-    `max_rows` is the size of the largest pass.
+    `max_rows` is the size of the largest pass. Close it before its readers and its backend.
 
     Attributes:
         all_fit: Every expert has a slot at this floor, so a pass can have RESIDENT access.
+        is_filling: The caches have not been full yet.
     """
 
     def __init__(
@@ -55,63 +63,111 @@ class ExpertCache:
         vram: Tensor,
         buffers: ExpertCacheBuffers,
         traffic: Traffic,
+        reporter: Reporter,
         *,
         max_rows: int,
         workers: CoreWorkers | None = None,
     ) -> None:
         assert isinstance(ops, MoeOps)
+        if ops.can_post_reads:
+            placement = with_landing_slots(placement, top_k)
         self._backend = backend
         self._ops = ops
-        self._top_k = top_k
+        self.top_k = top_k
         self._placement = placement
+        self._buffers = buffers
         self._traffic = traffic
+        self._reporter = reporter
         self._layer_of = {stack: layer for layer, stack in enumerate(stacks)}
         self._pools = ExpertPools(backend, stacks, placement, vram, buffers.locations)
         self._lfu = LfuCounts(np.zeros(len(stacks) * self._pools.n_expert))
+        self._ram_tier = RamTier(backend, self._pools, reporter)
         self._device_cache = DeviceManagedCache(
             backend, self._pools, self._lfu, buffers, traffic, workers
         )
+        self._disk_tier: DiskTier | None = None
+        self._background_fill: BackgroundFill | None = None
+        self._cleanup = ExitStack()
+        self._lock = EngineFirstLock()
+        self._engine_done = backend.event()  # It follows all work on slots that are empty now.
         self._host_topk_ids = backend.alloc_pinned(4 * max_rows * top_k)  # They are int32.
-        self._access = ExpertAccess.RESIDENT  # of the current pass
-        self._uses_cores = False  # in the current pass
-        self._started_fetch: Iterator[ReadyExperts] | None = None
         self._floor_has_moved = False  # since the last pass
+        self._has_noted_host_decode = False
         self.all_fit = False
-        traffic.sync_counters = self._device_cache.update_traffic
+        self.is_filling = True
+        traffic.sync_counters = self._sync_counters
+
+        # These describe the current pass.
+        self._access = ExpertAccess.RESIDENT
+        self._uses_cores = False
+        self._guess: Guess | None = None
+        self._started_fetch: Iterator[ReadyExperts] | None = None
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def preparing_ram(self, floor: int) -> AbstractContextManager[None]:
+        """Has the RAM that `load` will pin faulted in while the block runs."""
+        return self._ram_tier.touching(is_needed=not self._placement.all_fit(floor))
 
     def load(
         self,
         floor: int,
         counts: Array | None,
-        reader: Reader[Tensor],
-        host_reader: Reader[Array],
+        source: ExpertFiles,
+        readers: Readers,
         advance: Callable[[float], None],
-        reporter: Reporter,
+        *,
+        quick_start: bool = False,
     ) -> None:
         """Fills the slots above the floor, with the highest counts[layer, expert] first. Blocks.
 
-        `reader` must stay open, as later misses are read through it.
+        With `quick_start`, it leaves what it can of that to `start_background_fill`. The readers
+        must stay open, as later misses are read through them.
         """
-        self._reader = reader
-        self._reporter = reporter
-        self._ram_tier = RamTier(self._backend, self._pools, reporter)
+        self._source = source
+        self._readers = readers
         self._fetcher = HostFetcher(
-            self._backend, self._ops, self._pools, self._lfu, reader, self._top_k, self._traffic
+            self._backend,
+            self._ops,
+            self._pools,
+            self._lfu,
+            readers.to_vram,
+            self.top_k,
+            self._traffic,
         )
         if counts is not None:
             self._lfu.scores = LfuCounts(counts.ravel()).scores
         for pool in self._pools.all:
             pool.vram.resize(pool.layout.vram_slots(floor))
         self.all_fit = self._placement.all_fit(floor)
-
-        ranking = self._pools.rank(self._lfu.scores)
         if not self.all_fit:
-            self._ram_tier.read_from_disk(ranking, host_reader, advance)
-        hottest = {pool: ranked[: pool.vram.num_slots] for pool, ranked in ranking.items()}
-        for source, nbytes in self._pools.fill_vram(hottest, self._lfu.scores, reader):
-            if source == "disk":
-                advance(nbytes)
+            self._ram_tier.pin()
+
+        if quick_start and self._ram_tier.can_fill_later:
+            self._reload_required_experts(advance)
+        else:
+            self._finish_fill(advance)
+        if not self.all_fit:
+            self._ram_tier.check_access()
+            self._open_disk_tier()
         self._pools.upload_locations()
+
+    def start_background_fill(self) -> None:
+        """Has a thread fill the caches whenever no pass runs, unless they are full."""
+        if self.is_filling:
+            self._background_fill = BackgroundFill(self._lock, self._fill_step)
+            self._cleanup.callback(self._background_fill.close)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps other threads away. A pass lies within it, from the choice of its access on."""
+        with self._lock.for_engine():
+            if self._background_fill:
+                self._background_fill.raise_any_error()
+            yield
+            if self.is_filling:
+                self._backend.compute.record(self._engine_done)
 
     def set_floor(self, floor: int) -> None:
         """Keeps to the slots above the floor from now on. Call it between passes.
@@ -122,89 +178,98 @@ class ExpertCache:
         num_slots = {pool: pool.layout.vram_slots(floor) for pool in self._pools.all}
         if all(count == pool.vram.num_slots for pool, count in num_slots.items()):
             return
-        self._device_cache.return_to_host()
-        self._lfu.add_deferred()
-        self._fetcher.finish_prefetches()
-        if not self._ram_tier.is_set_up:  # This is the first eviction.
-            with (
-                self._backend.setting_up(),
-                self._reporter.progress("Copying experts to RAM", None),
-            ):
-                self._ram_tier.copy_from_vram(self._pools.rank(self._lfu.scores))
+        with self.in_use():
+            self._return_to_host()
+            self._fetcher.finish_prefetches()
+            if not self._ram_tier.is_set_up:  # This is the first eviction.
+                with self._setting_up("Copying experts to RAM"):
+                    self._ram_tier.copy_from_vram(self._pools.rank(self._lfu.scores))
+                    self._open_disk_tier()
 
-        self._ram_tier.update_locks(num_slots)
-        for pool, count in num_slots.items():
-            if count < pool.vram.num_slots:
-                shrink_pool(pool, count, self._lfu.scores, self._backend.compute)
-            else:
-                pool.vram.resize(count)
-        self.all_fit = self._placement.all_fit(floor)
-        self._pools.locations_are_stale = True
-        self._floor_has_moved = True
+            self._ram_tier.update_locks(num_slots)
+            for pool, count in num_slots.items():
+                if count < pool.vram.num_slots:
+                    shrink_pool(pool, count, self._lfu.scores, self._backend.compute)
+                else:
+                    pool.vram.resize(count)
+            self.all_fit = self._placement.all_fit(floor)
+            self._pools.locations_are_stale = True
+            self._floor_has_moved = True
 
     def counts(self) -> Array:
         """Returns the decayed use counts, as [layer, expert]. Blocks."""
-        self._device_cache.return_to_host()
-        self._lfu.add_deferred()
-        return self._lfu.counts().reshape(-1, self._pools.n_expert)
+        with self._lock.for_engine():
+            self._return_to_host()
+            return self.recent_counts()
+
+    def recent_counts(self) -> Array:
+        """Returns `counts` as the host last saw them. Any thread may call it."""
+        with self._lock.between_passes:
+            return self._device_cache.recent_counts().reshape(-1, self._pools.n_expert)
 
     @property
     def reads_disk(self) -> bool:
-        """Tells whether VRAM and RAM together lack slots for some experts at this floor."""
-        return any(
-            pool.vram.num_slots + pool.ram.num_slots < len(pool.experts) for pool in self._pools.all
-        )
+        """Tells whether a miss may find its expert missing from RAM too."""
+        return self.is_filling or not self._pools.ram_serves_every_miss
 
     def device_can_fetch(self, num_rows: int) -> bool:
         """Tells whether a pass of so many rows can have DEVICE_FETCH access at this floor."""
         if not self._ram_tier.kernels_can_fetch:
             return False
-        # The device needs all of a layer's selected experts in VRAM at once.
-        max_selected = min(num_rows * self._top_k, self._pools.n_expert)
+        # The device needs slots for all of a layer's selected experts at once.
+        max_selected = min(num_rows * self.top_k, self._pools.n_expert)
+        if self.reads_disk and not (self._disk_tier and self._disk_tier.can_serve(max_selected)):
+            return False
         return all(
             pool.vram.num_evictable >= max_selected or pool.vram.num_slots == len(pool.experts)
             for pool in self._pools.all
         )
 
-    def start_pass(
+    @contextmanager
+    def one_pass(
         self, access: ExpertAccess, rows: int, layers: int, *, uses_cores: bool = False
-    ) -> None:
-        """Prepares for a pass of so many rows and MoE layers.
+    ) -> Iterator[None]:
+        """Surrounds the queueing of a pass of so many rows and MoE layers.
 
-        Unless the host fetches, `use` then only queues ops. Those depend on nothing but this
-        call's arguments, so a CUDA graph can replay them at any floor.
+        Unless the host fetches, `use` only queues ops. Those depend on nothing but this call's
+        arguments, `reads_disk` and `guess`, so a CUDA graph can replay them at any floor. If they
+        may read the disk, leaving the block waits for the device, and raises if a read has failed.
         """
         self._access = access
         self._uses_cores = uses_cores
+        self._guess = None
+        if access is not ExpertAccess.DEVICE_FETCH or self._device_cache.needs_rebase:
+            self._return_to_host()
         self._lfu.add_deferred()
         if self._floor_has_moved:
-            self._reload_required_experts()
+            self._reload_required_experts(advance=None)
             self._floor_has_moved = False
-        if access is ExpertAccess.DEVICE_FETCH:
-            self._fetcher.finish_prefetches()
-            self._device_cache.start_pass()
-            return
 
-        self._device_cache.return_to_host()
-        if self._pools.locations_are_stale:
-            self._pools.upload_locations()
-        if access is ExpertAccess.RESIDENT:  # Nothing reads the routing back, so this estimates.
-            hits_per_layer = expected_distinct_experts(self._pools.n_expert, self._top_k, rows)
-            self._traffic.expert_uses["vram"] += layers * hits_per_layer
+        if access is ExpertAccess.DEVICE_FETCH:
+            with self._device_pass():
+                yield
+        else:
+            self._start_host_pass(rows, layers)
+            yield
 
     def expert_table(self, stack: ExpertStack) -> ExpertTable:
         layer = self._layer_of[stack]
-        if self._access is ExpertAccess.DEVICE_FETCH:
-            return self._device_cache.expert_table(layer, with_cores=self._uses_cores)
-        return self._pools.expert_table(layer)
+        if self._access is not ExpertAccess.DEVICE_FETCH:
+            return self._pools.expert_table(layer)
+        table = self._device_cache.expert_table(layer, with_cores=self._uses_cores)
+        if not self.reads_disk:
+            return table
+        assert self._disk_tier
+        guess = self._guess if self._guess and self._guess.layer == layer + 1 else None
+        return table._replace(disk=self._disk_tier.expert_disk(layer, guess))
 
-    def plan_prefetch(
-        self, stack: ExpertStack, topk_ids: Tensor, *, min_rows: int, from_ram: bool
-    ) -> Prefetch:
-        """Reads a predicted routing back, and names the experts that `min_rows` select. Blocks."""
-        rows_per_expert = np.bincount(self._download(topk_ids).ravel())
-        likely = np.flatnonzero(rows_per_expert >= min_rows)
-        return Prefetch(self._layer_of[stack], likely, from_ram)
+    def guess(self, stack: ExpertStack, topk_ids: Tensor) -> None:
+        """Has the layer before this one prefetch these experts from disk, with DEVICE_FETCH."""
+        self._guess = Guess(self._layer_of[stack], topk_ids)
+
+    def plan_prefetch(self, stack: ExpertStack, topk_ids: Tensor) -> Prefetch:
+        """Reads a predicted routing back, for `start_fetch` of the layer before. Blocks."""
+        return Prefetch(self._layer_of[stack], np.bincount(self._download(topk_ids).ravel()))
 
     def start_fetch(self, stack: ExpertStack, topk_ids: Tensor, prefetch: Prefetch | None) -> None:
         """Reads a routing back, and starts to load its misses. Blocks.
@@ -229,21 +294,111 @@ class ExpertCache:
         if self._access is ExpertAccess.DEVICE_FETCH:
             layer = self._layer_of[stack]
             self._ops.cache_admit(routing, layer, weights, self._device_cache.cache_state(layer))
-        yield ReadyExperts(
-            ranks=list(range(self._top_k)),
-            expert_ids=range(stack.n_expert),
-            num_selections=routing.topk_ids.shape[0] * self._top_k,
-        )
+        yield ReadyExperts(range(stack.n_expert), routing.topk_ids.shape[0] * self.top_k)
 
-    def _reload_required_experts(self) -> None:
-        """Brings back the experts that may not miss: all if they fit, or else the locked ones."""
-        missing = {
-            pool: pool.vram.missing(pool.experts if self.all_fit else pool.vram.locked)
-            for pool in self._pools.all
-        }
-        if any(len(experts) for experts in missing.values()):
-            for source, nbytes in self._pools.fill_vram(missing, self._lfu.scores, self._reader):
+    @contextmanager
+    def _device_pass(self) -> Iterator[None]:
+        disk_tier = self._disk_tier if self.reads_disk else None
+        self._fetcher.finish_prefetches()
+        self._device_cache.start_pass()
+        if disk_tier:
+            disk_tier.start_pass(is_first=self._device_cache.passes == 1)
+        try:
+            yield
+        finally:
+            self._device_cache.end_pass()
+            if disk_tier:
+                disk_tier.finish_pass()
+        if disk_tier:  # The background fill can now take the state back without the device.
+            self._device_cache.update_traffic()
+
+    def _start_host_pass(self, rows: int, layers: int) -> None:
+        if self.is_filling and self._pools.ram_serves_every_miss and rows >= _ROWS_THAT_END_A_FILL:
+            self._backend.sync()
+            with self._setting_up("Loading experts"):
+                self._finish_fill(lambda nbytes: None)
+        if self._pools.locations_are_stale:
+            self._pools.upload_locations()
+        if self._access is ExpertAccess.RESIDENT:  # Nothing reads the routing, so this estimates.
+            hits_per_layer = expected_distinct_experts(self._pools.n_expert, self.top_k, rows)
+            self._traffic.expert_uses["vram"] += layers * hits_per_layer
+        elif rows == 1 and self._disk_tier and not self._has_noted_host_decode:
+            self._has_noted_host_decode = True
+            self._reporter.note(
+                "A cache has fewer slots than a token needs, so the host fetches experts, layer by "
+                "layer. Raise --vram or --ram."
+            )
+
+    def _return_to_host(self) -> None:
+        """Brings the host's slot maps and LFU counts up to date."""
+        if self._device_cache.passes:
+            if self._disk_tier:
+                self._disk_tier.settle()
+            self._device_cache.return_to_host()
+        self._lfu.add_deferred()
+
+    def _sync_counters(self) -> None:
+        with self._lock.for_engine():
+            self._device_cache.update_traffic()
+
+    def _open_disk_tier(self) -> None:
+        if not (self.reads_disk and self._ops.can_post_reads and self._ram_tier.kernels_can_fetch):
+            return
+        try:
+            self._disk_tier = DiskTier(
+                self._backend,
+                self._pools,
+                self._device_cache,
+                self._buffers,
+                self._source,
+                self._traffic,
+                self._reporter,
+            )
+        except UnmappedError:
+            self._reporter.warn(
+                "The driver refused to pin RAM, so the host fetches experts, layer by layer."
+            )
+            return
+        self._cleanup.callback(self._disk_tier.close)
+
+    def _fill(self, max_bytes: int) -> Iterator[int]:
+        self._pools.locations_are_stale = True
+        max_duplicates = MAX_MATVEC_ROWS * self.top_k if self._ops.can_post_reads else 0
+        return fill_caches(self._pools, self._lfu.scores, self._readers, max_bytes, max_duplicates)
+
+    def _finish_fill(self, advance: Callable[[float], None]) -> None:
+        for nbytes in self._fill(_ALL_BYTES):
+            advance(nbytes)
+        self.is_filling = False
+
+    def _fill_step(self, max_bytes: int) -> bool:
+        """Runs on the background thread, and so must leave the compute stream alone."""
+        if self.is_filling:
+            self._engine_done.sync()  # Wait on the host, because a file read ignores stream order.
+            self._return_to_host()
+            self.is_filling = bool(list(self._fill(max_bytes)))
+        return self.is_filling
+
+    def _reload_required_experts(self, advance: Callable[[float], None] | None) -> None:
+        """Brings in the experts that may not miss. Without `advance`, that counts as traffic."""
+        missing = {}
+        for pool in self._pools.all:
+            needs_all = self.all_fit or pool.layout.always_fits
+            missing[pool] = pool.vram.missing(pool.experts if needs_all else pool.vram.locked)
+        if not any(len(experts) for experts in missing.values()):
+            return
+        self._backend.sync()  # Wait on the host, because a file read ignores stream order.
+        transfers = self._pools.fill_vram(missing, self._lfu.scores, self._readers.to_vram)
+        for source, nbytes in transfers:
+            if advance:
+                advance(nbytes)
+            else:
                 self._traffic.streamed_bytes[source] += nbytes
+
+    @contextmanager
+    def _setting_up(self, description: str) -> Iterator[None]:
+        with self._backend.setting_up(), self._reporter.progress(description, None):
+            yield
 
     def _download(self, topk_ids: Tensor) -> Array:
         """Blocks until the compute stream is idle. The result lasts until the next call."""

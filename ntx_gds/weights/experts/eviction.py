@@ -95,6 +95,10 @@ class SlotMap:
         return len(self.slot_to_expert)
 
     @property
+    def empty_slots(self) -> Array:
+        return np.flatnonzero(self.slot_to_expert == NONE)
+
+    @property
     def num_evictable(self) -> int:
         return self.num_slots - len(self.locked)
 

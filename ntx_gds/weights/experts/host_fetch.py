@@ -1,4 +1,4 @@
-"""Lets the host manage the expert cache: it fetches each layer's misses from RAM or from disk.
+"""Lets the host manage the expert cache for a prompt, and fetch its misses from RAM or disk.
 
 An expert comes from disk straight to VRAM, and moves to RAM when it is evicted. So RAM holds what
 VRAM lacks. Only the copy stream touches the slots in RAM, so they need no fences.
@@ -31,34 +31,30 @@ _WINDOWS_PER_POOL = 16
 # busy. Each further slot would cost a cached expert.
 _SHORT_PASS_ROWS = 256
 _SHORT_PASS_WINDOW_BYTES = 128 * MIB
-# A smaller pool does not prefetch: two layers' prefetches hold slots, and misses must find others.
-_MIN_WINDOWS_TO_PREFETCH = 4
+# A smaller pool loads nothing ahead of its window, because misses must always find slots.
+_MIN_WINDOWS_TO_LOOK_AHEAD = 5
 
 _COPIES_PER_EVENT = 8
 _NUM_EVENTS = 32
 
-# One row's experts run in this order, which is that of their likely arrival.
-_HIT = 0
-_IN_RAM = 1
-_LOADING = 2
-_ON_DISK = 3
+# An expert that is predicted for so many rows is all but sure to be selected. A read that is wasted
+# would cost more than a copy, so it takes more rows.
+_ROWS_TO_PREFETCH_FROM_RAM = 2
+_ROWS_TO_PREFETCH_FROM_DISK = 8
 
 
 class ReadyExperts(NamedTuple):
     """Names a group of experts that stay in VRAM until the next group is asked for."""
 
-    # The group is the selections that have one of these positions in a top-k, and one of these ids.
-    ranks: list[int]
     expert_ids: range  # These are numbered within their layer.
     num_selections: int  # in the group, over all rows
 
 
 class Prefetch(NamedTuple):
-    """Names experts that a later layer is likely to select. A wrong one only costs a read."""
+    """Predicts which experts a later layer will select. A wrong one only costs a load."""
 
     layer: int
-    expert_ids: Array  # These are numbered within the layer.
-    from_ram: bool  # Without it, only those that are on disk alone are prefetched.
+    rows_per_expert: Array  # by the expert's number within the layer
 
 
 class _Load(NamedTuple):
@@ -106,9 +102,9 @@ class HostFetcher:
     ) -> Iterator[ReadyExperts]:
         """Starts to load the first misses in topk_ids[row, rank]. The compute stream must be idle.
 
-        The result yields the experts in groups, as they reach VRAM. For one row, the hits come
-        first. For several rows, the experts come in order of id, and each is read at most once.
-        It blocks on disk reads, and raises if one fails.
+        The result yields the experts in groups, as they reach VRAM. They come in order of id, which
+        is that of the file, and each is read at most once. It blocks on disk reads, and raises if
+        one fails.
         """
         if layer == 0:
             self._lfu.decay()
@@ -123,8 +119,6 @@ class HostFetcher:
         self._released.clear()
         self.finish_prefetches(except_layer=layer)
         pending: list[int] = experts.tolist()
-        if len(topk_ids) == 1:
-            pending.sort(key=lambda expert: self._arrival_order(pool, expert))
         self._start_misses(pool, pending)
         return self._groups(layer, topk_ids, pending, prefetch)
 
@@ -140,7 +134,6 @@ class HostFetcher:
         """Yields the `pending` experts in their order, and keeps later ones loading meanwhile."""
         pool = self._pools.by_layer[layer]
         first_id = layer * self._pools.n_expert
-        is_one_row = len(topk_ids) == 1
         rows_per_expert = np.bincount(topk_ids.ravel())
         while pending:
             # A prefetch waits until every real miss has started, so that it delays none.
@@ -148,19 +141,13 @@ class HostFetcher:
                 self._start_prefetch(prefetch, pending)
                 prefetch = None
 
-            group_size = self._next_group_size(pool, pending, is_one_row)
+            group_size = self._next_group_size(pool, pending)
             group = pending[:group_size]
             pending = pending[group_size:]
             self._count_uses(group)
             self._await_loads([expert for expert in group if expert in self._loading])
-            if is_one_row:
-                row = topk_ids[0].tolist()
-                ranks = [rank for rank, index in enumerate(row) if first_id + index in group]
-                yield ReadyExperts(ranks, range(self._pools.n_expert), len(ranks))
-            else:
-                ids = range(group[0] - first_id, group[-1] - first_id + 1)
-                num_selections = int(rows_per_expert[ids.start : ids.stop].sum())
-                yield ReadyExperts(list(range(self._top_k)), ids, num_selections)
+            ids = range(group[0] - first_id, group[-1] - first_id + 1)
+            yield ReadyExperts(ids, int(rows_per_expert[ids.start : ids.stop].sum()))
 
             if pending:
                 released = next(self._release_events)
@@ -178,20 +165,12 @@ class HostFetcher:
             window = min(window, ceil_div(_SHORT_PASS_WINDOW_BYTES, pool.layout.slot_bytes))
         return max(window, self._top_k)
 
-    def _arrival_order(self, pool: SlotPool, expert: int) -> int:
-        if expert in pool.vram:
-            return _LOADING if expert in self._loading else _HIT
-        return _IN_RAM if expert in pool.ram else _ON_DISK
+    def _can_look_ahead(self, pool: SlotPool) -> bool:
+        return pool.vram.num_evictable >= _MIN_WINDOWS_TO_LOOK_AHEAD * self._window(pool)
 
-    def _next_group_size(self, pool: SlotPool, pending: list[int], is_one_row: bool) -> int:
+    def _next_group_size(self, pool: SlotPool, pending: list[int]) -> int:
         """Returns how many of the leading experts run next. All of them have slots."""
-        if not is_one_row:  # Half a window computes while the other half loads.
-            max_loading = max(self._window(pool) // 2, 1)
-        elif pending[0] in self._loading:
-            max_loading = len(pending)
-        else:  # The hits wait for no miss.
-            max_loading = 0
-
+        max_loading = max(self._window(pool) // 2, 1)  # Half a window computes as half loads.
         num_loading = 0
         for size, expert in enumerate(pending):
             if expert in self._loading:
@@ -210,7 +189,11 @@ class HostFetcher:
         misses = [
             expert for expert in pending if expert in self._loading or expert not in pool.vram
         ]
-        window = misses[: self._window(pool)]
+        window_size = self._window(pool)
+        window = misses[:window_size]
+        if self._can_look_ahead(pool):  # The drive's queue must not run dry among misses in RAM.
+            on_disk = [expert for expert in misses if expert not in pool.ram]
+            window = sorted({*window, *on_disk[:window_size]})
         unstarted = [expert for expert in window if expert not in self._loading]
         self._start_loads(pool, unstarted, protected=pending)
 
@@ -222,12 +205,14 @@ class HostFetcher:
 
     def _start_prefetch(self, prefetch: Prefetch, pending: list[int]) -> None:
         pool = self._pools.by_layer[prefetch.layer]
-        window = self._window(pool)
-        if pool.vram.num_evictable < _MIN_WINDOWS_TO_PREFETCH * window:
+        if not self._can_look_ahead(pool):
             return
-        predicted = prefetch.layer * self._pools.n_expert + prefetch.expert_ids
-        wanted = predicted if prefetch.from_ram else pool.ram.missing(predicted)
-        misses = pool.vram.missing(wanted)[:window]
+        first_id = prefetch.layer * self._pools.n_expert
+        experts = first_id + np.arange(len(prefetch.rows_per_expert))
+        in_ram = pool.ram.expert_to_slot[experts] != NONE
+        min_rows = np.where(in_ram, _ROWS_TO_PREFETCH_FROM_RAM, _ROWS_TO_PREFETCH_FROM_DISK)
+        predicted = experts[prefetch.rows_per_expert >= min_rows]
+        misses = pool.vram.missing(predicted)[: self._window(pool)]
         self._start_loads(pool, misses.tolist(), protected=pending + predicted.tolist())
 
     def _start_loads(self, pool: SlotPool, experts: list[int], protected: list[int]) -> None:

@@ -15,10 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ntx_gds.backend.ops.moe import SLOT_ALIGNMENT
+from ntx_gds.sizes import MIB
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.placement import Tier
 
 MIN_VRAM_SLOTS = 2  # One expert computes while another loads.
+# Landing slots have room for the experts of so many tokens, up to this size in all.
+_LANDING_TOKENS = 4
+_MAX_LANDING_BYTES = 512 * MIB
 
 
 class PoolLayout(NamedTuple):
@@ -115,6 +119,23 @@ def place_experts(
         for size, count in experts.items()
     )
     return ExpertPlacement(pools)
+
+
+def with_landing_slots(placement: ExpertPlacement, top_k: int) -> ExpertPlacement:
+    """Gives each pool the few slots in RAM that reads land in, if the budget has left it fewer.
+
+    Like KvikIO's bounce buffers, they belong to what a process takes beyond its budget.
+    """
+    missable = [pool for pool in placement.pools if not pool.always_fits]
+    if not missable:
+        return placement
+    affordable = _MAX_LANDING_BYTES // sum(pool.slot_bytes for pool in missable)
+
+    def widened(pool: PoolLayout) -> PoolLayout:
+        wanted = min(_LANDING_TOKENS * top_k, pool.num_experts // 2, affordable)
+        return pool if pool.always_fits else pool._replace(ram_slots=max(pool.ram_slots, wanted))
+
+    return ExpertPlacement(tuple(map(widened, placement.pools)))
 
 
 def _count_above(descending_offsets: Sequence[int], floor: int) -> int:

@@ -59,6 +59,11 @@ class SlotPool:
     def ram_holds_all(self) -> bool:
         return self.ram.num_slots == self.layout.num_experts
 
+    @property
+    def host_tensor(self) -> Tensor:
+        """Describes the slots in RAM, at the host's address."""
+        return Tensor(self.host.ctypes.data, self.host.shape)
+
     def host_copy(self, expert: int) -> Array:
         """Returns the slot in RAM that holds the expert."""
         copy: Array = self.host[self.ram.expert_to_slot[expert]]
@@ -85,7 +90,7 @@ class ExpertPools:
         locations: Tensor,
     ) -> None:
         self._backend = backend
-        self._vram = vram
+        self.vram = vram
         self.stacks = stacks
         self.locations = locations
         self.n_expert = stacks[0].n_expert
@@ -105,13 +110,18 @@ class ExpertPools:
         self._host_locations = np.zeros((locations.shape[0], LOCATION_WORDS), np.int32)
         self._host_locations[:, OFFSETS:] = matrix_offsets
 
+    @property
+    def ram_serves_every_miss(self) -> bool:
+        """Tells whether RAM has a slot for each expert that VRAM may lack at any floor."""
+        return all(pool.ram_holds_all or pool.layout.always_fits for pool in self.all)
+
     def unit(self, expert: int) -> Unit:
         layer, index = divmod(expert, self.n_expert)
         return self.stacks[layer].unit(index)
 
     def expert_table(self, layer: int) -> ExpertTable:
         """Returns the table for a pass in which kernels fetch nothing."""
-        return ExpertTable(self._layer_locations[layer], self._vram)
+        return ExpertTable(self._layer_locations[layer], self.vram)
 
     def rank(self, scores: Array) -> dict[SlotPool, Array]:
         """Returns each pool's experts from the highest score down. Ties go to layers in turn."""
@@ -130,16 +140,18 @@ class ExpertPools:
             filled = np.flatnonzero(pool.vram.slot_to_expert != NONE)
             locations[pool.vram.slot_to_expert[filled], SLOT_START] = pool.slot_starts[filled]
             if pool.mapped_host:
-                num_mapped = pool.mapped_host.shape[0]
-                locations[pool.ram.slot_to_expert[:num_mapped], HOST_SLOT] = np.arange(num_mapped)
+                mapped = pool.ram.slot_to_expert[: pool.mapped_host.shape[0]]
+                filled = np.flatnonzero(mapped != NONE)
+                locations[mapped[filled], HOST_SLOT] = filled
         self._backend.from_host(locations, self.locations)
         self.locations_are_stale = False
 
     def fill_ram(self, wanted: Mapping[SlotPool, Array], reader: Reader[Array]) -> Iterator[int]:
-        """Reads these experts into the first slots in RAM. Yields the size of each read."""
+        """Reads these experts into empty slots in RAM, from the last down. Yields each read's size."""
         reads: list[tuple[Path, int, int, Array]] = []
         for pool, experts in wanted.items():
-            for slot, expert in enumerate(experts.tolist()):
+            slots = pool.ram.empty_slots[::-1]
+            for slot, expert in zip(slots.tolist(), experts.tolist(), strict=False):
                 pool.ram.put(slot, expert)
                 reads += self.unit(expert).host_ranges(pool.host[slot])
         return reader.read_all(sorted(reads, key=_path_and_offset))
@@ -149,9 +161,9 @@ class ExpertPools:
     ) -> Iterator[tuple[Tier, int]]:
         """Brings these experts into empty slots, or else into the coldest. Blocks.
 
-        It yields the source and the size of each transfer. Whatever it evicts is not demoted.
+        It yields the source and the size of each transfer. Whatever it evicts is not demoted. No
+        queued work may use those slots.
         """
-        self._backend.sync()  # Wait on the host, because a file read ignores stream order.
         reads: list[tuple[Path, int, int, Tensor]] = []
         for pool, experts in wanted.items():
             slots = np.sort(lowest(pool.vram.slot_scores(scores), len(experts)))
@@ -159,12 +171,13 @@ class ExpertPools:
                 pool.vram.put(slot, expert)
                 unit = self.unit(expert)
                 if expert in pool.ram:
-                    self._backend.compute.upload(pool.host_copy(expert), pool.device_slots[slot])
+                    self._backend.copy.upload(pool.host_copy(expert), pool.device_slots[slot])
                     yield "ram", unit.nbytes
                 else:
                     reads += unit.device_ranges(pool.device_slots[slot])
         for nbytes in reader.read_all(sorted(reads, key=_path_and_offset)):
             yield "disk", nbytes
+        self._backend.copy.sync()
 
     def _make_pools(self, placement: ExpertPlacement) -> list[SlotPool]:
         """Lays the pools end to end in RAM, which takes no memory until it is written."""
@@ -175,6 +188,6 @@ class ExpertPools:
         for layout in placement.pools:
             experts = np.flatnonzero(slot_bytes_by_expert == layout.slot_bytes)
             host_bytes = layout.ram_slots * layout.slot_bytes
-            pools.append(SlotPool(layout, experts, total_experts, self._vram, host[:host_bytes]))
+            pools.append(SlotPool(layout, experts, total_experts, self.vram, host[:host_bytes]))
             host = host[host_bytes:]
         return pools

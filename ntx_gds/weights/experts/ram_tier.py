@@ -1,18 +1,19 @@
-"""Fills and pins the experts' slots in RAM, and lets kernels read them if they can.
+"""Pins the experts' slots in RAM, and lets kernels read them if they can.
 
 A model whose experts all start in VRAM takes no RAM for them until the floor first evicts one.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.pinning import pinning
+from ntx_gds.backend.pinning import Pinner, pinning
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import available_ram, touch
-from ntx_gds.io.reader import Reader
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import GIB, MIB, format_size
 from ntx_gds.weights.experts.eviction import NO_EXPERTS
@@ -30,14 +31,14 @@ _MIN_KERNEL_UPLOAD_BYTES = 8 * MIB
 
 
 class RamTier:
-    """Sets up the slots in RAM, once, by either `read_from_disk` or `copy_from_vram`.
+    """Sets up the slots in RAM, once: by `pin` and `check_access`, or by `copy_from_vram`.
 
     Kernels can read only a pool's first pinned piece. If few experts lie beyond that, they are
     locked in VRAM, so that no miss needs them. So the hottest experts get the last slots.
 
     Attributes:
-        is_set_up: One of the two has been called.
-        kernels_can_fetch: At this floor, kernels can read every expert that is not locked.
+        is_set_up: The slots are pinned, as far as the driver allows.
+        kernels_can_fetch: At this floor, kernels can read every expert in RAM that is not locked.
     """
 
     def __init__(self, backend: Backend, pools: ExpertPools, reporter: Reporter) -> None:
@@ -46,25 +47,60 @@ class RamTier:
         self._reporter = reporter
         self.is_set_up = False
         self.kernels_can_fetch = False
-        # Each pool's experts that kernels cannot read. It is empty if they can read none at all.
+        self._pinner: Pinner | None = None
+        self._is_mapped = False  # Kernels read each pool's first piece quickly enough.
+        # Each pool's experts that kernels cannot read. It is empty unless those are to be locked.
         self._unmapped: dict[SlotPool, Array] = {}
         self._has_noted_unlocking = False
 
-    def read_from_disk(
-        self, ranking: Ranking, reader: Reader[Array], advance: Callable[[float], None]
-    ) -> None:
-        """Reads all experts, or the hottest that VRAM will lack. VRAM must be empty. Blocks."""
-        wanted = {}
-        for pool, ranked in ranking.items():
-            if pool.ram_holds_all:
-                wanted[pool] = ranked[::-1]
-            else:
-                wanted[pool] = ranked[pool.vram.num_slots :][: pool.ram.num_slots]
-        for nbytes in self._pools.fill_ram(wanted, reader):
-            advance(nbytes)
-        for pool, experts in wanted.items():
-            touch(pool.host[len(experts) :].reshape(-1))
-        self._pin()
+    @property
+    def can_fill_later(self) -> bool:
+        """Tells whether passes may run before the slots are full, which locks would not allow."""
+        return self.is_set_up and not self._needs_locks
+
+    @property
+    def _needs_locks(self) -> bool:
+        return self._is_mapped and not self.kernels_can_fetch and self._pools.ram_serves_every_miss
+
+    @contextmanager
+    def touching(self, *, is_needed: bool) -> Iterator[None]:
+        """Faults the slots in while the block runs, if that is needed. It makes `pin` quick."""
+        with ThreadPoolExecutor(1, "touch") as thread:
+            touched = thread.submit(self._touch) if is_needed else None
+            yield
+            if touched:
+                touched.result()
+
+    def pin(self) -> None:
+        """Pins the slots, and maps them for kernels. It may overwrite each slot 0 in VRAM."""
+        self.is_set_up = True
+        pools = self._pools.all
+        if not any(pool.host.nbytes for pool in pools):
+            return
+        with pinning(self._backend) as self._pinner:
+            mappable_slots = self._pinner.pin_evenly([pool.host for pool in pools])
+        is_wholly_mappable = mappable_slots == [pool.ram.num_slots for pool in pools]
+        # Reads may land in any slot, so a model with experts on disk needs them all.
+        if is_wholly_mappable or self._pools.ram_serves_every_miss:
+            self._is_mapped = self._map(dict(zip(pools, mappable_slots, strict=True)))
+        self.kernels_can_fetch = self._is_mapped and is_wholly_mappable
+
+    def check_access(self) -> None:
+        """Locks the experts that kernels cannot read, and says what the driver's limit costs."""
+        pools = self._pools.all
+        if self._needs_locks:
+            for pool in pools:
+                assert pool.mapped_host
+                mapped = pool.ram.slot_to_expert[: pool.mapped_host.shape[0]]
+                self._unmapped[pool] = np.setdiff1d(pool.experts, mapped, assume_unique=True)
+            self.update_locks({pool: pool.vram.num_slots for pool in pools})
+        if self._pinner is None:
+            return
+        if self.kernels_can_fetch:
+            effect = "That part stays in VRAM while it fits, so the cache is smaller."
+        else:
+            effect = f"That part crosses PCIe more slowly, and {_HOST_FETCHES}."
+        self._pinner.report(self._reporter, "experts", effect)
 
     def copy_from_vram(self, ranking: Ranking) -> None:
         """Downloads all experts if RAM has slots for all. They must all be in VRAM. Blocks.
@@ -72,21 +108,22 @@ class RamTier:
         With fewer slots, RAM stays empty, and takes experts as they are evicted.
         """
         self._shrink_to_free_ram()
-        for pool in self._pools.all:
-            touch(pool.host.reshape(-1))
+        self._touch()
         complete = [pool for pool in self._pools.all if pool.ram_holds_all]
         for pool in complete:
             pool.ram.replace_all(ranking[pool][::-1])
 
         # Pinning comes first, as it speeds the downloads up. It also overwrites each slot 0.
         stream = self._backend.compute
-        saved_slots = {pool: self._backend.to_host(pool.device_slots[0]) for pool in complete}
-        self._pin()
+        saved_slots = [self._backend.to_host(pool.device_slots[0]) for pool in self._pools.all]
+        self.pin()
+        for pool, saved in zip(self._pools.all, saved_slots, strict=True):
+            self._backend.from_host(saved, pool.device_slots[0])
         for pool in complete:
-            self._backend.from_host(saved_slots[pool], pool.device_slots[0])
             for slot, expert in enumerate(pool.vram.slot_to_expert.tolist()):
                 stream.download(pool.device_slots[slot], pool.host_copy(expert))
         stream.sync()
+        self.check_access()
 
     def update_locks(self, num_slots: Mapping[SlotPool, int]) -> None:
         """Locks the experts that kernels cannot read, if so many slots in VRAM leave a cache."""
@@ -120,27 +157,9 @@ class RamTier:
             "planned for experts is still free. The others are read from disk, which is slower."
         )
 
-    def _pin(self) -> None:
-        """Pins the slots. It may overwrite slot 0 in VRAM of each pool that RAM holds all of."""
-        self.is_set_up = True
-        pools = self._pools.all
-        if not any(pool.host.nbytes for pool in pools):
-            return
-        with pinning(self._backend) as pinner:
-            mappable_slots = pinner.pin_evenly([pool.host for pool in pools])
-        mappable = dict(zip(pools, mappable_slots, strict=True))
-
-        never_reads_disk = all(pool.ram_holds_all or pool.layout.always_fits for pool in pools)
-        if never_reads_disk and self._map(mappable):
-            for pool in pools:
-                mapped = pool.ram.slot_to_expert[: mappable[pool]]
-                self._unmapped[pool] = np.setdiff1d(pool.experts, mapped, assume_unique=True)
-            self.update_locks({pool: pool.vram.num_slots for pool in pools})
-        if self.kernels_can_fetch:
-            effect = "That part stays in VRAM while it fits, so the cache is smaller."
-            pinner.report(self._reporter, "experts", effect)
-        else:
-            pinner.report(self._reporter, "experts")
+    def _touch(self) -> None:
+        for pool in self._pools.all:
+            touch(pool.host.reshape(-1))
 
     def _map(self, mappable: Mapping[SlotPool, int]) -> bool:
         """Lets kernels read so many of each pool's slots. Returns whether that is fast."""

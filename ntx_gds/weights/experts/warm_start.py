@@ -1,11 +1,12 @@
-"""Saves the experts' use counts at the end of a run, and reads them at the start of the next.
+"""Saves the experts' use counts during a run, and reads them at the start of the next.
 
 The counts only choose which experts start in the cache. So any doubt about the file means a cold
 start, and never an error.
 """
 
 import json
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,16 +14,45 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.atomic_write import atomic_write
+from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.modelfile.identity import version_1_key
 from ntx_gds.paths import cache_dir
 from ntx_gds.sizes import MIB
 from ntx_gds.weights.experts.layer import ExpertStack
 
+SAVE_INTERVAL_S = 20.0
 _VERSION = 2
 _MAX_FILE_BYTES = 64 * MIB
 _SAVED_DECIMALS = 4
 _BAD_FILE_ERRORS = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
+
+
+class CountSaver:
+    """Saves the counts now and then on a thread, so that a kill loses only the latest uses."""
+
+    def __init__(
+        self, file: GGUFFile, stacks: Sequence[ExpertStack], get_counts: Callable[[], Array]
+    ) -> None:
+        self._file = file
+        self._stacks = stacks
+        self._get_counts = get_counts
+        self._saved = get_counts()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="save-counts", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stop.wait(SAVE_INTERVAL_S):
+            counts = self._get_counts()
+            if not np.allclose(counts, self._saved):  # An idle server writes nothing.
+                with suppress(NtxError):  # The model's file may have changed.
+                    save_counts(self._file, self._stacks, counts)
+                self._saved = counts
 
 
 def read_counts(file: GGUFFile, stacks: Sequence[ExpertStack]) -> Array | None:

@@ -9,6 +9,7 @@ import hashlib
 import os
 import subprocess
 import tempfile
+import time
 from functools import cache
 from pathlib import Path
 
@@ -88,6 +89,10 @@ class EmulatedLauncher:
         assert min(grid) > 0
         finished = build(kernel)(*grid, kernel.args.pack(fields))
         assert finished, f"{kernel}: deadlock"
+
+    def wait_until_zero(self, flag):
+        while as_bytes(flag).any():
+            time.sleep(1e-4)
 
     def gemm(self, x, weight, out, out_stride):
         product = f16_values(x) @ f16_values(weight).T

@@ -45,6 +45,9 @@ class Launcher(Protocol):
     def launch(self, kernel: Kernel, grid: Grid, /, **fields: object) -> None:
         """Queues a kernel. The keywords are the fields of its `struct Args`; see structs.py."""
 
+    def wait_until_zero(self, flag: Tensor) -> None:
+        """Makes later work wait until a 32-bit word in pinned RAM is 0. No kernel runs for that."""
+
     def gemm(self, x: Tensor, weight: Tensor, out: int, out_stride: int) -> None:
         """Queues x @ weight.T, from FP16 inputs to float32 rows at the address `out`.
 

@@ -16,6 +16,7 @@ from ntx_gds.backend.cuda.launch.core import (
     matvec_kernel,
 )
 from ntx_gds.backend.cuda.source import Kernel
+from ntx_gds.backend.ops.moe import DISK_NOTES_BYTES
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
@@ -23,7 +24,6 @@ MAX_EXPERTS = 1024  # in a layer
 MAX_TOP_K = 32
 
 GROUP = configure("group", threads=MAX_EXPERTS)
-CACHE_ADMIT = configure("cache_admit", threads=MAX_EXPERTS)
 ASSIGN = configure("assign", threads=64)
 
 # With few tokens to an expert, small blocks hide each other's start.
@@ -43,6 +43,13 @@ def route_kernel(num_experts: int) -> Kernel:
 
 
 @cache
+def cache_admit_kernel(*, has_disk: bool) -> Kernel:
+    return configure(
+        "cache_admit", threads=MAX_EXPERTS, HAS_DISK=has_disk, DISK_NOTES_BYTES=DISK_NOTES_BYTES
+    )
+
+
+@cache
 def combine_kernel(top_k: int) -> Kernel:
     return configure("combine", threads=128, TOP_K=top_k)
 
@@ -53,7 +60,7 @@ def expert_matvec_kernels(
 ) -> ExpertKernels:
     """Returns the kernels for a few rows. `gate` and `down` give only their shapes and types.
 
-    The `fetching` kernels follow CACHE_ADMIT. The others need their experts in VRAM.
+    The `fetching` kernels follow `cache_admit_kernel`. The others need their experts in VRAM.
     """
 
     def expert_matvec(formats: tuple[Type, ...], columns: int, epilogue: Epilogue) -> Kernel:

@@ -5,7 +5,7 @@ into tiles, and a grouped GEMM takes each tile through its expert.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 
 from ntx_gds.backend.cuda.launch.base import Limits
@@ -19,17 +19,18 @@ from ntx_gds.backend.cuda.launch.core import (
 )
 from ntx_gds.backend.cuda.launch.moe import (
     ASSIGN,
-    CACHE_ADMIT,
     GROUP,
     MAX_EXPERTS,
     MAX_TOP_K,
     ExpertKernels,
+    cache_admit_kernel,
     combine_kernel,
     expert_matmul_kernels,
     expert_matvec_kernels,
     route_kernel,
 )
 from ntx_gds.backend.cuda.ops.core import THREAD_VALUES, CudaOps, check_size
+from ntx_gds.backend.cuda.ops.disk import pack_disk_experts, pack_disk_link, stalled_flag
 from ntx_gds.backend.cuda.ops.gemm import OUTPUT_ALIGNMENT, final_results, gemm_needs
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.cuda.source import Kernel, NestedStruct
@@ -51,17 +52,20 @@ _MAX_COLUMNS = 16384  # A matvec holds this many in the smallest card's shared m
 _MAX_OUTPUT_BYTES = 64 * MIB  # If the tiles' outputs take more, the tiles go in several rounds.
 _MIN_PAIR_BLOCKS = 4  # With fewer, one slow block would hold up a launch for long.
 _SKEW = 3  # A tile has room for this many times an expert's even share of the rows.
-# Where the host fetches experts, decode packs each layer's structs again for every token.
+# Where the host fetches experts, a pass packs each layer's structs again for every group.
 _CACHED_STRUCTS = 1024
 
 _EXPERT_TABLE = NestedStruct("moe/experts.cuh", "ExpertTable")
 _EXPERT_MATRIX = NestedStruct("moe/experts.cuh", "ExpertMatrix")
 _EXPERT_MATVEC = NestedStruct("moe/expert_matvec.cuh", "ExpertMatvec")
+_CACHE = NestedStruct("moe/victims.cuh", "Cache")
 _CORE_EXPERTS = NestedStruct("cores/post_experts.cuh", "CoreExperts")
 
 
 class CudaMoeOps(CudaOps, MoeOps):
     """Routes rows, runs their experts, and lets the device manage the expert cache."""
+
+    can_post_reads = True
 
     @staticmethod
     def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
@@ -135,16 +139,21 @@ class CudaMoeOps(CudaOps, MoeOps):
     ) -> None:
         num_rows, top_k = routing.topk_ids.shape
         num_experts = weights.table.locations.shape[0]
-        self._launcher.launch(
-            CACHE_ADMIT,
-            (1, 1, 1),
-            cores=self._pack_core_experts(routing, weights),
-            topk_ids=routing.topk_ids,
+        disk = weights.table.disk
+        cache = _CACHE.pack(
             locations=state.locations,
             scores=state.scores,
             slot_to_expert=state.slot_to_expert,
             slot_starts=state.slot_starts,
             num_slots=state.num_slots,
+        )
+        self._launcher.launch(
+            cache_admit_kernel(has_disk=disk is not None),
+            (1, 1, 1),
+            cores=self._pack_core_experts(routing, weights),
+            disk=pack_disk_experts(disk, num_rows, top_k) if disk else None,
+            cache=cache,
+            topk_ids=routing.topk_ids,
             counters=state.counters,
             rows=num_rows,
             top_k=top_k,
@@ -154,12 +163,7 @@ class CudaMoeOps(CudaOps, MoeOps):
         )
 
     def run_experts(
-        self,
-        routing: Routing,
-        weights: ExpertWeights,
-        ranks: Sequence[int],
-        experts: range,
-        out: Tensor,
+        self, routing: Routing, weights: ExpertWeights, experts: range, out: Tensor
     ) -> None:
         gate, up, down, table, clamped = weights
         num_rows, top_k = routing.topk_ids.shape
@@ -172,7 +176,7 @@ class CudaMoeOps(CudaOps, MoeOps):
             clamped=clamped,
             fetching=is_fetching,
         )
-        pair_blocks = self._pair_blocks(num_rows, len(ranks))
+        pair_blocks = self._pair_blocks(num_rows, top_k)
 
         def launch(kernel: Kernel, layers: Sequence[Linear], x: Tensor, y: Tensor) -> None:
             blocks = min(pair_blocks, layers[0].weight.shape[0])
@@ -185,15 +189,17 @@ class CudaMoeOps(CudaOps, MoeOps):
                 top_k=top_k,
             )
             if is_fetching:
-                self._launch_fetching_matvec(kernel, blocks, matvec, weights, num_rows * top_k)
+                is_gate_up = kernel is kernels.gate_up
+                self._launch_fetching_matvec(
+                    kernel, (blocks, num_rows * top_k), matvec, weights, is_gate_up=is_gate_up
+                )
                 return
             self._launcher.launch(
                 kernel,
-                (blocks, len(ranks), num_rows),
+                (blocks, top_k, num_rows),
                 experts=matvec,
                 first_expert=experts.start,
                 end_expert=experts.stop,
-                ranks=ranks,
             )
 
         hidden = self._workspace.accumulators
@@ -291,30 +297,46 @@ class CudaMoeOps(CudaOps, MoeOps):
             clamped=weights.clamped,
         )
 
-    def _pair_blocks(self, num_rows: int, num_ranks: int) -> int:
+    def _pair_blocks(self, num_rows: int, top_k: int) -> int:
         """Returns how many blocks share the matrix rows of one (row, expert) pair."""
         multiprocessors = self._limits.multiprocessors
         if num_rows == 1:
-            return max(1, multiprocessors // num_ranks)
+            return max(1, multiprocessors // top_k)
         # Smaller blocks even out the load, where the pairs do not divide the multiprocessors.
-        return max(_MIN_PAIR_BLOCKS, 2 * multiprocessors // (num_rows * num_ranks))
+        return max(_MIN_PAIR_BLOCKS, 2 * multiprocessors // (num_rows * top_k))
 
     def _launch_fetching_matvec(
-        self, kernel: Kernel, blocks: int, matvec: bytes, weights: ExpertWeights, num_pairs: int
+        self,
+        kernel: Kernel,
+        blocks_and_pairs: tuple[int, int],
+        matvec: bytes,
+        weights: ExpertWeights,
+        *,
+        is_gate_up: bool,
     ) -> None:
+        blocks, num_pairs = blocks_and_pairs
         cores = weights.table.cores
+        disk = weights.table.disk if is_gate_up else None
         link = self._handoff.packed_link if cores and self._handoff else None
-        collector_rows = 1 if cores else 0
-        self._launcher.launch(
+        launch = partial(
+            self._launcher.launch,
             kernel,
-            (blocks, num_pairs + collector_rows, 1),
             experts=matvec,
-            link=link,
+            disk=pack_disk_link(disk) if disk else None,
+            all_locations=disk.locations if disk else None,
             borrowed=cores.scratch if cores else None,
             num_pairs=num_pairs,
             n_embd=weights.down.weight.shape[0],
             down_row_bytes=weights.down.weight.row_bytes,
         )
+
+        write_back_rows = 1 if disk else 0
+        collector_rows = 1 if cores else 0
+        grid = (blocks, num_pairs + write_back_rows + collector_rows, 1)
+        launch(grid, link=link, is_second_launch=False)
+        if disk:
+            self._launcher.wait_until_zero(stalled_flag(disk))
+            launch((blocks, num_pairs, 1), link=None, is_second_launch=True)
 
     def _run_tiles(
         self, kernels: ExpertKernels, weights: ExpertWeights, tiles: range, positions: range
