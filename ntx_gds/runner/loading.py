@@ -114,14 +114,15 @@ class Loader:
         file = self._model.file
         stacks = self._model.expert_layers
         # cuFile registers only whole allocations, and BAR1 may have no room for a large KV cache.
-        if plan.experts.bytes_in("disk", plan.max_floor):
+        registers_pool = plan.experts.bytes_in("disk", plan.max_floor) > 0
+        if registers_pool:
             readers.to_vram.register(self._pool.memory)
 
         self._cleanup.callback(experts.close)
         experts.load(
             self._pool.floor,
             read_counts(file, stacks) if plan.warm_start else None,
-            ExpertFiles(file.shards, plan.mirrors, readers.to_vram.path),
+            ExpertFiles(file.shards, plan.mirrors, readers.to_vram.path, registers_pool),
             readers,
             advance,
             quick_start=plan.quick_start,

@@ -94,7 +94,7 @@ class ExpertCache:
         self._floor_has_moved = False  # since the last pass
         self._has_noted_host_decode = False
         self.all_fit = False
-        self.is_filling = True
+        self.is_filling = False
         traffic.sync_counters = self._sync_counters
 
         # These describe the current pass.
@@ -141,17 +141,18 @@ class ExpertCache:
         for pool in self._pools.all:
             pool.vram.resize(pool.layout.vram_slots(floor))
         self.all_fit = self._placement.all_fit(floor)
-        if not self.all_fit:
-            self._ram_tier.pin()
+        self.is_filling = not self.all_fit
+        if self.all_fit:
+            self._reload_required_experts(advance)
+            return
 
+        self._ram_tier.pin()
         if quick_start and self._ram_tier.can_fill_later:
             self._reload_required_experts(advance)
         else:
             self._finish_fill(advance)
-        if not self.all_fit:
-            self._ram_tier.check_access()
-            self._open_disk_tier()
-        self._pools.upload_locations()
+        self._ram_tier.check_access()
+        self._open_disk_tier()
 
     def start_background_fill(self) -> None:
         """Has a thread fill the caches whenever no pass runs, unless they are full."""

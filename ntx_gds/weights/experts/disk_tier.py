@@ -31,6 +31,7 @@ class ExpertFiles(NamedTuple):
     files: OpenFiles
     mirrors: tuple[MirrorCopy, ...]
     io_path: IOPath
+    is_pool_registered: bool = False  # Only then may reads go straight to VRAM.
 
 
 class Guess(NamedTuple):
@@ -69,7 +70,9 @@ class DiskTier:
         self._min_ram_slots = min(pool.ram.num_slots for pool in self._missable)
         self._max_guesses = min(self._min_ram_slots // _SLOTS_PER_GUESS, MAX_GUESSES)
 
-        vram_route = backend.open_vram_route(pools.vram, source.io_path)
+        vram_route = None
+        if source.is_pool_registered:
+            vram_route = backend.open_vram_route(pools.vram, source.io_path)
         self._reads_to_vram = vram_route is not None
         self._reader = ExpertReader(
             queue_memory,

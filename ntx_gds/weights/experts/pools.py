@@ -147,7 +147,7 @@ class ExpertPools:
         self.locations_are_stale = False
 
     def fill_ram(self, wanted: Mapping[SlotPool, Array], reader: Reader[Array]) -> Iterator[int]:
-        """Reads these experts into empty slots in RAM, from the last down. Yields each read's size."""
+        """Reads these experts into the last empty slots in RAM. Yields the size of each read."""
         reads: list[tuple[Path, int, int, Array]] = []
         for pool, experts in wanted.items():
             slots = pool.ram.empty_slots[::-1]

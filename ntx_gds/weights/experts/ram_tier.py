@@ -56,7 +56,7 @@ class RamTier:
     @property
     def can_fill_later(self) -> bool:
         """Tells whether passes may run before the slots are full, which locks would not allow."""
-        return self.is_set_up and not self._needs_locks
+        return not self._needs_locks
 
     @property
     def _needs_locks(self) -> bool:
