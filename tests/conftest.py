@@ -20,6 +20,7 @@ pytest_plugins = [
     "tests.support.dense_models",
     "tests.support.draft_models",
     "tests.support.moe_models",
+    "tests.support.disk_tier",
     "tests.support.small_model",
 ]
 

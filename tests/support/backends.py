@@ -116,6 +116,7 @@ def load_with_speculator(
     kv_type="f16",
     reporter=None,
     context=256,
+    quick_start=False,
     **capacity_fields,
 ):
     """Plans and loads a model. Yields its `ModelRunner`, and its `Speculator` or None.
@@ -126,6 +127,7 @@ def load_with_speculator(
         weight_budget: Is a function, such as `half_resident` or `one_slot`, from the model to the
             bytes of VRAM for weights and slots. By default the whole model is resident.
         ram: Limits the bytes of host RAM. With 0, whatever is not in VRAM streams from disk.
+        quick_start: Leaves the expert caches to fill in the background, as every command does.
         capacity_fields: Sets other fields of `Capacity`, such as `sequences`.
     """
     speculative = speculative or SpeculativeConfig()
@@ -141,6 +143,7 @@ def load_with_speculator(
             # The plan without a limit tells how much VRAM everything but the weights takes.
             vram = plan.reserved_bytes + weight_budget(model)
             plan = speculative.plan(model, device, capacity, vram, ram, reporter)
+        plan = replace(plan, quick_start=quick_start)
         with speculative.load(model, device, plan, io, reporter) as (runner, drafter):
             yield runner, speculative.speculator(runner, drafter)
 

@@ -64,19 +64,9 @@ def ram_for(path, num_slots):
     return num_slots * Decoder(open_gguf(path)).expert_layers[0].slot_bytes
 
 
-def force_prefetch(patch):
-    """Makes every timing trial favour prefetch. Returns a list that collects what is prefetched."""
-    prefetched = []
-    start_prefetch = HostFetcher._start_prefetch
-
-    def spy(fetcher, prefetch, pending):
-        before = set(fetcher._loading)
-        start_prefetch(fetcher, prefetch, pending)
-        prefetched.extend(set(fetcher._loading) - before)
-
-    patch.setattr(PrefetchTrial, "wants_prefetch", True)
-    patch.setattr(HostFetcher, "_start_prefetch", spy)
-    return prefetched
+def force_guesses(patch, guesses_per_row=TOP_K):
+    """Has decode from disk guess so many experts of the next layer, whatever a trial would show."""
+    patch.setattr(PrefetchTrial, "guesses_per_row", guesses_per_row)
 
 
 def delay_reads(patch, seed):

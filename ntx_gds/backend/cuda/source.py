@@ -116,7 +116,7 @@ def grid_bytes(formats: tuple[Type, ...]) -> int:
 @cache
 def _files() -> dict[str, str]:
     folder = shipped_dir("kernels")
-    paths = sorted([*folder.rglob("*.cu*"), *folder.glob("cores/*.h")])
+    paths = sorted([*folder.rglob("*.cu*"), *folder.glob("cores/*.h"), *folder.glob("disk/*.h")])
     return {path.relative_to(folder).as_posix(): path.read_text() for path in paths}
 
 

@@ -3,7 +3,6 @@
 That needs no Python between layers, so a whole pass can be one CUDA graph.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -185,9 +184,9 @@ class DeviceManagedCache:
         self._counters_in_traffic = counters
         totals = by_layer.sum(axis=0).tolist()
         disk_uses = totals[AWAITED_READS] + totals[LANDED_GUESSES]
-        self._traffic.expert_uses += Counter(
-            vram=totals[USES] - totals[MISSES], ram=totals[MISSES] - disk_uses, disk=disk_uses
-        )
+        self._traffic.expert_uses["vram"] += totals[USES] - totals[MISSES]
+        self._traffic.expert_uses["ram"] += totals[MISSES] - disk_uses
+        self._traffic.expert_uses["disk"] += disk_uses
 
         misses_in_ram = by_layer[:, MISSES] - by_layer[:, AWAITED_READS]
         all_core_bytes = self._workers.expert_bytes if self._workers else 0
