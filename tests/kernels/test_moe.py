@@ -1,7 +1,7 @@
 """The MoE kernels equal NumPy: routing, experts, the shared expert, and the expert cache."""
 
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,8 +11,10 @@ from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
 from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
     HOST_SLOT,
+    LAYER_COUNTERS,
     LOCATION_WORDS,
     MAX_MATVEC_ROWS,
+    MISSES,
     OFFSETS,
     SLOT_ALIGNMENT,
     SLOT_START,
@@ -120,9 +122,8 @@ def add_all_experts(bench, routing, weights, x, split_at=()):
     expert_groups = [range(start, stop) for start, stop in pairwise([0, *split_at, n_expert])]
     if num_rows <= MAX_MATVEC_ROWS:
         outputs = bench.poison(num_rows * top_k, x.shape[1])
-        rank_groups = [range(1, top_k, 2), range(0, top_k, 2)] if split_at else [range(top_k)]
-        for ranks, experts in product(rank_groups, expert_groups):
-            bench.ops.run_experts(routing, weights, ranks, experts, outputs)
+        for experts in expert_groups:
+            bench.ops.run_experts(routing, weights, experts, outputs)
         bench.ops.combine(routing, outputs, x)
     else:
         for experts in expert_groups:
@@ -242,7 +243,7 @@ def test_cache_admit(both, num_rows):
             slot_to_expert=bench.put(slot_to_expert),
             slot_starts=bench.put(slot_starts),
             num_slots=bench.put(np.array([13])),
-            counters=bench.put(np.array([300, 0, 0])),
+            counters=bench.put(np.array([300] + [0] * LAYER_COUNTERS)),
         )
         outputs = []
         for _ in range(4):
@@ -252,8 +253,7 @@ def test_cache_admit(both, num_rows):
             outputs.append(add_all_experts(bench, routing, weights, x))
 
         counters = bench.get_ints(state.counters)
-        _, _, num_misses = counters
-        assert num_misses > 4
+        assert counters[1 + MISSES] > 4
         holders = bench.get_ints(state.slot_to_expert)
         assert (holders[:13] >= 0).all() and (holders[13:] == -1).all()
         assert np.array_equal(holders[[1, 5]], locked)

@@ -9,16 +9,28 @@ from ntx_gds.runner.execution_mode import (
     MAX_DECODE_PREFETCH_ROWS,
     MAX_DEVICE_FETCH_ROWS,
     MAX_GRAPH_ROWS,
-    Graphs,
-    Prefetching,
+    choose_eager_mode,
     choose_execution_mode,
 )
 from ntx_gds.weights.experts.cache import ExpertAccess
 
+TOP_K = 8
+
+
+def expert_cache(*, reads_disk, device_can_fetch):
+    return SimpleNamespace(
+        all_fit=False,
+        top_k=TOP_K,
+        reads_disk=reads_disk,
+        device_can_fetch=lambda rows: device_can_fetch,
+    )
+
+
 # These stand in for expert caches.
 ALL_FIT = SimpleNamespace(all_fit=True)
-IN_RAM = SimpleNamespace(all_fit=False, reads_disk=False, device_can_fetch=lambda rows: True)
-ON_DISK = SimpleNamespace(all_fit=False, reads_disk=True, device_can_fetch=lambda rows: False)
+IN_RAM = expert_cache(reads_disk=False, device_can_fetch=True)
+ON_DISK = expert_cache(reads_disk=True, device_can_fetch=True)
+CRAMPED = expert_cache(reads_disk=True, device_can_fetch=False)
 
 
 def mode_of(
@@ -29,7 +41,7 @@ def mode_of(
     streams_units=False,
     kv_in_ram=False,
     experts=None,
-    trial_wants_prefetch=True,
+    trial_guesses=TOP_K,
     self_draft=False,
     eager=False,
 ):
@@ -43,73 +55,75 @@ def mode_of(
         plan,
         batch,
         experts,
-        trial_wants_prefetch=trial_wants_prefetch,
+        trial_guesses=trial_guesses,
         streams_units=streams_units,
         self_draft=self_draft,
         eager=eager,
     )
 
 
+@pytest.mark.parametrize("experts", [None, ALL_FIT, IN_RAM, ON_DISK])
 @pytest.mark.parametrize(
-    ("conditions", "expected"),
+    ("conditions", "is_graph"),
     [
-        ({}, Graphs.FULL),
-        ({"num_rows": MAX_GRAPH_ROWS, "tree": True}, Graphs.FULL),
-        ({"streams_units": True, "self_draft": True}, Graphs.FULL),
-        ({"num_rows": MAX_GRAPH_ROWS + 1}, Graphs.NONE),
-        ({"streams_units": True}, Graphs.NONE),
-        ({"kv_in_ram": True}, Graphs.NONE),
-        ({"snapshot": True}, Graphs.NONE),
-        ({"eager": True}, Graphs.NONE),
+        ({}, True),
+        ({"num_rows": MAX_DEVICE_FETCH_ROWS, "tree": True}, True),
+        ({"streams_units": True, "self_draft": True}, True),
+        ({"num_rows": MAX_GRAPH_ROWS + 1}, False),
+        ({"streams_units": True}, False),
+        ({"kv_in_ram": True}, False),
+        ({"snapshot": True}, False),
+        ({"eager": True}, False),
     ],
 )
-def test_a_pass_that_needs_no_expert_from_the_host(conditions, expected):
-    assert mode_of(**conditions).graphs is expected
-
-
-@pytest.mark.parametrize(
-    ("conditions", "expected"),
-    [
-        ({}, Graphs.PIECEWISE),
-        ({"eager": True}, Graphs.PIECEWISE),
-        ({"num_rows": 2}, Graphs.NONE),
-        ({"tree": True}, Graphs.NONE),
-        ({"kv_in_ram": True}, Graphs.NONE),
-        ({"snapshot": True}, Graphs.NONE),
-        ({"streams_units": True}, Graphs.NONE),
-    ],
-)
-def test_a_pass_in_which_the_host_fetches_experts(conditions, expected):
-    assert mode_of(experts=ON_DISK, **conditions).graphs is expected
+def test_what_rules_a_graph_out(experts, conditions, is_graph):
+    assert mode_of(experts=experts, **conditions).is_graph == is_graph
 
 
 @pytest.mark.parametrize(
-    ("experts", "num_rows", "expected"),
+    ("experts", "num_rows", "access", "posts_reads"),
     [
-        (None, 1, ExpertAccess.RESIDENT),
-        (ALL_FIT, MAX_GRAPH_ROWS, ExpertAccess.RESIDENT),
-        (IN_RAM, MAX_DEVICE_FETCH_ROWS, ExpertAccess.DEVICE_FETCH),
-        (IN_RAM, MAX_DEVICE_FETCH_ROWS + 1, ExpertAccess.HOST_FETCH),
-        (ON_DISK, 1, ExpertAccess.HOST_FETCH),
+        (None, MAX_GRAPH_ROWS, ExpertAccess.RESIDENT, False),
+        (ALL_FIT, MAX_GRAPH_ROWS, ExpertAccess.RESIDENT, False),
+        (IN_RAM, MAX_DEVICE_FETCH_ROWS, ExpertAccess.DEVICE_FETCH, False),
+        (IN_RAM, MAX_DEVICE_FETCH_ROWS + 1, ExpertAccess.HOST_FETCH, False),
+        (ON_DISK, MAX_DEVICE_FETCH_ROWS, ExpertAccess.DEVICE_FETCH, True),
+        (ON_DISK, MAX_DEVICE_FETCH_ROWS + 1, ExpertAccess.HOST_FETCH, False),
+        (CRAMPED, 1, ExpertAccess.HOST_FETCH, False),
     ],
 )
-def test_only_the_hosts_fetches_break_the_graph(experts, num_rows, expected):
+def test_only_the_hosts_fetches_break_the_graph(experts, num_rows, access, posts_reads):
     mode = mode_of(experts=experts, num_rows=num_rows)
-    assert mode.expert_access is expected
-    assert (mode.graphs is Graphs.FULL) == (expected is not ExpertAccess.HOST_FETCH)
+    assert mode.expert_access is access
+    assert mode.posts_reads == posts_reads
+    assert mode.is_graph == (access is not ExpertAccess.HOST_FETCH)
 
 
 @pytest.mark.parametrize(
-    ("conditions", "expected", "is_trial"),
+    ("conditions", "guesses_per_row", "is_trial"),
     [
-        ({}, Prefetching.FROM_DISK, True),
-        ({"trial_wants_prefetch": False}, Prefetching.NONE, True),
-        ({"num_rows": MAX_DECODE_PREFETCH_ROWS + 1}, Prefetching.NONE, False),
-        ({"num_rows": MAX_DEVICE_FETCH_ROWS + 1}, Prefetching.FROM_RAM_AND_DISK, False),
-        ({"num_rows": MAX_GRAPH_ROWS, "streams_units": True}, Prefetching.NONE, False),
+        ({}, TOP_K, True),
+        ({"trial_guesses": 0}, 0, True),
+        ({"num_rows": MAX_DECODE_PREFETCH_ROWS, "eager": True}, TOP_K, True),
+        ({"num_rows": MAX_DECODE_PREFETCH_ROWS + 1}, 0, False),
+        ({"experts": IN_RAM}, 0, False),
+        ({"experts": CRAMPED}, 0, False),
+        ({"streams_units": True}, 0, False),
+        ({"num_rows": MAX_DEVICE_FETCH_ROWS + 1}, TOP_K // 2, False),
+        ({"num_rows": MAX_DEVICE_FETCH_ROWS + 1, "experts": IN_RAM}, TOP_K // 2, False),
+        ({"num_rows": MAX_GRAPH_ROWS, "streams_units": True}, 0, False),
     ],
 )
-def test_prompts_prefetch_and_decode_asks_the_trial(conditions, expected, is_trial):
-    mode = mode_of(experts=ON_DISK, **conditions)
-    assert mode.prefetching is expected
+def test_prompts_prefetch_and_decode_from_disk_asks_the_trial(
+    conditions, guesses_per_row, is_trial
+):
+    mode = mode_of(**{"experts": ON_DISK} | conditions)
+    assert mode.guesses_per_row == guesses_per_row
     assert mode.is_prefetch_trial == is_trial
+
+
+def test_the_eager_mode_reads_the_disk_without_a_graph_or_guesses():
+    mode = choose_eager_mode(Batch(tokens=[0]), ON_DISK)
+    assert mode.posts_reads
+    assert not mode.is_graph
+    assert mode.guesses_per_row == 0

@@ -10,7 +10,7 @@ from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.runner.batch import Batch
 from tests.support.backends import load, logits_of, random_tokens, run
 from tests.support.deferred import ReplayingBackend
-from tests.support.moe_models import delay_reads, force_prefetch, min_vram, ram_for, vram_for
+from tests.support.moe_models import delay_reads, min_vram, ram_for, vram_for
 
 PASSES = [random_tokens(20), [1], [2], [3, 4], random_tokens(17), [5], [6]]
 NAN_BYTE = 0xFF
@@ -45,7 +45,6 @@ def overwrite_free_memory(runner, rng):
 @pytest.mark.parametrize("seed", range(9))
 def test_the_other_sequences_keep_their_bits(moe, expected, monkeypatch, seed):
     rng = random.Random(seed)
-    force_prefetch(monkeypatch)
     delay_reads(monkeypatch, seed)
     options = {
         "weight_budget": [min_vram, vram_for(8), vram_for(36)][seed % 3],

@@ -21,7 +21,7 @@ from tests.support.machines import limit_pinning
 from tests.support.moe_models import (
     TOTAL_EXPERTS,
     delay_reads,
-    force_prefetch,
+    force_guesses,
     ram_for,
     vram_for,
 )
@@ -116,7 +116,6 @@ def expected(moe):
 @pytest.mark.parametrize("tier", ["mapped RAM", "slow RAM", "some RAM", "disk"])
 def test_the_floor_changes_no_bit(moe, expected, monkeypatch, tier, context):
     seed = len(tier) + context["context"]
-    force_prefetch(monkeypatch)
     delay_reads(monkeypatch, seed)
     if tier == "slow RAM":
         monkeypatch.setattr(CpuBackend, "device_address_of", lambda *_: None)
@@ -133,7 +132,6 @@ def test_the_floor_changes_no_bit(moe, expected, monkeypatch, tier, context):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_budgets_and_pin_limits(moe, expected, monkeypatch, seed):
     rng = random.Random(seed)
-    force_prefetch(monkeypatch)
     delay_reads(monkeypatch, seed)
     backend = ReplayingBackend(seed)
     limit_pinning(backend, HEADROOM_BYTES + MIB + ram_for(moe, rng.randrange(20, 60)))
@@ -302,8 +300,7 @@ def test_the_floor_changes_no_bit_on_a_gpu(large_moe, monkeypatch, ram):
     passes = [*PASSES, *DECODE_STEPS * 4]
     with load(large_moe, "gpu") as runner:
         expected = run(runner, *passes)
-    force_prefetch(monkeypatch)
+    force_guesses(monkeypatch)
     with drive(large_moe, "gpu", slots=20, ram=ram, context=65536) as driver:
         assert np.array_equal(driver.run(passes, random.Random(0)), expected)
-    assert {ExpertAccess.RESIDENT, ExpertAccess.HOST_FETCH} <= set(driver.accesses)
-    assert (ExpertAccess.DEVICE_FETCH in driver.accesses) == (ram is None)
+    assert set(driver.accesses) == set(ExpertAccess)

@@ -17,8 +17,9 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sizes import MIB
+from ntx_gds.weights.experts.cache import ExpertAccess
 from tests.support.backends import GPU, load, make_backend, random_tokens, run
-from tests.support.moe_models import force_prefetch, vram_for
+from tests.support.moe_models import force_guesses, vram_for
 from tests.support.strict import (
     assert_equals_numpy,
     assert_rows_close,
@@ -48,6 +49,16 @@ def test_the_emulated_cache_changes_no_bit(tmp_path, ram):
         assert not small.plan.is_resident
 
 
+def sources_of(runner, *passes):
+    """Runs passes of one size. Returns (tier, access) for each tier that their experts were in."""
+    traffic = runner.weights.traffic
+    traffic.sync_counters()
+    uses_before = traffic.expert_uses.copy()
+    run(runner, *passes)
+    traffic.sync_counters()
+    return {(tier, runner._experts._access) for tier in traffic.expert_uses - uses_before}
+
+
 @pytest.mark.gpu
 def test_every_cache_gives_the_same_bits_on_a_gpu(large_moe, monkeypatch):
     tokens = [[token] for token in random_tokens(12)]
@@ -61,7 +72,7 @@ def test_every_cache_gives_the_same_bits_on_a_gpu(large_moe, monkeypatch):
     )
     with load(large_moe, "gpu", context=512) as runner:
         expected = run(runner, *passes)
-    prefetched = force_prefetch(monkeypatch)
+    force_guesses(monkeypatch)
     sources = set()
     for slots in (8, 14, 56):
         for ram in (None, 30 * MIB, 0):
@@ -72,11 +83,9 @@ def test_every_cache_gives_the_same_bits_on_a_gpu(large_moe, monkeypatch):
                 runner.pool.fit = lambda nbytes: None  # So the cache has only those slots.
                 for _ in ("cold", "warm"):
                     assert np.array_equal(run(runner, *passes), expected), (slots, ram)
-                is_device_managed = runner._experts._device_cache.passes > 0
-                for tier in runner.weights.traffic.expert_uses:
-                    sources.add((tier, is_device_managed))
-    assert prefetched
-    assert {("ram", True), ("ram", False), ("disk", False)} <= sources
+                sources |= sources_of(runner, *tokens) | sources_of(runner, random_tokens(20))
+    for access in (ExpertAccess.DEVICE_FETCH, ExpertAccess.HOST_FETCH):
+        assert {("ram", access), ("disk", access)} <= sources
 
 
 @pytest.mark.gpu

@@ -29,7 +29,6 @@ from tests.support.moe_models import (
     TOP_K,
     TOTAL_EXPERTS,
     delay_reads,
-    force_prefetch,
     min_vram,
     ram_for,
     record_fills,
