@@ -35,6 +35,7 @@ class MirrorCopy:
         self.files = files
         self.gb_s = gb_s
         self.compared_stamps = dict(compared_stamps or {})
+        self.warned = threading.Lock()  # The first reader that drops this copy takes it for good.
         self._comparing = threading.Lock()  # The readers that share this copy compare it once.
 
     def needs_comparing(self, path: Path) -> bool:
@@ -107,7 +108,7 @@ class MirrorSet:
         if not problem:
             return True
         if self._withdraw(copy, copy_path, problem):
-            self._warn_dropped(copy_path, problem)
+            self._warn_dropped(copy, copy_path, problem)
         return False
 
     def close(self) -> None:
@@ -131,13 +132,15 @@ class MirrorSet:
         try:
             copy.compare_again(self._originals, self._closing)
         except NtxError as error:
-            self._warn_dropped(copy_path, _describe(error))
+            self._warn_dropped(copy, copy_path, _describe(error))
             return
         with self._lock:
             self._working.append(copy)
             self._on_change(self._copies.index(copy), True)
 
-    def _warn_dropped(self, copy_path: Path, problem: str) -> None:
+    def _warn_dropped(self, copy: MirrorCopy, copy_path: Path, problem: str) -> None:
+        if not copy.warned.acquire(blocking=False):
+            return
         self._reporter.warn(
             f"The copy {copy_path} is dropped ({problem}). The others take its reads, more slowly."
         )
