@@ -1,6 +1,7 @@
 """Loads a small MoE with experts on disk onto the CUDA ops, and checks what its caches hold."""
 
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.ops.moe import HOST_SLOT, LOCATION_WORDS, SLOT_START
 from ntx_gds.io.reader import ALIGNMENT
+from ntx_gds.native.read_queue import ReadQueue
 from ntx_gds.weights.experts.eviction import NONE
-from tests.support.backends import load, make_backend
+from tests.support.backends import GPU, load, make_backend, random_tokens, run
 from tests.support.cores import backend_with_cores
 from tests.support.moe_models import ram_for, vram_for
 from tests.support.read_faults import host_route
@@ -18,6 +20,10 @@ from tests.support.tiny import write_tiny
 N_LAYER = 3
 N_EXPERT = 16
 TOP_K = 2
+
+BACKENDS = ["emulated", GPU]
+DECODE = [[token] for token in random_tokens(10)]
+PASSES = [*DECODE[:6], [1, 2], random_tokens(17), *DECODE[6:], [3, 4]]
 
 
 @pytest.fixture(scope="session")
@@ -60,12 +66,25 @@ def load_on_disk(
         yield runner
 
 
+@cache
+def resident_logits(path, backend):
+    """Returns the logits of PASSES with every expert in VRAM."""
+    with load(path, backend) as runner:
+        return run(runner, *PASSES)
+
+
+def read_queue(runner):
+    """Returns the queue in which the runner's kernels post. It lasts until the runner closes."""
+    queue_memory = runner._experts._disk_tier._reader._native._kept_alive[0]
+    return ReadQueue.from_buffer(queue_memory)
+
+
 def check_caches(runner):
     """Asserts that every slot has its expert's bytes, and that the kernels' tables agree."""
-    cache = runner._experts
-    pools = cache._pools
-    has_table = cache._device_cache.passes > 0
-    cache.counts()  # This brings the host's slot maps up to date.
+    experts = runner._experts
+    pools = experts._pools
+    has_table = experts._device_cache.passes > 0
+    experts.counts()  # This brings the host's slot maps up to date.
     table = runner.backend.to_host(pools.locations).view(np.int32).reshape(-1, LOCATION_WORDS)
     for pool in pools.all:
         for slots in (pool.vram, pool.ram):

@@ -1,27 +1,23 @@
 """Kernels have the native reader read their misses, and no cache, route or order changes a bit."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 
 from ntx_gds.weights.experts import disk_tier
 from ntx_gds.weights.experts.host_fetch import HostFetcher
-from tests.support.backends import GPU, load, random_tokens, run
+from tests.support.backends import run
 from tests.support.cores import configure_workers, force_share
-from tests.support.disk_tier import N_LAYER, TOP_K, check_caches, load_on_disk
+from tests.support.disk_tier import (
+    BACKENDS,
+    N_LAYER,
+    PASSES,
+    TOP_K,
+    check_caches,
+    load_on_disk,
+    resident_logits,
+)
 from tests.support.moe_models import force_guesses
 from tests.support.read_faults import ReadFaults
-
-BACKENDS = ["emulated", GPU]
-DECODE = [[token] for token in random_tokens(10)]
-PASSES = [*DECODE[:6], [1, 2], random_tokens(17), *DECODE[6:], [3, 4]]
-
-
-@cache
-def resident_logits(path, backend):
-    with load(path, backend) as runner:
-        return run(runner, *PASSES)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
