@@ -213,7 +213,7 @@ class _MachineRates:
         if num_rows <= cpu_passes.unit_rows(plan, self._backend, floor):
             shareable_bytes += streamed["ram"]
         if num_rows <= cpu_passes.expert_rows(plan, self._backend, floor):
-            shareable_bytes += vram_miss_bytes
+            shareable_bytes += vram_miss_bytes - ram_miss_bytes  # They take none from disk.
         return _PassBytes(
             disk=from_disk + displaced_bytes if from_disk else 0,
             pcie=from_ram + from_disk + displaced_bytes,  # Reads from disk cross PCIe too.

@@ -82,8 +82,22 @@ def test_the_cores_help_one_dense_row_and_sixteen_of_a_moe(dense, moe, card):
     assert speedups(moe, card, vram_for(16), [1, 16, 17]) == pytest.approx([SPEEDUP, SPEEDUP, 1])
 
 
-def test_experts_on_disk_keep_the_cores_out(moe, card):
-    assert speedups(moe, card, vram_for(16), [1], ram=ram_for(moe, 16)) == [1]
+def test_beside_experts_on_disk_the_cores_take_only_the_misses_in_ram(moe, card):
+    model, plan = plan_for(moe, card, vram_for(16), ram=ram_for(moe, 8))
+    with_cores = forecast(model, None, card, plan, "auto")
+    card.worker_cpus = []
+    link_alone_s = forecast(model, None, card, plan, "auto").pass_s["pcie"]
+
+    disk_bytes = with_cores.pass_s["disk"] * with_cores.disk_gb_s * 1e9
+    ram_bytes = link_alone_s * PCIE_GB_S * 1e9 - disk_bytes
+    assert disk_bytes > ram_bytes > 0
+    assert with_cores.cpu.cpu_bytes == pytest.approx(ram_bytes, abs=1)
+    assert disk_bytes / PCIE_GB_S / 1e9 < with_cores.pass_s["pcie"] < link_alone_s
+
+
+def test_with_no_expert_in_ram_the_cores_take_no_part(moe, card):
+    model, plan = plan_for(moe, card, vram_for(16), ram=0)
+    assert forecast(model, None, card, plan, "auto").cpu is None
 
 
 def test_cores_that_only_slow_the_link_take_nothing(dense, card):

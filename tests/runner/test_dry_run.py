@@ -170,10 +170,11 @@ def test_its_few_sizes_find_all_that_every_size_does(runtime_on, tmp_path, exper
     assert set(every_size.choices) == set(few_sizes.choices)
 
 
-def test_it_covers_the_expert_cache(check_coverage, tmp_path):
+@pytest.mark.parametrize("ram", [None, "8MiB", "0"])
+def test_it_covers_the_expert_cache(check_coverage, tmp_path, ram):
     sizes = {"layers": 4, "n_ff": 256, "experts": 32, "types": Type.F16}
     path = write_tiny(tmp_path / "moe.gguf", arch="qwen3moe", **sizes)
-    assert {"cache_admit", "fetching_matvec"} <= check_coverage(path, resident_share=0.2)
+    assert {"cache_admit", "fetching_matvec"} <= check_coverage(path, resident_share=0.2, ram=ram)
 
 
 def test_it_covers_the_rows_that_the_cores_take(check_coverage, tmp_path, monkeypatch):

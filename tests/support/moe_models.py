@@ -96,3 +96,16 @@ def record_fills(patch):
 
     patch.setattr(HostFetcher, "_fill_slot", spy)
     return filled
+
+
+def record_picks(patch):
+    """Returns a set that collects each expert that a router selects while the host fetches."""
+    picked = set()
+    fetch = HostFetcher.fetch
+
+    def spy(fetcher, layer, topk_ids, prefetch):
+        picked.update((layer * fetcher._pools.n_expert + topk_ids).ravel().tolist())
+        return fetch(fetcher, layer, topk_ids, prefetch)
+
+    patch.setattr(HostFetcher, "fetch", spy)
+    return picked

@@ -13,6 +13,7 @@ from ntx_gds.backend.pinning import HEADROOM_BYTES
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.runner.batch import Batch
 from ntx_gds.sizes import GIB, MIB
+from ntx_gds.weights.experts import host_fetch
 from ntx_gds.weights.experts.cache import ExpertAccess
 from ntx_gds.weights.experts.eviction import NONE, lowest
 from tests.support.backends import load, logits_of, random_tokens, run
@@ -122,7 +123,8 @@ def test_the_floor_changes_no_bit(moe, expected, monkeypatch, tier, context):
     ram = {"some RAM": ram_for(moe, 14), "disk": 0}.get(tier)
     with drive(moe, ReplayingBackend(seed), slots=8, ram=ram, **context) as driver:
         assert np.array_equal(driver.run(PASSES, random.Random(seed)), expected)
-        assert driver.runner.backend.num_replays
+        has_graphs = tier == "mapped RAM" or context is LONG_CONTEXT
+        assert (driver.runner.backend.num_replays > 0) == has_graphs
     assert ExpertAccess.HOST_FETCH in driver.accesses
     assert (ExpertAccess.DEVICE_FETCH in driver.accesses) == (tier == "mapped RAM")
     assert (ExpertAccess.RESIDENT in driver.accesses) == (context is LONG_CONTEXT)
@@ -221,6 +223,7 @@ def test_evicted_experts_are_demoted_and_not_read_again(moe):
 
 def test_a_move_settles_the_prefetches_of_an_abandoned_pass(moe, monkeypatch):
     delay_reads(monkeypatch, seed=0)
+    monkeypatch.setattr(host_fetch, "_ROWS_TO_PREFETCH_FROM_DISK", 1)  # The prompt is short.
 
     def abandon(layers):
         raise InterruptedError
@@ -280,11 +283,12 @@ def test_lowest_equals_a_sort(seed):
         assert np.array_equal(values[indices], np.sort(values)[:count])
 
 
-def test_the_floor_changes_no_bit_on_emulated_kernels(tmp_path):
+@pytest.mark.parametrize("ram", [None, 0])
+def test_the_floor_changes_no_bit_on_emulated_kernels(tmp_path, ram):
     path = write_tiny(tmp_path / "m.gguf", layers=2, experts=6, n_ff=64, types=Type.Q8_0)
     with load(path, "emulated") as resident:
         expected = run(resident, *DECODE_STEPS)
-    with drive(path, "emulated", slots=3, **LONG_CONTEXT) as driver:
+    with drive(path, "emulated", slots=3, ram=ram, **LONG_CONTEXT) as driver:
         logits = []
         for tokens, num_slots in zip(DECODE_STEPS, [12, 4, 9, 3, 12], strict=True):
             driver.move_to_slots(num_slots)

@@ -1,25 +1,17 @@
-"""Hits compute while misses load, and the next layer's experts can be prefetched."""
+"""Where the host fetches, experts compute while others load, and a prompt prefetches."""
 
 import os
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ntx_gds.backend.cpu.backend import CpuBackend, CpuReader
+from ntx_gds.backend.cpu.backend import CpuReader
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import Read
-from ntx_gds.report import Reporter
-from ntx_gds.runner.expert_prefetch import (
-    PERIOD_PASSES,
-    TRIAL_PASSES,
-    WARM_UP_PASSES,
-    PrefetchTrial,
-)
-from ntx_gds.weights.experts import ram_tier
+from ntx_gds.weights.experts import host_fetch, ram_tier
 from ntx_gds.weights.experts.host_fetch import HostFetcher
 from tests.support.backends import load, max_relative_error, random_tokens, run
 from tests.support.deferred import DeferredBackend
@@ -32,11 +24,13 @@ from tests.support.moe_models import (
     min_vram,
     ram_for,
     record_fills,
+    record_picks,
     vram_for,
 )
 
 DECODE_STEPS = [[token] for token in random_tokens(12)]
-PASSES = [*DECODE_STEPS, random_tokens(20), [1, 2, 3], *DECODE_STEPS]
+PROMPTS = [random_tokens(num_tokens, seed=num_tokens) for num_tokens in (100, 20, 70)]
+PASSES = [PROMPTS[0], *DECODE_STEPS, PROMPTS[1], [1, 2, 3], PROMPTS[2], *DECODE_STEPS]
 ROOMY_SLOTS = 8 * TOP_K + 2  # With so many slots, both pools may prefetch.
 
 
@@ -46,12 +40,26 @@ def expected(moe):
         return run(runner, *PASSES)
 
 
+def record_prefetches(patch):
+    """Returns a list that collects each expert whose load a prefetch starts."""
+    prefetched = []
+    start_prefetch = HostFetcher._start_prefetch
+
+    def spy(fetcher, prefetch, pending):
+        loading_before = set(fetcher._loading)
+        start_prefetch(fetcher, prefetch, pending)
+        prefetched.extend(fetcher._loading.keys() - loading_before)
+
+    patch.setattr(HostFetcher, "_start_prefetch", spy)
+    return prefetched
+
+
 @pytest.mark.slow
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.integers(ROOMY_SLOTS, TOTAL_EXPERTS - 12), st.integers(0, 6), st.integers(0, 99))
 def test_prefetch_changes_no_bit(moe, expected, slots, ram_slots, seed):
     with pytest.MonkeyPatch.context() as patch:
-        prefetched = force_prefetch(patch)
+        prefetched = record_prefetches(patch)
         delay_reads(patch, seed)
         ram = ram_for(moe, ram_slots)
         with load(moe, DeferredBackend(seed), weight_budget=vram_for(slots), ram=ram) as runner:
@@ -68,14 +76,7 @@ def test_a_prompt_loads_the_next_layer_early_and_each_expert_once(
     with load(moe) as runner:
         whole = run(runner, tokens)
     fills = record_fills(monkeypatch)
-    early = []
-    start_prefetch = HostFetcher._start_prefetch
-
-    def spy(fetcher, prefetch, pending):
-        start_prefetch(fetcher, prefetch, pending)
-        early.extend(fetcher._loading)
-
-    monkeypatch.setattr(HostFetcher, "_start_prefetch", spy)
+    early = record_prefetches(monkeypatch)
     delay_reads(monkeypatch, seed)
     with load(moe, DeferredBackend(seed), weight_budget=vram_for(ROOMY_SLOTS), ram=ram) as runner:
         assert np.array_equal(run(runner, tokens), whole)
@@ -85,26 +86,28 @@ def test_a_prompt_loads_the_next_layer_early_and_each_expert_once(
 
 @pytest.mark.parametrize("weight_budget", [min_vram, vram_for(5)])
 def test_a_cramped_cache_prefetches_nothing(moe, expected, monkeypatch, weight_budget):
-    prefetched = force_prefetch(monkeypatch)
+    prefetched = record_prefetches(monkeypatch)
     with load(moe, weight_budget=weight_budget, ram=0) as runner:
         assert np.array_equal(run(runner, *PASSES), expected)
         assert not prefetched
 
 
 def test_a_right_prefetch_counts_as_a_miss_and_a_wrong_one_as_bytes(moe, monkeypatch):
-    prefetched = force_prefetch(monkeypatch)
+    monkeypatch.setattr(host_fetch, "_ROWS_TO_PREFETCH_FROM_DISK", 0)  # So some are wrong.
+    prefetched = record_prefetches(monkeypatch)
     filled = record_fills(monkeypatch)
+    picked = record_picks(monkeypatch)
     with load(moe, weight_budget=vram_for(ROOMY_SLOTS), ram=0) as runner:
-        run(runner, *DECODE_STEPS)
+        run(runner, [7] * 20)
         traffic = runner.weights.traffic
         nbytes = sum(runner._experts._pools.unit(expert).nbytes for expert in filled)
-    assert traffic.expert_uses.total() == len(DECODE_STEPS) * N_LAYER * TOP_K
+    assert set(prefetched) & picked and set(prefetched) - picked
+    assert traffic.expert_uses.total() == len(picked)
+    assert traffic.expert_uses["disk"] == len(set(filled) & picked)
     assert traffic.streamed_bytes["disk"] == nbytes
-    assert len(filled) - len(prefetched) < traffic.expert_uses["disk"] <= len(filled)
 
 
 def test_a_failed_prefetch_stops_the_pass(moe, monkeypatch):
-    force_prefetch(monkeypatch)
     start = HostFetcher._start_prefetch
 
     def failing(fetcher, prefetch, pending):
@@ -117,10 +120,10 @@ def test_a_failed_prefetch_stops_the_pass(moe, monkeypatch):
         load(moe, weight_budget=vram_for(ROOMY_SLOTS), ram=0) as runner,
         pytest.raises(NtxError, match="Reading .* failed"),
     ):
-        run(runner, *DECODE_STEPS)
+        run(runner, PROMPTS[0])
 
 
-def test_misses_start_at_once_and_hits_compute_before_any_is_waited_for(moe, monkeypatch):
+def test_misses_start_at_once_and_each_computes_before_the_next_is_waited_for(moe, monkeypatch):
     log = []
 
     def note(owner, name, letter):
@@ -142,10 +145,10 @@ def test_misses_start_at_once_and_hits_compute_before_any_is_waited_for(moe, mon
     layers = "".join(log).split()
     for layer in layers:
         misses = layer.count("s")
-        compute_hits = "c" if misses < TOP_K else ""
-        wait = "w" if misses else ""
-        assert layer.startswith("s" * misses + compute_hits + wait)
-    assert {1, 2} <= {layer.count("s") for layer in layers}
+        assert layer.startswith("s" * misses)
+        assert layer.count("c") == max(misses, 1)  # Each computes while the next is on its way.
+        assert layer.count("wc") == misses
+    assert {0, 1, 2} <= {layer.count("s") for layer in layers}
 
 
 def test_small_and_large_passes_agree(moe):
@@ -153,27 +156,6 @@ def test_small_and_large_passes_agree(moe):
     with load(moe) as runner:
         in_parts = run(runner, tokens[:16], tokens[16:32], tokens[32:])
         assert max_relative_error(in_parts, run(runner, tokens)) < 5e-3
-
-
-@pytest.mark.parametrize(("seconds_on", "stays_on"), [(0.9, True), (0.99, False), (1.1, False)])
-def test_prefetch_stays_on_only_where_it_measures_faster(monkeypatch, seconds_on, stays_on):
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr("ntx_gds.runner.stats.time", clock)
-
-    def passes(count, seconds):
-        for _ in range(count):
-            on = trial.wants_prefetch
-            with trial.timing(num_rows=1):
-                clock.now += seconds if on else 1
-                yield on
-
-    with CpuBackend(Reporter()) as backend:
-        trial = PrefetchTrial(backend)
-        assert not any(passes(WARM_UP_PASSES, seconds_on))
-        assert sum(passes(TRIAL_PASSES, seconds_on)) == TRIAL_PASSES // 2
-        assert set(passes(PERIOD_PASSES - TRIAL_PASSES, seconds_on)) == {stays_on}
-        assert sum(passes(TRIAL_PASSES, 2 if stays_on else 0.5)) == TRIAL_PASSES // 2
-        assert set(passes(9, 1)) == {not stays_on}
 
 
 def test_only_short_passes_upload_experts_by_kernel(moe, monkeypatch):
