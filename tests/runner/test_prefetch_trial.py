@@ -35,7 +35,7 @@ class Machine:
         return self._setup_s
 
     def run(self, count, excess_s=(1, 1, 1), *, disk_uses=(0, 0, 0), rows=(1, 1, 1), setup_s=0):
-        """Runs passes, and counts them by their guesses. Each triple has a value for each choice."""
+        """Runs passes, and counts them by their guesses. A triple has a value for each choice."""
         choices = Counter()
         for _ in range(count):
             choices[self.trial.guesses_per_row] += 1

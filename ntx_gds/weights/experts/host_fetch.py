@@ -184,6 +184,12 @@ class HostFetcher:
             source = self._loading[expert].source if expert in self._loading else "vram"
             self._traffic.expert_uses[source] += 1
 
+    def _source(self, pool: SlotPool, expert: int) -> Tier:
+        """Returns where a miss comes from. Once it is loading, it may lose its slot in RAM."""
+        if expert in self._loading:
+            return self._loading[expert].source
+        return "ram" if expert in pool.ram else "disk"
+
     def _start_misses(self, pool: SlotPool, pending: list[int]) -> None:
         """Keeps a window of the next misses loading, and makes sure that the first has a slot."""
         misses = [
@@ -192,7 +198,7 @@ class HostFetcher:
         window_size = self._window(pool)
         window = misses[:window_size]
         if self._can_look_ahead(pool):  # The drive's queue must not run dry among misses in RAM.
-            on_disk = [expert for expert in misses if expert not in pool.ram]
+            on_disk = [expert for expert in misses if self._source(pool, expert) == "disk"]
             window = sorted({*window, *on_disk[:window_size]})
         unstarted = [expert for expert in window if expert not in self._loading]
         self._start_loads(pool, unstarted, protected=pending)
@@ -244,7 +250,7 @@ class HostFetcher:
         if victim != NONE and victim not in pool.ram:
             self._demote_to_ram(pool, victim, memory, protected)
 
-        source: Tier = "ram" if expert in pool.ram else "disk"
+        source = self._source(pool, expert)
         unit = self._pools.unit(expert)
         reads: list[Read] = []
         pool.vram.put(slot, expert)

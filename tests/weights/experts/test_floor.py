@@ -228,9 +228,9 @@ def test_a_move_settles_the_prefetches_of_an_abandoned_pass(moe, monkeypatch):
     def abandon(layers):
         raise InterruptedError
 
-    with drive(moe, DeferredBackend(0), ram=0, **SHORT_CONTEXT) as driver:
+    with drive(moe, DeferredBackend(0), slots=14, ram=0, **SHORT_CONTEXT) as driver:
         runner = driver.runner
-        driver.move_to_slots(28)
+        driver.move_to_slots(34)
         batch = Batch()
         batch.append(runner.pages, CachedSequence(), random_tokens(20))
         with pytest.raises(InterruptedError):

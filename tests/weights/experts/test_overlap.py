@@ -17,7 +17,6 @@ from tests.support.backends import load, max_relative_error, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.moe_models import (
     N_EXPERT,
-    N_LAYER,
     TOP_K,
     TOTAL_EXPERTS,
     delay_reads,
@@ -31,7 +30,7 @@ from tests.support.moe_models import (
 DECODE_STEPS = [[token] for token in random_tokens(12)]
 PROMPTS = [random_tokens(num_tokens, seed=num_tokens) for num_tokens in (100, 20, 70)]
 PASSES = [PROMPTS[0], *DECODE_STEPS, PROMPTS[1], [1, 2, 3], PROMPTS[2], *DECODE_STEPS]
-ROOMY_SLOTS = 8 * TOP_K + 2  # With so many slots, both pools may prefetch.
+ROOMY_SLOTS = 10 * TOP_K + 2  # With so many slots, both pools may prefetch.
 
 
 @pytest.fixture(scope="module")

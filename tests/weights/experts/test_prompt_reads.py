@@ -85,6 +85,6 @@ def test_disk_reads_stay_in_flight_across_a_run_of_misses_in_ram(sparse_moe, mon
         run(runner, random_tokens(200))
 
     before_the_disk = takewhile(lambda group: group[0][-1] <= in_ram[-1], groups)
-    depths = [depth for _, depth in before_the_disk]
+    depths = [depth for experts, depth in before_the_disk if experts[0] in in_ram]
     assert len(depths) > 2 * TOP_K
     assert min(depths) >= TOP_K
