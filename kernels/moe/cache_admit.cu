@@ -143,7 +143,7 @@ __forceinline__ void post_reads(const Args& args, const Picks& picks, Posting& p
     post_commands(args.disk.link, posting);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     cache_admit(const __grid_constant__ Args args) {
     __shared__ int uses[THREADS];     // [expert]: how many rows chose it
     __shared__ int tickets[THREADS];  // [expert]: that of a guess which is now urgent, or -1
