@@ -257,7 +257,7 @@ class Backend(ABC):
         """Page-locks part of a `host_array`, and tells whether the driver agreed.
 
         If it did not, copies from the memory still work, more slowly. backend/pinning.py pins
-        ranges that are large enough to meet a limit.
+        ranges that are large enough to meet a limit. Any thread may call it.
         """
 
     @abstractmethod

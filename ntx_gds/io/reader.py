@@ -27,7 +27,7 @@ PendingPiece = Callable[[], int]
 ALIGNMENT = 4096  # O_DIRECT and cuFile need offsets, lengths and addresses aligned to this.
 READ_THREADS = 8  # for each drive
 PIECE_BYTES = 16 * MIB  # A read is split into pieces of at most this size.
-_MIN_PIECE_BYTES = MIB
+_MIN_PIECE_BYTES = 4 * MIB  # A drive reads an expert's matrix more quickly whole.
 _MAX_READS_IN_FLIGHT = 64
 _DIRECT_REFUSALS = (errno.EINVAL, errno.EOPNOTSUPP)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 from ntx_gds.arrays import Array
@@ -76,13 +76,11 @@ class Loader:
                 loaded_bytes += int(step_bytes)
                 advance_bar(step_bytes)
 
-            with experts.preparing_ram(self._pool.floor) if experts else nullcontext():
-                weights.load(reader, host_reader, advance, self._cleanup)
-                if plan.embedding_in_ram:
-                    embedding.load(advance)
+            readers = Readers(reader, host_reader)
+            self._load_units(weights, embedding, experts, readers, advance)
             self._pool.tenants.append(weights)
             if experts:
-                self._load_experts(experts, Readers(reader, host_reader), advance)
+                self._load_experts(experts, readers, advance)
                 self._pool.tenants.append(experts)
         seconds = time.perf_counter() - started
 
@@ -106,6 +104,31 @@ class Loader:
         )
         self._cleanup.callback(host_reader.close)
         return reader, host_reader
+
+    def _load_units(
+        self,
+        weights: WeightStore,
+        embedding: Embedding,
+        experts: ExpertCache | None,
+        readers: Readers,
+        advance: Callable[[float], None],
+    ) -> None:
+        """Loads all but the experts, whose RAM is prepared meanwhile."""
+        with ExitStack() as stack:
+            start_pinning = None
+            if experts:
+                start_pinning = stack.enter_context(experts.preparing_ram(self._pool.floor))
+
+            def after_read(nbytes: float) -> None:
+                advance(nbytes)
+                # Under a limit on pinning, KvikIO's buffers and the units come first. KvikIO has
+                # all of its buffers by the end of the first read.
+                if start_pinning and "ram" not in self._plan.placement.ring_bytes:
+                    start_pinning()
+
+            weights.load(readers.to_vram, readers.to_ram, after_read, self._cleanup)
+            if self._plan.embedding_in_ram:
+                embedding.load(advance)
 
     def _load_experts(
         self, experts: ExpertCache, readers: Readers, advance: Callable[[float], None]

@@ -139,6 +139,7 @@ class CudaBackend(Backend):
         return int(pointer)
 
     def pin(self, memory: Array) -> bool:
+        self.context.bind()
         flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP
         status = cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, flags)[0]
         if status:  # Unlike the runtime API, the driver API keeps no error that must be cleared.

@@ -1,7 +1,7 @@
 """The expert cache keeps a MoE's routed experts in the VRAM pool, and fills slots on demand."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 
 import numpy as np
@@ -106,9 +106,11 @@ class ExpertCache:
     def close(self) -> None:
         self._cleanup.close()
 
-    def preparing_ram(self, floor: int) -> AbstractContextManager[None]:
-        """Has the RAM that `load` will pin faulted in while the block runs."""
-        return self._ram_tier.touching(is_needed=not self._placement.all_fit(floor))
+    def preparing_ram(self, floor: int) -> AbstractContextManager[Callable[[], None]]:
+        """Is `RamTier.preparing`, if `load` will need RAM at this floor."""
+        if self._placement.all_fit(floor):
+            return nullcontext(lambda: None)
+        return self._ram_tier.preparing()
 
     def load(
         self,
@@ -146,7 +148,7 @@ class ExpertCache:
             self._reload_required_experts(advance)
             return
 
-        self._ram_tier.pin()
+        self._ram_tier.set_up()
         if quick_start and self._ram_tier.can_fill_later:
             self._reload_required_experts(advance)
         else:

@@ -33,6 +33,7 @@ _SHORT_PASS_ROWS = 256
 _SHORT_PASS_WINDOW_BYTES = 128 * MIB
 # A smaller pool loads nothing ahead of its window, because misses must always find slots.
 _MIN_WINDOWS_TO_LOOK_AHEAD = 5
+_WINDOWS_OF_DUPLICATES = 2
 
 _COPIES_PER_EVENT = 8
 _NUM_EVENTS = 32
@@ -270,11 +271,22 @@ class HostFetcher:
                 reads.append(self._reader.start(*extent))
 
     def _demote_to_ram(self, pool: SlotPool, victim: int, memory: Tensor, protected: Array) -> None:
-        """Copies an evicted expert over a colder one or a duplicate, if RAM has either."""
+        """Copies an evicted expert over a colder one or a spare duplicate, if RAM has either."""
         scores = self._lfu.scores
         needed_from_ram = pool.vram.missing(protected)
+        # The experts that pass through VRAM keep their copies, or each would need a download in
+        # its turn. But where the two tiers just hold all experts, none may go to disk for that.
+        min_duplicates = _WINDOWS_OF_DUPLICATES * self._window(pool)
+        spare_slots = pool.vram.num_slots + pool.ram.num_slots - len(pool.experts)
+        if spare_slots >= 0:
+            min_duplicates = min(min_duplicates, spare_slots)
         host_slots = pool.ram.choose_victims(
-            scores, needed_from_ram, 1, below=scores[victim], faster_tier=pool.vram
+            scores,
+            needed_from_ram,
+            1,
+            below=scores[victim],
+            faster_tier=pool.vram,
+            min_duplicates=min_duplicates,
         )
         if host_slots:
             self._backend.copy.download(memory, pool.host[host_slots[0]])

@@ -3,9 +3,10 @@
 A model whose experts all start in VRAM takes no RAM for them until the floor first evicts one.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 
@@ -31,7 +32,7 @@ _MIN_KERNEL_UPLOAD_BYTES = 8 * MIB
 
 
 class RamTier:
-    """Sets up the slots in RAM, once: by `pin` and `check_access`, or by `copy_from_vram`.
+    """Sets up the slots in RAM, once: by `set_up` and `check_access`, or by `copy_from_vram`.
 
     Kernels can read only a pool's first pinned piece. If few experts lie beyond that, they are
     locked in VRAM, so that no miss needs them. So the hottest experts get the last slots.
@@ -48,6 +49,7 @@ class RamTier:
         self.is_set_up = False
         self.kernels_can_fetch = False
         self._pinner: Pinner | None = None
+        self._mappable_slots: list[int] = []  # in each pool's first pinned piece
         self._is_mapped = False  # Kernels read each pool's first piece quickly enough.
         # Each pool's experts that kernels cannot read. It is empty unless those are to be locked.
         self._unmapped: dict[SlotPool, Array] = {}
@@ -63,22 +65,31 @@ class RamTier:
         return self._is_mapped and not self.kernels_can_fetch and self._pools.ram_serves_every_miss
 
     @contextmanager
-    def touching(self, *, is_needed: bool) -> Iterator[None]:
-        """Faults the slots in while the block runs, if that is needed. It makes `pin` quick."""
-        with ThreadPoolExecutor(1, "touch") as thread:
-            touched = thread.submit(self._touch) if is_needed else None
-            yield
-            if touched:
-                touched.result()
+    def preparing(self) -> Iterator[Callable[[], None]]:
+        """Does the slow part of `set_up` on a thread, while the block loads other weights.
 
-    def pin(self) -> None:
+        The thread faults the slots in at once. It pins them after a call of the yielded function,
+        which must wait until all that may not stay pageable has been pinned.
+        """
+        with ThreadPoolExecutor(1, "pin") as thread:
+            steps = [thread.submit(self._touch)]
+
+            @cache
+            def start_pinning() -> None:
+                steps.append(thread.submit(self._pin))
+
+            yield start_pinning
+            for step in steps:
+                step.result()
+
+    def set_up(self) -> None:
         """Pins the slots, and maps them for kernels. It may overwrite each slot 0 in VRAM."""
         self.is_set_up = True
         pools = self._pools.all
-        if not any(pool.host.nbytes for pool in pools):
+        self._pin()
+        if self._pinner is None:
             return
-        with pinning(self._backend) as self._pinner:
-            mappable_slots = self._pinner.pin_evenly([pool.host for pool in pools])
+        mappable_slots = self._mappable_slots
         is_wholly_mappable = mappable_slots == [pool.ram.num_slots for pool in pools]
         # Reads may land in any slot, so a model with experts on disk needs them all.
         if is_wholly_mappable or self._pools.ram_serves_every_miss:
@@ -116,7 +127,7 @@ class RamTier:
         # Pinning comes first, as it speeds the downloads up. It also overwrites each slot 0.
         stream = self._backend.compute
         saved_slots = [self._backend.to_host(pool.device_slots[0]) for pool in self._pools.all]
-        self.pin()
+        self.set_up()
         for pool, saved in zip(self._pools.all, saved_slots, strict=True):
             self._backend.from_host(saved, pool.device_slots[0])
         for pool in complete:
@@ -160,6 +171,12 @@ class RamTier:
     def _touch(self) -> None:
         for pool in self._pools.all:
             touch(pool.host.reshape(-1))
+
+    def _pin(self) -> None:
+        tables = [pool.host for pool in self._pools.all]
+        if self._pinner is None and any(table.nbytes for table in tables):
+            with pinning(self._backend) as self._pinner:
+                self._mappable_slots = self._pinner.pin_evenly(tables)
 
     def _map(self, mappable: Mapping[SlotPool, int]) -> bool:
         """Lets kernels read so many of each pool's slots. Returns whether that is fast."""
