@@ -168,9 +168,11 @@ class ExpertCache:
         with self._lock.for_engine():
             if self._background_fill:
                 self._background_fill.raise_any_error()
-            yield
-            if self.is_filling:
-                self._backend.compute.record(self._engine_done)
+            try:
+                yield
+            finally:  # The device may still be running a pass that was interrupted.
+                if self.is_filling:
+                    self._backend.compute.record(self._engine_done)
 
     def set_floor(self, floor: int) -> None:
         """Keeps to the slots above the floor from now on. Call it between passes.

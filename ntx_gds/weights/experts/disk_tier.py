@@ -115,12 +115,11 @@ class DiskTier:
 
     def finish_pass(self) -> None:
         """Blocks until the device has run the pass. Raises NtxError if a read has failed."""
-        try:
-            # This wait sleeps, and so leaves Python's core to the reader's polling.
-            self._backend.compute.record(self._pass_ended)
-            self._pass_ended.sync()
-        finally:
-            self._reader.end_pass()
+        # This wait sleeps, and so leaves Python's core to the reader's polling. If Ctrl-C cuts it
+        # short, the reader must go on polling, or the stream would wait for it for ever.
+        self._backend.compute.record(self._pass_ended)
+        self._pass_ended.sync()
+        self._reader.end_pass()
         self._update_traffic()
 
     def settle(self) -> None:
