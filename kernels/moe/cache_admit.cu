@@ -111,7 +111,9 @@ __forceinline__ u32 admit(const Cache& cache, int num_slots, const Picks& picks,
     // For each in turn, the thread with the block's best victim evicts it and finds another.
     admitted.for_each(num_admitted, [&](int id, int turn) {
         const u64 best = block_min(victim);
-        evicted_score = max(evicted_score, victim_score(best));
+        if (victim_score(best) > evicted_score) {
+            evicted_score = victim_score(best);
+        }
         if (best != victim) {
             return;
         }
