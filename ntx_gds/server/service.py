@@ -105,6 +105,8 @@ class Service:
 
     def _unavailable(self) -> RequestError:
         message = "The engine has stopped. The server's log says why; restart the server."
+        if isinstance(self._error, NtxError):
+            message = f"The engine has stopped, so restart the server. {self._error}"
         return RequestError(message, status=503, code="engine_failed")
 
     def _enqueue_outputs(self, outputs: Outputs) -> None:
@@ -145,6 +147,7 @@ class Service:
                 yield engine
             except Exception as error:
                 # Clients are told before the engine is closed, since closing a broken one may hang.
+                self._error = error
                 self._call_on_loop(self._fail)
                 self._log_failure(error)
                 raise
