@@ -31,14 +31,14 @@ def disk_moe(tmp_path_factory):
     return write_disk_moe(tmp_path_factory.mktemp("disk-moe") / "moe.gguf")
 
 
-def write_disk_moe(path):
+def write_disk_moe(path, n_expert=N_EXPERT):
     """Writes a MoE with two sizes of expert, which the emulator runs quickly."""
     return write_tiny(
         path,
         arch="qwen3moe",
         types=lambda name: Type.Q5_0 if name.startswith("blk.1.ffn_down") else Type.Q8_0,
         layers=N_LAYER,
-        experts=N_EXPERT,
+        experts=n_expert,
         experts_used=TOP_K,
         n_ff=64,
     )
@@ -81,6 +81,11 @@ def read_queue(runner):
 
 def check_caches(runner):
     """Asserts that every slot has its expert's bytes, and that the kernels' tables agree."""
+    with runner._experts._lock.for_engine():  # A fill must not run meanwhile.
+        _check_caches(runner)
+
+
+def _check_caches(runner):
     experts = runner._experts
     pools = experts._pools
     has_table = experts._device_cache.passes > 0

@@ -8,6 +8,8 @@ Files in FOLDER control it:
     pass         While this exists, no pass starts. `pass.held` says that one is waiting.
                  If it holds a number, that many passes go first.
     crash        While this exists, a pass raises an OSError.
+    bad_drive    While this exists, the CPU backend's reads of weights fail.
+    save_s       This overrides the seconds between saves of the experts' use counts.
     limits.json  This overrides values of ntx_gds.server.limits.
 """
 
@@ -17,8 +19,10 @@ import time
 from pathlib import Path
 
 from ntx_gds.cli.app import main
+from ntx_gds.io import reader
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.server import limits
+from ntx_gds.weights.experts import warm_start
 from ntx_gds.weights.store import WeightStore
 
 _num_passes = 0
@@ -43,6 +47,7 @@ def _wait_at(gate):
 def _install_gates(folder):
     real_load = WeightStore.load
     real_forward = ModelRunner.forward
+    real_read = reader._pread_all
 
     def gated_load(*arguments, **options):
         real_load(*arguments, **options)
@@ -56,6 +61,12 @@ def _install_gates(folder):
             raise OSError(5, "Input/output error")
         return real_forward(*arguments, **options)
 
+    def gated_read(*arguments):
+        if (folder / "bad_drive").exists():
+            raise OSError(5, "Input/output error")
+        return real_read(*arguments)
+
+    reader._pread_all = gated_read
     WeightStore.load = gated_load
     ModelRunner.forward = gated_forward
 
@@ -65,8 +76,14 @@ def _override_limits(path):
         vars(limits).update(json.loads(path.read_text()))
 
 
+def _override_save_interval(path):
+    if path.exists():
+        warm_start.SAVE_INTERVAL_S = float(path.read_text())
+
+
 if __name__ == "__main__":
     control_folder = Path(sys.argv.pop(1))
     _install_gates(control_folder)
     _override_limits(control_folder / "limits.json")
+    _override_save_interval(control_folder / "save_s")
     main()

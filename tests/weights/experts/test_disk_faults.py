@@ -1,5 +1,6 @@
 """A fault of the drive or the file fails a pass by name or only delays it, and changes no bit."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -33,6 +34,7 @@ from tests.support.scripted_routing import load_scripted
 from tests.support.server import wait_until
 
 SMALL_CACHES = {"slots": 15, "ram_slots": 0}  # With these, nearly every pass reads the disk.
+NAN_BYTE = 0xFF
 NUM_DECODES = 6  # PASSES starts with so many passes of one row, and has its prompt two later.
 
 
@@ -107,7 +109,10 @@ def test_a_bad_read_fails_its_pass_and_every_later_one(
     with load_on_disk(disk_moe, backend, **SMALL_CACHES) as runner:
         passes = CheckedPasses(runner, expected)
         passes.warm_up(backend)
+
+        # The later layers then run on NaNs, and their routers must still pick real experts.
         next_call = len(faults.calls)
+        faults.before_read = lambda call: ctypes.memset(call.address, NAN_BYTE, call.nbytes)
         getattr(faults, fault)(lambda call: call is faults.calls[next_call])
         with pytest.raises(NtxError, match=message):
             passes.forward()
@@ -201,3 +206,22 @@ def test_a_drive_that_stalls_only_delays_the_pass(disk_moe, monkeypatch, backend
         recovery.result()
         assert runner.weights.traffic.disk_stall_s > stall_s
         check_caches(runner)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_reader_goes_on_serving_a_pass_whose_wait_ctrl_c_has_cut_short(
+    disk_moe, monkeypatch, backend
+):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with load_scripted(disk_moe, backend, **SMALL_CACHES) as routing:
+        monkeypatch.setattr(routing.runner._experts._disk_tier._pass_ended, "sync", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            routing.run({0: [routing.in_vram(0)[:2]]})
+        routing.runner.backend.sync()
+
+        # This stands for a later layer's kernel that gives up waiting, and so stops the stream.
+        queue = read_queue(routing.runner)
+        queue.stalled = 1
+        wait_until(lambda: not queue.stalled)

@@ -1,15 +1,20 @@
-"""Saved expert counts follow the model's content, and those of version 1 are still read."""
+"""Expert counts are saved during a run, and follow the model's content, even from version 1."""
 
 import hashlib
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.weights.experts.warm_start import read_counts, save_counts
+from ntx_gds.weights.experts import warm_start
+from ntx_gds.weights.experts.warm_start import CountSaver, read_counts, save_counts
+from tests.support.disk_tier import BACKENDS, N_EXPERT, N_LAYER
 from tests.support.file_changes import cp_p
+from tests.support.scripted_routing import load_scripted
+from tests.support.server import wait_until
 from tests.support.tiny import write_tiny
 
 COUNTS = np.array([[4.0, 0.0, 1.0, 2.5]])
@@ -49,3 +54,40 @@ def test_version_1_is_read_until_newer_counts_are_saved(path, tmp_path):
 
     save_counts(model.file, model.expert_layers, 2 * COUNTS)
     assert np.array_equal(saved_counts(path), 2 * COUNTS)
+
+
+def test_counts_are_saved_whenever_they_have_changed_and_only_then(path, monkeypatch):
+    model = Decoder(open_gguf(path))
+    monkeypatch.setattr(warm_start, "SAVE_INTERVAL_S", 0.001)
+    saves = []
+    monkeypatch.setattr(warm_start, "save_counts", lambda file, stacks, new: saves.append(new))
+    counts = COUNTS
+    looks = []
+
+    def get_counts():
+        looks.append(counts)
+        return counts
+
+    def let_it_look():
+        looks.clear()
+        wait_until(lambda: len(looks) > 3)
+
+    with closing(CountSaver(model.file, model.expert_layers, get_counts)):
+        let_it_look()
+        assert not saves
+        counts = 2 * COUNTS
+        let_it_look()
+    assert np.array_equal(saves, [2 * COUNTS])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_saver_sees_the_kernels_counts_and_leaves_them_the_cache(disk_moe, backend):
+    expected = np.zeros((N_LAYER, N_EXPERT))
+    expected[0, [3, 9]] = 1
+    expected[2, [3, 15]] = 1
+    with load_scripted(disk_moe, backend) as routing:
+        experts = routing.runner._experts
+        routing.run({0: [[3, 9]], 2: [[15, 3]]})
+        assert experts.recent_counts() == pytest.approx(expected, abs=1e-5)
+        assert experts._device_cache.passes == 1
+        assert np.array_equal(experts.recent_counts(), experts.counts())
