@@ -284,13 +284,13 @@ def test_a_failed_read_of_the_fill_fails_the_next_pass(disk_moe, monkeypatch, st
 def test_ram_that_is_only_partly_pinned(disk_moe, monkeypatch, stepped, backend, ram_slots):
     expected = resident_logits(disk_moe, backend)
     pinned_slots = 40 if ram_slots == RAM_FOR_ALL else 10
-    pin = RamTier.pin
+    preparing = RamTier.preparing
 
-    def pin_some(ram_tier):
+    def prepare_under_a_limit(ram_tier):
         limit_pinning(ram_tier._backend, HEADROOM_BYTES + ram_for(disk_moe, pinned_slots))
-        pin(ram_tier)
+        return preparing(ram_tier)
 
-    monkeypatch.setattr(RamTier, "pin", pin_some)
+    monkeypatch.setattr(RamTier, "preparing", prepare_under_a_limit)
     reporter = Recorder()
     with load_quickly(disk_moe, backend, ram_slots, reporter=reporter) as runner:
         assert "of experts in RAM" in reporter.text
