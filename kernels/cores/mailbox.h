@@ -61,7 +61,9 @@ struct Job {
     // The GPU computes the rows of down before this one, so their results stay unwritten. It may
     // equal n_embd.
     int first_down_row;
-    int padding;
+    // The workers leave the job out of their counters. A read from disk may take their CPUs, and
+    // says nothing of their rate in the other layers.
+    int is_untimed;
     struct JobMatrix matrices[3];
     struct JobPair pairs[MAX_JOB_PAIRS];
 };

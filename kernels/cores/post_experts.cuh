@@ -80,7 +80,8 @@ __forceinline__ void write_biases(const CoreExperts& args, const int* topk_ids, 
 // this, and thread i gives the status of expert i.
 __forceinline__ void post_experts(const CoreExperts& args, float share, const int* topk_ids,
                                   int num_tokens, int top_k, const ExpertLocation* locations,
-                                  int status, int num_fetched, int num_on_cores) {
+                                  int status, int num_fetched, int num_on_cores,
+                                  bool awaits_reads) {
     static_assert(THREADS >= MAX_JOB_PAIRS);
     __shared__ int expert_statuses[THREADS];
     __shared__ int pair_statuses[THREADS];
@@ -138,6 +139,7 @@ __forceinline__ void post_experts(const CoreExperts& args, float share, const in
         job.num_pairs = num_pairs;
         job.has_biases = has_biases;
         job.first_down_row = borrowed_rows;
+        job.is_untimed = awaits_reads;
         job.matrices[MATRIX_GATE] = {nullptr, args.types[MATRIX_GATE], n_ff, n_embd};
         job.matrices[MATRIX_UP] = {nullptr, args.types[MATRIX_UP], n_ff, n_embd};
         job.matrices[MATRIX_DOWN] = {nullptr, args.types[MATRIX_DOWN], n_embd, n_ff};

@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) post_rows(const __grid_con
     Job& job = args.link.mailbox->job;
     if (threadIdx.x == 0) {
         job.kind = JOB_MATRICES;
+        job.is_untimed = false;
         job.num_tokens = 1;
         job.num_pairs = 0;
         #pragma unroll

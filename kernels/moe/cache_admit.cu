@@ -71,7 +71,7 @@ __forceinline__ void count(const Args& args, int counter, bool counts) {
 // Posts some of the misses in RAM to the cores, and returns the status of this thread's expert. The
 // whole block calls this, each thread with its best victim.
 __forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, float score,
-                                 u64 victim) {
+                                 u64 victim, bool awaits_reads) {
     __shared__ u32 keys[THREADS];
     __shared__ ExpertSet in_ram;
     const u32 key = sort_key(score);
@@ -97,7 +97,7 @@ __forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, 
     }
     const ExpertLocation* locations = args.cache.locations + args.layer * args.num_experts;
     post_experts(args.cores, share, args.topk_ids, args.rows, args.top_k, locations, status,
-                 num_fetched, misses - num_fetched);
+                 num_fetched, misses - num_fetched, awaits_reads);
     return status;
 }
 
@@ -211,13 +211,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     u32 ram_score = 0;
     u32 evicted_score = 0;
     if (has_misses) {
+        bool awaits_reads = false;
         if (HAS_DISK) {
             count(args, AWAITED_READS, is_hurried || is_on_disk);
+            awaits_reads = __syncthreads_count(is_hurried || is_on_disk) != 0;
             ram_score = victim_score(ram_victim(cache, args.disk.ram, picks));
         }
         const u64 victim = thread_victim(cache, num_slots, picks, ram_score);
         if (handoff && !handoff->is_late) {
-            status = max(status, share_misses(args, share, is_in_ram, score, victim));
+            status = max(status, share_misses(args, share, is_in_ram, score, victim, awaits_reads));
         }
         evicted_score = admit(cache, num_slots, picks, ram_score, status == MISSED, victim);
     }

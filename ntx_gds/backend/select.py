@@ -1,6 +1,8 @@
 """Chooses and opens a backend. CUDA's packages are imported only if CUDA is chosen."""
 
 import ctypes
+import threading
+from contextlib import suppress
 from typing import Literal
 
 from ntx_gds.backend.base import Backend
@@ -11,6 +13,7 @@ from ntx_gds.native.cpus import choose_cpus
 from ntx_gds.report import Reporter
 
 BackendChoice = Literal["auto", "cuda", "cpu"]
+_DRIVER_LIBRARY = "libcuda.so.1"
 
 
 def open_cuda(device: int, reporter: Reporter) -> Backend:
@@ -26,11 +29,22 @@ def open_cuda(device: int, reporter: Reporter) -> Backend:
         raise NoCudaError(f"The CUDA packages are missing ({error}); {advice}") from error
 
 
+def start_driver_early(choice: BackendChoice) -> None:
+    """Initialises the driver on a thread, which takes it a while. `open_cuda` reports any error."""
+
+    def initialise() -> None:
+        with suppress(OSError):
+            ctypes.CDLL(_DRIVER_LIBRARY).cuInit(0)
+
+    if choice != "cpu":
+        threading.Thread(target=initialise, name="start-driver").start()
+
+
 def _driver_version() -> int:
     """Returns the newest CUDA version that the driver runs, as 1000 * major + 10 * minor."""
     version = ctypes.c_int()
     try:
-        status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        status = ctypes.CDLL(_DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
     except OSError as error:
         raise NoCudaError("No NVIDIA driver was found (libcuda.so.1)") from error
     if status:

@@ -1,5 +1,6 @@
 """The `ntx-gds` program picks a command, runs it, and turns its errors into exit statuses."""
 
+import gc
 import signal
 import sys
 from contextlib import suppress
@@ -27,6 +28,10 @@ _COMMAND_MODULES = {
 # Without a stdout, these would load a model for nothing.
 _RESULT_ON_STDOUT = ("generate", "chat", "plan", "tokenize", "perplexity", "bench")
 
+# The imports and the tokenizer make a million objects that last. With Python's own threshold,
+# looking for garbage among them takes a tenth of the start.
+_OBJECTS_PER_COLLECTION = 50_000
+
 _SIGNAL_STATUS_BASE = 128  # A shell reports death by a signal as this plus the signal's number.
 _STATUS_INTERRUPTED = _SIGNAL_STATUS_BASE + signal.SIGINT
 _STATUS_STDOUT_CLOSED = _SIGNAL_STATUS_BASE + signal.SIGPIPE
@@ -34,6 +39,7 @@ _STATUS_STDOUT_CLOSED = _SIGNAL_STATUS_BASE + signal.SIGPIPE
 
 def main() -> None:
     """Runs the command that `sys.argv` names. An expected failure gets one line on stderr."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     descriptors.guard_standard_streams()
     try:
         _run(sys.argv[1:])

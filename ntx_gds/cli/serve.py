@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ntx_gds.backend.select import start_driver_early
 from ntx_gds.cli.output import TerminalReporter
 from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
@@ -39,6 +40,7 @@ def command(
     workload = InteractiveWorkload(max_seqs)
 
     _check_extra_installed()
+    start_driver_early(settings.backend)
     from ntx_gds.server.server import serve
     from ntx_gds.server.service import Service
 

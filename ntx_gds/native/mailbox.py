@@ -45,7 +45,7 @@ class Job(ctypes.Structure):
         ("num_pairs", ctypes.c_int),
         ("has_biases", ctypes.c_int),
         ("first_down_row", ctypes.c_int),
-        ("padding", ctypes.c_int),
+        ("is_untimed", ctypes.c_int),
         ("matrices", JobMatrix * 3),
         ("pairs", JobPair * MAX_JOB_PAIRS),
     ]

@@ -117,7 +117,7 @@ class Loader:
         with ExitStack() as stack:
             start_pinning = None
             if experts:
-                start_pinning = stack.enter_context(experts.preparing_ram(self._pool.floor))
+                start_pinning = stack.enter_context(experts.preparing(self._pool.floor))
 
             def after_read(nbytes: float) -> None:
                 advance(nbytes)

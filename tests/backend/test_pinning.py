@@ -88,16 +88,17 @@ def test_half_pinned_memory_gives_the_same_bits(larger, larger_moe, contents, ba
     backend = make_backend(backend_name)
     unlimited = limit_pinning(backend, 1 << 60)
     with load(path, backend, **options) as runner:
-        expected = run(runner, *PASSES)
-        half_bytes = runner.plan.ram_bytes // 2
+        # What a rising floor pins later may use the headroom, so only the load is compared.
+        half_bytes = (runner.plan.ram_bytes - runner.plan.late_ram_bytes) // 2
         limit_bytes = sum(unlimited.pieces.values()) - half_bytes
+        expected = run(runner, *PASSES)
 
     backend = make_backend(backend_name)
     limited = limit_pinning(backend, HEADROOM_BYTES + limit_bytes)
     reporter = Recorder()
     with load(path, backend, reporter=reporter, **options) as runner:
+        assert limit_bytes - half_bytes // 3 < sum(limited.pieces.values()) <= limit_bytes + MIB
         assert np.array_equal(run(runner, *PASSES), expected)
-    assert limit_bytes - half_bytes // 3 < sum(limited.pieces.values()) <= limit_bytes + MIB
     assert reporter.text.count(f"of {contents} in RAM. That part crosses PCIe more slowly") == 1
 
 

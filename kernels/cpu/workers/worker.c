@@ -45,6 +45,9 @@ static void prepare_phase(const struct Worker* worker, enum Phase phase, struct 
 }
 
 static void count_chunk(struct Worker* worker, const struct RowsCost* cost) {
+    if (worker->copy.job.is_untimed) {
+        return;
+    }
     for (int matrix = 0; matrix < JOB_MATRIX_COUNT; matrix++) {
         if (cost->weight_bytes[matrix] > 0) {
             const int type = worker->copy.job.matrices[matrix].type;
@@ -159,7 +162,7 @@ static enum PhaseEnd run_experts(struct Worker* worker) {
 // Counts the job, unless another worker has.
 static void count_job(struct Worker* worker) {
     struct WorkerPool* pool = worker->pool;
-    if (!raise_word(&pool->last_counted_job, worker->copy.number)) {
+    if (worker->copy.job.is_untimed || !raise_word(&pool->last_counted_job, worker->copy.number)) {
         return;
     }
     // This worker may have come late. The one that chose the buffer had the job's first results.

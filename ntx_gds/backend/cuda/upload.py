@@ -15,7 +15,7 @@ from ntx_gds.backend.cuda.launch.core import UPLOAD, UPLOAD_BLOCKS
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import MIB
 
-_SAMPLE_BYTES = 256 * MIB
+_SAMPLE_BYTES = 128 * MIB
 _TRIALS = 9
 # The kernel must take less than this share of the copy engine's time, because beside the ops it
 # loses about 3%.

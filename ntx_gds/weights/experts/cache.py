@@ -1,7 +1,8 @@
 """The expert cache keeps a MoE's routed experts in the VRAM pool, and fills slots on demand."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
 
 import numpy as np
@@ -106,11 +107,19 @@ class ExpertCache:
     def close(self) -> None:
         self._cleanup.close()
 
-    def preparing_ram(self, floor: int) -> AbstractContextManager[Callable[[], None]]:
-        """Is `RamTier.preparing`, if `load` will need RAM at this floor."""
-        if self._placement.all_fit(floor):
-            return nullcontext(lambda: None)
-        return self._ram_tier.preparing()
+    @contextmanager
+    def preparing(self, floor: int) -> Iterator[Callable[[], None]]:
+        """Does what it can of `load` on threads, while the block loads other weights.
+
+        It yields the function that `RamTier.preparing` does.
+        """
+        with ThreadPoolExecutor(1, "lay-out") as thread:
+            thread.submit(lambda: self._pools.matrix_offsets)
+            if self._placement.all_fit(floor):
+                yield lambda: None
+                return
+            with self._ram_tier.preparing() as start_pinning:
+                yield start_pinning
 
     def load(
         self,

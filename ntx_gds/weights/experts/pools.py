@@ -4,6 +4,7 @@ Here an expert's id counts across all layers: layer * n_expert + its index in th
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, Upload
 from ntx_gds.backend.ops.moe import (
     HOST_SLOT,
-    LOCATION_WORDS,
     OFFSETS,
     SLOT_ALIGNMENT,
     SLOT_START,
@@ -103,12 +103,14 @@ class ExpertPools:
             locations.rows(layer * self.n_expert, self.n_expert) for layer in range(len(stacks))
         ]
 
-        matrix_offsets = []
-        for stack in stacks:
+    @cached_property
+    def matrix_offsets(self) -> Array:
+        """Returns where gate, up and down start in each expert's slot. The first call is slow."""
+        offsets = []
+        for stack in self.stacks:
             for expert in range(self.n_expert):
-                matrix_offsets.append([matrix.address for matrix in stack.matrices(expert)])
-        self._host_locations = np.zeros((locations.shape[0], LOCATION_WORDS), np.int32)
-        self._host_locations[:, OFFSETS:] = matrix_offsets
+                offsets.append([matrix.address for matrix in stack.matrices(expert)])
+        return np.array(offsets, np.int32)
 
     @property
     def ram_serves_every_miss(self) -> bool:
@@ -133,7 +135,8 @@ class ExpertPools:
 
     def upload_locations(self) -> None:
         """Writes the host's slot maps to the device's table. Blocks."""
-        locations = self._host_locations
+        locations = np.zeros(self.locations.shape, np.int32)
+        locations[:, OFFSETS:] = self.matrix_offsets
         locations[:, SLOT_START] = NONE
         locations[:, HOST_SLOT] = NONE
         for pool in self.all:

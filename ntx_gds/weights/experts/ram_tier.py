@@ -189,9 +189,18 @@ class RamTier:
                 self._reporter.note(f"Kernels read RAM slowly on this machine, so {_HOST_FETCHES}.")
                 return False
             pool.mapped_host = Tensor(address, slots.shape)
-            if num_slots and pool.layout.slot_bytes >= _MIN_KERNEL_UPLOAD_BYTES:
-                scratch = pool.device_slots[0]
-                pool.faster_upload = self._backend.faster_upload(slots.reshape(-1), scratch)
+
+        large = [
+            pool
+            for pool, num_slots in mappable.items()
+            if num_slots and pool.layout.slot_bytes >= _MIN_KERNEL_UPLOAD_BYTES
+        ]
+        if large:  # One trial stands for them all.
+            tried = max(large, key=mappable.__getitem__)
+            memory = tried.host[: mappable[tried]].reshape(-1)
+            faster_upload = self._backend.faster_upload(memory, tried.device_slots[0])
+            for pool in large:
+                pool.faster_upload = faster_upload
         return True
 
 
