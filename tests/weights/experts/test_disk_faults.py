@@ -124,17 +124,14 @@ def test_a_bad_read_fails_its_pass_and_every_later_one(
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("change", "to_vram"), [(scramble, False), (truncate, True)])
-def test_a_changed_file_fails_the_next_pass(
-    disk_moe, model_copy, monkeypatch, backend, change, to_vram
-):
-    expected = resident_logits(disk_moe, backend)
-    force_guesses(monkeypatch, 1)
-    with load_on_disk(model_copy, backend, to_vram=to_vram, **SMALL_CACHES) as runner:
-        passes = CheckedPasses(runner, expected)
-        passes.warm_up(backend)
+def test_a_changed_file_fails_the_next_pass(disk_moe, model_copy, backend, change, to_vram):
+    # A whole pass would notice the change earlier, as it reads its embeddings.
+    options = {"copy": model_copy, "to_vram": to_vram, **SMALL_CACHES}
+    with load_scripted(disk_moe, backend, **options) as routing:
+        routing.run({2: [routing.only_on_disk(2)[:2]]})
         change(model_copy)
         with pytest.raises(NtxError, match=re.escape(f"{model_copy} changed")):
-            passes.forward()
+            routing.run({2: [routing.only_on_disk(2)[:2]]})
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

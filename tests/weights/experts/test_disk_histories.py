@@ -134,7 +134,7 @@ def test_random_histories(
                 runner.pool.reserve(max_floor)
                 assert np.array_equal(run(runner, PROMPT), prompt_logits)
             elif event == "pause":  # Any fill takes a few steps, and the topic changes.
-                time.sleep(0.025)
+                time.sleep(3 * fill._IDLE_S)
                 popularity = rng.dirichlet(np.ones(N_EXPERT))
             else:
                 check_caches(runner)

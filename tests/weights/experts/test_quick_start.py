@@ -257,11 +257,22 @@ def test_closing_waits_for_the_step_under_way_and_starts_no_other(
         before_host_reads(monkeypatch, block)
         stepped.steps_allowed = np.inf
         assert is_reading.wait(60)
+        readers_closed = []
+        close = reader.Reader.close
+
+        def spy(closing_reader):
+            readers_closed.append(closing_reader)
+            close(closing_reader)
+
+        monkeypatch.setattr(reader.Reader, "close", spy)
         closed = engine.submit(model.close)
         wait_until(background_fill._stop.is_set)
-        assert wait([closed], timeout=0.1).not_done
+        wait([closed], timeout=0.1)
+        closed_early = list(readers_closed)
         may_read.set()
         closed.result()
+    assert readers_closed
+    assert not closed_early
     assert stepped.steps_ended == 1
     background_fill.raise_any_error()
 
