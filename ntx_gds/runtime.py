@@ -22,7 +22,7 @@ from ntx_gds.evaluate.layer_skip import (
 from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.io.reader import IOChoice
 from ntx_gds.kvcache.disk_cache import DiskCache, DiskCacheConfig
-from ntx_gds.modelfile.gguf_file import WINDOW_KEY, open_gguf
+from ntx_gds.modelfile.gguf_file import WINDOW_KEY, GGUFFile, open_gguf
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.fit import make_plan
@@ -79,13 +79,18 @@ class Runtime:
         self.speculative = SpeculativeConfig(drafter, settings.tree_nodes)
         self._pending_skip_threshold = settings.skip_layers
 
-    def close(self) -> None:
-        """Closes the files of the model, its mirrors and its drafter."""
-        for file in (self.model.file, *self._mirrors):
-            file.close()
+    @property
+    def files(self) -> list[GGUFFile]:
+        """Lists the files of the model, its mirrors and its drafter."""
+        files = [self.model.file, *self._mirrors]
         drafter = self.speculative.drafter
         if isinstance(drafter, Decoder):
-            drafter.file.close()
+            files.append(drafter.file)
+        return files
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -7,7 +7,8 @@ from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS
 from ntx_gds.planner.plan import Plan
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.expert_prefetch import likelier_half
-from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
+from ntx_gds.weights.experts.cache import ExpertCache
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 
 # A larger pass has its scratch at an address that moves. Launching its kernels costs nothing beside
 # their work.

@@ -30,7 +30,8 @@ from ntx_gds.runner.loading import Loader
 from ntx_gds.runner.moe_steps import MoeSteps
 from ntx_gds.runner.pool import VramPool
 from ntx_gds.sizes import round_up
-from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
+from ntx_gds.weights.experts.cache import ExpertCache
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 from ntx_gds.weights.self_draft import SelfDraftWeights, evictable_units
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.traffic import Traffic
@@ -90,7 +91,7 @@ class ModelRunner:
         self._experts = self._make_expert_cache(reporter)
         if self._experts:
             assert buffers.expert_cache
-            self._moe_steps = MoeSteps(model, self._experts, buffers.expert_cache.guessed_ids)
+            self._moe_steps = MoeSteps(model, buffers.expert_cache.guessed_ids)
             expert_bytes = model.expert_layers[0].expert_bytes
             self._prefetch_trial = PrefetchTrial(backend, self._experts.top_k, expert_bytes)
         self._layer_done = (backend.event(), backend.event())
@@ -98,7 +99,7 @@ class ModelRunner:
         self._short_pass_ctx = ForwardContext(
             ops=self.ops,
             weights=self.weights,
-            experts=self._experts,
+            experts=None,
             x=buffers.short_pass.x,
             cos_sin=buffers.metadata.view(0, angles_shape, Type.F32),
             scratch=buffers.short_pass.block_scratch,
@@ -193,8 +194,11 @@ class ModelRunner:
                 self.model.final_norm(self._ctx, rows.of(mtp_hidden))
         with self._experts_in_use():
             mode = choose_eager_mode(batch, self._experts)
-            with self._expert_pass(mode, len(batch.tokens), num_layers=1), self._kv_pass(batch):
-                self.model.run_mtp(self._with_moe_steps(self._ctx, mode), chunks)
+            with (
+                self._expert_pass(self._ctx, mode, len(batch.tokens), num_layers=1) as ctx,
+                self._kv_pass(batch),
+            ):
+                self.model.run_mtp(ctx, chunks)
 
     def residual(self, rows: int, first: int = 0) -> Array:
         """Returns so many rows of the residual stream, after the layers queued so far. Blocks."""
@@ -273,7 +277,7 @@ class ModelRunner:
         self.weights.start_pass(num_rows, cores.splitter if cores and num_rows == 1 else None)
         chunks = self._upload_inputs(batch)
 
-        ctx = self._with_moe_steps(self._ctx, mode)
+        ctx = self._ctx
         if self_draft:
             ctx = ctx._replace(weights=self._self_draft_weights)
         if self.states and batch.snapshots:
@@ -281,7 +285,7 @@ class ModelRunner:
 
         num_moe_layers = len(self.model.expert_layers)
         with (
-            self._expert_pass(mode, num_rows, num_moe_layers, uses_cores=bool(cores)),
+            self._expert_pass(ctx, mode, num_rows, num_moe_layers, uses_cores=bool(cores)) as ctx,
             cores.sharing() if cores else nullcontext(),
         ):
             if mode.is_graph:
@@ -297,23 +301,28 @@ class ModelRunner:
 
     @contextmanager
     def _expert_pass(
-        self, mode: ExecutionMode, num_rows: int, num_layers: int, *, uses_cores: bool = False
-    ) -> Iterator[None]:
-        """Tells any expert cache of the pass that the block queues."""
+        self,
+        ctx: ForwardContext,
+        mode: ExecutionMode,
+        num_rows: int,
+        num_layers: int,
+        *,
+        uses_cores: bool = False,
+    ) -> Iterator[ForwardContext]:
+        """Tells any expert cache of a pass. Yields the context in which to queue its blocks."""
+        if self._experts is None:
+            yield ctx
+            return
         with ExitStack() as stack:
             if mode.is_prefetch_trial:
                 stack.enter_context(self._prefetch_trial.timing(num_rows, self.weights.traffic))
-            if self._experts:
-                access = mode.expert_access
-                stack.enter_context(
-                    self._experts.one_pass(access, num_rows, num_layers, uses_cores=uses_cores)
+            experts = stack.enter_context(
+                self._experts.one_pass(
+                    mode.expert_access, num_rows, num_layers, uses_cores=uses_cores
                 )
-            yield
-
-    def _with_moe_steps(self, ctx: ForwardContext, mode: ExecutionMode) -> ForwardContext:
-        if mode.expert_access is ExpertAccess.RESIDENT:
-            return ctx
-        return ctx._replace(run_block=partial(self._moe_steps.run_block, mode))
+            )
+            run_block = partial(self._moe_steps.run_block, mode.guesses_per_row)
+            yield ctx._replace(experts=experts, run_block=run_block)
 
     def _kv_pass(self, batch: Batch) -> AbstractContextManager[None]:
         return self.kv.one_pass(self.pages.top, batch.slot_mapping, batch.pages())

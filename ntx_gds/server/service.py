@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from ntx_gds.config import Settings
@@ -44,6 +45,7 @@ class Service:
         self._prompt_cache = prompt_cache
         self._failed = False
         self._error: BaseException | None = None  # This is what ended the engine thread.
+        self._model_paths: list[Path] = []
         self._responder: Responder | None = None
         self._planned = asyncio.Event()  # The context is known, or the model cannot be loaded.
         self._dispatcher = Dispatcher(self._hand_over)
@@ -105,8 +107,12 @@ class Service:
 
     def _unavailable(self) -> RequestError:
         message = "The engine has stopped. The server's log says why; restart the server."
-        if isinstance(self._error, NtxError):
-            message = f"The engine has stopped, so restart the server. {self._error}"
+        cause = str(self._error)
+        named_paths = [path for path in self._model_paths if str(path) in cause]
+        if isinstance(self._error, NtxError) and named_paths:
+            for path in named_paths:  # A file's folder is none of a client's business.
+                cause = cause.replace(str(path), path.name)
+            message = f"The engine has stopped, so restart the server. {cause}"
         return RequestError(message, status=503, code="engine_failed")
 
     def _enqueue_outputs(self, outputs: Outputs) -> None:
@@ -129,6 +135,7 @@ class Service:
     @contextmanager
     def _load(self, address: str) -> Iterator[EngineLoop]:
         runtime = Runtime(self._settings, self.reporter)
+        self._model_paths = [path for file in runtime.files for path in file.shards]
         responder = Responder(runtime)
         self.reporter.note(f"Listening on {address}")
 

@@ -51,7 +51,8 @@ def test_a_failed_read_fails_the_request_by_name_and_spoils_no_saved_prompt(moe_
         (tmp_path / "bad_drive").touch()
         with pytest.raises(openai.InternalServerError) as raised:
             ask(server, LONGER_CHAT)
-        assert f"Reading {moe_model} failed: Input/output error" in raised.value.message
+        assert "Reading moe.gguf failed: Input/output error" in raised.value.message
+        assert str(tmp_path) not in raised.value.message
         server.process.terminate()
         assert server.process.wait(60) == 1
 

@@ -12,7 +12,7 @@ from ntx_gds.runner.execution_mode import (
     choose_eager_mode,
     choose_execution_mode,
 )
-from ntx_gds.weights.experts.cache import ExpertAccess
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 
 TOP_K = 8
 

@@ -69,6 +69,19 @@ def force_guesses(patch, guesses_per_row=TOP_K):
     patch.setattr(PrefetchTrial, "guesses_per_row", guesses_per_row)
 
 
+def record_accesses(experts):
+    """Returns a list that collects the `ExpertAccess` of each pass of an expert cache."""
+    accesses = []
+    one_pass = experts.one_pass
+
+    def spy(access, *arguments, **options):
+        accesses.append(access)
+        return one_pass(access, *arguments, **options)
+
+    experts.one_pass = spy
+    return accesses
+
+
 def delay_reads(patch, seed):
     """Leaves each piece of a read as garbage until a random time, or until it is waited for."""
     rng = random.Random(seed)

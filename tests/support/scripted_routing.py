@@ -15,7 +15,7 @@ from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.native.read_queue import QUEUE_COMMANDS, CommandKind
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.execution_mode import choose_eager_mode
-from ntx_gds.weights.experts.cache import ExpertAccess
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 from tests.support.backends import load
 from tests.support.disk_tier import load_on_disk, read_queue
 
@@ -64,21 +64,22 @@ class ScriptedRouting:
             mode = choose_eager_mode(batch, self._experts)
             cores = runner._cores_for(mode, num_rows, self_draft=False)
             with (
-                runner._expert_pass(mode, num_rows, len(picks), uses_cores=bool(cores)),
+                self._experts.one_pass(
+                    mode.expert_access, num_rows, len(picks), uses_cores=bool(cores)
+                ) as experts,
                 cores.sharing() if cores else nullcontext(),
             ):
                 for layer, topk_ids in picked.items():
-                    if layer + 1 in guessed:
-                        self._experts.guess(self._blocks[layer + 1].stack, guessed[layer + 1])
+                    if layer + 1 in guessed and mode.expert_access is ExpertAccess.DEVICE_FETCH:
+                        experts.guess(self._blocks[layer + 1].stack, guessed[layer + 1])
                     if mode.expert_access is ExpertAccess.HOST_FETCH:
-                        self._experts.start_fetch(self._blocks[layer].stack, topk_ids, None)
-                    outputs[layer] = self._queue_layer(layer, topk_ids)
+                        experts.start_fetch(self._blocks[layer].stack, topk_ids, None)
+                    outputs[layer] = self._queue_layer(experts, layer, topk_ids)
         return {layer: runner.backend.to_host(out) for layer, out in outputs.items()}
 
     def tiers(self, layer):
         """Returns the sets of the layer's experts in VRAM and in RAM, as kernels see them."""
-        if self._pools.locations_are_stale:
-            self._pools.upload_locations()
+        self._pools.refresh_locations()
         table = self.runner.backend.to_host(self._pools.expert_table(layer).locations)
         table = table.view(np.int32).reshape(-1, LOCATION_WORDS)
         in_vram = np.flatnonzero(table[:, SLOT_START] >= 0)
@@ -114,13 +115,13 @@ class ScriptedRouting:
             self.runner.backend.from_host(values, tensors[layer])
         return tensors
 
-    def _queue_layer(self, layer, topk_ids):
+    def _queue_layer(self, experts, layer, topk_ids):
         block = self._blocks[layer]
         num_rows, top_k = topk_ids.shape
         routing = Routing(self._x.rows(0, num_rows), topk_ids, topk_weights=None, shared_gates=None)
-        weights = block.expert_weights({}, self._experts.expert_table(block.stack))
+        weights = block.expert_weights({}, experts.expert_table(block.stack))
         out = self._outputs[layer].rows(0, num_rows * top_k)
-        for group in self._experts.use(block.stack, weights, routing):
+        for group in experts.use(block.stack, weights, routing):
             self.runner.ops.run_experts(routing, weights, group.expert_ids, out)
         return out
 

@@ -28,9 +28,10 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runtime import Runtime
-from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
+from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.experts.device_fetch import declare_cache_buffers
 from ntx_gds.weights.experts.disk_tier import ExpertFiles
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 from ntx_gds.weights.experts.fill import Readers
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.placement import place_experts
@@ -111,12 +112,11 @@ def expert_cache_hit_rate(model: Decoder, topk_ids: Array, num_slots: int) -> fl
         unused = Tensor(0, (0,))  # The cache reads only the ids.
         routing = Routing(unused, topk_buffer, unused, unused)
         for token_topk_ids in topk_ids:
-            with cache.one_pass(ExpertAccess.DEVICE_FETCH, 1, len(stacks)):
+            with cache.one_pass(ExpertAccess.DEVICE_FETCH, 1, len(stacks)) as experts:
                 for stack, layer_topk_ids in zip(stacks, token_topk_ids, strict=True):
                     as_array(topk_buffer)[:] = layer_topk_ids
-                    weights = ExpertWeights(gate, up, down, cache.expert_table(stack))
-                    # `use` is a generator, and fetches experts only as it is consumed.
-                    list(cache.use(stack, weights, routing))
+                    weights = ExpertWeights(gate, up, down, experts.expert_table(stack))
+                    list(experts.use(stack, weights, routing))
         traffic.sync_counters()
     return traffic.expert_uses["vram"] / topk_ids.size
 

@@ -10,12 +10,12 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <time.h>
+
+#include "cpu/threads.h"
 
 // A waiting thread polls for this long before it sleeps, which spans Python's time between ops.
 #define POLL_NS 200000
@@ -48,19 +48,9 @@ struct ThreadPool {
     pthread_t workers[];
 };
 
-static int64_t clock_ns(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
-
-static int64_t now_ns(void) {
-    return clock_ns(CLOCK_MONOTONIC);
-}
-
 // Returns a clock that runs only while the calling thread does not.
 static int64_t off_core_ns(void) {
-    return now_ns() - clock_ns(CLOCK_THREAD_CPUTIME_ID);
+    return monotonic_ns() - read_clock_ns(CLOCK_THREAD_CPUTIME_ID);
 }
 
 static bool has_work_or_closes(ThreadPool* pool) {
@@ -72,7 +62,7 @@ static bool is_finished(ThreadPool* pool) {
 }
 
 static void wait_until(ThreadPool* pool, WaitQueue* queue, bool condition(ThreadPool*)) {
-    const int64_t deadline_ns = now_ns() + POLL_NS;
+    const int64_t deadline_ns = monotonic_ns() + POLL_NS;
     do {
         if (condition(pool)) {
             return;
@@ -81,7 +71,7 @@ static void wait_until(ThreadPool* pool, WaitQueue* queue, bool condition(Thread
         if (queue == &pool->for_work) {
             sched_yield();
         }
-    } while (now_ns() < deadline_ns);
+    } while (monotonic_ns() < deadline_ns);
 
     // The count rises before the last check, so either we see the change or the waker sees us.
     pthread_mutex_lock(&pool->mutex);
@@ -152,18 +142,12 @@ ThreadPool* thread_pool_open(int num_threads) {
     pthread_cond_init(&pool->for_work.changed, NULL);
     pthread_cond_init(&pool->for_finish.changed, NULL);
 
-    // The workers inherit a full mask, which leaves signals to Python's threads.
-    sigset_t all_signals;
-    sigset_t callers_mask;
-    sigfillset(&all_signals);
-    pthread_sigmask(SIG_SETMASK, &all_signals, &callers_mask);
     while (pool->num_workers < num_workers) {
-        if (pthread_create(&pool->workers[pool->num_workers], NULL, run_worker, pool) != 0) {
+        if (start_thread(&pool->workers[pool->num_workers], "ntx-compute", run_worker, pool) != 0) {
             break;
         }
         pool->num_workers++;
     }
-    pthread_sigmask(SIG_SETMASK, &callers_mask, NULL);
 
     if (pool->num_workers < num_workers) {
         thread_pool_close(pool);

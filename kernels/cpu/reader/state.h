@@ -4,13 +4,12 @@
 #include <pthread.h>
 #include <stdint.h>
 #include <sys/queue.h>
-#include <time.h>
 
 #include "cpu/reader/reader.h"
+#include "cpu/threads.h"
 #include "cpu/workers/shared_words.h"
 
 enum {
-    NS_PER_SECOND = 1000000000,
     // The threads of a group sleep on one futex, each with a bit of its own. So one system call
     // wakes just those that have been given a piece.
     GROUP_THREADS = 32,
@@ -117,16 +116,6 @@ static inline void store_flag(bool* flag, bool value) {
 
 static inline void store_word(long long* word, long long value) {
     __atomic_store_n(word, value, __ATOMIC_SEQ_CST);
-}
-
-static inline long long timespec_ns(struct timespec time) {
-    return (long long)time.tv_sec * NS_PER_SECOND + time.tv_nsec;
-}
-
-static inline long long monotonic_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return timespec_ns(now);
 }
 
 static inline long long busy_ns(const struct BusyClock* clock) {

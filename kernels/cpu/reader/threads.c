@@ -8,12 +8,9 @@
 
 #include <limits.h>
 #include <linux/futex.h>
-#include <sched.h>
-#include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "cpu/integers.h"
 #include "cpu/reader/dispatch.h"
 #include "cpu/reader/piece.h"
 #include "cpu/reader/reads.h"
@@ -105,52 +102,26 @@ static void* run_poller(void* argument) {
     return NULL;
 }
 
-// A sandbox may refuse this. The reader gives the same results without it.
-static void hold_to_cpus(pthread_t thread, const int* cpus, int num_cpus) {
-    int cpu_limit = 0;
-    for (int i = 0; i < num_cpus; i++) {
-        cpu_limit = max_int(cpu_limit, cpus[i] + 1);
-    }
-    cpu_set_t* mask = cpu_limit ? CPU_ALLOC(cpu_limit) : NULL;
-    if (mask) {
-        const size_t mask_bytes = CPU_ALLOC_SIZE(cpu_limit);
-        CPU_ZERO_S(mask_bytes, mask);
-        for (int i = 0; i < num_cpus; i++) {
-            CPU_SET_S(cpus[i], mask_bytes, mask);
-        }
-        pthread_setaffinity_np(thread, mask_bytes, mask);
-        CPU_FREE(mask);
-    }
-}
-
 static int start_threads(struct Reader* reader) {
     for (int i = 0; i < reader->setup.num_threads; i++) {
         struct ReadingThread* thread = &reader->threads[i];
-        const int error = pthread_create(&thread->handle, NULL, run_reading_thread, thread);
+        const int error = start_thread(&thread->handle, "ntx-read", run_reading_thread, thread);
         if (error) {
             return error;
         }
         reader->num_started++;
-        pthread_setname_np(thread->handle, "ntx-read");
     }
-    const int error = pthread_create(&reader->poller, NULL, run_poller, reader);
+    const int error = start_thread(&reader->poller, "ntx-poller", run_poller, reader);
     reader->has_poller = !error;
     return error;
 }
 
 int reader_start(struct Reader* reader, const int* poller_cpus, int num_poller_cpus) {
-    // New threads inherit this mask, so that signals go to the program's own threads.
-    sigset_t all_signals;
-    sigset_t callers_signals;
-    sigfillset(&all_signals);
-    pthread_sigmask(SIG_SETMASK, &all_signals, &callers_signals);
     const int error = start_threads(reader);
-    pthread_sigmask(SIG_SETMASK, &callers_signals, NULL);
     if (error) {
         reader_stop(reader);
         return error;
     }
-    pthread_setname_np(reader->poller, "ntx-poller");
     hold_to_cpus(reader->poller, poller_cpus, num_poller_cpus);
     return 0;
 }

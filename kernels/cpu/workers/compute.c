@@ -52,7 +52,7 @@ static const void* quantized(struct Worker* worker, int slot, size_t slot_bytes,
 }
 
 static void add_cost(struct RowsCost* cost, const struct JobCopy* copy, int matrix, int num_rows) {
-    const long long now_ns = worker_clock_ns();
+    const long long now_ns = monotonic_ns();
     cost->weight_bytes[matrix] += num_rows * copy->row_bytes[matrix];
     cost->busy_ns[matrix] += now_ns - cost->clock_ns;
     cost->clock_ns = now_ns;

@@ -7,22 +7,12 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "cpu/matvec.h"
-
-enum { NS_PER_SECOND = 1000000000 };
-
-long long worker_clock_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (long long)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
-}
 
 struct WorkerPool* workers_create(struct Mailbox* mailbox, int num_workers) {
     const size_t workers_bytes = num_workers * sizeof(struct Worker);
@@ -71,42 +61,21 @@ static void* run_thread(void* argument) {
     return NULL;
 }
 
-// A sandbox may refuse any of these settings. The workers give the same results without them.
-static void place_thread(pthread_t thread, int cpu, bool yield_cpu) {
-    pthread_setname_np(thread, "ntx-worker");
-    cpu_set_t* mask = CPU_ALLOC(cpu + 1);
-    if (mask) {
-        const size_t mask_bytes = CPU_ALLOC_SIZE(cpu + 1);
-        CPU_ZERO_S(mask_bytes, mask);
-        CPU_SET_S(cpu, mask_bytes, mask);
-        pthread_setaffinity_np(thread, mask_bytes, mask);
-        CPU_FREE(mask);
-    }
-    if (yield_cpu) {
-        pthread_setschedparam(thread, SCHED_IDLE, &(struct sched_param){0});
-    }
-}
-
 int workers_start(struct WorkerPool* pool, const int* cpus, bool yield_cpus) {
-    // New threads inherit this mask, so that signals go to the program's own threads.
-    sigset_t all_signals;
-    sigset_t callers_signals;
-    sigfillset(&all_signals);
-    pthread_sigmask(SIG_SETMASK, &all_signals, &callers_signals);
-
-    int error = 0;
-    for (int i = 0; i < pool->num_workers && !error; i++) {
-        error = pthread_create(&pool->threads[i], NULL, run_thread, &pool->workers[i]);
-        if (!error) {
-            pool->num_threads++;
-            place_thread(pool->threads[i], cpus[i], yield_cpus);
+    for (int i = 0; i < pool->num_workers; i++) {
+        const int error =
+            start_thread(&pool->threads[i], "ntx-worker", run_thread, &pool->workers[i]);
+        if (error) {
+            workers_stop(pool);
+            return error;
+        }
+        pool->num_threads++;
+        hold_to_cpus(pool->threads[i], cpus + i, 1);
+        if (yield_cpus) {  // A sandbox may refuse this too.
+            pthread_setschedparam(pool->threads[i], SCHED_IDLE, &(struct sched_param){0});
         }
     }
-    pthread_sigmask(SIG_SETMASK, &callers_signals, NULL);
-    if (error) {
-        workers_stop(pool);
-    }
-    return error;
+    return 0;
 }
 
 void sleep_until_next_pass(struct WorkerPool* pool, long long passes_begun) {

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/types.h>
 
+#include "cpu/threads.h"
 #include "cpu/workers/chunks.h"
 #include "cpu/workers/job.h"
 #include "cpu/workers/workers.h"
@@ -75,8 +76,6 @@ static inline bool job_is_wanted(const struct Worker* worker) {
 }
 
 #pragma GCC visibility push(hidden)
-
-long long worker_clock_ns(void);
 
 // Sleeps unless a pass has begun after the given ones, or the pool is stopping. It may end early.
 void sleep_until_next_pass(struct WorkerPool* pool, long long passes_begun);

@@ -59,7 +59,7 @@ static void count_chunk(struct Worker* worker, const struct RowsCost* cost) {
 
 // Returns false if the job has ended.
 static bool run_chunk(struct Worker* worker, struct PhaseRun* run, struct Chunk chunk) {
-    const long long start_ns = worker_clock_ns();
+    const long long start_ns = monotonic_ns();
     struct RowsCost cost = {.clock_ns = start_ns};
     if (!compute_chunk(worker, run->phase, chunk, &cost)) {
         return false;
@@ -93,11 +93,11 @@ static void prefetch_or_pause(struct WeightSpan weights, size_t* prefetched) {
 
 // Waits for the chunks that others have claimed, and computes those that become overdue.
 static enum PhaseEnd await_other_chunks(struct Worker* worker, struct PhaseRun* run) {
-    long long deadline_ns = worker_clock_ns() + patience_ns(run);
+    long long deadline_ns = monotonic_ns() + patience_ns(run);
     size_t prefetched = 0;
     int round = 0;
     while (job_is_wanted(worker)) {
-        if (worker_clock_ns() < deadline_ns) {
+        if (monotonic_ns() < deadline_ns) {
             prefetch_or_pause(run->next_weights, &prefetched);
             if (all_chunks_finished(&run->chunks)) {
                 return FINISHED_BY_OTHERS;
@@ -115,7 +115,7 @@ static enum PhaseEnd await_other_chunks(struct Worker* worker, struct PhaseRun* 
         if (all_chunks_finished(&run->chunks)) {
             return FINISHED_LAST;
         }
-        deadline_ns = worker_clock_ns() + patience_ns(run);
+        deadline_ns = monotonic_ns() + patience_ns(run);
     }
     return JOB_ENDED;
 }
@@ -171,13 +171,13 @@ static void count_job(struct Worker* worker) {
         const long long chooser_ns = load_word(&pool->chooser_first_sight_ns);
         start_ns = chooser_ns < start_ns ? chooser_ns : start_ns;
     }
-    add_to_counter(&worker->counters.job_ns, worker_clock_ns() - start_ns);
+    add_to_counter(&worker->counters.job_ns, monotonic_ns() - start_ns);
     add_to_counter(&worker->counters.jobs, 1);
 }
 
 static void run_job(struct Worker* worker, long long number) {
     struct Mailbox* mailbox = worker->pool->mailbox;
-    worker->first_sight_ns = worker_clock_ns();
+    worker->first_sight_ns = monotonic_ns();
     worker->buffer = -1;
     if (!copy_job(mailbox, number, &worker->copy)) {
         return;
@@ -186,8 +186,8 @@ static void run_job(struct Worker* worker, long long number) {
     const enum PhaseEnd end = is_matrices ? run_matrices(worker) : run_experts(worker);
 
     if (end == FINISHED_BY_OTHERS) {
-        const long long deadline_ns = worker_clock_ns() + PUBLISH_GRACE_NS;
-        while (job_is_wanted(worker) && worker_clock_ns() < deadline_ns) {
+        const long long deadline_ns = monotonic_ns() + PUBLISH_GRACE_NS;
+        while (job_is_wanted(worker) && monotonic_ns() < deadline_ns) {
             pause_polling();
         }
     }
@@ -215,8 +215,8 @@ void workers_serve(struct WorkerPool* pool, int index) {
         if (load_word(&mailbox->passes_ended) >= passes_begun) {
             if (passes_lingered != passes_begun) {
                 passes_lingered = passes_begun;
-                linger_end_ns = worker_clock_ns() + LINGER_NS;
-            } else if (worker_clock_ns() >= linger_end_ns) {
+                linger_end_ns = monotonic_ns() + LINGER_NS;
+            } else if (monotonic_ns() >= linger_end_ns) {
                 sleep_until_next_pass(pool, passes_begun);
             }
         }

@@ -10,7 +10,7 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.caches import Caches, CacheSpec
 from ntx_gds.models.blocks.scratch import BlockScratch, ScratchDims
 from ntx_gds.weights.cores.split import HOST_ROWS, MAPPED_ROWS
-from ntx_gds.weights.experts.cache import ExpertCache
+from ntx_gds.weights.experts.expert_pass import ExpertPass
 from ntx_gds.weights.self_draft import SelfDraftWeights
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.units import Unit
@@ -51,7 +51,7 @@ class ForwardContext(NamedTuple):
 
     ops: Ops
     weights: WeightStore | SelfDraftWeights
-    experts: ExpertCache | None
+    experts: ExpertPass | None
     x: Tensor
     cos_sin: Tensor
     scratch: BlockScratch

@@ -3,22 +3,27 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from enum import Enum, auto
 
 import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend, UnmappedError
 from ntx_gds.backend.ops.core import Ops
-from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS, ExpertTable, ExpertWeights, MoeOps, Routing
+from ntx_gds.backend.ops.moe import MAX_MATVEC_ROWS, MoeOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.report import Reporter
 from ntx_gds.weights.cores.workers import CoreWorkers
 from ntx_gds.weights.experts.device_fetch import DeviceManagedCache, ExpertCacheBuffers
-from ntx_gds.weights.experts.disk_tier import DiskTier, ExpertFiles, Guess
+from ntx_gds.weights.experts.disk_tier import DiskTier, ExpertFiles
 from ntx_gds.weights.experts.eviction import LfuCounts, expected_distinct_experts
+from ntx_gds.weights.experts.expert_pass import (
+    DeviceFetchPass,
+    ExpertAccess,
+    ExpertPass,
+    HostFetchPass,
+)
 from ntx_gds.weights.experts.fill import BackgroundFill, EngineFirstLock, Readers, fill_caches
-from ntx_gds.weights.experts.host_fetch import HostFetcher, Prefetch, ReadyExperts
+from ntx_gds.weights.experts.host_fetch import HostFetcher
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.placement import ExpertPlacement, with_landing_slots
 from ntx_gds.weights.experts.pools import ExpertPools
@@ -32,19 +37,8 @@ _ALL_BYTES = 1 << 50
 _ROWS_THAT_END_A_FILL = 256
 
 
-class ExpertAccess(Enum):
-    """Names the ways in which a pass gets its experts. Each queues other ops than the rest."""
-
-    # All experts are in VRAM, so there is nothing to do.
-    RESIDENT = auto()
-    # Kernels evict, fetch misses from RAM, and have the others read (`DeviceManagedCache`).
-    DEVICE_FETCH = auto()
-    # The host reads each router's result, and fetches misses from RAM or disk (`HostFetcher`).
-    HOST_FETCH = auto()
-
-
 class ExpertCache:
-    """Makes the experts that a router has selected available to kernels.
+    """Owns both caches of experts, and lends their state to the host or the device for each pass.
 
     Its slots lie in `vram`, which is the whole VRAM pool, and it uses those above the floor.
     `max_rows` is the size of the largest pass. Close it before its readers and its backend.
@@ -77,9 +71,9 @@ class ExpertCache:
         self.top_k = top_k
         self._placement = placement
         self._buffers = buffers
+        self._max_rows = max_rows
         self._traffic = traffic
         self._reporter = reporter
-        self._layer_of = {stack: layer for layer, stack in enumerate(stacks)}
         self._pools = ExpertPools(backend, stacks, placement, vram, buffers.locations)
         self._lfu = LfuCounts(np.zeros(len(stacks) * self._pools.n_expert))
         self._ram_tier = RamTier(backend, self._pools, reporter)
@@ -91,18 +85,11 @@ class ExpertCache:
         self._cleanup = ExitStack()
         self._lock = EngineFirstLock()
         self._engine_done = backend.event()  # It follows all work on slots that are empty now.
-        self._host_topk_ids = backend.alloc_pinned(4 * max_rows * top_k)  # They are int32.
         self._floor_has_moved = False  # since the last pass
         self._has_noted_host_decode = False
         self.all_fit = False
         self.is_filling = False
         traffic.sync_counters = self._sync_counters
-
-        # These describe the current pass.
-        self._access = ExpertAccess.RESIDENT
-        self._uses_cores = False
-        self._guess: Guess | None = None
-        self._started_fetch: Iterator[ReadyExperts] | None = None
 
     def close(self) -> None:
         self._cleanup.close()
@@ -146,6 +133,7 @@ class ExpertCache:
             readers.to_vram,
             self.top_k,
             self._traffic,
+            max_rows=self._max_rows,
         )
         if counts is not None:
             self._lfu.scores = LfuCounts(counts.ravel()).scores
@@ -242,16 +230,12 @@ class ExpertCache:
     @contextmanager
     def one_pass(
         self, access: ExpertAccess, rows: int, layers: int, *, uses_cores: bool = False
-    ) -> Iterator[None]:
+    ) -> Iterator[ExpertPass]:
         """Surrounds the queueing of a pass of so many rows and MoE layers.
 
-        Unless the host fetches, `use` only queues ops. Those depend on nothing but this call's
-        arguments, `reads_disk` and `guess`, so a CUDA graph can replay them at any floor. If they
-        may read the disk, leaving the block waits for the device, and raises if a read has failed.
+        If its kernels may have the disk read, leaving the block waits for the device, and raises if
+        a read has failed.
         """
-        self._access = access
-        self._uses_cores = uses_cores
-        self._guess = None
         if access is not ExpertAccess.DEVICE_FETCH or self._device_cache.needs_rebase:
             self._return_to_host()
         self._lfu.add_deferred()
@@ -260,65 +244,26 @@ class ExpertCache:
             self._floor_has_moved = False
 
         if access is ExpertAccess.DEVICE_FETCH:
-            with self._device_pass():
-                yield
-        else:
-            self._start_host_pass(rows, layers)
-            yield
+            yield from self._device_pass(uses_cores=uses_cores)
+        elif access is ExpertAccess.HOST_FETCH:
+            self._start_host_pass(rows)
+            yield HostFetchPass(self._pools, self._fetcher)
+        else:  # Nothing reads the routing back, so this estimates the hits.
+            hits_per_layer = expected_distinct_experts(self._pools.n_expert, self.top_k, rows)
+            self._traffic.expert_uses["vram"] += layers * hits_per_layer
+            self._pools.refresh_locations()
+            yield ExpertPass(self._pools)
 
-    def expert_table(self, stack: ExpertStack) -> ExpertTable:
-        layer = self._layer_of[stack]
-        if self._access is not ExpertAccess.DEVICE_FETCH:
-            return self._pools.expert_table(layer)
-        table = self._device_cache.expert_table(layer, with_cores=self._uses_cores)
-        if not self.reads_disk:
-            return table
-        assert self._disk_tier
-        guess = self._guess if self._guess and self._guess.layer == layer + 1 else None
-        return table._replace(disk=self._disk_tier.expert_disk(layer, guess))
-
-    def guess(self, stack: ExpertStack, topk_ids: Tensor) -> None:
-        """Has the layer before this one prefetch these experts from disk, with DEVICE_FETCH."""
-        self._guess = Guess(self._layer_of[stack], topk_ids)
-
-    def plan_prefetch(self, stack: ExpertStack, topk_ids: Tensor) -> Prefetch:
-        """Reads a predicted routing back, for `start_fetch` of the layer before. Blocks."""
-        return Prefetch(self._layer_of[stack], np.bincount(self._download(topk_ids).ravel()))
-
-    def start_fetch(self, stack: ExpertStack, topk_ids: Tensor, prefetch: Prefetch | None) -> None:
-        """Reads a routing back, and starts to load its misses. Blocks.
-
-        With HOST_FETCH access, each `use` must follow a call of this.
-        """
-        layer = self._layer_of[stack]
-        self._started_fetch = self._fetcher.fetch(layer, self._download(topk_ids), prefetch)
-
-    def use(
-        self, stack: ExpertStack, weights: ExpertWeights, routing: Routing
-    ) -> Iterator[ReadyExperts]:
-        """Yields the selected experts in groups. Queue each group's ops before taking the next.
-
-        It may block on a disk read, and raises if that read failed.
-        """
-        if self._access is ExpertAccess.HOST_FETCH:
-            assert self._started_fetch
-            yield from self._started_fetch
-            self._started_fetch = None
-            return
-        if self._access is ExpertAccess.DEVICE_FETCH:
-            layer = self._layer_of[stack]
-            self._ops.cache_admit(routing, layer, weights, self._device_cache.cache_state(layer))
-        yield ReadyExperts(range(stack.n_expert), routing.topk_ids.shape[0] * self.top_k)
-
-    @contextmanager
-    def _device_pass(self) -> Iterator[None]:
-        disk_tier = self._disk_tier if self.reads_disk else None
+    def _device_pass(self, *, uses_cores: bool) -> Iterator[ExpertPass]:
+        disk_tier = self._disk_tier
         self._fetcher.finish_prefetches()
         self._device_cache.start_pass()
         if disk_tier:
             disk_tier.start_pass(is_first=self._device_cache.passes == 1)
         try:
-            yield
+            yield DeviceFetchPass(
+                self._pools, self._ops, self._device_cache, disk_tier, uses_cores=uses_cores
+            )
         finally:
             self._device_cache.end_pass()
             if disk_tier:
@@ -326,17 +271,13 @@ class ExpertCache:
         if disk_tier:  # The background fill can now take the state back without the device.
             self._device_cache.update_traffic()
 
-    def _start_host_pass(self, rows: int, layers: int) -> None:
+    def _start_host_pass(self, rows: int) -> None:
         if self.is_filling and self._pools.ram_serves_every_miss and rows >= _ROWS_THAT_END_A_FILL:
             self._backend.sync()
             with self._setting_up("Loading experts"):
                 self._finish_fill(lambda nbytes: None)
-        if self._pools.locations_are_stale:
-            self._pools.upload_locations()
-        if self._access is ExpertAccess.RESIDENT:  # Nothing reads the routing, so this estimates.
-            hits_per_layer = expected_distinct_experts(self._pools.n_expert, self.top_k, rows)
-            self._traffic.expert_uses["vram"] += layers * hits_per_layer
-        elif rows == 1 and self._disk_tier and not self._has_noted_host_decode:
+        self._pools.refresh_locations()
+        if rows == 1 and self._disk_tier and not self._has_noted_host_decode:
             self._has_noted_host_decode = True
             self._reporter.note(
                 "A cache has fewer slots than a token needs, so the host fetches experts, layer by "
@@ -383,14 +324,22 @@ class ExpertCache:
     def _finish_fill(self, advance: Callable[[float], None]) -> None:
         for nbytes in self._fill(_ALL_BYTES):
             advance(nbytes)
+        self._end_fill()
+
+    def _end_fill(self) -> None:
         self.is_filling = False
+        if self._disk_tier and not self.reads_disk:  # From now on the file may change freely.
+            self._disk_tier.close()
+            self._disk_tier = None
 
     def _fill_step(self, max_bytes: int) -> bool:
         """Runs on the background thread, and so must leave the compute stream alone."""
         if self.is_filling:
             self._engine_done.sync()  # Wait on the host, because a file read ignores stream order.
             self._return_to_host()
-            self.is_filling = bool(list(self._fill(max_bytes)))
+            transfers = list(self._fill(max_bytes))
+            if not transfers:
+                self._end_fill()
         return self.is_filling
 
     def _reload_required_experts(self, advance: Callable[[float], None] | None) -> None:
@@ -413,9 +362,3 @@ class ExpertCache:
     def _setting_up(self, description: str) -> Iterator[None]:
         with self._backend.setting_up(), self._reporter.progress(description, None):
             yield
-
-    def _download(self, topk_ids: Tensor) -> Array:
-        """Blocks until the compute stream is idle. The result lasts until the next call."""
-        self._backend.compute.download(topk_ids, self._host_topk_ids)
-        self._backend.compute.sync()
-        return self._host_topk_ids[: topk_ids.nbytes].view(np.int32).reshape(topk_ids.shape)

@@ -78,6 +78,8 @@ class HostFetcher:
         reader: Reader[Tensor],
         top_k: int,
         traffic: Traffic,
+        *,
+        max_rows: int,
     ) -> None:
         self._backend = backend
         self._ops = ops
@@ -86,6 +88,7 @@ class HostFetcher:
         self._reader = reader
         self._top_k = top_k
         self._traffic = traffic
+        self._host_topk_ids = backend.alloc_pinned(4 * max_rows * top_k)  # They are int32.
         # An event that is reused too early only makes someone wait longer.
         self._copy_events = cycle([backend.event() for _ in range(_NUM_EVENTS)])
         self._release_events = cycle([backend.event() for _ in range(_NUM_EVENTS)])
@@ -97,6 +100,12 @@ class HostFetcher:
         self._is_short_pass = False
         self._num_disk_loads = 0
         self._disk_clock_s = 0.0
+
+    def download(self, topk_ids: Tensor) -> Array:
+        """Returns the ids once the compute stream is idle. They last until the next call."""
+        self._backend.compute.download(topk_ids, self._host_topk_ids)
+        self._backend.compute.sync()
+        return self._host_topk_ids[: topk_ids.nbytes].view(np.int32).reshape(topk_ids.shape)
 
     def fetch(
         self, layer: int, topk_ids: Array, prefetch: Prefetch | None
@@ -279,7 +288,7 @@ class HostFetcher:
         min_duplicates = _WINDOWS_OF_DUPLICATES * self._window(pool)
         spare_slots = pool.vram.num_slots + pool.ram.num_slots - len(pool.experts)
         if spare_slots >= 0:
-            min_duplicates = min(min_duplicates, spare_slots)
+            min_duplicates = min(min_duplicates, max(spare_slots - 1, 0))  # The victim needs one.
         host_slots = pool.ram.choose_victims(
             scores,
             needed_from_ram,

@@ -92,6 +92,7 @@ class ExpertPools:
         self._backend = backend
         self.vram = vram
         self.stacks = stacks
+        self.layer_of = {stack: layer for layer, stack in enumerate(stacks)}
         self.locations = locations
         self.n_expert = stacks[0].n_expert
         self.locations_are_stale = True
@@ -132,6 +133,11 @@ class ExpertPools:
             index_in_layer = pool.experts % self.n_expert
             ranking[pool] = pool.experts[np.lexsort((index_in_layer, -scores[pool.experts]))]
         return ranking
+
+    def refresh_locations(self) -> None:
+        """Uploads the table if it is stale."""
+        if self.locations_are_stale:
+            self.upload_locations()
 
     def upload_locations(self) -> None:
         """Writes the host's slot maps to the device's table. Blocks."""

@@ -13,8 +13,9 @@ from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.speculative.mtp import MtpDrafter
 from ntx_gds.weights.experts import fill
-from ntx_gds.weights.experts.cache import ExpertAccess, ExpertCache
+from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.experts.eviction import NONE
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 from tests.support.architectures import write
 from tests.support.backends import load, load_with_speculator, random_tokens, run
 from tests.support.cores import configure_workers, force_share

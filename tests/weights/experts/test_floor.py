@@ -14,8 +14,8 @@ from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.runner.batch import Batch
 from ntx_gds.sizes import GIB, MIB
 from ntx_gds.weights.experts import host_fetch
-from ntx_gds.weights.experts.cache import ExpertAccess
 from ntx_gds.weights.experts.eviction import NONE, lowest
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 from tests.support.backends import load, logits_of, random_tokens, run
 from tests.support.deferred import DeferredBackend, ReplayingBackend
 from tests.support.machines import limit_pinning
@@ -24,6 +24,7 @@ from tests.support.moe_models import (
     delay_reads,
     force_guesses,
     ram_for,
+    record_accesses,
     vram_for,
 )
 from tests.support.recorder import Recorder
@@ -43,7 +44,7 @@ class FloorDriver:
     def __init__(self, runner):
         self.runner = runner
         self.cache = runner._experts
-        self.accesses = []
+        self.accesses = record_accesses(self.cache)
         self._sequence = CachedSequence()
         self._kv_bytes = 6 * runner.plan.layout.page_bytes
         runner.pool.fit = lambda nbytes: None
@@ -72,7 +73,6 @@ class FloorDriver:
         batch = Batch()
         rows = batch.append(runner.pages, self._sequence, tokens)
         runner.forward(batch)
-        self.accesses.append(self.cache._access)
         return logits_of(runner, rows)
 
     def run(self, passes, rng):

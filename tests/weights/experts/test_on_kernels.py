@@ -17,9 +17,9 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sizes import MIB
-from ntx_gds.weights.experts.cache import ExpertAccess
+from ntx_gds.weights.experts.expert_pass import ExpertAccess
 from tests.support.backends import GPU, load, make_backend, random_tokens, run
-from tests.support.moe_models import force_guesses, vram_for
+from tests.support.moe_models import force_guesses, record_accesses, vram_for
 from tests.support.strict import (
     assert_equals_numpy,
     assert_rows_close,
@@ -54,9 +54,10 @@ def sources_of(runner, *passes):
     traffic = runner.weights.traffic
     traffic.sync_counters()
     uses_before = traffic.expert_uses.copy()
+    accesses = record_accesses(runner._experts)
     run(runner, *passes)
     traffic.sync_counters()
-    return {(tier, runner._experts._access) for tier in traffic.expert_uses - uses_before}
+    return {(tier, accesses[-1]) for tier in traffic.expert_uses - uses_before}
 
 
 @pytest.mark.gpu

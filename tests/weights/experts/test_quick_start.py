@@ -25,6 +25,7 @@ from tests.support.disk_tier import (
     check_caches,
     load_on_disk,
     resident_logits,
+    write_disk_moe,
 )
 from tests.support.machines import limit_pinning
 from tests.support.moe_models import ram_for
@@ -146,6 +147,16 @@ def test_the_bits_are_the_same_before_during_and_after_the_fill(
         assert_decodes(runner, expected, 5)
         check_caches(runner)
         assert (traffic.streamed_bytes["disk"] > disk_bytes) == experts.reads_disk
+
+
+def test_once_ram_holds_every_expert_the_file_is_not_needed(tmp_path, stepped):
+    path = write_disk_moe(tmp_path / "moe.gguf")
+    expected = resident_logits(path, "emulated")
+    with load_quickly(path, "emulated", RAM_FOR_ALL) as runner:
+        assert_decodes(runner, expected, 1)
+        stepped.finish(runner)
+        os.truncate(path, 0)
+        assert np.array_equal(run(runner, *PASSES), expected)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulated"])
