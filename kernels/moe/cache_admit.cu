@@ -69,9 +69,9 @@ __forceinline__ void count(const Args& args, int counter, bool counts) {
 }
 
 // Posts some of the misses in RAM to the cores, and returns the status of this thread's expert. The
-// whole block calls this, each thread with its best victim.
+// whole block calls this. A miss must clearly beat `rival_score` to be fetched beyond the share.
 __forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, float score,
-                                 u64 victim, bool awaits_reads) {
+                                 u32 rival_score, bool awaits_reads) {
     __shared__ u32 keys[THREADS];
     __shared__ ExpertSet in_ram;
     const u32 key = sort_key(score);
@@ -86,8 +86,7 @@ __forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, 
             rank += keys[other] > key || (keys[other] == key && other < threadIdx.x) ? 1 : 0;
         });
     }
-    const u32 evicted_score = victim_score(block_min(victim));
-    const bool is_worth_caching = is_in_ram && sort_key(score - WORTH_CACHING) > evicted_score;
+    const bool is_worth_caching = is_in_ram && sort_key(score - WORTH_CACHING) > rival_score;
     const int num_fetched =
         count_fetched(args.cores, share, misses, __syncthreads_count(is_worth_caching));
 
@@ -210,16 +209,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     int status = missed ? MISSED : CACHED;
     u32 ram_score = 0;
     u32 evicted_score = 0;
+    u64 coldest_costly = NO_VICTIM;
     if (has_misses) {
         bool awaits_reads = false;
         if (HAS_DISK) {
             count(args, AWAITED_READS, is_hurried || is_on_disk);
             awaits_reads = __syncthreads_count(is_hurried || is_on_disk) != 0;
             ram_score = victim_score(ram_victim(cache, args.disk.ram, picks));
+            coldest_costly = block_min(thread_victim(cache, num_slots, picks, ram_score, COSTLY));
         }
         const u64 victim = thread_victim(cache, num_slots, picks, ram_score);
         if (handoff && !handoff->is_late) {
-            status = max(status, share_misses(args, share, is_in_ram, score, victim, awaits_reads));
+            // An expert that has only passed through from disk is no measure of what VRAM keeps.
+            const u64 best = block_min(victim);
+            const bool is_passing = victim_score(best) != 0 && coldest_costly != NO_VICTIM &&
+                                    victim_score(best) < victim_score(coldest_costly);
+            const u32 rival_score = victim_score(is_passing ? coldest_costly : best);
+            status =
+                max(status, share_misses(args, share, is_in_ram, score, rival_score, awaits_reads));
         }
         evicted_score = admit(cache, num_slots, picks, ram_score, status == MISSED, victim);
     }
@@ -230,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (HAS_DISK) {
         post_reads(args, picks, posting, is_on_disk);
     }
-    if (HAS_DISK && evicted_score != 0) {
+    if (HAS_DISK && evicted_score > victim_score(coldest_costly)) {
         plan_write_backs(cache, num_slots, args.disk.ram, picks, ram_score, evicted_score,
                          *args.disk.link.notes);
     }
