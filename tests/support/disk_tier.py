@@ -55,6 +55,8 @@ def load_on_disk(
     open_backend = backend_with_cores if cores else make_backend
     backend = open_backend(backend_name, options.get("reporter"))
     backend.alloc_granularity = ALIGNMENT  # A tiny model would fit in what a GPU rounds up.
+    # Under a sanitizer kernels read RAM slowly, which would leave the fetching to the host.
+    backend.device_address_of = lambda memory, scratch: backend.mapped_address(memory)
     if to_vram and backend_name == "gpu":
         options["io"] = "gds"
     elif to_vram:
