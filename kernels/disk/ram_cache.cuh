@@ -19,8 +19,10 @@ struct RamSlots {
 };
 
 // Returns the key of the slot to reuse next, or NO_VICTIM. That is an empty one, or else the
-// hottest spare duplicate, or else the coldest. It spares the picks. The whole block calls this.
-__forceinline__ u64 ram_victim(const Cache& cache, const RamSlots& ram, const Picks& picks) {
+// hottest spare duplicate, or else the coldest. It spares the picks. So many `spoken_for`
+// duplicates do not count as spare. The whole block calls this.
+__forceinline__ u64 ram_victim(const Cache& cache, const RamSlots& ram, const Picks& picks,
+                               int spoken_for = 0) {
     __shared__ float scratch[WARPS];
     u64 coldest = NO_VICTIM;
     u64 hottest_duplicate = NO_VICTIM;
@@ -40,7 +42,8 @@ __forceinline__ u64 ram_victim(const Cache& cache, const RamSlots& ram, const Pi
         }
     }
     coldest = block_min(coldest);
-    if (victim_score(coldest) == 0 || block_sum(duplicates, scratch) <= ram.min_duplicates) {
+    const int kept_duplicates = ram.min_duplicates + spoken_for;
+    if (victim_score(coldest) == 0 || block_sum(duplicates, scratch) <= kept_duplicates) {
         return coldest;
     }
     return victim_key(0, victim_slot(block_min(hottest_duplicate)));

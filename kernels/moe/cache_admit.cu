@@ -215,7 +215,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         if (HAS_DISK) {
             count(args, AWAITED_READS, is_hurried || is_on_disk);
             awaits_reads = __syncthreads_count(is_hurried || is_on_disk) != 0;
-            ram_score = victim_score(ram_victim(cache, args.disk.ram, picks));
+            // The layer's reads take their slots first. An expert that counted on one of those for
+            // its write-back would be costly for ever, however cold.
+            const int max_reads = args.rows * args.top_k;
+            ram_score = victim_score(ram_victim(cache, args.disk.ram, picks, max_reads));
             coldest_costly = block_min(thread_victim(cache, num_slots, picks, ram_score, COSTLY));
         }
         const u64 victim = thread_victim(cache, num_slots, picks, ram_score);
