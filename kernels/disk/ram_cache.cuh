@@ -58,7 +58,7 @@ __forceinline__ void take_ram_slot(const Cache& cache, const RamSlots& ram, int 
     ram.slot_to_expert[slot] = holder;
 }
 
-// Gives slots in RAM to the costly experts that are clearly colder than `evicted_score`, which is
+// Gives slots in RAM to the costly experts that are colder than `evicted_score`, which is
 // that of the hottest expert that VRAM has just lost. The whole block calls this, and takes no slot
 // in RAM afterwards.
 __forceinline__ void plan_write_backs(const Cache& cache, int num_slots, const RamSlots& ram,
@@ -68,11 +68,7 @@ __forceinline__ void plan_write_backs(const Cache& cache, int num_slots, const R
     for (; count < MAX_WRITE_BACKS; count++) {
         __syncthreads();  // Thread 0 has just changed the slots.
         const u64 coldest = block_min(thread_victim(cache, num_slots, picks, ram_score, COSTLY));
-        if (coldest == NO_VICTIM) {
-            break;
-        }
-        const int expert = cache.slot_to_expert[victim_slot(coldest)];
-        if (sort_key(cache.scores[expert] + WORTH_CACHING) >= evicted_score) {
+        if (victim_score(coldest) >= evicted_score) {  // That includes NO_VICTIM.
             break;
         }
         const u64 target = ram_victim(cache, ram, picks);
@@ -80,6 +76,7 @@ __forceinline__ void plan_write_backs(const Cache& cache, int num_slots, const R
             break;
         }
         if (threadIdx.x == 0) {
+            const int expert = cache.slot_to_expert[victim_slot(coldest)];
             take_ram_slot(cache, ram, victim_slot(target), RESERVED);
             cache.locations[expert].host_slot = victim_slot(target);
             notes.write_backs[count] = expert;

@@ -14,6 +14,9 @@
 // The host allocates the notes without knowing their fields.
 static_assert(sizeof(DiskNotes) <= DISK_NOTES_BYTES);
 
+// An expert is worth another's place if its score is so much higher, which is 1.5 times the uses.
+constexpr float WORTH_CACHING = 0.585f;
+
 // Each layer has these counters, which count an expert once in a pass.
 enum { USES, MISSES, AWAITED_READS, LANDED_GUESSES, LAYER_COUNTERS };
 
@@ -215,10 +218,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         if (HAS_DISK) {
             count(args, AWAITED_READS, is_hurried || is_on_disk);
             awaits_reads = __syncthreads_count(is_hurried || is_on_disk) != 0;
-            // The layer's reads take their slots first. An expert that counted on one of those for
-            // its write-back would be costly for ever, however cold.
-            const int max_reads = args.rows * args.top_k;
-            ram_score = victim_score(ram_victim(cache, args.disk.ram, picks, max_reads));
+            // The layer's misses use up duplicates first. An expert that counted on one of those
+            // for its write-back would stay costly for ever, however cold.
+            const int max_misses = args.rows * args.top_k;
+            ram_score = victim_score(ram_victim(cache, args.disk.ram, picks, max_misses));
             coldest_costly = block_min(thread_victim(cache, num_slots, picks, ram_score, COSTLY));
         }
         const u64 victim = thread_victim(cache, num_slots, picks, ram_score);

@@ -9,8 +9,6 @@ constexpr int SLOT_BITS = 31;
 // This bit marks an expert that has no copy in RAM, and would be worth one.
 constexpr u64 COSTLY = 1ull << 63;
 constexpr u64 NO_VICTIM = ~0ull;
-// An expert is worth another's place if its score is so much higher, which is 1.5 times the uses.
-constexpr float WORTH_CACHING = 0.585f;
 
 // The cache's state. Expert ids count across all layers, and the slots are those of one size.
 struct Cache {

@@ -9,6 +9,7 @@ from tests.support.disk_tier import (
     N_EXPERT,
     TOP_K,
     check_caches,
+    write_disk_moe,
 )
 from tests.support.scripted_routing import load_scripted
 
@@ -66,14 +67,26 @@ def test_a_cooling_expert_is_written_back_before_vram_drops_it(disk_moe, backend
 def test_reads_die_out_if_both_caches_together_have_room(disk_moe, monkeypatch, backend, to_vram):
     monkeypatch.setattr(ExpertCache, "start_background_fill", lambda cache: None)
     rng = np.random.default_rng(0)
-    options = {"slots": 24, "ram_slots": 38, "to_vram": to_vram, "quick_start": True}
+    options = {"slots": 30, "ram_slots": 43, "to_vram": to_vram, "quick_start": True}
     with load_scripted(disk_moe, backend, **options) as routing:
         pool = routing.runner._experts._pools.by_layer[LONE_LAYER]
         assert not pool.ram_holds_all
-        assert N_EXPERT < pool.vram.num_slots + pool.ram.num_slots <= N_EXPERT + 3 * TOP_K
+        assert N_EXPERT < pool.vram.num_slots + pool.ram.num_slots <= N_EXPERT + 4 * TOP_K
         for _ in range(5):
             cycle(routing, rng.permutation(N_EXPERT))
         assert disk_uses(routing) == N_EXPERT
+        check_caches(routing.runner)
+
+
+@pytest.mark.parametrize("to_vram", [False, True])
+def test_vram_takes_up_a_new_topic_although_ram_has_no_room_for_the_old(tmp_path, backend, to_vram):
+    path = write_disk_moe(tmp_path / "moe.gguf", n_expert=48)
+    with load_scripted(path, backend, slots=60, ram_slots=0, to_vram=to_vram) as routing:
+        num_slots = len(routing.in_vram(LONE_LAYER))
+        topic = routing.only_on_disk(LONE_LAYER)[:16]
+        assert len(routing.only_in_ram(LONE_LAYER)) < len(topic) < num_slots
+        cycle(routing, topic, rounds=3)
+        assert set(topic) <= set(routing.in_vram(LONE_LAYER))
         check_caches(routing.runner)
 
 

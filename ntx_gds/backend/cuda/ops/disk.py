@@ -5,6 +5,8 @@ from ntx_gds.backend.ops.moe import ExpertDisk, RamSlots
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.native.read_queue import ReadQueue
 
+_SLOTS_PER_DUPLICATE = 32  # Each duplicate sends another expert to disk.
+
 _DISK_LINK = NestedStruct("disk/disk_link.cuh", "DiskLink")
 _RAM_SLOTS = NestedStruct("disk/ram_cache.cuh", "RamSlots")
 _DISK_EXPERTS = NestedStruct("disk/post_reads.cuh", "DiskExperts")
@@ -16,17 +18,16 @@ def pack_disk_link(disk: ExpertDisk) -> bytes:
 
 
 def pack_disk_experts(disk: ExpertDisk, num_rows: int, top_k: int) -> bytes:
-    # Even if all of a layer's selections miss, each finds a victim that has a copy in RAM.
-    min_duplicates = num_rows * top_k
-
     def pack_slots(ram: RamSlots) -> bytes:
         num_slots, slot_bytes = ram.host_slots.shape
+        # Even if all of a layer's selections miss, each should find a victim with a copy in RAM.
+        affordable = max(top_k, num_slots // _SLOTS_PER_DUPLICATE)
         return _RAM_SLOTS.pack(
             slot_to_expert=ram.slot_to_expert,
             host_slots=ram.host_slots,
             slot_bytes=slot_bytes,
             num_slots=num_slots,
-            min_duplicates=min_duplicates,
+            min_duplicates=min(num_rows * top_k, affordable),
         )
 
     return _DISK_EXPERTS.pack(
