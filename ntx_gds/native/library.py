@@ -12,6 +12,7 @@ import platform
 import shlex
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ntx_gds.errors import NtxError
 from ntx_gds.paths import shipped_dir
@@ -21,6 +22,9 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A library depends on the C code, and on the build's flags and generated headers.
 _SOURCE_PATTERNS = ("kernels/**/*.[ch]", "tools/native/*.py")
 _DIGEST_LENGTH = 16
+
+# Each function's name has its result's type, and those of its arguments.
+Signatures = dict[str, tuple[Any, list[Any]]]
 
 
 class InstructionSet(enum.StrEnum):
@@ -57,6 +61,14 @@ def load_library(instruction_set: InstructionSet | None = None) -> ctypes.CDLL:
             f"Choose one of: {', '.join(supported)}."
         )
     return _load(instruction_set)
+
+
+def declare_functions(library: ctypes.CDLL, signatures: Signatures) -> None:
+    """Tells ctypes the types of some of a library's functions."""
+    for name, (result_type, argument_types) in signatures.items():
+        function = getattr(library, name)
+        function.restype = result_type
+        function.argtypes = argument_types
 
 
 def library_name(instruction_set: InstructionSet, digest: str = "") -> str:

@@ -7,14 +7,14 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.open_file import Stamp
-from ntx_gds.native.library import load_library
+from ntx_gds.native.library import Signatures, declare_functions, load_library
 from ntx_gds.native.read_queue import ReadQueue
 from ntx_gds.native.routes import ReadFunction, Route
 
@@ -228,7 +228,7 @@ def _declared_library() -> ctypes.CDLL:
     library = load_library()
     reader = ctypes.c_void_p
     index = ctypes.c_int
-    signatures: dict[str, tuple[Any, list[Any]]] = {
+    signatures: Signatures = {
         "reader_create": (reader, [ctypes.POINTER(_ReaderSetup)]),
         "reader_start": (ctypes.c_int, [reader, ctypes.POINTER(ctypes.c_int), ctypes.c_int]),
         "reader_begin_pass": (None, [reader]),
@@ -242,8 +242,5 @@ def _declared_library() -> ctypes.CDLL:
         "reader_stop": (None, [reader]),
         "reader_destroy": (None, [reader]),
     }
-    for name, (result_type, argument_types) in signatures.items():
-        function = getattr(library, name)
-        function.restype = result_type
-        function.argtypes = argument_types
+    declare_functions(library, signatures)
     return library

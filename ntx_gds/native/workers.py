@@ -6,14 +6,14 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
-from ntx_gds.native.library import InstructionSet, load_library
+from ntx_gds.native.library import InstructionSet, Signatures, declare_functions, load_library
 from ntx_gds.native.mailbox import Mailbox, mailbox_bytes, padded_floats
 
 MAX_JOB_COLUMNS = 65536  # The workers ignore a job with wider matrices.
@@ -139,7 +139,7 @@ def _declared_library(instruction_set: InstructionSet | None) -> ctypes.CDLL:
     """Returns the library, with the signatures of workers.h."""
     library = load_library(instruction_set)
     pointer = ctypes.c_void_p
-    signatures: dict[str, tuple[Any, list[Any]]] = {
+    signatures: Signatures = {
         "workers_create": (pointer, [pointer, ctypes.c_int]),
         "workers_start": (ctypes.c_int, [pointer, ctypes.POINTER(ctypes.c_int), ctypes.c_bool]),
         "workers_begin_pass": (ctypes.c_int64, [pointer]),
@@ -147,8 +147,5 @@ def _declared_library(instruction_set: InstructionSet | None) -> ctypes.CDLL:
         "workers_stop": (None, [pointer]),
         "workers_destroy": (None, [pointer]),
     }
-    for name, (result_type, argument_types) in signatures.items():
-        function = getattr(library, name)
-        function.restype = result_type
-        function.argtypes = argument_types
+    declare_functions(library, signatures)
     return library

@@ -16,9 +16,7 @@ from ntx_gds.backend.ops.moe import (
     LOCATION_WORDS,
     MAX_MATVEC_ROWS,
     ExpertTable,
-    ExpertWeights,
     MoeOps,
-    Routing,
 )
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
@@ -31,7 +29,7 @@ from ntx_gds.planner.plan import Plan
 from ntx_gds.runner.core_share import splittable_matrices
 from ntx_gds.sizes import ceil_div
 from ntx_gds.weights.cores.split import HOST_ROWS, MAPPED_ROWS
-from ntx_gds.weights.experts.host_fetch import ReadyExperts
+from ntx_gds.weights.experts.expert_pass import ExpertPass
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.self_draft import describe_copy
 from ntx_gds.weights.units import Unit
@@ -86,7 +84,7 @@ class ModelDryRun(DryRun):
         """Runs a few rows' experts in the two ways that a resident, short pass does not."""
         if self._may_fetch_experts:
             fetching = _CachedExperts(fetches=True)
-            block.run(weights, ctx._replace(experts=cast(Any, fetching)), [chunk])
+            block.run(weights, ctx._replace(experts=fetching), [chunk])
 
         # As the last chunk of a long pass, they take the grouped GEMM.
         assert ctx.experts
@@ -106,7 +104,7 @@ class ModelDryRun(DryRun):
         return ForwardContext(
             ops=ops,
             weights=cast(Any, _OverlaidWeights(weights)),
-            experts=cast(Any, _CachedExperts(fetches=False)),
+            experts=_CachedExperts(fetches=False),
             x=_made_up(num_rows, self.dims.n_embd),
             cos_sin=_made_up(num_rows, model.rope.rotary_dim // 2, 2),
             scratch=declare_scratch(Arena(), model.scratch_dims, num_rows, num_rows),
@@ -138,7 +136,7 @@ class _OnePageCaches:
         yield PagedCache(self._pages, group=0)
 
 
-class _CachedExperts:
+class _CachedExperts(ExpertPass):
     """Stands in for an expert cache, whose kernels either fetch misses or have none."""
 
     def __init__(self, *, fetches: bool) -> None:
@@ -150,12 +148,6 @@ class _CachedExperts:
             vram=_made_up(stack.n_expert * stack.slot_bytes, dtype=Type.I8),
             host_slots=_made_up(1, stack.slot_bytes, dtype=Type.I8) if self._fetches else None,
         )
-
-    def use(
-        self, stack: ExpertStack, weights: ExpertWeights, routing: Routing
-    ) -> Iterator[ReadyExperts]:
-        num_rows, top_k = routing.topk_ids.shape
-        yield ReadyExperts(range(stack.n_expert), num_rows * top_k)
 
 
 def _run_split(block: Block, weights: Weights, ctx: ForwardContext, chunk: Rows) -> None:

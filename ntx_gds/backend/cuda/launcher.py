@@ -137,18 +137,17 @@ class CudaLauncher:
         The first time for a key, the work runs eagerly, which compiles and tunes its kernels.
         The second time, it is captured. From then on, the graph is replayed.
         """
-        graphs = self._graphs
-        graph = graphs.get(key)
+        graph = self._graphs.get(key)
         if graph is None:
             with self.setting_up():
-                if key in graphs:
+                if key in self._graphs:
                     graph = self._capture(work)
                 else:
                     work()
-                graphs[key] = graph
-            if len(graphs) > _MAX_GRAPHS:
+                self._graphs[key] = graph
+            if len(self._graphs) > _MAX_GRAPHS:
                 self._drop_oldest_graph()
-        graphs.move_to_end(key)
+        self._graphs.move_to_end(key)
         if graph is not None:
             check(cu.cuGraphLaunch(graph, self._stream.handle))
 

@@ -53,9 +53,8 @@ class Conversation:
         self._vocabulary = vocabulary
         self._kernel_cache = kernel_cache
         self._rng = random.Random(0)
-        self.first_token_times: list[
-            float
-        ] = []  # Each request of a turn adds its time.monotonic().
+        # Each request of a turn adds its time.monotonic().
+        self.first_token_times: list[float] = []
 
     def turns(self, *, repeat_stalled: bool) -> Iterator[Step]:
         """Yields each turn as it ends. A prompt leaves the answers out, since those differ by side.
