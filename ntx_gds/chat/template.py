@@ -4,14 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ntx_gds.chat.escaper import Escaper, restore_breaks
 from ntx_gds.chat.harmony import to_harmony_message, uses_harmony
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.context_limit import ContextLimit
-from ntx_gds.tokenizer.special_tokens import BREAK, SpecialBreaker, replace_stray_surrogates
 from ntx_gds.tokenizer.tokenizer import Tokenizer
-from ntx_gds.yield_points import yield_point
 
 # Each of these template variables holds the text of the token with that role.
 _TOKEN_VARIABLES = {
@@ -22,9 +21,6 @@ _TOKEN_VARIABLES = {
 }
 RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", *_TOKEN_VARIABLES})
 
-_FREE_TEXT_KEYS = ("content", "text", "reasoning_content", "thinking")
-# A template that prints a whole list or dict writes a BREAK in it as this escape sequence.
-_BREAK_REPR = ascii(BREAK)[1:-1]
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile("<[|｜].+[|｜]>")
 _DEFAULT_REMEDY = "Use --raw to give the model the prompt as it is."
@@ -45,13 +41,6 @@ class TemplateError(NtxError):
     def __reduce__(self) -> tuple[type[NtxError], tuple[str]]:
         # By default, unpickling would call the constructor with the message alone, and fail.
         return NtxError, (str(self),)
-
-
-class EscapedText(str):
-    """Marks a string that reaches the template as it is, with any special tokens in it.
-
-    Whatever a user wrote in it must already have been escaped with `ChatTemplate.escape`.
-    """
 
 
 class ChatTemplate:
@@ -80,8 +69,8 @@ class ChatTemplate:
         barred_tags = {text for text in user_defined if _BARRED_TAG.fullmatch(text)}
         template_tags = {text for text in user_defined if _TAG.fullmatch(text) and text in source}
         control_tokens = tokenizer.specials.control | barred_tags
-        self._control_escaper = _Escaper(control_tokens)
-        self._escaper = _Escaper(control_tokens | template_tags)
+        self._control_escaper = Escaper(control_tokens)
+        self._escaper = Escaper(control_tokens | template_tags)
 
     def render(
         self,
@@ -125,7 +114,7 @@ class ChatTemplate:
         escaped_messages = [self._escape_message(message) for message in messages]
         escaped_tools = self._escaper.escape(tools)
         prompt = self.render(escaped_messages, escaped_tools, escaped_variables)
-        return prompt.replace(_BREAK_REPR, BREAK)
+        return restore_breaks(prompt)
 
     def encode(
         self,
@@ -162,36 +151,3 @@ def load_chat_template(
     if not source.strip():
         return None
     return ChatTemplate(file, tokenizer, source)
-
-
-class _Escaper:
-    """Puts a BREAK into some special tokens, wherever they occur in a JSON value."""
-
-    def __init__(self, specials: frozenset[str]) -> None:
-        self._breaker = SpecialBreaker(specials | {_BREAK_REPR})
-
-    def escape(self, value: Any, *, free_text: bool = False) -> Any:
-        """Returns a copy of the value with all its strings escaped, keys included.
-
-        A template may join `free_text` to other text, so it must not end in half a special token.
-        """
-        yield_point()
-        if isinstance(value, EscapedText):
-            return value
-        if isinstance(value, str):
-            return self._escape_string(value, free_text=free_text)
-        if isinstance(value, list | tuple):
-            return [self.escape(item, free_text=free_text) for item in value]
-        if isinstance(value, dict):
-            return {
-                self.escape(key): self.escape(item, free_text=key in _FREE_TEXT_KEYS)
-                for key, item in value.items()
-            }
-        return value
-
-    def _escape_string(self, text: str, *, free_text: bool) -> str:
-        text = replace_stray_surrogates(text)
-        text = self._breaker.break_whole(text)
-        if free_text:
-            text = self._breaker.break_unfinished(text)
-        return text

@@ -4,7 +4,8 @@ import json
 from collections import defaultdict, deque
 from typing import Any
 
-from ntx_gds.chat.template import ChatTemplate, EscapedText, JsonObjects
+from ntx_gds.chat.escaper import EscapedText
+from ntx_gds.chat.template import ChatTemplate, JsonObjects
 from ntx_gds.protocol.tools.formats import DEEPSEEK_FORMATS, HARMONY, ToolCallFormat
 
 
