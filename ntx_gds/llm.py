@@ -18,7 +18,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.protocol.body import sanitize_json
 from ntx_gds.protocol.chat_prompt import ChatRenderer
-from ntx_gds.protocol.openai.request import ChatRequest
+from ntx_gds.protocol.openai.chat_request import ChatBody
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import GrammarCompiler
@@ -266,7 +266,7 @@ class LLM:
                 'A conversation is a list of messages such as {"role": "user", "content": "Hello"}.'
             )
         body = sanitize_json({"messages": [dict(message) for message in messages]})
-        request = ChatRequest.parse(body)
+        request = ChatBody.parse(body).to_request()
         has_schema = params.json_schema is not None
         try:
             prepared = self._renderer.prepare_messages(request)

@@ -12,7 +12,7 @@ from ntx_gds.jobs.cpu_part import CpuPart, confine_to_part
 from ntx_gds.jobs.rows import BatchItem
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
-from ntx_gds.protocol.openai.responder import Responder
+from ntx_gds.protocol.responder import Responder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 
@@ -59,7 +59,7 @@ class Actor(Reporter):
             )
         responder = Responder(runtime)
         engine = self._cleanup.enter_context(runtime.engine(workload))
-        responder.limit = job_limit(runtime.context_limit)
+        responder.model.limit = job_limit(runtime.context_limit)
         self._worker = Worker(responder, engine)
         return self._reply(Step())
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ntx_gds.jobs.rows import BatchItem, Failure
-from ntx_gds.protocol.openai.response import ResponseBuilder
+from ntx_gds.protocol.response import ResponseBuilder
 
 CUT_SHORT = "cut_short"  # This is the row's error code.
 

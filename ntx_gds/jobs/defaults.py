@@ -8,7 +8,7 @@ from typing import Any
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.rows import BatchItem, Label
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL, Responder
+from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, Responder
 from ntx_gds.sampling.sampler import SamplerConfig
 
 _RANDOM_SEED = -1  # llama.cpp's clients send this to ask for any seed.

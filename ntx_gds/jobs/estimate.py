@@ -6,7 +6,7 @@ from statistics import fmean
 from ntx_gds.jobs.rows import BatchItem
 from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.responder import Responder
+from ntx_gds.protocol.responder import Responder
 from ntx_gds.sampling.request import GenerationRequest
 
 _UNBOUNDED_ANSWER_TOKENS = 256  # This is assumed where only the context bounds an answer.

@@ -20,8 +20,8 @@ from ntx_gds.jobs.stats import JobStats
 from ntx_gds.jobs.worker import Step, Worker
 from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.responder import Responder
-from ntx_gds.protocol.openai.response import ResponseBuilder
+from ntx_gds.protocol.responder import Responder
+from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.runtime import Runtime
 
 _SAMPLE_ITEMS = 64
@@ -184,7 +184,7 @@ def open_job(
             "Put it in the prompts."
         )
     responder = Responder(runtime)
-    responder.limit = job_limit(runtime.context_limit)
+    responder.model.limit = job_limit(runtime.context_limit)
     defaults.check(responder)
 
     record = _new_record(runtime, reader, defaults)
@@ -196,7 +196,7 @@ def open_job(
 def run_locally(job: BatchJob, workload: BatchWorkload) -> None:
     """Loads the model in this process, and blocks until the job is finished."""
     with job.runtime.engine(workload) as engine:
-        job.responder.limit = job_limit(job.runtime.context_limit)
+        job.responder.model.limit = job_limit(job.runtime.context_limit)
         worker = Worker(job.responder, engine)
 
         def refill() -> bool:

@@ -8,8 +8,8 @@ from ntx_gds.jobs.cut_short import cut_short_failure
 from ntx_gds.jobs.energy import EnergyMeter
 from ntx_gds.jobs.rows import Answer, BatchItem, Failure, Result
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.responder import Responder
-from ntx_gds.protocol.openai.response import ResponseBuilder
+from ntx_gds.protocol.responder import Responder
+from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.scheduler.loop import EngineLoop
 
 
@@ -107,6 +107,7 @@ def _result(item: BatchItem, response: ResponseBuilder) -> Result:
         body = response.whole_response()
     except RequestError as error:
         return Failure.from_error(item.label, error)
+    body.pop("timings", None)  # A job's answers share passes, and its output is repeatable.
     if response.json_cut_short:
         return cut_short_failure(item, response, body)
     return Answer(item.label, body)

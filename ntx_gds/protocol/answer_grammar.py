@@ -36,7 +36,7 @@ from ntx_gds.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, ST
 from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.request import Function
+from ntx_gds.protocol.request import AnswerOptions, Function
 from ntx_gds.protocol.tools.parameter_grammar import ParameterRules, is_token_literal
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 from ntx_gds.sampling.grammar import GrammarCompiler, GrammarMatcher, json_rule, read_schema
@@ -64,12 +64,13 @@ class AnswerGrammars:
         self._grammars = grammars
 
     def compile(
-        self, reasoning: ReasoningMode, schema: dict[str, Any] | None, tools: ToolConfig | None
+        self, reasoning: ReasoningMode, options: AnswerOptions, tools: ToolConfig | None
     ) -> GrammarMatcher | None:
         """Blocks while it compiles a request's grammar. Returns None if the answer needs none.
 
         Each generation needs a matcher of its own, which the result's `fresh` gives.
         """
+        schema = options.json_schema
         constrains_tools = tools is not None and tools.constrained
         if schema is None and not constrains_tools:
             return None

@@ -8,12 +8,14 @@ from ntx_gds.chat.reasoning import THINK_CLOSE, opens_reasoning
 from ntx_gds.chat.template import RESERVED_VARIABLES, JsonObjects, TemplateError
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.answer_grammar import ReasoningMode
-from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.messages import move_system_first, to_template_messages
-from ntx_gds.protocol.openai.request import ChatRequest
-from ntx_gds.protocol.openai.unsupported import unsupported_error
+from ntx_gds.protocol.errors import RequestError, unsupported_error
+from ntx_gds.protocol.request import ChatRequest
+from ntx_gds.protocol.template_messages import (
+    move_system_first,
+    to_template_messages,
+    to_template_tools,
+)
 from ntx_gds.protocol.tools.formats import detect_format
-from ntx_gds.protocol.tools.tool_choice import offers_tools
 from ntx_gds.protocol.tools.tool_messages import adapt_past_calls, adapt_tools
 
 _PROBE_TEXT = "A later instruction."
@@ -34,8 +36,8 @@ class ChatRenderer:
         """Returns the prompt, as text for `PromptEncoder.encode_chat`."""
         messages = self.prepare_messages(request)
         tools = None
-        if self.tool_format and offers_tools(request):
-            given_tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
+        if self.tool_format and request.offers_tools:
+            given_tools = to_template_tools(request.tools)
             messages, tools = adapt_tools(messages, given_tools, self.tool_format, self._template)
         variables = self._template_variables(request)
         try:
@@ -93,7 +95,7 @@ class ChatRenderer:
             return False
 
     def _template_variables(self, request: ChatRequest) -> dict[str, Any]:
-        reserved = RESERVED_VARIABLES & request.chat_template_kwargs.keys()
+        reserved = RESERVED_VARIABLES & request.template_variables.keys()
         if reserved:
             param = f"chat_template_kwargs.{min(reserved)}"
             raise unsupported_error(param, "The server sets it, so remove it.")
@@ -103,4 +105,4 @@ class ChatRenderer:
             raise RequestError(
                 str(error), param="reasoning_effort", code="unsupported_parameter"
             ) from None
-        return effort_variables | request.chat_template_kwargs
+        return {**effort_variables, **request.template_variables}

@@ -25,3 +25,9 @@ class RequestError(NtxError):
         message = str(self).encode(errors="replace").decode()  # A file's name may not be UTF-8.
         error = {"message": message, "type": error_type, "param": self.param, "code": self.code}
         return {"error": error}
+
+
+def unsupported_error(name: str, remedy: str, *, where: str = "") -> RequestError:
+    """Returns the error for a field. `where` qualifies the message, and starts with a space."""
+    message = f"{name} is not supported{where}. {remedy}"
+    return RequestError(message, param=name, code="unsupported_parameter")

@@ -1,17 +1,53 @@
 """This module holds the pydantic base of every object in a request, and words its errors."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.request import MAX_TOP_LOGPROBS
 
 _MAX_KEY_CHARS = 64  # An error message quotes no more than this of a client's key.
+
+
+def must_match(pattern: str, message: str) -> AfterValidator:
+    """Returns a validator that refuses, with `message`, a string that does not match in full."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(message)
+        return text
+
+    return AfterValidator(check)
+
+
+def _true_to_empty(schema: Any) -> Any:
+    """Turns the schema `true` into `{}`, which allows any value too."""
+    return {} if schema is True else schema
+
 
 _Item = TypeVar("_Item")
 # This list stops at its first bad item. Otherwise a million bad items make a million errors.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=1)]
+NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_true_to_empty)]
+FunctionName = Annotated[
+    str,
+    must_match(
+        "[A-Za-z0-9_.:/-]{1,128}", "it must be 1 to 128 letters, digits or any of _ . : / -"
+    ),
+]
 
 
 class Fields(BaseModel):

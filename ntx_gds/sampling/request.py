@@ -9,6 +9,7 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
+from ntx_gds.sampling.clock import RequestClock
 from ntx_gds.sampling.sampler import (
     SampledToken,
     Sampler,
@@ -78,6 +79,7 @@ class GenerationRequest:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # The prefix cache had so many of the prompt's tokens.
         self.sequence = CachedSequence()
+        self.clock = RequestClock()
         self.sampler = Sampler(sampling, tokenizer.suppressed_ids)
         self.stop_ids = tokenizer.stop_ids
         self.remaining_tokens = context - len(prompt)
@@ -144,6 +146,7 @@ class GenerationRequest:
             return _FAILED_TOKEN
 
         self.remaining_tokens -= 1
+        self.clock.count_token()
         if not is_stop_token:
             self.token_ids.append(token)
             self.output_ids.append(token)

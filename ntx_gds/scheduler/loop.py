@@ -206,6 +206,8 @@ class EngineLoop:
     ) -> list[GenerationRequest]:
         """Computes a span of each prompt, and a token of each answer. Returns the dropped ones."""
         spans = scheduled.prompt_spans
+        for request in spans:
+            request.clock.start()
         lengths_before = {request: request.sequence.length for request in scheduled.requests}
         remaining = list(scheduled.requests)
         dropped: list[GenerationRequest] = []

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL
+from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, ENDPOINTS
 from ntx_gds.server.access import AccessGuard
 from ntx_gds.server.completion import CompletionResponse
 from ntx_gds.server.metrics import Metrics
@@ -35,8 +35,7 @@ def make_app(service: Service, guard: AccessGuard) -> Starlette:
     handlers = _Handlers(service)
     routes = [
         Route("/health", handlers.health, methods=["GET"]),
-        guarded("POST", CHAT_URL, handlers.complete),
-        guarded("POST", COMPLETIONS_URL, handlers.complete),
+        *[guarded("POST", url, handlers.complete) for url in ENDPOINTS],
         guarded("GET", "/v1/models", handlers.list_models),
         guarded("GET", "/v1/models/{name:path}", handlers.get_model),
         guarded("GET", "/metrics", handlers.metrics),
@@ -87,9 +86,9 @@ class _Handlers:
 
     async def _describe_model(self) -> dict[str, Any]:
         responder = await self._service.responder()
-        limit = responder.limit
+        limit = responder.model.limit
         return {
-            "id": responder.model_name,
+            "id": responder.model.name,
             "object": "model",
             "created": self._created,
             "owned_by": "ntx-gds",
@@ -100,7 +99,7 @@ class _Handlers:
 
 
 async def _on_request_error(request: Request, error: RequestError) -> Response:
-    return error_response(error)
+    return error_response(request.scope["path"], error)
 
 
 async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
@@ -108,6 +107,8 @@ async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
         f"There is no route {request.method} {request.scope['path']:.100}. "
         f"POST to {CHAT_URL} or {COMPLETIONS_URL}, or GET /v1/models, /health or /metrics."
     )
-    response = error_response(RequestError(message, status=error.status_code))
+    response = error_response(
+        request.scope["path"], RequestError(message, status=error.status_code)
+    )
     response.headers.update(error.headers or {})
     return response

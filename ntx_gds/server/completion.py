@@ -1,4 +1,4 @@
-"""This module serves one request to either completion route, from its body to its log line."""
+"""This module serves one request to a POST route, from its body to its log line."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.response import ResponseBuilder
+from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.server import limits
 from ntx_gds.server.dispatcher import as_request_error
 from ntx_gds.server.metrics import Metrics
@@ -37,7 +37,7 @@ class CompletionResponse(Response):
         self._log_detail = "the client left"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = ResponseWriter(send)
+        writer = ResponseWriter(self._url, send)
         started_at = time.monotonic()
         self._metrics.open_requests += 1
         try:
@@ -83,8 +83,11 @@ class CompletionResponse(Response):
 
     async def _respond(self, body: bytes, writer: ResponseWriter) -> None:
         builder = await self._service.accept(self._url, body)
-        with self._service.running(builder) as handle:
-            await writer.send_output(handle)
+        if builder.generations:
+            with self._service.running(builder) as handle:
+                await writer.send_output(handle)
+        else:
+            await writer.send_ready(builder)
         self._record_success(builder)
 
     def _record_success(self, builder: ResponseBuilder) -> None:
@@ -134,7 +137,7 @@ async def _check_body_size(num_bytes: int, service: Service) -> None:
     if num_bytes <= limits.MAX_BODY_BYTES:
         return
     responder = await service.responder()
-    context_bytes = limits.BODY_BYTES_PER_TOKEN * responder.limit.context
+    context_bytes = limits.BODY_BYTES_PER_TOKEN * responder.model.limit.context
     max_bytes = max(limits.MAX_BODY_BYTES, round_up(context_bytes, MIB))
     if num_bytes > max_bytes:
         message = f"The body is over the limit of {max_bytes // MIB} MiB. Shorten it."

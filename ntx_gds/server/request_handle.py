@@ -1,14 +1,12 @@
 """A request handle is what the event loop and the engine thread share about one request."""
 
 import asyncio
-import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.response import ResponseBuilder
+from ntx_gds.protocol.response import ResponseBuilder
+from ntx_gds.protocol.sse import encode_json
 from ntx_gds.server import limits
-
-_SSE_DONE = b"data: [DONE]\n\n"
 
 
 class OutputChunk(NamedTuple):
@@ -47,18 +45,8 @@ class RequestHandle:
         unsent_bytes = self._collected_bytes - self.sent_bytes
         if unsent_bytes > limits.MAX_UNSENT_BYTES and not finished:
             return None
-        data = b"".join(map(encode_sse_event, self.builder.chunks()))
+        data = b"".join(map(self.builder.encode_chunk, self.builder.chunks()))
         self._collected_bytes += len(data)
         if finished:
-            return OutputChunk(data + _SSE_DONE, last=True)
+            return OutputChunk(data + self.builder.stream_end, last=True)
         return OutputChunk(data) if data else None
-
-
-def encode_json(value: Any) -> bytes:
-    """Encodes a value as compact JSON. It is ASCII, since some clients end a line at U+2028."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
-
-
-def encode_sse_event(value: Any) -> bytes:
-    """Encodes a value as one server-sent event."""
-    return b"data: %s\n\n" % encode_json(value)

@@ -6,12 +6,14 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.responder import error_body
+from ntx_gds.protocol.response import ResponseBuilder
+from ntx_gds.protocol.sse import encode_json
 from ntx_gds.server import limits
-from ntx_gds.server.request_handle import RequestHandle, encode_json, encode_sse_event
+from ntx_gds.server.request_handle import RequestHandle
 
 # The transport takes any amount at once, and applies backpressure only at the next write.
 _MAX_WRITE_BYTES = 64 << 10
-_SSE_KEEP_ALIVE = b": keep-alive\n\n"  # SSE clients ignore a line that starts with a colon.
 _JSON_KEEP_ALIVE = b"\n"  # JSON allows whitespace before a value.
 _NO_BUFFERING_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _ERROR_HEADERS = {
@@ -21,10 +23,10 @@ _ERROR_HEADERS = {
 }
 
 
-def error_response(error: RequestError) -> Response:
-    """Returns the whole HTTP response for an error."""
+def error_response(url: str, error: RequestError) -> Response:
+    """Returns the whole HTTP response for an error, in the shape of the API that `url` is in."""
     return Response(
-        encode_json(error.body()),
+        encode_json(error_body(url, error)),
         status_code=error.status,
         headers=_ERROR_HEADERS.get(error.status),
         media_type="application/json",
@@ -38,16 +40,18 @@ class ResponseWriter:
     so that a failure can still set the status. After the headers, keep-alives fill any silence.
     """
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, url: str, send: Send) -> None:
+        self._url = url
         self._send = send
         self._headers_sent = False
-        self._is_stream = False
+        self._stream: ResponseBuilder | None = None  # This is set once a stream has begun.
 
     async def send_output(self, handle: RequestHandle) -> None:
         """Sends a request's output chunks until the last. Raises the error that any carries."""
-        self._is_stream = handle.builder.stream
-        keep_alive = _SSE_KEEP_ALIVE if self._is_stream else _JSON_KEEP_ALIVE
-        if self._is_stream:
+        keep_alive = _JSON_KEEP_ALIVE
+        if handle.builder.stream:
+            self._stream = handle.builder
+            keep_alive = handle.builder.keep_alive
             await self._write(b"")  # This sends only the headers.
         while True:
             timeout_s = limits.KEEP_ALIVE_S if self._headers_sent else limits.HOLD_STATUS_S
@@ -64,17 +68,21 @@ class ResponseWriter:
             if chunk.last:
                 return
 
+    async def send_ready(self, builder: ResponseBuilder) -> None:
+        """Sends a response that has no generations."""
+        await self._write(encode_json(builder.whole_response()), last=True)
+
     async def send_error(self, error: RequestError) -> None:
         """Reports an error in whichever way is still open."""
         if not self._headers_sent:
-            response = error_response(error)
+            response = error_response(self._url, error)
             await self._send_headers(response.status_code, response.raw_headers)
             await self._write(bytes(response.body), last=True)
-        elif self._is_stream:
-            await self._write(encode_sse_event(error.body()), last=True)
+        elif self._stream:
+            await self._write(self._stream.encode_error(error), last=True)
         else:
             # The status was 200. The body stays unfinished, or clients would take it for an answer.
-            await self._write(encode_json(error.body()), last=False)
+            await self._write(encode_json(error_body(self._url, error)), last=False)
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         """Sends a piece of the body, after the headers of a success if none have gone yet."""
@@ -89,7 +97,7 @@ class ResponseWriter:
             )
 
     def _success_headers(self, content_length: int | None) -> list[tuple[bytes, bytes]]:
-        if self._is_stream:
+        if self._stream:
             headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
         else:
             headers = [(b"content-type", b"application/json")]

@@ -15,8 +15,8 @@ from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.protocol.body import load_json
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.responder import Responder
-from ntx_gds.protocol.openai.response import ResponseBuilder
+from ntx_gds.protocol.responder import Responder
+from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import EngineLoop
@@ -141,7 +141,7 @@ class Service:
         self.reporter.note(f"Listening on {address}")
 
         def accept_requests(limit: ContextLimit) -> None:
-            responder.limit = limit
+            responder.model.limit = limit
             self._responder = responder
             self._call_on_loop(self._planned.set)
             # From here on this thread mostly waits for CUDA and the disk, so the GIL is free.
@@ -153,7 +153,7 @@ class Service:
             runtime.tokenizer.prepare()
             self.snapshot = take_snapshot(engine)
             self.reporter.loaded = True
-            self.reporter.note(f"Serving {responder.model_name} at {address}/v1")
+            self.reporter.note(f"Serving {responder.model.name} at {address}/v1")
             try:
                 yield engine
             except Exception as error:

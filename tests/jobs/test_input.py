@@ -11,8 +11,8 @@ from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import JobDefaults
 from ntx_gds.jobs.input.file import MAX_ENTRY_CHARS, InputFile
 from ntx_gds.jobs.rows import BatchItem, Failure, Label
-from ntx_gds.protocol.openai.responder import CHAT_URL as CHAT
-from ntx_gds.protocol.openai.responder import COMPLETIONS_URL as COMPLETIONS
+from ntx_gds.protocol.responder import CHAT_URL as CHAT
+from ntx_gds.protocol.responder import COMPLETIONS_URL as COMPLETIONS
 from ntx_gds.sampling.sampler import SamplerConfig
 from tests.support.batch_inputs import read, read_prompts
 from tests.support.batch_jobs import prompts, write_lines

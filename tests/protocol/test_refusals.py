@@ -8,7 +8,7 @@ import pytest
 
 from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL
+from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL
 from tests.support.chat_models import tool, user, with_schema
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -46,16 +46,6 @@ def refusal(model, **body):
         ({"messages": user(None)}, "messages[0].content", "no content"),
         ({"messages": user([IMAGE])}, "messages[0].content", "'image_url'"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content", "without a string"),
-        (
-            {"messages": with_past_call("{bad")},
-            "messages[1].tool_calls[0].function.arguments",
-            "not valid JSON",
-        ),
-        (
-            {"messages": with_past_call("[1]")},
-            "messages[1].tool_calls[0].function.arguments",
-            "JSON object",
-        ),
         ({"messages": user("7" * 2048)}, "messages", "2048"),
         ({"messages": user("7" * 2_000_000)}, "messages", "at least"),
         ({"max_tokens": 0}, "max_tokens", "1"),

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.config import Settings
-from ntx_gds.protocol.openai.responder import CHAT_URL, COMPLETIONS_URL, Responder
+from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, Responder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from tests.support.tiny import CHATML, SPECIALS, VOCAB, write_tiny

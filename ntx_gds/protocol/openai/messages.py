@@ -1,14 +1,23 @@
-"""This module validates a chat request's messages, and converts them for chat templates."""
+"""This module validates a chat request's messages, and converts them to neutral ones."""
 
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from ntx_gds.chat.template import JsonObjects
-from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.fields import Fields, Items
+from ntx_gds.protocol.past_arguments import read_arguments
+from ntx_gds.protocol.request import Message, PastCall, Role
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 
 
 def _join_content_parts(content: Any) -> Any:
@@ -31,73 +40,57 @@ def _content_part_text(part: Any) -> str:
 
 
 def _parse_arguments(arguments: Any) -> Any:
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        return parse_json(arguments.strip() or "{}")
-    except RequestError as error:
-        raise ValueError(str(error).rstrip(".")) from None
+    return read_arguments(arguments) if isinstance(arguments, str) else arguments
 
 
-class PastFunction(Fields):
-    """Names the function of a past call. Clients send JSON text, but templates want a dict."""
+class FunctionCallFields(Fields):
+    """Names the function of a past call."""
 
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_parse_arguments)] = {}
 
+    def to_call(self, call_id: str | None) -> PastCall:
+        return PastCall(id=call_id, name=self.name, arguments=self.arguments)
 
-class PastCall(Fields):
+
+class ToolCallFields(Fields):
     """Holds a tool call that the assistant made earlier in the conversation."""
 
     id: str | None = None
     type: Literal["function"] = "function"
-    function: PastFunction
+    function: FunctionCallFields
 
 
-class Message(Fields):
+class MessageFields(Fields):
     """Holds one message. Content that comes as a list of parts becomes one line for each part."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str | None, BeforeValidator(_join_content_parts)] = None
+    refusal: str = ""
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Items[PastCall] | None = None
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Items[ToolCallFields] = []
+    function_call: FunctionCallFields | None = None  # This is the older form of one tool call.
     tool_call_id: str | None = None
 
 
-def to_template_messages(messages: list[Message]) -> JsonObjects:
-    """Converts messages to dicts. Adjacent system and developer messages become one."""
-    dicts = [_to_dict(message, index) for index, message in enumerate(messages)]
-    merged = []
-    for is_system, group in groupby(dicts, _is_system):
-        if is_system:
-            merged.append(_merge_system_messages(list(group)))
-        else:
-            merged.extend(group)
-    return merged
+def to_messages(messages: Sequence[MessageFields]) -> list[Message]:
+    """Converts validated messages to neutral ones."""
+    return [_to_message(message, index) for index, message in enumerate(messages)]
 
 
-def move_system_first(messages: JsonObjects) -> JsonObjects:
-    """Merges all the system messages into one, which opens the conversation."""
-    system_messages = [message for message in messages if _is_system(message)]
-    other_messages = [message for message in messages if not _is_system(message)]
-    return [_merge_system_messages(system_messages), *other_messages]
-
-
-def _to_dict(message: Message, index: int) -> dict[str, Any]:
-    if message.content is None and message.role != "assistant":
+def _to_message(message: MessageFields, index: int) -> Message:
+    if message.content is None and message.role not in ("assistant", "function"):
         path = f"messages[{index}]"
         raise RequestError(f"{path} has no content. Add it.", param=f"{path}.content")
-    fields = {"role": message.role, "content": ""} | message.model_dump(exclude_none=True)
-    if not message.tool_calls:  # Templates test for the key, so an empty list must go.
-        fields.pop("tool_calls", None)
-    return fields
-
-
-def _is_system(message: dict[str, Any]) -> bool:
-    return message["role"] in ("system", "developer")
-
-
-def _merge_system_messages(messages: JsonObjects) -> dict[str, Any]:
-    content = "\n\n".join(message["content"] for message in messages)
-    return {"role": "system", "content": content}
+    calls = [call.function.to_call(call.id) for call in message.tool_calls]
+    if message.function_call and not calls:
+        calls = [message.function_call.to_call(None)]
+    return Message(
+        role=_ROLES[message.role],
+        content=message.content or message.refusal,
+        name=message.name,
+        reasoning=message.reasoning,
+        tool_calls=calls,
+        tool_call_id=message.tool_call_id,
+    )

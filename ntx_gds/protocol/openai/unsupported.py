@@ -5,7 +5,7 @@ They come from OpenAI's API and from other servers. Any other unknown field is i
 
 from typing import NamedTuple
 
-from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.errors import unsupported_error
 
 CHAT_ONLY_FIELDS = (
     "messages",
@@ -73,12 +73,6 @@ _UNSUPPORTED_FIELDS = {
     "dynatemp_range": _Unsupported(_REMOVE),
     "lora": _Unsupported(_REMOVE),
 }
-
-
-def unsupported_error(name: str, remedy: str, *, where: str = "") -> RequestError:
-    """Returns the error for a field. `where` qualifies the message, and starts with a space."""
-    message = f"{name} is not supported{where}. {remedy}"
-    return RequestError(message, param=name, code="unsupported_parameter")
 
 
 def refuse_unsupported_fields(body: object, other_url: str, other_fields: tuple[str, ...]) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.request import ChatRequest, Function
+from ntx_gds.protocol.request import ChatRequest, Function
 from ntx_gds.protocol.tools.formats import KNOWN_FORMAT_NAMES, ToolCallFormat
 from ntx_gds.protocol.tools.parameters import Parameters
 from ntx_gds.sampling.schemas.wrappers import arguments_of
@@ -30,18 +30,10 @@ class ToolConfig:
         }
 
 
-def offers_tools(request: ChatRequest) -> bool:
-    """Tells whether the model is shown any tools."""
-    if request.tool_choice and request.tool_choice.mode == "none":
-        return False
-    return bool(request.tools)
-
-
 def make_tool_config(request: ChatRequest, tool_format: ToolCallFormat | None) -> ToolConfig | None:
     """Validates a request's tool fields. Returns None if the request offers no tools."""
-    tool_choice = request.tool_choice
-    required = tool_choice is not None and tool_choice.mode == "required"
-    if not offers_tools(request):
+    required = request.tool_choice.mode == "required"
+    if not request.offers_tools:
         if required:
             message = "tool_choice asks for a call, but there are no tools. Add tools."
             raise RequestError(message, param="tool_choice")
@@ -55,9 +47,8 @@ def make_tool_config(request: ChatRequest, tool_format: ToolCallFormat | None) -
         )
 
     functions = _allowed_functions(request)
-    names_one_function = tool_choice is not None and tool_choice.single
-    parallel = request.parallel_tool_calls and not names_one_function
-    has_schema = request.answer_schema() is not None
+    parallel = request.tool_choice.parallel
+    has_schema = request.options.json_schema is not None
     excludes_tools = len(functions) < len(request.tools)
     has_strict_tool = any(function.strict for function in functions)
     # An answer in JSON could be taken for a call, so beside a schema the marker is needed.
@@ -74,15 +65,14 @@ def make_tool_config(request: ChatRequest, tool_format: ToolCallFormat | None) -
 
 def _allowed_functions(request: ChatRequest) -> list[Function]:
     """Returns the functions that `tool_choice` names, or all of them if it names none."""
-    functions = {tool.function.name: tool.function for tool in request.tools}
+    functions = {function.name: function for function in request.tools}
     if len(functions) < len(request.tools):
         raise RequestError("Two tools have the same name. Rename one.", param="tools")
-    if request.tool_choice is None or request.tool_choice.tools is None:
+    if request.tool_choice.names is None:
         return list(functions.values())
 
     allowed = {}
-    for tool in request.tool_choice.tools:
-        name = tool.function.name
+    for name in request.tool_choice.names:
         if name not in functions:
             raise _unknown_tool_error(name)
         allowed[name] = functions[name]

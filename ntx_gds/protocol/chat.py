@@ -1,0 +1,58 @@
+"""This module starts the answers to a neutral chat request."""
+
+from ntx_gds.chat.format import ChatFormat
+from ntx_gds.chat.harmony import MARKERS
+from ntx_gds.chat.template import ChatTemplate
+from ntx_gds.protocol.answer import ChatAnswer
+from ntx_gds.protocol.answer_grammar import AnswerGrammars
+from ntx_gds.protocol.chat_prompt import ChatRenderer
+from ntx_gds.protocol.generations import make_generations
+from ntx_gds.protocol.output_parser import make_output_parser
+from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.protocol.request import ChatRequest
+from ntx_gds.protocol.tools.formats import END_MARKER
+from ntx_gds.protocol.tools.tool_choice import make_tool_config
+from ntx_gds.sampling.grammar import GrammarCompiler
+from ntx_gds.tokenizer.tokenizer import Tokenizer
+
+
+class ChatModel:
+    """Turns chat requests into answers, with one chat template."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._chat_format = ChatFormat(template, tokenizer)
+        self.renderer = ChatRenderer(self._chat_format)
+        self._tokenizer = self._chat_format.tokenizer
+
+        # Harmony's headers are found by their tokens, so a grammar must not let text pass for them.
+        hidden_markers = MARKERS if template.uses_harmony else ()
+        self._grammars = AnswerGrammars(
+            GrammarCompiler(self._tokenizer.with_hidden_tokens(hidden_markers))
+        )
+
+        # The tool-call parsers work on text, so the format's control tokens must be decoded too.
+        tool_format = self.renderer.tool_format
+        delimiters = ""
+        if tool_format:
+            delimiters = "".join(tool_format.delimiters) + END_MARKER
+        shown_tokens = [text for text in tokenizer.specials.control if text in delimiters]
+        self._tool_tokenizer = self._tokenizer.with_visible_tokens(shown_tokens)
+
+    def start(self, request: ChatRequest, encoder: PromptEncoder) -> list[ChatAnswer]:
+        """Returns the request's `n` answers. Blocks while it renders, tokenizes and compiles."""
+        tools = make_tool_config(request, self.renderer.tool_format)
+        prompt = self.renderer.render(request)
+        prompt_ids = encoder.encode_chat(prompt)
+        reasoning = self.renderer.reasoning_mode(prompt)
+        matcher = self._grammars.compile(reasoning, request.options, tools)
+        tokenizer = self._tool_tokenizer if tools else self._tokenizer
+        stream = self._chat_format.stream(calls=tools is not None)
+
+        answers = []
+        for generation in make_generations(
+            prompt_ids, request.options, tokenizer, encoder.limit, matcher, stream
+        ):
+            parser = make_output_parser(self._chat_format.splitter(prompt_ids), tools)
+            tool_format = tools.format if tools else None
+            answers.append(ChatAnswer(generation, tokenizer, parser, tool_format))
+        return answers

@@ -1,0 +1,71 @@
+"""The served model is all that an adapter knows of the model. It needs no weights."""
+
+import os
+from pathlib import Path
+
+from ntx_gds.chat.template import ChatTemplate, TemplateError, load_chat_template
+from ntx_gds.protocol.answer import ChatAnswer
+from ntx_gds.protocol.chat import ChatModel
+from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.protocol.request import AnswerOptions, ChatRequest
+from ntx_gds.runtime import Runtime
+
+
+class ServedModel:
+    """Holds a model's tokenizer and chat templates. Threads may share one.
+
+    A model without a usable chat template still serves raw prompts.
+
+    `limit` starts as the most that the context can be. Set it to the plan's once there is one, and
+    before accepting a request that will run.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.name = _public_model_name(runtime.settings.model)
+        self.limit = runtime.context_limit
+        self.tokenizer = runtime.tokenizer
+        self._chat: ChatModel | None = None
+        self._tool_chat: ChatModel | None = None  # Some models have a second template for tools.
+        self._no_chat_cause = "is missing from its file"
+        try:
+            self._chat = self._make_chat_model(runtime.template)
+            tool_template = load_chat_template(runtime.model.file, self.tokenizer, "tool_use")
+            self._tool_chat = self._make_chat_model(tool_template)
+        except TemplateError as error:
+            self._no_chat_cause = error.cause
+
+    def encoder(self, options: AnswerOptions) -> PromptEncoder:
+        """Returns the encoder for a request's prompts. It refuses options with unknown tokens."""
+        encoder = PromptEncoder(self.tokenizer, self.limit.for_answer(options.max_tokens))
+        biased_ids = [token for token, _ in options.sampling.get("logit_bias", ())]
+        encoder.check_token_ids(biased_ids, "logit_bias")
+        return encoder
+
+    def start_chat(self, request: ChatRequest) -> list[ChatAnswer]:
+        """Returns the request's `n` answers. Blocks while it renders, tokenizes and compiles."""
+        return self.chat_model(request).start(request, self.encoder(request.options))
+
+    def chat_model(self, request: ChatRequest) -> ChatModel:
+        """Returns the model with the template that suits a request."""
+        if self._tool_chat and request.offers_tools:
+            return self._tool_chat
+        if self._chat is None:
+            message = f"The model's chat template {self._no_chat_cause}. Use /v1/completions."
+            raise RequestError(message, param="messages")
+        return self._chat
+
+    def _make_chat_model(self, template: ChatTemplate | None) -> ChatModel | None:
+        return ChatModel(template, self.tokenizer) if template else None
+
+
+def _public_model_name(model: str) -> str:
+    """Returns the name that clients see. A hub name stays as it was given.
+
+    Of a path only the last part is kept, which tells a client nothing about the machine.
+    """
+    name = model
+    path = Path(model).expanduser()
+    if os.path.exists(path):
+        name = path.absolute().name.removesuffix(".gguf")
+    return name.encode(errors="replace").decode()
