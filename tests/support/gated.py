@@ -11,6 +11,7 @@ Files in FOLDER control it:
     bad_drive    While this exists, the CPU backend's reads of weights fail.
     save_s       This overrides the seconds between saves of the experts' use counts.
     limits.json  This overrides values of ntx_gds.server.limits.
+    answers      If this folder exists, the model says what is queued in it (scripted_logits.py).
 """
 
 import json
@@ -24,6 +25,7 @@ from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.server import limits
 from ntx_gds.weights.experts import warm_start
 from ntx_gds.weights.store import WeightStore
+from tests.support import scripted_logits
 
 _num_passes = 0
 
@@ -86,4 +88,6 @@ if __name__ == "__main__":
     _install_gates(control_folder)
     _override_limits(control_folder / "limits.json")
     _override_save_interval(control_folder / "save_s")
+    if (control_folder / "answers").exists():
+        scripted_logits.install(control_folder, model=Path(sys.argv[sys.argv.index("-m") + 1]))
     main()

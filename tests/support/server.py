@@ -58,7 +58,8 @@ class Server:
         assert "Listening" in self.log, self.log
 
         self.port = int(re.search(r"Listening on http://127.0.0.1:(\d+)", self.log)[1])
-        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.origin = f"http://127.0.0.1:{self.port}"
+        self.url = f"{self.origin}/v1"
         self.client = openai.OpenAI(
             base_url=self.url, api_key=key or "none", max_retries=0, timeout=300
         )
@@ -115,6 +116,10 @@ class Server:
     def wait_for(self, name, value, *labels):
         """Waits until a metric has a value."""
         wait_until(lambda: self.metric(name, *labels) == value)
+
+    def wait_until_ready(self):
+        """Waits until the model has loaded."""
+        wait_until(lambda: self.health()[0] == 200)
 
     def wait_until_idle(self):
         self.wait_for("ntx_open_requests", 0)
