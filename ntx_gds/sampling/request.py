@@ -80,7 +80,7 @@ class GenerationRequest:
         self.cached_tokens = 0  # The prefix cache had so many of the prompt's tokens.
         self.sequence = CachedSequence()
         self.clock = RequestClock()
-        self.sampler = Sampler(sampling, tokenizer.suppressed_ids)
+        self.sampler = Sampler(sampling, tokenizer)
         self.stop_ids = tokenizer.stop_ids
         self.remaining_tokens = context - len(prompt)
         self.cut_short_by: Limit | None = "context"
@@ -126,8 +126,8 @@ class GenerationRequest:
         """Returns how many of the top logits `sample` needs."""
         if self._constraint:
             return vocab_size
-        num_logits = max(self.sampler.num_logits_needed(vocab_size), self._num_top_logprobs)
-        return min(num_logits, vocab_size)
+        num_logits = self.sampler.num_logits_needed(vocab_size, self.token_ids)
+        return min(max(num_logits, self._num_top_logprobs), vocab_size)
 
     def sample(self, top_logits: TopLogits, index: int | None = None) -> int:
         """Samples the next token, adds it to the answer and returns it.

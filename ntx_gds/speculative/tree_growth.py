@@ -14,7 +14,6 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import PENALTY_WINDOW
 from ntx_gds.speculative.tree import Node
 
 _MAX_CHILDREN = 16
@@ -132,16 +131,15 @@ def _sampler_scores(tree: GrowingTree, tokens: Array, logits: Array) -> Array:
     """Applies the request's penalties and noise to its frontier's logits, [node, candidate]."""
     sampler = tree.request.sampler
     token_ids = tree.request.token_ids
-    if sampler.penalises_repeats:  # Only that penalty depends on a node's path.
-        recent_tokens = token_ids[-PENALTY_WINDOW:]
+    if sampler.depends_on_path:
         node_scores = []
         for node, node_tokens, node_logits in zip(tree.frontier, tokens, logits, strict=True):
             row = TopLogits(node_tokens, node_logits, logsumexp=0.0)
-            node_scores.append(sampler.apply_penalties(row, recent_tokens + node.path()))
+            node_scores.append(sampler.apply_penalties(row, token_ids, node.path()))
         scores = np.array(node_scores)
     else:
         all_rows = TopLogits(tokens.ravel(), logits.ravel(), logsumexp=0.0)
-        scores = sampler.apply_penalties(all_rows, ()).reshape(tokens.shape)
+        scores = sampler.apply_penalties(all_rows, token_ids).reshape(tokens.shape)
 
     positions = [len(token_ids) + node.depth for node in tree.frontier]
     scores += sampler.noise(tokens, positions)

@@ -10,14 +10,14 @@ from ntx_gds.errors import NtxError
 from ntx_gds.sampling.sampler import Sampler, SamplerConfig, sample_indices
 
 
-def top_logits_for(sampler, logits):
+def top_logits_for(sampler, logits, token_ids):
     """Keeps only as many of the logits as the sampler asks for."""
-    return top_logits_of(logits, sampler.num_logits_needed(len(logits)))
+    return top_logits_of(logits, sampler.num_logits_needed(len(logits), token_ids))
 
 
 def sample(config, logits, token_ids):
     sampler = Sampler(config)
-    return sampler.sample(top_logits_for(sampler, logits), token_ids)
+    return sampler.sample(top_logits_for(sampler, logits, token_ids), token_ids)
 
 
 def reference_probs(config, logits, token_ids):
@@ -99,7 +99,7 @@ def test_bias_and_penalties_follow_openai_s_formula_from_the_top_logits(presence
     counts = np.zeros(len(logits), int)
     for _ in range(150):
         scores = logits - frequency * counts - np.where(counts > 0, presence, 0) + biases
-        token, _ = sampler.sample(top_logits_for(sampler, logits), token_ids)
+        token, _ = sampler.sample(top_logits_for(sampler, logits, token_ids), token_ids)
         assert token == scores.argmax()
         token_ids.append(token)
         counts[token] += 1
@@ -124,7 +124,7 @@ def test_sampling_as_a_batch_changes_no_token(seed):
         logits = rng.normal(0, rng.choice([0.3, 4]), rng.integers(1, 200))
         logits_with_ties = logits.round(1).astype(np.float32)
         token_ids = rng.integers(200, size=rng.integers(1, 90)).tolist()
-        inputs.append((sampler, top_logits_for(sampler, logits_with_ties), token_ids))
+        inputs.append((sampler, top_logits_for(sampler, logits_with_ties, token_ids), token_ids))
     damaged_logits = top_logits_of(np.array([0, np.nan], np.float32), 2)
     damaged_input = (Sampler(SamplerConfig()), damaged_logits, [])
 

@@ -27,6 +27,9 @@ PENALISED = SamplerConfig(temperature=0, repeat_penalty=1.5)
 UNFILTERED = SamplerConfig(
     temperature=1.2, top_k=0, top_p=1.0, min_p=0.0, repeat_penalty=0.7, seed=2
 )
+VARIED = SamplerConfig(
+    dry_multiplier=2.0, dry_allowed_length=1, xtc_probability=0.5, xtc_threshold=0.01, seed=3
+)
 
 
 class Prompt(NamedTuple):
@@ -97,6 +100,7 @@ def plain(models):
         Prompt(random_tokens(23, 2) * 2, PENALISED, max_tokens=99),
         Prompt([1, 2, 3], UNFILTERED, max_tokens=20),
         Prompt([7] * 9, UNFILTERED, max_tokens=1),
+        Prompt(random_tokens(6, 3) * 2, VARIED, max_tokens=8),
         first._replace(stops=(stop,)),
         Prompt([4], GREEDY, max_tokens=0),
     ]
