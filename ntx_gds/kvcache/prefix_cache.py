@@ -94,14 +94,14 @@ class PrefixCache:
 
     def match_length(self, tokens: Sequence[int]) -> int:
         """Counts the leading tokens, short of the last, after which memory has the KV to go on."""
-        return next(self._match(tokens).resumable_lengths())
+        return next(self._match(tokens, len(tokens) - 1).resumable_lengths())
 
-    def admission_cost(self, tokens: Sequence[int]) -> tuple[int, int]:
+    def admission_cost(self, tokens: Sequence[int], max_start: int) -> tuple[int, int]:
         """Returns the most available pages that a new prompt holds at once, and its rows.
 
-        It changes nothing.
+        It changes nothing. See `acquire_prefix` for `max_start`.
         """
-        match = self._match(tokens)
+        match = self._match(tokens, max_start)
         start = self._choose_start(match, tokens)
         num_rows = len(tokens) - start
 
@@ -114,23 +114,26 @@ class PrefixCache:
             num_pages += min(total_pages, max_window_pages(window, pass_rows))
         return num_pages, num_rows
 
-    def acquire_prefix(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+    def acquire_prefix(
+        self, sequence: CachedSequence, tokens: Sequence[int], max_start: int
+    ) -> None:
         """Starts an empty sequence on its longest cached prefix, and sets its length to that.
 
-        The last token is never taken from the cache, because its logits are needed.
+        The cache has no logits, so `max_start` is the first position whose logits are needed. No
+        token from there on is taken from the cache.
         """
         path = self._new_path(sequence)
-        match = self._match(tokens)
+        match = self._match(tokens, max_start)
         self._resume(path, match, self._choose_start(match, tokens))
         if self.checkpoints:
             self._pool.give_state_slot(sequence)
             self.checkpoints.restore(sequence, tokens)
             self.checkpoints.request_snapshots(sequence, tokens, match.length)
 
-    def catch_up(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+    def catch_up(self, sequence: CachedSequence, tokens: Sequence[int], max_start: int) -> None:
         """Moves an unfinished prompt past the full pages that others have cached meanwhile."""
         path = self._paths[sequence]
-        end = (len(tokens) - 1) // PAGE_SIZE * PAGE_SIZE
+        end = max_start // PAGE_SIZE * PAGE_SIZE
         if tokens_of_page(tokens, len(path.nodes), end) not in path.leaf.children:
             return
         match = match_prefix(self._root, tokens, end, self._pool.windows, path.nodes)
@@ -279,8 +282,8 @@ class PrefixCache:
         self._paths[sequence] = path
         return path
 
-    def _match(self, tokens: Sequence[int]) -> PrefixMatch:
-        return match_prefix(self._root, tokens, len(tokens) - 1, self._pool.windows)
+    def _match(self, tokens: Sequence[int], end: int) -> PrefixMatch:
+        return match_prefix(self._root, tokens, end, self._pool.windows)
 
     def _choose_start(self, match: PrefixMatch, tokens: Sequence[int]) -> int:
         """Returns the furthest position within the match at which a prefill can start."""

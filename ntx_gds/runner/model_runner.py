@@ -39,6 +39,8 @@ from ntx_gds.weights.traffic import Traffic
 # It takes the number of layers that are queued, and returns the sequences to drop from the rest.
 AfterLayer = Callable[[int], Sequence[CachedSequence]]
 
+_GATHERED_FLOATS = 4  # This is the shortest row that `copy_rows` can copy.
+
 
 class ModelRunner:
     """Owns a model's weights, KV cache and buffers. The constructor blocks until it has loaded.
@@ -226,6 +228,21 @@ class ModelRunner:
         out = self._buffers.logits.rows(0, num_rows)
         self.model.logits(self._short_pass_ctx, x, out, normed=normed)
         return out
+
+    def pick_logits(self, logits: Tensor, tokens: Sequence[int]) -> Array:
+        """Returns one token's logit from each row of what `logits` has returned. Blocks.
+
+        `copy_rows` gathers the 16 bytes around each, so that no whole row crosses to the host.
+        """
+        num_rows, vocab_size = logits.shape
+        rows = np.arange(num_rows)
+        groups, offsets = np.divmod(rows * vocab_size + np.array(tokens), _GATHERED_FLOATS)
+        num_groups = LOGIT_ROWS * vocab_size // _GATHERED_FLOATS
+        source = logits.view(0, (num_groups, _GATHERED_FLOATS), Type.F32)
+        out = self._buffers.head_input.view(0, (num_rows, _GATHERED_FLOATS), Type.F32)
+        self.ops.copy_rows(source, self._index_staging.send_indices(groups.tolist()), out, None)
+        picked: Array = self.backend.to_host(out)[rows, offsets]
+        return picked
 
     def commit(self, sequence: CachedSequence, path: Sequence[int]) -> None:
         """Keeps a path of the sequence's tree, given from the root down, and drops the rest."""

@@ -10,6 +10,7 @@ from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.sampling.clock import RequestClock
+from ntx_gds.sampling.prompt_scores import PromptScores
 from ntx_gds.sampling.sampler import (
     SampledToken,
     Sampler,
@@ -24,7 +25,7 @@ from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 Limit = Literal["max_tokens", "context", "stop_string"]
 
-_FAILED_TOKEN = -1
+_NO_TOKEN = -1
 
 
 def check_not_empty(prompt: Sequence[int]) -> None:
@@ -58,6 +59,9 @@ class GenerationRequest:
 
     Once the request has finished, `cut_short_by` names what ended the answer before it was whole,
     and is None for a whole answer. A stop string cuts only a structure short, such as JSON.
+
+    With `score_prompt`, `prompt_scores` is complete before the first token is sampled. Such a
+    request runs its prompt even if `max_tokens` is 0.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class GenerationRequest:
         stops: Sequence[str] = (),
         *,
         top_logprobs: int = 0,
+        score_prompt: bool = False,
         constraint: Constraint | None = None,
         stream: TextStreamFactory = Detokenizer,
     ) -> None:
@@ -87,6 +92,11 @@ class GenerationRequest:
         if max_tokens is not None and max_tokens < self.remaining_tokens:
             self.remaining_tokens = max_tokens
             self.cut_short_by = "max_tokens"
+
+        self.prompt_scores = PromptScores(prompt, top_logprobs) if score_prompt else None
+        self._only_scores = score_prompt and max_tokens == 0
+        if self._only_scores:
+            self.remaining_tokens = 1  # It ends where it would sample this token.
 
         # These three have an item for each token of the answer.
         self.output_ids: list[int] = []
@@ -136,6 +146,11 @@ class GenerationRequest:
         that `sample_indices` has already made, if it has made one.
         """
         try:
+            if self.prompt_scores and not self.output_ids:
+                self.prompt_scores.check_finite()
+            if self._only_scores:
+                self.abort()
+                return _NO_TOKEN
             token, logprob = self._choose_token(top_logits, index)
             is_stop_token = token in self.stop_ids
             is_last_token = self.remaining_tokens == 1
@@ -143,7 +158,7 @@ class GenerationRequest:
         except NtxError as error:
             self.error = error
             self.abort()
-            return _FAILED_TOKEN
+            return _NO_TOKEN
 
         self.remaining_tokens -= 1
         self.clock.count_token()

@@ -14,6 +14,7 @@ from ntx_gds.runner.stats import PhaseStats, Stopwatch
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.scheduler.progress import PromptProgress
 from ntx_gds.scheduler.scheduler import IsCancelled, ScheduledPass, Scheduler
+from ntx_gds.scheduler.scoring import score_prompts
 from ntx_gds.scheduler.tree_pass import SampledTokens, TreePass
 from ntx_gds.sizes import ceil_div
 from ntx_gds.speculative.speculator import Speculator, bare_roots
@@ -230,10 +231,13 @@ class EngineLoop:
             self.runner.forward(tree_pass.batch, after_layer)
             if dropped:
                 tree_pass.forget(dropped)
+            score_prompts(self.runner, tree_pass.batch, spans)
             tree_pass.sample()
             if speculator and remaining:
                 speculator.after_target_pass(tree_pass.commit())
-            if speculator and not dropped:
+            # Scoring runs the LM head on every row, which says nothing about a tree's cost.
+            is_typical = not dropped and not any(request.prompt_scores for request in spans)
+            if speculator and is_typical:
                 speculator.record_pass(len(tree_pass.batch.tokens), stopwatch)
             if dropped:
                 self._scheduler.take_back({request: lengths_before[request] for request in dropped})

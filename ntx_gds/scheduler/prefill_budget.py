@@ -15,6 +15,7 @@ from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.scheduler.queues import RequestQueues
+from ntx_gds.scheduler.scoring import max_start
 from ntx_gds.sizes import ceil_div
 
 # A prompt is short beside one that is so many times as long. If the two then share the budget
@@ -58,7 +59,8 @@ class PrefillBudget:
         """Chooses the pass's prompts, and gives them the pages for their rows."""
         if self._disk_loader:
             for request in islice(self._queues.waiting, 1, self._capacity.sequences):
-                self._disk_loader.look_ahead(request.sequence, request.token_ids)
+                if _may_use_disk(request):
+                    self._disk_loader.look_ahead(request.sequence, request.token_ids)
         self._serve_short_prompts()
         self._serve_in_order()
 
@@ -104,9 +106,9 @@ class PrefillBudget:
         tokens = request.token_ids
         length_before = sequence.length
         if request in self._promised:
-            self._prefix_cache.catch_up(sequence, tokens)
+            self._prefix_cache.catch_up(sequence, tokens, max_start(request, self.spans))
         elif self._can_start(request, max_rows):
-            self._prefix_cache.acquire_prefix(sequence, tokens)
+            self._prefix_cache.acquire_prefix(sequence, tokens, max_start(request, self.spans))
             self._queues.start(request)
         else:
             return
@@ -137,7 +139,7 @@ class PrefillBudget:
             return False
         if num_rows > max_rows and self._awaits_checkpoint(request, num_rows):
             return False
-        loader = self._disk_loader
+        loader = self._disk_loader if _may_use_disk(request) else None
         if loader and not loader.load(request.sequence, request.token_ids, self._disk_deadline):
             self.waits_for_disk = True
             return False
@@ -166,8 +168,11 @@ class PrefillBudget:
     def _awaits_checkpoint(self, request: GenerationRequest, num_rows: int) -> bool:
         """Tells whether a running prompt is to save a recurrent state that would spare it rows."""
         checkpoints = self._prefix_cache.checkpoints
+        if checkpoints is None:
+            return False
         start = len(request.token_ids) - num_rows
-        return checkpoints is not None and checkpoints.pending_length(request.token_ids) > start
+        tokens = request.token_ids[: max_start(request, self.spans) + 1]
+        return checkpoints.pending_length(tokens) > start
 
     def _rows_left(self, request: GenerationRequest) -> int:
         if request in self._promised:
@@ -177,7 +182,8 @@ class PrefillBudget:
 
     def _cost(self, request: GenerationRequest) -> tuple[int, int]:
         """Returns the pages and the rows that a waiting request's whole prompt would take."""
-        num_pages, num_rows = self._prefix_cache.admission_cost(request.token_ids)
+        furthest = max_start(request, self.spans)
+        num_pages, num_rows = self._prefix_cache.admission_cost(request.token_ids, furthest)
         return num_pages + self._headroom(request), num_rows
 
     def _free_sequences(self) -> int:
@@ -195,6 +201,11 @@ class PrefillBudget:
         free_in_last_page = -len(request.token_ids) % PAGE_SIZE
         tokens_to_store = request.remaining_tokens - 1  # The last token never enters the KV cache.
         return self._prefix_cache.num_groups if tokens_to_store > free_in_last_page else 0
+
+
+def _may_use_disk(request: GenerationRequest) -> bool:
+    """The disk cache has no scores, so its pages are of no use to a prompt that lacks those."""
+    return request.prompt_scores is None or request.prompt_scores.is_complete
 
 
 def pages_to_finish(

@@ -11,6 +11,7 @@ from ntx_gds.planner.capacity import Capacity
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.scheduler.prefill_budget import PrefillBudget, pages_to_finish
 from ntx_gds.scheduler.queues import RequestQueues
+from ntx_gds.scheduler.scoring import Lenders
 
 IsCancelled = Callable[[GenerationRequest], bool]
 
@@ -48,6 +49,7 @@ class Scheduler:
         self._on_release = on_release
         self._disk_loader = disk_loader
         self._queues = RequestQueues()
+        self._lenders = Lenders()
         # No waiting request can start until one comes or goes. To ask again in every pass would
         # take time in proportion to the prompts' length.
         self._is_stuck = False
@@ -57,6 +59,8 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, request: GenerationRequest) -> None:
+        if request.prompt_scores:
+            self._lenders.add(request.prompt_scores)
         self._queues.add(request)
         self._is_stuck = False
 
@@ -66,6 +70,8 @@ class Scheduler:
             self._release(request)
         elif self._disk_loader:
             self._disk_loader.forget(request.sequence)
+        if request.prompt_scores:
+            request.prompt_scores.abandon()
         self._queues.discard(request)
         self._is_stuck = False
 
@@ -94,7 +100,7 @@ class Scheduler:
     ) -> list[GenerationRequest]:
         """Returns those of a pass's requests whose rows the remaining layers can leave out.
 
-        They are the cancelled prompts, but for those that write pages which others share. If every
+        They are the cancelled prompts, but for those whose pages or scores others share. If every
         request is cancelled, the decoding ones go too, so that the pass ends.
         """
         cancelled = [request for request in requests if is_cancelled(request)]
@@ -106,11 +112,11 @@ class Scheduler:
         relied_on: set[CachedSequence] = set()
         for request in self.prefilling:
             if request not in cancelled:
-                relied_on |= self._prefix_cache.writers_for(request.sequence)
+                relied_on |= self._relied_on_by(request, cancelled)
         droppable = []
         for request in reversed(cancelled):  # A reader's rows follow those of its writers.
             if request.sequence in relied_on:
-                relied_on |= self._prefix_cache.writers_for(request.sequence)
+                relied_on |= self._relied_on_by(request, cancelled)
             else:
                 droppable.append(request)
         return droppable
@@ -141,6 +147,8 @@ class Scheduler:
 
         checkpoints = self._prefix_cache.checkpoints
         for request in list(self.prefilling):
+            if request.prompt_scores:  # It may have skipped its lender's rows, and had none itself.
+                request.prompt_scores.borrow_rows()
             is_decoding = request.sequence.length == len(request.token_ids) - 1
             if is_decoding:
                 self.prefilling.remove(request)
@@ -148,6 +156,18 @@ class Scheduler:
                 checkpoints.forget(request.sequence)
             elif checkpoints:
                 checkpoints.save_progress(request.sequence)
+
+    def _relied_on_by(
+        self, request: GenerationRequest, others: Sequence[GenerationRequest]
+    ) -> set[CachedSequence]:
+        """Returns the sequences that write the request's pages, or lend it scores, in this pass."""
+        sequences = self._prefix_cache.writers_for(request.sequence)
+        scores = request.prompt_scores
+        if scores and scores.lender and scores.num_rows < request.sequence.length:
+            for other in others:
+                if other.prompt_scores is scores.lender:
+                    sequences.add(other.sequence)
+        return sequences
 
     def _preempt_until_pages_suffice(self) -> None:
         """Sends the newest requests back to the queue, until all the others can sample a token.

@@ -124,7 +124,8 @@ def test_spills_compactions_and_window_moves_change_no_logit(steady_file_of, bac
             text = texts[index]
             if index not in running:
                 running[index] = CachedSequence()
-                cache.acquire_prefix(running[index], text[: 16 * rng.randrange(6) + 1])
+                max_start = 16 * rng.randrange(6)
+                cache.acquire_prefix(running[index], text[: max_start + 1], max_start)
                 starts.add(running[index].length)
             sequence = running[index]
             start = sequence.length

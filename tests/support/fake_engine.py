@@ -7,14 +7,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.kvcache.disk_loader import DiskLoader
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.planner.capacity import Capacity
+from ntx_gds.sampling.prompt_scores import PromptScores
 from ntx_gds.scheduler.scheduler import Scheduler
 from tests.support.fake_storage import FakeStorage
 
 CONTEXT = 96
+
+
+def fake_score(tokens):
+    """Returns the log-probability of the last token, as a whole number that FP32 holds exactly."""
+    return -float(hash(tuple(tokens)) % 10_000)
 
 
 class FakeCapacity(Capacity):
@@ -35,6 +42,7 @@ class FakeRequest:
     output_ids: list = field(default_factory=list)
     sequence: CachedSequence = field(default_factory=CachedSequence)
     cached_tokens: int = 0
+    prompt_scores: PromptScores | None = None
 
     @property
     def finished(self):
@@ -98,8 +106,10 @@ class FakeEngine:
     def busy(self):
         return bool(self.scheduler.waiting or self.scheduler.running)
 
-    def add(self, prompt, max_tokens):
+    def add(self, prompt, max_tokens, score_prompt=False):
         request = FakeRequest(list(prompt), max_tokens)
+        if score_prompt:
+            request.prompt_scores = PromptScores(prompt, num_top=0)
         self.scheduler.add(request)
         return request
 
@@ -168,6 +178,8 @@ class FakeEngine:
         self.storage.store(sequence, hashes[num_cached:], num_cached)
         if self.storage.states:
             self.storage.states.advance(sequence, hashes)
+        if request.prompt_scores:
+            self._score(request, range(num_cached, end))
         sequence.length = end
         if end < len(request.token_ids):
             return
@@ -176,6 +188,14 @@ class FakeEngine:
         request.output_ids.append(token)
         request.token_ids.append(token)
         request.remaining_tokens -= 1
+
+    def _score(self, request, span):
+        """Fills the scores that the span's rows give. All the earlier ones must be known."""
+        scores = request.prompt_scores
+        scores.borrow_rows()
+        for position in range(scores.num_rows, min(span.stop, scores.total_rows)):
+            assert position in span
+            scores.add_row(TopLogits([], [], 0.0), fake_score(request.token_ids[: position + 2]))
 
     def _spoil(self, sequence, end):
         """Leaves rubbish wherever rows that are dropped halfway may have written."""
