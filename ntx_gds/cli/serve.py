@@ -26,13 +26,17 @@ def command(
         int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
     ] = 8080,
     api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="NTX_API_KEY", help="Require this bearer token.")
+        str | None, Option(metavar="KEY", envvar="NTX_API_KEY", help="Require this key.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let this origin's web pages call the server. Repeatable."),
     ] = None,
     max_seqs: Annotated[int, Option(metavar="N", help="The most answers that share a pass.")] = 16,
     prompt_cache: DiskCacheConfig | None,
     settings: Settings,
 ) -> None:
-    """Answer OpenAI's API over HTTP."""
+    """Answer OpenAI's, Anthropic's and llama-server's APIs over HTTP."""
     if api_key is not None and not _VISIBLE_ASCII.fullmatch(api_key):
         raise NtxError(
             "The API key is empty, or cannot go in a header. Use printable ASCII without spaces."
@@ -41,11 +45,13 @@ def command(
 
     _check_extra_installed()
     start_driver_early(settings.backend)
+    from ntx_gds.server.cors import parse_origin
     from ntx_gds.server.server import serve
     from ntx_gds.server.service import Service
 
+    origins = [parse_origin(origin) for origin in cors_origin or []]
     service = Service(settings, workload, prompt_cache, TerminalReporter())
-    serve(service, host, port, api_key)
+    serve(service, host, port, api_key, origins)
 
 
 def _check_extra_installed() -> None:

@@ -20,6 +20,7 @@ class ChatModel:
     """Turns chat requests into answers, with one chat template."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self.template = template
         self._chat_format = ChatFormat(template, tokenizer)
         self.renderer = ChatRenderer(self._chat_format)
         self._tokenizer = self._chat_format.tokenizer

@@ -5,6 +5,11 @@ from ntx_gds.protocol.body import sanitize_json
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.llama_cpp.tokens import (
+    ApplyTemplateEndpoint,
+    DetokenizeEndpoint,
+    TokenizeEndpoint,
+)
 from ntx_gds.protocol.openai.chat import ChatEndpoint
 from ntx_gds.protocol.openai.completions import CompletionsEndpoint
 from ntx_gds.protocol.request import Json
@@ -19,6 +24,9 @@ COMPLETIONS_URL = "/v1/completions"
 ENDPOINTS: dict[str, type[Endpoint]] = {
     CHAT_URL: ChatEndpoint,
     COMPLETIONS_URL: CompletionsEndpoint,
+    "/tokenize": TokenizeEndpoint,
+    "/detokenize": DetokenizeEndpoint,
+    "/apply-template": ApplyTemplateEndpoint,
 }
 
 _NO_DEFAULTS = RequestDefaults()

@@ -35,6 +35,11 @@ class ServedModel:
         except TemplateError as error:
             self._no_chat_cause = error.cause
 
+    @property
+    def template_source(self) -> str:
+        """Gives the chat template's text, which is empty if there is no usable one."""
+        return self._chat.template.source if self._chat else ""
+
     def encoder(self, options: AnswerOptions) -> PromptEncoder:
         """Returns the encoder for a request's prompts. It refuses options with unknown tokens."""
         encoder = PromptEncoder(self.tokenizer, self.limit.for_answer(options.max_tokens))

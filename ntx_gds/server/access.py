@@ -24,7 +24,7 @@ class AccessGuard:
     def check(self, method: str, headers: Mapping[str, str]) -> None:
         """Raises a RequestError unless the request may go on."""
         if self._key_digest:
-            _check_api_key(self._key_digest, headers.get("authorization", ""))
+            _check_api_key(self._key_digest, headers)
             return
         if self._on_loopback:
             self._check_host(headers.get("host", "localhost"))
@@ -58,7 +58,8 @@ class AccessGuard:
 def _check_content_type(header: str) -> None:
     """Guards against cross-origin posts.
 
-    A browser sends JSON to another origin only after a CORS preflight, which is never granted.
+    A browser sends JSON to another origin only after a CORS preflight, which is granted only to
+    the origins that --cors-origin names.
     """
     media_type = header.partition(";")[0].strip().lower()
     if media_type != "application/json":
@@ -66,11 +67,17 @@ def _check_content_type(header: str) -> None:
         raise RequestError(message, status=415)
 
 
-def _check_api_key(key_digest: bytes, header: str) -> None:
-    scheme, _, given_key = header.partition(" ")
-    key_matches = hmac.compare_digest(_digest(given_key.strip()), key_digest)
-    if not key_matches or scheme.lower() != "bearer":
-        message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
+def _check_api_key(key_digest: bytes, headers: Mapping[str, str]) -> None:
+    """Accepts the key as OpenAI's clients send it, or as Anthropic's do. Some send both headers."""
+    given_keys = [headers.get("x-api-key", "")]
+    scheme, _, bearer_token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        given_keys.append(bearer_token)
+    if not any(hmac.compare_digest(_digest(key.strip()), key_digest) for key in given_keys):
+        message = (
+            "The API key is missing or wrong. "
+            "Send the header Authorization: Bearer KEY, or X-Api-Key: KEY."
+        )
         raise RequestError(message, status=401, code="invalid_api_key")
 
 

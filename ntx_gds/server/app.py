@@ -12,38 +12,58 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, ENDPOINTS
+from ntx_gds.protocol.request import Json
+from ntx_gds.protocol.responder import ENDPOINTS
+from ntx_gds.protocol.sse import encode_json
 from ntx_gds.server.access import AccessGuard
 from ntx_gds.server.completion import CompletionResponse
 from ntx_gds.server.metrics import Metrics
+from ntx_gds.server.model_info import describe_model, describe_server
 from ntx_gds.server.response_writer import error_response
 from ntx_gds.server.service import Service
 
 _Handler = Callable[[Request], Awaitable[Response]]
 
+_EMBEDDING_PATHS = ("/embeddings", "/embedding", "/rerank", "/reranking")
+
 
 def make_app(service: Service, guard: AccessGuard) -> Starlette:
-    """Returns the app. Every route but /health is behind the guard."""
+    """Returns the app. Each route works with and without `/v1`. All but /health are guarded."""
 
-    def guarded(method: str, path: str, handler: _Handler) -> Route:
+    def guarded(method: str, path: str, handler: _Handler) -> list[Route]:
         async def check_and_handle(request: Request) -> Response:
             guard.check(request.method, request.headers)
             return await handler(request)
 
-        return Route(path, check_and_handle, methods=[method])
+        return _routes(method, path, check_and_handle)
 
     handlers = _Handlers(service)
-    routes = [
-        Route("/health", handlers.health, methods=["GET"]),
-        *[guarded("POST", url, handlers.complete) for url in ENDPOINTS],
-        guarded("GET", "/v1/models", handlers.list_models),
-        guarded("GET", "/v1/models/{name:path}", handlers.get_model),
-        guarded("GET", "/metrics", handlers.metrics),
-    ]
+    routes = _routes("GET", "/health", handlers.health)
+    for url in ENDPOINTS:
+        routes += guarded("POST", url, handlers.complete)
+    routes += guarded("GET", "/models", handlers.list_models)
+    routes += guarded("GET", "/models/{name:path}", handlers.get_model)
+    routes += guarded("GET", "/props", handlers.props)
+    routes += guarded("GET", "/metrics", handlers.metrics)
+    for path in _EMBEDDING_PATHS:
+        routes += guarded("POST", path, _refuse_embeddings)
+
     on_errors: dict[Any, Any] = {RequestError: _on_request_error, HTTPException: _on_unknown_route}
     app = Starlette(routes=routes, exception_handlers=on_errors)
     app.router.redirect_slashes = False
     return app
+
+
+def _routes(method: str, path: str, handler: _Handler) -> list[Route]:
+    bare_path = path.removeprefix("/v1")
+    return [Route(prefix + bare_path, handler, methods=[method]) for prefix in ("/v1", "")]
+
+
+def _endpoint_url(request: Request) -> str:
+    """Returns a request's path as `ENDPOINTS` spells it, or as it came if it is not there."""
+    path: str = request.scope["path"]
+    bare_path = path.removeprefix("/v1")
+    return next((url for url in (f"/v1{bare_path}", bare_path) if url in ENDPOINTS), path)
 
 
 class _Handlers:
@@ -57,7 +77,7 @@ class _Handlers:
         )
 
     async def complete(self, request: Request) -> Response:
-        return CompletionResponse(request.scope["path"], self._service, self._metrics)
+        return CompletionResponse(_endpoint_url(request), self._service, self._metrics)
 
     async def list_models(self, request: Request) -> Response:
         model = await self._describe_model()
@@ -70,6 +90,11 @@ class _Handlers:
             message = f"This server has no model {name!r:.100}. It has {model['id']!r}."
             raise RequestError(message, status=404, param="model", code="model_not_found")
         return JSONResponse(model)
+
+    async def props(self, request: Request) -> Response:
+        responder = await self._service.responder()
+        props = describe_server(responder.model, self._service.workload.max_seqs)
+        return Response(encode_json(props), media_type="application/json")
 
     async def health(self, request: Request) -> Response:
         status = self._service.status
@@ -84,31 +109,28 @@ class _Handlers:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._metrics.registry), media_type=media_type)
 
-    async def _describe_model(self) -> dict[str, Any]:
+    async def _describe_model(self) -> Json:
         responder = await self._service.responder()
-        limit = responder.model.limit
-        return {
-            "id": responder.model.name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "ntx-gds",
-            "max_model_len": limit.context,  # Clients of vLLM read this.
-            "meta": {"n_ctx": limit.context, "n_ctx_train": limit.trained},  # As llama-server has.
-            "context_source": limit.source,
-        }
+        return describe_model(responder.model, self._created)
+
+
+async def _refuse_embeddings(request: Request) -> Response:
+    raise RequestError(
+        "ntx-gds only generates text, and has no embeddings or reranking. "
+        "Point this feature of your client at another server.",
+        code="unsupported_route",
+    )
 
 
 async def _on_request_error(request: Request, error: RequestError) -> Response:
-    return error_response(request.scope["path"], error)
+    return error_response(_endpoint_url(request), error)
 
 
 async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
     message = (
         f"There is no route {request.method} {request.scope['path']:.100}. "
-        f"POST to {CHAT_URL} or {COMPLETIONS_URL}, or GET /v1/models, /health or /metrics."
+        f"POST to {', '.join(ENDPOINTS)}, or GET /v1/models, /props, /health or /metrics."
     )
-    response = error_response(
-        request.scope["path"], RequestError(message, status=error.status_code)
-    )
+    response = await _on_request_error(request, RequestError(message, status=error.status_code))
     response.headers.update(error.headers or {})
     return response

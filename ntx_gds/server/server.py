@@ -7,17 +7,20 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from ntx_gds.errors import NtxError
 from ntx_gds.server import limits
 from ntx_gds.server.access import AccessGuard
 from ntx_gds.server.app import make_app
 from ntx_gds.server.connections import Acceptor, track_requests
+from ntx_gds.server.cors import ANY_ORIGIN, with_cors
 from ntx_gds.server.service import Service
 
 # The engine gives up the GIL at every launch and read. With Python's default, it would then wait
@@ -31,7 +34,9 @@ _STDERR_FD = 2
 _SHOW_CURSOR = b"\x1b[?25h"
 
 
-def serve(service: Service, host: str, port: int, key: str | None) -> None:
+def serve(
+    service: Service, host: str, port: int, key: str | None, cors_origins: Sequence[str]
+) -> None:
     """Blocks until a signal has drained the server. Raises the engine's error, if it had one."""
     with _listen(host, port) as listener:
         bound_ip, bound_port = listener.getsockname()[:2]
@@ -41,9 +46,15 @@ def serve(service: Service, host: str, port: int, key: str | None) -> None:
                 f"Anyone who can reach {bound_ip} port {bound_port} can use this model. "
                 "Set --api-key."
             )
+        if key is None and ANY_ORIGIN in cors_origins:
+            service.reporter.warn(
+                "Any page that is open in a browser can use this model. "
+                "Set --api-key, or name the origins."
+            )
         url_host = f"[{bound_ip}]" if ":" in bound_ip else bound_ip
         guard = AccessGuard(key, host, on_loopback=on_loopback)
-        server = _Server(service, guard, listener, address=f"http://{url_host}:{bound_port}")
+        app = with_cors(make_app(service, guard), cors_origins)
+        server = _Server(service, app, listener, address=f"http://{url_host}:{bound_port}")
 
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         # Uvicorn's own handlers last only until the connections have closed.
@@ -60,13 +71,13 @@ class _Server(uvicorn.Server):
     """Starts the service with uvicorn. A first signal drains it, and a second exits at once."""
 
     def __init__(
-        self, service: Service, guard: AccessGuard, listener: socket.socket, address: str
+        self, service: Service, app: ASGIApp, listener: socket.socket, address: str
     ) -> None:
         self._service = service
         self._listener = listener
         self._address = address
         config = uvicorn.Config(
-            track_requests(make_app(service, guard)),
+            track_requests(app),
             loop="asyncio",
             http="h11",
             ws="none",

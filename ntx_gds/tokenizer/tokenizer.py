@@ -97,10 +97,15 @@ class Tokenizer:
             return self._encode(text, add_bos=add_bos, parse_special=parse_special, limit=limit)
 
     def encode_prompt(
-        self, text: str, *, add_bos: bool | None = None, limit: ContextLimit | None = None
+        self,
+        text: str,
+        *,
+        add_bos: bool | None = None,
+        parse_special: bool = True,
+        limit: ContextLimit | None = None,
     ) -> list[int]:
         """Encodes a text that no chat template has framed, and adds EOS if the file asks for it."""
-        token_ids = self.encode(text, add_bos=add_bos, limit=limit)
+        token_ids = self.encode(text, add_bos=add_bos, parse_special=parse_special, limit=limit)
         if self._added_eos_id is not None:
             token_ids.append(self._added_eos_id)
             if limit:

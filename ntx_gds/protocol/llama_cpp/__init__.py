@@ -1,0 +1,1 @@
+"""This package holds the adapters for the routes that only llama-server has."""
