@@ -31,6 +31,8 @@ def make_generations(
             max_tokens=options.max_tokens,
             stops=options.stops or (),
             top_logprobs=options.top_logprobs,
+            score_prompt=options.score_prompt,
+            always_prefill=True,
             constraint=matcher.fresh() if matcher else None,
             stream=stream,
         )

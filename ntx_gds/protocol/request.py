@@ -32,6 +32,7 @@ class AnswerOptions:
     stops: Sequence[str] | None = None
     ignore_eos: bool = False
     top_logprobs: int = 0
+    score_prompt: bool = False  # The prompt's tokens get log-probabilities too.
     json_schema: Json | None = None
     grammar: str | None = None  # This is GBNF.
 

@@ -1,12 +1,21 @@
 """A prompt's scores are the log-probabilities of its tokens, each given the ones before it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.sampling.sampler import check_finite, top_k_indices
+
+
+class ScoredToken(NamedTuple):
+    """Holds a token with its log-probability, and the likeliest tokens in its place with theirs."""
+
+    token: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
 
 
 class PromptScores:
@@ -76,6 +85,14 @@ class PromptScores:
             self.num_rows = end
         if self.num_rows >= self.num_shared_rows:
             self.lender = None
+
+    def scored_tokens(self) -> Iterator[ScoredToken]:
+        """Yields the prompt's tokens after the first. The scores must be complete."""
+        tokens = self.token_ids[1:].tolist()
+        for row, logprob in enumerate(self.logprobs.tolist()):
+            top_ids = self.top_ids[row].tolist()
+            likeliest = list(zip(top_ids, self.top_logprobs[row].tolist(), strict=True))
+            yield ScoredToken(tokens[row], logprob, likeliest)
 
     def abandon(self) -> None:
         """Notes that the request has left the engine. Others may still copy the filled rows."""

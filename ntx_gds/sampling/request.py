@@ -10,7 +10,7 @@ from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.sampling.clock import RequestClock
-from ntx_gds.sampling.prompt_scores import PromptScores
+from ntx_gds.sampling.prompt_scores import PromptScores, ScoredToken
 from ntx_gds.sampling.sampler import (
     SampledToken,
     Sampler,
@@ -60,8 +60,8 @@ class GenerationRequest:
     Once the request has finished, `cut_short_by` names what ended the answer before it was whole,
     and is None for a whole answer. A stop string cuts only a structure short, such as JSON.
 
-    With `score_prompt`, `prompt_scores` is complete before the first token is sampled. Such a
-    request runs its prompt even if `max_tokens` is 0.
+    With `score_prompt`, `prompt_scores` is complete before the first token is sampled. With that or
+    with `always_prefill`, the prompt is computed and cached even if `max_tokens` is 0.
     """
 
     def __init__(
@@ -75,6 +75,7 @@ class GenerationRequest:
         *,
         top_logprobs: int = 0,
         score_prompt: bool = False,
+        always_prefill: bool = False,
         constraint: Constraint | None = None,
         stream: TextStreamFactory = Detokenizer,
     ) -> None:
@@ -94,14 +95,15 @@ class GenerationRequest:
             self.cut_short_by = "max_tokens"
 
         self.prompt_scores = PromptScores(prompt, top_logprobs) if score_prompt else None
-        self._only_scores = score_prompt and max_tokens == 0
-        if self._only_scores:
+        self._only_prefills = max_tokens == 0 and (score_prompt or always_prefill)
+        if self._only_prefills:
             self.remaining_tokens = 1  # It ends where it would sample this token.
 
         # These three have an item for each token of the answer.
         self.output_ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []
+        self.end_of_turn: ScoredToken | None = None  # This token ended the answer, if one did.
 
         self.error: NtxError | None = None  # This is set if the request failed on its own.
         self._num_top_logprobs = top_logprobs
@@ -148,7 +150,8 @@ class GenerationRequest:
         try:
             if self.prompt_scores and not self.output_ids:
                 self.prompt_scores.check_finite()
-            if self._only_scores:
+            if self._only_prefills:
+                self.clock.count_token()  # This ends the prefill's time.
                 self.abort()
                 return _NO_TOKEN
             token, logprob = self._choose_token(top_logits, index)
@@ -162,14 +165,16 @@ class GenerationRequest:
 
         self.remaining_tokens -= 1
         self.clock.count_token()
-        if not is_stop_token:
+        likeliest = []
+        if self._num_top_logprobs:
+            likeliest = _top_logprobs(top_logits, self._num_top_logprobs)
+        if is_stop_token:
+            self.end_of_turn = ScoredToken(token, logprob, likeliest)
+        else:
             self.token_ids.append(token)
             self.output_ids.append(token)
             self.logprobs.append(logprob)
-            if self._num_top_logprobs:
-                self.top_logprobs.append(_top_logprobs(top_logits, self._num_top_logprobs))
-            else:
-                self.top_logprobs.append([])
+            self.top_logprobs.append(likeliest)
             self._unread_text += self._text_stream.push(token)
 
         if self.stop_string:
