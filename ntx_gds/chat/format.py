@@ -16,6 +16,7 @@ from ntx_gds.chat.reasoning import (
     THINK_CLOSE,
     THINK_OPEN,
     ReasoningSplitter,
+    ReplyPart,
     ReplySplitter,
     opens_reasoning,
 )
@@ -83,23 +84,25 @@ class ChatFormat:
             return {}
         raise _unsupported_effort(option, effort, "Remove it.")
 
-    def stream(self, *, calls: bool = False) -> TextStreamFactory:
+    def stream(
+        self, *, calls: bool = False, continued: ReplyPart | None = None
+    ) -> TextStreamFactory:
         """Returns the factory of the detokenizer whose text `splitter` expects.
 
         `calls` tells whether the reply may hold tool calls.
         """
         if self.template.uses_harmony:
-            return partial(HarmonyStream, calls=calls)
+            return partial(HarmonyStream, calls=calls, continued=continued)
         return Detokenizer
 
-    def splitter(self, prompt: Sequence[int]) -> ReplySplitter:
+    def splitter(self, prompt: Sequence[int], continued: ReplyPart | None = None) -> ReplySplitter:
         """Returns a parser that separates reasoning from content in the reply to this prompt."""
         if self.template.uses_harmony:
-            return HarmonySplitter()
+            return HarmonySplitter(continued)
         # A control token decodes to nothing. The bar keeps it from passing for white space.
         pieces = [self.tokenizer.piece(token) or b"|" for token in prompt[-_PROMPT_TAIL_TOKENS:]]
         prompt_tail = b"".join(pieces).decode(errors="replace")
-        return ReasoningSplitter(prompt_tail)
+        return ReasoningSplitter(prompt_tail, continued)
 
     def text_prompt(
         self,

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter
+from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter, ReplyPart
 from ntx_gds.tokenizer.detokenizer import Detokenizer
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -30,6 +30,7 @@ CONTENT = "\ud802"
 NAME = "\ud803"  # of a function
 ARGUMENTS = "\ud804"
 
+_PART_LABELS: dict[ReplyPart, str] = {"reasoning": REASONING, "content": CONTENT}
 _LABEL = re.compile(f"([{REASONING}{CONTENT}{NAME}{ARGUMENTS}])")
 _CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
@@ -77,11 +78,17 @@ class HarmonyStream:
     """Detokenizes a Harmony reply, and writes a label in place of each header.
 
     Text that turns out to be no header is content. A message to a built-in tool is reasoning, and
-    so is a message to a function unless `calls` is set.
+    so is a message to a function unless `calls` is set. A reply that is `continued` starts
+    in the body of a message.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, calls: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        *,
+        calls: bool = False,
+        continued: ReplyPart | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._stops = stops
@@ -91,6 +98,8 @@ class HarmonyStream:
         self._body = Detokenizer(tokenizer, stops)
         self._header_ids: list[int] | None = []  # This is None inside a message's body.
         self._labels: list[str] = []  # Each message so far has its label here.
+        if continued:
+            self._start_message(_PART_LABELS[continued])
 
     @property
     def stop_string(self) -> str | None:
@@ -184,8 +193,8 @@ class TaggedHarmonyStream(HarmonyStream):
 class HarmonySplitter:
     """Separates reasoning from content by the labels in a `HarmonyStream`'s text."""
 
-    def __init__(self) -> None:
-        self._label = CONTENT
+    def __init__(self, continued: ReplyPart | None = None) -> None:
+        self._label = _PART_LABELS[continued or "content"]
 
     def parts(self, text: str) -> Iterator[tuple[str, str]]:
         """Yields (label, text) for each run of text. The last label holds into the next call."""

@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 
+ReplyPart = Literal["reasoning", "content"]
+
 
 def opens_reasoning(prompt: str) -> bool:
     """Tells whether the prompt ends with the opening tag, so that the reply starts as reasoning."""
@@ -41,12 +43,12 @@ class ReasoningSplitter:
     """Parses a reply whose reasoning is between `<think>` tags.
 
     Only a block that opens the reply is reasoning, or one that the prompt has left open. The white
-    space around the tags is dropped.
+    space around the tags is dropped. A reply that is `continued` starts in the middle of that part.
     """
 
-    def __init__(self, prompt_tail: str) -> None:
+    def __init__(self, prompt_tail: str, continued: ReplyPart | None = None) -> None:
         self._state: Literal["start", "reasoning", "content"]
-        self._state = "reasoning" if opens_reasoning(prompt_tail) else "start"
+        self._state = continued or ("reasoning" if opens_reasoning(prompt_tail) else "start")
         self._held_text = ""
         # This is true from a tag until the first character that is not white space.
         self._after_tag = prompt_tail.rstrip().endswith((THINK_OPEN, THINK_CLOSE))

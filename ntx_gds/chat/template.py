@@ -6,6 +6,7 @@ from typing import Any
 
 from ntx_gds.chat.escaper import Escaper, restore_breaks
 from ntx_gds.chat.harmony import to_harmony_message, uses_harmony
+from ntx_gds.chat.reasoning import ReplyPart
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
@@ -23,6 +24,9 @@ RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", *_
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile("<[|｜].+[|｜]>")
+# This marks where a continued message ends. It is a lone surrogate, which no escaped text holds.
+_CUT = "\udbff"
+_FIELDS_OF_PART = {"content": ("content",), "reasoning": ("reasoning_content", "thinking")}
 _DEFAULT_REMEDY = "Use --raw to give the model the prompt as it is."
 
 JsonObjects = list[dict[str, Any]]  # JSON objects, such as messages or tools
@@ -44,7 +48,7 @@ class TemplateError(NtxError):
 
 
 class ChatTemplate:
-    """Renders conversations, each ending with the opening of the assistant's turn.
+    """Renders conversations, each ending where the assistant is to write.
 
     Rendering blocks on another process. Threads may share a template.
     """
@@ -77,6 +81,8 @@ class ChatTemplate:
         messages: JsonObjects,
         tools: JsonObjects | None = None,
         variables: Mapping[str, Any] = {},
+        *,
+        add_generation_prompt: bool = True,
     ) -> str:
         """Returns the prompt as plain text, where a quoted special token looks like a real one."""
         context = {
@@ -85,7 +91,7 @@ class ChatTemplate:
             **self._token_variables,
             "messages": messages,
             "tools": tools,
-            "add_generation_prompt": True,
+            "add_generation_prompt": add_generation_prompt,
         }
         reply = self._process.render(context)
         if "refused" in reply:
@@ -106,15 +112,34 @@ class ChatTemplate:
 
         The result is for `Tokenizer.encode_with_breaks`.
         """
-        escaped_variables = {
-            name: self._escaper.escape(value, free_text=True) for name, value in variables.items()
-        }
-        if self.uses_harmony:
-            messages = [to_harmony_message(message) for message in messages]
-        escaped_messages = [self._escape_message(message) for message in messages]
-        escaped_tools = self._escaper.escape(tools)
-        prompt = self.render(escaped_messages, escaped_tools, escaped_variables)
+        prompt = self.render(
+            self._escape_messages(messages),
+            self._escaper.escape(tools),
+            self._escape_variables(variables),
+        )
         return restore_breaks(prompt)
+
+    def render_unfinished(
+        self,
+        messages: JsonObjects,
+        tools: JsonObjects | None,
+        variables: Mapping[str, Any],
+        part: ReplyPart,
+    ) -> str | None:
+        """Renders as `render_escaped` does, but stops at the end of a part of the last message.
+
+        It returns None if the template does not write that part.
+        """
+        *earlier, last = self._escape_messages(messages)
+        marked = {key: last[key] + _CUT for key in _FIELDS_OF_PART[part] if key in last}
+        prompt = self.render(
+            [*earlier, last | marked],
+            self._escaper.escape(tools),
+            self._escape_variables(variables),
+            add_generation_prompt=False,
+        )
+        before_cut, cut, _ = prompt.partition(_CUT)
+        return restore_breaks(before_cut) if cut else None
 
     def encode(
         self,
@@ -129,6 +154,16 @@ class ChatTemplate:
     def escape(self, text: str) -> str:
         """Escapes the special tokens in a user's text, so that they are encoded as text."""
         return str(self._escaper.escape(text, free_text=True))
+
+    def _escape_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: self._escaper.escape(value, free_text=True) for name, value in variables.items()
+        }
+
+    def _escape_messages(self, messages: JsonObjects) -> JsonObjects:
+        if self.uses_harmony:
+            messages = [to_harmony_message(message) for message in messages]
+        return [self._escape_message(message) for message in messages]
 
     def _escape_message(self, message: dict[str, Any]) -> Any:
         escaped = self._escaper.escape(message)

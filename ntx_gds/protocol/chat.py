@@ -6,6 +6,7 @@ from ntx_gds.chat.template import ChatTemplate
 from ntx_gds.protocol.answer import ChatAnswer
 from ntx_gds.protocol.answer_grammar import AnswerGrammars
 from ntx_gds.protocol.chat_prompt import ChatRenderer
+from ntx_gds.protocol.continuation import continued_part
 from ntx_gds.protocol.generations import make_generations
 from ntx_gds.protocol.output_parser import make_output_parser
 from ntx_gds.protocol.prompts import PromptEncoder
@@ -44,16 +45,17 @@ class ChatModel:
         tools = make_tool_config(request, self.renderer.tool_format)
         prompt = self.renderer.render(request)
         prompt_ids = encoder.encode_chat(prompt)
-        reasoning = self.renderer.reasoning_mode(prompt)
+        continued = continued_part(request)
+        reasoning = self.renderer.reasoning_mode(prompt, continued)
         matcher = self._grammars.compile(reasoning, request.options, tools)
         tokenizer = self._tool_tokenizer if tools else self._tokenizer
-        stream = self._chat_format.stream(calls=tools is not None)
+        stream = self._chat_format.stream(calls=tools is not None, continued=continued)
 
         answers = []
         for generation in make_generations(
             prompt_ids, request.options, tokenizer, encoder.limit, matcher, stream
         ):
-            parser = make_output_parser(self._chat_format.splitter(prompt_ids), tools)
+            parser = make_output_parser(self._chat_format.splitter(prompt_ids, continued), tools)
             tool_format = tools.format if tools else None
             answers.append(ChatAnswer(generation, tokenizer, parser, tool_format))
         return answers

@@ -90,7 +90,7 @@ def refusal(model, **body):
         ({"functions": [{"name": "f"}]}, "functions", "Use tools"),
         ({"modalities": ["text", "audio"]}, "modalities", "only text"),
         ({"repetition_penalty": 1.1}, "repetition_penalty", "repeat_penalty"),
-        ({"add_generation_prompt": False}, "add_generation_prompt", "not supported"),
+        ({"add_generation_prompt": False}, "add_generation_prompt", "opposite"),
         ({"metadata": nested(100)}, None, "100 levels"),
         ({"prompt": ""}, "prompt", "empty"),
         ({"prompt": []}, "prompt", "at least 1"),

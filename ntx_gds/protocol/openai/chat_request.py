@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.fields import Count, Fields, FunctionName, Items, NumTopLogprobs
-from ntx_gds.protocol.openai.messages import MessageFields, to_messages
+from ntx_gds.protocol.openai.messages import MessageFields, read_continues, to_messages
 from ntx_gds.protocol.openai.request import ChoicesBody
 from ntx_gds.protocol.request import (
     MAX_MESSAGES,
@@ -80,6 +80,8 @@ class ChatBody(ChoicesBody):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def answer_options(self) -> AnswerOptions:
         if self.top_logprobs and not self.logprobs:
@@ -96,6 +98,7 @@ class ChatBody(ChoicesBody):
             options=self.answer_options(),
             tools=[tool.function.to_function() for tool in self.tools],
             tool_choice=self._to_tool_choice(),
+            continues=read_continues(self.continue_final_message, self.add_generation_prompt),
             reasoning_effort=self.reasoning_effort,
             template_variables=self.chat_template_kwargs,
         )

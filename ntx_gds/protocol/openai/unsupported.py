@@ -14,6 +14,7 @@ CHAT_ONLY_FIELDS = (
     "top_logprobs",
     "chat_template_kwargs",
     "reasoning_effort",
+    "continue_final_message",
 )
 COMPLETION_ONLY_FIELDS = ("prompt", "echo")
 
@@ -46,8 +47,6 @@ _UNSUPPORTED_FIELDS = {
     "bad_words": _Unsupported("Use logit_bias."),
     "allowed_token_ids": _Unsupported("Use logit_bias."),
     "chat_template": _Unsupported(_USE_COMPLETIONS),
-    "continue_final_message": _Unsupported(_USE_COMPLETIONS),
-    "add_generation_prompt": _Unsupported(_USE_COMPLETIONS, (True,)),
     "enable_thinking": _Unsupported("Put it in chat_template_kwargs.", ()),
     "documents": _Unsupported("Put it in chat_template_kwargs.", ()),
     "modalities": _Unsupported("The model writes only text.", (["text"], [])),
