@@ -10,9 +10,8 @@ matches in a header.
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter, ReplyPart
+from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReplyPart
 from ntx_gds.tokenizer.detokenizer import Detokenizer
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -37,7 +36,7 @@ _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 # Before its first marker, a header can hold only a recipient, or the start of one.
 _HEADER_START = re.compile(r"\s*(?:t|to|to=\S*\s*)?")
 _MAX_HEADER_CHARS = 300
-_MESSAGE_SEPARATOR = "\n\n"
+MESSAGE_SEPARATOR = "\n\n"
 
 
 def uses_harmony(template_source: str, tokenizer: Tokenizer) -> bool:
@@ -45,33 +44,6 @@ def uses_harmony(template_source: str, tokenizer: Tokenizer) -> bool:
     special_ids = tokenizer.vocabulary.special_ids
     has_markers = all(marker in special_ids for marker in (START, CHANNEL, MESSAGE, END))
     return CHANNEL in template_source and has_markers
-
-
-def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
-    """Returns an earlier message in the form that Harmony's templates take.
-
-    They expect an assistant's reasoning in `thinking`, and no content beside a tool call.
-    """
-    text = message.get("content")
-    if message.get("role") != "assistant" or not isinstance(text, str):
-        return message
-
-    splitter = ReasoningSplitter("")
-    tagged_reasoning, content = splitter.push(text)
-    last_reasoning, last_content = splitter.finish()
-    tagged_reasoning += last_reasoning
-    content += last_content
-
-    thoughts = [message.get("thinking") or message.get("reasoning_content") or tagged_reasoning]
-    if message.get("tool_calls"):
-        thoughts.append(content)
-        content = ""
-    thinking = _MESSAGE_SEPARATOR.join(str(thought) for thought in thoughts if thought)
-
-    converted = message | {"content": content}
-    if thinking:
-        converted["thinking"] = thinking
-    return converted
 
 
 class HarmonyStream:
@@ -169,7 +141,7 @@ class HarmonyStream:
         if function_name:
             return NAME + function_name + label
         if label in self._labels:
-            return label + _MESSAGE_SEPARATOR
+            return label + MESSAGE_SEPARATOR
         return label
 
     def _decode(self, token_ids: list[int]) -> str:
@@ -180,7 +152,7 @@ class TaggedHarmonyStream(HarmonyStream):
     """Detokenizes a Harmony reply to plain text, with its reasoning between `<think>` tags."""
 
     def _header_text(self, label: str, function_name: str) -> str:
-        separator = _MESSAGE_SEPARATOR if self._labels else ""
+        separator = MESSAGE_SEPARATOR if self._labels else ""
         was_reasoning = self._labels[-1:] == [REASONING]
         is_reasoning = label == REASONING
         if is_reasoning and not was_reasoning:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ntx_gds.chat.escaper import Escaper, restore_breaks
-from ntx_gds.chat.harmony import to_harmony_message, uses_harmony
+from ntx_gds.chat.harmony import uses_harmony
+from ntx_gds.chat.harmony_messages import to_harmony_message
 from ntx_gds.chat.reasoning import ReplyPart
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError

@@ -170,17 +170,22 @@ def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     tool_format = tools.format
     literal = grammars.literal
     parameter_rules = ParameterRules(grammars, tool_format.tags) if tool_format.tags else None
-    call_number = '":" /[0-9]{1,4}/' if tool_format.numbered else ""
+    id_after_name = '":" /[0-9]{1,4}/' if tool_format.numbered else ""
+    call_end = literal(tool_format.call_end)
+    if tool_format.before_id and tool_format.is_json:
+        call_end = f'({literal(tool_format.before_id)} /"[A-Za-z0-9]{{1,32}}"/)? {call_end}'
+    elif tool_format.before_id:
+        id_after_name = f"({literal(tool_format.before_id)} /[A-Za-z0-9]{{1,32}}/)?"
 
     function_rules: _Rules = {}
     for index, function in enumerate(tools.functions):
         name = literal(tool_format.before_name + function.name)
-        header = f"{name} {call_number} {literal(tool_format.after_name)}"
+        header = f"{name} {id_after_name} {literal(tool_format.after_name)}"
         if parameter_rules:
             arguments = _tagged_arguments(function, parameter_rules)
         else:
             arguments = _json_arguments(function)
-        function_rules[f"call_{index}"] = f"{header} {arguments} {literal(tool_format.call_end)}"
+        function_rules[f"call_{index}"] = f"{header} {arguments} {call_end}"
 
     marker = literal(tool_format.markers[0])
     if tools.marker_optional and not tool_format.before_calls:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from jsonschema import validate
@@ -24,6 +25,7 @@ from tests.support.tool_call_families import NEWER, write_calls
 
 NAMED = [name for name in NEWER if name != "harmony"]
 TAGGED = ["qwen", "glm-4.5", "glm-4.7", "glm-hidden"]
+CALL_ID = re.compile(r'"id": "\w+|\[CALL_ID]\w+')  # Mistral's own ids are not given out.
 NO_REASONING = {"reasoning_effort": "none"}
 TEXT = {"type": "string"}
 WRITE = closed_object(path=TEXT, text=TEXT, mode={"type": "integer"}, more={"type": "object"})
@@ -308,7 +310,8 @@ def test_parsed_calls_are_shown_again_as_the_model_wrote_them(family, name):
     text = write_calls(name, BOTH)
     message = model.says(text, tools=both_tools(), **without_reasoning(name))["message"]
     prompt = model.prompt(messages=[*user(), message], tools=both_tools())
-    assert text in prompt.replace("«", "").replace("»", "")
+    shown = prompt.replace("«", "").replace("»", "")
+    assert CALL_ID.sub("", text) in CALL_ID.sub("", shown)
 
 
 def test_kimi_is_shown_ids_of_its_own_form(family):

@@ -1,4 +1,4 @@
-"""These small templates imitate the families whose tool calls are not JSON objects.
+"""These small templates imitate the families of the newer tool-call formats.
 
 `write_calls` writes calls as each family's models do, independently of the formats under test.
 """
@@ -75,6 +75,18 @@ _DEEPSEEK = (
 )
 DEEPSEEK_V3 = _DEEPSEEK.replace("FENCE", "```json")
 DEEPSEEK_V3_1 = _DEEPSEEK + "{{ '<think>' if thinking is defined and thinking else '</think>' }}"
+MISTRAL_NEMO = _chatml_template(
+    '{{ \', \' if not loop.first }}{{ (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}',
+    before_calls="[TOOL_CALLS][",
+    after_calls="]",
+)
+MISTRAL_SMALL = _chatml_template(
+    "[TOOL_CALLS]{{ call.function.name }}[CALL_ID]{{ call.id }}"
+    "[ARGS]{{ call.function.arguments | tojson }}"
+)
+DEVSTRAL = _chatml_template(
+    "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
+)
 HARMONY = (
     "<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}"
     "{% for tool in tools or [] %}"
@@ -108,6 +120,7 @@ _KIMI_TOKENS = (
     "<|tool_call_end|>",
     *_THINK_TOKENS,
 )
+_MISTRAL_TOKENS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 HARMONY_TOKENS = (
     "<|start|>",
     "<|channel|>",
@@ -125,6 +138,9 @@ NEWER = {
     "deepseek-v3": Family(DEEPSEEK_V3, control=_DEEPSEEK_TOKENS),
     "deepseek-v3.1": Family(DEEPSEEK_V3_1, control=_DEEPSEEK_TOKENS, user_defined=_THINK_TOKENS),
     "kimi": Family(KIMI, control=_KIMI_TOKENS),
+    "mistral-nemo": Family(MISTRAL_NEMO, control=_MISTRAL_TOKENS[:1]),
+    "mistral-small": Family(MISTRAL_SMALL, control=_MISTRAL_TOKENS),
+    "devstral": Family(DEVSTRAL, control=_MISTRAL_TOKENS),
     "harmony": Family(HARMONY, control=HARMONY_TOKENS),
 }
 
@@ -175,6 +191,13 @@ _SYNTAX = {
         ),
         section="<|tool_calls_section_begin|>{calls}<|tool_calls_section_end|>",
     ),
+    "mistral-nemo": _CallSyntax(
+        call='{{"name": "{name}", "arguments": {arguments}, "id": "{index:09}"}}',
+        separator=", ",
+        section="[TOOL_CALLS][{calls}]",
+    ),
+    "mistral-small": _CallSyntax(call="[TOOL_CALLS]{name}[CALL_ID]{index:09}[ARGS]{arguments}"),
+    "devstral": _CallSyntax(call="[TOOL_CALLS]{name}[ARGS]{arguments}"),
 }
 
 

@@ -3,12 +3,12 @@
 The parsers, the grammars and the rendering of past calls all follow these descriptions. There are
 three shapes, shown here with a call of `weather`:
 
-- The whole call is one JSON object (Hermes, Llama, Granite). json_parser.py parses it.
+- The whole call is one JSON object (Hermes, Llama, Granite, Nemo). json_parser.py parses it.
 
       <tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>
 
-- The name comes first, and then the arguments, either as JSON (DeepSeek, Kimi) or each between
-  tags (Qwen XML, GLM). tagged_parser.py parses both.
+- The name comes first, and then the arguments, either as JSON (DeepSeek, Kimi, Mistral) or each
+  between tags (Qwen XML, GLM). tagged_parser.py parses both.
 
       <tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>
 
@@ -51,6 +51,9 @@ class ToolCallFormat:
     call_end: str = ""
     tags: ArgumentTags | None = None  # None means that the arguments are one JSON object.
     numbered: bool = False  # The name is followed by ":" and a count of the conversation's calls.
+    # The model also writes an id for the call, after this text. The id follows the name, or the
+    # arguments if the whole call is JSON.
+    before_id: str = ""
     marker_optional: bool = False  # An answer may also start with a call that has no marker.
 
     @property
@@ -63,7 +66,7 @@ class ToolCallFormat:
         """Lists every text that a model writes around names and arguments."""
         texts = list(self.markers)
         texts += [self.before_calls, self.between_calls or "", self.after_calls]
-        texts += [self.call_start, self.before_name, self.after_name, self.call_end]
+        texts += [self.call_start, self.before_name, self.before_id, self.after_name, self.call_end]
         if self.tags:
             texts += astuple(self.tags)
         return texts
@@ -172,16 +175,36 @@ KIMI = ToolCallFormat(
     after_name="<|tool_call_argument_begin|>",
     call_end="<|tool_call_end|>",
 )
+MISTRAL_NEMO = replace(
+    _JSON_OBJECT,
+    markers=("[TOOL_CALLS]",),
+    before_calls="[",
+    between_calls=", ",
+    after_calls="]",
+    before_id=', "id": ',
+)
+DEVSTRAL = ToolCallFormat(
+    markers=("[TOOL_CALLS]",),
+    between_calls="[TOOL_CALLS]",
+    after_name="[ARGS]",
+)
+MISTRAL_SMALL = replace(DEVSTRAL, before_id="[CALL_ID]")
 HARMONY = ToolCallFormat(markers=(), between_calls=None)
 
 DEEPSEEK_FORMATS = (DEEPSEEK_V3, DEEPSEEK_V3_1)
-KNOWN_FORMAT_NAMES = "Qwen/Hermes, Qwen XML, Llama 3, Granite, Harmony, GLM, DeepSeek or Kimi"
+MISTRAL_FORMATS = (MISTRAL_NEMO, MISTRAL_SMALL, DEVSTRAL)
+KNOWN_FORMAT_NAMES = (
+    "Qwen/Hermes, Qwen XML, Llama 3, Granite, Mistral, Harmony, GLM, DeepSeek or Kimi"
+)
 
 # A template has the format of the first row whose texts all occur in its source.
 _SIGNATURES: list[tuple[ToolCallFormat | None, tuple[str, ...]]] = [
     (DEEPSEEK_V3, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "```json")),
     (DEEPSEEK_V3_1, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>")),
     (KIMI, ("tools", "<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>")),
+    (MISTRAL_SMALL, ("tools", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")),
+    (DEVSTRAL, ("tools", "[TOOL_CALLS]", "[ARGS]")),
+    (MISTRAL_NEMO, ("tools", "[TOOL_CALLS]")),
     (QWEN_XML, ("tools", "<tool_call>", "<function=", "<parameter=")),
     (GLM_4_7, ("tools", "<tool_call>", "</arg_key><arg_value>")),
     (GLM_4_5, ("tools", "<tool_call>", "<arg_key>", "<arg_value>")),

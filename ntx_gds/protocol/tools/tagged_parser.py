@@ -135,6 +135,9 @@ class TaggedCallParser:
             name += char
             self._cursor += 1
             char = yield from self._peek()
+        if self._format.before_id and (yield from self._match(self._format.before_id)):
+            while _NAME_CHAR.match((yield from self._peek())):
+                self._cursor += 1
         yield from self._match(self._format.after_name)
         return _CALL_NUMBER.sub("", name) if self._format.numbered else name
 
@@ -144,7 +147,8 @@ class TaggedCallParser:
         arguments_start = tags.before_key if tags else "{"
         if (yield from self._match(arguments_start)):
             return True
-        return (yield from self._match(self._format.call_end or self._format.after_calls))
+        end = self._format.call_end or self._format.after_calls
+        return bool(end) and (yield from self._match(end))
 
     def _parse_call(self, name: str) -> _Step[None]:
         self._deltas.append(ToolCallDelta(name, ""))

@@ -1,0 +1,33 @@
+"""This module reshapes earlier messages for Harmony's templates."""
+
+from typing import Any
+
+from ntx_gds.chat.harmony import MESSAGE_SEPARATOR
+from ntx_gds.chat.reasoning import ReasoningSplitter
+
+
+def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns an earlier message in the form that Harmony's templates take.
+
+    They expect an assistant's reasoning in `thinking`, and no content beside a tool call.
+    """
+    text = message.get("content")
+    if message.get("role") != "assistant" or not isinstance(text, str):
+        return message
+
+    splitter = ReasoningSplitter("")
+    tagged_reasoning, content = splitter.push(text)
+    last_reasoning, last_content = splitter.finish()
+    tagged_reasoning += last_reasoning
+    content += last_content
+
+    thoughts = [message.get("thinking") or message.get("reasoning_content") or tagged_reasoning]
+    if message.get("tool_calls"):
+        thoughts.append(content)
+        content = ""
+    thinking = MESSAGE_SEPARATOR.join(str(thought) for thought in thoughts if thought)
+
+    converted = message | {"content": content}
+    if thinking:
+        converted["thinking"] = thinking
+    return converted
