@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -19,6 +19,7 @@ from ntx_gds.tokenizer.lower_bound import LowerBound, split_into_blocks
 from ntx_gds.tokenizer.normalizer import Normalizer
 from ntx_gds.tokenizer.sentencepiece import SentencePiece
 from ntx_gds.tokenizer.special_tokens import BREAK, SpecialTokens, replace_stray_surrogates
+from ntx_gds.tokenizer.text_cache import TextCache, TokenIds
 from ntx_gds.tokenizer.vocabulary import Vocabulary, read_vocabulary
 from ntx_gds.yield_points import yield_hook, yield_point
 
@@ -58,6 +59,7 @@ class Tokenizer:
         self._model = model
         self._normalizer = Normalizer(file)
         self._lower_bound = cache(partial(_build_lower_bound, vocabulary, model))
+        self._text_cache = TextCache()
         self.vocabulary = vocabulary
         self.specials = SpecialTokens(vocabulary, _rstrip_tokens(file, vocabulary))
         self.vocab_size = len(vocabulary.texts)
@@ -159,21 +161,21 @@ class Tokenizer:
         self, text: str, *, add_bos: bool, parse_special: bool, limit: ContextLimit | None
     ) -> list[int]:
         fragments = self.specials.split(text, parse_control=parse_special, limit=limit)
-        is_long = limit is not None and len(text) > max(limit.context, _MIN_BOUNDED_CHARS)
+        parts = [self._look_up(fragment) for fragment in fragments]
         # The special tokens are already split off, so normalizing cannot form one.
-        fragments = self._normalize(fragments, limit if is_long else None)
+        normal_texts = self._normalize(parts, limit)
 
-        encode_word = cache(self._model.encode_word)  # The cache lasts for this call only.
+        encode_word = cache(self._model.encode_word)  # This cache lasts for this call only.
         token_ids: list[int] = []
-        for fragment in fragments:
-            if isinstance(fragment, int):
-                token_ids.append(fragment)
-            elif fragment:
-                for words in _batches(self._model.pre_tokenize(fragment)):
-                    token_ids += chain.from_iterable(map(encode_word, words))
-                    if limit:
-                        limit.check_at_least(len(token_ids))
-                    yield_point()
+        for part in parts:
+            if isinstance(part, str):
+                start = len(token_ids)
+                self._append_words(token_ids, normal_texts[part], encode_word, limit)
+                self._text_cache.put(part, tuple(token_ids[start:]))
+            else:
+                token_ids += part
+                if limit:
+                    limit.check_at_least(len(token_ids))
 
         if add_bos and self.bos_id is not None and token_ids[:1] != [self.bos_id]:
             token_ids.insert(0, self.bos_id)
@@ -181,28 +183,52 @@ class Tokenizer:
             limit.check(len(token_ids))
         return token_ids
 
-    def _normalize(self, fragments: list[str | int], limit: ContextLimit | None) -> list[str | int]:
-        """Removes the BREAKs from the texts among the fragments, and normalizes them.
+    def _look_up(self, fragment: str | int) -> TokenIds | str:
+        """Returns a fragment's ids if they are known, and otherwise its text."""
+        if isinstance(fragment, int):
+            return (fragment,)
+        yield_point()
+        token_ids = self._text_cache.get(fragment)
+        return fragment if token_ids is None else token_ids
 
-        It raises as soon as the lower bound shows that they are far beyond `limit`.
+    def _normalize(self, parts: list[TokenIds | str], limit: ContextLimit | None) -> dict[str, str]:
+        """Maps each text among the parts to its normal form, which has no BREAKs.
+
+        If the texts are long, it raises as soon as the lower bound is far beyond `limit`.
         """
-        normal_fragments: list[str | int] = []
-        min_tokens = 0
-        for fragment in fragments:
-            if isinstance(fragment, int):
-                normal_fragments.append(fragment)
-                min_tokens += 1
-                continue
+        texts = [part for part in parts if isinstance(part, str)]
+        if limit and sum(map(len, texts)) <= max(limit.context, _MIN_BOUNDED_CHARS):
+            limit = None
+
+        normal_texts = {}
+        min_tokens = sum(len(part) for part in parts if not isinstance(part, str))
+        for text in texts:
             normal_blocks = []
-            for block in split_into_blocks(fragment.replace(BREAK, "")):
+            for block in split_into_blocks(text.replace(BREAK, "")):
                 normal_block = self._normalizer.normalize(block)
                 normal_blocks.append(normal_block)
                 if limit:
                     block_bytes = self._model.text_bytes(normal_block)
                     min_tokens += self._lower_bound().min_tokens(block_bytes)
                     limit.check_at_least(min_tokens)
-            normal_fragments.append("".join(normal_blocks))
-        return normal_fragments
+            normal_texts[text] = "".join(normal_blocks)
+        return normal_texts
+
+    def _append_words(
+        self,
+        token_ids: list[int],
+        normal_text: str,
+        encode_word: Callable[[str], list[int]],
+        limit: ContextLimit | None,
+    ) -> None:
+        """Appends the ids of a text to `token_ids`. It raises once they are far beyond `limit`."""
+        if not normal_text:
+            return
+        for words in _batches(self._model.pre_tokenize(normal_text)):
+            token_ids += chain.from_iterable(map(encode_word, words))
+            if limit:
+                limit.check_at_least(len(token_ids))
+            yield_point()
 
 
 def _batches(words: Iterator[str]) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """Writes small vocabularies as real GGUF files."""
 
+import copy
 from pathlib import Path
 
 import gguf
@@ -8,6 +9,7 @@ from gguf import TokenType
 
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from ntx_gds.tokenizer.text_cache import TextCache
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 
 SHARED = Path(__file__).parents[3] / "shared" / "vocab"
@@ -39,6 +41,13 @@ def spell(text):
 
 def load(path):
     return load_tokenizer(open_gguf(path))
+
+
+def without_text_cache(tokenizer):
+    """Returns a tokenizer that encodes every text anew, however often it has seen it."""
+    uncached = copy.copy(tokenizer)
+    uncached._text_cache = TextCache(max_bytes=0)
+    return uncached
 
 
 def write_vocab(path, keys, template=None):

@@ -22,6 +22,7 @@ from tests.support.vocabularies import (
     load,
     shared_vocab,
     spell,
+    without_text_cache,
     write_bpe,
     write_spm,
 )
@@ -89,6 +90,7 @@ def use_tiny_steps(patch, rng):
 
 
 def assert_limit_is_exact(tokenizer, text, rng):
+    tokenizer = without_text_cache(tokenizer)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(long_words, "_MAX_SHORT_CHARS", sys.maxsize)
         patch.setattr(lower_bound, "_BLOCK_CHARS", sys.maxsize)
@@ -100,11 +102,10 @@ def assert_limit_is_exact(tokenizer, text, rng):
 
 
 QUIRKS = ["", "nfc", "strip_accents", "lowercase", "rstrip"]
+KINDS = [*map(" ".join, product(["bpe", "spm"], QUIRKS)), "bpe missing_byte"]
 
 
-@pytest.mark.parametrize(
-    "kind", [*map(" ".join, product(["bpe", "spm"], QUIRKS)), "bpe missing_byte"]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_prompt_that_just_fits_gets_the_ids_of_whole_tokenization(tmp_path, kind):
     rng = random.Random(kind)
     for index in range(3):
