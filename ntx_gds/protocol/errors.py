@@ -3,6 +3,7 @@
 from typing import Any
 
 from ntx_gds.errors import NtxError
+from ntx_gds.tokenizer.context_limit import PromptTooLongError
 
 _TYPE_BY_STATUS = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -18,13 +19,41 @@ class RequestError(NtxError):
         self.param = param
         self.code = code
 
+    @property
+    def message(self) -> str:
+        """Gives the message as valid Unicode, since a file's name in it may not be UTF-8."""
+        return str(self).encode(errors="replace").decode()
+
     def body(self) -> dict[str, Any]:
         """Returns the JSON body of the error response."""
         default_type = "server_error" if self.status >= 500 else "invalid_request_error"
         error_type = _TYPE_BY_STATUS.get(self.status, default_type)
-        message = str(self).encode(errors="replace").decode()  # A file's name may not be UTF-8.
-        error = {"message": message, "type": error_type, "param": self.param, "code": self.code}
-        return {"error": error}
+        fields = {"type": error_type, "param": self.param, "code": self.code}
+        return {"error": {"message": self.message, **fields}}
+
+
+class ContextOverflowError(RequestError):
+    """Refuses a prompt that leaves no room for an answer. An adapter may reword it.
+
+    Attributes:
+        num_tokens: This is the prompt's length, or a lower bound on it unless `is_exact`.
+        remedy: These are whole sentences, which give the -c that would do if there is one.
+    """
+
+    def __init__(self, cause: PromptTooLongError, context: int, param: str) -> None:
+        self.num_tokens = cause.num_tokens
+        self.is_exact = cause.is_exact
+        self.context = context
+        remedy = "Shorten the prompt."
+        if cause.can_grow:
+            remedy = "Shorten the prompt, or start ntx-gds with a larger -c."
+        self.remedy = f"{remedy} {cause.advice}".rstrip()
+        # Clients, litellm among them, compact their chat when they see the second sentence.
+        message = (
+            f"The prompt has {cause.length} tokens, which leaves no room for an answer. "
+            f"This model's maximum context length is {context} tokens. {self.remedy}"
+        )
+        super().__init__(message, param=param, code="context_length_exceeded")
 
 
 def unsupported_error(name: str, remedy: str, *, where: str = "") -> RequestError:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.errors import ContextOverflowError, RequestError
 from ntx_gds.tokenizer.context_limit import ContextLimit, PromptTooLongError
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -24,6 +24,15 @@ class PromptEncoder:
             token_ids = self._tokenizer.encode_with_breaks(text, self.limit)
         _check_not_empty(token_ids, "messages")
         return token_ids
+
+    def count_chat(self, text: str) -> int:
+        """Counts a rendered chat's tokens. It may exceed the context, up to `limit.max_counted`."""
+        try:
+            return len(self.encode_chat(text))
+        except ContextOverflowError as error:
+            if not error.is_exact:
+                raise
+            return error.num_tokens
 
     def encode_completion(self, prompt: str | list[int]) -> list[int]:
         """Tokenizes a raw prompt. The client has formatted it, so its special tokens are parsed."""
@@ -58,18 +67,7 @@ class PromptEncoder:
         try:
             yield
         except PromptTooLongError as error:
-            remedy = "Shorten the prompt."
-            if error.can_grow:
-                remedy = "Shorten the prompt, or start ntx-gds with a larger -c."
-            # Clients look for "maximum context length", to know that they must compact their chat.
-            message = (
-                f"The prompt has {error.length} tokens, which leaves no room for an answer: "
-                f"the maximum context length is {self.limit.context} tokens. "
-                f"{remedy} {error.advice}"
-            )
-            raise RequestError(
-                message.rstrip(), param=param, code="context_length_exceeded"
-            ) from None
+            raise ContextOverflowError(error, self.limit.context, param) from None
 
 
 def _check_not_empty(token_ids: list[int], param: str) -> None:

@@ -66,6 +66,7 @@ class Function:
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
+    is_deferred: bool = False  # It may be called, but the template does not list it.
 
 
 @dataclass(frozen=True, kw_only=True)

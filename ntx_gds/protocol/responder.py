@@ -1,6 +1,7 @@
 """This module is the package's entry point. It gives a request's body to its route's adapter."""
 
 from ntx_gds.errors import NtxError
+from ntx_gds.protocol.anthropic.endpoints import CountTokensEndpoint, MessagesEndpoint
 from ntx_gds.protocol.body import sanitize_json
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
@@ -19,6 +20,8 @@ from ntx_gds.runtime import Runtime
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
+MESSAGES_URL = "/v1/messages"
+COUNT_TOKENS_URL = "/v1/messages/count_tokens"
 
 # The server has a POST route for each of these, with and without `/v1`.
 ENDPOINTS: dict[str, type[Endpoint]] = {
@@ -27,6 +30,8 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/tokenize": TokenizeEndpoint,
     "/detokenize": DetokenizeEndpoint,
     "/apply-template": ApplyTemplateEndpoint,
+    MESSAGES_URL: MessagesEndpoint,
+    COUNT_TOKENS_URL: CountTokensEndpoint,
 }
 
 _NO_DEFAULTS = RequestDefaults()

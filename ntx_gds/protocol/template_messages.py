@@ -22,6 +22,8 @@ def to_template_tools(functions: Sequence[Function]) -> JsonObjects:
     """Converts tools to dicts, in the shape of OpenAI's chat API, which templates expect."""
     tools = []
     for function in functions:
+        if function.is_deferred:
+            continue
         fields = {
             "name": function.name,
             "description": function.description,

@@ -31,11 +31,14 @@ class PromptTooLongError(NtxError):
     The attributes are for callers that word the refusal themselves.
 
     Attributes:
+        num_tokens: The prompt's length, or a lower bound on it unless `is_exact`.
         length: Completes "the prompt has ... tokens".
         can_grow: Whether a larger -c can hold the prompt.
         advice: Whole sentences that give the size that would do. It may be empty.
     """
 
+    num_tokens: int
+    is_exact: bool
     length: str
     can_grow: bool
     advice: str
@@ -128,6 +131,8 @@ class ContextLimit:
             f"of {self.context}. {remedy} {advice}"
         )
         error = PromptTooLongError(message.rstrip())
+        error.num_tokens = num_tokens
+        error.is_exact = is_exact
         error.length = length
         error.can_grow = can_grow
         error.advice = advice

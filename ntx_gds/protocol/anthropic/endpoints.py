@@ -1,0 +1,34 @@
+"""This module is the adapter for /v1/messages and /v1/messages/count_tokens."""
+
+from ntx_gds.protocol.anthropic import errors
+from ntx_gds.protocol.anthropic.request import MessagesBody
+from ntx_gds.protocol.anthropic.response import MessageResponse
+from ntx_gds.protocol.defaults import RequestDefaults
+from ntx_gds.protocol.endpoint import Endpoint
+from ntx_gds.protocol.response import ReadyResponse
+
+
+class MessagesEndpoint(Endpoint):
+    """Answers requests in the format of Anthropic's Messages API."""
+
+    error_body = staticmethod(errors.error_body)
+
+    def accept(self, body: object, defaults: RequestDefaults) -> MessageResponse:
+        fields = MessagesBody.parse(body)
+        request = defaults.fill_chat(fields.to_request())
+        with errors.rewording_errors():
+            [answer] = self._model.start_chat(request)
+        return MessageResponse(answer, self._model, stream=fields.stream)
+
+
+class CountTokensEndpoint(Endpoint):
+    """Counts the tokens of the prompt that the same body would have at /v1/messages."""
+
+    error_body = staticmethod(errors.error_body)
+
+    def accept(self, body: object, defaults: RequestDefaults) -> ReadyResponse:
+        request = defaults.fill_chat(MessagesBody.parse(body).to_request())
+        with errors.rewording_errors():
+            prompt = self._model.chat_model(request).renderer.render(request)
+            num_tokens = self._model.encoder(request.options).count_chat(prompt)
+        return ReadyResponse({"input_tokens": num_tokens})
