@@ -23,7 +23,7 @@ from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig, SamplingValues, sampler_names
 from ntx_gds.scheduler.blocking_client import BlockingClient
 from ntx_gds.tokenizer.context_limit import ContextLimit
 
@@ -36,15 +36,30 @@ _ARGUMENT_NAMES = ArgumentNames(
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """These parameters control one answer. Making them checks their ranges."""
+    """These parameters control one answer. Making them checks their ranges.
 
-    temperature: float = SamplerConfig.temperature  # 0 is greedy.
-    top_k: int = SamplerConfig.top_k  # 0 keeps all tokens.
-    top_p: float = SamplerConfig.top_p
-    min_p: float = SamplerConfig.min_p
-    repeat_penalty: float = SamplerConfig.repeat_penalty
+    A sampling field that is None has the value that the model's file recommends, or else ours.
+    """
+
+    temperature: float | None = None  # 0 is greedy.
+    top_k: int | None = None  # 0 keeps all tokens.
+    top_p: float | None = None
+    min_p: float | None = None
+    top_n_sigma: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    min_keep: int | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
     presence_penalty: float = SamplerConfig.presence_penalty
     frequency_penalty: float = SamplerConfig.frequency_penalty
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Sequence[str] | None = None
+    samplers: str | Sequence[str] | None = None
     seed: int | None = None
     max_tokens: int | None = None  # None runs until the answer ends, or meets the default limit.
     stop: str | Sequence[str] = ()
@@ -52,23 +67,27 @@ class SamplingParams:
     reasoning_effort: str | None = None  # Messages take "none", "low", "medium" or "high".
 
     def __post_init__(self) -> None:
-        _check_whole_number("top_k", self.top_k)
-        _check_whole_number("seed", self.seed)
-        _check_whole_number("max_tokens", self.max_tokens)
+        for name in ("top_k", "seed", "max_tokens", "min_keep", "dry_allowed_length"):
+            _check_whole_number(name, getattr(self, name), minimum=0)
+        for name in ("repeat_last_n", "dry_penalty_last_n"):
+            _check_whole_number(name, getattr(self, name), minimum=-1)
+        _check_strings("dry_sequence_breakers", self.dry_sequence_breakers)
+        if not isinstance(self.samplers, str):
+            _check_strings("samplers", self.samplers)
         with _ARGUMENT_NAMES.in_errors():
-            self._sampler_config()  # This checks the other ranges.
+            self._sampler_config(defaults={})  # This checks the other ranges.
 
-    def _sampler_config(self) -> SamplerConfig:
-        return SamplerConfig(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repeat_penalty=self.repeat_penalty,
-            seed=self.seed,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-        )
+    def _sampler_config(self, defaults: SamplingValues) -> SamplerConfig:
+        values = dict(defaults)
+        for field in fields(SamplerConfig):
+            value = getattr(self, field.name, None)
+            if value is not None:
+                values[field.name] = value
+        if self.dry_sequence_breakers is not None:
+            values["dry_sequence_breakers"] = tuple(self.dry_sequence_breakers)
+        if self.samplers is not None:
+            values["samplers"] = sampler_names(self.samplers)
+        return SamplerConfig(**values)
 
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -138,6 +157,7 @@ class LLM:
             mirrors=[Path(mirror) for mirror in mirrors],
         )
         self._runtime = Runtime(settings, _LogReporter(), is_library=True)
+        self._file_sampling = self._runtime.with_file_sampling({})
         self._grammars = GrammarCompiler(self._runtime.tokenizer)
         self._client = BlockingClient(self._runtime.engine(workload))
         weakref.finalize(self, self._client.close, wait=False)
@@ -233,7 +253,7 @@ class LLM:
         return GenerationRequest(
             prompt.tokens,
             prompt.tokenizer,
-            params._sampler_config(),
+            params._sampler_config(self._file_sampling),
             context=self._limit(params).context_for(len(prompt.tokens)),
             max_tokens=params.max_tokens,
             stops=[params.stop] if isinstance(params.stop, str) else params.stop,
@@ -291,9 +311,16 @@ class LLM:
         return ChatFormat(self._runtime.template, self._runtime.tokenizer)
 
 
-def _check_whole_number(name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, int) and value >= 0):
-        raise NtxError(f"{name} is {value!r}. It must be a whole number, 0 or more.")
+def _check_whole_number(name: str, value: object, minimum: int) -> None:
+    if value is not None and not (isinstance(value, int) and value >= minimum):
+        raise NtxError(f"{name} is {value!r}. It must be a whole number, {minimum} or more.")
+
+
+def _check_strings(name: str, value: object) -> None:
+    if value is None:
+        return
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise NtxError(f"{name} is {value!r:.80}. It must be a list of strings.")
 
 
 def _is_message(value: object) -> bool:

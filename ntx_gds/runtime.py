@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import cast, get_args
+from pathlib import Path
+from typing import NamedTuple, cast, get_args
 
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.select import open_backend
@@ -32,6 +33,8 @@ from ntx_gds.planning import Planning
 from ntx_gds.report import Reporter
 from ntx_gds.runner.dry_run import ModelDryRun
 from ntx_gds.runner.model_runner import ModelRunner
+from ntx_gds.sampling.file_sampling import read_file_sampling
+from ntx_gds.sampling.sampler_config import SamplingValues
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.scheduler.prefix_setup import make_prefix_cache
 from ntx_gds.sizes import format_size, parse_size
@@ -46,6 +49,13 @@ from ntx_gds.weights.mirrors import checked_copies, open_mirrors
 OnPlan = Callable[[ContextLimit], None]
 
 
+class TemplateFile(NamedTuple):
+    """Holds a user's chat template, which takes the place of all that the model's file has."""
+
+    path: Path
+    source: str
+
+
 class Runtime:
     """Making one checks the settings and the model's header, and loads no weights.
 
@@ -58,9 +68,17 @@ class Runtime:
         context_limit: Checks prompts against `max_context`, and against the plan once there is one.
     """
 
-    def __init__(self, settings: Settings, reporter: Reporter, *, is_library: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        reporter: Reporter,
+        *,
+        is_library: bool = False,
+        template_file: TemplateFile | None = None,
+    ) -> None:
         self.settings = settings
         self.reporter = reporter
+        self._template_file = template_file
         self._is_library = is_library
         self._vram = None if settings.vram is None else parse_size(settings.vram, "--vram")
         self._ram = None if settings.ram is None else parse_size(settings.ram, "--ram")
@@ -98,7 +116,21 @@ class Runtime:
 
     @cached_property
     def template(self) -> ChatTemplate | None:
+        if self._template_file:
+            path, source = self._template_file
+            return ChatTemplate(path, self.tokenizer, source)
         return load_chat_template(self.model.file, self.tokenizer)
+
+    @cached_property
+    def tool_template(self) -> ChatTemplate | None:
+        """Gives the second template that some models have, for chats with tools."""
+        if self._template_file:
+            return None
+        return load_chat_template(self.model.file, self.tokenizer, "tool_use")
+
+    def with_file_sampling(self, given: SamplingValues) -> SamplingValues:
+        """Returns the given values, and the file's for the other fields. It reports the file's."""
+        return {**read_file_sampling(self.model.file.metadata, given, self.reporter), **given}
 
     @contextmanager
     def planned(self, workload: Workload | None = None) -> Iterator[tuple[Backend, Plan, IOChoice]]:

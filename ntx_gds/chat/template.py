@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ntx_gds.chat.escaper import Escaper, restore_breaks
@@ -54,8 +55,8 @@ class ChatTemplate:
     Rendering blocks on another process. Threads may share a template.
     """
 
-    def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str) -> None:
-        self._name = f"the chat template in {file.path}"
+    def __init__(self, path: Path, tokenizer: Tokenizer, source: str) -> None:
+        self._name = f"the chat template in {path}"
         if "messages" not in source:
             raise TemplateError(self._name, f"never reads the messages: it starts {source[:40]!r}")
         self.source = source
@@ -186,4 +187,4 @@ def load_chat_template(
     source = file.string(key, "")
     if not source.strip():
         return None
-    return ChatTemplate(file, tokenizer, source)
+    return ChatTemplate(file.path, tokenizer, source)

@@ -22,7 +22,7 @@ from ntx_gds.jobs.job import BatchJob, open_job, run_locally
 from ntx_gds.jobs.resume import check_output_path, recorded_context
 from ntx_gds.planner.workload import MAX_SEQS, BatchWorkload
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplingValues
 
 _STATUS_SOME_FAILED = 3
 
@@ -51,14 +51,9 @@ def command(
         Path, Option("-o", "--output", metavar="OUT", help="Gets a line of JSON for each request.")
     ],
     max_tokens: options.MaxTokens = None,
-    sampling: SamplerConfig,
+    sampling: SamplingValues,
     stops: options.Stops = None,
-    system: Annotated[
-        str | None,
-        Option(
-            help="A system message for chats that have none.", callback=options.check_text_option
-        ),
-    ] = None,
+    system: options.DefaultSystem = None,
     json_schema: Annotated[
         str | None,
         Option(metavar="SCHEMA", help="A JSON schema, or its file, for answers that have none."),

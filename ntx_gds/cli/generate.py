@@ -21,7 +21,7 @@ from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.request import GenerationRequest, Limit, check_not_empty
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig, SamplingValues
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import format_size
 from ntx_gds.tokenizer.context_limit import ContextLimit
@@ -45,7 +45,7 @@ def command(
     prompt: options.Prompt = None,
     file: options.TextFile = None,
     max_tokens: options.MaxTokens = None,
-    sampling: SamplerConfig,
+    sampling: SamplingValues,
     stops: options.Stops = None,
     system: options.System = None,
     reasoning_effort: options.ReasoningEffort = None,
@@ -78,6 +78,7 @@ def command(
         )
     check_not_empty(encoded.tokens)
     constraint = None if schema is None else GrammarCompiler(encoded.tokenizer).json_schema(schema)
+    sampler_config = SamplerConfig(**runtime.with_file_sampling(sampling))
 
     def check_prompt_fits(planned: ContextLimit) -> None:
         """Checks again before the weights load, since memory may have lowered the context."""
@@ -88,7 +89,7 @@ def command(
         request = GenerationRequest(
             encoded.tokens,
             encoded.tokenizer,
-            sampling,
+            sampler_config,
             limit.context_for(len(encoded.tokens)),
             max_tokens,
             stops or (),

@@ -49,6 +49,12 @@ Stops = Annotated[
 System = Annotated[
     str | None, Option("--system", help="A system message.", callback=check_text_option)
 ]
+DefaultSystem = Annotated[
+    str | None,
+    Option(
+        "--system", help="A system message for chats that have none.", callback=check_text_option
+    ),
+]
 ReasoningEffort = Annotated[
     str | None,
     Option(

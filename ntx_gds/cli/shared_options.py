@@ -13,63 +13,15 @@ from typing import Annotated, Any
 from typer import Option
 
 from ntx_gds.cli.options import DEFAULT_MODEL, Model
+from ntx_gds.cli.sampling_options import given_sampling
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
-from ntx_gds.sampling.sampler import SamplerConfig
 from ntx_gds.sizes import parse_size
 
 Command = Callable[..., None]
 
 _DEFAULT_PROMPT_CACHE_SIZE = "16GiB"
-_MAX_SHORT_TEMPERATURE = 2  # llama.cpp's -t counts threads, so a higher one is likely a mistake.
-
-
-def _sampler_config(
-    temperature: Annotated[
-        float | None, Option(help=f"0 is greedy. Default: {SamplerConfig.temperature}.")
-    ] = None,
-    short_temperature: Annotated[
-        float | None,
-        Option("-t", help=f"Short for --temperature, up to {_MAX_SHORT_TEMPERATURE}. Not threads."),
-    ] = None,
-    top_k: Annotated[
-        int, Option(help="Keep the likeliest K tokens; 0 keeps all.")
-    ] = SamplerConfig.top_k,
-    top_p: Annotated[
-        float, Option(help="Keep the likeliest tokens that add up to P.")
-    ] = SamplerConfig.top_p,
-    min_p: Annotated[
-        float, Option(help="Drop tokens under P times the likeliest.")
-    ] = SamplerConfig.min_p,
-    repeat_penalty: Annotated[
-        float, Option(help="On the last 64 tokens; 1 is none.")
-    ] = SamplerConfig.repeat_penalty,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-) -> SamplerConfig:
-    return SamplerConfig(
-        temperature=_choose_temperature(temperature, short_temperature),
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repeat_penalty=repeat_penalty,
-        seed=seed,
-    )
-
-
-def _choose_temperature(long_value: float | None, short_value: float | None) -> float:
-    """Returns the temperature, given the values of --temperature and -t."""
-    if short_value is None:
-        return SamplerConfig.temperature if long_value is None else long_value
-    if short_value > _MAX_SHORT_TEMPERATURE:
-        raise NtxError(
-            f"-t is the temperature here, not a number of threads, and {short_value:g} is above "
-            f"{_MAX_SHORT_TEMPERATURE}. For threads, use --threads. "
-            f"Otherwise write --temperature {short_value:g}."
-        )
-    if long_value is not None and long_value != short_value:
-        raise NtxError("-t and --temperature give two temperatures. Drop one of them.")
-    return short_value
 
 
 def _prompt_cache_config(
@@ -100,7 +52,7 @@ def _prompt_cache_config(
 
 _GROUPS: dict[str, Callable[..., object]] = {
     "settings": Settings,
-    "sampling": _sampler_config,
+    "sampling": given_sampling,
     "prompt_cache": _prompt_cache_config,
 }
 # `Model` is declared apart so that `tokenize` can take it without importing `Settings`.

@@ -28,7 +28,7 @@ def read_text(prompt: str | None, file: Path | None) -> str:
     if prompt is not None:
         return prompt
     if file is not None:
-        return _read_file(file, "-f")
+        return read_file(file, "-f")
     if sys.stdin is None or sys.stdin.isatty():
         raise NtxError("no text was given. Use -p TEXT or -f FILE, or pipe it to stdin.")
     with _reading_stdin():
@@ -47,17 +47,18 @@ def read_schema(argument: str) -> dict[str, Any]:
     if argument.lstrip().startswith(("{", "\ufeff")):
         text = checked_text(argument, "--json-schema")
     else:
-        text = _read_file(Path(argument), "--json-schema")
+        text = read_file(Path(argument), "--json-schema")
     try:
         return check_schema(parse_json(text))
     except NtxError as error:
         raise NtxError(f"--json-schema: {error}") from None
 
 
-def _read_file(file: Path, flag: str) -> str:
+def read_file(file: Path, flag: str, max_mib: int = MAX_TEXT_MIB) -> str:
+    """Returns the text of the file that an option names."""
     try:
         with file.open("rb") as stream:
-            return _read_stream(stream, str(file))
+            return _read_stream(stream, str(file), max_mib)
     except OSError as error:
         raise NtxError(
             f"cannot read {file}: {error.strerror}. Check the path given to {flag}."
@@ -72,8 +73,9 @@ def _reading_stdin() -> Iterator[None]:
         raise NtxError(f"cannot read stdin: {error.strerror}. Check its redirection.") from None
 
 
-def _read_stream(stream: BinaryIO, name: str) -> str:
-    data = stream.read(MAX_TEXT_BYTES + 1)
-    if len(data) > MAX_TEXT_BYTES:
-        raise NtxError(f"{name} is longer than the limit of {MAX_TEXT_MIB} MiB. Use a part of it.")
+def _read_stream(stream: BinaryIO, name: str, max_mib: int = MAX_TEXT_MIB) -> str:
+    max_bytes = max_mib << 20
+    data = stream.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise NtxError(f"{name} is longer than the limit of {max_mib} MiB. Use a part of it.")
     return decode_text(data, name)

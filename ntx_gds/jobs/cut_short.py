@@ -21,7 +21,7 @@ def cut_short_failure(item: BatchItem, response: ResponseBuilder, body: dict[str
     """Returns the failure of an item whose response is cut short. It keeps the response's body."""
     limits = {generation.cut_short_by for generation in response.generations}
     if "max_tokens" in limits:
-        message = _BY_FLAG if item.has_default_max_tokens else _BY_FIELD
+        message = _BY_FIELD if item.defaults.max_tokens is None else _BY_FLAG
     elif "context" in limits:
         num_tokens = max(len(generation.token_ids) for generation in response.generations)
         message = _BY_CONTEXT.format(tokens=num_tokens)

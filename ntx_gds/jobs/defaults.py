@@ -1,42 +1,37 @@
 """The command's options fill in whatever a request of the input leaves out."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ntx_gds.errors import NtxError
+from ntx_gds.jobs.bodies import RESPONSES_URL, field_that_sets, has_system_message
 from ntx_gds.jobs.rows import BatchItem, Label
+from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, Responder
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.protocol.responder import COMPLETIONS_URL, Responder
+from ntx_gds.sampling.sampler_config import SamplerConfig, SamplingValues, flag_of
 
-_RANDOM_SEED = -1  # llama.cpp's clients send this to ask for any seed.
-
-# Each of these flags yields to a field of the request.
-_FIELDS_BY_FLAG = {
-    "--temperature": ("temperature",),
-    "--top-k": ("top_k",),
-    "--top-p": ("top_p",),
-    "--min-p": ("min_p",),
-    "--repeat-penalty": ("repeat_penalty",),
-    "--seed": ("seed",),
-    "--max-tokens": ("max_completion_tokens", "max_tokens"),
-    "--stop": ("stop",),
-    "--json-schema": ("response_format",),
-}
+# Every format of the job record has the values of these, even where they are the defaults.
+_ALWAYS_RECORDED = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
+_STREAM_FIELDS = ("stream", "stream_options")
 
 
 @dataclass(frozen=True)
 class JobDefaults:
     """Holds the options that apply to every item which does not set its own."""
 
-    sampling: SamplerConfig = SamplerConfig()
+    sampling: SamplingValues = field(default_factory=dict)
     max_tokens: int | None = None
     stops: tuple[str, ...] = ()
     system: str | None = None
     raw: bool = False
     json_schema: dict[str, Any] | None = None
+    # These two are known once the job is open, and its record has them.
+    file_sampling: SamplingValues = field(default_factory=dict)
+    ignored_fields: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:
@@ -46,14 +41,16 @@ class JobDefaults:
             )
 
     def flags(self) -> dict[str, Any]:
-        """Returns the options as the job record stores them. A flag that was not given is None."""
-        return {
-            "--temperature": self.sampling.temperature,
-            "--top-k": self.sampling.top_k,
-            "--top-p": self.sampling.top_p,
-            "--min-p": self.sampling.min_p,
-            "--repeat-penalty": self.sampling.repeat_penalty,
-            "--seed": self.sampling.seed,
+        """Returns the options as the job record stores them. A flag that does nothing is None.
+
+        A sampling flag has the value that the job samples with, wherever that comes from.
+        """
+        flags: dict[str, Any] = {}
+        config = SamplerConfig(**{**self.file_sampling, **self.sampling})
+        for name, value in asdict(config).items():
+            if name in _ALWAYS_RECORDED or value != getattr(SamplerConfig, name):
+                flags[flag_of(name)] = list(value) if isinstance(value, tuple) else value
+        return flags | {
             "--max-tokens": self.max_tokens,
             "--stop": list(self.stops) or None,
             "--system": self.system,
@@ -64,94 +61,73 @@ class JobDefaults:
     def check(self, responder: Responder) -> None:
         """Refuses options that would fail every line, by trying them on a prompt of one token."""
         label = Label(number=1, line=1, custom_id=None)
-        trial = BatchItem(label, COMPLETIONS_URL, {"prompt": [0]})
+        # As fields of a request, the stop strings have their number and length checked.
+        trial = BatchItem(label, COMPLETIONS_URL, {"prompt": [0], "stop": list(self.stops)})
         trial = self.fill(trial, job_seed=0)
         try:
-            responder.accept(trial.url, trial.body)
+            responder.accept(trial.url, trial.body, trial.defaults)
         except RequestError as error:
             raise NtxError(f"Every request would fail with these options: {error}") from None
 
     def fill(self, item: BatchItem, job_seed: int) -> BatchItem:
-        """Returns a copy of the item with the defaults filled in. A null counts as not set."""
-        body: dict[str, Any] = {
-            "temperature": self.sampling.temperature,
-            "top_k": self.sampling.top_k,
-            "top_p": self.sampling.top_p,
-            "min_p": self.sampling.min_p,
-            "repeat_penalty": self.sampling.repeat_penalty,
-        }
-        for key, value in item.body.items():
-            if value is not None:
-                body[key] = value
+        """Returns a copy of the item that has its defaults, and asks for no stream."""
+        dropped_fields = (*_STREAM_FIELDS, *self.ignored_fields)
+        body = {key: value for key, value in item.body.items() if key not in dropped_fields}
+        if item.url == RESPONSES_URL:
+            body["store"] = False  # Nothing could ask for it again.
 
-        if body.get("seed", _RANDOM_SEED) == _RANDOM_SEED:
-            body["seed"] = item_seed(job_seed, item.label.number)
-        has_own_max_tokens = any(field in body for field in _FIELDS_BY_FLAG["--max-tokens"])
-        takes_max_tokens = self.max_tokens is not None and not has_own_max_tokens
-        if takes_max_tokens:
-            body["max_tokens"] = self.max_tokens
-        if self.stops:
-            body.setdefault("stop", list(self.stops))
-        if self.json_schema is not None:
-            response_format = {"type": "json_schema", "json_schema": {"schema": self.json_schema}}
-            body.setdefault("response_format", response_format)
-        is_chat = item.url == CHAT_URL
-        if self.system is not None and is_chat and _lacks_system_message(body.get("messages")):
-            system_message = {"role": "system", "content": self.system}
-            body["messages"] = [system_message, *body["messages"]]
-        body.pop("stream", None)
-        body.pop("stream_options", None)
-        return replace(item, body=body, has_default_max_tokens=takes_max_tokens)
+        seed = item_seed(job_seed, item.label.number)
+        has_own_limit = field_that_sets("max_tokens", item.url, body)
+        has_own_format = field_that_sets("json_schema", item.url, body)  # It may ask for text.
+        defaults = RequestDefaults(
+            sampling={**self.file_sampling, **self.sampling, "seed": seed},
+            max_tokens=None if has_own_limit else self.max_tokens,
+            stops=self.stops,
+            json_schema=None if has_own_format else self.json_schema,
+            system=self.system,
+        )
+        return replace(item, body=body, defaults=defaults)
 
     def describe_ignored(self, item: BatchItem) -> list[str]:
         """Returns the end of a warning for each given option that this item does not take."""
         warnings = []
-        for flag in self._given_flags:
-            for field in _FIELDS_BY_FLAG.get(flag, ()):
-                value = item.body.get(field)
-                asks_for_any_seed = field == "seed" and value == _RANDOM_SEED
-                if value is not None and not asks_for_any_seed:
-                    warnings.append(
-                        f'{flag} is ignored, since they set "{field}". Remove that to apply it.'
-                    )
-                    break
+        for setting in self._given_settings:
+            own_field = field_that_sets(setting, item.url, item.body)
+            if own_field:
+                warnings.append(
+                    f'{flag_of(setting)} is ignored, since they set "{own_field}". '
+                    "Remove that to apply it."
+                )
 
-        is_chat = item.url == CHAT_URL
+        is_chat = item.url != COMPLETIONS_URL
         if self.system is not None and not is_chat:
             warnings.append(
                 '--system is ignored, since "prompt" is continued with no chat template. '
                 'Write them as {"messages": [{"role": "user", "content": "..."}]}.'
             )
-        if self.system is not None and is_chat and _has_system_message(item.body.get("messages")):
+        if self.system is not None and is_chat and has_system_message(item.url, item.body):
             warnings.append(
                 "--system is ignored, since they have a system message. Remove that to apply it."
             )
         if self.raw and is_chat:
+            chat_field = "input" if item.url == RESPONSES_URL else "messages"
             warnings.append(
-                '--raw is ignored, since "messages" takes the chat template. '
+                f'--raw is ignored, since "{chat_field}" takes the chat template. '
                 'Write them as {"prompt": "..."}.'
             )
         return warnings
 
     @cached_property
-    def _given_flags(self) -> list[str]:
-        unset = JobDefaults().flags()
-        return [flag for flag, value in self.flags().items() if value != unset[flag]]
+    def _given_settings(self) -> list[str]:
+        others = {
+            "max_tokens": self.max_tokens,
+            "stop": self.stops or None,
+            "json_schema": self.json_schema,
+        }
+        return [*self.sampling, *(name for name, value in others.items() if value is not None)]
 
 
 def item_seed(job_seed: int, number: int) -> int:
     """Derives an item's 63-bit seed. It must never change, since later releases resume old jobs."""
     digest = hashlib.sha256(f"{job_seed} {number}".encode()).digest()
     return int.from_bytes(digest[:8], "little") >> 1
-
-
-def _lacks_system_message(messages: object) -> bool:
-    """Tells whether a chat needs the default. A malformed chat is left for the API to refuse."""
-    return isinstance(messages, list) and bool(messages) and not _has_system_message(messages)
-
-
-def _has_system_message(messages: object) -> bool:
-    if not isinstance(messages, list):
-        return False
-    roles = [message.get("role") for message in messages if isinstance(message, dict)]
-    return "system" in roles or "developer" in roles

@@ -28,7 +28,7 @@ def estimate_from_sample(
     answer_lengths = []
     for item in sample:
         try:
-            requests = responder.accept(item.url, item.body).generations
+            requests = responder.accept(item.url, item.body, item.defaults).generations
         except RequestError:
             continue
         requests_per_item.append(len(requests))

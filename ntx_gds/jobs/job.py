@@ -14,7 +14,7 @@ from ntx_gds.jobs.estimate import estimate_from_sample
 from ntx_gds.jobs.input.reader import ItemReader
 from ntx_gds.jobs.output import OutputFile
 from ntx_gds.jobs.record import JobRecord, limits_of
-from ntx_gds.jobs.resume import open_output
+from ntx_gds.jobs.resume import open_output, peek_record
 from ntx_gds.jobs.rows import BatchItem, Failure, Result
 from ntx_gds.jobs.stats import JobStats
 from ntx_gds.jobs.worker import Step, Worker
@@ -23,6 +23,7 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.responder import Responder
 from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.runtime import Runtime
+from ntx_gds.sampling.file_sampling import read_file_sampling
 
 _SAMPLE_ITEMS = 64
 _MAX_BUFFERED_FAILURES = 1024
@@ -144,8 +145,9 @@ class BatchJob:
     def _try_item(self, parsed: BatchItem | Failure) -> ResponseBuilder | Failure:
         if isinstance(parsed, Failure):
             return parsed
+        item = self._fill_defaults(parsed)
         try:
-            return self.responder.accept(parsed.url, self._fill_defaults(parsed).body)
+            return self.responder.accept(item.url, item.body, item.defaults)
         except RequestError as error:
             return Failure.from_error(parsed.label, error)
 
@@ -185,6 +187,7 @@ def open_job(
         )
     responder = Responder(runtime)
     responder.model.limit = job_limit(runtime.context_limit)
+    defaults = _with_sampling_of_job(defaults, runtime, output_path)
     defaults.check(responder)
 
     record = _new_record(runtime, reader, defaults)
@@ -215,10 +218,24 @@ def run_locally(job: BatchJob, workload: BatchWorkload) -> None:
             job.stats.joules = worker.energy.joules()
 
 
+def _with_sampling_of_job(
+    defaults: JobDefaults, runtime: Runtime, output_path: Path
+) -> JobDefaults:
+    """Gives a new job the sampling of the model's file, and a resumed job what it began with."""
+    record = peek_record(output_path)
+    if record:
+        return replace(
+            defaults, file_sampling=record.file_sampling, ignored_fields=record.ignored_fields
+        )
+    metadata = runtime.model.file.metadata
+    file_sampling = read_file_sampling(metadata, defaults.sampling, runtime.reporter)
+    return replace(defaults, file_sampling=file_sampling)
+
+
 def _new_record(runtime: Runtime, reader: ItemReader, defaults: JobDefaults) -> JobRecord:
     settings = runtime.settings
     model_file = runtime.model.file
-    seed = defaults.sampling.seed
+    seed = defaults.sampling.get("seed")
     if seed is None:
         seed = secrets.randbits(32)
     flags = {
@@ -238,4 +255,6 @@ def _new_record(runtime: Runtime, reader: ItemReader, defaults: JobDefaults) -> 
         layout=reader.layout.kind,
         options=flags,
         latest_limits=limits_of(flags),
+        file_sampling=dict(defaults.file_sampling),
+        ignored_fields=list(defaults.ignored_fields),
     )

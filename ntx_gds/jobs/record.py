@@ -7,14 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, TypeAdapter, field_validator
 
 from ntx_gds.atomic_write import atomic_write, sync_folder
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.input.layout import LayoutKind
 from ntx_gds.jobs.permissions import Readers
+from ntx_gds.sampling.sampler_config import SamplerConfig
 
-VERSION = 2
+VERSION = 3
 _MAX_FILE_BYTES = 16 << 20
 
 # A later run may give the job more room with these flags. One that was not given is None.
@@ -25,6 +26,9 @@ _LAYOUT_DESCRIPTIONS = {
     "table": "as a table",
     "document": "as one JSON document",
 }
+
+# A job that began before format 3 passed over these fields of a request, and goes on doing so.
+_FIELDS_NEW_IN_FORMAT_3 = ("repeat_last_n", "top_n_sigma", "typ_p", "min_keep", "samplers")
 
 
 class JobRecord(BaseModel):
@@ -44,6 +48,19 @@ class JobRecord(BaseModel):
     layout: LayoutKind  # This decides what the number in a row's id counts.
     options: dict[str, Any]  # These change answers. They are by flag, as the job was started.
     latest_limits: dict[str, int | None]  # These are the limit flags of the latest run.
+    file_sampling: dict[str, Any]  # The job took these fields from the model's file.
+    ignored_fields: list[str]  # The job drops these from each request.
+
+    @field_validator("file_sampling")
+    @classmethod
+    def _check_file_sampling(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "samplers" in values:
+            values = values | {"samplers": tuple(values["samplers"])}
+        try:
+            SamplerConfig(**values)
+        except NtxError as error:
+            raise ValueError(str(error)) from None
+        return values
 
     @property
     def layout_description(self) -> str:
@@ -52,15 +69,16 @@ class JobRecord(BaseModel):
     def describe_difference(self, current: "JobRecord") -> str | None:
         """Says why the current run cannot add rows to this job, or returns None if it can.
 
-        A flag that is newer than this record counts as not given in it. Limits are left to
+        A flag that a record lacks counts as not given in it. Limits are left to
         `describe_limit_difference`.
         """
         if current.model_digest != self.model_digest:
             return f"a different model ({self.model}, as it was then)"
         if current.input_digest != self.input_digest:
             return f"different input ({self.input}, as it was then)"
-        for flag, value in current.options.items():
+        for flag in current.options | self.options:
             recorded = self.options.get(flag)
+            value = current.options.get(flag)
             if recorded != value and flag not in _LIMIT_FLAGS:
                 return _describe_change(flag, recorded, value)
         return None
@@ -133,6 +151,8 @@ def read_record(path: Path) -> JobRecord:
         first_limits = _LIMITS.validate_python(limits_of(fields["options"]), strict=True)
         if version == 1:  # Format 1 knew only lines, and its limits could not change.
             fields |= {"layout": "lines", "latest_limits": first_limits}
+        if version <= 2:  # The model's file had no say in sampling.
+            fields |= {"file_sampling": {}, "ignored_fields": list(_FIELDS_NEW_IN_FORMAT_3)}
         return JobRecord.model_validate(fields)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise NtxError(

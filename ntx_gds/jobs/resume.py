@@ -36,8 +36,8 @@ def open_output(
             yield output
 
 
-def recorded_context(path: Path) -> int | None:
-    """Returns the context with which the job in this output was started, if it has a fixed one.
+def peek_record(path: Path) -> JobRecord | None:
+    """Returns the record of the job that this output would resume, if there is one.
 
     It takes no lock and reports no damage, since `open_output` checks the record again.
     """
@@ -45,10 +45,15 @@ def recorded_context(path: Path) -> int | None:
     try:
         if not path.stat().st_size or not record_file.is_file():
             return None
-        record = read_record(record_file)
+        return read_record(record_file)
     except (OSError, NtxError):
         return None
-    return limits_of(record.options)["--context"]
+
+
+def recorded_context(path: Path) -> int | None:
+    """Returns the context with which the job in this output was started, if it has a fixed one."""
+    record = peek_record(path)
+    return limits_of(record.options)["--context"] if record else None
 
 
 def check_output_path(output_path: Path, input_path: Path) -> None:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.errors import RequestError
 
 CustomId = str | int | None
@@ -27,7 +28,7 @@ class BatchItem:
     label: Label
     url: str
     body: dict[str, Any]
-    has_default_max_tokens: bool = False  # The limit in its body comes from -n.
+    defaults: RequestDefaults = field(default_factory=RequestDefaults)  # Its body wins over these.
 
 
 @dataclass(frozen=True)

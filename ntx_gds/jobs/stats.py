@@ -9,6 +9,15 @@ from ntx_gds.jobs.worker import Step
 _EXPECTATION_WEIGHT = 16
 _JOULES_PER_WH = 3600
 
+# These are the names that the APIs have in `usage`. Anthropic's counts cached tokens apart.
+_PROMPT_COUNTS = (
+    "prompt_tokens",
+    "input_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+)
+_ANSWER_COUNTS = ("completion_tokens", "output_tokens")
+
 
 @dataclass
 class JobStats:
@@ -34,8 +43,8 @@ class JobStats:
         for result in step.results:
             if result.body is not None:
                 usage = result.body["usage"]
-                self.prompt_tokens += usage["prompt_tokens"]
-                self.completion_tokens += usage["completion_tokens"]
+                self.prompt_tokens += sum(usage.get(name) or 0 for name in _PROMPT_COUNTS)
+                self.completion_tokens += sum(usage.get(name) or 0 for name in _ANSWER_COUNTS)
         self.num_finished += len(step.results)
         self.generated_tokens += step.generated_tokens
         self.passes += step.passes

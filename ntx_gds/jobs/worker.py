@@ -61,7 +61,7 @@ class Worker:
         refused: list[Result] = []
         for item in items:
             try:
-                response = self._responder.accept(item.url, item.body)
+                response = self._responder.accept(item.url, item.body, item.defaults)
             except RequestError as error:
                 refused.append(Failure.from_error(item.label, error))
                 continue

@@ -1,7 +1,9 @@
 """This module makes the engine's requests from a prompt and the neutral options."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from ntx_gds.protocol.logit_bias import biases_by_token
 from ntx_gds.protocol.request import AnswerOptions
 from ntx_gds.sampling.grammar import GrammarMatcher
 from ntx_gds.sampling.request import GenerationRequest
@@ -22,6 +24,8 @@ def make_generations(
     stream: TextStreamFactory = Detokenizer,
 ) -> list[GenerationRequest]:
     """Returns a generation for each of a prompt's `n` answers."""
+    logit_bias = biases_by_token(options.sampling.get("logit_bias", ()), tokenizer)
+    options = replace(options, sampling={**options.sampling, "logit_bias": logit_bias})
     return [
         GenerationRequest(
             prompt_ids,

@@ -6,6 +6,7 @@ from ntx_gds.protocol.body import sanitize_json
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.lacking_samplers import LackingSamplers
 from ntx_gds.protocol.llama_cpp.tokens import (
     ApplyTemplateEndpoint,
     DetokenizeEndpoint,
@@ -46,6 +47,7 @@ class Responder:
     def __init__(self, runtime: Runtime) -> None:
         self.model = ServedModel(runtime)
         self._endpoints = {url: endpoint(self.model) for url, endpoint in ENDPOINTS.items()}
+        self._lacking_samplers = LackingSamplers(runtime.reporter)
 
     def accept(
         self, url: str, body: object, defaults: RequestDefaults = _NO_DEFAULTS
@@ -58,11 +60,13 @@ class Responder:
             message = f"The url {url!r:.80} is not known. Use {CHAT_URL} or {COMPLETIONS_URL}."
             raise RequestError(message, status=404, param="url")
         try:
-            return self._endpoints[url].accept(sanitize_json(body), defaults)
+            response = self._endpoints[url].accept(sanitize_json(body), defaults)
         except RequestError:
             raise
         except NtxError as error:  # The request has text that the tokenizer cannot spell.
             raise RequestError(str(error)) from error
+        self._lacking_samplers.report(body)
+        return response
 
 
 def error_body(url: str, error: RequestError) -> Json:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ntx_gds.chat.template import ChatTemplate, TemplateError, load_chat_template
+from ntx_gds.chat.template import ChatTemplate, TemplateError
 from ntx_gds.protocol.answer import ChatAnswer
 from ntx_gds.protocol.chat import ChatModel
 from ntx_gds.protocol.errors import RequestError
@@ -30,8 +30,7 @@ class ServedModel:
         self._no_chat_cause = "is missing from its file"
         try:
             self._chat = self._make_chat_model(runtime.template)
-            tool_template = load_chat_template(runtime.model.file, self.tokenizer, "tool_use")
-            self._tool_chat = self._make_chat_model(tool_template)
+            self._tool_chat = self._make_chat_model(runtime.tool_template)
         except TemplateError as error:
             self._no_chat_cause = error.cause
 
@@ -43,7 +42,8 @@ class ServedModel:
     def encoder(self, options: AnswerOptions) -> PromptEncoder:
         """Returns the encoder for a request's prompts. It refuses options with unknown tokens."""
         encoder = PromptEncoder(self.tokenizer, self.limit.for_answer(options.max_tokens))
-        biased_ids = [token for token, _ in options.sampling.get("logit_bias", ())]
+        biases = options.sampling.get("logit_bias", ())
+        biased_ids = [target for target, _ in biases if isinstance(target, int)]
         encoder.check_token_ids(biased_ids, "logit_bias")
         return encoder
 

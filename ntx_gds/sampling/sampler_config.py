@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ntx_gds.errors import NtxError
 
@@ -36,6 +37,8 @@ MAX_SAMPLERS = 32
 MAX_BREAKERS = 64
 _MAX_FACTOR = 1e6
 _WINDOW_RANGE = "0 or more, or -1 for the whole context"
+
+SamplingValues = Mapping[str, Any]  # These are the fields of `SamplerConfig` that someone has set.
 
 
 @dataclass(frozen=True)
@@ -154,10 +157,11 @@ def sampler_names(spelled: str | Sequence[str]) -> tuple[str, ...]:
     """Returns the usual name of each sampler. A name that we do not know stays as it is.
 
     A string is a letter for each sampler, or else names with semicolons or commas between them.
+    `temp` and `typ` are names, though they could be read as letters.
     """
     if isinstance(spelled, str):
         by_letter = _SAMPLER_BY_LETTER | _LACKING_SAMPLER_BY_LETTER
-        if all(letter in by_letter for letter in spelled):
+        if spelled not in _SAMPLER_BY_SPELLING and set(spelled) <= by_letter.keys():
             return tuple(by_letter[letter] for letter in spelled)
         spelled = re.split("[;,]", spelled)
 

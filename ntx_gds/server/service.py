@@ -21,6 +21,7 @@ from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.scheduler.thread import EngineThread
+from ntx_gds.server.defaults import ServerDefaults
 from ntx_gds.server.dispatcher import Dispatcher, Outputs
 from ntx_gds.server.loading import LoadReporter
 from ntx_gds.server.metrics import EngineSnapshot, take_snapshot
@@ -38,7 +39,10 @@ class Service:
         workload: InteractiveWorkload,
         prompt_cache: DiskCacheConfig | None,
         reporter: Reporter,
+        defaults: ServerDefaults,
     ) -> None:
+        self.request_defaults = defaults.requests  # They gain the file's sampling once it is read.
+        self._defaults = defaults
         self.workload = workload
         self.reporter = LoadReporter(reporter)
         self.snapshot: EngineSnapshot | None = None
@@ -86,7 +90,7 @@ class Service:
         responder = await self.responder()
 
         def parse() -> ResponseBuilder:
-            return responder.accept(url, load_json(body))
+            return responder.accept(url, load_json(body), self.request_defaults)
 
         return await self._parsers.run(parse, len(body))
 
@@ -135,9 +139,10 @@ class Service:
 
     @contextmanager
     def _load(self, address: str) -> Iterator[EngineLoop]:
-        runtime = Runtime(self._settings, self.reporter)
+        runtime = Runtime(self._settings, self.reporter, template_file=self._defaults.template_file)
         self._model_paths = [path for file in runtime.files for path in file.shards]
         responder = Responder(runtime)
+        self.request_defaults = self._defaults.apply(runtime, responder)
         self.reporter.note(f"Listening on {address}")
 
         def accept_requests(limit: ContextLimit) -> None:

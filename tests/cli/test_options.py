@@ -20,13 +20,26 @@ REQUIRED = "required"
 MODEL = {"-m --model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TEXT = {"-p --prompt": None, "-f --file": None}
 SAMPLING = {
-    "--temperature": None,
+    "--temperature --temp": None,
     "-t": None,
-    "--top-k": 40,
-    "--top-p": 0.95,
-    "--min-p": 0.05,
-    "--repeat-penalty": 1.0,
+    "--top-k": None,
+    "--top-p": None,
+    "--min-p": None,
+    "--repeat-penalty": None,
     "--seed": None,
+    "--repeat-last-n": None,
+    "--presence-penalty": None,
+    "--frequency-penalty": None,
+    "--top-n-sigma --top-nsigma": None,
+    "--typical-p --typical": None,
+    "--xtc-probability": None,
+    "--xtc-threshold": None,
+    "--dry-multiplier": None,
+    "--dry-base": None,
+    "--dry-allowed-length": None,
+    "--dry-penalty-last-n": None,
+    "--dry-sequence-breaker": None,
+    "--samplers --sampler-seq --sampling-seq": None,
 }
 ANSWER = {
     "-n --max-tokens": None,
@@ -68,7 +81,16 @@ OPTIONS = {
         "--port": 8080,
         "--api-key": None,
         "-c --context": None,
+        "--cors-origin": None,
         "--max-seqs": 16,
+        "-a --alias": None,
+        "-n --max-tokens --n-predict": None,
+        **{flags: default for flags, default in SAMPLING.items() if flags != "-t"},
+        "--system": None,
+        "--reasoning-effort": None,
+        "--reasoning-budget": None,
+        "--chat-template-file": None,
+        "--chat-template-kwargs": None,
         **PROMPT_CACHE,
         **ENGINE,
     },
@@ -164,6 +186,10 @@ def test_a_command_receives_each_group_as_one_object():
 
     arguments = (
         "-t 0.1 --top-k 2 --top-p 0.3 --min-p 0.4 --repeat-penalty 1.5 --seed 6 "
+        "--repeat-last-n -1 --presence-penalty 0.7 --frequency-penalty 0.8 --top-nsigma 0.9 "
+        "--typical 0.11 --xtc-probability 0.12 --xtc-threshold 0.13 --dry-multiplier 1.4 "
+        "--dry-base 1.6 --dry-allowed-length 3 --dry-penalty-last-n 17 --sampler-seq kt "
+        r"--dry-sequence-breaker '\n' --dry-sequence-breaker ; "
         "--prompt-cache folder --prompt-cache-size 7KiB "
         "-m m.gguf -c 8 --vram 9GiB --ram 10GiB --device 11 --backend cpu --io direct "
         "--mirror a --mirror b --kv-type q8_0 --draft self --tree-nodes 12 --skip-layers 0.13 "
@@ -173,8 +199,26 @@ def test_a_command_receives_each_group_as_one_object():
     assert result.exit_code == 0, result.output
 
     sampling, prompt_cache, settings = received
-    assert sampling == SamplerConfig(
-        temperature=0.1, top_k=2, top_p=0.3, min_p=0.4, repeat_penalty=1.5, seed=6
+    assert SamplerConfig(**sampling) == SamplerConfig(
+        temperature=0.1,
+        top_k=2,
+        top_p=0.3,
+        min_p=0.4,
+        repeat_penalty=1.5,
+        seed=6,
+        repeat_last_n=-1,
+        presence_penalty=0.7,
+        frequency_penalty=0.8,
+        top_n_sigma=0.9,
+        typical_p=0.11,
+        xtc_probability=0.12,
+        xtc_threshold=0.13,
+        dry_multiplier=1.4,
+        dry_base=1.6,
+        dry_allowed_length=3,
+        dry_penalty_last_n=17,
+        samplers=("top_k", "temperature"),
+        dry_sequence_breakers=("\n", ";"),
     )
     assert prompt_cache == DiskCacheConfig(Path("folder"), 7 << 10)
     assert settings == Settings(
@@ -211,14 +255,14 @@ def temperature_from(flags):
     @app.command()
     @with_shared_options()
     def command(*, sampling):
-        received.append(sampling.temperature)
+        received.append(sampling.get("temperature"))
 
     CliRunner().invoke(app, flags, catch_exceptions=False)
     return received[0]
 
 
 def test_the_temperature():
-    assert temperature_from("") == 0.8
+    assert temperature_from("") is None
     assert temperature_from("-t 0") == 0
     assert temperature_from("-t2") == 2
     assert temperature_from("--temperature 0") == 0

@@ -17,6 +17,7 @@ from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
+from ntx_gds.sampling.file_sampling import read_file_sampling
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.hub.test_convert import converted, refusal
 from tests.support.hf_models import TEXT, edit_json, save_model
@@ -115,6 +116,17 @@ def test_ignore_merges_is_refused_only_where_it_matters(source):
 def test_bidirectional_attention_is_refused(source, setting):
     edit_json(source / "config.json", **setting)
     assert next(iter(setting)) in refusal(source)
+
+
+def test_recommended_sampling_is_kept_and_a_value_of_the_wrong_type_is_left_out(source):
+    settings = {"temperature": 0.6, "top_k": 20, "top_p": 1, "repetition_penalty": 1.05}
+    edit_json(source / "generation_config.json", min_p="low", **settings)
+    assert read_file_sampling(converted(source).metadata, {}, Reporter()) == {
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": 1.0,
+        "repeat_penalty": 1.05,
+    }
 
 
 def test_suppressed_tokens_are_kept(source):

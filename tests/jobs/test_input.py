@@ -8,12 +8,10 @@ from contextlib import closing
 import pytest
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.defaults import JobDefaults
 from ntx_gds.jobs.input.file import MAX_ENTRY_CHARS, InputFile
 from ntx_gds.jobs.rows import BatchItem, Failure, Label
 from ntx_gds.protocol.responder import CHAT_URL as CHAT
 from ntx_gds.protocol.responder import COMPLETIONS_URL as COMPLETIONS
-from ntx_gds.sampling.sampler import SamplerConfig
 from tests.support.batch_inputs import read, read_prompts
 from tests.support.batch_jobs import prompts, write_lines
 
@@ -215,27 +213,3 @@ def test_an_edit_during_the_job_stops_it_but_a_touch_does_not(tmp_path):
         write_lines(path, "abd")
         with pytest.raises(NtxError, match="changed while the job ran"):
             next(lines)
-
-
-def test_defaults_fill_only_what_a_line_leaves_out():
-    defaults = JobDefaults(
-        SamplerConfig(temperature=0.3), max_tokens=9, stops=("END",), system="Be brief."
-    )
-    body = {"messages": HELLO, "max_tokens": None, "stream": True}
-    filled = defaults.fill(item(1, "a", CHAT, body), job_seed=5).body
-    assert filled["temperature"] == 0.3
-    assert filled["max_tokens"] == 9
-    assert filled["stop"] == ["END"]
-    assert "stream" not in filled
-    assert filled["messages"] == [{"role": "system", "content": "Be brief."}, *HELLO]
-
-    body = {
-        "messages": [{"role": "developer", "content": "x"}],
-        "temperature": 0,
-        "max_completion_tokens": 2,
-        "stop": [],
-        "seed": 0,
-    }
-    filled = defaults.fill(item(1, "a", CHAT, body), job_seed=5).body
-    assert filled.items() >= body.items()
-    assert "max_tokens" not in filled

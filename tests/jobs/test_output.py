@@ -31,6 +31,8 @@ RECORD = JobRecord(
     layout="lines",
     options={"--context": 64, "--kv-type": "f16", "--raw": None},
     latest_limits={"--context": 64, "--max-tokens": None},
+    file_sampling={},
+    ignored_fields=[],
 )
 RESULTS = [
     Answer(Label(3, 3, "\u2028\ud800"), {"text": "\x1b\0\n"}),
@@ -168,9 +170,10 @@ def replacing(old, new):
         (lambda path: path.write_text(path.read_text()[:30]), "is damaged"),
         (replacing('"seed": 5', '"seed": "5"'), "is damaged"),
         (replacing('"seed": 5', '"seed": true'), "is damaged"),
-        (replacing('"version": 2', '"version": true'), "is damaged"),
+        (replacing('"version": 3', '"version": true'), "is damaged"),
+        (replacing('"file_sampling": {}', '"file_sampling": {"top_k": -5}'), "is damaged"),
         (replacing('"--context": 64', '"--context": "64"'), "is damaged"),
-        (lambda path: path.write_text('{"version": 3}'), "newer ntx-gds"),
+        (lambda path: path.write_text('{"version": 4}'), "newer ntx-gds"),
     ],
 )
 def test_rows_without_a_good_record_are_left_alone(out, edit, reason):

@@ -20,7 +20,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.runtime import Runtime
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig, SamplingValues
 
 
 @with_shared_options(list_first=["model", "max_tokens", "context"])
@@ -29,7 +29,7 @@ def command(
     max_tokens: Annotated[
         int | None, Option("-n", "--max-tokens", min=1, help=options.MAX_TOKENS_HELP)
     ] = None,
-    sampling: SamplerConfig,
+    sampling: SamplingValues,
     stops: options.Stops = None,
     system: options.System = None,
     reasoning_effort: options.ReasoningEffort = None,
@@ -45,11 +45,12 @@ def command(
     runtime = Runtime(settings, reporter=view)
     chat_format = ChatFormat(_require_template(runtime), runtime.tokenizer)
     template_variables = chat_format.effort_variables(reasoning_effort, options.EFFORT_FLAG)
+    sampler_config = SamplerConfig(**runtime.with_file_sampling(sampling))
     with runtime.engine(InteractiveWorkload(), prompt_cache) as engine:
         config = ChatConfig(
             chat_format=chat_format,
             template_variables=template_variables,
-            sampling=sampling,
+            sampling=sampler_config,
             limit=runtime.context_limit.for_answer(max_tokens),
             stops=stops or (),
         )

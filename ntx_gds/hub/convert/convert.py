@@ -17,6 +17,7 @@ from ntx_gds.atomic_write import atomic_write
 from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_config import HFConfig, read_config
 from ntx_gds.hub.convert.hf_files import weight_files
+from ntx_gds.hub.convert.hf_sampling import sampling_metadata
 from ntx_gds.hub.convert.hf_tensors import (
     LM_HEAD,
     TensorMapping,
@@ -30,8 +31,9 @@ from ntx_gds.hub.disk_space import SpaceNeed, require_space
 from ntx_gds.modelfile.gguf_write import TensorSpec, write_header
 from ntx_gds.report import Reporter
 
-# Raise this whenever the same source would convert differently, and teach `outdated.py` which
-# stored files must be made again.
+# Raise this whenever the same source would compute differently, and teach `outdated.py` which
+# stored files must be made again. Recommended sampling is no such reason: a job or a prompt cache
+# belongs to the stored file, and would not accept a new one.
 FORMAT_VERSION = 2
 FORMAT_KEY = "ntx_gds.conversion_version"
 DEFAULT_QUANT = "Q8_0"
@@ -126,7 +128,8 @@ def gguf_metadata(source: Path, config: HFConfig, quant: str, name: str) -> dict
         "general.quantization_version": GGML_QUANT_VERSION,
         FORMAT_KEY: FORMAT_VERSION,
     }
-    return config.metadata() | general | vocab_metadata(source, config.vocab_size)
+    vocabulary = vocab_metadata(source, config.vocab_size)
+    return config.metadata() | general | sampling_metadata(source) | vocabulary
 
 
 def _report_losses(name: str, quant: str, config: HFConfig, reporter: Reporter) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ntx_gds.errors import NtxError
+from ntx_gds.jobs.bodies import BATCH_URLS, MESSAGES_URL, RESPONSES_URL
 from ntx_gds.jobs.input.file import MAX_ENTRY_CHARS, Entry, InputFile
 from ntx_gds.jobs.input.layout import Layout
 from ntx_gds.jobs.rows import BatchItem, CustomId, Failure, Label
@@ -71,7 +72,7 @@ def _pop_custom_id(fields: dict[str, Any], default: CustomId) -> CustomId:
 
 
 def _url_and_body(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Takes the OpenAI Batch API's form, or a bare body, whose keys then pick the URL."""
+    """Takes OpenAI's or Anthropic's form for batches, or a bare body, whose keys pick its URL."""
     method = fields.pop("method", "POST")
     url = fields.pop("url", None)
     body = fields.get("body", fields)
@@ -80,14 +81,27 @@ def _url_and_body(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
     if url is None and isinstance(body, dict):
         url = _infer_url(body)
+    if url is None and _is_anthropic_request(fields):
+        url = MESSAGES_URL
+        body = fields["params"]
     if url is None or not isinstance(body, dict):
         raise NtxError(
             'It holds no request. Give it "prompt", "messages", '
             'or an object with one of them as "body".'
         )
-    if url not in (CHAT_URL, COMPLETIONS_URL):
-        raise NtxError(f"Its url is {url!r:.80}. Use {CHAT_URL} or {COMPLETIONS_URL}.")
+    if url not in BATCH_URLS:
+        raise NtxError(f"Its url is {url!r:.80}. Use one of {', '.join(BATCH_URLS)}.")
+    if url == RESPONSES_URL and body.get("previous_response_id") is not None:
+        raise NtxError(
+            "It has previous_response_id, but a batch keeps no responses, and answers its "
+            'requests in any order. Put the whole conversation in "input".'
+        )
     return url, body
+
+
+def _is_anthropic_request(fields: dict[str, Any]) -> bool:
+    params = fields.get("params")
+    return isinstance(params, dict) and "messages" in params
 
 
 def _infer_url(body: dict[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """This module refuses the request fields that ntx-gds lacks and that would change the answer.
 
-They come from OpenAI's API and from other servers. Any other unknown field is ignored.
+They come from OpenAI's API and from other servers. Any other unknown field is ignored, and
+lacking_samplers.py names in the log those that are samplers.
 """
 
 from typing import NamedTuple
@@ -40,9 +41,6 @@ _UNSUPPORTED_FIELDS = {
     "guided_regex": _Unsupported(_USE_RESPONSE_FORMAT),
     "guided_choice": _Unsupported(_USE_RESPONSE_FORMAT),
     "guided_grammar": _Unsupported(_USE_RESPONSE_FORMAT),
-    "repetition_penalty": _Unsupported("Use repeat_penalty.", (1,)),
-    "n_predict": _Unsupported("Use max_tokens.", (-1,)),
-    "max_new_tokens": _Unsupported("Use max_tokens.", (-1,)),
     "stop_token_ids": _Unsupported("Use stop."),
     "bad_words": _Unsupported("Use logit_bias."),
     "allowed_token_ids": _Unsupported("Use logit_bias."),
@@ -51,11 +49,8 @@ _UNSUPPORTED_FIELDS = {
     "documents": _Unsupported("Put it in chat_template_kwargs.", ()),
     "modalities": _Unsupported("The model writes only text.", (["text"], [])),
     "audio": _Unsupported("The model writes only text.", (["text"], [])),
-    "verbosity": _Unsupported(_REMOVE, ("medium",)),
     "web_search_options": _Unsupported(_REMOVE, ()),
     "moderation": _Unsupported(_REMOVE, ()),
-    "typical_p": _Unsupported(_REMOVE, (1,)),
-    "tfs_z": _Unsupported(_REMOVE, (1,)),
     "length_penalty": _Unsupported(_REMOVE, (1,)),
     "skip_special_tokens": _Unsupported(_REMOVE, (True,)),
     "suffix": _Unsupported(_REMOVE),
@@ -65,11 +60,6 @@ _UNSUPPORTED_FIELDS = {
     "include_stop_str_in_output": _Unsupported(_REMOVE),
     "prompt_logprobs": _Unsupported(_REMOVE),
     "truncate_prompt_tokens": _Unsupported(_REMOVE),
-    "top_a": _Unsupported(_REMOVE),
-    "mirostat": _Unsupported(_REMOVE),
-    "dry_multiplier": _Unsupported(_REMOVE),
-    "xtc_probability": _Unsupported(_REMOVE),
-    "dynatemp_range": _Unsupported(_REMOVE),
     "lora": _Unsupported(_REMOVE),
 }
 

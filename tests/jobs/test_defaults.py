@@ -1,0 +1,91 @@
+"""A job's options and its model's file fill in what a request leaves out, in each API."""
+
+import json
+
+import pytest
+
+from ntx_gds.errors import NtxError
+from ntx_gds.jobs.record import record_path
+from tests.support.batch_jobs import batch_in_process as batch
+from tests.support.batch_jobs import rows, texts, write_lines
+from tests.support.chat_models import FAMILIES, user, write_family
+
+
+@pytest.fixture(scope="module")
+def greedy_model(tmp_path_factory):
+    metadata = {"general.sampling.top_k": 1, "general.sampling.sequence": "top_k;temperature"}
+    path = tmp_path_factory.mktemp("defaults") / "greedy.gguf"
+    return write_family(path, *FAMILIES["plain"], metadata=metadata)
+
+
+def drop_last_row(output):
+    output.write_text("".join(output.read_text().splitlines(keepends=True)[:-1]))
+
+
+def test_a_request_wins_over_a_flag_and_a_flag_over_the_file(greedy_model, tmp_path):
+    lines = [{"prompt": "a", "seed": 1} | fields for fields in ({}, {"top_k": 1}, {"top_k": 40})]
+    source = write_lines(tmp_path / "in.jsonl", lines)
+    batch(greedy_model, source, tmp_path / "file", "-n", 12)
+    result = batch(greedy_model, source, tmp_path / "flag", "-n", 12, "--top-k", 40)
+
+    from_file, greedy, sampled = texts(tmp_path / "file").values()
+    assert from_file == greedy != sampled
+    assert list(texts(tmp_path / "flag").values()) == [sampled, greedy, sampled]
+    assert 'For 2 of 3 requests, --top-k is ignored, since they set "top_k"' in result.stderr
+
+
+def test_a_job_resumes_only_with_the_samplers_that_it_began_with(greedy_model, tmp_path):
+    source = write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}, {"prompt": "b"}])
+    job = [greedy_model, source, tmp_path / "out", "-n", 8]
+    dry = ["--dry-multiplier", 0.8, "--dry-sequence-breaker", "none"]
+    batch(*job, *dry)
+    before = texts(tmp_path / "out")
+    drop_last_row(tmp_path / "out")
+
+    with pytest.raises(NtxError, match=r"with --dry-multiplier 0\.8, and this run has no --dry-m"):
+        batch(*job)
+    with pytest.raises(NtxError, match="with --top-k 1, and this run has --top-k 40"):
+        batch(*job, *dry, "--top-k", 40)
+    batch(*job, *dry)
+    assert texts(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_job_takes_neither_the_file_s_sampling_nor_newer_fields(
+    greedy_model, tmp_path, version
+):
+    # These values give the sampling that such a job had.
+    old_sampling = {"top_k": 40, "samplers": "edskypmxt"}
+    reference = write_lines(tmp_path / "reference", [{"prompt": "a"} | old_sampling] * 2)
+    batch(greedy_model, reference, tmp_path / "expected", "-n", 8, "--seed", 5)
+
+    output = tmp_path / "out"
+    source = write_lines(tmp_path / "in.jsonl", [{"prompt": "a", "top_n_sigma": 0.01}] * 2)
+    batch(greedy_model, source, output, "-n", 8, "--seed", 5)
+    drop_last_row(output)
+    (done,) = texts(output)
+    record = json.loads(record_path(output).read_text())
+    del record["file_sampling"], record["ignored_fields"], record["options"]["--samplers"]
+    record["options"]["--top-k"] = 40
+    record_path(output).write_text(json.dumps(record | {"version": version}))
+
+    batch(greedy_model, source, output, "-n", 8, "--seed", 5)
+    resumed = 3 - done
+    assert texts(output)[resumed] == texts(tmp_path / "expected")[resumed] != texts(output)[done]
+
+
+def test_a_line_keeps_its_own_system_message_limit_and_format(greedy_model, tmp_path):
+    system = [{"role": "system", "content": "Be brief."}]
+    as_text = {"response_format": {"type": "text"}, "max_completion_tokens": 2}
+    lines = [
+        {"messages": user(), "max_tokens": None, "stream": True},
+        {"messages": system + user(), **as_text},
+    ]
+    source = write_lines(tmp_path / "in.jsonl", lines)
+    flags = ["-n", 9, "--system", "Be brief.", "--json-schema", '{"const": "yes"}']
+    batch(greedy_model, source, tmp_path / "out", *flags)
+
+    first, second = [row["response"]["body"] for row in rows(tmp_path / "out").values()]
+    assert first["usage"]["prompt_tokens"] == second["usage"]["prompt_tokens"]
+    assert first["choices"][0]["message"]["content"] == '"yes"'
+    assert second["usage"]["completion_tokens"] == 2
