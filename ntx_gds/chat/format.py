@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Self
 
 from ntx_gds.chat.harmony import (
     CHANNEL,
+    END,
     MESSAGE,
+    START,
     HarmonySplitter,
     HarmonyStream,
     TaggedHarmonyStream,
@@ -15,11 +17,13 @@ from ntx_gds.chat.harmony import (
 from ntx_gds.chat.reasoning import (
     THINK_CLOSE,
     THINK_OPEN,
+    ReasoningBudget,
     ReasoningSplitter,
     ReplyPart,
     ReplySplitter,
     opens_reasoning,
 )
+from ntx_gds.chat.reasoning_stream import ReasoningStream
 from ntx_gds.chat.template import ChatTemplate, JsonObjects
 from ntx_gds.errors import NtxError
 from ntx_gds.tokenizer.context_limit import ContextLimit
@@ -27,8 +31,13 @@ from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 _HARMONY_EFFORTS = ("low", "medium", "high")
-# DeepSeek V3.1's template switches reasoning on with a variable called `thinking`.
-_THINKING_SWITCH = re.compile(r"(?<![\w.])thinking is (?:not )?defined")
+_NEAREST_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+# A template reads each of these variables if its pattern occurs in the source.
+_EFFORT_SWITCHES = {
+    "reasoning_effort": "reasoning_effort",
+    "enable_thinking": "enable_thinking",
+    "thinking": r"(?<![\w.])thinking is (?:not )?defined",  # DeepSeek V3.1 has this one.
+}
 # This much of a prompt's end shows whether the template has opened the reasoning.
 _PROMPT_TAIL_TOKENS = 16
 
@@ -59,6 +68,11 @@ class ChatFormat:
         self._plain_tokenizer = tokenizer
         has_reasoning_tags = THINK_OPEN in template.source or THINK_CLOSE in template.source
         self.has_reasoning = template.uses_harmony or has_reasoning_tags
+        self._effort_switches = [
+            name
+            for name, pattern in _EFFORT_SWITCHES.items()
+            if re.search(pattern, template.source)
+        ]
 
     def effort_variables(
         self, effort: str | None, option: str = "reasoning_effort"
@@ -71,21 +85,38 @@ class ChatFormat:
             return {}
         if self.template.uses_harmony and effort not in _HARMONY_EFFORTS:
             raise _unsupported_effort(option, effort, "Use low, medium or high.")
+        if not self._effort_switches and (effort != "none" or self.has_reasoning):
+            raise _unsupported_effort(option, effort, "Remove it.")
+        return self._set_switches(effort)
 
-        source = self.template.source
-        wants_reasoning = effort != "none"
-        if "reasoning_effort" in source:
-            return {"reasoning_effort": effort}
-        if "enable_thinking" in source:
-            return {"enable_thinking": wants_reasoning}
-        if _THINKING_SWITCH.search(source):
-            return {"thinking": wants_reasoning}
-        if not wants_reasoning and not self.has_reasoning:
+    def nearest_effort_variables(self, effort: str | None) -> dict[str, Any]:
+        """Translates an effort as well as the template allows, since agents send one to any model.
+
+        The effort `auto` turns reasoning on, and leaves its level to the template.
+        """
+        if effort is None:
             return {}
-        raise _unsupported_effort(option, effort, "Remove it.")
+        if self.template.uses_harmony and effort != "auto":
+            return self.effort_variables(_NEAREST_HARMONY_EFFORTS.get(effort, effort))
+        return self._set_switches(effort)
+
+    def reasoning_budget(
+        self, max_tokens: int | None, effort: str | None, *, calls: bool
+    ) -> ReasoningBudget | None:
+        """Returns the budget for a reply's reasoning, or None if there is no limit.
+
+        The effort `none` is a budget of 0 for a model that no variable stops from reasoning.
+        `calls` tells whether the reply may hold tool calls.
+        """
+        if effort == "none" and (self.template.uses_harmony or not self._effort_switches):
+            max_tokens = 0
+        if max_tokens is None:
+            return None
+        closing_ids = self.tokenizer.encode(self._reasoning_end(calls=calls), add_bos=False)
+        return ReasoningBudget(max_tokens, closing_ids)
 
     def stream(
-        self, *, calls: bool = False, continued: ReplyPart | None = None
+        self, prompt: Sequence[int], *, calls: bool = False, continued: ReplyPart | None = None
     ) -> TextStreamFactory:
         """Returns the factory of the detokenizer whose text `splitter` expects.
 
@@ -93,16 +124,13 @@ class ChatFormat:
         """
         if self.template.uses_harmony:
             return partial(HarmonyStream, calls=calls, continued=continued)
-        return Detokenizer
+        return self._reasoning_stream(prompt, continued)
 
     def splitter(self, prompt: Sequence[int], continued: ReplyPart | None = None) -> ReplySplitter:
         """Returns a parser that separates reasoning from content in the reply to this prompt."""
         if self.template.uses_harmony:
             return HarmonySplitter(continued)
-        # A control token decodes to nothing. The bar keeps it from passing for white space.
-        pieces = [self.tokenizer.piece(token) or b"|" for token in prompt[-_PROMPT_TAIL_TOKENS:]]
-        prompt_tail = b"".join(pieces).decode(errors="replace")
-        return ReasoningSplitter(prompt_tail, continued)
+        return ReasoningSplitter(self._prompt_tail(prompt), continued)
 
     def text_prompt(
         self,
@@ -128,10 +156,38 @@ class ChatFormat:
             stream = TaggedHarmonyStream
         elif opens_reasoning(prompt):
             opening_tag = prompt[prompt.rindex(THINK_OPEN) :]
-            stream = partial(Detokenizer, prefix=opening_tag)
+            stream = self._reasoning_stream(tokens, prefix=opening_tag)
         else:
-            stream = Detokenizer
+            stream = self._reasoning_stream(tokens)
         return TextPrompt(tokens, self.tokenizer, stream)
+
+    def _set_switches(self, effort: str) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        for name in self._effort_switches:
+            if name != "reasoning_effort":
+                variables[name] = effort != "none"
+            elif effort != "auto":
+                variables[name] = effort
+        return variables
+
+    def _reasoning_stream(
+        self, prompt: Sequence[int], continued: ReplyPart | None = None, prefix: str = ""
+    ) -> TextStreamFactory:
+        make_splitter = partial(ReasoningSplitter, self._prompt_tail(prompt), continued)
+        return partial(ReasoningStream, make_splitter=make_splitter, prefix=prefix)
+
+    def _prompt_tail(self, prompt: Sequence[int]) -> str:
+        # A control token decodes to nothing. The bar keeps it from passing for white space.
+        pieces = [self.tokenizer.piece(token) or b"|" for token in prompt[-_PROMPT_TAIL_TOKENS:]]
+        return b"".join(pieces).decode(errors="replace")
+
+    def _reasoning_end(self, *, calls: bool) -> str:
+        """Returns the text with which the model itself would end its reasoning."""
+        if self.template.uses_harmony:
+            next_message = f"{END}{START}assistant"
+            return next_message if calls else f"{next_message}{CHANNEL}final{MESSAGE}"
+        ends_line_first = f"\\n{THINK_CLOSE}" in self.template.source
+        return f"\n{THINK_CLOSE}" if ends_line_first else THINK_CLOSE
 
     def _skip_reasoning(self, prompt: str) -> str:
         """Returns the text to append to the prompt so that the answer comes next."""

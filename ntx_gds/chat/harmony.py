@@ -5,7 +5,7 @@ A reply is several messages, each with a header that names its channel:
     <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.
 
 Headers are recognised by their token ids. So a message may quote a marker, and no stop string
-matches in a header.
+matches in a header. None matches in reasoning either.
 """
 
 import re
@@ -78,6 +78,14 @@ class HarmonyStream:
         """Gives the stop string that has ended the text, if one has."""
         return self._body.stop_string
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._header_ids is None and self._labels[-1] == REASONING
+
+    @property
+    def is_at_character_end(self) -> bool:
+        return self._body.is_at_character_end
+
     def push(self, token: int) -> str:
         """Takes the next token. Returns the new text and labels that no later token can change."""
         marker = self._markers.get(token)
@@ -132,7 +140,7 @@ class HarmonyStream:
     def _start_message(self, label: str, function_name: str = "") -> str:
         text = self._header_text(label, function_name)
         self._header_ids = None
-        self._body = Detokenizer(self._tokenizer, self._stops)
+        self._body = Detokenizer(self._tokenizer, () if label == REASONING else self._stops)
         self._labels.append(label)
         return text
 

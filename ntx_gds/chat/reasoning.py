@@ -1,12 +1,19 @@
 """Separates a model's reasoning from its answer, as the text arrives."""
 
-from collections.abc import Iterable
-from typing import Literal, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 
 ReplyPart = Literal["reasoning", "content"]
+
+
+class ReasoningBudget(NamedTuple):
+    """Once the reasoning has `max_tokens` tokens, the model is made to write `closing_ids`."""
+
+    max_tokens: int
+    closing_ids: Sequence[int]
 
 
 def opens_reasoning(prompt: str) -> bool:
@@ -52,6 +59,11 @@ class ReasoningSplitter:
         self._held_text = ""
         # This is true from a tag until the first character that is not white space.
         self._after_tag = prompt_tail.rstrip().endswith((THINK_OPEN, THINK_CLOSE))
+
+    @property
+    def part(self) -> ReplyPart | None:
+        """Gives the part in which the text so far ends, or None while its start may be either."""
+        return None if self._state == "start" else self._state
 
     def push(self, text: str) -> tuple[str, str]:
         """Takes more text. Returns the new (reasoning, content) that no later text can change."""

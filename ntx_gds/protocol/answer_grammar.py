@@ -1,8 +1,8 @@
 r"""This module writes the grammar that constrains an answer, in llguidance's Lark syntax.
 
-An answer needs one if the request has a JSON schema, or limits its tool calls. The grammar lets
-the model reason freely, and then allows tool calls, a JSON value or free text, as the request
-asks. For a Hermes model that must call the tool `ping`, it accepts
+An answer needs one if the request has a JSON schema or GBNF, or limits its tool calls. The grammar
+lets the model reason freely, and then allows tool calls, a constrained value or free text, as the
+request asks. For a Hermes model that must call the tool `ping`, it accepts
 
     <think>Hm.</think>
     <tool_call>
@@ -30,7 +30,7 @@ with id 7, and `&` and `~` intersect and negate regular expressions.
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Literal
 
 from ntx_gds.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
 from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
@@ -39,7 +39,14 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import AnswerOptions, Function
 from ntx_gds.protocol.tools.parameter_grammar import ParameterRules, is_token_literal
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
-from ntx_gds.sampling.grammar import GrammarCompiler, GrammarMatcher, json_rule, read_schema
+from ntx_gds.sampling.gbnf import gbnf_rules
+from ntx_gds.sampling.grammar import (
+    GrammarCompiler,
+    GrammarMatcher,
+    json_rule,
+    lark_text,
+    read_schema,
+)
 from ntx_gds.sampling.schemas.wrappers import arguments_of
 
 # This says what the prompt has left the model to write before the answer proper:
@@ -70,13 +77,11 @@ class AnswerGrammars:
 
         Each generation needs a matcher of its own, which the result's `fresh` gives.
         """
-        schema = options.json_schema
         constrains_tools = tools is not None and tools.constrained
-        if schema is None and not constrains_tools:
+        if not options.constrains_answer and not constrains_tools:
             return None
-        if schema is not None:
-            with _blaming_response_format():
-                schema = read_schema(schema)
+        with _blaming_answer(options):
+            value = _value_rules(options)
         for function in tools.functions if tools else []:
             if function.strict and function.parameters:
                 with _blaming_tool(function):
@@ -84,34 +89,48 @@ class AnswerGrammars:
 
         try:
             if reasoning == "harmony":
-                rules = _harmony_rules(self._grammars, schema, tools)
+                rules = _harmony_rules(self._grammars, value, tools)
             else:
-                rules = _answer_rules(self._grammars, reasoning, schema, tools)
-            grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
+                rules = _answer_rules(self._grammars, reasoning, value, tools)
             must_call = tools is not None and tools.required
-            return self._grammars.lark(grammar, allows_free_text=schema is None and not must_call)
+            allows_free_text = not value and not must_call
+            return self._grammars.lark(lark_text(rules), allows_free_text=allows_free_text)
         except RequestError:
             raise
         except NtxError as error:
-            self._check_each_schema(schema, tools)
+            self._check_each_part(options, value, tools)
             raise RequestError(str(error), param="tools") from None
 
-    def _check_each_schema(self, schema: dict[str, Any] | None, tools: ToolConfig | None) -> None:
-        """Compiles each schema alone, so that the error can name the one at fault."""
-        if schema is not None:
-            with _blaming_response_format():
-                self._grammars.json_schema(schema)
+    def _check_each_part(
+        self, options: AnswerOptions, value: _Rules, tools: ToolConfig | None
+    ) -> None:
+        """Compiles each schema or grammar alone, so that the error can name the one at fault."""
+        if value:
+            with _blaming_answer(options):
+                self._grammars.check_lark(lark_text({"start": "value"} | value))
         for function in tools.functions if tools else []:
             with _blaming_tool(function):
-                self._grammars.lark(f"start: {_json_arguments(function)}")
+                self._grammars.check_lark(f"start: {_json_arguments(function)}")
+
+
+def _value_rules(options: AnswerOptions) -> _Rules:
+    """Returns the rule `value` and those below it, or no rules if the answer may be any text."""
+    if options.grammar is not None:
+        if options.json_schema is not None:
+            raise NtxError("The request also has a JSON schema. Remove one of the two.")
+        return gbnf_rules(options.grammar)
+    if options.json_schema is not None:
+        return {"value": json_rule(read_schema(options.json_schema))}
+    return {}
 
 
 @contextmanager
-def _blaming_response_format() -> Iterator[None]:
+def _blaming_answer(options: AnswerOptions) -> Iterator[None]:
+    param = "response_format" if options.grammar is None else "grammar"
     try:
         yield
     except NtxError as error:
-        raise RequestError(f"In response_format: {error}", param="response_format") from None
+        raise RequestError(f"In {param}: {error}", param=param) from None
 
 
 @contextmanager
@@ -125,7 +144,7 @@ def _blaming_tool(function: Function) -> Iterator[None]:
 def _answer_rules(
     grammars: GrammarCompiler,
     reasoning: ReasoningMode,
-    schema: dict[str, Any] | None,
+    value: _Rules,
     tools: ToolConfig | None,
 ) -> _Rules:
     """Returns the whole grammar for any model that does not use Harmony."""
@@ -137,8 +156,8 @@ def _answer_rules(
 
     must_call = tools is not None and tools.required
     if not must_call:
-        if schema is not None:
-            rules["value"] = json_rule(schema)
+        if value:
+            rules |= value
             alternatives.append("value")
         elif tools:
             rules |= _free_text_rules(grammars, tools)
@@ -244,9 +263,7 @@ def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     }
 
 
-def _harmony_rules(
-    grammars: GrammarCompiler, schema: dict[str, Any] | None, tools: ToolConfig | None
-) -> _Rules:
+def _harmony_rules(grammars: GrammarCompiler, value: _Rules, tools: ToolConfig | None) -> _Rules:
     """Returns the whole grammar for Harmony, in which a tool call is a message of its own:
 
         <|channel|>commentary to=functions.ping <|constrain|>json<|message|>{}
@@ -278,8 +295,9 @@ def _harmony_rules(
 
     must_call = tools is not None and tools.required
     if not must_call:
-        if schema is not None:
-            alternatives.append(f'{channel} "final" typed {json_rule(schema)}')
+        if value:
+            rules |= value
+            alternatives.append(f'{channel} "final" typed value')
         elif tools:
             alternatives.append(f'{channel} "final" {message} {_ANY_TEXT}')
             alternatives.append(f'{channel} "commentary" {message} {_ANY_TEXT} {next_message} call')

@@ -12,6 +12,7 @@ from ntx_gds.protocol.output_parser import make_output_parser
 from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.protocol.request import ChatRequest
 from ntx_gds.protocol.tools.formats import END_MARKER
+from ntx_gds.protocol.tools.lenient_tools import LenientTools
 from ntx_gds.protocol.tools.tool_choice import make_tool_config
 from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.tokenizer.tokenizer import Tokenizer
@@ -28,9 +29,9 @@ class ChatModel:
 
         # Harmony's headers are found by their tokens, so a grammar must not let text pass for them.
         hidden_markers = MARKERS if template.uses_harmony else ()
-        self._grammars = AnswerGrammars(
-            GrammarCompiler(self._tokenizer.with_hidden_tokens(hidden_markers))
-        )
+        compiler = GrammarCompiler(self._tokenizer.with_hidden_tokens(hidden_markers))
+        self._grammars = AnswerGrammars(compiler)
+        self._lenient_tools = LenientTools(compiler)
 
         # The tool-call parsers work on text, so the format's control tokens must be decoded too.
         tool_format = self.renderer.tool_format
@@ -43,17 +44,23 @@ class ChatModel:
     def start(self, request: ChatRequest, encoder: PromptEncoder) -> list[ChatAnswer]:
         """Returns the request's `n` answers. Blocks while it renders, tokenizes and compiles."""
         tools = make_tool_config(request, self.renderer.tool_format)
+        if tools:
+            tools = self._lenient_tools.loosen(tools)
         prompt = self.renderer.render(request)
         prompt_ids = encoder.encode_chat(prompt)
         continued = continued_part(request)
         reasoning = self.renderer.reasoning_mode(prompt, continued)
         matcher = self._grammars.compile(reasoning, request.options, tools)
         tokenizer = self._tool_tokenizer if tools else self._tokenizer
-        stream = self._chat_format.stream(calls=tools is not None, continued=continued)
+        may_call = tools is not None
+        stream = self._chat_format.stream(prompt_ids, calls=may_call, continued=continued)
+        budget = self._chat_format.reasoning_budget(
+            request.reasoning_budget, request.reasoning_effort, calls=may_call
+        )
 
         answers = []
         for generation in make_generations(
-            prompt_ids, request.options, tokenizer, encoder.limit, matcher, stream
+            prompt_ids, request.options, tokenizer, encoder.limit, matcher, stream, budget
         ):
             parser = make_output_parser(self._chat_format.splitter(prompt_ids, continued), tools)
             tool_format = tools.format if tools else None

@@ -164,7 +164,7 @@ class ChatRenderer:
             param = f"chat_template_kwargs.{min(reserved)}"
             raise unsupported_error(param, "The server sets it, so remove it.")
         try:
-            effort_variables = self._chat_format.effort_variables(request.reasoning_effort)
+            effort_variables = self._chat_format.nearest_effort_variables(request.reasoning_effort)
         except NtxError as error:
             raise RequestError(
                 str(error), param="reasoning_effort", code="unsupported_parameter"

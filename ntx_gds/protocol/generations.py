@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ntx_gds.protocol.logit_bias import biases_by_token
+from ntx_gds.chat.reasoning import ReasoningBudget
 from ntx_gds.protocol.request import AnswerOptions
 from ntx_gds.sampling.grammar import GrammarMatcher
 from ntx_gds.sampling.request import GenerationRequest
@@ -22,6 +23,7 @@ def make_generations(
     limit: ContextLimit,
     matcher: GrammarMatcher | None,
     stream: TextStreamFactory = Detokenizer,
+    reasoning_budget: ReasoningBudget | None = None,
 ) -> list[GenerationRequest]:
     """Returns a generation for each of a prompt's `n` answers."""
     logit_bias = biases_by_token(options.sampling.get("logit_bias", ()), tokenizer)
@@ -38,6 +40,8 @@ def make_generations(
             score_prompt=options.score_prompt,
             always_prefill=True,
             constraint=matcher.fresh() if matcher else None,
+            ignore_eos=options.ignore_eos,
+            reasoning_budget=reasoning_budget,
             stream=stream,
         )
         for index in range(options.n)

@@ -36,6 +36,11 @@ class AnswerOptions:
     json_schema: Json | None = None
     grammar: str | None = None  # This is GBNF.
 
+    @property
+    def constrains_answer(self) -> bool:
+        """Tells whether the answer's text must follow a JSON schema or a grammar."""
+        return self.json_schema is not None or self.grammar is not None
+
 
 @dataclass(frozen=True, kw_only=True)
 class PastCall:

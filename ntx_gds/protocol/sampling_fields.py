@@ -104,6 +104,8 @@ class SamplingFields(Fields):
     samplers: Samplers | None = None
     logit_bias: Annotated[tuple[BiasEntry, ...], PlainValidator(parse_logit_bias)] | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    ignore_eos: bool = False
+    grammar: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -127,7 +129,13 @@ class SamplingFields(Fields):
         stops = None
         if self.stop is not None:
             stops = [stop for stop in self.stop if stop]
-        return AnswerOptions(sampling=self._sampling(), max_tokens=self.max_tokens, stops=stops)
+        return AnswerOptions(
+            sampling=self._sampling(),
+            max_tokens=self.max_tokens,
+            stops=stops,
+            ignore_eos=self.ignore_eos,
+            grammar=self.grammar or None,
+        )
 
     def _sampling(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _SAMPLER_FIELDS}

@@ -5,7 +5,7 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 
@@ -29,9 +29,10 @@ MAX_MASK_S = 0.5  # One token's mask may take so much CPU time, while every othe
 # A grammar this short cannot hold a long chain of references, a long list or a long constant.
 _MAX_HARMLESS_CHARS = 4096
 _MAX_CACHED_GRAMMARS = 32
-_MAX_CACHED_RULES = 128
+_MAX_CACHED_RULES = 1024
 _MAX_ERROR_CHARS = 200
 _ERROR_PREAMBLE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
+_GBNF_RULE = re.compile("^gbnf_0:", re.IGNORECASE | re.MULTILINE)  # gbnf.py writes this one.
 # The separators are regular expressions. Their one space is what chat templates write in tool
 # calls, and it mostly shares a token with what follows. Forbidding it makes answers worse.
 _COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -80,6 +81,11 @@ def _json_rule_of_text(text: str, lenient: bool) -> str:
     closed = close_objects(json.loads(text), lenient=lenient)
     options = _COMPACT_JSON | {"lenient": lenient}
     return "%json " + json.dumps(closed | {"x-guidance": options})
+
+
+def lark_text(rules: Mapping[str, str]) -> str:
+    """Returns the text of a grammar whose rules are given by name."""
+    return "\n".join(f"{name}: {body}" for name, body in rules.items())
 
 
 def schema_text(schema: object) -> str:
@@ -192,6 +198,10 @@ class GrammarCompiler:
         compiled = self._compile_cached(grammar)
         return GrammarMatcher(compiled, self._tokenizer.vocab_size, allows_free_text)
 
+    def check_lark(self, grammar: str) -> None:
+        """Raises an error if a grammar cannot be enforced. It leaves the cache as it is."""
+        self._compile(grammar)
+
     def literal(self, text: str) -> str:
         """Returns Lark that matches a text of our own, whose control tokens match as tokens."""
         terms = []
@@ -290,11 +300,11 @@ def _without_slow_forcing(grammar: str) -> str:
     """Turns llguidance's forcing off in a grammar where it may be slow.
 
     Where only one text fits, llguidance spells out all of it at each token, so as to force its
-    usual tokens. A pattern or a large constant can make that take seconds. Without forcing, the
-    model picks among all the tokens that fit.
+    usual tokens. A pattern, a GBNF rule or a large constant can make that take seconds. Without
+    forcing, the model picks among all the tokens that fit.
     """
-    may_force_long_text = '"pattern' in grammar or len(grammar) > _MAX_HARMLESS_CHARS
-    if may_force_long_text:
+    has_pattern = '"pattern' in grammar or _GBNF_RULE.search(grammar)
+    if has_pattern or len(grammar) > _MAX_HARMLESS_CHARS:
         return '%llguidance {"no_forcing": true}\n' + grammar
     return grammar
 

@@ -1,12 +1,12 @@
 """A generation request holds one prompt, and its answer as that grows."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
-from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import TopLogits
+from ntx_gds.chat.reasoning import ReasoningBudget
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.sampling.clock import RequestClock
@@ -19,6 +19,7 @@ from ntx_gds.sampling.sampler import (
     sample_indices,
     top_k_indices,
 )
+from ntx_gds.sampling.token_mask import Constraint, TokenMask, keep_allowed
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
@@ -26,30 +27,13 @@ from ntx_gds.tokenizer.tokenizer import Tokenizer
 Limit = Literal["max_tokens", "context", "stop_string"]
 
 _NO_TOKEN = -1
+# Under a grammar, so many more top logits are fetched, to make up for those that it forbids.
+_GRAMMAR_MARGIN = 128
 
 
 def check_not_empty(prompt: Sequence[int]) -> None:
     if not prompt:
         raise NtxError("The prompt is empty. Give some text with -p, -f or on stdin.")
-
-
-class Constraint(Protocol):
-    """Limits which tokens may come next. An `NtxError` from it fails only its own request.
-
-    It sees only the tokens that were really sampled, so draft trees need no rollback.
-    """
-
-    # If this is false, the whole answer is a structure, which any stop string cuts short.
-    allows_free_text: bool
-
-    def allowed(self) -> Array:
-        """Returns a bool for each token id. The ids past the end of the array are not allowed.
-
-        The stop tokens are allowed wherever the text may end.
-        """
-
-    def push(self, token: int) -> None:
-        """Advances past a token that was sampled."""
 
 
 class GenerationRequest:
@@ -62,6 +46,8 @@ class GenerationRequest:
 
     With `score_prompt`, `prompt_scores` is complete before the first token is sampled. With that or
     with `always_prefill`, the prompt is computed and cached even if `max_tokens` is 0.
+
+    With `ignore_eos`, no end-of-turn token is sampled, unless there is a constraint to end it.
     """
 
     def __init__(
@@ -76,7 +62,9 @@ class GenerationRequest:
         top_logprobs: int = 0,
         score_prompt: bool = False,
         always_prefill: bool = False,
+        ignore_eos: bool = False,
         constraint: Constraint | None = None,
+        reasoning_budget: ReasoningBudget | None = None,
         stream: TextStreamFactory = Detokenizer,
     ) -> None:
         check_not_empty(prompt)
@@ -88,6 +76,8 @@ class GenerationRequest:
         self.clock = RequestClock()
         self.sampler = Sampler(sampling, tokenizer)
         self.stop_ids = tokenizer.stop_ids
+        if ignore_eos and not constraint:
+            self.sampler.suppressed_ids = np.union1d(self.sampler.suppressed_ids, [*self.stop_ids])
         self.remaining_tokens = context - len(prompt)
         self.cut_short_by: Limit | None = "context"
         if max_tokens is not None and max_tokens < self.remaining_tokens:
@@ -104,12 +94,16 @@ class GenerationRequest:
         self.logprobs: list[float] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []
         self.end_of_turn: ScoredToken | None = None  # This token ended the answer, if one did.
+        self.reasoning_tokens = 0  # So many of the answer's tokens are reasoning, or its tags.
 
         self.error: NtxError | None = None  # This is set if the request failed on its own.
         self._num_top_logprobs = top_logprobs
         self._constraint = constraint
         self._text_stream = stream(tokenizer, stops)
         self._unread_text = ""
+        self._mask = TokenMask(constraint, reasoning_budget)
+        if self._text_stream.is_reasoning:
+            self._mask.limit_reasoning(0)
 
     @property
     def finished(self) -> bool:
@@ -135,11 +129,29 @@ class GenerationRequest:
         self.remaining_tokens = 0
 
     def num_logits_needed(self, vocab_size: int) -> int:
-        """Returns how many of the top logits `sample` needs."""
-        if self._constraint:
-            return vocab_size
+        """Returns how many of the top logits `sample` needs, unless `needs_whole_row` is true."""
         num_logits = self.sampler.num_logits_needed(vocab_size, self.token_ids)
+        if self._constraint:
+            num_logits += _GRAMMAR_MARGIN
         return min(max(num_logits, self._num_top_logprobs), vocab_size)
+
+    def needs_whole_row(self, top_logits: TopLogits, vocab_size: int) -> bool:
+        """Tells whether the mask leaves too few of these logits to sample as the whole row would.
+
+        In reasoning, in free text and inside a string, a grammar allows nearly every token.
+        """
+        if len(top_logits.token_ids) == vocab_size:
+            return False
+        try:
+            allowed = self._mask.allowed()
+        except NtxError as error:
+            self._fail(error)
+            return False
+        if allowed is None:
+            return False
+        num_needed = self.sampler.num_logits_needed(vocab_size, self.token_ids)
+        kept = keep_allowed(top_logits, allowed, self.sampler.suppressed_ids)
+        return len(kept.token_ids) < min(num_needed, int(np.count_nonzero(allowed)))
 
     def sample(self, top_logits: TopLogits, index: int | None = None) -> int:
         """Samples the next token, adds it to the answer and returns it.
@@ -147,6 +159,8 @@ class GenerationRequest:
         If that fails, it finishes the request with an error, and returns -1. `index` is the choice
         that `sample_indices` has already made, if it has made one.
         """
+        if self.error:
+            return _NO_TOKEN
         try:
             if self.prompt_scores and not self.output_ids:
                 self.prompt_scores.check_finite()
@@ -159,8 +173,7 @@ class GenerationRequest:
             is_last_token = self.remaining_tokens == 1
             is_whole = is_stop_token or (is_last_token and self._allows_only_stop_tokens())
         except NtxError as error:
-            self.error = error
-            self.abort()
+            self._fail(error)
             return _NO_TOKEN
 
         self.remaining_tokens -= 1
@@ -171,11 +184,9 @@ class GenerationRequest:
         if is_stop_token:
             self.end_of_turn = ScoredToken(token, logprob, likeliest)
         else:
-            self.token_ids.append(token)
-            self.output_ids.append(token)
             self.logprobs.append(logprob)
             self.top_logprobs.append(likeliest)
-            self._unread_text += self._text_stream.push(token)
+            self._add_token(token)
 
         if self.stop_string:
             self.cut_short_by = "stop_string" if self.is_structured else None
@@ -193,22 +204,42 @@ class GenerationRequest:
         self._unread_text = ""
         return text
 
+    def _fail(self, error: NtxError) -> None:
+        self.error = error
+        self.abort()
+
+    def _add_token(self, token: int) -> None:
+        self.token_ids.append(token)
+        self.output_ids.append(token)
+        was_reasoning = self._text_stream.is_reasoning
+        self._unread_text += self._text_stream.push(token)
+        if was_reasoning or self._text_stream.is_reasoning:
+            self.reasoning_tokens += 1
+        if self._text_stream.is_reasoning and self._text_stream.is_at_character_end:
+            self._mask.limit_reasoning(self.reasoning_tokens)
+
     def _allows_only_stop_tokens(self) -> bool:
         """Tells whether the answer can only end here. A number that could go on is not whole."""
-        if not self._constraint:
+        allowed = self._mask.allowed()
+        if allowed is None:
             return False
-        allowed_ids = np.flatnonzero(self._constraint.allowed())
-        return bool(np.isin(allowed_ids, list(self.stop_ids)).all())
+        return bool(np.isin(np.flatnonzero(allowed), list(self.stop_ids)).all())
 
     def _choose_token(self, top_logits: TopLogits, index: int | None) -> SampledToken:
-        if not self._constraint:
+        allowed = self._mask.allowed()
+        if allowed is None:
             return self.sampler.sample(top_logits, self.token_ids, index)
-        # `index` was chosen without the constraint, so it is of no use here.
-        allowed = self._constraint.allowed()
-        allowed_logits = _keep_allowed(top_logits, allowed, self.sampler.suppressed_ids)
+        # `index` was chosen without the mask, so it is of no use here.
+        check_finite(top_logits.logsumexp)
+        allowed_logits = keep_allowed(top_logits, allowed, self.sampler.suppressed_ids)
+        if not len(allowed_logits.token_ids):
+            raise NtxError(
+                "No token of this model can continue the answer within the schema. "
+                "Loosen the schema."
+            )
         token, logprob = self.sampler.sample(allowed_logits, self.token_ids)
         if token not in self.stop_ids:
-            self._constraint.push(token)
+            self._mask.push(token)
         return token, logprob
 
 
@@ -225,21 +256,6 @@ def sample_batch(
         request.sample(logits, index)
         for request, logits, index in zip(requests, top_logits, indices, strict=True)
     ]
-
-
-def _keep_allowed(top_logits: TopLogits, allowed: Array, suppressed_ids: Array) -> TopLogits:
-    """Drops the tokens that are suppressed or not allowed. Log-probabilities stay the row's."""
-    tokens, logits, logsumexp = top_logits
-    check_finite(logsumexp)
-    # An id past the end of `allowed` is clipped to the False that is appended here.
-    is_allowed = np.append(allowed, False).take(tokens, mode="clip")
-    if len(suppressed_ids):
-        is_allowed &= ~np.isin(tokens, suppressed_ids)
-    if not is_allowed.any():
-        raise NtxError(
-            "No token of this model can continue the answer within the schema. Loosen the schema."
-        )
-    return TopLogits(tokens[is_allowed], logits[is_allowed], logsumexp)
 
 
 def _top_logprobs(top_logits: TopLogits, count: int) -> list[tuple[int, float]]:

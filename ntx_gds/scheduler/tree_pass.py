@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 
-from ntx_gds.backend.ops.core import LOGIT_ROWS, TopLogits
+from ntx_gds.backend.ops.core import LOGIT_ROWS, Ops, TopLogits
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.sampling.request import GenerationRequest, sample_batch
@@ -122,7 +123,7 @@ class TreePass:
         rows = self.batch.grow_tree(self._runner.pages, request.sequence, tokens, parents)
         self._row_of.update(zip(draft_nodes, rows, strict=True))
 
-    def _compute_logits(self, requests: list[GenerationRequest]) -> dict[Node, TopLogits]:
+    def _compute_logits(self, requests: list[GenerationRequest]) -> "_NodeLogits":
         """Runs the LM head on the end of each request's path, and on likely nodes below it."""
         nodes_per_request = min(_HEAD_BATCH, LOGIT_ROWS // len(requests))
         nodes = []
@@ -134,14 +135,13 @@ class TreePass:
         vocab_size = self._runner.model.dims.vocab_size
         num_logits = max(request.num_logits_needed(vocab_size) for request in requests)
         logits = self._runner.logits([self._row_of[node] for node in nodes])
-        top_logits = self._runner.ops.top_logits(logits, num_logits)
-        return dict(zip(nodes, top_logits, strict=True))
+        return _NodeLogits(self._runner.ops, nodes, logits, num_logits)
 
     def _sample_one_token(
-        self, requests: list[GenerationRequest], logits_of: dict[Node, TopLogits]
+        self, requests: list[GenerationRequest], logits_of: "_NodeLogits"
     ) -> list[GenerationRequest]:
         """Samples a token for each request. Returns those whose token was in their tree."""
-        logits = [logits_of[self._paths[request][-1]] for request in requests]
+        logits = [logits_of.for_request(request, self._paths[request][-1]) for request in requests]
         tokens = sample_batch(requests, logits)
         accepted = []
         for request, token in zip(requests, tokens, strict=True):
@@ -152,6 +152,30 @@ class TreePass:
                 path.append(child)
                 accepted.append(request)
         return accepted
+
+
+class _NodeLogits:
+    """Holds the logits of some nodes, until the LM head runs again.
+
+    Only their top logits are copied to the host, unless a request turns out to need more.
+    """
+
+    def __init__(self, ops: Ops, nodes: list[Node], logits: Tensor, num_logits: int) -> None:
+        self._ops = ops
+        self._row_of = {node: row for row, node in enumerate(nodes)}
+        self._logits = logits
+        self._top_logits = ops.top_logits(logits, num_logits)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._row_of
+
+    def for_request(self, request: GenerationRequest, node: Node) -> TopLogits:
+        """Returns the logits from which a request samples the token after a node."""
+        row = self._row_of[node]
+        _, vocab_size = self._logits.shape
+        if request.needs_whole_row(self._top_logits[row], vocab_size):
+            return self._ops.top_logits(self._logits.rows(row, row + 1), vocab_size)[0]
+        return self._top_logits[row]
 
 
 def _likeliest_nodes(node: Node, count: int) -> Iterable[Node]:

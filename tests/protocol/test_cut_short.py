@@ -44,9 +44,9 @@ def test_a_stop_string_cuts_a_number_short_though_its_start_is_a_number(plain):
     assert choice["finish_reason"] == "length"
 
 
-def test_a_stop_string_in_the_reasoning_leaves_no_json(family):
+def test_a_stop_string_in_the_reasoning_leaves_the_json_whole(family):
     body = {"response_format": with_schema(SIZE), "stop": "Hm"}
-    assert family("thinking").says("<think>Hm</think>17", **body)["finish_reason"] == "length"
+    assert family("thinking").says("<think>Hm</think>17", **body)["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize(

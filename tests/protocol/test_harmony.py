@@ -125,8 +125,8 @@ def test_each_earlier_call_is_followed_by_its_result(harmony):
 
 def test_reasoning_effort(harmony):
     assert "Effort: low" in harmony.prompt(reasoning_effort="low")
-    with pytest.raises(RequestError, match="'none' is not supported.*low, medium or high"):
-        harmony.accept(reasoning_effort="none")
+    with pytest.raises(RequestError, match="'hgih' is not supported.*low, medium or high"):
+        harmony.accept(reasoning_effort="hgih")
 
 
 def test_the_plain_text_splits_as_the_labelled_one_does(harmony):

@@ -89,7 +89,6 @@ def refusal(model, **body):
             "chat_template_kwargs.eos_token",
             "not supported",
         ),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
         ({"functions": [{"name": "f"}]}, "functions", "Use tools"),
         ({"modalities": ["text", "audio"]}, "modalities", "only text"),
         ({"repetition_penalty": 0}, "repetition_penalty", "greater"),

@@ -53,7 +53,7 @@ class ChatConfig:
             self.limit.context_for(len(prompt_tokens)),
             self.limit.answer_tokens,
             self.stops,
-            stream=self.chat_format.stream(),
+            stream=self.chat_format.stream(prompt_tokens),
         )
 
 

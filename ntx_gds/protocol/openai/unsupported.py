@@ -34,7 +34,6 @@ class _Unsupported(NamedTuple):
 _UNSUPPORTED_FIELDS = {
     "functions": _Unsupported("Use tools and tool_choice.", (*_EMPTY_VALUES, "none", "auto")),
     "function_call": _Unsupported("Use tools and tool_choice.", (*_EMPTY_VALUES, "none", "auto")),
-    "grammar": _Unsupported(_USE_RESPONSE_FORMAT),
     "json_schema": _Unsupported(_USE_RESPONSE_FORMAT),
     "structured_outputs": _Unsupported(_USE_RESPONSE_FORMAT),
     "guided_json": _Unsupported(_USE_RESPONSE_FORMAT),
@@ -55,7 +54,6 @@ _UNSUPPORTED_FIELDS = {
     "skip_special_tokens": _Unsupported(_REMOVE, (True,)),
     "suffix": _Unsupported(_REMOVE),
     "min_tokens": _Unsupported(_REMOVE),
-    "ignore_eos": _Unsupported(_REMOVE),
     "use_beam_search": _Unsupported(_REMOVE),
     "include_stop_str_in_output": _Unsupported(_REMOVE),
     "prompt_logprobs": _Unsupported(_REMOVE),

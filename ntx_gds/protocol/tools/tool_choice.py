@@ -48,7 +48,7 @@ def make_tool_config(request: ChatRequest, tool_format: ToolCallFormat | None) -
 
     functions = _allowed_functions(request)
     parallel = request.tool_choice.parallel
-    has_schema = request.options.json_schema is not None
+    has_schema = request.options.constrains_answer
     excludes_tools = len(functions) < len(request.tools)
     has_strict_tool = any(function.strict for function in functions)
     # An answer in JSON could be taken for a call, so beside a schema the marker is needed.
