@@ -16,6 +16,7 @@ from ntx_gds.protocol.openai.chat import ChatEndpoint
 from ntx_gds.protocol.openai.completions import CompletionsEndpoint
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.response import ResponseBuilder
+from ntx_gds.protocol.responses.endpoints import InputTokensEndpoint, ResponsesEndpoint
 from ntx_gds.protocol.served_model import ServedModel
 from ntx_gds.runtime import Runtime
 
@@ -23,11 +24,14 @@ CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
 MESSAGES_URL = "/v1/messages"
 COUNT_TOKENS_URL = "/v1/messages/count_tokens"
+RESPONSES_URL = "/v1/responses"
 
 # The server has a POST route for each of these, with and without `/v1`.
 ENDPOINTS: dict[str, type[Endpoint]] = {
     CHAT_URL: ChatEndpoint,
     COMPLETIONS_URL: CompletionsEndpoint,
+    RESPONSES_URL: ResponsesEndpoint,
+    "/v1/responses/input_tokens": InputTokensEndpoint,
     "/tokenize": TokenizeEndpoint,
     "/detokenize": DetokenizeEndpoint,
     "/apply-template": ApplyTemplateEndpoint,

@@ -47,6 +47,10 @@ class ResponseBuilder(ABC):
         """Encodes a chunk as a server-sent event."""
         return sse.encode_event(chunk)
 
+    def encode_keep_alive(self) -> bytes:
+        """Encodes what fills a stream's silence. It alone may be called during a pass."""
+        return self.keep_alive
+
     def encode_error(self, error: RequestError) -> bytes:
         """Encodes the event that ends a stream which has failed."""
         return sse.encode_event(error.body())

@@ -9,6 +9,7 @@ from ntx_gds.protocol.chat import ChatModel
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.protocol.request import AnswerOptions, ChatRequest
+from ntx_gds.protocol.response_store import ResponseStore
 from ntx_gds.runtime import Runtime
 
 
@@ -25,6 +26,7 @@ class ServedModel:
         self.name = _public_model_name(runtime.settings.model)
         self.limit = runtime.context_limit
         self.tokenizer = runtime.tokenizer
+        self.response_store = ResponseStore()
         self._chat: ChatModel | None = None
         self._tool_chat: ChatModel | None = None  # Some models have a second template for tools.
         self._no_chat_cause = "is missing from its file"

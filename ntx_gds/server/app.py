@@ -14,6 +14,7 @@ from starlette.routing import Route
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.responder import ENDPOINTS
+from ntx_gds.protocol.responses.stored import delete_response, get_response
 from ntx_gds.protocol.sse import encode_json
 from ntx_gds.server.access import AccessGuard
 from ntx_gds.server.completion import CompletionResponse
@@ -41,6 +42,8 @@ def make_app(service: Service, guard: AccessGuard) -> Starlette:
     routes = _routes("GET", "/health", handlers.health)
     for url in ENDPOINTS:
         routes += guarded("POST", url, handlers.complete)
+    routes += guarded("GET", "/responses/{id}", handlers.stored_response)
+    routes += guarded("DELETE", "/responses/{id}", handlers.stored_response)
     routes += guarded("GET", "/models", handlers.list_models)
     routes += guarded("GET", "/models/{name:path}", handlers.get_model)
     routes += guarded("GET", "/props", handlers.props)
@@ -78,6 +81,12 @@ class _Handlers:
 
     async def complete(self, request: Request) -> Response:
         return CompletionResponse(_endpoint_url(request), self._service, self._metrics)
+
+    async def stored_response(self, request: Request) -> Response:
+        responder = await self._service.responder()
+        act = delete_response if request.method == "DELETE" else get_response
+        body = act(responder.model.response_store, request.path_params["id"])
+        return Response(encode_json(body), media_type="application/json")
 
     async def list_models(self, request: Request) -> Response:
         model = await self._describe_model()

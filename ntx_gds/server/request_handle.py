@@ -1,6 +1,7 @@
 """A request handle is what the event loop and the engine thread share about one request."""
 
 import asyncio
+import threading
 from typing import NamedTuple
 
 from ntx_gds.protocol.errors import RequestError
@@ -20,8 +21,8 @@ class OutputChunk(NamedTuple):
 class RequestHandle:
     """Links a request's response builder to the queue from which its response is written.
 
-    From submission until the last output chunk, the builder belongs to the engine thread. The queue
-    always belongs to the event loop.
+    From submission until the last output chunk, the builder belongs to the engine thread, and the
+    event loop reaches it only through `keep_alive`. The queue always belongs to the event loop.
     """
 
     def __init__(self, builder: ResponseBuilder) -> None:
@@ -29,6 +30,7 @@ class RequestHandle:
         self.output_queue = asyncio.Queue[OutputChunk]()
         self.sent_bytes = 0  # Only the event loop writes this.
         self._collected_bytes = 0  # Only the engine thread writes this.
+        self._builder_lock = threading.Lock()
 
     def collect(self) -> OutputChunk | None:
         """Encodes the output that is ready, if any is. Raises RequestError if a generation failed.
@@ -45,8 +47,19 @@ class RequestHandle:
         unsent_bytes = self._collected_bytes - self.sent_bytes
         if unsent_bytes > limits.MAX_UNSENT_BYTES and not finished:
             return None
-        data = b"".join(map(self.builder.encode_chunk, self.builder.chunks()))
-        self._collected_bytes += len(data)
+        with self._builder_lock:
+            data = b"".join(map(self.builder.encode_chunk, self.builder.chunks()))
+            self._collected_bytes += len(data)
         if finished:
             return OutputChunk(data + self.builder.stream_end, last=True)
         return OutputChunk(data) if data else None
+
+    def keep_alive(self) -> bytes:
+        """Returns what fills a stream's silence. Call it on the event loop.
+
+        It may be a numbered event, which must not overtake output that is already on its way.
+        """
+        with self._builder_lock:
+            if self._collected_bytes > self.sent_bytes:
+                return b""
+            return self.builder.encode_keep_alive()

@@ -48,10 +48,8 @@ class ResponseWriter:
 
     async def send_output(self, handle: RequestHandle) -> None:
         """Sends a request's output chunks until the last. Raises the error that any carries."""
-        keep_alive = _JSON_KEEP_ALIVE
         if handle.builder.stream:
             self._stream = handle.builder
-            keep_alive = handle.builder.keep_alive
             await self._write(b"")  # This sends only the headers.
         while True:
             timeout_s = limits.KEEP_ALIVE_S if self._headers_sent else limits.HOLD_STATUS_S
@@ -59,7 +57,7 @@ class ResponseWriter:
                 async with asyncio.timeout(timeout_s):
                     chunk = await handle.output_queue.get()
             except TimeoutError:
-                await self._write(keep_alive)
+                await self._write(handle.keep_alive() if self._stream else _JSON_KEEP_ALIVE)
                 continue
             if chunk.error:
                 raise chunk.error

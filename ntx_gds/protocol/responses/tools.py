@@ -1,0 +1,230 @@
+"""This module shows each kind of tool to the model as a function, and finds it again by name."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import PlainValidator, model_validator
+
+from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.fields import Fields, FunctionName, Items
+from ntx_gds.protocol.past_arguments import read_arguments
+from ntx_gds.protocol.request import MAX_TOOLS, Function, Json
+
+CUSTOM_ARGUMENT = "input"  # A custom tool is shown as a function with this one string argument.
+TOOL_SEARCH_NAME = "tool_search"
+_DEFAULT_NAMESPACE = "functions"
+_SYNTAX_NAMES = {"lark": "Lark grammar", "regex": "regular expression"}
+
+ToolKind = Literal["function", "custom", "tool_search"]
+
+
+def shown_name(name: str, namespace: str | None) -> str:
+    """Returns the name by which the model knows a tool."""
+    return f"{namespace}__{name}" if namespace and namespace != _DEFAULT_NAMESPACE else name
+
+
+def custom_input(arguments_text: str) -> str:
+    """Returns a custom tool's input from a whole call, even if the model misnamed the argument."""
+    arguments = read_arguments(arguments_text)
+    values = list(arguments.values()) or [""]
+    value = arguments.get(CUSTOM_ARGUMENT, values[0] if len(values) == 1 else None)
+    return value if isinstance(value, str) else arguments_text
+
+
+class FunctionTool(Fields):
+    """Describes a function. `parameters` is a JSON schema."""
+
+    type: Literal["function"]
+    name: FunctionName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+    def to_function(self) -> Function:
+        return Function(
+            name=self.name,
+            description=self.description,
+            parameters=self.parameters,
+            strict=self.strict,
+        )
+
+
+class CustomFormat(Fields):
+    """Says what a custom tool's input looks like."""
+
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+    @model_validator(mode="after")
+    def _check_has_grammar(self) -> Self:
+        if self.type == "grammar" and (self.syntax is None or self.definition is None):
+            raise ValueError("the type grammar needs a syntax and a definition")
+        return self
+
+
+class CustomTool(Fields):
+    """Describes a tool whose input is one text."""
+
+    type: Literal["custom"]
+    name: FunctionName
+    description: str | None = None
+    format: CustomFormat = CustomFormat(type="text")
+
+    def to_function(self) -> Function:
+        """Some templates omit the descriptions of parameters, so the format is in the tool's."""
+        usage = f"Put the tool's whole input, as plain text, in the argument `{CUSTOM_ARGUMENT}`."
+        if self.format.type == "grammar" and self.format.syntax:
+            syntax = _SYNTAX_NAMES[self.format.syntax]
+            usage += f" That text must match this {syntax}:\n{self.format.definition}"
+        parameters = {
+            "type": "object",
+            "properties": {CUSTOM_ARGUMENT: {"type": "string"}},
+            "required": [CUSTOM_ARGUMENT],
+        }
+        description = _paragraphs(self.description, usage)
+        return Function(name=self.name, description=description, parameters=parameters)
+
+
+class ToolSearchTool(Fields):
+    """Describes a search for more tools that the client runs, as Codex does for MCP servers."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client"]
+    description: str | None = None
+    parameters: Json | None = None
+
+    def to_function(self) -> Function:
+        return Function(
+            name=TOOL_SEARCH_NAME, description=self.description, parameters=self.parameters
+        )
+
+
+class HostedTool(Fields):
+    """Stands for a tool that OpenAI runs or defines, such as web search. It is left out."""
+
+    type: str
+
+
+_Callable = FunctionTool | CustomTool | ToolSearchTool
+
+
+def _parse_member(value: Any) -> _Callable | HostedTool:
+    tool_type = HostedTool.model_validate(value).type
+    if tool_type == "function":
+        return FunctionTool.model_validate(value)
+    if tool_type == "custom":
+        return CustomTool.model_validate(value)
+    if tool_type == "tool_search" and value.get("execution") == "client":
+        return ToolSearchTool.model_validate(value)
+    return HostedTool(type=tool_type)
+
+
+class NamespaceTool(Fields):
+    """Groups tools under a name, which their calls carry."""
+
+    type: Literal["namespace"]
+    name: FunctionName
+    description: str = ""
+    tools: Items[Annotated[_Callable | HostedTool, PlainValidator(_parse_member)]]
+
+
+Tool = _Callable | HostedTool | NamespaceTool
+
+
+def _parse_tool(value: Any) -> Tool:
+    if HostedTool.model_validate(value).type == "namespace":
+        return NamespaceTool.model_validate(value)
+    return _parse_member(value)
+
+
+AnyTool = Annotated[Tool, PlainValidator(_parse_tool)]
+
+
+def echo_tools(tools: Iterable[Tool]) -> list[Json]:
+    """Returns the `tools` of a response, which are those that the model was given."""
+    echoed = []
+    for tool in tools:
+        if isinstance(tool, NamespaceTool):
+            fields = tool.model_dump(exclude={"tools"})
+            echoed.append(fields | {"tools": echo_tools(tool.tools)})
+        elif not isinstance(tool, HostedTool):
+            echoed.append(tool.model_dump(exclude_none=True))
+    return echoed
+
+
+@dataclass(frozen=True)
+class Callee:
+    """Names a tool as the client does."""
+
+    kind: ToolKind
+    name: str
+    namespace: str | None = None
+
+
+class Toolbox:
+    """Holds a request's tools as functions.
+
+    `added_tools` come from the input's items. One that has an earlier tool's name replaces it.
+    """
+
+    def __init__(self, tools: Iterable[Tool], added_tools: Iterable[Tool]) -> None:
+        self._functions: dict[str, Function] = {}
+        self._callees: dict[str, Callee] = {}
+        for tool in tools:
+            self._add(tool, may_replace=False)
+        for tool in added_tools:
+            self._add(tool, may_replace=True)
+
+    @property
+    def functions(self) -> list[Function]:
+        return list(self._functions.values())
+
+    def resolve(self, name: str) -> str:
+        """Returns a tool's shown name. Its namespace may be left out or joined by a dot."""
+        if name in self._callees:
+            return name
+        matches = [
+            shown
+            for shown, callee in self._callees.items()
+            if name in (callee.name, f"{callee.namespace}.{callee.name}")
+        ]
+        return matches[0] if len(matches) == 1 else name
+
+    def callee(self, name: str) -> Callee:
+        """Returns the tool that the model called. It is for the client to refuse an unknown one."""
+        return self._callees.get(self.resolve(name), Callee("function", name))
+
+    def _add(self, tool: Tool, *, may_replace: bool) -> None:
+        members: Iterable[_Callable | HostedTool]
+        if isinstance(tool, NamespaceTool):
+            members = tool.tools
+            namespace = tool.name
+            note = tool.description and f"About the {namespace} tools: {tool.description}"
+        else:
+            members = [tool]
+            namespace = None
+            note = ""
+
+        for member in members:
+            if isinstance(member, HostedTool):
+                continue
+            function = member.to_function()
+            name = shown_name(function.name, namespace)
+            self._check_can_add(name, may_replace=may_replace)
+            description = _paragraphs(function.description, note) if note else function.description
+            note = ""  # It can be long, so only the namespace's first tool has it.
+            self._functions[name] = replace(function, name=name, description=description)
+            self._callees[name] = Callee(member.type, function.name, namespace)
+
+    def _check_can_add(self, name: str, *, may_replace: bool) -> None:
+        if name in self._functions:
+            if not may_replace:
+                raise RequestError(f"Two tools have the name {name}. Rename one.", param="tools")
+        elif len(self._functions) == MAX_TOOLS:
+            raise RequestError(f"There are over {MAX_TOOLS} tools. Remove some.", param="tools")
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(text for text in texts if text)
