@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.protocol.errors import RequestError
-from tests.support.anthropic_messages import accept, read_stream, says
+from tests.support.anthropic_messages import accept, prompt_ids, read_stream, says
 from tests.support.chat_models import user
 from tests.support.tool_call_families import write_calls
 
@@ -111,6 +111,23 @@ def test_a_schema_or_a_strict_tool_is_enforced(family):
     tools = [{"name": "read", "input_schema": schema, "strict": True}]
     call = '<tool_call>\n{"name": "read", "arguments": {"path": "b"}}\n</tool_call>'
     assert calls_in(says(model, call, tools=tools)) == [("read", {"path": "a"})]
+
+
+def test_a_long_silence_is_broken_by_events_that_add_nothing(family, monkeypatch):
+    model = family("qwen")
+    text = "Hm.</think>Reading." + write("qwen", CALLS[:1])
+    usual = says(model, text, tools=TOOLS)["content"]
+    monkeypatch.setattr("ntx_gds.protocol.anthropic.response.MAX_SILENCE_S", 0)
+    padded = says(model, text, tools=TOOLS)["content"]
+    assert len(padded) > len(usual)
+    assert {block.get("thinking") for block in padded[2:-1]} == {""}
+
+    def sent_back(content):
+        messages = [*user(), {"role": "assistant", "content": content}, *user()]
+        return prompt_ids(model, messages=messages, tools=TOOLS)
+
+    assert sent_back(padded) == sent_back(usual)
+    assert len(says(model, "Hm.</think>Hi.")["content"]) == 2
 
 
 def test_the_official_client_raises_a_streams_error(plain):

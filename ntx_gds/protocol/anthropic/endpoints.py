@@ -18,7 +18,7 @@ class MessagesEndpoint(Endpoint):
         request = defaults.fill_chat(fields.to_request())
         with errors.rewording_errors():
             [answer] = self._model.start_chat(request)
-        return MessageResponse(answer, self._model, stream=fields.stream)
+        return MessageResponse(request, answer, self._model, stream=fields.stream)
 
 
 class CountTokensEndpoint(Endpoint):

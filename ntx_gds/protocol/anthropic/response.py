@@ -1,6 +1,7 @@
 """This module builds the response of /v1/messages, whole or as a stream of events."""
 
 import secrets
+import time
 
 from ntx_gds.protocol import sse
 from ntx_gds.protocol.answer import ChatAnswer
@@ -8,12 +9,15 @@ from ntx_gds.protocol.anthropic.errors import error_body
 from ntx_gds.protocol.body import MAX_DEPTH, load_json, sanitize_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.events import Event, Part, PartEnded, PartGrew, PartStarted
-from ntx_gds.protocol.request import Json
+from ntx_gds.protocol.request import ChatRequest, Json
 from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.protocol.served_model import ServedModel
 from ntx_gds.protocol.timings import timings
 
-_MESSAGE_ID_BYTES = 12
+# Claude Code abandons a stream that has had only pings for ten minutes, and starts again.
+MAX_SILENCE_S = 240
+
+_ID_BYTES = 12
 # A call's input must be taken back, and a request holds it five levels down.
 _MAX_INPUT_DEPTH = MAX_DEPTH - 5
 
@@ -28,14 +32,18 @@ class MessageResponse(ResponseBuilder):
 
     keep_alive = sse.encode_named_event({"type": "ping"})
 
-    def __init__(self, answer: ChatAnswer, model: ServedModel, *, stream: bool) -> None:
+    def __init__(
+        self, request: ChatRequest, answer: ChatAnswer, model: ServedModel, *, stream: bool
+    ) -> None:
         super().__init__([answer.generation], stream=stream)
         self._answer = answer
         self._generation = answer.generation
         self._context = model.limit.context
         self._model_name = model.name
-        self._id = f"msg_{secrets.token_hex(_MESSAGE_ID_BYTES)}"
+        self._id = f"msg_{secrets.token_hex(_ID_BYTES)}"
+        self._offers_tools = request.offers_tools
         self._started = False
+        self._last_chunk_at = time.monotonic()
         self._blocks: list[
             Json
         ] = []  # These have stopped, so the open block's index is its length.
@@ -62,6 +70,10 @@ class MessageResponse(ResponseBuilder):
         if self._answer.ending:
             chunks.append({"type": "message_delta", "delta": self._stop_fields(), **self._totals()})
             chunks.append({"type": "message_stop"})
+        if not chunks and time.monotonic() - self._last_chunk_at >= MAX_SILENCE_S:
+            chunks = self._sign_of_life()
+        if chunks:
+            self._last_chunk_at = time.monotonic()
         return chunks
 
     def _make_whole_response(self) -> Json:
@@ -108,6 +120,19 @@ class MessageResponse(ResponseBuilder):
             self._delta("input_json_delta", partial_json=sse.encode_json(arguments).decode()),
             self._stop(block | {"input": arguments}),
         ]
+
+    def _sign_of_life(self) -> list[Json]:
+        """Returns events that add no text, for a long prefill or a call that is held back."""
+        last_kind = self._answer.parts[-1].kind if self._answer.parts else None
+        if last_kind == "reasoning":
+            return [self._delta("thinking_delta", thinking="")]
+        if last_kind == "text":
+            return [self._delta("text_delta", text="")]
+        if not self._offers_tools:  # Such a client may take the first block to be the answer.
+            return []
+        # No block is open. Anthropic too sends empty thinking blocks, when it omits reasoning.
+        part = Part("reasoning")
+        return self._thinking_chunks(PartStarted(part)) + self._thinking_chunks(PartEnded(part))
 
     def _start(self, empty_block: Json) -> Json:
         index = len(self._blocks)
