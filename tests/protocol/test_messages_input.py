@@ -236,6 +236,7 @@ def test_a_last_message_of_the_assistant_is_continued(plain):
         ({"tools": [READ], "tool_choice": {"type": "tool", "name": "a"}}, "tool_choice names a,"),
         ({"stop_sequences": [1]}, "stop_sequences[0] is invalid"),
         ({"thinking": {"type": "on"}}, "thinking.type is invalid"),
+        ({"grammar": 'root ::= "a"'}, "grammar is not supported here."),
         ({"thread": {"type": "continue"}}, "thread is not supported."),
         ({"compaction": {"type": "summarize"}}, "compaction is not supported."),
         (

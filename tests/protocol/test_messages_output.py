@@ -55,6 +55,12 @@ def test_the_stop_reason_tells_what_ended_the_answer(plain):
     assert ending(full) == ("model_context_window_exceeded", None)
 
 
+def test_a_limit_of_zero_only_reads_the_prompt(plain):
+    response = says(plain, "One.", max_tokens=0)
+    assert (response["content"], response["stop_reason"]) == ([], "max_tokens")
+    assert response["usage"]["output_tokens"] == 0
+
+
 @pytest.mark.parametrize("name", ["hermes", "glm-4.5", "kimi"])
 def test_a_call_that_is_cut_at_any_token_is_whole_or_absent(family, name):
     model = family(name)

@@ -1,5 +1,6 @@
 """This module gives errors the shape and the words of Anthropic's API."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,8 +22,9 @@ _FIELD_NAMES = {
     "response_format": "output_config.format",
     "reasoning_effort": "thinking",
     "reasoning_budget": "thinking.budget_tokens",
-    "continue_final_message": "messages",
+    "parallel_tool_calls": "disable_parallel_tool_use",
 }
+_FIELD_IN_TEXT = re.compile(rf"(?<![\w.'])({'|'.join(_FIELD_NAMES)})\b")
 
 
 def error_body(error: RequestError) -> Json:
@@ -40,10 +42,8 @@ def rewording_errors() -> Iterator[None]:
     except ContextOverflowError as error:
         raise RequestError(_overflow_message(error), param=error.param, code=error.code) from None
     except RequestError as error:
-        if error.param is None or error.param not in _FIELD_NAMES:
-            raise
-        param = _FIELD_NAMES[error.param]
-        message = str(error).replace(error.param, param, 1)
+        message = _FIELD_IN_TEXT.sub(lambda match: _FIELD_NAMES[match[0]], str(error))
+        param = _FIELD_NAMES.get(error.param or "", error.param)
         raise RequestError(message, error.status, param, error.code) from None
 
 

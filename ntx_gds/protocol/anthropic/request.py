@@ -45,6 +45,7 @@ class MessagesBody(SamplingFields):
     """Holds a request to /v1/messages or to /v1/messages/count_tokens."""
 
     messages: Annotated[Items[MessageFields], Field(min_length=1, max_length=MAX_MESSAGES)]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only fills the prefix cache.
     system: Content = []
     tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoiceFields = ToolChoiceFields(type="auto")
@@ -54,8 +55,12 @@ class MessagesBody(SamplingFields):
     stop_sequences: Stops | None = None
     stream: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    # These are read only to be refused.
     thread: Thread | None = None
-    compaction: dict[str, Any] | None = None
+    compaction: Any = None
+    response_format: Any = None
+    grammar: Any = None
 
     def answer_options(self) -> AnswerOptions:
         options = super().answer_options()
@@ -68,7 +73,7 @@ class MessagesBody(SamplingFields):
 
     def to_request(self) -> ChatRequest:
         """Returns the neutral request."""
-        self._refuse_server_state()
+        self._refuse_unsupported_fields()
         tools = to_functions(self.tools)
         messages = to_messages(self.system, self.messages, tools)
         if messages and _is_empty_prefill(messages[-1]):  # This asks for a new turn.
@@ -93,12 +98,16 @@ class MessagesBody(SamplingFields):
             return "none"
         return self.output_config.effort or "auto"
 
-    def _refuse_server_state(self) -> None:
-        """To ignore either field would give an answer that the client takes for something else."""
+    def _refuse_unsupported_fields(self) -> None:
+        """To ignore one of these would give an answer that the client takes for something else."""
         if self.thread and self.thread.type != "create":
             raise unsupported_error("thread", "Remove it, and send the whole conversation.")
         if self.compaction is not None:
             raise unsupported_error("compaction", "Remove it, and ask for a summary in a message.")
+        for name in ("response_format", "grammar"):
+            if getattr(self, name):
+                remedy = "Use output_config.format, or /v1/chat/completions."
+                raise unsupported_error(name, remedy, where=" here")
 
 
 def _is_empty_prefill(message: Message) -> bool:
