@@ -1,5 +1,6 @@
 """These tests check the prompts that requests to /v1/messages make, and the refusals."""
 
+import json
 import re
 
 import pytest
@@ -247,6 +248,42 @@ def test_a_last_message_of_the_assistant_is_continued(plain):
 )
 def test_a_refusal_names_this_apis_field(family, body, start):
     assert refusal(family("hermes"), **body).startswith(start)
+
+
+def places_in(value):
+    """Yields the container and the key of every value, at any depth."""
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+def test_an_odd_value_anywhere_is_accepted_or_refused_but_never_crashes(family):
+    document = {"type": "document", "source": {"type": "content", "content": [text("A.")]}}
+    reference = {"type": "tool_reference", "tool_name": "read"}
+    fields = {
+        "system": [text("Be brief.")],
+        "messages": after_call(tool_result("a", [document, reference], is_error=True)),
+        "tools": [READ | {"type": "custom", "defer_loading": True}, READ | {"name": "list"}],
+        "tool_choice": {"type": "auto"},
+        "thinking": {"type": "enabled", "budget_tokens": 9},
+        "output_config": {"effort": "low"},
+        "stop_sequences": ["."],
+        "max_tokens": 9,
+    }
+    body = json.loads(json.dumps(fields))
+    statuses = set()
+    for container, key in list(places_in(body)):
+        original = container[key]
+        for odd_value in (None, True, -1, 10**300, "", "\udc00", "text", [], [[]], {}):
+            container[key] = odd_value
+            try:
+                accept(family("thinking"), **body).chunks()
+                statuses.add(200)
+            except RequestError as error:
+                statuses.add(error.status)
+        container[key] = original
+    assert statuses == {200, 400}
 
 
 def test_an_overflow_is_worded_as_clients_expect_and_can_be_counted(plain):
