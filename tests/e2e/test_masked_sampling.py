@@ -22,7 +22,7 @@ BODIES = [
 ]
 
 
-@pytest.mark.parametrize("draft", ["none", "ngram"])
+@pytest.mark.parametrize("draft", ["none", "lookup"])
 def test_the_top_logits_give_the_whole_rows_tokens(tmp_path, backend, draft, monkeypatch):
     path = write_family(tmp_path / "m.gguf", *FAMILIES["thinking"])
     settings = Settings(model=str(path), context=256, backend=backend, draft=draft)
