@@ -20,7 +20,7 @@ class PromptEncoder:
 
     def encode_chat(self, text: str) -> list[int]:
         """Tokenizes a rendered chat, in which only the template's own text makes control tokens."""
-        with self._refusing_long_prompts("messages"):
+        with self.refusing_long_prompts("messages"):
             token_ids = self._tokenizer.encode_with_breaks(text, self.limit)
         _check_not_empty(token_ids, "messages")
         return token_ids
@@ -36,7 +36,7 @@ class PromptEncoder:
 
     def encode_completion(self, prompt: str | list[int]) -> list[int]:
         """Tokenizes a raw prompt. The client has formatted it, so its special tokens are parsed."""
-        with self._refusing_long_prompts("prompt"):
+        with self.refusing_long_prompts("prompt"):
             if isinstance(prompt, str):
                 token_ids = self._tokenizer.encode_prompt(prompt, limit=self.limit)
             else:
@@ -63,7 +63,8 @@ class PromptEncoder:
                 )
 
     @contextmanager
-    def _refusing_long_prompts(self, param: str) -> Iterator[None]:
+    def refusing_long_prompts(self, param: str) -> Iterator[None]:
+        """Turns a PromptTooLongError into the refusal that clients know. It blames `param`."""
         try:
             yield
         except PromptTooLongError as error:

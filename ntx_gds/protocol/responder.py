@@ -7,6 +7,7 @@ from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.lacking_samplers import LackingSamplers
+from ntx_gds.protocol.llama_cpp.completion import InfillEndpoint, NativeCompletionEndpoint
 from ntx_gds.protocol.llama_cpp.tokens import (
     ApplyTemplateEndpoint,
     DetokenizeEndpoint,
@@ -32,6 +33,8 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     COMPLETIONS_URL: CompletionsEndpoint,
     RESPONSES_URL: ResponsesEndpoint,
     "/v1/responses/input_tokens": InputTokensEndpoint,
+    "/completion": NativeCompletionEndpoint,
+    "/infill": InfillEndpoint,
     "/tokenize": TokenizeEndpoint,
     "/detokenize": DetokenizeEndpoint,
     "/apply-template": ApplyTemplateEndpoint,

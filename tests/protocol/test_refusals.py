@@ -106,9 +106,9 @@ def refusal(model, **body):
         ({"prompt": [1, 300]}, "prompt", "0 to 299"),
         ({"prompt": [[1], [-1]]}, "prompt", "0 to 299"),
         ({"prompt": ["a"] * 65, "n": 2}, "prompt", "128"),
-        ({"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
+        ({"prompt": "a", "suffix": "b"}, "suffix", "no fill-in-the-middle tokens"),
         ({"prompt": "a", "best_of": 3}, "best_of", "not supported"),
-        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo", "with logprobs"),
+        ({"prompt": "a", "echo": True, "suffix": "b"}, "echo", "with suffix"),
         ({"prompt": "a", "tools": [tool("f")]}, "tools", CHAT_URL),
     ],
 )

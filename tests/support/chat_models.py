@@ -187,15 +187,25 @@ def _sum_tool_calls(deltas):
 
 
 def _check_completion(chunks, response):
-    Completion.model_validate(response, strict=True)
+    choices = [_without_null_scores(choice) for choice in response["choices"]]
+    Completion.model_validate(response | {"choices": choices}, strict=True)
     for chunk in chunks:
         Completion.model_validate(chunk | {"choices": []}, strict=True)
     for choice in response["choices"]:
         entries = _stream_entries(chunks, choice)
         for entry in entries:
             # The package's type lacks the null finish reason that streams carry.
-            CompletionChoice.model_validate(entry | {"finish_reason": "stop"}, strict=True)
+            typed_entry = _without_null_scores(entry) | {"finish_reason": "stop"}
+            CompletionChoice.model_validate(typed_entry, strict=True)
         assert "".join(entry["text"] for entry in entries) == choice["text"]
+
+
+def _without_null_scores(choice):
+    """The package's type lacks the nulls of an echoed prompt's first token, so this drops it."""
+    logprobs = choice["logprobs"]
+    if logprobs and logprobs["token_logprobs"][:1] == [None]:
+        return choice | {"logprobs": {key: column[1:] for key, column in logprobs.items()}}
+    return choice
 
 
 def _stream_entries(chunks, choice):

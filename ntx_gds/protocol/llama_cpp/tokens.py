@@ -11,6 +11,7 @@ from ntx_gds.protocol.fields import Fields, Items
 from ntx_gds.protocol.openai.chat_request import ChatBody
 from ntx_gds.protocol.request import AnswerOptions, Json
 from ntx_gds.protocol.response import ReadyResponse
+from ntx_gds.protocol.token_text import spell
 from ntx_gds.tokenizer.context_limit import ContextLimit, PromptTooLongError
 from ntx_gds.tokenizer.special_tokens import BREAK
 from ntx_gds.tokenizer.tokenizer import Tokenizer
@@ -87,6 +88,5 @@ class ApplyTemplateEndpoint(Endpoint):
 
 
 def _spell(tokenizer: Tokenizer, token: int) -> bytes:
-    """Returns a token's bytes. A control token decodes to nothing, so the vocabulary spells it."""
     yield_point()
-    return tokenizer.piece(token) or tokenizer.vocabulary.texts[token].encode(errors="replace")
+    return spell(tokenizer, token)

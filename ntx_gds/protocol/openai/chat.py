@@ -22,7 +22,7 @@ class ChatEndpoint(Endpoint):
         fields = ChatBody.parse(body)
         answers = self._model.start_chat(defaults.fill_chat(fields.to_request()))
         choices = [
-            ChatChoice(index, answer, with_logprobs=fields.logprobs)
+            ChatChoice(index, answer, with_logprobs=fields.logprobs or fields.n_probs > 0)
             for index, answer in enumerate(answers)
         ]
         return ChoicesResponse(fields, CHAT_OBJECTS, self._model.name, choices)

@@ -81,6 +81,7 @@ class ChatBody(ChoicesBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumTopLogprobs = 0
+    n_probs: NumTopLogprobs = 0  # This is llama.cpp's field for both.
     tools: Annotated[Items[ToolFields], Field(max_length=MAX_TOOLS)] = []
     tool_choice: _AnyToolChoice = ToolChoiceFields(mode="auto")
     parallel_tool_calls: bool = True
@@ -98,7 +99,8 @@ class ChatBody(ChoicesBody):
             raise RequestError(message, param="top_logprobs")
         options = super().answer_options()
         max_tokens = self.max_completion_tokens or options.max_tokens
-        return replace(options, max_tokens=max_tokens, top_logprobs=self.top_logprobs)
+        top_logprobs = self.n_probs or self.top_logprobs
+        return replace(options, max_tokens=max_tokens, top_logprobs=top_logprobs)
 
     def to_request(self) -> ChatRequest:
         """Returns the neutral request."""

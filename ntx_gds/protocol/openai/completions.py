@@ -9,17 +9,23 @@ from ntx_gds.protocol.answer_grammar import AnswerGrammars
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError, unsupported_error
-from ntx_gds.protocol.fields import Count, NumTopLogprobs
+from ntx_gds.protocol.fields import Count
+from ntx_gds.protocol.fill_in_middle import FimFormat
 from ntx_gds.protocol.generations import make_generations
-from ntx_gds.protocol.openai.choices import Choice
 from ntx_gds.protocol.openai.choices_response import COMPLETION_OBJECTS, ChoicesResponse
+from ntx_gds.protocol.openai.completion_choice import CompletionChoice, Echo
 from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.openai.request import ChoicesBody
 from ntx_gds.protocol.openai.unsupported import CHAT_ONLY_FIELDS, refuse_unsupported_fields
-from ntx_gds.protocol.request import MAX_CHOICES, AnswerOptions, Json
+from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.protocol.raw_prompt_fields import RawPromptFields, check_num_choices
+from ntx_gds.protocol.request import AnswerOptions
 from ntx_gds.protocol.served_model import ServedModel
+from ntx_gds.protocol.token_text import text_offsets
 from ntx_gds.sampling.grammar import GrammarCompiler
-from ntx_gds.sampling.request import GenerationRequest
+
+# One response lists at most so many log-probabilities of prompts, alternatives included.
+MAX_PROMPT_LOGPROBS = 1 << 20
 
 
 def _normalize_prompts(value: Any) -> Any:
@@ -38,16 +44,20 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str)
 
 
-class CompletionBody(ChoicesBody):
+class CompletionBody(RawPromptFields, ChoicesBody):
     """Holds a request to /v1/completions. Each item of `prompt` is a text or a list of ids."""
 
     prompt: Annotated[list[Any], Field(min_length=1), BeforeValidator(_normalize_prompts)]
-    logprobs: NumTopLogprobs | None = None
+    suffix: str = ""
     echo: bool = False
     best_of: Count | None = None
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None or self.n_probs > 0
+
     def answer_options(self) -> AnswerOptions:
-        return replace(super().answer_options(), top_logprobs=self.logprobs or 0)
+        return replace(super().answer_options(), score_prompt=self.echo and self.wants_logprobs)
 
 
 class CompletionsEndpoint(Endpoint):
@@ -65,21 +75,53 @@ class CompletionsEndpoint(Endpoint):
         _check_request(fields)
         options = defaults.fill_options(fields.answer_options())
         encoder = self._model.encoder(options)
-        encoded_prompts = encoder.encode_completions(fields.prompt)
+        if fields.suffix:
+            encoded_prompts = self._encode_with_suffix(fields, encoder)
+        else:
+            encoded_prompts = encoder.encode_completions(fields.prompt)
+        if options.score_prompt:
+            _check_num_logprobs(encoded_prompts, options)
         matcher = self._grammars.compile("none", options, tools=None)
 
         choices: list[CompletionChoice] = []
         for prompt, prompt_ids in zip(fields.prompt, encoded_prompts, strict=True):
             prompt_text = self._prompt_text(prompt)
-            echo = prompt_text if fields.echo else ""
+            echo = Echo(prompt_text) if fields.echo else Echo()
+            if options.score_prompt:
+                echo = Echo(prompt_text, text_offsets(prompt_text, prompt_ids, self._tokenizer))
             for generation in make_generations(
                 prompt_ids, options, self._tokenizer, encoder.limit, matcher
             ):
                 logprobs = None
-                if fields.logprobs is not None:
-                    logprobs = LogprobsFormatter(generation, self._tokenizer, len(prompt_text))
-                choices.append(CompletionChoice(len(choices), generation, logprobs, echo))
+                if fields.wants_logprobs:
+                    # Harnesses drop the last entry as the sampled token, so it must be there.
+                    logprobs = LogprobsFormatter(
+                        generation,
+                        self._tokenizer,
+                        len(prompt_text),
+                        lists_end_of_turn=options.score_prompt,
+                    )
+                choice = CompletionChoice(
+                    len(choices), generation, logprobs, echo, with_entries=fields.n_probs > 0
+                )
+                choices.append(choice)
         return ChoicesResponse(fields, COMPLETION_OBJECTS, self._model.name, choices)
+
+    def _encode_with_suffix(
+        self, fields: CompletionBody, encoder: PromptEncoder
+    ) -> list[list[int]]:
+        """Returns the prompts that ask for the text between each of `prompt` and the suffix."""
+        fim = FimFormat(self._tokenizer, param="suffix")
+        with encoder.refusing_long_prompts("suffix"):
+            suffix_ids = fim.encode(fields.suffix, encoder.limit)
+        encoded_prompts = []
+        for prompt in fields.prompt:
+            prefix_ids = prompt
+            if isinstance(prompt, str):
+                with encoder.refusing_long_prompts("prompt"):
+                    prefix_ids = fim.encode(prompt, encoder.limit)
+            encoded_prompts.append(encoder.encode_completion(fim.frame(prefix_ids, suffix_ids)))
+        return encoded_prompts
 
     def _prompt_text(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
@@ -89,45 +131,18 @@ class CompletionsEndpoint(Endpoint):
 
 
 def _check_request(request: CompletionBody) -> None:
-    num_choices = len(request.prompt) * request.n
-    if num_choices > MAX_CHOICES:
-        raise RequestError(
-            f"The request asks for {num_choices} choices, and the limit is {MAX_CHOICES}. "
-            "Split it.",
-            param="prompt",
-        )
+    check_num_choices(len(request.prompt), request.n)
     if request.best_of not in (None, request.n):
         raise unsupported_error("best_of", "Use n with logprobs, and choose among the answers.")
-    if request.echo and request.logprobs is not None:
-        raise unsupported_error("echo", "Remove one of them.", where=" with logprobs")
+    if request.echo and request.suffix:
+        raise unsupported_error("echo", "Remove one of them.", where=" with suffix")
 
 
-class CompletionChoice(Choice):
-    """Formats a choice of /v1/completions. Its text starts with `echo`."""
-
-    def __init__(
-        self,
-        index: int,
-        generation: GenerationRequest,
-        logprobs: LogprobsFormatter | None,
-        echo: str,
-    ) -> None:
-        super().__init__(index, generation, logprobs)
-        self._unsent_echo = echo
-        self._text = ""
-
-    def _make_stream_entries(self) -> list[Json]:
-        text = self._unsent_echo + self.generation.read_text()
-        self._unsent_echo = ""
-        self._text += text
-        logprobs = None
-        if self._logprobs:
-            logprobs = self._record_logprobs(self._logprobs.next_for_completion())
-        finish_reason = self.generation.finish_reason if self._finished else None
-        if text or logprobs or finish_reason:
-            return [self._entry("text", text, logprobs, finish_reason)]
-        return []
-
-    def _make_whole_entry(self) -> Json:
-        logprobs = self._all_logprobs or None
-        return self._entry("text", self._text, logprobs, self.generation.finish_reason)
+def _check_num_logprobs(prompts: list[list[int]], options: AnswerOptions) -> None:
+    num_logprobs = sum(map(len, prompts)) * options.n * (1 + options.top_logprobs)
+    if num_logprobs > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"The request asks for {num_logprobs:,} log-probabilities of its prompts, and the "
+            f"limit is {MAX_PROMPT_LOGPROBS:,}. Send fewer prompts at once, or lower logprobs.",
+            param="logprobs",
+        )

@@ -17,7 +17,7 @@ CHAT_ONLY_FIELDS = (
     "reasoning_effort",
     "continue_final_message",
 )
-COMPLETION_ONLY_FIELDS = ("prompt", "echo")
+COMPLETION_ONLY_FIELDS = ("prompt", "echo", "suffix")
 
 _REMOVE = "Remove it."
 _USE_RESPONSE_FORMAT = "Use response_format."
@@ -52,11 +52,10 @@ _UNSUPPORTED_FIELDS = {
     "moderation": _Unsupported(_REMOVE, ()),
     "length_penalty": _Unsupported(_REMOVE, (1,)),
     "skip_special_tokens": _Unsupported(_REMOVE, (True,)),
-    "suffix": _Unsupported(_REMOVE),
     "min_tokens": _Unsupported(_REMOVE),
     "use_beam_search": _Unsupported(_REMOVE),
     "include_stop_str_in_output": _Unsupported(_REMOVE),
-    "prompt_logprobs": _Unsupported(_REMOVE),
+    "prompt_logprobs": _Unsupported("Use echo with logprobs on /v1/completions."),
     "truncate_prompt_tokens": _Unsupported(_REMOVE),
     "lora": _Unsupported(_REMOVE),
 }
