@@ -13,6 +13,7 @@ from ntx_gds.arrays import Array
 from ntx_gds.sampling.sampler_config import SamplerConfig
 
 _PARTITION_RATIO = 16  # Selecting beats a full sort when it keeps less than one score in so many.
+_NUCLEUS_GUESSES = (256, 4096)
 
 
 def top_k_indices(tokens: Array, scores: Array, k: int) -> Array:
@@ -45,10 +46,15 @@ def _greedy(config: SamplerConfig, tokens: Array, scores: Array) -> Array:
 
 def _top_p(config: SamplerConfig, tokens: Array, scores: Array) -> Array:
     """Keeps the likeliest tokens, until their probabilities add up to `top_p`."""
-    order = top_k_indices(tokens, scores, 0)
-    cumulative = np.exp(log_softmax(scores[order])).cumsum()
-    count = int(np.searchsorted(cumulative, config.top_p)) + 1
-    return order[: max(count, config.min_keep)]
+    probs = np.exp(log_softmax(scores))
+    # The nucleus is seldom large, so the whole vocabulary is sorted only as a last resort.
+    for k in (*_NUCLEUS_GUESSES, 0):
+        order = top_k_indices(tokens, scores, k)
+        count = int(np.searchsorted(probs[order].cumsum(), config.top_p)) + 1
+        count = max(count, config.min_keep)
+        if count <= len(order):
+            break
+    return order[:count]
 
 
 def _min_p(config: SamplerConfig, tokens: Array, scores: Array) -> Array:

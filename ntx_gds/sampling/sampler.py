@@ -204,10 +204,10 @@ class Sampler:
             return None
         if self._temperature == 0:
             return _UsualSettings(top_k=1, top_p=1.0, min_p=0.0, temperature=0.0)
-        if "min_p" in chain and "top_k" not in chain and "top_p" not in chain:
-            return None  # Min-p by itself need not sort the whole vocabulary.
+        if "top_k" not in chain:
+            return None  # The usual chain would sort the whole vocabulary.
         return _UsualSettings(
-            top_k=config.top_k if "top_k" in chain else 0,
+            top_k=config.top_k,
             top_p=config.top_p if "top_p" in chain else 1.0,
             min_p=config.min_p if "min_p" in chain else 0.0,
             temperature=self._temperature,
@@ -264,9 +264,7 @@ def _sample_group(settings: _UsualSettings, inputs: Sequence[SamplerInput]) -> l
     tokens[is_filled] = np.concatenate(token_rows)
     scores[is_filled] = np.concatenate(score_rows)
 
-    top_k = np.lexsort((tokens, -scores))
-    if settings.top_k:
-        top_k = top_k[:, : settings.top_k]
+    top_k = np.lexsort((tokens, -scores))[:, : settings.top_k]
     rows = np.arange(len(inputs))
     top_tokens = tokens[rows[:, None], top_k]
     top_scores = scores[rows[:, None], top_k]

@@ -102,7 +102,10 @@ class _Handlers:
 
     async def props(self, request: Request) -> Response:
         responder = await self._service.responder()
-        props = describe_server(responder.model, self._service.workload.max_seqs)
+        service = self._service
+        props = describe_server(
+            responder.model, service.workload.max_seqs, service.request_defaults
+        )
         return Response(encode_json(props), media_type="application/json")
 
     async def health(self, request: Request) -> Response:

@@ -1,7 +1,12 @@
 """This module describes the served model, for /v1/models and /props."""
 
+from dataclasses import asdict
+
+from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.request import Json
+from ntx_gds.protocol.sampling_fields import NOT_SET
 from ntx_gds.protocol.served_model import ServedModel
+from ntx_gds.sampling.sampler_config import SamplerConfig
 
 
 def describe_model(model: ServedModel, created: int) -> Json:
@@ -19,12 +24,15 @@ def describe_model(model: ServedModel, created: int) -> Json:
     }
 
 
-def describe_server(model: ServedModel, max_seqs: int) -> Json:
+def describe_server(model: ServedModel, max_seqs: int, defaults: RequestDefaults) -> Json:
     """Returns /props, in llama-server's shape. A file's folder is none of a client's business."""
     vocabulary = model.tokenizer.vocabulary
     token_texts = {role: vocabulary.texts[token] for role, token in vocabulary.roles.items()}
+    params = asdict(SamplerConfig(**defaults.sampling))
+    params["seed"] = defaults.sampling.get("seed", NOT_SET)
+    params["n_predict"] = params["max_tokens"] = defaults.max_tokens or NOT_SET
     return {
-        "default_generation_settings": {"n_ctx": model.limit.context},
+        "default_generation_settings": {"n_ctx": model.limit.context, "params": params},
         "total_slots": max_seqs,
         "model_alias": model.name,
         "model_path": model.name,

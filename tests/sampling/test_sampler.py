@@ -111,7 +111,7 @@ def test_sampling_as_a_batch_changes_no_token(seed):
     configs = [
         SamplerConfig(),
         SamplerConfig(temperature=0),
-        SamplerConfig(temperature=1.3, top_k=0, top_p=1.0, min_p=0.0),
+        SamplerConfig(temperature=1.3, top_k=500, top_p=1.0, min_p=0.0),
         SamplerConfig(temperature=0.5, top_k=7, top_p=0.6, min_p=0.0),
         SamplerConfig(temperature=2, top_k=3, top_p=0.0, min_p=1.0),
     ]
