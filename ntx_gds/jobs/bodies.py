@@ -5,11 +5,9 @@ The input is read before there is a model, so this looks at bodies that are not 
 
 from typing import Any
 
-from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL
+from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, MESSAGES_URL, RESPONSES_URL
 from ntx_gds.protocol.sampling_fields import NOT_SET, SPELLINGS
 
-RESPONSES_URL = "/v1/responses"
-MESSAGES_URL = "/v1/messages"
 BATCH_URLS = (CHAT_URL, COMPLETIONS_URL, RESPONSES_URL, MESSAGES_URL)
 
 # An API has these fields for a setting, besides those that all share. A dot goes into an object.
@@ -45,7 +43,7 @@ def field_that_sets(setting: str, url: str, body: dict[str, Any]) -> str | None:
         value = _value_at(field, body)
         if setting in ("seed", "max_tokens") and value == NOT_SET:
             continue
-        if field in ("json_schema", "grammar") and not value:
+        if field == "grammar" and not value:
             continue
         if value is not None:
             return field

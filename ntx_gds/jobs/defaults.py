@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.bodies import RESPONSES_URL, field_that_sets, has_system_message
+from ntx_gds.jobs.bodies import field_that_sets, has_system_message
 from ntx_gds.jobs.rows import BatchItem, Label
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.responder import COMPLETIONS_URL, Responder
+from ntx_gds.protocol.responder import COMPLETIONS_URL, RESPONSES_URL, Responder
 from ntx_gds.sampling.sampler_config import SamplerConfig, SamplingValues, flag_of
 
 # Every format of the job record has the values of these, even where they are the defaults.

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from ntx_gds.protocol.fields import Count, Fields, Items
+from ntx_gds.protocol.fields import Count, Fields, Items, JsonSchema
 from ntx_gds.protocol.logit_bias import BiasEntry, parse_logit_bias
 from ntx_gds.protocol.request import MAX_STOP_CHARS, MAX_STOPS, AnswerOptions
 from ntx_gds.sampling.sampler_config import (
@@ -106,6 +106,7 @@ class SamplingFields(Fields):
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     ignore_eos: bool = False
     grammar: str = ""
+    json_schema: JsonSchema | None = None  # An API's own field for a schema wins over this.
 
     @model_validator(mode="before")
     @classmethod
@@ -135,6 +136,7 @@ class SamplingFields(Fields):
             stops=stops,
             ignore_eos=self.ignore_eos,
             grammar=self.grammar or None,
+            json_schema=self.json_schema,
         )
 
     def _sampling(self) -> dict[str, Any]:

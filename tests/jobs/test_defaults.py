@@ -89,3 +89,100 @@ def test_a_line_keeps_its_own_system_message_limit_and_format(greedy_model, tmp_
     assert first["usage"]["prompt_tokens"] == second["usage"]["prompt_tokens"]
     assert first["choices"][0]["message"]["content"] == '"yes"'
     assert second["usage"]["completion_tokens"] == 2
+
+
+def in_each_api(chat=(), responses=(), messages=()):
+    """Returns the same greedy conversation in each API, with these further fields."""
+    return [
+        {"messages": user("Hi"), **dict(chat)},
+        {"url": "/v1/responses", "body": {"input": "Hi", "stream": True, **dict(responses)}},
+        {"url": "/v1/messages", "body": {"messages": user("Hi"), **dict(messages)}},
+        {"params": {"messages": user("Hi"), **dict(messages)}},
+    ]
+
+
+def texts_of_each_api(output):
+    chat, responses, *messages = [row["response"]["body"] for row in rows(output).values()]
+    return [
+        chat["choices"][0]["message"]["content"],
+        responses["output"][0]["content"][0]["text"],
+        *(body["content"][0]["text"] for body in messages),
+    ]
+
+
+def test_the_options_and_the_statistics_cover_each_api(greedy_model, tmp_path):
+    source = write_lines(tmp_path / "in.jsonl", in_each_api())
+    flags = ["-n", 7, "--system", "Be brief. " * 9, "--json", "--max-seqs", 1]
+    summary = json.loads(batch(greedy_model, source, tmp_path / "out", *flags).stdout)
+
+    assert len(set(texts_of_each_api(tmp_path / "out"))) == 1
+    usage = rows(tmp_path / "out")[1]["response"]["body"]["usage"]
+    assert usage["prompt_tokens"] > 90
+    assert summary["prompt_tokens"] == 4 * usage["prompt_tokens"]
+    assert summary["completion_tokens"] == 4 * 7
+
+
+def test_json_that_is_cut_short_in_any_api_is_answered_again_with_more_room(greedy_model, tmp_path):
+    source = write_lines(tmp_path / "in.jsonl", in_each_api())
+    job = [greedy_model, source, tmp_path / "out", "--json-schema", '{"const": "a long text"}']
+    batch(*job, "-n", 3, status=3)
+    errors = [row["error"] for row in rows(tmp_path / "out").values()]
+    assert [error["code"] for error in errors] == ["cut_short"] * 4
+    assert all("larger -n" in error["message"] for error in errors)
+
+    batch(*job, "-n", 30)
+    assert texts_of_each_api(tmp_path / "out") == ['"a long text"'] * 4
+    before = (tmp_path / "out").read_bytes()
+    batch(*job, "-n", 30)
+    assert (tmp_path / "out").read_bytes() == before
+
+
+def test_a_prompt_that_is_too_long_in_any_api_is_answered_with_more_room(greedy_model, tmp_path):
+    source = write_lines(tmp_path / "in.jsonl", in_each_api())
+    job = [greedy_model, source, tmp_path / "out", "-n", 2, "--system", "7" * 300]
+    batch(*job, status=3)
+    assert list(texts(tmp_path / "out").values()) == ["context_length_exceeded"] * 4
+    batch(*job, context=512)
+    assert len(set(texts_of_each_api(tmp_path / "out"))) == 1
+
+
+def test_each_api_s_own_fields_win_and_are_named(greedy_model, tmp_path):
+    responses = {"max_output_tokens": 2, "instructions": "Sing."}
+    messages = {"max_tokens": 2, "system": "Sing.", "stop_sequences": []}
+    chat = {"n_predict": 2, "messages": [{"role": "system", "content": "Sing."}, *user("Hi")]}
+    lines = in_each_api(chat, responses, messages)
+    source = write_lines(tmp_path / "in.jsonl", lines)
+    flags = ["-n", 9, "--system", "Be brief.", "--stop", "END", "--json"]
+    result = batch(greedy_model, source, tmp_path / "out", *flags)
+
+    assert json.loads(result.stdout)["completion_tokens"] == 4 * 2
+    for warning in [
+        'For 1 of 4 requests, --max-tokens is ignored, since they set "n_predict"',
+        'For 1 of 4 requests, --max-tokens is ignored, since they set "max_output_tokens"',
+        'For 2 of 4 requests, --stop is ignored, since they set "stop_sequences"',
+        "For 4 of 4 requests, --system is ignored",
+    ]:
+        assert warning in result.stderr
+
+
+def test_a_request_cannot_follow_an_earlier_response(greedy_model, tmp_path):
+    lines = in_each_api(responses={"previous_response_id": "resp_1"})
+    source = write_lines(tmp_path / "in.jsonl", lines)
+    batch(greedy_model, source, tmp_path / "out", "-n", 1, status=3)
+    assert "a batch keeps no responses" in rows(tmp_path / "out")[2]["error"]["message"]
+
+
+@pytest.mark.parametrize("context", [256, None])
+def test_a_line_that_only_scores_takes_no_limit_or_schema(greedy_model, tmp_path, context):
+    line = {"prompt": "12345", "max_tokens": 0, "echo": True, "logprobs": 1}
+    source = write_lines(tmp_path / "in.jsonl", [line, line])
+    job = [greedy_model, source, tmp_path / "out", "-n", 9, "--json-schema", "{}", "--json"]
+    batch(*job, context=context)
+    drop_last_row(tmp_path / "out")
+    summary = json.loads(batch(*job, context=context).stdout)
+
+    assert (summary["failed"], summary["completion_tokens"]) == (0, 0)
+    for row in rows(tmp_path / "out").values():
+        (choice,) = row["response"]["body"]["choices"]
+        assert choice["text"] == "12345"
+        assert len(choice["logprobs"]["token_logprobs"]) == 5

@@ -7,9 +7,10 @@ import pytest
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.lacking_samplers import LackingSamplers
 from ntx_gds.protocol.request import ChatRequest, Message
-from ntx_gds.protocol.responder import COMPLETIONS_URL
+from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, MESSAGES_URL, RESPONSES_URL
 from ntx_gds.report import Reporter
 from ntx_gds.sampling.sampler_config import DEFAULT_SAMPLERS, SamplerConfig
+from tests.support.chat_models import user
 
 SETTINGS = {
     "temperature": 0.1,
@@ -66,12 +67,6 @@ def config_of(response):
     return response.generations[0].sampler._config
 
 
-@pytest.mark.parametrize("route", [{}, {"prompt": "a"}], ids=["chat", "completion"])
-def test_every_field_reaches_the_sampler(plain, route):
-    assert config_of(plain.accept(**route)) == SamplerConfig()
-    assert config_of(plain.accept(**route, **SETTINGS)) == SamplerConfig(**SETTINGS)
-
-
 @pytest.mark.parametrize(
     ("body", "settings"),
     [
@@ -106,6 +101,25 @@ def test_the_limit_s_spellings_win_over_the_default(plain, body, max_tokens):
     defaults = RequestDefaults(max_tokens=9)
     response = plain.responder.accept(COMPLETIONS_URL, {"prompt": "a", **body}, defaults)
     assert response.generations[0].remaining_tokens == max_tokens
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        (CHAT_URL, {"messages": user()}),
+        (COMPLETIONS_URL, {"prompt": "a"}),
+        (RESPONSES_URL, {"input": "a"}),
+        (MESSAGES_URL, {"messages": user()}),
+    ],
+)
+def test_every_field_works_in_every_api(plain, url, body):
+    response = plain.responder.accept(url, body)
+    assert config_of(response) == SamplerConfig()
+    assert not response.generations[0].is_structured
+
+    response = plain.responder.accept(url, body | SETTINGS | {"json_schema": {}})
+    assert config_of(response) == SamplerConfig(**SETTINGS)
+    assert response.generations[0].is_structured
 
 
 def test_a_request_wins_field_by_field_even_with_our_own_default(plain):

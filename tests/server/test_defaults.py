@@ -61,6 +61,9 @@ def test_a_request_wins_over_a_flag_and_a_flag_over_the_file(tmp_path):
         assert text(top_k=40) == text(top_k=40, temperature=0.8, seed=1) != greedy
         assert server.log.count("from the model's file: --top-k 1.") == 1
         assert server.log.count("mirostat") == 1
+        props = server.client.get(f"{server.origin}/props", cast_to=object)
+        params = props["default_generation_settings"]["params"]
+        assert (params["temperature"], params["top_k"], params["top_p"]) == (0.8, 1, 0.95)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@
 from typing import Any
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.bodies import BATCH_URLS, MESSAGES_URL, RESPONSES_URL
+from ntx_gds.jobs.bodies import BATCH_URLS
 from ntx_gds.jobs.input.file import MAX_ENTRY_CHARS, Entry, InputFile
 from ntx_gds.jobs.input.layout import Layout
 from ntx_gds.jobs.rows import BatchItem, CustomId, Failure, Label
 from ntx_gds.protocol.body import parse_json
-from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL
+from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, MESSAGES_URL, RESPONSES_URL
 
 MAX_ID_CHARS = 1024
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ntx_gds.protocol.errors import unsupported_error
-from ntx_gds.protocol.fields import Fields, Items, JsonSchema
+from ntx_gds.protocol.fields import Fields, Items
 from ntx_gds.protocol.raw_prompt_fields import RawPromptFields
 from ntx_gds.protocol.request import MAX_CHOICES, AnswerOptions
 
@@ -49,7 +49,6 @@ class NativeBody(RawPromptFields):
 
     n_cmpl: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n_cmpl", "n"))
     stream: bool = False
-    json_schema: JsonSchema | None = None
     n_indent: Annotated[int, Field(ge=0, le=MAX_INDENT)] = 0
     t_max_predict_ms: float = 0  # Any value up to 0 is no limit.
     return_tokens: bool = False
@@ -57,7 +56,7 @@ class NativeBody(RawPromptFields):
     response_fields: Annotated[Items[str], Field(max_length=MAX_RESPONSE_FIELDS)] = []
 
     def answer_options(self) -> AnswerOptions:
-        return replace(super().answer_options(), n=self.n_cmpl, json_schema=self.json_schema)
+        return replace(super().answer_options(), n=self.n_cmpl)
 
 
 class CompletionBody(NativeBody):

@@ -65,5 +65,7 @@ class ChoicesBody(SamplingFields):
     response_format: ResponseFormat | None = None
 
     def answer_options(self) -> AnswerOptions:
-        json_schema = self.response_format.answer_schema() if self.response_format else None
-        return replace(super().answer_options(), n=self.n, json_schema=json_schema)
+        options = replace(super().answer_options(), n=self.n)
+        if self.response_format and self.response_format.type != "text":
+            return replace(options, json_schema=self.response_format.answer_schema())
+        return options

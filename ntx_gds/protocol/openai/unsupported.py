@@ -34,7 +34,6 @@ class _Unsupported(NamedTuple):
 _UNSUPPORTED_FIELDS = {
     "functions": _Unsupported("Use tools and tool_choice.", (*_EMPTY_VALUES, "none", "auto")),
     "function_call": _Unsupported("Use tools and tool_choice.", (*_EMPTY_VALUES, "none", "auto")),
-    "json_schema": _Unsupported(_USE_RESPONSE_FORMAT),
     "structured_outputs": _Unsupported(_USE_RESPONSE_FORMAT),
     "guided_json": _Unsupported(_USE_RESPONSE_FORMAT),
     "guided_regex": _Unsupported(_USE_RESPONSE_FORMAT),

@@ -162,11 +162,12 @@ class ResponsesBody(SamplingFields):
 
     def answer_options(self) -> AnswerOptions:
         options = super().answer_options()
+        own_schema = self.text.format.answer_schema()
         return replace(
             options,
             max_tokens=self.max_output_tokens or options.max_tokens,
             top_logprobs=self.top_logprobs,
-            json_schema=self.text.format.answer_schema(),
+            json_schema=options.json_schema if own_schema is None else own_schema,
         )
 
     def to_request(self, items: Sequence[Item], toolbox: Toolbox) -> ChatRequest:
