@@ -28,6 +28,7 @@ _NEUTRAL_VALUES = {
     "encoder_repetition_penalty": 1,
 }
 _OFF_WHEN_NEGATIVE = ("adaptive_target", "adaptive_p")
+_MAX_SAMPLERS_CHARS = 4096
 _MAX_NAMED = 64  # Clients choose the names in `samplers`, and must not fill the log with them.
 
 
@@ -64,7 +65,7 @@ def _asked_for(body: dict[str, Any]) -> Iterator[str]:
     samplers = body.get("samplers")
     if isinstance(samplers, list):
         samplers = [name for name in samplers[:MAX_SAMPLERS] if isinstance(name, str)]
-    if isinstance(samplers, list | str):
+    if isinstance(samplers, list | str) and len(samplers) <= _MAX_SAMPLERS_CHARS:
         for name in sampler_names(samplers):
             # Adaptive-p's place in the list means nothing without its target.
             if name not in (*DEFAULT_SAMPLERS, "adaptive_p"):

@@ -38,6 +38,7 @@ __all__ = [
 ]
 
 _USUAL_CHAIN = ("penalties", "dry", "top_k", "top_p", "min_p", "temperature")
+_MAX_SCORE = 1e100  # A chain may have a step many times, which would otherwise overflow.
 
 # Sampling as one array is quicker from so many rows on, with up to so many logits in each.
 _MIN_BATCHED_ROWS = 4
@@ -159,6 +160,7 @@ class Sampler:
                 indices = indices[kept]
                 tokens = tokens[kept]
                 scores = scores[kept]
+            np.clip(scores, -_MAX_SCORE, _MAX_SCORE, out=scores)
         return indices, scores
 
     def apply_penalties(

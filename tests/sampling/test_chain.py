@@ -170,6 +170,36 @@ def test_a_draft_path_gets_the_penalties_of_a_text_that_has_it_and_leaves_no_tra
             assert np.array_equal(scores, expected)
 
 
+@pytest.mark.filterwarnings("error")
+def test_any_chain_with_extreme_settings_samples_a_token(tokenizer):
+    extremes = {
+        "temperature": [0, 5e-324, 1e308],
+        "top_k": [0, 1, 10**30],
+        "top_n_sigma": [-1, 5e-324, 1e308],
+        "repeat_penalty": [1e-6, 1e6],
+        "repeat_last_n": [1, 10**30],
+        "frequency_penalty": [-2, 2],
+        "dry_multiplier": [5e-324, 1e6],
+        "dry_base": [1, 1 + 1e-15, 1e6],
+        "dry_allowed_length": [0, 10**30],
+        "dry_penalty_last_n": [1, 10**30],
+        "min_keep": [0, 10**30],
+        **{name: [0, 5e-324, 1] for name in ("top_p", "min_p", "typical_p", "xtc_threshold")},
+    }
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        settings = {name: values[rng.integers(len(values))] for name, values in extremes.items()}
+        kinds = rng.choice(DEFAULT_SAMPLERS, rng.integers(1, 5))
+        samplers = tuple(rng.choice(kinds, rng.choice([1, 3, 32])).tolist())
+        sampler = Sampler(
+            SamplerConfig(**settings, xtc_probability=1, samplers=samplers), tokenizer
+        )
+        token_ids = repetitive_text(rng, tokenizer)
+        logits = random_logits(rng, tokenizer, token_ids)
+        row = top_logits_of(logits, sampler.num_logits_needed(len(logits), token_ids))
+        assert sampler.sample(row, token_ids)[0] in row.token_ids
+
+
 def test_xtc_s_coin_has_its_probability_and_depends_only_on_seed_and_position():
     config = SamplerConfig(temperature=0, xtc_probability=0.3, seed=5)
     row = whole_row(np.log(np.array([0.6, 0.3, 0.05, 0.05], np.float32)))

@@ -46,6 +46,19 @@ def test_a_chat_gets_the_defaults_that_it_does_not_override(tmp_path):
         assert [model.id for model in server.client.models.list()] == ["mine"]
 
 
+def test_the_budget_for_reasoning_yields_to_a_request_s(tmp_path):
+    with closing(ScriptedServer(tmp_path, "qwen", "--reasoning-budget", 3)) as server:
+
+        def reasoning(**fields):
+            server.say("123456789</think>Done.")
+            create = server.client.chat.completions.create
+            answer = create(model="any", messages=user("Hi"), extra_body=fields)
+            return answer.choices[0].message.reasoning_content
+
+        assert reasoning() == "123"
+        assert reasoning(reasoning_budget=6) == "123456"
+
+
 def test_a_request_wins_over_a_flag_and_a_flag_over_the_file(tmp_path):
     metadata = {"general.sampling.top_k": 1, "general.sampling.temp": 0.0}
     model = write_family(tmp_path / "model.gguf", *FAMILIES["plain"], metadata=metadata)
