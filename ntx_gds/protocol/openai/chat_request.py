@@ -18,11 +18,12 @@ from ntx_gds.protocol.request import (
     ToolChoice,
 )
 
-_NO_BUDGET = -1
+NO_BUDGET = -1
 # The second and third names are llama-server's, and the last is vLLM's.
 _BUDGET_NAMES = AliasChoices(
     "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
 )
+ReasoningBudget = Annotated[int, Field(ge=NO_BUDGET, validation_alias=_BUDGET_NAMES)]
 
 
 def _normalize_tool_choice(value: Any) -> Any:
@@ -86,9 +87,7 @@ class ChatBody(ChoicesBody):
     tool_choice: _AnyToolChoice = ToolChoiceFields(mode="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    reasoning_budget: Annotated[int, Field(ge=_NO_BUDGET, validation_alias=_BUDGET_NAMES)] = (
-        _NO_BUDGET
-    )
+    reasoning_budget: ReasoningBudget = NO_BUDGET
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -111,7 +110,7 @@ class ChatBody(ChoicesBody):
             tool_choice=self._to_tool_choice(),
             continues=read_continues(self.continue_final_message, self.add_generation_prompt),
             reasoning_effort=self.reasoning_effort,
-            reasoning_budget=None if self.reasoning_budget == _NO_BUDGET else self.reasoning_budget,
+            reasoning_budget=None if self.reasoning_budget == NO_BUDGET else self.reasoning_budget,
             template_variables=self.chat_template_kwargs,
         )
 

@@ -13,7 +13,7 @@ from ntx_gds.protocol.responses.input_items import (
     ResultItem,
     ToolsItem,
 )
-from ntx_gds.protocol.responses.tools import Toolbox
+from ntx_gds.protocol.responses.tools import describe_found
 
 
 @dataclass
@@ -79,9 +79,7 @@ def _to_message(item: Item) -> Message | None:
     if isinstance(item, ResultItem):
         return Message(role="tool", content=item.output, tool_call_id=item.call_id)
     if isinstance(item, ToolsItem) and item.call_id:
-        names = ", ".join(function.name for function in Toolbox([], item.tools).functions)
-        content = f"You can now call these tools: {names}" if names else "No tools were found."
-        return Message(role="tool", content=content, tool_call_id=item.call_id)
+        return Message(role="tool", content=describe_found(item.tools), tool_call_id=item.call_id)
     if item.type == "compaction":  # Only OpenAI can read it.
         return Message(role="user", content="[The earlier part of this conversation is missing.]")
     return None

@@ -71,8 +71,10 @@ def _read_request(body: object, store: ResponseStore) -> _Request:
     earlier = earlier_items(store, fields.previous_response_id)
     new_items = resolve_references(store, fields.input)
     items = parse_items(earlier) + parse_items(new_items)
-    added_tools = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
-    toolbox = Toolbox(fields.tools, added_tools)
+    toolbox = Toolbox(fields.tools)
+    for item in items:
+        if isinstance(item, ToolsItem):
+            toolbox.add(item.tools, were_found=bool(item.call_id))
     return _Request(fields, new_items, toolbox, fields.to_request(items, toolbox))
 
 

@@ -38,7 +38,7 @@ class TextLogprobs:
 
     def _read_new_tokens(self) -> None:
         for entry in self._formatter.next_for_chat()["content"]:
-            if self._num_read >= getattr(self._generation, "reasoning_tokens", 0):
+            if self._num_read >= self._generation.reasoning_tokens:
                 self._untaken.append((len(self._output), entry))
                 self._output += bytes(entry["bytes"])
             self._num_read += 1

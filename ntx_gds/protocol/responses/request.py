@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.fields import Count, Fields, Items, JsonSchema, NumTopLogprobs
+from ntx_gds.protocol.openai.chat_request import NO_BUDGET, ReasoningBudget
 from ntx_gds.protocol.openai.messages import read_continues
 from ntx_gds.protocol.request import (
     MAX_MESSAGES,
@@ -27,7 +28,7 @@ from ntx_gds.protocol.responses.tools import (
     echo_tools,
     shown_name,
 )
-from ntx_gds.protocol.sampling_fields import SamplingFields
+from ntx_gds.protocol.sampling_fields import NOT_SET, SamplingFields
 
 MAX_ITEMS = 4 * MAX_MESSAGES  # An assistant's message is several items.
 _REASONING_SUMMARIES = ("auto", "concise", "detailed")
@@ -35,6 +36,10 @@ _REASONING_SUMMARIES = ("auto", "concise", "detailed")
 
 def _string_to_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _not_set_to_none(value: Any) -> Any:
+    return None if value == NOT_SET else value
 
 
 def _mode_to_object(value: Any) -> Any:
@@ -135,7 +140,7 @@ class ResponsesBody(SamplingFields):
     stream: bool = False
     include: Items[str] = []
     metadata: Json = {}
-    max_output_tokens: Count | None = None
+    max_output_tokens: Annotated[Count | None, BeforeValidator(_not_set_to_none)] = None
     top_logprobs: NumTopLogprobs = 0
     text: TextFields = TextFields()
     tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = []
@@ -144,6 +149,7 @@ class ResponsesBody(SamplingFields):
     )
     parallel_tool_calls: bool = True
     reasoning: ReasoningFields = ReasoningFields()
+    reasoning_budget: ReasoningBudget = NO_BUDGET
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -186,6 +192,7 @@ class ResponsesBody(SamplingFields):
             tool_choice=tool_choice,
             continues=read_continues(self.continue_final_message, self.add_generation_prompt),
             reasoning_effort=effort,
+            reasoning_budget=None if self.reasoning_budget == NO_BUDGET else self.reasoning_budget,
             template_variables=self.chat_template_kwargs,
         )
 

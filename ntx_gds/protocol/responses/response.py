@@ -177,9 +177,7 @@ class ItemsResponse(ResponseBuilder):
                 "cache_write_tokens": 0,  # OpenAI counts here only the writes that cost extra.
             },
             "output_tokens": output_tokens,
-            "output_tokens_details": {
-                "reasoning_tokens": getattr(generation, "reasoning_tokens", 0)
-            },
+            "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
             "total_tokens": generation.prompt_tokens + output_tokens,
         }
 

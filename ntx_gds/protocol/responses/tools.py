@@ -1,6 +1,7 @@
 """This module shows each kind of tool to the model as a function, and finds it again by name."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +9,7 @@ from pydantic import PlainValidator, model_validator
 
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.fields import Fields, FunctionName, Items
+from ntx_gds.protocol.openai.chat_request import FunctionFields
 from ntx_gds.protocol.past_arguments import read_arguments
 from ntx_gds.protocol.request import MAX_TOOLS, Function, Json
 
@@ -32,22 +34,10 @@ def custom_input(arguments_text: str) -> str:
     return value if isinstance(value, str) else arguments_text
 
 
-class FunctionTool(Fields):
-    """Describes a function. `parameters` is a JSON schema."""
+class FunctionTool(FunctionFields):
+    """Describes a function, with the fields that the chat API nests in `function`."""
 
     type: Literal["function"]
-    name: FunctionName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = False
-
-    def to_function(self) -> Function:
-        return Function(
-            name=self.name,
-            description=self.description,
-            parameters=self.parameters,
-            strict=self.strict,
-        )
 
 
 class CustomFormat(Fields):
@@ -166,16 +156,25 @@ class Callee:
 class Toolbox:
     """Holds a request's tools as functions.
 
-    `added_tools` come from the input's items. One that has an earlier tool's name replaces it.
+    The tools that a search found are described in its result and not listed with the others, so
+    that a search leaves the start of the prompt as it was.
     """
 
-    def __init__(self, tools: Iterable[Tool], added_tools: Iterable[Tool]) -> None:
+    def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self._functions: dict[str, Function] = {}
         self._callees: dict[str, Callee] = {}
-        for tool in tools:
-            self._add(tool, may_replace=False)
-        for tool in added_tools:
-            self._add(tool, may_replace=True)
+        for function, callee in _flatten(tools):
+            if function.name in self._functions:
+                message = f"Two tools have the name {function.name}. Rename one."
+                raise RequestError(message, param="tools")
+            self._put(function, callee)
+
+    def add(self, tools: Iterable[Tool], *, were_found: bool) -> None:
+        """Adds the tools of an input item. One that has an earlier tool's name replaces it."""
+        for function, callee in _flatten(tools):
+            earlier = self._functions.get(function.name)
+            is_listed = earlier is not None and not earlier.is_deferred
+            self._put(replace(function, is_deferred=were_found and not is_listed), callee)
 
     @property
     def functions(self) -> list[Function]:
@@ -196,34 +195,46 @@ class Toolbox:
         """Returns the tool that the model called. It is for the client to refuse an unknown one."""
         return self._callees.get(self.resolve(name), Callee("function", name))
 
-    def _add(self, tool: Tool, *, may_replace: bool) -> None:
-        members: Iterable[_Callable | HostedTool]
-        if isinstance(tool, NamespaceTool):
-            members = tool.tools
-            namespace = tool.name
-            note = tool.description and f"About the {namespace} tools: {tool.description}"
-        else:
-            members = [tool]
-            namespace = None
-            note = ""
-
-        for member in members:
-            if isinstance(member, HostedTool):
-                continue
-            function = member.to_function()
-            name = shown_name(function.name, namespace)
-            self._check_can_add(name, may_replace=may_replace)
-            description = _paragraphs(function.description, note) if note else function.description
-            note = ""  # It can be long, so only the namespace's first tool has it.
-            self._functions[name] = replace(function, name=name, description=description)
-            self._callees[name] = Callee(member.type, function.name, namespace)
-
-    def _check_can_add(self, name: str, *, may_replace: bool) -> None:
-        if name in self._functions:
-            if not may_replace:
-                raise RequestError(f"Two tools have the name {name}. Rename one.", param="tools")
-        elif len(self._functions) == MAX_TOOLS:
+    def _put(self, function: Function, callee: Callee) -> None:
+        self._functions[function.name] = function
+        self._callees[function.name] = callee
+        if len(self._functions) > MAX_TOOLS:
             raise RequestError(f"There are over {MAX_TOOLS} tools. Remove some.", param="tools")
+
+
+def describe_found(tools: Iterable[Tool]) -> str:
+    """Returns the result of a search for tools, as the model sees it."""
+    lines = []
+    for function, _ in _flatten(tools):
+        definition = {
+            "name": function.name,
+            "description": function.description,
+            "parameters": function.parameters,
+        }
+        lines.append(json.dumps(definition, ensure_ascii=False))
+    return "\n".join(["You can now call these tools:", *lines]) if lines else "No tool was found."
+
+
+def _flatten(tools: Iterable[Tool]) -> Iterator[tuple[Function, Callee]]:
+    """Yields the tools that can be called, each under its shown name."""
+    for tool in tools:
+        if isinstance(tool, NamespaceTool):
+            yield from _flatten_namespace(tool)
+        elif not isinstance(tool, HostedTool):
+            function = tool.to_function()
+            yield function, Callee(tool.type, function.name)
+
+
+def _flatten_namespace(namespace: NamespaceTool) -> Iterator[tuple[Function, Callee]]:
+    """A namespace's description can be long, so only its first tool has it."""
+    for index, (function, callee) in enumerate(_flatten(namespace.tools)):
+        description = function.description
+        if index == 0 and namespace.description:
+            note = f"About the {namespace.name} tools: {namespace.description}"
+            description = _paragraphs(description, note)
+        name = shown_name(function.name, namespace.name)
+        shown = replace(function, name=name, description=description)
+        yield shown, replace(callee, namespace=namespace.name)
 
 
 def _paragraphs(*texts: str | None) -> str:

@@ -117,6 +117,7 @@ def test_fields_that_change_nothing_here_do_no_harm(model):
         "background": False,
         "conversation": None,
         "max_tool_calls": 3,
+        "max_output_tokens": -1,
         "stream_options": {"include_obfuscation": False},
         "client_metadata": {"a": "b"},
     }
@@ -181,3 +182,46 @@ def test_a_refusal_names_this_apis_own_field(model, body, param, words):
         accept(model, **body)
     assert caught.value.status == 400
     assert caught.value.param == (param or "input[0].content")
+
+
+def _with_each_value_replaced(value, odd):
+    """Yields copies of a JSON value, in each of which one of its nodes has become `odd`."""
+    yield odd
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from (value | {key: new} for new in _with_each_value_replaced(child, odd))
+    elif isinstance(value, list):
+        for index, child in enumerate(value):
+            for new in _with_each_value_replaced(child, odd):
+                yield [*value[:index], new, *value[index + 1 :]]
+
+
+@pytest.mark.parametrize("odd", [None, -1, "", [[]], {"type": {}}])
+def test_an_odd_value_anywhere_is_accepted_or_refused_clearly(model, odd):
+    custom = {"type": "custom", "name": "a", "format": {"type": "text"}}
+    body = {
+        "input": [
+            {"type": "message", "id": "m", "role": "user", "content": parts("input_text", "Hi")},
+            {"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "a"},
+            call("a"),
+            result("a", parts("input_text", "red")),
+            {"type": "custom_tool_call", "name": "a", "namespace": "n", "input": "a"},
+            {"type": "tool_search_call", "call_id": "s", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "s", "tools": [custom]},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "description": "a", "tools": [custom]}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [custom]},
+        "text": {"format": {"type": "text"}},
+        "reasoning": {"summary": "auto"},
+        "include": ["a"],
+        "metadata": {},
+        "previous_response_id": None,
+    }
+    for changed in _with_each_value_replaced(body, odd):
+        try:
+            builder = model.responder.accept("/v1/responses", changed)
+        except RequestError as error:
+            assert error.status in (400, 404)
+            assert error.param or changed is odd
+        else:
+            assert builder.encode_keep_alive().startswith(b"event: response.created")

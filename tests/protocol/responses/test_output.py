@@ -38,6 +38,8 @@ def test_an_answer_is_a_sequence_of_items(model):
     assert response["status"] == "completed"
     assert [tool["name"] for tool in response["tools"]] == ["read", "patch", "goals"]
     assert response["timings"]["predicted_n"] == response["usage"]["output_tokens"]
+    reasoning_tokens = len(model.tokenizer.encode("Hm.</think>", add_bos=False))
+    assert response["usage"]["output_tokens_details"] == {"reasoning_tokens": reasoning_tokens}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,8 @@ def test_a_tool_that_the_clients_search_has_found_can_be_called(model):
 
     found = {"type": "tool_search_output", "call_id": search["call_id"], "tools": [GOALS]}
     body = {"input": [USER, search, found], "tools": tools}
-    assert answer in prompt(model, **body)
+    assert prompt(model, **body).startswith(prompt(model, tools=tools) + answer)
+    assert '{"name": "goals__get"' in prompt(model, **body)
     (call,) = says(model, "</think>" + write_call("goals__get"), **body)["output"]
     assert (call["namespace"], call["name"]) == ("goals", "get")
 
@@ -155,6 +158,11 @@ def test_a_call_that_was_cut_is_never_done(model, name, key):
     assert (response["status"], calls_in(response)) == ("incomplete", [])
 
 
+def test_a_budget_closes_the_reasoning(model):
+    reasoning = says(model, "xyzxyz</think>", reasoning_budget=2)["output"][0]
+    assert reasoning["content"][0]["text"] == "xy"
+
+
 def test_text_that_was_cut_is_incomplete(model):
     response = says(model, "x</think>xyzxyz", max_output_tokens=4)
     assert [item["status"] for item in response["output"]] == ["completed", "incomplete"]
@@ -162,7 +170,7 @@ def test_text_that_was_cut_is_incomplete(model):
 
 @pytest.mark.parametrize("tokens_per_read", [1, 1000])
 def test_logprobs_are_those_of_the_text(model, tokens_per_read):
-    answer = "Hm.</think>\n\nSmör." + write_call("read", path="a")
+    answer = "Smör?</think>\n\nSmör." + write_call("read", path="a")
     message = says(model, answer, tokens_per_read, tools=TOOLS, top_logprobs=2)["output"][1]
     logprobs = message["content"][0]["logprobs"]
     assert b"".join(bytes(entry["bytes"]) for entry in logprobs).decode() == "Smör."
