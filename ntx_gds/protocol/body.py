@@ -46,7 +46,7 @@ def sanitize_json(value: object, levels_left: int = MAX_DEPTH) -> Any:
     if value is None:
         return None
     if isinstance(value, str):
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+        return value if value.isascii() else _replace_surrogates(value)
     if isinstance(value, int | float):
         if abs(value) <= sys.float_info.max:  # This is false for NaN too.
             return value
@@ -65,6 +65,14 @@ def sanitize_json(value: object, levels_left: int = MAX_DEPTH) -> Any:
     raise RequestError(
         f"The request holds a {type(value).__name__}, which JSON does not have. Use plain values."
     )
+
+
+def _replace_surrogates(text: str) -> str:
+    try:
+        text.encode()  # This finds a surrogate far more quickly than the regex does.
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text
 
 
 def _sanitize_items(items: Sequence[Any], levels_left: int) -> list[Any]:

@@ -73,29 +73,28 @@ class SpecialTokens:
             if special in self.control and not parse_control:
                 continue
             yield_point()
-            if limit:
-                num_specials += sum(
-                    fragment.count(special) for fragment in fragments if isinstance(fragment, str)
-                )
-                limit.check_at_least(num_specials)
-            fragments = self._split_at(special, fragments)
+            unsplit = fragments
+            fragments = []
+            for fragment in unsplit:
+                if isinstance(fragment, int) or special not in fragment:
+                    fragments.append(fragment)
+                    continue
+                if limit:
+                    num_specials += fragment.count(special)
+                    limit.check_at_least(num_specials)
+                fragments += self._split_at(special, fragment)
         return fragments
 
-    def _split_at(self, special: str, fragments: list[str | int]) -> list[str | int]:
-        result: list[str | int] = []
-        for fragment in fragments:
-            if isinstance(fragment, int) or special not in fragment:
-                result.append(fragment)
-                continue
-
-            first_text, *later_texts = fragment.split(special)
-            result.append(first_text)
-            for text in later_texts:
-                if special in self._rstrip_tokens:
-                    text = text.lstrip(_ASCII_SPACE)
-                result.append(self._ids[special])
-                result.append(text)
-        return [fragment for fragment in result if fragment != ""]
+    def _split_at(self, special: str, text: str) -> list[str | int]:
+        first_text, *later_texts = text.split(special)
+        fragments: list[str | int] = [first_text] if first_text else []
+        for later_text in later_texts:
+            fragments.append(self._ids[special])
+            if special in self._rstrip_tokens:
+                later_text = later_text.lstrip(_ASCII_SPACE)
+            if later_text:
+                fragments.append(later_text)
+        return fragments
 
 
 class SpecialBreaker:
