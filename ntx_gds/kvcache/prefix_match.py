@@ -55,12 +55,17 @@ def match_prefix(
 ) -> PrefixMatch:
     """Matches the tokens before position `end`. The `known` nodes match their first pages."""
     nodes = list(known)
-    length = len(nodes) * PAGE_SIZE
-    while length == len(nodes) * PAGE_SIZE:
-        parent = nodes[-1] if nodes else root
-        node, num_matched = parent.best_match(tokens_of_page(tokens, len(nodes), end))
-        if node is None:
+    leaf = nodes[-1] if nodes else root
+    # A long conversation has thousands of whole pages, so they have a loop of their own.
+    for page_end in range((len(nodes) + 1) * PAGE_SIZE, end + 1, PAGE_SIZE):
+        child = leaf.children.get(tuple(tokens[page_end - PAGE_SIZE : page_end]))
+        if child is None:
             break
-        nodes.append(node)
-        length += num_matched
-    return PrefixMatch(nodes, length, windows)
+        nodes.append(child)
+        leaf = child
+
+    length = len(nodes) * PAGE_SIZE
+    partial_node, num_matched = leaf.best_match(tokens_of_page(tokens, len(nodes), end))
+    if partial_node:
+        nodes.append(partial_node)
+    return PrefixMatch(nodes, length + num_matched, windows)

@@ -58,14 +58,11 @@ class PrefixPath:
         self._move_windows(sequence.length)
         self.nodes += nodes
 
-        new_pages = list(also_hold)
-        for index in range(first_new, len(self.nodes)):
-            new_pages += self._held_pages(index)
-        self._residency.hold(new_pages)
+        self._residency.hold([*also_hold, *self._held_pages(first_new)])
         for group, table in enumerate(self._tables()):
-            for index in range(first_new, len(self.nodes)):
-                is_held = index >= self._first_held[group]
-                table.append(self.nodes[index].pages[group].page if is_held else NO_PAGE)
+            held_nodes = self.nodes[max(first_new, self._first_held[group]) :]
+            table.extend([NO_PAGE] * (len(nodes) - len(held_nodes)))
+            table.extend([node.pages[group].page for node in held_nodes])
 
     def insert(self, tokens: Tokens) -> PrefixNode:
         """Moves each group's first private page into the tree. Of two equal pages, one stays."""
@@ -112,9 +109,8 @@ class PrefixPath:
 
     def release(self) -> None:
         """Empties the sequence. The pages of its nodes stay cached, and the others are freed."""
-        for index in reversed(range(len(self.nodes))):
-            for cached in reversed(self._held_pages(index)):
-                self._residency.release(cached)
+        for cached in reversed(self._held_pages(0)):
+            self._residency.release(cached)
         for table in self._tables():
             del table[: len(self.nodes)]
         self._pool.truncate(self.sequence, 0)
@@ -138,10 +134,15 @@ class PrefixPath:
     def _tables(self) -> list[PageTable]:
         return self._pool.page_tables(self.sequence)
 
-    def _held_pages(self, index: int) -> list[CachedPage]:
-        """Lists the pages of one node that the sequence holds, in the order of their groups."""
-        pages = zip(self.nodes[index].pages, self._first_held, strict=True)
-        return [cached for cached, first in pages if index >= first]
+    def _held_pages(self, first_node: int) -> list[CachedPage]:
+        """Lists the pages that the sequence holds from a node on, by node and then by group."""
+        # Most nodes of a long sequence are behind every window, and count only in group 0.
+        windows_start = max(first_node, min(self._first_held[1:], default=len(self.nodes)))
+        held = [node.pages[0] for node in self.nodes[first_node:windows_start]]
+        for index in range(windows_start, len(self.nodes)):
+            pages = zip(self.nodes[index].pages, self._first_held, strict=True)
+            held += [cached for cached, first in pages if index >= first]
+        return held
 
     def _move_windows(self, length: int) -> None:
         first_pages = first_pages_in_use(self._pool.windows, length)
