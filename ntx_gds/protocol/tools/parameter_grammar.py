@@ -19,6 +19,7 @@ other value is JSON, even a string with a `pattern`. answer_grammar.py explains 
 """
 
 import json
+from functools import cache
 from typing import Any
 
 from ntx_gds.errors import NtxError
@@ -69,7 +70,7 @@ class ParameterRules:
     """Collects the named rules that the arguments of several functions need."""
 
     def __init__(self, grammars: GrammarCompiler, tags: ArgumentTags) -> None:
-        self._literal = grammars.literal
+        self._literal = cache(grammars.literal)  # Every parameter has the same few tags.
         self._tags = tags
         self._name_by_body: dict[str, str] = {}  # Equal rules share one name.
         self._num_chars = 0
