@@ -15,13 +15,12 @@ def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
     if message.get("role") != "assistant" or not isinstance(text, str):
         return message
 
-    splitter = ReasoningSplitter("")
-    tagged_reasoning, content = splitter.push(text)
-    last_reasoning, last_content = splitter.finish()
-    tagged_reasoning += last_reasoning
-    content += last_content
+    reasoning = message.get("thinking") or message.get("reasoning_content")
+    content = text
+    if not reasoning:
+        reasoning, content = _split_tagged_reasoning(text)
 
-    thoughts = [message.get("thinking") or message.get("reasoning_content") or tagged_reasoning]
+    thoughts = [reasoning]
     if message.get("tool_calls"):
         thoughts.append(content)
         content = ""
@@ -31,3 +30,10 @@ def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
     if thinking:
         converted["thinking"] = thinking
     return converted
+
+
+def _split_tagged_reasoning(text: str) -> tuple[str, str]:
+    splitter = ReasoningSplitter("")
+    reasoning, content = splitter.push(text)
+    last_reasoning, last_content = splitter.finish()
+    return reasoning + last_reasoning, content + last_content

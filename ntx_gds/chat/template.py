@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ntx_gds.chat.escaper import Escaper, restore_breaks
+from ntx_gds.chat.escaper import EscapedText, Escaper, restore_breaks
 from ntx_gds.chat.harmony import uses_harmony
 from ntx_gds.chat.harmony_messages import to_harmony_message
-from ntx_gds.chat.reasoning import ReplyPart
+from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReplyPart
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
@@ -28,7 +28,8 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile("<[|｜].+[|｜]>")
 # This marks where a continued message ends. It is a lone surrogate, which no escaped text holds.
 _CUT = "\udbff"
-_FIELDS_OF_PART = {"content": ("content",), "reasoning": ("reasoning_content", "thinking")}
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_FIELDS_OF_PART = {"content": ("content",), "reasoning": _REASONING_FIELDS}
 _DEFAULT_REMEDY = "Use --raw to give the model the prompt as it is."
 
 JsonObjects = list[dict[str, Any]]  # JSON objects, such as messages or tools
@@ -76,7 +77,13 @@ class ChatTemplate:
         template_tags = {text for text in user_defined if _TAG.fullmatch(text) and text in source}
         control_tokens = tokenizer.specials.control | barred_tags
         self._control_escaper = Escaper(control_tokens)
-        self._escaper = Escaper(control_tokens | template_tags)
+        # Templates cut messages at the reasoning tags, whether or not they are special tokens.
+        reasoning_tags = {tag for tag in (THINK_OPEN, THINK_CLOSE) if tag in source}
+        self._answer_escaper = Escaper(control_tokens | reasoning_tags)
+        self._escaper = Escaper(control_tokens | reasoning_tags | template_tags)
+        self._reasoning_aliases = [
+            field for field in _REASONING_FIELDS[1:] if re.search(rf"""[.'"]{field}\b""", source)
+        ]
 
     def render(
         self,
@@ -157,6 +164,19 @@ class ChatTemplate:
         """Escapes the special tokens in a user's text, so that they are encoded as text."""
         return str(self._escaper.escape(text, free_text=True))
 
+    def escape_answer(self, message: dict[str, Any]) -> EscapedText:
+        """Escapes the content of an assistant's message, whose reasoning tags may be quotations.
+
+        A template takes all that is before a `</think>` for reasoning, and may drop it. So only a
+        block that opens the content keeps its tags.
+        """
+        content = message["content"]
+        block = ""
+        if content.lstrip().startswith(THINK_OPEN) and not message.get("reasoning_content"):
+            reasoning, closing_tag, content = content.partition(THINK_CLOSE)
+            block = self._control_escaper.escape(reasoning + closing_tag, free_text=True)
+        return EscapedText(block + self._answer_escaper.escape(content, free_text=True))
+
     def _escape_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         return {
             name: self._escaper.escape(value, free_text=True) for name, value in variables.items()
@@ -168,11 +188,17 @@ class ChatTemplate:
         return [self._escape_message(message) for message in messages]
 
     def _escape_message(self, message: dict[str, Any]) -> Any:
-        escaped = self._escaper.escape(message)
+        if message.get("role") != "assistant" or "content" not in message:
+            return self._escaper.escape(message)
+        escaped = self._escaper.escape(message | {"content": ""})
         # The model itself writes user-defined tokens such as </think>, and templates look for
         # them in its turns.
-        if message.get("role") == "assistant" and "content" in message:
-            escaped["content"] = self._control_escaper.escape(message["content"], free_text=True)
+        escaped["content"] = self._control_escaper.escape(message["content"], free_text=True)
+        if "reasoning_content" in message:
+            reasoning = self._answer_escaper.escape(message["reasoning_content"], free_text=True)
+            escaped["reasoning_content"] = reasoning
+            for alias in self._reasoning_aliases:
+                escaped.setdefault(alias, reasoning)
         return escaped
 
 

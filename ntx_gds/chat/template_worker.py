@@ -12,6 +12,7 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
@@ -53,6 +54,13 @@ def _strftime_now(format: str) -> str:
     return datetime.now().strftime(format)
 
 
+def _listed(value: Any) -> list[Any]:
+    """Lets `tojson` take the result of `map` or `select`, as it does in llama.cpp."""
+    if not isinstance(value, Iterator):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return list(value)
+
+
 def _tojson(
     value: Any,
     ensure_ascii: bool = False,
@@ -62,8 +70,29 @@ def _tojson(
 ) -> str:
     """Writes JSON as models saw it in training. Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+        value,
+        ensure_ascii=ensure_ascii,
+        indent=indent,
+        separators=separators,
+        sort_keys=sort_keys,
+        default=_listed,
     )
+
+
+def _add(left: Any, right: Any) -> Any:
+    """Adds as Jinja does, except that any value may be joined to a string.
+
+    Templates join a description that may be missing, or a default that may be a number.
+    """
+    if isinstance(left, str) == isinstance(right, str):
+        return left + right
+    return _as_text(left) + _as_text(right)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict | list | int | float | None):
+        return _tojson(value)
+    return str(value)  # An undefined value gives the empty string.
 
 
 @cache
@@ -87,6 +116,8 @@ def _compile(source: str) -> "Template":
     environment = sandbox.SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
+    environment.intercepted_binops = frozenset({"+"})
+    environment.binop_table["+"] = _add
     environment.filters["tojson"] = _tojson
     environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     return environment.from_string(source)

@@ -1,9 +1,12 @@
 """This module renders a chat request with the model's chat template."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from ntx_gds.chat.escaper import EscapedText
 from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.harmony import CHANNEL, MESSAGE
 from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReplyPart, opens_reasoning
@@ -17,17 +20,18 @@ from ntx_gds.protocol.continuation import (
     continued_part,
 )
 from ntx_gds.protocol.errors import RequestError, unsupported_error
-from ntx_gds.protocol.request import ChatRequest
-from ntx_gds.protocol.template_messages import (
-    move_system_first,
-    to_template_messages,
-    to_template_tools,
-)
+from ntx_gds.protocol.message_order import fit_messages
+from ntx_gds.protocol.request import ChatRequest, Function, Message
+from ntx_gds.protocol.template_messages import to_template_messages, to_template_tools
+from ntx_gds.protocol.template_traits import TemplateTraits
 from ntx_gds.protocol.tools.formats import detect_format
 from ntx_gds.protocol.tools.tool_choice import make_tool_config
+from ntx_gds.protocol.tools.tool_listing import PLAIN_TOOL, ToolListing
 from ntx_gds.protocol.tools.tool_messages import adapt_past_calls, adapt_tools
+from ntx_gds.protocol.tools.tool_results import pair_results
 
-_PROBE_TEXT = "A later instruction."
+_QUESTION = {"role": "user", "content": "Hi"}
+_ANSWER = {"role": "assistant", "content": "Hello"}
 
 
 class ChatRenderer:
@@ -40,6 +44,10 @@ class ChatRenderer:
         self._chat_format = chat_format
         self._template = chat_format.template
         self.tool_format = detect_format(chat_format.template)
+        self._tool_listing = ToolListing(self._template)
+        # A template may lay out a conversation differently once it has tools.
+        self._traits = TemplateTraits(partial(self._render, tools=[]))
+        self._traits_with_tools = TemplateTraits(partial(self._render, tools=[PLAIN_TOOL]))
 
     def render(self, request: ChatRequest) -> str:
         """Returns the prompt, as text for `PromptEncoder.encode_chat`."""
@@ -49,16 +57,15 @@ class ChatRenderer:
             request = replace(
                 request, messages=[*request.messages[:-1], continued_message(request)]
             )
-        messages = self.prepare_messages(request)
-        tools = None
-        if self.tool_format and request.offers_tools:
-            given_tools = to_template_tools(request.tools)
-            messages, tools = adapt_tools(messages, given_tools, self.tool_format, self._template)
+        messages = self._fit_messages(request)
         variables = self._template_variables(request)
+        render = partial(self._render, messages, variables=variables, continued=continued)
         try:
-            if continued:
-                return self._render_unfinished(messages, tools, variables, continued)
-            return self._template.render_escaped(messages, tools, variables)
+            if not (self.tool_format and request.offers_tools):
+                return render([])
+            with suppress(TemplateError):
+                return render(self._tool_listing.fullest(request.tools))
+            return render(self._tool_listing.writable(request.tools))
         except TemplateError as error:
             raise RequestError(
                 f"The model's chat template {error.cause}. "
@@ -68,21 +75,7 @@ class ChatRenderer:
 
     def prepare_messages(self, request: ChatRequest) -> JsonObjects:
         """Returns the request's messages in the form that this template takes."""
-        messages = to_template_messages(request.messages)
-        has_late_system_message = any(message["role"] == "system" for message in messages[1:])
-        if has_late_system_message and not self._keeps_late_system_message:
-            messages = move_system_first(messages)
-        if self.tool_format:
-            return adapt_past_calls(messages, self.tool_format, self._template)
-
-        has_tool_calls = any("tool_calls" in message for message in messages)
-        if has_tool_calls and "tool_calls" not in self._template.source:
-            raise RequestError(
-                "The messages hold tool calls, which this model's chat template would drop. "
-                "Write them as text.",
-                param="messages",
-            )
-        return messages
+        return self._to_dicts(self._fit_messages(request))
 
     def reasoning_mode(self, prompt: str, continued: ReplyPart | None = None) -> ReasoningMode:
         """Tells what reasoning may come between a rendered prompt and the answer proper."""
@@ -98,6 +91,54 @@ class ChatRenderer:
         if prompt.rstrip().endswith(THINK_CLOSE):
             return "none"
         return "possible" if self._chat_format.has_reasoning else "none"
+
+    def _fit_messages(self, request: ChatRequest) -> list[Message]:
+        """Returns the request's messages in roles and an order that the template takes."""
+        has_tools = self.tool_format is not None and request.offers_tools
+        traits = self._traits_with_tools if has_tools else self._traits
+        has_calls = any(message.tool_calls for message in request.messages)
+        if has_calls and not self.tool_format and not traits.writes_calls:
+            raise RequestError(
+                "The messages hold tool calls, which this model's chat template would drop. "
+                "Write them as text.",
+                param="messages",
+            )
+        return fit_messages(pair_results(request.messages), traits, continues=request.continues)
+
+    def _to_dicts(self, messages: Sequence[Message]) -> JsonObjects:
+        dicts = to_template_messages(messages)
+        if self.tool_format:
+            dicts = adapt_past_calls(dicts, self.tool_format, self._template)
+        for message in dicts:
+            if message["role"] == "assistant":
+                self._adapt_answer(message)
+        return dicts
+
+    def _adapt_answer(self, message: dict[str, Any]) -> None:
+        if self._needs_reasoning_field:
+            message.setdefault("reasoning_content", "")
+        # Harmony's templates do not look for the tags, and its messages are reshaped later.
+        if isinstance(message["content"], EscapedText) or self._template.uses_harmony:
+            return
+        if THINK_OPEN in message["content"] or THINK_CLOSE in message["content"]:
+            message["content"] = self._template.escape_answer(message)
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Function],
+        variables: Mapping[str, Any] = {},
+        continued: ReplyPart | None = None,
+    ) -> str:
+        """Renders messages in their given order. Raises a TemplateError if the template fails."""
+        dicts = self._to_dicts(messages)
+        listed_tools = self._no_tools
+        if self.tool_format and tools:
+            tool_dicts = to_template_tools(tools)
+            dicts, listed_tools = adapt_tools(dicts, tool_dicts, self.tool_format, self._template)
+        if continued:
+            return self._render_unfinished(dicts, listed_tools, variables, continued)
+        return self._template.render_escaped(dicts, listed_tools, variables)
 
     def _check_continuation(self, request: ChatRequest, part: ReplyPart) -> None:
         # Harmony's grammars start at a header, so they cannot take up any part of a message.
@@ -119,7 +160,7 @@ class ChatRenderer:
         self,
         messages: JsonObjects,
         tools: JsonObjects | None,
-        variables: dict[str, Any],
+        variables: Mapping[str, Any],
         part: ReplyPart,
     ) -> str:
         """Returns the prompt up to the end of one part of the last message."""
@@ -145,18 +186,24 @@ class ChatRenderer:
         return prompt + THINK_OPEN + reasoning
 
     @cached_property
-    def _keeps_late_system_message(self) -> bool:
-        """Probes the template, since some refuse or drop a system message that is not the first."""
-        messages = [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "b"},
-            {"role": "system", "content": _PROBE_TEXT},
-            {"role": "user", "content": "c"},
-        ]
+    def _no_tools(self) -> JsonObjects | None:
+        """Gives the `tools` of a request that has none. Templates for tool use need a list."""
+        return None if self._takes([_QUESTION], None) else []
+
+    @cached_property
+    def _needs_reasoning_field(self) -> bool:
+        """Tells whether an assistant's message must have the field even if it is empty."""
+        if self._takes([_QUESTION, _ANSWER, _QUESTION], self._no_tools):
+            return False
+        answer = _ANSWER | {"reasoning_content": ""}
+        return self._takes([_QUESTION, answer, _QUESTION], self._no_tools)
+
+    def _takes(self, messages: JsonObjects, tools: JsonObjects | None) -> bool:
         try:
-            return _PROBE_TEXT in self._template.render(messages)
+            self._template.render(messages, tools)
         except TemplateError:
             return False
+        return True
 
     def _template_variables(self, request: ChatRequest) -> dict[str, Any]:
         reserved = RESERVED_VARIABLES & request.template_variables.keys()

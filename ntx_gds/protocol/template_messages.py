@@ -1,21 +1,14 @@
 """This module converts neutral messages and tools to the dicts that chat templates take."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 from ntx_gds.chat.template import JsonObjects
 from ntx_gds.protocol.request import Function, Json, Message, PastCall
 
 
 def to_template_messages(messages: Sequence[Message]) -> JsonObjects:
-    """Converts messages to dicts. Adjacent system messages become one."""
-    merged = []
-    for is_system, group in groupby(map(_message_dict, messages), _is_system):
-        if is_system:
-            merged.append(_merge_system_messages(list(group)))
-        else:
-            merged.extend(group)
-    return merged
+    """Converts messages to dicts."""
+    return [_message_dict(message) for message in messages]
 
 
 def to_template_tools(functions: Sequence[Function]) -> JsonObjects:
@@ -31,13 +24,6 @@ def to_template_tools(functions: Sequence[Function]) -> JsonObjects:
         }
         tools.append({"type": "function", "function": _without_nulls(fields)})
     return tools
-
-
-def move_system_first(messages: JsonObjects) -> JsonObjects:
-    """Merges all the system messages into one, which opens the conversation."""
-    system_messages = [message for message in messages if _is_system(message)]
-    other_messages = [message for message in messages if not _is_system(message)]
-    return [_merge_system_messages(system_messages), *other_messages]
 
 
 def _message_dict(message: Message) -> Json:
@@ -60,12 +46,3 @@ def _call_dict(call: PastCall) -> Json:
 
 def _without_nulls(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
-
-
-def _is_system(message: Json) -> bool:
-    return bool(message["role"] == "system")
-
-
-def _merge_system_messages(messages: JsonObjects) -> Json:
-    content = "\n\n".join(message["content"] for message in messages)
-    return {"role": "system", "content": content}

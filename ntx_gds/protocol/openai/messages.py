@@ -1,5 +1,6 @@
 """This module validates a chat request's messages, and converts them to neutral ones."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -40,7 +41,13 @@ def _content_part_text(part: Any) -> str:
 
 
 def _parse_arguments(arguments: Any) -> Any:
-    return read_arguments(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, dict):
+        return arguments
+    return read_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
+
+
+# Some clients number their calls.
+_CallId = Annotated[str, Field(strict=False, coerce_numbers_to_str=True)]
 
 
 class FunctionCallFields(Fields):
@@ -56,7 +63,7 @@ class FunctionCallFields(Fields):
 class ToolCallFields(Fields):
     """Holds a tool call that the assistant made earlier in the conversation."""
 
-    id: str | None = None
+    id: _CallId | None = None
     type: Literal["function"] = "function"
     function: FunctionCallFields
 
@@ -71,7 +78,7 @@ class MessageFields(Fields):
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[ToolCallFields] = []
     function_call: FunctionCallFields | None = None  # This is the older form of one tool call.
-    tool_call_id: str | None = None
+    tool_call_id: _CallId | None = None
 
 
 def to_messages(messages: Sequence[MessageFields]) -> list[Message]:

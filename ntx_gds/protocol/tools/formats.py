@@ -207,11 +207,13 @@ _SIGNATURES: list[tuple[ToolCallFormat | None, tuple[str, ...]]] = [
     (MISTRAL_NEMO, ("tools", "[TOOL_CALLS]")),
     (QWEN_XML, ("tools", "<tool_call>", "<function=", "<parameter=")),
     (GLM_4_7, ("tools", "<tool_call>", "</arg_key><arg_value>")),
+    (GLM_4_7, ("tools", "<tool_call>", '"</arg_key>" -}}', '{{- "<arg_value>"')),
     (GLM_4_5, ("tools", "<tool_call>", "<arg_key>", "<arg_value>")),
     # These rows keep an unknown tagged format from passing for one of the JSON formats below.
     (None, ("<function=",)),
     (None, ("<arg_key>",)),
     (None, ("<invoke",)),
+    (None, ("<tool_calls>[",)),
     (GRANITE, ("tools", "<|tool_call|>", "<|start_of_role|>")),
     (HERMES, ("tools", "<tool_call>")),
     (LLAMA, ("tools", "<|start_header_id|>", "ipython")),

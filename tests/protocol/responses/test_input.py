@@ -97,8 +97,9 @@ def test_a_past_call_of_a_built_in_tool_keeps_its_result(model):
         {"type": "shell_call_output", "call_id": "b", "output": [{"stdout": "/home"}]},
     ]
     text = prompt(model, input=items)
-    assert write_call("local_shell", command=["ls"]) + "<|im_end|><|im_start|>toola\nnotes" in text
-    assert 'toolb\n[{"stdout": "/home"}]' in text
+    shell_call = write_call("local_shell", command=["ls"])
+    assert shell_call + "<|im_end|><|im_start|>toolcall00001\nnotes" in text
+    assert 'toolcall00002\n[{"stdout": "/home"}]' in text
 
 
 def test_an_image_in_a_result_becomes_a_note(model):
