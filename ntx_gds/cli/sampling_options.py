@@ -85,6 +85,7 @@ def given_sampling(
         list[str] | None,
         Option(
             "--dry-sequence-breaker",
+            metavar="TEXT",
             help='A text that ends a repeat, or none. Repeatable. Default: \\n : " *',
         ),
     ] = None,
