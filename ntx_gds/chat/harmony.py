@@ -26,13 +26,15 @@ FUNCTIONS = "functions."  # The recipient of a tool call starts with this.
 # A label says what the text after it is. Labels are lone surrogates, which no decoded text holds.
 REASONING = "\ud801"
 CONTENT = "\ud802"
-NAME = "\ud803"  # of a function
+NAME = "\ud803"  # The text is a message's recipient, which may be a function.
 ARGUMENTS = "\ud804"
 
 _PART_LABELS: dict[ReplyPart, str] = {"reasoning": REASONING, "content": CONTENT}
-_LABEL = re.compile(f"([{REASONING}{CONTENT}{NAME}{ARGUMENTS}])")
+LABELS = REASONING + CONTENT + NAME + ARGUMENTS
+_LABEL = re.compile(f"([{LABELS}])")
 _CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
-_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+# The model sometimes leaves out the `to=`, or the space before it.
+_RECIPIENT = re.compile(rf"(?:to=\s?|(?={re.escape(FUNCTIONS)}))([^\s<]+)")
 # Before its first marker, a header can hold only a recipient, or the start of one.
 _HEADER_START = re.compile(r"\s*(?:t|to|to=\S*\s*)?")
 _MAX_HEADER_CHARS = 300
@@ -49,9 +51,8 @@ def uses_harmony(template_source: str, tokenizer: Tokenizer) -> bool:
 class HarmonyStream:
     """Detokenizes a Harmony reply, and writes a label in place of each header.
 
-    Text that turns out to be no header is content. A message to a built-in tool is reasoning, and
-    so is a message to a function unless `calls` is set. A reply that is `continued` starts
-    in the body of a message.
+    Text that turns out to be no header is content. A message with a recipient is reasoning unless
+    `calls` is set. A reply that is `continued` starts in the body of a message.
     """
 
     def __init__(
@@ -96,8 +97,13 @@ class HarmonyStream:
             return self._body.finish()
 
         if marker == MESSAGE:
-            label, function_name = self._parse_header(self._header_ids)
-            return self._start_message(label, function_name)
+            label, recipient = self._parse_header(self._header_ids)
+            return self._start_message(label, recipient)
+
+        if self._decode([token]).lstrip().startswith("{"):  # The model may skip the last marker.
+            label, recipient = self._parse_header(self._header_ids)
+            if recipient:
+                return self._start_message(label, recipient) + self._body.push(token)
 
         self._header_ids.append(token)
         if self._may_be_header(self._header_ids):
@@ -110,8 +116,9 @@ class HarmonyStream:
         return text
 
     def finish(self) -> str:
-        """Returns the text that was still held back. An unfinished header is dropped."""
-        return self._body.finish()
+        """Returns the text that was still held back. Of a header, only a recipient is kept."""
+        _, recipient = self._parse_header(self._header_ids or [])
+        return NAME + recipient if recipient else self._body.finish()
 
     def _may_be_header(self, token_ids: list[int]) -> bool:
         text = self._decode(token_ids)
@@ -121,15 +128,11 @@ class HarmonyStream:
         return has_marker or _HEADER_START.fullmatch(text) is not None
 
     def _parse_header(self, token_ids: list[int]) -> tuple[str, str]:
-        """Returns the label for the message, and the name of the function that it calls, if any."""
+        """Returns the label for the message, and the recipient of what may be a call."""
         header = self._decode(token_ids)
         recipients = [name for name in _RECIPIENT.findall(header) if name != "assistant"]
         if recipients:
-            recipient = recipients[0]
-            function_name = recipient.removeprefix(FUNCTIONS)
-            if self._parses_tool_calls and recipient.startswith(FUNCTIONS) and function_name:
-                return ARGUMENTS, function_name
-            return REASONING, ""
+            return (ARGUMENTS, recipients[0]) if self._parses_tool_calls else (REASONING, "")
 
         # The model sometimes writes two channels. The last one counts.
         channels = _CHANNEL_NAME.findall(header)
@@ -137,17 +140,17 @@ class HarmonyStream:
             return REASONING, ""
         return CONTENT, ""
 
-    def _start_message(self, label: str, function_name: str = "") -> str:
-        text = self._header_text(label, function_name)
+    def _start_message(self, label: str, recipient: str = "") -> str:
+        text = self._header_text(label, recipient)
         self._header_ids = None
         self._body = Detokenizer(self._tokenizer, () if label == REASONING else self._stops)
         self._labels.append(label)
         return text
 
-    def _header_text(self, label: str, function_name: str) -> str:
+    def _header_text(self, label: str, recipient: str) -> str:
         """Returns what is written in place of the next message's header."""
-        if function_name:
-            return NAME + function_name + label
+        if recipient:
+            return NAME + recipient + label
         if label in self._labels:
             return label + MESSAGE_SEPARATOR
         return label
@@ -159,7 +162,7 @@ class HarmonyStream:
 class TaggedHarmonyStream(HarmonyStream):
     """Detokenizes a Harmony reply to plain text, with its reasoning between `<think>` tags."""
 
-    def _header_text(self, label: str, function_name: str) -> str:
+    def _header_text(self, label: str, recipient: str) -> str:
         separator = MESSAGE_SEPARATOR if self._labels else ""
         was_reasoning = self._labels[-1:] == [REASONING]
         is_reasoning = label == REASONING

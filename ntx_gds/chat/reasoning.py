@@ -86,6 +86,12 @@ class ReasoningSplitter:
             return rest.rstrip(), ""
         return "", rest
 
+    def end_reasoning(self) -> tuple[str, str]:
+        """Returns what `finish` does, and takes any later text as content."""
+        held = self.finish()
+        self._state = "content"
+        return held
+
     def _parse_start(self) -> None:
         """Leaves the start state as soon as it is clear whether the reply opens with the tag."""
         text = self._held_text.lstrip()

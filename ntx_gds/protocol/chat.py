@@ -8,7 +8,6 @@ from ntx_gds.protocol.answer_grammar import AnswerGrammars
 from ntx_gds.protocol.chat_prompt import ChatRenderer
 from ntx_gds.protocol.continuation import continued_part
 from ntx_gds.protocol.generations import make_generations
-from ntx_gds.protocol.output_parser import make_output_parser
 from ntx_gds.protocol.prompts import PromptEncoder
 from ntx_gds.protocol.request import ChatRequest
 from ntx_gds.protocol.tools.formats import END_MARKER
@@ -62,7 +61,6 @@ class ChatModel:
         for generation in make_generations(
             prompt_ids, request.options, tokenizer, encoder.limit, matcher, stream, budget
         ):
-            parser = make_output_parser(self._chat_format.splitter(prompt_ids, continued), tools)
-            tool_format = tools.format if tools else None
-            answers.append(ChatAnswer(generation, tokenizer, parser, tool_format))
+            splitter = self._chat_format.splitter(prompt_ids, continued)
+            answers.append(ChatAnswer(generation, tokenizer, splitter, tools))
         return answers

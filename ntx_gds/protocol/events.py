@@ -17,10 +17,15 @@ _PART_ID_BYTES = 12
 
 PartKind = Literal["reasoning", "text", "call"]
 
-# This says why an answer ended. `max_tokens`, `context` and `cut_by_stop_string` cut it short.
-# The last of these is a stop string that fell inside a tool call or inside constrained output.
+# This says why an answer ended. The last four endings cut it short.
 Ending = Literal[
-    "end_of_turn", "tool_calls", "stop_string", "max_tokens", "context", "cut_by_stop_string"
+    "end_of_turn",
+    "tool_calls",
+    "stop_string",
+    "max_tokens",
+    "context",
+    "cut_by_stop_string",  # A stop string fell inside a tool call or inside constrained output.
+    "malformed_call",  # The last call is beyond repair, and the text after its fault is dropped.
 ]
 
 
@@ -33,7 +38,8 @@ class Part:
         text: This is all of the part's text so far, which for a call is its arguments. It may be
             ahead of the event that an adapter is handling.
         is_whole: Read it once the part has ended. A whole call's arguments are a JSON object. A
-            call that is not whole was cut off, and no response may let a client run it.
+            call that is not whole was cut off or is beyond repair. It is the answer's last part,
+            its arguments do not parse, and no response may let a client run it.
         id: An adapter puts its API's prefix before these random digits.
     """
 

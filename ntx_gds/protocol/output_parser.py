@@ -1,88 +1,68 @@
-"""An output parser splits a chat choice's text into reasoning, content and tool calls.
-
-For most models there are two stages. The reasoning splitter takes off the `<think>` block, and a
-tool-call parser then searches the rest. So a call inside the reasoning is not a call.
+"""An output parser splits the text of a chat answer into reasoning, text and tool calls.
 
     <think>Hm.</think>Let me look.<tool_call>{"name": "ping", "arguments": {}}</tool_call>
 
-gives the reasoning `Hm.`, the content `Let me look.` and a call of `ping`. Harmony needs no
-tool-call parser, because each of its messages has a header that says what it is.
+gives the reasoning `Hm.`, the text `Let me look.` and a call of `ping`. The parts are the same
+however the text is cut into pieces. The modules under tools/ do the work:
+
+    call_finder        decides by where a call stands whether the model means it
+      call_parser      reads the delimiters and names of one format
+        json_calls, json_repair            read arguments that are JSON
+        tagged_arguments, raw_values       read arguments that stand between tags
+    harmony_calls      takes the place of the first two for gpt-oss
 """
 
-from typing import Protocol
-
-from ntx_gds.chat.harmony import ARGUMENTS, NAME, REASONING, HarmonySplitter
-from ntx_gds.chat.reasoning import ReplySplitter
-from ntx_gds.protocol.tools.json_parser import JsonCallParser
-from ntx_gds.protocol.tools.streaming import ToolCallDelta, ToolCallParser
-from ntx_gds.protocol.tools.tagged_parser import TaggedCallParser
+from ntx_gds.chat.harmony import HarmonySplitter
+from ntx_gds.chat.reasoning import ReasoningSplitter, ReplySplitter
+from ntx_gds.protocol.events import Event, Part
+from ntx_gds.protocol.part_writer import PartWriter
+from ntx_gds.protocol.tools.call_finder import CallFinder
+from ntx_gds.protocol.tools.harmony_calls import HarmonyParser
+from ntx_gds.protocol.tools.text_reader import Step, TextReader
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 
 
-class OutputParser(Protocol):
-    """Parses the text of one chat choice as it arrives."""
+class OutputParser:
+    """Parses one answer as it arrives. Without `tools`, what looks like a call is text.
 
-    def parse(self, text: str, final: bool) -> tuple[str, str, list[ToolCallDelta]]:
-        """Takes new text. Returns the reasoning, content and tool calls that have become certain.
+    `is_structured` says that a grammar allows the answer no free text.
+    """
 
-        `final` says that the text has ended, so nothing may be held back any longer.
-        """
+    def __init__(
+        self, splitter: ReplySplitter, tools: ToolConfig | None, *, is_structured: bool = False
+    ) -> None:
+        self._reader = TextReader()
+        self._output = PartWriter(may_call=tools is not None)
+        if isinstance(splitter, HarmonySplitter):
+            parameters = tools.parameters if tools else {}
+            self._steps = HarmonyParser(self._reader, splitter, parameters, self._output).parse()
+        elif tools:
+            assert isinstance(splitter, ReasoningSplitter)
+            self._steps = CallFinder(
+                self._reader, splitter, tools, self._output, is_structured=is_structured
+            ).parse()
+        else:
+            self._steps = self._split(splitter)
 
+    @property
+    def parts(self) -> list[Part]:
+        """Gives the parts that the events so far have told of."""
+        return self._output.parts
 
-def make_output_parser(splitter: ReplySplitter, tools: ToolConfig | None) -> OutputParser:
-    """Makes the parser for one choice. Without `tools`, text that looks like a call is content."""
-    if isinstance(splitter, HarmonySplitter):
-        return _HarmonyOutputParser(splitter)
-    call_parser = _make_call_parser(tools) if tools else None
-    return _TextOutputParser(splitter, call_parser)
+    def push(self, text: str) -> list[Event]:
+        """Takes new text. Returns the events that have become certain."""
+        self._reader.append(text)
+        next(self._steps, None)
+        return self._output.take_events()
 
+    def finish(self, *, ended_turn: bool, stop_string: str = "") -> list[Event]:
+        """Returns the last events. Missing ends are supplied only if the model `ended_turn`."""
+        self._reader.complete(ended_turn=ended_turn, stop_string=stop_string)
+        next(self._steps, None)
+        self._output.finish()
+        return self._output.take_events()
 
-def _make_call_parser(tools: ToolConfig) -> ToolCallParser:
-    if not tools.format.is_json:
-        return TaggedCallParser(tools.format, tools.parameters, constrained=tools.constrained)
-    unmarked_names: set[str] = set()
-    if tools.marker_optional:
-        unmarked_names = {function.name for function in tools.functions}
-    return JsonCallParser(tools.format, unmarked_names)
-
-
-class _TextOutputParser:
-    def __init__(self, splitter: ReplySplitter, call_parser: ToolCallParser | None) -> None:
-        self._splitter = splitter
-        self._call_parser = call_parser
-
-    def parse(self, text: str, final: bool) -> tuple[str, str, list[ToolCallDelta]]:
-        reasoning, content = self._splitter.push(text)
-        if final:
-            last_reasoning, last_content = self._splitter.finish()
-            reasoning += last_reasoning
-            content += last_content
-        if self._call_parser is None:
-            return reasoning, content, []
-
-        content, deltas = self._call_parser.push(content)
-        if final:
-            last_content, last_deltas = self._call_parser.finish()
-            content += last_content
-            deltas += last_deltas
-        return reasoning, content, deltas
-
-
-class _HarmonyOutputParser:
-    def __init__(self, splitter: HarmonySplitter) -> None:
-        self._splitter = splitter
-
-    def parse(self, text: str, final: bool) -> tuple[str, str, list[ToolCallDelta]]:
-        reasoning = ""
-        content = ""
-        deltas = []
-        for label, part in self._splitter.parts(text):
-            if label == REASONING:
-                reasoning += part
-            elif label == NAME:
-                deltas.append(ToolCallDelta(part, ""))
-            elif label == ARGUMENTS:
-                deltas.append(ToolCallDelta(None, part))
-            else:
-                content += part
-        return reasoning, content, deltas
+    def _split(self, splitter: ReplySplitter) -> Step[None]:
+        while (yield from self._reader.peek()):
+            self._output.add(*splitter.push(self._reader.read_available("")))
+        self._output.add(*splitter.finish())

@@ -1,13 +1,10 @@
 """These tests check the parser of tool calls that are JSON objects (Hermes, Llama, Granite)."""
 
 import json
-import random
 
 import pytest
 
-from ntx_gds.protocol.tools import formats
-from ntx_gds.protocol.tools.json_parser import JsonCallParser
-from tests.support.chat_models import calls_of, cut_at, parse_pieces, tool
+from tests.support.chat_models import calls_of, tool
 
 TOOLS = [tool("f", {"type": "object"}), tool("g")]
 TRICKY = {"a": '}"</tool_call>\\', "b": {"c": ["天气"]}}
@@ -97,35 +94,3 @@ def test_a_call_that_is_cut_off_ends_with_length(family):
     )
     assert choice["finish_reason"] == "length"
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"A":"BCD'}
-
-
-def parse(tool_format, pieces):
-    unmarked_names = {"f", "g"} if tool_format.marker_optional else set()
-    return parse_pieces(JsonCallParser(tool_format, unmarked_names), pieces)
-
-
-@pytest.mark.parametrize("tool_format", [formats.HERMES, formats.LLAMA, formats.GRANITE])
-def test_the_result_does_not_depend_on_where_the_text_is_cut(tool_format):
-    words = [
-        *tool_format.markers * 3,
-        "</tool_call>",
-        F,
-        G,
-        LLAMA_F,
-        F[:-1],
-        F[:20],
-        '{"name": "g"}',
-        *'[]{}",;\\ \n<a',
-    ]
-    rng = random.Random(0)
-    with_calls = 0
-    for _ in range(3000):
-        text = "".join(rng.choices(words, k=rng.randint(1, 9)))
-        pieces = cut_at(text, rng.choices(range(len(text)), k=4))
-        content, calls = parse(tool_format, [text])
-        assert parse(tool_format, pieces) == (content, calls)
-        assert parse(tool_format, list(text)) == (content, calls)
-        assert calls or content == text
-        if calls:
-            with_calls += 1
-    assert with_calls > 200

@@ -1,17 +1,13 @@
 """These tests check the tool-call formats of Qwen3.5, GLM, DeepSeek and Kimi."""
 
 import json
-import random
 import re
 
 import pytest
 from jsonschema import validate
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.tools import formats
-from ntx_gds.protocol.tools.parameters import Parameters
-from ntx_gds.protocol.tools.tagged_parser import TaggedCallParser
-from tests.support.chat_models import calls_of, cut_at, parse_pieces, tool, user, with_schema
+from tests.support.chat_models import calls_of, tool, user, with_schema
 from tests.support.schemas import (
     SCHEMAS,
     SIZE,
@@ -250,58 +246,6 @@ def test_careless_calls_and_text_that_is_none(family, name, text, content, calls
     choice = family(name).says(text, tools=both_tools(), **without_reasoning(name))
     assert choice["message"]["content"] == content
     assert calls_of(choice) == calls
-
-
-def test_a_string_streams_and_one_that_is_cut_off_stays_open():
-    parser = TaggedCallParser(formats.QWEN_XML, {"f": Parameters(WRITE)}, constrained=False)
-
-    def arguments(result):
-        _, deltas = result
-        return [delta.arguments for delta in deltas]
-
-    start = "<tool_call>\n<function=f>\n<parameter=text>\nOn"
-    assert arguments(parser.push(start)) == ['{"text": "On']
-    assert arguments(parser.push("ce\n</")) == ["ce"]
-    assert arguments(parser.push("b>")) == ["\\n</b>"]
-    assert arguments(parser.finish()) == []
-
-
-def parse(tool_format, pieces, constrained):
-    parser = TaggedCallParser(tool_format, {"fs.write": Parameters(WRITE)}, constrained=constrained)
-    return parse_pieces(parser, pieces)
-
-
-@pytest.mark.parametrize(
-    ("name", "tool_format"),
-    [
-        ("qwen", formats.QWEN_XML),
-        ("glm-4.5", formats.GLM_4_5),
-        ("glm-4.7", formats.GLM_4_7),
-        ("deepseek-v3", formats.DEEPSEEK_V3),
-        ("deepseek-v3.1", formats.DEEPSEEK_V3_1),
-        ("kimi", formats.KIMI),
-    ],
-)
-def test_the_result_does_not_depend_on_where_the_text_is_cut(name, tool_format):
-    rng = random.Random(0)
-    whole = write_calls(name, BOTH)
-    noise = [*tool_format.delimiters, *' \n<{}"a']
-    with_calls = 0
-    for _ in range(400):
-        head_end, tail_start = rng.choices(range(len(whole)), k=2)
-        fragments = [whole, whole[:head_end], whole[tail_start:], *noise]
-        weights = [4, 8, 4] + [1] * len(noise)
-        text = "".join(rng.choices(fragments, weights, k=rng.randint(1, 4)))
-        pieces = cut_at(text, rng.choices(range(len(text) + 1), k=4))
-        constrained = rng.random() < 0.5
-
-        content, calls = parse(tool_format, [text], constrained)
-        assert parse(tool_format, pieces, constrained) == (content, calls)
-        assert parse(tool_format, list(text), constrained) == (content, calls)
-        assert calls or content == text
-        if calls:
-            with_calls += 1
-    assert 100 < with_calls < 350
 
 
 @pytest.mark.parametrize("name", NAMED)

@@ -231,21 +231,6 @@ def calls_of(choice):
     return [(function["name"], json.loads(function["arguments"])) for function in functions]
 
 
-def parse_pieces(parser, pieces):
-    """Feeds a tool-call parser. Returns the content, and each call's name and argument text."""
-    results = [parser.push(piece) for piece in pieces]
-    results.append(parser.finish())
-    content = ""
-    calls = []
-    for text, deltas in results:
-        content += text
-        for delta in deltas:
-            if delta.name:
-                calls.append([delta.name, ""])
-            calls[-1][1] += delta.arguments
-    return content, calls
-
-
 def cut_at(text, positions):
     """Cuts a text into pieces at the given positions, which may come in any order."""
     cuts = sorted(positions)

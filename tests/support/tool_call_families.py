@@ -160,7 +160,19 @@ _GLM_4_5_SYNTAX = _CallSyntax(
     separator="\n",
 )
 _DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>"
+_JSON_CALL = '{{"name": "{name}", "arguments": {arguments}}}'
 _SYNTAX = {
+    "hermes": _CallSyntax(call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>", separator="\n"),
+    "llama": _CallSyntax(
+        call=_JSON_CALL.replace('"arguments"', '"parameters"'),
+        separator="; ",
+        section="<|python_tag|>{calls}",
+    ),
+    "granite": _CallSyntax(call=_JSON_CALL, separator=", ", section="<|tool_call|>[{calls}]"),
+    "harmony": _CallSyntax(
+        call="<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}",
+        separator="<|end|><|start|>assistant",
+    ),
     "qwen": _CallSyntax(
         call="<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
         argument="<parameter={key}>\n{value}\n</parameter>\n",
@@ -202,7 +214,7 @@ _SYNTAX = {
 
 
 def write_calls(family, calls):
-    """Writes pairs of a name and arguments as a family's models do. Harmony is not covered."""
+    """Writes pairs of a name and arguments as a family's models do."""
     syntax = _SYNTAX[family]
     texts = []
     for index, (name, arguments) in enumerate(calls):

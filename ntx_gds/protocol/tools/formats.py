@@ -3,16 +3,16 @@
 The parsers, the grammars and the rendering of past calls all follow these descriptions. There are
 three shapes, shown here with a call of `weather`:
 
-- The whole call is one JSON object (Hermes, Llama, Granite, Nemo). json_parser.py parses it.
+- The whole call is one JSON object (Hermes, Llama, Granite, Nemo). json_calls.py parses it.
 
       <tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>
 
 - The name comes first, and then the arguments, either as JSON (DeepSeek, Kimi, Mistral) or each
-  between tags (Qwen XML, GLM). tagged_parser.py parses both.
+  between tags (Qwen XML, GLM). call_parser.py parses both.
 
       <tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>
 
-- The call is a Harmony message (gpt-oss). chat/harmony.py parses it.
+- The call is a Harmony message (gpt-oss). harmony_calls.py parses it.
 
       <|channel|>commentary to=functions.weather<|message|>{"city": "Oslo"}
 """
@@ -71,20 +71,8 @@ class ToolCallFormat:
             texts += astuple(self.tags)
         return texts
 
-    def stops_between_arguments(self, text: str, stop_string: str) -> bool:
-        """Tells whether more tagged arguments might have followed the last one in an answer.
 
-        The text lacks the stop string that ended it, which may be the call's own end.
-        """
-        if self.tags is None:
-            return False
-        _, _, after_last_value = text.rpartition(self.tags.after_value.strip())
-        ending = after_last_value + stop_string
-        end_tags = [tag.strip() for tag in (self.call_end, self.after_calls) if tag]
-        return not any(tag in ending for tag in end_tags)
-
-
-# Every JSON format skips this after a call, whether or not it is among the format's delimiters.
+# Every format skips this after a call, whether or not it is among the format's delimiters.
 END_MARKER = "</tool_call>"
 
 _JSON_OBJECT = ToolCallFormat(

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ntx_gds.protocol.body import parse_json
-from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.tools.json_repair import PYTHON_LITERALS, repair_json
 from ntx_gds.sampling.schemas.keywords import Schema, listed_values
 from ntx_gds.sampling.schemas.references import resolve_ref
 
@@ -24,7 +24,6 @@ _JSON_TYPES = {
     list: "array",
     dict: "object",
 }
-_PYTHON_LITERALS = {"True": True, "False": False, "None": None}  # Qwen's templates write these.
 
 _TYPE_KEYWORDS = {"type", "enum", "const"}
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
@@ -138,16 +137,14 @@ class Parameter:
         if text in self.enum_strings:
             return text
         stripped = text.strip()
-        value: object
-        if stripped in _PYTHON_LITERALS:
-            value = _PYTHON_LITERALS[stripped]
-        else:
-            try:
-                value = parse_json(text)
-            except RequestError:
-                return text
+        repaired = repair_json(text)
+        if repaired is None:
+            return text
+        value = parse_json(repaired)
         if "string" not in self.types:
             return value
+        if repaired != stripped and stripped not in PYTHON_LITERALS:
+            return text  # What may be a string is not repaired into something else.
 
         value_type = _JSON_TYPES[type(value)]
         if value_type == "string":  # The quotes are part of a raw string.
