@@ -3,7 +3,9 @@
 from ntx_gds.chat.reasoning import ReplySplitter
 from ntx_gds.protocol.events import Ending, Event, Part, PartKind
 from ntx_gds.protocol.output_parser import OutputParser
+from ntx_gds.protocol.tools.call_finder import GrammarCheck
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
+from ntx_gds.sampling.grammar import GrammarMatcher
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -23,11 +25,13 @@ class ChatAnswer:
         tokenizer: Tokenizer,
         splitter: ReplySplitter,
         tools: ToolConfig | None,
+        matcher: GrammarMatcher | None,
     ) -> None:
         self.generation = generation
         self.tokenizer = tokenizer
         self.ending: Ending | None = None
-        self._parser = OutputParser(splitter, tools, is_structured=generation.is_structured)
+        grammar = GrammarCheck(matcher, tokenizer) if matcher else None
+        self._parser = OutputParser(splitter, tools, grammar)
         self.parts = self._parser.parts
 
     @property

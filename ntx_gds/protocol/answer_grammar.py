@@ -163,7 +163,14 @@ def _answer_rules(
             rules |= _free_text_rules(grammars, tools)
             alternatives.append("text")
     rules["answer"] = " | ".join(alternatives)
-    return _start_rules(reasoning, allows_free_text="text" in alternatives) | rules
+    rules = _start_rules(reasoning, allows_free_text="text" in alternatives) | rules
+    if tools and "text" in alternatives and reasoning in ("open", "possible"):
+        opening = f'{_GAP}? "{THINK_OPEN}"' if reasoning == "possible" else ""
+        last_tag = tools.format.after_calls.strip() or "}"
+        # A model may end its turn with a call in reasoning that it never closes.
+        rules["UNCLOSED"] = f"{opening} {_ANY_TEXT} {json.dumps(last_tag)} {_GAP}?"
+        rules["start"] += " | UNCLOSED"
+    return rules
 
 
 def _start_rules(reasoning: ReasoningMode, *, allows_free_text: bool) -> _Rules:

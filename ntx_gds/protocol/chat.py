@@ -62,5 +62,5 @@ class ChatModel:
             prompt_ids, request.options, tokenizer, encoder.limit, matcher, stream, budget
         ):
             splitter = self._chat_format.splitter(prompt_ids, continued)
-            answers.append(ChatAnswer(generation, tokenizer, splitter, tools))
+            answers.append(ChatAnswer(generation, tokenizer, splitter, tools, matcher))
         return answers

@@ -16,20 +16,17 @@ from ntx_gds.chat.harmony import HarmonySplitter
 from ntx_gds.chat.reasoning import ReasoningSplitter, ReplySplitter
 from ntx_gds.protocol.events import Event, Part
 from ntx_gds.protocol.part_writer import PartWriter
-from ntx_gds.protocol.tools.call_finder import CallFinder
+from ntx_gds.protocol.tools.call_finder import CallFinder, GrammarCheck
 from ntx_gds.protocol.tools.harmony_calls import HarmonyParser
 from ntx_gds.protocol.tools.text_reader import Step, TextReader
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 
 
 class OutputParser:
-    """Parses one answer as it arrives. Without `tools`, what looks like a call is text.
-
-    `is_structured` says that a grammar allows the answer no free text.
-    """
+    """Parses one answer as it arrives. Without `tools`, what looks like a call is text."""
 
     def __init__(
-        self, splitter: ReplySplitter, tools: ToolConfig | None, *, is_structured: bool = False
+        self, splitter: ReplySplitter, tools: ToolConfig | None, grammar: GrammarCheck | None = None
     ) -> None:
         self._reader = TextReader()
         self._output = PartWriter(may_call=tools is not None)
@@ -38,9 +35,7 @@ class OutputParser:
             self._steps = HarmonyParser(self._reader, splitter, parameters, self._output).parse()
         elif tools:
             assert isinstance(splitter, ReasoningSplitter)
-            self._steps = CallFinder(
-                self._reader, splitter, tools, self._output, is_structured=is_structured
-            ).parse()
+            self._steps = CallFinder(self._reader, splitter, tools, self._output, grammar).parse()
         else:
             self._steps = self._split(splitter)
 

@@ -167,6 +167,11 @@ class GrammarMatcher:
         self._matcher.consume_token(token)
         self._raise_if_failed()
 
+    def accepts(self, token_ids: list[int]) -> bool:
+        """Tells whether these tokens are a whole answer. This matcher does not advance."""
+        matcher = self._compiled.deep_copy()
+        return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
+
     @cached_property
     def _matcher(self) -> LLMatcher:
         """Copies the grammar at the first token, so that waiting requests hold no lexer."""

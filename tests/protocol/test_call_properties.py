@@ -75,7 +75,7 @@ def exactly(parts):
 @quickly(60)
 @given(data=st.data(), ended_turn=st.booleans())
 def test_any_cutting_gives_the_same_parts(family, style, data, ended_turn):
-    """`parse` also checks that a call's arguments are a JSON object if, and only if, it is whole."""
+    """`parse` also checks that arguments are a JSON object if, and only if, the call is whole."""
     text = parser_text(family, style, data.draw(any_texts(style)))
     positions = data.draw(st.lists(st.integers(0, len(text)), max_size=8))
     whole = exactly(parse(style, [text], ended_turn=ended_turn))

@@ -17,12 +17,14 @@ from tests.support.call_parsing import (
     parse,
     summarize,
 )
-from tests.support.chat_models import calls_of
+from tests.support.chat_models import calls_of, tool
+from tests.support.schemas import closed_object
 from tests.support.tool_call_families import write_calls
 
 READ = ("read", {"path": "a.txt"})
 WRITE = ("write", {"path": "a.txt", "text": "Hi"})
 PING = ("ping", {})
+STRICT_TOOLS = [tool("read", closed_object(path={"enum": ["a.txt"]}), strict=True)]
 NEXT = "<|end|><|start|>assistant"
 
 
@@ -268,7 +270,11 @@ def test_a_call_beyond_repair_is_not_whole(parts_of, style, text):
             "<function=write><parameter=path>a</parameter>\nand\n<parameter=text>b</parameter>",
             [("write", None)],
         ),
-        ("qwen", "<function=read>\n<parameter=path>\na.t\n" + write_calls("qwen", [READ]), [("read", None)]),
+        (
+            "qwen",
+            "<function=read>\n<parameter=path>\na.t\n" + write_calls("qwen", [READ]),
+            [("read", None)],
+        ),
         ("glm-4.7", "<tool_call>read<arg_key>path<arg_value>a.txt</arg_value></tool_call>", [READ]),
         ("glm-4.7", "<tool_call>read<arg_key>path</arg_key>a.txt</arg_value></tool_call>", [READ]),
         ("devstral", '[TOOL_CALLS]read{"path": "a.txt"}[TOOL_CALLS]ping[ARGS]', [READ, PING]),
@@ -358,14 +364,23 @@ def test_a_cancelled_call_is_not_repaired(family):
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"path": "a.t'
 
 
-@pytest.mark.parametrize("body", [{}, {"parallel_tool_calls": False}])
+@pytest.mark.parametrize("body", [{}, {"parallel_tool_calls": False}, {"tools": STRICT_TOOLS}])
 def test_qwen_calls_without_its_marker_or_without_closing_its_reasoning(family, body):
     call = write_calls("qwen", [READ])
     for text in (f"Hm.\n{call}", "Hm.</think>\n\n" + call.removeprefix("<tool_call>\n")):
-        choice = family("qwen").says(text, tools=TOOLS, **body)
+        choice = family("qwen").says(text, **{"tools": TOOLS} | body)
         assert choice["message"]["reasoning_content"] == "Hm."
         assert calls_of(choice) == [READ]
         assert choice["finish_reason"] == "tool_calls"
+
+
+@pytest.mark.parametrize("arguments", [{"path": "b.txt"}, {}])
+def test_a_repaired_call_of_a_strict_tool_must_fit_its_schema(family, arguments):
+    call = write_calls("qwen", [("read", arguments)])
+    for text in (f"Hm.\n{call}", "Hm.</think>\n\n" + call.removeprefix("<tool_call>\n")):
+        choice = family("qwen").says(text, tools=STRICT_TOOLS)
+        assert choice["message"]["tool_calls"][0]["function"] == {"name": "read", "arguments": ""}
+        assert choice["finish_reason"] == "length"
 
 
 def test_a_string_in_a_structured_answer_holds_no_call(family):

@@ -182,10 +182,8 @@ class MessageResponse(ResponseBuilder):
         ending = self._answer.ending
         if ending == "context" and len(self._generation.token_ids) >= self._context:
             return "model_context_window_exceeded"
-        if ending in (
-            "max_tokens",
-            "context",
-        ):  # The default limit on an answer is a `context` too.
+        # The default limit on an answer is a `context` too. Clients go on after `max_tokens`.
+        if ending in ("max_tokens", "context", "malformed_call"):
             return "max_tokens"
         if ending in ("stop_string", "cut_by_stop_string"):
             return "stop_sequence"

@@ -7,9 +7,11 @@ Where a call stands decides how much it must show, since a model also drafts and
     in reasoning or in code, or any other call with no marker    It must also end the turn.
 
 In the last two cases the call is held: it is parsed aside, and is text if it fails the test.
+A grammar does not see such a call as one, so a strict tool's arguments are checked afterwards.
 """
 
 import re
+from typing import NamedTuple
 
 from ntx_gds.chat.reasoning import THINK_CLOSE, ReasoningSplitter
 from ntx_gds.protocol.events import Part
@@ -18,6 +20,8 @@ from ntx_gds.protocol.tools.call_parser import CallParser
 from ntx_gds.protocol.tools.code_spans import CodeTracker
 from ntx_gds.protocol.tools.text_reader import Step, TextReader, UnfinishedCallError
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
+from ntx_gds.sampling.grammar import GrammarMatcher
+from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 _CONTEXT_CHARS = 16  # This much of the text before a call shows where the call stands.
 _MID_SENTENCE = re.compile(r"""(?:[^\s.!?>\]。！？] +|["'“(])\Z""")
@@ -25,11 +29,18 @@ _INDENTED_OR_QUOTED = re.compile(r"\n(?: {4,}|\t+|> *)\Z")
 _BARE_JSON_STARTS = ('{ "name"', '[ { "name"')
 
 
-class CallFinder:
-    """Writes an answer's reasoning, text and calls to `output`.
+class GrammarCheck(NamedTuple):
+    """Holds the grammar under which an answer is generated."""
 
-    An answer that `is_structured` is either calls or one JSON value, whose strings hold no calls.
-    """
+    matcher: GrammarMatcher
+    tokenizer: Tokenizer
+
+    def accepts(self, answer: str) -> bool:
+        return self.matcher.accepts(self.tokenizer.encode(answer, add_bos=False))
+
+
+class CallFinder:
+    """Writes an answer's reasoning, text and calls to `output`."""
 
     def __init__(
         self,
@@ -37,15 +48,16 @@ class CallFinder:
         splitter: ReasoningSplitter,
         tools: ToolConfig,
         output: PartWriter,
-        *,
-        is_structured: bool,
+        grammar: GrammarCheck | None,
     ) -> None:
         self._reader = reader
         self._splitter = splitter
         self._tools = tools
         self._format = tools.format
         self._output = output
-        self._is_structured = is_structured
+        self._grammar = grammar
+        # Such an answer is either calls or one value, whose strings hold no calls.
+        self._is_structured = grammar is not None and not grammar.matcher.allows_free_text
         self._code = CodeTracker()
         self._has_text = False
         self._calls_end = 0  # The latest calls ended at this position.
@@ -145,24 +157,37 @@ class CallFinder:
         is_bare_json = self._format.is_json and not is_marked  # That alone may be the answer.
         is_closed = parser.has_end_tag or (parser.has_json_arguments and not is_bare_json)
         may_lack_end = is_announced and THINK_CLOSE not in reader.since(start)
-        is_meant = (is_closed or may_lack_end) and self._allows(held.parts, is_announced)
+        may_be_unknown = is_announced and not self._tools.constrained
+        is_offered = all(call.name in self._tools.parameters for call in held.parts)
+        is_meant = (is_closed or may_lack_end) and (is_offered or may_be_unknown)
         if is_meant and must_end_turn:
             is_meant = (yield from reader.at_end()) and reader.ended_turn
         if not is_meant:
             return self._reject(start, is_all_text=is_closed)
-
-        self._write(*self._splitter.end_reasoning())
-        for call in held.parts if self._tools.parallel else held.parts[:1]:
-            self._output.add_whole_call(call.name, call.text)
-        self._after_calls()
+        self._accept(held.parts, start, is_marked=is_marked)
         return True
 
-    def _allows(self, calls: list[Part], is_announced: bool) -> bool:
-        """Tells whether the request allows calls that no grammar has checked."""
-        if is_announced and not self._tools.constrained:
-            return True
-        allowed = {function.name for function in self._tools.functions if not function.strict}
-        return all(call.name in allowed for call in calls)
+    def _accept(self, calls: list[Part], start: int, *, is_marked: bool) -> None:
+        """Writes the held calls, whose text starts at `start`."""
+        strict_names = {function.name for function in self._tools.functions if function.strict}
+        is_strict = any(call.name in strict_names for call in calls)
+        is_valid = not is_strict or self._fits_grammar(start, is_marked=is_marked)
+        self._write(*self._splitter.end_reasoning())
+        if not is_valid:
+            self._output.start_call(calls[0].name)
+            raise UnfinishedCallError
+        for call in calls if self._tools.parallel else calls[:1]:
+            self._output.add_whole_call(call.name, call.text)
+        self._after_calls()
+
+    def _fits_grammar(self, start: int, *, is_marked: bool) -> bool:
+        """Tells whether the grammar accepts the answer, with the tags that its calls lack."""
+        missing_tags = THINK_CLOSE if self._in_reasoning else ""
+        if not is_marked:
+            missing_tags += self._format.markers[0] + self._format.before_calls.strip("[")
+        answer = self._reader.since(0)
+        repaired = answer[:start] + missing_tags + answer[start:].rstrip()
+        return self._grammar is None or self._grammar.accepts(repaired)
 
     def _reject(self, start: int, *, is_all_text: bool) -> bool:
         """Takes what was held as text, or else goes back to search it for a real call."""
