@@ -82,12 +82,11 @@ def test_a_call_that_a_stop_sequence_cuts_is_left_out(family):
 
 
 @pytest.mark.parametrize("value", ["1e999", "[" * 95 + "]" * 95])
-def test_a_call_that_could_not_be_sent_back_is_given_as_text(family, value):
+def test_a_call_that_could_not_be_sent_back_is_left_out(family, value):
     call = f'<tool_call>{{"name": "read", "arguments": {{"limit": {value}}}}}</tool_call>'
     response = says(family("hermes"), call, tools=TOOLS)
-    [block] = response["content"]
-    assert value in block["text"]
-    assert response["stop_reason"] == "end_turn"
+    assert response["content"] == []
+    assert response["stop_reason"] == "max_tokens"
 
 
 @pytest.mark.parametrize(
