@@ -204,6 +204,13 @@ def test_thinking_sets_the_templates_switch(family, name, fields, effort):
     assert prompt_ids(family(name), **fields) == chat_ids(family(name), reasoning_effort=effort)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_model_takes_any_thinking_and_effort(family, name):
+    for thinking in ("adaptive", "disabled"):
+        body = {"thinking": {"type": thinking}, "output_config": {"effort": "max"}}
+        assert count(family(name), **body) == len(prompt_ids(family(name), **body))
+
+
 def test_the_shared_fields_apply(family):
     model = family("qwen")
     variables = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -237,7 +244,7 @@ def test_a_last_message_of_the_assistant_is_continued(plain):
         ({"tools": [READ], "tool_choice": {"type": "tool", "name": "a"}}, "tool_choice names a,"),
         ({"stop_sequences": [1]}, "stop_sequences[0] is invalid"),
         ({"thinking": {"type": "on"}}, "thinking.type is invalid"),
-        ({"grammar": 'root ::= "a"'}, "grammar is not supported here."),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported here."),
         ({"thread": {"type": "continue"}}, "thread is not supported."),
         ({"compaction": {"type": "summarize"}}, "compaction is not supported."),
         (

@@ -55,6 +55,18 @@ def test_the_stop_reason_tells_what_ended_the_answer(plain):
     assert ending(full) == ("model_context_window_exceeded", None)
 
 
+def test_the_budget_closes_the_reasoning(family):
+    thinking = {"type": "enabled", "budget_tokens": 5}
+    response = says(family("qwen"), "x" * 40, thinking=thinking)
+    assert [block["type"] for block in response["content"]] == ["thinking", "text"]
+    assert response["content"][0]["thinking"].strip() == "x" * 5
+
+
+def test_a_grammar_is_enforced(plain):
+    response = says(plain, "no", grammar='root ::= "yes"')
+    assert response["content"] == [{"type": "text", "text": "yes"}]
+
+
 def test_a_limit_of_zero_only_reads_the_prompt(plain):
     response = says(plain, "One.", max_tokens=0)
     assert (response["content"], response["stop_reason"]) == ([], "max_tokens")
@@ -158,7 +170,7 @@ def test_any_stream_adds_up_to_a_response_that_is_taken_back(family, name, data)
     text = "".join(data.draw(st.lists(pieces, max_size=4)))
     body = {
         "tools": TOOLS,
-        "thinking": {"type": "adaptive"} if name != "hermes" else None,
+        "thinking": {"type": "adaptive"},
         "max_tokens": data.draw(st.just(400) | st.integers(1, 150)),
         "stop_sequences": data.draw(st.sampled_from([[], ["20"], ["Hi"]])),
     }

@@ -60,7 +60,6 @@ class MessagesBody(SamplingFields):
     thread: Thread | None = None
     compaction: Any = None
     response_format: Any = None
-    grammar: Any = None
 
     def answer_options(self) -> AnswerOptions:
         options = super().answer_options()
@@ -104,10 +103,8 @@ class MessagesBody(SamplingFields):
             raise unsupported_error("thread", "Remove it, and send the whole conversation.")
         if self.compaction is not None:
             raise unsupported_error("compaction", "Remove it, and ask for a summary in a message.")
-        for name in ("response_format", "grammar"):
-            if getattr(self, name):
-                remedy = "Use output_config.format, or /v1/chat/completions."
-                raise unsupported_error(name, remedy, where=" here")
+        if self.response_format:
+            raise unsupported_error("response_format", "Use output_config.format.", where=" here")
 
 
 def _is_empty_prefill(message: Message) -> bool:
