@@ -147,6 +147,14 @@ def test_a_long_silence_is_broken_by_events_that_add_nothing(family, monkeypatch
     assert len(says(model, "Hm.</think>Hi.")["content"]) == 2
 
 
+def test_a_long_silence_is_broken_though_no_pass_has_the_request(family, monkeypatch):
+    builder = accept(family("qwen"), stream=True, tools=TOOLS)
+    builder.chunks()
+    assert builder.encode_keep_alive() == builder.keep_alive
+    monkeypatch.setattr("ntx_gds.protocol.anthropic.response.MAX_SILENCE_S", 0)
+    assert b"event: content_block_stop" in builder.encode_keep_alive()
+
+
 def test_the_official_client_raises_a_streams_error(plain):
     builder = accept(plain, stream=True)
     [start] = builder.chunks()

@@ -40,6 +40,7 @@ def says(model, text, tokens_per_read=1, **body):
         generation.sample(TopLogits(np.arange(len(logits)), logits, 30.0))
         if position % tokens_per_read == 0 or builder.finished:
             events += builder.chunks()
+        events += builder.break_long_silence()
     assert builder.chunks() == []
 
     response = json.loads(json.dumps(builder.whole_response(), allow_nan=False))

@@ -44,9 +44,8 @@ class MessageResponse(ResponseBuilder):
         self._offers_tools = request.offers_tools
         self._started = False
         self._last_chunk_at = time.monotonic()
-        self._blocks: list[
-            Json
-        ] = []  # These have stopped, so the open block's index is its length.
+        # These blocks have stopped, so the open block's index is the list's length.
+        self._blocks: list[Json] = []
 
     @property
     def json_cut_short(self) -> bool:
@@ -54,6 +53,20 @@ class MessageResponse(ResponseBuilder):
 
     def encode_chunk(self, chunk: Json) -> bytes:
         return sse.encode_named_event(chunk)
+
+    def encode_keep_alive(self) -> bytes:
+        return self.keep_alive + b"".join(map(self.encode_chunk, self.break_long_silence()))
+
+    def break_long_silence(self) -> list[Json]:
+        """Returns chunks that add no text, if there have been none for `MAX_SILENCE_S`.
+
+        The keep-alives carry them, since a request that waits for its turn is in no pass.
+        """
+        is_open = self._started and not self._answer.ending
+        if not is_open or time.monotonic() - self._last_chunk_at < MAX_SILENCE_S:
+            return []
+        self._last_chunk_at = time.monotonic()
+        return self._sign_of_life()
 
     def encode_error(self, error: RequestError) -> bytes:
         return sse.encode_named_event(error_body(error))
@@ -70,8 +83,6 @@ class MessageResponse(ResponseBuilder):
         if self._answer.ending:
             chunks.append({"type": "message_delta", "delta": self._stop_fields(), **self._totals()})
             chunks.append({"type": "message_stop"})
-        if not chunks and time.monotonic() - self._last_chunk_at >= MAX_SILENCE_S:
-            chunks = self._sign_of_life()
         if chunks:
             self._last_chunk_at = time.monotonic()
         return chunks
