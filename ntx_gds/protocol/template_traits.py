@@ -55,7 +55,8 @@ class TemplateTraits:
     @cached_property
     def writes_orphaned_results(self) -> bool:
         """Tells whether a tool's result is written even though no call comes before it."""
-        return self._writes(_QUESTION, _ANSWER, _ORPHAN) and self._writes(_QUESTION, _ORPHAN)
+        among_questions = self._writes(_QUESTION, _ORPHAN, _ORPHAN, _NEXT_QUESTION, _ORPHAN)
+        return among_questions and self._writes(_QUESTION, _ANSWER, _ORPHAN, _NEXT_ANSWER)
 
     @cached_property
     def system_place(self) -> SystemPlace:

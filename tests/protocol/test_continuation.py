@@ -110,3 +110,13 @@ def test_what_cannot_be_continued_is_refused(family, name, body, cause):
 def test_a_template_that_drops_the_message_is_named_as_the_cause(templated):
     with pytest.raises(RequestError, match="does not write it"):
         templated("{{ messages[0].content }}").accept(**continuing("a"))
+
+
+def test_stop_strings_apply_to_continued_content_and_not_to_continued_reasoning(family):
+    model = family("qwen")
+    message = model.says("a!b", stop=["!"], **continuing("x"))["message"]
+    assert message["content"] == "a"
+    message = model.says("a!</think>b!c", stop=["!"], **continuing(reasoning_content="x"))[
+        "message"
+    ]
+    assert (message["reasoning_content"], message["content"]) == ("a!", "b")

@@ -11,6 +11,7 @@ A fault is ours to mend, and makes the exit status 1. A note is about what the t
 
 import argparse
 import json
+import random
 import re
 import sys
 import tempfile
@@ -48,6 +49,7 @@ BOS = "<|bos|>"
 EOS = "<|eos|>"
 _TAG = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{3,}\]")
 _ANY_TAG = re.compile(rf"{_TAG.pattern}|</?\w+>")
+_NUM_RANDOM_CASES = 200
 _ARGUMENTS = {"path": 'a "b"\n東京', "options": {"lines": [1, 2], "città": True}}
 _SCHEMA = {
     "type": "object",
@@ -146,6 +148,25 @@ def check_conversations(subject: Subject, counts: Counter[str]) -> Iterator[Find
             yield Finding("fault", f"{name}: the prompt lacks {missing or case.texts}")
         if case.is_regular:
             yield from _compare(name, prompt, subject.oracle(case.messages, tools), counts)
+
+
+def check_random_orders(subject: Subject, counts: Counter[str]) -> Iterator[Finding]:
+    """Checks that no order of roles is refused, or loses a message."""
+    rng = random.Random(0)
+    for _ in range(_NUM_RANDOM_CASES):
+        case = cases.random_case(rng, has_tools=subject.tool_format is not None)
+        outline = [
+            (message.role, len(message.tool_calls) or message.content) for message in case.messages
+        ]
+        try:
+            prompt = subject.prompt(case.messages, cases.TOOLS if case.has_tools else [])
+        except RequestError as error:
+            yield Finding("fault", f"{outline}: {error}")
+            continue
+        counts["random conversations rendered"] += 1
+        missing = [text for text in case.texts if text not in prompt]
+        if missing:
+            yield Finding("fault", f"{outline}: the prompt lacks {missing}")
 
 
 def check_continuation(subject: Subject, counts: Counter[str]) -> Iterator[Finding]:
@@ -292,7 +313,7 @@ def check_template(path: Path, scratch: Path, counts: Counter[str]) -> tuple[str
     except (TemplateError, RequestError) as error:
         return "no chat", [Finding("note", f"every request is refused: {error}")]
 
-    checks = [check_conversations, check_continuation]
+    checks = [check_conversations, check_random_orders, check_continuation]
     if subject.tool_format:
         checks += [check_schemas, check_round_trip, check_prefixes]
     findings: list[Finding] = []

@@ -1,5 +1,6 @@
 """These are the conversations and the tools with which check_templates.py tries each template."""
 
+import random
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -119,6 +120,18 @@ CASES = {
     "call first": Case([RULES, *ROUND], ["Path0", "Got0"], has_tools=True),
     "calls without tools": Case([ASK, *ROUND], ["Ask1", "Path0", "Got0"]),
 }
+
+
+def random_case(rng: random.Random, *, has_tools: bool) -> Case:
+    """Returns messages in any order of roles. Results may move, so its texts are in no order."""
+    messages = []
+    for index in range(rng.randint(1, 7)):
+        text = f"Text{index}"
+        choices = [system(text), user(text), assistant(text), assistant(""), result(text, "a")]
+        if has_tools:
+            choices += [calling("a"), calling("a", "b")]
+        messages.append(rng.choice(choices))
+    return Case(messages, [message.content for message in messages], has_tools)
 
 
 class SchemaCase(NamedTuple):
