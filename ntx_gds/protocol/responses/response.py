@@ -66,7 +66,7 @@ class ItemsResponse(ResponseBuilder):
 
     @property
     def json_cut_short(self) -> bool:
-        return self._answer.is_json_cut_short or self._has_broken_call()
+        return self._answer.is_json_cut_short
 
     def encode_chunk(self, chunk: Json) -> bytes:
         return encode_named_event(chunk)
@@ -143,7 +143,7 @@ class ItemsResponse(ResponseBuilder):
         return CALL_OUTPUTS[callee.kind](part, index, callee)
 
     def _final_events(self) -> list[Json]:
-        is_complete = not self._answer.is_cut_short and not self._has_broken_call()
+        is_complete = not self._answer.is_cut_short
         events = []
         if is_complete and not self._items:  # An empty answer is still a turn of the conversation.
             events = self._open(Part("text")) + self._items[-1].close("completed")
@@ -160,9 +160,6 @@ class ItemsResponse(ResponseBuilder):
         if self._on_finished:
             self._on_finished(self._final)
         return [*events, {"type": f"response.{status}", "response": self._final}]
-
-    def _has_broken_call(self) -> bool:
-        return not all(call.is_whole for call in self._answer.calls)
 
     def _output(self) -> list[Json]:
         return [item.to_json() for item in self._items if item.status != "in_progress"]

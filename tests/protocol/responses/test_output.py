@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ntx_gds.protocol.errors import RequestError
 from tests.support.responses_api import (
@@ -192,3 +194,40 @@ def test_a_failure_ends_the_stream_with_its_own_event(model, has_started):
     assert failed["type"] == "response.failed"
     assert failed["response"]["error"] == {"code": "server_error", "message": "The disk failed."}
     assert failed["response"]["output"] == []
+
+
+PIECES = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "read", "arguments": {'),
+    *("Word", " ", "\n", "å😀", '"', "}"),
+    write_call("read", path="a"),
+    write_call("patch", input="a\nb"),
+    write_call("get"),
+    write_call("unknown", a=[1]),
+]
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    pieces=st.lists(st.sampled_from(PIECES), max_size=6),
+    tokens_per_read=st.integers(1, 9),
+    max_tokens=st.integers(1, 250),
+)
+def test_any_answer_adds_up_and_is_taken_back(model, pieces, tokens_per_read, max_tokens):
+    answer = "Hm.</think>" + "".join(pieces)
+    body = {"tools": TOOLS, "max_output_tokens": max_tokens}
+    streamed = says(model, answer, tokens_per_read, **body)
+    whole = says(model, answer, 1000, **body)
+    assert streamed["status"] == whole["status"]
+    for call in calls_in(streamed):
+        assert isinstance(json.loads(call.get("arguments", "{}")), dict)
+
+    def next_prompt(response, **fields):
+        results = [{"type": "function_call_output", "output": "ok"} for _ in calls_in(response)]
+        items = [*fields.pop("input", []), *results, USER]
+        return prompt(model, input=items, tools=TOOLS, **fields)
+
+    sent_back = next_prompt(streamed, input=[USER, *streamed["output"]])
+    references = [{"id": item["id"]} for item in streamed["output"]]
+    assert next_prompt(streamed, input=[USER, *references]) == sent_back
+    assert next_prompt(streamed, previous_response_id=streamed["id"]) == sent_back
+    assert next_prompt(whole, input=[USER, *whole["output"]]) == sent_back
