@@ -57,6 +57,7 @@ class ReasoningSplitter:
         self._state: Literal["start", "reasoning", "content"]
         self._state = continued or ("reasoning" if opens_reasoning(prompt_tail) else "start")
         self._held_text = ""
+        self._held_space: list[str] = []  # This follows the held text, and is not searched.
         # This is true from a tag until the first character that is not white space.
         self._after_tag = prompt_tail.rstrip().endswith((THINK_OPEN, THINK_CLOSE))
 
@@ -67,7 +68,10 @@ class ReasoningSplitter:
 
     def push(self, text: str) -> tuple[str, str]:
         """Takes more text. Returns the new (reasoning, content) that no later text can change."""
-        self._held_text += text
+        if self._state != "content" and text.isspace() and self._held_text[-1:].isspace():
+            self._held_space.append(text)
+            return "", ""
+        self._hold(text)
         reasoning = ""
         content = ""
         # Each step may move on to the next state, so one text can pass through all three.
@@ -81,6 +85,7 @@ class ReasoningSplitter:
 
     def finish(self) -> tuple[str, str]:
         """Returns the (reasoning, content) that was still held back."""
+        self._hold("")
         rest = self._take(len(self._held_text))
         if self._state == "reasoning":
             return rest.rstrip(), ""
@@ -91,6 +96,10 @@ class ReasoningSplitter:
         held = self.finish()
         self._state = "content"
         return held
+
+    def _hold(self, text: str) -> None:
+        self._held_text += "".join(self._held_space) + text
+        self._held_space.clear()
 
     def _parse_start(self) -> None:
         """Leaves the start state as soon as it is clear whether the reply opens with the tag."""

@@ -69,6 +69,8 @@ class ChatAnswer:
         limit = self.generation.cut_short_by
         if limit == "max_tokens" or limit == "context":
             return limit
+        if self.generation.stop_string and self._parser.has_cut_header:
+            return "cut_by_stop_string"
         calls = self.calls
         if calls and calls[-1].is_whole:
             return "tool_calls"

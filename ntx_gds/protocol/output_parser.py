@@ -44,6 +44,11 @@ class OutputParser:
         """Gives the parts that the events so far have told of."""
         return self._output.parts
 
+    @property
+    def has_cut_header(self) -> bool:
+        """Tells whether the text ends with the start of a call, which has been given as text."""
+        return self._output.has_cut_header
+
     def push(self, text: str) -> list[Event]:
         """Takes new text. Returns the events that have become certain."""
         self._reader.append(text)

@@ -12,6 +12,7 @@ class PartWriter:
 
     def __init__(self, *, may_call: bool) -> None:
         self.parts: list[Part] = []
+        self.has_cut_header = False  # The text ended in a call before its name was certain.
         self._may_call = may_call
         self._events: list[Event] = []
         self._new_text: list[str] = []  # The last part has yet to grow by these pieces.

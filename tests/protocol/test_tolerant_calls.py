@@ -354,6 +354,13 @@ def test_a_malformed_call_ends_with_length_and_can_be_sent_back(family):
     assert "write" in model.prompt(messages=[{"role": "user", "content": "a"}, choice["message"]])
 
 
+@pytest.mark.parametrize("style", ["hermes", "devstral"])
+def test_a_stop_string_in_a_name_cuts_the_answer_short(family, style):
+    choice = family(style).says(write_calls(style, [READ, WRITE]), tools=TOOLS, stop="rite")
+    assert calls_of(choice) == [READ]
+    assert choice["finish_reason"] == "length"
+
+
 def test_a_cancelled_call_is_not_repaired(family):
     builder = family("qwen").accept(tools=TOOLS, reasoning_effort="none")
     (generation,) = builder.generations

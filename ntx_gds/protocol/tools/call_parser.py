@@ -76,6 +76,7 @@ class CallParser:
         else:
             is_call = yield from self._parse_named_call(has_marker=has_marker)
         if not is_call:
+            self._output.has_cut_header = has_marker and (yield from reader.at_end())
             reader.rewind(start)
         return is_call
 
