@@ -174,7 +174,7 @@ class _NodeLogits:
         row = self._row_of[node]
         _, vocab_size = self._logits.shape
         if request.needs_whole_row(self._top_logits[row], vocab_size):
-            return self._ops.top_logits(self._logits.rows(row, row + 1), vocab_size)[0]
+            return self._ops.top_logits(self._logits.rows(row, 1), vocab_size)[0]
         return self._top_logits[row]
 
 
