@@ -128,7 +128,8 @@ class ParameterRules:
         """Returns the expression for a raw string and its end tag.
 
         The string ends at the first end tag that leaves it long enough. For that, a tag that is
-        spelled out as text must be in the same lazy lexeme as the string.
+        spelled out as text must be in the same lazy lexeme as the string. Where the format ends the
+        line after the tag, one in the middle of a line is part of the string.
         """
         end_tag = self._tags.after_value.strip()
         space_before, _, space_after = self._tags.after_value.partition(end_tag)
@@ -144,11 +145,11 @@ class ParameterRules:
             alternatives.append(f"/(?s:.{{{repeat}}})/ {optional_space}")
         text = self._add_rule("TEXT_{}", " | ".join(alternatives))
 
-        closed_text = self._add_rule("text_{}[lazy]", f"{text} {json.dumps(end_tag)}")
-        end_literal = self._literal(end_tag)
+        closed_text = self._add_rule("text_{}[lazy]", f"{text} {json.dumps(end_tag + space_after)}")
+        end_literal = self._literal(end_tag + space_after)
         if is_token_literal(end_literal):
             closed_text += f" | {text} {end_literal}"
-        return f"({closed_text}) {self._literal(space_after)}"
+        return f"({closed_text})"
 
     def _add_rule(self, name_pattern: str, body: str) -> str:
         """Adds a rule, unless an equal one exists. Returns the name by which to refer to it."""

@@ -65,7 +65,8 @@ class RawValueReader:
     def read_enforced(self, emit: Callable[[str], None], min_chars: int) -> Step[None]:
         """Reads a value as the grammar does: it ends at the first end tag after `min_chars`."""
         emit((yield from self._reader.read_while(bool, limit=min_chars)))
-        yield from self._read_until(lambda: self._reader.match(self._end_tag), emit)
+        end = self._tags.after_value.lstrip()
+        yield from self._read_until(lambda: self._reader.match(end), emit)
 
     def _read_until(
         self, match_end: Callable[[], Step[bool]], emit: Callable[[str], None]
