@@ -16,9 +16,9 @@ from ntx_gds.chat.template import TemplateError
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import InteractiveWorkload
-from ntx_gds.protocol.body import sanitize_json
-from ntx_gds.protocol.chat_prompt import ChatRenderer
 from ntx_gds.protocol.openai.chat_request import ChatBody
+from ntx_gds.protocol.prompt.renderer import ChatRenderer
+from ntx_gds.protocol.validation.body import sanitize_json
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.grammar import GrammarCompiler

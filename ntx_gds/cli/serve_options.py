@@ -6,7 +6,7 @@ from typing import Any
 from ntx_gds.chat.template import RESERVED_VARIABLES
 from ntx_gds.cli.text_input import read_file
 from ntx_gds.errors import NtxError
-from ntx_gds.protocol.body import parse_json
+from ntx_gds.protocol.validation.body import parse_json
 from ntx_gds.runtime import TemplateFile
 from ntx_gds.text_files import checked_text
 

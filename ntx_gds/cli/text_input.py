@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from ntx_gds.errors import NtxError
-from ntx_gds.protocol.body import parse_json
+from ntx_gds.protocol.validation.body import parse_json
 from ntx_gds.sampling.grammar import check_schema
 from ntx_gds.text_files import checked_text, decode_lines, decode_text
 

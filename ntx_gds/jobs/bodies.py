@@ -6,7 +6,7 @@ The input is read before there is a model, so this looks at bodies that are not 
 from typing import Any
 
 from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, MESSAGES_URL, RESPONSES_URL
-from ntx_gds.protocol.sampling_fields import NOT_SET, SPELLINGS
+from ntx_gds.protocol.validation.sampling_fields import NOT_SET, SPELLINGS
 
 BATCH_URLS = (CHAT_URL, COMPLETIONS_URL, RESPONSES_URL, MESSAGES_URL)
 

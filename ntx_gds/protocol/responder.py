@@ -2,11 +2,9 @@
 
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.anthropic.endpoints import CountTokensEndpoint, MessagesEndpoint
-from ntx_gds.protocol.body import sanitize_json
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.lacking_samplers import LackingSamplers
 from ntx_gds.protocol.llama_cpp.completion import InfillEndpoint, NativeCompletionEndpoint
 from ntx_gds.protocol.llama_cpp.tokens import (
     ApplyTemplateEndpoint,
@@ -19,6 +17,8 @@ from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.protocol.responses.endpoints import InputTokensEndpoint, ResponsesEndpoint
 from ntx_gds.protocol.served_model import ServedModel
+from ntx_gds.protocol.validation.body import sanitize_json
+from ntx_gds.protocol.validation.lacking_samplers import LackingSamplers
 from ntx_gds.runtime import Runtime
 
 CHAT_URL = "/v1/chat/completions"

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from ntx_gds.protocol import sse
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.formatting import sse
 from ntx_gds.protocol.request import Json
 from ntx_gds.sampling.request import GenerationRequest
 

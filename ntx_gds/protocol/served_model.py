@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from ntx_gds.chat.template import ChatTemplate, TemplateError
-from ntx_gds.protocol.answer import ChatAnswer
-from ntx_gds.protocol.chat import ChatModel
+from ntx_gds.protocol.answers.chat_answer import ChatAnswer
+from ntx_gds.protocol.chat_model import ChatModel
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.protocol.prompt.encoder import PromptEncoder
 from ntx_gds.protocol.request import AnswerOptions, ChatRequest
 from ntx_gds.protocol.response_store import ResponseStore
 from ntx_gds.runtime import Runtime

@@ -12,10 +12,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.formatting.sse import encode_json
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.responder import ENDPOINTS
 from ntx_gds.protocol.responses.stored import delete_response, get_response
-from ntx_gds.protocol.sse import encode_json
 from ntx_gds.server.access import AccessGuard
 from ntx_gds.server.completion import CompletionResponse
 from ntx_gds.server.metrics import Metrics

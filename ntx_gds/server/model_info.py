@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.request import Json
-from ntx_gds.protocol.sampling_fields import NOT_SET
 from ntx_gds.protocol.served_model import ServedModel
+from ntx_gds.protocol.validation.sampling_fields import NOT_SET
 from ntx_gds.sampling.sampler_config import SamplerConfig
 
 

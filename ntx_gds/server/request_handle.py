@@ -5,8 +5,8 @@ import threading
 from typing import NamedTuple
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.formatting.sse import encode_json
 from ntx_gds.protocol.response import ResponseBuilder
-from ntx_gds.protocol.sse import encode_json
 from ntx_gds.server import limits
 
 

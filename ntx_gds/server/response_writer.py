@@ -6,9 +6,9 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.formatting.sse import encode_json
 from ntx_gds.protocol.responder import error_body
 from ntx_gds.protocol.response import ResponseBuilder
-from ntx_gds.protocol.sse import encode_json
 from ntx_gds.server import limits
 from ntx_gds.server.request_handle import RequestHandle
 

@@ -13,10 +13,10 @@ from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.planner.workload import InteractiveWorkload
-from ntx_gds.protocol.body import load_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.responder import Responder
 from ntx_gds.protocol.response import ResponseBuilder
+from ntx_gds.protocol.validation.body import load_json
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import EngineLoop

@@ -12,9 +12,9 @@ import openai
 import pytest
 
 from ntx_gds.chat import template_process
-from ntx_gds.protocol.body import load_json
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.protocol.prompt.encoder import PromptEncoder
+from ntx_gds.protocol.validation.body import load_json
 from ntx_gds.server import parsing
 from ntx_gds.server.parsing import ParserPools
 from ntx_gds.tokenizer.byte_bpe import ByteBPE

@@ -5,8 +5,8 @@ from functools import cache
 
 from ntx_gds.chat.harmony import MARKERS, HarmonySplitter, HarmonyStream
 from ntx_gds.chat.reasoning import ReasoningSplitter
+from ntx_gds.protocol.answers.output_parser import OutputParser
 from ntx_gds.protocol.events import PartEnded, PartGrew, PartStarted
-from ntx_gds.protocol.output_parser import OutputParser
 from ntx_gds.protocol.request import Function
 from ntx_gds.protocol.tools import formats
 from ntx_gds.protocol.tools.tool_choice import ToolConfig

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from ntx_gds.chat.format import TextPrompt
-from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.protocol.prompt.encoder import PromptEncoder
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from tests.support.oracles import llama_tokenize
 from tests.support.vocabularies import (

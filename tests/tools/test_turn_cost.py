@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.chat_models import FAMILIES
 from tests.support.vocabularies import write_bpe
-from tools.bench.turn_cost import main
-from tools.bench.turn_cost_agent import Conversation
-from tools.bench.turn_cost_apis import APIS
+from tools.bench.turn_cost.__main__ import main
+from tools.bench.turn_cost.agent import Conversation
+from tools.bench.turn_cost.apis import APIS
 
 
 def test_the_conversation_is_as_long_as_asked_and_does_not_repeat_itself():

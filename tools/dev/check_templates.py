@@ -30,15 +30,15 @@ from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from ntx_gds.chat.template import ChatTemplate, TemplateError
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.modelfile.gguf_write import write_header
-from ntx_gds.protocol.chat import ChatModel
+from ntx_gds.protocol.chat_model import ChatModel
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.past_arguments import read_arguments
-from ntx_gds.protocol.prompts import PromptEncoder
+from ntx_gds.protocol.prompt.encoder import PromptEncoder
+from ntx_gds.protocol.prompt.template_messages import to_template_messages, to_template_tools
+from ntx_gds.protocol.prompt.tool_results import pair_results
 from ntx_gds.protocol.request import AnswerOptions, ChatRequest, Function, Message, PastCall
-from ntx_gds.protocol.template_messages import to_template_messages, to_template_tools
 from ntx_gds.protocol.tools import formats
 from ntx_gds.protocol.tools.tool_choice import make_tool_config
-from ntx_gds.protocol.tools.tool_results import pair_results
+from ntx_gds.protocol.validation.past_arguments import read_arguments
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.special_tokens import BREAK
 from ntx_gds.tokenizer.tokenizer import load_tokenizer

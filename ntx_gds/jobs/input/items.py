@@ -7,8 +7,8 @@ from ntx_gds.jobs.bodies import BATCH_URLS
 from ntx_gds.jobs.input.file import MAX_ENTRY_CHARS, Entry, InputFile
 from ntx_gds.jobs.input.layout import Layout
 from ntx_gds.jobs.rows import BatchItem, CustomId, Failure, Label
-from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, MESSAGES_URL, RESPONSES_URL
+from ntx_gds.protocol.validation.body import parse_json
 
 MAX_ID_CHARS = 1024
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from ntx_gds.protocol.fields import Fields, Items
+from ntx_gds.protocol.validation.fields import Fields, Items
 
 MAX_BLOCKS = 8192
 

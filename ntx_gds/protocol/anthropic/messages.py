@@ -19,8 +19,8 @@ from ntx_gds.protocol.anthropic.blocks import (
     ToolUseBlock,
 )
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.fields import Fields
 from ntx_gds.protocol.request import MAX_MESSAGES, Function, Message, PastCall
+from ntx_gds.protocol.validation.fields import Fields
 
 # Claude Code opens its system prompt with this line. It differs between conversations, which would
 # then share no prefix.

@@ -9,9 +9,9 @@ from ntx_gds.protocol.anthropic.blocks import Content
 from ntx_gds.protocol.anthropic.messages import MessageFields, to_messages
 from ntx_gds.protocol.anthropic.tools import AnyTool, ToolChoiceFields, to_functions
 from ntx_gds.protocol.errors import RequestError, unsupported_error
-from ntx_gds.protocol.fields import Fields, Items, JsonSchema
 from ntx_gds.protocol.request import MAX_MESSAGES, MAX_TOOLS, AnswerOptions, ChatRequest, Message
-from ntx_gds.protocol.sampling_fields import SamplingFields, Stops
+from ntx_gds.protocol.validation.fields import Fields, Items, JsonSchema
+from ntx_gds.protocol.validation.sampling_fields import SamplingFields, Stops
 
 
 class Thinking(Fields):

@@ -3,16 +3,16 @@
 import secrets
 import time
 
-from ntx_gds.protocol import sse
-from ntx_gds.protocol.answer import ChatAnswer
+from ntx_gds.protocol.answers.chat_answer import ChatAnswer
 from ntx_gds.protocol.anthropic.errors import error_body
-from ntx_gds.protocol.body import MAX_DEPTH, load_json, sanitize_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.events import Event, Part, PartEnded, PartGrew, PartStarted
+from ntx_gds.protocol.formatting import sse
+from ntx_gds.protocol.formatting.timings import timings
 from ntx_gds.protocol.request import ChatRequest, Json
 from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.protocol.served_model import ServedModel
-from ntx_gds.protocol.timings import timings
+from ntx_gds.protocol.validation.body import MAX_DEPTH, load_json, sanitize_json
 
 # Claude Code abandons a stream that has had only pings for ten minutes, and starts again.
 MAX_SILENCE_S = 240

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import PlainValidator, model_validator
 
-from ntx_gds.protocol.fields import Fields, FunctionName
 from ntx_gds.protocol.request import Function, ToolChoice
+from ntx_gds.protocol.validation.fields import Fields, FunctionName
 
 _TOOL_SEARCH_PREFIX = "tool_search_tool"
 

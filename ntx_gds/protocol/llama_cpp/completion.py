@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ntx_gds.protocol.answer_grammar import AnswerGrammars
+from ntx_gds.protocol.answers.generations import make_generations
+from ntx_gds.protocol.answers.grammar import AnswerGrammars
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
-from ntx_gds.protocol.fill_in_middle import FimFormat, FittedPrompt, Snippet
-from ntx_gds.protocol.generations import make_generations
+from ntx_gds.protocol.formatting.token_text import spell
 from ntx_gds.protocol.llama_cpp.completion_request import (
     CompletionBody,
     InfillBody,
@@ -16,11 +16,11 @@ from ntx_gds.protocol.llama_cpp.completion_request import (
 )
 from ntx_gds.protocol.llama_cpp.completion_response import NativeAnswer, NativeResponse
 from ntx_gds.protocol.llama_cpp.line_limits import LineLimitedText
-from ntx_gds.protocol.prompts import PromptEncoder
-from ntx_gds.protocol.raw_prompt_fields import check_num_choices
+from ntx_gds.protocol.prompt.encoder import PromptEncoder
+from ntx_gds.protocol.prompt.fill_in_middle import FimFormat, FittedPrompt, Snippet
 from ntx_gds.protocol.request import AnswerOptions, Json
 from ntx_gds.protocol.served_model import ServedModel
-from ntx_gds.protocol.token_text import spell
+from ntx_gds.protocol.validation.raw_prompt_fields import check_num_choices
 from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.tokenizer.tokenizer import Tokenizer

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ntx_gds.protocol.errors import unsupported_error
-from ntx_gds.protocol.fields import Fields, Items
-from ntx_gds.protocol.raw_prompt_fields import RawPromptFields
 from ntx_gds.protocol.request import MAX_CHOICES, AnswerOptions
+from ntx_gds.protocol.validation.fields import Fields, Items
+from ntx_gds.protocol.validation.raw_prompt_fields import RawPromptFields
 
 MAX_SNIPPETS = 1024
 MAX_INDENT = 4096

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ntx_gds.protocol.formatting.timings import timings
 from ntx_gds.protocol.llama_cpp.completion_request import NativeBody
 from ntx_gds.protocol.llama_cpp.line_limits import LineLimitedText
 from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.response import ResponseBuilder
-from ntx_gds.protocol.timings import timings
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 

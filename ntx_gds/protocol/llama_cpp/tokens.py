@@ -7,11 +7,11 @@ from pydantic import AliasChoices, Field
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.fields import Fields, Items
+from ntx_gds.protocol.formatting.token_text import spell
 from ntx_gds.protocol.openai.chat_request import ChatBody
 from ntx_gds.protocol.request import AnswerOptions, Json
 from ntx_gds.protocol.response import ReadyResponse
-from ntx_gds.protocol.token_text import spell
+from ntx_gds.protocol.validation.fields import Fields, Items
 from ntx_gds.tokenizer.context_limit import ContextLimit, PromptTooLongError
 from ntx_gds.tokenizer.special_tokens import BREAK
 from ntx_gds.tokenizer.tokenizer import Tokenizer

@@ -1,6 +1,6 @@
 """This module is the adapter for /v1/chat/completions."""
 
-from ntx_gds.protocol.answer import ChatAnswer
+from ntx_gds.protocol.answers.chat_answer import ChatAnswer
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.events import Event, Part, PartGrew, PartStarted

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.fields import Count, Fields, FunctionName, Items, NumTopLogprobs
 from ntx_gds.protocol.openai.messages import MessageFields, read_continues, to_messages
 from ntx_gds.protocol.openai.request import ChoicesBody
 from ntx_gds.protocol.request import (
@@ -17,6 +16,7 @@ from ntx_gds.protocol.request import (
     Function,
     ToolChoice,
 )
+from ntx_gds.protocol.validation.fields import Count, Fields, FunctionName, Items, NumTopLogprobs
 
 NO_BUDGET = -1
 # The second and third names are llama-server's, and the last is vLLM's.

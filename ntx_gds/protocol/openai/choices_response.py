@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ntx_gds.protocol.formatting.timings import timings
 from ntx_gds.protocol.openai.choices import Choice
 from ntx_gds.protocol.openai.request import ChoicesBody
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.response import ResponseBuilder
-from ntx_gds.protocol.timings import timings
 
 _RESPONSE_ID_BYTES = 12
 

@@ -5,23 +5,23 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from ntx_gds.protocol.answer_grammar import AnswerGrammars
+from ntx_gds.protocol.answers.generations import make_generations
+from ntx_gds.protocol.answers.grammar import AnswerGrammars
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError, unsupported_error
-from ntx_gds.protocol.fields import Count
-from ntx_gds.protocol.fill_in_middle import FimFormat
-from ntx_gds.protocol.generations import make_generations
+from ntx_gds.protocol.formatting.token_text import text_offsets
 from ntx_gds.protocol.openai.choices_response import COMPLETION_OBJECTS, ChoicesResponse
 from ntx_gds.protocol.openai.completion_choice import CompletionChoice, Echo
 from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.openai.request import ChoicesBody
 from ntx_gds.protocol.openai.unsupported import CHAT_ONLY_FIELDS, refuse_unsupported_fields
-from ntx_gds.protocol.prompts import PromptEncoder
-from ntx_gds.protocol.raw_prompt_fields import RawPromptFields, check_num_choices
+from ntx_gds.protocol.prompt.encoder import PromptEncoder
+from ntx_gds.protocol.prompt.fill_in_middle import FimFormat
 from ntx_gds.protocol.request import AnswerOptions
 from ntx_gds.protocol.served_model import ServedModel
-from ntx_gds.protocol.token_text import text_offsets
+from ntx_gds.protocol.validation.fields import Count
+from ntx_gds.protocol.validation.raw_prompt_fields import RawPromptFields, check_num_choices
 from ntx_gds.sampling.grammar import GrammarCompiler
 
 # One response lists at most so many log-probabilities of prompts, alternatives included.

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
+from ntx_gds.protocol.formatting.token_text import spell
 from ntx_gds.protocol.request import Json
-from ntx_gds.protocol.token_text import spell
 from ntx_gds.sampling.prompt_scores import ScoredToken
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.tokenizer.tokenizer import Tokenizer

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.fields import Fields, Items
-from ntx_gds.protocol.past_arguments import read_arguments
 from ntx_gds.protocol.request import Message, PastCall, Role
+from ntx_gds.protocol.validation.fields import Fields, Items
+from ntx_gds.protocol.validation.past_arguments import read_arguments
 
 _ROLES: dict[str, Role] = {
     "system": "system",

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ntx_gds.protocol.fields import Fields, JsonSchema
 from ntx_gds.protocol.request import MAX_CHOICES, AnswerOptions
-from ntx_gds.protocol.sampling_fields import SamplingFields
+from ntx_gds.protocol.validation.fields import Fields, JsonSchema
+from ntx_gds.protocol.validation.sampling_fields import SamplingFields
 
 
 class StreamOptions(Fields):

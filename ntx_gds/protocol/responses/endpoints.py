@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError, unsupported_error
+from ntx_gds.protocol.formatting.sse import encode_json
 from ntx_gds.protocol.openai.unsupported import refuse_unsupported_fields
 from ntx_gds.protocol.request import ChatRequest, Json
 from ntx_gds.protocol.response import ReadyResponse
@@ -17,7 +18,6 @@ from ntx_gds.protocol.responses.request import ResponsesBody
 from ntx_gds.protocol.responses.response import ItemsResponse
 from ntx_gds.protocol.responses.stored import earlier_items, resolve_references, save_response
 from ntx_gds.protocol.responses.tools import Toolbox
-from ntx_gds.protocol.sse import encode_json
 
 _REMEDY_BY_UNSUPPORTED_FIELD = {
     "background": "Remove it, and set stream to true to follow a long answer.",

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainValidator
 
-from ntx_gds.protocol.fields import Fields, Items
-from ntx_gds.protocol.past_arguments import read_arguments
 from ntx_gds.protocol.request import Json, PastCall
 from ntx_gds.protocol.responses.reasoning_token import unpack_reasoning
 from ntx_gds.protocol.responses.tools import CUSTOM_ARGUMENT, TOOL_SEARCH_NAME, AnyTool, shown_name
+from ntx_gds.protocol.validation.fields import Fields, Items
+from ntx_gds.protocol.validation.past_arguments import read_arguments
 
 # This maps each type of part that has text to the field that holds it.
 _TEXT_FIELDS = {

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ntx_gds.protocol.answer import ChatAnswer
+from ntx_gds.protocol.answers.chat_answer import ChatAnswer
 from ntx_gds.protocol.openai.logprobs import LogprobsFormatter
 from ntx_gds.protocol.request import Json
 

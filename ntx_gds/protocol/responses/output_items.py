@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from typing import Literal
 
 from ntx_gds.protocol.events import Part
-from ntx_gds.protocol.past_arguments import read_arguments
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.responses.logprobs import TextLogprobs
 from ntx_gds.protocol.responses.reasoning_token import pack_reasoning
 from ntx_gds.protocol.responses.tools import Callee, custom_input
+from ntx_gds.protocol.validation.past_arguments import read_arguments
 
 Status = Literal["in_progress", "completed", "incomplete"]
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.fields import Count, Fields, Items, JsonSchema, NumTopLogprobs
 from ntx_gds.protocol.openai.chat_request import NO_BUDGET, ReasoningBudget
 from ntx_gds.protocol.openai.messages import read_continues
 from ntx_gds.protocol.request import (
@@ -28,7 +27,8 @@ from ntx_gds.protocol.responses.tools import (
     echo_tools,
     shown_name,
 )
-from ntx_gds.protocol.sampling_fields import NOT_SET, SamplingFields
+from ntx_gds.protocol.validation.fields import Count, Fields, Items, JsonSchema, NumTopLogprobs
+from ntx_gds.protocol.validation.sampling_fields import NOT_SET, SamplingFields
 
 MAX_ITEMS = 4 * MAX_MESSAGES  # An assistant's message is several items.
 _REASONING_SUMMARIES = ("auto", "concise", "detailed")

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable
 from itertools import count
 
-from ntx_gds.protocol.answer import ChatAnswer
+from ntx_gds.protocol.answers.chat_answer import ChatAnswer
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.events import Event, Part, PartGrew, PartStarted
+from ntx_gds.protocol.formatting.sse import encode_named_event
+from ntx_gds.protocol.formatting.timings import timings
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.protocol.responses.logprobs import TextLogprobs
@@ -19,8 +21,6 @@ from ntx_gds.protocol.responses.output_items import (
 )
 from ntx_gds.protocol.responses.request import ResponsesBody
 from ntx_gds.protocol.responses.tools import Toolbox
-from ntx_gds.protocol.sse import encode_named_event
-from ntx_gds.protocol.timings import timings
 
 _RESPONSE_ID_BYTES = 24  # Whoever knows an id can read the stored response.
 

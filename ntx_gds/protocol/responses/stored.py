@@ -3,9 +3,9 @@
 import json
 
 from ntx_gds.protocol.errors import RequestError
+from ntx_gds.protocol.formatting.sse import encode_json
 from ntx_gds.protocol.request import Json
 from ntx_gds.protocol.response_store import ResponseStore, StoredResponse
-from ntx_gds.protocol.sse import encode_json
 from ntx_gds.sizes import MIB
 from ntx_gds.yield_points import yield_point
 

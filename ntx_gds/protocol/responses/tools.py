@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import PlainValidator, model_validator
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.fields import Fields, FunctionName, Items
 from ntx_gds.protocol.openai.chat_request import FunctionFields
-from ntx_gds.protocol.past_arguments import read_arguments
 from ntx_gds.protocol.request import MAX_TOOLS, Function, Json
+from ntx_gds.protocol.validation.fields import Fields, FunctionName, Items
+from ntx_gds.protocol.validation.past_arguments import read_arguments
 
 CUSTOM_ARGUMENT = "input"  # A custom tool is shown as a function with this one string argument.
 TOOL_SEARCH_NAME = "tool_search"

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.part_writer import PartWriter
 from ntx_gds.protocol.tools.json_repair import QUOTES, JsonCopier, repair_json
 from ntx_gds.protocol.tools.names import resolve_name
 from ntx_gds.protocol.tools.parameters import Parameters
 from ntx_gds.protocol.tools.text_reader import Step, TextReader, UnfinishedCallError
+from ntx_gds.protocol.validation.body import parse_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _OTHER_CALL_KEYS = ("name", "id", "type")

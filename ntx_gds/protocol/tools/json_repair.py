@@ -18,9 +18,9 @@ import string
 from collections.abc import Callable, Sequence
 
 from ntx_gds.chat.harmony import LABELS
-from ntx_gds.protocol.body import MAX_DEPTH, parse_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.tools.text_reader import Step, TextReader, UnfinishedCallError
+from ntx_gds.protocol.validation.body import MAX_DEPTH, parse_json
 
 QUOTES = ('"', "'")
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}

@@ -15,7 +15,7 @@ and the grammar, somewhat shortened, is
     json_2: %json {"allOf": [{"type": "integer"}]}
 
 The arguments come in the schema's order. A simple string is raw text, as the model expects. Any
-other value is JSON, even a string with a `pattern`. answer_grammar.py explains the Lark syntax.
+other value is JSON, even a string with a `pattern`. answers/grammar.py explains the Lark syntax.
 """
 
 import json

@@ -10,8 +10,8 @@ The schema comes from the client unchecked, so any keyword may hold a value of t
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.tools.json_repair import PYTHON_LITERALS, repair_json
+from ntx_gds.protocol.validation.body import parse_json
 from ntx_gds.sampling.schemas.keywords import Schema, listed_values
 from ntx_gds.sampling.schemas.references import resolve_ref
 

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from ntx_gds.protocol.defaults import RequestDefaults
-from ntx_gds.protocol.lacking_samplers import LackingSamplers
 from ntx_gds.protocol.request import ChatRequest, Message
 from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL, MESSAGES_URL, RESPONSES_URL
+from ntx_gds.protocol.validation.lacking_samplers import LackingSamplers
 from ntx_gds.report import Reporter
 from ntx_gds.sampling.sampler_config import DEFAULT_SAMPLERS, SamplerConfig
 from tests.support.chat_models import user

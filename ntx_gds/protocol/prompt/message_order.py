@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from ntx_gds.protocol.prompt.template_traits import TemplateTraits
 from ntx_gds.protocol.request import Message
-from ntx_gds.protocol.template_traits import TemplateTraits
 
 SYSTEM_LABEL = "System message:\n"
 RESULT_LABEL = "Result of an earlier tool call:\n"

@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ntx_gds.protocol.body import sanitize_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import Json
+from ntx_gds.protocol.validation.body import sanitize_json
 
 RAW_KEY = "arguments"  # What is not an object is kept as the value of this key.
 

@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from ntx_gds.protocol.fields import Count, Fields, Items, JsonSchema
-from ntx_gds.protocol.logit_bias import BiasEntry, parse_logit_bias
 from ntx_gds.protocol.request import MAX_STOP_CHARS, MAX_STOPS, AnswerOptions
+from ntx_gds.protocol.validation.fields import Count, Fields, Items, JsonSchema
+from ntx_gds.protocol.validation.logit_bias import BiasEntry, parse_logit_bias
 from ntx_gds.sampling.sampler_config import (
     DEFAULT_SAMPLERS,
     MAX_BREAKERS,

@@ -12,23 +12,23 @@ from ntx_gds.chat.harmony import CHANNEL, MESSAGE
 from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReplyPart, opens_reasoning
 from ntx_gds.chat.template import RESERVED_VARIABLES, JsonObjects, TemplateError
 from ntx_gds.errors import NtxError
-from ntx_gds.protocol.answer_grammar import ReasoningMode
-from ntx_gds.protocol.continuation import (
+from ntx_gds.protocol.answers.grammar import ReasoningMode
+from ntx_gds.protocol.errors import RequestError, unsupported_error
+from ntx_gds.protocol.prompt.continuation import (
     check_free_to_continue,
     continuation_error,
     continued_message,
     continued_part,
 )
-from ntx_gds.protocol.errors import RequestError, unsupported_error
-from ntx_gds.protocol.message_order import fit_messages
+from ntx_gds.protocol.prompt.message_order import fit_messages
+from ntx_gds.protocol.prompt.template_messages import to_template_messages, to_template_tools
+from ntx_gds.protocol.prompt.template_traits import TemplateTraits
+from ntx_gds.protocol.prompt.tool_listing import PLAIN_TOOL, ToolListing
+from ntx_gds.protocol.prompt.tool_messages import adapt_past_calls, adapt_tools
+from ntx_gds.protocol.prompt.tool_results import pair_results
 from ntx_gds.protocol.request import ChatRequest, Function, Message
-from ntx_gds.protocol.template_messages import to_template_messages, to_template_tools
-from ntx_gds.protocol.template_traits import TemplateTraits
 from ntx_gds.protocol.tools.formats import detect_format
 from ntx_gds.protocol.tools.tool_choice import make_tool_config
-from ntx_gds.protocol.tools.tool_listing import PLAIN_TOOL, ToolListing
-from ntx_gds.protocol.tools.tool_messages import adapt_past_calls, adapt_tools
-from ntx_gds.protocol.tools.tool_results import pair_results
 
 _QUESTION = {"role": "user", "content": "Hi"}
 _ANSWER = {"role": "assistant", "content": "Hello"}

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from ntx_gds.protocol.body import parse_json
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.responder import CHAT_URL, COMPLETIONS_URL
+from ntx_gds.protocol.validation.body import parse_json
 from tests.support.chat_models import tool, user, with_schema
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

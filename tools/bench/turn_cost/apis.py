@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tools.bench.turn_cost_agent import Conversation, Json
+from tools.bench.turn_cost.agent import Conversation, Json
 
 
 class Api(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from ntx_gds.hub.convert.convert import convert
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.token_text import text_offsets
+from ntx_gds.protocol.formatting.token_text import text_offsets
 from ntx_gds.report import Reporter
 from tests.support.chat_models import Model, finish
 from tests.support.hf_models import save_model, save_sentencepiece

@@ -20,9 +20,9 @@ from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tools.bench.talk.client import Client
 from tools.bench.talk.server import HOST, Launch, Server, SideFailed
-from tools.bench.turn_cost_agent import Conversation, Json
-from tools.bench.turn_cost_apis import APIS
-from tools.bench.turn_cost_model import CONTEXT, SHAPES, read_tokenizer, with_template, write_model
+from tools.bench.turn_cost.agent import Conversation, Json
+from tools.bench.turn_cost.apis import APIS
+from tools.bench.turn_cost.model import CONTEXT, SHAPES, read_tokenizer, with_template, write_model
 
 _TIMEOUT_S = 900
 _COLUMNS = (

@@ -6,9 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.fields import NumTopLogprobs
 from ntx_gds.protocol.request import MAX_CHOICES, AnswerOptions
-from ntx_gds.protocol.sampling_fields import SamplingFields
+from ntx_gds.protocol.validation.fields import NumTopLogprobs
+from ntx_gds.protocol.validation.sampling_fields import SamplingFields
 
 
 class RawPromptFields(SamplingFields):

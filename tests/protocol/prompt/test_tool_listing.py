@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from ntx_gds.protocol.tools.plain_schemas import plain_schema
+from ntx_gds.protocol.prompt.plain_schemas import plain_schema
 from tests.support.chat_models import tool
 from tools.dev import check_templates
 from tools.dev.template_cases import SCHEMAS

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ntx_gds.chat.reasoning import ReasoningBudget
-from ntx_gds.protocol.logit_bias import biases_by_token
 from ntx_gds.protocol.request import AnswerOptions
+from ntx_gds.protocol.validation.logit_bias import biases_by_token
 from ntx_gds.sampling.grammar import GrammarMatcher
 from ntx_gds.sampling.request import GenerationRequest
 from ntx_gds.sampling.sampler import SamplerConfig

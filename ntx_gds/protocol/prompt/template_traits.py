@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Literal
 
 from ntx_gds.chat.template import TemplateError
+from ntx_gds.protocol.prompt.tool_results import call_id
 from ntx_gds.protocol.request import Message, PastCall
-from ntx_gds.protocol.tools.tool_results import call_id
 
 SystemPlace = Literal["own message", "first user message", "last user message"]
 

@@ -1,8 +1,8 @@
 """A chat answer turns the text of one generation into the neutral event stream."""
 
 from ntx_gds.chat.reasoning import ReplySplitter
+from ntx_gds.protocol.answers.output_parser import OutputParser
 from ntx_gds.protocol.events import Ending, Event, Part, PartKind
-from ntx_gds.protocol.output_parser import OutputParser
 from ntx_gds.protocol.tools.call_finder import GrammarCheck
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 from ntx_gds.sampling.grammar import GrammarMatcher

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from ntx_gds.chat.template import ChatTemplate, TemplateError
+from ntx_gds.protocol.prompt.plain_schemas import plain_schema, typed_schema
+from ntx_gds.protocol.prompt.template_messages import to_template_tools
 from ntx_gds.protocol.request import Function, Json
-from ntx_gds.protocol.template_messages import to_template_tools
-from ntx_gds.protocol.tools.plain_schemas import plain_schema, typed_schema
 
 PLAIN_TOOL = Function(
     name="probe",

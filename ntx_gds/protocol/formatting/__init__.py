@@ -1,0 +1,1 @@
+"""These modules format the pieces that the responses of several APIs share."""
