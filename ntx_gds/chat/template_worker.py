@@ -28,6 +28,7 @@ MEMORY_LIMIT_BYTES = 1 << 30
 _MAX_REQUEST_COPIES = 4
 _MAX_OWN_CHARS = 1 << 20
 _MAX_ERROR_CHARS = 300
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _Refusal(Exception):
@@ -111,9 +112,19 @@ def _compile(source: str) -> "Template":
             body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
             return nodes.Scope(body, lineno=tag.lineno)
 
+    class Sandbox(sandbox.SandboxedEnvironment):
+        """Reads `message.role` as an item at once. Jinja would first fail to find an attribute."""
+
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            if type(obj) is not dict or attribute in _DICT_ATTRIBUTES:
+                return super().getattr(obj, attribute)
+            if attribute in obj:
+                return obj[attribute]
+            return self.undefined(obj=obj, name=attribute)
+
     # The immutable sandbox would break some of Kimi's templates, which append to lists.
     # Mutation does no harm, as each request has its own copy of the variables.
-    environment = sandbox.SandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
     environment.intercepted_binops = frozenset({"+"})

@@ -48,6 +48,14 @@ def test_rendering(chat):
     assert template.render(user("Hi")) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
+def test_a_dot_finds_a_dicts_method_before_its_item(chat):
+    template, _ = chat(
+        "{% set m = messages[0] %}"
+        "{{ m.get('role') }} {{ m['get'] }} {{ m._own }} {{ m.missing is undefined }}"
+    )
+    assert template.render([{"role": "user", "get": "item", "_own": 1}]) == "user item 1 True"
+
+
 def test_what_transformers_offers_templates(chat):
     template, _ = chat(
         "{% for m in messages %}"
@@ -125,6 +133,8 @@ def test_user_defined_markers_are_text_except_in_the_models_own_turns(chat):
         ("{{ 'a' * 10 ** 7 }}", "10,000,000 characters"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "too deeply"),
         ("{{ ''.__class__.__mro__ }}", "SecurityError"),
+        ("{{ messages[0].__class__.__mro__ }}", "SecurityError"),
+        ("{{ messages[0].missing.deeper }}", "UndefinedError"),
         ("{% include 'other' %}", "no loader"),
         ("\n{% if %}", "TemplateSyntaxError at line 2"),
         ("{{ 1 / 0 }}", "ZeroDivisionError"),
