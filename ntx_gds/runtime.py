@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple, cast, get_args
+from typing import cast, get_args
 
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.select import open_backend
-from ntx_gds.chat.template import ChatTemplate, load_chat_template
+from ntx_gds.chat.template import ChatTemplate, TemplateFile, load_chat_template
 from ntx_gds.config import MAX_CONTEXT, Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.evaluate.layer_skip import (
@@ -47,13 +46,6 @@ from ntx_gds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ntx_gds.weights.mirrors import checked_copies, open_mirrors
 
 OnPlan = Callable[[ContextLimit], None]
-
-
-class TemplateFile(NamedTuple):
-    """Holds a user's chat template, which takes the place of all that the model's file has."""
-
-    path: Path
-    source: str
 
 
 class Runtime:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ntx_gds.chat.escaper import EscapedText, Escaper, restore_breaks
 from ntx_gds.chat.harmony import uses_harmony
@@ -33,6 +33,13 @@ _FIELDS_OF_PART = {"content": ("content",), "reasoning": _REASONING_FIELDS}
 _DEFAULT_REMEDY = "Use --raw to give the model the prompt as it is."
 
 JsonObjects = list[dict[str, Any]]  # JSON objects, such as messages or tools
+
+
+class TemplateFile(NamedTuple):
+    """Holds a user's chat template, which takes the place of all that the model's file has."""
+
+    path: Path
+    source: str
 
 
 class TemplateError(NtxError):

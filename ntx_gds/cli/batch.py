@@ -12,8 +12,8 @@ from typer import Argument, Exit, Option
 from ntx_gds.cli import options
 from ntx_gds.cli.batch_view import print_summary, show_progress, summary_fields
 from ntx_gds.cli.output import TerminalReporter, print_json, print_stderr
+from ntx_gds.cli.schema_input import read_schema
 from ntx_gds.cli.shared_options import with_shared_options
-from ntx_gds.cli.text_input import read_schema
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.jobs.defaults import JobDefaults

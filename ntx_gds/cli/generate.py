@@ -13,8 +13,9 @@ from ntx_gds.cli.output import (
     print_stderr,
     print_text,
 )
+from ntx_gds.cli.schema_input import read_schema
 from ntx_gds.cli.shared_options import with_shared_options
-from ntx_gds.cli.text_input import read_schema, read_text
+from ntx_gds.cli.text_input import read_text
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.report import Reporter

@@ -87,7 +87,7 @@ def command(
     check_alias(alias)
 
     _check_extra_installed()
-    start_driver_early(settings.backend)
+    start_driver_early(settings.backend)  # It starts while the slow imports below run.
     from ntx_gds.server.cors import parse_origin
     from ntx_gds.server.defaults import ServerDefaults
     from ntx_gds.server.server import serve

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ntx_gds.chat.template import RESERVED_VARIABLES
+from ntx_gds.chat.template import RESERVED_VARIABLES, TemplateFile
 from ntx_gds.cli.text_input import read_file
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.validation.body import parse_json
-from ntx_gds.runtime import TemplateFile
 from ntx_gds.text_files import checked_text
 
 _MAX_TEMPLATE_MIB = 1

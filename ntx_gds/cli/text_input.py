@@ -1,16 +1,14 @@
-"""Reads a command's text from -p, -f or stdin, and its JSON schema from --json-schema."""
+"""Reads a command's text from -p, -f or stdin, and the files that its options name."""
 
 import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 from ntx_gds.errors import NtxError
-from ntx_gds.protocol.validation.body import parse_json
-from ntx_gds.sampling.grammar import check_schema
-from ntx_gds.text_files import checked_text, decode_lines, decode_text
+from ntx_gds.text_files import decode_lines, decode_text
 
 MAX_TEXT_MIB = 16
 MAX_TEXT_BYTES = MAX_TEXT_MIB << 20
@@ -40,18 +38,6 @@ def read_stdin_lines() -> Iterator[str]:
     stream = cast(io.BufferedReader, sys.stdin.buffer)
     with _reading_stdin():
         yield from decode_lines(stream, _STDIN_NAME, max_chars=MAX_TEXT_BYTES)
-
-
-def read_schema(argument: str) -> dict[str, Any]:
-    """Parses and checks the argument, which is the JSON itself or a file that holds it."""
-    if argument.lstrip().startswith(("{", "\ufeff")):
-        text = checked_text(argument, "--json-schema")
-    else:
-        text = read_file(Path(argument), "--json-schema")
-    try:
-        return check_schema(parse_json(text))
-    except NtxError as error:
-        raise NtxError(f"--json-schema: {error}") from None
 
 
 def read_file(file: Path, flag: str, max_mib: int = MAX_TEXT_MIB) -> str:

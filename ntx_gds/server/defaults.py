@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field, replace
 
 from ntx_gds.chat.format import ChatFormat
-from ntx_gds.chat.template import TemplateError
+from ntx_gds.chat.template import TemplateError, TemplateFile
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import ChatRequest, Message
 from ntx_gds.protocol.responder import Responder
-from ntx_gds.runtime import Runtime, TemplateFile
+from ntx_gds.runtime import Runtime
 
 _TRIAL_CHAT = ChatRequest(messages=[Message(role="user", content="Hello")])
 

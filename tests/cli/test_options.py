@@ -278,3 +278,9 @@ def test_a_command_that_runs_no_model_does_not_import_the_engine(name):
         "sys.exit('ntx_gds.runner' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize("module", ["ntx_gds.runtime", "llguidance", "pydantic"])
+def test_serve_leaves_slow_imports_until_it_has_started_the_driver(module):
+    script = f"import sys, ntx_gds.cli.serve; sys.exit({module!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

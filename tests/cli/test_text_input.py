@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 from ntx_gds.cli import text_input
 from ntx_gds.cli.app import build_app
-from ntx_gds.cli.text_input import read_schema, read_text
+from ntx_gds.cli.schema_input import read_schema
+from ntx_gds.cli.text_input import read_text
 from ntx_gds.errors import NtxError
 from tests.support.text_samples import ENCODINGS, NOT_TEXT, encode
 

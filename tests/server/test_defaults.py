@@ -5,11 +5,12 @@ from contextlib import closing
 import pytest
 from typer.testing import CliRunner
 
+from ntx_gds.chat.template import TemplateFile
 from ntx_gds.cli.app import build_app
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.responder import Responder
-from ntx_gds.runtime import Runtime, TemplateFile
+from ntx_gds.runtime import Runtime
 from ntx_gds.server.defaults import ServerDefaults
 from tests.support.chat_models import FAMILIES, Model, write_family
 from tests.support.scripted_server import ScriptedServer

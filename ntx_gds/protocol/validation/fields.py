@@ -1,6 +1,7 @@
 """This module holds the pydantic base of every object in a request, and words its errors."""
 
 import re
+import threading
 from collections.abc import Iterable
 from typing import Annotated, Any, Self, TypeVar
 
@@ -18,6 +19,7 @@ from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import MAX_TOP_LOGPROBS
 
 _MAX_KEY_CHARS = 64  # An error message quotes no more than this of a client's key.
+_BUILD_LOCK = threading.RLock()
 
 
 def must_match(pattern: str, message: str) -> AfterValidator:
@@ -53,7 +55,14 @@ FunctionName = Annotated[
 class Fields(BaseModel):
     """Validates a JSON object strictly. A null counts as absent, and unknown fields are ignored."""
 
-    model_config = ConfigDict(strict=True)
+    # A model's validator is built at its first use, so an API that nobody calls delays no start.
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    @classmethod
+    def model_rebuild(cls, **options: Any) -> bool | None:
+        """Builds the validator. Pydantic calls this, and its older releases take no lock."""
+        with _BUILD_LOCK:
+            return super().model_rebuild(**options)
 
     @model_validator(mode="before")
     @classmethod
