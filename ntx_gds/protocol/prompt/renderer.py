@@ -151,10 +151,6 @@ class ChatRenderer:
                     "this model's tool calls can be constrained only in a whole answer",
                     "Remove strict, parallel_tool_calls and tool_choice, or the last message.",
                 )
-        if part == "reasoning" and not self._chat_format.has_reasoning:
-            raise continuation_error(
-                "it has only reasoning, and this model does not reason", "Give it some content."
-            )
 
     def _render_unfinished(
         self,

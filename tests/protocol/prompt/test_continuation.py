@@ -84,6 +84,15 @@ def test_continued_text_writes_no_control_token(family):
         assert prompt.endswith("a\ufffd<|im_end|>")
 
 
+@pytest.mark.parametrize("fields", [{"reasoning_content": "Hm"}, {"content": "<think>Hm"}])
+def test_reasoning_is_continued_though_the_template_has_no_tags_for_it(plain, fields):
+    """Any model's `<think>` block is returned as reasoning, so a client may send it back."""
+    body = continuing(**fields)
+    assert plain.prompt(**body).endswith("assistant\n<think>Hm")
+    message = plain.says("m.</think>Yes.", **body)["message"]
+    assert (message["reasoning_content"], message["content"]) == ("m.", "Yes.")
+
+
 def test_without_the_field_the_answer_is_a_new_turn(plain):
     prompt = plain.prompt(messages=continuing(START)["messages"])
     assert prompt.endswith(f"{START}«<|im_end|>»\n«<|im_start|>»assistant\n")
@@ -94,7 +103,6 @@ def test_without_the_field_the_answer_is_a_new_turn(plain):
     [
         ("plain", {"continue_final_message": True}, "not the assistant's"),
         ("plain", continuing("a") | {"add_generation_prompt": True}, "opposite"),
-        ("plain", continuing(reasoning_content="a"), "does not reason"),
         ("plain", continuing("{") | {"response_format": with_schema({})}, "whole answer"),
         ("qwen", continuing(reasoning_content="a") | {"reasoning_effort": "none"}, "switched off"),
         ("hermes", continuing(tool_calls=[{"function": {"name": "f"}}]), "has tool calls"),
