@@ -14,7 +14,8 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import PhaseStats
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SampledToken, SamplerConfig
+from ntx_gds.sampling.sampler import SampledToken
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.speculative.draft_model import ModelDrafter
 from ntx_gds.speculative.speculator import Speculator, Trees

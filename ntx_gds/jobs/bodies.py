@@ -29,7 +29,7 @@ _OWN_FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
 _SHARED_FIELDS = {**SPELLINGS, "json_schema": ("json_schema", "grammar")}
 
 # Each API for chats has a field with its messages, and may have one for a system message.
-_MESSAGES_FIELDS = {CHAT_URL: "messages", RESPONSES_URL: "input", MESSAGES_URL: "messages"}
+MESSAGES_FIELDS = {CHAT_URL: "messages", RESPONSES_URL: "input", MESSAGES_URL: "messages"}
 _SYSTEM_FIELDS = {RESPONSES_URL: "instructions", MESSAGES_URL: "system"}
 
 
@@ -51,9 +51,10 @@ def field_that_sets(setting: str, url: str, body: dict[str, Any]) -> str | None:
 
 
 def has_system_message(url: str, body: dict[str, Any]) -> bool:
+    """Tells whether a chat's body has a system message, in whichever of its fields."""
     if url in _SYSTEM_FIELDS and body.get(_SYSTEM_FIELDS[url]):
         return True
-    messages = body.get(_MESSAGES_FIELDS[url])
+    messages = body.get(MESSAGES_FIELDS[url])
     if not isinstance(messages, list):
         return False
     roles = [message.get("role") for message in messages if isinstance(message, dict)]

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ntx_gds.errors import NtxError
-from ntx_gds.jobs.bodies import field_that_sets, has_system_message
+from ntx_gds.jobs.bodies import MESSAGES_FIELDS, field_that_sets, has_system_message
 from ntx_gds.jobs.rows import BatchItem, Label
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.errors import RequestError
@@ -110,7 +110,7 @@ class JobDefaults:
                 "--system is ignored, since they have a system message. Remove that to apply it."
             )
         if self.raw and is_chat:
-            chat_field = "input" if item.url == RESPONSES_URL else "messages"
+            chat_field = MESSAGES_FIELDS[item.url]
             warnings.append(
                 f'--raw is ignored, since "{chat_field}" takes the chat template. '
                 'Write them as {"prompt": "..."}.'

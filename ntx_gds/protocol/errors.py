@@ -1,11 +1,14 @@
 """This module defines the error that fails one request, with its body in OpenAI's shape."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from ntx_gds.errors import NtxError
 from ntx_gds.tokenizer.context_limit import PromptTooLongError
 
 _TYPE_BY_STATUS = {401: "authentication_error", 429: "rate_limit_error"}
+_FIELD_IN_TEXT = re.compile(r"(?<![\w.'])[a-z]+_\w+")  # A quoted name is the client's own.
 
 
 class RequestError(NtxError):
@@ -23,6 +26,15 @@ class RequestError(NtxError):
     def message(self) -> str:
         """Gives the message as valid Unicode, since a file's name in it may not be UTF-8."""
         return str(self).encode(errors="replace").decode()
+
+    def with_field_names(self, own_names: Mapping[str, str]) -> "RequestError":
+        """Returns a copy that names fields as another API does. The shared code uses OpenAI's.
+
+        In the message, only a name with an underscore is replaced. Any other may be a plain word.
+        """
+        message = _FIELD_IN_TEXT.sub(lambda match: own_names.get(match[0], match[0]), str(self))
+        param = own_names.get(self.param or "", self.param)
+        return RequestError(message, self.status, param, self.code)
 
     def body(self) -> dict[str, Any]:
         """Returns the JSON body of the error response."""
@@ -60,3 +72,12 @@ def unsupported_error(name: str, remedy: str, *, where: str = "") -> RequestErro
     """Returns the error for a field. `where` qualifies the message, and starts with a space."""
     message = f"{name} is not supported{where}. {remedy}"
     return RequestError(message, param=name, code="unsupported_parameter")
+
+
+def refuse_fields(body: object, remedies: Mapping[str, str], *, where: str = "") -> None:
+    """Raises for the first field in `remedies` that a body sets to anything but an empty value."""
+    if not isinstance(body, dict):  # Validation refuses it later.
+        return
+    for name, remedy in remedies.items():
+        if body.get(name):
+            raise unsupported_error(name, remedy, where=where)

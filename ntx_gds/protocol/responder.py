@@ -64,7 +64,7 @@ class Responder:
         It blocks while it renders the prompt, tokenizes it and compiles any grammar.
         """
         if url not in self._endpoints:
-            message = f"The url {url!r:.80} is not known. Use {CHAT_URL} or {COMPLETIONS_URL}."
+            message = f"The url {url!r:.80} is not known. Use one of {', '.join(ENDPOINTS)}."
             raise RequestError(message, status=404, param="url")
         try:
             response = self._endpoints[url].accept(sanitize_json(body), defaults)

@@ -17,7 +17,6 @@ class ResponseBuilder(ABC):
     """
 
     stream_end = b""  # These bytes follow the last chunk of a stream that did not fail.
-    keep_alive = sse.COMMENT  # These bytes fill a stream's silences.
 
     def __init__(self, generations: Sequence[GenerationRequest], *, stream: bool) -> None:
         self.generations = list(generations)
@@ -49,7 +48,7 @@ class ResponseBuilder(ABC):
 
     def encode_keep_alive(self) -> bytes:
         """Encodes what fills a stream's silence. It alone may be called during a pass."""
-        return self.keep_alive
+        return sse.COMMENT
 
     def encode_error(self, error: RequestError) -> bytes:
         """Encodes the event that ends a stream which has failed."""

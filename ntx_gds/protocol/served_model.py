@@ -5,12 +5,14 @@ from pathlib import Path
 
 from ntx_gds.chat.template import ChatTemplate, TemplateError
 from ntx_gds.protocol.answers.chat_answer import ChatAnswer
+from ntx_gds.protocol.answers.grammar import AnswerGrammars
 from ntx_gds.protocol.chat_model import ChatModel
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.prompt.encoder import PromptEncoder
 from ntx_gds.protocol.request import AnswerOptions, ChatRequest
 from ntx_gds.protocol.response_store import ResponseStore
 from ntx_gds.runtime import Runtime
+from ntx_gds.sampling.grammar import GrammarCompiler, GrammarMatcher
 
 
 class ServedModel:
@@ -27,6 +29,7 @@ class ServedModel:
         self.limit = runtime.context_limit
         self.tokenizer = runtime.tokenizer
         self.response_store = ResponseStore()
+        self._raw_grammars = AnswerGrammars(GrammarCompiler(self.tokenizer))
         self._chat: ChatModel | None = None
         self._tool_chat: ChatModel | None = None  # Some models have a second template for tools.
         self._no_chat_cause = "is missing from its file"
@@ -51,9 +54,22 @@ class ServedModel:
 
     def start_chat(self, request: ChatRequest) -> list[ChatAnswer]:
         """Returns the request's `n` answers. Blocks while it renders, tokenizes and compiles."""
-        return self.chat_model(request).start(request, self.encoder(request.options))
+        return self._chat_model(request).start(request, self.encoder(request.options))
 
-    def chat_model(self, request: ChatRequest) -> ChatModel:
+    def render_chat(self, request: ChatRequest) -> str:
+        """Returns the request's prompt, as text for `PromptEncoder.encode_chat`."""
+        return self._chat_model(request).renderer.render(request)
+
+    def count_chat_tokens(self, request: ChatRequest) -> int:
+        """Counts the tokens of the request's prompt, which may be longer than the context."""
+        prompt = self.render_chat(request)
+        return self.encoder(request.options).count_chat(prompt)
+
+    def compile_raw_grammar(self, options: AnswerOptions) -> GrammarMatcher | None:
+        """Returns the grammar of an answer to a raw prompt, if any. Blocks while it compiles."""
+        return self._raw_grammars.compile("none", options, tools=None)
+
+    def _chat_model(self, request: ChatRequest) -> ChatModel:
         """Returns the model with the template that suits a request."""
         if self._tool_chat and request.offers_tools:
             return self._tool_chat

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ntx_gds.backend.ops.core import TopLogits
-from ntx_gds.sampling.sampler import check_finite, top_k_indices
+from ntx_gds.sampling.filters import top_k_indices
+from ntx_gds.sampling.sampler import check_finite
 
 
 class ScoredToken(NamedTuple):

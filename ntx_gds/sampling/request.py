@@ -10,15 +10,10 @@ from ntx_gds.chat.reasoning import ReasoningBudget
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.sampling.clock import RequestClock
+from ntx_gds.sampling.filters import top_k_indices
 from ntx_gds.sampling.prompt_scores import PromptScores, ScoredToken
-from ntx_gds.sampling.sampler import (
-    SampledToken,
-    Sampler,
-    SamplerConfig,
-    check_finite,
-    sample_indices,
-    top_k_indices,
-)
+from ntx_gds.sampling.sampler import SampledToken, Sampler, check_finite, sample_indices
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.sampling.token_mask import Constraint, TokenMask, keep_allowed
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory

@@ -28,15 +28,6 @@ from ntx_gds.sampling.penalties import Penalties, add_to_scores
 from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-__all__ = [
-    "SampledToken",
-    "Sampler",
-    "SamplerConfig",
-    "check_finite",
-    "sample_indices",
-    "top_k_indices",
-]
-
 _USUAL_CHAIN = ("penalties", "dry", "top_k", "top_p", "min_p", "temperature")
 _MAX_SCORE = 1e100  # A chain may have a step many times, which would otherwise overflow.
 

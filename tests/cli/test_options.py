@@ -13,7 +13,7 @@ from ntx_gds.cli.shared_options import with_shared_options
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from tests.support.program import ROOT
 
 REQUIRED = "required"

@@ -7,7 +7,8 @@ import pytest
 
 from ntx_gds.backend.cpu.core import top_logits_of
 from ntx_gds.errors import NtxError
-from ntx_gds.sampling.sampler import Sampler, SamplerConfig, sample_indices
+from ntx_gds.sampling.sampler import Sampler, sample_indices
+from ntx_gds.sampling.sampler_config import SamplerConfig
 
 
 def top_logits_for(sampler, logits, token_ids):

@@ -8,7 +8,7 @@ import pytest
 from ntx_gds.backend.cpu.core import top_logits_of
 from ntx_gds.errors import NtxError
 from ntx_gds.sampling.request import GenerationRequest, sample_batch
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from tests.speculative.test_exact import GREEDY, SEEDED, Prompt, generate
 from tests.support.backends import GPU, random_tokens
 from tests.support.tiny import VOCAB, write_tiny

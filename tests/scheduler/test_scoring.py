@@ -17,7 +17,7 @@ from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.report import Reporter
 from ntx_gds.sampling.prompt_scores import PromptScores
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.scheduler import scoring
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import MIB

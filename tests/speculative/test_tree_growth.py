@@ -9,7 +9,8 @@ from ntx_gds.backend.cpu.core import top_logits_of
 from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import Sampler, SamplerConfig
+from ntx_gds.sampling.sampler import Sampler
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.speculative.tree import Node
 from ntx_gds.speculative.tree_growth import GrowingTree, GrowthBudget, draft_probs
 from ntx_gds.tokenizer.tokenizer import load_tokenizer

@@ -10,6 +10,7 @@ from anthropic.types.beta import BetaMessage
 from pydantic import TypeAdapter
 
 from ntx_gds.backend.ops.core import TopLogits
+from ntx_gds.protocol.anthropic.response import PING
 from ntx_gds.protocol.responder import MESSAGES_URL
 from tests.support.chat_models import user
 
@@ -47,7 +48,7 @@ def says(model, text, tokens_per_read=1, **body):
     Message.model_validate(response, strict=True)
     BetaMessage.model_validate(response, strict=True)
     _check_events(events)
-    wire = b"".join(builder.keep_alive + builder.encode_chunk(event) for event in events)
+    wire = b"".join(PING + builder.encode_chunk(event) for event in events)
     summed = read_stream(wire).model_dump(exclude_none=True)
     assert summed == {key: value for key, value in response.items() if _is_summed(key, value)}
     return response

@@ -15,7 +15,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cpu.core import top_logits_of
-from ntx_gds.sampling.sampler import Sampler, SamplerConfig
+from ntx_gds.sampling.sampler import Sampler
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from tests.support.backends import load, run
 
 LOGPROB_TOLERANCE = 0.05

@@ -18,7 +18,7 @@ from ntx_gds.runner.model_runner import ModelRunner
 from ntx_gds.runner.stats import PhaseStats, Stopwatch
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 
 _DESCRIPTION = (

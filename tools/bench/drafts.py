@@ -10,7 +10,7 @@ from ntx_gds.report import Reporter
 from ntx_gds.runner.stats import PhaseStats
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 
 _DESCRIPTION = (

@@ -21,7 +21,7 @@ from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import KIB
 

@@ -15,7 +15,7 @@ from ntx_gds.cli.chat.file import Message, load_chat, save_chat
 from ntx_gds.cli.chat.view import PlainView
 from ntx_gds.errors import NtxError
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.tokenizer.context_limit import ContextLimit
 

@@ -8,7 +8,7 @@ from ntx_gds.protocol.request import AnswerOptions
 from ntx_gds.protocol.validation.logit_bias import biases_by_token
 from ntx_gds.sampling.grammar import GrammarMatcher
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer

@@ -29,6 +29,5 @@ class CountTokensEndpoint(Endpoint):
     def accept(self, body: object, defaults: RequestDefaults) -> ReadyResponse:
         request = defaults.fill_chat(MessagesBody.parse(body).to_request())
         with errors.rewording_errors():
-            prompt = self._model.chat_model(request).renderer.render(request)
-            num_tokens = self._model.encoder(request.options).count_chat(prompt)
+            num_tokens = self._model.count_chat_tokens(request)
         return ReadyResponse({"input_tokens": num_tokens})

@@ -1,6 +1,5 @@
 """This module gives errors the shape and the words of Anthropic's API."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,7 +23,6 @@ _FIELD_NAMES = {
     "reasoning_budget": "thinking.budget_tokens",
     "parallel_tool_calls": "disable_parallel_tool_use",
 }
-_FIELD_IN_TEXT = re.compile(rf"(?<![\w.'])({'|'.join(_FIELD_NAMES)})\b")
 
 
 def error_body(error: RequestError) -> Json:
@@ -42,9 +40,7 @@ def rewording_errors() -> Iterator[None]:
     except ContextOverflowError as error:
         raise RequestError(_overflow_message(error), param=error.param, code=error.code) from None
     except RequestError as error:
-        message = _FIELD_IN_TEXT.sub(lambda match: _FIELD_NAMES[match[0]], str(error))
-        param = _FIELD_NAMES.get(error.param or "", error.param)
-        raise RequestError(message, error.status, param, error.code) from None
+        raise error.with_field_names(_FIELD_NAMES) from None
 
 
 def _overflow_message(error: ContextOverflowError) -> str:

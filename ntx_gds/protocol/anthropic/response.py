@@ -12,14 +12,13 @@ from ntx_gds.protocol.formatting.timings import timings
 from ntx_gds.protocol.request import ChatRequest, Json
 from ntx_gds.protocol.response import ResponseBuilder
 from ntx_gds.protocol.served_model import ServedModel
-from ntx_gds.protocol.validation.body import MAX_DEPTH, load_json, sanitize_json
+from ntx_gds.protocol.validation.body import parse_json
 
 # Claude Code abandons a stream that has had only pings for ten minutes, and starts again.
 MAX_SILENCE_S = 240
+PING = sse.encode_named_event({"type": "ping"})
 
 _ID_BYTES = 12
-# A call's input must be taken back, and a request holds it five levels down.
-_MAX_INPUT_DEPTH = MAX_DEPTH - 5
 
 
 class MessageResponse(ResponseBuilder):
@@ -29,8 +28,6 @@ class MessageResponse(ResponseBuilder):
     left out unless it is whole: the official clients complete partial JSON, and agents run a call
     as soon as its block stops.
     """
-
-    keep_alive = sse.encode_named_event({"type": "ping"})
 
     def __init__(
         self, request: ChatRequest, answer: ChatAnswer, model: ServedModel, *, stream: bool
@@ -55,7 +52,7 @@ class MessageResponse(ResponseBuilder):
         return sse.encode_named_event(chunk)
 
     def encode_keep_alive(self) -> bytes:
-        return self.keep_alive + b"".join(map(self.encode_chunk, self.break_long_silence()))
+        return PING + b"".join(map(self.encode_chunk, self.break_long_silence()))
 
     def break_long_silence(self) -> list[Json]:
         """Returns chunks that add no text, if there have been none for `MAX_SILENCE_S`.
@@ -117,14 +114,7 @@ class MessageResponse(ResponseBuilder):
         ]
 
     def _call_chunks(self, call: Part) -> list[Json]:
-        arguments = _read_input(call.text)
-        if arguments is None:
-            text = f"{call.name}({call.text})"
-            return [
-                self._start(_text_block("")),
-                self._delta("text_delta", text=text),
-                self._stop(_text_block(text)),
-            ]
+        arguments = parse_json(call.text)  # A whole call has only what a request may hold.
         block = {"type": "tool_use", "id": f"toolu_{call.id}", "name": call.name}
         return [
             self._start(block | {"input": {}}),
@@ -208,11 +198,3 @@ def _text_block(text: str) -> Json:
 
 def _thinking_block(thinking: str, signature: str) -> Json:
     return {"type": "thinking", "thinking": thinking, "signature": signature}
-
-
-def _read_input(arguments: str) -> object:
-    """Parses a call's arguments. Returns None for those that no request may hold, such as 1e999."""
-    try:
-        return sanitize_json(load_json(arguments), _MAX_INPUT_DEPTH)
-    except RequestError:
-        return None

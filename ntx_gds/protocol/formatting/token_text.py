@@ -1,7 +1,7 @@
 """This module relates single tokens to text, for the responses that list them."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 from ntx_gds.yield_points import yield_point
@@ -15,6 +15,15 @@ def spell(tokenizer: Tokenizer, token: int) -> bytes:
     if piece or token >= tokenizer.vocab_size:  # The embedding may be padded past the vocabulary.
         return piece
     return tokenizer.vocabulary.texts[token].encode(errors="replace")
+
+
+def spell_text(tokenizer: Tokenizer, token_ids: Sequence[int]) -> str:
+    """Returns the text of some tokens, control tokens included."""
+    pieces = {}
+    for token in set(token_ids):
+        yield_point()
+        pieces[token] = spell(tokenizer, token)
+    return b"".join(pieces[token] for token in token_ids).decode(errors="replace")
 
 
 def text_offsets(text: str, token_ids: Iterable[int], tokenizer: Tokenizer) -> list[int]:

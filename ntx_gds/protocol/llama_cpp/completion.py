@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ntx_gds.protocol.answers.generations import make_generations
-from ntx_gds.protocol.answers.grammar import AnswerGrammars
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
-from ntx_gds.protocol.formatting.token_text import spell
+from ntx_gds.protocol.errors import refuse_fields
+from ntx_gds.protocol.formatting.token_text import spell_text
 from ntx_gds.protocol.llama_cpp.completion_request import (
+    UNSUPPORTED_FIELDS,
     CompletionBody,
     InfillBody,
     NativeBody,
-    refuse_unsupported_fields,
 )
 from ntx_gds.protocol.llama_cpp.completion_response import NativeAnswer, NativeResponse
 from ntx_gds.protocol.llama_cpp.line_limits import LineLimitedText
@@ -21,7 +21,6 @@ from ntx_gds.protocol.prompt.fill_in_middle import FimFormat, FittedPrompt, Snip
 from ntx_gds.protocol.request import AnswerOptions, Json
 from ntx_gds.protocol.served_model import ServedModel
 from ntx_gds.protocol.validation.raw_prompt_fields import check_num_choices
-from ntx_gds.sampling.grammar import GrammarCompiler
 from ntx_gds.sampling.sampler_config import SamplerConfig
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -36,7 +35,6 @@ class _NativeEndpoint(Endpoint):
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         self._tokenizer = model.tokenizer
-        self._grammars = AnswerGrammars(GrammarCompiler(model.tokenizer))
 
     def _respond(
         self,
@@ -52,7 +50,7 @@ class _NativeEndpoint(Endpoint):
             texts.append(LineLimitedText(tokenizer, stops, fields.n_indent, max_seconds))
             return texts[-1]
 
-        matcher = self._grammars.compile("none", options, tools=None)
+        matcher = self._model.compile_raw_grammar(options)
         answers: list[NativeAnswer] = []
         for prompt in prompts:
             about_request = self._describe(prompt, options)
@@ -67,8 +65,6 @@ class _NativeEndpoint(Endpoint):
         return NativeResponse(answers, stream=fields.stream)
 
     def _describe(self, prompt: FittedPrompt, options: AnswerOptions) -> Json:
-        pieces = {token: spell(self._tokenizer, token) for token in set(prompt.token_ids)}
-        prompt_bytes = b"".join(pieces[token] for token in prompt.token_ids)
         settings = asdict(SamplerConfig()) | dict(options.sampling)
         del settings["logit_bias"]  # It may hold minus infinity, which JSON lacks.
         settings |= {
@@ -79,7 +75,7 @@ class _NativeEndpoint(Endpoint):
         }
         return {
             "model": self._model.name,
-            "prompt": prompt_bytes.decode(errors="replace"),
+            "prompt": spell_text(self._tokenizer, prompt.token_ids),
             "generation_settings": settings,
             "truncated": prompt.is_truncated,
         }
@@ -89,7 +85,7 @@ class NativeCompletionEndpoint(_NativeEndpoint):
     """Continues raw prompts, in which special tokens are parsed."""
 
     def accept(self, body: object, defaults: RequestDefaults) -> NativeResponse:
-        refuse_unsupported_fields(body)
+        refuse_fields(body, UNSUPPORTED_FIELDS)
         fields = CompletionBody.parse(body)
         check_num_choices(len(fields.prompt), fields.n_cmpl)
         options = defaults.fill_options(fields.answer_options())
@@ -121,7 +117,7 @@ class InfillEndpoint(_NativeEndpoint):
     """Writes the text at an editor's cursor. What does not fit in the context is left out."""
 
     def accept(self, body: object, defaults: RequestDefaults) -> NativeResponse:
-        refuse_unsupported_fields(body)
+        refuse_fields(body, UNSUPPORTED_FIELDS)
         fields = InfillBody.parse(body)
         fim = FimFormat(self._tokenizer, param="input_suffix")
         options = defaults.fill_options(fields.answer_options())

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from ntx_gds.protocol.errors import unsupported_error
 from ntx_gds.protocol.request import MAX_CHOICES, AnswerOptions
 from ntx_gds.protocol.validation.fields import Fields, Items
 from ntx_gds.protocol.validation.raw_prompt_fields import RawPromptFields
@@ -15,18 +14,11 @@ MAX_INDENT = 4096
 MAX_RESPONSE_FIELDS = 256
 
 # llama-server follows these fields. Those of other servers are ignored here, as they are there.
-_UNSUPPORTED_FIELDS = {
+UNSUPPORTED_FIELDS = {
     "lora": "Remove it.",
     "image_data": "The model reads only text.",
     "post_sampling_probs": "Remove it, to get the model's own log-probabilities.",
 }
-
-
-def refuse_unsupported_fields(body: object) -> None:
-    """Raises for the first field that would change the answer, and that ntx-gds lacks."""
-    for name, remedy in _UNSUPPORTED_FIELDS.items():
-        if isinstance(body, dict) and body.get(name):
-            raise unsupported_error(name, remedy)
 
 
 def _normalize_prompts(value: Any) -> Any:

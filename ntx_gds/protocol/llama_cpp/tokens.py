@@ -7,14 +7,13 @@ from pydantic import AliasChoices, Field
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.formatting.token_text import spell
+from ntx_gds.protocol.formatting.token_text import spell, spell_text
 from ntx_gds.protocol.openai.chat_request import ChatBody
 from ntx_gds.protocol.request import AnswerOptions, Json
 from ntx_gds.protocol.response import ReadyResponse
 from ntx_gds.protocol.validation.fields import Fields, Items
 from ntx_gds.tokenizer.context_limit import ContextLimit, PromptTooLongError
 from ntx_gds.tokenizer.special_tokens import BREAK
-from ntx_gds.tokenizer.tokenizer import Tokenizer
 from ntx_gds.yield_points import yield_point
 
 MAX_TOKENS = 1 << 20
@@ -59,7 +58,8 @@ class TokenizeEndpoint(Endpoint):
 
     def _describe(self, token: int) -> Json:
         """A piece that is only part of a character is given as a list of bytes."""
-        piece = _spell(self._model.tokenizer, token)
+        yield_point()
+        piece = spell(self._model.tokenizer, token)
         try:
             return {"id": token, "piece": piece.decode()}
         except UnicodeDecodeError:
@@ -71,11 +71,8 @@ class DetokenizeEndpoint(Endpoint):
 
     def accept(self, body: object, defaults: RequestDefaults) -> ReadyResponse:
         token_ids = _DetokenizeBody.parse(body).tokens
-        distinct_ids = set(token_ids)
-        self._model.encoder(AnswerOptions()).check_token_ids(distinct_ids, "tokens")
-        pieces = {token: _spell(self._model.tokenizer, token) for token in distinct_ids}
-        text = b"".join(pieces[token] for token in token_ids).decode(errors="replace")
-        return ReadyResponse({"content": text})
+        self._model.encoder(AnswerOptions()).check_token_ids(set(token_ids), "tokens")
+        return ReadyResponse({"content": spell_text(self._model.tokenizer, token_ids)})
 
 
 class ApplyTemplateEndpoint(Endpoint):
@@ -83,10 +80,5 @@ class ApplyTemplateEndpoint(Endpoint):
 
     def accept(self, body: object, defaults: RequestDefaults) -> ReadyResponse:
         request = defaults.fill_chat(ChatBody.parse(body).to_request())
-        prompt = self._model.chat_model(request).renderer.render(request)
+        prompt = self._model.render_chat(request)
         return ReadyResponse({"prompt": prompt.replace(BREAK, "")})
-
-
-def _spell(tokenizer: Tokenizer, token: int) -> bytes:
-    yield_point()
-    return spell(tokenizer, token)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.messages import MessageFields, read_continues, to_messages
+from ntx_gds.protocol.openai.chat_extensions import ChatExtensions
+from ntx_gds.protocol.openai.messages import MessageFields, to_messages
 from ntx_gds.protocol.openai.request import ChoicesBody
 from ntx_gds.protocol.request import (
     MAX_MESSAGES,
@@ -17,13 +18,6 @@ from ntx_gds.protocol.request import (
     ToolChoice,
 )
 from ntx_gds.protocol.validation.fields import Count, Fields, FunctionName, Items, NumTopLogprobs
-
-NO_BUDGET = -1
-# The second and third names are llama-server's, and the last is vLLM's.
-_BUDGET_NAMES = AliasChoices(
-    "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
-)
-ReasoningBudget = Annotated[int, Field(ge=NO_BUDGET, validation_alias=_BUDGET_NAMES)]
 
 
 def _normalize_tool_choice(value: Any) -> Any:
@@ -75,7 +69,7 @@ class ToolChoiceFields(Fields):
 _AnyToolChoice = Annotated[ToolChoiceFields, BeforeValidator(_normalize_tool_choice)]
 
 
-class ChatBody(ChoicesBody):
+class ChatBody(ChatExtensions, ChoicesBody):
     """Holds a request to /v1/chat/completions."""
 
     messages: Annotated[Items[MessageFields], Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -87,10 +81,6 @@ class ChatBody(ChoicesBody):
     tool_choice: _AnyToolChoice = ToolChoiceFields(mode="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    reasoning_budget: ReasoningBudget = NO_BUDGET
-    chat_template_kwargs: dict[str, Any] = {}
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None
 
     def answer_options(self) -> AnswerOptions:
         if self.top_logprobs and not self.logprobs:
@@ -108,9 +98,9 @@ class ChatBody(ChoicesBody):
             options=self.answer_options(),
             tools=[tool.function.to_function() for tool in self.tools],
             tool_choice=self._to_tool_choice(),
-            continues=read_continues(self.continue_final_message, self.add_generation_prompt),
+            continues=self.continues(),
             reasoning_effort=self.reasoning_effort,
-            reasoning_budget=None if self.reasoning_budget == NO_BUDGET else self.reasoning_budget,
+            reasoning_budget=self.max_reasoning_tokens(),
             template_variables=self.chat_template_kwargs,
         )
 

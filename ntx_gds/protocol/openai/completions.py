@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from ntx_gds.protocol.answers.generations import make_generations
-from ntx_gds.protocol.answers.grammar import AnswerGrammars
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
 from ntx_gds.protocol.errors import RequestError, unsupported_error
@@ -22,7 +21,6 @@ from ntx_gds.protocol.request import AnswerOptions
 from ntx_gds.protocol.served_model import ServedModel
 from ntx_gds.protocol.validation.fields import Count
 from ntx_gds.protocol.validation.raw_prompt_fields import RawPromptFields, check_num_choices
-from ntx_gds.sampling.grammar import GrammarCompiler
 
 # One response lists at most so many log-probabilities of prompts, alternatives included.
 MAX_PROMPT_LOGPROBS = 1 << 20
@@ -66,7 +64,6 @@ class CompletionsEndpoint(Endpoint):
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         self._tokenizer = model.tokenizer
-        self._grammars = AnswerGrammars(GrammarCompiler(model.tokenizer))
 
     def accept(self, body: object, defaults: RequestDefaults) -> ChoicesResponse:
         """The response has the `n` choices of the first prompt, then those of the next."""
@@ -81,7 +78,7 @@ class CompletionsEndpoint(Endpoint):
             encoded_prompts = encoder.encode_completions(fields.prompt)
         if options.score_prompt:
             _check_num_logprobs(encoded_prompts, options)
-        matcher = self._grammars.compile("none", options, tools=None)
+        matcher = self._model.compile_raw_grammar(options)
 
         choices: list[CompletionChoice] = []
         for prompt, prompt_ids in zip(fields.prompt, encoded_prompts, strict=True):

@@ -86,17 +86,6 @@ def to_messages(messages: Sequence[MessageFields]) -> list[Message]:
     return [_to_message(message, index) for index, message in enumerate(messages)]
 
 
-def read_continues(continue_final_message: bool, add_generation_prompt: bool | None) -> bool:
-    """Tells whether the answer continues the last message. The two fields must agree."""
-    if add_generation_prompt == continue_final_message:
-        raise RequestError(
-            "add_generation_prompt must be the opposite of continue_final_message: the answer "
-            "either opens a new turn or continues the last message. Change one of them.",
-            param="add_generation_prompt",
-        )
-    return continue_final_message
-
-
 def _to_message(message: MessageFields, index: int) -> Message:
     if message.content is None and message.role not in ("assistant", "function"):
         path = f"messages[{index}]"

@@ -60,7 +60,9 @@ _UNSUPPORTED_FIELDS = {
 }
 
 
-def refuse_unsupported_fields(body: object, other_url: str, other_fields: tuple[str, ...]) -> None:
+def refuse_unsupported_fields(
+    body: object, other_url: str = "", other_fields: tuple[str, ...] = ()
+) -> None:
     """Raises for the first field that is unsupported, or that only the other route has."""
     if not isinstance(body, dict):  # Validation refuses it later.
         return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
-from ntx_gds.protocol.errors import RequestError, unsupported_error
+from ntx_gds.protocol.errors import RequestError, refuse_fields
 from ntx_gds.protocol.formatting.sse import encode_json
 from ntx_gds.protocol.openai.unsupported import refuse_unsupported_fields
 from ntx_gds.protocol.request import ChatRequest, Json
@@ -31,6 +31,7 @@ _OWN_FIELD_NAMES = {
     "reasoning_effort": "reasoning.effort",
     "max_completion_tokens": "max_output_tokens",
 }
+_REMEDY_BY_CHAT_FIELD = {name: f"Use {own}." for name, own in _OWN_FIELD_NAMES.items()}
 
 
 class ResponsesEndpoint(Endpoint):
@@ -53,8 +54,7 @@ class InputTokensEndpoint(Endpoint):
     def accept(self, body: object, defaults: RequestDefaults) -> ReadyResponse:
         request = defaults.fill_chat(_read_request(body, self._model.response_store).request)
         with _naming_own_fields():
-            prompt = self._model.chat_model(request).renderer.render(request)
-            num_tokens = self._model.encoder(request.options).count_chat(prompt)
+            num_tokens = self._model.count_chat_tokens(request)
         return ReadyResponse({"object": "response.input_tokens", "input_tokens": num_tokens})
 
 
@@ -79,27 +79,16 @@ def _read_request(body: object, store: ResponseStore) -> _Request:
 
 
 def _refuse_unsupported_fields(body: object) -> None:
-    if not isinstance(body, dict):  # Validation refuses it later.
-        return
-    for name, remedy in _REMEDY_BY_UNSUPPORTED_FIELD.items():
-        if body.get(name):
-            raise unsupported_error(name, remedy)
-    for chat_name, own_name in _OWN_FIELD_NAMES.items():
-        if body.get(chat_name):
-            raise unsupported_error(chat_name, f"Use {own_name}.", where=" here")
+    refuse_fields(body, _REMEDY_BY_UNSUPPORTED_FIELD)
+    refuse_fields(body, _REMEDY_BY_CHAT_FIELD, where=" here")
     with _naming_own_fields():
-        refuse_unsupported_fields(body, "/v1/chat/completions", ())
+        refuse_unsupported_fields(body)
 
 
 @contextmanager
 def _naming_own_fields() -> Iterator[None]:
-    """Rewords an error of the shared code. `messages` is also a plain word, which may stay."""
+    """Rewords an error of the shared code."""
     try:
         yield
     except RequestError as error:
-        message = str(error)
-        for chat_name, own_name in _OWN_FIELD_NAMES.items():
-            if chat_name != "messages":
-                message = message.replace(chat_name, own_name)
-        param = _OWN_FIELD_NAMES.get(error.param or "", error.param)
-        raise RequestError(message, error.status, param, error.code) from None
+        raise error.with_field_names(_OWN_FIELD_NAMES) from None

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.openai.chat_request import NO_BUDGET, ReasoningBudget
-from ntx_gds.protocol.openai.messages import read_continues
+from ntx_gds.protocol.openai.chat_extensions import ChatExtensions
 from ntx_gds.protocol.request import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -128,7 +127,7 @@ class TextFields(Fields):
     format: TextFormat = TextFormat(type="text", schema=None)
 
 
-class ResponsesBody(SamplingFields):
+class ResponsesBody(ChatExtensions, SamplingFields):
     """Holds a request to /v1/responses. Its items are validated once references are resolved."""
 
     input: Annotated[
@@ -149,10 +148,6 @@ class ResponsesBody(SamplingFields):
     )
     parallel_tool_calls: bool = True
     reasoning: ReasoningFields = ReasoningFields()
-    reasoning_budget: ReasoningBudget = NO_BUDGET
-    chat_template_kwargs: Json = {}
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None
 
     @property
     def wants_logprobs(self) -> bool:
@@ -190,9 +185,9 @@ class ResponsesBody(SamplingFields):
             options=self.answer_options(),
             tools=toolbox.functions,
             tool_choice=tool_choice,
-            continues=read_continues(self.continue_final_message, self.add_generation_prompt),
+            continues=self.continues(),
             reasoning_effort=effort,
-            reasoning_budget=None if self.reasoning_budget == NO_BUDGET else self.reasoning_budget,
+            reasoning_budget=self.max_reasoning_tokens(),
             template_variables=self.chat_template_kwargs,
         )
 

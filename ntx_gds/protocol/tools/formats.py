@@ -180,7 +180,6 @@ MISTRAL_SMALL = replace(DEVSTRAL, before_id="[CALL_ID]")
 HARMONY = ToolCallFormat(markers=(), between_calls=None)
 
 DEEPSEEK_FORMATS = (DEEPSEEK_V3, DEEPSEEK_V3_1)
-MISTRAL_FORMATS = (MISTRAL_NEMO, MISTRAL_SMALL, DEVSTRAL)
 KNOWN_FORMAT_NAMES = (
     "Qwen/Hermes, Qwen XML, Llama 3, Granite, Mistral, Harmony, GLM, DeepSeek or Kimi"
 )

@@ -8,7 +8,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.planner.workload import InteractiveWorkload
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.sampling.request import GenerationRequest
-from ntx_gds.sampling.sampler import SamplerConfig
+from ntx_gds.sampling.sampler_config import SamplerConfig
 from tests.support.chat_models import finish
 
 BAN_STOP_TOKENS = {"297": -100, "299": -100}

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ntx_gds.protocol.anthropic.response import PING
 from ntx_gds.protocol.errors import RequestError
 from tests.support.anthropic_messages import accept, prompt_ids, read_stream, says
 from tests.support.chat_models import user
@@ -150,7 +151,7 @@ def test_a_long_silence_is_broken_by_events_that_add_nothing(family, monkeypatch
 def test_a_long_silence_is_broken_though_no_pass_has_the_request(family, monkeypatch):
     builder = accept(family("qwen"), stream=True, tools=TOOLS)
     builder.chunks()
-    assert builder.encode_keep_alive() == builder.keep_alive
+    assert builder.encode_keep_alive() == PING
     monkeypatch.setattr("ntx_gds.protocol.anthropic.response.MAX_SILENCE_S", 0)
     assert b"event: content_block_stop" in builder.encode_keep_alive()
 
