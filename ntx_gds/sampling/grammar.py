@@ -52,7 +52,7 @@ def check_schema(given: object) -> Schema:
     ll_grammar = LLMatcher.grammar_from_lark(grammar)
     error = LLMatcher.validate_grammar(ll_grammar, limits=_parser_limits())
     if error:
-        raise _unenforceable_error(error)
+        raise _unenforceable_error(error, grammar)
     return schema
 
 
@@ -139,14 +139,17 @@ def _gc_paused() -> Iterator[None]:
 class GrammarMatcher:
     """Tracks one answer's progress through a grammar. It is a `Constraint` for its request."""
 
-    def __init__(self, compiled: LLMatcher, vocab_size: int, allows_free_text: bool) -> None:
+    def __init__(
+        self, compiled: LLMatcher, vocab_size: int, allows_free_text: bool, noun: str
+    ) -> None:
         self.allows_free_text = allows_free_text
         self._compiled = compiled  # Others share this, so it never advances.
         self._vocab_size = vocab_size
+        self._noun = noun  # Errors call the grammar this.
 
     def fresh(self) -> "GrammarMatcher":
         """Returns another matcher, at the start of the same grammar."""
-        return GrammarMatcher(self._compiled, self._vocab_size, self.allows_free_text)
+        return GrammarMatcher(self._compiled, self._vocab_size, self.allows_free_text, self._noun)
 
     def allowed(self) -> Array:
         """Returns a bool for each token id, which tells whether that token may come next."""
@@ -158,7 +161,7 @@ class GrammarMatcher:
         self._raise_if_failed()
         if cpu_s > MAX_MASK_S:
             raise NtxError(
-                f"The schema took more than {MAX_MASK_S} seconds for one token. Simplify it."
+                f"The {self._noun} took more than {MAX_MASK_S} seconds for one token. Simplify it."
             )
         return np.unpackbits(bitmask, count=self._vocab_size, bitorder="little").view(bool)
 
@@ -180,7 +183,7 @@ class GrammarMatcher:
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             cause = _describe_error(self._matcher.get_error())
-            raise NtxError(f"The schema could not be followed: {cause}. Simplify it.")
+            raise NtxError(f"The {self._noun} could not be followed: {cause}. Simplify it.")
 
 
 class GrammarCompiler:
@@ -201,7 +204,8 @@ class GrammarCompiler:
     def lark(self, grammar: str, *, allows_free_text: bool = False) -> GrammarMatcher:
         """Returns a matcher for a grammar in llguidance's Lark syntax."""
         compiled = self._compile_cached(grammar)
-        return GrammarMatcher(compiled, self._tokenizer.vocab_size, allows_free_text)
+        noun = _noun_for(grammar)
+        return GrammarMatcher(compiled, self._tokenizer.vocab_size, allows_free_text, noun)
 
     def check_lark(self, grammar: str) -> None:
         """Raises an error if a grammar cannot be enforced. It leaves the cache as it is."""
@@ -231,7 +235,7 @@ class GrammarCompiler:
         if not matcher.is_error():
             matcher.compute_bitmask()  # Some grammars fail only here.
         if matcher.is_error():
-            raise _unenforceable_error(matcher.get_error())
+            raise _unenforceable_error(matcher.get_error(), grammar)
         return matcher
 
     @cached_property
@@ -239,8 +243,8 @@ class GrammarCompiler:
         stop_ids = self._tokenizer.stop_ids
         if not stop_ids:
             raise NtxError(
-                "The model has no token that ends an answer, so it cannot follow a schema. "
-                "Use another."
+                "The model has no token that ends an answer, so it cannot follow a schema or a "
+                "grammar. Use another."
             )
         wrapper = TokenizerWrapper(_TokenizerAdapter(self._tokenizer))
         return LLTokenizer(wrapper, eos_token=sorted(stop_ids))
@@ -291,7 +295,7 @@ class _TokenizerAdapter:
 def _check_safe_to_compile(grammar: str) -> None:
     if len(grammar) > _MAX_HARMLESS_CHARS and not is_safe_to_compile(grammar):
         raise NtxError(
-            f"The schema takes more than {CPU_LIMIT_S} seconds to compile, "
+            f"The {_noun_for(grammar)} takes more than {CPU_LIMIT_S} seconds to compile, "
             "or its references chain too deeply. Simplify it."
         )
 
@@ -314,9 +318,15 @@ def _without_slow_forcing(grammar: str) -> str:
     return grammar
 
 
-def _unenforceable_error(error: str) -> NtxError:
+def _noun_for(grammar: str) -> str:
+    """Returns what an error calls a grammar, which is what the user wrote it as."""
+    return "grammar" if _GBNF_RULE.search(grammar) else "schema"
+
+
+def _unenforceable_error(error: str, grammar: str) -> NtxError:
     cause = _describe_error(error)
-    return NtxError(f"The schema cannot be enforced: {cause}. Change or remove that part.")
+    noun = _noun_for(grammar)
+    return NtxError(f"The {noun} cannot be enforced: {cause}. Change or remove that part.")
 
 
 def _describe_error(error: str) -> str:

@@ -229,8 +229,8 @@ class GenerationRequest:
         allowed_logits = keep_allowed(top_logits, allowed, self.sampler.suppressed_ids)
         if not len(allowed_logits.token_ids):
             raise NtxError(
-                "No token of this model can continue the answer within the schema. "
-                "Loosen the schema."
+                "No token of this model can continue the answer within its schema or grammar. "
+                "Loosen that."
             )
         token, logprob = self.sampler.sample(allowed_logits, self.token_ids)
         if token not in self.stop_ids:
