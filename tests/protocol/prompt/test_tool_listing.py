@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from ntx_gds.protocol.prompt.plain_schemas import plain_schema
 from tests.support.chat_models import tool
-from tools.dev import check_templates
-from tools.dev.template_cases import SCHEMAS
+from tools.dev.check_templates.__main__ import main
+from tools.dev.check_templates.cases import SCHEMAS
 
 _MESSAGES = (
     "{% for m in messages %}[{{ m.content }}{% for call in m.tool_calls %}"
@@ -118,10 +118,10 @@ def test_the_checker_passes_a_whole_template_and_faults_a_wrong_style(
 ):
     monkeypatch.setattr("sys.argv", ["check_templates", str(tmp_path)])
     (tmp_path / "own.jinja").write_text(WALKING)
-    assert check_templates.main() == 0
+    assert main() == 0
     assert "own: HERMES" in capsys.readouterr().out
 
     wrong_style = WALKING.replace("call.function | tojson", "call.function.values() | join(' ')")
     (tmp_path / "own.jinja").write_text(wrong_style)
-    assert check_templates.main() == 1
+    assert main() == 1
     assert "is parsed as" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""These are the conversations and the tools with which check_templates.py tries each template."""
+"""These are the conversations and the tools with which each template is tried."""
 
 import random
 from dataclasses import replace

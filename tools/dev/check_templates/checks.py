@@ -1,54 +1,26 @@
-"""Tries each chat template in a folder, such as llama.cpp's models/templates.
+"""Each check tries one template in one way, and yields what it finds."""
 
-    python -m tools.dev.check_templates FOLDER [--only TEXT] [--notes]
-
-A template gets a made-up vocabulary in which its tags are control tokens. Then it must give a whole
-prompt for each conversation and each schema in template_cases.py, unless we lack its style of tool
-call. A call that it writes must be parsed back, and each turn of an agent must extend the prompt.
-
-A fault is ours to mend, and makes the exit status 1. A note is about what the template itself does.
-"""
-
-import argparse
 import json
 import random
 import re
-import sys
-import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-from transformers.utils.chat_template_utils import render_jinja_template
-
-from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
-from ntx_gds.chat.template import ChatTemplate, TemplateError
-from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.modelfile.gguf_write import write_header
-from ntx_gds.protocol.chat_model import ChatModel
+from ntx_gds.chat.template import TemplateError
 from ntx_gds.protocol.errors import RequestError
-from ntx_gds.protocol.prompt.encoder import PromptEncoder
 from ntx_gds.protocol.prompt.template_messages import to_template_messages, to_template_tools
 from ntx_gds.protocol.prompt.tool_results import pair_results
-from ntx_gds.protocol.request import AnswerOptions, ChatRequest, Function, Message, PastCall
+from ntx_gds.protocol.request import Function, Message, PastCall
 from ntx_gds.protocol.tools import formats
-from ntx_gds.protocol.tools.tool_choice import make_tool_config
-from ntx_gds.protocol.validation.past_arguments import read_arguments
-from ntx_gds.tokenizer.context_limit import ContextLimit
-from ntx_gds.tokenizer.special_tokens import BREAK
-from ntx_gds.tokenizer.tokenizer import load_tokenizer
-from tools.dev import template_cases as cases
-from tools.synthetic.vocab import byte_level_vocab
+from tools.dev.check_templates import cases
+from tools.dev.check_templates.subject import TAG, Subject
 
-BOS = "<|bos|>"
-EOS = "<|eos|>"
-_TAG = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{3,}\]")
-_ANY_TAG = re.compile(rf"{_TAG.pattern}|</?\w+>")
+_ANY_TAG = re.compile(rf"{TAG.pattern}|</?\w+>")
 _NUM_RANDOM_CASES = 200
 _ARGUMENTS = {"path": 'a "b"\n東京', "options": {"lines": [1, 2], "città": True}}
 _SCHEMA = {
@@ -63,67 +35,6 @@ _SCHEMA = {
 class Finding(NamedTuple):
     kind: Literal["fault", "note"]
     text: str
-
-
-class Subject:
-    """Holds one template, with a vocabulary that has its tags."""
-
-    def __init__(self, path: Path, scratch: Path) -> None:
-        self.source = path.read_text()
-        self.tags = sorted({BOS, EOS, *_TAG.findall(self.source)})
-        vocabulary = byte_level_vocab(300 + len(self.tags), self.tags, "smollm", BOS, EOS)
-        vocabulary_path = scratch / f"{path.stem}.gguf"
-        write_header(vocabulary_path, {"general.architecture": "llama", **vocabulary}, [])
-        self.tokenizer = load_tokenizer(open_gguf(vocabulary_path))
-        self.template = ChatTemplate(path, self.tokenizer, self.source)
-        self.model = ChatModel(self.template, self.tokenizer)
-        self.tool_format = self.model.renderer.tool_format
-
-    def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Function] = (), continues: bool = False
-    ) -> str:
-        """Returns our prompt, or raises the RequestError that a client would get."""
-        request = ChatRequest(messages=messages, tools=tools, continues=continues)
-        make_tool_config(request, self.tool_format)
-        return self.model.renderer.render(request).replace(BREAK, "")
-
-    def oracle(
-        self, messages: Sequence[Message], tools: Sequence[Function] = (), continues: bool = False
-    ) -> str | None:
-        """Returns the prompt of transformers, or None if it fails."""
-        tool_dicts: Any = to_template_tools(tools) or None
-        try:
-            rendered = render_jinja_template(
-                [to_template_messages(pair_results(messages))],
-                tools=tool_dicts,
-                chat_template=self.source,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
-                bos_token=BOS,
-                eos_token=EOS,
-            )
-        except Exception:  # A template may raise anything.
-            return None
-        prompts = rendered[0]
-        return str(prompts[0])
-
-    def parse(self, messages: Sequence[Message], text: str, tools: Sequence[Function]) -> Message:
-        """Returns the message that a client gets when the model writes a text and ends its turn."""
-        options = AnswerOptions(sampling={"temperature": 0})
-        request = ChatRequest(messages=messages, tools=tools, options=options)
-        (answer,) = self.model.start(request, PromptEncoder(self.tokenizer, ContextLimit(1 << 20)))
-        for token in self.tokenizer.encode(text + EOS, add_bos=False):
-            if not answer.generation.finished:
-                logits = np.zeros(self.tokenizer.vocab_size, np.float32)
-                logits[token] = 30
-                answer.generation.sample(TopLogits(np.arange(len(logits)), logits, 30))
-        answer.read_events()
-        calls = [
-            PastCall(name=call.name, arguments=read_arguments(call.text)) for call in answer.calls
-        ]
-        return replace(
-            cases.assistant(answer.text_of("text"), answer.text_of("reasoning")), tool_calls=calls
-        )
 
 
 def check_conversations(subject: Subject, counts: Counter[str]) -> Iterator[Finding]:
@@ -324,32 +235,3 @@ def check_template(path: Path, scratch: Path, counts: Counter[str]) -> tuple[str
             findings.append(Finding("fault", f"{check.__name__}: {error}"))
     styles = [name for name, value in vars(formats).items() if value is subject.tool_format]
     return styles[0] if subject.tool_format else "no calls", findings
-
-
-def main() -> int:
-    """Prints the findings and the counts. Returns the exit status."""
-    parser = argparse.ArgumentParser(description="Tries each chat template in a folder.")
-    parser.add_argument("folder", type=Path, help="holds *.jinja files")
-    parser.add_argument("--only", default="", help="try only the files with this in their name")
-    parser.add_argument("--notes", action="store_true", help="print notes as well as faults")
-    arguments = parser.parse_args()
-
-    counts: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory() as scratch:
-        for path in sorted(arguments.folder.glob("*.jinja")):
-            if arguments.only not in path.name:
-                continue
-            style, findings = check_template(path, Path(scratch), counts)
-            counts[f"templates, {style}"] += 1
-            print(f"{path.stem}: {style}")
-            for finding in findings:
-                counts[f"{finding.kind}s"] += 1
-                if finding.kind == "fault" or arguments.notes:
-                    print(f"    {finding.kind}: {finding.text}")
-    for name, count in sorted(counts.items()):
-        print(f"{count:6}  {name}")
-    return 1 if counts["faults"] else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
