@@ -4,15 +4,13 @@ import json
 
 import anthropic
 import httpx2
-import numpy as np
 from anthropic.types import Message, RawMessageStreamEvent
 from anthropic.types.beta import BetaMessage
 from pydantic import TypeAdapter
 
-from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.protocol.anthropic.response import PING
 from ntx_gds.protocol.responder import MESSAGES_URL
-from tests.support.chat_models import user
+from tests.support.chat_models import say_tokens, user
 
 _EVENT = TypeAdapter(RawMessageStreamEvent)
 
@@ -30,15 +28,9 @@ def says(model, text, tokens_per_read=1, **body):
 
     It checks the official package's types, and that its sum of the stream is the whole response.
     """
-    script = [*model.tokenizer.encode(text, add_bos=False), model.tokenizer.vocabulary.roles["eos"]]
     builder = accept(model, temperature=0, **body)
-    [generation] = builder.generations
     events = builder.chunks()
-    while not builder.finished:
-        position = len(generation.output_ids)
-        logits = np.zeros(model.tokenizer.vocab_size, np.float32)
-        logits[script[min(position, len(script) - 1)]] = 30.0
-        generation.sample(TopLogits(np.arange(len(logits)), logits, 30.0))
+    for position, _ in enumerate(say_tokens(model, builder, text)):
         if position % tokens_per_read == 0 or builder.finished:
             events += builder.chunks()
         events += builder.break_long_silence()

@@ -124,6 +124,18 @@ class Model:
         return _answer(builder, lambda position: rng.gumbel(size=len(bias)) + bias)
 
 
+def say_tokens(model, builder, text):
+    """Makes the model say `text` and end its turn. It yields after each token."""
+    tokenizer = model.tokenizer
+    generation = builder.generations[0]
+    script = [*tokenizer.encode(text, add_bos=False), tokenizer.vocabulary.roles["eos"]]
+    while not builder.finished:
+        logits = np.zeros(tokenizer.vocab_size, np.float32)
+        logits[script[min(len(generation.output_ids), len(script) - 1)]] = 30.0
+        generation.sample(TopLogits(np.arange(len(logits)), logits, 30.0))
+        yield
+
+
 def _answer(builder, logits_at):
     def step():
         for generation in builder.generations:

@@ -2,15 +2,13 @@
 
 import json
 
-import numpy as np
 import openai
 from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from ntx_gds.backend.ops.core import TopLogits
 from ntx_gds.protocol.responder import RESPONSES_URL
-from tests.support.chat_models import FAMILIES, Family
+from tests.support.chat_models import FAMILIES, Family, say_tokens
 
 _EVENT = TypeAdapter(ResponseStreamEvent)
 
@@ -52,18 +50,6 @@ def prompt(model, **body):
     texts = model.tokenizer.vocabulary.texts
     token_ids = prompt_ids(model, **body)
     return b"".join(model.tokenizer.piece(i) or texts[i].encode() for i in token_ids).decode()
-
-
-def say_tokens(model, builder, text):
-    """Makes the model say `text` and end its turn. It yields after each token."""
-    tokenizer = model.tokenizer
-    generation = builder.generations[0]
-    script = [*tokenizer.encode(text, add_bos=False), tokenizer.vocabulary.roles["eos"]]
-    while not builder.finished:
-        logits = np.zeros(tokenizer.vocab_size, np.float32)
-        logits[script[min(len(generation.output_ids), len(script) - 1)]] = 30.0
-        generation.sample(TopLogits(np.arange(len(logits)), logits, 30.0))
-        yield
 
 
 def says(model, text, /, tokens_per_read=1, **body):

@@ -7,7 +7,8 @@ import pytest
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.response_store import ResponseStore, StoredResponse
 from ntx_gds.protocol.responses import stored
-from tests.support.responses_api import accept, prompt, say_tokens, says
+from tests.support.chat_models import say_tokens
+from tests.support.responses_api import accept, prompt, says
 
 
 def entry(name, previous=None, num_bytes=10):
