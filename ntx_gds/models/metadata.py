@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 
@@ -13,6 +15,9 @@ MAX_EXPERTS = 4096
 MAX_EMBD = 1 << 16
 MAX_FF = 1 << 20
 MAX_CONTEXT = 1 << 32
+
+# A file may list these for each layer, even if the layers agree, as Granite 4's do.
+_PER_LAYER_KEYS = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
 
 
 class Metadata:
@@ -31,7 +36,7 @@ class Metadata:
     def size(self, key: str, maximum: int, *, default: int | None = None, minimum: int = 1) -> int:
         """Returns an integer from `minimum` to `maximum`."""
         full_key = self._full_key(key)
-        value = self.file.integer(full_key, default)
+        value = self._integer(key, default)
         if not minimum <= value <= maximum:
             raise damaged(self.file, f"{full_key} is {value}, outside {minimum} to {maximum}")
         return value
@@ -73,6 +78,17 @@ class Metadata:
             f"{self.file.path} is a {self.architecture} {variant}, which is not supported. "
             "Use another model."
         )
+
+    def _integer(self, key: str, default: int | None) -> int:
+        full_key = self._full_key(key)
+        values = self.file.metadata.get(full_key)
+        if key in _PER_LAYER_KEYS and isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+            distinct_values = np.unique(values)
+            if len(distinct_values) > 1:
+                raise self.unsupported(f"whose {key} differs between layers")
+            if len(distinct_values) == 1:
+                return int(distinct_values[0])
+        return self.file.integer(full_key, default)
 
     def _full_key(self, key: str) -> str:
         return f"{self.architecture}.{key}"

@@ -47,6 +47,7 @@ from tests.support.tiny import write_tiny
         ({"metadata": {"llama.block_count": 4_000_000_000}}, "block_count is 4000000000"),
         ({"metadata": {"llama.attention.head_count": 0}}, "head_count is 0"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "over 3 KV heads"),
+        ({"metadata": {"llama.attention.head_count_kv": [2, 0, 2]}}, "differs between layers"),
         ({"metadata": {"llama.rope.dimension_count": 32}}, "dimension_count is 32"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "longrope"),
         ({"metadata": {"llama.rope.freq_base": float("nan")}}, "freq_base is nan"),
@@ -73,6 +74,14 @@ def test_refused(tmp_path, change, message):
     with pytest.raises(NtxError, match=message) as caught:
         Decoder(open_gguf(write_tiny(tmp_path / "odd.gguf", **change)))
     assert "odd.gguf" in str(caught.value)
+
+
+def test_a_size_may_be_listed_for_each_layer(tmp_path):
+    keys = {"llama.attention.head_count_kv": [2, 2, 2]}
+    plain_path = write_tiny(tmp_path / "plain.gguf", kv_heads=2)
+    listed_path = write_tiny(tmp_path / "listed.gguf", kv_heads=2, metadata=keys)
+    with load(plain_path) as plain, load(listed_path) as listed:
+        assert np.array_equal(run(listed, [1, 2, 3]), run(plain, [1, 2, 3]))
 
 
 @pytest.mark.parametrize("layers_in_file", [3, 4])
