@@ -5,7 +5,14 @@ from ntx_gds.protocol.anthropic.request import MessagesBody
 from ntx_gds.protocol.anthropic.response import MessageResponse
 from ntx_gds.protocol.defaults import RequestDefaults
 from ntx_gds.protocol.endpoint import Endpoint
+from ntx_gds.protocol.errors import refuse_fields
+from ntx_gds.protocol.openai.unsupported import refuse_unsupported_fields
 from ntx_gds.protocol.response import ReadyResponse
+
+_REMEDY_BY_CHAT_FIELD = {
+    name: f"Use {errors.FIELD_NAMES[name]}."
+    for name in ("response_format", "reasoning_effort", "reasoning_budget", "max_completion_tokens")
+}
 
 
 class MessagesEndpoint(Endpoint):
@@ -14,7 +21,7 @@ class MessagesEndpoint(Endpoint):
     error_body = staticmethod(errors.error_body)
 
     def accept(self, body: object, defaults: RequestDefaults) -> MessageResponse:
-        fields = MessagesBody.parse(body)
+        fields = _read_body(body)
         request = defaults.fill_chat(fields.to_request())
         with errors.rewording_errors():
             [answer] = self._model.start_chat(request)
@@ -27,7 +34,15 @@ class CountTokensEndpoint(Endpoint):
     error_body = staticmethod(errors.error_body)
 
     def accept(self, body: object, defaults: RequestDefaults) -> ReadyResponse:
-        request = defaults.fill_chat(MessagesBody.parse(body).to_request())
+        request = defaults.fill_chat(_read_body(body).to_request())
         with errors.rewording_errors():
             num_tokens = self._model.count_chat_tokens(request)
         return ReadyResponse({"input_tokens": num_tokens})
+
+
+def _read_body(body: object) -> MessagesBody:
+    """Validates a body. The other APIs' fields are refused if they would change the answer."""
+    refuse_fields(body, _REMEDY_BY_CHAT_FIELD, where=" here")
+    with errors.rewording_errors():
+        refuse_unsupported_fields(body)
+    return MessagesBody.parse(body)

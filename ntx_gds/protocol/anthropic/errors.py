@@ -17,8 +17,9 @@ _TYPE_BY_STATUS = {
 }
 
 # The code below the adapters gives fields the names that they have in chat completions.
-_FIELD_NAMES = {
+FIELD_NAMES = {
     "response_format": "output_config.format",
+    "max_completion_tokens": "max_tokens",
     "reasoning_effort": "thinking",
     "reasoning_budget": "thinking.budget_tokens",
     "parallel_tool_calls": "disable_parallel_tool_use",
@@ -40,7 +41,7 @@ def rewording_errors() -> Iterator[None]:
     except ContextOverflowError as error:
         raise RequestError(_overflow_message(error), param=error.param, code=error.code) from None
     except RequestError as error:
-        raise error.with_field_names(_FIELD_NAMES) from None
+        raise error.with_field_names(FIELD_NAMES) from None
 
 
 def _overflow_message(error: ContextOverflowError) -> str:

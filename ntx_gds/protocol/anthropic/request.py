@@ -59,7 +59,6 @@ class MessagesBody(SamplingFields):
     # These are read only to be refused.
     thread: Thread | None = None
     compaction: Any = None
-    response_format: Any = None
 
     def answer_options(self) -> AnswerOptions:
         options = super().answer_options()
@@ -103,8 +102,6 @@ class MessagesBody(SamplingFields):
             raise unsupported_error("thread", "Remove it, and send the whole conversation.")
         if self.compaction is not None:
             raise unsupported_error("compaction", "Remove it, and ask for a summary in a message.")
-        if self.response_format:
-            raise unsupported_error("response_format", "Use output_config.format.", where=" here")
 
 
 def _is_empty_prefill(message: Message) -> bool:

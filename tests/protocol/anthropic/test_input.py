@@ -245,6 +245,10 @@ def test_a_last_message_of_the_assistant_is_continued(plain):
         ({"stop_sequences": [1]}, "stop_sequences[0] is invalid"),
         ({"thinking": {"type": "on"}}, "thinking.type is invalid"),
         ({"response_format": {"type": "json_object"}}, "response_format is not supported here."),
+        ({"reasoning_budget": 9}, "reasoning_budget is not supported here. Use thinking.budget"),
+        ({"reasoning_effort": "none"}, "reasoning_effort is not supported here. Use thinking."),
+        ({"guided_choice": ["a"]}, "guided_choice is not supported. Use output_config.format."),
+        ({"min_tokens": 9}, "min_tokens is not supported."),
         ({"thread": {"type": "continue"}}, "thread is not supported."),
         ({"compaction": {"type": "summarize"}}, "compaction is not supported."),
         (
