@@ -119,6 +119,11 @@ class GenerationRequest:
         """Gives the stop string that has ended the answer, if one has."""
         return self._text_stream.stop_string
 
+    @property
+    def was_reasoning_cut(self) -> bool:
+        """Tells whether the budget closed the reasoning, rather than the model itself."""
+        return self._mask.has_cut_reasoning
+
     def abort(self) -> None:
         """Finishes the request with the tokens that it has."""
         self.remaining_tokens = 0

@@ -33,6 +33,7 @@ class TokenMask:
     """Follows one answer. A forced token is sampled like any other, so drafts need not know."""
 
     def __init__(self, constraint: Constraint | None, budget: ReasoningBudget | None) -> None:
+        self.has_cut_reasoning = False  # The budget has forced a token on the model.
         self._constraint = constraint
         self._budget = budget
         self._forced_ids: deque[int] = deque()
@@ -49,6 +50,7 @@ class TokenMask:
         self._allowed = None
         if self._forced_ids:
             self._forced_ids.popleft()
+            self.has_cut_reasoning = True
         if self._constraint:
             self._constraint.push(token)
 

@@ -61,7 +61,11 @@ class ChatAnswer:
         if generation.finished:
             stop_string = generation.stop_string or ""
             ended_turn = generation.cut_short_by is None and not stop_string
-            events += self._parser.finish(ended_turn=ended_turn, stop_string=stop_string)
+            events += self._parser.finish(
+                ended_turn=ended_turn,
+                stop_string=stop_string,
+                was_reasoning_cut=generation.was_reasoning_cut,
+            )
             self.ending = self._find_ending()
         return events
 

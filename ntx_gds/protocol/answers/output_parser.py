@@ -55,9 +55,13 @@ class OutputParser:
         next(self._steps, None)
         return self._output.take_events()
 
-    def finish(self, *, ended_turn: bool, stop_string: str = "") -> list[Event]:
+    def finish(
+        self, *, ended_turn: bool, stop_string: str = "", was_reasoning_cut: bool = False
+    ) -> list[Event]:
         """Returns the last events. Missing ends are supplied only if the model `ended_turn`."""
-        self._reader.complete(ended_turn=ended_turn, stop_string=stop_string)
+        self._reader.complete(
+            ended_turn=ended_turn, stop_string=stop_string, was_reasoning_cut=was_reasoning_cut
+        )
         next(self._steps, None)
         self._output.finish()
         return self._output.take_events()

@@ -162,10 +162,15 @@ class CallFinder:
         is_meant = (is_closed or may_lack_end) and (is_offered or may_be_unknown)
         if is_meant and must_end_turn:
             is_meant = (yield from reader.at_end()) and reader.ended_turn
-        if not is_meant:
+        if not is_meant or self._was_cut_by_budget(start):
             return self._reject(start, is_all_text=is_closed)
         self._accept(held.parts, start, is_marked=is_marked)
         return True
+
+    def _was_cut_by_budget(self, start: int) -> bool:
+        """Tells whether a held call has the tag that a budget forced. No value may take that in."""
+        spans_tag = self._in_reasoning and THINK_CLOSE in self._reader.since(start)
+        return spans_tag and self._reader.was_reasoning_cut
 
     def _accept(self, calls: list[Part], start: int, *, is_marked: bool) -> None:
         """Writes the held calls, whose text starts at `start`."""

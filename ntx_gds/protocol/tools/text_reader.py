@@ -28,12 +28,14 @@ class TextReader:
     Attributes:
         ended_turn: The text is complete, and the model itself has ended it.
         stop_string: This came after the complete text, and is not part of it.
+        was_reasoning_cut: A budget wrote the complete text's first `</think>`, and not the model.
     """
 
     def __init__(self) -> None:
         self.position = 0
         self.ended_turn = False
         self.stop_string = ""
+        self.was_reasoning_cut = False
         self._chars: list[str] = []  # Unlike a string, a list grows without being copied.
         self._is_complete = False
         self._num_reread = 0
@@ -41,11 +43,14 @@ class TextReader:
     def append(self, text: str) -> None:
         self._chars += text
 
-    def complete(self, *, ended_turn: bool, stop_string: str) -> None:
+    def complete(
+        self, *, ended_turn: bool, stop_string: str, was_reasoning_cut: bool = False
+    ) -> None:
         """Says that no more text will come, and why."""
         self._is_complete = True
         self.ended_turn = ended_turn
         self.stop_string = stop_string
+        self.was_reasoning_cut = was_reasoning_cut
 
     @property
     def may_look_far(self) -> bool:

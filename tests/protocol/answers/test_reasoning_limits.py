@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.backend.ops.core import TopLogits
-from tests.support.chat_models import HERMES, finish, with_schema
+from tests.support.chat_models import HERMES, calls_of, finish, tool, with_schema
+from tests.support.tool_call_families import write_calls
 
 ANALYSIS = "<|channel|>analysis<|message|>"
 FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
@@ -78,6 +79,24 @@ def test_a_budget_waits_for_the_end_of_a_character(family):
         family("thinking"), "", "🙂", thinking_budget_tokens=5, chat_template_kwargs=opened
     )
     assert choice["message"]["reasoning_content"] == "🙂🙂"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("name", "style"), [("thinking", "hermes"), ("qwen", "qwen")])
+def test_the_tag_that_a_budget_forces_is_never_part_of_a_call(family, name, style, restarts):
+    model = family(name)
+    call = write_calls(style, [("write", {"text": "one two"})])
+    start, end = call.split(" two")
+    reasoning = f"Hm.\n{start}"
+    text = f"{reasoning}</think>" + (f"\n{call}" if restarts else f" two{end}")
+    body = {"tools": [tool("write")], "chat_template_kwargs": {"opened": True}}
+    budget = len(model.tokenizer.encode(reasoning, add_bos=False))
+
+    choice = model.says(text, reasoning_budget=budget, **body)
+    assert choice["message"]["reasoning_content"] == reasoning
+    assert calls_of(choice) == ([("write", {"text": "one two"})] if restarts else [])
+    if not restarts:  # The same tag is part of the value if the model itself wrote it.
+        assert calls_of(model.says(text, **body)) == [("write", {"text": "one</think> two"})]
 
 
 def test_without_a_budget_the_reasoning_goes_on(family):
