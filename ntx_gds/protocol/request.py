@@ -4,6 +4,7 @@ Each adapter validates its own API's body and builds these objects. They keep no
 between APIs, so that one conversation gives the same tokens through each.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -72,6 +73,15 @@ class Function:
     parameters: Json | None = None
     strict: bool = False
     is_deferred: bool = False  # It may be called, but the template does not list it.
+
+    def describe(self) -> str:
+        """Returns the definition as a line of JSON, which is how a search shows a deferred tool."""
+        definition = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.parameters,
+        }
+        return json.dumps(definition, ensure_ascii=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """This module converts Anthropic's system prompt and messages to neutral messages."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -95,8 +94,7 @@ class _TextWriter:
         tool = self.deferred_tools.pop(name, None)
         if tool is None:
             return f"Found the tool {name}."
-        definition = {"name": name, "description": tool.description, "parameters": tool.parameters}
-        return f"You can now call this tool: {json.dumps(definition, ensure_ascii=False)}"
+        return f"You can now call this tool: {tool.describe()}"
 
     def _stand_in_for(self, block: MediaBlock, path: str) -> str:
         if self.leaves_out_media:

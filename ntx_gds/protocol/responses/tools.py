@@ -1,6 +1,5 @@
 """This module shows each kind of tool to the model as a function, and finds it again by name."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
@@ -204,14 +203,7 @@ class Toolbox:
 
 def describe_found(tools: Iterable[Tool]) -> str:
     """Returns the result of a search for tools, as the model sees it."""
-    lines = []
-    for function, _ in _flatten(tools):
-        definition = {
-            "name": function.name,
-            "description": function.description,
-            "parameters": function.parameters,
-        }
-        lines.append(json.dumps(definition, ensure_ascii=False))
+    lines = [function.describe() for function, _ in _flatten(tools)]
     return "\n".join(["You can now call these tools:", *lines]) if lines else "No tool was found."
 
 

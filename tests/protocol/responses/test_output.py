@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx_gds.protocol.errors import RequestError
+from tests.support.chat_models import say_tokens
 from tests.support.responses_api import (
     accept,
     function,
     parse_stream,
     prompt,
-    say_tokens,
     says,
     write_call,
 )
