@@ -37,7 +37,8 @@ from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import AnswerOptions, Function
-from ntx_gds.protocol.tools.parameter_grammar import ParameterRules, is_token_literal
+from ntx_gds.protocol.tools.argument_rules import ArgumentRules
+from ntx_gds.protocol.tools.parameter_grammar import is_token_literal, make_argument_rules
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 from ntx_gds.sampling.gbnf import gbnf_rules
 from ntx_gds.sampling.grammar import (
@@ -195,7 +196,7 @@ def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     """Returns `calls` and the rules below it, which follow the layout of a `ToolCallFormat`."""
     tool_format = tools.format
     literal = grammars.literal
-    parameter_rules = ParameterRules(grammars, tool_format.tags) if tool_format.tags else None
+    argument_rules = make_argument_rules(grammars, tool_format.tags)
     id_after_name = '":" /[0-9]{1,4}/' if tool_format.numbered else ""
     call_end = literal(tool_format.call_end)
     if tool_format.before_id and tool_format.is_json:
@@ -207,10 +208,7 @@ def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     for index, function in enumerate(tools.functions):
         name = literal(tool_format.before_name + function.name)
         header = f"{name} {id_after_name} {literal(tool_format.after_name)}"
-        if parameter_rules:
-            arguments = _tagged_arguments(function, parameter_rules)
-        else:
-            arguments = _json_arguments(function)
+        arguments = _arguments(function, argument_rules)
         function_rules[f"call_{index}"] = f"{header} {arguments} {call_end}"
 
     marker = literal(tool_format.markers[0])
@@ -227,10 +225,7 @@ def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
         "begun": f"call {more_calls} {literal(tool_format.after_calls)}",
         "call": " | ".join(function_rules),
     }
-    rules |= function_rules
-    if parameter_rules:
-        rules |= parameter_rules.rules
-    return rules
+    return rules | function_rules | argument_rules.rules
 
 
 def _json_arguments(function: Function) -> str:
@@ -238,10 +233,10 @@ def _json_arguments(function: Function) -> str:
     return json_rule(arguments_of(function.parameters), lenient=not function.strict)
 
 
-def _tagged_arguments(function: Function, parameter_rules: ParameterRules) -> str:
+def _arguments(function: Function, argument_rules: ArgumentRules) -> str:
     schema = arguments_of(function.parameters)
     with _blaming_tool(function):
-        return parameter_rules.add_function(schema, lenient=not function.strict)
+        return argument_rules.add_function(schema, lenient=not function.strict)
 
 
 def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
@@ -288,15 +283,17 @@ def _harmony_rules(grammars: GrammarCompiler, value: _Rules, tools: ToolConfig |
     }
 
     functions = tools.functions if tools else []
+    argument_rules = ArgumentRules()
+    call_channel = f'{channel} ("commentary" | "analysis")'  # gpt-oss also calls as it reasons.
     function_rules: _Rules = {}
     for index, function in enumerate(functions):
         recipient = literal(f" to={FUNCTIONS}{function.name}")
-        header = f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'
-        function_rules[f"call_{index}"] = f"{header} typed {_json_arguments(function)}"
+        header = f"({call_channel} {recipient} | {recipient} {call_channel})"
+        function_rules[f"call_{index}"] = f"{header} typed {_arguments(function, argument_rules)}"
 
     alternatives = []
     if function_rules:
-        rules |= function_rules
+        rules |= function_rules | argument_rules.rules
         rules["call"] = " | ".join(function_rules)
         alternatives.append("call")
 

@@ -32,6 +32,16 @@ class ArgumentTags:
     before_value: str
     after_value: str
 
+    @property
+    def ends_on_own_line(self) -> bool:
+        """Tells whether the format breaks the line before a value's end tag."""
+        return self.after_value.startswith("\n")
+
+    @property
+    def element_start(self) -> str:
+        """Gives the start of an XML element that the end tag would close, such as `<parameter`."""
+        return self.after_value.strip().replace("/", "").removesuffix(">")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCallFormat:

@@ -1,13 +1,14 @@
 """This module fits the schemas of tools that are not strict to what a grammar can enforce."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.request import MAX_TOOLS, Function
 from ntx_gds.protocol.tools.formats import ArgumentTags
-from ntx_gds.protocol.tools.parameter_grammar import ParameterRules
+from ntx_gds.protocol.tools.parameter_grammar import make_argument_rules
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 from ntx_gds.sampling.grammar import GrammarCompiler, json_rule, lark_text
 from ntx_gds.sampling.schemas.keywords import Schema
@@ -42,21 +43,26 @@ class LenientTools:
         return replace(function, parameters=self._loosen_cached(text, tags))
 
     def _loosen_schema(self, text: str, tags: ArgumentTags | None) -> Schema:
-        for schema in looser_schemas(json.loads(text), self._can_enforce):
-            if self._can_enforce(schema, tags):
+        for schema in looser_schemas(json.loads(text), self._can_enforce_value):
+            if self._can_enforce_arguments(schema, tags):
                 return schema
         return {"type": "object"}
 
-    def _can_enforce(self, schema: Schema, tags: ArgumentTags | None = None) -> bool:
+    def _can_enforce_value(self, schema: Schema) -> bool:
+        return self._compiles(lambda: {"start": json_rule(schema, lenient=True)})
+
+    def _can_enforce_arguments(self, schema: Schema, tags: ArgumentTags | None) -> bool:
+        def write_rules() -> dict[str, str]:
+            argument_rules = make_argument_rules(self._grammars, tags)
+            start = argument_rules.add_function(schema, lenient=True)
+            return {"start": start} | argument_rules.rules
+
+        return self._compiles(write_rules)
+
+    def _compiles(self, write_rules: Callable[[], dict[str, str]]) -> bool:
         yield_point()
         try:
-            if tags is None:
-                rules = {"start": json_rule(schema, lenient=True)}
-            else:
-                parameter_rules = ParameterRules(self._grammars, tags)
-                arguments = parameter_rules.add_function(schema, lenient=True)
-                rules = {"start": arguments} | parameter_rules.rules
-            self._grammars.check_lark(lark_text(rules))
+            self._grammars.check_lark(lark_text(write_rules()))
         except NtxError:
             return False
         return True

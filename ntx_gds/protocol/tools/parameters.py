@@ -30,6 +30,7 @@ _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _LENGTH_KEYWORDS = {"minLength", "maxLength"}
 # The grammar of a raw string cannot enforce these.
 _COMPLEX_KEYWORDS = {"pattern", "format", "not", "if", "$ref", *_COMBINATORS}
+_MAX_FREE_MINIMUM = 64
 _MAX_SUBSCHEMAS = 1024  # No more are followed for one parameter. The rest may be anything.
 
 
@@ -53,8 +54,9 @@ class Parameters:
     `schema` is the object's schema: `root` itself, or what `root` refers to.
     """
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, *, is_strict: bool = False) -> None:
         self.root = root
+        self.is_strict = is_strict
         self.schema = root
         if "properties" not in root:
             target = resolve_ref(root, root.get("$ref"))
@@ -73,6 +75,16 @@ class Parameters:
             self.named = {key: Parameter(schema, root) for key, schema in properties.items()}
         for key in self.required:
             self.named.setdefault(key, self.additional)
+
+    @cached_property
+    def writable(self) -> dict[str, "Parameter"]:
+        """Gives the named parameters, less the optional ones whose schema allows no value."""
+        required = set(self.required)
+        return {
+            key: parameter
+            for key, parameter in self.named.items()
+            if parameter.schema is not False or key in required
+        }
 
     def __getitem__(self, key: str) -> "Parameter":
         return self.named.get(key, self.additional)
@@ -109,6 +121,30 @@ class Parameter:
         if not schemas:
             return None
         return LengthBounds(schemas[0].get("minLength", 0), schemas[0].get("maxLength"))
+
+    @property
+    def min_length(self) -> int:
+        """Gives the fewest characters that a string written as raw text may have."""
+        if self.takes_any_string or not self.length_bounds:
+            return 0
+        return self.length_bounds.minimum
+
+    @property
+    def is_free_text(self) -> bool:
+        """Tells whether a string written as raw text has no limit but a small `min_length`."""
+        if self.takes_any_string:
+            return True
+        bounds = self.length_bounds
+        return bounds is not None and bounds.maximum is None and bounds.minimum <= _MAX_FREE_MINIMUM
+
+    @cached_property
+    def takes_any_string(self) -> bool:
+        """Tells whether every string is valid, whichever other values are."""
+        limits = _COMPLEX_KEYWORDS | _LENGTH_KEYWORDS | {"enum", "const"}
+        return self.schema is True or any(
+            complete and "string" in _allowed_types(schema) and not schema.keys() & limits
+            for schema, complete in self._alternatives
+        )
 
     @cached_property
     def is_simple_string(self) -> bool:

@@ -17,6 +17,8 @@ from enum import Enum, auto
 
 from ntx_gds.protocol.tools.formats import ArgumentTags, ToolCallFormat
 from ntx_gds.protocol.tools.names import MAX_NAME_CHARS, NAME_CHAR
+from ntx_gds.protocol.tools.parameter_grammar import MAX_BREAKS_AFTER_VALUE
+from ntx_gds.protocol.tools.parameters import Parameter
 from ntx_gds.protocol.tools.text_reader import Step, TextReader, UnfinishedCallError
 
 _MISSPELLING_CHAR = re.compile(r"[\w/]")  # Models write `</parameter1>` and `</parameter/>`.
@@ -62,11 +64,29 @@ class RawValueReader:
         """Gives `emit` the value as it becomes certain."""
         yield from self._read_until(self._match_end, emit)
 
-    def read_enforced(self, emit: Callable[[str], None], min_chars: int) -> Step[None]:
-        """Reads a value as the grammar does: it ends at the first end tag after `min_chars`."""
-        emit((yield from self._reader.read_while(bool, limit=min_chars)))
-        end = self._tags.after_value.lstrip()
-        yield from self._read_until(lambda: self._reader.match(end), emit)
+    def read_enforced(self, emit: Callable[[str], None], parameter: Parameter) -> Step[None]:
+        """Reads a value up to where parameter_grammar.py ends it."""
+        start = self._reader.position
+        emit((yield from self._reader.read_while(bool, limit=parameter.min_length)))
+        if parameter.is_free_text:
+            yield from self._read_until(lambda: self._match_free_text_end(start), emit)
+        else:
+            end = self._tags.after_value.lstrip()
+            yield from self._read_until(lambda: self._reader.match(end), emit)
+
+    def _match_free_text_end(self, value_start: int) -> Step[bool]:
+        reader = self._reader
+        tag_start = reader.position
+        starts_line = reader.behind(1) == "\n"
+        if not (yield from reader.match(self._end_tag)):
+            return False
+        yield from reader.read_while("\n".__eq__, limit=MAX_BREAKS_AFTER_VALUE)
+        is_end = (yield from reader.peek()) in ("<", "")
+        if is_end and self._tags.ends_on_own_line and not starts_line:
+            is_end = self._tags.element_start not in reader.since(value_start)
+        if not is_end:
+            reader.rewind(tag_start)
+        return is_end
 
     def _read_until(
         self, match_end: Callable[[], Step[bool]], emit: Callable[[str], None]
@@ -93,7 +113,7 @@ class RawValueReader:
     def _owns_line_break(self, *, has_end_tag: bool) -> bool:
         """Tells whether a line break at the value's end is the format's, and not the value's."""
         if has_end_tag:
-            return self._tags.after_value.startswith("\n")
+            return self._tags.ends_on_own_line
         return "\n" in self._tags.after_value
 
     def _match_end(self) -> Step[bool]:

@@ -120,7 +120,8 @@ class TaggedArgumentsParser:
     def _parse_value(self, parameter: Parameter) -> Step[None]:
         """Emits a value as JSON. One that can only be a string streams, and any other waits."""
         add_arguments = self._output.add_arguments
-        if self._is_enforced and not is_written_raw(parameter, self._tags):
+        lenient = not self._parameters.is_strict
+        if self._is_enforced and not is_written_raw(parameter, self._tags, lenient=lenient):
             yield from self._reader.read_space()
             yield from JsonCopier(self._reader, add_arguments).copy_value()
             yield from self._reader.match_tag(self._tags.after_value)
@@ -139,7 +140,6 @@ class TaggedArgumentsParser:
             self._reader, self._format, self._tags, self._sees_new_key, is_held=self._is_held
         )
         if self._is_enforced:
-            min_chars = parameter.length_bounds.minimum if parameter.length_bounds else 0
-            yield from value_reader.read_enforced(emit, min_chars)
+            yield from value_reader.read_enforced(emit, parameter)
         else:
             yield from value_reader.read(emit)

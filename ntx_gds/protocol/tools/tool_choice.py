@@ -25,7 +25,7 @@ class ToolConfig:
     def parameters(self) -> dict[str, Parameters]:
         """Maps each function's name to its parameters."""
         return {
-            function.name: Parameters(arguments_of(function.parameters))
+            function.name: Parameters(arguments_of(function.parameters), is_strict=function.strict)
             for function in self.functions
         }
 

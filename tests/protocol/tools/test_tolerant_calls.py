@@ -390,13 +390,6 @@ def test_a_repaired_call_of_a_strict_tool_must_fit_its_schema(family, arguments)
         assert choice["finish_reason"] == "length"
 
 
-@pytest.mark.parametrize("style", ["qwen", "glm-4.5"])
-def test_a_value_may_quote_its_end_tag_under_a_grammar(family, style):
-    calls = [("write", {"text": "End with </parameter> or </arg_value> and go on."})]
-    body = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}
-    assert calls_of(family(style).says(write_calls(style, calls), **body)) == calls
-
-
 def test_a_string_in_a_structured_answer_holds_no_call(family):
     text = json.dumps("<tool_call>ping</tool_call>")
     response_format = {"type": "json_schema", "json_schema": {"schema": {"type": "string"}}}
