@@ -15,6 +15,10 @@ _BY_CONTEXT = (
 )
 _BY_FIELD = "Its own max_tokens cut its JSON short. Raise that, in a new input with a new -o."
 _BY_STOP_STRING = "A stop string cut its JSON short. Answer it without one, with a new -o."
+_BY_MODEL = (
+    "The model wrote a tool call that is beyond repair. "
+    "Make the tool strict, or use another seed, with a new -o."
+)
 
 
 def cut_short_failure(item: BatchItem, response: ResponseBuilder, body: dict[str, Any]) -> Failure:
@@ -25,8 +29,10 @@ def cut_short_failure(item: BatchItem, response: ResponseBuilder, body: dict[str
     elif "context" in limits:
         num_tokens = max(len(generation.token_ids) for generation in response.generations)
         message = _BY_CONTEXT.format(tokens=num_tokens)
-    else:
+    elif any(generation.stop_string for generation in response.generations):
         message = _BY_STOP_STRING
+    else:
+        message = _BY_MODEL
     return Failure(item.label, CUT_SHORT, message, body=body)
 
 

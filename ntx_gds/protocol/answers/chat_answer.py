@@ -46,7 +46,8 @@ class ChatAnswer:
     @property
     def is_json_cut_short(self) -> bool:
         """Tells whether the answer was to be JSON or has tool calls, and is not whole."""
-        return self.is_cut_short and (self.generation.is_structured or bool(self.calls))
+        has_call = bool(self.calls) or self._parser.has_cut_header
+        return self.is_cut_short and (self.generation.is_structured or has_call)
 
     def text_of(self, kind: PartKind) -> str:
         """Joins the text of all the parts of one kind."""

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from ntx_gds.backend.ops.core import TopLogits
+from ntx_gds.jobs.cut_short import cut_short_failure
+from ntx_gds.jobs.rows import BatchItem, Label
+from ntx_gds.protocol.responder import CHAT_URL
 from tests.support.chat_models import Model, calls_of, tool, with_schema
 from tests.support.schemas import SIZE, closed_object
 from tests.support.tool_call_families import write_calls
@@ -91,6 +94,20 @@ def test_a_stop_string_cuts_a_call_short(family, body):
     model = family("hermes")
     assert model.says(CALL, tools=TOOLS, stop=";", **body)["finish_reason"] == "length"
     assert run(model, CALL, tools=TOOLS, stop=";", **body).json_cut_short
+
+
+@pytest.mark.parametrize("body", TOOL_CHOICES)
+def test_a_limit_cuts_a_call_short_even_before_its_name(family, body):
+    model = family("hermes")
+    for limit in range(1, count_tokens(model, CALL) - 3):
+        assert run(model, CALL, tools=TOOLS, max_tokens=limit, **body).json_cut_short, limit
+
+
+def test_a_batch_row_blames_no_stop_string_for_a_call_beyond_repair(family):
+    builder = run(family("hermes"), CALL.replace("x;y", 'x"y'), tools=TOOLS)
+    item = BatchItem(Label(number=1, line=1, custom_id=None), CHAT_URL, {})
+    assert builder.json_cut_short
+    assert "beyond repair" in cut_short_failure(item, builder, {}).message
 
 
 @pytest.mark.parametrize("body", TOOL_CHOICES)
