@@ -130,13 +130,16 @@ class SamplingFields(Fields):
         stops = None
         if self.stop is not None:
             stops = [stop for stop in self.stop if stop]
+        json_schema = self.json_schema
+        if json_schema == {} and "grammar" in self.model_fields_set:
+            json_schema = None  # A front end sends both fields, though its user has left one blank.
         return AnswerOptions(
             sampling=self._sampling(),
             max_tokens=self.max_tokens,
             stops=stops,
             ignore_eos=self.ignore_eos,
             grammar=self.grammar or None,
-            json_schema=self.json_schema,
+            json_schema=json_schema,
         )
 
     def _sampling(self) -> dict[str, Any]:

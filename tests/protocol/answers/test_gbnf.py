@@ -134,6 +134,12 @@ def test_a_bad_grammar_is_refused_with_its_cause(plain, grammar, cause):
     assert (raised.value.status, raised.value.param) == (400, "grammar")
 
 
+@pytest.mark.parametrize("grammar", ["", 'root ::= "Hi"'])
+def test_an_empty_schema_beside_a_grammar_field_asks_for_nothing(plain, grammar):
+    assert plain.says("Hi", prompt="a", grammar=grammar, json_schema={})["text"] == "Hi"
+    assert plain.says("Hi", prompt="a", json_schema={})["text"] != "Hi"
+
+
 def test_a_grammar_and_a_schema_exclude_each_other(plain):
     with pytest.raises(RequestError, match="Remove one"):
         plain.accept(grammar='root ::= "a"', response_format={"type": "json_object"})
