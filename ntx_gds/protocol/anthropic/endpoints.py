@@ -11,7 +11,7 @@ from ntx_gds.protocol.response import ReadyResponse
 
 _REMEDY_BY_CHAT_FIELD = {
     name: f"Use {errors.FIELD_NAMES[name]}."
-    for name in ("response_format", "reasoning_effort", "reasoning_budget", "max_completion_tokens")
+    for name in ("response_format", "reasoning_effort", "max_completion_tokens")
 }
 
 

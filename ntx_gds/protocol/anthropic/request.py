@@ -9,6 +9,7 @@ from ntx_gds.protocol.anthropic.blocks import Content
 from ntx_gds.protocol.anthropic.messages import MessageFields, to_messages
 from ntx_gds.protocol.anthropic.tools import AnyTool, ToolChoiceFields, to_functions
 from ntx_gds.protocol.errors import RequestError, unsupported_error
+from ntx_gds.protocol.openai.chat_extensions import CommonExtensions
 from ntx_gds.protocol.request import MAX_MESSAGES, MAX_TOOLS, AnswerOptions, ChatRequest, Message
 from ntx_gds.protocol.validation.fields import Fields, Items, JsonSchema
 from ntx_gds.protocol.validation.sampling_fields import SamplingFields, Stops
@@ -41,7 +42,7 @@ class Thread(Fields):
     type: str
 
 
-class MessagesBody(SamplingFields):
+class MessagesBody(SamplingFields, CommonExtensions):
     """Holds a request to /v1/messages or to /v1/messages/count_tokens."""
 
     messages: Annotated[Items[MessageFields], Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -54,7 +55,6 @@ class MessagesBody(SamplingFields):
     output_format: OutputFormat | None = None  # This is the older name of `output_config.format`.
     stop_sequences: Stops | None = None
     stream: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
 
     # These are read only to be refused.
     thread: Thread | None = None
@@ -68,6 +68,11 @@ class MessagesBody(SamplingFields):
         if output_format:
             options = replace(options, json_schema=output_format.definition)
         return options
+
+    def max_reasoning_tokens(self) -> int | None:
+        if self.thinking and self.thinking.budget_tokens is not None:
+            return self.thinking.budget_tokens
+        return super().max_reasoning_tokens()
 
     def to_request(self) -> ChatRequest:
         """Returns the neutral request."""
@@ -85,7 +90,7 @@ class MessagesBody(SamplingFields):
             tool_choice=self.tool_choice.to_tool_choice(),
             continues=messages[-1].role == "assistant" and not messages[-1].tool_calls,
             reasoning_effort=self._reasoning_effort(),
-            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
+            reasoning_budget=self.max_reasoning_tokens(),
             template_variables=self.chat_template_kwargs,
         )
 

@@ -16,17 +16,22 @@ _BUDGET_NAMES = AliasChoices(
 _Budget = Annotated[int, Field(ge=_NO_BUDGET, validation_alias=_BUDGET_NAMES)]
 
 
-class ChatExtensions(Fields):
-    """Holds the added fields of /v1/chat/completions and /v1/responses."""
+class CommonExtensions(Fields):
+    """Holds the added fields that /v1/messages has too."""
 
     reasoning_budget: _Budget = _NO_BUDGET
     chat_template_kwargs: Json = {}
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None
 
     def max_reasoning_tokens(self) -> int | None:
         """Returns the budget, or None if the request leaves it to the server."""
         return None if self.reasoning_budget == _NO_BUDGET else self.reasoning_budget
+
+
+class ChatExtensions(CommonExtensions):
+    """Holds the added fields of /v1/chat/completions and /v1/responses."""
+
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def continues(self) -> bool:
         """Tells whether the answer continues the last message. The two fields must agree."""

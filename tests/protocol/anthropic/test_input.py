@@ -6,6 +6,7 @@ import re
 import pytest
 from anthropic.types import ErrorResponse, MessageTokensCount
 
+from ntx_gds.protocol.anthropic.request import MessagesBody
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import MAX_MESSAGES
 from ntx_gds.protocol.responder import COUNT_TOKENS_URL, MESSAGES_URL, error_body
@@ -245,7 +246,6 @@ def test_a_last_message_of_the_assistant_is_continued(plain):
         ({"stop_sequences": [1]}, "stop_sequences[0] is invalid"),
         ({"thinking": {"type": "on"}}, "thinking.type is invalid"),
         ({"response_format": {"type": "json_object"}}, "response_format is not supported here."),
-        ({"reasoning_budget": 9}, "reasoning_budget is not supported here. Use thinking.budget"),
         ({"reasoning_effort": "none"}, "reasoning_effort is not supported here. Use thinking."),
         ({"guided_choice": ["a"]}, "guided_choice is not supported. Use output_config.format."),
         ({"min_tokens": 9}, "min_tokens is not supported."),
@@ -259,6 +259,19 @@ def test_a_last_message_of_the_assistant_is_continued(plain):
 )
 def test_a_refusal_names_this_apis_field(family, body, start):
     assert refusal(family("hermes"), **body).startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("fields", "budget"),
+    [
+        ({}, None),
+        ({"reasoning_budget": 0}, 0),
+        ({"reasoning_budget": 0, "thinking": {"type": "enabled", "budget_tokens": 9}}, 9),
+    ],
+)
+def test_a_budget_may_have_the_other_apis_name(fields, budget):
+    request = MessagesBody.parse({"messages": user("Hi")} | fields).to_request()
+    assert request.reasoning_budget == budget
 
 
 def places_in(value):
