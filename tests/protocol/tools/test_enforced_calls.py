@@ -56,8 +56,8 @@ def test_any_order_has_each_argument_once_and_the_required_ones(family, style):
 @pytest.mark.parametrize("style", ["hermes", "qwen"])
 @pytest.mark.parametrize("count", [64, 65])
 def test_a_tool_may_have_many_parameters(says, style, count):
-    calls = [("f", {f"p{index}": 1 for index in range(count)})]
-    schema = closed_object(**dict.fromkeys(calls[0][1], {}))
+    schema = {"properties": {f"p{index}": {} for index in range(count)}, "required": ["p0"]}
+    calls = [("f", {"p0": 1, f"p{count - 1}": 2})]
     assert calls_of(says(style, write_calls(style, calls), [tool("f", schema)])) == calls
 
 
