@@ -78,4 +78,5 @@ class Responder:
 
 def error_body(url: str, error: RequestError) -> Json:
     """Returns the body of an error in the shape of the route's API, or else in OpenAI's."""
-    return ENDPOINTS.get(url, Endpoint).error_body(error)
+    endpoint = MessagesEndpoint if url.startswith(MESSAGES_URL) else ENDPOINTS.get(url, Endpoint)
+    return endpoint.error_body(error)

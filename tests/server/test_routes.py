@@ -125,6 +125,12 @@ def test_a_base_url_needs_no_v1(server):
     assert get(server, "/v1/health") == {"status": "ok"}
 
 
+@pytest.mark.slow
+def test_an_unknown_route_of_anthropics_api_has_its_error_shape(server):
+    status, answer = post(server, "/v1/messages/batches", {})
+    assert (status, answer["error"]["type"]) == (404, "not_found_error")
+
+
 def every_post_path():
     bare_paths = [url.removeprefix("/v1") for url in [*ENDPOINTS, "/v1/embeddings"]]
     return [prefix + path for path in bare_paths for prefix in ("", "/v1")]

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.openai.chat_extensions import ChatExtensions
-from ntx_gds.protocol.openai.messages import MessageFields, to_messages
+from ntx_gds.protocol.openai.messages import Content, MessageFields, to_messages
 from ntx_gds.protocol.openai.request import ChoicesBody
 from ntx_gds.protocol.request import (
     MAX_MESSAGES,
@@ -15,6 +15,7 @@ from ntx_gds.protocol.request import (
     AnswerOptions,
     ChatRequest,
     Function,
+    Message,
     ToolChoice,
 )
 from ntx_gds.protocol.validation.fields import Count, Fields, FunctionName, Items, NumTopLogprobs
@@ -73,6 +74,7 @@ class ChatBody(ChatExtensions, ChoicesBody):
     """Holds a request to /v1/chat/completions."""
 
     messages: Annotated[Items[MessageFields], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: Content = None  # A bare line in a batch may have it here, as in Anthropic's API.
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumTopLogprobs = 0
@@ -93,8 +95,11 @@ class ChatBody(ChatExtensions, ChoicesBody):
 
     def to_request(self) -> ChatRequest:
         """Returns the neutral request."""
+        messages = to_messages(self.messages)
+        if self.system:
+            messages.insert(0, Message(role="system", content=self.system))
         return ChatRequest(
-            messages=to_messages(self.messages),
+            messages=messages,
             options=self.answer_options(),
             tools=[tool.function.to_function() for tool in self.tools],
             tool_choice=self._to_tool_choice(),

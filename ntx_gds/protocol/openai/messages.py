@@ -46,6 +46,7 @@ def _parse_arguments(arguments: Any) -> Any:
     return read_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
 
 
+Content = Annotated[str | None, BeforeValidator(_join_content_parts)]
 # Some clients number their calls.
 _CallId = Annotated[str, Field(strict=False, coerce_numbers_to_str=True)]
 
@@ -72,7 +73,7 @@ class MessageFields(Fields):
     """Holds one message. Content that comes as a list of parts becomes one line for each part."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str | None, BeforeValidator(_join_content_parts)] = None
+    content: Content = None
     refusal: str = ""
     name: str | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))

@@ -185,3 +185,10 @@ def test_a_call_that_was_parsed_is_rendered_as_the_model_wrote_it(published, nam
     assert calls_of(choice) == [("weather", {"city": "Oslo"})]
     prompt = model.prompt(messages=[*user(), choice["message"]], tools=[WEATHER])
     assert written in prompt.replace("«", "").replace("»", "")
+
+
+def test_a_system_field_beside_the_messages_is_not_lost(plain):
+    messages = [{"role": "system", "content": "Be brief."}, *user()]
+    assert plain.prompt(system="Be brief.") == plain.prompt(messages=messages)
+    blocks = [{"type": "text", "text": "Be brief."}]
+    assert plain.prompt(system=blocks) == plain.prompt(messages=messages)
