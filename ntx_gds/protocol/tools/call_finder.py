@@ -3,8 +3,8 @@
 Where a call stands decides how much it must show, since a model also drafts and quotes calls:
 
     after a marker, or a bare `<function=` that starts a line    It streams at once.
-    after a marker in the middle of a sentence                   It must be closed.
-    in reasoning or in code, or any other call with no marker    It must also end the turn.
+    after a marker in a sentence, or after a backtick            It must be closed and end a line.
+    in reasoning, in a code block, or with no marker             It must also end the turn.
 
 In the last two cases the call is held: it is parsed aside, and is text if it fails the test.
 A grammar does not see such a call as one, so a strict tool's arguments are checked afterwards.
@@ -18,6 +18,7 @@ from ntx_gds.protocol.events import Part
 from ntx_gds.protocol.part_writer import PartWriter
 from ntx_gds.protocol.tools.call_parser import CallParser
 from ntx_gds.protocol.tools.code_spans import CodeTracker
+from ntx_gds.protocol.tools.holds import Hold
 from ntx_gds.protocol.tools.text_reader import Step, TextReader, UnfinishedCallError
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 from ntx_gds.sampling.grammar import GrammarMatcher
@@ -106,10 +107,10 @@ class CallFinder:
         if (yield from reader.look(reader.match_any_tag(self._format.markers))):
             if self._tools.constrained and not in_reasoning:
                 return (yield from self._stream_calls())
-            if in_reasoning or in_code:
-                return (yield from self._hold_calls(is_marked=True, must_end_turn=True))
-            if self._is_mid_sentence():
-                return (yield from self._hold_calls(is_marked=True, must_end_turn=False))
+            if in_reasoning or self._is_in_block():
+                return (yield from self._hold_calls(Hold.UNTIL_TURN_ENDS, is_marked=True))
+            if in_code or self._is_mid_sentence():
+                return (yield from self._hold_calls(Hold.UNTIL_CLOSED, is_marked=True))
             return (yield from self._stream_calls())
 
         if self._tools.marker_optional and not self._has_text and not in_reasoning:
@@ -119,7 +120,7 @@ class CallFinder:
         needs_check = in_reasoning or self._tools.constrained or self._format.is_json
         if self._starts_line() and not needs_check:
             return (yield from self._stream_calls())
-        return (yield from self._hold_calls(is_marked=False, must_end_turn=True))
+        return (yield from self._hold_calls(Hold.UNTIL_TURN_ENDS, is_marked=False))
 
     def _sees_bare_start(self) -> Step[bool]:
         """Tells whether a call that lacks its marker may start here."""
@@ -132,20 +133,20 @@ class CallFinder:
         return char.isalnum() and any(name[0] == char for name in self._tools.parameters)
 
     def _stream_calls(self) -> Step[bool]:
-        parser = CallParser(self._reader, self._tools, self._output, is_held=False)
+        parser = CallParser(self._reader, self._tools, self._output, hold=Hold.NONE)
         if not (yield from parser.parse()):
             return False
         self._after_calls()
         return True
 
-    def _hold_calls(self, *, is_marked: bool, must_end_turn: bool) -> Step[bool]:
+    def _hold_calls(self, hold: Hold, *, is_marked: bool) -> Step[bool]:
         reader = self._reader
         if not reader.may_look_far:
             return False
         start = reader.position
         is_announced = is_marked and not self._is_mid_sentence() and not self._is_in_code()
         held = PartWriter(may_call=True)
-        parser = CallParser(reader, self._tools, held, is_held=True)
+        parser = CallParser(reader, self._tools, held, hold=hold)
         try:
             if not (yield from parser.parse()):
                 return False
@@ -160,8 +161,10 @@ class CallFinder:
         may_be_unknown = is_announced and not self._tools.constrained
         is_offered = all(call.name in self._tools.parameters for call in held.parts)
         is_meant = (is_closed or may_lack_end) and (is_offered or may_be_unknown)
-        if is_meant and must_end_turn:
+        if is_meant and hold is Hold.UNTIL_TURN_ENDS:
             is_meant = (yield from reader.at_end()) and reader.ended_turn
+        elif is_meant:
+            is_meant = yield from self._is_at_line_end()
         if not is_meant or self._was_cut_by_budget(start):
             return self._reject(start, is_all_text=is_closed)
         self._accept(held.parts, start, is_marked=is_marked)
@@ -171,6 +174,10 @@ class CallFinder:
         """Tells whether a held call has the tag that a budget forced. No value may take that in."""
         spans_tag = self._in_reasoning and THINK_CLOSE in self._reader.since(start)
         return spans_tag and self._reader.was_reasoning_cut
+
+    def _is_at_line_end(self) -> Step[bool]:
+        reader = self._reader
+        return "\n" in (yield from reader.look(reader.read_space())) or (yield from reader.at_end())
 
     def _accept(self, calls: list[Part], start: int, *, is_marked: bool) -> None:
         """Writes the held calls, whose text starts at `start`."""
@@ -217,8 +224,11 @@ class CallFinder:
         return self._reader.behind(_CONTEXT_CHARS).endswith(("\n", THINK_CLOSE))
 
     def _is_in_code(self) -> bool:
+        return self._is_in_block() or self._code.is_in_span()
+
+    def _is_in_block(self) -> bool:
         is_set_off = _INDENTED_OR_QUOTED.search(self._reader.behind(_CONTEXT_CHARS))
-        return self._code.is_in_code() or (self._has_text and bool(is_set_off))
+        return self._code.is_in_block() or (self._has_text and bool(is_set_off))
 
     def _is_mid_sentence(self) -> bool:
         has_words = self._has_text or self._in_reasoning

@@ -9,6 +9,7 @@ import re
 
 from ntx_gds.protocol.part_writer import PartWriter
 from ntx_gds.protocol.tools.formats import END_MARKER
+from ntx_gds.protocol.tools.holds import Hold
 from ntx_gds.protocol.tools.json_calls import JsonCallParser
 from ntx_gds.protocol.tools.names import MAX_NAME_CHARS, NAME_CHAR, resolve_name
 from ntx_gds.protocol.tools.parameters import Parameters
@@ -24,7 +25,7 @@ _JSON_SEPARATORS = (",", ";", "}")
 class CallParser:
     """Parses calls that follow each other, and writes them to `output`.
 
-    A call that `is_held` may only be a draft or an example, and no grammar has enforced it.
+    No grammar has enforced a call that is under a `hold`.
 
     Attributes:
         has_end_tag: The latest call is followed by one of the format's end tags.
@@ -32,7 +33,7 @@ class CallParser:
     """
 
     def __init__(
-        self, reader: TextReader, tools: ToolConfig, output: PartWriter, *, is_held: bool
+        self, reader: TextReader, tools: ToolConfig, output: PartWriter, *, hold: Hold
     ) -> None:
         self.has_end_tag = False
         self.has_json_arguments = False
@@ -40,7 +41,7 @@ class CallParser:
         self._tools = tools
         self._format = tools.format
         self._output = output
-        self._is_held = is_held
+        self._hold = hold
         self._in_section = False  # A marker has opened a list of calls, which has not ended.
         self._call_end_tags = _TAG.findall(self._format.call_end)
         self._end_tags = [*self._call_end_tags, *_TAG.findall(self._format.after_calls), END_MARKER]
@@ -158,8 +159,8 @@ class CallParser:
             self._output,
             self._format,
             self._tools.parameters.get(name) or Parameters({}),
-            is_enforced=self._tools.constrained and has_marker and not self._is_held,
-            is_held=self._is_held,
+            is_enforced=self._tools.constrained and has_marker and self._hold is Hold.NONE,
+            hold=self._hold,
         )
         yield from parser.parse()
 

@@ -31,10 +31,15 @@ class CodeTracker:
             elif not char.isspace():
                 self._line_is_blank = False
 
-    def is_in_code(self) -> bool:
-        """Tells whether the next character, which must be no backtick or tilde, is code."""
+    def is_in_block(self) -> bool:
+        """Tells whether the next character, which must be no backtick or tilde, is fenced."""
         self._end_run()
-        return bool(self._fence or self._span)
+        return bool(self._fence)
+
+    def is_in_span(self) -> bool:
+        """Tells whether the line has opened backticks, which it may yet fail to close."""
+        self._end_run()
+        return bool(self._span)
 
     def _end_run(self) -> None:
         run = self._run_char * self._run_length

@@ -16,13 +16,16 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from ntx_gds.protocol.tools.formats import ArgumentTags, ToolCallFormat
+from ntx_gds.protocol.tools.holds import Hold
 from ntx_gds.protocol.tools.names import MAX_NAME_CHARS, NAME_CHAR
+from ntx_gds.protocol.tools.open_keys import OpenKeys
 from ntx_gds.protocol.tools.parameter_grammar import MAX_BREAKS_AFTER_VALUE
 from ntx_gds.protocol.tools.parameters import Parameter
 from ntx_gds.protocol.tools.text_reader import Step, TextReader, UnfinishedCallError
 
 _MISSPELLING_CHAR = re.compile(r"[\w/]")  # Models write `</parameter1>` and `</parameter/>`.
 _MAX_MISSPELLING_CHARS = 12
+_BEFORE_REAL_CALL = re.compile(r"[\n>.:!?。：] ?\Z")  # A line, a tag or a sentence has ended.
 
 
 class _Next(Enum):
@@ -30,16 +33,22 @@ class _Next(Enum):
 
     KEY = auto()
     LAST_TAGS = auto()  # The call ends, and so does the text unless another call starts.
-    TAGS_AND_TEXT = auto()  # The call ends, and text follows it.
+    OTHER_CALL = auto()  # Another call starts, though this one lacks its end tags.
+    TAGS_AND_LINE = auto()  # The call ends, and text follows on a new line.
+    TAGS_AND_TEXT = auto()  # The call ends, and text follows on the same line.
     NEW_LINE = auto()
     TEXT = auto()
+
+
+_PLAIN_ENDS = (_Next.KEY, _Next.LAST_TAGS, _Next.OTHER_CALL, _Next.TAGS_AND_LINE)
+_SLIPS = (_Next.OTHER_CALL, _Next.TAGS_AND_TEXT, _Next.NEW_LINE)
 
 
 class RawValueReader:
     """Reads one raw value, through its end tag.
 
     `sees_new_key` tells whether the tags of a parameter that the call still lacks come next.
-    A value that `is_held` belongs to a call that may only be a draft or an example.
+    `hold` tells whether the value's call may only be a draft or an example.
     """
 
     def __init__(
@@ -49,32 +58,34 @@ class RawValueReader:
         tags: ArgumentTags,
         sees_new_key: Callable[[], Step[bool]],
         *,
-        is_held: bool,
+        hold: Hold,
     ) -> None:
         self._reader = reader
         self._format = tool_format
         self._tags = tags
         self._end_tag = tags.after_value.strip()
         self._sees_new_key = sees_new_key
-        self._is_held = is_held
+        self._hold = hold
+        self._start = 0  # The value starts at this position.
         self._quotes_key = False  # The value has quoted a key, whose end tag may follow.
         self._quotes_end_tag = False
 
     def read(self, emit: Callable[[str], None]) -> Step[None]:
         """Gives `emit` the value as it becomes certain."""
+        self._start = self._reader.position
         yield from self._read_until(self._match_end, emit)
 
     def read_enforced(self, emit: Callable[[str], None], parameter: Parameter) -> Step[None]:
         """Reads a value up to where parameter_grammar.py ends it."""
-        start = self._reader.position
+        self._start = self._reader.position
         emit((yield from self._reader.read_while(bool, limit=parameter.min_length)))
         if parameter.is_free_text:
-            yield from self._read_until(lambda: self._match_free_text_end(start), emit)
+            yield from self._read_until(self._match_free_text_end, emit)
         else:
             end = self._tags.after_value.lstrip()
             yield from self._read_until(lambda: self._reader.match(end), emit)
 
-    def _match_free_text_end(self, value_start: int) -> Step[bool]:
+    def _match_free_text_end(self) -> Step[bool]:
         reader = self._reader
         tag_start = reader.position
         starts_line = reader.behind(1) == "\n"
@@ -83,7 +94,7 @@ class RawValueReader:
         yield from reader.read_while("\n".__eq__, limit=MAX_BREAKS_AFTER_VALUE)
         is_end = (yield from reader.peek()) in ("<", "")
         if is_end and self._tags.ends_on_own_line and not starts_line:
-            is_end = self._tags.element_start not in reader.since(value_start)
+            is_end = self._tags.element_start not in reader.since(self._start)
         if not is_end:
             reader.rewind(tag_start)
         return is_end
@@ -119,8 +130,9 @@ class RawValueReader:
     def _match_end(self) -> Step[bool]:
         reader = self._reader
         start = reader.position
+        is_in_place = reader.behind(1) == "\n" or not self._tags.ends_on_own_line
         if not (yield from reader.peek()):
-            return reader.ended_turn and not self._quotes_end_tag
+            return reader.ended_turn and self._may_end_without_tags()
         if not (yield from reader.match(self._end_tag.removesuffix(">"))):
             return (yield from self._match_missing_end())
 
@@ -132,15 +144,34 @@ class RawValueReader:
             self._quotes_end_tag |= is_exact
             return False
 
-        is_repair = not is_exact or self._quotes_key or following is _Next.NEW_LINE
-        may_be_quoted = following is _Next.TAGS_AND_TEXT and not self._is_held
-        if not is_repair and not may_be_quoted:
+        has_odd_key = following is _Next.KEY and not (yield from self._sees_new_key())
+        is_repair = not is_exact or self._quotes_key or has_odd_key or following in _SLIPS
+        # A call that must end the turn is none if text follows, so there is no need to look on.
+        has_text_after = following is _Next.TAGS_AND_LINE and self._hold is not Hold.UNTIL_TURN_ENDS
+        if is_in_place and not is_repair and not has_text_after:
             return True
-        if (yield from self._skip_to_later_end()):
+        is_well_formed = is_exact and is_in_place and not self._quotes_key
+        if (yield from self._skip_to_later_end(is_well_formed=is_well_formed)):
             return False
+        if has_odd_key:  # The model may have made up a parameter, or the value may quote one.
+            is_laid_out = is_in_place and (yield from self._sees_key_in_place())
+            if self._quotes_key or not is_laid_out:
+                raise UnfinishedCallError
         if is_repair:
             yield from self._require_ended_turn()
         return True
+
+    def _may_end_without_tags(self) -> bool:
+        """Tells whether the turn's end may be the value's too, though no tag at all closes it.
+
+        A longer text was more likely cut short, as when a file quotes the token that ends a turn.
+        """
+        return not self._quotes_end_tag and "\n" not in self._reader.since(self._start).rstrip()
+
+    def _sees_key_in_place(self) -> Step[bool]:
+        """Tells whether a key follows the end tag with exactly the format's white space."""
+        space = self._tags.after_value.partition(self._end_tag)[2]
+        return (yield from self._reader.look(self._reader.match(space + self._tags.before_key)))
 
     def _match_missing_end(self) -> Step[bool]:
         """Tells whether the value ends without its tag, at a key or at the call's end."""
@@ -176,45 +207,53 @@ class RawValueReader:
         starts_line = reader.behind(1) == "\n"
         yield from self._match_header()
         is_laid_out = starts_line and self._format.after_name in reader.since(start)
-        if self._is_held or is_laid_out:
+        if self._hold is not Hold.NONE or is_laid_out:
             raise UnfinishedCallError
+        self._quotes_key = True
 
     def _require_ended_turn(self) -> Step[None]:
         if not (yield from self._reader.wait_for_end()):
             raise UnfinishedCallError
 
-    def _skip_to_later_end(self) -> Step[bool]:
-        """Moves to a later end tag that has no key of its own, if the answer holds one."""
+    def _skip_to_later_end(self, *, is_well_formed: bool = False) -> Step[bool]:
+        """Moves to a later end tag that has no key of its own, if the answer holds one.
+
+        The value's end is unclear if the only such tags are in the middle of a sentence, which may
+        just mention them. So it is if the end here `is_well_formed`, and the tag may have a key.
+        """
         reader = self._reader
         if not reader.may_look_far:
-            return False
+            raise UnfinishedCallError
         start = reader.position
-        num_open_keys = 0
-        expects_key = True  # A key that is only mentioned in a sentence opens nothing.
+        is_unclear = False
+        keys = OpenKeys()
         while True:
-            reader.read_available("<")
+            keys.pass_text((yield from reader.read_while("<".__ne__)))
             tag_start = reader.position
-            starts_line = reader.behind(1) == "\n"
+            before = reader.behind(2)
+            starts_line = before.endswith("\n")
             if (yield from reader.match(self._end_tag)):
                 following = yield from reader.look(self._read_next())
-                if num_open_keys == 0 and following not in (_Next.TEXT, _Next.NEW_LINE):
+                has_key = keys.close(is_followed_by_text=following is _Next.TEXT)
+                if not has_key and following in _PLAIN_ENDS:
+                    if is_well_formed and keys.has_lapsed:
+                        raise UnfinishedCallError
                     break
-                if following is not _Next.TEXT:
-                    num_open_keys = max(num_open_keys - 1, 0)
-                expects_key = following is _Next.KEY
+                is_unclear |= not has_key and following is _Next.TAGS_AND_TEXT
             elif (yield from reader.match(self._tags.before_key)):
-                if expects_key or starts_line:
-                    num_open_keys += 1
-                expects_key = False
+                keys.open(starts_line=starts_line)
             elif (yield from self._match_call_start()):
-                expects_key = True
-            elif not (yield from reader.read_char()):
+                yield from self._read_name()
+                keys.start_call(is_inline=not _BEFORE_REAL_CALL.search(before))
+            elif (yield from reader.read_char()):
+                keys.pass_text("<")
+            elif is_unclear:
+                raise UnfinishedCallError
+            else:
                 reader.rewind(start)
                 return False
 
-        reader.rewind(tag_start)
-        if reader.behind(1) == "\n":
-            reader.rewind(tag_start - 1)
+        reader.rewind(tag_start - 1 if starts_line else tag_start)
         self._quotes_key = False
         return True
 
@@ -223,19 +262,20 @@ class RawValueReader:
         if (yield from reader.match_tag(self._tags.before_key)):
             return _Next.KEY
         has_end_tags = yield from self._match_call_end()
-        if (yield from self._is_at_call_or_end()):
+        if (yield from self._is_at_end()):
             return _Next.LAST_TAGS
+        if (yield from reader.look(self._match_call_start())):
+            return _Next.LAST_TAGS if has_end_tags else _Next.OTHER_CALL
+        ends_line = "\n" in (yield from reader.read_space())
         if has_end_tags:
-            return _Next.TAGS_AND_TEXT
-        return _Next.NEW_LINE if "\n" in (yield from reader.read_space()) else _Next.TEXT
+            return _Next.TAGS_AND_LINE if ends_line else _Next.TAGS_AND_TEXT
+        return _Next.NEW_LINE if ends_line else _Next.TEXT
 
     def _match_closed_call(self) -> Step[bool]:
         """Matches the call's end tags, unless a sentence goes on after them."""
-        if not (yield from self._match_call_end()):
+        if not (yield from self._reader.look(self._match_call_end())):
             return False
-        if (yield from self._is_at_call_or_end()):
-            return True
-        return "\n" in (yield from self._reader.read_space())
+        return (yield from self._read_next()) is not _Next.TAGS_AND_TEXT
 
     def _match_call_end(self) -> Step[bool]:
         start = self._reader.position
@@ -244,9 +284,10 @@ class RawValueReader:
             pass
         return self._reader.position > start
 
-    def _is_at_call_or_end(self) -> Step[bool]:
+    def _is_at_end(self) -> Step[bool]:
+        """Tells whether the text ends here, or with an end tag that a stop string completes."""
         reader = self._reader
-        if (yield from reader.at_end()) or (yield from reader.look(self._match_call_start())):
+        if (yield from reader.at_end()):
             return True
         for tag in (self._format.call_end, self._format.after_calls):
             if (yield from reader.look(reader.match_end_tag(tag))):
@@ -263,6 +304,10 @@ class RawValueReader:
         reader = self._reader
         if not (yield from self._match_call_start()):
             return False
-        name = yield from reader.read_while(NAME_CHAR.match, limit=MAX_NAME_CHARS)
-        yield from reader.match_tag(self._format.after_name)
+        name = yield from self._read_name()
         return bool(name) and (yield from reader.match_tag(self._tags.before_key))
+
+    def _read_name(self) -> Step[str]:
+        name = yield from self._reader.read_while(NAME_CHAR.match, limit=MAX_NAME_CHARS)
+        yield from self._reader.match_tag(self._format.after_name)
+        return name

@@ -16,6 +16,7 @@ from collections.abc import Callable
 
 from ntx_gds.protocol.part_writer import PartWriter
 from ntx_gds.protocol.tools.formats import ArgumentTags, ToolCallFormat
+from ntx_gds.protocol.tools.holds import Hold
 from ntx_gds.protocol.tools.json_repair import JsonCopier, escape
 from ntx_gds.protocol.tools.parameter_grammar import is_written_raw
 from ntx_gds.protocol.tools.parameters import Parameter, Parameters
@@ -29,7 +30,7 @@ class TaggedArgumentsParser:
     """Parses the arguments of one call that has been started.
 
     `is_enforced` says that the text follows the grammar of parameter_grammar.py, under which some
-    strings are written as JSON. A call that `is_held` may only be a draft or an example.
+    strings are written as JSON.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class TaggedArgumentsParser:
         parameters: Parameters,
         *,
         is_enforced: bool,
-        is_held: bool,
+        hold: Hold,
     ) -> None:
         assert tool_format.tags
         self._reader = reader
@@ -49,7 +50,7 @@ class TaggedArgumentsParser:
         self._tags: ArgumentTags = tool_format.tags
         self._parameters = parameters
         self._is_enforced = is_enforced
-        self._is_held = is_held
+        self._hold = hold
         self._keys: set[str] = set()
 
     def parse(self) -> Step[None]:
@@ -58,7 +59,8 @@ class TaggedArgumentsParser:
         self._output.add_arguments("{")
         while (yield from reader.match_tag(self._tags.before_key)):
             key = yield from self._read_key()
-            if key is None:
+            is_repeated = key in self._keys and not self._is_enforced
+            if key is None or is_repeated:
                 raise UnfinishedCallError
             separator = ", " if self._keys else ""
             self._output.add_arguments(f'{separator}"{escape(key)}": ')
@@ -109,7 +111,7 @@ class TaggedArgumentsParser:
     def _sees_new_key(self) -> Step[bool]:
         reader = self._reader
         start = reader.position
-        yield from reader.match(self._tags.before_key)
+        yield from reader.match_tag(self._tags.before_key)
         key = yield from self._read_key()
         has_value_tag = reader.since(start).endswith(self._tags.before_value.strip())
         reader.rewind(start)
@@ -137,7 +139,7 @@ class TaggedArgumentsParser:
 
     def _read_raw_value(self, parameter: Parameter, emit: Callable[[str], None]) -> Step[None]:
         value_reader = RawValueReader(
-            self._reader, self._format, self._tags, self._sees_new_key, is_held=self._is_held
+            self._reader, self._format, self._tags, self._sees_new_key, hold=self._hold
         )
         if self._is_enforced:
             yield from value_reader.read_enforced(emit, parameter)

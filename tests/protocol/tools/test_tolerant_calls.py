@@ -109,12 +109,59 @@ def test_every_value_may_lack_its_end_tag(parts_of, style):
         "<parameters>\n</parameters>",
         "Call:\n§\nOr:\n§\nThat is all.",
         "§",
+        '<bean>\n  <parameter name="a">1</parameter>\n</bean>\n',
+        "</parameter> <tool_call> or </arg_value> <tool_call> ends it",
+        'a</tool_call>\nkeys = ["<parameter=", "<arg_key>"]',
+        'a</tool_call>\nstart = "<function=read><parameter=path>"\n',
+        'a</tool_call>\nstart = "<tool_call>read<arg_key>path"\n',
     ],
 )
 def test_a_value_may_quote_tags(parts_of, style, value):
     value = value.replace("§", write_calls(style, [WRITE]))
     calls = [("write", {"text": value, "path": "a.md"}), ("write", {"text": value}), READ]
     assert parts_of(style, write_calls(style, calls)) == calls
+
+
+@pytest.mark.parametrize("style", TAGGED_STYLES)
+@pytest.mark.parametrize("before", ["", "I will write it: "])
+@pytest.mark.parametrize("after", [" and so on", "\nand so on"])
+def test_a_value_may_quote_all_the_tags_that_end_a_call(parts_of, style, before, after):
+    call = write_calls(style, [WRITE])
+    quoting = ("write", {"text": call[call.index("Hi") :] + after})
+    assert parts_of(style, before + write_calls(style, [quoting]))[-1] == quoting
+
+
+@pytest.mark.parametrize("style", TAGGED_STYLES)
+def test_a_limit_after_quoted_end_tags_leaves_the_call_cut(parts_of, style):
+    text = write_calls(style, [WRITE]) + "` ends a call, and"
+    assert parts_of(style, text, ended_turn=False) == [("write", None)]
+    text = write_calls(style, [("write", {"text": f"Like {write_calls(style, [READ])}\nor §"})])
+    assert parts_of(style, text[: text.index("§")], ended_turn=False) == [("write", None)]
+
+
+@pytest.mark.parametrize("style", TAGGED_STYLES)
+def test_a_file_that_the_end_of_the_turn_cuts_is_not_whole(parts_of, style):
+    text = write_calls(style, [("write", {"text": 'import sys\nEND = "§"'})])
+    assert parts_of(style, text[: text.index("§")]) == [("write", None)]
+
+
+@pytest.mark.parametrize("style", TAGGED_STYLES)
+def test_a_key_that_the_tool_lacks_is_returned_unless_it_may_be_quoted(parts_of, style):
+    made_up = ("write", {"text": "a", "mode": "b"})
+    assert parts_of(style, write_calls(style, [made_up])) == [made_up]
+    tags = STYLES[style].tags
+    in_a_sentence = f"Put {tags.after_value.strip()} {tags.before_key}mode{tags.after_key} there"
+    repeating = write_calls(style, [WRITE]).replace("path", "text")
+    for text in (write_calls(style, [("write", {"text": in_a_sentence})]), repeating):
+        assert parts_of(style, text) == [("write", None)]
+
+
+@pytest.mark.parametrize("style", TEXT_STYLES)
+@pytest.mark.parametrize("between", ["Now this.", "\nNow this: ", "\nOne ` only. "])
+def test_calls_with_text_between_them_stay_apart(parts_of, style, between):
+    lines = ("write", {"text": "a\nb\n"})
+    text = write_calls(style, [READ]) + between + write_calls(style, [lines]) + "\nDone."
+    assert parts_of(style, text) == [READ, ("text", between.strip()), lines, ("text", "Done.")]
 
 
 @pytest.mark.parametrize("style", TEXT_STYLES)
@@ -150,6 +197,7 @@ def test_a_draft_in_closed_reasoning_stays_reasoning(parts_of, style):
         "It starts with {marker}",
         "It starts with {marker}read",
         "Write {unknown} and so on.",
+        "I could write {one_line} but will not.",
         "read the file, and then\nping",
         "read {{ color: red }}",
         '{{"name": "read", "age": 3}}',
