@@ -64,6 +64,14 @@ _ANY_TEXT = "/(?s:.*)/"
 _GAP = r"/[ \n]{1,4}/"
 _UNMARKED_CALL_START = r"\s*\[?\s*\{"
 
+_FENCE = r" *```[^\n]*\n"
+_OTHER_LINE = r" *(`{1,2}([^`\n][^\n]*)?|[^ `\n][^\n]*)?"
+_OPEN_BLOCK = rf"{_FENCE}({_OTHER_LINE}\n)*"
+# This is Markdown that ends inside a fenced block, or with a backtick that opens a span.
+_ENDS_IN_CODE = (
+    rf"({_OTHER_LINE}\n|{_OPEN_BLOCK}{_FENCE})*{_OPEN_BLOCK}{_OTHER_LINE}|((?s:.*)[ \n(])?`"
+)
+
 
 class AnswerGrammars:
     """Compiles the grammars of answers for one tokenizer. Threads may share one."""
@@ -243,13 +251,16 @@ def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     """Returns the rules of `text`, which is free up to a marker. Valid calls must follow a marker.
 
     The text must not start like reasoning or like an unmarked call, which have their own rules.
+    A marker in code is only an example, unless it is a control token, which is no text.
     """
     markers = tools.format.markers
     alternatives = ["TEXT?", "up_to_marker listed"]
+    before_marker = f"(TEXT & ~/{_ENDS_IN_CODE}/)"
     for marker in markers:
         marker_literal = grammars.literal(marker)
         if is_token_literal(marker_literal):
             alternatives.append(f"TEXT {marker_literal} listed")
+            before_marker = "TEXT"
 
     forbidden_starts = rf"\s*{THINK_OPEN}"
     if tools.marker_optional:
@@ -260,7 +271,7 @@ def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     return {
         "text": " | ".join(alternatives),
         "bare_start[lazy]": f"/{_UNMARKED_CALL_START}/",
-        "up_to_marker[lazy]": f"TEXT ({spelled_markers})",
+        "up_to_marker[lazy]": f"{before_marker} ({spelled_markers})",
         "TEXT": f"{_ANY_TEXT} & ~/({forbidden_starts})(?s:.*)/",
     }
 

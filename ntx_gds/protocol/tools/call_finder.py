@@ -39,6 +39,11 @@ class GrammarCheck(NamedTuple):
     def accepts(self, answer: str) -> bool:
         return self.matcher.accepts(self.tokenizer.encode(answer, add_bos=False))
 
+    def accepts_as_text(self, answer: str) -> bool:
+        """Tells whether the answer is whole, if it spells out any control token's name."""
+        token_ids = self.tokenizer.encode(answer, add_bos=False, parse_special=False)
+        return self.matcher.accepts(token_ids)
+
 
 class CallFinder:
     """Writes an answer's reasoning, text and calls to `output`."""
@@ -105,9 +110,9 @@ class CallFinder:
         in_code = self._is_in_code()
 
         if (yield from reader.look(reader.match_any_tag(self._format.markers))):
-            if self._tools.constrained and not in_reasoning:
+            if self._tools.constrained and not in_reasoning and self._grammar_starts_call():
                 return (yield from self._stream_calls())
-            if in_reasoning or self._is_in_block():
+            if self._tools.constrained or in_reasoning or self._is_in_block():
                 return (yield from self._hold_calls(Hold.UNTIL_TURN_ENDS, is_marked=True))
             if in_code or self._is_mid_sentence():
                 return (yield from self._hold_calls(Hold.UNTIL_CLOSED, is_marked=True))
@@ -121,6 +126,13 @@ class CallFinder:
         if self._starts_line() and not needs_check:
             return (yield from self._stream_calls())
         return (yield from self._hold_calls(Hold.UNTIL_TURN_ENDS, is_marked=False))
+
+    def _grammar_starts_call(self) -> bool:
+        """Tells whether the grammar takes a marker here for a call. In code, it may be text."""
+        answer = self._reader.since(0)
+        if self._grammar is None or "`" not in answer:
+            return True
+        return not self._grammar.accepts_as_text(answer + self._format.markers[0])
 
     def _sees_bare_start(self) -> Step[bool]:
         """Tells whether a call that lacks its marker may start here."""
@@ -198,14 +210,15 @@ class CallFinder:
         if not is_marked:
             missing_tags += self._format.markers[0] + self._format.before_calls.strip("[")
         answer = self._reader.since(0)
-        repaired = answer[:start] + missing_tags + answer[start:].rstrip()
+        before = answer[:start].replace("`", "")  # In code, the grammar would take any text.
+        repaired = before + missing_tags + answer[start:].rstrip()
         return self._grammar is None or self._grammar.accepts(repaired)
 
     def _reject(self, start: int, *, is_all_text: bool) -> bool:
         """Takes what was held as text, or else goes back to search it for a real call."""
         text = self._reader.since(start)
         has_marker = any(marker in text for marker in self._format.markers)
-        # Under a grammar, a marker after the reasoning always starts a call.
+        # Under a grammar, a marker after the reasoning may start a call.
         is_enforced = has_marker and self._tools.constrained and not self._in_reasoning
         if is_all_text and not is_enforced and THINK_CLOSE not in text:
             self._add_text(text)

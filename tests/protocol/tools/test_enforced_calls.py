@@ -121,3 +121,27 @@ def test_a_value_that_may_be_a_string_needs_no_quotes(says, style, schema, value
 def test_harmony_may_call_from_its_analysis_channel(says, header):
     choice = says("harmony", header + '<|message|>{"path": "a"}')
     assert calls_of(choice) == [("read", {"path": "a"})]
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen", "glm-4.7"])
+@pytest.mark.parametrize(
+    "template", ["Start with `<tool_call>` and a name.", "So:\n```xml\n{call}\n```\nIt reads."]
+)
+def test_a_marker_in_code_forces_no_call(says, style, template):
+    text = template.format(call=write_calls(style, [("read", {"path": "example"})]))
+    choice = says(style, text)
+    assert choice["message"]["content"] == text
+    assert choice["finish_reason"] == "stop"
+
+    calls = [("read", {"path": "a"})]
+    choice = says(style, f"{text}\n{write_calls(style, calls)}")
+    assert choice["message"]["content"] == text
+    assert calls_of(choice) == calls
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen", "glm-4.7"])
+def test_a_strict_call_after_an_unclosed_fence_must_fit_its_schema(says, style):
+    tools = [tool("read", closed_object(path={"enum": ["a"]}), strict=True)]
+    for path, finish_reason in [("a", "tool_calls"), ("b", "length")]:
+        text = "```\nnever closed\n" + write_calls(style, [("read", {"path": path})])
+        assert says(style, text, tools)["finish_reason"] == finish_reason
