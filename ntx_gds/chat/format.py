@@ -15,6 +15,7 @@ from ntx_gds.chat.harmony import (
     TaggedHarmonyStream,
 )
 from ntx_gds.chat.reasoning import (
+    REASONING_VARIABLES,
     THINK_CLOSE,
     THINK_OPEN,
     ReasoningBudget,
@@ -32,12 +33,6 @@ from ntx_gds.tokenizer.tokenizer import Tokenizer
 
 _HARMONY_EFFORTS = ("low", "medium", "high")
 _NEAREST_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-# A template reads each of these variables if its pattern occurs in the source.
-_EFFORT_SWITCHES = {
-    "reasoning_effort": "reasoning_effort",
-    "enable_thinking": "enable_thinking",
-    "thinking": r"(?<![\w.])thinking is (?:not )?defined",  # DeepSeek V3.1 has this one.
-}
 # This much of a prompt's end shows whether the template has opened the reasoning.
 _PROMPT_TAIL_TOKENS = 16
 
@@ -70,7 +65,7 @@ class ChatFormat:
         self.has_reasoning = template.uses_harmony or has_reasoning_tags
         self._effort_switches = [
             name
-            for name, pattern in _EFFORT_SWITCHES.items()
+            for name, pattern in REASONING_VARIABLES.items()
             if re.search(pattern, template.source)
         ]
 

@@ -6,6 +6,13 @@ from typing import Literal, NamedTuple, Protocol
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 
+# These template variables say how much to reason. A template reads one if it has the pattern.
+REASONING_VARIABLES = {
+    "reasoning_effort": "reasoning_effort",
+    "enable_thinking": "enable_thinking",
+    "thinking": r"(?<![\w.])thinking is (?:not )?defined",  # DeepSeek V3.1 has this one.
+}
+
 ReplyPart = Literal["reasoning", "content"]
 
 

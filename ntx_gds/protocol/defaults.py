@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from ntx_gds.chat.reasoning import REASONING_VARIABLES
 from ntx_gds.protocol.request import AnswerOptions, ChatRequest, Json, Message
 from ntx_gds.sampling.sampler_config import SamplingValues
-
-# These template variables are other ways to say what `reasoning_effort` says.
-REASONING_VARIABLES = frozenset({"reasoning_effort", "enable_thinking", "thinking"})
 
 _Value = TypeVar("_Value")
 
@@ -51,7 +49,7 @@ class RequestDefaults:
         # A request that says how much to reason wins, in whichever way it and the defaults say so.
         effort = request.reasoning_effort
         variables = dict(self.template_variables)
-        if effort is None and REASONING_VARIABLES.isdisjoint(request.template_variables):
+        if effort is None and REASONING_VARIABLES.keys().isdisjoint(request.template_variables):
             effort = self.reasoning_effort
         else:
             for name in REASONING_VARIABLES:
