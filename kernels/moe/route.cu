@@ -7,7 +7,7 @@
 struct Args {
     GemmResults results;           // of the router, and of the shared expert's gate if any
     const float* x;                // [row][n_embd]
-    const float* norm_weight;      // [n_embd]
+    const float* norm_weight;      // [n_embd], or null for an input that needs no norm
     const float* correction_bias;  // [expert]: e_score_correction_bias, or null
     float* normed;                 // [row][n_embd]
     int* topk_ids;                 // [row][top_k]
@@ -30,7 +30,7 @@ __forceinline__ float sigmoid(float value) {
     return 1.f / (1.f + expf(-value));
 }
 
-// Writes the RMS norm of the block's row.
+// Writes the experts' input for the block's row.
 __forceinline__ void norm_row(const Args& args, float* scratch) {
     const size_t row_offset = (size_t)blockIdx.x * args.n_embd;
     float sum_squares = 0.f;
@@ -48,12 +48,14 @@ __forceinline__ void norm_row(const Args& args, float* scratch) {
     #pragma unroll 4
     for (int column = 4 * threadIdx.x; column < args.n_embd; column += 4 * THREADS) {
         float values[4];
-        float weights[4];
         load_float4(values, args.x + row_offset + column);
-        load_float4(weights, args.norm_weight + column);
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            values[i] *= inv_rms * weights[i];
+        if (args.norm_weight) {
+            float weights[4];
+            load_float4(weights, args.norm_weight + column);
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                values[i] *= inv_rms * weights[i];
+            }
         }
         store_float4(args.normed + row_offset + column, values);
     }

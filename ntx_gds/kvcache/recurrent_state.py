@@ -10,7 +10,7 @@ from ntx_gds.backend.ops.core import Ops, Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetOps, RecurrentState
 from ntx_gds.backend.staging import Staging
 from ntx_gds.kvcache.pages import CachedSequence
-from ntx_gds.models.blocks.base import Block
+from ntx_gds.models.blocks.base import Module
 
 
 class RecurrentStates:
@@ -21,14 +21,18 @@ class RecurrentStates:
     """
 
     def __init__(
-        self, backend: Backend, ops: Ops, by_block: Mapping[Block, RecurrentState], indices: Staging
+        self,
+        backend: Backend,
+        ops: Ops,
+        by_block: Mapping[Module, RecurrentState],
+        indices: Staging,
     ) -> None:
         assert isinstance(ops, DeltaNetOps)
         self._backend = backend
         self._ops = ops
         self._indices = indices
         self.by_block = by_block
-        self._host_spans: dict[Block, slice] = {}
+        self._host_spans: dict[Module, slice] = {}
         self._host_bytes = 0
         for block, layer in by_block.items():
             start = self._host_bytes
@@ -55,14 +59,14 @@ class RecurrentStates:
 
     def snapshot_hook(
         self, snapshots: Mapping[int, tuple[int, Array]]
-    ) -> Callable[[Block, Rows], None]:
+    ) -> Callable[[Module, Rows], None]:
         """Returns the hook that takes a batch's snapshots. Each block calls it after each chunk.
 
         `snapshots` maps the end of a chunk, as a row of the batch, to a slot and to the array for
         that slot's state. The arrays are complete once the compute stream has run the pass.
         """
 
-        def after_chunk(block: Block, rows: Rows) -> None:
+        def after_chunk(block: Module, rows: Rows) -> None:
             snapshot = snapshots.get(rows.first + rows.size)
             if snapshot:
                 slot, host_state = snapshot
@@ -76,6 +80,6 @@ class RecurrentStates:
         for layer in self.by_block.values():
             self._ops.commit_delta(layer, sequence.state_slot, records)
 
-    def _download(self, block: Block, slot: int, host_state: Array) -> None:
+    def _download(self, block: Module, slot: int, host_state: Array) -> None:
         device_state = self.by_block[block].states.rows(slot, 1)
         self._backend.compute.download(device_state, host_state[self._host_spans[block]])

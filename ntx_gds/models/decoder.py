@@ -11,7 +11,6 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.architectures import ARCHITECTURES, DENSE_ONLY
 from ntx_gds.models.blocks.base import Block, ForwardContext, linear
-from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.mtp import MTP_HEAD_NORM, MtpInput
 from ntx_gds.models.blocks.scratch import largest_scratch_dims
 from ntx_gds.models.metadata import (
@@ -40,12 +39,14 @@ class Decoder:
 
     Attributes:
         layers: The number of layers that a pass runs.
+        residual_dim: The number of values in a row of the residual stream.
         layer_blocks: The blocks that a pass runs, in order.
         units: The layers' weights, in the order in which a pass uses them. They may be streamed.
         fixed: The units that are always resident, and may be used at any time.
         mtp: The blocks of the MTP layer, if it was built.
         caches: The paged caches that the blocks declare, each once, in the order of first use.
-        recurrent_blocks: The blocks that have a recurrent state, with its sizes.
+        ropes: The RoPEs that they declare, likewise.
+        recurrent_blocks: The modules that have a recurrent state, with its sizes.
         expert_layers: The routed experts of each MoE block. They are not part of any unit.
     """
 
@@ -63,11 +64,11 @@ class Decoder:
         self.file = file
         self.architecture = metadata.architecture
         self.trained_context = metadata.size("context_length", MAX_CONTEXT)
-        self.rope = spec.rope
         self.scales = spec.scales
+        self.residual_dim = spec.dims.n_embd
         _check_kv_type(kv_type, spec.dims.head_dim)
 
-        tensors = replace(tensors, scaled=spec.scales)
+        tensors = replace(tensors, n_embd=spec.dims.n_embd, scaled=spec.scales)
         self.embedding, self.head = _claim_embedding_and_head(spec, tensors)
         block_count = metadata.size("block_count", MAX_LAYERS)
         n_layer = block_count - metadata.count("nextn_predict_layers", block_count - 1)
@@ -87,11 +88,12 @@ class Decoder:
         self.fixed_units = [self.head] + [block.unit for block in self.mtp]
 
         blocks = self.layer_blocks + list(self.mtp)
-        moe_blocks = [block for block in blocks if isinstance(block, MoE)]
+        moe_blocks = [block.moe for block in blocks if block.moe]
         self.dims = replace(spec.dims, kv_type=kv_type, extras=_op_dims(blocks))
         self.scratch_dims = largest_scratch_dims(block.scratch_dims for block in blocks)
         self.caches = list(dict.fromkeys(spec for block in blocks for spec in block.caches))
-        self.recurrent_blocks = {block: block.state_dims for block in blocks if block.state_dims}
+        self.ropes = list(dict.fromkeys(rope for block in blocks for rope in block.ropes))
+        self.recurrent_blocks = dict(item for block in blocks for item in block.states.items())
         self.expert_layers = [block.stack for block in moe_blocks]
         self.moe_config = moe_blocks[0].config if moe_blocks else None
         if not self.caches:
@@ -105,6 +107,10 @@ class Decoder:
     def state_bytes(self) -> int:
         """Returns the size of one sequence's float32 recurrent state, over all layers."""
         return sum(4 * dims.state_floats for dims in self.recurrent_blocks.values())
+
+    def embed(self, ctx: ForwardContext, embeddings: Tensor, rows: Rows) -> None:
+        """Queues the start of a chunk's residual stream, from its tokens' quantised embeddings."""
+        ctx.ops.dequantize(embeddings, rows.of(ctx.x))
 
     def run_layer(self, index: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         """Queues one layer, which updates the residual stream `ctx.x`."""
@@ -194,14 +200,14 @@ def _build_mtp(
             "Use a file that keeps it, or --draft lookup, a small model, or none."
         )
     mtp_input = MtpInput(layer_tensors, spec.dims.n_embd)
-    attention, ffn = spec.build_layer(layer_tensors, index)
-    return mtp_input, attention, ffn
+    return mtp_input, *spec.build_layer(layer_tensors, index)
 
 
 def _op_dims(blocks: Iterable[Block]) -> tuple[Hashable, ...]:
-    """Returns one `op_dims` of each type. Blocks of one class must agree, as the last one wins."""
-    by_type = {type(block.op_dims): block.op_dims for block in blocks if block.op_dims is not None}
-    return tuple(by_type.values())
+    """Returns the blocks' `op_dims`, each once."""
+    # Named tuples of different types can be equal, so the type is part of the key.
+    distinct = {(type(dims), dims): dims for block in blocks for dims in block.op_dims}
+    return tuple(distinct.values())
 
 
 def _run_blocks(blocks: Iterable[Block], ctx: ForwardContext, chunks: Sequence[Rows]) -> None:

@@ -17,9 +17,12 @@ from ntx_gds.models.metadata import MAX_CONTEXT, MAX_HEAD_DIM, Metadata, damaged
 _DEFAULT_FREQ_BASE = 10_000.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
-    """Describes how each pair of a head's values rotates with the token's position."""
+    """Describes how each pair of a head's values rotates with the token's position.
+
+    Blocks that declare the same object share one table of angles.
+    """
 
     inv_freq: Array  # [pair], in radians per position
     freq_base: float

@@ -9,8 +9,8 @@ from ntx_gds.models.metadata import MAX_EMBD, MAX_FF, MAX_HEAD_DIM, MAX_HEADS, M
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
 
-# A layer is an attention block followed by a feed-forward block.
-Layer = tuple[Block, Block]
+# A layer is its blocks in order. Most have an attention block and a feed-forward block.
+Layer = tuple[Block, ...]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class ModelSpec:
     """Holds all that `Decoder` needs from an architecture.
 
     Attributes:
+        rope: The RoPE that the file's main keys describe. Each block declares those that it uses.
         build_layer: Makes a layer from its tensors and its index.
         scales: Factors on the outputs of linear layers, by name, such as `attn_output`.
         supports_mtp: The layers after the last one are for multi-token prediction (MTP), and

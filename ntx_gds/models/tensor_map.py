@@ -26,12 +26,14 @@ class TensorMap:
 
     Attributes:
         unclaimed: The tensors that nothing has claimed yet. All layers' maps share this dict.
+        n_embd: The model's width, once the architecture has read it.
         scaled: The linear layers that the architecture scales itself. The file may give them no
             scale and no bias.
     """
 
     file: GGUFFile
     unclaimed: dict[str, TensorInfo]
+    n_embd: int = 0
     prefix: str = ""
     scaled: Collection[str] = ()
 
@@ -47,6 +49,10 @@ class TensorMap:
         if optional and name not in self:
             return {}
         return self._claim(name, shape, ["F32"])
+
+    def norm(self, name: str) -> Claimed:
+        """Claims the weight of an RMS norm over the model's width."""
+        return self.floats(f"{name}.weight", self.n_embd)
 
     def matrix(self, name: str, *shape: int) -> Claimed:
         """Claims a tensor of any supported weight type."""

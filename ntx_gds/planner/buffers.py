@@ -14,23 +14,24 @@ from ntx_gds.backend.ops.cores import HANDOFF_BYTES
 from ntx_gds.backend.ops.delta_net import RecurrentState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.layout import KVLayout
-from ntx_gds.models.blocks.base import Block, Weights
+from ntx_gds.models.blocks.base import Module, Weights
 from ntx_gds.models.blocks.scratch import BlockScratch, declare_scratch
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
-from ntx_gds.sizes import ceil_div
+from ntx_gds.sizes import ceil_div, round_up
 from ntx_gds.weights.experts.device_fetch import ExpertCacheBuffers, declare_cache_buffers
 
 MASK_WORD_BITS = 32  # A row's tree mask is uploaded as words of so many bits.
 STATE_FIELDS = 2  # A sequence uploads its recurrent state's slot and its tree's first record.
-_ROW_FIELDS = 2  # A row uploads its position, and how many positions it sees.
+ANGLES_ALIGNMENT = 4  # Each RoPE's table starts at a multiple of so many words.
+_ROW_FIELDS = 4  # A row uploads its token, its sequence, its position, and how many it sees.
 
 
 @dataclass(frozen=True)
 class PassBuffers:
     """Holds a pass's activations. They keep nothing from one pass to the next."""
 
-    x: Tensor  # float32 [row, n_embd]: the residual stream
+    x: Tensor  # float32 [row, residual_dim]: the residual stream
     block_scratch: BlockScratch
 
 
@@ -38,14 +39,14 @@ class PassBuffers:
 class RunnerBuffers:
     """Holds the runner's buffers outside the VRAM pool, which all lie in one allocation."""
 
-    recurrent: dict[Block, RecurrentState]
+    recurrent: dict[Module, RecurrentState]
     short_pass: PassBuffers  # for up to FEW_ROWS rows
     kv_scratch: Tensor  # A tree's KV slots pass through it when they move.
     expert_cache: ExpertCacheBuffers | None
     embeddings: Tensor  # [chunk row, n_embd], in the file's type
     metadata: Tensor  # int32: what `upload_metadata` sends
     indices: Tensor  # int32: the rows for `copy_rows`, or the records of a tree's path
-    head_input: Tensor  # float32 [LOGIT_ROWS, n_embd]: rows of x that are not consecutive
+    head_input: Tensor  # float32 [LOGIT_ROWS, residual_dim]: rows of x that are not consecutive
     logits: Tensor  # float32 [LOGIT_ROWS, vocab_size]
     handoff: Tensor  # the kernels' notes on the work that they hand to the CPU's cores
     scales: Weights  # one float32 for each of the architecture's own scales
@@ -53,7 +54,7 @@ class RunnerBuffers:
 
 def declare_recurrent(
     arena: Arena, model: Decoder, capacity: Capacity
-) -> dict[Block, RecurrentState]:
+) -> dict[Module, RecurrentState]:
     by_block = {}
     for block, dims in model.recurrent_blocks.items():
         states = arena.take((capacity.sequences, dims.state_floats), Type.F32)
@@ -65,7 +66,8 @@ def declare_recurrent(
 def declare_pass(arena: Arena, model: Decoder, num_rows: int, chunk_rows: int) -> PassBuffers:
     """Takes the buffers of a pass. `chunk_rows` is the most rows that one op takes."""
     scratch = declare_scratch(arena, model.scratch_dims, num_rows, min(num_rows, chunk_rows))
-    return PassBuffers(x=arena.take((num_rows, model.dims.n_embd), Type.F32), block_scratch=scratch)
+    x = arena.take((num_rows, model.residual_dim), Type.F32)
+    return PassBuffers(x, scratch)
 
 
 def declare_long_pass(
@@ -101,7 +103,7 @@ def declare_buffers(
         embeddings=arena.take((chunk_rows, dims.n_embd), embedding_table.type),
         metadata=arena.take((_max_metadata_words(model, capacity, layout),), Type.I32),
         indices=arena.take((num_indices,), Type.I32),
-        head_input=arena.take((LOGIT_ROWS, dims.n_embd), Type.F32),
+        head_input=arena.take((LOGIT_ROWS, model.residual_dim), Type.F32),
         logits=arena.take((LOGIT_ROWS, dims.vocab_size), Type.F32),
         handoff=arena.take((HANDOFF_BYTES,), Type.I8),
         scales={f"{name}.scale": arena.take((1,), Type.F32) for name in model.scales},
@@ -112,6 +114,7 @@ def _max_metadata_words(model: Decoder, capacity: Capacity, layout: KVLayout) ->
     """Bounds what `upload_metadata` sends. At worst, every row is an attention tile of its own."""
     mask_words = ceil_div(capacity.tree_nodes, MASK_WORD_BITS)
     num_groups = 1 + len(layout.windows)  # Each has a KV slot for a row, and a page table.
-    words_per_row = model.rope.rotary_dim + _ROW_FIELDS + num_groups + mask_words + TILE_FIELDS
+    angle_words = sum(round_up(rope.rotary_dim, ANGLES_ALIGNMENT) for rope in model.ropes)
+    words_per_row = angle_words + _ROW_FIELDS + num_groups + mask_words + TILE_FIELDS
     words_per_sequence = STATE_FIELDS + num_groups * capacity.pages_per_sequence
     return capacity.rows * words_per_row + capacity.sequences * words_per_sequence

@@ -1,22 +1,22 @@
 """Uploads a batch's attention metadata in one copy, and cuts the batch into chunks."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import TILE_FIELDS, Ops, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.planner.buffers import MASK_WORD_BITS, STATE_FIELDS
+from ntx_gds.models.rope import Rope
+from ntx_gds.planner.buffers import ANGLES_ALIGNMENT, MASK_WORD_BITS, STATE_FIELDS
 from ntx_gds.runner.batch import Batch
-from ntx_gds.sizes import ceil_div
+from ntx_gds.sizes import ceil_div, round_up
 
 _WORD_BYTES = 4
 _MASK_WORD = (1 << MASK_WORD_BITS) - 1
-_NO_ANGLES = np.empty(0, np.float32)
 
 
 class _Chunk(NamedTuple):
@@ -33,7 +33,7 @@ def upload_metadata(
     chunk_rows: int,
     table_pitch: int,
     tree_nodes: int = 0,
-    cos_sin: Array = _NO_ANGLES,
+    ropes: Sequence[Rope] = (),
 ) -> tuple[Rows, ...]:
     """Queues the upload, and returns the batch's chunks of up to `chunk_rows` rows.
 
@@ -43,12 +43,13 @@ def upload_metadata(
     Args:
         table_pitch: The number of words in each sequence's row of the page table.
         tree_nodes: The size of the largest tree.
-        cos_sin: The rows' RoPE angles, as float32. They go to the start of the device's buffer.
+        ropes: The rows' angles in each of these go to the start of the device's buffer.
     """
+    angles, angle_words = _write_angles(batch, ropes, staging)
     words: list[int] = []
 
     def append(values: list[int]) -> int:
-        offset = cos_sin.size + len(words)
+        offset = angle_words + len(words)
         words.extend(values)
         return offset
 
@@ -57,6 +58,8 @@ def upload_metadata(
 
     mask_words = _words_per_mask(batch, tree_nodes)
     state_words = _state_words(batch)
+    tokens_offset = append(batch.tokens)
+    sequences_offset = append(_sequence_indices(batch))
     positions_offset = append(batch.positions)
     slot_mapping_offset = append(batch.slot_mapping)
     window_slot_offsets = [append(slots) for slots in batch.window_slot_mappings.values()]
@@ -68,8 +71,8 @@ def upload_metadata(
         tile_words, tile_rows = _attention_tiles(batch, rows, ops)
         tiles_offset = append(tile_words)
         chunks.append(_Chunk(rows, tiles_offset, len(tile_words) // TILE_FIELDS, tile_rows))
-    page_table_offset = cos_sin.size + len(words)
-    _send_with_page_tables(cos_sin, words, batch, staging, table_pitch)
+    page_table_offset = angle_words + len(words)
+    _send_with_page_tables(angle_words, words, batch, staging, table_pitch)
 
     num_sequences = len(batch.sequences)
     page_table, *window_tables = [
@@ -86,6 +89,8 @@ def upload_metadata(
         window_slots = [on_device(offset + first, size) for offset in window_slot_offsets]
         device_chunk = Rows(
             first=first,
+            tokens=on_device(tokens_offset + first, size),
+            sequences=on_device(sequences_offset + first, size),
             positions=on_device(positions_offset + first, size),
             slot_mapping=on_device(slot_mapping_offset + first, size),
             visible=on_device(visible_offset + first, size),
@@ -95,19 +100,41 @@ def upload_metadata(
             tile_rows=chunk.tile_rows,
             states=states,
             window_groups=tuple(zip(window_slots, window_tables, strict=True)),
+            cos_sin=tuple(table.rows(first, size) for table in angles),
         )
         device_chunks.append(device_chunk)
     return tuple(device_chunks)
 
 
+def _write_angles(
+    batch: Batch, ropes: Sequence[Rope], staging: Staging
+) -> tuple[list[Tensor], int]:
+    """Fills the start of the host's buffer. Returns each RoPE's table, and the words they take."""
+    host_floats = staging.host().view(np.float32)
+    tables = []
+    start = 0
+    for rope in ropes:
+        cos_sin = rope.cos_sin(batch.positions)
+        host_floats[start : start + cos_sin.size] = cos_sin.ravel()
+        tables.append(staging.device.view(_WORD_BYTES * start, cos_sin.shape, Type.F32))
+        start += round_up(cos_sin.size, ANGLES_ALIGNMENT)
+    return tables, start
+
+
+def _sequence_indices(batch: Batch) -> list[int]:
+    indices = []
+    for index, rows in _rows_by_sequence(batch, range(len(batch.tokens))).items():
+        indices += [index] * len(rows)
+    return indices
+
+
 def _send_with_page_tables(
-    cos_sin: Array, words: list[int], batch: Batch, staging: Staging, table_pitch: int
+    angle_words: int, words: list[int], batch: Batch, staging: Staging, table_pitch: int
 ) -> None:
     """Sends the angles, the words and each group's page table. A table row's end is undefined."""
     host_words = staging.host().view(np.uint32)
-    table_start = cos_sin.size + len(words)
-    host_words[: cos_sin.size] = cos_sin.view(np.uint32).ravel()
-    host_words[cos_sin.size : table_start] = words
+    table_start = angle_words + len(words)
+    host_words[angle_words:table_start] = words
 
     table_rows = [sequence.pages for sequence in batch.sequences]
     for group in batch.window_slot_mappings:

@@ -19,9 +19,9 @@ from ntx_gds.backend.ops.moe import (
     MoeOps,
 )
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
+from ntx_gds.models.blocks.base import Block, ForwardContext, Module, Weights
 from ntx_gds.models.blocks.caches import CacheSpec, PagedCache
-from ntx_gds.models.blocks.moe import MoE
+from ntx_gds.models.blocks.residual import Residual
 from ntx_gds.models.blocks.scratch import declare_scratch
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.buffers import STATE_FIELDS
@@ -53,17 +53,17 @@ class ModelDryRun(DryRun):
     def queue(self, ops: Ops, weights: Tensor, num_rows: int) -> None:
         model = self._model
         ctx = self._context(ops, weights, num_rows)
-        chunk = _one_prompt(ops, num_rows)
+        chunk = _one_prompt(ops, model, num_rows)
 
         (embedding_table,) = model.embedding.tensors().values()
-        ops.dequantize(embedding_table.rows(0, num_rows), ctx.x)
+        model.embed(ctx, embedding_table.rows(0, num_rows), chunk)
 
         for block in self._blocks:
             tensors = block.unit.tensors(weights.address)
             block.run(tensors | ctx.scales, ctx, [chunk])
             if self._has_self_draft_copies:
                 block.run(_self_draft_copies(tensors) | ctx.scales, ctx, [chunk])
-            if isinstance(block, MoE) and num_rows <= MAX_MATVEC_ROWS:
+            if block.moe and num_rows <= MAX_MATVEC_ROWS:
                 self._run_few_rows_otherwise(block, tensors | ctx.scales, ctx, chunk)
             if self._may_split_rows and num_rows == 1:
                 _run_split(block, tensors | ctx.scales, ctx, chunk)
@@ -79,7 +79,7 @@ class ModelDryRun(DryRun):
             ctx.ops_as(DeltaNetOps).commit_delta(state, 0, _made_up(1, dtype=Type.I32))
 
     def _run_few_rows_otherwise(
-        self, block: MoE, weights: Weights, ctx: ForwardContext, chunk: Rows
+        self, block: Block, weights: Weights, ctx: ForwardContext, chunk: Rows
     ) -> None:
         """Runs a few rows' experts in the two ways that a resident, short pass does not."""
         if self._may_fetch_experts:
@@ -88,15 +88,19 @@ class ModelDryRun(DryRun):
 
         # As the last chunk of a long pass, they take the grouped GEMM.
         assert ctx.experts
-        top_k = block.config.router.top_k
-        routing = block.routing(ctx, [chunk], top_k)
-        experts = block.expert_weights(weights, ctx.experts.expert_table(block.stack))
-        all_experts = range(block.stack.n_expert)
-        ctx.ops_as(MoeOps).add_experts(routing, experts, all_experts, chunk.size * top_k, ctx.x)
+        assert isinstance(block, Residual)
+        assert block.moe
+        moe = block.moe
+        top_k = moe.config.router.top_k
+        io = block.read(weights, ctx, [chunk])
+        routing = moe.route(weights, ctx, [chunk], io, top_k)
+        experts = moe.expert_weights(weights, ctx.experts.expert_table(moe.stack))
+        all_experts = range(moe.stack.n_expert)
+        ctx.ops_as(MoeOps).add_experts(routing, experts, all_experts, chunk.size * top_k, io.out)
 
     def _context(self, ops: Ops, weights: Tensor, num_rows: int) -> ForwardContext:
         model = self._model
-        states: dict[Block, RecurrentState] = {}
+        states: dict[Module, RecurrentState] = {}
         for block, dims in model.recurrent_blocks.items():
             records = _made_up(1, dims.record_floats)
             states[block] = RecurrentState(dims, _made_up(1, dims.state_floats), records)
@@ -105,8 +109,8 @@ class ModelDryRun(DryRun):
             ops=ops,
             weights=cast(Any, _OverlaidWeights(weights)),
             experts=_CachedExperts(fetches=False),
-            x=_made_up(num_rows, self.dims.n_embd),
-            cos_sin=_made_up(num_rows, model.rope.rotary_dim // 2, 2),
+            x=_made_up(num_rows, model.residual_dim),
+            ropes=model.ropes,
             scratch=declare_scratch(Arena(), model.scratch_dims, num_rows, num_rows),
             scales={f"{name}.scale": weights.view(0, (1,), Type.F32) for name in model.scales},
             caches=_OnePageCaches(self.dims.kv_slot_bytes),
@@ -164,11 +168,12 @@ def _run_split(block: Block, weights: Weights, ctx: ForwardContext, chunk: Rows)
 def _kind_of(block: Block) -> Hashable:
     """Returns a key that is equal for blocks that call the same ops on the same shapes."""
     tensors = list(block.unit.tensors().items())
-    if isinstance(block, MoE):
-        tensors += [(f"expert {index}", each) for index, each in enumerate(block.stack.matrices())]
+    if block.moe:
+        matrices = block.moe.stack.matrices()
+        tensors += [(f"expert {index}", matrix) for index, matrix in enumerate(matrices)]
     shapes = frozenset((name, tensor.shape, tensor.type) for name, tensor in tensors)
     caches = tuple(astuple(spec) for spec in block.caches)
-    return type(block), block.op_dims, caches, shapes
+    return type(block), block.op_dims, block.ropes, caches, shapes
 
 
 def _self_draft_copies(tensors: Weights) -> Weights:
@@ -176,12 +181,14 @@ def _self_draft_copies(tensors: Weights) -> Weights:
     return {name: describe_copy(tensor, tensor.address) for name, tensor in tensors.items()}
 
 
-def _one_prompt(ops: Ops, num_rows: int) -> Rows:
+def _one_prompt(ops: Ops, model: Decoder, num_rows: int) -> Rows:
     """Describes a chunk whose rows are all of one sequence."""
     tile_rows = ops.tile_rows(num_rows)
     per_row = _made_up(num_rows, dtype=Type.I32)
     return Rows(
         first=0,
+        tokens=per_row,
+        sequences=per_row,
         positions=per_row,
         slot_mapping=per_row,
         visible=per_row,
@@ -190,6 +197,7 @@ def _one_prompt(ops: Ops, num_rows: int) -> Rows:
         tiles=_made_up(ceil_div(num_rows, tile_rows), TILE_FIELDS, dtype=Type.I32),
         tile_rows=tile_rows,
         states=_made_up(1, STATE_FIELDS, dtype=Type.I32),
+        cos_sin=tuple(_made_up(num_rows, rope.rotary_dim // 2, 2) for rope in model.ropes),
     )
 
 

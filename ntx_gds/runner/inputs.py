@@ -10,6 +10,7 @@ from ntx_gds.backend.ops.core import Ops, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
+from ntx_gds.models.blocks.base import ForwardContext
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.buffers import RunnerBuffers
 from ntx_gds.planner.plan import Plan
@@ -30,8 +31,8 @@ class InputUploader:
         self._embedding_staging = Staging(backend, buffers.embeddings)
         self._metadata_staging = Staging(backend, buffers.metadata)
 
-    def upload(self, batch: Batch, embedding: Embedding, x: Tensor) -> Sequence[Rows]:
-        """Uploads the metadata, and writes the embeddings to `x`. Returns the batch's chunks."""
+    def upload(self, batch: Batch, embedding: Embedding, ctx: ForwardContext) -> Sequence[Rows]:
+        """Uploads the metadata, and starts the residual stream. Returns the batch's chunks."""
         tokens = np.array(batch.tokens)
         max_token = int(tokens.max())
         if max_token >= self._model.dims.vocab_size:
@@ -42,7 +43,8 @@ class InputUploader:
 
         chunks = self.upload_metadata(batch)
         for rows in chunks:
-            self._embed(embedding, tokens[rows.first : rows.first + rows.size], rows.of(x))
+            chunk_tokens = tokens[rows.first : rows.first + rows.size]
+            self._model.embed(ctx, self._upload_embeddings(embedding, chunk_tokens), rows)
         return chunks
 
     def upload_metadata(self, batch: Batch) -> Sequence[Rows]:
@@ -55,14 +57,14 @@ class InputUploader:
             chunk_rows=self._plan.chunk_rows,
             table_pitch=capacity.pages_per_sequence,
             tree_nodes=capacity.tree_nodes,
-            cos_sin=self._model.rope.cos_sin(batch.positions),
+            ropes=self._model.ropes,
         )
 
-    def _embed(self, embedding: Embedding, tokens: Array, out: Tensor) -> None:
-        """Gathers the tokens' embeddings on the host, and dequantises them on the device."""
+    def _upload_embeddings(self, embedding: Embedding, tokens: Array) -> Tensor:
+        """Gathers the tokens' embeddings on the host, and sends them in the file's type."""
         staging = self._embedding_staging
         quantized = staging.device.rows(0, len(tokens))
         nbytes = quantized.nbytes
         embedding.gather(tokens, staging.host()[:nbytes].reshape(len(tokens), -1))
         staging.send(nbytes)
-        self._ops.dequantize(quantized, out)
+        return quantized

@@ -97,13 +97,12 @@ class ModelRunner:
             expert_bytes = model.expert_layers[0].expert_bytes
             self._prefetch_trial = PrefetchTrial(backend, self._experts.top_k, expert_bytes)
         self._layer_done = (backend.event(), backend.event())
-        angles_shape = (plan.capacity.rows, model.rope.rotary_dim // 2, 2)
         self._short_pass_ctx = ForwardContext(
             ops=self.ops,
             weights=self.weights,
             experts=None,
             x=buffers.short_pass.x,
-            cos_sin=buffers.metadata.view(0, angles_shape, Type.F32),
+            ropes=model.ropes,
             scratch=buffers.short_pass.block_scratch,
             scales=buffers.scales,
             caches=self.kv,
@@ -345,7 +344,7 @@ class ModelRunner:
         return self.kv.one_pass(self.pages.top, batch.slot_mapping, batch.pages())
 
     def _upload_inputs(self, batch: Batch) -> Sequence[Rows]:
-        return self._inputs.upload(batch, self.loaded.embedding, self._ctx.x)
+        return self._inputs.upload(batch, self.loaded.embedding, self._ctx)
 
     def _run_layers(
         self,

@@ -117,7 +117,7 @@ def test_feed_forward(error_of, num_rows, n_ff):
         gate = bench.layer(Type.Q4_K, n_ff, DIMS.n_embd)
         up = bench.layer(Type.Q6_K, n_ff, DIMS.n_embd)
         down = bench.layer(Type.F16, DIMS.n_embd, n_ff)
-        bench.ops.feed_forward(x, norm, gate, up, down)
+        bench.ops.feed_forward(x, norm, gate, up, down, out=x)
         return bench.get(x)
 
     assert error_of(case) < INT16_ERROR

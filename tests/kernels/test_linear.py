@@ -99,7 +99,7 @@ def test_feed_forward_with_mixed_types(both, num_tokens, magnitude):
         gate = bench.layer(Type.Q5_0, 512, 256, extras=True)
         up = bench.layer(Type.IQ3_S, 512, 256, extras=True)
         down = bench.layer(Type.Q6_K, 256, 512, extras=True)
-        bench.ops.feed_forward(x, norm, gate, up, down)
+        bench.ops.feed_forward(x, norm, gate, up, down, out=x)
         return bench.get(x)
 
     dims = replace(DIMS, n_embd=256, n_ff=512)

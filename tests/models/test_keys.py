@@ -142,4 +142,4 @@ def test_attention_takes_no_window_that_it_would_ignore(tmp_path):
     model = Decoder(open_gguf(write_with(tmp_path, "llama", {})))
     tensors = TensorMap(model.file, dict(model.file.tensors)).layer(0)
     with pytest.raises(ValueError, match="sliding window"):
-        Attention(tensors, model.dims, sliding_window=8)
+        Attention(tensors, model.dims, model.ropes[0], sliding_window=8)

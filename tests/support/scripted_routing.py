@@ -11,7 +11,6 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.ops.moe import HOST_SLOT, LOCATION_WORDS, SLOT_START, Routing
-from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.native.read_queue import QUEUE_COMMANDS, CommandKind
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.execution_mode import choose_eager_mode
@@ -30,7 +29,7 @@ class ScriptedRouting:
         self._expected_outputs = expected_outputs
         self._experts = runner._experts
         self._pools = self._experts._pools
-        self._blocks = [block for block in runner.model.layer_blocks if isinstance(block, MoE)]
+        self._blocks = [block.moe for block in runner.model.layer_blocks if block.moe]
 
         n_embd = runner.model.dims.n_embd
         self._x = self._alloc((_MAX_ROWS, n_embd), Type.F32)

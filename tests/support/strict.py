@@ -93,7 +93,7 @@ def record_routing(runner):
 
     def route_and_record(ops, x, router, out):
         route(ops, x, router, out)
-        by_layer[router.norm.address].extend(_selected_experts(runner, out))
+        by_layer[router.logits.weight.address].extend(_selected_experts(runner, out))
 
     def run_directly(key, work, **options):
         work()
@@ -121,11 +121,10 @@ def follow_routing(runner, routing, tolerance):
     layers = {}
 
     def route_and_follow(x, router, out):
-        if router.norm.address not in layers:
-            layers[router.norm.address] = _FollowingRouter(
-                runner, route, router, routing[len(layers)]
-            )
-        layers[router.norm.address].follow(x, out)
+        address = router.logits.weight.address
+        if address not in layers:
+            layers[address] = _FollowingRouter(runner, route, router, routing[len(layers)])
+        layers[address].follow(x, out)
 
     with patch.object(runner.ops, "route", route_and_follow):
         yield

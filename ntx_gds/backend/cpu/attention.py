@@ -16,7 +16,7 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
     def project_gated_qkv(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         qkv: tuple[Linear, Linear, Linear],
         head_norms: tuple[Tensor, Tensor] | None,
         angles: Tensor,
@@ -51,14 +51,14 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
     def mla(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         weights: MlaWeights,
         angles: Tensor,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
     ) -> None:
-        h = self._rms_norm(as_array(x), norm)
+        h = self._normed(x, norm)
         rope_dim = 2 * angles.shape[1]
 
         q_input = h

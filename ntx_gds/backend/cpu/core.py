@@ -100,25 +100,24 @@ class CpuOps(Ops):
         norm: Tensor | None = None,
         add: bool = False,
     ) -> None:
-        h = as_array(x)
-        if norm:
-            h = self._rms_norm(h, norm)
-        y = self._linear(layer, h)
+        y = self._linear(layer, self._normed(x, norm))
         if add:
             as_array(out)[:] += y
         else:
             as_array(out)[:] = y
 
     @queued
-    def feed_forward(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear, down: Linear) -> None:
-        h = self._rms_norm(as_array(x), norm)
-        as_array(x)[:] += self._swiglu(h, gate, up, down)
+    def feed_forward(
+        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear, out: Tensor
+    ) -> None:
+        h = self._normed(x, norm)
+        as_array(out)[:] += self._swiglu(h, gate, up, down)
 
     @queued
     def project_qkv(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         qkv: tuple[Linear, Linear, Linear],
         head_norms: tuple[Tensor, Tensor] | None,
         angles: Tensor,
@@ -137,6 +136,10 @@ class CpuOps(Ops):
     def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:
         self._sync()
         return [top_logits_of(row, top_k) for row in as_array(logits)]
+
+    def _normed(self, x: Tensor, norm: Tensor | None) -> Array:
+        """Returns an op's input, after its norm if it has one."""
+        return self._rms_norm(as_array(x), norm) if norm else as_array(x)
 
     def _rms_norm(self, x: Array, weight: Tensor) -> Array:
         mean_square = np.square(x).mean(-1, keepdims=True)
@@ -173,10 +176,10 @@ class CpuOps(Ops):
         return self._linear(down, gated)
 
     def _project_heads(
-        self, x: Tensor, norm: Tensor, qkv: tuple[Linear, Linear, Linear]
+        self, x: Tensor, norm: Tensor | None, qkv: tuple[Linear, Linear, Linear]
     ) -> tuple[Array, Array, Array]:
         """Returns q, k and v, each as [row, head, head_dim]."""
-        h = self._rms_norm(as_array(x), norm)
+        h = self._normed(x, norm)
         q, k, v = (self._linear(layer, h).reshape(len(h), -1, self.dims.head_dim) for layer in qkv)
         return q, k, v
 

@@ -58,7 +58,7 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
     def delta_net(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         weights: DeltaNetWeights,
         rows: Rows,
         state: RecurrentState,
@@ -66,7 +66,7 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
     ) -> None:
         assert rows.states
         dims = state.dims
-        h = self._rms_norm(as_array(x), norm)
+        h = self._normed(x, norm)
         dt = np.logaddexp(0, self._linear(weights.alpha, h) + as_array(weights.dt_bias))  # softplus
         inputs = _Inputs(
             qkv=self._linear(weights.qkv, h),

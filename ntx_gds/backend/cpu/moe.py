@@ -35,7 +35,7 @@ class CpuMoeOps(CpuOps, MoeOps):
     @queued
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
         config = router.config
-        h = self._rms_norm(as_array(x), router.norm)
+        h = self._normed(x, router.norm)
         as_array(out.normed)[:] = h
 
         logits = self._linear(router.logits, h).astype(np.float64)  # [row, expert]

@@ -22,7 +22,7 @@ class GatedOps(ABC):
     def project_gated_qkv(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         qkv: tuple[Linear, Linear, Linear],
         head_norms: tuple[Tensor, Tensor] | None,
         angles: Tensor,
@@ -92,7 +92,7 @@ class MlaOps(ABC):
     def mla(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         weights: MlaWeights,
         angles: Tensor,
         rows: Rows,

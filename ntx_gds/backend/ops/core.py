@@ -57,15 +57,16 @@ class Dims:
     kv_type: KVType = "f16"
     # MLA stores only keys, and this many leading values of a key serve as its value.
     kv_lora_rank: int = 0
-    # These are the sizes for other families of ops, such as `MoeDims`, each of its own type.
+    # These are the sizes for other families of ops, such as `MoeDims`. Layers may differ.
     extras: tuple[Hashable, ...] = ()
 
     def extra(self, dims_type: type[_ExtraDims]) -> _ExtraDims | None:
-        """Returns the one of `extras` that has this type, if the model has one."""
-        for extra_dims in self.extras:
-            if isinstance(extra_dims, dims_type):
-                return extra_dims
-        return None
+        """Returns the first of `extras` that has this type, if the model has one."""
+        return next(iter(self.all_extras(dims_type)), None)
+
+    def all_extras(self, dims_type: type[_ExtraDims]) -> list[_ExtraDims]:
+        """Returns those of `extras` that have this type."""
+        return [extra_dims for extra_dims in self.extras if isinstance(extra_dims, dims_type)]
 
     @property
     def kv_slot_values(self) -> int:
@@ -107,6 +108,8 @@ class Rows(NamedTuple):
     """
 
     first: int  # the index in the batch of the chunk's first row
+    tokens: Tensor  # [row]
+    sequences: Tensor  # [row]: the index of the row's sequence, as in `page_table`
     positions: Tensor  # [row]
     slot_mapping: Tensor  # [row]: the KV slot that takes the row's key and value
     visible: Tensor  # [row]
@@ -118,6 +121,8 @@ class Rows(NamedTuple):
     states: Tensor | None = None
     # Each page group of sliding-window layers has its own slot mapping and page table.
     window_groups: tuple[tuple[Tensor, Tensor], ...] = ()
+    # Each of the model's RoPEs has the rows' angles, as float32 [row, pair, (cos, sin)].
+    cos_sin: tuple[Tensor, ...] = ()
 
     @property
     def size(self) -> int:
@@ -147,8 +152,10 @@ class Ops(ABC):
     """The arithmetic of a dense transformer.
 
     Activations are float32 [row, value], with no more rows than the ops were made for. The weight
-    of a norm is float32 [value]. `cache` is one layer's KV cache, as [page, byte]. The layer's
-    PAGE_SIZE entries of `kv_slot_bytes` lead each row, and the rest of it belongs to other layers.
+    of a norm is float32 [value], and an input whose `norm` is None is used as it is.
+
+    `cache` is one layer's KV cache, as [page, byte]. The layer's PAGE_SIZE entries of
+    `kv_slot_bytes` lead each row, and the rest of it belongs to other layers.
     """
 
     def with_workspace(self, memory: Tensor, max_rows: int) -> Self:
@@ -196,14 +203,16 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def feed_forward(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear, down: Linear) -> None:
-        """Computes x += down(silu(gate(h)) * up(h)), where h = rms_norm(x) * norm."""
+    def feed_forward(
+        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear, out: Tensor
+    ) -> None:
+        """Computes out += down(silu(gate(h)) * up(h)), where h is the normed x."""
 
     @abstractmethod
     def project_qkv(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         qkv: tuple[Linear, Linear, Linear],
         head_norms: tuple[Tensor, Tensor] | None,
         angles: Tensor,

@@ -74,7 +74,7 @@ class DeltaNetOps(ABC):
     def delta_net(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         weights: DeltaNetWeights,
         rows: Rows,
         state: RecurrentState,

@@ -56,7 +56,7 @@ class RouterConfig(NamedTuple):
 class Router(NamedTuple):
     """One layer's router, with the norm before it."""
 
-    norm: Tensor  # [n_embd]
+    norm: Tensor | None  # [n_embd]
     logits: Linear  # to [n_expert]
     # [n_expert]. It is added to the scores for choosing the experts, but not for their weights.
     e_score_correction_bias: Tensor | None

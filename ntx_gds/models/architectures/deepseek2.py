@@ -7,6 +7,7 @@ from ntx_gds.models.blocks.feed_forward import FeedForward
 from ntx_gds.models.blocks.mla import MLA, MlaConfig
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_deepseek_moe
+from ntx_gds.models.blocks.residual import Residual
 from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from ntx_gds.models.rope import Rope, read_rope, scaling_factor_key
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
@@ -45,10 +46,10 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     moe = read_deepseek_moe(metadata, sigmoid_by_default=has_score_bias)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
-        attention = MLA(tensors, dims, mla)
-        if index < n_dense_layers:
-            return attention, FeedForward(tensors, dims)
-        return attention, MoE(tensors, dims.n_embd, moe)
+        attention = MLA(tensors, dims, rope, mla)
+        is_dense = index < n_dense_layers
+        ffn = FeedForward(tensors, dims) if is_dense else MoE(tensors, dims.n_embd, moe)
+        return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
 
     return ModelSpec(dims, rope, build_layer, supports_mtp=True)
 

@@ -3,6 +3,7 @@
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_softmax_moe
+from ntx_gds.models.blocks.residual import Residual
 from ntx_gds.models.metadata import MAX_LAYERS, Metadata
 from ntx_gds.models.rope import read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
@@ -19,10 +20,11 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     rope = read_rope(metadata, dims.head_dim)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
-        if (index + 1) % period == 0:
-            attention = Attention(tensors, dims, sinks=True)
-        else:
-            attention = Attention(tensors, dims, sinks=True, sliding_window=sliding_window)
-        return attention, MoE(tensors, dims.n_embd, moe, norm="post_attention_norm")
+        window = sliding_window if (index + 1) % period else 0
+        attention = Attention(tensors, dims, rope, sinks=True, sliding_window=window)
+        ffn = MoE(tensors, dims.n_embd, moe)
+        return Residual(tensors, "attn_norm", attention), Residual(
+            tensors, "post_attention_norm", ffn
+        )
 
     return ModelSpec(dims, rope, build_layer)

@@ -4,6 +4,7 @@ from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.feed_forward import FeedForward
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_softmax_moe
+from ntx_gds.models.blocks.residual import Residual
 from ntx_gds.models.metadata import MAX_EXPERTS, Metadata
 from ntx_gds.models.rope import read_freq_factors, read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
@@ -21,9 +22,8 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     rope = read_rope(metadata, dims.head_dim, freq_factors=freq_factors)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
-        attention = Attention(tensors, dims)
-        if moe:
-            return attention, MoE(tensors, dims.n_embd, moe)
-        return attention, FeedForward(tensors, dims)
+        attention = Attention(tensors, dims, rope)
+        ffn = MoE(tensors, dims.n_embd, moe) if moe else FeedForward(tensors, dims)
+        return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
 
     return ModelSpec(dims, rope, build_layer)

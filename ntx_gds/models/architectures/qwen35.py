@@ -1,11 +1,12 @@
 """Qwen3.5 and 3.6 have Gated DeltaNet in most layers, and gated attention in every few."""
 
 from ntx_gds.models.blocks.attention import Attention
-from ntx_gds.models.blocks.base import Block
+from ntx_gds.models.blocks.base import Branch
 from ntx_gds.models.blocks.delta_net import GatedDeltaNet, read_delta_net_dims
 from ntx_gds.models.blocks.feed_forward import FeedForward
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_softmax_moe
+from ntx_gds.models.blocks.residual import Residual
 from ntx_gds.models.metadata import MAX_FF, Metadata
 from ntx_gds.models.rope import read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
@@ -24,13 +25,14 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     rope = read_rope(metadata, dims.head_dim, partial=True)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
-        attention: Block
+        attention: Branch
         if "ssm_a" in tensors:
             attention = GatedDeltaNet(tensors, dims.n_embd, delta_net_dims)
         else:
-            attention = Attention(tensors, dims, qk_norm=True, gated=True)
-        if moe:
-            return attention, MoE(tensors, dims.n_embd, moe, norm="post_attention_norm")
-        return attention, FeedForward(tensors, dims, norm="post_attention_norm")
+            attention = Attention(tensors, dims, rope, qk_norm=True, gated=True)
+        ffn = MoE(tensors, dims.n_embd, moe) if moe else FeedForward(tensors, dims)
+        return Residual(tensors, "attn_norm", attention), Residual(
+            tensors, "post_attention_norm", ffn
+        )
 
     return ModelSpec(dims, rope, build_layer, supports_mtp=True)

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from ntx_gds.backend.ops.attention import GateDims, GatedOps, SinkOps
 from ntx_gds.backend.ops.core import Dims, Rows
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
 
 
-class Attention(Block):
-    """Computes x += attn_output(attention(q, k, v)), where q, k and v project the normed x.
+class Attention(Branch):
+    """Computes attn_output(attention(q, k, v)), where q, k and v project the input.
 
     Args:
         qk_norm: Each head of q and k has an RMS norm before RoPE.
@@ -22,12 +23,14 @@ class Attention(Block):
             because only that op has a window.
     """
 
+    unit_name = "attention"
     matvec_groups = (("attn_q", "attn_k", "attn_v"), ("attn_output",))
 
     def __init__(
         self,
         tensors: TensorMap,
         dims: Dims,
+        rope: Rope,
         *,
         qk_norm: bool = False,
         gated: bool = False,
@@ -44,13 +47,14 @@ class Attention(Block):
         self._q_dim = q_dim
         self._qk_norm = qk_norm
         self._gated = gated
+        self._rope = rope
+        self.ropes = (rope,)
         self._cache = CacheSpec(dims.kv_slot_values, sliding_window)
         self.caches = (self._cache,)
-        self.op_dims = GateDims(q_dim) if gated else None
+        self.op_dims = (GateDims(q_dim),) if gated else ()
         self.scratch_dims = ScratchDims(q_dim=q_dim, attn_gate_dim=gate_dim)
 
-        claimed = tensors.floats("attn_norm.weight", dims.n_embd)
-        claimed |= tensors.linear("attn_q", q_dim + gate_dim, dims.n_embd)
+        claimed = tensors.linear("attn_q", q_dim + gate_dim, dims.n_embd)
         claimed |= tensors.linear("attn_k", kv_dim, dims.n_embd)
         claimed |= tensors.linear("attn_v", kv_dim, dims.n_embd)
         claimed |= tensors.linear("attn_output", dims.n_embd, q_dim)
@@ -59,10 +63,12 @@ class Attention(Block):
             claimed |= tensors.floats("attn_k_norm.weight", dims.head_dim)
         if sinks:
             claimed |= tensors.floats("attn_sinks.weight", dims.n_head)
-        self.unit = tensors.unit("attention", claimed)
+        self.claimed = claimed
 
-    def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        norm = weights["attn_norm.weight"]
+    def run(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
+    ) -> None:
+        norm = io.norm
         qkv = (linear(weights, "attn_q"), linear(weights, "attn_k"), linear(weights, "attn_v"))
         qk_norms = None
         if self._qk_norm:
@@ -73,8 +79,8 @@ class Attention(Block):
         with ctx.caches.use(self._cache) as (cache, group):
             for chunk in chunks:
                 rows = chunk.in_group(group)
-                x = rows.of(ctx.x)
-                angles = rows.of(ctx.cos_sin)
+                x = rows.of(io.x)
+                angles = ctx.angles(self._rope, rows)
                 q = f32_view(ctx.scratch.q, rows.size, self._q_dim)
                 if self._gated:
                     ops = ctx.ops_as(GatedOps)
@@ -88,4 +94,4 @@ class Attention(Block):
                 else:
                     ctx.ops.project_qkv(x, norm, qkv, qk_norms, angles, rows, cache, q)
                     ctx.ops.attention(q, rows, cache, out=q)
-                ctx.ops.linear(q, output, out=x, add=True)
+                ctx.ops.linear(q, output, out=rows.of(io.out), add=True)

@@ -1,19 +1,25 @@
-"""Defines the interface of a block, and the context in which a forward pass runs it."""
+"""Defines the parts of a model, and the context in which a forward pass runs them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ntx_gds.backend.ops.core import CoreRows, Linear, Ops, Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, RecurrentState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.caches import Caches, CacheSpec
-from ntx_gds.models.blocks.scratch import BlockScratch, ScratchDims
+from ntx_gds.models.blocks.scratch import BlockScratch, ScratchDims, largest_scratch_dims
+from ntx_gds.models.rope import Rope
+from ntx_gds.models.tensor_map import Claimed
 from ntx_gds.weights.cores.split import HOST_ROWS, MAPPED_ROWS
 from ntx_gds.weights.experts.expert_pass import ExpertPass
 from ntx_gds.weights.self_draft import SelfDraftWeights
 from ntx_gds.weights.store import WeightStore
 from ntx_gds.weights.units import Unit
+
+if TYPE_CHECKING:
+    from ntx_gds.models.blocks.moe import MoE
 
 # Device tensors by their GGUF names, without the layer's prefix.
 Weights = dict[str, Tensor]
@@ -42,10 +48,11 @@ class ForwardContext(NamedTuple):
     """Holds all that blocks use in a forward pass.
 
     Attributes:
-        x: The residual stream of the whole batch, as float32 [row, n_embd].
-        cos_sin: Each row's RoPE angles, as float32 [row, pair, (cos, sin)].
+        x: The residual stream of the whole batch, as float32 [row, stream * n_embd].
+        ropes: The model's RoPEs, in the order of `Rows.cos_sin`.
         scales: The architecture's own output scales, named as if the file held them.
-        after_chunk: A recurrent block calls it after each chunk, so that states can be saved.
+        after_chunk: A recurrent state's owner calls it after each chunk, so that it can be saved.
+        after_routing: A MoE calls it with its top-k ids, so that the host can fetch the experts.
         run_block: The decoder runs each block through it, so a runner can act between blocks.
     """
 
@@ -53,12 +60,13 @@ class ForwardContext(NamedTuple):
     weights: WeightStore | SelfDraftWeights
     experts: ExpertPass | None
     x: Tensor
-    cos_sin: Tensor
+    ropes: Sequence[Rope]
     scratch: BlockScratch
     scales: Weights
     caches: Caches
-    recurrent_states: Mapping["Block", RecurrentState]
-    after_chunk: Callable[["Block", Rows], None] | None = None
+    recurrent_states: Mapping["Module", RecurrentState]
+    after_chunk: Callable[["Module", Rows], None] | None = None
+    after_routing: Callable[[Tensor], None] | None = None
     run_block: Callable[["Block", "ForwardContext", Sequence[Rows]], None] = run_whole_block
 
     def ops_as(self, interface: type[_OpsInterface]) -> _OpsInterface:
@@ -66,27 +74,74 @@ class ForwardContext(NamedTuple):
         assert isinstance(self.ops, interface)
         return self.ops
 
+    def angles(self, rope: Rope, rows: Rows) -> Tensor:
+        """Returns a chunk's angles in one RoPE, as float32 [row, pair, (cos, sin)]."""
+        return rows.cos_sin[self.ropes.index(rope)]
 
-class Block(ABC):
-    """A block norms the residual stream, transforms it, and adds the result back.
 
-    Its constructor claims its tensors, which are leased together as `unit`.
+class Module:
+    """A part of a model. Its constructor claims its tensors, and declares what else it needs.
 
     Attributes:
+        claimed: Its tensors, by their names without the layer's prefix.
         caches: The paged caches that it writes or reads.
-        state_dims: The sizes of its recurrent state, if it has one for each sequence.
-        op_dims: What its ops need to know beyond `Dims`. It ends up in `Dims.extras`.
+        states: The sizes of each recurrent state that it has for a sequence, by its owner.
+        ropes: The RoPEs whose angles it reads.
+        op_dims: What its ops need to know beyond `Dims`. They end up in `Dims.extras`.
         scratch_dims: What it needs of the shared scratch buffers.
         matvec_groups: The layers that a pass of one row reads through `linear` as plain matvecs,
             grouped by their input. The CPU's cores may take some of their rows.
+        moe: The part of it that has routed experts, if there is one.
     """
 
-    unit: Unit
-    op_dims: Hashable | None = None
-    scratch_dims = ScratchDims()
+    claimed: Claimed
     caches: tuple[CacheSpec, ...] = ()
-    state_dims: DeltaNetDims | None = None
+    states: Mapping["Module", DeltaNetDims] = MappingProxyType({})
+    ropes: tuple[Rope, ...] = ()
+    op_dims: tuple[Hashable, ...] = ()
+    scratch_dims = ScratchDims()
     matvec_groups: tuple[tuple[str, ...], ...] = ()
+    moe: "MoE | None" = None
+
+    def include(self, part: "Module") -> None:
+        """Adds the tensors and the needs of one of its parts to its own."""
+        self.claimed = self.claimed | part.claimed
+        self.caches += part.caches
+        self.states = {**self.states, **part.states}
+        self.ropes += part.ropes
+        self.op_dims += part.op_dims
+        self.scratch_dims = largest_scratch_dims([self.scratch_dims, part.scratch_dims])
+        self.matvec_groups += part.matvec_groups
+        self.moe = self.moe or part.moe
+
+
+class BranchIO(NamedTuple):
+    """Says what a branch reads, and where it adds its result. Both have all the batch's rows.
+
+    The norm comes apart from the input, so that ops can fuse it into their first projection.
+    """
+
+    x: Tensor  # float32 [row, n_embd]
+    norm: Tensor | None  # The branch's input is rms_norm(x) * norm, or without a norm x itself.
+    out: Tensor  # float32 [row, n_embd]. It may be `x`.
+
+
+class Branch(Module, ABC):
+    """An attention or a feed-forward network. It knows nothing of the residual stream."""
+
+    unit_name: str  # "attention" or "ffn"
+
+    @abstractmethod
+    def run(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
+    ) -> None:
+        """Queues io.out += branch(input), for every chunk of the batch."""
+
+
+class Block(Module, ABC):
+    """A step of a layer, which updates the residual stream. Its tensors are leased as `unit`."""
+
+    unit: Unit
 
     @abstractmethod
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, DeltaNetWeights
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, Metadata, damaged
 from ntx_gds.models.tensor_map import TensorMap
@@ -33,20 +33,20 @@ def read_delta_net_dims(metadata: Metadata) -> DeltaNetDims:
     )
 
 
-class GatedDeltaNet(Block):
-    """Computes x += ssm_out(delta_net(normed x)), and advances each sequence's state."""
+class GatedDeltaNet(Branch):
+    """Computes ssm_out(delta_net(h)) of its input h, and advances each sequence's state."""
 
+    unit_name = "attention"
     matvec_groups = (("attn_qkv", "attn_gate"), ("ssm_out",))
 
     def __init__(self, tensors: TensorMap, n_embd: int, dims: DeltaNetDims) -> None:
         value_dim = dims.value_heads * dims.value_dim
         self._value_dim = value_dim
-        self.state_dims = dims
-        self.op_dims = dims
+        self.states = {self: dims}
+        self.op_dims = (dims,)
         self.scratch_dims = ScratchDims(delta_net_out_dim=value_dim)
 
-        claimed = tensors.floats("attn_norm.weight", n_embd)
-        claimed |= tensors.linear("attn_qkv", dims.channels, n_embd)
+        claimed = tensors.linear("attn_qkv", dims.channels, n_embd)
         claimed |= tensors.matrix("ssm_conv1d.weight", dims.channels, dims.conv_kernel)
         claimed |= tensors.linear("ssm_beta", dims.value_heads, n_embd)
         claimed |= tensors.linear("ssm_alpha", dims.value_heads, n_embd)
@@ -55,11 +55,12 @@ class GatedDeltaNet(Block):
         claimed |= tensors.floats("ssm_norm.weight", dims.value_dim)
         claimed |= tensors.linear("attn_gate", value_dim, n_embd)
         claimed |= tensors.linear("ssm_out", n_embd, value_dim)
-        self.unit = tensors.unit("attention", claimed)
+        self.claimed = claimed
 
-    def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+    def run(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
+    ) -> None:
         ops = ctx.ops_as(DeltaNetOps)
-        norm = weights["attn_norm.weight"]
         delta_net = DeltaNetWeights(
             qkv=linear(weights, "attn_qkv"),
             conv1d=weights["ssm_conv1d.weight"],
@@ -74,9 +75,8 @@ class GatedDeltaNet(Block):
         state = ctx.recurrent_states[self]
 
         for rows in chunks:
-            x = rows.of(ctx.x)
             values = f32_view(ctx.scratch.delta_net_out, rows.size, self._value_dim)
-            ops.delta_net(x, norm, delta_net, rows, state, values)
+            ops.delta_net(rows.of(io.x), io.norm, delta_net, rows, state, values)
             if ctx.after_chunk:
                 ctx.after_chunk(self, rows)
-            ctx.ops.linear(values, output, out=x, add=True)
+            ctx.ops.linear(values, output, out=rows.of(io.out), add=True)

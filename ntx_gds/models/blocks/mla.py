@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ntx_gds.backend.ops.attention import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
 
 
@@ -24,10 +25,12 @@ class MlaConfig(NamedTuple):
     softmax_scale: float
 
 
-class MLA(Block):
-    """Computes x += attn_output(mla(normed x))."""
+class MLA(Branch):
+    """Computes attn_output(mla(h)) of its input h."""
 
-    def __init__(self, tensors: TensorMap, dims: Dims, config: MlaConfig) -> None:
+    unit_name = "attention"
+
+    def __init__(self, tensors: TensorMap, dims: Dims, rope: Rope, config: MlaConfig) -> None:
         kv_lora_rank = dims.kv_lora_rank
         q_lora_rank = config.q_lora_rank
         qk_rope_head_dim = dims.head_dim - kv_lora_rank
@@ -35,15 +38,16 @@ class MLA(Block):
         kv_b_head_dim = qk_nope_head_dim + config.v_head_dim
         q_dim = dims.n_head * config.qk_head_dim
         self._config = config
+        self._rope = rope
+        self.ropes = (rope,)
         self._cache = CacheSpec(dims.kv_slot_values)
         self.caches = (self._cache,)
         self._out_dim = dims.n_head * config.v_head_dim
         self._kv_b_shape = (dims.n_head, kv_b_head_dim, kv_lora_rank)
-        self.op_dims = MlaDims(qk_nope_head_dim, config.v_head_dim, q_lora_rank)
+        self.op_dims = (MlaDims(qk_nope_head_dim, config.v_head_dim, q_lora_rank),)
         self.scratch_dims = ScratchDims(mla_out_dim=self._out_dim)
 
-        claimed = tensors.floats("attn_norm.weight", dims.n_embd)
-        claimed |= tensors.linear("attn_kv_a_mqa", dims.head_dim, dims.n_embd)
+        claimed = tensors.linear("attn_kv_a_mqa", dims.head_dim, dims.n_embd)
         claimed |= tensors.floats("attn_kv_a_norm.weight", kv_lora_rank)
         claimed |= tensors.linear("attn_output", dims.n_embd, self._out_dim)
         if q_lora_rank:
@@ -63,21 +67,22 @@ class MLA(Block):
             )
         else:  # Older files have both up-projections in one tensor.
             claimed |= tensors.matrix("attn_kv_b.weight", dims.n_head * kv_b_head_dim, kv_lora_rank)
-        self.unit = tensors.unit("attention", claimed)
+        self.claimed = claimed
 
-    def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+    def run(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
+    ) -> None:
         ops = ctx.ops_as(MlaOps)
-        norm = weights["attn_norm.weight"]
         mla = self._mla_weights(weights)
         output = linear(weights, "attn_output")
 
         with ctx.caches.use(self._cache) as (cache, group):
             for chunk in chunks:
                 rows = chunk.in_group(group)
-                x = rows.of(ctx.x)
+                angles = ctx.angles(self._rope, rows)
                 values = f32_view(ctx.scratch.mla_out, rows.size, self._out_dim)
-                ops.mla(x, norm, mla, rows.of(ctx.cos_sin), rows, cache, values)
-                ctx.ops.linear(values, output, out=x, add=True)
+                ops.mla(rows.of(io.x), io.norm, mla, angles, rows, cache, values)
+                ctx.ops.linear(values, output, out=rows.of(io.out), add=True)
 
     def _mla_weights(self, weights: Weights) -> MlaWeights:
         if self._config.q_lora_rank:

@@ -1,4 +1,4 @@
-"""Implements the feed-forward block of a mixture of experts (MoE)."""
+"""Implements the feed-forward network of a mixture of experts (MoE)."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,10 @@ from ntx_gds.backend.ops.moe import (
     MoeDims,
     MoeOps,
     Router,
-    RouterConfig,
     Routing,
 )
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.moe_config import MoeConfig
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.tensor_map import Claimed, TensorMap
@@ -24,64 +23,78 @@ from ntx_gds.models.tensor_map import Claimed, TensorMap
 _FUSED_GATE_UP = "ffn_gate_up_exps.weight"
 
 
-class MoE(Block):
-    """Adds to each row the weighted outputs of its top-k experts, and that of any shared expert.
+class MoE(Branch):
+    """Sums the weighted outputs of each row's top-k experts, and that of any shared expert.
 
     It routes every row before it runs an expert, so a pass of any length needs each expert once.
 
     The routed experts' matrices are in `stack`, and come through the expert cache. Their biases
-    and scales are too small to read separately, so they are in `unit` with the router.
+    and scales are too small to read separately, so they are leased with the router.
     """
 
-    def __init__(
-        self, tensors: TensorMap, n_embd: int, config: MoeConfig, *, norm: str = "ffn_norm"
-    ) -> None:
+    unit_name = "ffn"
+
+    def __init__(self, tensors: TensorMap, n_embd: int, config: MoeConfig) -> None:
         top_k = config.router.top_k
         self.config = config
         self._n_embd = n_embd
-        self._norm_name = f"{norm}.weight"
-        self.op_dims = MoeDims(config.n_expert, top_k, config.n_ff, config.n_ff_shared)
+        self.moe = self
+        self.op_dims = (MoeDims(config.n_expert, top_k, config.n_ff, config.n_ff_shared),)
         self.scratch_dims = ScratchDims(moe_dim=n_embd, top_k=top_k)
 
         claimed = self._claim_router(tensors)
         claimed |= self._claim_shared_expert(tensors)
         matrices, biases_and_scales = self._claim_routed_experts(tensors)
-        self.unit = tensors.unit("ffn", claimed | biases_and_scales)
+        self.claimed = claimed | biases_and_scales
         self.stack = tensors.expert_stack(matrices)
         # These give only the shapes and types. Kernels find the addresses in the expert table.
         self._expert_matrices = [matrix._replace(address=0) for matrix in self.stack.matrices()]
 
-    def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        self.route(weights, ctx, chunks, self.config.router)
-        if self.config.n_ff_shared:
-            self.add_shared_expert(weights, ctx, chunks)
-        self.add_routed_experts(weights, ctx, chunks)
+    def run(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
+    ) -> None:
+        routing = self.route(weights, ctx, chunks, io, self.config.router.top_k)
+        if ctx.after_routing:
+            ctx.after_routing(routing.topk_ids)
+        if self.config.n_ff_shared:  # It computes while the first misses load.
+            self._add_shared_expert(weights, ctx, chunks, routing, io.out)
+        self._add_routed_experts(weights, ctx, chunks, routing, io.out)
 
     def route(
-        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], config: RouterConfig
-    ) -> None:
-        """Queues the norm and the router, which write to `routing`."""
+        self,
+        weights: Weights,
+        ctx: ForwardContext,
+        chunks: Sequence[Rows],
+        io: BranchIO,
+        top_k: int,
+    ) -> Routing:
+        """Queues the norm and the router. Their output lasts until any block routes again."""
         shared_expert_gate = None
         if self.config.has_shared_expert_gate:
             shared_expert_gate = linear(weights, "ffn_gate_inp_shexp")
         router = Router(
-            norm=weights[self._norm_name],
+            norm=io.norm,
             logits=linear(weights, "ffn_gate_inp"),
             e_score_correction_bias=weights.get("exp_probs_b.bias"),
             shared_expert_gate=shared_expert_gate,
-            config=config,
+            config=self.config.router._replace(top_k=top_k),
         )
         ops = ctx.ops_as(MoeOps)
-        routing = self.routing(ctx, chunks, config.top_k)
+        routing = self._routing(ctx, chunks, top_k)
         for rows in chunks:
-            ops.route(rows.of(ctx.x), router, routing.rows(rows.first, rows.size))
+            ops.route(rows.of(io.x), router, routing.rows(rows.first, rows.size))
+        return routing
 
-    def add_shared_expert(
-        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]
+    def _add_shared_expert(
+        self,
+        weights: Weights,
+        ctx: ForwardContext,
+        chunks: Sequence[Rows],
+        routing: Routing,
+        out: Tensor,
     ) -> None:
         """Queues the expert that every row takes."""
         ops = ctx.ops_as(MoeOps)
-        routing = self.routing(ctx, chunks, self.config.router.top_k)
         gate = linear(weights, "ffn_gate_shexp")
         up = linear(weights, "ffn_up_shexp")
         down = linear(weights, "ffn_down_shexp")
@@ -89,10 +102,15 @@ class MoE(Block):
             shared_gates = None
             if self.config.has_shared_expert_gate:
                 shared_gates = rows.of(routing.shared_gates)
-            ops.add_shared(rows.of(routing.normed), gate, up, down, shared_gates, rows.of(ctx.x))
+            ops.add_shared(rows.of(routing.normed), gate, up, down, shared_gates, rows.of(out))
 
-    def add_routed_experts(
-        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]
+    def _add_routed_experts(
+        self,
+        weights: Weights,
+        ctx: ForwardContext,
+        chunks: Sequence[Rows],
+        routing: Routing,
+        out: Tensor,
     ) -> None:
         """Queues each row's top-k experts, which are leased in groups.
 
@@ -103,7 +121,6 @@ class MoE(Block):
         assert ctx.experts
         ops = ctx.ops_as(MoeOps)
         top_k = self.config.router.top_k
-        routing = self.routing(ctx, chunks, top_k)
         experts = self.expert_weights(weights, ctx.experts.expert_table(self.stack))
         groups = ctx.experts.use(self.stack, experts, routing)
 
@@ -112,16 +129,16 @@ class MoE(Block):
             outputs = f32_view(ctx.scratch.expert_outputs, num_rows * top_k, self._n_embd)
             for group in groups:
                 ops.run_experts(routing, experts, group.expert_ids, outputs)
-            ops.combine(routing, outputs, ctx.x.rows(0, num_rows))
+            ops.combine(routing, outputs, out.rows(0, num_rows))
             return
         for group in groups:
             for rows in chunks:
                 chunk_routing = routing.rows(rows.first, rows.size)
-                x = rows.of(ctx.x)
+                x = rows.of(out)
                 ops.add_experts(chunk_routing, experts, group.expert_ids, group.num_selections, x)
 
-    def routing(self, ctx: ForwardContext, chunks: Sequence[Rows], top_k: int) -> Routing:
-        """Returns the router's output for these chunks. It lasts until any block routes again."""
+    def _routing(self, ctx: ForwardContext, chunks: Sequence[Rows], top_k: int) -> Routing:
+        """Returns the scratch that takes the router's output for these chunks."""
         num_rows = sum(rows.size for rows in chunks)
         scratch = ctx.scratch
         return Routing(
@@ -144,8 +161,7 @@ class MoE(Block):
 
     def _claim_router(self, tensors: TensorMap) -> Claimed:
         n_expert = self.config.n_expert
-        claimed = tensors.floats(self._norm_name, self._n_embd)
-        claimed |= tensors.matrix("ffn_gate_inp.weight", n_expert, self._n_embd)
+        claimed = tensors.matrix("ffn_gate_inp.weight", n_expert, self._n_embd)
         if self.config.has_score_bias:
             claimed |= tensors.floats("exp_probs_b.bias", n_expert)
         if self.config.has_biases:

@@ -21,13 +21,14 @@ class MtpInput(Block):
 
     def __init__(self, tensors: TensorMap, n_embd: int) -> None:
         self._n_embd = n_embd
-        self.op_dims = MtpDims(2 * n_embd)
+        self.op_dims = (MtpDims(2 * n_embd),)
         self.scratch_dims = ScratchDims(mtp_dim=n_embd)
 
         claimed = tensors.floats("nextn.enorm.weight", n_embd)
         claimed |= tensors.floats("nextn.hnorm.weight", n_embd)
         claimed |= tensors.linear("nextn.eh_proj", n_embd, 2 * n_embd)
         claimed |= tensors.floats(MTP_HEAD_NORM, n_embd, optional=True)
+        self.claimed = claimed
         self.unit = tensors.unit("join", claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:

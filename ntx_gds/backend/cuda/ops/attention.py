@@ -24,7 +24,7 @@ class CudaAttentionOps(CudaOps, GatedOps, SinkOps):
     def project_gated_qkv(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         qkv: tuple[Linear, Linear, Linear],
         head_norms: tuple[Tensor, Tensor] | None,
         angles: Tensor,

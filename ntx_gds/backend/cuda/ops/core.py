@@ -189,18 +189,20 @@ class CudaOps(Ops, CoreOps):
         results = self._gemm.multiply([layer], x.shape[0])
         self._epilogue(results, out, add=add)
 
-    def feed_forward(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear, down: Linear) -> None:
+    def feed_forward(
+        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear, out: Tensor
+    ) -> None:
         hidden = self._hidden_row(gate)
         if self._try_matvec(x, norm, [gate, up], hidden, Epilogue.GATE):
-            self.linear(hidden, down, x, add=True)
+            self.linear(hidden, down, out, add=True)
         else:
             results = self._swiglu_gemms(x, norm, gate, up, down)
-            self._epilogue(results, x, add=True)
+            self._epilogue(results, out, add=True)
 
     def project_qkv(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         qkv: tuple[Linear, Linear, Linear],
         head_norms: tuple[Tensor, Tensor] | None,
         angles: Tensor,
@@ -245,7 +247,7 @@ class CudaOps(Ops, CoreOps):
     def _project_qkv(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         qkv: tuple[Linear, Linear, Linear],
         head_norms: tuple[Tensor, Tensor] | None,
         angles: Tensor,
@@ -326,7 +328,7 @@ class CudaOps(Ops, CoreOps):
             sinks=sinks,
         )
 
-    def _project(self, x: Tensor, norm: Tensor, layers: Sequence[Linear]) -> GemmResults:
+    def _project(self, x: Tensor, norm: Tensor | None, layers: Sequence[Linear]) -> GemmResults:
         """Norms x and projects it. The results stay in the workspace, for the next kernel."""
         if self._try_matvec(x, norm, layers, self._workspace.accumulators, Epilogue.STORE):
             return self._matvec_results(layers)

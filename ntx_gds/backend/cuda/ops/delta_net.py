@@ -70,7 +70,7 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
     def delta_net(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         weights: DeltaNetWeights,
         rows: Rows,
         state: RecurrentState,

@@ -68,7 +68,7 @@ class CudaMlaOps(CudaOps, MlaOps):
     def mla(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         weights: MlaWeights,
         angles: Tensor,
         rows: Rows,
@@ -118,7 +118,7 @@ class CudaMlaOps(CudaOps, MlaOps):
     def _project_and_store(
         self,
         x: Tensor,
-        norm: Tensor,
+        norm: Tensor | None,
         weights: MlaWeights,
         angles: Tensor,
         rows: Rows,
