@@ -6,12 +6,12 @@ import pytest
 from ntx_gds.evaluate.benchmark import Benchmark
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.runner.batch import Batch
-from tests.support.architectures import SHAPES
+from tests.support.architecture_models import ARCHITECTURES
 from tests.support.backends import load, logits_of, max_relative_error, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.strict import assert_rows_close, follow_routing, record_routing
 
-pytestmark = pytest.mark.parametrize("name", SHAPES)
+pytestmark = pytest.mark.parametrize("name", ARCHITECTURES)
 TOLERANCE = 2e-3
 
 

@@ -20,9 +20,11 @@ from ntx_gds.runtime import Runtime
 from ntx_gds.scheduler.loop import EngineLoop
 from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import SpeculativeConfig
+from tests.support.architecture_models import ARCHITECTURES
 from tests.support.architectures import SHAPES
 from tests.support.backends import load, load_with_speculator, random_tokens
 from tests.support.batch_jobs import texts
+from tests.support.converted import MAIN_MODELS, RECIPES
 from tests.support.deferred import DeferredBackend
 from tests.support.program import ntx
 from tests.support.requests import (
@@ -92,7 +94,8 @@ def alone(steady_file_of):
 @pytest.mark.parametrize(
     ("name", "drafter", "max_checkpoints"),
     [
-        *((name, "model", 9) for name in SHAPES),
+        *((name, "model", 9) for name in (*SHAPES, *MAIN_MODELS)),
+        *((name, "mtp", 2) for name in MAIN_MODELS if RECIPES[name].has_mtp),
         ("qwen35", "none", 0),
         ("qwen35", "self", 2),
         ("qwen35", "mtp", 9),
@@ -111,7 +114,7 @@ def test_a_crowded_cache_changes_no_answer(steady_file_of, alone, name, drafter,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_crowded_cache_changes_no_answer_on_a_gpu(steady_file_of, name):
     """A GPU rounds a batch's rows to FP16, so an answer may leave plain decoding at a near tie.
 

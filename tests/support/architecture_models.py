@@ -4,19 +4,30 @@ from functools import cache
 
 import pytest
 
-from tests.support.architectures import steady, write
+from tests.support.architectures import SHAPES, steady, write
+from tests.support.converted import MAIN_MODELS, RECIPES, converted_file
 from tests.support.tiny import write_tiny
+
+# There is a model of each architecture. One that needs llama.cpp's converter makes a test slow.
+ARCHITECTURES = [*SHAPES, *(pytest.param(name, marks=pytest.mark.slow) for name in MAIN_MODELS)]
 
 
 @pytest.fixture(scope="session")
 def file_of(tmp_path_factory):
-    """Returns a function from a name in VARIANTS to that model's path."""
+    """Returns a function from a name in VARIANTS or RECIPES to that model's path."""
     folder = tmp_path_factory.mktemp("architectures")
-    return cache(lambda name: write(folder, name))
+    return cache(lambda name: converted_file(name) if name in RECIPES else write(folder, name))
 
 
 @pytest.fixture(scope="session")
 def steady_file_of(tmp_path_factory):
-    """Returns a function from a name in SHAPES to the path of its `steady` variant."""
+    """Returns a function from a name in ARCHITECTURES to the path of its `steady` variant."""
     folder = tmp_path_factory.mktemp("steady")
-    return cache(lambda name: write_tiny(folder / f"{name}.gguf", steady(name)))
+
+    @cache
+    def steady_file(name):
+        if name in RECIPES:
+            return converted_file(name, steady=True)
+        return write_tiny(folder / f"{name}.gguf", steady(name))
+
+    return steady_file

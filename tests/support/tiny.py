@@ -105,9 +105,12 @@ def write_tiny(
 
 def _default_metadata(shape):
     pre_tokenizer = "smollm" if shape.arch == "llama" else "qwen2"
+    return {**shape.metadata(), "general.name": "tiny", **tiny_vocabulary(pre_tokenizer)}
+
+
+def tiny_vocabulary(pre_tokenizer):
+    """Returns the GGUF keys of the tiny models' tokenizer and chat template."""
     return {
-        **shape.metadata(),
-        "general.name": "tiny",
         **byte_level_vocab(VOCAB, SPECIALS, pre_tokenizer, bos=SPECIALS[0], eos=SPECIALS[2]),
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template": CHATML,
