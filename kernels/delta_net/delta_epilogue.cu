@@ -2,6 +2,8 @@
 //
 // Now that nothing reads the convolution's old inputs, it also saves the new ones. A node's go to
 // its record. A run's go to the state, by SEQUENCE_BLOCKS further blocks for each sequence.
+//
+// Parameters: SIGMOID_GATE, which is 0 if the gate's activation is SiLU.
 #include "delta_net/delta_pass.cuh"
 
 constexpr int ROW_BLOCKS = ceil_div(VALUE_HEADS, WARPS);
@@ -72,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float inv_rms = rsqrtf(warp_sum(sum_squares) / VALUE_DIM + args.eps);
     #pragma unroll
     for (int i = 0; i < 4; i++) {
-        values[i] = swiglu(gates[i], values[i] * inv_rms * norm_weights[i]);
+        const float normed = values[i] * inv_rms * norm_weights[i];
+        values[i] = SIGMOID_GATE ? normed / (1.f + expf(-gates[i])) : swiglu(gates[i], normed);
     }
     if (in_range) {
         store_float4(out, values);

@@ -57,7 +57,7 @@ struct Args {
     RecurrentState* states;
     NodeRecord* records;
     const float* x;                   // [rows][n_embd]: the residual stream
-    const float* norm_weight;         // [n_embd]
+    const float* norm_weight;         // [n_embd], or null if x is used as it is
     const float* conv_weight;         // [CHANNELS][CONV_KERNEL]
     const float* dt_bias;             // [VALUE_HEADS]
     const float* ssm_a;               // [VALUE_HEADS]: the negative rate of decay

@@ -96,8 +96,10 @@ __forceinline__ void dequantize_gate_row(const Args& args, Shared& shared, int w
         dequantize_run<Q>(weights, row, run);
         #pragma unroll
         for (int i = 0; i < RUN_VALUES; i += 4) {
-            float norm_weights[4];
-            load_float4(norm_weights, args.norm_weight + RUN_VALUES * run + i);
+            float norm_weights[4] = {1.f, 1.f, 1.f, 1.f};
+            if (args.norm_weight) {
+                load_float4(norm_weights, args.norm_weight + RUN_VALUES * run + i);
+            }
             #pragma unroll
             for (int j = 0; j < 4; j++) {
                 weights[i + j] *= norm_weights[j];
@@ -204,7 +206,8 @@ __forceinline__ void make_lone_row(const Args& args, Shared& shared, const Span&
         const float* by_warp = shared.warp_sums[i];
         return by_warp[0] + by_warp[1] + by_warp[2] + by_warp[3];
     };
-    const float inv_rms = rsqrtf(total(SUM_SQUARES) / const_max(N_EMBD, 1) + args.eps);
+    const float mean_square = total(SUM_SQUARES) / const_max(N_EMBD, 1);
+    const float inv_rms = args.norm_weight ? rsqrtf(mean_square + args.eps) : 1.f;
     const auto projection = [&](int which) {
         return scale_and_bias(args.beta_alpha.matrices[which], total(which) * inv_rms, head);
     };

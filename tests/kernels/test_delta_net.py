@@ -145,10 +145,11 @@ def play(
     v_magnitude=1.0,
     dtypes=EXACT_TYPES,
     nan_row=None,
+    has_norm=True,
 ):
     """Runs a scenario. Returns every row's output, the states and the records."""
     weights = make_weights(bench, delta, n_embd, v_magnitude, dtypes)
-    norm = bench.put(bench.rng.choice([0.5, 1.0], n_embd))
+    norm = bench.put(bench.rng.choice([0.5, 1.0], n_embd)) if has_norm else None
     pool, sequences, state = make_sequences(bench, delta, scenario.lengths)
 
     outputs = []
@@ -202,6 +203,12 @@ def test_chunks_may_cut_runs_and_trees(both, chunk_rows):
 def test_head_shapes(both, delta):
     scenario = Scenario([3], [[(0, 50), (0, TREE[:6])], Commit(sequence=0, node=5), [(0, 1)]])
     assert scenario_error(both, delta, scenario) < TOLERANCE
+
+
+def test_a_sigmoid_gate_and_an_input_without_a_norm(both):
+    delta = SMALL._replace(sigmoid_gate=True)
+    scenario = Scenario([3], [[(0, 5)], [(0, 1)]])
+    assert scenario_error(both, delta, scenario, has_norm=False) < TOLERANCE
 
 
 def test_mixed_types(both):

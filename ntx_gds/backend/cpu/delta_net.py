@@ -110,7 +110,9 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
 
         gates = self._linear(weights.gate, h)
         normed = self._rms_norm(heads, weights.norm).reshape(out.shape)
-        as_array(out)[:] = normed * gates * sigmoid(gates)
+        if not dims.sigmoid_gate:
+            normed = normed * gates  # SiLU is its input times the sigmoid.
+        as_array(out)[:] = normed * sigmoid(gates)
 
     @queued
     def commit_delta(self, state: RecurrentState, slot: int, path: Tensor) -> None:

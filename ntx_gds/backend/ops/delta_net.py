@@ -19,6 +19,7 @@ class DeltaNetDims(NamedTuple):
     key_dim: int
     value_dim: int
     conv_kernel: int  # the length of the causal convolution
+    sigmoid_gate: bool = False  # The output gate's activation is a sigmoid, and not SiLU.
 
     @property
     def channels(self) -> int:
@@ -56,7 +57,7 @@ class DeltaNetWeights(NamedTuple):
     dt_bias: Tensor  # [head]
     a: Tensor  # [head], negative
     norm: Tensor  # [value_dim], for the RMS norm of each head's output
-    gate: Linear  # to [head * value_dim]. Its SiLU multiplies the normed output.
+    gate: Linear  # to [head * value_dim]. Once activated, it multiplies the normed output.
 
 
 class RecurrentState(NamedTuple):

@@ -84,7 +84,9 @@ def delta_carry_kernel(limits: Limits, dims: DeltaNetDims) -> Kernel:
 
 @cache
 def delta_epilogue_kernel(dims: DeltaNetDims) -> Kernel:
-    return configure("delta_epilogue", threads=256, **_constants(dims))
+    return configure(
+        "delta_epilogue", threads=256, SIGMOID_GATE=int(dims.sigmoid_gate), **_constants(dims)
+    )
 
 
 @cache
