@@ -47,6 +47,16 @@ class TensorInfo:
     offset: int  # from the start of that file
     nbytes: int
 
+    def rows(self, first: int, count: int) -> "TensorInfo":
+        """Describes self[first : first + count], which is a run of the same file."""
+        row_bytes = self.nbytes // self.shape[0]
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            offset=self.offset + first * row_bytes,
+            nbytes=count * row_bytes,
+        )
+
 
 @dataclass(frozen=True)
 class Header:

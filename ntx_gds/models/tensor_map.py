@@ -3,7 +3,7 @@
 No tensor may be missing, have the wrong shape or be left over.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from ntx_gds.backend.ops.core import WEIGHT_TYPES
@@ -16,6 +16,7 @@ from ntx_gds.weights.units import Unit
 Claimed = dict[str, TensorInfo]
 
 _MATRIX_TYPES = sorted(weight_type.name for weight_type in WEIGHT_TYPES)
+_KV_CACHE_SCALES = {"attn_k": "k_scale", "attn_v": "v_scale"}
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,39 @@ class TensorMap:
         claimed = self.matrix(f"{name}.weight", out_features, in_features)
         if name in self.scaled:
             return claimed
-        # NVFP4 files also say how to quantise the input. Ours stays in 16 bits, so that scale is
-        # claimed but never loaded.
-        self.floats(f"{name}.input_scale", 1, optional=True)
+        self._pass_over_activation_scales(name)
         claimed |= self.floats(f"{name}.bias", out_features, optional=True)
         claimed |= self.floats(f"{name}.scale", 1, optional=True)
+        return claimed
+
+    def linears(self, out_features: Mapping[str, int], in_features: int, *, merged: str) -> Claimed:
+        """Claims linear layers that read the same input, and that a file may store as one.
+
+        The tensor `merged` has the layers' rows end to end, in the order of `out_features`. Each
+        layer then gets its own run of those rows, so nothing else learns how the file stores them.
+        """
+        claimed: Claimed = {}
+        if f"{merged}.weight" not in self:
+            for name, num_rows in out_features.items():
+                claimed |= self.linear(name, num_rows, in_features)
+            return claimed
+
+        total_rows = sum(out_features.values())
+        if any(name in self.scaled for name in out_features):
+            whole = self.matrix(f"{merged}.weight", total_rows, in_features)
+        else:
+            whole = self.linear(merged, total_rows, in_features)
+        first_row = 0
+        for name, num_rows in out_features.items():
+            claimed[f"{name}.weight"] = whole[f"{merged}.weight"].rows(first_row, num_rows)
+            if f"{merged}.bias" in whole:
+                claimed[f"{name}.bias"] = whole[f"{merged}.bias"].rows(first_row, num_rows)
+            elif name not in self.scaled:  # The biases may be apart though the weights are not.
+                claimed |= self.floats(f"{name}.bias", num_rows, optional=True)
+            if f"{merged}.scale" in whole:
+                claimed[f"{name}.scale"] = whole[f"{merged}.scale"]
+            self._pass_over_activation_scales(name)
+            first_row += num_rows
         return claimed
 
     def unit(self, name: str, claimed: Claimed) -> Unit:
@@ -97,6 +126,15 @@ class TensorMap:
             f"{self.file.path} has a tensor that the {architecture} architecture does not know: "
             f"{first}{more}. Running without it would give wrong text; use another file."
         )
+
+    def _pass_over_activation_scales(self, name: str) -> None:
+        """Claims the scales with which FP8 and NVFP4 checkpoints quantise an input, or the KV.
+
+        Ours are in 16 bits or have scales of their own, so these are never loaded.
+        """
+        self.floats(f"{name}.input_scale", 1, optional=True)
+        if name in _KV_CACHE_SCALES:
+            self.floats(f"{name}.{_KV_CACHE_SCALES[name]}", 1, optional=True)
 
     def _claim(self, name: str, shape: tuple[int, ...], allowed_types: list[str]) -> Claimed:
         info = self.file.tensors.get(self.prefix + name)

@@ -26,7 +26,7 @@ from ntx_gds.backend.cuda.upload import KernelUpload
 from ntx_gds.backend.cuda.warm_up import WarmUp
 from ntx_gds.backend.dry_run import DryRun
 from ntx_gds.backend.ops.core import Dims, Ops
-from ntx_gds.backend.tensor import Tensor
+from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram
 from ntx_gds.io.reader import IOChoice, IOPath, Reader
@@ -106,7 +106,7 @@ class CudaBackend(Backend):
         self._warm_up = WarmUp(self, self.launcher, self._compiler, reporter)
 
     def check_weights(self, tensors: Iterable[Tensor]) -> None:
-        if any(tensor.address % CHUNK_BYTES for tensor in tensors):
+        if any(tensor.address % _weight_alignment(tensor) for tensor in tensors):
             raise NtxError(
                 "The CUDA kernels need tensors on 16-byte boundaries, and this file's "
                 "general.alignment is smaller. Convert the model again, or use --backend cpu."
@@ -295,3 +295,11 @@ class CudaBackend(Backend):
         )
         self.cleanup.callback(launcher.close)
         return launcher
+
+
+def _weight_alignment(tensor: Tensor) -> int:
+    """Returns the alignment that kernels need. A quantised matrix may start where any row does."""
+    is_quantised = bytes_of(tensor.type, 1) == 0
+    if is_quantised:
+        return math.gcd(CHUNK_BYTES, bytes_of(tensor.type, tensor.shape[-1]))
+    return CHUNK_BYTES

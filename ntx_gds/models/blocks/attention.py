@@ -54,9 +54,8 @@ class Attention(Branch):
         self.op_dims = (GateDims(q_dim),) if gated else ()
         self.scratch_dims = ScratchDims(q_dim=q_dim, attn_gate_dim=gate_dim)
 
-        claimed = tensors.linear("attn_q", q_dim + gate_dim, dims.n_embd)
-        claimed |= tensors.linear("attn_k", kv_dim, dims.n_embd)
-        claimed |= tensors.linear("attn_v", kv_dim, dims.n_embd)
+        qkv_rows = {"attn_q": q_dim + gate_dim, "attn_k": kv_dim, "attn_v": kv_dim}
+        claimed = tensors.linears(qkv_rows, dims.n_embd, merged="attn_qkv")
         claimed |= tensors.linear("attn_output", dims.n_embd, q_dim)
         if qk_norm:
             claimed |= tensors.floats("attn_q_norm.weight", dims.head_dim)

@@ -46,14 +46,14 @@ class GatedDeltaNet(Branch):
         self.op_dims = (dims,)
         self.scratch_dims = ScratchDims(delta_net_out_dim=value_dim)
 
-        claimed = tensors.linear("attn_qkv", dims.channels, n_embd)
+        qkv_gate_rows = {"attn_qkv": dims.channels, "attn_gate": value_dim}
+        beta_alpha_rows = {"ssm_beta": dims.value_heads, "ssm_alpha": dims.value_heads}
+        claimed = tensors.linears(qkv_gate_rows, n_embd, merged="attn_qkv_gate")
         claimed |= tensors.matrix("ssm_conv1d.weight", dims.channels, dims.conv_kernel)
-        claimed |= tensors.linear("ssm_beta", dims.value_heads, n_embd)
-        claimed |= tensors.linear("ssm_alpha", dims.value_heads, n_embd)
+        claimed |= tensors.linears(beta_alpha_rows, n_embd, merged="ssm_beta_alpha")
         claimed |= tensors.floats("ssm_dt.bias", dims.value_heads)
         claimed |= tensors.floats("ssm_a", dims.value_heads)
         claimed |= tensors.floats("ssm_norm.weight", dims.value_dim)
-        claimed |= tensors.linear("attn_gate", value_dim, n_embd)
         claimed |= tensors.linear("ssm_out", n_embd, value_dim)
         self.claimed = claimed
 

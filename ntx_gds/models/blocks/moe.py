@@ -20,7 +20,7 @@ from ntx_gds.models.blocks.moe_config import MoeConfig
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.tensor_map import Claimed, TensorMap
 
-_FUSED_GATE_UP = "ffn_gate_up_exps.weight"
+_FUSED_GATE_UP = "ffn_gate_up"
 
 
 class MoE(Branch):
@@ -183,24 +183,33 @@ class MoE(Branch):
         """Returns the experts' matrices, and separately their biases and scales."""
         n_expert = self.config.n_expert
         n_ff = self.config.n_ff
-        matrices: Claimed = {}
-        unfused_shapes = {}
-        if _FUSED_GATE_UP in tensors and not self.config.has_biases:
-            matrices |= tensors.matrix(_FUSED_GATE_UP, n_expert, 2 * n_ff, self._n_embd)
-        else:
-            unfused_shapes["ffn_gate"] = (n_ff, self._n_embd)
-            unfused_shapes["ffn_up"] = (n_ff, self._n_embd)
-        unfused_shapes["ffn_down"] = (self._n_embd, n_ff)
+        shapes = {
+            "ffn_gate": (n_ff, self._n_embd),
+            "ffn_up": (n_ff, self._n_embd),
+            "ffn_down": (self._n_embd, n_ff),
+        }
+        stored_as = {name: name for name in shapes}
+        stored_shapes = shapes
+        if f"{_FUSED_GATE_UP}_exps.weight" in tensors:
+            stored_as |= {"ffn_gate": _FUSED_GATE_UP, "ffn_up": _FUSED_GATE_UP}
+            fused_shape = (2 * n_ff, self._n_embd)
+            stored_shapes = {_FUSED_GATE_UP: fused_shape, "ffn_down": shapes["ffn_down"]}
 
+        matrices: Claimed = {}
+        for name, shape in stored_shapes.items():
+            matrices |= tensors.matrix(f"{name}_exps.weight", n_expert, *shape)
+
+        # Fused matrices share their scale, but keep their own biases.
         biases_and_scales: Claimed = {}
-        for name, (out_features, in_features) in unfused_shapes.items():
-            matrices |= tensors.matrix(f"{name}_exps.weight", n_expert, out_features, in_features)
+        for name, (out_features, _) in shapes.items():
             if self.config.has_biases:
                 biases_and_scales |= tensors.floats(f"{name}_exps.bias", n_expert, out_features)
             if name not in tensors.scaled:
+                stack = f"{stored_as[name]}_exps"
                 # As in `TensorMap.linear`, the input's scale is claimed but never loaded.
-                tensors.floats(f"{name}_exps.input_scale", n_expert, optional=True)
-                biases_and_scales |= tensors.floats(f"{name}_exps.scale", n_expert, optional=True)
+                tensors.floats(f"{stack}.input_scale", n_expert, optional=True)
+                for scale in tensors.floats(f"{stack}.scale", n_expert, optional=True).values():
+                    biases_and_scales[f"{name}_exps.scale"] = scale
         return matrices, biases_and_scales
 
 

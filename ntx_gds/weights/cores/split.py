@@ -58,8 +58,11 @@ class SplitPart:
                 self._in_ram[name + MAPPED_ROWS] = rows.view(mapped_address, rows.shape, rows.type)
                 self.core_bytes += rows.nbytes
                 link_bytes -= rows.nbytes
-            self._in_slot[name] = Tensor(self.nbytes, tensor.shape, tensor.type)
-            piece = Piece(tensor.address, self.nbytes, round_up(link_bytes, _COPY_ALIGNMENT))
+            # A run of a merged tensor's rows may start inside a chunk. The copy takes all of that.
+            skew = tensor.address % _COPY_ALIGNMENT
+            link_bytes += skew
+            self._in_slot[name] = Tensor(self.nbytes + skew, tensor.shape, tensor.type)
+            piece = Piece(tensor.address - skew, self.nbytes, round_up(link_bytes, _COPY_ALIGNMENT))
             self.pieces.append(piece)
             self.nbytes += round_up(link_bytes, TENSOR_ALIGNMENT)
 
