@@ -6,6 +6,7 @@ from itertools import chain
 
 from ntx_gds.backend.ops.core import KVType, Rows
 from ntx_gds.backend.ops.mtp import MtpOps
+from ntx_gds.backend.ops.streams import StreamOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
@@ -65,7 +66,9 @@ class Decoder:
         self.architecture = metadata.architecture
         self.trained_context = metadata.size("context_length", MAX_CONTEXT)
         self.scales = spec.scales
-        self.residual_dim = spec.dims.n_embd
+        self._head_mixer = spec.head_mixer
+        n_streams = spec.head_mixer.n_streams if spec.head_mixer else 1
+        self.residual_dim = n_streams * spec.dims.n_embd
         _check_kv_type(kv_type, spec.dims.head_dim)
 
         tensors = replace(tensors, n_embd=spec.dims.n_embd, scaled=spec.scales)
@@ -110,7 +113,13 @@ class Decoder:
 
     def embed(self, ctx: ForwardContext, embeddings: Tensor, rows: Rows) -> None:
         """Queues the start of a chunk's residual stream, from its tokens' quantised embeddings."""
-        ctx.ops.dequantize(embeddings, rows.of(ctx.x))
+        x = rows.of(ctx.x)
+        if self._head_mixer is None:
+            ctx.ops.dequantize(embeddings, x)
+            return
+        values = rows.of(self._head_mixer.buffers(ctx).input)
+        ctx.ops.dequantize(embeddings, values)
+        ctx.ops_as(StreamOps).repeat_streams(values, x)
 
     def run_layer(self, index: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         """Queues one layer, which updates the residual stream `ctx.x`."""
@@ -119,7 +128,9 @@ class Decoder:
     def logits(self, ctx: ForwardContext, x: Tensor, out: Tensor, *, normed: bool = False) -> None:
         """Queues the LM head. It applies the final norm first, unless `x` is already `normed`."""
         with ctx.weights.use(self.head) as weights:
-            norm = None if normed else weights["output_norm.weight"]
+            norm = None if normed else weights.get("output_norm.weight")
+            if self._head_mixer and not normed:
+                x = self._head_mixer.mix(weights, ctx, x)
             ctx.ops.linear(x, linear(weights | ctx.scales, "output"), out, norm=norm)
 
     def final_norm(self, ctx: ForwardContext, x: Tensor) -> None:
@@ -185,7 +196,11 @@ def _claim_embedding_and_head(spec: ModelSpec, tensors: TensorMap) -> tuple[Unit
         head = tensors.linear("output", vocab_size, n_embd)
     else:  # The embeddings are tied.
         head = {"output.weight": embedding["token_embd.weight"]}
-    head |= tensors.floats("output_norm.weight", n_embd)
+    mixer = spec.head_mixer
+    if mixer:
+        head |= mixer.claimed
+    if not (mixer and mixer.norms_streams):
+        head |= tensors.norm("output_norm")
     return tensors.unit("embedding", embedding), tensors.unit("head", head)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.models.blocks.base import Block
+from ntx_gds.models.blocks.streams.base import StreamMixer
 from ntx_gds.models.metadata import MAX_EMBD, MAX_FF, MAX_HEAD_DIM, MAX_HEADS, Metadata, damaged
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
@@ -23,6 +24,8 @@ class ModelSpec:
         scales: Factors on the outputs of linear layers, by name, such as `attn_output`.
         supports_mtp: The layers after the last one are for multi-token prediction (MTP), and
             `build_layer` makes them like any other.
+        head_mixer: If the residual has several streams, this mixes them for the LM head. Each
+            starts as the token's embedding.
     """
 
     dims: Dims
@@ -30,6 +33,7 @@ class ModelSpec:
     build_layer: Callable[[TensorMap, int], Layer]
     scales: Mapping[str, float] = field(default_factory=dict)
     supports_mtp: bool = False
+    head_mixer: StreamMixer | None = None
 
 
 def read_dims(metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True) -> Dims:

@@ -4,7 +4,8 @@ from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
+from ntx_gds.backend.cpu.streams import CpuStreamOps
 
 
-class ReferenceOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps):
+class ReferenceOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps, CpuStreamOps):
     """Has every family of ops, in plain NumPy with float32 activations."""

@@ -23,7 +23,7 @@ class Residual(Block):
     ) -> None:
         self._norm_name = f"{norm}.weight"
         self._branch = branch
-        self.claimed = claimed or {}
+        self.claimed = dict(claimed or {})
         if norm:
             self.claimed |= tensors.norm(norm)
         self.include(branch)

@@ -25,6 +25,9 @@ class ScratchDims(NamedTuple):
     moe_dim: int = 0
     top_k: int = 0
     mtp_dim: int = 0
+    branch_in_dim: int = 0
+    branch_out_dim: int = 0
+    stream_mixing_dim: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class BlockScratch:
     mtp_concat: Tensor  # [row, 2 * mtp_dim]: an embedding and a hidden state side by side
 
     # These hold the whole batch.
+    branch_in: Tensor  # [row, branch_in_dim]: a branch's input, unless that is the residual stream
+    branch_out: Tensor  # [row, branch_out_dim]: its output, likewise
+    stream_mixing: Tensor  # [row, stream_mixing_dim]: how that is written to several streams
     mtp_hidden: Tensor  # [row, mtp_dim]
     moe_input: Tensor  # [row, moe_dim]: the normed residual stream
     topk_ids: Tensor  # [row, top_k]
@@ -66,6 +72,9 @@ def declare_scratch(
         mla_out=arena.take((chunk_rows, dims.mla_out_dim), Type.F32),
         delta_net_out=arena.take((chunk_rows, dims.delta_net_out_dim), Type.F32),
         mtp_concat=arena.take((chunk_rows, 2 * dims.mtp_dim), Type.F32),
+        branch_in=arena.take((max_rows, dims.branch_in_dim), Type.F32),
+        branch_out=arena.take((max_rows, dims.branch_out_dim), Type.F32),
+        stream_mixing=arena.take((max_rows, dims.stream_mixing_dim), Type.F32),
         mtp_hidden=arena.take((max_rows, dims.mtp_dim), Type.F32),
         moe_input=arena.take((moe_rows, dims.moe_dim), Type.F32),
         topk_ids=arena.take((moe_rows, dims.top_k), Type.I32),

@@ -1,0 +1,1 @@
+"""These blocks give the residual several streams, which are known as hyper-connections."""
