@@ -74,17 +74,29 @@ ON_BOTH_SIDES float swiglu(float gate, float up) {
     return rounded_mul(swish(gate, 1.f), up);
 }
 
-// Returns SwiGLU, or gpt-oss's form of it if `clamped`.
-ON_BOTH_SIDES float gated_activation(float gate, float up, bool clamped) {
-    if (!clamped) {
-        return swiglu(gate, up);
+// The functions of gate and up. ntx_gds/backend/ops/activation.py defines them.
+enum { GATE_SWIGLU, GATE_GEGLU, GATE_GPT_OSS };
+
+// GELU's tanh form is swish with the slope GELU_SLOPE + GELU_CURVE * value^2.
+#define GELU_SLOPE 1.5957691216057308f
+#define GELU_CURVE 0.0713548162726009f
+
+// Returns a function of gate and up, after it has clamped them. A `limit` of 0 means none.
+ON_BOTH_SIDES float gated_activation(float gate, float up, int function, float limit) {
+    if (limit > 0.f) {
+        // Unlike fminf, these comparisons let a NaN through.
+        gate = gate > limit ? limit : gate;
+        up = up > limit ? limit : up;
+        up = up < -limit ? -limit : up;
     }
-    const float limit = 7.f;
-    // Unlike fminf, these comparisons let a NaN through.
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up;
-    up = up < -limit ? -limit : up;
-    return rounded_mul(swish(gate, 1.702f), rounded_add(up, 1.f));
+    if (function == GATE_GEGLU) {
+        const float slope = rounded_fma(rounded_mul(gate, gate), GELU_CURVE, GELU_SLOPE);
+        return rounded_mul(swish(gate, slope), up);
+    }
+    if (function == GATE_GPT_OSS) {
+        return rounded_mul(swish(gate, 1.702f), rounded_add(up, 1.f));
+    }
+    return swiglu(gate, up);
 }
 
 // Turns a row's dot product into its result. Pass 1 for no scale, and 0 for no bias.

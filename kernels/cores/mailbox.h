@@ -33,8 +33,6 @@ enum {
     //   inputs:  [num_tokens][n_embd]; then, if `has_biases`, [pair][gate or up][n_ff]
     //   results: the hidden values [pair][n_ff]; then the dots of down, [pair][n_embd]
     JOB_EXPERTS,
-    // Is like JOB_EXPERTS, with gpt-oss's activation.
-    JOB_CLAMPED_EXPERTS,
 };
 
 struct JobMatrix {
@@ -64,6 +62,8 @@ struct Job {
     // The workers leave the job out of their counters. A read from disk may take their CPUs, and
     // says nothing of their rate in the other layers.
     int is_untimed;
+    int gate_function;  // This and the limit are the experts' activation; see arithmetic.h.
+    float gate_limit;
     struct JobMatrix matrices[3];
     struct JobPair pairs[MAX_JOB_PAIRS];
 };
@@ -81,7 +81,7 @@ struct Mailbox {
     long long done;
     long long padding_after_done[15];
     struct Job job;
-    long long padding_after_job[4];
+    long long padding_after_job[3];
 };
 
 #ifdef __cplusplus

@@ -19,7 +19,8 @@ struct CoreExperts {
     int expert_bytes;
     int down_row_bytes;
     int scratch_bytes;  // for borrowed rows
-    int clamped;
+    int gate_function;
+    float gate_limit;
 };
 
 // Returns how many of the misses the link fetches whole.
@@ -134,12 +135,14 @@ __forceinline__ void post_experts(const CoreExperts& args, float share, const in
         handoff.layer_link_bytes += num_on_cores * borrowed_bytes;
         handoff.layer_core_bytes = num_on_cores * (args.expert_bytes - borrowed_bytes);
 
-        job.kind = args.clamped ? JOB_CLAMPED_EXPERTS : JOB_EXPERTS;
+        job.kind = JOB_EXPERTS;
         job.num_tokens = num_tokens;
         job.num_pairs = num_pairs;
         job.has_biases = has_biases;
         job.first_down_row = borrowed_rows;
         job.is_untimed = awaits_reads;
+        job.gate_function = args.gate_function;
+        job.gate_limit = args.gate_limit;
         job.matrices[MATRIX_GATE] = {nullptr, args.types[MATRIX_GATE], n_ff, n_embd};
         job.matrices[MATRIX_UP] = {nullptr, args.types[MATRIX_UP], n_ff, n_embd};
         job.matrices[MATRIX_DOWN] = {nullptr, args.types[MATRIX_DOWN], n_embd, n_ff};

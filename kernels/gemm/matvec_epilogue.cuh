@@ -1,21 +1,21 @@
 // Describes a matvec's arguments, and what becomes of its results, two rows at a time.
 //
-// Parameters: EPILOGUE; and for the ROPE epilogue, HEAD_DIM and ROPE_NEOX.
+// Parameters: EPILOGUE; for the GATE epilogue, GATE_FUNCTION and GATE_LIMIT_BITS;
+// and for the ROPE epilogue, HEAD_DIM and ROPE_NEOX.
 #pragma once
 #include "attention/kv.cuh"
 #include "gemm/linear.cuh"
 
 // The values of EPILOGUE.
 enum {
-    STORE,         // Stores the results of all matrices.
-    ADD,           // Adds one matrix's results to `out`.
-    GATE,          // Stores SwiGLU of two matrices, gate and up.
-    ROPE,          // Rotates q and k, stores q, and writes k and v to the KV cache.
-    CLAMPED_GATE,  // Is like GATE, with gpt-oss's activation.
-    STORE_ONE,     // Is like STORE, for just one matrix.
+    STORE,      // Stores the results of all matrices.
+    ADD,        // Adds one matrix's results to `out`.
+    GATE,       // Stores the activation of two matrices, gate and up.
+    ROPE,       // Rotates q and k, stores q, and writes k and v to the KV cache.
+    STORE_ONE,  // Is like STORE, for just one matrix.
 };
 
-constexpr bool GATED = EPILOGUE == GATE || EPILOGUE == CLAMPED_GATE;
+constexpr bool GATED = EPILOGUE == GATE;
 
 struct Matvec {
     Matrix matrices[3];
@@ -84,7 +84,8 @@ __forceinline__ void write_pair(const Matvec& args, const RowPair& pair, float2 
     const Matrix& matrix = args.matrices[which];
 
     if (GATED) {
-        args.out[pair.row[0]] = gated_activation(result.x, result.y, EPILOGUE == CLAMPED_GATE);
+        const float limit = float_of_bits(GATE_LIMIT_BITS);
+        args.out[pair.row[0]] = gated_activation(result.x, result.y, GATE_FUNCTION, limit);
     } else if (EPILOGUE == ADD) {
         // Each result has one writer. The atomic only spares it the wait for a load.
         atomicAdd(args.out + pair.row[0], result.x);

@@ -4,7 +4,7 @@
 // The input is x, with an RMS norm if NORM. If GATED, it is instead the activation of the results
 // of gate and up. A block takes a token, and keeps its COLUMNS values in registers.
 //
-// Parameters: COLUMNS, NORM, GATED, CLAMPED.
+// Parameters: COLUMNS, NORM, GATED, GATE_FUNCTION, GATE_LIMIT_BITS.
 #include "gemm/linear.cuh"
 
 struct Args {
@@ -47,7 +47,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_f16(const __grid_consta
             load_results(up, args.results, token, 1, column);
             #pragma unroll
             for (int i = 0; i < 4; i++) {
-                values[round][i] = gated_activation(gate[i], up[i], CLAMPED);
+                values[round][i] =
+                    gated_activation(gate[i], up[i], GATE_FUNCTION, float_of_bits(GATE_LIMIT_BITS));
             }
         } else {
             load_float4(values[round], args.x + token * COLUMNS + column);

@@ -51,6 +51,10 @@ class TensorMap:
             return {}
         return self._claim(name, shape, ["F32"])
 
+    def integers(self, name: str, *shape: int) -> Claimed:
+        """Claims an I32 tensor."""
+        return self._claim(name, shape, ["I32"])
+
     def norm(self, name: str) -> Claimed:
         """Claims the weight of an RMS norm over the model's width."""
         return self.floats(f"{name}.weight", self.n_embd)

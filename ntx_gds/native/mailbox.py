@@ -16,7 +16,6 @@ _ALIGNMENT_FLOATS = 32
 class JobKind(enum.IntEnum):
     MATRICES = 0
     EXPERTS = 1
-    CLAMPED_EXPERTS = 2
 
 
 class JobMatrix(ctypes.Structure):
@@ -46,6 +45,8 @@ class Job(ctypes.Structure):
         ("has_biases", ctypes.c_int),
         ("first_down_row", ctypes.c_int),
         ("is_untimed", ctypes.c_int),
+        ("gate_function", ctypes.c_int),
+        ("gate_limit", ctypes.c_float),
         ("matrices", JobMatrix * 3),
         ("pairs", JobPair * MAX_JOB_PAIRS),
     ]
@@ -65,7 +66,7 @@ class Mailbox(ctypes.Structure):
         ("done", ctypes.c_longlong),
         ("padding_after_done", ctypes.c_longlong * 15),
         ("job", Job),
-        ("padding_after_job", ctypes.c_longlong * 4),
+        ("padding_after_job", ctypes.c_longlong * 3),
     ]
 
 

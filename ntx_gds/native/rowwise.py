@@ -1,6 +1,7 @@
 """Calls the small steps of kernels/cpu/backend/rowwise.h. Each returns a new array."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_size_t, c_void_p
 
 import numpy as np
@@ -19,7 +20,9 @@ class Rowwise:
         self._rope.argtypes = (c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_bool)
         self._swiglu = library.swiglu_values
         self._swiglu.argtypes = (c_void_p, c_void_p, c_size_t, c_void_p)
-        for function in (self._rms_norm, self._rope, self._swiglu):
+        self._geglu = library.geglu_values
+        self._geglu.argtypes = self._swiglu.argtypes
+        for function in (self._rms_norm, self._rope, self._swiglu, self._geglu):
             function.restype = None
 
     def rms_norm(self, x: Array, weight_address: int, eps: float) -> Array:
@@ -42,8 +45,16 @@ class Rowwise:
 
     def swiglu(self, gate: Array, up: Array) -> Array:
         """Returns silu(gate) * up, for two arrays of the same shape."""
-        gate = contiguous_floats(gate)
-        up = contiguous_floats(up)
-        out = np.empty_like(gate)
-        self._swiglu(address_of(gate), address_of(up), gate.size, address_of(out))
-        return out
+        return _apply_gate(self._swiglu, gate, up)
+
+    def geglu(self, gate: Array, up: Array) -> Array:
+        """Returns gelu(gate) * up, for two arrays of the same shape."""
+        return _apply_gate(self._geglu, gate, up)
+
+
+def _apply_gate(function: Callable[..., None], gate: Array, up: Array) -> Array:
+    gate = contiguous_floats(gate)
+    up = contiguous_floats(up)
+    out = np.empty_like(gate)
+    function(address_of(gate), address_of(up), gate.size, address_of(out))
+    return out

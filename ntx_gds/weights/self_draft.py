@@ -32,7 +32,7 @@ def evictable_units(units: Sequence[Unit], placement: Placement, max_floor: int)
 
 def describe_copy(tensor: Tensor, address: int) -> Tensor:
     """Describes a tensor's copy. It is in Q4_0 if that is possible and smaller."""
-    is_matrix = len(tensor.shape) == 2
+    is_matrix = len(tensor.shape) == 2 and tensor.type != Type.I32
     if is_matrix and tensor.shape[1] % _Q4_0_BLOCK_VALUES == 0:
         q4_row_bytes = bytes_of(Type.Q4_0, tensor.shape[1])
         if q4_row_bytes < tensor.row_bytes:

@@ -6,6 +6,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cuda.launch import attention, core, cores, delta_net, mla, moe
 from ntx_gds.backend.cuda.launch.core import Epilogue
+from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU
 from ntx_gds.backend.ops.attention import GateDims, MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims
@@ -145,12 +146,13 @@ def moe_kernels(limits):
     down = Tensor(0, (2048, 768), Type.Q6_K)
     for fetching in (False, True):
         yield from moe.expert_matvec_kernels(
-            limits, gate, Type.Q4_K, down, clamped=True, fetching=fetching
+            limits, gate, Type.Q4_K, down, GPT_OSS_SWIGLU, fetching=fetching
         )
     yield from moe.expert_matmul_kernels(limits, gate, Type.IQ2_S, down, block_tokens=64)
     yield moe.route_kernel(num_experts=384)
     yield moe.combine_kernel(top_k=8)
-    yield core.to_f16_kernel(2880, gated=True, clamped=True)
+    yield core.to_f16_kernel(2880, activation=GPT_OSS_SWIGLU)
+    yield core.to_f16_kernel(704, activation=GEGLU)
     yield from (moe.GROUP, moe.ASSIGN)
     yield from (moe.cache_admit_kernel(has_disk=each) for each in (False, True))
 

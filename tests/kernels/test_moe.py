@@ -8,6 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
+from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU, Activation
 from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
     HOST_SLOT,
@@ -19,12 +20,14 @@ from ntx_gds.backend.ops.moe import (
     SLOT_ALIGNMENT,
     SLOT_START,
     CacheState,
+    ExpertLookup,
     ExpertTable,
     ExpertWeights,
     MoeDims,
     Router,
     RouterConfig,
     Routing,
+    Scoring,
 )
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
@@ -91,7 +94,7 @@ def make_experts(bench, dims, dtypes=MIXED_TYPES, *, num_slots=None, gpt_oss=Fal
             layers.append(Linear(matrix, bench.normal(n_expert, matrix.shape[0]), scale))
         else:
             layers.append(Linear(matrix))
-    return ExpertWeights(*layers, table, clamped=gpt_oss), slot_to_expert
+    return ExpertWeights(*layers, table, GPT_OSS_SWIGLU if gpt_oss else SWIGLU), slot_to_expert
 
 
 def make_routing(bench, dims, num_rows, std=1.0):
@@ -138,13 +141,17 @@ def add_all_experts(bench, routing, weights, x, split_at=()):
     [
         (6, RouterConfig(top_k=2)),
         (130, RouterConfig(top_k=8, renormalize=False, scale=1.5)),
-        (384, RouterConfig(top_k=8, sigmoid=True, scale=2.5)),
-        (12, RouterConfig(top_k=3, sigmoid=True, n_group=4, topk_group=2)),
+        (384, RouterConfig(top_k=8, scoring=Scoring.SIGMOID, scale=2.5)),
+        (512, RouterConfig(top_k=10)),
+        (256, RouterConfig(top_k=6, scoring=Scoring.SQRT_SOFTPLUS, scale=1.5)),
+        (12, RouterConfig(top_k=3, scoring=Scoring.SIGMOID, n_group=4, topk_group=2)),
     ],
 )
 def test_route(both, num_rows, n_expert, config):
     def case(bench):
-        correction_bias = bench.normal(n_expert, std=0.2) if config.sigmoid else None
+        correction_bias = (
+            bench.normal(n_expert, std=0.2) if config.scoring is not Scoring.SOFTMAX else None
+        )
         logits = bench.layer(Type.F32, n_expert, N_EMBD, extras=True)
         shared_expert_gate = bench.layer(Type.F32, 1, N_EMBD)
         x = bench.normal(num_rows, N_EMBD, std=30)
@@ -160,6 +167,75 @@ def test_route(both, num_rows, n_expert, config):
     assert np.array_equal(ids, expected_ids)
     for value, expected_value in zip(values, expected, strict=True):
         assert max_relative_error(value, expected_value) < 3e-3
+
+
+def test_a_router_with_its_own_norm_and_a_logit_scale(both):
+    def case(bench):
+        logits = bench.layer(Type.F32, 20, N_EMBD)
+        config = RouterConfig(top_k=4, logit_scale=0.3)
+        router_norm = bench.normal(N_EMBD, mean=1)
+        router = Router(router_norm, logits, None, None, config, bench.normal(N_EMBD))
+        out = poisoned_routing(bench, 3, config.top_k)
+        bench.ops.route(bench.normal(3, N_EMBD, std=30), router, out)
+        return bench.get(out.topk_weights), bench.get(out.normed)
+
+    for value, expected in zip(*both(case, moe_dims(20, 4), 8), strict=True):
+        assert max_relative_error(value, expected) < 3e-3
+
+
+@pytest.mark.parametrize("top_k", [2, 3, 5])
+def test_a_table_names_the_experts(both, top_k):
+    table = np.array([[4, 0, 2], [1, 1, 5], [3, 5, 0]])
+    tokens = np.array([2, 1, 1, 0])
+
+    def case(bench):
+        config = RouterConfig(top_k, Scoring.SQRT_SOFTPLUS, scale=1.5)
+        lookup = ExpertLookup(bench.put(table), bench.put(tokens))
+        router = Router(None, bench.layer(Type.F32, 6, N_EMBD), None, None, config, lookup=lookup)
+        out = poisoned_routing(bench, len(tokens), top_k)
+        bench.ops.route(bench.normal(len(tokens), N_EMBD, std=3), router, out)
+        assert np.array_equal(bench.get_ints(out.topk_ids), np.tile(table[tokens], 2)[:, :top_k])
+        return bench.get(out.topk_weights)
+
+    assert max_relative_error(*both(case, moe_dims(6, top_k), 8)) < 3e-3
+
+
+@pytest.mark.parametrize("num_rows", [2, 37])
+def test_an_expert_that_is_named_twice_counts_twice(both, num_rows):
+    dims = moe_dims(n_expert=3, top_k=2)
+
+    def case(bench):
+        weights, _ = make_experts(bench, dims)
+        twice = make_routing(bench, dims, num_rows)._replace(
+            topk_ids=bench.put(np.ones((num_rows, 2), np.int32))
+        )
+        once = twice._replace(
+            topk_ids=bench.put(np.ones((num_rows, 1), np.int32)),
+            topk_weights=bench.put(bench.get(twice.topk_weights).sum(1, keepdims=True)),
+        )
+        zeros = np.zeros((num_rows, N_EMBD))
+        actual = add_all_experts(bench, twice, weights, bench.put(zeros), split_at=(1, 2))
+        expected = add_all_experts(bench, once, weights, bench.put(zeros))
+        return max_relative_error(actual, expected)
+
+    assert max(both(case, dims, 64)) < 1e-5
+
+
+@pytest.mark.parametrize("num_rows", [1, 20])
+@pytest.mark.parametrize("activation", [GEGLU, Activation(limit=0.5)])
+def test_activations(both, num_rows, activation):
+    dims = moe_dims(n_expert=3, top_k=2)
+
+    def case(bench):
+        weights, _ = make_experts(bench, dims)
+        routing = make_routing(bench, dims, num_rows)
+        gate, up = (bench.layer(Type.Q4_K, 64, N_EMBD) for _ in range(2))
+        down = bench.layer(Type.Q5_0, N_EMBD, 64)
+        x = bench.put(np.zeros((num_rows, N_EMBD)))
+        bench.ops.add_shared(routing.normed, gate, up, down, None, x, activation)
+        return add_all_experts(bench, routing, weights._replace(activation=activation), x)
+
+    assert max_relative_error(*both(case, dims, 32)) < 3e-3
 
 
 @pytest.mark.parametrize("weight", [0.0, np.nan])
@@ -206,7 +282,14 @@ def test_more_tiles_than_the_workspace_holds_and_large_activations(both, monkeyp
 @pytest.mark.parametrize("num_rows", [1, 16, 700])
 @pytest.mark.parametrize(
     ("n_embd", "n_ff", "dtypes"),
-    [(2048, 768, (Type.Q4_K, Type.Q4_K, Type.Q6_K)), (2880, 2880, (Type.MXFP4,) * 3)],
+    [
+        (2048, 768, (Type.Q4_K, Type.Q4_K, Type.Q6_K)),
+        (2880, 2880, (Type.MXFP4,) * 3),
+        (2816, 704, (Type.Q4_K, Type.Q4_K, Type.Q5_0)),
+        (2816, 704, (Type.Q4_K, Type.Q4_K, Type.Q8_0)),
+        (2560, 640, (Type.Q4_K, Type.Q4_K, Type.Q5_1)),
+        (4096, 2048, (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K)),
+    ],
 )
 def test_real_sizes(both, num_rows, n_embd, n_ff, dtypes):
     dims = moe_dims(n_expert=5, top_k=4, n_ff=n_ff, n_embd=n_embd)

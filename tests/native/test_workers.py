@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU, Activation, GateFunction
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.native.library import load_library, supported_instruction_sets
 from ntx_gds.native.mailbox import MAX_JOB_PAIRS, MAX_JOB_ROWS, RESULT_BUFFERS, mailbox_bytes
@@ -73,9 +74,17 @@ def swish(value, slope):
     return value / (1 + np.ldexp(power, whole.astype(np.int32)))
 
 
-def activation(gate, up, clamped):
-    if clamped:
-        return swish(np.minimum(gate, 7), 1.702) * (np.clip(up, -7, 7) + 1)
+def activate(gate, up, activation):
+    function, limit = activation
+    if limit:
+        gate = np.minimum(gate, limit)
+        up = np.clip(up, -limit, limit)
+    if function is GateFunction.GEGLU:
+        return (
+            swish(gate, fma(gate * gate, np.float32(0.0713548162726009), 1.5957691216057308)) * up
+        )
+    if function is GateFunction.GPT_OSS:
+        return swish(gate, 1.702) * (up + 1)
     return swish(gate, 1) * up
 
 
@@ -121,13 +130,13 @@ def random_pairs(rng, types, n_embd, n_ff, num_tokens, pairs_per_expert):
     return pairs
 
 
-def check_experts(poster, pairs, rng, has_biases=False, first_down_row=0, clamped=False):
+def check_experts(poster, pairs, rng, has_biases=False, first_down_row=0, activation=SWIGLU):
     n_ff = pairs[0].expert[0].rows
     n_embd = pairs[0].expert[0].columns
     x = random_floats(rng, 1 + max(pair.token for pair in pairs), n_embd)
     biases = random_floats(rng, len(pairs), 2, n_ff) if has_biases else None
     poster.buffers[:] = UNWRITTEN
-    poster.write_experts(pairs, x, biases, first_down_row, clamped)
+    poster.write_experts(pairs, x, biases, first_down_row, activation)
     poster.post()
     results = poster.results()
     assert poster.mailbox.gated == poster.mailbox.done
@@ -139,7 +148,7 @@ def check_experts(poster, pairs, rng, has_biases=False, first_down_row=0, clampe
         gate_bias, up_bias = biases[i] if has_biases else (0, 0)
         gate_values = scales[0] * dots(gate, x[token]) + gate_bias
         up_values = scales[1] * dots(up, x[token]) + up_bias
-        hidden[i] = activation(gate_values, up_values, clamped)
+        hidden[i] = activate(gate_values, up_values, activation)
         down_dots[i, first_down_row:] = dots(down, hidden[i])[first_down_row:]
     assert_results(poster, results, expected)
 
@@ -161,12 +170,12 @@ def test_matrices(poster, rng, columns, shapes):
         check_matrices(poster, matrices, rng)
 
 
-@pytest.mark.parametrize("clamped", [False, True])
+@pytest.mark.parametrize("activation", [SWIGLU, GEGLU, GPT_OSS_SWIGLU, Activation(limit=0.5)])
 @pytest.mark.parametrize("has_biases", [False, True])
-def test_experts(poster, rng, has_biases, clamped):
+def test_experts(poster, rng, has_biases, activation):
     types = (Type.Q4_K, Type.IQ2_XS, Type.Q8_0)
     pairs = random_pairs(rng, types, 512, 288, MAX_JOB_ROWS, [1, MAX_JOB_ROWS, 3, 1])
-    check_experts(poster, pairs, rng, has_biases=has_biases, clamped=clamped)
+    check_experts(poster, pairs, rng, has_biases=has_biases, activation=activation)
 
 
 def test_the_gpu_may_borrow_any_number_of_down_rows(poster, rng):
@@ -188,7 +197,7 @@ def test_every_instruction_set_gives_the_same_bits(instruction_set, rng):
     pairs = random_pairs(rng, (Type.Q4_K, Type.Q4_K, Type.Q6_K), 256, 256, 3, [1, 3])
     with Poster(INPUT_FLOATS, RESULT_FLOATS, cpus_for(2), instruction_set) as poster:
         check_experts(poster, pairs, rng)
-        check_experts(poster, pairs, rng, has_biases=True, clamped=True)
+        check_experts(poster, pairs, rng, has_biases=True, activation=GPT_OSS_SWIGLU)
 
 
 def test_jobs_go_on_after_withdrawals_and_skipped_numbers(poster, rng):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.backend.ops.activation import SWIGLU
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.native.mailbox import (
     INPUTS_OFFSET,
@@ -84,10 +85,11 @@ class Poster:
             job.matrices[i] = self._describe(matrix) if matrix else JobMatrix()
         self.inputs[: len(x)] = x
 
-    def write_experts(self, pairs, x, biases=None, first_down_row=0, clamped=False):
+    def write_experts(self, pairs, x, biases=None, first_down_row=0, activation=SWIGLU):
         """Prepares a job of experts. x is [token][n_embd], and biases [pair][gate or up][n_ff]."""
         job = self.mailbox.job
-        job.kind = JobKind.CLAMPED_EXPERTS if clamped else JobKind.EXPERTS
+        job.kind = JobKind.EXPERTS
+        job.gate_function, job.gate_limit = activation
         job.num_tokens = len(x)
         job.num_pairs = len(pairs)
         job.has_biases = biases is not None

@@ -15,12 +15,14 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cpu.core import top_logits_of
+from ntx_gds.backend.cpu.moe import router_scores
+from ntx_gds.backend.ops.moe import Scoring
 from ntx_gds.sampling.sampler import Sampler
 from ntx_gds.sampling.sampler_config import SamplerConfig
 from tests.support.backends import load, run
 
 LOGPROB_TOLERANCE = 0.05
-_FORCING_BIAS = 10.0  # a router's scores are between 0 and 1
+_FORCING_BIAS = 100.0  # far above any router's scores
 
 
 def assert_rows_close(actual, expected, tolerance):
@@ -218,10 +220,10 @@ def could_select(experts, logits, bias, config, slack):
 
 
 def _selection_scores(logits, bias, config):
-    if not config.sigmoid:
+    if config.scoring is Scoring.SOFTMAX:
         assert bias is None and config.n_group == 1
         return logits  # a softmax keeps their order
-    scores = 1 / (1 + np.exp(-logits))
+    scores = router_scores(logits, config.scoring)
     return scores if bias is None else scores + bias
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ntx_gds.backend.ops.moe import RouterConfig
+from ntx_gds.backend.ops.moe import RouterConfig, Scoring
 from tests.support.backends import load, random_tokens, run
 from tests.support.strict import (
     assert_greedy,
@@ -92,7 +92,7 @@ def test_a_tie_that_falls_the_other_way_is_followed(tmp_path):
 )
 def test_a_tie_between_groups_allows_only_those_groups(experts, possible):
     logits = np.array([1.0, 0.5, 0.5, 1.001, 2.0, -3.0])
-    rule = RouterConfig(2, sigmoid=True, n_group=3, topk_group=1)
+    rule = RouterConfig(2, scoring=Scoring.SIGMOID, n_group=3, topk_group=1)
     assert could_select(experts, logits, None, rule, slack=0.01) == possible
 
 

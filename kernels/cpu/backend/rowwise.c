@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "cores/arithmetic.h"
 #include "cpu/backend/floats.h"
 
 void rms_norm_rows(const float* x, const float* weight, size_t num_rows, int columns, float eps,
@@ -53,5 +54,18 @@ void swiglu_values(const float* gate, const float* up, size_t count, float* out)
     }
     for (; i < count; i++) {
         out[i] = gate[i] / (1.f + expf(-gate[i])) * up[i];
+    }
+}
+
+void geglu_values(const float* gate, const float* up, size_t count, float* out) {
+    size_t i = 0;
+    for (; i + FLOAT_LANES <= count; i += FLOAT_LANES) {
+        const FloatVector gates = load_floats(gate + i);
+        const FloatVector slopes = GELU_SLOPE + GELU_CURVE * gates * gates;
+        const FloatVector gelu = gates / (1.f + exp_floats(-slopes * gates));
+        store_floats(out + i, gelu * load_floats(up + i));
+    }
+    for (; i < count; i++) {
+        out[i] = gated_activation(gate[i], up[i], GATE_GEGLU, 0.f);
     }
 }

@@ -14,3 +14,6 @@ void rope_rows(float* heads, const float* cos_sin, size_t num_rows, int num_head
 
 // Computes silu(gate) * up.
 void swiglu_values(const float* gate, const float* up, size_t count, float* out);
+
+// Computes gelu(gate) * up, with GELU in its tanh form.
+void geglu_values(const float* gate, const float* up, size_t count, float* out);

@@ -143,9 +143,10 @@ static bool compute_hidden_piece(struct Worker* worker, struct Piece piece, stru
         scale_and_bias(worker, first_pair + i, GATE_MATRIX, piece, worker->dots + start);
         scale_and_bias(worker, first_pair + i, UP_MATRIX, piece, worker->up_dots + start);
     }
-    const bool is_clamped = copy->job.kind == JOB_CLAMPED_EXPERTS;
+    const int function = copy->job.gate_function;
+    const float limit = copy->job.gate_limit;
     for (int i = 0; i < num_pairs * piece.num_rows; i++) {
-        worker->dots[i] = gated_activation(worker->dots[i], worker->up_dots[i], is_clamped);
+        worker->dots[i] = gated_activation(worker->dots[i], worker->up_dots[i], function, limit);
     }
     add_cost(cost, copy, UP_MATRIX, piece.num_rows);
 

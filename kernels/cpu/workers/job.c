@@ -87,8 +87,7 @@ bool copy_job(const struct Mailbox* mailbox, long long number, struct JobCopy* c
         return job_is_live(mailbox, number) && describe_matrices(mailbox, copy);
     }
 
-    const bool is_experts = job->kind == JOB_EXPERTS || job->kind == JOB_CLAMPED_EXPERTS;
-    if (!is_experts || job->num_pairs < 0 || job->num_pairs > MAX_JOB_PAIRS) {
+    if (job->kind != JOB_EXPERTS || job->num_pairs < 0 || job->num_pairs > MAX_JOB_PAIRS) {
         return false;
     }
     read_shared_words(job->pairs, mailbox->job.pairs, job->num_pairs * sizeof(struct JobPair));

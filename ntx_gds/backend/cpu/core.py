@@ -1,6 +1,7 @@
 """Implements `Ops` in plain NumPy, as the specification that the kernels are tested against."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Concatenate, ParamSpec, TypeVar
@@ -11,6 +12,7 @@ from gguf.quants import dequantize, quantize
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.kv_cache import kv_slots_of, pack_kv, unpack_kv, visibility
+from ntx_gds.backend.ops.activation import SWIGLU, Activation, GateFunction
 from ntx_gds.backend.ops.core import PAGE_SIZE, Dims, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.tensor import Tensor
 
@@ -20,6 +22,9 @@ _Ops = TypeVar("_Ops", bound="CpuOps")
 _TILE_VALUES = 1 << 22  # This many values of a matrix are dequantised at a time.
 _ATTENTION_TILE_ROWS = 64
 _CACHED_VIEWS = 4096  # A view owns no memory, and making one takes longer than a small op.
+_GPT_OSS_SLOPE = 1.702
+_GELU_SLOPE = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715
 _MINUS_INFINITY = np.float32(-np.inf)
 
 
@@ -108,10 +113,17 @@ class CpuOps(Ops):
 
     @queued
     def feed_forward(
-        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear, out: Tensor
+        self,
+        x: Tensor,
+        norm: Tensor | None,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        out: Tensor,
+        activation: Activation = SWIGLU,
     ) -> None:
         h = self._normed(x, norm)
-        as_array(out)[:] += self._swiglu(h, gate, up, down)
+        as_array(out)[:] += self._feed_forward(h, gate, up, down, activation)
 
     @queued
     def project_qkv(
@@ -166,13 +178,33 @@ class CpuOps(Ops):
             y += as_array(layer.bias)
         return y
 
-    def _gate(self, gate: Array, up: Array) -> Array:
+    def _swiglu(self, gate: Array, up: Array) -> Array:
         """Returns silu(gate) * up."""
         gated: Array = gate / (1 + np.exp(-gate)) * up
         return gated
 
-    def _swiglu(self, h: Array, gate: Linear, up: Linear, down: Linear) -> Array:
-        gated = self._gate(self._linear(gate, h), self._linear(up, h))
+    def _geglu(self, gate: Array, up: Array) -> Array:
+        """Returns gelu(gate) * up. GELU's (1 + tanh(z)) / 2 is sigmoid(2 * z)."""
+        slope = _GELU_SLOPE * (1 + _GELU_CUBIC * gate * gate)
+        gated: Array = gate * sigmoid(slope * gate) * up
+        return gated
+
+    def _activate(self, gate: Array, up: Array, activation: Activation) -> Array:
+        function, limit = activation
+        if limit:
+            gate = np.minimum(gate, limit)
+            up = np.clip(up, -limit, limit)
+        if function is GateFunction.SWIGLU:
+            return self._swiglu(gate, up)
+        if function is GateFunction.GEGLU:
+            return self._geglu(gate, up)
+        gated: Array = gate * sigmoid(_GPT_OSS_SLOPE * gate) * (up + 1)
+        return gated
+
+    def _feed_forward(
+        self, h: Array, gate: Linear, up: Linear, down: Linear, activation: Activation
+    ) -> Array:
+        gated = self._activate(self._linear(gate, h), self._linear(up, h), activation)
         return self._linear(down, gated)
 
     def _project_heads(

@@ -6,6 +6,7 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, as_bytes, queued, sigmoid
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.ops.moe import (
     HALF_LIFE,
@@ -17,16 +18,14 @@ from ntx_gds.backend.ops.moe import (
     SLOT_START,
     USES,
     CacheState,
+    ExpertLookup,
     ExpertWeights,
     MoeOps,
     Router,
     Routing,
+    Scoring,
 )
 from ntx_gds.backend.tensor import Tensor
-
-# These are the constants of gpt-oss's clamped SwiGLU.
-_SWIGLU_LIMIT = 7
-_SWIGLU_ALPHA = 1.702
 
 
 class CpuMoeOps(CpuOps, MoeOps):
@@ -36,17 +35,15 @@ class CpuMoeOps(CpuOps, MoeOps):
     def route(self, x: Tensor, router: Router, out: Routing) -> None:
         config = router.config
         h = self._normed(x, router.norm)
-        as_array(out.normed)[:] = h
+        experts_input = self._normed(x, router.experts_norm) if router.experts_norm else h
+        as_array(out.normed)[:] = experts_input
 
         logits = self._linear(router.logits, h).astype(np.float64)  # [row, expert]
-        scores = sigmoid(logits) if config.sigmoid else _softmax(logits)
-        scores_for_choice = scores.copy()
-        if router.e_score_correction_bias:
-            scores_for_choice += as_array(router.e_score_correction_bias)
-        if config.n_group > 1:
-            _mask_worst_groups(scores_for_choice, config.n_group, config.topk_group)
-
-        topk_ids = _best_first(scores_for_choice)[:, : config.top_k]
+        scores = router_scores(config.logit_scale * logits, config.scoring)
+        if router.lookup:
+            topk_ids = _look_up(router.lookup, config.top_k)
+        else:
+            topk_ids = _select(scores, router)
         topk_weights = np.take_along_axis(scores, topk_ids, axis=1)
         if config.renormalize:
             topk_weights = _normalize(topk_weights)
@@ -131,7 +128,11 @@ class CpuMoeOps(CpuOps, MoeOps):
         for expert in np.intersect1d(topk_ids, experts).tolist():
             rows, ranks = np.nonzero(topk_ids == expert)
             output = self._run_expert(weights, expert, as_array(routing.normed)[rows])
-            as_array(x)[rows] += as_array(routing.topk_weights)[rows, ranks, None] * output
+            output *= as_array(routing.topk_weights)[rows, ranks, None]
+            if len(np.unique(rows)) == len(rows):
+                as_array(x)[rows] += output
+            else:  # A lookup has named the expert twice for a row. This sum is much slower.
+                np.add.at(as_array(x), rows, output)
 
     @queued
     def add_shared(
@@ -142,8 +143,9 @@ class CpuMoeOps(CpuOps, MoeOps):
         down: Linear,
         shared_gates: Tensor | None,
         x: Tensor,
+        activation: Activation = SWIGLU,
     ) -> None:
-        output = self._swiglu(as_array(normed), gate, up, down)
+        output = self._feed_forward(as_array(normed), gate, up, down, activation)
         if shared_gates:
             output *= as_array(shared_gates)[:, None]
         as_array(x)[:] += output
@@ -156,12 +158,35 @@ class CpuMoeOps(CpuOps, MoeOps):
         gate = _layer_of_expert(weights.gate, expert, slot, gate_offset)
         up = _layer_of_expert(weights.up, expert, slot, up_offset)
         down = _layer_of_expert(weights.down, expert, slot, down_offset)
-        if not weights.clamped:
-            return self._swiglu(h, gate, up, down)
+        return self._feed_forward(h, gate, up, down, weights.activation)
 
-        g = np.minimum(self._linear(gate, h), _SWIGLU_LIMIT)
-        u = np.clip(self._linear(up, h), -_SWIGLU_LIMIT, _SWIGLU_LIMIT)
-        return self._linear(down, g * sigmoid(_SWIGLU_ALPHA * g) * (u + 1))
+
+def router_scores(logits: Array, scoring: Scoring) -> Array:
+    """Turns a router's logits, [row, expert], into its scores."""
+    if scoring is Scoring.SOFTMAX:
+        return _softmax(logits)
+    if scoring is Scoring.SIGMOID:
+        return sigmoid(logits)
+    scores: Array = np.sqrt(np.logaddexp(logits, 0))
+    return scores
+
+
+def _select(scores: Array, router: Router) -> Array:
+    """Returns each row's top-k experts, the best first."""
+    config = router.config
+    scores_for_choice = scores.copy()
+    if router.e_score_correction_bias:
+        scores_for_choice += as_array(router.e_score_correction_bias)
+    if config.n_group > 1:
+        _mask_worst_groups(scores_for_choice, config.n_group, config.topk_group)
+    return _best_first(scores_for_choice)[:, : config.top_k]
+
+
+def _look_up(lookup: ExpertLookup, top_k: int) -> Array:
+    """Returns the experts that the table names for each row's token."""
+    listed = as_array(lookup.table)[as_array(lookup.tokens)]
+    topk_ids: Array = listed[:, np.arange(top_k) % listed.shape[1]]
+    return topk_ids
 
 
 def _layer_of_expert(stacked: Linear, expert: int, slot: Tensor, offset: int) -> Linear:

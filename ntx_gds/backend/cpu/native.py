@@ -52,8 +52,11 @@ class NativeOps(ReferenceOps):
     def _rope(self, heads: Array, angles: Tensor) -> Array:
         return self._rowwise.rope(heads, angles.address, angles.shape[1], self.dims.rope_neox)
 
-    def _gate(self, gate: Array, up: Array) -> Array:
+    def _swiglu(self, gate: Array, up: Array) -> Array:
         return self._rowwise.swiglu(gate, up)
+
+    def _geglu(self, gate: Array, up: Array) -> Array:
+        return self._rowwise.geglu(gate, up)
 
     def _attention(
         self,

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
 
@@ -204,9 +205,16 @@ class Ops(ABC):
 
     @abstractmethod
     def feed_forward(
-        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear, out: Tensor
+        self,
+        x: Tensor,
+        norm: Tensor | None,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        out: Tensor,
+        activation: Activation = SWIGLU,
     ) -> None:
-        """Computes out += down(silu(gate(h)) * up(h)), where h is the normed x."""
+        """Computes out += down(activation(gate(h), up(h))), where h is the normed x."""
 
     @abstractmethod
     def project_qkv(

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import NamedTuple
 
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.native.mailbox import MAX_JOB_ROWS
@@ -40,17 +42,37 @@ class MoeDims(NamedTuple):
     n_ff_shared: int  # of the shared expert, or 0
 
 
+class Scoring(IntEnum):
+    """Names how a router's logits become scores. The values are GGUF's `expert_gating_func`."""
+
+    SOFTMAX = 1
+    SIGMOID = 2
+    SQRT_SOFTPLUS = 4
+
+
 class RouterConfig(NamedTuple):
     """Says how a router's logits become the top-k experts and their weights."""
 
     top_k: int
-    sigmoid: bool = False  # The scores are sigmoids of the logits, and not their softmax.
+    scoring: Scoring = Scoring.SOFTMAX
     renormalize: bool = True  # The top-k scores are scaled to a sum of 1.
     scale: float = 1.0  # The weights are multiplied by this last.
     # The experts form `n_group` equal groups, and the top-k come from the best `topk_group`.
     # A group's score is the sum of its two best.
     n_group: int = 1
     topk_group: int = 1
+    logit_scale: float = 1.0  # The logits are multiplied by this first.
+
+
+class ExpertLookup(NamedTuple):
+    """Selects each row's experts by its token, so that the scores give only their weights.
+
+    A token may name an expert more than once, and then gets its output that many times. If top_k
+    is not the table's width, as in a prediction, rank r takes the column r % width.
+    """
+
+    table: Tensor  # int32 [token, column]
+    tokens: Tensor  # int32 [row]
 
 
 class Router(NamedTuple):
@@ -62,6 +84,8 @@ class Router(NamedTuple):
     e_score_correction_bias: Tensor | None
     shared_expert_gate: Linear | None  # to one value, whose sigmoid weighs the shared expert
     config: RouterConfig
+    experts_norm: Tensor | None = None  # [n_embd], if the experts' input has another than `norm`
+    lookup: ExpertLookup | None = None
 
 
 class Routing(NamedTuple):
@@ -118,10 +142,7 @@ class ExpertTable(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """One layer's routed experts. Each computes down(silu(gate(h)) * up(h)).
-
-    A `clamped` expert is gpt-oss's. It computes down(g * sigmoid(1.702 * g) * (u + 1)), where
-    g = min(gate(h), 7) and u = clip(up(h), -7, 7).
+    """One layer's routed experts. Each computes down(activation(gate(h), up(h))).
 
     Each `Linear.weight` gives only one expert's shape and type, and `table` gives the addresses.
     A bias is [expert, outputs]. A scale is [expert], or [1] if all experts share it.
@@ -131,7 +152,7 @@ class ExpertWeights(NamedTuple):
     up: Linear
     down: Linear
     table: ExpertTable
-    clamped: bool = False
+    activation: Activation = SWIGLU
 
 
 class CacheState(NamedTuple):
@@ -211,5 +232,6 @@ class MoeOps(ABC):
         down: Linear,
         shared_gates: Tensor | None,
         x: Tensor,
+        activation: Activation = SWIGLU,
     ) -> None:
         """Adds the shared expert's output to x, times `shared_gates`, [row], if those are given."""

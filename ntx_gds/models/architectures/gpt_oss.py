@@ -1,5 +1,6 @@
 """gpt-oss alternates sliding-window and full attention, both with sinks. Every FFN is a MoE."""
 
+from ntx_gds.backend.ops.activation import GPT_OSS_SWIGLU
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_softmax_moe
@@ -14,7 +15,7 @@ _MAX_SLIDING_WINDOW = 1 << 24
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     dims = read_dims(metadata, rope_neox=True, has_dense_ffn=False)
-    moe = read_softmax_moe(metadata)._replace(has_biases=True, clamped_swiglu=True)
+    moe = read_softmax_moe(metadata)._replace(has_biases=True, activation=GPT_OSS_SWIGLU)
     sliding_window = metadata.size("attention.sliding_window", _MAX_SLIDING_WINDOW)
     period = metadata.size("attention.sliding_window_pattern", MAX_LAYERS, default=2)
     rope = read_rope(metadata, dims.head_dim)

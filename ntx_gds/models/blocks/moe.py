@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.ops.core import Linear, Rows
 from ntx_gds.backend.ops.moe import (
     MAX_MATVEC_ROWS,
+    ExpertLookup,
     ExpertTable,
     ExpertWeights,
     MoeDims,
@@ -18,8 +20,11 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.moe_config import MoeConfig
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.metadata import damaged
 from ntx_gds.models.tensor_map import Claimed, TensorMap
 
+_ROUTER_NORM = "ffn_gate_inp.scale"
+_LOOKUP_TABLE = "ffn_gate_tid2eid.weight"
 _FUSED_GATE_UP = "ffn_gate_up"
 
 
@@ -39,7 +44,8 @@ class MoE(Branch):
         self.config = config
         self._n_embd = n_embd
         self.moe = self
-        self.op_dims = (MoeDims(config.n_expert, top_k, config.n_ff, config.n_ff_shared),)
+        moe_dims = MoeDims(config.n_expert, top_k, config.n_ff, config.n_ff_shared)
+        self.op_dims = (moe_dims, config.activation, config.shared_activation)
         self.scratch_dims = ScratchDims(moe_dim=n_embd, top_k=top_k)
 
         claimed = self._claim_router(tensors)
@@ -73,15 +79,19 @@ class MoE(Branch):
         if self.config.has_shared_expert_gate:
             shared_expert_gate = linear(weights, "ffn_gate_inp_shexp")
         router = Router(
-            norm=io.norm,
-            logits=linear(weights, "ffn_gate_inp"),
+            norm=weights[_ROUTER_NORM] if self.config.has_router_norm else io.norm,
+            # The router's `.scale` is no factor on its output, so `linear` would be wrong.
+            logits=Linear(weights["ffn_gate_inp.weight"], weights.get("ffn_gate_inp.bias")),
             e_score_correction_bias=weights.get("exp_probs_b.bias"),
             shared_expert_gate=shared_expert_gate,
             config=self.config.router._replace(top_k=top_k),
+            experts_norm=io.norm if self.config.has_router_norm else None,
         )
         ops = ctx.ops_as(MoeOps)
         routing = self._routing(ctx, chunks, top_k)
         for rows in chunks:
+            if self.config.lookup_tokens:
+                router = router._replace(lookup=ExpertLookup(weights[_LOOKUP_TABLE], rows.tokens))
             ops.route(rows.of(io.x), router, routing.rows(rows.first, rows.size))
         return routing
 
@@ -98,11 +108,13 @@ class MoE(Branch):
         gate = linear(weights, "ffn_gate_shexp")
         up = linear(weights, "ffn_up_shexp")
         down = linear(weights, "ffn_down_shexp")
+        activation = self.config.shared_activation
         for rows in chunks:
             shared_gates = None
             if self.config.has_shared_expert_gate:
                 shared_gates = rows.of(routing.shared_gates)
-            ops.add_shared(rows.of(routing.normed), gate, up, down, shared_gates, rows.of(out))
+            normed = rows.of(routing.normed)
+            ops.add_shared(normed, gate, up, down, shared_gates, rows.of(out), activation)
 
     def _add_routed_experts(
         self,
@@ -156,13 +168,19 @@ class MoE(Branch):
             up=_expert_linear(weights, "ffn_up", up),
             down=_expert_linear(weights, "ffn_down", down),
             table=table,
-            clamped=self.config.clamped_swiglu,
+            activation=self.config.activation,
         )
 
     def _claim_router(self, tensors: TensorMap) -> Claimed:
         n_expert = self.config.n_expert
         claimed = tensors.matrix("ffn_gate_inp.weight", n_expert, self._n_embd)
-        if self.config.has_score_bias:
+        if self.config.has_router_norm:
+            claimed |= tensors.floats(_ROUTER_NORM, self._n_embd)
+        if self.config.lookup_tokens:
+            top_k = self.config.router.top_k
+            claimed |= tensors.integers(_LOOKUP_TABLE, self.config.lookup_tokens, top_k)
+            _check_lookup_table(tensors, n_expert)
+        elif self.config.has_score_bias:
             claimed |= tensors.floats("exp_probs_b.bias", n_expert)
         if self.config.has_biases:
             claimed |= tensors.floats("ffn_gate_inp.bias", n_expert)
@@ -211,6 +229,17 @@ class MoE(Branch):
                 for scale in tensors.floats(f"{stack}.scale", n_expert, optional=True).values():
                     biases_and_scales[f"{name}_exps.scale"] = scale
         return matrices, biases_and_scales
+
+
+def _check_lookup_table(tensors: TensorMap, n_expert: int) -> None:
+    """Raises NtxError if the table names an expert that the layer does not have."""
+    name = tensors.prefix + _LOOKUP_TABLE
+    expert_ids = np.frombuffer(tensors.file.read_tensor(name), np.int32)
+    unknown_ids = expert_ids[(expert_ids < 0) | (expert_ids >= n_expert)]
+    if len(unknown_ids):
+        raise damaged(
+            tensors.file, f"{name} names expert {unknown_ids[0]}, outside 0 to {n_expert - 1}"
+        )
 
 
 def _expert_linear(weights: Weights, name: str, matrix: Tensor) -> Linear:

@@ -1,16 +1,18 @@
 """Reads the hyperparameters of a mixture of experts (MoE) from the GGUF metadata."""
 
+import math
 from typing import NamedTuple
 
-from ntx_gds.backend.ops.moe import RouterConfig
+import numpy as np
+
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
+from ntx_gds.backend.ops.moe import RouterConfig, Scoring
 from ntx_gds.models.metadata import MAX_EXPERTS, MAX_FF, Metadata, damaged
 
-# These are values of the key `expert_gating_func`.
-_SOFTMAX = 1
-_SIGMOID = 2
 _MAX_GATING_FUNC = 255
 
 _MAX_SHARED_EXPERTS = 64
+_MIN_SWIGLU_LIMIT = 1e-6  # llama.cpp takes a smaller one for none.
 
 
 class MoeConfig(NamedTuple):
@@ -22,7 +24,11 @@ class MoeConfig(NamedTuple):
         has_shared_expert_gate: A sigmoid gate weighs the shared expert's output.
         has_score_bias: `exp_probs_b` adds to the router's scores, for the selection alone.
         has_biases: The router and the experts' linear layers have biases.
-        clamped_swiglu: The experts use gpt-oss's activation.
+        activation: That of the routed experts.
+        shared_activation: That of the shared expert.
+        lookup_tokens: If this is not 0, `ffn_gate_tid2eid` names the experts of so many tokens,
+            and the router only weighs them.
+        has_router_norm: The router reads its own norm of the input, `ffn_gate_inp.scale`.
     """
 
     n_expert: int
@@ -32,7 +38,10 @@ class MoeConfig(NamedTuple):
     has_shared_expert_gate: bool = False
     has_score_bias: bool = False
     has_biases: bool = False
-    clamped_swiglu: bool = False
+    activation: Activation = SWIGLU
+    shared_activation: Activation = SWIGLU
+    lookup_tokens: int = 0
+    has_router_norm: bool = False
 
 
 def read_softmax_moe(
@@ -50,9 +59,9 @@ def read_deepseek_moe(metadata: Metadata, *, sigmoid_by_default: bool) -> MoeCon
     n_ff = metadata.size("expert_feed_forward_length", MAX_FF)
     gating_func = metadata.count("expert_gating_func", _MAX_GATING_FUNC)
     if not gating_func:
-        gating_func = _SIGMOID if sigmoid_by_default else _SOFTMAX
+        gating_func = Scoring.SIGMOID if sigmoid_by_default else Scoring.SOFTMAX
     n_group = metadata.count("expert_group_count", n_expert) or 1
-    is_supported = gating_func == _SIGMOID or (gating_func == _SOFTMAX and n_group == 1)
+    is_supported = gating_func == Scoring.SIGMOID or (gating_func in list(Scoring) and n_group == 1)
     if not is_supported:
         raise metadata.unsupported(
             f"with expert_gating_func {gating_func} over {n_group} groups of experts"
@@ -60,7 +69,7 @@ def read_deepseek_moe(metadata: Metadata, *, sigmoid_by_default: bool) -> MoeCon
 
     router = RouterConfig(
         top_k=metadata.size("expert_used_count", n_expert),
-        sigmoid=gating_func == _SIGMOID,
+        scoring=Scoring(gating_func),
         renormalize=metadata.flag("expert_weights_norm", default=False),
         scale=metadata.multiplier("expert_weights_scale"),
         n_group=n_group,
@@ -81,5 +90,33 @@ def read_deepseek_moe(metadata: Metadata, *, sigmoid_by_default: bool) -> MoeCon
         n_ff=n_ff,
         router=router,
         n_ff_shared=n_ff * n_shared_experts,
-        has_score_bias=router.sigmoid,
+        has_score_bias=router.scoring is not Scoring.SOFTMAX,
     )
+
+
+def with_swiglu_limits(config: MoeConfig, metadata: Metadata, layer: int) -> MoeConfig:
+    """Returns the config with one layer's clamped SwiGLUs, as DeepSeek-V4 and GLM-5.3 have them.
+
+    A dense layer takes the result's `shared_activation`.
+    """
+    limit = _read_swiglu_limit(metadata, "swiglu_clamp_exp", layer, default=0.0)
+    shared_limit = _read_swiglu_limit(metadata, "swiglu_clamp_shexp", layer, default=limit)
+    return config._replace(
+        activation=Activation(limit=limit), shared_activation=Activation(limit=shared_limit)
+    )
+
+
+def _read_swiglu_limit(metadata: Metadata, key: str, layer: int, *, default: float) -> float:
+    """Reads a key that has one number for all layers, or one for each."""
+    file = metadata.file
+    full_key = f"{metadata.architecture}.{key}"
+    if isinstance(file.metadata.get(full_key), np.ndarray):
+        limits = file.numbers(full_key)
+        if layer >= len(limits):
+            raise damaged(file, f"{full_key} has no value for layer {layer}")
+        limit = float(limits[layer])
+    else:
+        limit = file.number(full_key, default)
+    if not math.isfinite(limit) or limit > np.finfo(np.float32).max:
+        raise damaged(file, f"{full_key} is {limit}, but must be a finite number")
+    return limit if limit > _MIN_SWIGLU_LIMIT else 0.0

@@ -151,6 +151,7 @@ static void run_rowwise_steps(void) {
     rope_rows(out, x, ROWS, 1, COLUMNS, COLUMNS / 2, true);
     rope_rows(out, x, ROWS, 1, COLUMNS, COLUMNS / 2, false);
     swiglu_values(x, x, ROWS * COLUMNS, out);
+    geglu_values(x, x, ROWS * COLUMNS, out);
     free(x);
     free(weight);
     free(out);

@@ -218,9 +218,9 @@ static void expect_pair(int index) {
         }
     }
     float* hidden = expected + index * n_ff;
-    const bool is_clamped = job.kind == JOB_CLAMPED_EXPERTS;
     for (int row = 0; row < n_ff; row++) {
-        hidden[row] = gated_activation(values[0][row], values[1][row], is_clamped);
+        hidden[row] =
+            gated_activation(values[0][row], values[1][row], job.gate_function, job.gate_limit);
     }
     float* dots = expected + job.num_pairs * n_ff + index * n_embd;
     multiply(job.matrices[2], pair->data[2], hidden, dots);
@@ -229,7 +229,9 @@ static void expect_pair(int index) {
 static void make_experts_job(void) {
     const int n_embd = random_columns(MAX_WIDTH);
     const int n_ff = random_columns(MAX_WIDTH);
-    job.kind = one_in(2) ? JOB_EXPERTS : JOB_CLAMPED_EXPERTS;
+    job.kind = JOB_EXPERTS;
+    job.gate_function = random_below(GATE_GPT_OSS + 1);
+    job.gate_limit = one_in(2) ? 0.f : 7.f;
     job.num_tokens = 1 + random_below(MAX_JOB_ROWS);
     job.num_pairs = one_in(16) ? random_below(MAX_PAIRS + 1) : 1 + random_below(5);
     job.has_biases = one_in(2);

@@ -3,6 +3,7 @@
 The sums of shared memory mirror structs whose sizes the kernels assert on.
 """
 
+import struct
 from enum import IntEnum
 from functools import cache
 from itertools import product
@@ -20,6 +21,7 @@ from ntx_gds.backend.cuda.launch.base import (
     configure,
 )
 from ntx_gds.backend.cuda.source import Kernel, grid_bytes
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.core import Dims
 from ntx_gds.backend.tensor import bytes_of
 from ntx_gds.sizes import KIB, ceil_div, round_up
@@ -53,10 +55,9 @@ class Epilogue(IntEnum):
 
     STORE = 0
     ADD = 1  # It adds them to the output.
-    GATE = 2  # SwiGLU of two matrices
+    GATE = 2  # the activation of two matrices
     ROPE = 3  # It rotates q and k, and stores k and v in the KV cache.
-    CLAMPED_GATE = 4  # gpt-oss's SwiGLU
-    STORE_ONE = 5  # STORE, for exactly one matrix
+    STORE_ONE = 4  # STORE, for exactly one matrix
 
 
 class MatmulBlock(NamedTuple):
@@ -88,12 +89,18 @@ def rms_norm_kernel(columns: int) -> Kernel:
 
 @cache
 def to_f16_kernel(
-    columns: int, *, norm: bool = False, gated: bool = False, clamped: bool = False
+    columns: int, *, norm: bool = False, activation: Activation | None = None
 ) -> Kernel:
-    """Returns the kernel that prepares a GEMM's input, after an RMS norm or a SwiGLU if asked."""
-    threads = min(MAX_THREADS, round_up(ceil_div(columns, 8), WARP_SIZE))
+    """Returns the kernel that prepares a GEMM's input, after a norm or an activation if asked."""
+    function, limit = activation or SWIGLU
     return configure(
-        "to_f16", threads=threads, COLUMNS=columns, NORM=norm, GATED=gated, CLAMPED=clamped
+        "to_f16",
+        threads=min(MAX_THREADS, round_up(ceil_div(columns, 8), WARP_SIZE)),
+        COLUMNS=columns,
+        NORM=norm,
+        GATED=activation is not None,
+        GATE_FUNCTION=function,
+        GATE_LIMIT_BITS=_bits_of(limit),
     )
 
 
@@ -106,6 +113,7 @@ def matvec_kernel(
     *,
     norm: bool = False,
     rope_dims: Dims | None = None,
+    activation: Activation = SWIGLU,
     beside_matvec: bool = False,
 ) -> Kernel | None:
     """Returns the kernel for one row, or None if the row does not fit in shared memory.
@@ -136,6 +144,8 @@ def matvec_kernel(
                 COLUMNS=columns,
                 NORM=norm,
                 EPILOGUE=epilogue,
+                GATE_FUNCTION=activation.function,
+                GATE_LIMIT_BITS=_bits_of(activation.limit),
                 LANE_RUNS=lane_runs,
                 STAGES=stages,
                 HEAD_DIM=rope_dims.head_dim if rope_dims else 2,
@@ -228,6 +238,11 @@ def matmul_splits(limits: Limits, kernel: Kernel, num_blocks: int, max_splits: i
 
     max_splits = max(1, min(max_splits, steps, _MATMUL_MAX_SPLITS))
     return min(range(1, max_splits + 1), key=cost)
+
+
+def _bits_of(value: float) -> int:
+    """Returns a float32 as an integer, since a kernel's constants are integers."""
+    return int.from_bytes(struct.pack("<f", value), "little", signed=True)
 
 
 def _step_chunks(dtype: Type, columns: int, step_values: int) -> int:

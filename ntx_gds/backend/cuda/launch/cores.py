@@ -34,6 +34,8 @@ def split_kernels(limits: Limits, whole: Kernel) -> SplitKernels:
         "finish_matvec",
         threads=256,
         EPILOGUE=constants["EPILOGUE"],
+        GATE_FUNCTION=constants["GATE_FUNCTION"],
+        GATE_LIMIT_BITS=constants["GATE_LIMIT_BITS"],
         HEAD_DIM=constants["HEAD_DIM"],
         ROPE_NEOX=constants["ROPE_NEOX"],
     )

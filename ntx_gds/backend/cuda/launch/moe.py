@@ -16,6 +16,7 @@ from ntx_gds.backend.cuda.launch.core import (
     matvec_kernel,
 )
 from ntx_gds.backend.cuda.source import Kernel
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.moe import DISK_NOTES_BYTES
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import round_up
@@ -56,22 +57,31 @@ def combine_kernel(top_k: int) -> Kernel:
 
 @cache
 def expert_matvec_kernels(
-    limits: Limits, gate: Tensor, up_type: Type, down: Tensor, *, clamped: bool, fetching: bool
+    limits: Limits,
+    gate: Tensor,
+    up_type: Type,
+    down: Tensor,
+    activation: Activation,
+    *,
+    fetching: bool,
 ) -> ExpertKernels:
     """Returns the kernels for a few rows. `gate` and `down` give only their shapes and types.
 
     The `fetching` kernels follow `cache_admit_kernel`. The others need their experts in VRAM.
     """
 
-    def expert_matvec(formats: tuple[Type, ...], columns: int, epilogue: Epilogue) -> Kernel:
+    def expert_matvec(
+        formats: tuple[Type, ...], columns: int, epilogue: Epilogue, activation: Activation = SWIGLU
+    ) -> Kernel:
         # The down kernel starts beside the gate and up kernel, and loads its first rows meanwhile.
-        dense = matvec_kernel(limits, formats, columns, epilogue, beside_matvec=True)
+        dense = matvec_kernel(
+            limits, formats, columns, epilogue, activation=activation, beside_matvec=True
+        )
         assert dense, "checked with the model's sizes"
         return replace(dense, name="fetching_matvec" if fetching else "expert_matvec")
 
-    activation = Epilogue.CLAMPED_GATE if clamped else Epilogue.GATE
     return ExpertKernels(
-        gate_up=expert_matvec((gate.type, up_type), gate.shape[1], activation),
+        gate_up=expert_matvec((gate.type, up_type), gate.shape[1], Epilogue.GATE, activation),
         down=expert_matvec((down.type,), down.shape[1], Epilogue.STORE_ONE),
     )
 

@@ -39,6 +39,7 @@ from ntx_gds.backend.cuda.ops.gemm import (
 )
 from ntx_gds.backend.cuda.ops.workspace import Workspace, WorkspaceSizes
 from ntx_gds.backend.cuda.source import NestedStruct
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.ops.cores import CoreLink, CoreOps
 from ntx_gds.backend.tensor import Tensor
@@ -190,13 +191,20 @@ class CudaOps(Ops, CoreOps):
         self._epilogue(results, out, add=add)
 
     def feed_forward(
-        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear, out: Tensor
+        self,
+        x: Tensor,
+        norm: Tensor | None,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        out: Tensor,
+        activation: Activation = SWIGLU,
     ) -> None:
         hidden = self._hidden_row(gate)
-        if self._try_matvec(x, norm, [gate, up], hidden, Epilogue.GATE):
+        if self._try_matvec(x, norm, [gate, up], hidden, Epilogue.GATE, activation=activation):
             self.linear(hidden, down, out, add=True)
         else:
-            results = self._swiglu_gemms(x, norm, gate, up, down)
+            results = self._feed_forward_gemms(x, norm, gate, up, down, activation)
             self._epilogue(results, out, add=True)
 
     def project_qkv(
@@ -343,6 +351,7 @@ class CudaOps(Ops, CoreOps):
         out: Tensor,
         epilogue: Epilogue,
         rope: bytes | None = None,
+        activation: Activation = SWIGLU,
     ) -> bool:
         """Launches matvec and returns True, if x is one row that fits in shared memory."""
         if x.shape[0] != 1:
@@ -353,6 +362,7 @@ class CudaOps(Ops, CoreOps):
             columns_of(layers),
             epilogue,
             norm=norm is not None,
+            activation=activation,
             rope_dims=self._dims if rope else None,
         )
         if kernel is None:
@@ -383,14 +393,20 @@ class CudaOps(Ops, CoreOps):
         """Returns scratch for one row of a feed-forward layer's hidden values."""
         return self._workspace.accumulators.view(0, (1, gate.weight.shape[0]), Type.F32)
 
-    def _swiglu_gemms(
-        self, x: Tensor, norm: Tensor | None, gate: Linear, up: Linear, down: Linear
+    def _feed_forward_gemms(
+        self,
+        x: Tensor,
+        norm: Tensor | None,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        activation: Activation,
     ) -> GemmResults:
-        """Queues down(silu(gate(h)) * up(h)), where h is x or its norm, up to the epilogue."""
+        """Queues what `feed_forward` adds, up to the epilogue."""
         num_tokens = x.shape[0]
         self._gemm.load(x, norm)
         gate_up = self._gemm.multiply([gate, up], num_tokens)
-        self._gemm.load_swiglu(gate_up, num_tokens, gate.weight.shape[0])
+        self._gemm.load_activated(gate_up, num_tokens, gate.weight.shape[0], activation)
         return self._gemm.multiply([down], num_tokens)
 
     def _epilogue(

@@ -23,6 +23,7 @@ from ntx_gds.backend.cuda.launch.core import (
 )
 from ntx_gds.backend.cuda.ops.workspace import Workspace, WorkspaceSizes
 from ntx_gds.backend.cuda.source import Kernel, NestedStruct
+from ntx_gds.backend.ops.activation import Activation
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Linear
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.sizes import MIB, ceil_div, round_up
@@ -119,9 +120,11 @@ class Gemm:
         kernel = to_f16_kernel(columns, norm=norm is not None)
         self._to_f16(kernel, num_tokens, results=None, x=x, norm=norm)
 
-    def load_swiglu(self, gate_up: GemmResults, num_tokens: int, columns: int) -> None:
-        """Makes silu(gate) * up the input of the next `multiply`."""
-        kernel = to_f16_kernel(columns, gated=True)
+    def load_activated(
+        self, gate_up: GemmResults, num_tokens: int, columns: int, activation: Activation
+    ) -> None:
+        """Makes activation(gate, up) the input of the next `multiply`."""
+        kernel = to_f16_kernel(columns, activation=activation)
         self._to_f16(kernel, num_tokens, results=gate_up, x=None, norm=None)
 
     def multiply(self, layers: Sequence[Linear], num_tokens: int) -> GemmResults:

@@ -34,6 +34,7 @@ from ntx_gds.backend.cuda.ops.disk import pack_disk_experts, pack_disk_link, sta
 from ntx_gds.backend.cuda.ops.gemm import OUTPUT_ALIGNMENT, final_results, gemm_needs
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.cuda.source import Kernel, NestedStruct
+from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.core import Dims, Linear
 from ntx_gds.backend.ops.moe import (
     HALF_LIFE,
@@ -105,23 +106,28 @@ class CudaMoeOps(CudaOps, MoeOps):
 
         num_rows, n_embd = x.shape
         config = router.config
+        lookup = router.lookup
         self._launcher.launch(
             route_kernel(router.logits.weight.shape[0]),
             (num_rows, 2, 1),
             results=results,
             x=x,
-            norm_weight=router.norm,
+            norm_weight=router.experts_norm or router.norm,
             correction_bias=router.e_score_correction_bias,
+            lookup_table=lookup.table if lookup else None,
+            tokens=lookup.tokens if lookup else None,
             normed=out.normed,
             topk_ids=out.topk_ids,
             topk_weights=out.topk_weights,
             shared_expert_gates=out.shared_gates,
             n_embd=n_embd,
             top_k=config.top_k,
-            sigmoid=config.sigmoid,
+            lookup_width=lookup.table.shape[1] if lookup else 0,
+            scoring=config.scoring,
             renormalize=config.renormalize,
             num_groups=config.n_group,
             topk_groups=config.topk_group,
+            logit_scale=config.logit_scale,
             routed_scale=config.scale,
             eps=self._dims.eps,
         )
@@ -165,7 +171,7 @@ class CudaMoeOps(CudaOps, MoeOps):
     def run_experts(
         self, routing: Routing, weights: ExpertWeights, experts: range, out: Tensor
     ) -> None:
-        gate, up, down, table, clamped = weights
+        gate, up, down, table, activation = weights
         num_rows, top_k = routing.topk_ids.shape
         is_fetching = table.host_slots is not None
         kernels = expert_matvec_kernels(
@@ -173,7 +179,7 @@ class CudaMoeOps(CudaOps, MoeOps):
             gate.weight,
             up.weight.type,
             down.weight,
-            clamped=clamped,
+            activation,
             fetching=is_fetching,
         )
         pair_blocks = self._pair_blocks(num_rows, top_k)
@@ -228,11 +234,7 @@ class CudaMoeOps(CudaOps, MoeOps):
 
         # Only the device knows how many tiles there are. Each of these is an upper bound.
         num_pairs = min(max_pairs, num_rows * top_k)
-        num_tiles = min(
-            num_pairs,
-            num_pairs // tile_size + len(experts),
-            len(experts) * ceil_div(num_rows, tile_size),
-        )
+        num_tiles = min(num_pairs, num_pairs // tile_size + len(experts))
         self._gemm.load(routing.normed, None)
         self._launcher.launch(
             GROUP,
@@ -266,15 +268,18 @@ class CudaMoeOps(CudaOps, MoeOps):
         down: Linear,
         shared_gates: Tensor | None,
         x: Tensor,
+        activation: Activation = SWIGLU,
     ) -> None:
         # One row's gate can stand in for the down matrix's scale, if that has no scale or bias.
         can_fuse_gate = not shared_gates or not (down.scale or down.bias)
         hidden = self._hidden_row(gate)
-        if can_fuse_gate and self._try_matvec(normed, None, [gate, up], hidden, Epilogue.GATE):
+        if can_fuse_gate and self._try_matvec(
+            normed, None, [gate, up], hidden, Epilogue.GATE, activation=activation
+        ):
             scaled_down = down._replace(scale=shared_gates or down.scale)
             if self._try_matvec(hidden, None, [scaled_down], x, Epilogue.ADD):
                 return
-        results = self._swiglu_gemms(normed, None, gate, up, down)
+        results = self._feed_forward_gemms(normed, None, gate, up, down, activation)
         self._epilogue(results, x, add=True, token_factors=shared_gates)
 
     def _pack_core_experts(self, routing: Routing, weights: ExpertWeights) -> bytes | None:
@@ -294,7 +299,8 @@ class CudaMoeOps(CudaOps, MoeOps):
             expert_bytes=sum(layer.weight.nbytes for layer in layers),
             down_row_bytes=weights.down.weight.row_bytes,
             scratch_bytes=cores.scratch.nbytes,
-            clamped=weights.clamped,
+            gate_function=weights.activation.function,
+            gate_limit=weights.activation.limit,
         )
 
     def _pair_blocks(self, num_rows: int, top_k: int) -> int:
@@ -343,7 +349,7 @@ class CudaMoeOps(CudaOps, MoeOps):
     ) -> None:
         """Takes the loaded input through these tiles' experts, to accumulators[position, :]."""
         workspace = self._workspace
-        gate, up, down, table, clamped = weights
+        gate, up, down, table, activation = weights
         packed_table = _pack_table(table)
         tile_experts = workspace.tile_experts.rows(tiles.start, len(tiles))
         sorted_rows = workspace.sorted_rows.rows(positions.start, len(positions))
@@ -365,7 +371,7 @@ class CudaMoeOps(CudaOps, MoeOps):
         matmul(kernels.gate_up, [gate, up], workspace.f16_inputs, workspace.token_scales)
         n_ff = gate.weight.shape[0]
         self._launcher.launch(
-            to_f16_kernel(n_ff, gated=True, clamped=clamped),
+            to_f16_kernel(n_ff, activation=activation),
             (len(positions), 1, 1),
             results=final_results(
                 [gate, up], workspace.accumulators, num_tokens=0, stride=2 * n_ff
