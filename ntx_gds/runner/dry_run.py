@@ -124,6 +124,9 @@ class _OverlaidWeights:
     def __init__(self, memory: Tensor) -> None:
         self._memory = memory
 
+    def __contains__(self, unit: Unit) -> bool:
+        return True
+
     @contextmanager
     def use(self, unit: Unit) -> Iterator[Weights]:
         yield unit.tensors(self._memory.address)

@@ -370,12 +370,14 @@ class ModelRunner:
                     chunks = self._inputs.upload_metadata(batch)
 
     def _close_gap(self, gap: range, num_rows: int) -> None:
-        """Moves the residual stream's later rows up into a gap, so that it has `num_rows`."""
-        x = self._ctx.x
+        """Moves the later rows of what layers hand on up into a gap, so that it has `num_rows`."""
+        carried = [tensor for tensor in (self._ctx.x, self._ctx.scratch.picks) if tensor.nbytes]
         # No copy is longer than the gap, since its source and target must not overlap.
         for first in range(gap.start, num_rows, len(gap)):
             size = min(len(gap), num_rows - first)
-            self.backend.compute.copy(x.rows(first + len(gap), size), x.rows(first, size))
+            for tensor in carried:
+                source = tensor.rows(first + len(gap), size)
+                self.backend.compute.copy(source, tensor.rows(first, size))
 
     def _copy_residual_rows(self, rows: Sequence[int], out: Tensor) -> None:
         """Gathers rows of the residual stream, with one copy for each run of consecutive rows."""

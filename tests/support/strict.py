@@ -1,6 +1,6 @@
 """Comparisons that check every position of a run, although rounding can change a discrete choice.
 
-Two correct runs round differently, so at a near tie they may select different experts or tokens.
+Two correct runs round differently, so at a near tie they may select different experts or keys.
 All later positions then differ too, through the KV cache. Here the second run is made to follow the
 choices of the first, and each choice that it would not have made itself must be a near tie by its
 own scores. So no position needs an excuse.
@@ -20,6 +20,7 @@ from ntx_gds.backend.ops.moe import Scoring
 from ntx_gds.sampling.sampler import Sampler
 from ntx_gds.sampling.sampler_config import SamplerConfig
 from tests.support.backends import load, run
+from tests.support.strict_picks import follow_picks, record_picks, record_transformers_picks
 
 LOGPROB_TOLERANCE = 0.05
 _FORCING_BIAS = 100.0  # far above any router's scores
@@ -47,13 +48,14 @@ def assert_equals_numpy(path, backend, passes, tolerance):
     Returns the relative error of each position.
     """
     with load(path, backend, context=1024) as runner:
-        with record_routing(runner) as routing:
+        with record_routing(runner) as routing, record_picks(runner) as picks:
             runs = [run(runner, *passes)]
         if backend == "gpu":
             runs.append(run(runner, *passes))  # with CUDA graphs, which recording turns off
     with (
         load(path, "numpy", context=1024) as reference,
         follow_routing(reference, routing, tolerance),
+        follow_picks(reference, picks, tolerance),
     ):
         expected = run(reference, *passes)
     errors = [assert_rows_close(actual, expected, tolerance) for actual in runs]
@@ -73,10 +75,15 @@ def assert_equals_transformers(path, model, passes, tolerance):
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     hooks = [router.register_forward_hook(record) for router in routers]
     tokens = [token for pass_tokens in passes for token in pass_tokens]
-    expected = model(torch.tensor([tokens])).logits[0].numpy()
+    with record_transformers_picks(model) as picks:
+        expected = model(torch.tensor([tokens])).logits[0].numpy()
     for hook in hooks:
         hook.remove()
-    with load(path, "numpy", context=1024) as runner, follow_routing(runner, routing, tolerance):
+    with (
+        load(path, "numpy", context=1024) as runner,
+        follow_routing(runner, routing, tolerance),
+        follow_picks(runner, picks, tolerance),
+    ):
         actual = run(runner, *passes)
     assert_rows_close(actual, expected, tolerance)
 

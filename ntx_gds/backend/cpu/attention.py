@@ -3,13 +3,15 @@
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
+from ntx_gds.backend.cpu.core import as_array, queued, sigmoid
+from ntx_gds.backend.cpu.sparse import CpuSparseOps
 from ntx_gds.backend.ops.attention import GatedOps, MlaOps, MlaWeights, SinkOps
 from ntx_gds.backend.ops.core import Linear, Rows
+from ntx_gds.backend.ops.sparse import Entries, KeySource
 from ntx_gds.backend.tensor import Tensor
 
 
-class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
+class CpuAttentionOps(CpuSparseOps, GatedOps, SinkOps, MlaOps):
     """The specification of the ops in ops/attention.py."""
 
     @queued
@@ -53,33 +55,44 @@ class CpuAttentionOps(CpuOps, GatedOps, SinkOps, MlaOps):
         x: Tensor,
         norm: Tensor | None,
         weights: MlaWeights,
-        angles: Tensor,
+        angles: Tensor | None,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
+        *,
+        q_lora: Tensor | None = None,
+        picks: Tensor | None = None,
     ) -> None:
         h = self._normed(x, norm)
-        rope_dim = 2 * angles.shape[1]
+        dims = self.dims
+        rope_dim = dims.head_dim - dims.kv_lora_rank
 
         q_input = h
         if weights.q_down:
             q_down, q_norm = weights.q_down
-            q_input = self._rms_norm(self._linear(q_down, h), q_norm)
+            q_input = self._rms_norm(
+                as_array(q_lora) if q_lora else self._linear(q_down, h), q_norm
+            )
         q = self._linear(weights.q, q_input).reshape(len(h), self.dims.n_head, -1)
-        q_nope, q_pe = np.split(q, [-rope_dim], axis=-1)
-        q_pe = self._rope(q_pe, angles)
+        q_nope, q_pe = np.split(q, [q.shape[-1] - rope_dim], axis=-1)
 
         kv = self._linear(weights.kv_down, h)[:, None]  # [row, 1, kv_lora_rank + rope_dim]
         latent, k_pe = np.split(kv, [self.dims.kv_lora_rank], axis=-1)
         latent = self._rms_norm(latent, weights.kv_norm)
-        k_pe = self._rope(k_pe, angles)
+        if angles:
+            q_pe = self._rope(q_pe, angles)
+            k_pe = self._rope(k_pe, angles)
         self._store_kv(np.concatenate([latent, k_pe], axis=-1), rows, cache)
 
         # The up-projections are absorbed into q and the output, so the cache is never expanded.
         k_up, v_up = self._up_projections(weights, qk_nope_head_dim=q_nope.shape[-1])
         q_latent = _per_head_matmul(q_nope, k_up)
         q = np.concatenate([q_latent, q_pe], axis=-1)
-        out_latent = self._attention(q, rows, cache, scale=weights.scale)
+        if picks:
+            source = KeySource(Entries(cache, 0, dims.head_dim, dims.kv_type), picks=picks)
+            out_latent = self._listed_attention(q, rows, [source], weights.scale, dims.kv_lora_rank)
+        else:
+            out_latent = self._attention(q, rows, cache, scale=weights.scale)
         as_array(out)[:] = _per_head_matmul(out_latent, v_up.swapaxes(1, 2)).reshape(out.shape)
 
     def _up_projections(self, weights: MlaWeights, qk_nope_head_dim: int) -> tuple[Array, Array]:

@@ -3,20 +3,25 @@
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.ops.core import PAGE_SIZE, Dims
+from ntx_gds.backend.ops.core import PAGE_SIZE, Dims, KVType
 
 _MAX_F16 = 65504.0
 _Q8_BLOCK = 32  # This many values share a scale.
 
 
 def pack_kv(kv: Array, dims: Dims) -> Array:
-    """Converts floats, [token, k or v, KV head, head_dim], to the cache's [token, byte].
+    """Converts floats, [token, k or v, KV head, head_dim], to the cache's [token, byte]."""
+    return pack_values(kv, dims.kv_type)
+
+
+def pack_values(kv: Array, kv_type: KVType) -> Array:
+    """Converts each token's floats, of any shape, to the cache's [token, byte].
 
     A q8_0 slot has all its int8 values first, and then their FP16 scales. No padding is returned.
     """
     num_tokens = len(kv)
     values = np.clip(kv, -_MAX_F16, _MAX_F16).reshape(num_tokens, -1)
-    if dims.kv_type == "f16":
+    if kv_type == "f16":
         return values.astype(np.float16).view(np.uint8)
 
     blocks = values.reshape(num_tokens, -1, _Q8_BLOCK)
@@ -28,16 +33,19 @@ def pack_kv(kv: Array, dims: Dims) -> Array:
 
 def unpack_kv(packed: Array, dims: Dims) -> Array:
     """Converts the cache's [token, byte] to float32 [token, k or v, KV head, head_dim]."""
-    num_tokens = len(packed)
-    if dims.kv_type == "f16":
-        values = packed.view(np.float16).astype(np.float32)
-    else:
-        scales_start = dims.kv_slot_values
-        scales_end = scales_start + 2 * dims.kv_slot_values // _Q8_BLOCK
-        quants = packed[:, :scales_start].view(np.int8).reshape(num_tokens, -1, _Q8_BLOCK)
-        scales = packed[:, scales_start:scales_end].view(np.float16).astype(np.float32)
-        values = quants * scales[..., None]
-    return values.reshape(num_tokens, -1, dims.n_head_kv, dims.head_dim)
+    values = unpack_values(packed, dims.kv_slot_values, dims.kv_type)
+    return values.reshape(len(packed), -1, dims.n_head_kv, dims.head_dim)
+
+
+def unpack_values(packed: Array, num_values: int, kv_type: KVType) -> Array:
+    """Converts the cache's [token, byte] to float32 [token, value]."""
+    if kv_type == "f16":
+        return packed.view(np.float16).astype(np.float32)
+    num_blocks = num_values // _Q8_BLOCK
+    quants = packed[:, :num_values].view(np.int8).reshape(len(packed), num_blocks, _Q8_BLOCK)
+    scales = packed[:, num_values : num_values + 2 * num_blocks].view(np.float16)
+    values: Array = quants * scales.astype(np.float32)[..., None]
+    return values.reshape(len(packed), num_values)
 
 
 def kv_slots_of(pages: Array, first_key: int, num_keys: int) -> Array:

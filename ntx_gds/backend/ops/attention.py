@@ -94,12 +94,20 @@ class MlaOps(ABC):
         x: Tensor,
         norm: Tensor | None,
         weights: MlaWeights,
-        angles: Tensor,
+        angles: Tensor | None,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
+        *,
+        q_lora: Tensor | None = None,
+        picks: Tensor | None = None,
     ) -> None:
         """Norms x, stores the rows' latents and keys in the cache, and attends.
 
-        `x` is [row, n_embd], and `out` is [row, heads * v_head_dim].
+        Args:
+            x: The input, [row, n_embd].
+            angles: None if the keys have no rotated part.
+            out: Receives [row, heads * v_head_dim].
+            q_lora: The result of `q_down` before its norm, if the caller has it already.
+            picks: A row attends only to these keys. ops/sparse.py describes them.
         """

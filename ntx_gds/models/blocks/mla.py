@@ -8,6 +8,7 @@ from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.caches import CacheSpec
+from ntx_gds.models.blocks.indexer import Indexer, LowRankQuery, SharedPicks
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
@@ -26,11 +27,23 @@ class MlaConfig(NamedTuple):
 
 
 class MLA(Branch):
-    """Computes attn_output(mla(h)) of its input h."""
+    """Computes attn_output(mla(h)) of its input h.
+
+    Args:
+        rope: None if the keys have no rotated part.
+        indexer: With one, a row attends only to the keys that it picks.
+    """
 
     unit_name = "attention"
 
-    def __init__(self, tensors: TensorMap, dims: Dims, rope: Rope, config: MlaConfig) -> None:
+    def __init__(
+        self,
+        tensors: TensorMap,
+        dims: Dims,
+        rope: Rope | None,
+        config: MlaConfig,
+        indexer: Indexer | SharedPicks | None = None,
+    ) -> None:
         kv_lora_rank = dims.kv_lora_rank
         q_lora_rank = config.q_lora_rank
         qk_rope_head_dim = dims.head_dim - kv_lora_rank
@@ -39,7 +52,8 @@ class MLA(Branch):
         q_dim = dims.n_head * config.qk_head_dim
         self._config = config
         self._rope = rope
-        self.ropes = (rope,)
+        self._indexer = indexer
+        self.ropes = (rope,) if rope else ()
         self._cache = CacheSpec(dims.kv_slot_values)
         self.caches = (self._cache,)
         self._out_dim = dims.n_head * config.v_head_dim
@@ -68,6 +82,8 @@ class MLA(Branch):
         else:  # Older files have both up-projections in one tensor.
             claimed |= tensors.matrix("attn_kv_b.weight", dims.n_head * kv_b_head_dim, kv_lora_rank)
         self.claimed = claimed
+        if isinstance(indexer, Indexer):
+            self._include_indexer(indexer)
 
     def run(
         self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
@@ -76,13 +92,42 @@ class MLA(Branch):
         mla = self._mla_weights(weights)
         output = linear(weights, "attn_output")
 
+        q_lora = None
+        picks = None
+        if isinstance(self._indexer, Indexer):
+            assert mla.q_down
+            q_down, q_norm = mla.q_down
+            q_lora = f32_view(ctx.scratch.q_lora, io.x.shape[0], self._config.q_lora_rank)
+            for rows in chunks:
+                ctx.ops.linear(rows.of(io.x), q_down, rows.of(q_lora), norm=io.norm)
+            picks = self._indexer.select(weights, ctx, chunks, io, LowRankQuery(q_lora, q_norm))
+        elif self._indexer:
+            picks = self._indexer.latest(ctx)
+
         with ctx.caches.use(self._cache) as (cache, group):
             for chunk in chunks:
                 rows = chunk.in_group(group)
-                angles = ctx.angles(self._rope, rows)
+                angles = ctx.angles(self._rope, rows) if self._rope else None
                 values = f32_view(ctx.scratch.mla_out, rows.size, self._out_dim)
-                ops.mla(rows.of(io.x), io.norm, mla, angles, rows, cache, values)
+                ops.mla(
+                    rows.of(io.x),
+                    io.norm,
+                    mla,
+                    angles,
+                    rows,
+                    cache,
+                    values,
+                    q_lora=rows.of(q_lora) if q_lora else None,
+                    picks=rows.of(picks) if picks else None,
+                )
                 ctx.ops.linear(values, output, out=rows.of(io.out), add=True)
+
+    def _include_indexer(self, indexer: Indexer) -> None:
+        """The indexer runs between the two projections of the input, so they are not one group."""
+        self.matvec_groups = (("attn_q_a",), ("attn_kv_a_mqa",), ("attn_q_b",), ("attn_output",))
+        self.scratch_dims = self.scratch_dims._replace(q_lora_rank=self._config.q_lora_rank)
+        self.include(indexer)
+        self.caches = (*indexer.caches, self._cache)  # This is their order of use.
 
     def _mla_weights(self, weights: Weights) -> MlaWeights:
         if self._config.q_lora_rank:

@@ -21,6 +21,10 @@ class ScratchDims(NamedTuple):
     q_dim: int = 0
     attn_gate_dim: int = 0
     mla_out_dim: int = 0
+    q_lora_rank: int = 0
+    index_q_dim: int = 0
+    index_heads: int = 0
+    picks: int = 0
     delta_net_out_dim: int = 0
     moe_dim: int = 0
     top_k: int = 0
@@ -32,12 +36,14 @@ class ScratchDims(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockScratch:
-    """Holds the buffers, which are float32 but for `topk_ids`. An unneeded one takes no memory."""
+    """Holds the buffers, which are float32 but for ids and picks. An unneeded one is empty."""
 
     # These hold one chunk.
     q: Tensor  # [row, q_dim]: the queries, and then the attention's output
     attn_gates: Tensor  # [row, attn_gate_dim]
     mla_out: Tensor  # [row, mla_out_dim]
+    index_q: Tensor  # [row, index_q_dim]: an indexer's queries
+    index_head_weights: Tensor  # [row, index_heads]
     delta_net_out: Tensor  # [row, delta_net_out_dim]
     mtp_concat: Tensor  # [row, 2 * mtp_dim]: an embedding and a hidden state side by side
 
@@ -45,6 +51,8 @@ class BlockScratch:
     branch_in: Tensor  # [row, branch_in_dim]: a branch's input, unless that is the residual stream
     branch_out: Tensor  # [row, branch_out_dim]: its output, likewise
     stream_mixing: Tensor  # [row, stream_mixing_dim]: how that is written to several streams
+    q_lora: Tensor  # [row, q_lora_rank]: the low-rank query that MLA shares with its indexer
+    picks: Tensor  # [row, picks]: an indexer's, which later layers may reuse
     mtp_hidden: Tensor  # [row, mtp_dim]
     moe_input: Tensor  # [row, moe_dim]: the normed residual stream
     topk_ids: Tensor  # [row, top_k]
@@ -70,11 +78,15 @@ def declare_scratch(
         q=arena.take((chunk_rows, dims.q_dim), Type.F32),
         attn_gates=arena.take((chunk_rows, dims.attn_gate_dim), Type.F32),
         mla_out=arena.take((chunk_rows, dims.mla_out_dim), Type.F32),
+        index_q=arena.take((chunk_rows, dims.index_q_dim), Type.F32),
+        index_head_weights=arena.take((chunk_rows, dims.index_heads), Type.F32),
         delta_net_out=arena.take((chunk_rows, dims.delta_net_out_dim), Type.F32),
         mtp_concat=arena.take((chunk_rows, 2 * dims.mtp_dim), Type.F32),
         branch_in=arena.take((max_rows, dims.branch_in_dim), Type.F32),
         branch_out=arena.take((max_rows, dims.branch_out_dim), Type.F32),
         stream_mixing=arena.take((max_rows, dims.stream_mixing_dim), Type.F32),
+        q_lora=arena.take((max_rows, dims.q_lora_rank), Type.F32),
+        picks=arena.take((max_rows, dims.picks), Type.I32),
         mtp_hidden=arena.take((max_rows, dims.mtp_dim), Type.F32),
         moe_input=arena.take((moe_rows, dims.moe_dim), Type.F32),
         topk_ids=arena.take((moe_rows, dims.top_k), Type.I32),

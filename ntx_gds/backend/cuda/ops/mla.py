@@ -70,11 +70,15 @@ class CudaMlaOps(CudaOps, MlaOps):
         x: Tensor,
         norm: Tensor | None,
         weights: MlaWeights,
-        angles: Tensor,
+        angles: Tensor | None,
         rows: Rows,
         cache: Tensor,
         out: Tensor,
+        *,
+        q_lora: Tensor | None = None,
+        picks: Tensor | None = None,
     ) -> None:
+        assert angles and not q_lora and not picks
         dims = self._dims
         mla = dims.extra(MlaDims)
         assert mla and not dims.rope_neox

@@ -1,0 +1,135 @@
+"""Implements DeepSeek's lightning indexer, which picks the keys that a layer attends to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.backend.ops.core import Rows
+from ntx_gds.backend.ops.sparse import Entries, IndexerDims, IndexKeyWeights, SparseOps
+from ntx_gds.backend.tensor import Tensor
+from ntx_gds.models.blocks.base import BranchIO, ForwardContext, Module, Weights, linear
+from ntx_gds.models.blocks.caches import CacheSpec
+from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
+from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, Metadata
+from ntx_gds.models.rope import Rope
+from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.weights.units import Unit
+
+MAX_TOP_K = 1 << 16
+
+
+class LowRankQuery(NamedTuple):
+    """The first step of MLA's query projection, from which an indexer makes its own queries."""
+
+    x: Tensor  # float32 [row, q_lora_rank], for the whole batch
+    norm: Tensor  # It is yet to be applied.
+
+
+class Indexer(Module, ABC):
+    """The part of an MLA branch that picks each row's keys."""
+
+    @abstractmethod
+    def select(
+        self,
+        weights: Weights,
+        ctx: ForwardContext,
+        chunks: Sequence[Rows],
+        io: BranchIO,
+        q_input: LowRankQuery,
+    ) -> Tensor:
+        """Queues the picks of every chunk. Returns them, as int32 [row, width]."""
+
+
+def read_indexer_dims(metadata: Metadata) -> IndexerDims:
+    """Reads the sizes that every indexer has. The file counts `top_k` in its own unit."""
+    return IndexerDims(
+        n_head=metadata.size("attention.indexer.head_count", MAX_HEADS),
+        head_dim=metadata.size("attention.indexer.key_length", MAX_HEAD_DIM),
+        top_k=metadata.size("attention.indexer.top_k", MAX_TOP_K),
+    )
+
+
+def indexer_scratch(dims: IndexerDims) -> ScratchDims:
+    """Returns the scratch for an indexer's queries, head weights and picks."""
+    return ScratchDims(
+        index_q_dim=dims.n_head * dims.head_dim, index_heads=dims.n_head, picks=dims.width
+    )
+
+
+def picks_view(ctx: ForwardContext, dims: IndexerDims) -> Tensor:
+    """Returns the whole batch's picks, which last until the next indexer runs."""
+    num_rows, _ = ctx.scratch.picks.shape
+    return ctx.scratch.picks.view(0, (num_rows, dims.width), Type.I32)
+
+
+class TokenIndexer(Indexer):
+    """Scores each token that a row sees, by one small key that it caches for the token.
+
+    key = rope(layer_norm(attn_k(h))), q = rope(attn_q_b(q_input)), and the heads' weights are
+    proj(h).
+    """
+
+    def __init__(self, tensors: TensorMap, dims: IndexerDims, rope: Rope) -> None:
+        self._dims = dims
+        self._rope = rope
+        self._cache = CacheSpec(dims.head_dim)
+        self.caches = (self._cache,)
+        self.ropes = (rope,)
+        self.op_dims = (dims,)
+        self.scratch_dims = indexer_scratch(dims)
+        self.matvec_groups = (("indexer.attn_q_b",),)
+
+        claimed = tensors.linear("indexer.attn_q_b", dims.n_head * dims.head_dim, dims.q_input_dim)
+        claimed |= tensors.linear("indexer.attn_k", dims.head_dim, tensors.n_embd)
+        claimed |= tensors.floats("indexer.k_norm.weight", dims.head_dim)
+        claimed |= tensors.floats("indexer.k_norm.bias", dims.head_dim)
+        claimed |= tensors.linear("indexer.proj", dims.n_head, tensors.n_embd)
+        self.claimed = claimed
+
+    def select(
+        self,
+        weights: Weights,
+        ctx: ForwardContext,
+        chunks: Sequence[Rows],
+        io: BranchIO,
+        q_input: LowRankQuery,
+    ) -> Tensor:
+        ops = ctx.ops_as(SparseOps)
+        dims = self._dims
+        picks = picks_view(ctx, dims)
+        q_up = linear(weights, "indexer.attn_q_b")
+        key_weights = IndexKeyWeights(
+            key=linear(weights, "indexer.attn_k"),
+            norm_weight=weights["indexer.k_norm.weight"],
+            norm_bias=weights["indexer.k_norm.bias"],
+            head_weights=linear(weights, "indexer.proj"),
+        )
+
+        with ctx.caches.use(self._cache) as paged:
+            keys = Entries(paged.pages, paged.group, dims.head_dim)
+            for rows in chunks:
+                x = rows.of(io.x)
+                angles = ctx.angles(self._rope, rows)
+                q = f32_view(ctx.scratch.index_q, rows.size, dims.n_head * dims.head_dim)
+                head_weights = f32_view(ctx.scratch.index_head_weights, rows.size, dims.n_head)
+                ops.store_index_keys(
+                    x, io.norm, key_weights, angles, rows, paged.pages, dims, head_weights
+                )
+                ctx.ops.linear(rows.of(q_input.x), q_up, q, norm=q_input.norm)
+                ops.select_keys(q, head_weights, keys, rows, dims, rows.of(picks), angles=angles)
+        return picks
+
+
+class SharedPicks(NamedTuple):
+    """Stands in for the indexer of a layer that reuses the picks of the last layer that has one."""
+
+    dims: IndexerDims
+    sources: tuple[Unit, ...]  # the earlier blocks that have an indexer
+
+    def latest(self, ctx: ForwardContext) -> Tensor | None:
+        """Returns None if a self-draft or --skip-layers has left out all of the sources."""
+        if any(unit in ctx.weights for unit in self.sources):
+            return picks_view(ctx, self.dims)
+        return None
