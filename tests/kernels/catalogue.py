@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import attention, core, cores, delta_net, mla, moe
+from ntx_gds.backend.cuda.launch import attention, core, cores, delta_net, mla, moe, streams
 from ntx_gds.backend.cuda.launch.core import Epilogue
 from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU
 from ntx_gds.backend.ops.attention import GateDims, MlaDims
@@ -76,6 +76,7 @@ def every_kernel(limits):
     yield from moe_kernels(limits)
     yield from mla_kernels(limits)
     yield from handoff_kernels(limits)
+    yield from stream_kernels(limits)
 
 
 def gemm_kernels(limits):
@@ -155,6 +156,17 @@ def moe_kernels(limits):
     yield core.to_f16_kernel(704, activation=GEGLU)
     yield from (moe.GROUP, moe.ASSIGN)
     yield from (moe.cache_admit_kernel(has_disk=each) for each in (False, True))
+
+
+def stream_kernels(limits):
+    yield streams.stream_project_kernel(limits, (Type.F32,), 4096, 24, norm=False)[0]
+    yield streams.stream_project_kernel(limits, (Type.Q4_K, Type.BF16), 2560, 324, norm=True)[0]
+    yield streams.mhc_read_kernel(7168)
+    yield streams.gated_read_kernel(Type.Q5_0, 2560, 320)
+    yield streams.stream_norm_kernel(2560)
+    yield streams.gate_inputs_kernel(2560, 320)
+    yield streams.stream_mean_kernel(2560, gated=True)
+    yield from (streams.stream_write_kernel(4096, kind) for kind in streams.WriteKind)
 
 
 def handoff_kernels(limits):

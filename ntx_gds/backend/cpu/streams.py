@@ -73,8 +73,8 @@ class CpuStreamOps(CpuOps, StreamOps):
 
 def _sinkhorn(logits: Array, iterations: int, eps: float) -> Array:
     """Returns matrices whose rows and columns each sum to about 1."""
-    mix: Array = np.exp(logits - logits.max(2, keepdims=True))
-    mix = mix / mix.sum(2, keepdims=True) + eps
+    exponentials = np.exp(logits - logits.max(2, keepdims=True))
+    mix: Array = exponentials / exponentials.sum(2, keepdims=True) + eps
     for iteration in range(iterations):
         if iteration:
             mix /= mix.sum(2, keepdims=True) + eps

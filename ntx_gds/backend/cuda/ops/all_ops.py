@@ -15,14 +15,13 @@ from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaNetOps
 from ntx_gds.backend.cuda.ops.mla import CudaMlaOps
 from ntx_gds.backend.cuda.ops.moe import CudaMoeOps
 from ntx_gds.backend.cuda.ops.mtp import CudaMtpOps
+from ntx_gds.backend.cuda.ops.streams import CudaStreamOps
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.ops.core import FEW_ROWS, Dims
 from ntx_gds.backend.tensor import Tensor
 
-_FAMILIES = (CudaOps, CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps)
 
-
-class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps):
+class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps, CudaStreamOps):
     """The ops that the CUDA backend hands out."""
 
     @classmethod
@@ -45,8 +44,9 @@ class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpO
 def workspace_sizes(limits: Limits, dims: Dims, max_rows: int) -> WorkspaceSizes:
     """Returns the size of each buffer. Raises NtxError if the kernels cannot take the model."""
     needs: list[WorkspaceSizes] = []
-    for family in _FAMILIES:
-        needs.extend(family.needs(limits, dims, max_rows))
+    for family in AllOps.__mro__:
+        if issubclass(family, CudaOps) and "needs" in vars(family):
+            needs.extend(family.needs(limits, dims, max_rows))
     return WorkspaceSizes.largest(needs)
 
 

@@ -186,7 +186,7 @@ class Gemm:
         max_splits = self._accumulators.shape[0] // (num_tokens * stride)
         splits = matmul_splits(self._launcher.limits, kernel, token_blocks * row_blocks, max_splits)
 
-        results = self._raw_results(layers, num_tokens, stride, splits)
+        results = self.raw_results(layers, num_tokens, stride, splits)
         grid = (token_blocks, row_blocks, splits)
         self._launcher.launch(kernel, grid, results=results, x=self._workspace.f16_inputs)
         return results
@@ -201,7 +201,7 @@ class Gemm:
             else:
                 self._dequantize_and_multiply(x, layer.weight, out, stride)
             out += 4 * round_up(layer.weight.shape[0], OUTPUT_ALIGNMENT)
-        return self._raw_results(layers, num_tokens, stride, splits=1)
+        return self.raw_results(layers, num_tokens, stride, splits=1)
 
     def _dequantize_and_multiply(self, x: Tensor, weight: Tensor, out: int, stride: int) -> None:
         """Takes the matrix through the FP16 tile, in the fewest parts of about equal size."""
@@ -216,9 +216,10 @@ class Gemm:
             self.dequantize(quantized, dequantized)
             self._launcher.gemm(x, dequantized, out + 4 * first, stride)
 
-    def _raw_results(
+    def raw_results(
         self, layers: Sequence[Linear], num_tokens: int, stride: int, splits: int
     ) -> GemmResults:
+        """Describes accumulators to which the token scales and the epilogue are still due."""
         packed = _GEMM_RESULTS.pack(
             matrices=pack_matrices(*layers),
             accumulators=self._accumulators,

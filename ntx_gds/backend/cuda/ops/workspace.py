@@ -20,6 +20,7 @@ class WorkspaceSizes:
     mla_q_lora: int = 0
     mla_softmax_stats: int = 0
     beta_alpha_accumulators: int = 0
+    stream_gates: int = 0
     topk_lists: int = 0
     sorted_rows: int = 0
     sorted_positions: int = 0
@@ -49,6 +50,7 @@ class WorkspaceSizes:
             mla_q_lora=arena.take((self.mla_q_lora,), Type.F32),
             mla_softmax_stats=arena.take((self.mla_softmax_stats,), Type.F32),
             beta_alpha_accumulators=arena.take((self.beta_alpha_accumulators,), Type.F32),
+            stream_gates=arena.take((self.stream_gates,), Type.F32),
             topk_lists=arena.take((self.topk_lists,), Type.I8),
             sorted_rows=arena.take((self.sorted_rows,), Type.I32),
             sorted_positions=arena.take((self.sorted_positions,), Type.I32),
@@ -83,6 +85,7 @@ class Workspace:
     mla_softmax_stats: Tensor  # [split, row, head, 2]: row_max and row_sum
 
     beta_alpha_accumulators: Tensor  # for DeltaNet's two narrow matrices
+    stream_gates: Tensor  # gated streams' 1 / RMS, [row, stream], and then [row, gate_rank]
 
     def updated(self, other: "Workspace") -> "Workspace":
         """Returns this workspace with those of the other's buffers that are not empty."""

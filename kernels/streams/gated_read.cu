@@ -1,0 +1,75 @@
+// Does all that follows the first projection of gated streams, for a few rows.
+//
+// A block takes BLOCK_COLUMNS columns of every stream, and so as many gates of each. A thread takes
+// one run of a gate's weights, which it keeps in registers.
+//
+// Parameters: format A; N_EMBD, RANK, BLOCK_COLUMNS.
+#include "quant.cuh"
+#include "streams/streams.cuh"
+
+struct Args {
+    GemmResults results;  // of down, and of inject if there is one
+    Matrix up;
+    StreamRead read;
+    const float* x;
+    const float* norm_weight;  // [STREAMS][N_EMBD]
+    const float* inv_rms;      // [row][STREAMS]
+};
+
+constexpr int GATES = STREAMS * BLOCK_COLUMNS;
+constexpr int RUNS = RANK / RUN_VALUES;
+static_assert(GATES == WARP_SIZE && RUNS == WARPS, "A lane takes a gate, and a warp takes a run.");
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gated_read(const __grid_constant__ Args args) {
+    __shared__ __align__(16) float gate_inputs[RANK];
+    __shared__ float dots[RUNS][GATES];
+    const int run = threadIdx.x / GATES;
+    const int gate = threadIdx.x % GATES;
+    const int stream = gate % STREAMS;
+    const int column = blockIdx.x * BLOCK_COLUMNS + gate / STREAMS;
+    const int index = stream * N_EMBD + column;
+
+    load_codebook<A>();
+    __syncthreads();
+    float weights[RUN_VALUES];
+    dequantize_run<A>(weights, args.up.data + (size_t)index * bytes_of<A>(RANK), run);
+    const float norm_weight = args.norm_weight[index];
+    await_previous_kernel();
+    allow_next_kernel();
+
+    for (int row = 0; row < args.results.tokens; row++) {
+        const float inv_rms = args.inv_rms[row * STREAMS + stream];
+        const float normed = args.x[(size_t)row * ROW_VALUES + index] * inv_rms * norm_weight;
+        if (4 * threadIdx.x < RANK) {
+            float values[4];
+            load_gate_inputs(values, args.results, row, 4 * threadIdx.x);
+            store_float4(gate_inputs + 4 * threadIdx.x, values);
+        }
+        if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) {
+            store_write_logits(args.read, args.results, row);
+        }
+        __syncthreads();
+
+        float dot = 0.f;
+        #pragma unroll
+        for (int i = 0; i < RUN_VALUES; i++) {
+            dot += weights[i] * gate_inputs[run * RUN_VALUES + i];
+        }
+        dots[run][gate] = dot;
+        __syncthreads();
+
+        if (run == 0) {
+            #pragma unroll
+            for (int other = 1; other < RUNS; other++) {
+                dot += dots[other][gate];
+            }
+            const float gated = logistic(scale_and_bias(args.up, dot, index)) * normed;
+            const float mean = warp_sum<STREAMS>(gated) / STREAMS;
+            if (stream == 0) {
+                args.read.input[(size_t)row * N_EMBD + column] = mean;
+                args.read.output[(size_t)row * N_EMBD + column] = 0.f;
+            }
+        }
+    }
+}
