@@ -1,11 +1,11 @@
 """Packs the caches that a model's blocks declare into pages of one size. It is pure arithmetic.
 
-A page has PAGE_SIZE entries of each cache of one *page group*, one cache after another. Group 0 has
-the caches that keep every token. Sliding-window caches form further groups, as many as they fill,
-so that their pages can be freed while group 0's stay. All groups draw on the same pool of pages.
+A page has the entries of PAGE_SIZE tokens in each cache of one *page group*, one cache after
+another. Group 0 has the caches that keep every token. Sliding-window caches form further groups, as
+many as they fill, so that their pages can be freed while group 0's stay. All groups draw on the
+same pool of pages.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_SIZE, kv_entry_bytes
 from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.sizes import round_up
+from ntx_gds.sizes import ceil_div
 
 
 class CachePlace(NamedTuple):
@@ -24,10 +24,21 @@ class CachePlace(NamedTuple):
     group: int
     offset: int
     entry_bytes: int
+    ratio: int = 1  # An entry stands for so many tokens.
+
+    @property
+    def entries_per_page(self) -> int:
+        """Every page has room for an entry, even if only some pages end a long pool."""
+        return ceil_div(PAGE_SIZE, self.ratio)
 
     @property
     def nbytes(self) -> int:
-        return PAGE_SIZE * self.entry_bytes
+        return self.entries_per_page * self.entry_bytes
+
+    def entry_of(self, slot: int) -> tuple[int, int]:
+        """Returns a KV slot's page, and the index of its entry within that page."""
+        page, slot_in_page = divmod(slot, PAGE_SIZE)
+        return page, slot_in_page // self.ratio
 
     def part_of(self, page: Array) -> Array:
         return page[self.offset : self.offset + self.nbytes]
@@ -41,7 +52,7 @@ class KVLayout:
 
     Attributes:
         places: Has the place of every cache. `stored_places` has those of the model's own.
-        page_bytes: The size of a page. It is a multiple of every entry's size.
+        page_bytes: The size of a page.
         windows: The window of each group from 1 on.
         stored_page_bytes: The size of what `join` returns.
     """
@@ -64,8 +75,8 @@ class KVLayout:
         for spec in entry_bytes:
             if spec not in windowed:
                 self._place(spec, entry_bytes[spec], group=0)
-        largest_bytes = max(self._used_bytes[0], PAGE_SIZE * max(entry_bytes.values()))
-        self.page_bytes = round_up(largest_bytes, math.lcm(*entry_bytes.values()))
+        window_bytes = [PAGE_SIZE * entry_bytes[spec] for spec in windowed]
+        self.page_bytes = max([self._used_bytes[0], *window_bytes])
         for spec in windowed:
             group = self._group_with_room(spec.window, PAGE_SIZE * entry_bytes[spec])
             self._place(spec, entry_bytes[spec], group)
@@ -88,7 +99,7 @@ class KVLayout:
         return pages
 
     def _place(self, spec: CacheSpec, entry_bytes: int, group: int) -> None:
-        place = CachePlace(group, self._used_bytes[group], entry_bytes)
+        place = CachePlace(group, self._used_bytes[group], entry_bytes, spec.ratio)
         self.places[spec] = place
         self._used_bytes[group] += place.nbytes
 
@@ -104,4 +115,7 @@ class KVLayout:
 
 def entry_sizes(model: Decoder) -> dict[CacheSpec, int]:
     """Maps each of the model's caches to the size of its entries."""
-    return {spec: kv_entry_bytes(spec.values, model.dims.kv_type) for spec in model.caches}
+    return {
+        spec: kv_entry_bytes(spec.values, spec.stored_as(model.dims.kv_type))
+        for spec in model.caches
+    }

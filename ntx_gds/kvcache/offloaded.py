@@ -1,4 +1,4 @@
-"""Keeps the KV cache in pinned RAM. Its layers take turns in two buffers in the VRAM pool.
+"""Keeps the KV cache in pinned RAM. Its layers take turns in a few buffers in the VRAM pool.
 
 A draft model runs many times for each pass, so its part of the pages stays in VRAM. That part lies
 at the bottom of the pool, below the buffers.
@@ -6,6 +6,7 @@ at the bottom of the pool, below the buffers.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +19,12 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.layout import KVLayout
 from ntx_gds.kvcache.recurrent_state import RecurrentStates
 from ntx_gds.kvcache.storage import KVStorage
+from ntx_gds.kvcache.tree_commit import EntryCopy
 from ntx_gds.models.blocks.caches import CacheSpec, PagedCache
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import MIB, ceil_div
 
-_NUM_BUFFERS = 2  # One layer computes while the next loads.
 # RAM is pinned as it fills, in slabs that hold this much of the largest cache.
 _SLAB_BYTES_PER_CACHE = 8 * MIB
 # Two uploads with no more than this between them become one, which bounds the number of copies.
@@ -37,9 +38,14 @@ class _Run(NamedTuple):
     size: int
 
 
-def vram_bytes_per_page(layout: KVLayout) -> int:
+def vram_bytes_per_page(model: Decoder, layout: KVLayout) -> int:
     """Returns the VRAM that each page in use takes during a pass."""
-    return _draft_part_bytes(layout) + _NUM_BUFFERS * _largest_part_bytes(layout)
+    return _draft_part_bytes(layout) + _num_buffers(model) * _largest_part_bytes(layout)
+
+
+def _num_buffers(model: Decoder) -> int:
+    """A block computes on all of its caches while the next cache loads."""
+    return 1 + max(len(set(block.caches)) for block in (*model.layer_blocks, *model.mtp))
 
 
 def _largest_part_bytes(layout: KVLayout) -> int:
@@ -79,12 +85,12 @@ class OffloadedKV(KVStorage):
         self._draft_part = slice(layout.stored_page_bytes, layout.stored_page_bytes + draft_bytes)
         self._pinner = LatePinner(backend, reporter, "the KV cache")
         self._largest_part_bytes = _largest_part_bytes(layout)
-        self._vram_bytes_per_page = vram_bytes_per_page(layout)
+        self._vram_bytes_per_page = vram_bytes_per_page(model, layout)
         self._slab_pages = ceil_div(_SLAB_BYTES_PER_CACHE, self._largest_part_bytes)
-        # A slab has consecutive pages of each cache, as [KV slot, byte].
+        # A slab has consecutive pages of each cache, as [entry, byte].
         self._slabs: list[dict[CacheSpec, Array]] = []
         self._next_cache = dict(zip(model.caches, model.caches[1:], strict=False))
-        self._loaded = [backend.event() for _ in range(_NUM_BUFFERS)]
+        self._loaded = [backend.event() for _ in range(_num_buffers(model))]
         self._released = backend.event()
 
         # These describe the current pass.
@@ -94,6 +100,7 @@ class OffloadedKV(KVStorage):
         self._has_written: set[CacheSpec] = set()
         self._prefetched: CacheSpec | None = None
         self._turn = 0  # This buffer has the next cache.
+        self._leased: dict[int, CacheSpec] = {}  # by buffer
 
     def pool_bytes(self, num_pages: int) -> int:
         return num_pages * self._vram_bytes_per_page
@@ -126,25 +133,29 @@ class OffloadedKV(KVStorage):
         turn = self._turn
         if self._prefetched is not spec:
             self._upload(spec, turn)
-        self._turn = (turn + 1) % _NUM_BUFFERS
-        self._prefetched = self._next_cache.get(spec)
+        self._leased[turn] = spec
+        self._turn = next(free for free in range(len(self._loaded)) if free not in self._leased)
+        next_cache = self._next_cache.get(spec)
+        self._prefetched = None if next_cache in self._leased.values() else next_cache
         if self._prefetched:
             self._upload(self._prefetched, self._turn)
 
-        entries = self._buffer(spec, turn)
         compute.wait(self._loaded[turn])
-        yield PagedCache(entries.view(0, (self._num_pages, PAGE_SIZE * entries.shape[1])), group=0)
+        try:
+            yield PagedCache(self._buffer(spec, turn), group=0)
+        finally:
+            del self._leased[turn]
         for run in self._written_runs:
-            compute.download(entries.rows(*run), self._host_entries(spec, run))
+            compute.download(self._device_entries(spec, turn, run), self._host_entries(spec, run))
         self._has_written.add(spec)
         compute.record(self._released)
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
+    def copy_entries(self, lists: Sequence[Sequence[EntryCopy]]) -> None:
         self.sync()
-        for spec in self.layout.stored_places:
-            moved = [self._host_entries(spec, _Run(slot, 1)).copy() for slot in sources]
-            for slot, entry in zip(targets, moved, strict=True):
-                self._host_entries(spec, _Run(slot, 1))[:] = entry
+        for copy in chain.from_iterable(lists):
+            source = self._host_entries(copy.source, _Run(copy.source_slot, 1))
+            target = self._host_entries(copy.target, _Run(copy.target_slot, 1))
+            target[:] = source[: len(target)]
 
     def copy(self, source: int, page: int) -> None:
         self.write(self.read(source), page)
@@ -178,27 +189,42 @@ class OffloadedKV(KVStorage):
                 slab[spec] = part.reshape(-1, place.entry_bytes)
             self._slabs.append(slab)
 
+    def _entries_of(self, spec: CacheSpec, run: _Run) -> range:
+        """Returns the indices of a run's entries, counted through all of the cache's pages."""
+        place = self.layout.places[spec]
+        first_page, first_entry = place.entry_of(run.first)
+        last_page, last_entry = place.entry_of(run.first + run.size - 1)
+        return range(
+            first_page * place.entries_per_page + first_entry,
+            last_page * place.entries_per_page + last_entry + 1,
+        )
+
     def _host_entries(self, spec: CacheSpec, run: _Run) -> Array:
         """Returns the bytes of a run that lies within one slab."""
-        slab, first = divmod(run.first, self._slab_pages * PAGE_SIZE)
-        return self._slabs[slab][spec][first : first + run.size].ravel()
+        slab, first_slot = divmod(run.first, self._slab_pages * PAGE_SIZE)
+        entries = self._entries_of(spec, _Run(first_slot, run.size))
+        return self._slabs[slab][spec][entries.start : entries.stop].ravel()
+
+    def _device_entries(self, spec: CacheSpec, turn: int, run: _Run) -> Tensor:
+        entry_bytes = self.layout.places[spec].entry_bytes
+        entries = self._entries_of(spec, run)
+        buffer = self._buffer(spec, turn)
+        return buffer.view(entries.start * entry_bytes, (len(entries), entry_bytes))
 
     def _buffer(self, spec: CacheSpec, turn: int) -> Tensor:
-        """Returns a buffer as the cache's [KV slot, byte]."""
+        """Returns a buffer as the cache's [page, byte]."""
         offset = self._num_pages * (self._draft_pages.row_bytes + turn * self._largest_part_bytes)
-        entry_bytes = self.layout.places[spec].entry_bytes
-        return self._pool.view(offset, (self._num_pages * PAGE_SIZE, entry_bytes))
+        return self._pool.view(offset, (self._num_pages, self.layout.places[spec].nbytes))
 
     def _upload(self, spec: CacheSpec, turn: int) -> None:
         stream = self._backend.copy
-        entries = self._buffer(spec, turn)
         runs = self._uploaded_runs
         if spec in self._has_written:  # An earlier block of this pass shares the cache.
             runs = runs + self._written_runs
         # The last release follows the buffer's last kernel, and every download so far.
         stream.wait(self._released)
         for run in runs:
-            stream.upload(self._host_entries(spec, run), entries.rows(*run))
+            stream.upload(self._host_entries(spec, run), self._device_entries(spec, turn, run))
         stream.record(self._loaded[turn])
 
     def _runs_to_upload(self, written_slots: Array, pages: Iterable[int]) -> list[_Run]:

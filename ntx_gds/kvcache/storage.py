@@ -2,19 +2,20 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import PAGE_SIZE, Ops
+from ntx_gds.backend.ops.core import COPY_FIELDS, Ops
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.layout import KVLayout
 from ntx_gds.kvcache.recurrent_state import RecurrentStates
+from ntx_gds.kvcache.tree_commit import EntryCopy
 from ntx_gds.models.blocks.caches import CacheSpec, PagedCache
 from ntx_gds.models.decoder import Decoder
 
@@ -83,8 +84,8 @@ class KVStorage(ABC):
         """Yields the cache, which is valid only for ops that are queued inside the block."""
 
     @abstractmethod
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
-        """Copies KV slots within the model's caches of a group. The two lists may overlap."""
+    def copy_entries(self, lists: Sequence[Sequence[EntryCopy]]) -> None:
+        """Runs the lists of copies that `commit_copies` has returned. There must be one."""
 
     @abstractmethod
     def copy(self, source: int, page: int) -> None:
@@ -105,7 +106,7 @@ class ResidentKV(KVStorage):
     Args:
         pages: That memory, as [page, byte].
         reserve: It takes so many leading bytes of the pool from the weights.
-        scratch: Moved KV slots pass through it.
+        indices: It carries the lists of copies to the device.
     """
 
     def __init__(
@@ -118,22 +119,17 @@ class ResidentKV(KVStorage):
         *,
         pages: Tensor,
         reserve: Callable[[int], None],
-        scratch: Tensor,
         indices: Staging,
     ) -> None:
         super().__init__(backend, model, layout, states)
         self._ops = ops
         self._pages = pages
         self._reserve = reserve
-        self._scratch = scratch
         self._indices = indices
         self._leases: dict[CacheSpec, AbstractContextManager[PagedCache]] = {}
-        # This has the offsets of each group's caches, by the size of their entries.
-        self._offsets: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for spec, (group, offset, entry_bytes) in layout.places.items():
-            self._leases[spec] = nullcontext(PagedCache(pages.view(offset, pages.shape), group))
-            if spec in layout.stored_places:
-                self._offsets[group][entry_bytes].append(offset)
+        for spec, place in layout.places.items():
+            cache = PagedCache(pages.view(place.offset, pages.shape), place.group)
+            self._leases[spec] = nullcontext(cache)
 
     def pool_bytes(self, num_pages: int) -> int:
         return num_pages * self.page_bytes
@@ -141,20 +137,15 @@ class ResidentKV(KVStorage):
     def use(self, spec: CacheSpec) -> AbstractContextManager[PagedCache]:
         return self._leases[spec]
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
-        count = len(sources)
-        pages, slots_in_page = np.divmod([*sources, *targets], PAGE_SIZE)
-        for entry_bytes, offsets in self._offsets[group].items():
-            # From a cache's offset on, the pool is a table with a row for each entry.
-            entries_per_page = self.page_bytes // entry_bytes
-            table_shape = (self._pages.shape[0] * entries_per_page, entry_bytes)
-            table_rows = pages * entries_per_page + slots_in_page
-            indices = self._indices.send_indices(table_rows.tolist())
-            moved = self._scratch.view(0, (count, entry_bytes))
-            for offset in offsets:
-                table = self._pages.view(offset, table_shape)
-                self._ops.copy_rows(table, indices.rows(0, count), moved, None)
-                self._ops.copy_rows(moved, None, table, indices.rows(count, count))
+    def copy_entries(self, lists: Sequence[Sequence[EntryCopy]]) -> None:
+        shape = (len(lists), max(map(len, lists)), COPY_FIELDS)
+        table = self._indices.device.view(0, shape, Type.I64)
+        host_table = self._indices.host()[: table.nbytes].view(np.int64).reshape(shape)
+        host_table[:] = 0  # Shorter lists end in copies of no bytes.
+        for copies, fields in zip(lists, host_table, strict=True):
+            fields[: len(copies)] = [self._fields_of(copy) for copy in copies]
+        self._indices.send(table.nbytes)
+        self._ops.copy_in_order(self._pages, table)
 
     def copy(self, source: int, page: int) -> None:
         self._backend.compute.copy(self._pages.rows(source, 1), self._page_to_write(page))
@@ -164,6 +155,16 @@ class ResidentKV(KVStorage):
 
     def upload(self, data: Array, page: int) -> None:
         self._backend.compute.upload(data, self._page_to_write(page))
+
+    def _fields_of(self, copy: EntryCopy) -> tuple[int, int, int]:
+        source = self._entry_offset(copy.source, copy.source_slot)
+        target = self._entry_offset(copy.target, copy.target_slot)
+        return source, target, self.layout.places[copy.target].entry_bytes
+
+    def _entry_offset(self, spec: CacheSpec, slot: int) -> int:
+        place = self.layout.places[spec]
+        page, entry = place.entry_of(slot)
+        return page * self.page_bytes + place.offset + entry * place.entry_bytes
 
     def _page_to_write(self, page: int) -> Tensor:
         self._reserve(self.pool_bytes(page + 1))

@@ -28,6 +28,7 @@ class Rope:
     freq_base: float
     mscale: float = 1.0  # It multiplies both the cosine and the sine.
     yarn_factor: float = 1.0
+    position_offset: int = 0  # A row has the angles of its position plus this.
 
     @property
     def rotary_dim(self) -> int:
@@ -36,7 +37,7 @@ class Rope:
 
     def cos_sin(self, positions: Sequence[int]) -> Array:
         """Returns a float32 array of [position, pair, (cos, sin)]."""
-        angles = np.multiply.outer(positions, self.inv_freq)
+        angles = np.multiply.outer(np.add(positions, self.position_offset), self.inv_freq)
         table = np.empty((*angles.shape, 2), np.float32)
         table[..., 0] = self.mscale * np.cos(angles)
         table[..., 1] = self.mscale * np.sin(angles)

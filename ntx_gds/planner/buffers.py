@@ -9,11 +9,12 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.base import Backend
-from ntx_gds.backend.ops.core import FEW_ROWS, LOGIT_ROWS, TILE_FIELDS
+from ntx_gds.backend.ops.core import COPY_FIELDS, FEW_ROWS, LOGIT_ROWS, TILE_FIELDS
 from ntx_gds.backend.ops.cores import HANDOFF_BYTES
 from ntx_gds.backend.ops.delta_net import RecurrentState
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.layout import KVLayout
+from ntx_gds.kvcache.tree_commit import MAX_COPIES_PER_NODE
 from ntx_gds.models.blocks.base import Module, Weights
 from ntx_gds.models.blocks.scratch import BlockScratch, declare_scratch
 from ntx_gds.models.decoder import Decoder
@@ -41,11 +42,10 @@ class RunnerBuffers:
 
     recurrent: dict[Module, RecurrentState]
     short_pass: PassBuffers  # for up to FEW_ROWS rows
-    kv_scratch: Tensor  # A tree's KV slots pass through it when they move.
     expert_cache: ExpertCacheBuffers | None
     embeddings: Tensor  # [chunk row, n_embd], in the file's type
     metadata: Tensor  # int32: what `upload_metadata` sends
-    indices: Tensor  # int32: the rows for `copy_rows`, or the records of a tree's path
+    indices: Tensor  # int32: the rows for `copy_rows`, or what commits a tree's path
     head_input: Tensor  # float32 [LOGIT_ROWS, residual_dim]: rows of x that are not consecutive
     logits: Tensor  # float32 [LOGIT_ROWS, vocab_size]
     handoff: Tensor  # the kernels' notes on the work that they hand to the CPU's cores
@@ -89,14 +89,12 @@ def declare_buffers(
     dims = model.dims
     stacks = model.expert_layers
     (embedding_table,) = model.embedding.tensors().values()
-    entry_bytes = max(place.entry_bytes for place in layout.places.values())
-    # Committing a tree moves KV slots, with a source and a target index for each.
-    num_indices = max(LOGIT_ROWS, 2 * capacity.tree_nodes)
+    max_copies = len(layout.stored_places) * capacity.tree_nodes * MAX_COPIES_PER_NODE
+    num_indices = max(LOGIT_ROWS, 2 * COPY_FIELDS * max_copies)  # A copy's fields are int64.
 
     return RunnerBuffers(
         recurrent=declare_recurrent(arena, model, capacity),
         short_pass=declare_pass(arena, model, min(capacity.rows, FEW_ROWS), chunk_rows),
-        kv_scratch=arena.take((capacity.tree_nodes * entry_bytes,), Type.I8),
         expert_cache=declare_cache_buffers(arena, stacks, model.scratch_dims.top_k)
         if stacks
         else None,

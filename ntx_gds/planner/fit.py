@@ -140,7 +140,7 @@ def _resident_plan(
         backend.check_weights(unit.tensors().values())
     chunk_rows = min(max_chunk_rows, capacity.rows)
 
-    bytes_per_page = vram_bytes_per_page(layout) if capacity.kv_in_ram else layout.page_bytes
+    bytes_per_page = vram_bytes_per_page(model, layout) if capacity.kv_in_ram else layout.page_bytes
     kv_bytes = round_up(capacity.pages * bytes_per_page, ALIGNMENT)
     long_pass_bytes = 0
     if capacity.rows > FEW_ROWS:

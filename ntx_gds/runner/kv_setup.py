@@ -63,6 +63,5 @@ def make_kv_storage(
         states,
         pages=pool.memory.view(0, (num_pages, layout.page_bytes)),
         reserve=pool.reserve,
-        scratch=buffers.kv_scratch,
         indices=indices,
     )

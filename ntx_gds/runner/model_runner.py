@@ -15,6 +15,7 @@ from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import IOChoice
 from ntx_gds.kvcache.pages import CachedSequence
+from ntx_gds.kvcache.tree_commit import commit_copies
 from ntx_gds.models.blocks.base import ForwardContext
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.buffers import declare_buffers, declare_long_pass
@@ -245,13 +246,9 @@ class ModelRunner:
 
     def commit(self, sequence: CachedSequence, path: Sequence[int]) -> None:
         """Keeps a path of the sequence's tree, given from the root down, and drops the rest."""
-        is_in_place = list(path) == list(range(len(path)))
-        if not is_in_place:
-            start = sequence.length
-            for group in range(self.pages.num_groups):
-                sources = [sequence.kv_slot(start + node, group) for node in path]
-                targets = [sequence.kv_slot(start + depth, group) for depth in range(len(path))]
-                self.kv.move_slots(sources, targets, group)
+        copies = commit_copies(self.kv.layout, sequence, path)
+        if copies:
+            self.kv.copy_entries(copies)
         if self.states and path:
             self.states.commit(sequence, path)
         self.pages.truncate(sequence, sequence.length + len(path))

@@ -100,6 +100,7 @@ def gemm_kernels(limits):
 
 
 def small_kernels():
+    yield core.COPY_IN_ORDER
     yield core.COPY_ROWS
     yield core.UPLOAD
     yield core.TOPK_LOGITS

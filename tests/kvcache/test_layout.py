@@ -24,7 +24,6 @@ def test_no_two_caches_overlap_and_none_loses_a_token_that_it_reads(stored, extr
     writers = np.zeros((len(windows), layout.page_bytes), int)
     for spec, place in layout.places.items():
         assert windows[place.group] in (0, spec.window)
-        assert layout.page_bytes % place.entry_bytes == 0
         assert place.offset + place.nbytes <= layout.page_bytes
         place.part_of(writers[place.group])[:] += 1
     assert writers.max() == 1

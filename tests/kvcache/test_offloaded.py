@@ -196,7 +196,7 @@ def test_two_layers_can_share_a_cache(small, kv_in_ram):
         model = Decoder(open_gguf(small))
         if shares:
             last_attention, _ = model._layers[-1]
-            last_attention._cache = model.caches[0]
+            last_attention._branch._cache = model.caches[0]
             del model.caches[-1]
         with backend:
             plan = make_plan(model, backend, Capacity(256, kv_in_ram=kv_in_ram), None, None)

@@ -13,7 +13,16 @@ from gguf.quants import dequantize, quantize
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.kv_cache import kv_slots_of, pack_kv, unpack_kv, visibility
 from ntx_gds.backend.ops.activation import SWIGLU, Activation, GateFunction
-from ntx_gds.backend.ops.core import PAGE_SIZE, Dims, Linear, Ops, Rows, TopLogits
+from ntx_gds.backend.ops.core import (
+    COPY_FIELDS,
+    PAGE_SIZE,
+    Dims,
+    KVType,
+    Linear,
+    Ops,
+    Rows,
+    TopLogits,
+)
 from ntx_gds.backend.tensor import Tensor
 
 _Params = ParamSpec("_Params")
@@ -73,6 +82,10 @@ class CpuOps(Ops):
         self.run = run
         self._sync = sync
 
+    @property
+    def kv_type(self) -> KVType:
+        return self.dims.kv_type
+
     def tile_rows(self, longest: int) -> int:
         return _ATTENTION_TILE_ROWS
 
@@ -94,6 +107,12 @@ class CpuOps(Ops):
             as_array(out)[: source_rows.shape[0]] = as_array(source)[as_array(source_rows)]
         elif out_rows:
             as_array(out)[as_array(out_rows)] = as_array(source)[: out_rows.shape[0]]
+
+    @queued
+    def copy_in_order(self, memory: Tensor, copies: Tensor) -> None:
+        data = as_bytes(memory)
+        for source, target, size in as_bytes(copies).view(np.int64).reshape(-1, COPY_FIELDS):
+            data[target : target + size] = data[source : source + size]
 
     @queued
     def linear(

@@ -4,8 +4,11 @@ from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
+from ntx_gds.backend.cpu.pooling import CpuPoolingOps
 from ntx_gds.backend.cpu.streams import CpuStreamOps
 
 
-class ReferenceOps(CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps, CpuStreamOps):
+class ReferenceOps(
+    CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps, CpuStreamOps, CpuPoolingOps
+):
     """Has every family of ops, in plain NumPy with float32 activations."""

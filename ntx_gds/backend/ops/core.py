@@ -23,6 +23,7 @@ PAGE_SIZE = 16  # KV slots in a page
 LOGIT_ROWS = 64  # The LM head takes at most this many rows at once.
 FEW_ROWS = 256  # A pass of more rows than this takes its scratch from the VRAM pool.
 TILE_FIELDS = 5  # the columns of `Rows.tiles`
+COPY_FIELDS = 3  # the numbers that describe a copy to `copy_in_order`
 
 _FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
 _LEGACY_TYPES = (Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1)
@@ -159,6 +160,11 @@ class Ops(ABC):
     `kv_slot_bytes` lead each row, and the rest of it belongs to other layers.
     """
 
+    @property
+    @abstractmethod
+    def kv_type(self) -> KVType:
+        """Returns `Dims.kv_type` of the model for which the ops were made."""
+
     def with_workspace(self, memory: Tensor, max_rows: int) -> Self:
         """Returns ops for up to `max_rows` rows, from these ops for up to FEW_ROWS.
 
@@ -186,6 +192,14 @@ class Ops(ABC):
         """Gathers out[i] = source[source_rows[i]], or scatters out[out_rows[i]] = source[i].
 
         Exactly one of the two int32 lists is given. A row's size is a multiple of 16 bytes.
+        """
+
+    @abstractmethod
+    def copy_in_order(self, memory: Tensor, copies: Tensor) -> None:
+        """Runs lists of copies within `memory`. Each list runs in order, and none affects another.
+
+        `copies` is int64 [list, copy, (source offset, target offset, size)], all in bytes and
+        multiples of 16. Two of a list's ranges either start at the same byte or are disjoint.
         """
 
     @abstractmethod

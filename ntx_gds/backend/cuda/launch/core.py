@@ -30,6 +30,7 @@ TOPK_CAPACITY = 512  # The top-k kernel returns at most this many logits of a ro
 UPLOAD_BLOCKS = 32
 
 TOPK_LOGITS = configure("topk_logits", threads=1024, CAPACITY=TOPK_CAPACITY)
+COPY_IN_ORDER = configure("copy_in_order", threads=256)
 COPY_ROWS = configure("copy_rows", threads=256)
 UPLOAD = configure("upload", threads=256, LOADS_IN_FLIGHT=4)
 STORE_EPILOGUE = configure("epilogue", threads=256, ADD=False)

@@ -19,6 +19,7 @@ from ntx_gds.backend.cuda.launch.attention import (
 from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, WARP_SIZE, Launcher, Limits
 from ntx_gds.backend.cuda.launch.core import (
     ADD_EPILOGUE,
+    COPY_IN_ORDER,
     COPY_ROWS,
     STORE_EPILOGUE,
     TOPK_CAPACITY,
@@ -40,7 +41,7 @@ from ntx_gds.backend.cuda.ops.gemm import (
 from ntx_gds.backend.cuda.ops.workspace import Workspace, WorkspaceSizes
 from ntx_gds.backend.cuda.source import NestedStruct
 from ntx_gds.backend.ops.activation import SWIGLU, Activation
-from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, Linear, Ops, Rows, TopLogits
+from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, KVType, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.ops.cores import CoreLink, CoreOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
@@ -134,6 +135,10 @@ class CudaOps(Ops, CoreOps):
         self._host_topk_lists = host_topk_lists.view(TOPK_LIST)
         self._handoff: CoreHandoff | None = None
 
+    @property
+    def kv_type(self) -> KVType:
+        return self._dims.kv_type
+
     def with_cores(self, link: CoreLink) -> Self:
         ops = copy.copy(self)
         ops._handoff = CoreHandoff(self._launcher, link)
@@ -172,6 +177,12 @@ class CudaOps(Ops, CoreOps):
             out=out,
             out_rows=out_rows,
             row_chunks=source.row_bytes // CHUNK_BYTES,
+        )
+
+    def copy_in_order(self, memory: Tensor, copies: Tensor) -> None:
+        num_lists, list_length, _ = copies.shape
+        self._launcher.launch(
+            COPY_IN_ORDER, (num_lists, 1, 1), memory=memory, copies=copies, list_length=list_length
         )
 
     def linear(

@@ -1,0 +1,89 @@
+"""Implements pooling in NumPy."""
+
+import numpy as np
+
+from ntx_gds.arrays import Array
+from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
+from ntx_gds.backend.cpu.entries import locate_entries, read_entries, seen_keys
+from ntx_gds.backend.cpu.kv_cache import pack_values
+from ntx_gds.backend.ops.core import PAGE_SIZE, Rows, kv_entry_bytes
+from ntx_gds.backend.ops.pooling import PoolDims, PoolingOps, PoolWeights
+from ntx_gds.backend.ops.sparse import Entries
+from ntx_gds.backend.tensor import Tensor
+
+
+class CpuPoolingOps(CpuOps, PoolingOps):
+    """The specification of the ops in ops/pooling.py."""
+
+    @queued
+    def pool(
+        self,
+        values: Tensor,
+        gates: Tensor | None,
+        weights: PoolWeights,
+        angles: Tensor | None,
+        rows: Rows,
+        cache: Entries,
+        dims: PoolDims,
+    ) -> None:
+        assert cache.tree_pages
+        raw_cache = Entries(cache.tree_pages, cache.tree_group, dims.raw_values)
+        raw = _raw_slots(values, gates, weights, dims)
+        write_slots(raw_cache, rows, raw)
+
+        completes_pool = (as_array(rows.positions) + 1) % dims.ratio == 0
+        for row in np.flatnonzero(completes_pool).tolist():
+            keys = seen_keys(rows, row)[-dims.num_pools * dims.ratio :]
+            entry = _pooled(read_entries(raw_cache, rows, row, keys), weights, dims)[None]
+            if weights.norm:
+                entry = self._rms_norm(entry, weights.norm)
+            if angles:
+                rotated = entry[:, None, dims.rope_start :].copy()
+                entry[:, dims.rope_start :] = self._rope(rotated, angles.rows(row, 1))[:, 0]
+
+            (packed,) = pack_values(entry, cache.kv_type)
+            for pages, offsets in locate_entries(cache, rows, row, keys[-1:]):
+                for offset in offsets:
+                    as_array(pages).ravel()[offset : offset + len(packed)] = packed
+
+
+def write_slots(cache: Entries, rows: Rows, values: Array) -> None:
+    """Stores [row, value] in the rows' own KV slots, in a cache with an entry for each token."""
+    packed = pack_values(values, cache.kv_type)
+    entry_bytes = kv_entry_bytes(cache.values, cache.kv_type)
+    pages, slots = np.divmod(as_array(rows.in_group(cache.group).slot_mapping), PAGE_SIZE)
+    entries = as_array(cache.pages)[:, : PAGE_SIZE * entry_bytes].reshape(
+        -1, PAGE_SIZE, entry_bytes
+    )
+    entries[pages, slots, : packed.shape[1]] = packed
+
+
+def _raw_slots(values: Tensor, gates: Tensor | None, weights: PoolWeights, dims: PoolDims) -> Array:
+    """Returns what each row keeps in the raw cache, as [row, raw_values]."""
+    x = as_array(values)
+    if weights.value_norm:
+        weight, bias = weights.value_norm
+        deviation = np.sqrt(x.var(-1, keepdims=True) + np.float32(dims.value_norm_eps))
+        x = (x - x.mean(-1, keepdims=True)) / deviation * as_array(weight) + as_array(bias)
+    parts = [x, as_array(gates)] if gates else [x]
+    by_pool = np.stack([part.reshape(len(x), dims.num_pools, dims.dim) for part in parts], axis=2)
+    return by_pool[:, ::-1].reshape(len(x), dims.raw_values)
+
+
+def _pooled(raw: Array, weights: PoolWeights, dims: PoolDims) -> Array:
+    """Returns an entry before its norm, from the raw slots of the tokens that it covers."""
+    if not dims.gated:
+        mean: Array = raw.mean(0)
+        return mean
+
+    assert weights.position_bias
+    slots = raw.reshape(len(raw), dims.num_pools, 2, dims.dim)  # [token, pool, value or gate, dim]
+    bias = as_array(weights.position_bias)
+    values = slots[-dims.ratio :, 0, 0]
+    gates = slots[-dims.ratio :, 0, 1] + bias[:, -dims.dim :]
+    if len(raw) > dims.ratio:  # The first entry has no pool to overlap.
+        values = np.concatenate([slots[: dims.ratio, 1, 0], values])
+        gates = np.concatenate([slots[: dims.ratio, 1, 1] + bias[:, : dims.dim], gates])
+    shares = np.exp(gates - gates.max(0))
+    entry: Array = (shares * values).sum(0) / shares.sum(0)
+    return entry
