@@ -38,6 +38,10 @@ typedef struct {
     Floats (*load_floats)(Step step, int first);
 } Format;
 
+// The `order` in which byte j of word i is value 4 * j + i, as shifting packed values leaves them.
+static const uint8_t TRANSPOSED_ORDER[HALF_VALUES] = {0, 4, 8,  12, 1, 5, 9,  13,
+                                                      2, 6, 10, 14, 3, 7, 11, 15};
+
 INLINE Words low_nibbles(Words words) {
     return words & 0x0f0f0f0f;
 }

@@ -3,13 +3,14 @@
 import math
 from typing import NamedTuple
 
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
+
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES
 
 
 def bytes_of(dtype: Type, num_values: int) -> int:
     """Returns the size of so many values, which must fill whole blocks of the type."""
-    block_values, block_bytes = GGML_QUANT_SIZES[dtype]
+    block_values, block_bytes = BLOCK_SIZES[dtype]
     return num_values // block_values * block_bytes
 
 

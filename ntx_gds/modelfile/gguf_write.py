@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 from gguf import (
-    GGML_QUANT_SIZES,
     GGUF_DEFAULT_ALIGNMENT,
     GGMLQuantizationType,
     GGUFValueType,
     GGUFWriter,
 )
 
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES
 from ntx_gds.sizes import round_up
 
 _MAX_UINT32 = (1 << 32) - 1
@@ -31,7 +31,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        block_size, block_bytes = GGML_QUANT_SIZES[self.type]
+        block_size, block_bytes = BLOCK_SIZES[self.type]
         return prod(self.shape) // block_size * block_bytes
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.foreign_types import describe_foreign_type
 from ntx_gds.modelfile.header_reader import HeaderReader, damaged
 from ntx_gds.modelfile.open_file import OpenFile
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, TYPES_BY_NUMBER
 from ntx_gds.sizes import round_up
 
 MAX_KEYS = 65_536
@@ -23,16 +25,6 @@ _SNIFF_BYTES = 64  # This much of a file that is not GGUF is read, to tell what 
 _OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _ZIP_MAGIC = b"PK\x03\x04"
 _UTF8_BOM = b"\xef\xbb\xbf"
-_RETIRED_TYPES = {
-    4: "Q4_2",
-    5: "Q4_3",
-    31: "Q4_0_4_4",
-    32: "Q4_0_4_8",
-    33: "Q4_0_8_8",
-    36: "IQ4_NL_4_4",
-    37: "IQ4_NL_4_8",
-    38: "IQ4_NL_8_8",
-}
 
 
 @dataclass(frozen=True)
@@ -182,7 +174,7 @@ def _read_tensor_info(reader: HeaderReader) -> TensorInfo:
         raise damaged(path, f"tensor {name} has the empty shape {shape}")
 
     tensor_type = _tensor_type(path, name, type_number)
-    block_size, block_bytes = GGML_QUANT_SIZES[tensor_type]
+    block_size, block_bytes = BLOCK_SIZES[tensor_type]
     if shape[-1] % block_size:
         raise damaged(
             path,
@@ -196,12 +188,9 @@ def _read_tensor_info(reader: HeaderReader) -> TensorInfo:
 
 
 def _tensor_type(path: Path, name: str, type_number: int) -> GGMLQuantizationType:
-    if type_number in GGML_QUANT_SIZES:
-        return GGMLQuantizationType(type_number)
-    if type_number in _RETIRED_TYPES:
-        found = f"the type {_RETIRED_TYPES[type_number]}, which llama.cpp has retired"
-    else:
-        found = f"an unknown type (number {type_number}), from a newer llama.cpp or a fork of it"
+    if type_number in TYPES_BY_NUMBER:
+        return TYPES_BY_NUMBER[type_number]
+    found = describe_foreign_type(type_number)
     raise NtxError(
         f"{path}: tensor {name} has {found}. Use a standard quantisation such as Q4_K_M or Q8_0."
     )

@@ -5,9 +5,10 @@ from ctypes import c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
+
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES
 
 _RUN_VALUES = 32
 _INPUT_ALIGNMENT = 64
@@ -45,7 +46,7 @@ class Matvec:
     def quantize(self, dtype: Type, x: NDArray[np.float32]) -> QuantizedInputs:
         """Quantises each row of `x` for weights of this type."""
         num_inputs, columns = x.shape
-        block_values, _ = GGML_QUANT_SIZES[dtype]
+        block_values, _ = BLOCK_SIZES[dtype]
         multiple = max(block_values, _RUN_VALUES)
         if columns == 0 or columns % multiple:
             raise ValueError(

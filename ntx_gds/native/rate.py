@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import closing
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
 from ntx_gds.io.host_memory import available_ram, host_array, touch
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES
 from ntx_gds.native.mailbox import (
     INPUTS_OFFSET,
     RESULT_BUFFERS,
@@ -47,7 +47,7 @@ def measure_gb_s(
     if not cpus:
         return 0.0
     weights = probe_weights(len(cpus)) if memory is None else memory
-    block_values, block_bytes = GGML_QUANT_SIZES[weight_type]
+    block_values, block_bytes = BLOCK_SIZES[weight_type]
     rows = weights.nbytes // (_COLUMNS // block_values * block_bytes)
     if rows == 0 or not weights.flags.c_contiguous:
         raise ValueError("the memory must be contiguous, and hold at least a row of weights")

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.tensor_types import TYPES_BY_NUMBER
 from ntx_gds.native.library import InstructionSet, Signatures, declare_functions, load_library
 from ntx_gds.native.mailbox import Mailbox, mailbox_bytes, padded_floats
 
@@ -20,7 +21,6 @@ MAX_JOB_COLUMNS = 65536  # The workers ignore a job with wider matrices.
 
 _WEIGHT_TYPE_LIMIT = 64
 _SECONDS_PER_NS = 1e-9
-_TYPES_BY_NUMBER = {int(weight_type): weight_type for weight_type in Type}
 
 
 class WorkerCounters(NamedTuple):
@@ -105,7 +105,7 @@ class MailboxWorkers:
         nbytes = {}
         busy_s = {}
         for number in np.frombuffer(totals.weight_bytes, np.int64).nonzero()[0].tolist():
-            weight_type = _TYPES_BY_NUMBER[number]
+            weight_type = TYPES_BY_NUMBER[number]
             nbytes[weight_type] = totals.weight_bytes[number]
             busy_s[weight_type] = totals.busy_ns[number] * _SECONDS_PER_NS
         return WorkerCounters(totals.jobs, totals.job_ns * _SECONDS_PER_NS, nbytes, busy_s)

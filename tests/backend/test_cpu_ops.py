@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cpu import backend as cpu_backend
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES
 from ntx_gds.native.library import load_library, supported_instruction_sets
 from ntx_gds.native.matmul import MAX_QUANTIZED_INPUTS
 from ntx_gds.report import Reporter
@@ -69,7 +69,7 @@ def linear_case(dtype, num_rows, outputs, inputs):
 
 @pytest.mark.parametrize("dtype", sorted(WEIGHT_TYPES), ids=type_name)
 def test_linear_of_every_type(error_of, dtype):
-    block_values, _ = GGML_QUANT_SIZES[dtype]
+    block_values, _ = BLOCK_SIZES[dtype]
     inputs = 1024 + max(block_values, 32)  # This is a tile of columns and part of another.
     assert error_of(linear_case(dtype, 3, 149, inputs)) < INT16_ERROR
     assert error_of(linear_case(dtype, MAX_QUANTIZED_INPUTS + 1, 53, inputs)) < FLOAT32_ERROR
@@ -77,7 +77,7 @@ def test_linear_of_every_type(error_of, dtype):
 
 @pytest.mark.parametrize("dtype", sorted(WEIGHT_TYPES), ids=type_name)
 def test_dequantize_equals_the_gguf_package(error_of, dtype):
-    block_values, _ = GGML_QUANT_SIZES[dtype]
+    block_values, _ = BLOCK_SIZES[dtype]
     shape = (5, 256 + max(block_values, 32))
 
     def case(bench):

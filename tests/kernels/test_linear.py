@@ -9,6 +9,7 @@ from gguf.quants import _type_traits
 
 from ntx_gds.backend.cuda.tuning import TuningCache
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, F8_E4M3, Q2_0, TYPES_BY_NAME
 from ntx_gds.paths import shipped_dir
 from tests.kernels.bench import type_name
 from tests.support.backends import max_relative_error
@@ -36,16 +37,18 @@ def awkward_columns(dtype):
     """Returns a width that no step divides, so rows start at every alignment the type allows."""
     if "K" in dtype.name or dtype.name.startswith(("IQ", "TQ")):
         return 2304
-    return 2240 if dtype == Type.NVFP4 else 2272
+    block_values, _ = BLOCK_SIZES[dtype]
+    return 2304 - max(block_values, 32)
 
 
-def test_every_type_that_gguf_decodes_has_a_header():
-    assert {Type[name] for name in HEADERS} == WEIGHT_TYPES == {*_type_traits, Type.F32, Type.F16}
+def test_every_type_that_llama_cpp_decodes_has_a_header():
+    decoded = {*_type_traits, Type.F32, Type.F16, Type.Q1_0, Q2_0, F8_E4M3}
+    assert {TYPES_BY_NAME[name] for name in HEADERS} == WEIGHT_TYPES == decoded
 
 
 @pytest.mark.parametrize("name", HEADERS)
 def test_format(both, name):
-    dtype = Type[name]
+    dtype = TYPES_BY_NAME[name]
     columns = awkward_columns(dtype)
 
     def case(bench):

@@ -5,11 +5,10 @@ import mmap
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import dequantize
 
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Linear
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, dequantize
 from ntx_gds.native.library import InstructionSet, load_library, supported_instruction_sets
 from ntx_gds.native.matvec import Matvec
 from tests.kernels.bench import Bench, type_name
@@ -44,7 +43,7 @@ def assert_same_bits(actual, expected, message):
 
 
 def least_columns(dtype):
-    return max(GGML_QUANT_SIZES[dtype][0], RUN_VALUES)
+    return max(BLOCK_SIZES[dtype][0], RUN_VALUES)
 
 
 def uneven_inputs(rng, num_inputs, columns):

@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cuda.backend import CudaBackend
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims, Linear
 from ntx_gds.backend.tensor import bytes_of
+from ntx_gds.modelfile.tensor_types import TYPES_BY_NAME
 from ntx_gds.report import Reporter
 from ntx_gds.sizes import ceil_div
 from tools.synthetic.blocks import random_blocks
@@ -62,7 +63,7 @@ def matvec_seconds(backend: CudaBackend, dtype: Type) -> float:
 
 def main(type_names: Sequence[str]) -> None:
     """Prints a Markdown table for the named types, or for all of them."""
-    dtypes = [Type[name.upper()] for name in type_names]
+    dtypes = [TYPES_BY_NAME[name.upper()] for name in type_names]
     if not dtypes:
         dtypes = sorted(WEIGHT_TYPES, key=lambda dtype: dtype.name)
 

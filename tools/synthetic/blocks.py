@@ -3,10 +3,11 @@
 from functools import cache
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import NVFP4, dequantize, quantize
+from gguf.quants import NVFP4, quantize
 from numpy.typing import NDArray
+
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, F8_E4M3, dequantize
 
 Bytes = NDArray[np.uint8]
 
@@ -26,6 +27,7 @@ _MIN_OVER_SCALE = {
 }
 
 _E8M0_BIAS = 127
+_F8_E4M3_NAN = 0x7F
 _NVFP4_SCALES_PER_BLOCK = 4
 _CALIBRATION_BLOCKS = 512
 
@@ -38,7 +40,7 @@ def random_blocks(
     The weights have mean 0 and a standard deviation of about `std`. Scales are finite and
     differ from block to block. Every other bit is random.
     """
-    block_size, _ = GGML_QUANT_SIZES[ggml_type]
+    block_size, _ = BLOCK_SIZES[ggml_type]
     if columns % block_size:
         raise ValueError(
             f"a {ggml_type.name} row holds a multiple of {block_size} values, not {columns}"
@@ -46,11 +48,21 @@ def random_blocks(
     if ggml_type in _FLOAT_TYPES:
         values = rng.standard_normal((rows, columns), dtype=np.float32) * np.float32(std)
         return np.asarray(quantize(values, ggml_type)).view(np.uint8)
+    if ggml_type == F8_E4M3:
+        return nearest_f8_e4m3(rng.standard_normal((rows, columns)) * std)
 
     num_blocks = rows * columns // block_size
     mean_scale = std / _std_at_unit_scale(ggml_type)
     blocks = _scaled_blocks(ggml_type, num_blocks, mean_scale, rng)
     return blocks.reshape(rows, -1)
+
+
+def nearest_f8_e4m3(values: NDArray[np.floating]) -> Bytes:
+    """Rounds values to F8_E4M3. Those that are too large get the largest magnitude."""
+    magnitudes = dequantize(np.arange(_F8_E4M3_NAN, dtype=np.uint8), F8_E4M3)
+    midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
+    codes = np.searchsorted(midpoints, np.abs(values)) + 128 * np.signbit(values)
+    return np.asarray(codes, np.uint8)
 
 
 @cache
@@ -64,7 +76,7 @@ def _scaled_blocks(
     ggml_type: Type, num_blocks: int, mean_scale: float, rng: np.random.Generator
 ) -> Bytes:
     """Returns (num_blocks, bytes per block) random bytes, with scales around `mean_scale`."""
-    _, block_bytes = GGML_QUANT_SIZES[ggml_type]
+    _, block_bytes = BLOCK_SIZES[ggml_type]
     blocks = rng.integers(0, 256, (num_blocks, block_bytes), dtype=np.uint8)
     scales_per_block = _NVFP4_SCALES_PER_BLOCK if ggml_type == Type.NVFP4 else 1
     scales = mean_scale * rng.uniform(0.5, 1.5, (num_blocks, scales_per_block))

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, LlamaFileType
+from gguf import GGML_QUANT_VERSION, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.arrays import Array
 from ntx_gds.hub.convert.rope_factors import llama3_rope_factors
 from ntx_gds.modelfile.gguf_write import TensorSpec, write_header
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, Q2_0, TYPES_BY_NAME
 from tools.synthetic.blocks import Bytes, random_blocks
 from tools.synthetic.direct_write import Span, fill
 from tools.synthetic.routers import skewed_router
@@ -20,6 +21,7 @@ from tools.synthetic.vocab import byte_level_vocab
 # Large MoEs are published in mixes like this one, which llama-quantize has no name for. The
 # experts get 2 or 3 bits a weight, and the other matrices 4 to 6.
 IQ2_MOE = "IQ2_MOE"
+Q2_0_MOE = "Q2_0_MOE"  # Its experts are in Q2_0, and the rest is as in Q4_K_M.
 
 QUANTS = (
     "Q4_K_M",
@@ -33,6 +35,7 @@ QUANTS = (
     "F16",
     "BF16",
     "MXFP4_MOE",
+    Q2_0_MOE,
     IQ2_MOE,
 )
 
@@ -100,7 +103,7 @@ def tensor_specs(shape: Shape, quant: str) -> list[TensorSpec]:
             ggml_type = Type.F32
         else:
             ggml_type = _matrix_type(shape, quant, name)
-            block_size, _ = GGML_QUANT_SIZES[ggml_type]
+            block_size, _ = BLOCK_SIZES[ggml_type]
             if dims[-1] % block_size:
                 ggml_type = _FALLBACK_TYPES[ggml_type]
         specs.append(TensorSpec(name, ggml_type, dims))
@@ -113,10 +116,12 @@ def _matrix_type(shape: Shape, quant: str, name: str) -> Type:
         return Type.F32
     if quant == "MXFP4_MOE":
         return Type.MXFP4 if "_exps." in name else Type.Q8_0
+    if quant == Q2_0_MOE:
+        return Q2_0 if "_exps." in name else _matrix_type(shape, "Q4_K_M", name)
     if quant == IQ2_MOE:
         return _iq2_moe_type(shape, name)
 
-    base_type = Type[quant.removesuffix("_M")]
+    base_type = TYPES_BY_NAME[quant.removesuffix("_M")]
     lm_head = "token_embd.weight" if shape.tied else "output.weight"
     if name == lm_head:
         return base_type if base_type in (Type.Q8_0, Type.F16, Type.BF16) else Type.Q6_K
@@ -153,7 +158,7 @@ def _metadata(shape: Shape, quant: str) -> dict[str, Any]:
     vocab = byte_level_vocab(
         shape.vocab, specials, pre="llama-bpe", bos="<|begin_of_text|>", eos="<|eot_id|>"
     )
-    file_type = "IQ2_XS" if quant == IQ2_MOE else quant
+    file_type = {IQ2_MOE: "IQ2_XS", Q2_0_MOE: "Q4_K_M"}.get(quant, quant)
     return {
         **shape.metadata(),
         "general.name": "synthetic",

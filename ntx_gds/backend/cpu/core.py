@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import dequantize, quantize
+from gguf.quants import quantize
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.kv_cache import kv_slots_of, pack_kv, unpack_kv, visibility
@@ -24,6 +24,7 @@ from ntx_gds.backend.ops.core import (
     TopLogits,
 )
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.modelfile.tensor_types import dequantize
 
 _Params = ParamSpec("_Params")
 _Ops = TypeVar("_Ops", bound="CpuOps")

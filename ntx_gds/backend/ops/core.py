@@ -14,6 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.modelfile.tensor_types import F8_E4M3, Q2_0
 from ntx_gds.sizes import round_up
 
 KVType = Literal["f16", "q8_0"]
@@ -25,12 +26,12 @@ FEW_ROWS = 256  # A pass of more rows than this takes its scratch from the VRAM 
 TILE_FIELDS = 5  # the columns of `Rows.tiles`
 COPY_FIELDS = 3  # the numbers that describe a copy to `copy_in_order`
 
-_FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+_FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16, F8_E4M3)
 _LEGACY_TYPES = (Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1)
 _K_TYPES = (Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K)
 _LOW_IQ_TYPES = (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S)
 _HIGH_IQ_TYPES = (Type.IQ3_XXS, Type.IQ3_S, Type.IQ4_NL, Type.IQ4_XS)
-_OTHER_TYPES = (Type.MXFP4, Type.NVFP4, Type.TQ1_0, Type.TQ2_0)
+_OTHER_TYPES = (Type.MXFP4, Type.NVFP4, Type.TQ1_0, Type.TQ2_0, Type.Q1_0, Q2_0)
 WEIGHT_TYPES = frozenset(
     _FLOAT_TYPES + _LEGACY_TYPES + _K_TYPES + _LOW_IQ_TYPES + _HIGH_IQ_TYPES + _OTHER_TYPES
 )

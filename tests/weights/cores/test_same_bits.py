@@ -5,6 +5,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.ops.core import WEIGHT_TYPES
+from ntx_gds.modelfile.tensor_types import F8_E4M3, Q2_0
 from ntx_gds.native.library import supported_instruction_sets
 from tests.kernels.bench import type_name
 from tests.support.architectures import VARIANTS, write
@@ -57,6 +58,19 @@ def test_experts(tmp_path, monkeypatch, backend):
     path = small_moe(tmp_path / "m.gguf")
     passes = [1], [2], [3, 4], [5, 6, 7]
     assert_every_share_agrees(monkeypatch, path, backend, passes, vram_for(10))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("dtype", "n_ff"), [(Q2_0, 704), (Type.Q1_0, 640), (F8_E4M3, 160)], ids=["Q2_0", "Q1_0", "F8"]
+)
+def test_experts_whose_rows_end_in_a_short_step(tmp_path, monkeypatch, backend, dtype, n_ff):
+    def types(name):
+        return dtype if "_exps" in name else Type.Q8_0
+
+    path = small_moe(tmp_path / "m.gguf", n_ff=n_ff, types=types)
+    assert_every_share_agrees(monkeypatch, path, backend, [[1], [2, 3]], vram_for(10))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

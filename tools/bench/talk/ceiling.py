@@ -10,11 +10,10 @@ from pathlib import Path
 from statistics import harmonic_mean
 from typing import NamedTuple
 
-from gguf import GGMLQuantizationType as Type
-
 from ntx_gds.backend import links
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.select import open_backend
+from ntx_gds.modelfile.tensor_types import TYPES_BY_NAME
 from ntx_gds.report import Reporter
 from tools.bench.process import watch
 from tools.bench.run_log import say
@@ -68,7 +67,7 @@ def probe(backend: Backend, nbytes_by_type: dict[str, int]) -> Ceiling:
     min_bytes = _MIN_TYPE_SHARE * sum(nbytes_by_type.values())
     names = [name for name, nbytes in nbytes_by_type.items() if nbytes >= min_bytes]
     sizes = [nbytes_by_type[name] for name in names]
-    rates = [links.cpu_rates(backend, Type[name]) for name in names]
+    rates = [links.cpu_rates(backend, TYPES_BY_NAME[name]) for name in names]
     cores_gb_s = harmonic_mean([rate.alone_gb_s for rate in rates], sizes)
     # Each type is shared between the cores and the link at its own joint rate.
     together_gb_s = harmonic_mean([rate.joint_gb_s for rate in rates], sizes)
