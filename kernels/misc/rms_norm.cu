@@ -6,15 +6,17 @@
 
 struct Args {
     const float* x;       // [tokens][COLUMNS]
-    const float* weight;  // [COLUMNS]
+    const float* weight;  // [weight_rows][COLUMNS]: the tokens take them in turn
     float* out;           // [tokens][out_pitch]
     int out_pitch;
+    int weight_rows;
     float eps;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_constant__ Args args) {
     __shared__ float scratch[WARP_SIZE];
     const float* x = args.x + (size_t)blockIdx.x * COLUMNS;
+    const float* weight = args.weight + blockIdx.x % args.weight_rows * COLUMNS;
     await_previous_kernel();
     allow_next_kernel();
 
@@ -33,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_cons
         float values[4];
         float weights[4];
         load_float4(values, x + column);
-        load_float4(weights, args.weight + column);
+        load_float4(weights, weight + column);
         #pragma unroll
         for (int i = 0; i < 4; i++) {
             values[i] *= inv_rms * weights[i];

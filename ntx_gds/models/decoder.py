@@ -13,7 +13,7 @@ from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.architectures import ARCHITECTURES, DENSE_ONLY
 from ntx_gds.models.blocks.base import Block, ForwardContext, linear
 from ntx_gds.models.blocks.mtp import MTP_HEAD_NORM, MtpInput
-from ntx_gds.models.blocks.scratch import largest_scratch_dims
+from ntx_gds.models.blocks.scratch import f32_view, largest_scratch_dims
 from ntx_gds.models.metadata import (
     MAX_CONTEXT,
     MAX_EXPERTS,
@@ -80,7 +80,9 @@ class Decoder:
             layer = spec.build_layer(tensors.layer(index), index)  # A skipped one is checked too.
             if index not in skipped:
                 self._layers.append(layer)
-        self.mtp = _build_mtp(spec, tensors, n_layer, block_count) if with_mtp else ()
+        self.mtp: Layer = ()
+        if with_mtp:
+            self.mtp = _build_mtp(spec, tensors, n_layer, block_count, self.residual_dim)
         for index in range(n_layer, block_count):
             tensors.layer(index).ignore_rest()
         tensors.check_all_claimed(metadata.architecture)
@@ -114,7 +116,7 @@ class Decoder:
     def embed(self, ctx: ForwardContext, embeddings: Tensor, rows: Rows) -> None:
         """Queues the start of a chunk's residual stream, from its tokens' quantised embeddings."""
         x = rows.of(ctx.x)
-        if self._head_mixer is None:
+        if self._head_mixer is None or x.shape == embeddings.shape:  # An MTP layer may have one.
             ctx.ops.dequantize(embeddings, x)
             return
         values = rows.of(self._head_mixer.buffers(ctx).input)
@@ -125,30 +127,67 @@ class Decoder:
         """Queues one layer, which updates the residual stream `ctx.x`."""
         _run_blocks(self._layers[index], ctx, chunks)
 
-    def logits(self, ctx: ForwardContext, x: Tensor, out: Tensor, *, normed: bool = False) -> None:
-        """Queues the LM head. It applies the final norm first, unless `x` is already `normed`."""
+    def logits(
+        self, ctx: ForwardContext, x: Tensor, out: Tensor, *, after_mtp: bool = False
+    ) -> None:
+        """Queues the LM head, on rows of the last layer's output or else of the MTP layer's."""
         with ctx.weights.use(self.head) as weights:
-            norm = None if normed else weights.get("output_norm.weight")
-            if self._head_mixer and not normed:
+            norm = weights.get("output_norm.weight")
+            if after_mtp:
+                x, norm = self._mtp_head_input(ctx, x, norm)
+            elif self._head_mixer:
                 x = self._head_mixer.mix(weights, ctx, x)
             ctx.ops.linear(x, linear(weights | ctx.scales, "output"), out, norm=norm)
 
-    def final_norm(self, ctx: ForwardContext, x: Tensor) -> None:
-        """Queues the final norm, in place."""
+    def mtp_context(self, ctx: ForwardContext) -> ForwardContext:
+        """Returns the context with rows as wide as the MTP layer's, which may have one stream."""
+        shape = (ctx.x.shape[0], self._mtp_input.hidden_dim)
+        scratch = replace(ctx.scratch, mtp_hidden=f32_view(ctx.scratch.mtp_hidden, *shape))
+        return ctx._replace(x=f32_view(ctx.x, *shape), scratch=scratch)
+
+    def prepare_mtp_hidden(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+        """Turns the last layer's output, in `scratch.mtp_hidden`, into the MTP layer's input.
+
+        A layer that runs on all the streams takes them as they are.
+        """
+        if self._mtp_input.head_mixer:
+            return
+        out = self.mtp_context(ctx).scratch.mtp_hidden
         with ctx.weights.use(self.head) as weights:
-            ctx.ops_as(MtpOps).rms_norm(x, weights["output_norm.weight"], x)
+            for rows in chunks:
+                x = rows.of(ctx.scratch.mtp_hidden)
+                if self._head_mixer:
+                    x = self._head_mixer.mix(weights, ctx, x)
+                ctx.ops_as(MtpOps).rms_norm(x, weights["output_norm.weight"], rows.of(out))
 
     def run_mtp(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        """Queues the MTP layer, whose inputs `MtpInput` describes. It leaves `ctx.x` normed."""
+        """Queues the MTP layer in an `mtp_context`. Its output is a hidden state for it again."""
         _run_blocks(self.mtp, ctx, chunks)
+        if self._mtp_input.head_mixer:
+            return
         with (
             ctx.weights.use(self.head) as head_weights,
-            ctx.weights.use(self.mtp[0].unit) as mtp_weights,
+            ctx.weights.use(self._mtp_input.unit) as mtp_weights,
         ):
             norm = mtp_weights.get(MTP_HEAD_NORM, head_weights["output_norm.weight"])
             for rows in chunks:
                 x = rows.of(ctx.x)
                 ctx.ops_as(MtpOps).rms_norm(x, norm, x)
+
+    @property
+    def _mtp_input(self) -> MtpInput:
+        assert isinstance(self.mtp[0], MtpInput)
+        return self.mtp[0]
+
+    def _mtp_head_input(
+        self, ctx: ForwardContext, x: Tensor, output_norm: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the LM head's input for the MTP layer's output, and the norm that it lacks."""
+        mixer = self._mtp_input.head_mixer
+        if mixer is None:
+            return x, None
+        with ctx.weights.use(self._mtp_input.unit) as weights:  # It is always resident.
+            return mixer.mix(weights, ctx, x), weights.get(MTP_HEAD_NORM, output_norm)
 
 
 def _build_spec(metadata: Metadata, tensors: TensorMap) -> ModelSpec:
@@ -205,8 +244,8 @@ def _claim_embedding_and_head(spec: ModelSpec, tensors: TensorMap) -> tuple[Unit
 
 
 def _build_mtp(
-    spec: ModelSpec, tensors: TensorMap, index: int, block_count: int
-) -> tuple[Block, ...]:
+    spec: ModelSpec, tensors: TensorMap, index: int, block_count: int, residual_dim: int
+) -> Layer:
     layer_tensors = tensors.layer(index)
     is_in_file = index < block_count and "nextn.eh_proj.weight" in layer_tensors
     if not (spec.supports_mtp and is_in_file):
@@ -214,7 +253,8 @@ def _build_mtp(
             f"{tensors.file.path} has no multi-token-prediction layer for --draft mtp. "
             "Use a file that keeps it, or --draft lookup, a small model, or none."
         )
-    mtp_input = MtpInput(layer_tensors, spec.dims.n_embd)
+    head_mixer = spec.build_mtp_mixer(layer_tensors) if spec.build_mtp_mixer else None
+    mtp_input = MtpInput(layer_tensors, residual_dim, head_mixer)
     return mtp_input, *spec.build_layer(layer_tensors, index)
 
 

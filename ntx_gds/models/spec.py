@@ -26,6 +26,8 @@ class ModelSpec:
             `build_layer` makes them like any other.
         head_mixer: If the residual has several streams, this mixes them for the LM head. Each
             starts as the token's embedding.
+        build_mtp_mixer: If the MTP layer runs on all those streams, this makes the mixer of its
+            output from its tensors. Otherwise that layer has one stream.
     """
 
     dims: Dims
@@ -34,6 +36,7 @@ class ModelSpec:
     scales: Mapping[str, float] = field(default_factory=dict)
     supports_mtp: bool = False
     head_mixer: StreamMixer | None = None
+    build_mtp_mixer: Callable[[TensorMap], StreamMixer] | None = None
 
 
 def read_dims(metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True) -> Dims:

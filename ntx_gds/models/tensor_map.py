@@ -3,6 +3,7 @@
 No tensor may be missing, have the wrong shape or be left over.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -54,6 +55,11 @@ class TensorMap:
     def integers(self, name: str, *shape: int) -> Claimed:
         """Claims an I32 tensor."""
         return self._claim(name, shape, ["I32"])
+    def flat_floats(self, name: str, size: int) -> Claimed:
+        """Claims an F32 tensor as a vector, whatever axes the file gives its values."""
+        info = self.file.tensors.get(self.prefix + name)
+        shape = info.shape if info and math.prod(info.shape) == size else (size,)
+        return {name: replace(self.floats(name, *shape)[name], shape=(size,))}
 
     def norm(self, name: str) -> Claimed:
         """Claims the weight of an RMS norm over the model's width."""

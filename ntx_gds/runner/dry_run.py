@@ -59,24 +59,31 @@ class ModelDryRun(DryRun):
         model.embed(ctx, embedding_table.rows(0, num_rows), chunk)
 
         for block in self._blocks:
-            tensors = block.unit.tensors(weights.address)
-            block.run(tensors | ctx.scales, ctx, [chunk])
-            if self._has_self_draft_copies:
-                block.run(_self_draft_copies(tensors) | ctx.scales, ctx, [chunk])
-            if block.moe and num_rows <= MAX_MATVEC_ROWS:
-                self._run_few_rows_otherwise(block, tensors | ctx.scales, ctx, chunk)
-            if self._may_split_rows and num_rows == 1:
-                _run_split(block, tensors | ctx.scales, ctx, chunk)
+            if block in model.mtp:
+                self._run_block(block, model.mtp_context(ctx), chunk, weights)
+            else:
+                self._run_block(block, ctx, chunk, weights)
 
         if num_rows <= LOGIT_ROWS:
             logits = _made_up(num_rows, self.dims.vocab_size)
             model.logits(ctx, ctx.x, logits)
             if model.mtp:
-                model.logits(ctx, ctx.x, logits, normed=True)
+                model.logits(ctx, model.mtp_context(ctx).x, logits, after_mtp=True)
 
         if self._has_trees and model.recurrent_blocks:
             state = next(iter(ctx.recurrent_states.values()))
             ctx.ops_as(DeltaNetOps).commit_delta(state, 0, _made_up(1, dtype=Type.I32))
+
+    def _run_block(self, block: Block, ctx: ForwardContext, chunk: Rows, weights: Tensor) -> None:
+        """Runs a block in each way that the plan may."""
+        tensors = block.unit.tensors(weights.address)
+        block.run(tensors | ctx.scales, ctx, [chunk])
+        if self._has_self_draft_copies:
+            block.run(_self_draft_copies(tensors) | ctx.scales, ctx, [chunk])
+        if block.moe and chunk.size <= MAX_MATVEC_ROWS:
+            self._run_few_rows_otherwise(block, tensors | ctx.scales, ctx, chunk)
+        if self._may_split_rows and chunk.size == 1:
+            _run_split(block, tensors | ctx.scales, ctx, chunk)
 
     def _run_few_rows_otherwise(
         self, block: Block, weights: Weights, ctx: ForwardContext, chunk: Rows

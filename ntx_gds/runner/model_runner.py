@@ -17,6 +17,7 @@ from ntx_gds.io.reader import IOChoice
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.kvcache.tree_commit import commit_copies
 from ntx_gds.models.blocks.base import ForwardContext
+from ntx_gds.models.blocks.scratch import f32_view
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.buffers import declare_buffers, declare_long_pass
 from ntx_gds.planner.plan import Plan
@@ -179,21 +180,23 @@ class ModelRunner:
             start = stop
 
     def forward_mtp(self, batch: Batch, hidden: Sequence[int] | Array) -> None:
-        """Queues the multi-token prediction (MTP) layer, which leaves the residual stream normed.
+        """Queues the multi-token prediction (MTP) layer, whose output replaces the residual stream.
 
         `hidden` gives each token's hidden state. It is either a list of rows of the last pass, or
         an array of earlier results of this layer.
         """
         if isinstance(hidden, np.ndarray):
             self._make_room(len(hidden))
+            self._ctx = self.model.mtp_context(self._ctx)
             self.backend.from_host(hidden, self._ctx.scratch.mtp_hidden.rows(0, len(hidden)))
             chunks = self._upload_inputs(batch)
         else:
-            mtp_hidden = self._ctx.scratch.mtp_hidden
-            self._copy_residual_rows(hidden, mtp_hidden)  # The embeddings will overwrite them.
+            pass_ctx = self._ctx
+            # The embeddings will overwrite these rows.
+            self._copy_residual_rows(hidden, pass_ctx.scratch.mtp_hidden)
+            self._ctx = self.model.mtp_context(pass_ctx)
             chunks = self._upload_inputs(batch)
-            for rows in chunks:
-                self.model.final_norm(self._ctx, rows.of(mtp_hidden))
+            self.model.prepare_mtp_hidden(pass_ctx, chunks)
         with self._experts_in_use():
             mode = choose_eager_mode(batch, self._experts)
             with (
@@ -206,16 +209,16 @@ class ModelRunner:
         """Returns so many rows of the residual stream, after the layers queued so far. Blocks."""
         return self.backend.to_host(self._ctx.x.rows(first, rows))
 
-    def set_residual(self, values: Array) -> None:
-        """Makes these the first rows of the residual stream, up to FEW_ROWS. Blocks."""
-        self._ctx = self._short_pass_ctx
+    def set_mtp_output(self, values: Array) -> None:
+        """Puts back up to FEW_ROWS earlier results of the MTP layer, as the first rows. Blocks."""
+        self._ctx = self.model.mtp_context(self._short_pass_ctx)
         self.backend.from_host(values, self._ctx.x.rows(0, len(values)))
 
-    def logits(self, rows: Sequence[int], *, normed: bool = False) -> Tensor:
+    def logits(self, rows: Sequence[int], *, after_mtp: bool = False) -> Tensor:
         """Queues the LM head for up to LOGIT_ROWS rows of the last batch.
 
         Call it before any KV page is loaded or copied, as that may overwrite a long pass's rows.
-        The result lasts until the next call. `normed` skips the final norm, as after `forward_mtp`.
+        The result lasts until the next call. With `after_mtp`, the rows are the MTP layer's.
         """
         num_rows = len(rows)
         assert num_rows <= LOGIT_ROWS
@@ -223,10 +226,10 @@ class ModelRunner:
         if list(rows) == list(range(first, first + num_rows)):
             x = self._ctx.x.rows(first, num_rows)
         else:
-            x = self._buffers.head_input.rows(0, num_rows)
+            x = f32_view(self._buffers.head_input, num_rows, self._ctx.x.shape[1])
             self.ops.copy_rows(self._ctx.x, self._index_staging.send_indices(rows), x, None)
         out = self._buffers.logits.rows(0, num_rows)
-        self.model.logits(self._short_pass_ctx, x, out, normed=normed)
+        self.model.logits(self._short_pass_ctx, x, out, after_mtp=after_mtp)
         return out
 
     def pick_logits(self, logits: Tensor, tokens: Sequence[int]) -> Array:

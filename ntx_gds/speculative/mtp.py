@@ -33,7 +33,7 @@ class MtpDrafter(ModelDrafter):
 
     def __init__(self, target: ModelRunner) -> None:
         super().__init__(target, target, _MTP_TREE_SHAPE)
-        # These hold the layer's outputs, each as float32 [1, n_embd] on the host.
+        # These hold the layer's outputs, each as float32 [1, hidden_dim] on the host.
         self._root_hidden: dict[GenerationRequest, Array] = {}
         self._node_hidden: dict[Node, Array] = {}  # This is for the trees that are growing.
 
@@ -61,8 +61,8 @@ class MtpDrafter(ModelDrafter):
 
     def _root_logits(self, trees: Sequence[GrowingTree]) -> Tensor:
         self._node_hidden = {tree.frontier[0]: self._root_hidden[tree.request] for tree in trees}
-        self._runner.set_residual(np.concatenate(list(self._node_hidden.values())))
-        return self._runner.logits(range(len(trees)), normed=True)
+        self._runner.set_mtp_output(np.concatenate(list(self._node_hidden.values())))
+        return self._runner.logits(range(len(trees)), after_mtp=True)
 
     def _frontier_logits(self, trees: Sequence[GrowingTree]) -> Tensor:
         nodes = [node for tree in trees for node in tree.frontier]
@@ -71,4 +71,4 @@ class MtpDrafter(ModelDrafter):
         hidden = self._runner.residual(len(nodes))
         for row, node in enumerate(nodes):
             self._node_hidden[node] = hidden[row : row + 1]
-        return self._runner.logits(range(len(nodes)), normed=True)
+        return self._runner.logits(range(len(nodes)), after_mtp=True)

@@ -10,4 +10,8 @@ class CpuMtpOps(CpuOps, MtpOps):
 
     @queued
     def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
-        as_array(out)[:, column : column + x.shape[1]] = self._rms_norm(as_array(x), weight)
+        columns = x.shape[1]
+        turns = weight.shape[0] // columns
+        for turn in range(turns):
+            normed = self._rms_norm(as_array(x)[turn::turns], weight.rows(turn * columns, columns))
+            as_array(out)[turn::turns, column : column + columns] = normed

@@ -19,5 +19,5 @@ class MtpOps(ABC):
     def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
         """Writes rms_norm(x) * weight to the columns of `out` from `column` on.
 
-        `out` may be `x`.
+        `out` may be `x`. `weight` may have the weights of several rows, which then take turns.
         """

@@ -30,5 +30,6 @@ class CudaMtpOps(CudaOps, MtpOps):
             weight=weight,
             out=out.view(4 * column, out.shape, out.type),
             out_pitch=out.shape[1],
+            weight_rows=weight.shape[0] // columns,
             eps=self._dims.eps,
         )

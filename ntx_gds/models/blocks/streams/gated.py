@@ -38,11 +38,13 @@ class GatedMixer(StreamMixer):
         self._name = name
         self._for_branch = for_branch
         width = config.n_streams * config.n_embd
-        claimed = tensors.floats(f"{name}_norm.weight", width)
-        claimed |= tensors.linear(f"{name}_down", config.gate_rank, width)
+        claimed = tensors.flat_floats(f"{name}_norm.weight", width)
         claimed |= tensors.linear(f"{name}_up", width, config.gate_rank)
         if for_branch:
-            claimed |= tensors.linear(f"{name}_inject", config.n_streams, width)
+            out_features = {f"{name}_down": config.gate_rank, f"{name}_inject": config.n_streams}
+            claimed |= tensors.linears(out_features, width, merged=f"{name}_down_inject")
+        else:
+            claimed |= tensors.linear(f"{name}_down", config.gate_rank, width)
         super().__init__(config.n_embd, StreamDims(config.n_streams, config.gate_rank), claimed)
 
     def _read(self, weights: Weights, ctx: ForwardContext, x: Tensor, out: StreamRead) -> None:
