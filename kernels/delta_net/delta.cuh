@@ -3,9 +3,10 @@
 //
 // Each value head has a state S of [KEY_DIM][VALUE_DIM]. A token does this to it:
 //   S *= decay;  delta = beta * (v - k S);  S += k^T delta;  output = q S.
-// Value head i takes its q and k from key head i % KEY_HEADS.
+// The decay is one number, but in KDA (CHANNEL_DECAY) each row of S has its own.
 //
-// Parameters of all its kernels: KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM, CONV_KERNEL.
+// Parameters of all its kernels: KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM, CONV_KERNEL, and the
+// flags BY_KEY_HEAD, FUSED_QKVZ and CHANNEL_DECAY, which `DeltaNetDims` explains.
 #pragma once
 #include "common.cuh"
 
@@ -13,6 +14,18 @@
 constexpr int FIRST_VALUE_CHANNEL = 2 * KEY_HEADS * KEY_DIM;
 constexpr int VALUES = VALUE_HEADS * VALUE_DIM;
 constexpr int CHANNELS = FIRST_VALUE_CHANNEL + VALUES;
+constexpr int HEAD_DECAYS = CHANNEL_DECAY ? KEY_DIM : 1;
+constexpr int GROUP_HEADS = VALUE_HEADS / KEY_HEADS;  // the value heads that a key head serves
+
+// Returns the key head from which a value head takes its q and k.
+__forceinline__ int key_head_of(int head) {
+    return BY_KEY_HEAD ? head / GROUP_HEADS : head % KEY_HEADS;
+}
+
+// Returns value head i of those that a key head serves.
+__forceinline__ int served_head(int key_head, int i) {
+    return BY_KEY_HEAD ? key_head * GROUP_HEADS + i : i * KEY_HEADS + key_head;
+}
 
 // What a layer remembers of one sequence.
 struct RecurrentState {
@@ -24,7 +37,7 @@ struct RecurrentState {
 struct HeadUpdate {
     float key[KEY_DIM];
     float delta[VALUE_DIM];
-    float log_decay;  // summed from the root to this node
+    float log_decay[HEAD_DECAYS];  // summed from the root to this node
 };
 
 // A state cannot be rolled back, so a tree's nodes leave it alone and each writes one of these.

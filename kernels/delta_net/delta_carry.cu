@@ -27,8 +27,8 @@ __forceinline__ void copy_chunk(const Args& args, const Span& span, Stage& stage
     const int begin = span.begin;
     const int end = span.tree_begin;
     if (first_row < end) {
-        copy_chunk_rows<QK_BYTES>(stage.qk, args.normed_qk + head % KEY_HEADS, KEY_HEADS * QK_BYTES,
-                                  first_row, begin, end);
+        copy_chunk_rows<QK_BYTES>(stage.qk, args.normed_qk + key_head_of(head),
+                                  KEY_HEADS * QK_BYTES, first_row, begin, end);
         copy_chunk_rows<COEFFICIENT_BYTES>(stage.coefficients, args.coefficients + head,
                                            VALUE_HEADS * COEFFICIENT_BYTES, first_row, begin, end);
         copy_chunk_rows<4 * BLOCK_COLUMNS>(stage.v, args.out + blockIdx.x * BLOCK_COLUMNS,

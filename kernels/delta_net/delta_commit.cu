@@ -18,10 +18,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     StateSlice state;
     state.load(*args.state);
     const NodeRecord& last = args.records[args.path[args.path_length - 1]];
-    const float log_decay = last.heads[StateSlice::head()].log_decay;
-    state.scale(expf(log_decay));
+    StateSlice::Decays log_decays;
+    StateSlice::load_decays(log_decays, last.heads[StateSlice::head()].log_decay);
+    state.scale_by_exp(log_decays);
     for (int i = 0; i < args.path_length; i++) {
-        state.add(args.records[args.path[i]].heads[StateSlice::head()], log_decay);
+        state.add(args.records[args.path[i]].heads[StateSlice::head()], log_decays);
     }
     state.store(*args.state);
 

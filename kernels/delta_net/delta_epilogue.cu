@@ -16,7 +16,7 @@ __forceinline__ void save_run_inputs(const Args& args, int sequence, int channel
     allow_next_kernel();
     if (channel < CHANNELS && (span.begin < span.tree_begin || span.fresh)) {
         const auto load_input = [&](float* to, int i) {
-            load_results(to, args.qkv_gate, span.begin + i, MATRIX_QKV, channel);
+            load_conv_input(to, args, span.begin + i, channel);
         };
         shift_conv_state(*span.state, channel, span.tree_begin - span.begin, span.fresh,
                          load_input);
@@ -29,7 +29,7 @@ __forceinline__ void save_node_input(const Args& args, int row, int thread) {
     const Span span = Span::of_row(args, row);
     for (int channel = 4 * thread; channel < CHANNELS; channel += 4 * ROW_BLOCKS * THREADS) {
         float values[4];
-        load_results(values, args.qkv_gate, row, MATRIX_QKV, channel);
+        load_conv_input(values, args, row, channel);
         #pragma unroll
         for (int i = 0; i < 4; i++) {
             span.records[span.node_of(row)].conv_input[channel + i] = values[i];
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float gates[4] = {};
     if (in_range) {
         load_float4(values, out);
-        load_results(gates, args.qkv_gate, row, MATRIX_GATE, head * VALUE_DIM + dim);
+        load_gate_logits(gates, args, row, head * VALUE_DIM + dim);
     }
     float sum_squares = 0.f;
     #pragma unroll
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     #pragma unroll
     for (int i = 0; i < 4; i++) {
         const float normed = values[i] * inv_rms * norm_weights[i];
-        values[i] = SIGMOID_GATE ? normed / (1.f + expf(-gates[i])) : swiglu(gates[i], normed);
+        values[i] = SIGMOID_GATE ? normed * sigmoid_of(gates[i]) : swiglu(gates[i], normed);
     }
     if (in_range) {
         store_float4(out, values);

@@ -1,26 +1,21 @@
 // Makes q, k, v and the gates of all rows. A warp takes a row (x), and a share (y) of its tasks.
-// There is a task for each head of q, k and v, and a last one for the gates.
+// There is a task for each head of q, k and v, and a last one for the gates. KDA's gates come
+// from kda_gates instead.
 #include "delta_net/delta_window.cuh"
 
 constexpr int FIRST_VALUE_TASK = 2 * KEY_HEADS;
 constexpr int GATES_TASK = FIRST_VALUE_TASK + VALUE_HEADS;
+constexpr int TASKS = CHANNEL_DECAY ? GATES_TASK : GATES_TASK + 1;
 
-// Writes the gates of all of a row's heads. A lane takes four heads at a time.
+// Writes the gates of all of a row's heads.
 __forceinline__ void write_gates(const Args& args, int row) {
-    for (int first_head = threadIdx.x % WARP_SIZE * 4; first_head < VALUE_HEADS;
-         first_head += 4 * WARP_SIZE) {
-        float betas[4];
-        float alphas[4];
-        load_results(betas, args.beta_alpha, row, MATRIX_BETA, first_head);
-        load_results(alphas, args.beta_alpha, row, MATRIX_ALPHA, first_head);
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const int head = first_head + i;
-            if (head < VALUE_HEADS) {
-                const float dt = alphas[i] + args.dt_bias[head];
-                args.gates[row * VALUE_HEADS + head] = gates_of(betas[i], dt, args.ssm_a[head]);
-            }
-        }
+    for (int head = threadIdx.x % WARP_SIZE; head < VALUE_HEADS; head += WARP_SIZE) {
+        const NarrowRow beta(MATRIX_BETA, head);
+        const NarrowRow alpha(MATRIX_ALPHA, head);
+        const float beta_logit = load_result(args.narrow, row, beta.matrix, beta.row);
+        const float dt =
+            load_result(args.narrow, row, alpha.matrix, alpha.row) + args.dt_bias[head];
+        args.gates[row * VALUE_HEADS + head] = gates_of(beta_logit, dt, args.ssm_a[head]);
     }
 }
 
@@ -35,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     await_previous_kernel();
     allow_next_kernel();
 
-    for (int task = blockIdx.y; task <= GATES_TASK; task += gridDim.y) {
+    for (int task = blockIdx.y; task < TASKS; task += gridDim.y) {
         float values[4];
         if (task < FIRST_VALUE_TASK) {
             const int which = task / KEY_HEADS;

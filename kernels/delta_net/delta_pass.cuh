@@ -3,7 +3,7 @@
 //
 // The kernels run in this order: delta_inputs; delta_solve and delta_carry for long runs, in the
 // chunked form; delta_recur for short runs and for trees; and delta_epilogue. A run is a sequence's
-// rows that are not nodes of a draft tree.
+// rows that are not nodes of a draft tree. KDA starts with kda_gates, and has no chunked form.
 #pragma once
 #include "attention/tile.cuh"
 #include "delta_net/delta.cuh"
@@ -16,10 +16,15 @@ enum { QUERY, KEY };
 // Some floats are stored as the sum of two FP16 parts, so that tensor cores lose next to nothing.
 enum { HIGH, LOW };
 
-// The order of the matrices in `Args::qkv_gate` and in `Args::beta_alpha`.
+// The order of the matrices in `Args::wide`. With FUSED_QKVZ the first holds both. KDA has q, k and
+// v instead.
 enum { MATRIX_QKV, MATRIX_GATE };
 
+// The order of those in `Args::narrow`. With BY_KEY_HEAD the first holds both.
 enum { MATRIX_BETA, MATRIX_ALPHA };
+
+// KDA's narrow matrices. The first two are also the order of `Args::low_rank_up`.
+enum { MATRIX_F, MATRIX_G, MATRIX_KDA_BETA };
 
 // The L2-normalised q and k of one row and key head.
 struct __align__(16) NormedQK {
@@ -29,7 +34,7 @@ struct __align__(16) NormedQK {
 // The gates of one row and value head.
 struct __align__(8) Gates {
     float beta;
-    float log_decay;
+    float log_decay;  // KDA has `Args::log_decays` instead.
 };
 
 // How one row of one value head depends on the rows of its chunk. A row's error is its v less what
@@ -47,8 +52,9 @@ struct SequenceSlots {
 };
 
 struct Args {
-    GemmResults qkv_gate;                 // of the two wide matrices
-    GemmResults beta_alpha;               // of the two narrow matrices
+    GemmResults wide;                     // of the matrices of q, k, v and the gate
+    GemmResults narrow;                   // of the other matrices that read the input
+    Matrix low_rank_up[2];                // KDA's f_b and g_b
     const Tile* tiles;                    // [num_tiles]
     const SequenceSlots* sequence_slots;  // [num_sequences]
     const int* positions;                 // [rows]
@@ -58,20 +64,100 @@ struct Args {
     NodeRecord* records;
     const float* x;                   // [rows][n_embd]: the residual stream
     const float* norm_weight;         // [n_embd], or null if x is used as it is
-    const float* conv_weight;         // [CHANNELS][CONV_KERNEL]
-    const float* dt_bias;             // [VALUE_HEADS]
+    const float* conv_weights[3];     // [channel][CONV_KERNEL]: one, or KDA's of q, k and v
+    const float* dt_bias;             // [VALUE_HEADS][HEAD_DECAYS]
     const float* ssm_a;               // [VALUE_HEADS]: the negative rate of decay
     const float* head_norm_weight;    // [VALUE_DIM]
     float* out;                       // [rows][VALUES]: v, then the state's output, then the result
     NormedQK* normed_qk;              // [rows][KEY_HEADS]
     Gates* gates;                     // [rows][VALUE_HEADS]
     ChunkCoefficients* coefficients;  // [rows][VALUE_HEADS]
+    float* log_decays;                // [rows][VALUE_HEADS][KEY_DIM], only in KDA
+    float* gate_logits;               // [rows][VALUES], only in KDA
     int rows;
     int num_tiles;
     int num_sequences;
     int mask_words;
     int min_chunked_rows;  // the shortest run that takes the chunked form
     float eps;
+    float qk_eps;         // of the L2 norms
+    float min_log_decay;  // KDA's bound, or 0 if it has none
+};
+
+__forceinline__ float sigmoid_of(float x) {
+    return 1.f / (1.f + expf(-x));
+}
+
+__forceinline__ float softplus_of(float x) {
+    return fmaxf(x, 0.f) + log1pf(expf(-fabsf(x)));
+}
+
+// Returns one result of a matrix, for one token.
+__forceinline__ float load_result(const GemmResults& results, int token, int which, int row) {
+    float values[4];
+    load_results(values, results, token, which, row / 4 * 4);
+    const float even = row % 4 < 2 ? values[0] : values[2];
+    const float odd = row % 4 < 2 ? values[1] : values[3];
+    return row % 2 == 0 ? even : odd;
+}
+
+// With FUSED_QKVZ, each key head's rows are its q, its k, its value heads' v, and their gates.
+constexpr int GROUP_VALUES = GROUP_HEADS * VALUE_DIM;
+constexpr int QKVZ_GROUP_ROWS = 2 * KEY_DIM + 2 * GROUP_VALUES;
+
+// Returns the row of that matrix for a column of v. The gate's comes GROUP_VALUES later.
+__forceinline__ int qkvz_value_row(int column) {
+    return column / GROUP_VALUES * QKVZ_GROUP_ROWS + 2 * KEY_DIM + column % GROUP_VALUES;
+}
+
+// Returns the row of that matrix for a channel of the convolution.
+__forceinline__ int qkvz_row(int channel) {
+    if (channel >= FIRST_VALUE_CHANNEL) {
+        return qkvz_value_row(channel - FIRST_VALUE_CHANNEL);
+    }
+    const int which = channel / (KEY_HEADS * KEY_DIM);
+    const int key_head = channel / KEY_DIM % KEY_HEADS;
+    return key_head * QKVZ_GROUP_ROWS + which * KEY_DIM + channel % KEY_DIM;
+}
+
+// Loads four channels of a row's input to the convolution.
+__forceinline__ void load_conv_input(float* to, const Args& args, int row, int channel) {
+    if (CHANNEL_DECAY) {
+        load_results(to, args.wide, row, channel / VALUES, channel % VALUES);
+    } else {
+        load_results(to, args.wide, row, MATRIX_QKV, FUSED_QKVZ ? qkvz_row(channel) : channel);
+    }
+}
+
+// Loads four of a row's output gates, before their activation.
+__forceinline__ void load_gate_logits(float* to, const Args& args, int row, int column) {
+    if (CHANNEL_DECAY) {
+        load_float4(to, args.gate_logits + (size_t)row * VALUES + column);
+    } else if (FUSED_QKVZ) {
+        load_results(to, args.wide, row, MATRIX_QKV, qkvz_value_row(column) + GROUP_VALUES);
+    } else {
+        load_results(to, args.wide, row, MATRIX_GATE, column);
+    }
+}
+
+__forceinline__ const float* conv_weights_of(const Args& args, int channel) {
+    if (CHANNEL_DECAY) {
+        return args.conv_weights[channel / VALUES] + channel % VALUES * CONV_KERNEL;
+    }
+    return args.conv_weights[0] + channel * CONV_KERNEL;
+}
+
+// Says where `Args::narrow` has a head's beta (MATRIX_BETA) or alpha (MATRIX_ALPHA).
+struct NarrowRow {
+    int matrix;
+    int row;
+
+    __forceinline__ NarrowRow(int which, int head) : matrix(which), row(head) {
+        if (BY_KEY_HEAD) {
+            matrix = MATRIX_BETA;
+            row = (2 * key_head_of(head) + which) * GROUP_HEADS + head % GROUP_HEADS;
+        }
+    }
 };
 
 __forceinline__ bool is_tree_node(const Args& args, int row) {

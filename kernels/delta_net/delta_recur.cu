@@ -1,22 +1,23 @@
-// The recurrent form, for short runs and for trees. A block takes a slice of a head (x) of one
-// sequence (y).
+// The recurrent form, for short runs, for trees and for all of KDA. A block takes a slice of a head
+// (x) of one sequence (y).
 //
 // A node continues from its parent's state. That is rebuilt from the records, unless the parent
 // came just before.
 //
-// Parameters: N_EMBD, which is 0 if delta_inputs has run. Otherwise there is one row of that width,
-// and this kernel makes its own inputs. The beta and alpha matrices then have the formats A and B.
+// Parameters: FUSED_INPUTS, which is 0 if delta_inputs has run. Otherwise there is one row, and
+// this kernel convolves it. Unless kda_gates has run, it then also projects the row, of N_EMBD
+// values, by the beta and alpha matrices. They have the formats A and B.
 #include "delta_net/delta_slice.cuh"
 #include "delta_net/delta_window.cuh"
 #include "quant.cuh"
 
-constexpr bool FUSED_INPUTS = N_EMBD > 0;
 constexpr int STAGED_ROWS = FUSED_INPUTS ? 1 : 16;
 
 // What the block needs of one row.
 struct __align__(16) RowInputs {
     float qk[2][KEY_DIM];  // [QUERY or KEY][dim]
     float v[SLICE_COLUMNS];
+    float decays[CHANNEL_DECAY ? KEY_DIM : 4];  // only in KDA
     Gates gates;
 };
 
@@ -36,6 +37,35 @@ __forceinline__ float join_parts(u32 high, u32 low) {
     return f16_to_f32(high) + f16_to_f32(low);
 }
 
+// Returns the log decays of a row and the block's head, in KDA.
+__forceinline__ const float* log_decays_of(const Args& args, int row) {
+    return args.log_decays + ((size_t)row * VALUE_HEADS + StateSlice::head()) * KEY_DIM;
+}
+
+__forceinline__ void store_decays(float* to, const float (&logs)[4]) {
+    const float decays[4] = {expf(logs[0]), expf(logs[1]), expf(logs[2]), expf(logs[3])};
+    store_float4(to, decays);
+}
+
+// Starts to bring what `stage_rows` will read of a row into L2. Eight threads call this together.
+// A long run of KDA would otherwise wait for DRAM at every stage.
+__forceinline__ void prefetch_row(const Args& args, int row) {
+    constexpr int LINE_BYTES = 128;
+    const int head = StateSlice::head();
+    const int byte = threadIdx.x % 8 * LINE_BYTES;
+    if (byte < (int)sizeof(NormedQK)) {
+        prefetch_l2((const u8*)&args.normed_qk[row * KEY_HEADS + key_head_of(head)] + byte);
+    }
+    if (byte < KEY_DIM * (int)sizeof(float)) {
+        prefetch_l2((const u8*)log_decays_of(args, row) + byte);
+    }
+    if (byte == 0) {
+        prefetch_l2(args.out + (size_t)row * VALUES + head * VALUE_DIM +
+                    StateSlice::block_column());
+        prefetch_l2(args.gates + row * VALUE_HEADS + head);
+    }
+}
+
 // Copies what delta_inputs made for `count` rows to shared memory, with eight threads to a row.
 __forceinline__ void stage_rows(const Args& args, Shared& shared, int first_row, int count) {
     constexpr int ROUNDS = KEY_DIM / 32;
@@ -48,7 +78,7 @@ __forceinline__ void stage_rows(const Args& args, Shared& shared, int first_row,
     const int row = first_row + index;
 
     // Everything is read first, so that the loads overlap.
-    const NormedQK& qk = args.normed_qk[row * KEY_HEADS + head % KEY_HEADS];
+    const NormedQK& qk = args.normed_qk[row * KEY_HEADS + key_head_of(head)];
     uint2 parts[2][ROUNDS][2];
     #pragma unroll
     for (int which = QUERY; which <= KEY; which++) {
@@ -61,6 +91,14 @@ __forceinline__ void stage_rows(const Args& args, Shared& shared, int first_row,
             }
         }
     }
+    float log_decays[ROUNDS][4];
+    if (CHANNEL_DECAY) {
+        #pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            load_float4(log_decays[round], log_decays_of(args, row) + 32 * round + dim);
+        }
+        prefetch_row(args, min(row + STAGED_ROWS, args.rows - 1));
+    }
     float v[4];
     const float* head_v = args.out + (size_t)row * VALUES + head * VALUE_DIM;
     load_float4(v, head_v + StateSlice::block_column() + dim);
@@ -69,6 +107,12 @@ __forceinline__ void stage_rows(const Args& args, Shared& shared, int first_row,
     }
 
     store_float4(shared.rows[index].v + dim, v);
+    if (CHANNEL_DECAY) {
+        #pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            store_decays(shared.rows[index].decays + 32 * round + dim, log_decays[round]);
+        }
+    }
     #pragma unroll
     for (int which = QUERY; which <= KEY; which++) {
         #pragma unroll
@@ -89,8 +133,9 @@ __forceinline__ void stage_rows(const Args& args, Shared& shared, int first_row,
 // weights. Half the block takes each matrix.
 template <class Q>
 __forceinline__ void dequantize_gate_row(const Args& args, Shared& shared, int which) {
+    const NarrowRow source(which, StateSlice::head());
     const u8* row =
-        args.beta_alpha.matrices[which].data + (size_t)StateSlice::head() * bytes_of<Q>(N_EMBD);
+        args.narrow.matrices[source.matrix].data + (size_t)source.row * bytes_of<Q>(N_EMBD);
     for (int run = threadIdx.x % (THREADS / 2); run < N_EMBD / RUN_VALUES; run += THREADS / 2) {
         float weights[RUN_VALUES];
         dequantize_run<Q>(weights, row, run);
@@ -115,7 +160,7 @@ __forceinline__ int lane_channel() {
     const int warp = threadIdx.x / WARP_SIZE;
     const int dim = threadIdx.x % WARP_SIZE * 4;
     if (warp <= KEY) {
-        return (warp * KEY_HEADS + StateSlice::head() % KEY_HEADS) * KEY_DIM + dim % KEY_DIM;
+        return (warp * KEY_HEADS + key_head_of(StateSlice::head())) * KEY_DIM + dim % KEY_DIM;
     }
     const int head_start = FIRST_VALUE_CHANNEL + StateSlice::head() * VALUE_DIM;
     return head_start + StateSlice::block_column() + dim % SLICE_COLUMNS;
@@ -124,10 +169,13 @@ __forceinline__ int lane_channel() {
 // Does all that can be done for a lone row while the previous kernel still projects its q, k and v.
 __forceinline__ void prepare_lone_row(const Args& args, Shared& shared,
                                       const RecurrentState& state) {
-    prefetch_l2(args.conv_weight + lane_channel() * CONV_KERNEL);
+    prefetch_l2(conv_weights_of(args, lane_channel()));
     #pragma unroll
     for (int i = 0; i < CONV_KERNEL - 1; i++) {
         prefetch_l2(state.conv[i] + lane_channel());
+    }
+    if (CHANNEL_DECAY) {
+        return;
     }
     load_codebook<A>();
     load_codebook<B>();
@@ -138,6 +186,36 @@ __forceinline__ void prepare_lone_row(const Args& args, Shared& shared,
         dequantize_gate_row<B>(args, shared, MATRIX_ALPHA);
     }
     __syncthreads();
+}
+
+// Makes a lone row's q, k and v in shared memory. The last warp has no part in it.
+__forceinline__ void convolve_lone_row(const Args& args, RowInputs& inputs, const Span& span) {
+    const int warp = threadIdx.x / WARP_SIZE;
+    const int dim = threadIdx.x % WARP_SIZE * 4;
+    const ConvWindow window(args, span, 0);
+    float values[4];
+    if (warp <= KEY) {
+        if (window.normed_head(args, values, warp, key_head_of(StateSlice::head()))) {
+            store_float4(inputs.qk[warp] + dim, values);
+        }
+    } else if (warp == 2 && dim < SLICE_COLUMNS) {
+        window.convolve(args, values, lane_channel());
+        store_float4(inputs.v + dim, values);
+    }
+}
+
+// Makes a lone row's inputs to KDA in shared memory. A barrier must follow.
+__forceinline__ void make_lone_kda_row(const Args& args, RowInputs& inputs, const Span& span) {
+    convolve_lone_row(args, inputs, span);
+    const int dim = threadIdx.x % WARP_SIZE * 4;
+    if (threadIdx.x / WARP_SIZE == WARPS - 1 && dim < KEY_DIM) {
+        float log_decays[4];
+        load_float4(log_decays, log_decays_of(args, 0) + dim);
+        if (dim == 0) {
+            inputs.gates = args.gates[StateSlice::head()];
+        }
+        store_decays(inputs.decays + dim, log_decays);
+    }
 }
 
 // Makes a lone row's inputs in shared memory. A barrier must follow.
@@ -159,16 +237,7 @@ __forceinline__ void make_lone_row(const Args& args, Shared& shared, const Span&
         }
     }
 
-    const ConvWindow window(args, span, 0);
-    float values[4];
-    if (warp <= KEY) {
-        if (window.normed_head(args, values, warp, head % KEY_HEADS)) {
-            store_float4(shared.rows[0].qk[warp] + dim, values);
-        }
-    } else if (warp == 2 && dim < SLICE_COLUMNS) {
-        window.convolve(args, values, lane_channel());
-        store_float4(shared.rows[0].v + dim, values);
-    }
+    convolve_lone_row(args, shared.rows[0], span);
 
     // Project x to beta and alpha. Past the row's end x is zero, so any weights will do.
     float dots[2] = {};
@@ -209,7 +278,9 @@ __forceinline__ void make_lone_row(const Args& args, Shared& shared, const Span&
     const float mean_square = total(SUM_SQUARES) / const_max(N_EMBD, 1);
     const float inv_rms = args.norm_weight ? rsqrtf(mean_square + args.eps) : 1.f;
     const auto projection = [&](int which) {
-        return scale_and_bias(args.beta_alpha.matrices[which], total(which) * inv_rms, head);
+        const NarrowRow source(which, head);
+        const Matrix& matrix = args.narrow.matrices[source.matrix];
+        return scale_and_bias(matrix, total(which) * inv_rms, source.row);
     };
     const float beta_logit = projection(MATRIX_BETA);
     const float dt = projection(MATRIX_ALPHA) + dt_bias;
@@ -227,7 +298,17 @@ __forceinline__ float2 advance(const Args& args, StateSlice& state, const RowInp
         load_float4(k + i, inputs.qk[KEY] + StateSlice::key_dim(i));
     }
 
-    state.scale(expf(inputs.gates.log_decay));
+    StateSlice::Decays decays;
+    if (CHANNEL_DECAY) {
+        #pragma unroll
+        for (int i = 0; i < StateSlice::LANE_DECAYS; i += 4) {
+            load_float4(decays + i, inputs.decays + StateSlice::key_dim(i));
+        }
+    } else {
+        decays[0] = expf(inputs.gates.log_decay);
+    }
+
+    state.scale(decays);
     const float2 predicted = state.read(k);
     const float2 v = *(const float2*)(inputs.v + StateSlice::lane_column() % SLICE_COLUMNS);
     const float beta = inputs.gates.beta;
@@ -246,9 +327,9 @@ __forceinline__ float2 advance(const Args& args, StateSlice& state, const RowInp
 // Takes a state through a tree's rows, and writes their records. All slices of a head write the
 // same keys and decays, so that none waits for another.
 struct TreeWalker {
-    StateSlice root;        // the state before the tree
-    int node = -1;          // the node after which the caller's state stands
-    float log_decay = 0.f;  // summed from the root to that node
+    StateSlice root;                     // the state before the tree
+    int node = -1;                       // the node after which the caller's state stands
+    StateSlice::Decays log_decays = {};  // summed from the root to that node
 
     __forceinline__ void visit(const Args& args, const Span& span, StateSlice& state,
                                const RowInputs& inputs, int row) {
@@ -259,18 +340,26 @@ struct TreeWalker {
             root = state;
         }
         if (parent != node) {
-            log_decay = parent < 0 ? 0.f : span.records[parent].heads[head].log_decay;
             state = root;
-            state.scale(expf(log_decay));
+            if (parent >= 0) {
+                StateSlice::load_decays(log_decays, span.records[parent].heads[head].log_decay);
+                state.scale_by_exp(log_decays);
+            }
             for (int ancestor = parent; ancestor >= 0;
                  ancestor = node_before(args, row, ancestor)) {
-                state.add(span.records[ancestor].heads[head], log_decay);
+                state.add(span.records[ancestor].heads[head], log_decays);
             }
         }
 
+        StateSlice::Decays step;
+        StateSlice::load_decays(step,
+                                CHANNEL_DECAY ? log_decays_of(args, row) : &inputs.gates.log_decay);
         const float2 delta = advance(args, state, inputs, row);
         node = span.node_of(row);
-        log_decay += inputs.gates.log_decay;
+        #pragma unroll
+        for (int i = 0; i < StateSlice::LANE_DECAYS; i++) {
+            log_decays[i] = parent < 0 ? step[i] : log_decays[i] + step[i];
+        }
 
         HeadUpdate& update = span.records[node].heads[head];
         #pragma unroll
@@ -281,8 +370,11 @@ struct TreeWalker {
             update.delta[StateSlice::lane_column()] = delta.x;
             update.delta[StateSlice::lane_column() + 1] = delta.y;
         }
-        if (lane == 0) {
-            update.log_decay = log_decay;
+        if (CHANNEL_DECAY ? lane % 4 == 0 : lane == 0) {
+            #pragma unroll
+            for (int i = 0; i < StateSlice::LANE_DECAYS; i++) {
+                update.log_decay[StateSlice::key_dim(i)] = log_decays[i];
+            }
         }
         __syncwarp();  // The next row may read this record.
     }
@@ -320,7 +412,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     TreeWalker walker;
     for (int first_row = begin; first_row < span.end; first_row += STAGED_ROWS) {
         const int count = min(STAGED_ROWS, span.end - first_row);
-        if constexpr (FUSED_INPUTS) {
+        if constexpr (FUSED_INPUTS && CHANNEL_DECAY) {
+            make_lone_kda_row(args, shared.rows[0], span);
+        } else if constexpr (FUSED_INPUTS) {
             make_lone_row(args, shared, span, dt_bias, ssm_a);
         } else {
             stage_rows(args, shared, first_row, count);

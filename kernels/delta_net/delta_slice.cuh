@@ -10,6 +10,10 @@ constexpr int HEAD_SLICES = VALUE_DIM / SLICE_COLUMNS;
 
 struct StateSlice {
     static constexpr int LANE_DIMS = KEY_DIM / 8;
+    static constexpr int LANE_DECAYS = CHANNEL_DECAY ? LANE_DIMS : 1;
+    // The decays of the lane's cells, or their logs. Cell i has number i % LANE_DECAYS.
+    using Decays = float[LANE_DECAYS];
+
     float2 cells[LANE_DIMS];
 
     static __forceinline__ int head() {
@@ -29,6 +33,14 @@ struct StateSlice {
         return i / 4 * 32 + threadIdx.x % WARP_SIZE / 4 * 4 + i % 4;
     }
 
+    // Picks the lane's values out of a head's HEAD_DECAYS.
+    static __forceinline__ void load_decays(Decays& to, const float* from) {
+        #pragma unroll
+        for (int i = 0; i < LANE_DECAYS; i++) {
+            to[i] = from[key_dim(i) % HEAD_DECAYS];
+        }
+    }
+
     __forceinline__ void load(const RecurrentState& state) {
         #pragma unroll
         for (int i = 0; i < LANE_DIMS; i++) {
@@ -43,12 +55,21 @@ struct StateSlice {
         }
     }
 
-    __forceinline__ void scale(float factor) {
+    __forceinline__ void scale(const Decays& decays) {
         #pragma unroll
         for (int i = 0; i < LANE_DIMS; i++) {
-            cells[i].x *= factor;
-            cells[i].y *= factor;
+            cells[i].x *= decays[i % LANE_DECAYS];
+            cells[i].y *= decays[i % LANE_DECAYS];
         }
+    }
+
+    __forceinline__ void scale_by_exp(const Decays& log_decays) {
+        Decays decays;
+        #pragma unroll
+        for (int i = 0; i < LANE_DECAYS; i++) {
+            decays[i] = expf(log_decays[i]);
+        }
+        scale(decays);
     }
 
     // Adds the outer product of a key and a delta.
@@ -60,17 +81,20 @@ struct StateSlice {
         }
     }
 
-    // Adds a node's update, decayed as far as the descendant that has this `log_decay`.
-    __forceinline__ void add(const HeadUpdate& update, float log_decay) {
-        float k[LANE_DIMS];
+    // Adds a node's update, decayed as far as the descendant that has these `log_decays`.
+    __forceinline__ void add(const HeadUpdate& update, const Decays& log_decays) {
+        Decays node_log_decays;
+        load_decays(node_log_decays, update.log_decay);
+        const float x = update.delta[lane_column()];
+        const float y = update.delta[lane_column() + 1];
         #pragma unroll
         for (int i = 0; i < LANE_DIMS; i++) {
-            k[i] = update.key[key_dim(i)];
+            const float k = update.key[key_dim(i)];
+            const int index = i % LANE_DECAYS;
+            const float decay = expf(log_decays[index] - node_log_decays[index]);
+            cells[i].x += k * (decay * x);
+            cells[i].y += k * (decay * y);
         }
-        const float decay = expf(log_decay - update.log_decay);
-        const float x = decay * update.delta[lane_column()];
-        const float y = decay * update.delta[lane_column() + 1];
-        add(k, make_float2(x, y));
     }
 
     // Returns the lane's two columns of a query or key times the state. The whole warp calls this.

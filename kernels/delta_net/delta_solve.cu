@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     });
     __syncthreads();
 
-    for (int head = blockIdx.y + warp * KEY_HEADS; head < VALUE_HEADS; head += WARPS * KEY_HEADS) {
-        solve_head(args, shared, first_row, head, run);
+    for (int i = warp; i < GROUP_HEADS; i += WARPS) {
+        solve_head(args, shared, first_row, served_head(blockIdx.y, i), run);
     }
 }

@@ -40,12 +40,12 @@ struct ConvWindow {
         float inputs[CONV_KERNEL][4] = {};
         #pragma unroll
         for (int i = 0; i < 4 * CONV_KERNEL; i += 4) {
-            load_float4(weights + i, args.conv_weight + channel * CONV_KERNEL + i);
+            load_float4(weights + i, conv_weights_of(args, channel) + i);
         }
         #pragma unroll
         for (int tap = 0; tap < CONV_KERNEL; tap++) {
             if (rows[tap] >= 0) {
-                load_results(inputs[tap], args.qkv_gate, rows[tap], MATRIX_QKV, channel);
+                load_conv_input(inputs[tap], args, rows[tap], channel);
             } else if (stored[tap]) {
                 load_unaligned(inputs[tap], stored[tap] + channel);
             }
@@ -68,7 +68,7 @@ struct ConvWindow {
         const int dim = threadIdx.x % WARP_SIZE * 4;
         convolve(args, out, (which * KEY_HEADS + key_head) * KEY_DIM + dim % KEY_DIM);
         const float squares = out[0] * out[0] + out[1] * out[1] + out[2] * out[2] + out[3] * out[3];
-        const float inv_norm = rsqrtf(warp_sum(dim < KEY_DIM ? squares : 0.f) + args.eps);
+        const float inv_norm = rsqrtf(warp_sum(dim < KEY_DIM ? squares : 0.f) + args.qk_eps);
         #pragma unroll
         for (int i = 0; i < 4; i++) {
             out[i] *= inv_norm;
@@ -79,7 +79,5 @@ struct ConvWindow {
 
 // Makes a head's gates. `dt` is its alpha projection plus `dt_bias`.
 __forceinline__ Gates gates_of(float beta_logit, float dt, float ssm_a) {
-    const float beta = 1.f / (1.f + expf(-beta_logit));
-    const float softplus = fmaxf(dt, 0.f) + log1pf(expf(-fabsf(dt)));
-    return {beta, ssm_a * softplus};
+    return {sigmoid_of(beta_logit), ssm_a * softplus_of(dt)};
 }

@@ -40,6 +40,9 @@ QWEN_35B_DELTA = DeltaNetDims(
     key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_kernel=4
 )
 QWEN_397B_DELTA = QWEN_35B_DELTA._replace(value_heads=64)
+GLM_FLASH_KDA = QWEN_397B_DELTA._replace(
+    key_heads=64, sigmoid_gate=True, channel_decay=True, min_log_decay=-5.0, qk_eps=1e-6
+)
 
 
 def mla_dims(
@@ -141,6 +144,14 @@ def delta_net_kernels(limits):
     yield delta_net.delta_solve_kernel(QWEN_35B_DELTA)
     yield delta_net.delta_epilogue_kernel(QWEN_35B_DELTA)
     yield delta_net.delta_commit_kernel(QWEN_35B_DELTA)
+    old_qwen_next = QWEN_35B_DELTA._replace(by_key_head=True, fused_qkvz=True)
+    yield delta_net.fused_delta_recur_kernel(limits, old_qwen_next, (Type.Q4_K,), 2048)
+    yield delta_net.kda_gates_kernel(GLM_FLASH_KDA, (Type.BF16, Type.Q8_0))
+    yield delta_net.fused_kda_recur_kernel(GLM_FLASH_KDA)
+    yield delta_net.delta_inputs_kernel(GLM_FLASH_KDA)
+    yield delta_net.delta_recur_kernel(GLM_FLASH_KDA)
+    yield delta_net.delta_epilogue_kernel(GLM_FLASH_KDA)
+    yield delta_net.delta_commit_kernel(GLM_FLASH_KDA)
 
 
 def moe_kernels(limits):

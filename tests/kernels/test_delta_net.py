@@ -10,14 +10,14 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
 from ntx_gds.backend.cuda.ops.delta_net import MIN_CHUNKED_ROWS
 from ntx_gds.backend.ops.core import Dims
-from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetWeights, RecurrentState
+from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetWeights, KdaWeights, RecurrentState
 from ntx_gds.backend.staging import Staging
 from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.batch_metadata import upload_metadata
 from tests.kernels.bench import Bench, gpu_only
-from tests.kernels.catalogue import QWEN_35B_DELTA, QWEN_397B_DELTA
+from tests.kernels.catalogue import GLM_FLASH_KDA, QWEN_35B_DELTA, QWEN_397B_DELTA
 from tests.support.attention_batches import add_rows
 from tests.support.backends import max_relative_error
 from tests.support.cards import CARDS
@@ -33,6 +33,10 @@ DIMS = Dims(
     rope_neox=True,
 )
 SMALL = DeltaNetDims(key_heads=2, value_heads=6, key_dim=32, value_dim=32, conv_kernel=3)
+FUSED_QKVZ = SMALL._replace(by_key_head=True, fused_qkvz=True, value_dim=64)
+SMALL_KDA = GLM_FLASH_KDA._replace(
+    key_heads=3, value_heads=3, key_dim=32, value_dim=32, qk_eps=1e-2
+)
 NODES = 64
 PAGES = 256
 TOLERANCE = 1e-4
@@ -96,16 +100,41 @@ def make_weights(bench, delta, n_embd, v_magnitude, dtypes):
     v_dim = delta.value_heads * delta.value_dim
     conv_weight = bench.rng.normal(0, 0.5, (delta.channels, delta.conv_kernel))
     conv_weight[-v_dim:] *= v_magnitude
-    return DeltaNetWeights(
-        qkv=bench.layer(qkv_type, delta.channels, n_embd, extras=True),
+    qkv_rows = delta.channels + v_dim if delta.fused_qkvz else delta.channels
+    beta_rows = 2 * delta.value_heads if delta.by_key_head else delta.value_heads
+    weights = DeltaNetWeights(
+        qkv=bench.layer(qkv_type, qkv_rows, n_embd, extras=True),
         conv1d=bench.put(conv_weight),
-        beta=bench.layer(beta_type, delta.value_heads, n_embd, extras=True),
+        beta=bench.layer(beta_type, beta_rows, n_embd, extras=True),
         alpha=bench.layer(alpha_type, delta.value_heads, n_embd, extras=True),
         dt_bias=bench.normal(delta.value_heads),
         # The heads range from remembering a whole prompt to forgetting at once.
         a=bench.put(-np.geomspace(1e-3, 20, delta.value_heads)),
         norm=bench.normal(delta.value_dim, mean=1, std=0.2),
         gate=bench.layer(gate_type, v_dim, n_embd),
+    )
+    return weights._replace(
+        alpha=None if delta.by_key_head else weights.alpha,
+        gate=None if delta.fused_qkvz else weights.gate,
+    )
+
+
+def make_kda_weights(bench, delta, n_embd, dtypes):
+    q_type, beta_type, f_type, g_type = dtypes
+    rank = delta.key_dim
+    width = delta.value_heads * delta.key_dim
+    return KdaWeights(
+        qkv=tuple(bench.layer(q_type, width, n_embd, extras=True) for _ in "qkv"),
+        conv1d=tuple(bench.normal(width, delta.conv_kernel, std=0.5) for _ in "qkv"),
+        beta=bench.layer(beta_type, delta.value_heads, n_embd, extras=True),
+        f_a=bench.layer(f_type, rank, n_embd, extras=True),
+        f_b=bench.layer(f_type, width, rank, extras=True),
+        # The channels range from remembering a whole prompt to forgetting at once.
+        dt_bias=bench.normal(width, mean=-2, std=4),
+        a=bench.put(-np.geomspace(0.5, 3, delta.value_heads)),
+        norm=bench.normal(delta.value_dim, mean=1, std=0.2),
+        g_a=bench.layer(g_type, rank, n_embd, extras=True),
+        g_b=bench.layer(g_type, width, rank, extras=True),
     )
 
 
@@ -148,7 +177,12 @@ def play(
     has_norm=True,
 ):
     """Runs a scenario. Returns every row's output, the states and the records."""
-    weights = make_weights(bench, delta, n_embd, v_magnitude, dtypes)
+    if delta.channel_decay:
+        weights = make_kda_weights(bench, delta, n_embd, dtypes)
+        run_layer = bench.ops.kda
+    else:
+        weights = make_weights(bench, delta, n_embd, v_magnitude, dtypes)
+        run_layer = bench.ops.delta_net
     norm = bench.put(bench.rng.choice([0.5, 1.0], n_embd)) if has_norm else None
     pool, sequences, state = make_sequences(bench, delta, scenario.lengths)
 
@@ -170,7 +204,7 @@ def play(
         out = bench.poison(num_rows, delta.value_heads * delta.value_dim)
         staging = Staging(bench.backend, bench.backend.alloc(1 << 17))
         for rows in upload_metadata(batch, staging, bench.ops, chunk_rows, PAGES):
-            bench.ops.delta_net(rows.of(x), norm, weights, rows, state, rows.of(out))
+            run_layer(rows.of(x), norm, weights, rows, state, rows.of(out))
         outputs.append(bench.get(out))
     return np.concatenate(outputs), bench.get(state.states), bench.get(state.records)
 
@@ -191,6 +225,17 @@ def test_scenarios(both, name):
     assert scenario_error(both, SMALL, SCENARIOS[name]) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "crowd"])
+def test_kda_scenarios(both, name):
+    assert scenario_error(both, SMALL_KDA, SCENARIOS[name]) < TOLERANCE
+
+
+def test_kda_with_mixed_types(both):
+    dtypes = (Type.Q4_K, Type.F32, Type.Q8_0, Type.BF16)
+    scenario = Scenario([3], [[(0, 5)], [(0, 1)]])
+    assert scenario_error(both, SMALL_KDA, scenario, dtypes=dtypes) < 5e-3
+
+
 @pytest.mark.parametrize("chunk_rows", [20, 99])
 def test_chunks_may_cut_runs_and_trees(both, chunk_rows):
     scenario = SCENARIOS["runs-then-trees"]
@@ -198,7 +243,14 @@ def test_chunks_may_cut_runs_and_trees(both, chunk_rows):
 
 
 @pytest.mark.parametrize(
-    "delta", [DeltaNetDims(1, 2, 128, 128, 4), DeltaNetDims(1, 5, 96, 64, 2)], ids=str
+    "delta",
+    [
+        DeltaNetDims(1, 2, 128, 128, 4),
+        DeltaNetDims(1, 5, 96, 64, 2),
+        FUSED_QKVZ,
+        GLM_FLASH_KDA._replace(key_heads=1, value_heads=1, min_log_decay=0.0),
+    ],
+    ids=["wide", "uneven", "by-key-head", "unbounded-kda"],
 )
 def test_head_shapes(both, delta):
     scenario = Scenario([3], [[(0, 50), (0, TREE[:6])], Commit(sequence=0, node=5), [(0, 1)]])
@@ -244,7 +296,14 @@ def test_a_nan_stays_in_its_sequence(both):
 
 @gpu_only
 @pytest.mark.parametrize(
-    ("delta", "n_embd"), [(QWEN_35B_DELTA, 2048), (QWEN_397B_DELTA, 4096)], ids=["35B", "397B"]
+    ("delta", "n_embd"),
+    [
+        (QWEN_35B_DELTA, 2048),
+        (QWEN_397B_DELTA, 4096),
+        (QWEN_35B_DELTA._replace(by_key_head=True), 2048),
+        (GLM_FLASH_KDA, 4096),
+    ],
+    ids=["35B", "397B", "next-80B", "glm-flash"],
 )
 def test_real_sizes(both, delta, n_embd):
     steps = [

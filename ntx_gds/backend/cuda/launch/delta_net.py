@@ -16,6 +16,7 @@ CHUNK_ROWS = 32  # The chunked form solves for this many rows at once.
 SLICE_COLUMNS = 32  # A block of delta_recur or delta_commit takes this many columns of a state.
 GATES_BYTES = 8  # struct Gates
 COEFFICIENTS_BYTES = 8 * CHUNK_ROWS + 16  # struct ChunkCoefficients
+KDA_GATE_ROWS = 32  # A block of kda_gates takes this many rows.
 
 _MAX_FUSED_N_EMBD = 8192  # The fused kernel keeps a row of the residual stream in registers.
 _RECUR_ROWS = 16  # The unfused kernel loads this many rows at once.
@@ -48,6 +49,25 @@ def fused_delta_recur_kernel(
     kernel = _recur_kernel(dims, formats, n_embd=n_embd, num_rows=1)
     fits = kernel.shared_bytes + grid_bytes(formats) <= limits.shared_bytes
     return kernel if fits and n_embd <= _MAX_FUSED_N_EMBD else None
+
+
+@cache
+def fused_kda_recur_kernel(dims: DeltaNetDims) -> Kernel:
+    """Returns KDA's recurrent kernel for one row, which needs no delta_inputs."""
+    return _recur_kernel(dims, (Type.F32,), n_embd=0, num_rows=1)
+
+
+@cache
+def kda_gates_kernel(dims: DeltaNetDims, formats: tuple[Type, ...]) -> Kernel:
+    """`formats` are the types of f_b and g_b."""
+    return configure(
+        "kda_gates",
+        threads=dims.key_dim,
+        shared_bytes=4 * KDA_GATE_ROWS * dims.key_dim,
+        formats=formats,
+        BLOCK_ROWS=KDA_GATE_ROWS,
+        **_constants(dims),
+    )
 
 
 @cache
@@ -97,13 +117,15 @@ def delta_commit_kernel(dims: DeltaNetDims) -> Kernel:
 def _recur_kernel(
     dims: DeltaNetDims, formats: tuple[Type, ...], *, n_embd: int, num_rows: int
 ) -> Kernel:
-    input_bytes = num_rows * (normed_qk_bytes(dims) + 4 * SLICE_COLUMNS + 16)
+    decay_bytes = 4 * max(dims.head_decays, 4)
+    input_bytes = num_rows * (normed_qk_bytes(dims) + 4 * SLICE_COLUMNS + decay_bytes + 16)
     projection_bytes = 48 + 288 * max(n_embd // RUN_VALUES, 1)
     return configure(
         "delta_recur",
         threads=128,
         shared_bytes=input_bytes + projection_bytes,
         formats=formats,
+        FUSED_INPUTS=num_rows == 1,
         N_EMBD=n_embd,
         **_constants(dims),
     )
@@ -116,4 +138,7 @@ def _constants(dims: DeltaNetDims) -> dict[str, Any]:
         "KEY_DIM": dims.key_dim,
         "VALUE_DIM": dims.value_dim,
         "CONV_KERNEL": dims.conv_kernel,
+        "BY_KEY_HEAD": dims.by_key_head,
+        "FUSED_QKVZ": dims.fused_qkvz,
+        "CHANNEL_DECAY": dims.channel_decay,
     }

@@ -84,7 +84,7 @@ class Workspace:
     mla_q_lora: Tensor  # [row, q_lora_rank]
     mla_softmax_stats: Tensor  # [split, row, head, 2]: row_max and row_sum
 
-    beta_alpha_accumulators: Tensor  # for DeltaNet's two narrow matrices
+    beta_alpha_accumulators: Tensor  # for DeltaNet's narrow matrices
     stream_gates: Tensor  # gated streams' 1 / RMS, [row, stream], and then [row, gate_rank]
 
     def updated(self, other: "Workspace") -> "Workspace":
