@@ -78,7 +78,7 @@ def _read_sections(value: object) -> list[int] | None:
 
 _GRANITE = "granite granitemoe"
 _QWEN35 = "qwen35 qwen35moe"
-_SOFTMAX_MOE = "llama qwen3moe qwen35moe granitemoe gpt-oss"
+_SOFTMAX_MOE = "llama qwen3moe qwen3next qwen35moe granitemoe gpt-oss"
 _STILL_PAIRS = "a RoPE that leaves some pairs unrotated"
 _WINDOW_HEADS = "another head size in the sliding-window layers"
 _WINDOW_ROPE = "another RoPE in the sliding-window layers"

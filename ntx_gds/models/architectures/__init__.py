@@ -12,6 +12,7 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "qwen2": qwen.build,
     "qwen3": qwen.build,
     "qwen3moe": qwen.build,
+    "qwen3next": qwen35.build,
     "qwen35": qwen35.build,
     "qwen35moe": qwen35.build,
     "granite": granite.build,

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6 have Gated DeltaNet in most layers, and gated attention in every few."""
+"""Qwen3-Next, 3.5 and 3.6 have Gated DeltaNet in most layers, and gated attention in every few."""
 
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.base import Branch
@@ -15,12 +15,14 @@ from ntx_gds.models.tensor_map import TensorMap
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     moe = None
-    if metadata.architecture == "qwen35moe":
+    if metadata.architecture in ("qwen35moe", "qwen3next"):
         n_ff_shared = metadata.size("expert_shared_feed_forward_length", MAX_FF)
         moe = read_softmax_moe(metadata)
         moe = moe._replace(n_ff_shared=n_ff_shared, has_shared_expert_gate=True)
     dims = read_dims(metadata, rope_neox=True, has_dense_ffn=moe is None)
     delta_net_dims = read_delta_net_dims(metadata)
+    if metadata.architecture == "qwen3next":  # Its files keep the makers' order of value heads.
+        delta_net_dims = delta_net_dims._replace(by_key_head=True)
     # The sections of its multimodal RoPE differ only for images, so text needs plain RoPE.
     rope = read_rope(metadata, dims.head_dim, partial=True)
 

@@ -9,8 +9,8 @@ from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, Metadata, damaged
 from ntx_gds.models.tensor_map import TensorMap
 
+MAX_CONV_KERNEL = 64
 _MAX_INNER_SIZE = 1 << 20
-_MAX_CONV_KERNEL = 64
 
 
 def read_delta_net_dims(metadata: Metadata) -> DeltaNetDims:
@@ -29,7 +29,7 @@ def read_delta_net_dims(metadata: Metadata) -> DeltaNetDims:
         value_heads=value_heads,
         key_dim=metadata.size("ssm.state_size", MAX_HEAD_DIM),
         value_dim=value_dim // value_heads,
-        conv_kernel=metadata.size("ssm.conv_kernel", _MAX_CONV_KERNEL),
+        conv_kernel=metadata.size("ssm.conv_kernel", MAX_CONV_KERNEL),
     )
 
 
@@ -37,20 +37,29 @@ class GatedDeltaNet(Branch):
     """Computes ssm_out(delta_net(h)) of its input h, and advances each sequence's state."""
 
     unit_name = "attention"
-    matvec_groups = (("attn_qkv", "attn_gate"), ("ssm_out",))
 
     def __init__(self, tensors: TensorMap, n_embd: int, dims: DeltaNetDims) -> None:
+        if dims.by_key_head and "ssm_in.weight" in tensors:  # Early files of Qwen3-Next have it.
+            dims = dims._replace(fused_qkvz=True)
         value_dim = dims.value_heads * dims.value_dim
         self._value_dim = value_dim
         self.states = {self: dims}
         self.op_dims = (dims,)
         self.scratch_dims = ScratchDims(delta_net_out_dim=value_dim)
 
-        qkv_gate_rows = {"attn_qkv": dims.channels, "attn_gate": value_dim}
-        beta_alpha_rows = {"ssm_beta": dims.value_heads, "ssm_alpha": dims.value_heads}
-        claimed = tensors.linears(qkv_gate_rows, n_embd, merged="attn_qkv_gate")
+        if dims.fused_qkvz:
+            claimed = tensors.linear("ssm_in", dims.channels + value_dim, n_embd)
+            self.matvec_groups = (("ssm_in",), ("ssm_out",))
+        else:
+            qkv_gate_rows = {"attn_qkv": dims.channels, "attn_gate": value_dim}
+            claimed = tensors.linears(qkv_gate_rows, n_embd, merged="attn_qkv_gate")
+            self.matvec_groups = (("attn_qkv", "attn_gate"), ("ssm_out",))
         claimed |= tensors.matrix("ssm_conv1d.weight", dims.channels, dims.conv_kernel)
-        claimed |= tensors.linears(beta_alpha_rows, n_embd, merged="ssm_beta_alpha")
+        if dims.by_key_head:
+            claimed |= tensors.linear("ssm_ba", 2 * dims.value_heads, n_embd)
+        else:
+            beta_alpha_rows = {"ssm_beta": dims.value_heads, "ssm_alpha": dims.value_heads}
+            claimed |= tensors.linears(beta_alpha_rows, n_embd, merged="ssm_beta_alpha")
         claimed |= tensors.floats("ssm_dt.bias", dims.value_heads)
         claimed |= tensors.floats("ssm_a", dims.value_heads)
         claimed |= tensors.floats("ssm_norm.weight", dims.value_dim)
@@ -61,18 +70,19 @@ class GatedDeltaNet(Branch):
         self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
     ) -> None:
         ops = ctx.ops_as(DeltaNetOps)
+        state = ctx.recurrent_states[self]
+        dims = state.dims
         delta_net = DeltaNetWeights(
-            qkv=linear(weights, "attn_qkv"),
+            qkv=linear(weights, "ssm_in" if dims.fused_qkvz else "attn_qkv"),
             conv1d=weights["ssm_conv1d.weight"],
-            beta=linear(weights, "ssm_beta"),
-            alpha=linear(weights, "ssm_alpha"),
+            beta=linear(weights, "ssm_ba" if dims.by_key_head else "ssm_beta"),
+            alpha=None if dims.by_key_head else linear(weights, "ssm_alpha"),
             dt_bias=weights["ssm_dt.bias"],
             a=weights["ssm_a"],
             norm=weights["ssm_norm.weight"],
-            gate=linear(weights, "attn_gate"),
+            gate=None if dims.fused_qkvz else linear(weights, "attn_gate"),
         )
         output = linear(weights, "ssm_out")
-        state = ctx.recurrent_states[self]
 
         for rows in chunks:
             values = f32_view(ctx.scratch.delta_net_out, rows.size, self._value_dim)

@@ -234,7 +234,7 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
     def _recur_and_finish(
         self, dims: DeltaNetDims, recur: Kernel, rows: Rows, args: Mapping[str, object]
     ) -> None:
-        """Queues the recurrent form. Each head's gated norm follows, with the convolution's state."""
+        """Queues the recurrent form, then the gated norms and the convolution's new state."""
         assert rows.states
         num_sequences = rows.states.shape[0]
         slices = dims.value_heads * dims.value_dim // SLICE_COLUMNS
