@@ -6,6 +6,7 @@ from itertools import chain
 
 from ntx_gds.backend.ops.core import KVType, Rows
 from ntx_gds.backend.ops.mtp import MtpOps
+from ntx_gds.backend.ops.rowwise import RowwiseOps
 from ntx_gds.backend.ops.streams import StreamOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
@@ -13,6 +14,7 @@ from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.architectures import ARCHITECTURES, DENSE_ONLY
 from ntx_gds.models.blocks.base import Block, ForwardContext, linear
 from ntx_gds.models.blocks.mtp import MTP_HEAD_NORM, MtpInput
+from ntx_gds.models.blocks.post_norm import branch_outputs
 from ntx_gds.models.blocks.scratch import f32_view, largest_scratch_dims
 from ntx_gds.models.metadata import (
     MAX_CONTEXT,
@@ -66,6 +68,8 @@ class Decoder:
         self.architecture = metadata.architecture
         self.trained_context = metadata.size("context_length", MAX_CONTEXT)
         self.scales = spec.scales
+        self._embedding_scale = spec.embedding_scale
+        self._logit_soft_cap = spec.logit_soft_cap
         self._head_mixer = spec.head_mixer
         n_streams = spec.head_mixer.n_streams if spec.head_mixer else 1
         self.residual_dim = n_streams * spec.dims.n_embd
@@ -118,10 +122,18 @@ class Decoder:
         x = rows.of(ctx.x)
         if self._head_mixer is None or x.shape == embeddings.shape:  # An MTP layer may have one.
             ctx.ops.dequantize(embeddings, x)
+            if self._head_mixer is None:
+                self._start_stream(ctx, rows)
             return
         values = rows.of(self._head_mixer.buffers(ctx).input)
         ctx.ops.dequantize(embeddings, values)
         ctx.ops_as(StreamOps).repeat_streams(values, x)
+
+    def _start_stream(self, ctx: ForwardContext, rows: Rows) -> None:
+        """Scales a chunk's embeddings, and zeroes the outputs that post-norms read."""
+        outputs = [rows.of(output) for output in branch_outputs(ctx.scratch, self.dims.n_embd)]
+        if outputs or self._embedding_scale != 1:
+            ctx.ops_as(RowwiseOps).start_stream(rows.of(ctx.x), self._embedding_scale, outputs)
 
     def run_layer(self, index: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         """Queues one layer, which updates the residual stream `ctx.x`."""
@@ -138,6 +150,8 @@ class Decoder:
             elif self._head_mixer:
                 x = self._head_mixer.mix(weights, ctx, x)
             ctx.ops.linear(x, linear(weights | ctx.scales, "output"), out, norm=norm)
+        if self._logit_soft_cap:
+            ctx.ops_as(RowwiseOps).soft_cap(out, self._logit_soft_cap)
 
     def mtp_context(self, ctx: ForwardContext) -> ForwardContext:
         """Returns the context with rows as wide as the MTP layer's, which may have one stream."""

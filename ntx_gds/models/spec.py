@@ -28,6 +28,8 @@ class ModelSpec:
             starts as the token's embedding.
         build_mtp_mixer: If the MTP layer runs on all those streams, this makes the mixer of its
             output from its tensors. Otherwise that layer has one stream.
+        embedding_scale: A factor on the embeddings of a single stream.
+        logit_soft_cap: If this is not 0, each logit becomes cap * tanh(logit / cap).
     """
 
     dims: Dims
@@ -37,6 +39,8 @@ class ModelSpec:
     supports_mtp: bool = False
     head_mixer: StreamMixer | None = None
     build_mtp_mixer: Callable[[TensorMap], StreamMixer] | None = None
+    embedding_scale: float = 1.0
+    logit_soft_cap: float = 0.0
 
 
 def read_dims(metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True) -> Dims:

@@ -4,9 +4,18 @@ from dataclasses import replace
 
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.cuda.launch import attention, core, cores, delta_net, mla, moe, streams
+from ntx_gds.backend.cuda.launch import (
+    attention,
+    core,
+    cores,
+    delta_net,
+    mla,
+    moe,
+    rowwise,
+    streams,
+)
 from ntx_gds.backend.cuda.launch.core import Epilogue
-from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU
+from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU
 from ntx_gds.backend.ops.attention import GateDims, MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims
@@ -95,7 +104,8 @@ def gemm_kernels(limits):
     yield core.matvec_kernel(limits, (Type.Q6_K,), 14336, Epilogue.ADD)
     yield core.matmul_kernel(limits, (Type.Q6_K,), 28672, block_tokens=64)
     yield core.to_f16_kernel(8192, norm=True)
-    yield core.to_f16_kernel(28672, gated=True)
+    yield core.to_f16_kernel(28672, activation=SWIGLU)
+    yield core.matvec_kernel(limits, (Type.Q4_K,), 5376, Epilogue.GATE, activation=GEGLU)
     yield core.dequantize_kernel(Type.IQ2_S, to_f16=True)
     yield core.dequantize_kernel(Type.Q4_K, to_f16=False)
     yield core.requantize_kernel(Type.Q8_0)
@@ -107,6 +117,9 @@ def small_kernels():
     yield core.COPY_ROWS
     yield core.UPLOAD
     yield core.TOPK_LOGITS
+    yield from (rowwise.START_STREAM, rowwise.SOFT_CAP)
+    yield rowwise.add_normed_kernel(2816, num_branches=2)
+    yield rowwise.add_normed_kernel(5376, num_branches=1)
     yield core.rms_norm_kernel(2048)
     yield core.rms_norm_kernel(7168)
 

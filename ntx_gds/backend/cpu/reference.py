@@ -5,10 +5,17 @@ from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
 from ntx_gds.backend.cpu.pooling import CpuPoolingOps
+from ntx_gds.backend.cpu.rowwise import CpuRowwiseOps
 from ntx_gds.backend.cpu.streams import CpuStreamOps
 
 
 class ReferenceOps(
-    CpuMoeOps, CpuAttentionOps, CpuDeltaNetOps, CpuMtpOps, CpuStreamOps, CpuPoolingOps
+    CpuMoeOps,
+    CpuAttentionOps,
+    CpuDeltaNetOps,
+    CpuMtpOps,
+    CpuStreamOps,
+    CpuPoolingOps,
+    CpuRowwiseOps,
 ):
     """Has every family of ops, in plain NumPy with float32 activations."""

@@ -43,6 +43,7 @@ class MoE(Branch):
         top_k = config.router.top_k
         self.config = config
         self._n_embd = n_embd
+        self._scaled = tensors.scaled
         self.moe = self
         moe_dims = MoeDims(config.n_expert, top_k, config.n_ff, config.n_ff_shared)
         self.op_dims = (moe_dims, config.activation, config.shared_activation)
@@ -164,12 +165,17 @@ class MoE(Branch):
         """Describes the routed experts, whose addresses are in the table."""
         gate, up, down = self._expert_matrices
         return ExpertWeights(
-            gate=_expert_linear(weights, "ffn_gate", gate),
-            up=_expert_linear(weights, "ffn_up", up),
-            down=_expert_linear(weights, "ffn_down", down),
+            gate=self._expert_linear(weights, "ffn_gate", gate),
+            up=self._expert_linear(weights, "ffn_up", up),
+            down=self._expert_linear(weights, "ffn_down", down),
             table=table,
             activation=self.config.activation,
         )
+
+    def _expert_linear(self, weights: Weights, name: str, matrix: Tensor) -> Linear:
+        """Takes the architecture's one scale for all experts, or else the file's for each."""
+        scale_name = f"{name}.scale" if name in self._scaled else f"{name}_exps.scale"
+        return Linear(matrix, weights.get(f"{name}_exps.bias"), weights.get(scale_name))
 
     def _claim_router(self, tensors: TensorMap) -> Claimed:
         n_expert = self.config.n_expert
@@ -240,10 +246,3 @@ def _check_lookup_table(tensors: TensorMap, n_expert: int) -> None:
         raise damaged(
             tensors.file, f"{name} names expert {unknown_ids[0]}, outside 0 to {n_expert - 1}"
         )
-
-
-def _expert_linear(weights: Weights, name: str, matrix: Tensor) -> Linear:
-    """Takes the file's scale for each expert, or else the architecture's one scale for all."""
-    bias = weights.get(f"{name}_exps.bias")
-    scale = weights.get(f"{name}_exps.scale", weights.get(f"{name}.scale"))
-    return Linear(matrix, bias, scale)

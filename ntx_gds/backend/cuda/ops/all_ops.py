@@ -15,13 +15,22 @@ from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaNetOps
 from ntx_gds.backend.cuda.ops.mla import CudaMlaOps
 from ntx_gds.backend.cuda.ops.moe import CudaMoeOps
 from ntx_gds.backend.cuda.ops.mtp import CudaMtpOps
+from ntx_gds.backend.cuda.ops.rowwise import CudaRowwiseOps
 from ntx_gds.backend.cuda.ops.streams import CudaStreamOps
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.ops.core import FEW_ROWS, Dims
 from ntx_gds.backend.tensor import Tensor
 
 
-class AllOps(CudaMoeOps, CudaAttentionOps, CudaMlaOps, CudaDeltaNetOps, CudaMtpOps, CudaStreamOps):
+class AllOps(
+    CudaMoeOps,
+    CudaAttentionOps,
+    CudaMlaOps,
+    CudaDeltaNetOps,
+    CudaMtpOps,
+    CudaStreamOps,
+    CudaRowwiseOps,
+):
     """The ops that the CUDA backend hands out."""
 
     @classmethod
