@@ -55,6 +55,7 @@ class TensorMap:
     def integers(self, name: str, *shape: int) -> Claimed:
         """Claims an I32 tensor."""
         return self._claim(name, shape, ["I32"])
+
     def flat_floats(self, name: str, size: int) -> Claimed:
         """Claims an F32 tensor as a vector, whatever axes the file gives its values."""
         info = self.file.tensors.get(self.prefix + name)
