@@ -69,8 +69,9 @@ def test_experts_whose_rows_end_in_a_short_step(tmp_path, monkeypatch, backend, 
     def types(name):
         return dtype if "_exps" in name else Type.Q8_0
 
-    path = small_moe(tmp_path / "m.gguf", n_ff=n_ff, types=types)
-    assert_every_share_agrees(monkeypatch, path, backend, [[1], [2, 3]], vram_for(10))
+    path = small_moe(tmp_path / "m.gguf", n_embd=128, n_ff=n_ff, types=types)
+    passes = [1], [2, 3], [4, 5, 6]
+    assert_every_share_agrees(monkeypatch, path, backend, passes, vram_for(10))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
