@@ -1,18 +1,17 @@
-// Merges what mla_attention found in each split of the keys. A block takes a query, and a thread
-// takes two of its values.
+// Merges what attention found in each split of the keys. A block takes a query, and a thread takes
+// two of its values.
 //
-// Parameters: KV_LORA_RANK, HEAD_DIM.
-#include "mla/mla.cuh"
+// Parameters: KV_LORA_RANK, HEAD_DIM, and those of mla_output.cuh.
+#include "mla/mla_output.cuh"
 
 struct Args {
     const u32* partials;          // FP16 [split][query][KV_LORA_RANK]
     const float2* softmax_stats;  // [split][query]: row_max and row_sum
-    u32* out;                     // FP16 [query][KV_LORA_RANK]
-    int splits;                   // at most THREADS
+    LatentOutput out;
+    int splits;  // at most THREADS
     int padding;
 };
 
-constexpr int LATENT_PAIRS = KV_LORA_RANK / 2;
 constexpr int LOADS_IN_FLIGHT = 16;
 static_assert(KV_LORA_RANK <= 2 * THREADS);
 static_assert(THREADS % LOADS_IN_FLIGHT == 0);
@@ -53,6 +52,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_merge(const __grid_con
             high += weights[first + i] * f16_to_f32(pairs[i] >> 16);
         }
     }
-    const u32 merged = pack_f16x2(low / row_sum, high / row_sum);
-    args.out[(size_t)blockIdx.x * LATENT_PAIRS + threadIdx.x] = merged;
+    store_output(args.out, blockIdx.x, threadIdx.x, low / row_sum, high / row_sum);
 }

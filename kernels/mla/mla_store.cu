@@ -1,8 +1,8 @@
-// The epilogue of MLA's first two projections. The second becomes a cache entry: the normed latent,
-// then the rotated key. The first is written out if it is a low-rank query (Q_LORA_RANK > 0).
-// A block takes a token, and a thread takes four values.
+// The epilogue of MLA's first projections. Number KV_MATRIX becomes a cache entry: the normed
+// latent, then the rotated key. With Q_LORA_RANK, the first is a low-rank query, and is written
+// out. A block takes a token, and a thread takes four values.
 //
-// Parameters: KV_LORA_RANK, HEAD_DIM, Q_LORA_RANK, ENTRY_BYTES, KV_Q8.
+// Parameters: KV_LORA_RANK, HEAD_DIM, Q_LORA_RANK, KV_MATRIX, ENTRY_BYTES, KV_Q8.
 #include "gemm/linear.cuh"
 #include "mla/mla.cuh"
 
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_store(const __grid_con
 
     float values[4] = {};
     if (dim < HEAD_DIM) {
-        load_results(values, args.results, token, MATRIX_K, dim);
+        load_results(values, args.results, token, KV_MATRIX, dim);
     }
     for (int column = dim; column < Q_LORA_RANK; column += 4 * THREADS) {
         float q[4];

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ntx_gds.backend.ops.core import TILE_FIELDS, Ops, Rows
+from ntx_gds.backend.ops.core import FEW_ROWS, TILE_FIELDS, Ops, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.rope import Rope
@@ -101,6 +101,7 @@ def upload_metadata(
             states=states,
             window_groups=tuple(zip(window_slots, window_tables, strict=True)),
             cos_sin=tuple(table.rows(first, size) for table in angles),
+            max_keys=_max_keys(batch, chunk.rows) if len(batch.tokens) > FEW_ROWS else 0,
         )
         device_chunks.append(device_chunk)
     return tuple(device_chunks)
@@ -191,9 +192,7 @@ def _attention_tiles(batch: Batch, chunk: range, ops: Ops) -> tuple[list[int], i
     for sequence_index, rows in rows_by_sequence.items():
         for first in rows[::tile_rows]:
             stop = min(first + tile_rows, rows.stop)
-            keys_any_row_sees = max(
-                batch.visible[row] + batch.tree_mask[row].bit_length() for row in range(first, stop)
-            )
+            keys_any_row_sees = _max_keys(batch, range(first, stop))
             keys_all_rows_see = min(batch.visible[first:stop])
             words += (
                 first - chunk.start,
@@ -203,6 +202,11 @@ def _attention_tiles(batch: Batch, chunk: range, ops: Ops) -> tuple[list[int], i
                 keys_all_rows_see,
             )
     return words, tile_rows
+
+
+def _max_keys(batch: Batch, rows: range) -> int:
+    """Returns the end of the keys that any of these rows sees."""
+    return max(batch.visible[row] + batch.tree_mask[row].bit_length() for row in rows)
 
 
 def _rows_by_sequence(batch: Batch, chunk: range) -> dict[int, range]:

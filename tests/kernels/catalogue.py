@@ -9,6 +9,7 @@ from ntx_gds.backend.cuda.launch import (
     core,
     cores,
     delta_net,
+    indexer,
     mla,
     moe,
     rowwise,
@@ -19,6 +20,7 @@ from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU
 from ntx_gds.backend.ops.attention import GateDims, MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims
+from ntx_gds.backend.ops.sparse import IndexerDims
 from ntx_gds.backend.tensor import Tensor
 
 LLAMA_70B = Dims(
@@ -79,6 +81,14 @@ MLA_MODELS = {
 }
 
 
+INDEXERS = {
+    "glm-dsa": IndexerDims(32, 128, top_k=2048),
+    "deepseek32": IndexerDims(64, 128, top_k=2048, rope_neox=True),
+    "qwen4exp": IndexerDims(4, 128, top_k=512, ratio=4, expand=True, tail=True, rope_neox=True),
+    "deepseek4": IndexerDims(64, 128, top_k=512, ratio=4, rope_start=64),
+}
+
+
 def every_kernel(limits):
     yield from gemm_kernels(limits)
     yield from small_kernels()
@@ -87,6 +97,7 @@ def every_kernel(limits):
     yield from delta_net_kernels(limits)
     yield from moe_kernels(limits)
     yield from mla_kernels(limits)
+    yield from sparse_kernels(limits)
     yield from handoff_kernels(limits)
     yield from stream_kernels(limits)
 
@@ -201,6 +212,23 @@ def handoff_kernels(limits):
     yield from (cores.POST_ROWS, cores.END_PASS)
 
 
+def sparse_kernels(limits):
+    yield indexer.index_store_kernel(INDEXERS["deepseek32"], rope_pairs=32)
+    yield indexer.index_query_kernel(INDEXERS["glm-dsa"], rope_pairs=32)
+    yield indexer.index_query_kernel(INDEXERS["qwen4exp"], rope_pairs=0)
+    yield indexer.index_score_kernel(INDEXERS["deepseek4"], share_keys=False)
+    for name in ("glm-dsa", "qwen4exp"):
+        yield indexer.index_score_kernel(INDEXERS[name], share_keys=True)
+        yield indexer.index_select_kernel(INDEXERS[name])
+
+    glm = mla.LatentShape(576, 512)
+    deepseek4 = mla.LatentShape(512, 512, float_io=True, back_pairs=32)
+    yield mla.mla_gather_kernel(limits, glm, "f16", mla.MAX_QUERIES, sources=1)
+    yield mla.mla_gather_kernel(limits, glm, "q8_0", mla.FEW_QUERIES, sources=1)
+    yield mla.mla_gather_kernel(limits, deepseek4, "f16", mla.MAX_QUERIES, sources=2)
+    yield mla.mla_merge_kernel(deepseek4)
+
+
 def mla_kernels(limits):
     deepseek = MLA_MODELS["deepseek-v3"]
     for dims in (deepseek, replace(deepseek, kv_type="q8_0")):
@@ -208,7 +236,7 @@ def mla_kernels(limits):
         yield mla.mla_attention_kernel(limits, dims, mla.FEW_QUERIES)
         yield mla.mla_attention_kernel(limits, dims, mla.MAX_QUERIES)
     yield mla.mla_query_kernel(deepseek, qk_nope_head_dim=128)
-    yield mla.mla_merge_kernel(deepseek)
+    yield mla.mla_merge_kernel(mla.LatentShape(576, 512))
     yield mla.mla_heads_kernel(Type.Q5_0, 128, 512, to_f16=True)
     yield mla.mla_heads_kernel(Type.IQ2_S, 128, 512, to_f16=True, transposed=True)
     yield mla.mla_heads_kernel(Type.Q4_K, 512, 128, to_f16=False)

@@ -22,6 +22,7 @@ from tests.support.attention_batches import (
     cache_with,
     get_cache,
     put_cache,
+    random_picks,
     upload_batch,
 )
 from tests.support.backends import GPU, load, max_relative_error, random_tokens, run
@@ -57,7 +58,8 @@ def make_weights(bench, dims, up_types):
     return MlaWeights(q_down, q, kv_down, kv_norm, up, scale=0.7 * dims.head_dim**-0.5)
 
 
-def check(both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0):
+def check(both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0, *, top_k=0):
+    """With `top_k`, each row attends to so many random keys, and the op is given q_lora."""
     v_head_dim = dims.extra(MlaDims).v_head_dim
     rope_dim = dims.head_dim - dims.kv_lora_rank
 
@@ -70,10 +72,14 @@ def check(both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0):
         weights = make_weights(bench, dims, up_types)
         x = bench.normal(rows.size, dims.n_embd, std=magnitude)
         norm = bench.normal(dims.n_embd, mean=1)
-        angles = bench.normal(rows.size, rope_dim // 2, 2, std=0.7)
+        angles = bench.normal(rows.size, rope_dim // 2, 2, std=0.7) if rope_dim else None
         cache = put_cache(bench, before)
         out = bench.poison(rows.size, dims.n_head * v_head_dim)
-        bench.ops.mla(x, norm, weights, angles, rows, cache, out)
+        sparse = {}
+        if top_k:
+            sparse["picks"] = random_picks(bench, rows, top_k)
+            sparse["q_lora"] = bench.normal(rows.size, weights.q.weight.shape[1])
+        bench.ops.mla(x, norm, weights, angles, rows, cache, out, **sparse)
 
         after = get_cache(bench, cache)
         others = np.delete(np.arange(KV_SLOTS), new_slots)
@@ -117,6 +123,34 @@ def test_more_heads_than_a_block_takes(both, monkeypatch, sequences, in_groups):
     if in_groups:
         monkeypatch.setattr("ntx_gds.backend.cuda.ops.mla._GROUP_QUERIES", 1)
     check(both, replace(SMALL, n_head=70), sequences)
+
+
+@pytest.mark.parametrize("name", ["first-token", "long-decode", "mixed-with-tree"])
+@pytest.mark.parametrize(("kv_type", "rope_dim"), [("f16", 32), ("q8_0", 0)])
+def test_picked_keys(both, name, kv_type, rope_dim):
+    dims = replace(SMALL, kv_type=kv_type, head_dim=SMALL.kv_lora_rank + rope_dim)
+    check(both, dims, BATCHES[name], top_k=50)
+
+
+def test_keys_without_a_rotated_part(both):
+    check(both, replace(SMALL, head_dim=SMALL.kv_lora_rank), BATCHES["several-decodes"])
+
+
+@gpu_only
+@pytest.mark.parametrize("name", ["long-decode", "several-decodes", "mixed-with-tree"])
+@pytest.mark.parametrize(
+    ("heads", "rope_dim", "nope_dim"), [(64, 64, 192), (128, 64, 128), (64, 0, 256)]
+)
+def test_picked_keys_of_real_models(both, name, heads, rope_dim, nope_dim):
+    dims = mla_dims(
+        n_embd=4096,
+        heads=heads,
+        q_lora_rank=2048,
+        rope_dim=rope_dim,
+        nope_dim=nope_dim,
+        v_head_dim=256,
+    )
+    check(both, dims, BATCHES[name], top_k=1000)
 
 
 def test_more_tokens_than_a_block_of_mla_heads_takes(both):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ntx_gds.backend.cpu.kv_cache import pack_kv
+from ntx_gds.backend.cpu.kv_cache import pack_kv, unpack_tree_mask
 from ntx_gds.backend.ops.core import PAGE_SIZE, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
@@ -60,6 +60,27 @@ def upload_batch(bench, sequences):
     staging = Staging(bench.backend, bench.backend.alloc(1 << 16))
     (rows,) = upload_metadata(batch, staging, bench.ops, CHUNK_ROWS, PAGES)
     return UploadedBatch(rows, cached_slots, batch.slot_mapping)
+
+
+def seen_by_rows(bench, rows):
+    """Returns the key indices that each row sees."""
+    visible = bench.get_ints(rows.visible)
+    if not rows.tree_mask.nbytes:
+        return [np.arange(count) for count in visible]
+    masks = unpack_tree_mask(bench.get_ints(rows.tree_mask))
+    return [
+        np.concatenate([np.arange(count), count + np.flatnonzero(mask)])
+        for count, mask in zip(visible, masks, strict=True)
+    ]
+
+
+def random_picks(bench, rows, top_k, ratio=1):
+    """Uploads picks of up to `top_k` of the entries that each row sees."""
+    picks = np.full((rows.size, top_k), -1)
+    for row, keys in enumerate(seen_by_rows(bench, rows)):
+        picked = np.sort(bench.rng.permutation(keys[ratio - 1 :: ratio])[:top_k])
+        picks[row, : len(picked)] = picked
+    return bench.put(picks)
 
 
 def put_cache(bench, entries):

@@ -16,7 +16,7 @@ import numpy as np
 def record_picks(runner):
     """Yields a list that fills when the block ends. The block must run without CUDA graphs."""
     ops_class = type(runner.ops)  # A long pass has ops of its own.
-    select_keys = getattr(ops_class, "select_keys", None)
+    select_keys = ops_class.select_keys
     by_cache = defaultdict(list)
 
     def select_and_record(ops, q, head_weights, keys, rows, dims, out, **options):
@@ -28,7 +28,7 @@ def record_picks(runner):
             recorded.append(entries[entries < whole_entries])
 
     picks = []
-    with patch.object(ops_class, "select_keys", select_and_record, create=True):
+    with patch.object(ops_class, "select_keys", select_and_record):
         yield picks
     picks.extend(by_cache.values())
 

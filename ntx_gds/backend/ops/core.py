@@ -126,6 +126,8 @@ class Rows(NamedTuple):
     window_groups: tuple[tuple[Tensor, Tensor], ...] = ()
     # Each of the model's RoPEs has the rows' angles, as float32 [row, pair, (cos, sin)].
     cos_sin: tuple[Tensor, ...] = ()
+    # The most keys that a row sees. It is 0 in a pass of up to FEW_ROWS, which a graph may replay.
+    max_keys: int = 0
 
     @property
     def size(self) -> int:

@@ -74,7 +74,7 @@ class TokenIndexer(Indexer):
     def __init__(self, tensors: TensorMap, dims: IndexerDims, rope: Rope) -> None:
         self._dims = dims
         self._rope = rope
-        self._cache = CacheSpec(dims.head_dim)
+        self._cache = CacheSpec(dims.head_dim, always_f16=True)
         self.caches = (self._cache,)
         self.ropes = (rope,)
         self.op_dims = (dims,)

@@ -73,7 +73,7 @@ def check_size(name: str, value: int, *, multiple_of: int = 1, at_most: int) -> 
         )
 
 
-def pack_rope(angles: Tensor, rows: Rows, cache: Tensor) -> bytes:
+def pack_rope(angles: Tensor | None, rows: Rows, cache: Tensor) -> bytes:
     """Returns a `struct Rope`, with which a kernel rotates keys and stores them in the cache."""
     return _ROPE.pack(
         cos_sin=angles, slot_mapping=rows.slot_mapping, kv_cache=cache, page_bytes=cache.shape[1]

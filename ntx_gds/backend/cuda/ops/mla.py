@@ -12,28 +12,30 @@ from ntx_gds.backend.cuda.launch.base import Limits
 from ntx_gds.backend.cuda.launch.mla import (
     FEW_QUERIES,
     MAX_QUERIES,
+    MAX_SPLITS,
+    LatentShape,
     mla_attention_kernel,
     mla_heads_kernel,
-    mla_merge_kernel,
     mla_query_kernel,
     mla_store_kernel,
 )
-from ntx_gds.backend.cuda.ops.core import THREAD_VALUES, CudaOps, check_size, pack_rope
+from ntx_gds.backend.cuda.ops.core import THREAD_VALUES, check_size, pack_rope
 from ntx_gds.backend.cuda.ops.gemm import GemmResults, gemm_needs
+from ntx_gds.backend.cuda.ops.sparse import CudaSparseOps, pack_latent_output
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.cuda.source import Kernel
 from ntx_gds.backend.ops.attention import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.ops.core import Dims, Rows
+from ntx_gds.backend.ops.sparse import Entries, IndexerDims, KeySource
 from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.sizes import ceil_div
 
 # About this many queries are in the latent space at once, so a long chunk takes heads in groups.
 _GROUP_QUERIES = 1 << 16
-_MAX_SPLITS = 64
 _BLOCK_TOKENS = 256  # In mla_heads, this many tokens share one dequantisation of a head's weights.
 
 
-class CudaMlaOps(CudaOps, MlaOps):
+class CudaMlaOps(CudaSparseOps, MlaOps):
     """Adds MLA, which takes the place of the base class's attention."""
 
     @staticmethod
@@ -48,7 +50,9 @@ class CudaMlaOps(CudaOps, MlaOps):
             yield gemm_needs(max_rows, mla.q_lora_rank, q_dim)
         yield gemm_needs(max_rows, dims.n_head * mla.v_head_dim, dims.n_embd)
 
-        group_queries = min(max_rows * dims.n_head, max(_GROUP_QUERIES, max_rows * FEW_QUERIES))
+        group_queries = min(
+            max_rows * dims.n_head, max(_GROUP_QUERIES, max_rows * _head_step(dims))
+        )
         split_queries = limits.multiprocessors * MAX_QUERIES
         q_nope_values = group_queries * mla.qk_nope_head_dim
         output_values = max(group_queries, split_queries) * dims.kv_lora_rank
@@ -78,11 +82,12 @@ class CudaMlaOps(CudaOps, MlaOps):
         q_lora: Tensor | None = None,
         picks: Tensor | None = None,
     ) -> None:
-        assert angles and not q_lora and not picks
         dims = self._dims
         mla = dims.extra(MlaDims)
-        assert mla and not dims.rope_neox
-        q_results = self._project_and_store(x, norm, weights, angles, rows, cache, mla.q_lora_rank)
+        assert mla and not (angles and dims.rope_neox)
+        q_results = self._project_and_store(
+            x, norm, weights, pack_rope(angles, rows, cache), q_lora
+        )
 
         k_up, v_up = _up_projections(weights, dims, mla)
         k_up_kernel = mla_heads_kernel(
@@ -95,7 +100,8 @@ class CudaMlaOps(CudaOps, MlaOps):
         v_up_kernel = mla_heads_kernel(v_up.type, dims.kv_lora_rank, mla.v_head_dim, to_f16=False)
         query_kernel = mla_query_kernel(dims, mla.qk_nope_head_dim)
 
-        group_heads = max(1, _GROUP_QUERIES // (rows.size * FEW_QUERIES)) * FEW_QUERIES
+        head_step = _head_step(dims)
+        group_heads = max(1, _GROUP_QUERIES // (rows.size * head_step)) * head_step
         for first_head in range(0, dims.n_head, group_heads):
             num_heads = min(group_heads, dims.n_head - first_head)
             q_nope = self._workspace.f16_inputs
@@ -114,7 +120,11 @@ class CudaMlaOps(CudaOps, MlaOps):
             )
             self._multiply_heads(k_up_kernel, k_up.rows(first_head, num_heads), q_nope, q)
 
-            latents = self._attend_to_latents(q, rows, cache)
+            if picks:
+                source = KeySource(Entries(cache, 0, dims.head_dim, dims.kv_type), picks=picks)
+                latents = self._gather(_latent_shape(dims), q, rows, [source], out=None)
+            else:
+                latents = self._attend_to_latents(q, rows, cache)
             out_offset = 4 * first_head * mla.v_head_dim
             group_out = out.view(out_offset, (rows.size, dims.n_head, mla.v_head_dim), Type.F32)
             self._multiply_heads(v_up_kernel, v_up.rows(first_head, num_heads), latents, group_out)
@@ -124,20 +134,25 @@ class CudaMlaOps(CudaOps, MlaOps):
         x: Tensor,
         norm: Tensor | None,
         weights: MlaWeights,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        q_lora_rank: int,
+        rope: bytes,
+        q_lora: Tensor | None,
     ) -> GemmResults:
         """Stores the rows' latents and keys. Returns results whose first matrix is q."""
-        first_q_layer = weights.q_down[0] if weights.q_down else weights.q
-        results = self._project(x, norm, [first_q_layer, weights.kv_down])
-        q_lora = self._workspace.mla_q_lora.view(0, (rows.size, q_lora_rank), Type.F32)
+        num_rows = x.shape[0]
+        if q_lora:
+            layers = [weights.kv_down]
+            projected_rank = 0
+        else:
+            layers = [weights.q_down[0] if weights.q_down else weights.q, weights.kv_down]
+            projected_rank = weights.q.weight.shape[1] if weights.q_down else 0
+            q_lora = self._workspace.mla_q_lora.view(0, (num_rows, projected_rank), Type.F32)
+
+        results = self._project(x, norm, layers)
         self._launcher.launch(
-            mla_store_kernel(self._dims, q_lora_rank),
-            (rows.size, 1, 1),
+            mla_store_kernel(self._dims, projected_rank, kv_matrix=len(layers) - 1),
+            (num_rows, 1, 1),
             results=results,
-            rope=pack_rope(angles, rows, cache),
+            rope=rope,
             norm_weight=weights.kv_norm,
             q_lora=q_lora,
             eps=self._dims.eps,
@@ -174,7 +189,7 @@ class CudaMlaOps(CudaOps, MlaOps):
         block_heads = block_queries // rows.tile_rows
         head_blocks = ceil_div(num_heads, block_heads)
         splits = self._limits.multiprocessors // (head_blocks * num_tiles)
-        splits = max(1, min(_MAX_SPLITS, splits))
+        splits = max(1, min(MAX_SPLITS, splits))
 
         partials = self._workspace.f16_inputs
         softmax_stats = self._workspace.mla_softmax_stats
@@ -198,13 +213,11 @@ class CudaMlaOps(CudaOps, MlaOps):
         )
         if splits == 1:
             return partials
-        self._launcher.launch(
-            mla_merge_kernel(self._dims),
-            (rows.size * num_heads, 1, 1),
-            partials=partials,
-            softmax_stats=softmax_stats,
-            out=q,
-            splits=splits,
+        self._merge_splits(
+            _latent_shape(self._dims),
+            rows.size * num_heads,
+            splits,
+            pack_latent_output(q, num_heads),
         )
         return q
 
@@ -217,6 +230,15 @@ def _check_supported(dims: Dims, mla: MlaDims) -> None:
     check_size("value size", mla.v_head_dim, multiple_of=32, at_most=512)
     check_size("query rank", mla.q_lora_rank, multiple_of=32, at_most=1 << 16)
     check_size("width of all heads", dims.n_head * mla.v_head_dim, multiple_of=32, at_most=1 << 16)
+
+
+def _latent_shape(dims: Dims) -> LatentShape:
+    return LatentShape(dims.head_dim, dims.kv_lora_rank)
+
+
+def _head_step(dims: Dims) -> int:
+    """Returns the unit of a group's heads. Where rows pick their keys, only heads share those."""
+    return MAX_QUERIES if dims.extra(IndexerDims) else FEW_QUERIES
 
 
 def _qk_head_dim(dims: Dims, mla: MlaDims) -> int:
