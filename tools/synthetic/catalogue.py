@@ -1,6 +1,7 @@
 """Lists the shapes of real models by name."""
 
 from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
+from tools.synthetic.linear_attention import Glm5Next, Qwen3Next
 from tools.synthetic.shapes import Shape
 
 # A MoE's blocks add little to the residual stream. Otherwise the stream drifts towards one
@@ -78,6 +79,33 @@ SHAPES = {
         context=262_144,
         rope_base=1e7,
         experts=256,
+        experts_used=8,
+        residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "qwen3-next-80b-a3b": Qwen3Next(
+        layers=48,
+        n_embd=2048,
+        heads=16,
+        kv_heads=2,
+        head_dim=256,
+        n_ff=512,
+        vocab=151_936,
+        context=262_144,
+        rope_base=1e7,
+        experts=512,
+        experts_used=10,
+        residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "glm-5.3-flash": Glm5Next(
+        layers=45,
+        n_embd=4096,
+        heads=64,
+        kv_heads=1,
+        head_dim=256,
+        n_ff=2048,
+        vocab=154_880,
+        context=1_048_576,
+        experts=288,
         experts_used=8,
         residual_scale=_MOE_RESIDUAL_SCALE,
     ),

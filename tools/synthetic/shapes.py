@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from tools.synthetic.routers import SKEWED_SHARE
 
@@ -74,6 +75,10 @@ class Shape:
                 tensors[f"blk.{layer}.{name}"] = layer_tensors[name]
         return tensors
 
+    def fixed_type(self, name: str) -> Type | None:
+        """Returns the type of a matrix that llama-quantize gives the same type in every mix."""
+        return None
+
     def random_floats(
         self, name: str, dims: tuple[int, ...], rng: np.random.Generator, std: float
     ) -> np.ndarray:
@@ -85,7 +90,7 @@ class Shape:
             # Some heads forget within a few tokens, and some remember hundreds.
             log_decay_rates = rng.permutation(np.linspace(-6, 0, dims[0]))
             values = -np.exp(log_decay_rates)
-        elif name.endswith((".ssm_conv1d.weight", ".ffn_gate_inp_shexp.weight")):
+        elif ".ssm_conv1d" in name or name.endswith(".ffn_gate_inp_shexp.weight"):
             values = rng.normal(0, dims[-1] ** -0.5, dims)
         elif name.endswith((".attn_output.bias", ".ffn_down_exps.bias")):
             values = rng.normal(0, self.residual_scale * std, dims)
@@ -204,4 +209,4 @@ class Shape:
 
 def is_never_quantized(name: str, dims: tuple[int, ...]) -> bool:
     """Tells whether a tensor is a vector, a bias or a convolution kernel, which stay FP32."""
-    return len(dims) == 1 or name.endswith((".bias", ".ssm_conv1d.weight"))
+    return len(dims) == 1 or name.endswith(".bias") or ".ssm_conv1d" in name

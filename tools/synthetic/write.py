@@ -54,7 +54,7 @@ _SENSITIVE_MATRICES = (".attn_v.", ".attn_qkv.", ".ffn_down")
 # Matrices repeat a pool of random segments. The number of segments is a prime above any
 # matrix's row count, so no two rows of a matrix are alike.
 _SEGMENT_VALUES = 256
-_POOL_SIZES = (131_071, 524_287, 1_048_573)
+_POOL_SIZES = (131_071, 524_287, 1_048_573, 2_097_143)
 _VECTOR_STD = 0.1
 
 # The special tokens are Llama 3's, by their index among its 256.
@@ -114,6 +114,9 @@ def _matrix_type(shape: Shape, quant: str, name: str) -> Type:
     """Returns the type that llama-quantize gives a matrix whose rows are whole blocks."""
     if name.endswith(ROUTER):
         return Type.F32
+    fixed_type = shape.fixed_type(name)
+    if fixed_type is not None:
+        return fixed_type
     if quant == "MXFP4_MOE":
         return Type.MXFP4 if "_exps." in name else Type.Q8_0
     if quant == Q2_0_MOE:
@@ -176,7 +179,7 @@ class _RandomWeights:
     def __init__(self, shape: Shape, rng: np.random.Generator) -> None:
         self._shape = shape
         self._rng = rng
-        self._pools: dict[tuple[Type, float], Bytes] = {}
+        self._pools: dict[tuple[Type, float, int], Bytes] = {}
         max_rows = max(prod(dims[:-1]) for dims in shape.tensors().values())
         self._pool_size = next(size for size in _POOL_SIZES if size > max_rows)
 
@@ -195,18 +198,21 @@ class _RandomWeights:
 
     def _matrix_span(self, tensor: TensorSpec, offset: int) -> Span:
         std = self._shape.std(tensor.name, columns=tensor.shape[-1])
-        pool = self._pool(tensor.type, std)
-        first_segment = int(self._rng.integers(self._pool_size))
+        # A matrix of a fixed type is small, and a large pool of its floats would take gigabytes.
+        is_small = self._shape.fixed_type(tensor.name) is not None
+        pool = self._pool(tensor.type, std, _POOL_SIZES[0] if is_small else self._pool_size)
+        first_segment = int(self._rng.integers(len(pool)))
         segment_bytes = pool.shape[1]
         return Span(offset, tensor.nbytes, source=pool.ravel(), phase=first_segment * segment_bytes)
 
-    def _pool(self, ggml_type: Type, std: float) -> Bytes:
+    def _pool(self, ggml_type: Type, std: float, size: int) -> Bytes:
         """Returns the segments that matrices of this type and deviation share, one to a row."""
-        if (ggml_type, std) not in self._pools:
-            self._pools[ggml_type, std] = random_blocks(
-                ggml_type, rows=self._pool_size, columns=_SEGMENT_VALUES, rng=self._rng, std=std
+        key = (ggml_type, std, size)
+        if key not in self._pools:
+            self._pools[key] = random_blocks(
+                ggml_type, rows=size, columns=_SEGMENT_VALUES, rng=self._rng, std=std
             )
-        return self._pools[ggml_type, std]
+        return self._pools[key]
 
     def _vector(self, tensor: TensorSpec) -> Array:
         shape = self._shape

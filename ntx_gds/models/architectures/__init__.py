@@ -2,7 +2,16 @@
 
 from collections.abc import Callable
 
-from ntx_gds.models.architectures import deepseek2, glm4moe, gpt_oss, granite, llama, qwen, qwen35
+from ntx_gds.models.architectures import (
+    deepseek2,
+    glm4moe,
+    glm5_next,
+    gpt_oss,
+    granite,
+    llama,
+    qwen,
+    qwen35,
+)
 from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.spec import ModelSpec
 from ntx_gds.models.tensor_map import TensorMap
@@ -19,6 +28,8 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "granitemoe": granite.build,
     "gpt-oss": gpt_oss.build,
     "glm4moe": glm4moe.build,
+    "glm5-next": glm5_next.build,
+    "glm5next": glm5_next.build,  # the name in the first published files
     "deepseek2": deepseek2.build,
 }
 
