@@ -56,6 +56,7 @@ def write_glm(folder, keys, **options):
     return write_tiny(folder / "glm.gguf", GLM, metadata=metadata, **options)
 
 
+@pytest.mark.slow
 def test_qwen3next_with_q_k_v_and_z_in_one_matrix_equals_llama_cpp(tmp_path):
     num_rows = 2 * (QWEN.key_heads + QWEN.value_heads) * QWEN.state_size
     fused = np.random.default_rng(0).normal(0, QWEN.n_embd**-0.5, (num_rows, QWEN.n_embd))
