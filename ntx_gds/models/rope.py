@@ -50,19 +50,21 @@ def read_rope(
     *,
     partial: bool = False,
     freq_factors: Array | float = 1.0,
+    base: float | None = None,
+    scaled: bool = True,
 ) -> Rope:
     """Reads the RoPE settings, with no scaling, linear scaling or YaRN.
 
     With `partial`, the file may rotate only the leading values of each head. `freq_factors`
-    divide the frequencies.
+    divide the frequencies. `base` replaces the file's, and without `scaled` its scaling is ignored.
     """
     rotary_dim = metadata.size("rope.dimension_count", MAX_HEAD_DIM, default=head_dim)
     if rotary_dim != head_dim and not partial:
         raise metadata.unsupported(
             f"whose rope.dimension_count is {rotary_dim} where a head has {head_dim} values"
         )
-    base = metadata.positive("rope.freq_base", default=_DEFAULT_FREQ_BASE)
-    scaling_type = metadata.string("rope.scaling.type", default="linear")
+    base = base or metadata.positive("rope.freq_base", default=_DEFAULT_FREQ_BASE)
+    scaling_type = metadata.string("rope.scaling.type", default="linear") if scaled else "none"
     factor_key = scaling_factor_key(metadata)
     factor = metadata.multiplier(factor_key)
     if base <= 1 or rotary_dim % 2 or rotary_dim > head_dim:

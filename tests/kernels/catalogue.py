@@ -12,6 +12,8 @@ from ntx_gds.backend.cuda.launch import (
     indexer,
     mla,
     moe,
+    pooling,
+    projections,
     rowwise,
     streams,
 )
@@ -20,6 +22,7 @@ from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU
 from ntx_gds.backend.ops.attention import GateDims, MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims
+from ntx_gds.backend.ops.pooling import PoolDims
 from ntx_gds.backend.ops.sparse import IndexerDims
 from ntx_gds.backend.tensor import Tensor
 
@@ -100,6 +103,7 @@ def every_kernel(limits):
     yield from sparse_kernels(limits)
     yield from handoff_kernels(limits)
     yield from stream_kernels(limits)
+    yield from pooling_kernels(limits)
 
 
 def gemm_kernels(limits):
@@ -203,6 +207,22 @@ def stream_kernels(limits):
     yield streams.gate_inputs_kernel(2560, 320)
     yield streams.stream_mean_kernel(2560, gated=True)
     yield from (streams.stream_write_kernel(4096, kind) for kind in streams.WriteKind)
+
+
+def pooling_kernels(limits):
+    mean = PoolDims(128, 4)
+    gated = PoolDims(128, 4, gated=True)
+    overlapping = PoolDims(512, 4, gated=True, overlap=True, rope_start=448)
+    long = PoolDims(512, 128, gated=True, rope_start=448)
+    yield pooling.pool_kernel(mean, "f16", store=True, pool=True, rope_dim=64, rope_neox=True)
+    yield pooling.pool_kernel(gated, "f16", store=True, pool=False, value_norm=True)
+    yield pooling.pool_kernel(overlapping, "q8_0", store=True, pool=True, norm=True, rope_dim=64)
+    yield pooling.pool_kernel(long, "f16", store=False, pool=True, norm=True, rope_dim=64)
+    yield pooling.shared_kv_heads_kernel(512, 64, "q8_0")
+    yield projections.matvec_jobs_kernel(limits, (Type.Q8_0, Type.BF16), 4096, 7, norm=True)
+    yield projections.matvec_jobs_kernel(limits, (Type.Q4_K,), 4096, 16, norm=False)
+    yield projections.grouped_matmul_kernel(limits, Type.Q8_0, 4096, 64)
+    yield projections.STORE_EACH
 
 
 def handoff_kernels(limits):

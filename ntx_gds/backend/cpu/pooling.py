@@ -29,7 +29,7 @@ class CpuPoolingOps(CpuOps, PoolingOps):
         assert cache.tree_pages
         raw_cache = Entries(cache.tree_pages, cache.tree_group, dims.raw_values)
         raw = _raw_slots(values, gates, weights, dims)
-        write_slots(raw_cache, rows, raw)
+        _write_slots(raw_cache, rows, raw)
 
         completes_pool = (as_array(rows.positions) + 1) % dims.ratio == 0
         for row in np.flatnonzero(completes_pool).tolist():
@@ -38,16 +38,31 @@ class CpuPoolingOps(CpuOps, PoolingOps):
             if weights.norm:
                 entry = self._rms_norm(entry, weights.norm)
             if angles:
-                rotated = entry[:, None, dims.rope_start :].copy()
-                entry[:, dims.rope_start :] = self._rope(rotated, angles.rows(row, 1))[:, 0]
+                entry = self._rope_from(dims.rope_start, entry[:, None], angles.rows(row, 1))
 
             (packed,) = pack_values(entry, cache.kv_type)
             for pages, offsets in locate_entries(cache, rows, row, keys[-1:]):
                 for offset in offsets:
                     as_array(pages).ravel()[offset : offset + len(packed)] = packed
 
+    @queued
+    def store_shared_kv(
+        self, q: Tensor, kv: Tensor, kv_norm: Tensor, angles: Tensor, rows: Rows, cache: Entries
+    ) -> None:
+        rope_start = cache.values - 2 * angles.shape[1]
+        heads = as_array(q).reshape(rows.size, -1, cache.values)
+        heads /= np.sqrt(np.square(heads).mean(-1, keepdims=True) + np.float32(self.dims.eps))
+        heads[:] = self._rope_from(rope_start, heads, angles)
+        kv_head = self._rms_norm(as_array(kv), kv_norm)[:, None]
+        _write_slots(cache, rows, self._rope_from(rope_start, kv_head, angles))
 
-def write_slots(cache: Entries, rows: Rows, values: Array) -> None:
+    def _rope_from(self, start: int, heads: Array, angles: Tensor) -> Array:
+        """Returns `heads`, [row, head, value], with RoPE applied from the value `start` on."""
+        rotated = self._rope(heads[..., start:].copy(), angles)
+        return np.concatenate([heads[..., :start], rotated], axis=-1)
+
+
+def _write_slots(cache: Entries, rows: Rows, values: Array) -> None:
     """Stores [row, value] in the rows' own KV slots, in a cache with an entry for each token."""
     packed = pack_values(values, cache.kv_type)
     entry_bytes = kv_entry_bytes(cache.values, cache.kv_type)

@@ -5,6 +5,7 @@ from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
 from ntx_gds.backend.cpu.pooling import CpuPoolingOps
+from ntx_gds.backend.cpu.projections import CpuProjectionOps
 from ntx_gds.backend.cpu.rowwise import CpuRowwiseOps
 from ntx_gds.backend.cpu.streams import CpuStreamOps
 
@@ -16,6 +17,7 @@ class ReferenceOps(
     CpuMtpOps,
     CpuStreamOps,
     CpuPoolingOps,
+    CpuProjectionOps,
     CpuRowwiseOps,
 ):
     """Has every family of ops, in plain NumPy with float32 activations."""

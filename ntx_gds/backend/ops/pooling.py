@@ -56,6 +56,14 @@ class PoolDims:
         return 2 * self.input_dim if self.gated else self.input_dim
 
 
+@dataclass(frozen=True)
+class SharedKVDims:
+    """A model that calls `store_shared_kv` has this in `Dims.extras`."""
+
+    head_dim: int
+    rope_dim: int
+
+
 class PoolWeights(NamedTuple):
     """The float32 weights of one pooled cache, in the order in which they apply."""
 
@@ -65,7 +73,7 @@ class PoolWeights(NamedTuple):
 
 
 class PoolingOps(ABC):
-    """Writes pooled caches."""
+    """Writes pooled caches, and the window that DeepSeek-V4 attends to beside them."""
 
     @abstractmethod
     def pool(
@@ -86,4 +94,14 @@ class PoolingOps(ABC):
                 are those of the position `ratio` - 1 before its own.
             rows: They are those of page group 0.
             cache: Its `tree_pages` are the raw cache.
+        """
+
+    @abstractmethod
+    def store_shared_kv(
+        self, q: Tensor, kv: Tensor, kv_norm: Tensor, angles: Tensor, rows: Rows, cache: Entries
+    ) -> None:
+        """Norms each head of q and kv, and rotates its last values in neighbouring pairs.
+
+        `q` is [row, heads * head_dim]. It changes in place, and its norm has no weight. `kv` is
+        [row, head_dim], and goes to the cache. `rows` are those of page group 0.
         """

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ntx_gds.models.architectures import (
     deepseek2,
+    deepseek4,
     glm4moe,
     glm5_next,
     gpt_oss,
@@ -31,6 +32,7 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "glm5-next": glm5_next.build,
     "glm5next": glm5_next.build,  # the name in the first published files
     "deepseek2": deepseek2.build,
+    "deepseek4": deepseek4.build,
 }
 
 # A file of one of these architectures is refused if it has experts.

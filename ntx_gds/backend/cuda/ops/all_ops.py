@@ -15,6 +15,8 @@ from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaNetOps
 from ntx_gds.backend.cuda.ops.mla import CudaMlaOps
 from ntx_gds.backend.cuda.ops.moe import CudaMoeOps
 from ntx_gds.backend.cuda.ops.mtp import CudaMtpOps
+from ntx_gds.backend.cuda.ops.pooling import CudaPoolingOps
+from ntx_gds.backend.cuda.ops.projections import CudaProjectionOps
 from ntx_gds.backend.cuda.ops.rowwise import CudaRowwiseOps
 from ntx_gds.backend.cuda.ops.streams import CudaStreamOps
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
@@ -28,6 +30,8 @@ class AllOps(
     CudaMlaOps,
     CudaDeltaNetOps,
     CudaMtpOps,
+    CudaPoolingOps,
+    CudaProjectionOps,
     CudaStreamOps,
     CudaRowwiseOps,
 ):
