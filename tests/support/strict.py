@@ -133,7 +133,7 @@ def follow_routing(runner, routing, tolerance):
         address = router.logits.weight.address
         if address not in layers:
             layers[address] = _FollowingRouter(runner, route, router, routing[len(layers)])
-        layers[address].follow(x, out)
+        layers[address].follow(x, router, out)
 
     with patch.object(runner.ops, "route", route_and_follow):
         yield
@@ -154,7 +154,8 @@ class _FollowingRouter:
         self._own = []
         self._logits = []
 
-    def follow(self, x, out):
+    def follow(self, x, router, out):
+        self._router = router  # One that looks its experts up has the tokens of this pass.
         logits = self._allocate(x.shape[0], self._num_experts)
         self._runner.ops.linear(x, self._router.logits, logits, norm=self._router.norm)
         self._logits.extend(self._runner.backend.to_host(logits).astype(np.float64))

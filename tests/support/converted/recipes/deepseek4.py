@@ -59,6 +59,8 @@ def _adjust(model):
         elif name.endswith("tid2eid"):
             order = rng.random((len(tensor), model.config.n_routed_experts)).argsort()
             tensor.copy_(torch.from_numpy(order[:, : tensor.shape[1]]))
+        elif name.endswith("hc_head.hc_scale"):
+            tensor.fill_(2.5)
         elif name.endswith(("position_bias", "sinks")):
             tensor.copy_(torch.from_numpy(rng.standard_normal(tensor.shape)))
 
