@@ -1,5 +1,6 @@
 """Plans a model with its drafter for a workload, and gives up what memory cannot hold."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,10 +16,16 @@ from ntx_gds.report import Reporter
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.tokenizer.context_limit import ContextSource
 
+_MIN_CONTEXT_SHARE = 0.75  # `auto` may give up the rest of a context that memory limits, for MTP.
+
 
 @dataclass
 class Planning:
-    """Holds what one plan is made from. `speculative` changes if the draft model is dropped."""
+    """Holds what one plan is made from.
+
+    `speculative` changes if the draft model is dropped. Both it and `model` change if `auto` takes
+    the MTP layer.
+    """
 
     model: Decoder
     backend: Backend
@@ -30,6 +37,32 @@ class Planning:
 
     def plan(self, workload: Workload, context: int, *, is_option: bool) -> Plan:
         """Plans for the context that -c has set, or else for up to the trained `context`."""
+        plan = self._plan_as_given(workload, context, is_option=is_option)
+        # A batch job fills its passes with requests, so drafts would gain it nothing.
+        wants_mtp = self.speculative.drafter == "auto" and not isinstance(workload, BatchWorkload)
+        if not (wants_mtp and self.model.has_mtp):
+            return plan
+
+        lookup_nodes = plan.capacity.tree_nodes
+        with suppress(NtxError):  # The layer may not fit, or be of a kind that we do not run.
+            with_mtp = replace(
+                self,
+                model=self.model.with_optional_mtp(),
+                speculative=replace(self.speculative, drafter="mtp", lookup_nodes=lookup_nodes),
+                reporter=Reporter(),
+            )
+            mtp_plan = with_mtp._plan_as_given(workload, context, is_option=is_option)
+            if _costs_little(mtp_plan, plan):
+                self.model = with_mtp.model
+                self.speculative = with_mtp.speculative
+                return mtp_plan
+        self.reporter.note(
+            "The file's multi-token-prediction layer is not used for drafts, since it does not fit "
+            "or cannot run. --draft mtp insists on it."
+        )
+        return plan
+
+    def _plan_as_given(self, workload: Workload, context: int, *, is_option: bool) -> Plan:
         source: ContextSource
         if is_option:
             capacity = self._capacity(workload, context, may_shorten=False)
@@ -98,3 +131,14 @@ class Planning:
 
     def _plan(self, speculative: SpeculativeConfig, reporter: Reporter, capacity: Capacity) -> Plan:
         return speculative.plan(self.model, self.backend, capacity, self.vram, self.ram, reporter)
+
+
+def _costs_little(mtp_plan: Plan, plan: Plan) -> bool:
+    """Tells whether the MTP layer's memory takes away nothing that a plain pass would miss much."""
+    return (
+        mtp_plan.capacity.tree_nodes > 0
+        and mtp_plan.capacity.context >= _MIN_CONTEXT_SHARE * plan.capacity.context
+        and not mtp_plan.capacity.kv_in_ram
+        and (plan.streams_units_at(0) or not mtp_plan.streams_units_at(0))
+        and (mtp_plan.placement.overlaps_loads or not plan.placement.overlaps_loads)
+    )

@@ -141,6 +141,7 @@ class Runtime:
                 is_option=self.settings.context is not None,
             )
             plan = replace(plan, mirrors=mirrors)
+            self.model = planning.model
             self.speculative = planning.speculative
             self.context_limit = replace(
                 self.context_limit,

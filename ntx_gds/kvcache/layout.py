@@ -48,7 +48,7 @@ class KVLayout:
     """Gives each of the `stored` caches a place, and then each of the `unstored` ones in group 0.
 
     Both map a cache to the size of its entries. Without `group_windows`, there is only group 0.
-    The unstored caches are those of a separate draft model, which the disk cache leaves out.
+    The unstored caches are a drafter's, which the disk cache leaves out.
 
     Attributes:
         places: Has the place of every cache. `stored_places` has those of the model's own.

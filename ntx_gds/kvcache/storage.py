@@ -46,7 +46,7 @@ class KVStorage(ABC):
     def identity_with(self, file_identity: str) -> bytes:
         """Returns what `identity` would be, if the model's file had this identity."""
         model = self._model
-        unit_names = [unit.name for unit in model.units + model.fixed_units]
+        unit_names = [unit.name for unit in model.stored_units]
         parts = (file_identity, model.dims.kv_type, unit_names, self._backend.name)
         return hashlib.sha256(repr(parts).encode()).digest()
 

@@ -13,6 +13,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.architectures import ARCHITECTURES, DENSE_ONLY
 from ntx_gds.models.blocks.base import Block, ForwardContext, linear
+from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.blocks.mtp import MTP_HEAD_NORM, MtpInput
 from ntx_gds.models.blocks.post_norm import branch_outputs
 from ntx_gds.models.blocks.scratch import f32_view, largest_scratch_dims
@@ -39,6 +40,8 @@ class Decoder:
         skipped: The indices of layers to leave out. The remaining layers are renumbered.
         with_mtp: Also builds the file's first multi-token prediction (MTP) layer, which is
             otherwise never read.
+        stores_mtp: The prefix cache on disk keeps that layer's KV too. Without this, its pages
+            are the same whether the layer is built or not.
 
     Attributes:
         layers: The number of layers that a pass runs.
@@ -46,7 +49,9 @@ class Decoder:
         layer_blocks: The blocks that a pass runs, in order.
         units: The layers' weights, in the order in which a pass uses them. They may be streamed.
         fixed: The units that are always resident, and may be used at any time.
-        mtp: The blocks of the MTP layer, if it was built.
+        mtp: The blocks of the MTP layer, if it was built. `has_mtp` says whether it could be.
+        stored_caches: Those of `caches` that the prefix cache keeps on disk.
+        stored_units: The units whose weights went into those.
         caches: The paged caches that the blocks declare, each once, in the order of first use.
         ropes: The RoPEs that they declare, likewise.
         recurrent_blocks: The modules that have a recurrent state, with its sizes.
@@ -60,6 +65,7 @@ class Decoder:
         skipped: Collection[int] = (),
         *,
         with_mtp: bool = False,
+        stores_mtp: bool = True,
     ) -> None:
         metadata = Metadata(file)
         tensors = TensorMap(file, unclaimed=dict(file.tensors))
@@ -84,9 +90,20 @@ class Decoder:
             layer = spec.build_layer(tensors.layer(index), index)  # A skipped one is checked too.
             if index not in skipped:
                 self._layers.append(layer)
+        self._skipped = skipped
+        self.has_mtp = (
+            spec.supports_mtp
+            and n_layer < block_count
+            and "nextn.eh_proj.weight" in tensors.layer(n_layer)
+        )
         self.mtp: Layer = ()
+        if with_mtp and not self.has_mtp:
+            raise NtxError(
+                f"{file.path} has no multi-token-prediction layer for --draft mtp. "
+                "Use a file that keeps it, or --draft lookup, a small model, or none."
+            )
         if with_mtp:
-            self.mtp = _build_mtp(spec, tensors, n_layer, block_count, self.residual_dim)
+            self.mtp = _build_mtp(spec, tensors, n_layer, self.residual_dim)
         for index in range(n_layer, block_count):
             tensors.layer(index).ignore_rest()
         tensors.check_all_claimed(metadata.architecture)
@@ -100,13 +117,19 @@ class Decoder:
         moe_blocks = [block.moe for block in blocks if block.moe]
         self.dims = replace(spec.dims, kv_type=kv_type, extras=_op_dims(blocks))
         self.scratch_dims = largest_scratch_dims(block.scratch_dims for block in blocks)
-        self.caches = list(dict.fromkeys(spec for block in blocks for spec in block.caches))
+        self.caches = _caches_of(blocks)
+        self.stored_caches = self.caches if stores_mtp else _caches_of(self.layer_blocks)
+        self.stored_units = self.units + (self.fixed_units if stores_mtp else [self.head])
         self.ropes = list(dict.fromkeys(rope for block in blocks for rope in block.ropes))
         self.recurrent_blocks = dict(item for block in blocks for item in block.states.items())
         self.expert_layers = [block.stack for block in moe_blocks]
         self.moe_config = moe_blocks[0].config if moe_blocks else None
         if not self.caches:
             raise damaged(file, "no layer has attention")
+
+    def with_optional_mtp(self) -> "Decoder":
+        """Returns this model with its MTP layer, which changes nothing that is stored on disk."""
+        return Decoder(self.file, self.dims.kv_type, self._skipped, with_mtp=True, stores_mtp=False)
 
     @property
     def fixed_bytes(self) -> int:
@@ -173,6 +196,10 @@ class Decoder:
                 if self._head_mixer:
                     x = self._head_mixer.mix(weights, ctx, x)
                 ctx.ops_as(MtpOps).rms_norm(x, weights["output_norm.weight"], rows.of(out))
+
+    def fill_mtp_caches(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
+        """Queues the MTP layer only as far as its attention, which is all that later rows need."""
+        _run_blocks(self.mtp[:-1], ctx, chunks)
 
     def run_mtp(self, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
         """Queues the MTP layer in an `mtp_context`. Its output is a hidden state for it again."""
@@ -257,19 +284,15 @@ def _claim_embedding_and_head(spec: ModelSpec, tensors: TensorMap) -> tuple[Unit
     return tensors.unit("embedding", embedding), tensors.unit("head", head)
 
 
-def _build_mtp(
-    spec: ModelSpec, tensors: TensorMap, index: int, block_count: int, residual_dim: int
-) -> Layer:
+def _build_mtp(spec: ModelSpec, tensors: TensorMap, index: int, residual_dim: int) -> Layer:
     layer_tensors = tensors.layer(index)
-    is_in_file = index < block_count and "nextn.eh_proj.weight" in layer_tensors
-    if not (spec.supports_mtp and is_in_file):
-        raise NtxError(
-            f"{tensors.file.path} has no multi-token-prediction layer for --draft mtp. "
-            "Use a file that keeps it, or --draft lookup, a small model, or none."
-        )
     head_mixer = spec.build_mtp_mixer(layer_tensors) if spec.build_mtp_mixer else None
     mtp_input = MtpInput(layer_tensors, residual_dim, head_mixer)
     return mtp_input, *spec.build_layer(layer_tensors, index)
+
+
+def _caches_of(blocks: Iterable[Block]) -> list[CacheSpec]:
+    return list(dict.fromkeys(spec for block in blocks for spec in block.caches))
 
 
 def _op_dims(blocks: Iterable[Block]) -> tuple[Hashable, ...]:

@@ -51,13 +51,14 @@ def make_plan(
     """
     _check_supported(model, draft)
     draft_plan = None
-    draft_caches = {}
+    unstored = entry_sizes(model)
+    stored = {spec: unstored.pop(spec) for spec in model.stored_caches}
     if isinstance(draft, Decoder):
         draft_capacity = replace(capacity, kv_in_ram=False, is_draft=True, windows=())
         draft_layout = KVLayout(entry_sizes(draft), group_windows=False)
         draft_plan = _resident_plan(draft, backend, draft_capacity, draft_layout, _DRAFT_CHUNK_ROWS)
-        draft_caches = entry_sizes(draft)
-    layout = KVLayout(entry_sizes(model), draft_caches, group_windows=not capacity.kv_in_ram)
+        unstored |= entry_sizes(draft)
+    layout = KVLayout(stored, unstored, group_windows=not capacity.kv_in_ram)
     capacity = replace(capacity, windows=tuple(layout.windows))
     resident = _resident_plan(model, backend, capacity, layout, backend.chunk_rows)
     kv_ram_bytes = capacity.pages * layout.stored_page_bytes if capacity.kv_in_ram else 0

@@ -64,9 +64,14 @@ def choose_execution_mode(
 
     if mode.posts_reads and num_rows <= MAX_DECODE_PREFETCH_ROWS:
         mode = mode._replace(guesses_per_row=trial_guesses, is_prefetch_trial=True)
+    return mode._replace(is_graph=not eager and fits_graph(plan, batch))
+
+
+def fits_graph(plan: Plan, batch: Batch) -> bool:
+    """Tells whether blocks whose weights are in VRAM can run the batch as a CUDA graph."""
     # These copy to and from host addresses that differ from pass to pass.
     copies_to_host = plan.kv_ram_bytes > 0 or len(batch.snapshots) > 0
-    return mode._replace(is_graph=not (eager or copies_to_host or num_rows > MAX_GRAPH_ROWS))
+    return not copies_to_host and len(batch.tokens) <= MAX_GRAPH_ROWS
 
 
 def choose_eager_mode(batch: Batch, experts: ExpertCache | None) -> ExecutionMode:

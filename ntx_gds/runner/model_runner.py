@@ -24,7 +24,12 @@ from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.core_share import CoreShare, may_use_cores, start_core_share
-from ntx_gds.runner.execution_mode import ExecutionMode, choose_eager_mode, choose_execution_mode
+from ntx_gds.runner.execution_mode import (
+    ExecutionMode,
+    choose_eager_mode,
+    choose_execution_mode,
+    fits_graph,
+)
 from ntx_gds.runner.expert_prefetch import PrefetchTrial
 from ntx_gds.runner.inputs import InputUploader
 from ntx_gds.runner.kv_setup import make_kv_storage, make_page_pool
@@ -179,11 +184,13 @@ class ModelRunner:
             yield range(start, stop)
             start = stop
 
-    def forward_mtp(self, batch: Batch, hidden: Sequence[int] | Array) -> None:
+    def forward_mtp(
+        self, batch: Batch, hidden: Sequence[int] | Array, *, only_kv: bool = False
+    ) -> None:
         """Queues the multi-token prediction (MTP) layer, whose output replaces the residual stream.
 
         `hidden` gives each token's hidden state. It is either a list of rows of the last pass, or
-        an array of earlier results of this layer.
+        an array of earlier results of this layer. With `only_kv`, there is no output.
         """
         if isinstance(hidden, np.ndarray):
             self._make_room(len(hidden))
@@ -197,6 +204,9 @@ class ModelRunner:
             self._ctx = self.model.mtp_context(pass_ctx)
             chunks = self._upload_inputs(batch)
             self.model.prepare_mtp_hidden(pass_ctx, chunks)
+        if only_kv:
+            self._fill_mtp_caches(batch, chunks)
+            return
         with self._experts_in_use():
             mode = choose_eager_mode(batch, self._experts)
             with (
@@ -255,6 +265,16 @@ class ModelRunner:
         if self.states and path:
             self.states.commit(sequence, path)
         self.pages.truncate(sequence, sequence.length + len(path))
+
+    def _fill_mtp_caches(self, batch: Batch, chunks: Sequence[Rows]) -> None:
+        def queue_blocks() -> None:
+            with self._kv_pass(batch):
+                self.model.fill_mtp_caches(self._ctx, chunks)
+
+        if fits_graph(self.plan, batch):
+            self.backend.run_graph(("mtp", chunks), queue_blocks)
+        else:
+            queue_blocks()
 
     def _make_room(self, num_rows: int) -> None:
         """Sets the pool's floor for a pass, and gives a long pass its scratch just above the KV."""

@@ -264,8 +264,9 @@ class EngineLoop:
         tree_pass = TreePass(self.runner, trees, {})
         self.runner.forward(tree_pass.batch)
         sampled = tree_pass.sample()
-        speculator.after_target_pass(tree_pass.commit())
+        committed = tree_pass.commit()
         speculator.record_pass(len(tree_pass.batch.tokens), stopwatch)
+        speculator.after_target_pass(committed)  # It is a cost of drafting, and not of the pass.
         speculator.record_cycle(trees, sampled)
         return sampled
 

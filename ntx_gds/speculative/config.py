@@ -34,12 +34,13 @@ class SpeculativeConfig:
     """Names a drafter, which is a method or a separate draft model.
 
     N-gram lookup runs beside every drafter. `auto` means lookup alone while the model is streamed,
-    and no drafting while it is resident.
+    and no drafting while it is resident. `Planning` turns it into `mtp` where that fits.
     """
 
     drafter: DraftMethod | Decoder = "none"
     # This fixes the size of every tree, root included. With None, each pass chooses its size.
     tree_nodes: int | None = None
+    lookup_nodes: int = 0  # Whatever the drafter, there is room for so many nodes of lookup.
 
     def plan(
         self,
@@ -118,7 +119,7 @@ class SpeculativeConfig:
         if self.drafter == "self" or isinstance(self.drafter, Decoder):
             default_nodes = DEFAULT_TREE_NODES
         elif self.drafter == "mtp":
-            default_nodes = _DEFAULT_MTP_NODES
+            default_nodes = max(_DEFAULT_MTP_NODES, self.lookup_nodes)
         else:
             default_nodes = _DEFAULT_NGRAM_NODES
         if model.recurrent_blocks:

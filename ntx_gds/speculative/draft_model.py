@@ -56,8 +56,11 @@ class ModelDrafter(ABC):
         """Does what must come before a cycle. Returns the requests whose trees can grow in it."""
         return requests
 
-    def after_target_pass(self, committed: Sequence[Committed]) -> None:  # noqa: B027
-        """Lets a subclass use each pass of the target, while its hidden states are still there."""
+    def after_target_pass(self, committed: Sequence[Committed], *, may_draft: bool) -> None:  # noqa: B027
+        """Lets a subclass use each pass of the target, while its hidden states are still there.
+
+        Without `may_draft`, the next cycle will not ask it for a tree.
+        """
 
     def release(self, request: GenerationRequest) -> None:  # noqa: B027
         """Frees what the drafter holds for a request that has ended or was preempted."""

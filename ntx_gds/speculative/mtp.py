@@ -37,8 +37,14 @@ class MtpDrafter(ModelDrafter):
         self._root_hidden: dict[GenerationRequest, Array] = {}
         self._node_hidden: dict[Node, Array] = {}  # This is for the trees that are growing.
 
-    def after_target_pass(self, committed: Sequence[Committed]) -> None:
-        """Runs the MTP layer on the rows that the target has just committed. Blocks."""
+    def prepare(self, requests: Sequence[GenerationRequest]) -> Sequence[GenerationRequest]:
+        return [request for request in requests if request in self._root_hidden]
+
+    def after_target_pass(self, committed: Sequence[Committed], *, may_draft: bool) -> None:
+        """Runs the MTP layer on the rows that the target has just committed.
+
+        It blocks if a draft may follow. Otherwise it only queues the rows' KV, for later drafts.
+        """
         batch = Batch()
         target_rows: list[int] = []
         last_rows: dict[GenerationRequest, int] = {}
@@ -46,9 +52,12 @@ class MtpDrafter(ModelDrafter):
             target_rows.extend(rows)
             mtp_rows = batch.add_committed_rows(request.sequence, next_tokens)
             last_rows[request] = mtp_rows[-1]
-        self._runner.forward_mtp(batch, target_rows)
+        self._runner.forward_mtp(batch, target_rows, only_kv=not may_draft)
 
-        if len(batch.tokens) <= FEW_ROWS:  # One download is quicker than one for each request.
+        if not may_draft:
+            for request in last_rows:
+                self.release(request)
+        elif len(batch.tokens) <= FEW_ROWS:  # One download is quicker than one for each request.
             hidden = self._runner.residual(len(batch.tokens))
             for request, last_row in last_rows.items():
                 self._root_hidden[request] = hidden[last_row : last_row + 1]

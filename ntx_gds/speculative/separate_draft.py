@@ -67,7 +67,7 @@ class SeparateDrafter(ModelDrafter):
         }
         return [request for request in requests if request not in still_behind]
 
-    def after_target_pass(self, committed: Sequence[Committed]) -> None:
+    def after_target_pass(self, committed: Sequence[Committed], *, may_draft: bool) -> None:
         """Keeps up with a prompt of many chunks. Its last chunk waits until the first cycle."""
         unfinished = []
         for request, _, _ in committed:

@@ -87,7 +87,7 @@ class Speculator:
     def after_target_pass(self, committed: Sequence[Committed]) -> None:
         """Shows the drafter what the target has committed. Call it right after each pass."""
         if self._drafter:
-            self._drafter.after_target_pass(committed)
+            self._drafter.after_target_pass(committed, may_draft=self._sizer.may_pay_next)
 
     def propose(self, requests: Sequence[GenerationRequest], max_nodes: int) -> Trees:
         """Drafts a tree of up to `max_nodes` for each request. Blocks."""

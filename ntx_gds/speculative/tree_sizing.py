@@ -79,6 +79,11 @@ class TreeSizer:
         """Tells whether drafting has saved about as much time as it has cost."""
         return self._credit >= 0
 
+    @property
+    def may_pay_next(self) -> bool:
+        """Tells whether drafting may pay once the current pass has earned its credit."""
+        return self._credit + _RETRY_CREDIT >= 0
+
     def needs_plain_timing(self, num_requests: int) -> bool:
         """Tells whether a plain pass must come first, since no tree's time says what it takes."""
         pass_times = self.pass_times

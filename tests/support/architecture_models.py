@@ -10,6 +10,10 @@ from tests.support.tiny import write_tiny
 
 # There is a model of each architecture. One that needs llama.cpp's converter makes a test slow.
 ARCHITECTURES = [*SHAPES, *(pytest.param(name, marks=pytest.mark.slow) for name in MAIN_MODELS)]
+MTP_ARCHITECTURES = [
+    *(name for name, shape in SHAPES.items() if shape.with_mtp),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in MAIN_MODELS if RECIPES[name].has_mtp),
+]
 
 
 @pytest.fixture(scope="session")

@@ -68,7 +68,9 @@ def _read_file(key: str, version: int, stacks: Sequence[ExpertStack]) -> Array |
     try:
         with _counts_path(key, version).open() as counts_file:
             saved = json.loads(counts_file.read(_MAX_FILE_BYTES))
-        counts = np.array([saved["counts"][stack.name] for stack in stacks], np.float64)
+        # An MTP layer comes last, and has no counts if the run that saved them left it out.
+        by_layer = {stacks[-1].name: [0] * stacks[-1].n_expert} | saved["counts"]
+        counts = np.array([by_layer[stack.name] for stack in stacks], np.float64)
         is_same_model = saved["model"] == key
     except _BAD_FILE_ERRORS:
         return None

@@ -1,0 +1,89 @@
+"""`--draft auto` uses a file's multi-token prediction layer, while that is quicker."""
+
+import numpy as np
+import pytest
+
+from ntx_gds.config import Settings
+from ntx_gds.kvcache.disk_cache import DiskCacheConfig
+from ntx_gds.planner.workload import InteractiveWorkload
+from ntx_gds.runtime import Runtime
+from ntx_gds.sizes import MIB
+from ntx_gds.speculative.tree_sizing import TreeSizer
+from tests.support.architecture_models import MTP_ARCHITECTURES
+from tests.support.architectures import write
+from tests.support.backends import GPU, random_tokens
+from tests.support.draft_spies import record_draft_logits
+from tests.support.recorder import Recorder
+from tests.support.requests import assert_same_answers, finish, make_requests
+
+PROMPT = random_tokens(70)
+
+
+def runtime_for(path, draft="auto", backend="cpu", **settings):
+    backend = "cuda" if backend == "gpu" else backend
+    settings = Settings(model=str(path), draft=draft, context=256, backend=backend, **settings)
+    return Runtime(settings, Recorder())
+
+
+def answer(runtime, prompt_cache=None, max_tokens=12):
+    requests = make_requests(runtime.model.file.path, [PROMPT], max_tokens)
+    requests[0].stop_ids = frozenset()
+    with runtime.engine(InteractiveWorkload(2), prompt_cache) as engine:
+        return finish(engine, requests)
+
+
+@pytest.mark.parametrize("name", MTP_ARCHITECTURES)
+def test_it_drafts_and_shares_the_prompt_cache_of_a_run_without_drafts(
+    steady_file_of, tmp_path, monkeypatch, name
+):
+    path = steady_file_of(name)
+    cache = DiskCacheConfig(tmp_path, 16 * MIB)
+    drafts = record_draft_logits(monkeypatch)
+    plain = answer(runtime_for(path, "none"), cache)
+    assert not drafts
+
+    drafted = answer(runtime_for(path), cache)
+    assert drafts
+    assert all(np.isfinite(draft.top_logits.logits).all() for draft in drafts)
+    assert drafted[0].cached_tokens >= 48
+    assert_same_answers(drafted, plain)
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_a_pause_in_drafting_leaves_no_gap_in_its_kv(steady_file_of, monkeypatch, backend):
+    """The two runs differ only in whether the paused passes ran the whole layer."""
+    path = steady_file_of("qwen35moe")
+    drafts = record_draft_logits(monkeypatch)
+
+    def first_draft_after_a_pause(*, runs_whole_layer):
+        passes = []
+        drafts.clear()
+        monkeypatch.setattr(TreeSizer, "earn_retry_credit", lambda sizer: passes.append(None))
+        monkeypatch.setattr(TreeSizer, "drafting_pays", property(lambda _: len(passes) > 6))
+        may_pay_next = property(lambda _: runs_whole_layer or len(passes) > 5)
+        monkeypatch.setattr(TreeSizer, "may_pay_next", may_pay_next)
+        answer(runtime_for(path, backend=backend))
+        return drafts[0]
+
+    actual = first_draft_after_a_pause(runs_whole_layer=False)
+    expected = first_draft_after_a_pause(runs_whole_layer=True)
+    assert len(actual.token_ids) == len(PROMPT) + 8
+    assert np.array_equal(np.sort(actual.top_logits.logits), np.sort(expected.top_logits.logits))
+
+
+def test_the_layer_is_left_out_if_the_model_would_stream_for_it(tmp_path):
+    path = write(tmp_path, "qwen35", changes={"n_embd": 512, "n_ff": 2048})
+    with runtime_for(path, "none").planned() as (_, plan, _):
+        vram = str(plan.vram_bytes)
+
+    runtime = runtime_for(path, vram=vram)
+    with runtime.planned() as (_, plan, _):
+        assert not plan.streams_units_at(0)
+    assert not runtime.model.mtp
+    assert "multi-token-prediction layer is not used" in runtime.reporter.text
+
+
+def test_a_layer_that_cannot_run_does_not_stop_the_model(tmp_path):
+    runtime = runtime_for(write(tmp_path, "qwen35", drop=["blk.4.nextn.enorm.weight"]))
+    assert len(answer(runtime)[0].output_ids) == 12
+    assert "multi-token-prediction layer is not used" in runtime.reporter.text
