@@ -88,6 +88,13 @@ class Settings:
             "cosine similarity, such as 0.98.",
         ),
     ] = None
+    ple: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="The model's n-gram table, if that is a file of its own. Default: one beside it.",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         _check_choice("backend", self.backend, get_args(BackendChoice))

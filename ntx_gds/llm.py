@@ -137,6 +137,7 @@ class LLM:
         draft: str | os.PathLike[str] = "auto",
         tree_nodes: int | None = None,
         skip_layers: float | None = None,
+        ple: str | os.PathLike[str] | None = None,
     ) -> None:
         workload = InteractiveWorkload(max_seqs)
         if isinstance(mirrors, str | os.PathLike):
@@ -154,6 +155,7 @@ class LLM:
             skip_layers=skip_layers,
             draft=os.fspath(draft),
             tree_nodes=tree_nodes,
+            ple=None if ple is None else os.fspath(ple),
             mirrors=[Path(mirror) for mirror in mirrors],
         )
         self._runtime = Runtime(settings, _LogReporter(), is_library=True)

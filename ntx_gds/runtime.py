@@ -19,10 +19,10 @@ from ntx_gds.evaluate.layer_skip import (
     layers_to_skip,
     measure_similarities,
 )
-from ntx_gds.hub.resolve import resolve_model
+from ntx_gds.hub.open_model import join_mtp_layer, open_model
 from ntx_gds.io.reader import IOChoice
 from ntx_gds.kvcache.disk_cache import DiskCache, DiskCacheConfig
-from ntx_gds.modelfile.gguf_file import WINDOW_KEY, GGUFFile, open_gguf
+from ntx_gds.modelfile.gguf_file import WINDOW_KEY, GGUFFile
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.fit import make_plan
@@ -74,8 +74,9 @@ class Runtime:
         self._is_library = is_library
         self._vram = None if settings.vram is None else parse_size(settings.vram, "--vram")
         self._ram = None if settings.ram is None else parse_size(settings.ram, "--ram")
-        file = open_gguf(resolve_model(settings.model, reporter))
-        self.model = Decoder(file, settings.kv_type, with_mtp=settings.draft == "mtp")
+        file = open_model(settings.model, reporter, settings.ple)
+        file, draft = join_mtp_layer(file, settings.draft, reporter)
+        self.model = Decoder(file, settings.kv_type, with_mtp=draft == "mtp")
         self.max_context = _max_context(self.model, settings.context)
         self.context_limit = ContextLimit(
             self.max_context,
@@ -85,7 +86,7 @@ class Runtime:
             default_answer_tokens=DEFAULT_ANSWER_TOKENS if settings.context is None else None,
         )
         self._mirrors = open_mirrors(file, settings.mirrors or ())
-        drafter = self._open_drafter(settings.draft)
+        drafter = self._open_drafter(draft)
         self.speculative = SpeculativeConfig(drafter, settings.tree_nodes)
         self._pending_skip_threshold = settings.skip_layers
 
@@ -228,7 +229,7 @@ class Runtime:
         if name in get_args(DraftMethod):
             return cast(DraftMethod, name)
         try:
-            draft_model = Decoder(open_gguf(resolve_model(name, self.reporter)))
+            draft_model = Decoder(open_model(name, self.reporter))
         except NtxError as error:
             raise NtxError(f"--draft takes a model, self, mtp, lookup or none. {error}") from error
         check_same_tokens(self.model.file, draft_model.file)

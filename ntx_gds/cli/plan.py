@@ -116,6 +116,7 @@ def _memory_entries(model: Decoder, plan: Plan, floor: int) -> dict[tuple[str, s
         ("RAM", "a cache of experts"): 0 if plan.experts.all_fit(floor) else plan.experts.ram_bytes,
         ("RAM", "KV cache"): plan.kv_ram_bytes if floor else 0,
         (embedding_tier, "embeddings, read by row"): model.embedding.nbytes,
+        ("disk", "n-gram table, read by row"): sum(table.tensor.nbytes for table in model.tables),
         ("disk", "weights streamed every pass"): unit_bytes["disk"],
         ("disk", "experts, read when picked"): expert_bytes["disk"],
     }

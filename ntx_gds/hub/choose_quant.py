@@ -3,8 +3,15 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.companion_names import (
+    choose_companion,
+    is_mtp_name,
+    is_name_without_table,
+    is_table_name,
+)
 
 DEFAULT_GGUF_QUANT = "Q4_K_M"
 
@@ -25,6 +32,14 @@ class HubModel:
     num_shards: int  # 0 if it is not split
 
     @property
+    def name(self) -> str:
+        return self.stem.rpartition("/")[2]
+
+    @property
+    def folder(self) -> PurePosixPath:
+        return PurePosixPath(self.stem).parent
+
+    @property
     def quant(self) -> str | None:
         """Returns the last quant that the path names, if it names any."""
         quants: list[str] = _QUANT.findall(self.stem.upper())
@@ -42,7 +57,36 @@ class HubModel:
 
 
 def gguf_models(files: Iterable[str]) -> list[HubModel]:
-    """Lists the models among a repository's files. One that is whole and split counts as whole."""
+    """Lists the models among a repository's files."""
+    return [model for model in _all_ggufs(files) if not _is_auxiliary(model)]
+
+
+def find_part(files: Iterable[str], wanted: str | None) -> HubModel | None:
+    """Returns the separate n-gram table or MTP layer that has a file of exactly this name."""
+    for part in _all_ggufs(files):
+        if wanted in part.files and (is_table_name(part.name) or is_mtp_name(part.name)):
+            return part
+    return None
+
+
+def choose_table(files: Iterable[str], model: HubModel) -> HubModel | None:
+    """Returns the n-gram table for a model whose name says that it lacks one, if one is clear.
+
+    It comes from the folders in which modelfile/companions.py will look for it.
+    """
+    if not is_name_without_table(model.name):
+        return None
+    tables = [table for table in _all_ggufs(files) if is_table_name(table.name)]
+    for folder in (model.folder, model.folder.parent):
+        by_name = {table.name: table for table in tables if table.folder == folder}
+        name = choose_companion(model.name, list(by_name))
+        if name:
+            return by_name[name]
+    return None
+
+
+def _all_ggufs(files: Iterable[str]) -> list[HubModel]:
+    """Groups a repository's GGUF files. A model that is both whole and split counts as whole."""
     candidates = set()
     for file in files:
         match = _GGUF_NAME.fullmatch(file)
@@ -51,8 +95,7 @@ def gguf_models(files: Iterable[str]) -> list[HubModel]:
 
     by_stem: dict[str, HubModel] = {}
     for candidate in sorted(candidates):  # A whole file sorts before its split twin.
-        if not _is_auxiliary(candidate):
-            by_stem.setdefault(candidate.stem, candidate)
+        by_stem.setdefault(candidate.stem, candidate)
     return list(by_stem.values())
 
 
@@ -62,7 +105,10 @@ def choose_model(repo: str, files: list[str], wanted: str | None) -> HubModel:
     The default is the repository's only model, or else its Q4_K_M.
     """
     models = gguf_models(files)
-    if wanted is None and len(models) == 1:
+    part = find_part(files, wanted)
+    if part:
+        model = part
+    elif wanted is None and len(models) == 1:
         model = models[0]
     else:
         model = _only_match(repo, models, wanted or DEFAULT_GGUF_QUANT)
@@ -99,7 +145,7 @@ def _canonical_quant(quant: str) -> str:
 
 
 def _is_auxiliary(model: HubModel) -> bool:
-    """Recognises the vision projectors, MTP heads and importance matrices beside the models."""
-    name = model.stem.lower().rpartition("/")[2]
+    """Recognises vision projectors, MTP heads, n-gram tables and importance matrices."""
+    name = model.name.lower()
     is_imatrix = "imatrix" in name and model.quant is None
-    return "mmproj" in name or name.startswith("mtp-") or is_imatrix
+    return "mmproj" in name or is_mtp_name(name) or is_table_name(name) or is_imatrix

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ntx_gds.errors import NtxError
 from ntx_gds.hub import cache
-from ntx_gds.hub.choose_quant import choose_model, gguf_models
+from ntx_gds.hub.choose_quant import choose_model, choose_table, find_part, gguf_models
 from ntx_gds.hub.convert.convert import DEFAULT_QUANT, check_quant, convert, converted_bytes
 from ntx_gds.hub.convert.hf_files import (
     CONFIG,
@@ -28,11 +28,12 @@ _REPO_ID = re.compile(rf"(?!.*(?:--|\.\.)){_NAME}/{_NAME}", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
-def resolve_model(spec: str, reporter: Reporter) -> Path:
+def resolve_model(spec: str, reporter: Reporter, *, with_table: bool = True) -> Path:
     """Returns the path of a GGUF file, or of the folder that holds one model.
 
     `spec` is a path or a hub's `owner/repo`, either with an optional `:quant`. A path that exists
-    comes before a hub name that is spelt alike.
+    comes before a hub name that is spelt alike. With `with_table`, a download includes the model's
+    n-gram table, if that is a file of its own.
     """
     path = _existing_path(spec)
     if path:
@@ -49,7 +50,7 @@ def resolve_model(spec: str, reporter: Reporter) -> Path:
             f"The model {spec!r} does not exist. "
             "Give -m a GGUF file, a model's folder or a hub's owner/repo[:quant]."
         )
-    return _find_cached(name, quant) or _fetch_from_hub(name, quant, reporter)
+    return _find_cached(name, quant) or _fetch_from_hub(name, quant, reporter, with_table)
 
 
 def _split_quant(spec: str) -> tuple[str, str | None]:
@@ -89,15 +90,16 @@ def _find_cached(repo: str, quant: str | None) -> Path | None:
     return cache.find_download(repo, quant)
 
 
-def _fetch_from_hub(repo: str, quant: str | None, reporter: Reporter) -> Path:
+def _fetch_from_hub(repo: str, quant: str | None, reporter: Reporter, with_table: bool) -> Path:
     # huggingface_hub is slow to import, and a cached model does without it.
     from ntx_gds.hub.client import open_repository
 
     reporter.note(f"{repo} is not on disk; looking for it on the Hugging Face hub.")
     repository = open_repository(repo)
-    if gguf_models(repository.files):
+    if gguf_models(repository.files) or find_part(repository.files, quant):
         model = choose_model(repo, repository.files, quant)
-        shards = repository.download(model.files, reporter)
+        table = choose_table(repository.files, model) if with_table else None
+        shards = repository.download(model.files + (table.files if table else []), reporter)
         cache.record_download(repo, quant, shards)
         return shards[0]
 

@@ -169,7 +169,9 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     if draft not in get_args(DraftMethod):
         draft = _absolute_model(draft)
     mirrors = [path.absolute() for path in settings.mirrors or ()]
-    return replace(settings, model=_absolute_model(settings.model), draft=draft, mirrors=mirrors)
+    ple = settings.ple and _absolute_model(settings.ple)
+    model = _absolute_model(settings.model)
+    return replace(settings, model=model, draft=draft, mirrors=mirrors, ple=ple)
 
 
 def _absolute_model(model: str) -> str:

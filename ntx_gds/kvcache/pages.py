@@ -62,6 +62,9 @@ class CachedSequence:
     window_pages: list[PageTable] = field(default_factory=list)
     # Each node of the draft tree has a mask, with a bit for itself and for each of its ancestors.
     ancestor_masks: list[int] = field(default_factory=list)
+    node_tokens: list[int] = field(default_factory=list)  # It starts with those nodes' tokens.
+    # This starts with the committed tokens. A request shares its own list, which is ahead of them.
+    token_ids: list[int] = field(default_factory=list)
     # A separate draft model has written its part of the pages for so many leading tokens.
     draft_length: int = 0
     draft_nodes: int = 0  # So many leading nodes of its path are known to have that part.
@@ -75,6 +78,10 @@ class CachedSequence:
     def kv_slot(self, position: int, group: int = 0) -> int:
         pages = self.window_pages[group - 1] if group else self.pages
         return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+
+    def note_tokens(self, tokens: Sequence[int]) -> None:
+        """Records the tokens that will be committed next."""
+        self.token_ids[self.length : self.length + len(tokens)] = tokens
 
     def pages_needed(self, num_tokens: int) -> int:
         """Counts the pages that the sequence lacks in each group, to hold `num_tokens` in all."""

@@ -7,7 +7,7 @@ import numpy as np
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import Ops, Rows
-from ntx_gds.backend.ops.delta_net import DeltaNetOps, RecurrentState
+from ntx_gds.backend.ops.states import StateBuffers
 from ntx_gds.backend.staging import Staging
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.models.blocks.base import Module
@@ -24,10 +24,9 @@ class RecurrentStates:
         self,
         backend: Backend,
         ops: Ops,
-        by_block: Mapping[Module, RecurrentState],
+        by_block: Mapping[Module, StateBuffers],
         indices: Staging,
     ) -> None:
-        assert isinstance(ops, DeltaNetOps)
         self._backend = backend
         self._ops = ops
         self._indices = indices
@@ -77,8 +76,8 @@ class RecurrentStates:
     def commit(self, sequence: CachedSequence, path: Sequence[int]) -> None:
         """Applies the recorded updates of the accepted draft nodes to the sequence's state."""
         records = self._indices.send_indices([sequence.first_record + node for node in path])
-        for layer in self.by_block.values():
-            self._ops.commit_delta(layer, sequence.state_slot, records)
+        for block, layer in self.by_block.items():
+            block.commit_state(self._ops, layer, sequence.state_slot, records)
 
     def _download(self, block: Module, slot: int, host_state: Array) -> None:
         device_state = self.by_block[block].states.rows(slot, 1)

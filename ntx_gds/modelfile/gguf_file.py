@@ -39,6 +39,7 @@ class GGUFFile:
     # Scalars are Python's. An array of numbers is an ndarray, and an array of strings is a list.
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
+    companions: tuple[Path, ...] = ()  # These files were joined to it; see companions.py.
 
     def identity(self) -> str:
         """Returns the key of the model that was opened, for every cache and job record.
@@ -109,10 +110,13 @@ class GGUFFile:
         return NtxError(f"{self.path}: {key} should be {expected}, but is {found}. {_REMEDY}")
 
 
-def open_gguf(path: Path) -> GGUFFile:
-    """Opens a file, any shard of a split model, or a folder that holds one model."""
+def open_gguf(path: Path, *, may_lack_table: bool = False) -> GGUFFile:
+    """Opens a file, any shard of a split model, or a folder that holds one model.
+
+    With `may_lack_table`, a shard that holds only one tensor may be missing.
+    """
     with ExitStack() as cleanup:
-        headers = read_shards(path, cleanup)
+        headers = read_shards(path, cleanup, may_lack_table=may_lack_table)
         tensors = _tensors_by_name(headers)
         for header in headers:
             _sample_tensors(header)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.companion_names import is_mtp_name, is_table_name
 from ntx_gds.modelfile.header import Header, read_header
 from ntx_gds.modelfile.header_reader import damaged
 from ntx_gds.modelfile.open_file import OpenFile
@@ -29,10 +30,11 @@ class _ShardPosition(NamedTuple):
     total: int
 
 
-def read_shards(path: Path, cleanup: ExitStack) -> list[Header]:
+def read_shards(path: Path, cleanup: ExitStack, *, may_lack_table: bool = False) -> list[Header]:
     """Returns the headers of a model's shards, in order. `path` is any shard, or their folder.
 
-    `cleanup` gets the files, which stay open.
+    `cleanup` gets the files, which stay open. With `may_lack_table`, the caller has the n-gram
+    table from another file, so one later shard of just one tensor may be missing.
     """
 
     def open_shard(shard: Path) -> Header:
@@ -48,25 +50,35 @@ def read_shards(path: Path, cleanup: ExitStack) -> list[Header]:
 
     shard_paths = _shard_paths(path, position)
     missing = [shard.name for shard in shard_paths if not shard.exists()]
-    if missing:
+    lacks_only_table = may_lack_table and len(missing) == 1 and shard_paths[0].exists()
+    if missing and not lacks_only_table:
         raise NtxError(
             f"{path} is one of {position.total} shards, "
             f"and its folder lacks {_format_names(missing)}. Download every shard."
         )
-    headers = [given if shard == path else open_shard(shard) for shard in shard_paths]
-    _check_shards_match(headers)
-    return headers
+    headers = {
+        number: given if shard == path else open_shard(shard)
+        for number, shard in enumerate(shard_paths, start=1)
+        if shard.name not in missing
+    }
+    _check_shards_match(headers, position.total)
+    return list(headers.values())
 
 
-def _only_model_in(folder: Path) -> Path:
-    """Returns a file of the folder's model. There must be just one, whole or split."""
+def first_shard_names(folder: Path) -> list[str]:
+    """Lists the folder's GGUFs, each of which is whole or split, by their first files."""
     first_files: dict[str, str] = {}
     for name in _gguf_names(folder):
         match = _SHARD_NAME.fullmatch(name)
         model = f"{match['stem']}/{match['total']}" if match else name
         first_files.setdefault(model, name)
+    return list(first_files.values())
 
-    names = list(first_files.values())
+
+def _only_model_in(folder: Path) -> Path:
+    """Returns a file of the folder's model. There must be just one, besides its separate parts."""
+    names = first_shard_names(folder)
+    names = [name for name in names if not (is_table_name(name) or is_mtp_name(name))] or names
     if not names:
         raise NtxError(
             f"{folder} holds no .gguf model. Give -m a GGUF file or the folder that holds it."
@@ -125,17 +137,18 @@ def _shard_paths(path: Path, position: _ShardPosition) -> list[Path]:
     ]
 
 
-def _check_shards_match(headers: list[Header]) -> None:
-    first = headers[0]
-    for number, header in enumerate(headers, start=1):
+def _check_shards_match(headers: dict[int, Header], total: int) -> None:
+    """Checks the shards, which go by their numbers. A missing one counts as one tensor."""
+    first = headers[1]
+    for number, header in headers.items():
         position = _shard_position(header)
-        if position != _ShardPosition(number, len(headers)):
+        if position != _ShardPosition(number, total):
             raise _mismatch(header, f"inside, it is shard {position.number} of {position.total}")
         _check_shared_keys(header, first)
 
     if _TENSOR_COUNT_KEY in first.metadata:
         expected = _format_value(first, _TENSOR_COUNT_KEY)
-        found = sum(len(header.tensors) for header in headers)
+        found = sum(len(header.tensors) for header in headers.values()) + total - len(headers)
         if expected != str(found):
             raise _mismatch(first, f"it expects {expected} tensors, and the shards hold {found}")
 

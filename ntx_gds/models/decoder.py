@@ -17,6 +17,7 @@ from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.blocks.mtp import MTP_HEAD_NORM, MtpInput
 from ntx_gds.models.blocks.post_norm import branch_outputs
 from ntx_gds.models.blocks.scratch import f32_view, largest_scratch_dims
+from ntx_gds.models.blocks.tables import TableSpec
 from ntx_gds.models.metadata import (
     MAX_CONTEXT,
     MAX_EXPERTS,
@@ -54,6 +55,7 @@ class Decoder:
         stored_units: The units whose weights went into those.
         caches: The paged caches that the blocks declare, each once, in the order of first use.
         ropes: The RoPEs that they declare, likewise.
+        tables: The lookup tables that they declare, each with the first layer that needs it.
         recurrent_blocks: The modules that have a recurrent state, with its sizes.
         expert_layers: The routed experts of each MoE block. They are not part of any unit.
     """
@@ -120,6 +122,7 @@ class Decoder:
         self.caches = _caches_of(blocks)
         self.stored_caches = self.caches if stores_mtp else _caches_of(self.layer_blocks)
         self.stored_units = self.units + (self.fixed_units if stores_mtp else [self.head])
+        self.tables = _first_layer_of_tables(self._layers)
         self.ropes = list(dict.fromkeys(rope for block in blocks for rope in block.ropes))
         self.recurrent_blocks = dict(item for block in blocks for item in block.states.items())
         self.expert_layers = [block.stack for block in moe_blocks]
@@ -293,6 +296,15 @@ def _build_mtp(spec: ModelSpec, tensors: TensorMap, index: int, residual_dim: in
 
 def _caches_of(blocks: Iterable[Block]) -> list[CacheSpec]:
     return list(dict.fromkeys(spec for block in blocks for spec in block.caches))
+
+
+def _first_layer_of_tables(layers: Sequence[Layer]) -> dict[TableSpec, int]:
+    first_layers: dict[TableSpec, int] = {}
+    for index, layer in enumerate(layers):
+        for block in layer:
+            for table in block.tables:
+                first_layers.setdefault(table, index)
+    return first_layers
 
 
 def _op_dims(blocks: Iterable[Block]) -> tuple[Hashable, ...]:

@@ -11,12 +11,13 @@ from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.ops.core import COPY_FIELDS, FEW_ROWS, LOGIT_ROWS, TILE_FIELDS
 from ntx_gds.backend.ops.cores import HANDOFF_BYTES
-from ntx_gds.backend.ops.delta_net import RecurrentState
+from ntx_gds.backend.ops.states import StateBuffers
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.layout import KVLayout
 from ntx_gds.kvcache.tree_commit import MAX_COPIES_PER_NODE
 from ntx_gds.models.blocks.base import Module, Weights
 from ntx_gds.models.blocks.scratch import BlockScratch, declare_scratch
+from ntx_gds.models.blocks.tables import TableSpec
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.sizes import ceil_div, round_up
@@ -40,10 +41,11 @@ class PassBuffers:
 class RunnerBuffers:
     """Holds the runner's buffers outside the VRAM pool, which all lie in one allocation."""
 
-    recurrent: dict[Module, RecurrentState]
+    recurrent: dict[Module, StateBuffers]
     short_pass: PassBuffers  # for up to FEW_ROWS rows
     expert_cache: ExpertCacheBuffers | None
     embeddings: Tensor  # [chunk row, n_embd], in the file's type
+    table_rows: dict[TableSpec, Tensor]  # [row, values_per_token], likewise
     metadata: Tensor  # int32: what `upload_metadata` sends
     indices: Tensor  # int32: the rows for `copy_rows`, or what commits a tree's path
     head_input: Tensor  # float32 [LOGIT_ROWS, residual_dim]: rows of x that are not consecutive
@@ -54,12 +56,12 @@ class RunnerBuffers:
 
 def declare_recurrent(
     arena: Arena, model: Decoder, capacity: Capacity
-) -> dict[Module, RecurrentState]:
+) -> dict[Module, StateBuffers]:
     by_block = {}
     for block, dims in model.recurrent_blocks.items():
         states = arena.take((capacity.sequences, dims.state_floats), Type.F32)
         records = arena.take((capacity.tree_nodes, dims.record_floats), Type.F32)
-        by_block[block] = RecurrentState(dims, states, records)
+        by_block[block] = StateBuffers(states, records)
     return by_block
 
 
@@ -99,6 +101,10 @@ def declare_buffers(
         if stacks
         else None,
         embeddings=arena.take((chunk_rows, dims.n_embd), embedding_table.type),
+        table_rows={
+            table: arena.take((capacity.rows, table.values_per_token), table.tensor.type)
+            for table in model.tables
+        },
         metadata=arena.take((_max_metadata_words(model, capacity, layout),), Type.I32),
         indices=arena.take((num_indices,), Type.I32),
         head_input=arena.take((LOGIT_ROWS, model.residual_dim), Type.F32),

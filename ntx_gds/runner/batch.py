@@ -38,6 +38,7 @@ class Batch:
         """Commits the tokens to the sequence, with pages from the pool. Returns their rows."""
         assert not sequence.ancestor_masks, "commit the tree first"
         pool.resize(sequence, sequence.length + len(tokens))
+        sequence.note_tokens(tokens)
         sequence.length += len(tokens)
         rows = self.add_committed_rows(sequence, tokens)
         for length in list(sequence.snapshots):
@@ -76,6 +77,7 @@ class Batch:
         first_index = sequence.length + len(sequence.ancestor_masks)
         cache_indices = range(first_index, first_index + len(tokens))
         rows = self._add_rows(sequence, tokens, cache_indices)
+        sequence.node_tokens[len(sequence.ancestor_masks) :] = tokens
         for parent in parents:
             mask = 1 << len(sequence.ancestor_masks)  # A node attends to itself.
             if parent >= 0:

@@ -11,13 +11,13 @@ from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.dry_run import DryRun
 from ntx_gds.backend.ops.core import LOGIT_ROWS, PAGE_SIZE, TILE_FIELDS, Ops, Rows
 from ntx_gds.backend.ops.cores import CoreLink, CoreOps
-from ntx_gds.backend.ops.delta_net import DeltaNetOps, RecurrentState
 from ntx_gds.backend.ops.moe import (
     LOCATION_WORDS,
     MAX_MATVEC_ROWS,
     ExpertTable,
     MoeOps,
 )
+from ntx_gds.backend.ops.states import StateBuffers
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Block, ForwardContext, Module, Weights
 from ntx_gds.models.blocks.caches import CacheSpec, PagedCache
@@ -70,9 +70,11 @@ class ModelDryRun(DryRun):
             if model.mtp:
                 model.logits(ctx, model.mtp_context(ctx).x, logits, after_mtp=True)
 
-        if self._has_trees and model.recurrent_blocks:
-            state = next(iter(ctx.recurrent_states.values()))
-            ctx.ops_as(DeltaNetOps).commit_delta(state, 0, _made_up(1, dtype=Type.I32))
+        if self._has_trees:
+            path = _made_up(1, dtype=Type.I32)
+            for block in self._blocks:
+                for owner in block.states:
+                    owner.commit_state(ops, ctx.recurrent_states[owner], 0, path)
 
     def _run_block(self, block: Block, ctx: ForwardContext, chunk: Rows, weights: Tensor) -> None:
         """Runs a block in each way that the plan may."""
@@ -107,10 +109,10 @@ class ModelDryRun(DryRun):
 
     def _context(self, ops: Ops, weights: Tensor, num_rows: int) -> ForwardContext:
         model = self._model
-        states: dict[Module, RecurrentState] = {}
+        states: dict[Module, StateBuffers] = {}
         for block, dims in model.recurrent_blocks.items():
             records = _made_up(1, dims.record_floats)
-            states[block] = RecurrentState(dims, _made_up(1, dims.state_floats), records)
+            states[block] = StateBuffers(_made_up(1, dims.state_floats), records)
 
         return ForwardContext(
             ops=ops,
@@ -122,6 +124,10 @@ class ModelDryRun(DryRun):
             scales={f"{name}.scale": weights.view(0, (1,), Type.F32) for name in model.scales},
             caches=_OnePageCaches(self.dims.kv_slot_bytes),
             recurrent_states=states,
+            table_rows={
+                table: _made_up(num_rows, table.values_per_token, dtype=table.tensor.type)
+                for table in model.tables
+            },
         )
 
 

@@ -36,6 +36,7 @@ from ntx_gds.runner.kv_setup import make_kv_storage, make_page_pool
 from ntx_gds.runner.loading import Loader
 from ntx_gds.runner.moe_steps import MoeSteps
 from ntx_gds.runner.pool import VramPool
+from ntx_gds.runner.table_inputs import TableInputs
 from ntx_gds.sizes import round_up
 from ntx_gds.weights.experts.cache import ExpertCache
 from ntx_gds.weights.experts.expert_pass import ExpertAccess
@@ -114,10 +115,12 @@ class ModelRunner:
             scales=buffers.scales,
             caches=self.kv,
             recurrent_states=buffers.recurrent,
+            table_rows=buffers.table_rows,
         )
         self._ctx = self._short_pass_ctx  # This is the latest pass's.
 
         with ExitStack() as cleanup:
+            self._tables = TableInputs(model, backend, buffers.table_rows, cleanup)
             loader = Loader(model, backend, plan, self.pool, reporter, cleanup)
             self.loaded = loader.load(self.weights, self._experts, io)
             self._start_streaming(reporter)
@@ -156,6 +159,7 @@ class ModelRunner:
                 writes are then good for drafting alone.
             eager: The pass is never one CUDA graph, so that `after_layer` is sure to be called.
         """
+        self._tables.start(batch)  # Its reads come first, so that all other work overlaps them.
         with self._experts_in_use():
             self._make_room(len(batch.tokens))
             mode = choose_execution_mode(
@@ -174,6 +178,7 @@ class ModelRunner:
 
         After it has queued each pass, it yields the indices of the tokens that are its rows.
         """
+        sequence.note_tokens(tokens)  # A pass may read ahead for the next.
         start = 0
         while start < len(tokens):
             stop = start + self.plan.capacity.next_pass_rows(len(tokens) - start)
@@ -264,6 +269,7 @@ class ModelRunner:
             self.kv.copy_entries(copies)
         if self.states and path:
             self.states.commit(sequence, path)
+        sequence.note_tokens([sequence.node_tokens[node] for node in path])
         self.pages.truncate(sequence, sequence.length + len(path))
 
     def _fill_mtp_caches(self, batch: Batch, chunks: Sequence[Rows]) -> None:
@@ -328,6 +334,7 @@ class ModelRunner:
                 # Which weights a self-draft uses depends on the floor.
                 draft_units = self.weights.units_in_place if self_draft else None
                 key = (chunks, mode, draft_units, bool(cores))
+                self._tables.send(self.model.n_layer)
                 self.backend.run_graph(key, lambda: self._run_layers(ctx, batch, chunks, None))
             else:
                 self._run_layers(ctx, batch, chunks, after_layer)
@@ -375,6 +382,7 @@ class ModelRunner:
     ) -> None:
         with self._kv_pass(batch):
             for index in range(self.model.n_layer):
+                self._tables.send(index)
                 self.model.run_layer(index, ctx, chunks)
                 if after_layer is None:
                     continue
@@ -388,6 +396,7 @@ class ModelRunner:
                     return
                 if dropped:
                     chunks = self._inputs.upload_metadata(batch)
+                    self._tables.start(batch, first_layer=index + 1)
 
     def _close_gap(self, gap: range, num_rows: int) -> None:
         """Moves the later rows of what layers hand on up into a gap, so that it has `num_rows`."""

@@ -67,7 +67,7 @@ class GenerationRequest:
         self.token_ids = list(prompt)  # The answer's tokens are added to these.
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # The prefix cache had so many of the prompt's tokens.
-        self.sequence = CachedSequence()
+        self.sequence = CachedSequence(token_ids=self.token_ids)
         self.clock = RequestClock()
         self.sampler = Sampler(sampling, tokenizer)
         self.stop_ids = tokenizer.stop_ids

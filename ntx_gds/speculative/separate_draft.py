@@ -105,7 +105,7 @@ class SeparateDrafter(ModelDrafter):
         """Points the draft's sequence at the target's present pages, and at where it can resume."""
         target_sequence = request.sequence
         max_length = min(target_sequence.draft_length, target_sequence.length)
-        sequence = self._sequences.setdefault(request, CachedSequence())
+        sequence = self._sequences.setdefault(request, CachedSequence(token_ids=request.token_ids))
         sequence.pages = target_sequence.pages
         if self._checkpoints is None:
             sequence.length = max_length

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ntx_gds.atomic_write import atomic_write
@@ -65,10 +66,18 @@ def checked_copies(
 
 
 def _open_mirror(file: GGUFFile, path: Path) -> GGUFFile:
-    """Opens a file or a folder. A folder may hold other models, if the copy has kept its name."""
+    """Opens a file or a folder. A folder may hold other models, if the copy has kept its name.
+
+    A separate n-gram table or MTP layer must have a copy beside it, of the same name.
+    """
     same_name = path / file.path.name
     try:
-        return open_gguf(same_name if os.path.isfile(same_name) else path)
+        mirror_path = same_name if os.path.isfile(same_name) else path
+        mirror = open_gguf(mirror_path, may_lack_table=bool(file.companions))
+        for companion in file.companions:
+            part = open_gguf(mirror.path.with_name(companion.name))
+            mirror = replace(mirror, shards={**mirror.shards, **part.shards})
+        return mirror
     except NtxError as error:
         raise NtxError(
             f"--mirror {path} cannot be opened as a copy of the model. {error}"

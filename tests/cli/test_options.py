@@ -59,7 +59,7 @@ HARDWARE = {
     "--mirror": None,
     "--kv-type": "f16",
 }
-ENGINE = {**HARDWARE, "--draft": "auto", "--tree-nodes": None, "--skip-layers": None}
+ENGINE = {**HARDWARE, "--draft": "auto", "--tree-nodes": None, "--skip-layers": None, "--ple": None}
 JSON = {"--json": False}
 PATCH_CHANGE = {"NAME": REQUIRED, "--yes": False, "--dry-run": False, **JSON, "--root": Path("/")}
 
@@ -116,6 +116,7 @@ OPTIONS = {
         "--chunks": None,
         **HARDWARE,
         "--skip-layers": None,
+        "--ple": None,
         **JSON,
     },
     "bench": {
@@ -130,6 +131,7 @@ OPTIONS = {
         "--draft": "none",
         "--tree-nodes": None,
         "--skip-layers": None,
+        "--ple": None,
         **JSON,
     },
     "doctor": {

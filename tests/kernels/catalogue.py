@@ -12,6 +12,7 @@ from ntx_gds.backend.cuda.launch import (
     indexer,
     mla,
     moe,
+    ngram,
     pooling,
     projections,
     rowwise,
@@ -22,6 +23,7 @@ from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU
 from ntx_gds.backend.ops.attention import GateDims, MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims
+from ntx_gds.backend.ops.ngram import NgramDims
 from ntx_gds.backend.ops.pooling import PoolDims
 from ntx_gds.backend.ops.sparse import IndexerDims
 from ntx_gds.backend.tensor import Tensor
@@ -53,6 +55,7 @@ QWEN = replace(
 QWEN_35B_DELTA = DeltaNetDims(
     key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_kernel=4
 )
+FLASH_NEXT_NGRAM = NgramDims(2560, n_streams=4, embedding_dim=2560, conv_kernel=4, dilation=3)
 QWEN_397B_DELTA = QWEN_35B_DELTA._replace(value_heads=64)
 GLM_FLASH_KDA = QWEN_397B_DELTA._replace(
     key_heads=64, sigmoid_gate=True, channel_decay=True, min_log_decay=-5.0, qk_eps=1e-6
@@ -98,6 +101,7 @@ def every_kernel(limits):
     yield from attention_kernels(limits)
     yield from attention_variant_kernels(limits)
     yield from delta_net_kernels(limits)
+    yield from ngram_kernels()
     yield from moe_kernels(limits)
     yield from mla_kernels(limits)
     yield from sparse_kernels(limits)
@@ -180,6 +184,14 @@ def delta_net_kernels(limits):
     yield delta_net.delta_recur_kernel(GLM_FLASH_KDA)
     yield delta_net.delta_epilogue_kernel(GLM_FLASH_KDA)
     yield delta_net.delta_commit_kernel(GLM_FLASH_KDA)
+
+
+def ngram_kernels():
+    yield ngram.ngram_gate_kernel(FLASH_NEXT_NGRAM)
+    yield ngram.ngram_save_kernel(FLASH_NEXT_NGRAM)
+    yield ngram.ngram_commit_kernel(FLASH_NEXT_NGRAM)
+    for weight_type in (Type.F32, Type.F16, Type.BF16):
+        yield ngram.ngram_conv_kernel(FLASH_NEXT_NGRAM, weight_type)
 
 
 def moe_kernels(limits):

@@ -11,6 +11,15 @@ DIMS = Dims(
 )
 
 
+def test_rows_take_several_weights_in_turn(both):
+    def case(bench):
+        x = bench.normal(8, 96)
+        bench.ops.rms_norm(x, bench.normal(4 * 96, mean=1), x)
+        return bench.get(x)
+
+    assert max_relative_error(*both(case, DIMS, 8)) < 1e-5
+
+
 @pytest.mark.parametrize("n_embd", [96, 2048, 7168])
 def test_norm_writes_only_its_columns_and_works_in_place(both, n_embd):
     def case(bench):

@@ -4,6 +4,7 @@ from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
+from ntx_gds.backend.cpu.ngram import CpuNgramOps
 from ntx_gds.backend.cpu.pooling import CpuPoolingOps
 from ntx_gds.backend.cpu.projections import CpuProjectionOps
 from ntx_gds.backend.cpu.rowwise import CpuRowwiseOps
@@ -15,6 +16,7 @@ class ReferenceOps(
     CpuAttentionOps,
     CpuDeltaNetOps,
     CpuMtpOps,
+    CpuNgramOps,
     CpuStreamOps,
     CpuPoolingOps,
     CpuProjectionOps,

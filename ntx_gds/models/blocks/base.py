@@ -6,10 +6,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ntx_gds.backend.ops.core import CoreRows, Linear, Ops, Rows
-from ntx_gds.backend.ops.delta_net import DeltaNetDims, RecurrentState
+from ntx_gds.backend.ops.states import StateBuffers, StateDims
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.caches import Caches, CacheSpec
 from ntx_gds.models.blocks.scratch import BlockScratch, ScratchDims, largest_scratch_dims
+from ntx_gds.models.blocks.tables import TableSpec
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import Claimed
 from ntx_gds.weights.cores.split import HOST_ROWS, MAPPED_ROWS
@@ -51,6 +52,7 @@ class ForwardContext(NamedTuple):
         x: The residual stream of the whole batch, as float32 [row, stream * n_embd].
         ropes: The model's RoPEs, in the order of `Rows.cos_sin`.
         scales: The architecture's own output scales, named as if the file held them.
+        table_rows: What each row of the batch has looked up in a table, in the file's type.
         after_chunk: A recurrent state's owner calls it after each chunk, so that it can be saved.
         after_routing: A MoE calls it with its top-k ids, so that the host can fetch the experts.
         run_block: The decoder runs each block through it, so a runner can act between blocks.
@@ -64,7 +66,8 @@ class ForwardContext(NamedTuple):
     scratch: BlockScratch
     scales: Weights
     caches: Caches
-    recurrent_states: Mapping["Module", RecurrentState]
+    recurrent_states: Mapping["Module", StateBuffers]
+    table_rows: Mapping[TableSpec, Tensor]
     after_chunk: Callable[["Module", Rows], None] | None = None
     after_routing: Callable[[Tensor], None] | None = None
     run_block: Callable[["Block", "ForwardContext", Sequence[Rows]], None] = run_whole_block
@@ -86,6 +89,7 @@ class Module:
         claimed: Its tensors, by their names without the layer's prefix.
         caches: The paged caches that it writes or reads.
         states: The sizes of each recurrent state that it has for a sequence, by its owner.
+        tables: The tables in which it looks up rows.
         ropes: The RoPEs whose angles it reads.
         op_dims: What its ops need to know beyond `Dims`. They end up in `Dims.extras`.
         scratch_dims: What it needs of the shared scratch buffers.
@@ -96,7 +100,8 @@ class Module:
 
     claimed: Claimed
     caches: tuple[CacheSpec, ...] = ()
-    states: Mapping["Module", DeltaNetDims] = MappingProxyType({})
+    states: Mapping["Module", StateDims] = MappingProxyType({})
+    tables: tuple[TableSpec, ...] = ()
     ropes: tuple[Rope, ...] = ()
     op_dims: tuple[Hashable, ...] = ()
     scratch_dims = ScratchDims()
@@ -108,11 +113,19 @@ class Module:
         self.claimed = self.claimed | part.claimed
         self.caches += part.caches
         self.states = {**self.states, **part.states}
+        self.tables += part.tables
         self.ropes += part.ropes
         self.op_dims += part.op_dims
         self.scratch_dims = largest_scratch_dims([self.scratch_dims, part.scratch_dims])
         self.matvec_groups += part.matvec_groups
         self.moe = self.moe or part.moe
+
+    def commit_state(self, ops: Ops, state: StateBuffers, slot: int, path: Tensor) -> None:
+        """Queues the update of the state in `slot` by the records of a tree's accepted path.
+
+        The owner of a recurrent state must have this. `path` is int32, from the root down.
+        """
+        raise NotImplementedError
 
 
 class BranchIO(NamedTuple):

@@ -1,9 +1,12 @@
 """Implements Gated DeltaNet, a linear attention with a recurrent state in place of a KV cache."""
 
+from abc import ABC
 from collections.abc import Sequence
 
-from ntx_gds.backend.ops.core import Rows
-from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, DeltaNetWeights
+from ntx_gds.backend.ops.core import Ops, Rows
+from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, DeltaNetWeights, RecurrentState
+from ntx_gds.backend.ops.states import StateBuffers
+from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, Metadata, damaged
@@ -33,7 +36,23 @@ def read_delta_net_dims(metadata: Metadata) -> DeltaNetDims:
     )
 
 
-class GatedDeltaNet(Branch):
+class DeltaRuleBranch(Branch, ABC):
+    """A branch whose recurrent state follows the delta rule."""
+
+    def __init__(self, dims: DeltaNetDims) -> None:
+        self._dims = dims
+        self.states = {self: dims}
+        self.op_dims = (dims,)
+
+    def commit_state(self, ops: Ops, state: StateBuffers, slot: int, path: Tensor) -> None:
+        assert isinstance(ops, DeltaNetOps)
+        ops.commit_delta(RecurrentState(self._dims, *state), slot, path)
+
+    def _state(self, ctx: ForwardContext) -> RecurrentState:
+        return RecurrentState(self._dims, *ctx.recurrent_states[self])
+
+
+class GatedDeltaNet(DeltaRuleBranch):
     """Computes ssm_out(delta_net(h)) of its input h, and advances each sequence's state."""
 
     unit_name = "attention"
@@ -42,9 +61,8 @@ class GatedDeltaNet(Branch):
         if dims.by_key_head and "ssm_in.weight" in tensors:  # Early files of Qwen3-Next have it.
             dims = dims._replace(fused_qkvz=True)
         value_dim = dims.value_heads * dims.value_dim
+        super().__init__(dims)
         self._value_dim = value_dim
-        self.states = {self: dims}
-        self.op_dims = (dims,)
         self.scratch_dims = ScratchDims(delta_net_out_dim=value_dim)
 
         if dims.fused_qkvz:
@@ -70,7 +88,7 @@ class GatedDeltaNet(Branch):
         self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
     ) -> None:
         ops = ctx.ops_as(DeltaNetOps)
-        state = ctx.recurrent_states[self]
+        state = self._state(ctx)
         dims = state.dims
         delta_net = DeltaNetWeights(
             qkv=linear(weights, "ssm_in" if dims.fused_qkvz else "attn_qkv"),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.delta_net import DeltaNetDims, DeltaNetOps, KdaWeights
-from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
-from ntx_gds.models.blocks.delta_net import MAX_CONV_KERNEL
+from ntx_gds.models.blocks.base import BranchIO, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.delta_net import MAX_CONV_KERNEL, DeltaRuleBranch
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, Metadata, damaged
 from ntx_gds.models.tensor_map import TensorMap
@@ -37,7 +37,7 @@ def read_kda_dims(metadata: Metadata) -> DeltaNetDims:
     )
 
 
-class KDA(Branch):
+class KDA(DeltaRuleBranch):
     """Computes attn_output(kda(h)) of its input h, and advances each sequence's state."""
 
     unit_name = "attention"
@@ -46,9 +46,8 @@ class KDA(Branch):
     def __init__(self, tensors: TensorMap, n_embd: int, dims: DeltaNetDims) -> None:
         width = dims.value_heads * dims.value_dim
         rank = dims.key_dim
+        super().__init__(dims)
         self._width = width
-        self.states = {self: dims}
-        self.op_dims = (dims,)
         self.scratch_dims = ScratchDims(delta_net_out_dim=width)
 
         claimed = tensors.linears(dict.fromkeys(_PROJECTIONS, width), n_embd, merged="attn_qkv")
@@ -69,7 +68,7 @@ class KDA(Branch):
         self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
     ) -> None:
         ops = ctx.ops_as(DeltaNetOps)
-        state = ctx.recurrent_states[self]
+        state = self._state(ctx)
         conv_shape = (self._width, state.dims.conv_kernel)
         kda = KdaWeights(
             qkv=tuple(linear(weights, name) for name in _PROJECTIONS),

@@ -29,6 +29,9 @@ class ScratchDims(NamedTuple):
     moe_dim: int = 0
     top_k: int = 0
     mtp_dim: int = 0
+    ngram_embedding_dim: int = 0
+    ngram_key_dim: int = 0
+    ngram_value_dim: int = 0
     branch_in_dim: int = 0
     branch_out_dim: int = 0
     stream_mixing_dim: int = 0
@@ -45,6 +48,9 @@ class BlockScratch:
     index_q: Tensor  # [row, index_q_dim]: an indexer's queries
     index_head_weights: Tensor  # [row, index_heads]
     delta_net_out: Tensor  # [row, delta_net_out_dim]
+    ngram_embeddings: Tensor  # [row, ngram_embedding_dim]
+    ngram_keys: Tensor  # [row, ngram_key_dim]
+    ngram_values: Tensor  # [row, ngram_value_dim]
     mtp_concat: Tensor  # [row, 2 * mtp_dim]: an embedding and a hidden state side by side
 
     # These hold the whole batch.
@@ -81,6 +87,9 @@ def declare_scratch(
         index_q=arena.take((chunk_rows, dims.index_q_dim), Type.F32),
         index_head_weights=arena.take((chunk_rows, dims.index_heads), Type.F32),
         delta_net_out=arena.take((chunk_rows, dims.delta_net_out_dim), Type.F32),
+        ngram_embeddings=arena.take((chunk_rows, dims.ngram_embedding_dim), Type.F32),
+        ngram_keys=arena.take((chunk_rows, dims.ngram_key_dim), Type.F32),
+        ngram_values=arena.take((chunk_rows, dims.ngram_value_dim), Type.F32),
         mtp_concat=arena.take((chunk_rows, 2 * dims.mtp_dim), Type.F32),
         branch_in=arena.take((max_rows, dims.branch_in_dim), Type.F32),
         branch_out=arena.take((max_rows, dims.branch_out_dim), Type.F32),

@@ -15,6 +15,7 @@ from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaNetOps
 from ntx_gds.backend.cuda.ops.mla import CudaMlaOps
 from ntx_gds.backend.cuda.ops.moe import CudaMoeOps
 from ntx_gds.backend.cuda.ops.mtp import CudaMtpOps
+from ntx_gds.backend.cuda.ops.ngram import CudaNgramOps
 from ntx_gds.backend.cuda.ops.pooling import CudaPoolingOps
 from ntx_gds.backend.cuda.ops.projections import CudaProjectionOps
 from ntx_gds.backend.cuda.ops.rowwise import CudaRowwiseOps
@@ -32,6 +33,7 @@ class AllOps(
     CudaMtpOps,
     CudaPoolingOps,
     CudaProjectionOps,
+    CudaNgramOps,
     CudaStreamOps,
     CudaRowwiseOps,
 ):

@@ -1,0 +1,147 @@
+"""Joins a model with the parts that llama.cpp's converter can write to files of their own.
+
+They are the n-gram table (`--ple-only`) and the multi-token prediction layer (`--mtp`). The result
+is one `GGUFFile` with more shards, so its identity covers the parts too.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ntx_gds.errors import NtxError
+from ntx_gds.modelfile.companion_names import choose_companion, is_mtp_name, is_table_name
+from ntx_gds.modelfile.gguf_file import GGUFFile, TensorInfo, open_gguf
+from ntx_gds.modelfile.shards import first_shard_names
+
+TABLE_TENSOR = "per_layer_token_embd.weight"
+
+_MTP_TENSOR_SUFFIX = ".nextn.eh_proj.weight"
+
+
+def lacks_table(model: GGUFFile) -> bool:
+    return f"{_architecture(model)}.ple.layers" in model.metadata and (
+        TABLE_TENSOR not in model.tensors
+    )
+
+
+def has_mtp_layer(file: GGUFFile) -> bool:
+    return any(name.endswith(_MTP_TENSOR_SUFFIX) for name in file.tensors)
+
+
+def is_mtp_only(file: GGUFFile) -> bool:
+    return has_mtp_layer(file) and not any(name.startswith("blk.0.") for name in file.tensors)
+
+
+def find_table(model: GGUFFile) -> GGUFFile | None:
+    """Opens the model's table, if one file near it is clearly that."""
+    return _find_companion(model, is_table_name)
+
+
+def find_mtp_layer(model: GGUFFile) -> GGUFFile | None:
+    """Opens the model's MTP layer, if one file near it is clearly that."""
+    return _find_companion(model, is_mtp_name)
+
+
+def with_table(model: GGUFFile, table: GGUFFile) -> GGUFFile:
+    """Returns the model with this file's table, in place of any of its own."""
+    if list(table.tensors) != [TABLE_TENSOR]:
+        raise NtxError(
+            f"{table.path} is not an n-gram table, which has only the tensor {TABLE_TENSOR}. "
+            "Give --ple a file that llama.cpp's converter wrote with --ple-only."
+        )
+    if f"{_architecture(model)}.ple.layers" not in model.metadata:
+        raise NtxError(f"{model.path} uses no n-gram table. Drop --ple.")
+    for key, value in table.metadata.items():
+        is_hash_key = key.startswith(f"{_architecture(model)}.ple.") and key in model.metadata
+        if is_hash_key and not np.array_equal(value, model.metadata[key]):
+            raise _mismatch(table, model, key)
+    return _joined(model, table, table.tensors, {})
+
+
+def with_mtp_layer(model: GGUFFile, mtp: GGUFFile) -> GGUFFile:
+    """Returns the model with this file's MTP layer, in place of any of its own.
+
+    The file's copies of the embeddings and of the LM head are not used.
+    """
+    prefix = f"{_architecture(model)}."
+    for key in ("general.architecture", f"{prefix}embedding_length"):
+        if repr(mtp.metadata.get(key)) != repr(model.metadata.get(key)):
+            raise _mismatch(mtp, model, key)
+    num_layers = _num_main_layers(model)
+    if _num_main_layers(mtp) != num_layers:
+        raise _mismatch(mtp, model, f"{prefix}block_count")
+
+    # A list with a value for each layer must cover the MTP layer too.
+    block_count = mtp.integer(f"{prefix}block_count")
+    metadata: dict[str, Any] = {
+        f"{prefix}block_count": block_count,
+        f"{prefix}nextn_predict_layers": block_count - num_layers,
+    }
+    for key, values in mtp.metadata.items():
+        own = model.metadata.get(key)
+        are_lists = isinstance(values, np.ndarray) and isinstance(own, np.ndarray)
+        if are_lists and own is not None and (len(own), len(values)) == (num_layers, block_count):
+            metadata[key] = np.concatenate([own, values[num_layers:]])
+
+    own_layer = f"blk.{num_layers}."
+    trunk = {name: info for name, info in model.tensors.items() if not name.startswith(own_layer)}
+    layer = {name: info for name, info in mtp.tensors.items() if name.startswith("blk.")}
+    return _joined(replace(model, tensors=trunk), mtp, layer, metadata)
+
+
+def _joined(
+    model: GGUFFile, part: GGUFFile, tensors: Mapping[str, TensorInfo], metadata: Mapping[str, Any]
+) -> GGUFFile:
+    return replace(
+        model,
+        shards={**model.shards, **part.shards},
+        metadata={**model.metadata, **metadata},
+        tensors={**model.tensors, **tensors},
+        companions=(*model.companions, part.path),
+    )
+
+
+def _find_companion(model: GGUFFile, has_its_name: Callable[[str], bool]) -> GGUFFile | None:
+    """Looks in the model's folder, and then above it, where quants in folders share their parts.
+
+    Fine-tunes of one model have parts of the same shapes, so only `general.name` tells them apart.
+    """
+    own_folder = Path(os.path.abspath(model.path.parent))
+    for folder in (own_folder, own_folder.parent):
+        if not os.access(folder, os.R_OK):
+            continue
+        names = [name for name in first_shard_names(folder) if has_its_name(name)]
+        names = [name for name in names if _has_same_name(folder / name, model)]
+        name = choose_companion(model.path.name, names)
+        if name:
+            return open_gguf(folder / name)
+    return None
+
+
+def _has_same_name(path: Path, model: GGUFFile) -> bool:
+    try:
+        with closing(open_gguf(path)) as file:
+            return file.string("general.name", "") == model.string("general.name", "")
+    except NtxError:  # It may be another model's, and still downloading.
+        return False
+
+
+def _architecture(file: GGUFFile) -> str:
+    return file.string("general.architecture", "")
+
+
+def _num_main_layers(file: GGUFFile) -> int:
+    prefix = _architecture(file)
+    return file.integer(f"{prefix}.block_count") - file.integer(f"{prefix}.nextn_predict_layers", 0)
+
+
+def _mismatch(part: GGUFFile, model: GGUFFile, key: str) -> NtxError:
+    return NtxError(
+        f"{part.path} is not a part of {model.path}: they differ in {key}. "
+        "Use files that were converted from one model."
+    )
