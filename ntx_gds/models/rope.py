@@ -67,14 +67,7 @@ def read_rope(
     scaling_type = metadata.string("rope.scaling.type", default="linear") if scaled else "none"
     factor_key = scaling_factor_key(metadata)
     factor = metadata.multiplier(factor_key)
-    if base <= 1 or rotary_dim % 2 or rotary_dim > head_dim:
-        raise damaged(
-            metadata.file,
-            f"its rope has base {base}, and turns {rotary_dim} of a head's {head_dim} values",
-        )
-
-    exponents = -np.arange(0, rotary_dim, 2) / rotary_dim
-    inv_freq = base**exponents / freq_factors
+    inv_freq = _frequencies(metadata, base, rotary_dim, head_dim) / freq_factors
     mscale = metadata.positive("rope.scaling.attn_factor", default=1.0)
     if scaling_type == "none":
         return Rope(inv_freq, base, mscale)
@@ -96,6 +89,13 @@ def read_rope(
     )
 
 
+def read_window_rope(metadata: Metadata, head_dim: int) -> Rope:
+    """Reads the RoPE of a model whose sliding-window layers have their own. It is never scaled."""
+    rotary_dim = metadata.size("rope.dimension_count_swa", MAX_HEAD_DIM, default=head_dim)
+    base = metadata.positive("rope.freq_base_swa", default=_DEFAULT_FREQ_BASE)
+    return Rope(_frequencies(metadata, base, rotary_dim, head_dim), base)
+
+
 def scaling_factor_key(metadata: Metadata) -> str:
     """Returns the key of the scaling factor, which early files spell differently."""
     return "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
@@ -107,6 +107,18 @@ def read_freq_factors(file: GGUFFile) -> Array:
     if not (factors > 0).all():
         raise damaged(file, "rope_freqs.weight holds a factor that is not positive")
     return factors
+
+
+def _frequencies(metadata: Metadata, base: float, rotary_dim: int, head_dim: int) -> Array:
+    """Returns each pair's radians per position, before any scaling."""
+    if base <= 1 or rotary_dim % 2 or rotary_dim > head_dim:
+        raise damaged(
+            metadata.file,
+            f"its rope has base {base}, and turns {rotary_dim} of a head's {head_dim} values",
+        )
+    exponents = -np.arange(0, rotary_dim, 2) / rotary_dim
+    inv_freq: Array = base**exponents
+    return inv_freq
 
 
 def _yarn_ramp(metadata: Metadata, rotary_dim: int, base: float) -> Array:

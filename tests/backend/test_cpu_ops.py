@@ -10,13 +10,20 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cpu import backend as cpu_backend
 from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
+from ntx_gds.backend.ops.gqa import GqaDims
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.modelfile.tensor_types import BLOCK_SIZES
 from ntx_gds.native.library import load_library, supported_instruction_sets
 from ntx_gds.native.matmul import MAX_QUANTIZED_INPUTS
 from ntx_gds.report import Reporter
 from tests.kernels.bench import Bench, type_name
-from tests.support.attention_batches import BATCHES, cache_with, put_cache, upload_batch
+from tests.support.attention_batches import (
+    BATCHES,
+    cache_with,
+    put_cache,
+    random_picks,
+    upload_batch,
+)
 from tests.support.backends import make_backend, max_relative_error
 
 DIMS = Dims(
@@ -136,13 +143,17 @@ def test_head_norms_and_rope(error_of, rope_neox, num_pairs):
         x = bench.normal(rows.size, DIMS.n_embd)
         q = bench.poison(rows.size, DIMS.n_head * DIMS.head_dim)
         norm = bench.normal(DIMS.n_embd)
-        bench.ops.project_qkv(x, norm, qkv, head_norms, angles, rows, cache, q)
+        bench.ops.project_qkv(heads_of(DIMS), x, norm, qkv, head_norms, angles, rows, cache, q)
         return bench.get(q)
 
     assert error_of(case, replace(DIMS, rope_neox=rope_neox)) < FLOAT32_ERROR
 
 
-def attention_case(dims, sequences, window=None):
+def heads_of(dims, window=0):
+    return GqaDims(dims.n_head, dims.n_head_kv, dims.head_dim, window=window)
+
+
+def attention_case(dims, sequences, window=None, max_picks=0):
     """With a window, which may be 0, the case has sinks too."""
 
     def case(bench):
@@ -151,10 +162,10 @@ def attention_case(dims, sequences, window=None):
         kv = bench.rng.normal(size=(len(slots), dims.kv_slot_values))
         cache = put_cache(bench, cache_with(kv, slots, dims))
         q = bench.normal(rows.size, dims.n_head * dims.head_dim, std=3)
-        if window is None:
-            bench.ops.attention(q, rows, cache, q)
-        else:
-            bench.ops.sink_attention(q, rows, cache, bench.normal(dims.n_head, std=3), window, q)
+        sinks = None if window is None else bench.normal(dims.n_head, std=3)
+        picks = random_picks(bench, rows, max_picks) if max_picks else None
+        gqa = heads_of(dims, window or 0)
+        bench.ops.attention(gqa, q, rows, cache, q, sinks=sinks, picks=picks)
         return bench.get(q).reshape(-1, dims.head_dim)
 
     return case
@@ -170,6 +181,13 @@ def test_attention(error_of, name, kv_type):
 @pytest.mark.parametrize("window", [0, 1, 3, 16, 37])
 def test_sinks_and_windows(error_of, window):
     assert error_of(attention_case(DIMS, BATCHES["mixed-with-tree"], window)) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize(("heads", "max_picks"), [(6, 37), (80, 16)])
+def test_picked_keys(error_of, heads, max_picks):
+    dims = replace(DIMS, n_head=heads, n_head_kv=2)
+    case = attention_case(dims, BATCHES["mixed-with-tree"], max_picks=max_picks)
+    assert error_of(case, dims) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize(

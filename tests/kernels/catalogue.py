@@ -18,11 +18,12 @@ from ntx_gds.backend.cuda.launch import (
     rowwise,
     streams,
 )
-from ntx_gds.backend.cuda.launch.core import Epilogue
+from ntx_gds.backend.cuda.launch.core import Epilogue, RopeHeads
 from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU
-from ntx_gds.backend.ops.attention import GateDims, MlaDims
+from ntx_gds.backend.ops.attention import MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims
+from ntx_gds.backend.ops.gqa import GqaDims, Temperature
 from ntx_gds.backend.ops.ngram import NgramDims
 from ntx_gds.backend.ops.pooling import PoolDims
 from ntx_gds.backend.ops.sparse import IndexerDims
@@ -48,10 +49,20 @@ GPT_OSS = Dims(
     eps=1e-5,
     rope_neox=True,
 )
-GLM = replace(GPT_OSS, n_embd=5120, n_head=96, head_dim=128)
-QWEN = replace(
-    GPT_OSS, n_embd=2048, n_head=16, n_head_kv=2, head_dim=256, eps=1e-6, extras=(GateDims(4096),)
-)
+QWEN = replace(GPT_OSS, n_embd=2048, n_head=16, n_head_kv=2, head_dim=256, eps=1e-6)
+LLAMA_HEADS = RopeHeads(head_dim=128, rope_neox=False)
+_GEMMA4 = GqaDims(n_head=16, n_head_kv=8, head_dim=256, scale=1.0, v_norm=True)
+GQA_LAYERS = {
+    "llama-70b": GqaDims(n_head=64, n_head_kv=8, head_dim=128),
+    "gpt-oss": GqaDims(n_head=64, n_head_kv=8, head_dim=64, window=128),
+    "glm-4.5": GqaDims(n_head=96, n_head_kv=8, head_dim=128),
+    "qwen3.5": GqaDims(n_head=16, n_head_kv=2, head_dim=256, gated=True),
+    "flash-next": GqaDims(n_head=24, n_head_kv=2, head_dim=256, gated=True),
+    "gemma4-window": replace(_GEMMA4, window=1024),
+    "gemma4-full": replace(_GEMMA4, n_head_kv=2, head_dim=512, v_from_k=True),
+    "minimax-m2": GqaDims(n_head=48, n_head_kv=8, head_dim=128, norm_spans_heads=True),
+    "ministral": GqaDims(n_head=32, n_head_kv=8, head_dim=128, temperature=Temperature(0.1, 512)),
+}
 QWEN_35B_DELTA = DeltaNetDims(
     key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_kernel=4
 )
@@ -99,7 +110,6 @@ def every_kernel(limits):
     yield from gemm_kernels(limits)
     yield from small_kernels()
     yield from attention_kernels(limits)
-    yield from attention_variant_kernels(limits)
     yield from delta_net_kernels(limits)
     yield from ngram_kernels()
     yield from moe_kernels(limits)
@@ -118,7 +128,7 @@ def gemm_kernels(limits):
         yield core.matmul_kernel(limits, formats, 2048, block_tokens=8)
 
     qkv = (Type.Q4_K, Type.Q4_K, Type.Q6_K)
-    yield core.matvec_kernel(limits, qkv, 8192, Epilogue.ROPE, norm=True, rope_dims=LLAMA_70B)
+    yield core.matvec_kernel(limits, qkv, 8192, Epilogue.ROPE, norm=True, rope_heads=LLAMA_HEADS)
     yield core.matvec_kernel(limits, (Type.Q4_K,), 8192, Epilogue.GATE, norm=True)
     yield core.matvec_kernel(limits, (Type.Q6_K,), 14336, Epilogue.ADD)
     yield core.matmul_kernel(limits, (Type.Q6_K,), 28672, block_tokens=64)
@@ -144,24 +154,29 @@ def small_kernels():
 
 
 def attention_kernels(limits):
-    wide_heads = replace(LLAMA_70B, head_dim=256, kv_type="q8_0", rope_neox=True)
-    for dims in (LLAMA_70B, wide_heads):
-        yield attention.attention_kernel(limits, dims, few_queries=True)
-        yield attention.attention_kernel(limits, dims, few_queries=False)
-        yield attention.rope_store_kernel(dims, rope_dim=dims.head_dim)
-
-
-def attention_variant_kernels(limits):
-    for kv_type in ("f16", "q8_0"):
-        gpt_oss = replace(GPT_OSS, kv_type=kv_type)
-        qwen = replace(QWEN, kv_type=kv_type)
-        yield attention.rope_store_kernel(qwen, rope_dim=64, gated=True)
-        yield attention.rope_store_kernel(replace(GLM, kv_type=kv_type), rope_dim=64)
+    for name, kv_type in [
+        ("llama-70b", "f16"),
+        ("gpt-oss", "q8_0"),
+        ("qwen3.5", "q8_0"),
+        ("gemma4-window", "f16"),
+        ("gemma4-full", "f16"),
+        ("gemma4-full", "q8_0"),
+        ("ministral", "f16"),
+    ]:
         for few in (True, False):
-            yield attention.attention_kernel(
-                limits, gpt_oss, few_queries=few, sinks=True, window=128
+            kernels = attention.attention_kernels(
+                limits, GQA_LAYERS[name], kv_type, few_queries=few, sinks=name == "gpt-oss"
             )
-            yield attention.attention_kernel(limits, qwen, few_queries=few, gated=True)
+            yield kernels.attend
+    gathered = attention.attention_kernels(
+        limits, GQA_LAYERS["flash-next"], "f16", few_queries=True, gathered=True
+    )
+    yield from (gathered.attend, gathered.merge)
+
+    yield attention.rope_store_kernel(GQA_LAYERS["llama-70b"], "q8_0", 0, rope_neox=False)
+    yield attention.rope_store_kernel(GQA_LAYERS["qwen3.5"], "q8_0", 64, rope_neox=True)
+    yield attention.rope_store_kernel(GQA_LAYERS["gemma4-full"], "f16", 512, rope_neox=True)
+    yield attention.rope_store_kernel(GQA_LAYERS["minimax-m2"], "f16", 64, rope_neox=True)
 
 
 def delta_net_kernels(limits):
@@ -239,7 +254,7 @@ def pooling_kernels(limits):
 
 def handoff_kernels(limits):
     qkv = (Type.Q4_K, Type.Q4_K, Type.Q6_K)
-    whole = core.matvec_kernel(limits, qkv, 8192, Epilogue.ROPE, norm=True, rope_dims=LLAMA_70B)
+    whole = core.matvec_kernel(limits, qkv, 8192, Epilogue.ROPE, norm=True, rope_heads=LLAMA_HEADS)
     yield from cores.split_kernels(limits, whole)
     yield from (cores.POST_ROWS, cores.END_PASS)
 

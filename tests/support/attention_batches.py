@@ -1,11 +1,12 @@
 """These batches and KV caches are shared by the tests of attention kernels."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ntx_gds.backend.cpu.kv_cache import pack_kv, unpack_tree_mask
-from ntx_gds.backend.ops.core import PAGE_SIZE, Rows
+from ntx_gds.backend.ops.core import PAGE_SIZE, Dims, Rows
 from ntx_gds.backend.staging import Staging
 from ntx_gds.kvcache.pages import CachedSequence, PagePool
 from ntx_gds.runner.batch import Batch
@@ -102,3 +103,19 @@ def cache_with(kv, slots, dims):
     packed = pack_kv(kv, dims)
     cache[slots, : packed.shape[1]] = packed
     return cache
+
+
+def dims_with(gqa, *other_layers, **changes):
+    """Returns the sizes of a small model whose own heads are those of this layer."""
+    dims = Dims(
+        n_embd=256,
+        n_head=gqa.n_head,
+        n_head_kv=gqa.n_head_kv,
+        head_dim=gqa.head_dim,
+        n_ff=256,
+        vocab_size=300,
+        eps=1e-5,
+        rope_neox=True,
+        extras=(gqa, *other_layers),
+    )
+    return replace(dims, **changes)

@@ -1,5 +1,6 @@
 // A query is one head of one row. An item is a few queries of one tile that share a KV head. It
 // converts each page to float32 once, and then updates every query's online softmax with it.
+// With picks, an item has only one row's queries, and makes pages of the keys that the row picked.
 #include "cpu/backend/attention.h"
 
 #include <float.h>
@@ -13,6 +14,7 @@
 
 typedef struct {
     const Attention* args;
+    int item_queries;
     int items_per_head;  // of the longest tile
 } Launch;
 
@@ -48,24 +50,31 @@ static void unpack_values(const Attention* args, const uint8_t* slot, int first,
     }
 }
 
+// Puts one of the sequence's keys, and its value, in a slot of the page. Key -1 gives zeros.
+static void unpack_key(const Attention* args, const RowTile* tile, int kv_head, int key, int slot,
+                       Page* page) {
+    float* k = page->k + slot * args->head_dim;
+    float* v = page->v + slot * args->v_dim;
+    if (key < 0) {
+        memset(k, 0, args->head_dim * sizeof(float));
+        memset(v, 0, args->v_dim * sizeof(float));
+        return;
+    }
+    const int32_t* pages = args->page_table + (size_t)tile->sequence * args->table_pages;
+    const uint8_t* bytes = args->cache + pages[key / PAGE_SLOTS] * args->page_stride;
+    const uint8_t* entry = bytes + key % PAGE_SLOTS * args->slot_bytes;
+    const int k_start = kv_head * args->head_dim;
+    unpack_values(args, entry, k_start, args->head_dim, k);
+    unpack_values(args, entry, args->v_start + k_start, args->v_dim, v);
+}
+
 // Fills in the page, of which only the keys from `first_seen` on may have been written.
 static void unpack_page(const Attention* args, const RowTile* tile, int kv_head, int first_seen,
                         Page* page) {
-    const int32_t* pages = args->page_table + (size_t)tile->sequence * args->table_pages;
-    const uint8_t* bytes = args->cache + pages[page->first_key / PAGE_SLOTS] * args->page_stride;
-    const int k_start = kv_head * args->head_dim;
     for (int i = 0; i < PAGE_SLOTS; i++) {
         const int key = page->first_key + i;
-        float* k = page->k + i * args->head_dim;
-        float* v = page->v + i * args->v_dim;
-        if (key < first_seen || key >= tile->num_keys) {
-            memset(k, 0, args->head_dim * sizeof(float));
-            memset(v, 0, args->v_dim * sizeof(float));
-            continue;
-        }
-        const uint8_t* slot = bytes + i * args->slot_bytes;
-        unpack_values(args, slot, k_start, args->head_dim, k);
-        unpack_values(args, slot, args->v_start + k_start, args->v_dim, v);
+        const bool is_seen = key >= first_seen && key < tile->num_keys;
+        unpack_key(args, tile, kv_head, is_seen ? key : -1, i, page);
     }
 }
 
@@ -149,14 +158,9 @@ static void add_values(const float probs[PAGE_SLOTS], const float* v, int v_dim,
     }
 }
 
-static void attend_to_page(const Attention* args, const Page* page, Query* query) {
-    if (page->first_key + PAGE_SLOTS <= query->first_key || page->first_key >= query->end_key) {
-        return;
-    }
-    float scores[PAGE_SLOTS];
-    score_keys(query->q, page->k, args->head_dim, args->scale, scores);
-    mask_scores(args, query, page->first_key, scores);
-
+// Takes the page's scores, and with them its values, into the query's online softmax.
+static void update_softmax(const Attention* args, const Page* page, const float scores[PAGE_SLOTS],
+                           Query* query) {
     FloatVector maxima = repeat_float(query->max_score);
     for (int i = 0; i < PAGE_SLOTS; i += FLOAT_LANES) {
         maxima = max_floats(load_floats(scores + i), maxima);
@@ -173,6 +177,60 @@ static void attend_to_page(const Attention* args, const Page* page, Query* query
         store_floats(probs + i, part);
     }
     add_values(probs, page->v, args->v_dim, shrink, query->out);
+}
+
+static void attend_to_page(const Attention* args, const Page* page, Query* query) {
+    if (page->first_key + PAGE_SLOTS <= query->first_key || page->first_key >= query->end_key) {
+        return;
+    }
+    float scores[PAGE_SLOTS];
+    score_keys(query->q, page->k, args->head_dim, args->scale, scores);
+    mask_scores(args, query, page->first_key, scores);
+    update_softmax(args, page, scores, query);
+}
+
+// Takes the queries through every page that one of them sees.
+static void attend_to_pages(const Attention* args, const RowTile* tile, int kv_head, Query* queries,
+                            int num_queries) {
+    int first_seen = tile->num_keys;
+    for (int i = 0; i < num_queries; i++) {
+        first_seen = min_int(first_seen, queries[i].first_key);
+    }
+
+    Page page;
+    page.first_key = first_seen / PAGE_SLOTS * PAGE_SLOTS;
+    for (; page.first_key < tile->num_keys; page.first_key += PAGE_SLOTS) {
+        unpack_page(args, tile, kv_head, first_seen, &page);
+        for (int i = 0; i < num_queries; i++) {
+            attend_to_page(args, &page, &queries[i]);
+        }
+    }
+}
+
+// Takes the queries, which are all of one row, through the keys that the row picked.
+static void attend_to_picks(const Attention* args, const RowTile* tile, int kv_head, Query* queries,
+                            int num_queries) {
+    const int32_t* picks = args->picks + (size_t)queries[0].row * args->max_picks;
+    int num_picks = 0;
+    while (num_picks < args->max_picks && picks[num_picks] >= 0) {
+        num_picks++;
+    }
+
+    Page page;
+    for (int first = 0; first < num_picks; first += PAGE_SLOTS) {
+        const int count = min_int(PAGE_SLOTS, num_picks - first);
+        for (int slot = 0; slot < PAGE_SLOTS; slot++) {
+            unpack_key(args, tile, kv_head, slot < count ? picks[first + slot] : -1, slot, &page);
+        }
+        for (int i = 0; i < num_queries; i++) {
+            float scores[PAGE_SLOTS];
+            score_keys(queries[i].q, page.k, args->head_dim, args->scale, scores);
+            for (int slot = count; slot < PAGE_SLOTS; slot++) {
+                scores[slot] = -INFINITY;
+            }
+            update_softmax(args, &page, scores, &queries[i]);
+        }
+    }
 }
 
 // Starts the query with this index among those of a tile and a KV head.
@@ -201,29 +259,23 @@ static Query start_query(const Attention* args, const RowTile* tile, int kv_head
 static void attend(const void* launch_args, int item) {
     const Launch* launch = launch_args;
     const Attention* args = launch->args;
-    const int first_query = item % launch->items_per_head * ITEM_QUERIES;
+    const int first_query = item % launch->items_per_head * launch->item_queries;
     const int kv_head = item / launch->items_per_head % args->n_head_kv;
     const RowTile* tile = &args->tiles[item / launch->items_per_head / args->n_head_kv];
     const int tile_queries = tile->num_rows * (args->n_head / args->n_head_kv);
-    const int num_queries = min_int(ITEM_QUERIES, tile_queries - first_query);
+    const int num_queries = min_int(launch->item_queries, tile_queries - first_query);
     if (num_queries <= 0) {
         return;
     }
 
     Query queries[ITEM_QUERIES];
-    int first_seen = tile->num_keys;
     for (int i = 0; i < num_queries; i++) {
         queries[i] = start_query(args, tile, kv_head, first_query + i);
-        first_seen = min_int(first_seen, queries[i].first_key);
     }
-
-    Page page;
-    page.first_key = first_seen / PAGE_SLOTS * PAGE_SLOTS;
-    for (; page.first_key < tile->num_keys; page.first_key += PAGE_SLOTS) {
-        unpack_page(args, tile, kv_head, first_seen, &page);
-        for (int i = 0; i < num_queries; i++) {
-            attend_to_page(args, &page, &queries[i]);
-        }
+    if (args->picks) {
+        attend_to_picks(args, tile, kv_head, queries, num_queries);
+    } else {
+        attend_to_pages(args, tile, kv_head, queries, num_queries);
     }
 
     for (int i = 0; i < num_queries; i++) {
@@ -239,7 +291,11 @@ void paged_attention(ThreadPool* pool, const Attention* args) {
     for (int i = 0; i < args->num_tiles; i++) {
         max_rows = max_int(max_rows, args->tiles[i].num_rows);
     }
-    const int max_queries = max_rows * (args->n_head / args->n_head_kv);
-    const Launch launch = {args, ceil_div(max_queries, ITEM_QUERIES)};
+    const int group_size = args->n_head / args->n_head_kv;
+    int item_queries = ITEM_QUERIES;
+    while (args->picks && group_size % item_queries != 0) {  // No item may span two rows.
+        item_queries--;
+    }
+    const Launch launch = {args, item_queries, ceil_div(max_rows * group_size, item_queries)};
     parallel_for(pool, args->num_tiles * args->n_head_kv * launch.items_per_head, attend, &launch);
 }

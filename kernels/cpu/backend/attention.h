@@ -30,10 +30,12 @@ typedef struct {
     const int32_t* visible;     // [row]
     const uint32_t* tree_mask;  // [row, mask_words]
     const int32_t* page_table;  // [sequence, table_pages]
+    const int32_t* picks;       // [row, max_picks]: each row's keys and then -1s, or NULL for all
     size_t page_stride;
     int num_tiles;
     int mask_words;
     int table_pages;
+    int max_picks;
     int n_head;
     int n_head_kv;
     int head_dim;

@@ -1,53 +1,18 @@
-"""Implements gated attention, sinks, sliding windows and MLA in NumPy."""
+"""Implements multi-head latent attention (MLA) in NumPy."""
 
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import as_array, queued, sigmoid
+from ntx_gds.backend.cpu.core import as_array, queued
 from ntx_gds.backend.cpu.sparse import CpuSparseOps
-from ntx_gds.backend.ops.attention import GatedOps, MlaOps, MlaWeights, SinkOps
-from ntx_gds.backend.ops.core import Linear, Rows
+from ntx_gds.backend.ops.attention import MlaOps, MlaWeights
+from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.sparse import Entries, KeySource
 from ntx_gds.backend.tensor import Tensor
 
 
-class CpuAttentionOps(CpuSparseOps, GatedOps, SinkOps, MlaOps):
+class CpuAttentionOps(CpuSparseOps, MlaOps):
     """The specification of the ops in ops/attention.py."""
-
-    @queued
-    def project_gated_qkv(
-        self,
-        x: Tensor,
-        norm: Tensor | None,
-        qkv: tuple[Linear, Linear, Linear],
-        head_norms: tuple[Tensor, Tensor] | None,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-        gates: Tensor,
-    ) -> None:
-        q_and_gates, k, v = self._project_heads(x, norm, qkv)
-        q = q_and_gates[:, 0::2]
-        as_array(gates)[:] = sigmoid(q_and_gates[:, 1::2]).reshape(gates.shape)
-        self._rope_and_store(q, k, v, head_norms, angles, rows, cache, out)
-
-    @queued
-    def gated_attention(
-        self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor
-    ) -> None:
-        heads = self._attention(as_array(q), rows, cache, scale=self.dims.head_dim**-0.5)
-        as_array(out)[:] = heads.reshape(out.shape) * as_array(gates)
-
-    @queued
-    def sink_attention(
-        self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor
-    ) -> None:
-        scale = self.dims.head_dim**-0.5
-        heads = self._attention(
-            as_array(q), rows, cache, scale=scale, sinks=as_array(sinks), window=window
-        )
-        as_array(out)[:] = heads.reshape(out.shape)
 
     @queued
     def mla(
@@ -92,7 +57,7 @@ class CpuAttentionOps(CpuSparseOps, GatedOps, SinkOps, MlaOps):
             source = KeySource(Entries(cache, 0, dims.head_dim, dims.kv_type), picks=picks)
             out_latent = self._listed_attention(q, rows, [source], weights.scale, dims.kv_lora_rank)
         else:
-            out_latent = self._attention(q, rows, cache, scale=weights.scale)
+            out_latent = self._attention(dims, q, rows, cache, scale=weights.scale)
         as_array(out)[:] = _per_head_matmul(out_latent, v_up.swapaxes(1, 2)).reshape(out.shape)
 
     def _up_projections(self, weights: MlaWeights, qk_nope_head_dim: int) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import quantize
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.kv_cache import kv_slots_of, pack_kv, unpack_kv, visibility
+from ntx_gds.backend.cpu.kv_cache import kv_slots_of, pack_kv, picked_keys, unpack_kv, visibility
 from ntx_gds.backend.ops.activation import SWIGLU, Activation, GateFunction
 from ntx_gds.backend.ops.core import (
     COPY_FIELDS,
@@ -22,6 +22,7 @@ from ntx_gds.backend.ops.core import (
     Ops,
     Rows,
     TopLogits,
+    kv_entry_bytes,
 )
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.modelfile.tensor_types import dequantize
@@ -145,26 +146,6 @@ class CpuOps(Ops):
         h = self._normed(x, norm)
         as_array(out)[:] += self._feed_forward(h, gate, up, down, activation)
 
-    @queued
-    def project_qkv(
-        self,
-        x: Tensor,
-        norm: Tensor | None,
-        qkv: tuple[Linear, Linear, Linear],
-        head_norms: tuple[Tensor, Tensor] | None,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-    ) -> None:
-        q, k, v = self._project_heads(x, norm, qkv)
-        self._rope_and_store(q, k, v, head_norms, angles, rows, cache, out)
-
-    @queued
-    def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        heads = self._attention(as_array(q), rows, cache, scale=self.dims.head_dim**-0.5)
-        as_array(out)[:] = heads.reshape(out.shape)
-
     def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:
         self._sync()
         return [top_logits_of(row, top_k) for row in as_array(logits)]
@@ -227,35 +208,6 @@ class CpuOps(Ops):
         gated = self._activate(self._linear(gate, h), self._linear(up, h), activation)
         return self._linear(down, gated)
 
-    def _project_heads(
-        self, x: Tensor, norm: Tensor | None, qkv: tuple[Linear, Linear, Linear]
-    ) -> tuple[Array, Array, Array]:
-        """Returns q, k and v, each as [row, head, head_dim]."""
-        h = self._normed(x, norm)
-        q, k, v = (self._linear(layer, h).reshape(len(h), -1, self.dims.head_dim) for layer in qkv)
-        return q, k, v
-
-    def _rope_and_store(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        head_norms: tuple[Tensor, Tensor] | None,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-    ) -> None:
-        """Norms and rotates the heads of q and k. Writes q to `out`, and k and v to the cache."""
-        if head_norms:
-            q_norm, k_norm = head_norms
-            q = self._rms_norm(q, q_norm)
-            k = self._rms_norm(k, k_norm)
-        q = self._rope(q, angles)
-        k = self._rope(k, angles)
-        as_array(out)[:] = q.reshape(out.shape)
-        self._store_kv(np.stack([k, v], axis=1), rows, cache)
-
     def _rope(self, heads: Array, angles: Tensor) -> Array:
         """Returns `heads`, [row, head, value], with their leading values rotated in pairs."""
         num_pairs = angles.shape[1]
@@ -278,15 +230,12 @@ class CpuOps(Ops):
     def _store_kv(self, kv: Array, rows: Rows, cache: Tensor) -> None:
         packed = pack_kv(kv, self.dims)
         pages, offsets = np.divmod(as_array(rows.slot_mapping), PAGE_SIZE)
-        self._entries(cache)[pages, offsets, : packed.shape[1]] = packed
-
-    def _entries(self, cache: Tensor) -> Array:
-        """Returns a writable view of one layer's cache, as [page, KV slot in the page, byte]."""
-        own_bytes = as_array(cache)[:, : PAGE_SIZE * self.dims.kv_slot_bytes]
-        return own_bytes.reshape(len(own_bytes), PAGE_SIZE, -1)
+        entry_bytes = kv_entry_bytes(kv[0].size, self.dims.kv_type)
+        _entries(cache, entry_bytes)[pages, offsets, : packed.shape[1]] = packed
 
     def _attention(
         self,
+        dims: Dims,
         q: Array,
         rows: Rows,
         cache: Tensor,
@@ -294,9 +243,12 @@ class CpuOps(Ops):
         scale: float,
         sinks: Array | None = None,
         window: int = 0,
+        picks: Tensor | None = None,
     ) -> Array:
-        """Returns [row, head, value]. A group is the query heads that share a KV head."""
-        dims = self.dims
+        """Returns [row, head, value], for a layer that has the heads of `dims`.
+
+        A group is the query heads that share a KV head.
+        """
         num_rows = len(q)
         group_size = dims.n_head // dims.n_head_kv
         v_dim = dims.kv_lora_rank or dims.head_dim
@@ -308,11 +260,13 @@ class CpuOps(Ops):
             tile = slice(first_row, first_row + tile_rows)
             visible = as_array(rows.visible)[tile]
             mask = visibility(visible, as_array(rows.tree_mask)[tile], num_keys, window)
+            if picks:
+                mask = picked_keys(as_array(picks)[tile], num_keys)
             first_key = max(common_keys - window, 0) if window else 0
             kv_slots = kv_slots_of(as_array(rows.page_table)[sequence], first_key, num_keys)
 
             pages, offsets = np.divmod(kv_slots, PAGE_SIZE)
-            kv = unpack_kv(self._entries(cache)[pages, offsets], dims)
+            kv = unpack_kv(_entries(cache, dims.kv_slot_bytes)[pages, offsets], dims)
             kv = kv.transpose(1, 2, 0, 3)[:, :, None]  # [k or v, KV head, 1, key, head_dim]
             k = kv[0]
             v = kv[-1, ..., :v_dim]  # In MLA, this is the start of k.
@@ -346,6 +300,12 @@ def top_logits_of(logits: Array, top_k: int) -> TopLogits:
     threshold = np.partition(logits, -top_k)[-top_k] if top_k < len(logits) else -np.inf
     token_ids = np.flatnonzero(logits >= threshold)
     return TopLogits(token_ids, logits[token_ids], float(logsumexp(logits)))
+
+
+def _entries(cache: Tensor, entry_bytes: int) -> Array:
+    """Returns a writable view of one layer's cache, as [page, KV slot in the page, byte]."""
+    own_bytes = as_array(cache)[:, : PAGE_SIZE * entry_bytes]
+    return own_bytes.reshape(len(own_bytes), PAGE_SIZE, -1)
 
 
 def _tiles(matrix: Tensor) -> list[Tensor]:

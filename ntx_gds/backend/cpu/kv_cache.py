@@ -72,3 +72,10 @@ def visibility(visible: Array, tree_mask: Array, num_keys: int, window: int) -> 
         seen_from_here_on = mask[:, ::-1].cumsum(1)[:, ::-1]
         mask &= seen_from_here_on <= window
     return mask
+
+
+def picked_keys(picks: Array, num_keys: int) -> Array:
+    """Returns bool [row, key], from each row's list of keys, which is padded with -1."""
+    mask = np.zeros((len(picks), num_keys + 1), bool)  # The padding marks the spare last key.
+    np.put_along_axis(mask, picks, True, axis=1)
+    return mask[:, :num_keys]

@@ -60,6 +60,7 @@ class NativeOps(ReferenceOps):
 
     def _attention(
         self,
+        dims: Dims,
         q: Array,
         rows: Rows,
         cache: Tensor,
@@ -67,11 +68,13 @@ class NativeOps(ReferenceOps):
         scale: float,
         sinks: Array | None = None,
         window: int = 0,
+        picks: Tensor | None = None,
     ) -> Array:
-        dims = self.dims
         v_dim = dims.kv_lora_rank or dims.head_dim
         if not (supports_head_dim(dims.head_dim) and supports_head_dim(v_dim)):
-            return super()._attention(q, rows, cache, scale=scale, sinks=sinks, window=window)
+            return super()._attention(
+                dims, q, rows, cache, scale=scale, sinks=sinks, window=window, picks=picks
+            )
 
         q = contiguous_floats(q)
         out = np.empty((len(q), dims.n_head, v_dim), np.float32)
@@ -84,10 +87,12 @@ class NativeOps(ReferenceOps):
             visible=rows.visible.address,
             tree_mask=rows.tree_mask.address,
             page_table=rows.page_table.address,
+            picks=picks.address if picks else None,
             page_stride=cache.row_bytes,
             num_tiles=rows.tiles.shape[0],
             mask_words=rows.tree_mask.shape[1],
             table_pages=rows.page_table.shape[1],
+            max_picks=picks.shape[1] if picks else 0,
             n_head=dims.n_head,
             n_head_kv=dims.n_head_kv,
             head_dim=dims.head_dim,

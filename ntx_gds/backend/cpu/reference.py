@@ -2,6 +2,7 @@
 
 from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
+from ntx_gds.backend.cpu.gqa import CpuGqaOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
 from ntx_gds.backend.cpu.mtp import CpuMtpOps
 from ntx_gds.backend.cpu.ngram import CpuNgramOps
@@ -13,6 +14,7 @@ from ntx_gds.backend.cpu.streams import CpuStreamOps
 
 class ReferenceOps(
     CpuMoeOps,
+    CpuGqaOps,
     CpuAttentionOps,
     CpuDeltaNetOps,
     CpuMtpOps,

@@ -1,60 +1,10 @@
-"""Declares the kinds of attention beyond Llama's: output gates, sinks, windows and MLA."""
+"""Declares multi-head latent attention (MLA)."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ntx_gds.backend.ops.core import Linear, Rows
 from ntx_gds.backend.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class GateDims:
-    """A model with gated attention has this in `Dims.extras`."""
-
-    q_dim: int  # heads * head_dim
-
-
-class GatedOps(ABC):
-    """Attention whose output is multiplied by sigmoid gates, as in Qwen3.5."""
-
-    @abstractmethod
-    def project_gated_qkv(
-        self,
-        x: Tensor,
-        norm: Tensor | None,
-        qkv: tuple[Linear, Linear, Linear],
-        head_norms: tuple[Tensor, Tensor] | None,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-        gates: Tensor,
-    ) -> None:
-        """Works as `project_qkv` does, but q's matrix gives head_dim more values after each head.
-
-        The sigmoids of those go to `gates`, [row, heads * head_dim].
-        """
-
-    @abstractmethod
-    def gated_attention(
-        self, q: Tensor, rows: Rows, cache: Tensor, gates: Tensor, out: Tensor
-    ) -> None:
-        """Works as `attention` does, and multiplies the result by `gates`."""
-
-
-class SinkOps(ABC):
-    """Attention with sinks and a sliding window, as in gpt-oss."""
-
-    @abstractmethod
-    def sink_attention(
-        self, q: Tensor, rows: Rows, cache: Tensor, sinks: Tensor, window: int, out: Tensor
-    ) -> None:
-        """Works as `attention` does, but each head's softmax has one more score, with no value.
-
-        `sinks` has those scores, float32 [heads]. Unless `window` is 0, a row attends only to the
-        last `window` of the keys that it sees, its own included.
-        """
 
 
 class MlaDims(NamedTuple):

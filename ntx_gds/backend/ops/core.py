@@ -154,13 +154,13 @@ class TopLogits(NamedTuple):
 
 
 class Ops(ABC):
-    """The arithmetic of a dense transformer.
+    """The arithmetic that all transformers share. Attention is in gqa.py and attention.py.
 
     Activations are float32 [row, value], with no more rows than the ops were made for. The weight
     of a norm is float32 [value], and an input whose `norm` is None is used as it is.
 
-    `cache` is one layer's KV cache, as [page, byte]. The layer's PAGE_SIZE entries of
-    `kv_slot_bytes` lead each row, and the rest of it belongs to other layers.
+    `cache` is one layer's KV cache, as [page, byte]. The layer's PAGE_SIZE entries lead each row,
+    and the rest of it belongs to other layers.
     """
 
     @property
@@ -232,35 +232,6 @@ class Ops(ABC):
         activation: Activation = SWIGLU,
     ) -> None:
         """Computes out += down(activation(gate(h), up(h))), where h is the normed x."""
-
-    @abstractmethod
-    def project_qkv(
-        self,
-        x: Tensor,
-        norm: Tensor | None,
-        qkv: tuple[Linear, Linear, Linear],
-        head_norms: tuple[Tensor, Tensor] | None,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-    ) -> None:
-        """Norms x, projects it to q, k and v, and applies rope. Stores k and v in the cache.
-
-        Args:
-            x: The residual stream, [row, n_embd].
-            head_norms: The weights, [head_dim], of RMS norms on each head of q and k before rope.
-            angles: The cosine and sine of each row's angles, [row, pair, 2]. If there are fewer
-                than head_dim / 2 pairs, only a head's leading values are rotated.
-            out: Receives q, [row, heads * head_dim].
-        """
-
-    @abstractmethod
-    def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        """Computes softmax(q @ k.T / sqrt(head_dim)) @ v over the keys that each row sees.
-
-        `q` and `out` are [row, heads * head_dim], and may be the same tensor.
-        """
 
     @abstractmethod
     def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:

@@ -22,7 +22,6 @@ from ntx_gds.backend.cuda.launch.base import (
 )
 from ntx_gds.backend.cuda.source import Kernel, grid_bytes
 from ntx_gds.backend.ops.activation import SWIGLU, Activation
-from ntx_gds.backend.ops.core import Dims
 from ntx_gds.backend.tensor import bytes_of
 from ntx_gds.sizes import KIB, ceil_div, round_up
 
@@ -49,6 +48,13 @@ _MATMUL_MAX_SPLITS = 16
 _MMA_ROWS = 16  # of a tensor-core tile
 MIN_BLOCK_TOKENS = 8
 MAX_BLOCK_TOKENS = 64
+
+
+class RopeHeads(NamedTuple):
+    """Says how the ROPE epilogue pairs the rows of q's and k's matrices."""
+
+    head_dim: int
+    rope_neox: bool
 
 
 class Epilogue(IntEnum):
@@ -113,13 +119,13 @@ def matvec_kernel(
     epilogue: Epilogue,
     *,
     norm: bool = False,
-    rope_dims: Dims | None = None,
+    rope_heads: RopeHeads | None = None,
     activation: Activation = SWIGLU,
     beside_matvec: bool = False,
 ) -> Kernel | None:
     """Returns the kernel for one row, or None if the row does not fit in shared memory.
 
-    Only the ROPE epilogue needs `rope_dims`. With `beside_matvec`, a block leaves room for a block
+    Only the ROPE epilogue needs `rope_heads`. With `beside_matvec`, a block leaves room for a block
     of the next matvec on its multiprocessor, if the card allows.
     """
     input_bytes = columns // RUN_VALUES * _MATVEC_RUN_BYTES + _MATVEC_FIXED_BYTES
@@ -149,8 +155,8 @@ def matvec_kernel(
                 GATE_LIMIT_BITS=_bits_of(activation.limit),
                 LANE_RUNS=lane_runs,
                 STAGES=stages,
-                HEAD_DIM=rope_dims.head_dim if rope_dims else 2,
-                ROPE_NEOX=rope_dims.rope_neox if rope_dims else False,
+                HEAD_DIM=rope_heads.head_dim if rope_heads else 2,
+                ROPE_NEOX=rope_heads.rope_neox if rope_heads else False,
             )
     return None
 

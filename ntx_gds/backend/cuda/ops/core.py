@@ -10,13 +10,8 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.arrays import Array
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cpu.core import top_logits_of
-from ntx_gds.backend.cuda.launch.attention import (
-    FEW_QUERIES,
-    MAX_QUERIES,
-    attention_kernel,
-    rope_store_kernel,
-)
-from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, WARP_SIZE, Launcher, Limits
+from ntx_gds.backend.cuda.launch.attention import attention_tile_rows
+from ntx_gds.backend.cuda.launch.base import CHUNK_BYTES, Launcher, Limits
 from ntx_gds.backend.cuda.launch.core import (
     ADD_EPILOGUE,
     COPY_IN_ORDER,
@@ -25,6 +20,7 @@ from ntx_gds.backend.cuda.launch.core import (
     TOPK_CAPACITY,
     TOPK_LOGITS,
     Epilogue,
+    RopeHeads,
     matvec_kernel,
 )
 from ntx_gds.backend.cuda.ops.cores import MATVEC, CoreHandoff
@@ -43,12 +39,12 @@ from ntx_gds.backend.cuda.source import NestedStruct
 from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.core import LOGIT_ROWS, Dims, KVType, Linear, Ops, Rows, TopLogits
 from ntx_gds.backend.ops.cores import CoreLink, CoreOps
+from ntx_gds.backend.ops.gqa import GqaDims
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import ceil_div
 
 THREAD_VALUES = 4  # A thread of an elementwise kernel takes a float4.
-_MAX_SPLITS = 32  # Attention splits a tile's keys among at most this many blocks.
 
 _ROPE = NestedStruct("attention/kv.cuh", "Rope")
 
@@ -101,21 +97,6 @@ class CudaOps(Ops, CoreOps):
             arrivals=limits.multiprocessors,
             topk_lists=LOGIT_ROWS * TOPK_LIST.itemsize,
         )
-        if dims.kv_lora_rank:  # MLA has attention kernels of its own.
-            return
-
-        q_dim = dims.n_head * dims.head_dim
-        kv_dim = dims.n_head_kv * dims.head_dim
-        check_size("head size", dims.head_dim, multiple_of=16, at_most=256)
-        check_size("width of all heads", q_dim, multiple_of=32, at_most=1 << 16)
-        check_size(
-            "number of heads to a KV head", dims.n_head // dims.n_head_kv, at_most=MAX_QUERIES
-        )
-        yield gemm_needs(max_rows, dims.n_embd, q_dim + 2 * kv_dim)
-        yield gemm_needs(max_rows, q_dim, dims.n_embd)
-        # When attention splits the keys, each block leaves a partial result for each query.
-        partial_floats = dims.head_dim + 4
-        yield WorkspaceSizes(accumulators=limits.multiprocessors * MAX_QUERIES * partial_floats)
 
     def __init__(
         self,
@@ -133,6 +114,7 @@ class CudaOps(Ops, CoreOps):
         self._gemm = Gemm(launcher, workspace, dims.eps, accumulators=workspace.accumulators)
         self._topk_lists = workspace.topk_lists.view(0, (LOGIT_ROWS, TOPK_LIST.itemsize))
         self._host_topk_lists = host_topk_lists.view(TOPK_LIST)
+        self._gqa_layers = tuple(dims.all_extras(GqaDims))
         self._handoff: CoreHandoff | None = None
 
     @property
@@ -154,9 +136,7 @@ class CudaOps(Ops, CoreOps):
         self._handoff.end_pass(passes_begun, host_totals)
 
     def tile_rows(self, longest: int) -> int:
-        group_size = self._dims.n_head // self._dims.n_head_kv
-        block_queries = FEW_QUERIES if longest * group_size <= FEW_QUERIES else MAX_QUERIES
-        return block_queries // group_size
+        return attention_tile_rows(self._gqa_layers, longest)
 
     def dequantize(self, blocks: Tensor, out: Tensor) -> None:
         self._gemm.dequantize(blocks, out)
@@ -218,22 +198,6 @@ class CudaOps(Ops, CoreOps):
             results = self._feed_forward_gemms(x, norm, gate, up, down, activation)
             self._epilogue(results, out, add=True)
 
-    def project_qkv(
-        self,
-        x: Tensor,
-        norm: Tensor | None,
-        qkv: tuple[Linear, Linear, Linear],
-        head_norms: tuple[Tensor, Tensor] | None,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-    ) -> None:
-        self._project_qkv(x, norm, qkv, head_norms, angles, rows, cache, out)
-
-    def attention(self, q: Tensor, rows: Rows, cache: Tensor, out: Tensor) -> None:
-        self._attention(q, rows, cache, out)
-
     def top_logits(self, logits: Tensor, top_k: int) -> list[TopLogits]:
         if top_k <= TOPK_CAPACITY // 2:
             top_logits = self._top_logits_on_device(logits, top_k)
@@ -263,90 +227,6 @@ class CudaOps(Ops, CoreOps):
             for count, logsumexp, token_ids, values in lists.tolist()
         ]
 
-    def _project_qkv(
-        self,
-        x: Tensor,
-        norm: Tensor | None,
-        qkv: tuple[Linear, Linear, Linear],
-        head_norms: tuple[Tensor, Tensor] | None,
-        angles: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-        *,
-        gates: Tensor | None = None,
-    ) -> None:
-        dims = self._dims
-        rope_dim = 2 * angles.shape[1]
-        rope = pack_rope(angles, rows, cache)
-        # Norms and 8-bit scales span outputs that different warps compute, so they cannot be fused.
-        can_fuse = (
-            not head_norms and dims.kv_type == "f16" and not gates and rope_dim == dims.head_dim
-        )
-        if can_fuse and self._try_matvec(x, norm, qkv, out, Epilogue.ROPE, rope):
-            return
-
-        results = self._project(x, norm, qkv)
-        kernel = rope_store_kernel(dims, rope_dim, gated=gates is not None)
-        num_heads = sum([layer.weight.shape[0] for layer in qkv]) // dims.head_dim
-        block_heads = kernel.threads // WARP_SIZE
-        self._launcher.launch(
-            kernel,
-            (ceil_div(num_heads, block_heads), x.shape[0], 1),
-            results=results,
-            rope=rope,
-            qk_norm_weights=head_norms or (),
-            q=out,
-            eps=dims.eps,
-            gates=gates,
-        )
-
-    def _attention(
-        self,
-        q: Tensor,
-        rows: Rows,
-        cache: Tensor,
-        out: Tensor,
-        *,
-        gates: Tensor | None = None,
-        sinks: Tensor | None = None,
-        window: int = 0,
-    ) -> None:
-        dims = self._dims
-        tile_queries = rows.tile_rows * dims.n_head // dims.n_head_kv
-        kernel = attention_kernel(
-            self._limits,
-            dims,
-            few_queries=tile_queries <= FEW_QUERIES,
-            gated=gates is not None,
-            sinks=sinks is not None,
-            window=window,
-        )
-
-        # The keys are split among the multiprocessors that would otherwise be idle.
-        num_tiles = rows.tiles.shape[0]
-        splits = min(_MAX_SPLITS, self._limits.multiprocessors // (num_tiles * dims.n_head_kv))
-        if window:
-            splits = min(splits, ceil_div(window, kernel.constexprs["STEP_KEYS"]))
-        self._launcher.launch(
-            kernel,
-            (dims.n_head_kv, num_tiles, max(1, splits)),
-            q=q,
-            kv_cache=cache,
-            page_bytes=cache.shape[1],
-            tiles=rows.tiles,
-            page_table=rows.page_table,
-            visible=rows.visible,
-            tree_mask=rows.tree_mask,
-            out=out,
-            partials=self._workspace.accumulators,
-            arrivals=self._workspace.arrivals,
-            table_pitch=rows.page_table.shape[1],
-            mask_words=rows.tree_mask.shape[1],
-            gates=gates,
-            sinks=sinks,
-        )
-
     def _project(self, x: Tensor, norm: Tensor | None, layers: Sequence[Linear]) -> GemmResults:
         """Norms x and projects it. The results stay in the workspace, for the next kernel."""
         if self._try_matvec(x, norm, layers, self._workspace.accumulators, Epilogue.STORE):
@@ -362,6 +242,7 @@ class CudaOps(Ops, CoreOps):
         out: Tensor,
         epilogue: Epilogue,
         rope: bytes | None = None,
+        rope_heads: RopeHeads | None = None,
         activation: Activation = SWIGLU,
     ) -> bool:
         """Launches matvec and returns True, if x is one row that fits in shared memory."""
@@ -374,7 +255,7 @@ class CudaOps(Ops, CoreOps):
             epilogue,
             norm=norm is not None,
             activation=activation,
-            rope_dims=self._dims if rope else None,
+            rope_heads=rope_heads,
         )
         if kernel is None:
             return False
