@@ -14,6 +14,7 @@ from gguf import TokenType
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.tokenizer.byte_bpe import ByteBPE
+from ntx_gds.tokenizer.character_bpe import CharacterBPE
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.lower_bound import LowerBound, split_into_blocks
 from ntx_gds.tokenizer.normalizer import Normalizer
@@ -65,6 +66,8 @@ class Tokenizer:
         self.vocab_size = len(vocabulary.texts)
         self.bos_id: int | None = vocabulary.roles.get("bos")
         wants_bos = file.flag("tokenizer.ggml.add_bos_token", model.adds_bos)
+        # Gemma 4 needs its BOS, though its first files deny that. llama.cpp overrules them too.
+        wants_bos |= isinstance(model, CharacterBPE)
         self.adds_bos = wants_bos and self.bos_id is not None
         wants_eos = file.flag("tokenizer.ggml.add_eos_token", False)
         self._added_eos_id = vocabulary.roles.get("eos") if wants_eos else None
@@ -253,9 +256,12 @@ def load_tokenizer(file: GGUFFile) -> Tokenizer:
     if model_name == "llama":
         vocabulary = read_vocabulary(file, default_roles=_SENTENCEPIECE_DEFAULT_IDS)
         return Tokenizer(file, vocabulary, SentencePiece(file, vocabulary))
+    if model_name == "gemma4":
+        vocabulary = read_vocabulary(file, default_roles={})
+        return Tokenizer(file, vocabulary, CharacterBPE(file, vocabulary))
     raise NtxError(
         f"{file.path} has the tokenizer model {model_name!r:.60}, which ntx-gds does not have. "
-        "Use a model with gpt2 (byte-level BPE) or llama (SentencePiece)."
+        "Use a model with gpt2 (byte-level BPE), llama (SentencePiece) or gemma4."
     )
 
 

@@ -36,6 +36,7 @@ _STOP_TOKENS = (
     "<end_of_turn>",
     "<end_of_utterance>",
     "<turn|>",
+    "<|tool_response>",  # Gemma 4 ends a turn with calls by opening their results.
     "<|return|>",
     "<|call|>",
     "<|calls|>",
@@ -43,6 +44,7 @@ _STOP_TOKENS = (
 )
 # GLM ends its turn by opening the next. Early files name only one of these as a stop token.
 _GLM_TURN_TOKENS = ("<|user|>", "<|observation|>")
+_GEMMA_TURN_ENDS = ("<end_of_turn>", "<turn|>")
 # These tokens take the fill-in-the-middle (FIM) roles for which the file names no id.
 _FIM_TOKENS = {
     "fim_pre": (
@@ -83,6 +85,8 @@ _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 _HARMONY_HEADER_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 _HARMONY_END = "<|end|>"
+# These stand inside the tags and the strings of tool calls: DeepSeek's, and then Gemma 4's.
+_INNER_CALL_TOKENS = ("｜DSML｜", '<|"|>')
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,8 @@ def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary
     stop_ids = _mark_stop_tokens(ids, types, roles)
     stop_ids.update(file.numbers(STOP_IDS_KEY, np.empty(0, int)).tolist())
     _mark_harmony_tokens(ids, types, stop_ids)
+    # A grammar can end a value at these only if they are text, whatever the file calls them.
+    types[[ids[text] for text in _INNER_CALL_TOKENS if text in ids]] = TokenType.USER_DEFINED
 
     special_ids = {}
     for token_id in np.flatnonzero(np.isin(types, _SPECIAL_TYPES)).tolist():
@@ -179,6 +185,8 @@ def _mark_stop_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, i
     is_glm = "[gMASK]" in ids and all(text in ids for text in _GLM_TURN_TOKENS)
     if is_glm:
         stop_texts += _GLM_TURN_TOKENS
+    if any(text in ids for text in _GEMMA_TURN_ENDS):
+        stop_texts.remove("</s>")  # For Gemma, that is an HTML tag.
     known_ids = [ids[text] for text in stop_texts if text in ids]
     types[known_ids] = TokenType.CONTROL
 

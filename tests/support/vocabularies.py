@@ -92,6 +92,14 @@ def write_bpe(path, merges=("a b",), words=(), user_defined=(), template=None, *
     return write_vocab(path, defaults | keys, template)
 
 
+def write_gemma4(path, merges, chars, words=(), **keys):
+    """Writes a vocabulary for BPE on characters. `words` are tokens that no merge produces."""
+    merged = [merge.replace(" ", "") for merge in merges]
+    scores = dict.fromkeys([*chars, *merged, *words], 0)
+    defaults = {"model": "gemma4", "merges": list(merges), "bos_token_id": 1, "eos_token_id": 2}
+    return write_spm(path, scores, **defaults | keys)
+
+
 def write_spm(path, scores, byte_tokens=True, template=None, **keys):
     """Writes a SentencePiece vocabulary. `scores` maps each ordinary token to its score."""
     fallback = [f"<0x{byte:02X}>" for byte in range(256)] if byte_tokens else []

@@ -17,6 +17,7 @@ from tests.support.vocabularies import (
     shared_vocab,
     spell,
     write_bpe,
+    write_gemma4,
     write_spm,
 )
 
@@ -108,6 +109,18 @@ def test_scores_with_ties_and_tokens_that_span_words(tmp_path, prefix, parse_spe
     flags = [] if parse_special else ["--no-parse-special"]
     text = "a" + random_text(5, [*"   aaabbbéé▁\n🦙", "</s>", "<unk>"])
     assert_same(path, text, *flags, parse_special=parse_special)
+
+
+def test_gemma_4_merges_by_rank_within_lines(tmp_path):
+    """No merge makes a run of three line breaks, and none may join one to a letter."""
+    rng = random.Random(7)
+    symbols = ["".join(chars) for size in (1, 2) for chars in product("▁abé\n", repeat=size)]
+    pairs = [f"{left} {right}" for left, right in product(symbols, repeat=2)]
+    merges = [pair for pair in pairs if "a▁" not in pair.replace(" ", "") and rng.random() < 0.5]
+    merges = [merge for merge in merges if merge.replace(" ", "") != "\n\n\n"]
+    rng.shuffle(merges)
+    path = write_gemma4(tmp_path / "v.gguf", merges, "▁abé\n", ["\n\n\n"], add_bos_token=False)
+    assert_same(path, "a" + random_text(8, [*"   aaabbbéé▁\n\n🦙", "\n\n\n", "</s>", "<unk>"]))
 
 
 def test_overlapping_special_tokens(tmp_path):

@@ -24,6 +24,7 @@ from tests.support.vocabularies import (
     spell,
     without_text_cache,
     write_bpe,
+    write_gemma4,
     write_spm,
 )
 
@@ -58,6 +59,9 @@ def random_tokenizer(path, kind, rng):
         merged = [left + right for left, right in random_merges(rng, "ab▁中é각")]
         scores = {text: rng.randrange(9) for text in [*"ab▁中é각", *merged]}
         tokenizer = load(write_spm(path, scores, **keys))
+    elif family == "gemma4":
+        merges = [" ".join(pair) for pair in random_merges(rng, "ab▁中\n")]
+        tokenizer = load(write_gemma4(path, merges, "ab▁中\n", ["\n" * 7], **keys))
     else:
         merges = [" ".join(pair) for pair in random_merges(rng, spell("ab \né"))]
         if quirk == "missing_byte":
@@ -102,7 +106,7 @@ def assert_limit_is_exact(tokenizer, text, rng):
 
 
 QUIRKS = ["", "nfc", "strip_accents", "lowercase", "rstrip"]
-KINDS = [*map(" ".join, product(["bpe", "spm"], QUIRKS)), "bpe missing_byte"]
+KINDS = [*map(" ".join, product(["bpe", "spm"], QUIRKS)), "bpe missing_byte", "gemma4"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -22,6 +22,7 @@ from tests.support.vocabularies import (
     spell,
     write_bpe,
     write_spm,
+    write_vocab,
 )
 
 
@@ -228,3 +229,11 @@ def test_bad_vocabularies(path, keys, message):
     with pytest.raises(NtxError, match=message) as caught:
         load(write_bpe(path, **keys))
     assert str(path) in str(caught.value)
+
+
+def test_gemma_4_stops_before_a_result_but_not_at_an_html_tag(tmp_path):
+    words = ["<eos>", "<turn|>", "<|tool_response>", "</s>"]
+    keys = {"model": "gemma4", "tokens": ["a", *words], "merges": ["a a"], "eos_token_id": 1}
+    tokenizer = load(write_vocab(tmp_path / "v.gguf", keys))
+    assert tokenizer.stop_ids == {1, 2, 3}
+    assert tokenizer.piece(4) == b"</s>"
