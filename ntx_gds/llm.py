@@ -292,7 +292,7 @@ class LLM:
         has_schema = params.json_schema is not None
         try:
             prepared = self._renderer.prepare_messages(request)
-            variables = self._chat_format.effort_variables(params.reasoning_effort)
+            variables = self._chat_format.efforts.variables(params.reasoning_effort)
             return self._chat_format.text_prompt(
                 prepared, variables, direct=has_schema, limit=self._limit(params)
             )

@@ -1,10 +1,10 @@
 """A chat format tells how a model lays out its replies: whether it reasons, and where."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from ntx_gds.chat.efforts import Efforts
 from ntx_gds.chat.harmony import (
     CHANNEL,
     END,
@@ -15,24 +15,18 @@ from ntx_gds.chat.harmony import (
     TaggedHarmonyStream,
 )
 from ntx_gds.chat.reasoning import (
-    REASONING_VARIABLES,
-    THINK_CLOSE,
-    THINK_OPEN,
+    THINK_TAGS,
     ReasoningBudget,
     ReasoningSplitter,
     ReplyPart,
     ReplySplitter,
-    opens_reasoning,
 )
-from ntx_gds.chat.reasoning_stream import ReasoningStream
+from ntx_gds.chat.reasoning_stream import ReasoningStream, ThinkTaggedStream
 from ntx_gds.chat.template import ChatTemplate, JsonObjects
-from ntx_gds.errors import NtxError
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.detokenizer import Detokenizer, TextStreamFactory
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
-_HARMONY_EFFORTS = ("low", "medium", "high")
-_NEAREST_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 # This much of a prompt's end shows whether the template has opened the reasoning.
 _PROMPT_TAIL_TOKENS = 16
 
@@ -59,41 +53,10 @@ class ChatFormat:
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template = template
-        self.tokenizer = tokenizer.with_visible_tokens([THINK_OPEN, THINK_CLOSE])
+        self._tags = template.reasoning_tags
+        self.tokenizer = tokenizer.with_visible_tokens(self._tags.tokens)
         self._plain_tokenizer = tokenizer
-        has_reasoning_tags = THINK_OPEN in template.source or THINK_CLOSE in template.source
-        self.has_reasoning = template.uses_harmony or has_reasoning_tags
-        self._effort_switches = [
-            name
-            for name, pattern in REASONING_VARIABLES.items()
-            if re.search(pattern, template.source)
-        ]
-
-    def effort_variables(
-        self, effort: str | None, option: str = "reasoning_effort"
-    ) -> dict[str, Any]:
-        """Translates OpenAI's `reasoning_effort` into the variables that the template reads.
-
-        `option` is the user's name for the setting, which an error quotes.
-        """
-        if effort is None:
-            return {}
-        if self.template.uses_harmony and effort not in _HARMONY_EFFORTS:
-            raise _unsupported_effort(option, effort, "Use low, medium or high.")
-        if not self._effort_switches and (effort != "none" or self.has_reasoning):
-            raise _unsupported_effort(option, effort, "Remove it.")
-        return self._set_switches(effort)
-
-    def nearest_effort_variables(self, effort: str | None) -> dict[str, Any]:
-        """Translates an effort as well as the template allows, since agents send one to any model.
-
-        The effort `auto` turns reasoning on, and leaves its level to the template.
-        """
-        if effort is None:
-            return {}
-        if self.template.uses_harmony and effort != "auto":
-            return self.effort_variables(_NEAREST_HARMONY_EFFORTS.get(effort, effort))
-        return self._set_switches(effort)
+        self.efforts = Efforts(template)
 
     def reasoning_budget(
         self, max_tokens: int | None, effort: str | None, *, calls: bool
@@ -103,7 +66,7 @@ class ChatFormat:
         The effort `none` is a budget of 0 for a model that no variable stops from reasoning.
         `calls` tells whether the reply may hold tool calls.
         """
-        if effort == "none" and (self.template.uses_harmony or not self._effort_switches):
+        if effort == "none" and not self.efforts.can_turn_off:
             max_tokens = 0
         if max_tokens is None:
             return None
@@ -125,7 +88,7 @@ class ChatFormat:
         """Returns a parser that separates reasoning from content in the reply to this prompt."""
         if self.template.uses_harmony:
             return HarmonySplitter(continued)
-        return ReasoningSplitter(self._prompt_tail(prompt), continued)
+        return self._splitter_factory(prompt, continued)()
 
     def text_prompt(
         self,
@@ -149,27 +112,25 @@ class ChatFormat:
         stream: TextStreamFactory
         if self.template.uses_harmony:
             stream = TaggedHarmonyStream
-        elif opens_reasoning(prompt):
-            opening_tag = prompt[prompt.rindex(THINK_OPEN) :]
+        elif self._tags != THINK_TAGS:
+            stream = partial(ThinkTaggedStream, make_splitter=self._splitter_factory(tokens))
+        elif self._tags.is_open_after(prompt):
+            opening_tag = prompt[prompt.rindex(self._tags.opening) :]
             stream = self._reasoning_stream(tokens, prefix=opening_tag)
         else:
             stream = self._reasoning_stream(tokens)
         return TextPrompt(tokens, self.tokenizer, stream)
 
-    def _set_switches(self, effort: str) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
-        for name in self._effort_switches:
-            if name != "reasoning_effort":
-                variables[name] = effort != "none"
-            elif effort != "auto":
-                variables[name] = effort
-        return variables
-
     def _reasoning_stream(
         self, prompt: Sequence[int], continued: ReplyPart | None = None, prefix: str = ""
     ) -> TextStreamFactory:
-        make_splitter = partial(ReasoningSplitter, self._prompt_tail(prompt), continued)
+        make_splitter = self._splitter_factory(prompt, continued)
         return partial(ReasoningStream, make_splitter=make_splitter, prefix=prefix)
+
+    def _splitter_factory(
+        self, prompt: Sequence[int], continued: ReplyPart | None = None
+    ) -> Callable[[], ReasoningSplitter]:
+        return partial(ReasoningSplitter, self._prompt_tail(prompt), continued, self._tags)
 
     def _prompt_tail(self, prompt: Sequence[int]) -> str:
         # A control token decodes to nothing. The bar keeps it from passing for white space.
@@ -181,19 +142,15 @@ class ChatFormat:
         if self.template.uses_harmony:
             next_message = f"{END}{START}assistant"
             return next_message if calls else f"{next_message}{CHANNEL}final{MESSAGE}"
-        ends_line_first = f"\\n{THINK_CLOSE}" in self.template.source
-        return f"\n{THINK_CLOSE}" if ends_line_first else THINK_CLOSE
+        closing = self._tags.closing
+        ends_line_first = f"\\n{closing}" in self.template.source
+        return f"\n{closing}" if ends_line_first else closing
 
     def _skip_reasoning(self, prompt: str) -> str:
         """Returns the text to append to the prompt so that the answer comes next."""
         if self.template.uses_harmony:
             return f"{CHANNEL}final{MESSAGE}"
-        if not opens_reasoning(prompt):
+        if not self._tags.is_open_after(prompt):
             return ""
-        return f"\n{THINK_CLOSE}\n\n" if prompt.endswith("\n") else THINK_CLOSE
-
-
-def _unsupported_effort(option: str, effort: str, remedy: str) -> NtxError:
-    return NtxError(
-        f"{option} {effort!r:.40} is not supported by this model's chat template. {remedy}"
-    )
+        closing = self._tags.closing
+        return f"\n{closing}\n\n" if prompt.endswith("\n") else closing

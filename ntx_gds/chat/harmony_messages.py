@@ -3,7 +3,7 @@
 from typing import Any
 
 from ntx_gds.chat.harmony import MESSAGE_SEPARATOR
-from ntx_gds.chat.reasoning import ReasoningSplitter
+from ntx_gds.chat.reasoning import split_tagged_reasoning
 
 
 def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
     reasoning = message.get("thinking") or message.get("reasoning_content")
     content = text
     if not reasoning:
-        reasoning, content = _split_tagged_reasoning(text)
+        reasoning, content = split_tagged_reasoning(text)
 
     thoughts = [reasoning]
     if message.get("tool_calls"):
@@ -30,10 +30,3 @@ def to_harmony_message(message: dict[str, Any]) -> dict[str, Any]:
     if thinking:
         converted["thinking"] = thinking
     return converted
-
-
-def _split_tagged_reasoning(text: str) -> tuple[str, str]:
-    splitter = ReasoningSplitter("")
-    reasoning, content = splitter.push(text)
-    last_reasoning, last_content = splitter.finish()
-    return reasoning + last_reasoning, content + last_content

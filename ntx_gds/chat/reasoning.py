@@ -16,16 +16,45 @@ REASONING_VARIABLES = {
 ReplyPart = Literal["reasoning", "content"]
 
 
+class ReasoningTags(NamedTuple):
+    """Holds the text with which a family of models opens and closes its reasoning."""
+
+    opening: str
+    closing: str
+    after_opening: str = ""  # The model always writes this white space next.
+
+    @property
+    def tokens(self) -> tuple[str, str]:
+        """Gives the special tokens in the tags. Gemma 4's first has a channel's name after it."""
+        return self.opening.removesuffix("thought"), self.closing
+
+    def is_open_after(self, prompt: str) -> bool:
+        """Tells whether the prompt ends with the opening tag, so the reply starts as reasoning."""
+        return prompt.rstrip().endswith(self.opening)
+
+    def is_closed_after(self, prompt: str) -> bool:
+        """Tells whether the prompt ends with the closing tag, so the reply is only the answer."""
+        return prompt.rstrip().endswith(self.closing)
+
+
+THINK_TAGS = ReasoningTags(THINK_OPEN, THINK_CLOSE)
+MISTRAL_TAGS = ReasoningTags("[THINK]", "[/THINK]")
+GEMMA_TAGS = ReasoningTags("<|channel>thought", "<channel|>", after_opening="\n")
+
+
+def detect_reasoning_tags(source: str) -> ReasoningTags:
+    """Returns the tags that a template has. A model may write `<think>` even if it has none."""
+    for tags in (GEMMA_TAGS, MISTRAL_TAGS):
+        if all(token in source for token in tags.tokens):
+            return tags
+    return THINK_TAGS
+
+
 class ReasoningBudget(NamedTuple):
     """Once the reasoning has `max_tokens` tokens, the model is made to write `closing_ids`."""
 
     max_tokens: int
     closing_ids: Sequence[int]
-
-
-def opens_reasoning(prompt: str) -> bool:
-    """Tells whether the prompt ends with the opening tag, so that the reply starts as reasoning."""
-    return prompt.rstrip().endswith(THINK_OPEN)
 
 
 def certain_length(text: str, markers: Iterable[str]) -> int:
@@ -54,19 +83,22 @@ class ReplySplitter(Protocol):
 
 
 class ReasoningSplitter:
-    """Parses a reply whose reasoning is between `<think>` tags.
+    """Parses a reply whose reasoning is between two tags.
 
     Only a block that opens the reply is reasoning, or one that the prompt has left open. The white
     space around the tags is dropped. A reply that is `continued` starts in the middle of that part.
     """
 
-    def __init__(self, prompt_tail: str, continued: ReplyPart | None = None) -> None:
+    def __init__(
+        self, prompt_tail: str, continued: ReplyPart | None = None, tags: ReasoningTags = THINK_TAGS
+    ) -> None:
+        self.tags = tags
         self._state: Literal["start", "reasoning", "content"]
-        self._state = continued or ("reasoning" if opens_reasoning(prompt_tail) else "start")
+        self._state = continued or ("reasoning" if tags.is_open_after(prompt_tail) else "start")
         self._held_text = ""
         self._held_space: list[str] = []  # This follows the held text, and is not searched.
         # This is true from a tag until the first character that is not white space.
-        self._after_tag = prompt_tail.rstrip().endswith((THINK_OPEN, THINK_CLOSE))
+        self._after_tag = tags.is_open_after(prompt_tail) or tags.is_closed_after(prompt_tail)
 
     @property
     def part(self) -> ReplyPart | None:
@@ -111,17 +143,17 @@ class ReasoningSplitter:
     def _parse_start(self) -> None:
         """Leaves the start state as soon as it is clear whether the reply opens with the tag."""
         text = self._held_text.lstrip()
-        if text.startswith(THINK_OPEN):
+        if text.startswith(self.tags.opening):
             self._state = "reasoning"
-            self._held_text = text.removeprefix(THINK_OPEN)
+            self._held_text = text.removeprefix(self.tags.opening)
             self._after_tag = True
-        elif not THINK_OPEN.startswith(text):
+        elif not self.tags.opening.startswith(text):
             self._state = "content"
 
     def _parse_reasoning(self) -> str:
-        before_tag, tag, after_tag = self._held_text.partition(THINK_CLOSE)
+        before_tag, tag, after_tag = self._held_text.partition(self.tags.closing)
         if not tag:
-            return self._take(certain_length(before_tag, [THINK_CLOSE]))
+            return self._take(certain_length(before_tag, [self.tags.closing]))
 
         reasoning = self._take(len(before_tag)).rstrip()
         self._state = "content"
@@ -137,3 +169,11 @@ class ReasoningSplitter:
             text = text.lstrip()
             self._after_tag = not text
         return text
+
+
+def split_tagged_reasoning(text: str) -> tuple[str, str]:
+    """Returns the reasoning and the content of a whole reply, as `LLM.chat` gives it."""
+    splitter = ReasoningSplitter("")
+    reasoning, content = splitter.push(text)
+    last_reasoning, last_content = splitter.finish()
+    return reasoning + last_reasoning, content + last_content

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ntx_gds.chat.reasoning import ReasoningSplitter
+from ntx_gds.chat.reasoning import GEMMA_TAGS, THINK_CLOSE, THINK_OPEN, ReasoningSplitter
 from ntx_gds.tokenizer.detokenizer import Detokenizer
 from ntx_gds.tokenizer.stop_strings import StopMatcher
 from ntx_gds.tokenizer.tokenizer import Tokenizer
@@ -27,6 +27,7 @@ class ReasoningStream:
         self._stops = StopMatcher(stops)
         self._splitter = make_splitter()
         self._prefix = prefix
+        self._stray_tags = _StrayTagFilter() if self._splitter.tags == GEMMA_TAGS else None
         self._held_text = ""  # This may be the start of the reasoning, or of the answer.
 
     @property
@@ -50,6 +51,8 @@ class ReasoningStream:
         return self._take(self._detokenizer.finish(), final=True)
 
     def _take(self, new_text: str, *, final: bool) -> str:
+        if self._stray_tags and self._splitter.part == "content":
+            new_text = self._stray_tags.push(new_text, final=final)
         self._held_text += new_text
         _, answer = self._splitter.push(new_text)
         if final:
@@ -61,3 +64,64 @@ class ReasoningStream:
         before_answer = self._held_text.removesuffix(answer)
         self._held_text = ""
         return before_answer + self._stops.push(answer, final=final)
+
+
+class ThinkTaggedStream(ReasoningStream):
+    """Gives the reply of a model that has tags of its own, with `<think>` tags in their place."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        *,
+        make_splitter: Callable[[], ReasoningSplitter],
+    ) -> None:
+        super().__init__(tokenizer, stops, make_splitter=make_splitter)
+        self._parts = make_splitter()
+        self._is_in_block = False
+
+    def _take(self, new_text: str, *, final: bool) -> str:
+        reasoning, answer = self._parts.push(super()._take(new_text, final=final))
+        if final:
+            last_reasoning, last_answer = self._parts.finish()
+            reasoning += last_reasoning
+            answer += last_answer
+
+        text = reasoning
+        if reasoning and not self._is_in_block:
+            self._is_in_block = True
+            text = f"{THINK_OPEN}\n{reasoning}"
+        if self._is_in_block and self._parts.part == "content":
+            self._is_in_block = False
+            text += f"\n{THINK_CLOSE}\n\n"
+        return text + answer
+
+
+class _StrayTagFilter:
+    """Drops the empty thought, or the lone closing tag, that Gemma 4 may write in its answer.
+
+    It gets the text of one token at a time, so a tag that the answer only spells out is kept.
+    """
+
+    _EMPTY_BLOCK = GEMMA_TAGS.opening + GEMMA_TAGS.after_opening + GEMMA_TAGS.closing
+
+    def __init__(self) -> None:
+        self._held_text = ""
+        self._is_in_block = False  # A thought that is not empty stays as it was written.
+
+    def push(self, piece: str, *, final: bool) -> str:
+        opening_token, closing_token = GEMMA_TAGS.tokens
+        if self._held_text or piece == opening_token:
+            self._held_text += piece
+            if self._EMPTY_BLOCK.startswith(self._held_text) and not final:
+                self._held_text = self._held_text.removeprefix(self._EMPTY_BLOCK)
+                return ""
+            text = self._held_text
+            self._held_text = ""
+            self._is_in_block = piece != closing_token
+            return text
+        if piece != closing_token:
+            return piece
+        was_in_block = self._is_in_block
+        self._is_in_block = False
+        return piece if was_in_block else ""

@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ntx_gds.chat import gemma_turns
 from ntx_gds.chat.escaper import EscapedText, Escaper, restore_breaks
 from ntx_gds.chat.harmony import uses_harmony
 from ntx_gds.chat.harmony_messages import to_harmony_message
-from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReplyPart
+from ntx_gds.chat.reasoning import (
+    MISTRAL_TAGS,
+    THINK_TAGS,
+    ReplyPart,
+    detect_reasoning_tags,
+    split_tagged_reasoning,
+)
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
@@ -25,7 +32,7 @@ _TOKEN_VARIABLES = {
 RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", *_TOKEN_VARIABLES})
 
 _TAG = re.compile(r"<.+>|\[.+\]")
-_BARRED_TAG = re.compile("<[|｜].+[|｜]>")
+_BARRED_TAG = re.compile("<[|｜].+[|｜]>|｜DSML｜")
 # This marks where a continued message ends. It is a lone surrogate, which no escaped text holds.
 _CUT = "\udbff"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -69,6 +76,10 @@ class ChatTemplate:
             raise TemplateError(self._name, f"never reads the messages: it starts {source[:40]!r}")
         self.source = source
         self.uses_harmony = uses_harmony(source, tokenizer)
+        self.reasoning_tags = detect_reasoning_tags(source)
+        reasoning_tokens = {token for token in self.reasoning_tags.tokens if token in source}
+        self.has_reasoning = self.uses_harmony or bool(reasoning_tokens)
+        self._has_gemma_turns = gemma_turns.CALL_START in source
         self._tokenizer = tokenizer
         self._process = TemplateProcess(source)
 
@@ -83,11 +94,12 @@ class ChatTemplate:
         barred_tags = {text for text in user_defined if _BARRED_TAG.fullmatch(text)}
         template_tags = {text for text in user_defined if _TAG.fullmatch(text) and text in source}
         control_tokens = tokenizer.specials.control | barred_tags
+        if self._has_gemma_turns:  # Its tags also delimit turns, so no answer may hold them.
+            control_tokens |= template_tags
         self._control_escaper = Escaper(control_tokens)
         # Templates cut messages at the reasoning tags, whether or not they are special tokens.
-        reasoning_tags = {tag for tag in (THINK_OPEN, THINK_CLOSE) if tag in source}
-        self._answer_escaper = Escaper(control_tokens | reasoning_tags)
-        self._escaper = Escaper(control_tokens | reasoning_tags | template_tags)
+        self._answer_escaper = Escaper(control_tokens | reasoning_tokens)
+        self._escaper = Escaper(control_tokens | reasoning_tokens | template_tags)
         self._reasoning_aliases = [
             field for field in _REASONING_FIELDS[1:] if re.search(rf"""[.'"]{field}\b""", source)
         ]
@@ -109,6 +121,8 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
+        if tools and "xml_tools" in self.source:  # SmolLM3's first template reads only this name.
+            context["xml_tools"] = tools
         reply = self._process.render(context)
         if "refused" in reply:
             cause = f"refuses these messages: {reply['refused']!r}"
@@ -128,12 +142,7 @@ class ChatTemplate:
 
         The result is for `Tokenizer.encode_with_breaks`.
         """
-        prompt = self.render(
-            self._escape_messages(messages),
-            self._escaper.escape(tools),
-            self._escape_variables(variables),
-        )
-        return restore_breaks(prompt)
+        return self._render_prepared(self._escape_messages(messages), tools, variables)
 
     def render_unfinished(
         self,
@@ -148,14 +157,11 @@ class ChatTemplate:
         """
         *earlier, last = self._escape_messages(messages)
         marked = {key: last[key] + _CUT for key in _FIELDS_OF_PART[part] if key in last}
-        prompt = self.render(
-            [*earlier, last | marked],
-            self._escaper.escape(tools),
-            self._escape_variables(variables),
-            add_generation_prompt=False,
+        prompt = self._render_prepared(
+            [*earlier, last | marked], tools, variables, add_generation_prompt=False
         )
         before_cut, cut, _ = prompt.partition(_CUT)
-        return restore_breaks(before_cut) if cut else None
+        return before_cut if cut else None
 
     def encode(
         self,
@@ -179,10 +185,29 @@ class ChatTemplate:
         """
         content = message["content"]
         block = ""
-        if content.lstrip().startswith(THINK_OPEN) and not message.get("reasoning_content"):
-            reasoning, closing_tag, content = content.partition(THINK_CLOSE)
+        tags = self.reasoning_tags
+        if content.lstrip().startswith(tags.opening) and not message.get("reasoning_content"):
+            reasoning, closing_tag, content = content.partition(tags.closing)
             block = self._control_escaper.escape(reasoning + closing_tag, free_text=True)
         return EscapedText(block + self._answer_escaper.escape(content, free_text=True))
+
+    def _render_prepared(
+        self,
+        escaped_messages: JsonObjects,
+        tools: JsonObjects | None,
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        prompt = self.render(
+            escaped_messages,
+            self._escaper.escape(tools),
+            self._escape_variables(variables),
+            add_generation_prompt=add_generation_prompt,
+        )
+        if self._has_gemma_turns:
+            prompt = gemma_turns.repair_turns(prompt)
+        return restore_breaks(prompt)
 
     def _escape_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -192,7 +217,17 @@ class ChatTemplate:
     def _escape_messages(self, messages: JsonObjects) -> JsonObjects:
         if self.uses_harmony:
             messages = [to_harmony_message(message) for message in messages]
-        return [self._escape_message(message) for message in messages]
+        elif self.reasoning_tags != THINK_TAGS:
+            messages = [_without_think_block(message) for message in messages]
+        escaped = [self._escape_message(message) for message in messages]
+
+        if self._has_gemma_turns:
+            escaped = [gemma_turns.with_text_before_calls(message) for message in escaped]
+            if "tool_call_id" not in self.source:
+                escaped = gemma_turns.with_results_in_calling_turn(escaped)
+        elif self.reasoning_tags == MISTRAL_TAGS and "reasoning_content" not in self.source:
+            escaped = [_with_reasoning_in_content(message) for message in escaped]
+        return escaped
 
     def _escape_message(self, message: dict[str, Any]) -> Any:
         if message.get("role") != "assistant" or "content" not in message:
@@ -209,6 +244,26 @@ class ChatTemplate:
         return escaped
 
 
+def _without_think_block(message: dict[str, Any]) -> dict[str, Any]:
+    """Takes the `<think>` block out of an answer, where we put it in place of the model's own."""
+    text = message.get("content")
+    is_plain_text = isinstance(text, str) and not isinstance(text, EscapedText)
+    if message.get("role") != "assistant" or not is_plain_text or message.get("reasoning_content"):
+        return message
+    reasoning, content = split_tagged_reasoning(str(text))
+    return message | {"reasoning_content": reasoning, "content": content} if reasoning else message
+
+
+def _with_reasoning_in_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Opens an escaped message's content with its reasoning, which Mistral's models keep there."""
+    reasoning = message.get("reasoning_content")
+    content = message.get("content") or ""
+    if not reasoning or not isinstance(content, str):
+        return message
+    block = f"{MISTRAL_TAGS.opening}{reasoning}{MISTRAL_TAGS.closing}"
+    return message | {"content": block + content}
+
+
 def load_chat_template(
     file: GGUFFile, tokenizer: Tokenizer, variant: str = ""
 ) -> ChatTemplate | None:
@@ -218,6 +273,16 @@ def load_chat_template(
     """
     key = f"tokenizer.chat_template.{variant}".rstrip(".")
     source = file.string(key, "")
+    if not source.strip() and not variant:
+        source = _built_in_template(file, tokenizer)
     if not source.strip():
         return None
     return ChatTemplate(file.path, tokenizer, source)
+
+
+def _built_in_template(file: GGUFFile, tokenizer: Tokenizer) -> str:
+    """Returns our template for DeepSeek V3.2, which is published with none, and "" for others."""
+    is_v3_2 = file.string("general.architecture", "") == "deepseek32"
+    if not is_v3_2 or "｜DSML｜" not in tokenizer.specials.user_defined:
+        return ""
+    return Path(__file__).with_name("deepseek_v3_2.jinja").read_text(encoding="utf-8")

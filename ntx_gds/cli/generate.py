@@ -131,7 +131,7 @@ def _chat_prompt(
             messages.append({"role": "system", "content": system})
         messages.append({"role": "user", "content": text})
         chat_format = ChatFormat(runtime.template, runtime.tokenizer)
-        variables = chat_format.effort_variables(effort, options.EFFORT_FLAG)
+        variables = chat_format.efforts.variables(effort, options.EFFORT_FLAG)
         return chat_format.text_prompt(messages, variables, direct=skip_reasoning, limit=limit)
 
     path = runtime.model.file.path

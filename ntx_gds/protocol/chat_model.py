@@ -29,7 +29,7 @@ class ChatModel:
         # Harmony's headers are found by their tokens, so a grammar must not let text pass for them.
         hidden_markers = MARKERS if template.uses_harmony else ()
         compiler = GrammarCompiler(self._tokenizer.with_hidden_tokens(hidden_markers))
-        self._grammars = AnswerGrammars(compiler)
+        self._grammars = AnswerGrammars(compiler, template.reasoning_tags)
         self._lenient_tools = LenientTools(compiler)
 
         # The tool-call parsers work on text, so the format's control tokens must be decoded too.

@@ -213,16 +213,16 @@ class GrammarCompiler:
 
     def literal(self, text: str) -> str:
         """Returns Lark that matches a text of our own, whose control tokens match as tokens."""
-        terms = []
+        # Text that goes on stays one lexeme, since the lexer cannot go back to a shorter one.
+        parts: list[str | int] = []
         for part in self._tokenizer.specials.split(text, parse_control=True):
-            if isinstance(part, str):
-                terms.append(json.dumps(part))
-                continue
-            token_text = self._tokenizer.piece(part).decode()
-            if token_text:
-                terms.append(json.dumps(token_text))
+            if isinstance(part, int):
+                part = self._tokenizer.piece(part).decode() or part
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += part
             else:
-                terms.append(f"<[{part}]>")
+                parts.append(part)
+        terms = [json.dumps(part) if isinstance(part, str) else f"<[{part}]>" for part in parts]
         return " ".join(terms)
 
     def _compile(self, grammar: str) -> LLMatcher:

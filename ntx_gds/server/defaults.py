@@ -54,7 +54,7 @@ class ServerDefaults:
                     "Give one with --chat-template-file."
                 )
             chat_format = ChatFormat(template, runtime.tokenizer)
-            chat_format.effort_variables(self.requests.reasoning_effort, "--reasoning-effort")
+            chat_format.efforts.variables(self.requests.reasoning_effort, "--reasoning-effort")
             responder.model.start_chat(self.requests.fill_chat(_TRIAL_CHAT))
         except (TemplateError, RequestError) as error:
             raise NtxError(_describe_failure(error, flags)) from None

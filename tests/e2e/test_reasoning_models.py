@@ -85,7 +85,7 @@ def test_a_schema_skips_the_reasoning_as_effort_none_does(tmp_path, family):
     chat_format = load_chat_format(tmp_path, family)
 
     def render(effort, direct):
-        variables = chat_format.effort_variables(effort)
+        variables = chat_format.efforts.variables(effort)
         prompt = chat_format.text_prompt(user(), variables, direct=direct)
         return b"".join(chat_format.tokenizer.piece(token) for token in prompt.tokens)
 

@@ -24,10 +24,13 @@ STYLES = {
     "mistral-nemo": formats.MISTRAL_NEMO,
     "mistral-small": formats.MISTRAL_SMALL,
     "devstral": formats.DEVSTRAL,
+    "minimax": formats.MINIMAX,
+    "dsml": formats.DSML_V4,
+    "gemma-4": formats.GEMMA_4,
     "harmony": formats.HARMONY,
 }
 TAGGED_STYLES = [style for style, tool_format in STYLES.items() if tool_format.tags]
-JSON_STYLES = [style for style in STYLES if style not in TAGGED_STYLES]
+JSON_STYLES = [style for style in STYLES if style not in (*TAGGED_STYLES, "gemma-4")]
 TEXT_STYLES = [style for style in STYLES if style != "harmony"]
 
 _STRING = {"type": "string"}

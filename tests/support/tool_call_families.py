@@ -87,6 +87,51 @@ MISTRAL_SMALL = _chatml_template(
 DEVSTRAL = _chatml_template(
     "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
 )
+MINIMAX = (
+    _chatml_template(
+        '<invoke name="{{ call.function.name }}">\n'
+        + _FOR_EACH_ARGUMENT
+        + '<parameter name="{{ key }}">'
+        + _VALUE
+        + "</parameter>\n{% endfor %}</invoke>\n",
+        before_calls="<minimax:tool_call>\n",
+        after_calls="</minimax:tool_call>",
+    )
+    + "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }}"
+)
+DSML = (
+    _chatml_template(
+        '<｜DSML｜invoke name="{{ call.function.name }}">\n'
+        + _FOR_EACH_ARGUMENT
+        + '<｜DSML｜parameter name="{{ key }}" string="{{ (value is string) | tojson }}">'
+        + _VALUE
+        + "</｜DSML｜parameter>\n{% endfor %}</｜DSML｜invoke>\n",
+        before_calls="<｜DSML｜tool_calls>\n",
+        after_calls="</｜DSML｜tool_calls>",
+    )
+    + "{{ '<think>' if thinking is defined and thinking else '</think>' }}"
+)
+# Like the published ones, this writes a turn's text after its results, and then opens no turn.
+GEMMA_4 = (
+    "{% macro write(value) %}"
+    '{% if value is string %}<|"|>{{ value }}<|"|>'
+    "{% elif value is mapping %}{{ '{' }}{% for key, item in value.items() %}"
+    "{{ ',' if not loop.first }}{{ key }}:{{ write(item) }}{% endfor %}}"
+    "{% else %}{{ value | tojson | replace(' ', '') }}{% endif %}"
+    "{% endmacro %}"
+    "{% if tools %}<|turn>system\n{{ tools | tojson }}<turn|>\n{% endif %}"
+    "{% for m in messages %}"
+    "<|turn>{{ 'model' if m.role == 'assistant' else m.role }}{{ '\n' }}"
+    "{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content + '\\n<channel|>' }}"
+    "{% endif %}{% for call in m.tool_calls %}<|tool_call>call:{{ call.function.name }}"
+    "{{ write(call.function.arguments) }}<tool_call|>"
+    "{% endfor %}{% for result in m.tool_responses %}"
+    "<|tool_response>{{ result.name }}:{{ result.response }}<tool_response|>{% endfor %}"
+    "{{ m.content }}{{ '<turn|>\n' if m.content or not m.tool_responses }}{% endfor %}"
+    "{% if not messages[-1].tool_responses %}<|turn>model\n"
+    "{{ '<|channel>thought\n<channel|>' if enable_thinking is false }}{% endif %}"
+)
+MINISTRAL = "{# may write [THINK] and [/THINK] #}" + DEVSTRAL
 HARMONY = (
     "<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}"
     "{% for tool in tools or [] %}"
@@ -121,6 +166,11 @@ _KIMI_TOKENS = (
     *_THINK_TOKENS,
 )
 _MISTRAL_TOKENS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+_MINIMAX_TOKENS = (*_THINK_TOKENS, "<minimax:tool_call>", "</minimax:tool_call>")
+_GEMMA_4_TOKENS = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
 HARMONY_TOKENS = (
     "<|start|>",
     "<|channel|>",
@@ -141,6 +191,10 @@ NEWER = {
     "mistral-nemo": Family(MISTRAL_NEMO, control=_MISTRAL_TOKENS[:1]),
     "mistral-small": Family(MISTRAL_SMALL, control=_MISTRAL_TOKENS),
     "devstral": Family(DEVSTRAL, control=_MISTRAL_TOKENS),
+    "ministral": Family(MINISTRAL, control=(*_MISTRAL_TOKENS, "[THINK]", "[/THINK]")),
+    "minimax": Family(MINIMAX, user_defined=_MINIMAX_TOKENS),
+    "dsml": Family(DSML, control=("｜DSML｜",), user_defined=_THINK_TOKENS),
+    "gemma-4": Family(GEMMA_4, control=("<|turn>", "<turn|>"), user_defined=_GEMMA_4_TOKENS),
     "harmony": Family(HARMONY, control=HARMONY_TOKENS),
 }
 
@@ -210,7 +264,21 @@ _SYNTAX = {
     ),
     "mistral-small": _CallSyntax(call="[TOOL_CALLS]{name}[CALL_ID]{index:09}[ARGS]{arguments}"),
     "devstral": _CallSyntax(call="[TOOL_CALLS]{name}[ARGS]{arguments}"),
+    "minimax": _CallSyntax(
+        call='<invoke name="{name}">\n{arguments}</invoke>\n',
+        argument='<parameter name="{key}">{value}</parameter>\n',
+        section="<minimax:tool_call>\n{calls}</minimax:tool_call>",
+    ),
+    "dsml": _CallSyntax(
+        call='<｜DSML｜invoke name="{name}">\n{arguments}</｜DSML｜invoke>\n',
+        argument=(
+            '<｜DSML｜parameter name="{key}" string="{is_string}">{value}</｜DSML｜parameter>\n'
+        ),
+        section="<｜DSML｜tool_calls>\n{calls}</｜DSML｜tool_calls>",
+    ),
+    "gemma-4": _CallSyntax(call="<|tool_call>call:{name}{arguments}<tool_call|>"),
 }
+_SYNTAX["ministral"] = _SYNTAX["devstral"]
 
 
 def write_calls(family, calls):
@@ -218,7 +286,10 @@ def write_calls(family, calls):
     syntax = _SYNTAX[family]
     texts = []
     for index, (name, arguments) in enumerate(calls):
-        arguments_text = _write_arguments(syntax, arguments)
+        if family == "gemma-4":
+            arguments_text = write_gemma_value(arguments)
+        else:
+            arguments_text = _write_arguments(syntax, arguments)
         texts.append(syntax.call.format(name=name, arguments=arguments_text, index=index))
     return syntax.section.format(calls=syntax.separator.join(texts))
 
@@ -229,5 +300,17 @@ def _write_arguments(syntax, arguments):
     text = ""
     for key, value in arguments.items():
         value_text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        text += syntax.argument.format(key=key, value=value_text)
+        is_string = json.dumps(isinstance(value, str))
+        text += syntax.argument.format(key=key, value=value_text, is_string=is_string)
     return text
+
+
+def write_gemma_value(value):
+    if isinstance(value, str):
+        return f'<|"|>{value}<|"|>'
+    if isinstance(value, list):
+        return "[" + ",".join(map(write_gemma_value, value)) + "]"
+    if isinstance(value, dict):
+        members = [f"{key}:{write_gemma_value(item)}" for key, item in value.items()]
+        return "{" + ",".join(members) + "}"
+    return json.dumps(value)

@@ -44,7 +44,7 @@ def command(
     view = make_view()
     runtime = Runtime(settings, reporter=view)
     chat_format = ChatFormat(_require_template(runtime), runtime.tokenizer)
-    template_variables = chat_format.effort_variables(reasoning_effort, options.EFFORT_FLAG)
+    template_variables = chat_format.efforts.variables(reasoning_effort, options.EFFORT_FLAG)
     sampler_config = SamplerConfig(**runtime.with_file_sampling(sampling))
     with runtime.engine(InteractiveWorkload(), prompt_cache) as engine:
         config = ChatConfig(

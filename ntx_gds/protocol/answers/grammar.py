@@ -16,7 +16,7 @@ through these rules, which are shortened here:
     answer: calls
     calls: "<tool_call>" listed
     listed: "\n" "{" begun
-    begun: call ("\n</tool_call>\n<tool_call>\n" "{" call)* "\n</tool_call>"
+    begun: call ("\n</tool_call>\n<tool_call>\n{" call)* "\n</tool_call>"
     call: call_0
     call_0: "\"name\": \"ping" "\", \"arguments\": " %json {...} "}"
 
@@ -28,12 +28,13 @@ with id 7, and `&` and `~` intersect and negate regular expressions.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 from ntx_gds.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
-from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from ntx_gds.chat.reasoning import THINK_TAGS, ReasoningTags
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.request import AnswerOptions, Function
@@ -76,8 +77,9 @@ _ENDS_IN_CODE = (
 class AnswerGrammars:
     """Compiles the grammars of answers for one tokenizer. Threads may share one."""
 
-    def __init__(self, grammars: GrammarCompiler) -> None:
+    def __init__(self, grammars: GrammarCompiler, tags: ReasoningTags = THINK_TAGS) -> None:
         self._grammars = grammars
+        self._tags = tags
 
     def compile(
         self, reasoning: ReasoningMode, options: AnswerOptions, tools: ToolConfig | None
@@ -100,7 +102,7 @@ class AnswerGrammars:
             if reasoning == "harmony":
                 rules = _harmony_rules(self._grammars, value, tools)
             else:
-                rules = _answer_rules(self._grammars, reasoning, value, tools)
+                rules = _answer_rules(self._grammars, self._tags, reasoning, value, tools)
             must_call = tools is not None and tools.required
             allows_free_text = not value and not must_call
             return self._grammars.lark(lark_text(rules), allows_free_text=allows_free_text)
@@ -152,6 +154,7 @@ def _blaming_tool(function: Function) -> Iterator[None]:
 
 def _answer_rules(
     grammars: GrammarCompiler,
+    tags: ReasoningTags,
     reasoning: ReasoningMode,
     value: _Rules,
     tools: ToolConfig | None,
@@ -169,12 +172,12 @@ def _answer_rules(
             rules |= value
             alternatives.append("value")
         elif tools:
-            rules |= _free_text_rules(grammars, tools)
+            rules |= _free_text_rules(grammars, tags, tools)
             alternatives.append("text")
     rules["answer"] = " | ".join(alternatives)
-    rules = _start_rules(reasoning, allows_free_text="text" in alternatives) | rules
+    rules = _start_rules(tags, reasoning, allows_free_text="text" in alternatives) | rules
     if tools and "text" in alternatives and reasoning in ("open", "possible"):
-        opening = f'{_GAP}? "{THINK_OPEN}"' if reasoning == "possible" else ""
+        opening = f"{_GAP}? {json.dumps(tags.opening)}" if reasoning == "possible" else ""
         last_tag = tools.format.after_calls.strip() or "}"
         # A model may end its turn with a call in reasoning that it never closes.
         rules["UNCLOSED"] = f"{opening} {_ANY_TEXT} {json.dumps(last_tag)} {_GAP}?"
@@ -182,18 +185,22 @@ def _answer_rules(
     return rules
 
 
-def _start_rules(reasoning: ReasoningMode, *, allows_free_text: bool) -> _Rules:
+def _start_rules(
+    tags: ReasoningTags, reasoning: ReasoningMode, *, allows_free_text: bool
+) -> _Rules:
     """Returns the rules that lead through any reasoning to `answer`."""
     gap = "" if allows_free_text else f"{_GAP}?"  # Free text takes the whitespace itself.
+    opening = json.dumps(tags.opening)
+    closing = json.dumps(tags.closing)
     if reasoning == "open":
         return {
             "start": f"thought {gap} answer",
-            "thought[lazy]": f'{_ANY_TEXT} "{THINK_CLOSE}"',
+            "thought[lazy]": f"{_ANY_TEXT} {closing}",
         }
     if reasoning == "possible":
         return {
             "start": f"(thought {gap})? answer",
-            "thought[lazy]": f'{_GAP}? "{THINK_OPEN}" {_ANY_TEXT} "{THINK_CLOSE}"',
+            "thought[lazy]": f"{_GAP}? {opening} {_ANY_TEXT} {closing}",
         }
     if reasoning == "closed":
         return {"start": f"{gap} answer"}
@@ -204,7 +211,7 @@ def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     """Returns `calls` and the rules below it, which follow the layout of a `ToolCallFormat`."""
     tool_format = tools.format
     literal = grammars.literal
-    argument_rules = make_argument_rules(grammars, tool_format.tags)
+    argument_rules = make_argument_rules(grammars, tool_format)
     id_after_name = '":" /[0-9]{1,4}/' if tool_format.numbered else ""
     call_end = literal(tool_format.call_end)
     if tool_format.before_id and tool_format.is_json:
@@ -225,7 +232,8 @@ def _tool_call_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
     call_start = literal(tool_format.call_start)
     more_calls = ""
     if tools.parallel and tool_format.between_calls is not None:
-        more_calls = f"({literal(tool_format.between_calls)} {call_start} call)*"
+        # As one literal, since the lexer cannot take back a start that `after_calls` shares.
+        more_calls = f"({literal(tool_format.between_calls + tool_format.call_start)} call)*"
 
     rules = {
         "calls": f"{marker} listed",
@@ -247,7 +255,7 @@ def _arguments(function: Function, argument_rules: ArgumentRules) -> str:
         return argument_rules.add_function(schema, lenient=not function.strict)
 
 
-def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
+def _free_text_rules(grammars: GrammarCompiler, tags: ReasoningTags, tools: ToolConfig) -> _Rules:
     """Returns the rules of `text`, which is free up to a marker. Valid calls must follow a marker.
 
     The text must not start like reasoning or like an unmarked call, which have their own rules.
@@ -262,7 +270,7 @@ def _free_text_rules(grammars: GrammarCompiler, tools: ToolConfig) -> _Rules:
             alternatives.append(f"TEXT {marker_literal} listed")
             before_marker = "TEXT"
 
-    forbidden_starts = rf"\s*{THINK_OPEN}"
+    forbidden_starts = rf"\s*{re.escape(tags.opening)}"
     if tools.marker_optional:
         forbidden_starts += f"|{_UNMARKED_CALL_START}"
         alternatives.append("bare_start begun")

@@ -9,7 +9,7 @@ from typing import Any
 from ntx_gds.chat.escaper import EscapedText
 from ntx_gds.chat.format import ChatFormat
 from ntx_gds.chat.harmony import CHANNEL, MESSAGE
-from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN, ReplyPart, opens_reasoning
+from ntx_gds.chat.reasoning import ReplyPart
 from ntx_gds.chat.template import RESERVED_VARIABLES, JsonObjects, TemplateError
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.answers.grammar import ReasoningMode
@@ -43,6 +43,7 @@ class ChatRenderer:
     def __init__(self, chat_format: ChatFormat) -> None:
         self._chat_format = chat_format
         self._template = chat_format.template
+        self._tags = chat_format.template.reasoning_tags
         self.tool_format = detect_format(chat_format.template)
         self._tool_listing = ToolListing(self._template)
         # A template may lay out a conversation differently once it has tools.
@@ -83,14 +84,14 @@ class ChatRenderer:
             return "harmony"
         if continued:
             return "open" if continued == "reasoning" else "none"
-        if opens_reasoning(prompt):
+        if self._tags.is_open_after(prompt):
             return "open"
-        if prompt.endswith(THINK_CLOSE):
+        if prompt.endswith(self._tags.closing):
             return "closed"
         # Here the template has also written the whitespace that follows the closing tag.
-        if prompt.rstrip().endswith(THINK_CLOSE):
+        if self._tags.is_closed_after(prompt):
             return "none"
-        return "possible" if self._chat_format.has_reasoning else "none"
+        return "possible" if self._template.has_reasoning else "none"
 
     def _fit_messages(self, request: ChatRequest) -> list[Message]:
         """Returns the request's messages in roles and an order that the template takes."""
@@ -120,7 +121,7 @@ class ChatRenderer:
         # Harmony's templates do not look for the tags, and its messages are reshaped later.
         if isinstance(message["content"], EscapedText) or self._template.uses_harmony:
             return
-        if THINK_OPEN in message["content"] or THINK_CLOSE in message["content"]:
+        if any(token in message["content"] for token in self._tags.tokens):
             message["content"] = self._template.escape_answer(message)
 
     def _render(
@@ -173,13 +174,13 @@ class ChatRenderer:
         reasoning = self._template.escape(messages[-1]["reasoning_content"])
         if self._template.uses_harmony:
             return f"{prompt}{CHANNEL}analysis{MESSAGE}{reasoning}"
-        if opens_reasoning(prompt):
+        if self._tags.is_open_after(prompt):
             return prompt + reasoning
-        if prompt.rstrip().endswith(THINK_CLOSE):
+        if self._tags.is_closed_after(prompt):
             raise continuation_error(
                 "it has only reasoning, which is switched off", "Switch reasoning on."
             )
-        return prompt + THINK_OPEN + reasoning
+        return prompt + self._tags.opening + self._tags.after_opening + reasoning
 
     @cached_property
     def _no_tools(self) -> JsonObjects | None:
@@ -207,7 +208,7 @@ class ChatRenderer:
             param = f"chat_template_kwargs.{min(reserved)}"
             raise unsupported_error(param, "The server sets it, so remove it.")
         try:
-            effort_variables = self._chat_format.nearest_effort_variables(request.reasoning_effort)
+            effort_variables = self._chat_format.efforts.nearest_variables(request.reasoning_effort)
         except NtxError as error:
             raise RequestError(
                 str(error), param="reasoning_effort", code="unsupported_parameter"

@@ -13,7 +13,7 @@ A grammar does not see such a call as one, so a strict tool's arguments are chec
 import re
 from typing import NamedTuple
 
-from ntx_gds.chat.reasoning import THINK_CLOSE, ReasoningSplitter
+from ntx_gds.chat.reasoning import ReasoningSplitter
 from ntx_gds.protocol.events import Part
 from ntx_gds.protocol.part_writer import PartWriter
 from ntx_gds.protocol.tools.call_parser import CallParser
@@ -58,6 +58,7 @@ class CallFinder:
     ) -> None:
         self._reader = reader
         self._splitter = splitter
+        self._closing_tag = splitter.tags.closing
         self._tools = tools
         self._format = tools.format
         self._output = output
@@ -73,7 +74,7 @@ class CallFinder:
             tags.append("[")
         self._first_chars = {tag[0] for tag in tags if tag}
         # A call may also start after one of these, which end a line or a reasoning tag.
-        self._last_chars = {"\n", THINK_CLOSE[-1]}
+        self._last_chars = {"\n", self._closing_tag[-1]}
 
     def parse(self) -> Step[None]:
         """Parses the whole answer. It returns early after a call that cannot be finished."""
@@ -103,6 +104,9 @@ class CallFinder:
         """Parses any calls that start here. Returns True if it has moved on."""
         reader = self._reader
         if self._splitter.part is None and reader.behind(1).strip():
+            start = reader.since(0).lstrip() + (yield from reader.peek())
+            if self._splitter.tags.opening.startswith(start):
+                return False
             self._write(*self._splitter.end_reasoning())  # It only looked like the opening tag.
         in_reasoning = self._in_reasoning
         if self._is_structured and (in_reasoning or self._has_text):
@@ -169,7 +173,7 @@ class CallFinder:
 
         is_bare_json = self._format.is_json and not is_marked  # That alone may be the answer.
         is_closed = parser.has_end_tag or (parser.has_json_arguments and not is_bare_json)
-        may_lack_end = is_announced and THINK_CLOSE not in reader.since(start)
+        may_lack_end = is_announced and self._closing_tag not in reader.since(start)
         may_be_unknown = is_announced and not self._tools.constrained
         is_offered = all(call.name in self._tools.parameters for call in held.parts)
         is_meant = (is_closed or may_lack_end) and (is_offered or may_be_unknown)
@@ -184,7 +188,7 @@ class CallFinder:
 
     def _was_cut_by_budget(self, start: int) -> bool:
         """Tells whether a held call has the tag that a budget forced. No value may take that in."""
-        spans_tag = self._in_reasoning and THINK_CLOSE in self._reader.since(start)
+        spans_tag = self._in_reasoning and self._closing_tag in self._reader.since(start)
         return spans_tag and self._reader.was_reasoning_cut
 
     def _is_at_line_end(self) -> Step[bool]:
@@ -206,7 +210,7 @@ class CallFinder:
 
     def _fits_grammar(self, start: int, *, is_marked: bool) -> bool:
         """Tells whether the grammar accepts the answer, with the tags that its calls lack."""
-        missing_tags = THINK_CLOSE if self._in_reasoning else ""
+        missing_tags = self._closing_tag if self._in_reasoning else ""
         if not is_marked:
             missing_tags += self._format.markers[0] + self._format.before_calls.strip("[")
         answer = self._reader.since(0)
@@ -220,7 +224,7 @@ class CallFinder:
         has_marker = any(marker in text for marker in self._format.markers)
         # Under a grammar, a marker after the reasoning may start a call.
         is_enforced = has_marker and self._tools.constrained and not self._in_reasoning
-        if is_all_text and not is_enforced and THINK_CLOSE not in text:
+        if is_all_text and not is_enforced and self._closing_tag not in text:
             self._add_text(text)
             return True
         self._reader.rewind(start)
@@ -234,7 +238,7 @@ class CallFinder:
     def _starts_line(self) -> bool:
         if self._reader.position == self._calls_end:
             return True
-        return self._reader.behind(_CONTEXT_CHARS).endswith(("\n", THINK_CLOSE))
+        return self._reader.behind(_CONTEXT_CHARS).endswith(("\n", self._closing_tag))
 
     def _is_in_code(self) -> bool:
         return self._is_in_block() or self._code.is_in_span()

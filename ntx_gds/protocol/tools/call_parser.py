@@ -9,15 +9,17 @@ import re
 
 from ntx_gds.protocol.part_writer import PartWriter
 from ntx_gds.protocol.tools.formats import END_MARKER
+from ntx_gds.protocol.tools.gemma_values import GemmaCopier
 from ntx_gds.protocol.tools.holds import Hold
 from ntx_gds.protocol.tools.json_calls import JsonCallParser
+from ntx_gds.protocol.tools.json_repair import JsonCopier
 from ntx_gds.protocol.tools.names import MAX_NAME_CHARS, NAME_CHAR, resolve_name
 from ntx_gds.protocol.tools.parameters import Parameters
 from ntx_gds.protocol.tools.tagged_arguments import TaggedArgumentsParser
 from ntx_gds.protocol.tools.text_reader import Step, TextReader
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 
-_TAG = re.compile(r"<[^>]*>|\[\w+]|```|\w+|>")
+_TAG = re.compile(r"""<[^>]*>|\[\w+]|```|\w+|[">]""")
 _CALL_NUMBER = re.compile(r":\d+$")
 _JSON_SEPARATORS = (",", ";", "}")
 
@@ -48,7 +50,8 @@ class CallParser:
         tags_after_json = [*self._end_tags, *self._format.markers]
         if not self._format.is_json:
             tags_after_json.append(self._format.call_start)
-        self._json = JsonCallParser(reader, output, tools.parameters, tags_after_json)
+        copier_type = GemmaCopier if self._format.has_gemma_syntax else JsonCopier
+        self._json = JsonCallParser(reader, output, tools.parameters, tags_after_json, copier_type)
 
     def parse(self) -> Step[bool]:
         """Returns False, and stays where it was, if no call comes next.
@@ -120,7 +123,7 @@ class CallParser:
         self._output.start_call(name)
         self.has_json_arguments = has_arguments and not tool_format.tags
         if tool_format.tags:
-            yield from self._parse_tagged_arguments(name, has_marker=has_marker)
+            yield from self._parse_tagged_arguments(name, is_marked=is_marked)
         elif has_arguments:
             yield from self._json.parse_arguments()
         else:
@@ -153,13 +156,13 @@ class CallParser:
             return (yield from reader.wait_for_end())
         return False
 
-    def _parse_tagged_arguments(self, name: str, *, has_marker: bool) -> Step[None]:
+    def _parse_tagged_arguments(self, name: str, *, is_marked: bool) -> Step[None]:
         parser = TaggedArgumentsParser(
             self._reader,
             self._output,
             self._format,
             self._tools.parameters.get(name) or Parameters({}),
-            is_enforced=self._tools.constrained and has_marker and self._hold is Hold.NONE,
+            is_enforced=self._tools.constrained and is_marked and self._hold is Hold.NONE,
             hold=self._hold,
         )
         yield from parser.parse()

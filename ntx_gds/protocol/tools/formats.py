@@ -7,8 +7,8 @@ three shapes, shown here with a call of `weather`:
 
       <tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>
 
-- The name comes first, and then the arguments, either as JSON (DeepSeek, Kimi, Mistral) or each
-  between tags (Qwen XML, GLM). call_parser.py parses both.
+- The name comes first, and then the arguments, either as one object (DeepSeek V3, Kimi, Mistral,
+  Gemma 4) or each between tags (Qwen XML, GLM, MiniMax, DSML). call_parser.py parses both.
 
       <tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>
 
@@ -31,6 +31,9 @@ class ArgumentTags:
     after_key: str
     before_value: str
     after_value: str
+    # In some formats, one of these follows `after_key`, to say whether the value is raw text.
+    string_flag: str = ""
+    json_flag: str = ""
 
     @property
     def ends_on_own_line(self) -> bool:
@@ -65,11 +68,20 @@ class ToolCallFormat:
     # arguments if the whole call is JSON.
     before_id: str = ""
     marker_optional: bool = False  # An answer may also start with a call that has no marker.
+    has_gemma_syntax: bool = False  # The object of arguments is not JSON (see gemma_values.py).
+    # XML in a value may well have the value's end tag, and no line break tells the two apart.
+    has_common_end_tag: bool = False
 
     @property
     def is_json(self) -> bool:
         """Tells whether a call, with its name, is one JSON object."""
         return self.call_start == "{"
+
+    @property
+    def tags_after_value(self) -> list[str]:
+        """Lists the tags that a model may mean to write after the end tag of a value."""
+        before_key = self.tags.before_key if self.tags else ""
+        return [before_key, self.call_end, self.call_start, self.after_calls.strip()]
 
     @property
     def delimiters(self) -> list[str]:
@@ -187,15 +199,64 @@ DEVSTRAL = ToolCallFormat(
     after_name="[ARGS]",
 )
 MISTRAL_SMALL = replace(DEVSTRAL, before_id="[CALL_ID]")
+MINIMAX = ToolCallFormat(
+    markers=("<minimax:tool_call>",),
+    before_calls="\n",
+    between_calls="\n",
+    after_calls="\n</minimax:tool_call>",
+    call_start="<invoke name=",
+    before_name='"',
+    after_name='">\n',
+    call_end="</invoke>",
+    has_common_end_tag=True,
+    tags=ArgumentTags(
+        before_key='<parameter name="',
+        after_key='">',
+        before_value="",
+        after_value="</parameter>\n",
+    ),
+)
+DSML_V3_2 = replace(
+    MINIMAX,
+    markers=("<｜DSML｜function_calls>",),
+    after_calls="\n</｜DSML｜function_calls>",
+    call_start="<｜DSML｜invoke name=",
+    call_end="</｜DSML｜invoke>",
+    has_common_end_tag=False,
+    tags=ArgumentTags(
+        before_key='<｜DSML｜parameter name="',
+        after_key='"',
+        string_flag=' string="true"',
+        json_flag=' string="false"',
+        before_value=">",
+        after_value="</｜DSML｜parameter>\n",
+    ),
+)
+DSML_V4 = replace(
+    DSML_V3_2, markers=("<｜DSML｜tool_calls>",), after_calls="\n</｜DSML｜tool_calls>"
+)
+GEMMA_4 = ToolCallFormat(
+    markers=("<|tool_call>",),
+    between_calls="<tool_call|><|tool_call>",
+    after_calls="<tool_call|>",
+    call_start="call:",
+    has_gemma_syntax=True,
+)
+GEMMA_DELIMITER = '<|"|>'  # This stands on both sides of a string.
 HARMONY = ToolCallFormat(markers=(), between_calls=None)
 
 DEEPSEEK_FORMATS = (DEEPSEEK_V3, DEEPSEEK_V3_1)
 KNOWN_FORMAT_NAMES = (
-    "Qwen/Hermes, Qwen XML, Llama 3, Granite, Mistral, Harmony, GLM, DeepSeek or Kimi"
+    "Qwen/Hermes, Qwen XML, Llama 3, Granite, Mistral, Harmony, GLM, DeepSeek, Kimi, MiniMax-M2 "
+    "or Gemma 4"
 )
 
 # A template has the format of the first row whose texts all occur in its source.
 _SIGNATURES: list[tuple[ToolCallFormat | None, tuple[str, ...]]] = [
+    (DSML_V3_2, ("tools", "｜DSML｜", "function_calls>", "invoke name=")),
+    (DSML_V4, ("tools", "｜DSML｜", "tool_calls>", "invoke name=")),
+    (MINIMAX, ("tools", "<minimax:tool_call>", "<invoke name=", "<parameter name=")),
+    (GEMMA_4, ("tools", "<|tool_call>call:", GEMMA_DELIMITER)),
     (DEEPSEEK_V3, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "```json")),
     (DEEPSEEK_V3_1, ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>")),
     (KIMI, ("tools", "<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>")),
@@ -213,6 +274,8 @@ _SIGNATURES: list[tuple[ToolCallFormat | None, tuple[str, ...]]] = [
     (None, ("<tool_calls>[",)),
     (GRANITE, ("tools", "<|tool_call|>", "<|start_of_role|>")),
     (HERMES, ("tools", "<tool_call>")),
+    # Some of SmolLM3's files have a template from which the tools were removed.
+    (HERMES, ("<|im_start|>", "named SmolLM", "/no_think")),
     (LLAMA, ("tools", "<|start_header_id|>", "ipython")),
 ]
 

@@ -26,11 +26,13 @@ class JsonCallParser:
         output: PartWriter,
         parameters: Mapping[str, Parameters],
         end_tags: Sequence[str],
+        copier_type: type[JsonCopier] = JsonCopier,
     ) -> None:
         self._reader = reader
         self._output = output
         self._parameters = parameters
         self._end_tags = end_tags
+        self._copier_type = copier_type
 
     def parse_arguments(self) -> Step[None]:
         """Parses the arguments of a call that has been started, and finishes the call."""
@@ -164,4 +166,4 @@ class JsonCallParser:
         return (yield from reader.look(reader.match_any_tag(["]", *self._end_tags])))
 
     def _copier(self, emit: Callable[[str], None]) -> JsonCopier:
-        return JsonCopier(self._reader, emit, self._end_tags)
+        return self._copier_type(self._reader, emit, self._end_tags)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from ntx_gds.errors import NtxError
 from ntx_gds.protocol.request import MAX_TOOLS, Function
-from ntx_gds.protocol.tools.formats import ArgumentTags
+from ntx_gds.protocol.tools.formats import ToolCallFormat
 from ntx_gds.protocol.tools.parameter_grammar import make_argument_rules
 from ntx_gds.protocol.tools.tool_choice import ToolConfig
 from ntx_gds.sampling.grammar import GrammarCompiler, json_rule, lark_text
@@ -33,27 +33,27 @@ class LenientTools:
         """Returns the tools with schemas that can be enforced. Blocks while it tries new ones."""
         if not tools.constrained:
             return tools
-        functions = [self._loosen_function(each, tools.format.tags) for each in tools.functions]
+        functions = [self._loosen_function(each, tools.format) for each in tools.functions]
         return replace(tools, functions=functions)
 
-    def _loosen_function(self, function: Function, tags: ArgumentTags | None) -> Function:
+    def _loosen_function(self, function: Function, tool_format: ToolCallFormat) -> Function:
         if function.strict:
             return function
         text = json.dumps(arguments_of(function.parameters))
-        return replace(function, parameters=self._loosen_cached(text, tags))
+        return replace(function, parameters=self._loosen_cached(text, tool_format))
 
-    def _loosen_schema(self, text: str, tags: ArgumentTags | None) -> Schema:
+    def _loosen_schema(self, text: str, tool_format: ToolCallFormat) -> Schema:
         for schema in looser_schemas(json.loads(text), self._can_enforce_value):
-            if self._can_enforce_arguments(schema, tags):
+            if self._can_enforce_arguments(schema, tool_format):
                 return schema
         return {"type": "object"}
 
     def _can_enforce_value(self, schema: Schema) -> bool:
         return self._compiles(lambda: {"start": json_rule(schema, lenient=True)})
 
-    def _can_enforce_arguments(self, schema: Schema, tags: ArgumentTags | None) -> bool:
+    def _can_enforce_arguments(self, schema: Schema, tool_format: ToolCallFormat) -> bool:
         def write_rules() -> dict[str, str]:
-            argument_rules = make_argument_rules(self._grammars, tags)
+            argument_rules = make_argument_rules(self._grammars, tool_format)
             start = argument_rules.add_function(schema, lenient=True)
             return {"start": start} | argument_rules.rules
 

@@ -1,4 +1,4 @@
-r"""This module writes the grammar of arguments that stand between tags (Qwen XML and GLM).
+r"""This module writes the grammar of arguments that stand between tags.
 
 llguidance enforces a JSON schema only on JSON text, so each parameter gets its own piece of Lark.
 Take a required string `city`, and an optional integer `days`. GLM writes
@@ -30,7 +30,8 @@ from ntx_gds.protocol.tools.argument_rules import (
     lark_string,
     whole_object_keywords,
 )
-from ntx_gds.protocol.tools.formats import ArgumentTags
+from ntx_gds.protocol.tools.formats import ArgumentTags, ToolCallFormat
+from ntx_gds.protocol.tools.gemma_grammar import GemmaArgumentRules
 from ntx_gds.protocol.tools.parameters import Parameter, Parameters
 from ntx_gds.sampling.grammar import GrammarCompiler, schema_text
 from ntx_gds.sampling.schemas.keywords import Schema
@@ -51,9 +52,11 @@ def is_written_raw(parameter: Parameter, tags: ArgumentTags, *, lenient: bool) -
     return not any(end_tag in string for string in parameter.enum_strings)
 
 
-def make_argument_rules(grammars: GrammarCompiler, tags: ArgumentTags | None) -> ArgumentRules:
-    """Returns an empty collection of rules, for a format with these tags or with none."""
-    return TaggedArgumentRules(grammars, tags) if tags else ArgumentRules()
+def make_argument_rules(grammars: GrammarCompiler, tool_format: ToolCallFormat) -> ArgumentRules:
+    """Returns an empty collection of rules for the arguments of a format."""
+    if tool_format.tags:
+        return TaggedArgumentRules(grammars, tool_format)
+    return GemmaArgumentRules() if tool_format.has_gemma_syntax else ArgumentRules()
 
 
 def is_token_literal(lark: str) -> bool:
@@ -64,10 +67,12 @@ def is_token_literal(lark: str) -> bool:
 class TaggedArgumentRules(ArgumentRules):
     """Collects the rules for arguments that stand between tags."""
 
-    def __init__(self, grammars: GrammarCompiler, tags: ArgumentTags) -> None:
+    def __init__(self, grammars: GrammarCompiler, tool_format: ToolCallFormat) -> None:
         super().__init__()
+        assert tool_format.tags
         self._literal = cache(grammars.literal)  # Every parameter has the same few tags.
-        self._tags = tags
+        self._format = tool_format
+        self._tags = tool_format.tags
 
     def add_function(self, schema: Schema, *, lenient: bool) -> str:
         schema_text(schema)  # This call only checks the schema's size and depth.
@@ -102,16 +107,21 @@ class TaggedArgumentRules(ArgumentRules):
     def _argument(self, key: str, parameter: Parameter, root: Schema, lenient: bool) -> str:
         """Returns the expression for one argument with its tags. `key` is already Lark."""
         tags = self._tags
-        if not is_written_raw(parameter, tags, lenient=lenient):
+        is_raw = is_written_raw(parameter, tags, lenient=lenient)
+        alternatives = []
+        if is_raw:
+            if parameter.is_free_text:
+                text = self._free_text(parameter.min_length)
+            else:
+                text = self._limited_text(parameter)
+            after_key = self._literal(tags.after_key + tags.string_flag + tags.before_value)
+            alternatives.append(f"{after_key} {text}")
+        # Where a flag marks raw text as a string, any other type must be written as JSON.
+        if not is_raw or (tags.json_flag and parameter.types != {"string"}):
+            after_key = self._literal(tags.after_key + tags.json_flag + tags.before_value)
             rule_name = self._json_value(parameter, root, lenient=lenient)
-            value = f"{rule_name} {self._literal(tags.after_value)}"
-        elif parameter.is_free_text:
-            value = self._free_text(parameter.min_length)
-        else:
-            value = self._limited_text(parameter)
-        before_key = self._literal(tags.before_key)
-        after_key = self._literal(tags.after_key + tags.before_value)
-        return f"{before_key} {key} {after_key} {value}"
+            alternatives.append(f"{after_key} {rule_name} {self._literal(tags.after_value)}")
+        return f"{self._literal(tags.before_key)} {key} ({' | '.join(alternatives)})"
 
     def _free_text(self, min_length: int) -> str:
         """Returns the expression for a raw string that may quote its end tag, and for that tag.
@@ -127,6 +137,13 @@ class TaggedArgumentRules(ArgumentRules):
             text = rf'({text} & ({_ANY_TEXT} "\n" | ~({has_element})))'
         ended = self._add_rule("ENDED_{}", f"{text} {json.dumps(end_tag)} {line_breaks}")
         value = self._add_rule("VALUE_{}", f'{ended} & ~({ended} "<" {_ANY_TEXT})')
+        if self._format.has_common_end_tag:
+            # If the next tag is none of the format's, the string goes on to a later end tag.
+            own_tags = " | ".join(map(json.dumps, self._format.tags_after_value))
+            rest = f'("<" {_ANY_TEXT}) & ~(({own_tags}) {_ANY_TEXT})'
+            any_ended = f"{_ANY_TEXT} {json.dumps(end_tag)} {line_breaks}"
+            more = f'{rest} & ({any_ended}) & ~({any_ended} "<" {_ANY_TEXT})'
+            value += f" {self._add_rule('MORE_{}', more)}*"
 
         end_literal = self._literal(end_tag)
         if not is_token_literal(end_literal):
@@ -145,7 +162,7 @@ class TaggedArgumentRules(ArgumentRules):
         space_before, _, space_after = self._tags.after_value.partition(end_tag)
 
         strings = list(parameter.enum_strings)
-        if "null" in parameter.types:
+        if "null" in parameter.types and not self._tags.json_flag:
             strings += ["null", "None"]
         alternatives = [lark_string(string + space_before) for string in strings]
         if parameter.length_bounds:

@@ -102,7 +102,7 @@ class Parameter:
         """Gives the JSON types that a value may have."""
         types: set[str] = set()
         for alternative in self._alternatives:
-            types |= _allowed_types(alternative.schema)
+            types |= allowed_types(alternative.schema)
         return frozenset(types)
 
     @cached_property
@@ -142,7 +142,7 @@ class Parameter:
         """Tells whether every string is valid, whichever other values are."""
         limits = _COMPLEX_KEYWORDS | _LENGTH_KEYWORDS | {"enum", "const"}
         return self.schema is True or any(
-            complete and "string" in _allowed_types(schema) and not schema.keys() & limits
+            complete and "string" in allowed_types(schema) and not schema.keys() & limits
             for schema, complete in self._alternatives
         )
 
@@ -189,7 +189,7 @@ class Parameter:
         return value if fits else text
 
     def _string_schemas(self) -> list[Schema]:
-        return [schema for schema, _ in self._alternatives if "string" in _allowed_types(schema)]
+        return [schema for schema, _ in self._alternatives if "string" in allowed_types(schema)]
 
     def _free_string_schemas(self) -> list[Schema]:
         """Returns the alternatives that allow strings without listing them."""
@@ -236,7 +236,7 @@ class Parameter:
         return subschemas
 
 
-def _allowed_types(schema: Schema) -> set[str]:
+def allowed_types(schema: Schema) -> set[str]:
     """Returns the JSON types that both `type` and any listed values allow."""
     stated = schema.get("type", list(_JSON_TYPES.values()))
     if not isinstance(stated, list):

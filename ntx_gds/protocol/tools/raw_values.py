@@ -1,4 +1,4 @@
-"""This module finds the end of a value that stands between tags (Qwen XML and GLM).
+"""This module finds the end of a value that stands between tags.
 
 These formats have no escapes. So a value may quote its own end tag, and models also leave that
 tag out. What follows the tag usually tells which it is:
@@ -95,6 +95,8 @@ class RawValueReader:
         is_end = (yield from reader.peek()) in ("<", "")
         if is_end and self._tags.ends_on_own_line and not starts_line:
             is_end = self._tags.element_start not in reader.since(self._start)
+        elif is_end and self._format.has_common_end_tag and (yield from reader.peek()):
+            is_end = yield from reader.look(reader.match_any(self._format.tags_after_value))
         if not is_end:
             reader.rewind(tag_start)
         return is_end
@@ -308,6 +310,7 @@ class RawValueReader:
         return bool(name) and (yield from reader.match_tag(self._tags.before_key))
 
     def _read_name(self) -> Step[str]:
+        yield from self._reader.match(self._format.before_name)
         name = yield from self._reader.read_while(NAME_CHAR.match, limit=MAX_NAME_CHARS)
         yield from self._reader.match_tag(self._format.after_name)
         return name

@@ -125,6 +125,12 @@ class TextReader:
                 return False
         return True
 
+    def match_any(self, texts: Iterable[str]) -> Step[bool]:
+        for text in texts:
+            if (yield from self.match(text)):
+                return True
+        return False
+
     def match_tag(self, tag: str) -> Step[bool]:
         """Matches a delimiter, with any white space before and in it. A blank one never matches."""
         start = self.position

@@ -1,4 +1,4 @@
-"""These tests check the tool-call formats of Qwen3.5, GLM, DeepSeek and Kimi."""
+"""These tests check the tool-call formats in which the name comes before the arguments."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from tests.support.schemas import (
 from tests.support.tool_call_families import NEWER, write_calls
 
 NAMED = [name for name in NEWER if name != "harmony"]
-TAGGED = ["qwen", "glm-4.5", "glm-4.7", "glm-hidden"]
+TAGGED = ["qwen", "glm-4.5", "glm-4.7", "glm-hidden", "minimax", "dsml"]
 CALL_ID = re.compile(r'"id": "\w+|\[CALL_ID]\w+')  # Mistral's own ids are not given out.
 NO_REASONING = {"reasoning_effort": "none"}
 TEXT = {"type": "string"}
@@ -74,6 +74,10 @@ def test_calls_are_parsed_and_no_grammar_stands_in_their_way(family, name, conte
         ("glm-4.7", "Hm.</think>", {}),
         ("deepseek-v3.1", "Hm.</think>", {"reasoning_effort": "high"}),
         ("kimi", "<think>Hm.</think>", {}),
+        ("minimax", "Hm.\n</think>\n\n", {}),
+        ("dsml", "Hm.</think>\n\n", {"reasoning_effort": "high"}),
+        ("gemma-4", "<|channel>thought\nHm.\n<channel|>", {}),
+        ("ministral", "[THINK]Hm.[/THINK]", {}),
     ],
 )
 def test_reasoning_comes_before_calls_and_schemas(family, name, start, body):
@@ -94,9 +98,10 @@ def test_the_line_break_after_reasoning_that_the_prompt_closed_is_dropped(family
 
 @pytest.mark.parametrize("name", NAMED)
 def test_any_logits_give_valid_calls_where_they_are_required(family, name):
-    choices = random_answers(
-        family(name), 20, tools=TOOLS, tool_choice="required", **without_reasoning(name)
-    )
+    body = {"tools": TOOLS, "tool_choice": "required", **without_reasoning(name)}
+    if name == "dsml":  # Random logits favor the token that starts another call, without end.
+        body["parallel_tool_calls"] = False
+    choices = random_answers(family(name), 20, **body)
     for choice in choices:
         assert choice["finish_reason"] == "tool_calls"
         assert choice["message"]["content"] is None
@@ -107,7 +112,8 @@ def test_any_logits_give_valid_calls_where_they_are_required(family, name):
     assert all(valid_calls(choice) == ["code"] for choice in named)
 
 
-@pytest.mark.parametrize("name", NAMED)
+# DSML's marker has many tokens, so random logits never write it.
+@pytest.mark.parametrize("name", [name for name in NAMED if name != "dsml"])
 def test_strict_tools_leave_the_choice_to_the_model(family, name):
     choices = random_answers(
         family(name), 16, tools=STRICT, parallel_tool_calls=False, **without_reasoning(name)
@@ -323,5 +329,5 @@ def test_what_tags_cannot_enforce_is_refused(family, schema, words):
     "form", ["<x:call><function=f><parameter=a>", "<tool_call><invoke name=f>", "<arg_key>"]
 )
 def test_a_form_that_is_not_known_is_refused(templated, form):
-    with pytest.raises(RequestError, match="Harmony, GLM, DeepSeek or Kimi"):
+    with pytest.raises(RequestError, match="Harmony, GLM, DeepSeek, Kimi"):
         templated("{{ tools }}{{ messages }}" + form).accept(tools=[tool("f")])

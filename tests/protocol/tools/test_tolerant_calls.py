@@ -117,7 +117,8 @@ def test_every_value_may_lack_its_end_tag(parts_of, style):
     ],
 )
 def test_a_value_may_quote_tags(parts_of, style, value):
-    value = value.replace("§", write_calls(style, [WRITE]))
+    quoted = PING if style == "gemma-4" else WRITE  # Its strings cannot hold their delimiter.
+    value = value.replace("§", write_calls(style, [quoted]))
     calls = [("write", {"text": value, "path": "a.md"}), ("write", {"text": value}), READ]
     assert parts_of(style, write_calls(style, calls)) == calls
 

@@ -10,7 +10,6 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from ntx_gds.chat.template import TemplateError
 from ntx_gds.protocol.errors import RequestError
 from ntx_gds.protocol.prompt.template_messages import to_template_messages, to_template_tools
@@ -20,7 +19,7 @@ from ntx_gds.protocol.tools import formats
 from tools.dev.check_templates import cases
 from tools.dev.check_templates.subject import TAG, Subject
 
-_ANY_TAG = re.compile(rf"{TAG.pattern}|</?\w+>")
+_ANY_TAG = re.compile(rf"{TAG.pattern}|</?[\w:]+>")
 _NUM_RANDOM_CASES = 200
 _ARGUMENTS = {"path": 'a "b"\n東京', "options": {"lines": [1, 2], "città": True}}
 _SCHEMA = {
@@ -119,7 +118,7 @@ def check_round_trip(subject: Subject, counts: Counter[str]) -> Iterator[Finding
     start = [cases.RULES, cases.ASK]
     first_prompt = subject.prompt(start, cases.TOOLS)
     calls = [PastCall(name=tool.name, arguments=_ARGUMENTS) for tool in cases.TOOLS]
-    reasoning = "" if first_prompt.rstrip().endswith(THINK_CLOSE) else "Thought1"
+    reasoning = "" if subject.template.reasoning_tags.is_closed_after(first_prompt) else "Thought1"
     turns = {"one call": replace(cases.assistant("", reasoning), tool_calls=calls[:1])}
     if subject.tool_format and subject.tool_format.between_calls is not None:
         turns["two calls after text"] = replace(
@@ -196,13 +195,14 @@ def _written_turn(subject: Subject, first_prompt: str, prompt: str) -> str:
     if shared != opening:  # The template opens a past turn differently, from some tag on.
         shared = re.sub("<[^>]*$", "", shared)
     turn = rest.removeprefix(shared)
-    if opening.rstrip().endswith(THINK_OPEN) and THINK_CLOSE not in turn:
-        turn = THINK_CLOSE + turn
-    elif opening.rstrip().endswith(THINK_CLOSE):
-        turn = turn.rpartition(THINK_CLOSE)[2]
+    tags = subject.template.reasoning_tags
+    if tags.is_open_after(opening) and tags.closing not in turn:
+        turn = tags.closing + turn
+    elif tags.is_closed_after(opening):
+        turn = turn.rpartition(tags.closing)[2]
 
     assert subject.tool_format
-    delimiters = "".join(subject.tool_format.delimiters)
+    delimiters = "".join(subject.tool_format.delimiters) + formats.GEMMA_DELIMITER
     last_argument = turn.rfind("città")
     for tag in _ANY_TAG.finditer(turn, max(last_argument, 0)):
         if tag[0] not in delimiters:

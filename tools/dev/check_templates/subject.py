@@ -28,7 +28,11 @@ from tools.synthetic.vocab import byte_level_vocab
 
 BOS = "<|bos|>"
 EOS = "<|eos|>"
-TAG = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{3,}\]")
+TAG = re.compile(
+    r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{3,}\]"
+    r'|<\|\w+>|<\w+\|>|<\|"\|>'  # Gemma 4
+    r"|\]~!?b[\[\]]|\[e~\[|｜DSML｜"  # MiniMax and DeepSeek
+)
 
 
 class Subject:
