@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.pooling import PoolDims, PoolWeights
+from ntx_gds.backend.ops.projections import ProjectionDims, ProjectionOps
 from ntx_gds.backend.ops.sparse import INDEX_NORM_EPS, IndexerDims, SparseOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import BranchIO, ForwardContext, Weights, linear
@@ -53,7 +54,7 @@ class PooledIndexer(Indexer):
         n_embd = tensors.n_embd
         q_dim = dims.n_head * dims.head_dim
         self._dims = dims
-        self.op_dims = (dims,)
+        self.op_dims = (dims, ProjectionDims(n_embd, 2 * dims.head_dim + dims.n_head))
         # The queries' buffer first holds the keys and the gates.
         self.scratch_dims = indexer_scratch(dims)._replace(
             index_q_dim=max(q_dim, 2 * dims.head_dim)
@@ -97,17 +98,15 @@ class PooledIndexer(Indexer):
 
         with self._pooling.use(ctx) as pooled_keys:
             for rows in chunks:
-                x = rows.of(io.x)
                 keys_and_gates = f32_view(ctx.scratch.index_q, 2 * rows.size, dims.head_dim)
                 keys = keys_and_gates.rows(0, rows.size)
                 gates = keys_and_gates.rows(rows.size, rows.size)
-                ctx.ops.linear(x, key_layer, keys, norm=io.norm)
-                ctx.ops.linear(x, gate_layer, gates, norm=io.norm)
+                head_weights = f32_view(ctx.scratch.index_head_weights, rows.size, dims.n_head)
+                layers = [(key_layer, keys), (gate_layer, gates), (head_layer, head_weights)]
+                ctx.ops_as(ProjectionOps).project(rows.of(io.x), io.norm, layers)
                 self._pooling.run(ctx, rows, pooled_keys, keys, gates, pool_weights)
 
                 q = f32_view(ctx.scratch.index_q, rows.size, dims.n_head * dims.head_dim)
-                head_weights = f32_view(ctx.scratch.index_head_weights, rows.size, dims.n_head)
-                ctx.ops.linear(x, head_layer, head_weights, norm=io.norm)
                 ctx.ops.linear(rows.of(q_input.x), q_up, q, norm=q_input.norm)
                 ops.select_keys(q, head_weights, pooled_keys, rows, dims, rows.of(picks))
         return picks
