@@ -77,6 +77,11 @@ class Runtime:
         file = open_model(settings.model, reporter, settings.ple)
         file, draft = join_mtp_layer(file, settings.draft, reporter)
         self.model = Decoder(file, settings.kv_type, with_mtp=draft == "mtp")
+        if self.model.has_encoder:
+            reporter.note(
+                f"{file.path.name} includes a vision or audio encoder, which is passed over. "
+                "ntx-gds takes only text."
+            )
         self.max_context = _max_context(self.model, settings.context)
         self.context_limit = ContextLimit(
             self.max_context,

@@ -12,6 +12,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header import Header, TensorInfo
 from ntx_gds.modelfile.header_reader import damaged
 from ntx_gds.modelfile.identity import content_identity, sample_spans
+from ntx_gds.modelfile.ollama import translate_ollama
 from ntx_gds.modelfile.open_file import OpenFiles, Span
 from ntx_gds.modelfile.shards import read_shards
 
@@ -117,14 +118,15 @@ def open_gguf(path: Path, *, may_lack_table: bool = False) -> GGUFFile:
     """
     with ExitStack() as cleanup:
         headers = read_shards(path, cleanup, may_lack_table=may_lack_table)
-        tensors = _tensors_by_name(headers)
+        first = headers[0]
+        metadata, tensors = translate_ollama(first.path, first.metadata, _tensors_by_name(headers))
         for header in headers:
             _sample_tensors(header)
         cleanup.pop_all()
     return GGUFFile(
-        path=headers[0].path,
+        path=first.path,
         shards={header.path: header.file for header in headers},
-        metadata=headers[0].metadata,
+        metadata=metadata,
         tensors=tensors,
     )
 

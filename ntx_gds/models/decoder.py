@@ -29,6 +29,7 @@ from ntx_gds.models.metadata import (
 from ntx_gds.models.spec import Layer, ModelSpec
 from ntx_gds.models.tensor_map import TensorMap
 from ntx_gds.models.unsupported_keys import check_unsupported_keys
+from ntx_gds.models.whole_model import check_is_whole_model
 from ntx_gds.weights.units import Unit
 
 _Q8_0_BLOCK_VALUES = 32
@@ -57,6 +58,7 @@ class Decoder:
         ropes: The RoPEs that they declare, likewise.
         tables: The lookup tables that they declare, each with the first layer that needs it.
         recurrent_blocks: The modules that have a recurrent state, with its sizes.
+        has_encoder: The file also has a vision or audio encoder, which is never read.
         expert_layers: The routed experts of each MoE block. They are not part of any unit.
     """
 
@@ -69,6 +71,7 @@ class Decoder:
         with_mtp: bool = False,
         stores_mtp: bool = True,
     ) -> None:
+        check_is_whole_model(file)
         metadata = Metadata(file)
         tensors = TensorMap(file, unclaimed=dict(file.tensors))
         spec = _build_spec(metadata, tensors)
@@ -108,6 +111,7 @@ class Decoder:
             self.mtp = _build_mtp(spec, tensors, n_layer, self.residual_dim)
         for index in range(n_layer, block_count):
             tensors.layer(index).ignore_rest()
+        self.has_encoder = tensors.ignore_encoders()
         tensors.check_all_claimed(metadata.architecture)
 
         self.layer_blocks = list(chain.from_iterable(self._layers))
@@ -239,7 +243,8 @@ def _build_spec(metadata: Metadata, tensors: TensorMap) -> ModelSpec:
     name = metadata.architecture
     if name not in ARCHITECTURES:
         raise NtxError(
-            f"{path} has the architecture {name[:80]!r}. Supported: {', '.join(ARCHITECTURES)}."
+            f"{path} has the architecture {name[:80]!r}, which ntx-gds cannot run. "
+            f"Use a model of another one. Supported: {', '.join(ARCHITECTURES)}."
         )
     if name in DENSE_ONLY and metadata.count("expert_count", MAX_EXPERTS):
         moe_names = ", ".join(other for other in ARCHITECTURES if other not in DENSE_ONLY)

@@ -17,6 +17,8 @@ from ntx_gds.weights.units import Unit
 Claimed = dict[str, TensorInfo]
 
 _MATRIX_TYPES = sorted(weight_type.name for weight_type in WEIGHT_TYPES)
+# These name an encoder of images or of audio, and the projector that joins it to the model.
+_ENCODER_PREFIXES = ("v.", "a.", "mm.", "model.vision_tower.", "model.audio_tower.")
 _KV_CACHE_SCALES = {"attn_k": "k_scale", "attn_v": "v_scale"}
 
 
@@ -127,6 +129,13 @@ class TensorMap:
             if name.startswith(self.prefix):
                 del self.unclaimed[name]
 
+    def ignore_encoders(self) -> bool:
+        """Accepts the tensors of a bundled vision or audio encoder. Returns whether it had any."""
+        names = [name for name in self.unclaimed if name.startswith(_ENCODER_PREFIXES)]
+        for name in names:
+            del self.unclaimed[name]
+        return bool(names)
+
     def check_all_claimed(self, architecture: str) -> None:
         """Raises NtxError if the file has a tensor that nothing has claimed."""
         if not self.unclaimed:
@@ -160,7 +169,7 @@ class TensorMap:
         if info.type.name not in allowed_types:
             raise NtxError(
                 f"{info.path}: {info.name} has the type {info.type.name}. "
-                f"Supported: {', '.join(allowed_types)}."
+                f"Use another build of the model. Supported: {', '.join(allowed_types)}."
             )
         return {name: replace(info, shape=shape)}
 

@@ -78,6 +78,7 @@ def _read_sections(value: object) -> list[int] | None:
 
 _GRANITE = "granite granitemoe"
 _QWEN35 = "qwen35 qwen35moe"
+_QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe"
 _SOFTMAX_MOE = "llama qwen3moe qwen3next qwen35moe granitemoe gpt-oss"
 _STILL_PAIRS = "a RoPE that leaves some pairs unrotated"
 _WINDOW_HEADS = "another head size in the sliding-window layers"
@@ -94,6 +95,9 @@ _RULES = (
     _Rule("{arch}.rope.dimension_sections", _QWEN35, _interleaved_sections, _STILL_PAIRS),
     _Rule("{arch}.rope.dimension_sections", "glm4moe", _consecutive_sections, _STILL_PAIRS),
     _Rule("{arch}.rope.scaling.attn_factor", "deepseek2", _one_of(1), "a scale on RoPE's output"),
+    # Only Ollama writes these two.
+    _Rule("{arch}.norm_top_k_prob", _QWEN_MOE, _one_of(True), "experts not weighed to a sum of 1"),
+    _Rule("{arch}.ssm.v_head_reordered", _QWEN35, _one_of(True), "another order of the heads"),
     # In Granite, this key switches RoPE on and off.
     _Rule("{arch}.rope.scaling.finetuned", _GRANITE, _one_of(True), "attention without RoPE"),
     _Rule("{arch}.expert_group_count", _SOFTMAX_MOE, _one_of(0, 1), "groups of experts"),

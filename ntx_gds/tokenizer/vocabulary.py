@@ -15,6 +15,7 @@ _SPECIAL_TYPES = (*CONTROL_TYPES, TokenType.USER_DEFINED)
 SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 # Conversion lists a model's stop tokens here if there are more than GGUF has keys for.
 STOP_IDS_KEY = "ntx_gds.stop_token_ids"
+_OLLAMA_STOP_IDS_KEY = "tokenizer.ggml.eos_token_ids"
 
 # These end the generation, whether or not the file says so.
 _STOP_TOKENS = (
@@ -117,7 +118,8 @@ def read_vocabulary(file: GGUFFile, default_roles: dict[str, int]) -> Vocabulary
     roles = _read_roles(file, default_roles, vocab_size)
     _mark_fim_tokens(ids, types, roles)
     stop_ids = _mark_stop_tokens(ids, types, roles)
-    stop_ids.update(file.numbers(STOP_IDS_KEY, np.empty(0, int)).tolist())
+    for key in (STOP_IDS_KEY, _OLLAMA_STOP_IDS_KEY):
+        stop_ids.update(file.numbers(key, np.empty(0, int)).tolist())
     _mark_harmony_tokens(ids, types, stop_ids)
     # A grammar can end a value at these only if they are text, whatever the file calls them.
     types[[ids[text] for text in _INNER_CALL_TOKENS if text in ids]] = TokenType.USER_DEFINED

@@ -25,7 +25,7 @@ _CONFIG = {
 }
 
 
-def _slow_the_decays(model):
+def slow_the_decays(model):
     """Makes the heads range from remembering hundreds of tokens to remembering a few."""
     import torch
 
@@ -34,7 +34,7 @@ def _slow_the_decays(model):
             tensor.copy_(torch.linspace(-5, 0, len(tensor)))
 
 
-def _add_mtp_layer(folder):
+def add_mtp_layer(folder):
     """Adds a copy of the attention layer, under the makers' names."""
     import torch
     from safetensors.torch import load_file, save_file
@@ -53,13 +53,13 @@ def _add_mtp_layer(folder):
 
 
 _QWEN3NEXT = Recipe(
-    "Qwen3NextForCausalLM", _CONFIG, steady={"num_experts": 3}, adjust=_slow_the_decays
+    "Qwen3NextForCausalLM", _CONFIG, steady={"num_experts": 3}, adjust=slow_the_decays
 )
 
 MODELS = {
     # Build 9222 has no MTP layer for this architecture, so it runs the file without one.
     "qwen3next": replace(
-        _QWEN3NEXT, edit_checkpoint=_add_mtp_layer, has_mtp=True, in_build_9222=False
+        _QWEN3NEXT, edit_checkpoint=add_mtp_layer, has_mtp=True, in_build_9222=False
     ),
     "qwen3next-no-mtp": replace(_QWEN3NEXT, flags=("--no-mtp",), is_variant=True),
 }
