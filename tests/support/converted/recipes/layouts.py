@@ -57,6 +57,8 @@ def _round_to_fp8(model):
             matrices = list(tensor)
         elif "proj" in name:
             matrices = [tensor]
+        else:
+            tensor.copy_(tensor.half())  # The converter stores the other matrices in FP16.
         for matrix in matrices:
             values, scale = _to_fp8(matrix)
             matrix.copy_(values.float() * scale)
@@ -107,6 +109,10 @@ MODELS = {
     "merged-qwen35": _QWEN35,
     "fused-qwen35moe": _QWEN35_MOE,
     "fp8-qwen35moe": replace(
-        _QWEN35_MOE, adjust=_round_to_fp8, edit_checkpoint=_store_as_fp8, in_build_9222=False
+        _QWEN35_MOE,
+        adjust=_round_to_fp8,
+        edit_checkpoint=_store_as_fp8,
+        flags=(*_QWEN35_MOE.flags, "--outtype", "auto"),  # Only that keeps FP8.
+        in_build_9222=False,
     ),
 }
