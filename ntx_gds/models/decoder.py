@@ -243,8 +243,8 @@ def _build_spec(metadata: Metadata, tensors: TensorMap) -> ModelSpec:
     name = metadata.architecture
     if name not in ARCHITECTURES:
         raise NtxError(
-            f"{path} has the architecture {name[:80]!r}, which ntx-gds cannot run. "
-            f"Use a model of another one. Supported: {', '.join(ARCHITECTURES)}."
+            f"{path} has the architecture {name[:80]!r}. Supported: {', '.join(ARCHITECTURES)}. "
+            "Use a model of one of those."
         )
     if name in DENSE_ONLY and metadata.count("expert_count", MAX_EXPERTS):
         moe_names = ", ".join(other for other in ARCHITECTURES if other not in DENSE_ONLY)

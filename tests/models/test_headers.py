@@ -30,7 +30,7 @@ from tools.synthetic.write import tensor_specs
             "lacks the key gpt-oss.attention.sliding_window",
         ),
         ("gpt-oss", {"rope.freq_base_swa": 5.0}, "freq_base_swa' to 5"),
-        ("glm4moe", {"expert_gating_func": 4}, "expert_gating_func 4"),
+        ("glm4moe", {"expert_gating_func": 3}, "expert_gating_func 3"),
         ("glm4moe", {"leading_dense_block_count": 0}, "blk.0.ffn_gate_inp.weight is missing"),
         ("deepseek2", {"expert_gating_func": 1}, "expert_gating_func 1 over 4 groups"),
         ("deepseek2", {"expert_group_count": 5}, "from 2 of 5 groups"),
@@ -46,11 +46,11 @@ def test_a_variant_is_refused_by_name(tmp_path, name, keys, message):
         Decoder(open_gguf(path))
 
 
-@pytest.mark.parametrize("architecture", ["qwen3next", "deepseek32", "glm-dsa"])
+@pytest.mark.parametrize("architecture", ["deepseek41", "kimi-linear", "minimax-m3"])
 def test_a_neighbour_is_refused_with_the_list(tmp_path, architecture):
     with pytest.raises(
         NtxError,
-        match=f"'{architecture}'. Supported: llama, .*qwen35moe, .*gpt-oss, glm4moe, deepseek2",
+        match=f"'{architecture}'. Supported: llama, .*qwen35moe, .*deepseek2.*Use a model",
     ):
         Decoder(
             open_gguf(write(tmp_path, "deepseek2", metadata={"general.architecture": architecture}))

@@ -158,7 +158,7 @@ def test_the_mtp_layer_alone_is_refused_by_name(tmp_path):
         ({"general.architecture": "eagle3"}, "is a draft head of the architecture 'eagle3'"),
         ({"general.architecture": None, "general.type": "imatrix"}, "is an importance matrix"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
-        ({"general.architecture": "qwen25vl"}, "'qwen25vl', which ntx-gds cannot run. Use a"),
+        ({"general.architecture": "qwen25vl"}, "'qwen25vl'. Supported: .* Use a model of one"),
     ],
 )
 def test_a_file_that_is_no_model_of_ours_is_refused_by_name(tmp_path, metadata, message):
