@@ -43,7 +43,7 @@ def write_header(
 ) -> list[int]:
     """Creates the file at its full size, with zeros for data. Returns each tensor's offset in it.
 
-    A Python int is stored as uint32, or as int32 in a list. A NumPy scalar keeps its type.
+    A Python int is stored as uint32, or as int32 in a list. A NumPy value keeps its type.
     """
     # An empty name adds no `general.architecture`, which shards after the first do not have.
     writer = GGUFWriter(path, arch="")
@@ -71,6 +71,10 @@ def write_header(
 
 
 def _add_metadata(writer: GGUFWriter, key: str, value: Any) -> None:
+    if isinstance(value, np.ndarray):
+        item_type = GGUFValueType[value.dtype.name.upper()]
+        writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, sub_type=item_type)
+        return
     if isinstance(value, np.number):
         value_type = GGUFValueType[value.dtype.name.upper()]
         value = value.item()

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tools.synthetic.catalogue import SHAPES
+from tools.synthetic.flash_next import FlashNext
 from tools.synthetic.routers import GRANITE_SHARE
 from tools.synthetic.write import QUANTS, write_synthetic
 
@@ -25,11 +26,19 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("out", type=Path)
     parser.add_argument("--quant", type=str.upper, choices=QUANTS, default="Q4_K_M")
     parser.add_argument("--layers", type=int, help="instead of the real model's number")
+    parser.add_argument(
+        "--table-share", type=float, help="of an n-gram table; by default that of the layers"
+    )
     parser.add_argument("--flat", action="store_true", help="routes as evenly as Granite does")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.layers is not None and options.layers < 1:
         parser.error("--layers must be at least 1")
+    if options.table_share is not None:
+        if not isinstance(SHAPES[options.name], FlashNext):
+            parser.error(f"{options.name} has no n-gram table for --table-share")
+        if not 0 < options.table_share <= 1:
+            parser.error("--table-share must be above 0, and at most 1")
     return options
 
 
@@ -38,6 +47,8 @@ def main() -> None:
     shape = SHAPES[options.name]
     if options.layers:
         shape = replace(shape, layers=options.layers)
+    if isinstance(shape, FlashNext):
+        shape = replace(shape, table_share=options.table_share)
     if options.flat:
         shape = replace(shape, top_quarter_share=GRANITE_SHARE)
 

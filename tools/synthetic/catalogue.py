@@ -1,6 +1,7 @@
 """Lists the shapes of real models by name."""
 
 from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
+from tools.synthetic.flash_next import FlashNext
 from tools.synthetic.linear_attention import Glm5Next, Qwen3Next
 from tools.synthetic.shapes import Shape
 
@@ -90,6 +91,20 @@ SHAPES = {
         head_dim=256,
         n_ff=512,
         vocab=151_936,
+        context=262_144,
+        rope_base=1e7,
+        experts=512,
+        experts_used=10,
+        residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "qwen3.8-flash-next": FlashNext(
+        layers=48,
+        n_embd=2560,
+        heads=24,
+        kv_heads=2,
+        head_dim=256,
+        n_ff=640,
+        vocab=248_320,
         context=262_144,
         rope_base=1e7,
         experts=512,

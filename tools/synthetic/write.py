@@ -180,7 +180,8 @@ class _RandomWeights:
         self._shape = shape
         self._rng = rng
         self._pools: dict[tuple[Type, float, int], Bytes] = {}
-        max_rows = max(prod(dims[:-1]) for dims in shape.tensors().values())
+        pooled = [dims for name, dims in shape.tensors().items() if shape.fixed_type(name) is None]
+        max_rows = max(prod(dims[:-1]) for dims in pooled)
         self._pool_size = next(size for size in _POOL_SIZES if size > max_rows)
 
     def span(self, tensor: TensorSpec, offset: int) -> Span:
