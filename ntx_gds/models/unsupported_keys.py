@@ -77,9 +77,9 @@ def _read_sections(value: object) -> list[int] | None:
 
 
 _GRANITE = "granite granitemoe"
-_QWEN35 = "qwen35 qwen35moe"
+_QWEN35 = "qwen35 qwen35moe qwen4exp"
 _QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe"
-_SOFTMAX_MOE = "llama qwen3moe qwen3next qwen35moe granitemoe gpt-oss"
+_SOFTMAX_MOE = "llama qwen3moe qwen3next qwen35moe qwen4exp granitemoe gpt-oss"
 _STILL_PAIRS = "a RoPE that leaves some pairs unrotated"
 _WINDOW_HEADS = "another head size in the sliding-window layers"
 _WINDOW_ROPE = "another RoPE in the sliding-window layers"

@@ -11,6 +11,7 @@ from ntx_gds.models.architectures import (
     granite,
     llama,
     qwen,
+    qwen4exp,
     qwen35,
 )
 from ntx_gds.models.metadata import Metadata
@@ -25,6 +26,7 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "qwen3next": qwen35.build,
     "qwen35": qwen35.build,
     "qwen35moe": qwen35.build,
+    "qwen4exp": qwen4exp.build,
     "granite": granite.build,
     "granitemoe": granite.build,
     "gpt-oss": gpt_oss.build,

@@ -1,0 +1,109 @@
+"""Implements the indexer of Qwen3.8-Flash-Next, which picks pools of tokens by their mean keys."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ntx_gds.backend.ops.core import Dims, Rows
+from ntx_gds.backend.ops.mtp import MtpOps
+from ntx_gds.backend.ops.pooling import PoolDims, PoolWeights
+from ntx_gds.backend.ops.sparse import IndexerDims, SparseOps
+from ntx_gds.backend.tensor import Tensor
+from ntx_gds.models.blocks.attention import KeySelector
+from ntx_gds.models.blocks.base import BranchIO, ForwardContext, Weights, linear
+from ntx_gds.models.blocks.indexer import indexer_scratch, picks_view, read_indexer_dims
+from ntx_gds.models.blocks.pooling import MAX_POOL_TOKENS, Pooling
+from ntx_gds.models.blocks.scratch import f32_view
+from ntx_gds.models.metadata import Metadata, damaged
+from ntx_gds.models.rope import Rope
+from ntx_gds.models.tensor_map import TensorMap
+
+_PUBLISHED_POOL_SIZE = 4
+
+
+def read_mean_indexer_dims(metadata: Metadata, dims: Dims, rope: Rope) -> IndexerDims:
+    """Reads the indexer's sizes. The file's `top_k` counts tokens, and the result's pools."""
+    indexer = read_indexer_dims(metadata)
+    ratio = _read_pool_size(metadata)
+    if indexer.top_k % ratio or rope.rotary_dim > indexer.head_dim:
+        raise damaged(
+            metadata.file,
+            f"its indexer picks {indexer.top_k} tokens in pools of {ratio}, "
+            f"and rotates {rope.rotary_dim} of {indexer.head_dim} values",
+        )
+    return replace(
+        indexer,
+        top_k=indexer.top_k // ratio,
+        ratio=ratio,
+        expand=True,
+        tail=True,
+        rope_neox=dims.rope_neox,
+        q_input_dim=dims.n_embd,
+    )
+
+
+def _read_pool_size(metadata: Metadata) -> int:
+    """Returns the one compression ratio that the file's layers share. A 0 counts as unknown.
+
+    Every attention layer has an indexer in the makers' code. But llama.cpp's converter writes 0
+    for them if transformers has renamed their layer type, and llama.cpp then attends densely.
+    """
+    key = "attention.compress_ratios"
+    values = metadata.file.metadata.get(f"{metadata.architecture}.{key}")
+    if not isinstance(values, np.ndarray):
+        return metadata.count(key, MAX_POOL_TOKENS) or _PUBLISHED_POOL_SIZE
+    ratios = np.unique(values[values != 0])
+    if values.dtype.kind not in "iu" or len(ratios) > 1:
+        raise metadata.unsupported(f"whose {key} is not one whole number for all its layers")
+    return int(ratios[0]) if len(ratios) else _PUBLISHED_POOL_SIZE
+
+
+class MeanIndexer(KeySelector):
+    """Picks the tokens of the best pools, and those of the unfinished one.
+
+    key = rope(rms_norm(mean(k_proj(h)))), q = rope(rms_norm(q_proj(h))), and a pool's score is the
+    sum over the heads of relu(q . key).
+    """
+
+    def __init__(self, tensors: TensorMap, dims: IndexerDims, rope: Rope) -> None:
+        self._dims = dims
+        self._rope = rope
+        self._pooling = Pooling(PoolDims(dims.head_dim, dims.ratio, always_f16=True), rope)
+        self.ropes = (rope,)
+        self.op_dims = (dims,)
+        self.scratch_dims = indexer_scratch(dims)
+
+        claimed = tensors.linear("indexer.q_proj", dims.n_head * dims.head_dim, tensors.n_embd)
+        claimed |= tensors.linear("indexer.k_proj", dims.head_dim, tensors.n_embd)
+        claimed |= tensors.floats("indexer.q_norm.weight", dims.head_dim)
+        claimed |= tensors.floats("indexer.k_norm.weight", dims.head_dim)
+        self.claimed = claimed
+        self.include(self._pooling)
+
+    def select(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
+    ) -> Tensor:
+        dims = self._dims
+        picks = picks_view(ctx, dims)
+        q_proj = linear(weights, "indexer.q_proj")
+        k_proj = linear(weights, "indexer.k_proj")
+        pool_weights = PoolWeights(norm=weights["indexer.k_norm.weight"])
+
+        with self._pooling.use(ctx) as keys:
+            for rows in chunks:
+                x = rows.of(io.x)
+                # The keys borrow the queries' scratch, until they have been stored.
+                raw_keys = f32_view(ctx.scratch.index_q, rows.size, dims.head_dim)
+                ctx.ops.linear(x, k_proj, raw_keys, norm=io.norm)
+                self._pooling.run(ctx, rows, keys, raw_keys, None, pool_weights)
+
+                q = f32_view(ctx.scratch.index_q, rows.size, dims.n_head * dims.head_dim)
+                heads = f32_view(q, rows.size * dims.n_head, dims.head_dim)
+                angles = ctx.angles(self._rope, rows)
+                ctx.ops.linear(x, q_proj, q, norm=io.norm)
+                ctx.ops_as(MtpOps).rms_norm(heads, weights["indexer.q_norm.weight"], heads)
+                ctx.ops_as(SparseOps).select_keys(
+                    q, None, keys, rows, dims, rows.of(picks), angles=angles
+                )
+        return picks
