@@ -91,6 +91,11 @@ def with_mtp_layer(model: GGUFFile, mtp: GGUFFile) -> GGUFFile:
     own_layer = f"blk.{num_layers}."
     trunk = {name: info for name, info in model.tensors.items() if not name.startswith(own_layer)}
     layer = {name: info for name, info in mtp.tensors.items() if name.startswith("blk.")}
+    # DeepSeek-V4's file has the layer's own last mix of the streams under the name of the model's.
+    for part in ("fn", "base", "scale"):
+        if f"output_hc_{part}.weight" in mtp.tensors:
+            name = f"{own_layer}nextn.hc_head_{part}.weight"
+            layer[name] = replace(mtp.tensors[f"output_hc_{part}.weight"], name=name)
     return _joined(replace(model, tensors=trunk), mtp, layer, metadata)
 
 

@@ -12,6 +12,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header import Header, TensorInfo
 from ntx_gds.modelfile.header_reader import damaged
 from ntx_gds.modelfile.identity import content_identity, sample_spans
+from ntx_gds.modelfile.layer_count import without_absent_mtp_layers
 from ntx_gds.modelfile.ollama import translate_ollama
 from ntx_gds.modelfile.open_file import OpenFiles, Span
 from ntx_gds.modelfile.shards import read_shards
@@ -126,7 +127,7 @@ def open_gguf(path: Path, *, may_lack_table: bool = False) -> GGUFFile:
     return GGUFFile(
         path=first.path,
         shards={header.path: header.file for header in headers},
-        metadata=metadata,
+        metadata=without_absent_mtp_layers(metadata, tensors),
         tensors=tensors,
     )
 

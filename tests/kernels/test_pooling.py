@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.cpu.kv_cache import unpack_values
 from ntx_gds.backend.ops.core import Dims, kv_entry_bytes
@@ -65,7 +66,12 @@ class PooledText:
         self.kv = ResidentKV(bench.backend, bench.ops, None, layout, None, **options)
         self.text = np.empty((0, 2, dims.input_dim), np.float32)  # [token, value or gate, channel]
 
-        bias = bench.normal(dims.ratio, dims.input_dim)
+        # Models have position biases of any type.
+        bias = bench.layer(
+            Type.Q8_0 if dims.overlap else Type.F32, dims.ratio, dims.input_dim
+        ).weight
+        self.bias = bench.poison(dims.ratio, dims.input_dim)
+        bench.ops.dequantize(bias, self.bias)
         if norms_values:
             self.weights = PoolWeights((bench.normal(dims.dim), bench.normal(dims.dim)), bias)
         else:
@@ -106,7 +112,7 @@ class PooledText:
         dims = self.dims
         text = self.text[: len(self.text) // dims.ratio * dims.ratio].astype(np.float64)
         values, gates = text.reshape(-1, dims.ratio, 2, dims.input_dim).transpose(2, 0, 1, 3)
-        gates = dims.gated * (gates + self.bench.get(self.weights.position_bias))
+        gates = dims.gated * (gates + self.bench.get(self.bias))
         if self.weights.value_norm:
             weight, bias = map(self.bench.get, self.weights.value_norm)
             values = (values - values.mean(-1, keepdims=True)) / values.std(-1, keepdims=True)

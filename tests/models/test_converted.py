@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.backends import load, random_tokens, run
 from tests.support.converted import MAIN_MODELS, RECIPES, converted_file
+from tests.support.float_weights import with_mxfp4_as_floats
 from tests.support.llama_logits import OTHER_BUILD, llama_cpp_all_logits
 from tests.support.strict import assert_equals_numpy, assert_equals_transformers, assert_rows_close
 
@@ -34,13 +35,14 @@ def test_every_position_equals_transformers(name):
 @pytest.mark.parametrize(
     "name", [name for name, recipe in RECIPES.items() if recipe.in_build_9222 or OTHER_BUILD]
 )
-def test_every_position_equals_llama_cpp(name):
+def test_every_position_equals_llama_cpp(name, tmp_path):
     """The model is the steady one, because llama.cpp does not tell which choices it made."""
     path = converted_file(name, steady=True)
     passes = prefill_and_decode(300)
     with load(path, "numpy", context=1024) as runner:
         actual = run(runner, *passes)
-    assert_rows_close(actual, llama_cpp_all_logits(path, passes), LLAMA_CPP_TOLERANCE)
+    expected = llama_cpp_all_logits(with_mxfp4_as_floats(path, tmp_path), passes)
+    assert_rows_close(actual, expected, LLAMA_CPP_TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,8 @@ def _random_tensor(shape, name, dims, types, seed):
 
 
 def _float_tensor(name, values):
+    if values.dtype == np.int32:
+        return _Tensor(TensorSpec(name, Type.I32, values.shape), values)
     if values.dtype == np.float16:
         return _Tensor(TensorSpec(name, Type.F16, values.shape), values)
     return _Tensor(TensorSpec(name, Type.F32, values.shape), values.astype(np.float32))

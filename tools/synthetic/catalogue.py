@@ -1,5 +1,6 @@
 """Lists the shapes of real models by name."""
 
+from tools.synthetic.deepseek4 import DeepSeek4
 from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
 from tools.synthetic.flash_next import FlashNext
 from tools.synthetic.linear_attention import Glm5Next, Qwen3Next
@@ -122,6 +123,20 @@ SHAPES = {
         context=1_048_576,
         experts=288,
         experts_used=8,
+        residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "deepseek-v4-flash": DeepSeek4(
+        layers=43,
+        n_embd=4096,
+        heads=64,
+        kv_heads=1,
+        head_dim=512,
+        n_ff=2048,
+        vocab=129_280,
+        context=1_048_576,
+        rope_base=10_000.0,
+        experts=256,
+        experts_used=6,
         residual_scale=_MOE_RESIDUAL_SCALE,
     ),
     "gpt-oss-20b": GptOss(

@@ -12,6 +12,7 @@ from tools.synthetic.routers import SKEWED_SHARE
 TensorShapes = dict[str, tuple[int, ...]]
 
 ROUTER = "ffn_gate_inp.weight"
+EXPERT_TABLE = "ffn_gate_tid2eid.weight"  # It has the experts of each token, as int32.
 
 _GRANITE_MULTIPLIERS = {
     "embedding_scale": 3.0,
@@ -208,5 +209,5 @@ class Shape:
 
 
 def is_never_quantized(name: str, dims: tuple[int, ...]) -> bool:
-    """Tells whether a tensor is a vector, a bias or a convolution kernel, which stay FP32."""
-    return len(dims) == 1 or name.endswith(".bias") or ".ssm_conv1d" in name
+    """Tells whether a tensor is a vector, a bias, a convolution kernel or a table of experts."""
+    return len(dims) == 1 or name.endswith((".bias", EXPERT_TABLE)) or ".ssm_conv1d" in name

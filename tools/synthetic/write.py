@@ -15,7 +15,7 @@ from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, Q2_0, TYPES_BY_NAME
 from tools.synthetic.blocks import Bytes, random_blocks
 from tools.synthetic.direct_write import Span, fill
 from tools.synthetic.routers import skewed_router
-from tools.synthetic.shapes import ROUTER, Shape, is_never_quantized
+from tools.synthetic.shapes import EXPERT_TABLE, ROUTER, Shape, is_never_quantized
 from tools.synthetic.vocab import byte_level_vocab
 
 # Large MoEs are published in mixes like this one, which llama-quantize has no name for. The
@@ -100,7 +100,7 @@ def tensor_specs(shape: Shape, quant: str) -> list[TensorSpec]:
     specs = []
     for name, dims in shape.tensors().items():
         if is_never_quantized(name, dims):
-            ggml_type = Type.F32
+            ggml_type = Type.I32 if name.endswith(EXPERT_TABLE) else Type.F32
         else:
             ggml_type = _matrix_type(shape, quant, name)
             block_size, _ = BLOCK_SIZES[ggml_type]

@@ -31,10 +31,11 @@ class CpuPoolingOps(CpuOps, PoolingOps):
         raw = _raw_slots(values, gates, weights, dims)
         _write_slots(raw_cache, rows, raw)
 
+        bias = self._dequantize(weights.position_bias) if weights.position_bias else None
         completes_pool = (as_array(rows.positions) + 1) % dims.ratio == 0
         for row in np.flatnonzero(completes_pool).tolist():
             keys = seen_keys(rows, row)[-dims.num_pools * dims.ratio :]
-            entry = _pooled(read_entries(raw_cache, rows, row, keys), weights, dims)[None]
+            entry = _pooled(read_entries(raw_cache, rows, row, keys), bias, dims)[None]
             if weights.norm:
                 entry = self._rms_norm(entry, weights.norm)
             if angles:
@@ -85,15 +86,14 @@ def _raw_slots(values: Tensor, gates: Tensor | None, weights: PoolWeights, dims:
     return by_pool[:, ::-1].reshape(len(x), dims.raw_values)
 
 
-def _pooled(raw: Array, weights: PoolWeights, dims: PoolDims) -> Array:
+def _pooled(raw: Array, bias: Array | None, dims: PoolDims) -> Array:
     """Returns an entry before its norm, from the raw slots of the tokens that it covers."""
     if not dims.gated:
         mean: Array = raw.mean(0)
         return mean
 
-    assert weights.position_bias
+    assert bias is not None
     slots = raw.reshape(len(raw), dims.num_pools, 2, dims.dim)  # [token, pool, value or gate, dim]
-    bias = as_array(weights.position_bias)
     values = slots[-dims.ratio :, 0, 0]
     gates = slots[-dims.ratio :, 0, 1] + bias[:, -dims.dim :]
     if len(raw) > dims.ratio:  # The first entry has no pool to overlap.

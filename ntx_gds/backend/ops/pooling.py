@@ -65,7 +65,10 @@ class SharedKVDims:
 
 
 class PoolWeights(NamedTuple):
-    """The float32 weights of one pooled cache, in the order in which they apply."""
+    """The weights of one pooled cache, in the order in which they apply.
+
+    The position bias may have any weight type, and the others are float32.
+    """
 
     value_norm: tuple[Tensor, Tensor] | None = None  # a LayerNorm's weight and bias, [input_dim]
     position_bias: Tensor | None = None  # [ratio, input_dim]. Gates have it added, and need it.

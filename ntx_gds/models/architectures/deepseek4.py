@@ -67,7 +67,20 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
         )
 
     head_mixer = MhcMixer(model_tensors, "output_hc", mhc)
-    return ModelSpec(dims, window_rope, build_layer, head_mixer=head_mixer)
+
+    def build_mtp_mixer(tensors: TensorMap) -> MhcMixer:
+        if "nextn.hc_head_fn.weight" in tensors:
+            return MhcMixer(tensors, "nextn.hc_head", mhc)
+        return head_mixer
+
+    return ModelSpec(
+        dims,
+        window_rope,
+        build_layer,
+        supports_mtp=True,
+        head_mixer=head_mixer,
+        build_mtp_mixer=build_mtp_mixer,
+    )
 
 
 def _read_shared_kv_dims(metadata: Metadata) -> Dims:

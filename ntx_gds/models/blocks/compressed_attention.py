@@ -46,7 +46,7 @@ class Compressor(Pooling):
         super().__init__(dims, rope)
         self._name = name
         self.outputs = {f"{name}_kv": dims.input_dim, f"{name}_gate": dims.input_dim}
-        self.claimed |= tensors.floats(f"{name}_ape.weight", dims.ratio, dims.input_dim)
+        self.claimed |= tensors.matrix(f"{name}_ape.weight", dims.ratio, dims.input_dim)
         self.claimed |= tensors.floats(f"{name}_norm.weight", dims.dim)
 
     def compress(

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from gguf import GGMLQuantizationType as Type
+
 from ntx_gds.backend.cuda.launch.base import Limits
 from ntx_gds.backend.cuda.launch.pooling import pool_kernel, shared_kv_heads_kernel
 from ntx_gds.backend.cuda.ops.core import CudaOps, check_size, pack_rope
@@ -20,11 +22,11 @@ class CudaPoolingOps(CudaOps, PoolingOps):
     @staticmethod
     def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
         for pool in dims.all_extras(PoolDims):
-            check_size("size of a pooled entry", pool.dim, multiple_of=8, at_most=_MAX_VALUES)
+            check_size("size of a pooled entry", pool.dim, multiple_of=32, at_most=_MAX_VALUES)
+            yield WorkspaceSizes(accumulators=pool.ratio * pool.input_dim)
         for heads in dims.all_extras(SharedKVDims):
             check_size("head size", heads.head_dim, multiple_of=8, at_most=_MAX_VALUES)
             check_size("rotated part of a head", heads.rope_dim, multiple_of=4, at_most=_MAX_VALUES)
-        yield WorkspaceSizes()
 
     def pool(
         self,
@@ -39,6 +41,11 @@ class CudaPoolingOps(CudaOps, PoolingOps):
         assert cache.tree_pages
         raw_rows = rows.in_group(cache.tree_group)
         value_norm_weight, value_norm_bias = weights.value_norm or (None, None)
+        position_bias = weights.position_bias
+        if position_bias and position_bias.type != Type.F32:
+            floats = self._workspace.accumulators.view(0, position_bias.shape, Type.F32)
+            self.dequantize(position_bias, floats)
+            position_bias = floats
         # Rows read each other's raw values, so only a lone row can take both steps at once.
         steps = [(True, True)] if rows.size == 1 else [(True, False), (False, True)]
         for store, pool in steps:
@@ -59,7 +66,7 @@ class CudaPoolingOps(CudaOps, PoolingOps):
                 gates=gates,
                 value_norm_weight=value_norm_weight,
                 value_norm_bias=value_norm_bias,
-                position_bias=weights.position_bias,
+                position_bias=position_bias,
                 norm_weight=weights.norm,
                 cos_sin=angles,
                 sequences=rows.sequences,
