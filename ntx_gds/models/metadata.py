@@ -45,6 +45,25 @@ class Metadata:
         """Returns an integer from 0 to `maximum`. A missing key counts as 0."""
         return self.size(key, maximum, default=0, minimum=0)
 
+    def is_list(self, key: str) -> bool:
+        """Tells whether the file has an array of numbers or flags for this key."""
+        return isinstance(self.file.metadata.get(self._full_key(key)), np.ndarray)
+
+    def layer_sizes(self, key: str, n_layer: int, *, maximum: int, minimum: int = 1) -> list[int]:
+        """Returns an integer for each layer. The file may list them, or have one for all."""
+        if not self.is_list(key):
+            return [self.size(key, maximum, minimum=minimum)] * n_layer
+        full_key = self._full_key(key)
+        values = self.file.metadata[full_key]
+        if values.dtype.kind not in "iub" or len(values) != n_layer:
+            raise damaged(
+                self.file, f"{full_key} must have an integer for each of {n_layer} layers"
+            )
+        sizes = [int(value) for value in values]
+        if min(sizes) < minimum or max(sizes) > maximum:
+            raise damaged(self.file, f"{full_key} has a value outside {minimum} to {maximum}")
+        return sizes
+
     def positive(self, key: str, *, default: float | None = None) -> float:
         """Returns a finite number above 0."""
         full_key = self._full_key(key)

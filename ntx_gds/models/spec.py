@@ -43,17 +43,20 @@ class ModelSpec:
     logit_soft_cap: float = 0.0
 
 
-def read_dims(metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True) -> Dims:
+def read_dims(
+    metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True, n_head_kv: int | None = None
+) -> Dims:
     """Reads the dimensions of a model with grouped-query attention.
 
-    `n_ff` is that of a dense feed-forward block, and is 0 if the model has none.
+    `n_ff` is that of a dense feed-forward block, and is 0 if the model has none. If the layers
+    differ in their KV heads, `n_head_kv` gives one layer's.
     """
     n_embd = metadata.size("embedding_length", MAX_EMBD)
     heads = metadata.size("attention.head_count", MAX_HEADS)
     dims = Dims(
         n_embd=n_embd,
         n_head=heads,
-        n_head_kv=metadata.size("attention.head_count_kv", heads, default=heads),
+        n_head_kv=n_head_kv or metadata.size("attention.head_count_kv", heads, default=heads),
         head_dim=metadata.size("attention.key_length", MAX_HEAD_DIM, default=n_embd // heads),
         n_ff=metadata.size("feed_forward_length", MAX_FF) if has_dense_ffn else 0,
         vocab_size=metadata.file.tensors["token_embd.weight"].shape[0],

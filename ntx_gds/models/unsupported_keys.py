@@ -79,7 +79,7 @@ def _read_sections(value: object) -> list[int] | None:
 _GRANITE = "granite granitemoe"
 _QWEN35 = "qwen35 qwen35moe qwen4exp"
 _QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe"
-_SOFTMAX_MOE = "llama qwen3moe qwen3next qwen35moe qwen4exp granitemoe gpt-oss"
+_SOFTMAX_MOE = "llama qwen3moe qwen3next qwen35moe qwen4exp granitemoe gemma4 gpt-oss"
 _STILL_PAIRS = "a RoPE that leaves some pairs unrotated"
 _WINDOW_HEADS = "another head size in the sliding-window layers"
 _WINDOW_ROPE = "another RoPE in the sliding-window layers"
@@ -88,8 +88,8 @@ _RULES = (
     _Rule("prism.hadamard.*", "*", _never, "weights that are stored rotated"),
     _Rule("{arch}.attention.causal", "*", _one_of(True), "attention to later tokens"),
     _Rule("{arch}.attention.temperature_scale", "deepseek2", _one_of(0), "attention temperature"),
-    _Rule("{arch}.attention.key_length_swa", "gpt-oss", _head_dim, _WINDOW_HEADS),
-    _Rule("{arch}.attention.value_length_swa", "gpt-oss", _head_dim, _WINDOW_HEADS),
+    _Rule("{arch}.attention.key_length_swa", "gpt-oss gemma3", _head_dim, _WINDOW_HEADS),
+    _Rule("{arch}.attention.value_length_swa", "gpt-oss gemma3", _head_dim, _WINDOW_HEADS),
     _Rule("{arch}.rope.dimension_count_swa", "gpt-oss", _head_dim, _WINDOW_ROPE),
     _Rule("{arch}.rope.freq_base_swa", "gpt-oss", _rope_base, _WINDOW_ROPE),
     _Rule("{arch}.rope.dimension_sections", _QWEN35, _interleaved_sections, _STILL_PAIRS),

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.support.tiny import VOCAB, write_tiny
 from tools.synthetic.families import DeepSeek2, Glm4Moe, GptOss, Qwen35
+from tools.synthetic.gemma import Gemma4
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,20 @@ _COMMON = {
     "context": 1024,
     "rope_base": 3000.0,
 }
+
+# This is for tests that choose their own types and keys. Its oracle is a converted model.
+GEMMA4 = Gemma4(
+    layers=3,
+    period=3,
+    head_dim=32,
+    global_head_dim=64,
+    global_kv_heads=1,
+    window=9,
+    n_ff_dense=160,
+    experts=12,
+    experts_used=3,
+    **_COMMON,
+)
 _QWEN = {
     "head_dim": 64,
     "rope_dim": 16,

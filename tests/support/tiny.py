@@ -75,7 +75,7 @@ def write_tiny(
         shards: Splits the model into `NAME-00001-of-0000N.gguf` and so on. `output.weight`
             follows the layers, so it is in the last shard.
         metadata: Adds or replaces GGUF keys. A value of None removes its key.
-        extra: Adds or replaces tensors, by name. FP16 arrays stay FP16, and others become FP32.
+        extra: Adds or replaces tensors, by name. They become FP32, unless FP16 or int32.
         drop: Names the tensors to leave out.
     """
     if shape is None:
@@ -138,7 +138,7 @@ def _all_tensors(shape, types, seed, extra, drop):
 
 
 def _random_tensor(shape, name, dims, types, seed):
-    if name == "rope_freqs.weight":
+    if name == "rope_freqs.weight" and shape.rope_factor:
         factors = llama3_rope_factors(
             shape.head_dim, shape.rope_base, _ROPE_FACTOR, original_context=_ROPE_ORIGINAL_CONTEXT
         )

@@ -3,6 +3,7 @@
 from tools.synthetic.deepseek4 import DeepSeek4
 from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
 from tools.synthetic.flash_next import FlashNext
+from tools.synthetic.gemma import Gemma4
 from tools.synthetic.linear_attention import Glm5Next, Qwen3Next
 from tools.synthetic.shapes import Shape
 
@@ -138,6 +139,29 @@ SHAPES = {
         experts=256,
         experts_used=6,
         residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "gemma-4-26b-a4b": Gemma4(
+        layers=30,
+        n_embd=2816,
+        heads=16,
+        kv_heads=8,
+        global_kv_heads=2,
+        head_dim=256,
+        n_ff=704,
+        n_ff_dense=2112,
+        experts=128,
+        experts_used=8,
+        residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "gemma-4-31b": Gemma4(
+        layers=60,
+        n_embd=5376,
+        heads=32,
+        kv_heads=16,
+        global_kv_heads=4,
+        head_dim=256,
+        n_ff=21504,
+        n_ff_dense=21504,
     ),
     "gpt-oss-20b": GptOss(
         layers=24,

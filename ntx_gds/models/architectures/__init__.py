@@ -5,6 +5,8 @@ from collections.abc import Callable
 from ntx_gds.models.architectures import (
     deepseek2,
     deepseek4,
+    gemma3,
+    gemma4,
     glm4moe,
     glm5_next,
     gpt_oss,
@@ -29,6 +31,8 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "qwen4exp": qwen4exp.build,
     "granite": granite.build,
     "granitemoe": granite.build,
+    "gemma3": gemma3.build,
+    "gemma4": gemma4.build,
     "gpt-oss": gpt_oss.build,
     "glm4moe": glm4moe.build,
     "glm5-next": glm5_next.build,
@@ -38,4 +42,4 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
 }
 
 # A file of one of these architectures is refused if it has experts.
-DENSE_ONLY = frozenset({"qwen2", "qwen3", "qwen35", "granite"})
+DENSE_ONLY = frozenset({"gemma3", "qwen2", "qwen3", "qwen35", "granite"})

@@ -110,7 +110,7 @@ def _read_swiglu_limit(metadata: Metadata, key: str, layer: int, *, default: flo
     """Reads a key that has one number for all layers, or one for each."""
     file = metadata.file
     full_key = f"{metadata.architecture}.{key}"
-    if isinstance(file.metadata.get(full_key), np.ndarray):
+    if metadata.is_list(key):
         limits = file.numbers(full_key)
         if layer >= len(limits):
             raise damaged(file, f"{full_key} has no value for layer {layer}")

@@ -1,5 +1,7 @@
 """No logit depends on the share that the CPU's cores take."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -8,7 +10,7 @@ from ntx_gds.backend.ops.core import WEIGHT_TYPES
 from ntx_gds.modelfile.tensor_types import F8_E4M3, Q2_0
 from ntx_gds.native.library import supported_instruction_sets
 from tests.kernels.bench import type_name
-from tests.support.architectures import VARIANTS, write
+from tests.support.architectures import GEMMA4, VARIANTS, write
 from tests.support.backends import GPU, half_resident, load, random_tokens, run
 from tests.support.cores import backend_with_cores, configure_workers, force_share
 from tests.support.moe_models import vram_for
@@ -72,6 +74,27 @@ def test_experts_whose_rows_end_in_a_short_step(tmp_path, monkeypatch, backend, 
     path = small_moe(tmp_path / "m.gguf", n_embd=128, n_ff=n_ff, types=types)
     passes = [1], [2, 3], [4, 5, 6]
     assert_every_share_agrees(monkeypatch, path, backend, passes, vram_for(10))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ten_of_512_experts(tmp_path, monkeypatch, backend):
+    path = small_moe(
+        tmp_path / "m.gguf", layers=1, n_embd=64, n_ff=32, experts=512, experts_used=10
+    )
+    passes = [1], random_tokens(16 if backend == "gpu" else 2)
+    assert_every_share_agrees(monkeypatch, path, backend, passes, vram_for(170))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("experts", [0, 12])
+def test_gelu_and_post_norms(tmp_path, monkeypatch, backend, experts):
+    path = write_tiny(
+        tmp_path / "m.gguf", replace(GEMMA4, experts=experts, layers=4), types=Type.Q8_0
+    )
+    budget = vram_for(10) if experts else half_resident
+    assert_every_share_agrees(monkeypatch, path, backend, [[1], [2, 3], [4]], budget)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
