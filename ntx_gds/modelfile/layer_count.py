@@ -1,6 +1,6 @@
 """Corrects a header that counts a multi-token prediction (MTP) layer which the file never had."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 _BLOCK_COUNT = "deepseek4.block_count"
@@ -8,8 +8,8 @@ _MTP_LAYERS = "deepseek4.nextn_predict_layers"
 
 
 def without_absent_mtp_layers(
-    metadata: Mapping[str, Any], tensor_names: Collection[str]
-) -> Mapping[str, Any]:
+    metadata: dict[str, Any], tensor_names: Collection[str]
+) -> dict[str, Any]:
     """Drops DeepSeek-V4's count of MTP layers if the first is an ordinary one, as llama.cpp does.
 
     Otherwise the model would run without its last layer.
