@@ -76,6 +76,7 @@ def _read_sections(value: object) -> list[int] | None:
     return sections + [0] * (4 - len(sections))
 
 
+_DEEPSEEK = "deepseek2 deepseek32 glm-dsa"
 _GRANITE = "granite granitemoe"
 _QWEN35 = "qwen35 qwen35moe qwen4exp"
 _QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe"
@@ -94,7 +95,7 @@ _RULES = (
     _Rule("{arch}.rope.freq_base_swa", "gpt-oss", _rope_base, _WINDOW_ROPE),
     _Rule("{arch}.rope.dimension_sections", _QWEN35, _interleaved_sections, _STILL_PAIRS),
     _Rule("{arch}.rope.dimension_sections", "glm4moe", _consecutive_sections, _STILL_PAIRS),
-    _Rule("{arch}.rope.scaling.attn_factor", "deepseek2", _one_of(1), "a scale on RoPE's output"),
+    _Rule("{arch}.rope.scaling.attn_factor", _DEEPSEEK, _one_of(1), "a scale on RoPE's output"),
     # Only Ollama writes these two.
     _Rule("{arch}.norm_top_k_prob", _QWEN_MOE, _one_of(True), "experts not weighed to a sum of 1"),
     _Rule("{arch}.ssm.v_head_reordered", _QWEN35, _one_of(True), "another order of the heads"),

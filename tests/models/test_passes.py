@@ -10,6 +10,7 @@ from tests.support.architecture_models import ARCHITECTURES
 from tests.support.backends import load, logits_of, max_relative_error, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.strict import assert_rows_close, follow_routing, record_routing
+from tests.support.strict_picks import follow_picks, record_picks
 
 pytestmark = pytest.mark.parametrize("name", ARCHITECTURES)
 TOLERANCE = 2e-3
@@ -44,9 +45,17 @@ def test_a_prompt_equals_its_tokens_one_by_one(steady_file_of, name):
 def test_a_cache_of_8_bits_is_close(file_of, name):
     tokens = random_tokens(40)
     tolerance = 0.03
-    with load(file_of(name), kv_type="q8_0") as runner, record_routing(runner) as routing:
+    with (
+        load(file_of(name), kv_type="q8_0") as runner,
+        record_routing(runner) as routing,
+        record_picks(runner) as picks,
+    ):
         actual = run(runner, tokens)
-    with load(file_of(name)) as reference, follow_routing(reference, routing, tolerance):
+    with (
+        load(file_of(name)) as reference,
+        follow_routing(reference, routing, tolerance),
+        follow_picks(reference, picks, tolerance),
+    ):
         expected = run(reference, tokens)
     assert_rows_close(actual, expected, tolerance)
     assert (actual != expected).any(axis=1).all()

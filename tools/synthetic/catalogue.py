@@ -1,15 +1,37 @@
 """Lists the shapes of real models by name."""
 
+from dataclasses import replace
+
 from tools.synthetic.deepseek4 import DeepSeek4
 from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
 from tools.synthetic.flash_next import FlashNext
 from tools.synthetic.gemma import Gemma4
 from tools.synthetic.linear_attention import Glm5Next, Qwen3Next
 from tools.synthetic.shapes import Shape
+from tools.synthetic.sparse import DeepSeek32, GlmDsa
 
 # A MoE's blocks add little to the residual stream. Otherwise the stream drifts towards one
 # direction, and every token is routed to the same experts.
 _MOE_RESIDUAL_SCALE = 0.05
+
+_GLM_5 = GlmDsa(
+    layers=78,
+    n_embd=6144,
+    heads=64,
+    kv_heads=64,
+    head_dim=256,
+    v_head_dim=256,
+    q_lora_rank=2048,
+    n_ff=2048,
+    n_ff_dense=12288,
+    vocab=154_880,
+    context=202_752,
+    rope_base=1_000_000.0,
+    experts=256,
+    experts_used=8,
+    dense_layers=3,
+    residual_scale=_MOE_RESIDUAL_SCALE,
+)
 
 SHAPES = {
     "llama-3.2-1b": Shape(
@@ -163,6 +185,24 @@ SHAPES = {
         n_ff=21504,
         n_ff_dense=21504,
     ),
+    "deepseek-v3.2": DeepSeek32(
+        layers=61,
+        n_embd=7168,
+        heads=128,
+        kv_heads=128,
+        head_dim=192,
+        n_ff=2048,
+        vocab=129_280,
+        context=163_840,
+        rope_base=10_000.0,
+        experts=256,
+        experts_used=8,
+        groups=(8, 4),
+        dense_layers=3,
+        residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "glm-5": _GLM_5,
+    "glm-5.2": replace(_GLM_5, context=1_048_576, index_interval=4),
     "gpt-oss-20b": GptOss(
         layers=24,
         n_embd=2880,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ntx_gds.models.architectures import (
     deepseek2,
     deepseek4,
+    deepseek32,
     gemma3,
     gemma4,
     glm4moe,
@@ -38,6 +39,8 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "glm5-next": glm5_next.build,
     "glm5next": glm5_next.build,  # the name in the first published files
     "deepseek2": deepseek2.build,
+    "deepseek32": deepseek32.build,
+    "glm-dsa": deepseek32.build,
     "deepseek4": deepseek4.build,
 }
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from ntx_gds.backend.ops.core import Dims
 from ntx_gds.models.blocks.feed_forward import FeedForward
 from ntx_gds.models.blocks.mla import MLA, MlaConfig
 from ntx_gds.models.blocks.moe import MoE
@@ -18,6 +19,22 @@ _MAX_Q_LORA_RANK = 1 << 16
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    dims, rope, mla = read_mla(metadata)
+    n_dense_layers = metadata.count("leading_dense_block_count", MAX_LAYERS)
+    has_score_bias = "exp_probs_b.bias" in model_tensors.layer(n_dense_layers)
+    moe = read_deepseek_moe(metadata, sigmoid_by_default=has_score_bias)
+
+    def build_layer(tensors: TensorMap, index: int) -> Layer:
+        attention = MLA(tensors, dims, rope, mla)
+        is_dense = index < n_dense_layers
+        ffn = FeedForward(tensors, dims) if is_dense else MoE(tensors, dims.n_embd, moe)
+        return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
+
+    return ModelSpec(dims, rope, build_layer, supports_mtp=True)
+
+
+def read_mla(metadata: Metadata) -> tuple[Dims, Rope, MlaConfig]:
+    """Reads the dimensions of a model with DeepSeek's MLA, its RoPE and its heads."""
     # In newer files, the keys without the suffix describe the cache rather than the heads.
     suffix = "_mla" if "attention.key_length_mla" in metadata else ""
     qk_head_dim = metadata.size(f"attention.key_length{suffix}", MAX_HEAD_DIM)
@@ -40,18 +57,7 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
         q_lora_rank=metadata.count("attention.q_lora_rank", _MAX_Q_LORA_RANK),
         softmax_scale=mscale**2 / qk_head_dim**0.5,
     )
-
-    n_dense_layers = metadata.count("leading_dense_block_count", MAX_LAYERS)
-    has_score_bias = "exp_probs_b.bias" in model_tensors.layer(n_dense_layers)
-    moe = read_deepseek_moe(metadata, sigmoid_by_default=has_score_bias)
-
-    def build_layer(tensors: TensorMap, index: int) -> Layer:
-        attention = MLA(tensors, dims, rope, mla)
-        is_dense = index < n_dense_layers
-        ffn = FeedForward(tensors, dims) if is_dense else MoE(tensors, dims.n_embd, moe)
-        return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
-
-    return ModelSpec(dims, rope, build_layer, supports_mtp=True)
+    return dims, rope, mla
 
 
 def _read_yarn_mscale(metadata: Metadata, rope: Rope) -> float:

@@ -1,0 +1,61 @@
+"""Describes DeepSeek-V3.2 and GLM-5, which add an indexer to DeepSeek-V3's attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tools.synthetic.families import DeepSeek2
+from tools.synthetic.shapes import TensorShapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSeek32(DeepSeek2):
+    """Describes DeepSeek-V3.2, in which every layer has an indexer."""
+
+    arch: str = "deepseek32"
+    index_heads: int = 64
+    index_head_dim: int = 128
+    index_top_k: int = 2048
+
+    def _has_indexer(self, layer: int) -> bool:
+        return True
+
+    def _hparams(self) -> dict[str, Any]:
+        return super()._hparams() | {
+            "attention.indexer.head_count": self.index_heads,
+            "attention.indexer.key_length": self.index_head_dim,
+            "attention.indexer.top_k": self.index_top_k,
+        }
+
+    def _attention_tensors(self, layer: int) -> TensorShapes:
+        tensors = super()._attention_tensors(layer)
+        if not self._has_indexer(layer):
+            return tensors
+        return tensors | {
+            "indexer.attn_q_b.weight": (self.index_heads * self.index_head_dim, self.q_lora_rank),
+            "indexer.attn_k.weight": (self.index_head_dim, self.n_embd),
+            "indexer.k_norm.weight": (self.index_head_dim,),
+            "indexer.k_norm.bias": (self.index_head_dim,),
+            "indexer.proj.weight": (self.index_heads, self.n_embd),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlmDsa(DeepSeek32):
+    """Describes GLM-5, whose RoPE is not scaled."""
+
+    arch: str = "glm-dsa"
+    index_heads: int = 32
+    index_interval: int = 1  # After the first two layers, one in this many has an indexer.
+
+    def _has_indexer(self, layer: int) -> bool:
+        is_mtp_layer = layer >= self.layers
+        return is_mtp_layer or layer < 2 or (layer - 2) % self.index_interval == 0
+
+    def _hparams(self) -> dict[str, Any]:
+        hparams = {
+            key: value
+            for key, value in super()._hparams().items()
+            if not key.startswith("rope.scaling.")
+        }
+        hparams["attention.indexer.types"] = list(map(self._has_indexer, range(self.layers)))
+        return hparams
