@@ -13,8 +13,11 @@ import numpy as np
 
 
 @contextmanager
-def record_picks(runner):
-    """Yields a list that fills when the block ends. The block must run without CUDA graphs."""
+def record_picks(runner, texts=None):
+    """Yields a list that fills when the block ends. The block must run without CUDA graphs.
+
+    If the rows are not one text, `texts` has the key indices of the tokens that each of them sees.
+    """
     ops_class = type(runner.ops)  # A long pass has ops of its own.
     select_keys = ops_class.select_keys
     by_cache = defaultdict(list)
@@ -23,9 +26,10 @@ def record_picks(runner):
         select_keys(ops, q, head_weights, keys, rows, dims, out, **options)
         recorded = by_cache[keys.pages.address]
         for row in runner.backend.to_host(out).view(np.int32).reshape(out.shape):
-            whole_entries = (len(recorded) + 1) // dims.ratio
-            entries = np.unique(row[row >= 0] // dims.ratio)
-            recorded.append(entries[entries < whole_entries])
+            text = texts[len(recorded)] if texts else np.arange(len(recorded) + 1)
+            assert np.isin(row[row >= 0], text).all(), "A row has picked a key that it cannot see."
+            entries = np.unique(np.searchsorted(text, row[row >= 0]) // dims.ratio)
+            recorded.append(entries[entries < len(text) // dims.ratio])
 
     picks = []
     with patch.object(ops_class, "select_keys", select_and_record):
@@ -83,7 +87,11 @@ class _FollowingIndexer:
 
     def __init__(self, dims, wanted):
         self._dims = dims
-        self._wanted = wanted
+        # llama.cpp fills a short list with entries that the row does not see.
+        self._wanted = [
+            entries[entries < (position + 1) // dims.ratio]
+            for position, entries in enumerate(map(np.asarray, wanted))
+        ]
         self._num_rows = 0
         self._choosing = iter(())  # the positions that have more entries than they may pick
         self._scores = {}

@@ -9,6 +9,7 @@
 #include "cpu/backend/floats.h"
 
 #define ITEM_QUERIES 32
+#define LONE_ROW_ITEM_QUERIES 8  // Smaller items spread one row over more threads.
 #define Q8_BLOCK 32
 #define WORD_BITS 32
 
@@ -50,19 +51,16 @@ static void unpack_values(const Attention* args, const uint8_t* slot, int first,
     }
 }
 
-// Puts one of the sequence's keys, and its value, in a slot of the page. Key -1 gives zeros.
-static void unpack_key(const Attention* args, const RowTile* tile, int kv_head, int key, int slot,
+// Puts a cache entry's key and value in a slot of the page. A NULL entry gives zeros.
+static void unpack_key(const Attention* args, const uint8_t* entry, int kv_head, int slot,
                        Page* page) {
     float* k = page->k + slot * args->head_dim;
     float* v = page->v + slot * args->v_dim;
-    if (key < 0) {
+    if (!entry) {
         memset(k, 0, args->head_dim * sizeof(float));
         memset(v, 0, args->v_dim * sizeof(float));
         return;
     }
-    const int32_t* pages = args->page_table + (size_t)tile->sequence * args->table_pages;
-    const uint8_t* bytes = args->cache + pages[key / PAGE_SLOTS] * args->page_stride;
-    const uint8_t* entry = bytes + key % PAGE_SLOTS * args->slot_bytes;
     const int k_start = kv_head * args->head_dim;
     unpack_values(args, entry, k_start, args->head_dim, k);
     unpack_values(args, entry, args->v_start + k_start, args->v_dim, v);
@@ -71,10 +69,12 @@ static void unpack_key(const Attention* args, const RowTile* tile, int kv_head, 
 // Fills in the page, of which only the keys from `first_seen` on may have been written.
 static void unpack_page(const Attention* args, const RowTile* tile, int kv_head, int first_seen,
                         Page* page) {
+    const int32_t* pages = args->page_table + (size_t)tile->sequence * args->table_pages;
+    const uint8_t* bytes = args->cache + pages[page->first_key / PAGE_SLOTS] * args->page_stride;
     for (int i = 0; i < PAGE_SLOTS; i++) {
         const int key = page->first_key + i;
         const bool is_seen = key >= first_seen && key < tile->num_keys;
-        unpack_key(args, tile, kv_head, is_seen ? key : -1, i, page);
+        unpack_key(args, is_seen ? bytes + i * args->slot_bytes : NULL, kv_head, i, page);
     }
 }
 
@@ -208,11 +208,10 @@ static void attend_to_pages(const Attention* args, const RowTile* tile, int kv_h
 }
 
 // Takes the queries, which are all of one row, through the keys that the row picked.
-static void attend_to_picks(const Attention* args, const RowTile* tile, int kv_head, Query* queries,
-                            int num_queries) {
-    const int32_t* picks = args->picks + (size_t)queries[0].row * args->max_picks;
+static void attend_to_picks(const Attention* args, int kv_head, Query* queries, int num_queries) {
+    const uint8_t* const* picks = args->picks + (size_t)queries[0].row * args->max_picks;
     int num_picks = 0;
-    while (num_picks < args->max_picks && picks[num_picks] >= 0) {
+    while (num_picks < args->max_picks && picks[num_picks]) {
         num_picks++;
     }
 
@@ -220,7 +219,7 @@ static void attend_to_picks(const Attention* args, const RowTile* tile, int kv_h
     for (int first = 0; first < num_picks; first += PAGE_SLOTS) {
         const int count = min_int(PAGE_SLOTS, num_picks - first);
         for (int slot = 0; slot < PAGE_SLOTS; slot++) {
-            unpack_key(args, tile, kv_head, slot < count ? picks[first + slot] : -1, slot, &page);
+            unpack_key(args, slot < count ? picks[first + slot] : NULL, kv_head, slot, &page);
         }
         for (int i = 0; i < num_queries; i++) {
             float scores[PAGE_SLOTS];
@@ -273,7 +272,7 @@ static void attend(const void* launch_args, int item) {
         queries[i] = start_query(args, tile, kv_head, first_query + i);
     }
     if (args->picks) {
-        attend_to_picks(args, tile, kv_head, queries, num_queries);
+        attend_to_picks(args, kv_head, queries, num_queries);
     } else {
         attend_to_pages(args, tile, kv_head, queries, num_queries);
     }
@@ -292,7 +291,7 @@ void paged_attention(ThreadPool* pool, const Attention* args) {
         max_rows = max_int(max_rows, args->tiles[i].num_rows);
     }
     const int group_size = args->n_head / args->n_head_kv;
-    int item_queries = ITEM_QUERIES;
+    int item_queries = args->picks && max_rows == 1 ? LONE_ROW_ITEM_QUERIES : ITEM_QUERIES;
     while (args->picks && group_size % item_queries != 0) {  // No item may span two rows.
         item_queries--;
     }

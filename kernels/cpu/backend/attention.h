@@ -30,7 +30,9 @@ typedef struct {
     const int32_t* visible;     // [row]
     const uint32_t* tree_mask;  // [row, mask_words]
     const int32_t* page_table;  // [sequence, table_pages]
-    const int32_t* picks;       // [row, max_picks]: each row's keys and then -1s, or NULL for all
+    // [row, max_picks]: the addresses of the entries that each row picked, and then NULLs. If the
+    // pointer itself is NULL, a row attends to all that it sees of the cache.
+    const uint8_t* const* picks;
     size_t page_stride;
     int num_tiles;
     int mask_words;

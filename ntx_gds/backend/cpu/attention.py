@@ -3,15 +3,13 @@
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import as_array, queued
-from ntx_gds.backend.cpu.sparse import CpuSparseOps
+from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
 from ntx_gds.backend.ops.attention import MlaOps, MlaWeights
 from ntx_gds.backend.ops.core import Rows
-from ntx_gds.backend.ops.sparse import Entries, KeySource
 from ntx_gds.backend.tensor import Tensor
 
 
-class CpuAttentionOps(CpuSparseOps, MlaOps):
+class CpuAttentionOps(CpuOps, MlaOps):
     """The specification of the ops in ops/attention.py."""
 
     @queued
@@ -35,9 +33,8 @@ class CpuAttentionOps(CpuSparseOps, MlaOps):
         q_input = h
         if weights.q_down:
             q_down, q_norm = weights.q_down
-            q_input = self._rms_norm(
-                as_array(q_lora) if q_lora else self._linear(q_down, h), q_norm
-            )
+            low_rank = as_array(q_lora) if q_lora else self._linear(q_down, h)
+            q_input = self._rms_norm(low_rank, q_norm)
         q = self._linear(weights.q, q_input).reshape(len(h), self.dims.n_head, -1)
         q_nope, q_pe = np.split(q, [q.shape[-1] - rope_dim], axis=-1)
 
@@ -53,11 +50,7 @@ class CpuAttentionOps(CpuSparseOps, MlaOps):
         k_up, v_up = self._up_projections(weights, qk_nope_head_dim=q_nope.shape[-1])
         q_latent = _per_head_matmul(q_nope, k_up)
         q = np.concatenate([q_latent, q_pe], axis=-1)
-        if picks:
-            source = KeySource(Entries(cache, 0, dims.head_dim, dims.kv_type), picks=picks)
-            out_latent = self._listed_attention(q, rows, [source], weights.scale, dims.kv_lora_rank)
-        else:
-            out_latent = self._attention(dims, q, rows, cache, scale=weights.scale)
+        out_latent = self._attention(dims, q, rows, cache, scale=weights.scale, picks=picks)
         as_array(out)[:] = _per_head_matmul(out_latent, v_up.swapaxes(1, 2)).reshape(out.shape)
 
     def _up_projections(self, weights: MlaWeights, qk_nope_head_dim: int) -> tuple[Array, Array]:

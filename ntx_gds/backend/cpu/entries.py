@@ -65,3 +65,9 @@ def read_entries(entries: Entries, rows: Rows, row: int, keys: Array) -> Array:
         )
         parts.append(at_each_byte[offsets])
     return unpack_values(np.concatenate(parts), entries.values, entries.kv_type)
+
+
+def entry_addresses(entries: Entries, rows: Rows, row: int, keys: Array) -> Array:
+    """Returns the int64 address of each of a row's entries, by their ascending key indices."""
+    places = locate_entries(entries, rows, row, keys)
+    return np.concatenate([pages.address + offsets for pages, offsets in places])

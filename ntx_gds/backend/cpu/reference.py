@@ -9,6 +9,7 @@ from ntx_gds.backend.cpu.ngram import CpuNgramOps
 from ntx_gds.backend.cpu.pooling import CpuPoolingOps
 from ntx_gds.backend.cpu.projections import CpuProjectionOps
 from ntx_gds.backend.cpu.rowwise import CpuRowwiseOps
+from ntx_gds.backend.cpu.sparse import CpuSparseOps
 from ntx_gds.backend.cpu.streams import CpuStreamOps
 
 
@@ -16,6 +17,7 @@ class ReferenceOps(
     CpuMoeOps,
     CpuGqaOps,
     CpuAttentionOps,
+    CpuSparseOps,
     CpuDeltaNetOps,
     CpuMtpOps,
     CpuNgramOps,

@@ -94,7 +94,7 @@ class CpuSparseOps(CpuOps, SparseOps):
         head_dim = sources[0].entries.values
         queries = as_array(q).reshape(rows.size, -1, head_dim)
         sink_scores = as_array(sinks) if sinks else None
-        heads = self._listed_attention(queries, rows, sources, scale, head_dim, sink_scores)
+        heads = self._listed_attention(queries, rows, sources, scale, sink_scores)
         if angles:
             backwards = as_array(angles) * np.array([1, -1], np.float32)
             heads = _rotate(heads, backwards, start=head_dim - 2 * angles.shape[1], neox=False)
@@ -123,11 +123,10 @@ class CpuSparseOps(CpuOps, SparseOps):
         rows: Rows,
         sources: Sequence[KeySource],
         scale: float,
-        v_dim: int,
-        sinks: Array | None = None,
+        sinks: Array | None,
     ) -> Array:
-        """Returns [row, head, v_dim]. The leading `v_dim` values of an entry are its value."""
-        out = np.empty((*q.shape[:2], v_dim), np.float32)
+        """Takes q as [row, head, value], and returns the results in the same shape."""
+        out = np.empty_like(q)
         sink = np.float32(-np.inf) if sinks is None else sinks[:, None]
         for row in range(rows.size):
             parts = [
@@ -139,7 +138,7 @@ class CpuSparseOps(CpuOps, SparseOps):
             row_max = np.maximum(scores.max(-1, keepdims=True), sink)
             probs = np.exp(scores - row_max)
             row_sum = probs.sum(-1, keepdims=True) + np.exp(sink - row_max)
-            out[row] = probs @ keys[:, :v_dim] / row_sum
+            out[row] = probs @ keys / row_sum
         return out
 
 

@@ -20,6 +20,7 @@ _COMMON = {
     "index_head_dim": 64,
     "index_topk": 19,
     "num_experts_per_tok": 2,
+    "routed_scaling_factor": 1.25,
     "rms_norm_eps": 1e-6,
     "max_position_embeddings": 1024,
 }
@@ -65,7 +66,7 @@ MODELS = {
         "DeepseekV32ForCausalLM",
         _COMMON
         | {
-            "num_hidden_layers": 2,
+            "num_hidden_layers": 3,
             "n_routed_experts": 8,
             "n_group": 4,
             "topk_group": 2,
