@@ -16,6 +16,7 @@ from ntx_gds.runner.batch import Batch
 from tests.support.backends import GPU, load, logits_of, random_tokens, run
 from tests.support.converted import MAIN_MODELS, RECIPES, converted_file
 from tests.support.deferred import DeferredBackend
+from tests.support.float_weights import with_mxfp4_as_floats
 from tests.support.llama_logits import OTHER_BUILD, llama_cpp_choices
 from tests.support.strict import assert_rows_close, follow_routing, record_routing
 from tests.support.strict_picks import could_pick, follow_picks, record_picks
@@ -43,11 +44,11 @@ def assert_equals_one_pass(path, tokens, logits, routing, picks, tolerance):
 
 @each_model
 @pytest.mark.skipif(not OTHER_BUILD, reason="Build 9222 runs no indexer.")
-def test_every_position_equals_llama_cpp(name):
+def test_every_position_equals_llama_cpp(name, tmp_path):
     path = converted_file(name)
     tokens = random_tokens(300)
     passes = [tokens[:285], tokens[285:290], *([token] for token in tokens[290:])]
-    logits, routing, picks = llama_cpp_choices(path, passes)
+    logits, routing, picks = llama_cpp_choices(with_mxfp4_as_floats(path, tmp_path), passes)
     assert picks
     assert_equals_one_pass(path, tokens, logits, routing, picks, KERNEL_TOLERANCE)
 

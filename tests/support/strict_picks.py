@@ -123,7 +123,7 @@ class _FollowingIndexer:
             slack = tolerance * max(layer_rms, _rms(scores))
             assert could_pick(self._wanted[position], scores, slack), (
                 f"Indexer {number}, position {position}: "
-                f"{sorted(self._wanted[position])} are not the best of {scores}."
+                f"{self._wanted[position]} are not the best of {scores}."
             )
 
 
