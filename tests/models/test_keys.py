@@ -7,7 +7,6 @@ import pytest
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.models.architectures import ARCHITECTURES
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.models.tensor_map import TensorMap
@@ -15,12 +14,15 @@ from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from tests.support.architectures import SHAPES, write
 from tests.support.backends import load, max_relative_error, run
+from tests.support.converted import MAIN_MODELS, converted_file
 from tests.support.oracles import llama_cpp_logits
 from tests.support.program import ntx
 from tests.support.tiny import write_tiny
 
 PROMPT = "the quick brown fox jumps over the lazy dog, " * 3
 _SMALL = {"layers": 2, "n_embd": 64, "heads": 2, "kv_heads": 1, "head_dim": 32, "n_ff": 64}
+# `write_with` makes these. The other architectures' files come from llama.cpp's converter.
+WRITTEN_ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "granite", "granitemoe", *SHAPES]
 
 # llama.cpp reads these only for other architectures, or only for images and embeddings.
 IGNORED = {
@@ -61,12 +63,23 @@ def assert_equals_llama_cpp(path):
     assert max_relative_error(logits, expected) < 5e-3
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", WRITTEN_ARCHITECTURES)
 @pytest.mark.parametrize(
     ("key", "value"), [("attention.causal", False), ("prism.hadamard.version", 1)]
 )
 def test_every_architecture_refuses(tmp_path, arch, key, value):
     assert_refused(write_with(tmp_path, arch, {key: value}), key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MAIN_MODELS)
+def test_every_converted_model_refuses(name):
+    for key, value in (("{}.attention.causal", False), ("prism.hadamard.version", 1)):
+        file = open_gguf(converted_file(name))
+        full_key = key.format(file.string("general.architecture"))
+        file.metadata[full_key] = value
+        with pytest.raises(NtxError, match=re.escape(full_key)):
+            Decoder(file)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +129,7 @@ def test_a_value_is_refused_just_where_it_changes_llama_cpps_logits(
     assert_refused(path, key)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", WRITTEN_ARCHITECTURES)
 def test_keys_that_llama_cpp_passes_over_change_nothing(tmp_path, arch):
     if arch == "gpt-oss":
         keys = {"rope.freq_base_swa": 3000.0, "rope.dimension_count_swa": 64}
