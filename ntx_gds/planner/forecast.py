@@ -337,7 +337,7 @@ def _matrices(units: Sequence[Unit]) -> list[Tensor]:
     matrices = []
     for unit in units:
         for tensor in unit.tensors().values():
-            if len(tensor.shape) > 1:
+            if len(tensor.shape) > 1 and tensor.type != Type.I32:
                 out_features = math.prod(tensor.shape[:-1])
                 matrices.append(tensor._replace(shape=(out_features, tensor.shape[-1])))
     return matrices
