@@ -91,8 +91,8 @@ def test_a_layer_that_shares_picks_passes_over_its_own_indexer(tmp_path):
         ("kda.gate_lower_bound", float("nan"), "kda.gate_lower_bound"),
         ("attention.indexer.kpool_select_tail", False, "kpool_select_tail"),
         ("attention.indexer.top_k", 10, "10 tokens in pools of 4"),
-        ("attention.indexer.types", [True, True], "has no flag for layer 3"),
-        ("attention.indexer.types", "full", "has no flag for layer 1"),
+        ("attention.indexer.types", [True, True], "a flag for each of 4 layers"),
+        ("attention.indexer.types", "full", "a flag for each of 4 layers"),
         ("attention.indexer.types", False, "layer 1 shares an indexer"),
     ],
 )

@@ -5,11 +5,15 @@ From GLM-5.2 on, most layers have no indexer, and reuse the picks of the last la
 
 from dataclasses import replace
 
-import numpy as np
-
 from ntx_gds.models.architectures.deepseek2 import read_mla
 from ntx_gds.models.blocks.feed_forward import FeedForward
-from ntx_gds.models.blocks.indexer import SharedPicks, TokenIndexer, read_indexer_dims
+from ntx_gds.models.blocks.indexer import (
+    INDEXER_TYPES_KEY,
+    SharedPicks,
+    TokenIndexer,
+    read_indexer_dims,
+    read_indexer_types,
+)
 from ntx_gds.models.blocks.mla import MLA
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_deepseek_moe
@@ -19,7 +23,6 @@ from ntx_gds.models.spec import Layer, ModelSpec
 from ntx_gds.models.tensor_map import TensorMap
 from ntx_gds.weights.units import Unit
 
-_TYPES_KEY = "attention.indexer.types"
 _GLM_5_2_CONTEXT = 1 << 20
 
 
@@ -73,18 +76,12 @@ def _read_indexer_layers(metadata: Metadata) -> list[bool]:
     n_layer = block_count - metadata.count("nextn_predict_layers", block_count - 1)
     if metadata.architecture == "deepseek32":
         return [True] * n_layer
-    if _TYPES_KEY not in metadata:
+    if INDEXER_TYPES_KEY not in metadata:
         # Early files lack the key. As in llama.cpp, GLM-5.2 is then told by its context length.
         is_glm_5_2 = metadata.size("context_length", MAX_CONTEXT) >= _GLM_5_2_CONTEXT
         return [not is_glm_5_2 or layer < 2 or layer % 4 == 2 for layer in range(n_layer)]
 
-    full_key = f"{metadata.architecture}.{_TYPES_KEY}"
-    types = np.asarray(metadata.file.metadata[full_key])
-    if types.dtype.kind not in "biu" or types.shape not in ((), (n_layer,), (block_count,)):
-        raise damaged(
-            metadata.file, f"{full_key} does not have a flag for each of {n_layer} layers"
-        )
-    has_indexer = [bool(flag) for flag in np.resize(types, n_layer)]
+    has_indexer = read_indexer_types(metadata)
     if not has_indexer[0]:
-        raise damaged(metadata.file, f"{full_key} gives the first layer no indexer")
+        raise damaged(metadata.file, f"{INDEXER_TYPES_KEY} gives the first layer no indexer")
     return has_indexer

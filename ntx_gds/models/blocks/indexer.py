@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.ops.core import Rows
@@ -12,12 +13,13 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import BranchIO, ForwardContext, Module, Weights, linear
 from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
-from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, Metadata
+from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, Metadata, damaged
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
 from ntx_gds.weights.units import Unit
 
 MAX_TOP_K = 1 << 16
+INDEXER_TYPES_KEY = "attention.indexer.types"
 
 
 class LowRankQuery(NamedTuple):
@@ -49,6 +51,22 @@ def read_indexer_dims(metadata: Metadata) -> IndexerDims:
         head_dim=metadata.size("attention.indexer.key_length", MAX_HEAD_DIM),
         top_k=metadata.size("attention.indexer.top_k", MAX_TOP_K),
     )
+
+
+def read_indexer_types(metadata: Metadata) -> list[bool]:
+    """Tells for each layer, but for the MTP layers, whether it has an indexer of its own.
+
+    The file has a flag for each layer, or one for all. Without any, every layer has one.
+    """
+    block_count = metadata.size("block_count", MAX_LAYERS)
+    n_layer = block_count - metadata.count("nextn_predict_layers", block_count - 1)
+    full_key = f"{metadata.architecture}.{INDEXER_TYPES_KEY}"
+    types = np.asarray(metadata.file.metadata.get(full_key, True))
+    if types.dtype.kind not in "biu" or types.shape not in ((), (n_layer,), (block_count,)):
+        raise damaged(
+            metadata.file, f"{full_key} does not have a flag for each of {n_layer} layers"
+        )
+    return [bool(flag) for flag in np.resize(types, n_layer)]
 
 
 def indexer_scratch(dims: IndexerDims) -> ScratchDims:
