@@ -87,7 +87,7 @@ class Runtime:
             self.max_context,
             source="trained" if settings.context is None else "option",
             trained=self.model.trained_context,
-            largest=file.integer(WINDOW_KEY, MAX_CONTEXT),
+            largest=_unapplied_window(self.model),
             default_answer_tokens=DEFAULT_ANSWER_TOKENS if settings.context is None else None,
         )
         self._mirrors = open_mirrors(file, settings.mirrors or ())
@@ -305,13 +305,20 @@ class Runtime:
             )
 
 
+def _unapplied_window(model: Decoder) -> int:
+    """Returns a sliding window that conversion has noted and no layer has, or else MAX_CONTEXT."""
+    window = model.file.integer(WINDOW_KEY, MAX_CONTEXT)
+    is_applied = any(cache.window == window for cache in model.caches)
+    return MAX_CONTEXT if is_applied else window
+
+
 def _max_context(model: Decoder, context: int | None) -> int:
     """Returns the given context, or else the trained length.
 
     Beyond a converted model's sliding window, full attention would differ from the model's.
     """
     file = model.file
-    window = file.integer(WINDOW_KEY, MAX_CONTEXT)
+    window = _unapplied_window(model)
     if context is None:
         return min(model.trained_context, window, MAX_CONTEXT)
     if context > window:

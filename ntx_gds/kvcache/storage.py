@@ -47,7 +47,7 @@ class KVStorage(ABC):
         """Returns what `identity` would be, if the model's file had this identity."""
         model = self._model
         unit_names = [unit.name for unit in model.stored_units]
-        parts = (file_identity, model.dims.kv_type, unit_names, self._backend.name)
+        parts = (file_identity, model.dims.kv_type, unit_names, self._backend.name, *model.kv_tags)
         return hashlib.sha256(repr(parts).encode()).digest()
 
     def read(self, page: int) -> Array:

@@ -20,6 +20,7 @@ from ntx_gds.modelfile.shards import read_shards
 __all__ = ["WINDOW_KEY", "GGUFFile", "TensorInfo", "open_gguf"]
 
 # Conversion notes here a sliding window that the architecture cannot apply. It limits the context.
+# Earlier releases did so for Mistral too, whose window is now applied from this key.
 WINDOW_KEY = "ntx_gds.sliding_window"
 
 _REMEDY = "Convert the model again, or get another build of it."

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from ntx_gds.backend.ops.core import KVType, Rows
+from ntx_gds.backend.ops.gqa import GqaDims
 from ntx_gds.backend.ops.mtp import MtpOps
 from ntx_gds.backend.ops.rowwise import RowwiseOps
 from ntx_gds.backend.ops.streams import StreamOps
@@ -128,9 +129,12 @@ class Decoder:
         self.stored_units = self.units + (self.fixed_units if stores_mtp else [self.head])
         self.tables = _first_layer_of_tables(self._layers)
         self.ropes = list(dict.fromkeys(rope for block in blocks for rope in block.ropes))
+        self.kv_tags = spec.kv_tags + spec.rope.kv_tags
         self.recurrent_blocks = dict(item for block in blocks for item in block.states.items())
         self.expert_layers = [block.stack for block in moe_blocks]
         self.moe_config = moe_blocks[0].config if moe_blocks else None
+        for gqa in self.dims.all_extras(GqaDims):
+            _check_kv_type(kv_type, gqa.head_dim)
         if not self.caches:
             raise damaged(file, "no layer has attention")
 

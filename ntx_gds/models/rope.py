@@ -15,6 +15,7 @@ from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.metadata import MAX_CONTEXT, MAX_HEAD_DIM, Metadata, damaged
 
 _DEFAULT_FREQ_BASE = 10_000.0
+_ATTENTION_FACTOR_KEY = "rope.scaling.yarn_attn_factor"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Rope:
     mscale: float = 1.0  # It multiplies both the cosine and the sine.
     yarn_factor: float = 1.0
     position_offset: int = 0  # A row has the angles of its position plus this.
+    kv_tags: tuple[str, ...] = ()  # as in `ModelSpec`
 
     @property
     def rotary_dim(self) -> int:
@@ -52,11 +54,15 @@ def read_rope(
     freq_factors: Array | float = 1.0,
     base: float | None = None,
     scaled: bool = True,
+    yarn_truncate: bool = True,
+    mscale_all_dim: float = 0.0,
 ) -> Rope:
     """Reads the RoPE settings, with no scaling, linear scaling or YaRN.
 
     With `partial`, the file may rotate only the leading values of each head. `freq_factors`
     divide the frequencies. `base` replaces the file's, and without `scaled` its scaling is ignored.
+    `yarn_truncate` is the default for that key. `mscale_all_dim` is that part of YaRN's attention
+    factor which the model does without.
     """
     rotary_dim = metadata.size("rope.dimension_count", MAX_HEAD_DIM, default=head_dim)
     if rotary_dim != head_dim and not partial:
@@ -76,12 +82,17 @@ def read_rope(
     if scaling_type == "yarn":
         if factor < 1:
             raise metadata.unsupported(f"with YaRN, and a {factor_key} below 1")
-        ramp = _yarn_ramp(metadata, rotary_dim, base)
+        truncate = metadata.flag("rope.scaling.yarn_truncate", default=yarn_truncate)
+        ramp = _yarn_ramp(metadata, rotary_dim, base, truncate=truncate)
+        kv_tags: tuple[str, ...] = () if truncate else ("YaRN's exact ramp",)
+        if _ATTENTION_FACTOR_KEY in metadata:
+            kv_tags += ("YaRN's attention factor",)
         return Rope(
             inv_freq=inv_freq * (1 - ramp + ramp / factor),
             freq_base=base,
-            mscale=mscale * (1 + 0.1 * math.log(factor)),
+            mscale=mscale * _yarn_attention_factor(metadata, factor, mscale_all_dim),
             yarn_factor=factor,
+            kv_tags=kv_tags,
         )
     raise NtxError(
         f"{metadata.file.path} scales its rope by {scaling_type[:80]!r} (rope.scaling.type). "
@@ -99,6 +110,12 @@ def read_window_rope(metadata: Metadata, head_dim: int) -> Rope:
 def scaling_factor_key(metadata: Metadata) -> str:
     """Returns the key of the scaling factor, which early files spell differently."""
     return "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
+
+
+def read_original_context(metadata: Metadata) -> int:
+    """Returns the context that the model had before its RoPE was scaled."""
+    context = metadata.size("context_length", MAX_CONTEXT)
+    return math.ceil(metadata.positive("rope.scaling.original_context_length", default=context))
 
 
 def read_freq_factors(file: GGUFFile) -> Array:
@@ -121,22 +138,35 @@ def _frequencies(metadata: Metadata, base: float, rotary_dim: int, head_dim: int
     return inv_freq
 
 
-def _yarn_ramp(metadata: Metadata, rotary_dim: int, base: float) -> Array:
+def _yarn_attention_factor(metadata: Metadata, factor: float, mscale_all_dim: float) -> float:
+    """Returns YaRN's factor on the cosines and sines: the file's, or else the usual one."""
+    usual = (1 + 0.1 * math.log(factor)) / (1 + 0.1 * mscale_all_dim * math.log(factor))
+    stated = metadata.multiplier(_ATTENTION_FACTOR_KEY, default=usual)
+    # The converter fills the key from `attention_factor`, which replaces the usual factor, or from
+    # `attn_factor`, which multiplies it. The exact reciprocal can only be meant to cancel it.
+    return 1.0 if math.isclose(stated * usual, 1, rel_tol=1e-4) else stated
+
+
+def _yarn_ramp(metadata: Metadata, rotary_dim: int, base: float, *, truncate: bool) -> Array:
     """Returns how far YaRN interpolates each pair, from 0 to 1.
 
     Pairs that rotate often within the original context keep their frequency. Those that hardly
-    rotate are slowed by the whole factor.
+    rotate are slowed by the whole factor. With `truncate`, the ramp ends at whole pairs.
     """
-    context = metadata.size("context_length", MAX_CONTEXT)
-    original_context = metadata.positive("rope.scaling.original_context_length", default=context)
+    original_context = read_original_context(metadata)
     beta_fast = metadata.multiplier("rope.scaling.yarn_beta_fast", default=32)
     beta_slow = metadata.multiplier("rope.scaling.yarn_beta_slow", default=1)
 
     def pair_that_rotates(times: float) -> float:
         return rotary_dim * math.log(original_context / (times * math.tau)) / (2 * math.log(base))
 
-    low = max(math.floor(pair_that_rotates(beta_fast)), 0)
-    high = min(math.ceil(pair_that_rotates(beta_slow)), rotary_dim - 1)
+    low = pair_that_rotates(beta_fast)
+    high = pair_that_rotates(beta_slow)
+    if truncate:
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, rotary_dim - 1)
     pairs = np.arange(rotary_dim // 2)
     ramp: Array = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
     return ramp

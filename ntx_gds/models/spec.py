@@ -30,6 +30,8 @@ class ModelSpec:
             output from its tensors. Otherwise that layer has one stream.
         embedding_scale: A factor on the embeddings of a single stream.
         logit_soft_cap: If this is not 0, each logit becomes cap * tanh(logit / cap).
+        kv_tags: They name arithmetic that an earlier release lacked for this file, so that the KV
+            which that release stored on disk is not reused.
     """
 
     dims: Dims
@@ -41,6 +43,7 @@ class ModelSpec:
     build_mtp_mixer: Callable[[TensorMap], StreamMixer] | None = None
     embedding_scale: float = 1.0
     logit_soft_cap: float = 0.0
+    kv_tags: tuple[str, ...] = ()
 
 
 def read_dims(

@@ -59,6 +59,12 @@ def _interleaved_sections(value: object, spec: ModelSpec) -> bool:
     return all(sector // 3 < sections[sector % 3] for sector in sectors)
 
 
+def _no_fourth_section(value: object, spec: ModelSpec) -> bool:
+    """Qwen3-VL's makers give time every pair that height and width leave."""
+    sections = _read_sections(value)
+    return sections is not None and not sections[3]
+
+
 def _consecutive_sections(value: object, spec: ModelSpec) -> bool:
     sections = _read_sections(value)
     if sections is None:
@@ -80,8 +86,9 @@ _DEEPSEEK = "deepseek2 deepseek32 glm-dsa"
 _GRANITE = "granite granitemoe"
 _QWEN35 = "qwen35 qwen35moe qwen4exp"
 _QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe"
-_SOFTMAX_MOE = "llama qwen3moe qwen3next qwen35moe qwen4exp granitemoe gemma4 gpt-oss"
+_SOFTMAX_MOE = f"llama mistral3 {_QWEN_MOE} qwen4exp granitemoe gemma4 gpt-oss"
 _STILL_PAIRS = "a RoPE that leaves some pairs unrotated"
+_SOME_WINDOWS = "a sliding window in only some layers"
 _WINDOW_HEADS = "another head size in the sliding-window layers"
 _WINDOW_ROPE = "another RoPE in the sliding-window layers"
 
@@ -91,9 +98,11 @@ _RULES = (
     _Rule("{arch}.attention.temperature_scale", "deepseek2", _one_of(0), "attention temperature"),
     _Rule("{arch}.attention.key_length_swa", "gpt-oss gemma3", _head_dim, _WINDOW_HEADS),
     _Rule("{arch}.attention.value_length_swa", "gpt-oss gemma3", _head_dim, _WINDOW_HEADS),
+    _Rule("{arch}.attention.sliding_window_pattern", "llama mistral3", _never, _SOME_WINDOWS),
     _Rule("{arch}.rope.dimension_count_swa", "gpt-oss", _head_dim, _WINDOW_ROPE),
     _Rule("{arch}.rope.freq_base_swa", "gpt-oss", _rope_base, _WINDOW_ROPE),
     _Rule("{arch}.rope.dimension_sections", _QWEN35, _interleaved_sections, _STILL_PAIRS),
+    _Rule("{arch}.rope.dimension_sections", "qwen3vl qwen3vlmoe", _no_fourth_section, _STILL_PAIRS),
     _Rule("{arch}.rope.dimension_sections", "glm4moe", _consecutive_sections, _STILL_PAIRS),
     _Rule("{arch}.rope.scaling.attn_factor", _DEEPSEEK, _one_of(1), "a scale on RoPE's output"),
     # Only Ollama writes these two.

@@ -109,7 +109,7 @@ def test_a_prompt_beyond_the_trained_length_is_told_so(wide):
 
 
 def test_no_context_is_advised_beyond_a_window_that_cannot_be_applied(tmp_path):
-    model = write_tiny(tmp_path / "m.gguf", layers=1, metadata={WINDOW_KEY: 100})
+    model = write_tiny(tmp_path / "m.gguf", arch="qwen2", layers=1, metadata={WINDOW_KEY: 100})
     with refused_before_loading("cannot run with more than 100 tokens") as raised:
         generate(model, "x" * 100)
     assert "-c" not in str(raised.value)

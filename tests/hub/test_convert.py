@@ -18,6 +18,7 @@ from ntx_gds.hub.convert.convert import FORMAT_KEY, FORMAT_VERSION, convert, con
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.report import Reporter
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
+from tests.support.backends import random_tokens
 from tests.support.hf_models import (
     GRANITE_SETTINGS,
     MOE_SETTINGS,
@@ -32,6 +33,7 @@ from tests.support.hf_models import (
 )
 from tests.support.oracles import llama_cpp_logits, llama_tokenize
 from tests.support.recorder import Recorder
+from tests.support.strict import assert_equals_transformers
 from tests.support.tiny import CHATML
 
 LLAMA3_ROPE = {
@@ -52,6 +54,7 @@ MODELS = {
         "sliding_window": None,
         "dtype": torch.float16,
     },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": None},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     **{
@@ -162,10 +165,34 @@ def test_moe_settings_that_would_convert_wrongly_are_named(changes, named, tmp_p
     assert named in refusal(source)
 
 
-def test_a_sliding_window_shortens_the_context(source):
-    edit_json(source / "config.json", model_type="mistral", sliding_window=512)
+@pytest.mark.parametrize("model_type", ["mistral", "mixtral"])
+def test_a_mistral_keeps_its_sliding_window(model_type, tmp_path):
+    settings = MOE_SETTINGS.get(model_type, {})
+    model = save_model(tmp_path / "source", model_type, sliding_window=24, **settings)
+    file = converted(tmp_path / "source")
+    assert file.metadata["llama.context_length"] == model.config.max_position_embeddings
+    tokens = [token % VOCAB_SIZE for token in random_tokens(90)]
+    assert_equals_transformers(file.path, model, [tokens[:88], tokens[88:89], tokens[89:]], 2e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "smollm3", "no_rope_layers": [1, 0]},
+        {"model_type": "smollm3", "no_rope_layer_interval": 2},
+        {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
+    ],
+)
+def test_a_pattern_of_layers_that_a_gguf_cannot_hold_is_refused(source, settings):
+    edit_json(source / "config.json", **settings)
+    assert list(settings)[-1] in refusal(source)
+
+
+def test_a_window_that_cannot_be_applied_shortens_the_context(source):
+    window = {"use_sliding_window": True, "sliding_window": 512}
+    edit_json(source / "config.json", model_type="smollm3", **window)
     recorder = Recorder()
-    assert converted(source, reporter=recorder).metadata["llama.context_length"] == 512
+    assert converted(source, reporter=recorder).metadata["smollm3.context_length"] == 512
     assert "sliding_window" in recorder.text
 
 

@@ -39,10 +39,19 @@ def source(originals, tmp_path, request):
     return shutil.copytree(originals / getattr(request, "param", "qwen2"), tmp_path / "source")
 
 
+def metadata_with_window_as_context(*arguments):
+    """Notes a Mistral's window as the releases did that could not apply it."""
+    metadata = gguf_metadata(*arguments)
+    window = metadata.pop("llama.attention.sliding_window", None)
+    if window:
+        metadata |= {"llama.context_length": window, "ntx_gds.sliding_window": window}
+    return metadata
+
+
 def version_1_metadata(*arguments):
     """Leaves out our own keys, of which version 1 has only the one for its version."""
     later_keys = ("ntx_gds.sliding_window", "ntx_gds.stop_token_ids")
-    metadata = gguf_metadata(*arguments)
+    metadata = metadata_with_window_as_context(*arguments)
     return {key: value for key, value in metadata.items() if key not in later_keys}
 
 
@@ -165,13 +174,28 @@ def test_a_template_file_overrides_the_configs_as_in_transformers(source):
     assert converted(source).metadata["tokenizer.chat_template"] == expected
 
 
-@pytest.mark.parametrize("source", ["llama"], indirect=True)
-def test_a_context_beyond_a_sliding_window_is_refused(source):
-    edit_json(source / "config.json", model_type="mistral", sliding_window=512)
+@pytest.mark.parametrize("source", ["qwen2"], indirect=True)
+def test_a_context_beyond_a_window_that_cannot_be_applied_is_refused(source):
+    edit_json(source / "config.json", use_sliding_window=True, sliding_window=512)
     path = str(converted(source).path)
     assert Runtime(Settings(model=path, context=512), Reporter()).model.trained_context == 512
     with pytest.raises(NtxError, match="sliding_window of 512 .* Use -c 512"):
         Runtime(Settings(model=path, context=513), Reporter())
+
+
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_an_earlier_conversion_of_a_mistral_is_kept_and_slides(source, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    edit_json(source / "config.json", model_type="mistral", sliding_window=512)
+    with monkeypatch.context() as patch:
+        patch.setattr(conversion, "gguf_metadata", metadata_with_window_as_context)
+        path = resolve_model(str(source), Reporter())
+    stored = path.read_bytes()
+    (source / "config.json").touch()
+    assert resolve_model(str(source), Reporter()).read_bytes() == stored
+
+    runtime = Runtime(Settings(model=str(path), context=1000), Reporter())
+    assert {cache.window for cache in runtime.model.caches} == {512}
 
 
 @pytest.mark.parametrize("source", ["llama"], indirect=True)

@@ -3,6 +3,7 @@
 The prompts are longer than the sliding windows, the chunks and YaRN's original context.
 """
 
+import math
 import subprocess
 from collections import defaultdict
 
@@ -10,10 +11,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.modelfile.gguf_file import WINDOW_KEY
 from tests.support.architectures import SHAPES, VARIANTS, write
 from tests.support.backends import load, max_relative_error, random_tokens, run
 from tests.support.oracles import llama_cpp, llama_cpp_logits
 from tests.support.strict import assert_equals_transformers
+from tests.support.tiny import write_tiny
 from tests.support.twins import read_layers, twin
 
 PROMPT = "".join(np.random.default_rng(0).choice(list("abcdefgh ijklmnop qrstuvwxyz"), 700))
@@ -90,6 +93,40 @@ def test_yarn_bounds_in_the_file_are_used_as_transformers_does(tmp_path):
     path = write(tmp_path, "deepseek2", metadata={"deepseek2.rope.scaling.yarn_beta_fast": 1.0})
     model = twin(path, SHAPES["deepseek2"], beta_fast=1.0)
     assert_equals_transformers(path, model, [random_tokens(200)], TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "settings"),
+    [
+        ("gpt-oss", {"yarn_truncate": None}, {"truncate": False}),
+        ("gpt-oss", {"yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
+        ("gpt-oss", {"yarn_attn_factor": 1 / (1 + 0.1 * math.log(8))}, {"attention_factor": 1.0}),
+        ("deepseek2", {"yarn_truncate": False}, {"truncate": False}),
+        ("deepseek2", {"yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
+    ],
+)
+def test_yarn_follows_the_makers_and_not_llama_cpp(file_of, tmp_path, name, keys, settings):
+    metadata = {f"{name}.rope.scaling.{key}": value for key, value in keys.items()}
+    path = write(tmp_path, name, metadata=metadata)
+    tokens = random_tokens(200)
+    assert_equals_transformers(path, twin(path, SHAPES[name], **settings), [tokens], TOLERANCE)
+    errors = list(map(max_relative_error, logits(path, tokens), logits(file_of(name), tokens)))
+    assert np.median(errors) > 2 * TOLERANCE
+
+
+def test_kv_that_was_stored_under_other_arithmetic_has_another_key(file_of, tmp_path):
+    def key_of(path):
+        """Returns what keys the model's pages on disk, apart from its file."""
+        with load(path) as runner:
+            return runner.kv.identity_with("the same file")
+
+    def llama(**metadata):
+        return write_tiny(tmp_path / "llama.gguf", layers=1, metadata=metadata)
+
+    published = write(tmp_path, "gpt-oss", metadata={"gpt-oss.rope.scaling.yarn_truncate": None})
+    assert key_of(published) != key_of(file_of("gpt-oss"))
+    assert key_of(llama(**{"llama.attention.sliding_window": 20})) != key_of(llama())
+    assert key_of(llama(**{WINDOW_KEY: 20})) == key_of(llama())  # It never ran past its window.
 
 
 _UNSCALED_WEIGHTS = {"expert_weights_scale": 1.0, "expert_weights_norm": False}

@@ -7,9 +7,7 @@ import pytest
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
-from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.models.tensor_map import TensorMap
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from tests.support.architectures import SHAPES, write
@@ -32,7 +30,6 @@ IGNORED = {
     "attn_logit_softcapping": 0.5,
     "final_logit_softcapping": 0.5,
     "rope.scaling.alpha": 1000.0,
-    "rope.scaling.yarn_attn_factor": 0.8,
     "hidden_activation": "gelu",
 }
 
@@ -95,6 +92,7 @@ def test_every_converted_model_refuses(name):
         ("gpt-oss", "rope.scaling.factor", 0.5),
         ("qwen3moe", "expert_weights_scale", 2.5),
         ("qwen35", "rope.dimension_sections", "wide"),
+        ("llama", "attention.sliding_window_pattern", 4),
         ("granite", "rope.scaling.finetuned", False),
     ],
 )
@@ -133,6 +131,8 @@ def test_a_value_is_refused_just_where_it_changes_llama_cpps_logits(
 def test_keys_that_llama_cpp_passes_over_change_nothing(tmp_path, arch):
     if arch == "gpt-oss":
         keys = {"rope.freq_base_swa": 3000.0, "rope.dimension_count_swa": 64}
+    elif arch in ("llama", "mistral3"):  # We apply their windows, which llama.cpp passes over.
+        keys = {"rope.freq_base_swa": 5.0}
     else:
         keys = {"attention.sliding_window": 4, "rope.freq_base_swa": 5.0}
     assert_equals_llama_cpp(write_with(tmp_path, arch, IGNORED | keys))
@@ -149,10 +149,3 @@ def test_a_refused_file_still_tokenizes(tmp_path):
     path = write_with(tmp_path, "llama", {"prism.hadamard.version": 1})
     assert "prism.hadamard.version" in ntx("generate", "-m", path, "-p", "x", succeeds=False).stderr
     assert "'x'" in ntx("tokenize", "-m", path, "-p", "x", backend=None).stdout
-
-
-def test_attention_takes_no_window_that_it_would_ignore(tmp_path):
-    model = Decoder(open_gguf(write_with(tmp_path, "llama", {})))
-    tensors = TensorMap(model.file, dict(model.file.tensors)).layer(0)
-    with pytest.raises(ValueError, match="sliding window"):
-        Attention(tensors, model.dims, model.ropes[0], sliding_window=8)

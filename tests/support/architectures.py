@@ -14,7 +14,13 @@ from tools.synthetic.gemma import Gemma4
 
 @dataclass(frozen=True)
 class LoudGptOss(GptOss):
-    """Has weights so large that its experts reach their clamps."""
+    """Has weights so large that its experts reach their clamps.
+
+    It rounds the ends of YaRN's ramp, as llama.cpp does whatever a file says.
+    """
+
+    def _hparams(self):
+        return super()._hparams() | {"rope.scaling.yarn_truncate": True}
 
     def std(self, matrix, columns):
         if "ffn_down" in matrix:

@@ -215,7 +215,6 @@ def _gpt_oss_settings(shape):
         "head_dim": shape.head_dim,
         "num_local_experts": shape.experts,
         "sliding_window": shape.window,
-        # llama.cpp rounds the ends of YaRN's ramp to whole pairs.
         "rope_parameters": _yarn_settings(shape) | {"truncate": True},
     }
 

@@ -7,6 +7,7 @@ from tools.synthetic.families import DeepSeek2, GptOss, Qwen35
 from tools.synthetic.flash_next import FlashNext
 from tools.synthetic.gemma import Gemma4
 from tools.synthetic.linear_attention import Glm5Next, Qwen3Next
+from tools.synthetic.minimax import MiniMaxM2
 from tools.synthetic.shapes import Shape
 from tools.synthetic.sparse import DeepSeek32, GlmDsa
 
@@ -74,6 +75,20 @@ SHAPES = {
         context=40_960,
         rope_base=1_000_000.0,
         experts=128,
+        experts_used=8,
+        residual_scale=_MOE_RESIDUAL_SCALE,
+    ),
+    "minimax-m2": MiniMaxM2(
+        layers=62,
+        n_embd=3072,
+        heads=48,
+        kv_heads=8,
+        head_dim=128,
+        n_ff=1536,
+        vocab=200_064,
+        context=196_608,
+        rope_base=5_000_000.0,
+        experts=256,
         experts_used=8,
         residual_scale=_MOE_RESIDUAL_SCALE,
     ),

@@ -138,7 +138,7 @@ def _report_losses(name: str, quant: str, config: HFConfig, reporter: Reporter) 
         reporter.note(
             f"Quantising {name} to Q8_0, once. Add :F16 to the model's name to keep it unquantised."
         )
-    if config.sliding_window:
+    if config.window_limits_context:
         reporter.warn(
             f"{name} has a sliding_window of {config.sliding_window:,} tokens, "
             "which its GGUF cannot express. The GGUF's context length is "

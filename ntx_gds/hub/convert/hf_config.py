@@ -11,12 +11,14 @@ from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_files import CONFIG, read_json
 from ntx_gds.hub.convert.rope_factors import llama3_rope_factors
 from ntx_gds.modelfile.gguf_file import WINDOW_KEY
+from ntx_gds.models.architectures import smollm3
 
 # This maps transformers' `model_type` to GGUF's `general.architecture`.
 _ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
     "mixtral": "llama",
+    "smollm3": "smollm3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
@@ -31,6 +33,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131_072,
         "num_key_value_heads": 8,
         "sliding_window": 4096,
+    },
+    "smollm3": {
+        "max_position_embeddings": 32_768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
     },
     "qwen2": {"max_position_embeddings": 32_768, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32_768, "sliding_window": 4096, "head_dim": 128},
@@ -116,12 +124,16 @@ class HFConfig:
         """
         return self.arch.startswith("qwen")
 
+    @property
+    def window_limits_context(self) -> bool:
+        """Tells whether there is a sliding window that the GGUF's architecture cannot apply."""
+        return self.sliding_window is not None and self.arch != "llama"
+
     def metadata(self) -> dict[str, Any]:
         """Returns the GGUF metadata that describes the architecture."""
         values: dict[str, Any] = {
             "block_count": self.n_layer,
-            # Within a single window, sliding-window attention equals full attention.
-            "context_length": self.sliding_window or self.context_length,
+            "context_length": self.context_length,
             "embedding_length": self.n_embd,
             "feed_forward_length": self.n_ff,
             "attention.head_count": self.n_head,
@@ -144,8 +156,13 @@ class HFConfig:
             values["vocab_size"] = self.vocab_size
             values["rope.dimension_count"] = self.head_dim
 
+        if self.window_limits_context:  # Within one window, full attention gives the same results.
+            values["context_length"] = self.sliding_window
+        elif self.sliding_window:
+            values["attention.sliding_window"] = self.sliding_window
+
         prefixed = {f"{self.arch}.{key}": value for key, value in values.items()}
-        if self.sliding_window:
+        if self.window_limits_context:
             prefixed[WINDOW_KEY] = self.sliding_window
         return {"general.architecture": self.arch, **prefixed}
 
@@ -195,10 +212,13 @@ def read_config(folder: Path) -> HFConfig:
     if head_dim % 2:
         raise file.error("head_dim", "rope needs an even size")
     rope_type = _rope_type(file, arch)
+    n_layer = file.integer("num_hidden_layers", limit=_MAX_LAYERS)
+    if arch == "smollm3":
+        _check_layers_without_rope(file, n_layer)
 
     return HFConfig(
         arch=arch,
-        n_layer=file.integer("num_hidden_layers", limit=_MAX_LAYERS),
+        n_layer=n_layer,
         n_embd=n_embd,
         n_ff=file.integer("intermediate_size"),
         n_head=n_head,
@@ -259,6 +279,19 @@ def _rope_type(file: _ConfigFile, arch: str) -> str:
     return str(rope_type)
 
 
+def _check_layers_without_rope(file: _ConfigFile, n_layer: int) -> None:
+    """Refuses a SmolLM3 whose layers without RoPE are not those that its GGUF implies."""
+    key = "no_rope_layers"
+    has_rope = file.values.get(key)  # Despite its name, a 1 there stands for a layer with RoPE.
+    if has_rope is None:
+        key = "no_rope_layer_interval"
+        interval = file.integer(key, default=smollm3.NO_ROPE_PERIOD)
+        has_rope = [(layer + 1) % interval != 0 for layer in range(n_layer)]
+    expected = [smollm3.has_rope(layer) for layer in range(n_layer)]
+    if not isinstance(has_rope, list) or has_rope[:n_layer] != expected:
+        raise file.error(key, "in a GGUF, exactly every fourth layer has no rope")
+
+
 def _llama3_rope_factors(file: _ConfigFile, head_dim: int) -> NDArray[np.float32]:
     return llama3_rope_factors(
         head_dim,
@@ -271,8 +304,19 @@ def _llama3_rope_factors(file: _ConfigFile, head_dim: int) -> NDArray[np.float32
 
 
 def _sliding_window(file: _ConfigFile, context_length: int) -> int | None:
-    always_slides = file.values["model_type"] in ("mistral", "mixtral")
-    if not always_slides and not file.values.get("use_sliding_window"):
+    model_type = file.values["model_type"]
+    if model_type == "llama":  # transformers gives it no window, whatever its other keys say.
+        return None
+    if model_type not in ("mistral", "mixtral") and not file.values.get("use_sliding_window"):
+        return None
+    layer_types = file.values.get("layer_types")
+    if (
+        model_type == "mistral"
+        and isinstance(layer_types, list)
+        and "full_attention" in layer_types
+    ):
+        if "sliding_attention" in layer_types:
+            raise file.error("layer_types", "all layers of a Mistral must have the same window")
         return None
     window = file.integer("sliding_window", default=context_length)
     return window if window < context_length else None

@@ -13,9 +13,11 @@ from ntx_gds.models.architectures import (
     gpt_oss,
     granite,
     llama,
+    minimax_m2,
     qwen,
     qwen4exp,
     qwen35,
+    smollm3,
 )
 from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.spec import ModelSpec
@@ -23,9 +25,13 @@ from ntx_gds.models.tensor_map import TensorMap
 
 ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "llama": llama.build,
+    "mistral3": llama.build,
+    "smollm3": smollm3.build,
     "qwen2": qwen.build,
     "qwen3": qwen.build,
     "qwen3moe": qwen.build,
+    "qwen3vl": qwen.build,
+    "qwen3vlmoe": qwen.build,
     "qwen3next": qwen35.build,
     "qwen35": qwen35.build,
     "qwen35moe": qwen35.build,
@@ -35,6 +41,7 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
     "gemma3": gemma3.build,
     "gemma4": gemma4.build,
     "gpt-oss": gpt_oss.build,
+    "minimax-m2": minimax_m2.build,
     "glm4moe": glm4moe.build,
     "glm5-next": glm5_next.build,
     "glm5next": glm5_next.build,  # the name in the first published files
@@ -45,4 +52,4 @@ ARCHITECTURES: dict[str, Callable[[Metadata, TensorMap], ModelSpec]] = {
 }
 
 # A file of one of these architectures is refused if it has experts.
-DENSE_ONLY = frozenset({"gemma3", "qwen2", "qwen3", "qwen35", "granite"})
+DENSE_ONLY = frozenset({"smollm3", "gemma3", "qwen2", "qwen3", "qwen3vl", "qwen35", "granite"})

@@ -48,9 +48,10 @@ def read_mla(metadata: Metadata) -> tuple[Dims, Rope, MlaConfig]:
         kv_lora_rank=kv_lora_rank,
     )
 
-    # Its YaRN scales whole attention scores, and leaves the rotated values at their length.
+    # Its YaRN scales whole attention scores, and leaves the rotated values at their length unless
+    # the file states a factor for them.
     mscale = _read_yarn_mscale(metadata, rope)
-    rope = replace(rope, mscale=1.0)
+    rope = replace(rope, mscale=metadata.multiplier("rope.scaling.yarn_attn_factor"))
     mla = MlaConfig(
         qk_head_dim=qk_head_dim,
         v_head_dim=v_head_dim,

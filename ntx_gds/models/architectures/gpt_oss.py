@@ -18,7 +18,7 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     moe = read_softmax_moe(metadata)._replace(has_biases=True, activation=GPT_OSS_SWIGLU)
     sliding_window = metadata.size("attention.sliding_window", _MAX_SLIDING_WINDOW)
     period = metadata.size("attention.sliding_window_pattern", MAX_LAYERS, default=2)
-    rope = read_rope(metadata, dims.head_dim)
+    rope = read_rope(metadata, dims.head_dim, yarn_truncate=False)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
         window = sliding_window if (index + 1) % period else 0

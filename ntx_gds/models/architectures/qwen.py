@@ -1,4 +1,7 @@
-"""Qwen2 has Llama's layers. Qwen3 adds a norm on each head of q and k, and may be a MoE."""
+"""Qwen2 has Llama's layers. Qwen3 adds a norm on each head of q and k, and may be a MoE.
+
+Qwen3-VL's text is Qwen3. The sections of its multimodal RoPE differ only for images.
+"""
 
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.feed_forward import FeedForward
@@ -12,7 +15,7 @@ from ntx_gds.models.tensor_map import TensorMap
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
-    moe = read_softmax_moe(metadata) if metadata.architecture == "qwen3moe" else None
+    moe = read_softmax_moe(metadata) if metadata.architecture.endswith("moe") else None
     dims = read_dims(metadata, rope_neox=True, has_dense_ffn=moe is None)
     rope = read_rope(metadata, dims.head_dim)
     qk_norm = metadata.architecture != "qwen2"

@@ -73,6 +73,9 @@ def _main():
     def find_class_without_tokenizer(*args, **kwargs):
         model_class = find_class(*args, **kwargs)
         model_class.set_vocab = write_vocabulary
+        for delegate in vars(model_class).values():  # Mistral's class hands over to a nested one.
+            if isinstance(delegate, type) and hasattr(delegate, "set_vocab"):
+                delegate.set_vocab = write_vocabulary
         return model_class
 
     converter.get_model_class = find_class_without_tokenizer
