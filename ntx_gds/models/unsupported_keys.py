@@ -85,7 +85,7 @@ def _read_sections(value: object) -> list[int] | None:
 _DEEPSEEK = "deepseek2 deepseek32 glm-dsa"
 _GRANITE = "granite granitemoe"
 _QWEN35 = "qwen35 qwen35moe qwen4exp"
-_QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe"
+_QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe qwen4exp"
 _SOFTMAX_MOE = f"llama mistral3 {_QWEN_MOE} qwen4exp granitemoe gemma4 gpt-oss"
 _STILL_PAIRS = "a RoPE that leaves some pairs unrotated"
 _SOME_WINDOWS = "a sliding window in only some layers"

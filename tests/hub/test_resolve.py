@@ -16,8 +16,10 @@ from huggingface_hub import constants, hf_api
 from ntx_gds.errors import NtxError
 from ntx_gds.hub import cache, client
 from ntx_gds.hub.choose_quant import choose_model
+from ntx_gds.hub.open_model import open_model
 from ntx_gds.hub.resolve import resolve_model
 from ntx_gds.modelfile.gguf_file import open_gguf
+from tests.support.flash_next import write_table, write_without_table
 from tests.support.hf_models import edit_json, save_model
 from tests.support.mock_hub import MockHub
 from tests.support.recorder import Recorder
@@ -310,3 +312,13 @@ def test_sentencepiece_and_protobuf_are_not_imported_until_a_conversion_needs_th
     assert "ntx_gds.hub.convert.sentencepiece_model" in modules
     assert "sentencepiece.sentencepiece_model_pb2" not in modules
     assert "google.protobuf" not in modules
+
+
+def test_a_model_is_downloaded_with_its_separate_table(hub, tmp_path):
+    folder = tmp_path / "repo"
+    (folder / "Q8_0").mkdir(parents=True)
+    write_without_table(folder / "Q8_0/no-ple-M-Q8_0.gguf")
+    write_table(folder / "ple-M-Q4_0.gguf")
+    hub.repos["me/parts"] = contents(folder)
+    (table,) = open_model("me/parts", Recorder()).companions
+    assert table.name == "ple-M-Q4_0.gguf"

@@ -1,10 +1,12 @@
 """These tests compare the MTP drafter with the multi-token prediction layer of transformers."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
 from ntx_gds.report import Reporter
@@ -18,9 +20,10 @@ from tests.support.backends import (
     random_tokens,
     run,
 )
+from tests.support.converted import RECIPES, converted_file
 from tests.support.draft_spies import record_draft_logits
 from tests.support.requests import make_requests
-from tests.support.tiny import write_tiny
+from tests.support.tiny import VOCAB, write_tiny
 from tests.support.twins import filled, qwen_values, read_layers, translate, twin
 
 # This maps GGUF's names for the MTP layer's own tensors to those of transformers.
@@ -69,12 +72,78 @@ class ReferenceMtp:
         return self._model.lm_head(output)[0, 0].numpy()
 
 
+class ReferenceStreamsMtp:
+    """States the MTP layer of Qwen3.8-Flash-Next as llama.cpp f5e6915 computes it.
+
+    transformers has no such layer. So this joins its inputs itself, and puts the result into a
+    transformers model whose only layer and final mixer have the checkpoint's MTP tensors.
+    """
+
+    def __init__(self, recipe, folder):
+        self._model = recipe.build()
+        recipe.save(folder)
+        self._tensors = load_file(folder / "model.safetensors")
+        as_model = {
+            name.replace("mtp.", "model."): tensor
+            for name, tensor in self._tensors.items()
+            if name.startswith(("mtp.layers.", "mtp.hyper", "model.embed_tokens.", "lm_head."))
+        }
+        save_file(as_model, folder / "model.safetensors", {"format": "pt"})
+        one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "ple_layer_ids": []}
+        model_class = type(self._model)
+        config = model_class.config_class(**recipe.config | one_layer, vocab_size=VOCAB)
+        config.save_pretrained(folder)
+        self._draft = model_class.from_pretrained(folder, attn_implementation="eager")
+
+    @torch.no_grad()
+    def logits(self, token_ids, draft_tokens):
+        hidden, _ = self._run(self._model, token_ids[:-1])
+        for depth in range(len(draft_tokens) + 1):
+            next_tokens = token_ids[1:] + draft_tokens[:depth]
+            embedded = self._model.model.embed_tokens(torch.tensor([next_tokens]))
+            streams = hidden.unflatten(-1, (-1, embedded.shape[-1]))
+            joined = self._project("embedding", embedded[:, :, None])
+            joined = (joined + self._project("hidden", streams)).flatten(-2)
+            output, logits = self._run(self._draft, next_tokens, joined)
+            hidden = torch.cat([hidden, output[:, -1:]], dim=1)
+        return logits[0, -1].numpy()
+
+    def _project(self, name, streams):
+        weight = 1 + self._tensors[f"mtp.pre_fc_norm_{name}.weight"].view(streams.shape[-2:])
+        normed = torch.rms_norm(streams, streams.shape[-1:], eps=self._model.config.rms_norm_eps)
+        return normed * weight @ self._tensors[f"mtp.fc_{name}.weight"].T
+
+    def _run(self, model, tokens, streams=None):
+        """Returns the last layer's streams, and the logits. `streams` replace the embeddings."""
+        outputs = []
+        layers = model.model.layers
+        with ExitStack() as hooks:
+            hooks.enter_context(layers[-1].register_forward_hook(lambda *io: outputs.append(io[2])))
+            if streams is not None:
+                hooks.enter_context(
+                    layers[0].register_forward_pre_hook(lambda _, args: (streams, *args[1:]))
+                )
+            logits = model(torch.tensor([tokens]), use_cache=False).logits
+        return outputs[0], logits
+
+
+@pytest.mark.slow
+def test_draft_logits_over_several_streams_equal_llama_cpps_graph(tmp_path, monkeypatch):
+    name = "qwen4exp-untied"
+    reference = ReferenceStreamsMtp(RECIPES[name], tmp_path)
+    assert_drafts_equal(reference, converted_file(name), monkeypatch)
+
+
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "glm4moe", "deepseek2"])
 def test_draft_logits_equal_transformers_at_every_level_and_after_accepted_tokens(
     tmp_path, monkeypatch, name
 ):
     shape = replace(steady(name), with_mtp=True)
     path = write_tiny(tmp_path / "m.gguf", shape)
+    assert_drafts_equal(ReferenceMtp(path, shape), path, monkeypatch)
+
+
+def assert_drafts_equal(reference, path, monkeypatch):
     prompt = random_tokens(30)
     (plain,) = make_requests(path, [prompt], 12)
     with load(path) as runner:
@@ -100,7 +169,6 @@ def test_draft_logits_equal_transformers_at_every_level_and_after_accepted_token
     assert drafted.output_ids == plain.output_ids
     assert engine.decode.tokens > 2 * engine.decode.passes
     assert max(len(draft_tokens) for _, draft_tokens, _ in seen) >= 2
-    reference = ReferenceMtp(path, shape)
     for token_ids, draft_tokens, top_logits in seen:
         expected = reference.logits(token_ids, draft_tokens)[top_logits.token_ids]
         assert max_relative_error(top_logits.logits, expected) < 2e-3

@@ -13,7 +13,7 @@ class MtpDims(NamedTuple):
 
 
 class MtpOps(ABC):
-    """The norm with which an MTP layer builds its input."""
+    """A norm on its own, with which an MTP layer builds its input. An indexer may use it too."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.backend.ops.mtp import MtpOps
 from ntx_gds.backend.ops.pooling import PoolDims, PoolWeights
+from ntx_gds.backend.ops.projections import ProjectionDims, ProjectionOps
 from ntx_gds.backend.ops.sparse import IndexerDims, SparseOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.attention import KeySelector
@@ -71,8 +72,9 @@ class MeanIndexer(KeySelector):
         self._rope = rope
         self._pooling = Pooling(PoolDims(dims.head_dim, dims.ratio, always_f16=True), rope)
         self.ropes = (rope,)
-        self.op_dims = (dims,)
-        self.scratch_dims = indexer_scratch(dims)
+        q_and_key_dim = (dims.n_head + 1) * dims.head_dim  # They share the queries' scratch.
+        self.op_dims = (dims, ProjectionDims(tensors.n_embd, q_and_key_dim))
+        self.scratch_dims = indexer_scratch(dims)._replace(index_q_dim=q_and_key_dim)
 
         claimed = tensors.linear("indexer.q_proj", dims.n_head * dims.head_dim, tensors.n_embd)
         claimed |= tensors.linear("indexer.k_proj", dims.head_dim, tensors.n_embd)
@@ -92,16 +94,14 @@ class MeanIndexer(KeySelector):
 
         with self._pooling.use(ctx) as keys:
             for rows in chunks:
-                x = rows.of(io.x)
-                # The keys borrow the queries' scratch, until they have been stored.
-                raw_keys = f32_view(ctx.scratch.index_q, rows.size, dims.head_dim)
-                ctx.ops.linear(x, k_proj, raw_keys, norm=io.norm)
+                q = f32_view(ctx.scratch.index_q, rows.size, dims.n_head * dims.head_dim)
+                raw_keys = q.view(q.nbytes, (rows.size, dims.head_dim), q.type)
+                layers = [(q_proj, q), (k_proj, raw_keys)]
+                ctx.ops_as(ProjectionOps).project(rows.of(io.x), io.norm, layers)
                 self._pooling.run(ctx, rows, keys, raw_keys, None, pool_weights)
 
-                q = f32_view(ctx.scratch.index_q, rows.size, dims.n_head * dims.head_dim)
                 heads = f32_view(q, rows.size * dims.n_head, dims.head_dim)
                 angles = ctx.angles(self._rope, rows)
-                ctx.ops.linear(x, q_proj, q, norm=io.norm)
                 ctx.ops_as(MtpOps).rms_norm(heads, weights["indexer.q_norm.weight"], heads)
                 ctx.ops_as(SparseOps).select_keys(
                     q, None, keys, rows, dims, rows.of(picks), angles=angles
