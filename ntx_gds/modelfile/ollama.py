@@ -186,13 +186,6 @@ def _glm4_moe_lite(header: _Header) -> None:
             header["{arch}.attention.head_count_kv"] = 1
 
 
-def _qwen3_vl(header: _Header) -> None:
-    _add_expert_width(header)
-    sections = np.array([24, 20, 20], np.int32)  # These are the default of Ollama's engine.
-    header.rename_key("{arch}.rope.mrope_section", "{arch}.rope.dimension_sections")
-    header.set_default("{arch}.rope.dimension_sections", sections)
-
-
 def _qwen_with_delta_net(header: _Header) -> None:
     # Ollama calls a Qwen3-Next qwen35moe too, though its heads are in another order.
     if header.architecture == "qwen35moe" and header.layer_tensors("ssm_ba.weight"):
@@ -268,8 +261,7 @@ _TRANSLATIONS: dict[str, Callable[[_Header], None]] = {
     "mistral3": _mistral3,
     "qwen3moe": _add_expert_width,
     "qwen3next": _qwen_with_delta_net,
-    "qwen3vl": _qwen3_vl,
-    "qwen3vlmoe": _qwen3_vl,
+    "qwen3vlmoe": _add_expert_width,
     "qwen35": _qwen_with_delta_net,
     "qwen35moe": _qwen_with_delta_net,
 }

@@ -96,6 +96,13 @@ def test_a_merged_layer_has_biases_and_a_scale(tmp_path, merges_biases):
     assert np.array_equal(logits(model.write(tmp_path / "merged.gguf")), expected)
 
 
+def test_granite_scales_its_rows_of_a_merged_tensor(tmp_path):
+    apart = write_tiny(tmp_path / "apart.gguf", arch="granite")
+    model = EditableModel(apart)
+    merge(model, QKV, "attn_qkv")
+    assert np.array_equal(logits(model.write(tmp_path / "merged.gguf")), logits(apart))
+
+
 def test_fused_experts_have_biases_and_a_scale(tmp_path):
     model = EditableModel(write(tmp_path, "gpt-oss"))
     layers = model.layers_with("ffn_gate_exps.weight")

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from jinja2 import Template
 
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
@@ -43,6 +44,7 @@ def assert_same_model(model, path, folder, pre_tokenizer):
     file = open_gguf(ollamas)
     assert file.string("tokenizer.ggml.pre") == pre_tokenizer
     assert load_tokenizer(file).vocab_size == VOCAB
+    return file
 
 
 def as_ollamas_delta_net(model):
@@ -115,6 +117,84 @@ def test_qwen3moe(tmp_path):
     del model.metadata["qwen3moe.expert_feed_forward_length"]
     model.metadata["qwen3moe.norm_top_k_prob"] = True
     assert_same_model(model, path, tmp_path, "qwen2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["qwen3vl", "qwen3vlmoe"])
+def test_qwen3vl(tmp_path, arch):
+    path = converted_file(arch)
+    model = stored_by_ollama(path)
+    model.metadata.pop(f"{arch}.expert_feed_forward_length", None)
+    del model.metadata[f"{arch}.n_deepstack_layers"]
+    model.rename_key(f"{arch}.rope.dimension_sections", f"{arch}.rope.mrope_section")
+    assert_same_model(model, path, tmp_path, "qwen2")
+
+
+@pytest.mark.slow
+def test_ministral(tmp_path):
+    path = converted_file("mistral3")
+    model = stored_by_ollama(path)
+    scaling = "mistral3.rope.scaling"
+    model.rename_key(f"{scaling}.yarn_beta_fast", f"{scaling}.beta_fast")
+    model.rename_key(f"{scaling}.yarn_beta_slow", f"{scaling}.beta_slow")
+    model.rename_key(f"{scaling}.yarn_log_multiplier", f"{scaling}.mscale_all_dim")
+    model.rename_key("mistral3.attention.temperature_scale", "mistral3.rope.scaling_beta")
+    assert_same_model(model, path, tmp_path, "tekken")
+
+
+def test_mistral_small_whose_scaling_is_blank(tmp_path):
+    path = write_tiny(tmp_path / "m.gguf", layers=1)
+    model = stored_by_ollama(path)
+    model.rename_architecture("mistral3")
+    for key in ("factor", "beta_fast", "beta_slow"):
+        model.metadata[f"mistral3.rope.scaling.{key}"] = 0.0
+    model.metadata["mistral3.rope.scaling.type"] = ""
+    assert_same_model(model, path, tmp_path, "tekken")
+
+
+@pytest.mark.slow
+def test_gemma3(tmp_path):
+    model = EditableModel(converted_file("gemma3"))
+    model.metadata["gemma3.context_length"] = 131_072
+    model.metadata["tokenizer.ggml.model"] = "llama"
+    model.metadata["tokenizer.ggml.add_space_prefix"] = False
+    path = model.write(tmp_path / "m.gguf")
+
+    model = stored_by_ollama(path)
+    model.metadata["tokenizer.ggml.tokens"].append("<image_soft_token>")
+    model.rename_key("gemma3.rope.freq_base", "gemma3.rope.global.freq_base")
+    model.rename_key("gemma3.rope.freq_base_swa", "gemma3.rope.local.freq_base")
+    for key in ("attention.layer_norm_rms_epsilon", "rope.scaling.type", "rope.scaling.factor"):
+        del model.metadata[f"gemma3.{key}"]
+    del model.metadata["tokenizer.ggml.add_space_prefix"]
+    del model.metadata["tokenizer.chat_template"]
+    file = assert_same_model(model, path, tmp_path, "default")
+
+    tokenizer = load_tokenizer(file)
+    assert tokenizer.encode("hi") == load_tokenizer(open_gguf(path)).encode("hi")
+    turns = [("system", "Be brief."), ("user", "Hi "), ("assistant", "Yes?"), ("user", "Bye")]
+    prompt = Template(file.string("tokenizer.chat_template")).render(
+        messages=[{"role": role, "content": content} for role, content in turns],
+        bos_token="<bos>",
+        add_generation_prompt=True,
+    )
+    assert prompt == (
+        "<bos><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n"
+        "<start_of_turn>model\nYes?<end_of_turn>\n"
+        "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
+    )
+
+
+@pytest.mark.slow
+def test_gemma4(tmp_path):
+    path = converted_file("gemma4-moe")
+    model = stored_by_ollama(path)
+    model.metadata["tokenizer.ggml.model"] = "llama"
+    model.metadata["tokenizer.ggml.pre"] = "gemma4"
+    model.rename_tensors("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")
+    model.add_floats("a.blk.0.attn_q.weight", np.ones((8, 8)))
+    file = assert_same_model(model, path, tmp_path, "gemma4")
+    assert file.string("tokenizer.ggml.model") == "gemma4"
 
 
 @pytest.mark.parametrize("key", ["norm_top_k_prob", "ssm.v_head_reordered"])
