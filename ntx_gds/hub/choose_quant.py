@@ -19,7 +19,7 @@ _GGUF_NAME = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<num_shards>\d{5}))?\.ggu
 _QUANT = re.compile(
     r"(?<![A-Z0-9])"
     r"(?:UD-)?"  # Unsloth marks its dynamic quants so.
-    r"(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"
+    r"(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|F8_E4M3|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"
     r"(?![A-Z0-9])"
 )
 

@@ -11,7 +11,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.foreign_types import describe_foreign_type
 from ntx_gds.modelfile.header_reader import HeaderReader, damaged
 from ntx_gds.modelfile.open_file import OpenFile
-from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, TYPES_BY_NUMBER
+from ntx_gds.modelfile.tensor_types import BLOCK_SIZES, Q2_0, TYPES_BY_NUMBER
 from ntx_gds.sizes import round_up
 
 MAX_KEYS = 65_536
@@ -24,6 +24,7 @@ _VERSIONS = (2, 3)
 _SNIFF_BYTES = 64  # This much of a file that is not GGUF is read, to tell what it is.
 _OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _ZIP_MAGIC = b"PK\x03\x04"
+_EARLY_Q2_0_BLOCK = (128, 34)  # values, bytes
 _UTF8_BOM = b"\xef\xbb\xbf"
 
 
@@ -213,8 +214,20 @@ def _check_layout(path: Path, tensors: list[TensorInfo], alignment: int) -> None
                 f"not a multiple of {alignment}",
             )
         if previous and previous.offset + previous.nbytes > tensor.offset:
+            _refuse_early_q2_0(previous, tensor.offset, alignment)
             raise damaged(path, f"tensors {previous.name} and {tensor.name} overlap")
         previous = tensor
+
+
+def _refuse_early_q2_0(tensor: TensorInfo, next_offset: int, alignment: int) -> None:
+    """PrismML's fork gave Q2_0's number to other blocks, which only the tensor's size betrays."""
+    block_values, block_bytes = _EARLY_Q2_0_BLOCK
+    early_bytes = math.prod(tensor.shape) // block_values * block_bytes
+    if tensor.type == Q2_0 and round_up(tensor.offset + early_bytes, alignment) == next_offset:
+        raise NtxError(
+            f"{tensor.path}: tensor {tensor.name} has PrismML's early Q2_0, in blocks of "
+            f"{block_values} and not of 64. Use the build for llama.cpp, whose name has g64."
+        )
 
 
 def _check_file_size(path: Path, tensors: list[TensorInfo], file_size: int) -> None:

@@ -173,6 +173,9 @@ BAD_FILES = {
     "unknown type (number 999)": raw(tensors=[tensor(tensor_type=999)]),
     "Q4_0_4_4": raw(tensors=[tensor(tensor_type=31)]),
     "IQ4_KS, which is ik_llama.cpp": raw(tensors=[tensor(tensor_type=144)]),
+    "PrismML's early Q2_0": raw(
+        tensors=[tensor(sizes=(128, 16), tensor_type=42), tensor(b"u", offset=16 * 34)]
+    ),
     "early layout of MXFP4": raw(tensors=[tensor(tensor_type=4)]),
     "not whole Q4_K blocks": raw(
         tensors=[tensor(sizes=(128, 2), tensor_type=GGMLQuantizationType.Q4_K)]
