@@ -74,15 +74,22 @@ class ChatFormat:
         return ReasoningBudget(max_tokens, closing_ids)
 
     def stream(
-        self, prompt: Sequence[int], *, calls: bool = False, continued: ReplyPart | None = None
+        self,
+        prompt: Sequence[int],
+        *,
+        calls: bool = False,
+        continued: ReplyPart | None = None,
+        is_structured: bool = False,
     ) -> TextStreamFactory:
         """Returns the factory of the detokenizer whose text `splitter` expects.
 
-        `calls` tells whether the reply may hold tool calls.
+        `calls` tells whether the reply may hold tool calls, and `is_structured` whether a grammar
+        leaves it no free text.
         """
         if self.template.uses_harmony:
             return partial(HarmonyStream, calls=calls, continued=continued)
-        return self._reasoning_stream(prompt, continued)
+        make_splitter = self._splitter_factory(prompt, continued)
+        return partial(ReasoningStream, make_splitter=make_splitter, is_structured=is_structured)
 
     def splitter(self, prompt: Sequence[int], continued: ReplyPart | None = None) -> ReplySplitter:
         """Returns a parser that separates reasoning from content in the reply to this prompt."""
@@ -109,23 +116,18 @@ class ChatFormat:
         if direct:
             return TextPrompt(tokens, self._plain_tokenizer)
 
+        make_splitter = self._splitter_factory(tokens)
         stream: TextStreamFactory
         if self.template.uses_harmony:
             stream = TaggedHarmonyStream
         elif self._tags != THINK_TAGS:
-            stream = partial(ThinkTaggedStream, make_splitter=self._splitter_factory(tokens))
+            stream = partial(ThinkTaggedStream, make_splitter=make_splitter)
         elif self._tags.is_open_after(prompt):
             opening_tag = prompt[prompt.rindex(self._tags.opening) :]
-            stream = self._reasoning_stream(tokens, prefix=opening_tag)
+            stream = partial(ReasoningStream, make_splitter=make_splitter, prefix=opening_tag)
         else:
-            stream = self._reasoning_stream(tokens)
+            stream = partial(ReasoningStream, make_splitter=make_splitter)
         return TextPrompt(tokens, self.tokenizer, stream)
-
-    def _reasoning_stream(
-        self, prompt: Sequence[int], continued: ReplyPart | None = None, prefix: str = ""
-    ) -> TextStreamFactory:
-        make_splitter = self._splitter_factory(prompt, continued)
-        return partial(ReasoningStream, make_splitter=make_splitter, prefix=prefix)
 
     def _splitter_factory(
         self, prompt: Sequence[int], continued: ReplyPart | None = None

@@ -13,7 +13,8 @@ text is given to them as the name of a first call, whose tags are removed from t
 import re
 from typing import Any
 
-CALL_START = "<|tool_call>call:"
+CALL_MARKER = "<|tool_call>"
+CALL_START = f"{CALL_MARKER}call:"
 
 _MARK = "\udbfe"  # This is a lone surrogate, which no escaped text holds.
 _MODEL_TURN = "<|turn>model\n"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from ntx_gds.chat.gemma_turns import CALL_MARKER
 from ntx_gds.chat.reasoning import GEMMA_TAGS, THINK_CLOSE, THINK_OPEN, ReasoningSplitter
 from ntx_gds.tokenizer.detokenizer import Detokenizer
 from ntx_gds.tokenizer.stop_strings import StopMatcher
@@ -12,7 +13,8 @@ class ReasoningStream:
     """Gives the reply's text as the model wrote it, with its reasoning and tags.
 
     No stop string matches in the reasoning, in its tags or in the white space around them.
-    `prefix` is written before the first token's text.
+    `prefix` is written before the first token's text. An answer that `is_structured` follows a
+    grammar, so nothing is dropped from it.
     """
 
     def __init__(
@@ -22,12 +24,14 @@ class ReasoningStream:
         *,
         make_splitter: Callable[[], ReasoningSplitter],
         prefix: str = "",
+        is_structured: bool = False,
     ) -> None:
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopMatcher(stops)
         self._splitter = make_splitter()
         self._prefix = prefix
-        self._stray_tags = _StrayTagFilter() if self._splitter.tags == GEMMA_TAGS else None
+        drops_tags = self._splitter.tags == GEMMA_TAGS and not is_structured
+        self._stray_tags = _StrayTagFilter() if drops_tags else None
         self._held_text = ""  # This may be the start of the reasoning, or of the answer.
 
     @property
@@ -51,8 +55,9 @@ class ReasoningStream:
         return self._take(self._detokenizer.finish(), final=True)
 
     def _take(self, new_text: str, *, final: bool) -> str:
-        if self._stray_tags and self._splitter.part == "content":
-            new_text = self._stray_tags.push(new_text, final=final)
+        if self._stray_tags:
+            is_answer = self._splitter.part == "content"
+            new_text = self._stray_tags.push(new_text, is_answer=is_answer, final=final)
         self._held_text += new_text
         _, answer = self._splitter.push(new_text)
         if final:
@@ -108,9 +113,13 @@ class _StrayTagFilter:
     def __init__(self) -> None:
         self._held_text = ""
         self._is_in_block = False  # A thought that is not empty stays as it was written.
+        self._has_call = False  # So do the arguments of calls.
 
-    def push(self, piece: str, *, final: bool) -> str:
+    def push(self, piece: str, *, is_answer: bool, final: bool) -> str:
         opening_token, closing_token = GEMMA_TAGS.tokens
+        self._has_call |= piece == CALL_MARKER
+        if not is_answer or (self._has_call and not self._held_text):
+            return piece
         if self._held_text or piece == opening_token:
             self._held_text += piece
             if self._EMPTY_BLOCK.startswith(self._held_text) and not final:

@@ -52,7 +52,10 @@ class ChatModel:
         matcher = self._grammars.compile(reasoning, request.options, tools)
         tokenizer = self._tool_tokenizer if tools else self._tokenizer
         may_call = tools is not None
-        stream = self._chat_format.stream(prompt_ids, calls=may_call, continued=continued)
+        is_structured = matcher is not None and not matcher.allows_free_text
+        stream = self._chat_format.stream(
+            prompt_ids, calls=may_call, continued=continued, is_structured=is_structured
+        )
         budget = self._chat_format.reasoning_budget(
             request.reasoning_budget, request.reasoning_effort, calls=may_call
         )

@@ -1,6 +1,7 @@
 """Runs `generate`, `chat` and `LLM` with reasoning models.
 
-Some reason in Harmony's channels. With others, the prompt itself opens the `<think>` block.
+Some reason in Harmony's channels, or in tags of their own. With others, the prompt itself opens
+the `<think>` block.
 """
 
 import json
@@ -26,13 +27,15 @@ HARMONY_FINAL = ["<|start|>", " assistant", "<|channel|>", "final", "<|message|>
 SCRIPTS = {
     "harmony": [*HARMONY_ANALYSIS, *HARMONY_FINAL, "<|return|>", "<|call|>"],
     "qwen": ["Hm.\n", "</think>", "\n\nYes."],
+    "gemma-4": ["<|channel>", "thought\n", "Hm.\n", "<channel|>", "Yes."],
+    "ministral": ["[THINK]", "Hm.", "[/THINK]", "Yes."],
 }
 
 
 @pytest.fixture(scope="module", params=SCRIPTS)
 def model(request, tmp_path_factory):
     """Returns a model that reasons "Hm." and answers "Yes.", in its family's format."""
-    path = tmp_path_factory.mktemp("reasoner") / "m.gguf"
+    path = tmp_path_factory.mktemp("reasoner") / f"{request.param}.gguf"
     return write_scripted(path, SCRIPTS[request.param], template=NEWER[request.param][0])
 
 
@@ -50,7 +53,8 @@ def test_generate_shows_the_reasoning_between_tags(model):
 def test_chat_keeps_the_reasoning_apart(model, tmp_path):
     saved = tmp_path / "chat"
     typed = f"Hi\n/save {saved}"
-    result = ntx("chat", "-m", model, *GREEDY_FLAGS, "--reasoning-effort", "high", stdin=typed)
+    effort = [] if model.stem == "ministral" else ["--reasoning-effort", "high"]
+    result = ntx("chat", "-m", model, *GREEDY_FLAGS, *effort, stdin=typed)
     assert result.stdout == "Yes.\n"
     assert "Hm.\n" in result.stderr
     answer = json.loads(saved.read_text())["messages"][1]

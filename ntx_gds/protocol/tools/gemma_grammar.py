@@ -31,10 +31,10 @@ from ntx_gds.sampling.schemas.keywords import CONSTRAINTS, TYPES, Schema, dict_a
 from ntx_gds.sampling.schemas.references import resolve_ref
 
 _DELIMITER = json.dumps(GEMMA_DELIMITER)
-_ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r"/[\w$@][\w$@.\/ -]{0,63}:/"
 _COMMA = "/, ?/"
 _MAX_COUNTED_ITEMS = 1000
+_MAX_COUNTED_CHARS = 64
 
 _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 # A schema with no other constraints than these is written in Gemma's syntax.
@@ -137,12 +137,26 @@ class GemmaArgumentRules(ArgumentRules):
             delimited = [GEMMA_DELIMITER + string + GEMMA_DELIMITER for string in strings]
             return " | ".join(map(lark_string, delimited))
 
-        repeat = f"{minimum}," if maximum is None else f"{minimum},{maximum}"
-        text = f"{_DELIMITER} /(?s:.{{{repeat}}})/ {_DELIMITER}"
-        if minimum:  # Otherwise a delimiter that comes too early would count as text.
-            too_short = f"{_DELIMITER} /(?s:.{{0,{minimum - 1}}})/ {_DELIMITER} {_ANY_TEXT}"
-            text = f"({text}) & ~({too_short})"
-        return self._add_rule("string_{}[lazy]", text)
+        if minimum > _MAX_COUNTED_CHARS:
+            return None
+        text = self._text(minimum, maximum)
+        return self._add_rule("string_{}[lazy]", f"{_DELIMITER} {text} {_DELIMITER}")
+
+    def _text(self, minimum: int, maximum: int | None) -> str:
+        """Returns the pattern of a string's text, whose first `minimum` characters start no `<|`.
+
+        A delimiter there would end the string too soon. llguidance cannot intersect a long count
+        with another pattern, so this builds the text from its end, a character at a time.
+        """
+        spare = None if maximum is None else maximum - minimum
+        text = _up_to(spare)
+        # This is the same text where it follows a "<".
+        after_bracket = '""' if spare == 0 else f"(/[^|]/ {_up_to(spare and spare - 1)})?"
+        for _ in range(minimum):
+            bracket_first = f'"<" {after_bracket}'
+            after_bracket = self._add_rule("TEXT_{}", f"/[^<|]/ {text} | {bracket_first}")
+            text = self._add_rule("TEXT_{}", f"/[^<]/ {text} | {bracket_first}")
+        return text
 
     def _array(self, schema: Schema) -> str | None:
         bounds = _bounds(schema, "minItems", "maxItems")
@@ -203,6 +217,10 @@ def _bounds(schema: Schema, lower: str, upper: str) -> tuple[int, int | None] | 
     if type(minimum) is not int or type(maximum) is not int or not 0 <= minimum <= maximum:
         return None
     return minimum, schema.get(upper)
+
+
+def _up_to(num_chars: int | None) -> str:
+    return "/(?s:.*)/" if num_chars is None else f"/(?s:.{{0,{num_chars}}})/"
 
 
 def _key_literal(key: str) -> str:

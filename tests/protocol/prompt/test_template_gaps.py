@@ -1,0 +1,78 @@
+"""These tests check what is supplied where a model's template, or the model's file, lacks it."""
+
+import json
+
+import pytest
+
+from ntx_gds.chat.template import load_chat_template
+from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.modelfile.gguf_write import write_header
+from ntx_gds.tokenizer.tokenizer import load_tokenizer
+from tests.support.chat_models import calls_of, tool, user
+from tests.support.schemas import closed_object
+from tests.support.tool_call_families import write_calls
+from tools.synthetic.vocab import byte_level_vocab
+
+TEXT = {"type": "string"}
+CALLS = [("read", {"path": "12", "lines": [1, 2]})]
+READ = tool("read", closed_object(path=TEXT, lines={"type": "array"}))
+TURNS = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+
+
+def round_of_tool_use(model, text):
+    """Returns the prompt after the model has called `read` with this text, and has its result."""
+    choice = model.says(text, tools=[READ])
+    assert calls_of(choice) == CALLS
+    messages = [*user(), choice["message"], {"role": "tool", "content": "Got"}]
+    return model.prompt(messages=messages, tools=[READ]).replace("«", "").replace("»", "")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "{% if xml_tools %}{{ xml_tools | tojson }} Use <tool_call>.{% endif %}",
+        "named SmolLM /no_think",
+    ],
+)
+def test_smollm3_sees_its_tools_and_its_past_calls(templated, start):
+    text = write_calls("hermes", CALLS)
+    prompt = round_of_tool_use(templated(start + TURNS), text)
+    assert json.dumps(READ["function"]["parameters"]) in prompt
+    assert f"{text}<|im_end|><|im_start|>Got" in prompt
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_hidden"),
+    [
+        (closed_object(path=TEXT), False),
+        (closed_object(description=TEXT), True),
+        (closed_object(path={"anyOf": [TEXT, {"type": "array"}]}), True),
+    ],
+)
+def test_what_a_template_leaves_out_of_a_schema_is_in_the_description(templated, schema, is_hidden):
+    model = templated(
+        "<tool_call>{% for tool in tools or [] %}{{ tool.function.description }}"
+        "{% for key, value in tool.function.parameters.properties.items() if key != 'description' %}"
+        "{{ key }}: {{ value.type }} {{ value.description }}{% endfor %}{% endfor %}" + TURNS
+    )
+    assert (json.dumps(schema) in model.prompt(tools=[tool("f", schema)])) == is_hidden
+
+
+def built_in_template(folder, architecture):
+    tokens = ["<s>", "</s>", "｜DSML｜"]
+    keys = byte_level_vocab(300, tokens, "smollm", bos="<s>", eos="</s>")
+    write_header(folder / "v.gguf", {"general.architecture": architecture, **keys}, [])
+    file = open_gguf(folder / "v.gguf")
+    return load_chat_template(file, load_tokenizer(file))
+
+
+def test_deepseek_v3_2_gets_a_template_if_its_file_has_none(tmp_path, templated):
+    assert built_in_template(tmp_path, "llama") is None
+    model = templated(built_in_template(tmp_path, "deepseek32").source)
+    assert model.prompt().endswith("<｜User｜>Hi<｜Assistant｜></think>")
+    assert model.prompt(reasoning_effort="high").endswith("<｜Assistant｜><think>")
+
+    text = "\n\n" + write_calls("dsml", CALLS).replace("tool_calls", "function_calls")
+    results = "\n\n<function_results>\n<result>Got</result>\n</function_results>\n\n</think>"
+    prompt = round_of_tool_use(model, text)
+    assert prompt.endswith(f"<｜Assistant｜></think>{text}<｜end▁of▁sentence｜>{results}")
