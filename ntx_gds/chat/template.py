@@ -19,6 +19,7 @@ from ntx_gds.chat.reasoning import (
 from ntx_gds.chat.template_process import TemplateProcess
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import GGUFFile
+from ntx_gds.modelfile.templates import built_in_template
 from ntx_gds.tokenizer.context_limit import ContextLimit
 from ntx_gds.tokenizer.tokenizer import Tokenizer
 
@@ -274,15 +275,15 @@ def load_chat_template(
     key = f"tokenizer.chat_template.{variant}".rstrip(".")
     source = file.string(key, "")
     if not source.strip() and not variant:
-        source = _built_in_template(file, tokenizer)
+        source = _default_template(file, tokenizer)
     if not source.strip():
         return None
     return ChatTemplate(file.path, tokenizer, source)
 
 
-def _built_in_template(file: GGUFFile, tokenizer: Tokenizer) -> str:
+def _default_template(file: GGUFFile, tokenizer: Tokenizer) -> str:
     """Returns our template for DeepSeek V3.2, which is published with none, and "" for others."""
     is_v3_2 = file.string("general.architecture", "") == "deepseek32"
     if not is_v3_2 or "｜DSML｜" not in tokenizer.specials.user_defined:
         return ""
-    return Path(__file__).with_name("deepseek_v3_2.jinja").read_text(encoding="utf-8")
+    return built_in_template("deepseek_v3_2")

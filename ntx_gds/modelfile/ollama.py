@@ -16,6 +16,7 @@ import numpy as np
 
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.header import TensorInfo
+from ntx_gds.modelfile.templates import built_in_template
 
 _TOKENS = "tokenizer.ggml.tokens"
 _PRE_TOKENIZER = "tokenizer.ggml.pre"
@@ -248,6 +249,7 @@ def _gemma3(header: _Header) -> None:
 def _gemma4(header: _Header) -> None:
     if header.has("tokenizer.ggml.model", "llama") and header.has(_PRE_TOKENIZER, "gemma4"):
         header["tokenizer.ggml.model"] = "gemma4"
+        header.set_default("tokenizer.chat_template", built_in_template("gemma4"))
     header.rename_key("{arch}.rope.local.freq_base", "{arch}.rope.freq_base_swa")
     header.rename_layer_tensors("ffn_gate_inp.per_expert_scale", "ffn_down_exps.scale")
     header.rename_layer_tensors("layer_scalar", "layer_output_scale.weight")

@@ -56,7 +56,8 @@ class TemplateTraits:
     def writes_orphaned_results(self) -> bool:
         """Tells whether a tool's result is written even though no call comes before it."""
         among_questions = self._writes(_QUESTION, _ORPHAN, _ORPHAN, _NEXT_QUESTION, _ORPHAN)
-        return among_questions and self._writes(_QUESTION, _ANSWER, _ORPHAN, _NEXT_ANSWER)
+        among_answers = self._writes(_QUESTION, _ANSWER, _ORPHAN, _NEXT_ANSWER)
+        return among_questions and among_answers and self._opens_turn(_QUESTION, _ANSWER, _ORPHAN)
 
     @cached_property
     def system_place(self) -> SystemPlace:
@@ -82,11 +83,8 @@ class TemplateTraits:
     @cached_property
     def takes_repeated_assistant(self) -> bool:
         """Tells whether a new turn is opened for the assistant after one of its own."""
-        if not self._writes(_QUESTION, _ANSWER, _NEXT_ANSWER):
-            return False
-        after_question = self._prompt(_QUESTION).rpartition(_QUESTION.content)[2]
-        after_answer = self._prompt(_QUESTION, _ANSWER).rpartition(_ANSWER.content)[2]
-        return after_answer[-_OPENING_CHARS:] == after_question[-_OPENING_CHARS:]
+        writes_both = self._writes(_QUESTION, _ANSWER, _NEXT_ANSWER)
+        return writes_both and self._opens_turn(_QUESTION, _ANSWER)
 
     @cached_property
     def takes_user_after_result(self) -> bool:
@@ -113,12 +111,20 @@ class TemplateTraits:
     @cached_property
     def takes_no_user(self) -> bool:
         """Tells whether a conversation may have no user's message at all."""
-        return self._writes(_SYSTEM) and self._writes(_SYSTEM, _ANSWER)
+        return (
+            self._writes(_SYSTEM) and self._writes(_SYSTEM, _ANSWER) and self._opens_turn(_SYSTEM)
+        )
 
     @cached_property
     def takes_empty_answer(self) -> bool:
         """Tells whether an assistant's message may have neither content nor calls."""
         return self._writes(_QUESTION, Message(role="assistant"), _NEXT_QUESTION)
+
+    def _opens_turn(self, *messages: Message) -> bool:
+        """Tells whether the assistant's turn is opened after these, as it is after a question."""
+        after_question = self._prompt(_QUESTION).rpartition(_QUESTION.content)[2]
+        after_messages = self._prompt(*messages).rpartition(messages[-1].content)[2]
+        return after_messages[-_OPENING_CHARS:] == after_question[-_OPENING_CHARS:]
 
     def _writes(self, *messages: Message) -> bool:
         """Tells whether the prompt has the content of all the messages, in their order."""

@@ -7,10 +7,11 @@ import pytest
 from ntx_gds.chat.template import load_chat_template
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.modelfile.gguf_write import write_header
+from ntx_gds.modelfile.templates import built_in_template
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
-from tests.support.chat_models import calls_of, tool, user
+from tests.support.chat_models import Model, calls_of, tool, user, write_family
 from tests.support.schemas import closed_object
-from tests.support.tool_call_families import write_calls
+from tests.support.tool_call_families import NEWER, write_calls
 from tools.synthetic.vocab import byte_level_vocab
 
 TEXT = {"type": "string"}
@@ -52,13 +53,14 @@ def test_smollm3_sees_its_tools_and_its_past_calls(templated, start):
 def test_what_a_template_leaves_out_of_a_schema_is_in_the_description(templated, schema, is_hidden):
     model = templated(
         "<tool_call>{% for tool in tools or [] %}{{ tool.function.description }}"
-        "{% for key, value in tool.function.parameters.properties.items() if key != 'description' %}"
+        "{% set properties = tool.function.parameters.properties %}"
+        "{% for key, value in properties.items() if key != 'description' %}"
         "{{ key }}: {{ value.type }} {{ value.description }}{% endfor %}{% endfor %}" + TURNS
     )
     assert (json.dumps(schema) in model.prompt(tools=[tool("f", schema)])) == is_hidden
 
 
-def built_in_template(folder, architecture):
+def loaded_template(folder, architecture):
     tokens = ["<s>", "</s>", "｜DSML｜"]
     keys = byte_level_vocab(300, tokens, "smollm", bos="<s>", eos="</s>")
     write_header(folder / "v.gguf", {"general.architecture": architecture, **keys}, [])
@@ -67,8 +69,8 @@ def built_in_template(folder, architecture):
 
 
 def test_deepseek_v3_2_gets_a_template_if_its_file_has_none(tmp_path, templated):
-    assert built_in_template(tmp_path, "llama") is None
-    model = templated(built_in_template(tmp_path, "deepseek32").source)
+    assert loaded_template(tmp_path, "llama") is None
+    model = templated(loaded_template(tmp_path, "deepseek32").source)
     assert model.prompt().endswith("<｜User｜>Hi<｜Assistant｜></think>")
     assert model.prompt(reasoning_effort="high").endswith("<｜Assistant｜><think>")
 
@@ -76,3 +78,19 @@ def test_deepseek_v3_2_gets_a_template_if_its_file_has_none(tmp_path, templated)
     results = "\n\n<function_results>\n<result>Got</result>\n</function_results>\n\n</think>"
     prompt = round_of_tool_use(model, text)
     assert prompt.endswith(f"<｜Assistant｜></think>{text}<｜end▁of▁sentence｜>{results}")
+
+
+def test_the_template_for_ollamas_gemma_4(tmp_path):
+    family = NEWER["gemma-4"]._replace(template=built_in_template("gemma4"))
+    model = Model(write_family(tmp_path / "m.gguf", *family))
+    text = "Let me look." + write_calls("gemma-4", [("read", dict(sorted(CALLS[0][1].items())))])
+    prompt = round_of_tool_use(model, text)
+    assert 'path:{type:<|"|>STRING<|"|>}' in prompt
+    result = '<|tool_response>response:read{value:<|"|>Got<|"|>}<tool_response|>'
+    assert prompt.endswith(f"<|turn>user\nHi<turn|>\n<|turn>model\n{text}{result}")
+
+
+@pytest.mark.parametrize("role", ["system", "tool"])
+def test_the_answers_turn_is_opened_if_the_template_does_so_only_after_a_user(templated, role):
+    model = templated(TURNS + "{{ 'The answer:' if messages[-1].role == 'user' }}")
+    assert model.prompt(messages=[{"role": role, "content": "Hi"}]).endswith("The answer:")

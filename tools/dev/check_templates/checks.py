@@ -135,7 +135,8 @@ def check_round_trip(subject: Subject, counts: Counter[str]) -> Iterator[Finding
             yield Finding(kind, f"{name}: {_difference(prompt, first_prompt)} the turn before")
 
         written = _written_turn(subject, first_prompt, prompt)
-        parsed = subject.parse(start, written, cases.TOOLS)
+        tools = [replace(tool, parameters=_SCHEMA) for tool in cases.TOOLS]
+        parsed = subject.parse(start, written, tools)
         if parsed.tool_calls != turn.tool_calls:
             yield Finding("fault", f"{name}: {written!r} is parsed as {parsed}")
             continue
@@ -146,7 +147,7 @@ def check_round_trip(subject: Subject, counts: Counter[str]) -> Iterator[Finding
             kind = "note" if again.split() == prompt.split() else "fault"
             yield Finding(kind, f"{name}, sent back: {_difference(again, prompt)} at first")
 
-        strict_tools = [replace(tool, parameters=_SCHEMA, strict=True) for tool in cases.TOOLS]
+        strict_tools = [replace(tool, strict=True) for tool in tools]
         if subject.parse(start, written, strict_tools).tool_calls != turn.tool_calls:
             yield Finding("note", f"{name}: a grammar would space or escape {written!r} otherwise")
 
