@@ -7,9 +7,10 @@
 //
 // Parameters: STORE, POOL, DIM, RATIO, GATED, POOLS (2 if they overlap), VALUE_NORM, NORM,
 // ROPE_START, ROPE_DIM, ROPE_NEOX, KV_Q8, ENTRY_BYTES.
-#include "attention/kv.cuh"
+#include "indexer/entries.cuh"
 
 struct Args {
+    RowTable rows;
     const float* values;             // [token][POOLS][DIM]
     const float* gates;              // likewise, only if GATED
     const float* value_norm_weight;  // [POOLS][DIM], only if VALUE_NORM
@@ -17,19 +18,13 @@ struct Args {
     const float* position_bias;  // [RATIO][POOLS][DIM], only if GATED
     const float* norm_weight;    // [DIM], only if NORM
     const float2* cos_sin;       // [token][ROPE_DIM / 2]
-    const int* sequences;        // [token]
-    const int* positions;        // [token]
-    const int* visible;          // [token]
-    const u32* tree_mask;        // [token][mask_words]
     const int* slot_mapping;     // [token], in the pooled cache's page group
     const int* raw_slot_mapping;
-    const int* raw_page_table;  // [sequence][table_pitch]
+    const int* raw_page_table;  // [sequence][rows.table_pitch]
     u8* pages;
     u8* raw_pages;
     long long page_bytes;
     long long raw_page_bytes;
-    int table_pitch;
-    int mask_words;
     float eps;
     float value_norm_eps;
 };
@@ -107,25 +102,6 @@ __forceinline__ void store_raw(const Args& args, int token, int channel, u8* slo
     }
 }
 
-// Returns the key index at which a token's text has this position.
-__forceinline__ int key_at(const Args& args, int token, int position) {
-    const int visible = args.visible[token];
-    if (position < visible) {
-        return position;
-    }
-    const u32* mask = args.tree_mask + (size_t)token * args.mask_words;
-    int depth = position - visible;
-    int word = 0;
-    for (; depth >= __popc(mask[word]); word++) {
-        depth -= __popc(mask[word]);
-    }
-    u32 bits = mask[word];
-    for (; depth > 0; depth--) {
-        bits &= bits - 1;
-    }
-    return visible + 32 * word + __ffs(bits) - 1;
-}
-
 // Pools four channels of the tokens from `first` on. `parts` has where each one's values start.
 __forceinline__ void pool_channels(float (&entry)[4], const Args& args, const u8* const* parts,
                                    int first, int channel) {
@@ -180,15 +156,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant
     __shared__ float scratch[WARP_SIZE];
     const int token = blockIdx.x;
     const int channel = 4 * threadIdx.x;
-    const int position = args.positions[token];
+    const Text text = text_of(args.rows, token);
+    const int position = text.tokens - 1;
     const bool completes_pool = POOL && (position + 1) % RATIO == 0;
     const int first = const_max(SPAN - 1 - position, 0);  // The first entry overlaps no pool.
     u8* raw_slot =
         args.raw_pages + entry_offset(args.raw_slot_mapping[token], args.raw_page_bytes, RAW_BYTES);
     if (completes_pool) {
-        const int* pages = args.raw_page_table + (size_t)args.sequences[token] * args.table_pitch;
+        const int* pages = args.raw_page_table + text.table_row;
         for (int index = first + threadIdx.x; index < SPAN; index += THREADS) {
-            const int key = key_at(args, token, position - (SPAN - 1 - index));
+            const int key = text.key_of(position - (SPAN - 1 - index));
             const u32 kv_slot = pages[key / PAGE_SIZE] * PAGE_SIZE + key % PAGE_SIZE;
             const u8* slot = args.raw_pages + entry_offset(kv_slot, args.raw_page_bytes, RAW_BYTES);
             parts[index] = slot + (POOLS - 1 - index / RATIO) * PART_BYTES;
@@ -228,6 +205,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant
     const u32 kv_slot = args.slot_mapping[token];
     u8* committed = args.pages + kv_slot / PAGE_SIZE * (size_t)args.page_bytes +
                     kv_slot % PAGE_SIZE / RATIO * ENTRY_BYTES;
-    const bool is_tree_node = position >= args.visible[token];
+    const bool is_tree_node = position >= text.visible;
     store_kv<KV_Q8, DIM>(is_tree_node ? raw_slot : committed, channel, entry, channel < DIM);
 }

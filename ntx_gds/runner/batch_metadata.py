@@ -17,6 +17,7 @@ from ntx_gds.sizes import ceil_div, round_up
 
 _WORD_BYTES = 4
 _MASK_WORD = (1 << MASK_WORD_BITS) - 1
+_MIN_TABLE_PITCH = 3072  # It does not change until a sequence has 49,152 tokens.
 
 
 class _Chunk(NamedTuple):
@@ -24,6 +25,19 @@ class _Chunk(NamedTuple):
     tiles_offset: int  # It counts words from the start of the upload.
     num_tiles: int
     tile_rows: int
+
+
+def table_pitch_for(batch: Batch) -> int:
+    """Returns a length for the page tables' rows that holds every sequence of the batch.
+
+    The rows of all page groups are uploaded in every pass, so they are not as long as the context.
+    They grow by doubling, since each length needs CUDA graphs of its own.
+    """
+    longest = max(len(sequence.pages) for sequence in batch.sequences)
+    pitch = _MIN_TABLE_PITCH
+    while pitch < longest:
+        pitch *= 2
+    return pitch
 
 
 def upload_metadata(

@@ -10,6 +10,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.errors import NtxError
+from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.kvcache.layout import KVLayout, entry_sizes
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.modelfile.companions import with_mtp_layer
@@ -21,9 +22,21 @@ from ntx_gds.planner.fit import make_plan
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runner.model_runner import ModelRunner
-from tests.support.backends import load, make_backend, random_tokens, run
+from ntx_gds.scheduler.loop import EngineLoop
+from ntx_gds.sizes import MIB
+from tests.support.backends import load, logits_of, make_backend, random_tokens, run
 from tests.support.converted import RECIPES, converted_file
 from tests.support.converted.converter import convert
+from tests.support.deferred import DeferredBackend
+from tests.support.program import ntx
+from tests.support.requests import (
+    PROMPTS,
+    assert_same_answers,
+    engine_on,
+    finish,
+    make_requests,
+    open_engine,
+)
 from tests.support.strict import assert_rows_close
 from tests.support.tiny import VOCAB, write_tiny
 from tools.synthetic.catalogue import SHAPES
@@ -52,6 +65,7 @@ SMALL = replace(
     index_top_k=3,
     hash_layers=1,
 )
+STEADY = replace(SMALL, index_top_k=64)  # It picks every pool, so rounding changes no choice.
 PASSES = [random_tokens(140), [5], [6]]
 
 
@@ -60,7 +74,7 @@ def write(folder, keys=None, **options):
     return write_tiny(folder / "v4.gguf", SMALL, metadata=metadata, **options)
 
 
-def logits_of(path, **options):
+def all_logits(path, **options):
     with load(path, **options) as runner:
         return run(runner, *PASSES)
 
@@ -70,21 +84,74 @@ def test_an_mtp_layer_that_only_the_header_has_takes_no_layer_away(tmp_path):
 
 
 def test_the_routing_bias_for_images_is_passed_over(tmp_path):
-    expected = logits_of(write(tmp_path))
+    expected = all_logits(write(tmp_path))
     extra = {"blk.1.exp_probs_b_vl.bias": np.array([9.0, -9.0])}
-    assert np.array_equal(logits_of(write(tmp_path, extra=extra)), expected)
+    assert np.array_equal(all_logits(write(tmp_path, extra=extra)), expected)
 
 
 def test_every_matrix_may_be_quantised(tmp_path):
     """llama-quantize spares neither the position biases nor the hyper-connections."""
     path = write(tmp_path, types=Type.Q8_0)
     assert open_gguf(path).tensors["blk.2.attn_compressor_ape.weight"].type == Type.Q8_0
-    assert_rows_close(logits_of(path), logits_of(path, backend="numpy"), 1e-2)
+    assert_rows_close(all_logits(path), all_logits(path, backend="numpy"), 1e-2)
 
 
-def test_a_cache_in_ram_gives_the_same_bits(tmp_path):
+@pytest.mark.parametrize("kv_in_ram", [False, True])
+def test_two_branches_of_a_tree_complete_the_same_pools(tmp_path, kv_in_ram):
+    """The tree crosses the end of a short and of a long pool, and its second branch is kept."""
+    path = write_tiny(tmp_path / "v4.gguf", STEADY)
+    prompt = random_tokens(126)
+    with load(path) as runner:
+        expected = run(runner, prompt, [7], [9], [10], [11], [12])[-4:]
+
+    with load(path, DeferredBackend(0), tree_nodes=8, kv_in_ram=kv_in_ram) as runner:
+        sequence = CachedSequence()
+        list(runner.prefill(sequence, prompt))
+        batch = Batch()
+        batch.grow_tree(runner.pages, sequence, [7, 8, 9, 8, 10], parents=[-1, 0, 0, 1, 2])
+        runner.forward(batch)
+        actual = [logits_of(runner, [2, 4])]
+        runner.commit(sequence, [0, 2, 4])
+        actual += [logits_of(runner, rows) for rows in runner.prefill(sequence, [11, 12])]
+    assert_rows_close(np.concatenate(actual), expected, 2e-3)
+
+
+def test_a_prompt_resumes_within_a_pool_after_a_restart(tmp_path):
+    path = write_tiny(tmp_path / "v4.gguf", STEADY)
+    cache = DiskCacheConfig(tmp_path / "prompts", 64 * MIB)
+    text = random_tokens(150)
+    shared_lengths = [131, 126, 128, 37]
+
+    def answer(engine, prompt):
+        return finish(engine, make_requests(path, [prompt], max_tokens=6, context=256))[0]
+
+    prompts = [[*text[:length], 1, 2, 3] for length in shared_lengths]
+    with load(path) as runner, engine_on(runner, cache) as engine:
+        answer(engine, text)
+    with load(path) as runner, engine_on(runner, cache) as engine:
+        resumed = [answer(engine, prompt) for prompt in prompts]
+    with load(path) as runner:
+        expected = [make_requests(path, [prompt], 6, context=256)[0] for prompt in prompts]
+        for request in expected:
+            EngineLoop(runner, None, Reporter()).complete([request])
+    assert [request.cached_tokens for request in resumed] == shared_lengths
+    assert_same_answers(resumed, expected)
+
+
+def test_drafts_of_the_mtp_layer_change_no_answer(tmp_path):
+    path = write_tiny(tmp_path / "v4.gguf", replace(STEADY, with_mtp=True))
+    answers = []
+    for options in ({"draft": "none"}, {"draft": "mtp", "tree_nodes": 6}):
+        with open_engine(path, **options) as engine:
+            answers.append(finish(engine, make_requests(path, PROMPTS[-3:], max_tokens=12)))
+    assert_same_answers(*answers)
+
+
+def test_the_page_tables_grow_with_the_sequence(tmp_path, monkeypatch):
     path = write(tmp_path)
-    assert np.array_equal(logits_of(path, kv_in_ram=True), logits_of(path))
+    expected = all_logits(path)
+    monkeypatch.setattr("ntx_gds.runner.batch_metadata._MIN_TABLE_PITCH", 3)
+    assert np.array_equal(all_logits(path), expected)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +175,7 @@ def test_a_bad_key_is_named(tmp_path, key, value, message):
 @pytest.mark.parametrize("architecture", ["deepseek41", "dflash"])  # DSpark's files are dflash.
 def test_its_relatives_are_refused_by_name(tmp_path, architecture):
     path = write_tiny(tmp_path / "v4.gguf", SMALL, metadata={"general.architecture": architecture})
-    with pytest.raises(NtxError, match=f"has the architecture '{architecture}'"):
+    with pytest.raises(NtxError, match=f"the architecture '{architecture}'"):
         Decoder(open_gguf(path))
 
 
@@ -117,6 +184,11 @@ def test_the_real_model_keeps_under_8_kib_for_a_token_outside_the_window(tmp_pat
     shape = replace(FLASH, vocab=VOCAB, experts=8, hash_layers=0)
     write_header(path, shape.metadata(), tensor_specs(shape, "MXFP4_MOE"))
     assert KVLayout(entry_sizes(Decoder(open_gguf(path)))).page_bytes < 16 * 8192
+
+
+@pytest.mark.slow
+def test_plan_forecasts_a_model_with_a_table_of_experts(tmp_path):
+    assert "Expected" in ntx("plan", "-m", write(tmp_path), "--backend", "cpu").stdout
 
 
 def _write_mtp_file(recipe, layer_folder, join, folder):

@@ -21,6 +21,7 @@ from ntx_gds.runtime import Runtime
 from tests.support.architectures import VARIANTS
 from tests.support.backends import make_backend, random_tokens, run
 from tests.support.cards import CARDS
+from tests.support.converted import converted_file
 from tests.support.dense_models import mixed_types
 from tests.support.emulator import EmulatedBackend, EmulatedLauncher
 from tests.support.requests import finish, make_requests
@@ -145,6 +146,18 @@ def test_the_dry_run_covers_each_architecture(check_coverage, file_of, name):
     arch = list(CARDS)[seed % len(CARDS)]
     names = check_coverage(file_of(name), arch, seed, draft="lookup", tree_nodes=8)
     assert {"matvec", "matmul", "dequantize", "topk_logits"} <= names
+
+
+@pytest.fixture(scope="module")
+def deepseek4():
+    """Finds the file before `check_coverage` moves the user's cache, where it is kept."""
+    return converted_file("converted-deepseek4")
+
+
+@pytest.mark.slow
+def test_the_dry_run_covers_pooled_caches(check_coverage, deepseek4):
+    names = check_coverage(deepseek4, draft="lookup", tree_nodes=8)
+    assert {"pool", "matvec_jobs", "grouped_matmul", "copy_in_order"} <= names
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])

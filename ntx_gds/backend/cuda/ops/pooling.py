@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.cuda.launch.base import Limits
 from ntx_gds.backend.cuda.launch.pooling import pool_kernel, shared_kv_heads_kernel
 from ntx_gds.backend.cuda.ops.core import CudaOps, check_size, pack_rope
+from ntx_gds.backend.cuda.ops.sparse import pack_row_table
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.backend.ops.pooling import PoolDims, PoolingOps, PoolWeights, SharedKVDims
@@ -69,10 +70,7 @@ class CudaPoolingOps(CudaOps, PoolingOps):
                 position_bias=position_bias,
                 norm_weight=weights.norm,
                 cos_sin=angles,
-                sequences=rows.sequences,
-                positions=rows.positions,
-                visible=rows.visible,
-                tree_mask=rows.tree_mask,
+                rows=pack_row_table(rows),
                 slot_mapping=rows.in_group(cache.group).slot_mapping,
                 raw_slot_mapping=raw_rows.slot_mapping,
                 raw_page_table=raw_rows.page_table,
@@ -80,8 +78,6 @@ class CudaPoolingOps(CudaOps, PoolingOps):
                 raw_pages=cache.tree_pages,
                 page_bytes=cache.pages.shape[1],
                 raw_page_bytes=cache.tree_pages.shape[1],
-                table_pitch=raw_rows.page_table.shape[1],
-                mask_words=rows.tree_mask.shape[1],
                 eps=self._dims.eps,
                 value_norm_eps=dims.value_norm_eps,
             )

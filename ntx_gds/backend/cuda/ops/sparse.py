@@ -115,7 +115,7 @@ class CudaSparseOps(CudaOps, SparseOps):
 
         scores = self._score_buffer(rows, dims)
         batch_rows, score_pitch = scores.shape
-        row_table = _pack_row_table(rows)
+        row_table = pack_row_table(rows)
         score_kernel = index_score_kernel(dims, share_keys=rows.size >= 2 * rows.tiles.shape[0])
         for first_row in range(0, rows.size, batch_rows):
             num_rows = min(batch_rows, rows.size - first_row)
@@ -200,7 +200,7 @@ class CudaSparseOps(CudaOps, SparseOps):
             kernel,
             (head_blocks, rows.size, splits),
             sources=[_pack_source(source, rows) for source in sources],
-            rows=_pack_row_table(rows),
+            rows=pack_row_table(rows),
             out=output,
             q=q,
             sinks=sinks,
@@ -281,7 +281,8 @@ def _pack_entries(entries: Entries, rows: Rows) -> bytes:
     )
 
 
-def _pack_row_table(rows: Rows) -> bytes:
+def pack_row_table(rows: Rows) -> bytes:
+    """Returns a `struct RowTable`."""
     return _ROW_TABLE.pack(
         sequences=rows.sequences,
         visible=rows.visible,
