@@ -82,8 +82,9 @@ def test_ten_of_512_experts(tmp_path, monkeypatch, backend):
     path = small_moe(
         tmp_path / "m.gguf", layers=1, n_embd=64, n_ff=32, experts=512, experts_used=10
     )
-    passes = [1], random_tokens(16 if backend == "gpu" else 2)
-    assert_every_share_agrees(monkeypatch, path, backend, passes, vram_for(170))
+    num_rows = 16 if backend == "gpu" else 1
+    passes = np.arange(3 * num_rows).reshape(3, num_rows).tolist()
+    assert_every_share_agrees(monkeypatch, path, backend, passes, vram_for(10 * num_rows + 2))
 
 
 @pytest.mark.slow
