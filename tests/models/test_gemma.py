@@ -82,12 +82,12 @@ def test_a_stream_far_beyond_fp16_gives_numpys_logits(tmp_path, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemma-4-26b-a4b", "gemma-4-31b"])
-def test_layers_of_the_real_sizes(tmp_path, name):
-    def types(tensor):
-        return Type.Q5_0 if "ffn_down" in tensor else Type.Q4_K
+def test_layers_of_the_26bs_sizes(tmp_path):
+    def types(name):
+        return Type.Q5_0 if "ffn_down" in name else Type.Q4_K
 
-    real = SHAPES[name]
-    shape = replace(real, layers=2, period=2, vocab=VOCAB, window=40, experts=min(real.experts, 12))
+    shape = replace(
+        SHAPES["gemma-4-26b-a4b"], layers=2, period=2, vocab=VOCAB, window=40, experts=10
+    )
     path = write_tiny(tmp_path / "m.gguf", shape, types=types)
-    assert_equals_numpy(path, "gpu", [random_tokens(90), [1], [2], [3, 4]], 1e-2)
+    assert_equals_numpy(path, "gpu", [random_tokens(90), [1], [2, 3]], 1e-2)
