@@ -112,6 +112,10 @@ def test_more_rows_than_there_is_room_for_the_scores_of(both):
     )
 
 
+def test_a_long_pass_sizes_the_scores_by_its_own_keys(both):
+    check_picks(both, SMALL_INDEXERS["expanded"], [(3, 270)], weighted=False)
+
+
 def test_high_scores_that_fall_into_few_groups(both):
     """More of them pass the first threshold than index_select has room for."""
     dims = IndexerDims(1, 32, top_k=16)  # Its kernel has 128 groups.

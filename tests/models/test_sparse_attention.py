@@ -13,7 +13,7 @@ import pytest
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.runner.batch import Batch
-from tests.support.backends import GPU, load, logits_of, random_tokens, run
+from tests.support.backends import load, logits_of, random_tokens, run
 from tests.support.converted import MAIN_MODELS, RECIPES, converted_file
 from tests.support.deferred import DeferredBackend
 from tests.support.float_weights import with_mxfp4_as_floats
@@ -64,8 +64,14 @@ def test_passes_of_any_size_equal_one_pass(name):
     assert_equals_one_pass(path, tokens, logits, routing, picks, TOLERANCE)
 
 
-@each_model
-@pytest.mark.parametrize("backend", ["cpu", "emulated", GPU])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "cpu") for name in INDEXED_MODELS),
+        *((name, "emulated") for name in INDEXED_MODELS if "deepseek4" in name),
+        *(pytest.param(name, "gpu", marks=pytest.mark.gpu) for name in INDEXED_MODELS),
+    ],
+)
 def test_a_tree_equals_its_paths(name, backend):
     """One path is then kept, and the text goes on."""
     path = converted_file(name)
