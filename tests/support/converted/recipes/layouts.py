@@ -89,7 +89,7 @@ def _store_as_fp8(folder):
 # The converter always merges the inputs of this one's DeltaNet, which build 9222 cannot read.
 _QWEN35 = Recipe(
     "Qwen3_5ForCausalLM",
-    _QWEN35_CONFIG | {"intermediate_size": 160},
+    _QWEN35_CONFIG | {"intermediate_size": 224},
     adjust=slow_the_decays,
     edit_checkpoint=add_mtp_layer,
     flags=("--fuse-qkv",),
@@ -101,7 +101,7 @@ _QWEN35_MOE = Recipe(
     _QWEN35_MOE_CONFIG,
     steady={"num_experts": 3},
     adjust=slow_the_decays,
-    flags=("--fuse-qkv", "--fuse-gate-up-exps", "--no-mtp"),
+    flags=("--fuse-gate-up-exps", "--no-mtp"),
     is_variant=True,
 )
 
@@ -112,7 +112,7 @@ MODELS = {
         _QWEN35_MOE,
         adjust=_round_to_fp8,
         edit_checkpoint=_store_as_fp8,
-        flags=(*_QWEN35_MOE.flags, "--outtype", "auto"),  # Only that keeps FP8.
+        flags=(*_QWEN35_MOE.flags, "--fuse-qkv", "--outtype", "auto"),  # Only auto keeps FP8.
         in_build_9222=False,
     ),
 }
