@@ -15,7 +15,9 @@ from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_SIZE, kv_entry_bytes
 from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.decoder import Decoder
-from ntx_gds.sizes import ceil_div
+from ntx_gds.sizes import ceil_div, round_up
+
+_MAX_PADDING = 1 / 32  # A page may grow by this share, so that window groups need fewer pages.
 
 
 class CachePlace(NamedTuple):
@@ -75,8 +77,10 @@ class KVLayout:
         for spec in entry_bytes:
             if spec not in windowed:
                 self._place(spec, entry_bytes[spec], group=0)
-        window_bytes = [PAGE_SIZE * entry_bytes[spec] for spec in windowed]
-        self.page_bytes = max([self._used_bytes[0], *window_bytes])
+        windowed.sort(key=entry_bytes.__getitem__, reverse=True)  # Small ones then fill the gaps.
+        self.page_bytes = self._used_bytes[0]
+        if windowed:
+            self.page_bytes = _page_for(self.page_bytes, PAGE_SIZE * entry_bytes[windowed[0]])
         for spec in windowed:
             group = self._group_with_room(spec.window, PAGE_SIZE * entry_bytes[spec])
             self._place(spec, entry_bytes[spec], group)
@@ -111,6 +115,14 @@ class KVLayout:
         self.windows.append(window)
         self._used_bytes.append(0)
         return len(self.windows)
+
+
+def _page_for(group_0_bytes: int, largest_part_bytes: int) -> int:
+    """Returns the size of a page, given the largest part that a window group must hold."""
+    padded_bytes = round_up(group_0_bytes, largest_part_bytes)
+    if padded_bytes <= (1 + _MAX_PADDING) * group_0_bytes:
+        return padded_bytes
+    return max(group_0_bytes, largest_part_bytes)
 
 
 def entry_sizes(model: Decoder) -> dict[CacheSpec, int]:

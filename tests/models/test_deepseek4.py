@@ -179,11 +179,13 @@ def test_its_relatives_are_refused_by_name(tmp_path, architecture):
         Decoder(open_gguf(path))
 
 
-def test_the_real_model_keeps_under_8_kib_for_a_token_outside_the_window(tmp_path):
+def test_the_real_model_keeps_8_kib_for_a_token_outside_the_window(tmp_path):
     path = tmp_path / "flash.gguf"
     shape = replace(FLASH, vocab=VOCAB, experts=8, hash_layers=0)
     write_header(path, shape.metadata(), tensor_specs(shape, "MXFP4_MOE"))
-    assert KVLayout(entry_sizes(Decoder(open_gguf(path)))).page_bytes < 16 * 8192
+    layout = KVLayout(entry_sizes(Decoder(open_gguf(path))))
+    assert layout.page_bytes == 16 * 8192
+    assert len(layout.windows) == 25  # Their 189 KiB a token fill 24 groups at the least.
 
 
 @pytest.mark.slow
