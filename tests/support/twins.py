@@ -150,7 +150,7 @@ def _transformers_name(gguf_name, shape):
 def _config(shape, rope):
     model_type, settings = _family_settings(shape)
     default_rope = {"rope_type": "default", "rope_theta": shape.rope_base}
-    settings["rope_parameters"] = default_rope | rope | settings["rope_parameters"]
+    settings["rope_parameters"] = default_rope | settings["rope_parameters"] | rope
     common = {
         "vocab_size": shape.vocab,
         "hidden_size": shape.n_embd,
