@@ -37,9 +37,9 @@ constexpr int WARP_DIM = HEAD_DIM / DIM_WARPS;
 constexpr int SCORE_TILES = WARP_KEYS / 8;  // An `mma` gives a tile of 16 rows and 8 columns.
 constexpr int OUT_TILES = WARP_DIM / 8;
 constexpr int ENTRY_VALUES = 2 * KV_HEADS * HEAD_DIM;
-// A merging thread takes this many groups of four values, as wide heads have few threads to hide
-// the loads.
-constexpr int MERGE_GROUPS = HEAD_DIM > 128 ? 4 : 1;
+// A merging thread takes this many groups of four values, where wide heads leave few threads to
+// hide the loads.
+constexpr int MERGE_GROUPS = HEAD_DIM > 128 && DIM_WARPS == 1 ? 4 : 1;
 
 enum { KEYS, VALUES };
 

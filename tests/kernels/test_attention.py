@@ -109,7 +109,7 @@ def test_gates(both, head_dim, kv_type):
         assert attention_error(both, gqa, CASES[name], kv_type) < MAX_ERROR, name
 
 
-@pytest.mark.parametrize(("head_dim", "kv_type"), [(64, "f16"), (320, "q8_0")])
+@pytest.mark.parametrize(("head_dim", "kv_type"), [(64, "f16"), (256, "f16"), (320, "q8_0")])
 def test_all_options_together(both, head_dim, kv_type):
     temperature = Temperature(scale=0.2, period=16)
     gqa = GqaDims(3, 1, head_dim, scale=0.3, window=170, temperature=temperature, gated=True)

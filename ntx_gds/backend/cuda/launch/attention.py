@@ -149,10 +149,15 @@ def attention_kernels(
 
 
 def _dim_warps(gqa: GqaDims, *, few_queries: bool, gathered: bool) -> int:
-    """Returns how many warps share a head. With few queries, more warps copy the keys faster."""
+    """Returns how many warps share a head.
+
+    A wide head does not fit in one warp's registers. And few queries over a window or a list of
+    picks take only a step or two in each block, which more warps finish sooner.
+    """
     if gqa.head_dim > MAX_WARP_DIM:
         return 4 if few_queries else 2
-    return 2 if gathered and gqa.head_dim % 32 == 0 else 1
+    has_few_steps = few_queries and (gathered or gqa.window > 0)
+    return 4 if has_few_steps and gqa.head_dim == MAX_WARP_DIM else 1
 
 
 def _head_constants(gqa: GqaDims) -> dict[str, Any]:
