@@ -6,6 +6,8 @@ All scaling happens here, so the kernels only look up a cosine and a sine.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from ntx_gds.models.metadata import MAX_CONTEXT, MAX_HEAD_DIM, Metadata, damaged
 
 _DEFAULT_FREQ_BASE = 10_000.0
 _ATTENTION_FACTOR_KEY = "rope.scaling.yarn_attn_factor"
+# With more pairs than this, a sine for each would take a good part of a prompt's time on a GPU.
+_MAX_DIRECT_PAIRS = 64
+_SPAN = 128  # positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +44,39 @@ class Rope:
 
     def cos_sin(self, positions: Sequence[int]) -> Array:
         """Returns a float32 array of [position, pair, (cos, sin)]."""
-        angles = np.multiply.outer(np.add(positions, self.position_offset), self.inv_freq)
-        table = np.empty((*angles.shape, 2), np.float32)
-        table[..., 0] = self.mscale * np.cos(angles)
-        table[..., 1] = self.mscale * np.sin(angles)
-        return table
+        shifted = np.add(positions, self.position_offset)
+        if len(self.inv_freq) > _MAX_DIRECT_PAIRS:
+            turns = self._composed_turns(shifted)
+        else:
+            turns = self._turns(shifted, self.mscale)
+        return turns.view(np.float32).reshape(*turns.shape, 2)
+
+    def _turns(self, positions: Array, length: float) -> Array:
+        """Returns complex64 [position, pair], with the cosine and the sine times `length`."""
+        angles = np.multiply.outer(positions, self.inv_freq)
+        turns = np.empty(angles.shape, np.complex64)
+        turns.real = length * np.cos(angles)
+        turns.imag = length * np.sin(angles)
+        return turns
+
+    def _composed_turns(self, positions: Array) -> Array:
+        """Turns to the start of each position's span, and then by the steps within the span.
+
+        The rows of a prompt share the first turn, so they need hardly any sines. The product costs
+        an error of about 1e-7.
+        """
+        spans, steps = np.divmod(positions, _SPAN)
+        run_starts = [0, *(1 + np.flatnonzero(spans[1:] != spans[:-1]))]
+        span_turns = self._turns(_SPAN * spans[run_starts], self.mscale)
+        turns = np.empty((len(positions), len(self.inv_freq)), np.complex64)
+        runs = pairwise([*run_starts, len(positions)])
+        for span_turn, (start, stop) in zip(span_turns, runs, strict=True):
+            np.multiply(self._step_turns[steps[start:stop]], span_turn, out=turns[start:stop])
+        return turns
+
+    @cached_property
+    def _step_turns(self) -> Array:
+        return self._turns(np.arange(_SPAN), 1.0)
 
 
 def read_rope(

@@ -11,7 +11,6 @@ from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_files import CONFIG, read_json
 from ntx_gds.hub.convert.rope_factors import llama3_rope_factors
 from ntx_gds.modelfile.gguf_file import WINDOW_KEY
-from ntx_gds.models.architectures import smollm3
 
 # This maps transformers' `model_type` to GGUF's `general.architecture`.
 _ARCHITECTURES = {
@@ -58,6 +57,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "granitemoe": {"max_position_embeddings": 2048},
 }
 _DEFAULT_ROPE_THETA = 10_000
+_SMOLLM3_NO_ROPE_INTERVAL = 4  # A GGUF has no key for it.
 _DEFAULT_RMS_NORM_EPS = 1e-6
 # These settings change the arithmetic. Each can be converted only if it has this value, or none.
 _REQUIRED_VALUES: dict[str, Any] = {
@@ -285,9 +285,9 @@ def _check_layers_without_rope(file: _ConfigFile, n_layer: int) -> None:
     has_rope = file.values.get(key)  # Despite its name, a 1 there stands for a layer with RoPE.
     if has_rope is None:
         key = "no_rope_layer_interval"
-        interval = file.integer(key, default=smollm3.NO_ROPE_PERIOD)
+        interval = file.integer(key, default=_SMOLLM3_NO_ROPE_INTERVAL)
         has_rope = [(layer + 1) % interval != 0 for layer in range(n_layer)]
-    expected = [smollm3.has_rope(layer) for layer in range(n_layer)]
+    expected = [(layer + 1) % _SMOLLM3_NO_ROPE_INTERVAL != 0 for layer in range(n_layer)]
     if not isinstance(has_rope, list) or has_rope[:n_layer] != expected:
         raise file.error(key, "in a GGUF, exactly every fourth layer has no rope")
 

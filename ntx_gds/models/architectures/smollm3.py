@@ -8,11 +8,7 @@ from ntx_gds.models.rope import read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 
-NO_ROPE_PERIOD = 4  # The file does not state it.
-
-
-def has_rope(layer: int) -> bool:
-    return (layer + 1) % NO_ROPE_PERIOD != 0
+_NO_ROPE_INTERVAL = 4  # The file does not state it.
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
@@ -20,7 +16,8 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     rope = read_rope(metadata, dims.head_dim)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
-        attention = Attention(tensors, dims, rope if has_rope(index) else None)
+        has_rope = (index + 1) % _NO_ROPE_INTERVAL != 0
+        attention = Attention(tensors, dims, rope if has_rope else None)
         ffn = FeedForward(tensors, dims)
         return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
 
