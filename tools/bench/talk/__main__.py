@@ -16,8 +16,8 @@ from tools.bench.talk.table import DEFAULT_SCENARIOS, MODELS, SCENARIOS
 
 _DESCRIPTION = (
     "Holds the same conversation with `ntx-gds serve` and with llama-server, on the same synthetic "
-    "model and the same memory. talk-235b-disk and talk-235b-start cap RAM with a cgroup, which "
-    "needs root."
+    "model and the same memory. talk-235b-disk, talk-235b-start and talk-flash-next-disk cap RAM "
+    "with a cgroup, which needs root."
 )
 
 
@@ -165,6 +165,8 @@ def _check_trial(parser: argparse.ArgumentParser, options: argparse.Namespace) -
         num_layers = MODELS[scenario.model].layers
         if scenario.ram_cap:
             parser.error(f"a shortened model would fit the RAM of {name}; leave out --trial-layers")
+        if scenario.peer_placement:
+            parser.error(f"{name} has a fixed placement for the peer; leave out --trial-layers")
         if not 0 < options.trial_layers < num_layers:
             parser.error(f"--trial-layers must be from 1 to {num_layers - 1} for {name}")
 

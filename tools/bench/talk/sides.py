@@ -110,7 +110,7 @@ class OurSide:
 class PeerSide:
     """Runs llama-server with the setting in its name.
 
-    Without a `placement`, it gets one that fills the scenario's VRAM.
+    Without a `placement`, it gets the scenario's, or else one that fills the scenario's VRAM.
     """
 
     name: str
@@ -137,6 +137,8 @@ class PeerSide:
             flags += ["--no-host"]
         if self.placement:
             flags += shlex.split(self.placement)
+        elif scenario.peer_placement and not setting.placement:
+            flags += shlex.split(scenario.peer_placement)
         else:
             memory = peer_memory(scenario, model, self.extra_vram_bytes)
             flags += setting.placement_flags(memory).split()
