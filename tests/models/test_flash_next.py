@@ -15,7 +15,9 @@ from ntx_gds.modelfile.tensor_types import dequantize
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.native.row_reader import RowReader
 from ntx_gds.runner.batch import Batch
-from tests.support.backends import load, logits_of, max_relative_error, random_tokens, run
+from ntx_gds.speculative.config import SpeculativeConfig
+from tests.support.backends import GPU, load, logits_of, max_relative_error, random_tokens, run
+from tests.support.converted import converted_file
 from tests.support.deferred import ReplayingBackend
 from tests.support.flash_next import TINY, write_flash_next
 from tools.synthetic.flash_next import TABLE
@@ -152,3 +154,25 @@ def test_a_bad_key_is_refused(tmp_path, key, value, message):
     path = write_flash_next(tmp_path / "model.gguf", metadata={f"qwen4exp.{key}": value})
     with pytest.raises(NtxError, match=message):
         Decoder(open_gguf(path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["emulated", GPU])
+def test_the_mtp_layers_kernels_equal_numpy(backend):
+    path = converted_file("qwen4exp", steady=True)
+
+    def draft_logits(backend):
+        with load(path, backend, speculative=SpeculativeConfig("mtp", 4)) as runner:
+            sequence = CachedSequence()
+            logits = []
+            for tokens in ([3, 4, 5], [6]):
+                batch = Batch()
+                rows = batch.append(runner.pages, sequence, tokens)
+                runner.forward(batch)
+                batch = Batch()
+                batch.add_committed_rows(sequence, [token + 1 for token in tokens])
+                runner.forward_mtp(batch, rows)
+                logits.append(runner.backend.to_host(runner.logits(rows, after_mtp=True)))
+            return np.concatenate(logits)
+
+    assert max_relative_error(draft_logits(backend), draft_logits("numpy")) < 1e-2

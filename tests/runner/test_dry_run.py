@@ -24,6 +24,7 @@ from tests.support.cards import CARDS
 from tests.support.converted import converted_file
 from tests.support.dense_models import mixed_types
 from tests.support.emulator import EmulatedBackend, EmulatedLauncher
+from tests.support.flash_next import write_flash_next
 from tests.support.requests import finish, make_requests
 from tests.support.tiny import write_tiny
 
@@ -158,6 +159,12 @@ def deepseek4():
 def test_the_dry_run_covers_pooled_caches(check_coverage, deepseek4):
     names = check_coverage(deepseek4, draft="lookup", tree_nodes=8)
     assert {"pool", "matvec_jobs", "grouped_matmul", "copy_in_order"} <= names
+
+
+def test_the_dry_run_covers_a_table_and_mtp_over_streams(check_coverage, tmp_path):
+    path = write_flash_next(tmp_path / "flash.gguf", with_mtp=True)
+    names = check_coverage(path, draft="mtp", tree_nodes=8)
+    assert {"ngram_gate", "ngram_conv", "ngram_save", "Q4_0"} <= names
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])

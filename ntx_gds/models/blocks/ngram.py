@@ -73,7 +73,8 @@ def read_ngram_config(metadata: Metadata, tensors: TensorMap) -> NgramConfig | N
         return None
     if len(layers) > 1:
         raise metadata.unsupported("with several n-gram layers (ple.layers)")
-    if layers[0] >= metadata.size("block_count", MAX_LAYERS):
+    block_count = metadata.size("block_count", MAX_LAYERS)
+    if layers[0] >= block_count - metadata.count("nextn_predict_layers", block_count - 1):
         raise damaged(metadata.file, f"ple.layers names the layer {layers[0]}, which it lacks")
     if TABLE_TENSOR not in tensors:
         raise NtxError(
