@@ -42,14 +42,14 @@ class Rope:
         """Returns how many of a head's values rotate."""
         return 2 * len(self.inv_freq)
 
-    def cos_sin(self, positions: Sequence[int]) -> Array:
-        """Returns a float32 array of [position, pair, (cos, sin)]."""
+    def write_cos_sin(self, positions: Sequence[int], out: Array) -> None:
+        """Fills a contiguous float32 array of [position, pair, (cos, sin)]."""
         shifted = np.add(positions, self.position_offset)
+        turns = out.view(np.complex64)[..., 0]
         if len(self.inv_freq) > _MAX_DIRECT_PAIRS:
-            turns = self._composed_turns(shifted)
+            self._write_composed_turns(shifted, turns)
         else:
-            turns = self._turns(shifted, self.mscale)
-        return turns.view(np.float32).reshape(*turns.shape, 2)
+            turns[:] = self._turns(shifted, self.mscale)
 
     def _turns(self, positions: Array, length: float) -> Array:
         """Returns complex64 [position, pair], with the cosine and the sine times `length`."""
@@ -59,7 +59,7 @@ class Rope:
         turns.imag = length * np.sin(angles)
         return turns
 
-    def _composed_turns(self, positions: Array) -> Array:
+    def _write_composed_turns(self, positions: Array, out: Array) -> None:
         """Turns to the start of each position's span, and then by the steps within the span.
 
         The rows of a prompt share the first turn, so they need hardly any sines. The product costs
@@ -68,11 +68,9 @@ class Rope:
         spans, steps = np.divmod(positions, _SPAN)
         run_starts = [0, *(1 + np.flatnonzero(spans[1:] != spans[:-1]))]
         span_turns = self._turns(_SPAN * spans[run_starts], self.mscale)
-        turns = np.empty((len(positions), len(self.inv_freq)), np.complex64)
         runs = pairwise([*run_starts, len(positions)])
         for span_turn, (start, stop) in zip(span_turns, runs, strict=True):
-            np.multiply(self._step_turns[steps[start:stop]], span_turn, out=turns[start:stop])
-        return turns
+            np.multiply(self._step_turns[steps[start:stop]], span_turn, out=out[start:stop])
 
     @cached_property
     def _step_turns(self) -> Array:

@@ -129,8 +129,9 @@ def _write_angles(
     tables = []
     start = 0
     for rope in ropes:
-        cos_sin = rope.cos_sin(batch.positions)
-        host_floats[start : start + cos_sin.size] = cos_sin.ravel()
+        num_rows = len(batch.positions)
+        cos_sin = host_floats[start : start + num_rows * rope.rotary_dim].reshape(num_rows, -1, 2)
+        rope.write_cos_sin(batch.positions, cos_sin)
         tables.append(staging.device.view(_WORD_BYTES * start, cos_sin.shape, Type.F32))
         start += round_up(cos_sin.size, ANGLES_ALIGNMENT)
     return tables, start
