@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import generate_merges
 
 from ntx_gds.errors import NtxError
@@ -186,6 +186,16 @@ def test_a_mistral_keeps_its_sliding_window(model_type, tmp_path):
 def test_a_pattern_of_layers_that_a_gguf_cannot_hold_is_refused(source, settings):
     edit_json(source / "config.json", **settings)
     assert list(settings)[-1] in refusal(source)
+
+
+@pytest.mark.parametrize("template", ["$A", "<|im_start|> $A"])
+def test_bos_is_added_only_where_the_tokenizer_adds_it(source, template):
+    theirs = save_byte_level(source, split_by(QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")))
+    bos = ("<|im_start|>", theirs.token_to_id("<|im_start|>"))
+    theirs.post_processor = processors.TemplateProcessing(single=template, special_tokens=[bos])
+    theirs.save(str(source / "tokenizer.json"))
+    (source / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos[0]}))
+    assert load_tokenizer(converted(source)).encode(TEXT) == theirs.encode(TEXT).ids
 
 
 def test_a_window_that_cannot_be_applied_shortens_the_context(source):

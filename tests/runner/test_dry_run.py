@@ -161,6 +161,17 @@ def test_the_dry_run_covers_pooled_caches(check_coverage, deepseek4):
     assert {"pool", "matvec_jobs", "grouped_matmul", "copy_in_order"} <= names
 
 
+@pytest.fixture(scope="module")
+def wide_gemma4():
+    return converted_file("gemma4-dense")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [86, 90])
+def test_the_dry_run_covers_two_kinds_of_heads(check_coverage, wide_gemma4, arch):
+    assert "attention_merge" in check_coverage(wide_gemma4, arch, draft="lookup", tree_nodes=8)
+
+
 def test_the_dry_run_covers_a_table_and_mtp_over_streams(check_coverage, tmp_path):
     path = write_flash_next(tmp_path / "flash.gguf", with_mtp=True)
     names = check_coverage(path, draft="mtp", tree_nodes=8)

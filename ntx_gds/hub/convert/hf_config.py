@@ -57,7 +57,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "granitemoe": {"max_position_embeddings": 2048},
 }
 _DEFAULT_ROPE_THETA = 10_000
-_SMOLLM3_NO_ROPE_INTERVAL = 4  # A GGUF has no key for it.
+_SMOLLM3_NO_ROPE_INTERVAL = 4  # A GGUF that states no pattern has this one.
 _DEFAULT_RMS_NORM_EPS = 1e-6
 # These settings change the arithmetic. Each can be converted only if it has this value, or none.
 _REQUIRED_VALUES: dict[str, Any] = {
@@ -289,7 +289,7 @@ def _check_layers_without_rope(file: _ConfigFile, n_layer: int) -> None:
         has_rope = [(layer + 1) % interval != 0 for layer in range(n_layer)]
     expected = [(layer + 1) % _SMOLLM3_NO_ROPE_INTERVAL != 0 for layer in range(n_layer)]
     if not isinstance(has_rope, list) or has_rope[:n_layer] != expected:
-        raise file.error(key, "in a GGUF, exactly every fourth layer has no rope")
+        raise file.error(key, "conversion needs exactly every fourth layer to have no rope")
 
 
 def _llama3_rope_factors(file: _ConfigFile, head_dim: int) -> NDArray[np.float32]:

@@ -133,7 +133,11 @@ def _byte_level_vocab(folder: Path, tokenizer_json: _Json) -> _BaseVocab:
         )
     vocab = tokenizer_json["model"]["vocab"]
     pieces = {token_id: Piece(text, TokenType.NORMAL) for text, token_id in vocab.items()}
-    metadata = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": pre_tokenizer}
+    metadata: _Metadata = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": pre_tokenizer}
+    # SmolLM3 splits text as Llama 3 does, but adds no BOS. `tokenizer_config.json` overrules this.
+    adds_tokens = "SpecialToken" in repr(tokenizer_json.get("post_processor"))
+    if PRE_TOKENIZERS[pre_tokenizer].adds_bos and not adds_tokens:
+        metadata["tokenizer.ggml.add_bos_token"] = False
     return _BaseVocab(pieces, metadata)
 
 

@@ -62,7 +62,10 @@ def _transpose_experts(folder):
 MODELS = {
     "smollm3": Recipe(
         "SmolLM3ForCausalLM",
-        _SIZES | {"num_hidden_layers": 5, "hidden_size": 128, "intermediate_size": 96},
+        _SIZES
+        | {"num_hidden_layers": 5, "hidden_size": 128, "intermediate_size": 96}
+        | {"no_rope_layers": [1, 0, 1, 1, 0]},
+        steady={"no_rope_layers": [1, 1, 1, 0, 1]},  # llama.cpp assumes this, whatever a file says.
     ),
     "mistral3": Recipe("Ministral3ForCausalLM", _SIZES | {"rope_parameters": _MINISTRAL_ROPE}),
     "minimax-m2": Recipe(
