@@ -6,6 +6,7 @@ NTX_TEST_SMOLLM3=SmolLM3-3B-F16.gguf pytest tests/e2e/test_real_weights.py -k cp
 import json
 import os
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,11 +19,14 @@ from tests.support.schemas import closed_object
 from tests.support.server import Server
 from tests.support.vocabularies import load
 
-MODEL = os.environ.get("NTX_TEST_SMOLLM3", "")
+VARIABLE = "NTX_TEST_SMOLLM3"
+MODEL = Path(os.environ.get(VARIABLE, "")).absolute()
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.timeout(2400),
-    pytest.mark.skipif(not MODEL, reason="NTX_TEST_SMOLLM3 does not name SmolLM3-3B's F16 file"),
+    pytest.mark.skipif(
+        VARIABLE not in os.environ, reason=f"{VARIABLE} does not name SmolLM3-3B's F16 file"
+    ),
 ]
 
 PROMPTS = [
@@ -56,7 +60,7 @@ def test_greedy_tokens_are_those_of_llama_cpp(backend):
         tokens = completion.tokens
         assert len(tokens) == NUM_TOKENS
         passes = [tokenizer.encode_prompt(prompt), *([token] for token in tokens[:-1])]
-        logits = llama_cpp_all_logits(os.path.abspath(MODEL), passes)[-NUM_TOKENS:]
+        logits = llama_cpp_all_logits(MODEL, passes)[-NUM_TOKENS:]
         gaps = logits.max(axis=1) - logits[np.arange(NUM_TOKENS), tokens]
         print(f"{prompt + completion.text!r}: {np.count_nonzero(gaps)} differ, by {gaps.max():.4f}")
         assert gaps.max() <= MAX_TIE_GAP
@@ -65,7 +69,7 @@ def test_greedy_tokens_are_those_of_llama_cpp(backend):
 def test_a_round_of_tool_use_with_reasoning(tmp_path, backend):
     messages = [{"role": "system", "content": "Be brief."}, *user("Is it warm in Oslo now?")]
     body = {"tools": [WEATHER], "reasoning_effort": "high", "max_tokens": 600}
-    with closing(Server(tmp_path, os.path.abspath(MODEL), "-c", 2048, backend=backend)) as server:
+    with closing(Server(tmp_path, MODEL, "-c", 2048, backend=backend)) as server:
         server.wait_until_ready()
         client = server.client.with_options(timeout=2000)
 
@@ -73,8 +77,8 @@ def test_a_round_of_tool_use_with_reasoning(tmp_path, backend):
             with client.chat.completions.stream(
                 model="any", messages=messages, temperature=0, **body
             ) as stream:
-                completion = stream.get_final_completion()
-            print(completion.choices[0].message, completion.usage)
+                completion = stream.until_done().current_completion_snapshot
+            print(completion.choices[0].message)
             return completion.choices[0]
 
         first = ask()
@@ -84,9 +88,11 @@ def test_a_round_of_tool_use_with_reasoning(tmp_path, backend):
         assert call.function.name == "get_weather"
         assert json.loads(call.function.arguments) == {"city": "Oslo"}
 
-        result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 23 degrees Celsius"}
+        weather = json.dumps({"temperature_celsius": 23, "sky": "sunny"})
+        result = {"role": "tool", "tool_call_id": call.id, "content": weather}
         messages += [first.message, result]
         second = ask()
         assert second.finish_reason == "stop"
+        assert second.message.reasoning_content
         assert "23" in second.message.content
-        assert "<think>" not in second.message.content
+        assert "get_weather" not in second.message.content

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ntx_gds.chat.escaper import EscapedText
+from ntx_gds.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from ntx_gds.chat.template import ChatTemplate, JsonObjects
 from ntx_gds.protocol.tools.formats import DEEPSEEK_FORMATS, ToolCallFormat
 
@@ -18,6 +19,9 @@ def adapt_past_calls(
     # DeepSeek's templates disagree on the type of `arguments`, and some drop calls or leave them
     # unclosed. So we write their calls ourselves, as for a template that never reads them.
     template_ignores_calls = tool_format.is_json and "tool_calls" not in template.source
+    ignores_reasoning = template.has_reasoning and "reasoning_content" not in template.source
+    if template_ignores_calls and ignores_reasoning:
+        messages = [_move_reasoning_to_content(message) for message in messages]
     if tool_format in DEEPSEEK_FORMATS or template_ignores_calls:
         return [_move_calls_to_content(message, tool_format, template) for message in messages]
     if tool_format.numbered:
@@ -76,6 +80,15 @@ def _join_calls(tool_format: ToolCallFormat, calls: list[str]) -> str:
     separator = "; " if tool_format.between_calls is None else tool_format.between_calls
     start = tool_format.markers[0] + tool_format.before_calls
     return start + separator.join(calls) + tool_format.after_calls
+
+
+def _move_reasoning_to_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Keeps the reasoning before a message's calls. Without it, SmolLM3 stops reasoning."""
+    if "tool_calls" not in message or "reasoning_content" not in message:
+        return message
+    moved = dict(message)
+    block = f"{THINK_OPEN}\n{moved.pop('reasoning_content')}\n{THINK_CLOSE}\n\n"
+    return moved | {"content": block + message["content"]}
 
 
 def _move_calls_to_content(

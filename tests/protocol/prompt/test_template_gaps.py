@@ -35,9 +35,9 @@ def round_of_tool_use(model, text):
         "named SmolLM /no_think",
     ],
 )
-def test_smollm3_sees_its_tools_and_its_past_calls(templated, start):
-    text = write_calls("hermes", CALLS)
-    prompt = round_of_tool_use(templated(start + TURNS), text)
+def test_smollm3_sees_its_tools_and_its_past_calls_with_their_reasoning(templated, start):
+    text = "<think>\nHm.\n</think>\n\n" + write_calls("hermes", CALLS)
+    prompt = round_of_tool_use(templated(f"{start} Use <think>.{TURNS}"), text)
     assert json.dumps(READ["function"]["parameters"]) in prompt
     assert f"{text}<|im_end|><|im_start|>Got" in prompt
 
