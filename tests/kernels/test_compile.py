@@ -15,6 +15,7 @@ from ntx_gds.backend.cuda.launch.core import (
     matmul_kernel,
     matvec_kernel,
 )
+from ntx_gds.backend.cuda.launcher import MAX_ARGS_BYTES
 from ntx_gds.backend.cuda.source import grid_bytes
 from ntx_gds.backend.ops.core import WEIGHT_TYPES
 from ntx_gds.paths import shipped_dir
@@ -26,6 +27,11 @@ from tests.support.cards import CARDS
 def test_the_catalogue_has_every_kernel():
     listed = {kernel.name for kernel in every_kernel(CARDS[86])}
     assert sorted(listed) == sorted(path.stem for path in shipped_dir("kernels").rglob("*.cu"))
+
+
+def test_a_launch_has_room_for_any_kernels_arguments():
+    for kernel in every_kernel(CARDS[86]):
+        assert kernel.args.nbytes <= MAX_ARGS_BYTES, kernel.name
 
 
 @pytest.mark.slow

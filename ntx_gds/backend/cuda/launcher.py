@@ -20,7 +20,7 @@ from ntx_gds.backend.cuda.tuning import TuningCache
 from ntx_gds.backend.tensor import Tensor
 
 _MAX_GRAPHS = 48
-_MAX_ARGS_BYTES = 1024
+MAX_ARGS_BYTES = 4096  # CUDA allows a kernel this much on every card.
 _TIMED_RUNS = 3
 
 
@@ -62,7 +62,7 @@ class CudaLauncher:
         self._gemm_shapes: set[Hashable] = set()
 
         # The driver copies the arguments at each launch, so one buffer serves for all.
-        self._args = ctypes.create_string_buffer(_MAX_ARGS_BYTES)
+        self._args = ctypes.create_string_buffer(MAX_ARGS_BYTES)
         self._arg_pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self._args))
 
     def close(self) -> None:
