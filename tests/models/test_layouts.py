@@ -62,7 +62,8 @@ def test_the_cores_share_merged_tensors(tmp_path, monkeypatch, backend):
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_a_self_draft_copies_merged_tensors(tmp_path, backend):
-    apart = write_tiny(tmp_path / "apart.gguf", layers=8, types=Type.F16)
+    n_ff = 4096 if backend == "gpu" else 512  # A GPU's memory comes in pieces of 2 MiB.
+    apart = write_tiny(tmp_path / "apart.gguf", layers=8, n_ff=n_ff, types=Type.F16)
     model = EditableModel(apart)
     merge(model, QKV, "attn_qkv")
     merged = model.write(tmp_path / "merged.gguf")

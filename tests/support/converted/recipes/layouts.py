@@ -89,7 +89,8 @@ def _store_as_fp8(folder):
 # The converter always merges the inputs of this one's DeltaNet, which build 9222 cannot read.
 _QWEN35 = Recipe(
     "Qwen3_5ForCausalLM",
-    _QWEN35_CONFIG | {"intermediate_size": 224},
+    # With a smaller epsilon, the norm of a head whose sum nearly cancels magnifies FP16 rounding.
+    _QWEN35_CONFIG | {"intermediate_size": 224, "rms_norm_eps": 1e-4},
     adjust=slow_the_decays,
     edit_checkpoint=add_mtp_layer,
     flags=("--fuse-qkv",),
