@@ -17,10 +17,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     for (int column = 4 * threadIdx.x; column < RANK; column += 4 * THREADS) {
         float values[4];
-        load_gate_inputs(values, args.results, row, column);
+        load_results(values, args.results, row, MATRIX_DOWN, column);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            values[i] = gate_input(values[i]);
+        }
         store_float4(args.out + (size_t)row * RANK + column, values);
     }
-    if (threadIdx.x == 0) {
-        store_write_logits(args.read, args.results, row);
+    if (threadIdx.x == 0 && args.results.matrices[MATRIX_INJECT].rows > 0) {
+        float logits[STREAMS];
+        load_results(logits, args.results, row, MATRIX_INJECT, 0);
+        #pragma unroll
+        for (int stream = 0; stream < STREAMS; stream++) {
+            args.read.mixing[(size_t)row * MIXING_FLOATS + stream] = logits[stream] / STREAMS;
+        }
     }
 }

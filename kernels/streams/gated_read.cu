@@ -8,7 +8,7 @@
 #include "streams/streams.cuh"
 
 struct Args {
-    GemmResults results;  // of down, and of inject if there is one
+    GemmResults results;  // stream_project's, of down and of any inject
     Matrix up;
     StreamRead read;
     const float* x;
@@ -19,6 +19,18 @@ struct Args {
 constexpr int GATES = STREAMS * BLOCK_COLUMNS;
 constexpr int RUNS = RANK / RUN_VALUES;
 static_assert(GATES == WARP_SIZE && RUNS == WARPS, "A lane takes a gate, and a warp takes a run.");
+
+// Returns one result of stream_project. Unlike `load_results`, it reads all the splits at once.
+__forceinline__ float load_projected(const GemmResults& results, int row, int which, int output) {
+    const Matrix& matrix = results.matrices[which];
+    float dot = 0.f;
+    #pragma unroll
+    for (int stream = 0; stream < STREAMS; stream++) {
+        const int split_row = stream * results.tokens + row;
+        dot += results.accumulators[split_row * results.stride + matrix.out_offset + output];
+    }
+    return scale_and_bias(matrix, dot, output);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gated_read(const __grid_constant__ Args args) {
@@ -41,14 +53,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int row = 0; row < args.results.tokens; row++) {
         const float inv_rms = args.inv_rms[row * STREAMS + stream];
         const float normed = args.x[(size_t)row * ROW_VALUES + index] * inv_rms * norm_weight;
-        if (4 * threadIdx.x < RANK) {
-            float values[4];
-            load_gate_inputs(values, args.results, row, 4 * threadIdx.x);
-            store_float4(gate_inputs + 4 * threadIdx.x, values);
+        const float projected = load_projected(args.results, row, MATRIX_DOWN, threadIdx.x);
+        if (blockIdx.x == 0 && threadIdx.x < args.results.matrices[MATRIX_INJECT].rows) {
+            const float logit = load_projected(args.results, row, MATRIX_INJECT, threadIdx.x);
+            args.read.mixing[row * MIXING_FLOATS + threadIdx.x] = logit / STREAMS;
         }
-        if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) {
-            store_write_logits(args.read, args.results, row);
-        }
+        gate_inputs[threadIdx.x] = gate_input(projected);
         __syncthreads();
 
         float dot = 0.f;

@@ -30,28 +30,8 @@ __forceinline__ void start_branch(const StreamRead& read, size_t row, int column
     store_float4(read.output + row * N_EMBD + column, zeros);
 }
 
-// Loads four of the low-rank values from which the gates are projected.
-__forceinline__ void load_gate_inputs(float* values, const GemmResults& results, int row,
-                                      int column) {
-    load_results(values, results, row, MATRIX_DOWN, column);
-    #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        values[i] /= STREAMS;
-        values[i] *= logistic(values[i]);
-    }
-}
-
-// Keeps the logits of a gated write, if the read has projected any.
-__forceinline__ void store_write_logits(const StreamRead& read, const GemmResults& results,
-                                        int row) {
-    if (results.matrices[MATRIX_INJECT].rows == 0) {
-        return;
-    }
-    float logits[STREAMS];
-    load_results(logits, results, row, MATRIX_INJECT, 0);
-    #pragma unroll
-    for (int stream = 0; stream < STREAMS; stream++) {
-        logits[stream] /= STREAMS;
-    }
-    store_float4(read.mixing + (size_t)row * MIXING_FLOATS, logits);
+// Turns a result of the first projection into one of the values from which the gates are projected.
+__forceinline__ float gate_input(float projected) {
+    const float value = projected / STREAMS;
+    return value * logistic(value);
 }

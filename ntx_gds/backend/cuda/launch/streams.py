@@ -18,7 +18,7 @@ from ntx_gds.sizes import ceil_div, round_up
 STREAMS = 4  # as in streams.cuh
 GATED_READ_COLUMNS = WARP_SIZE // STREAMS  # A block of gated_read takes so many.
 MAX_GATE_RANK = MAX_THREADS  # gated_read has a thread for each.
-MAX_STREAM_WIDTH = 8192  # mhc_read keeps a row of all streams in registers.
+MAX_STREAM_WIDTH = 8192  # mhc_read keeps a row in registers, and stream_project in shared memory.
 
 _THREADS = 256
 

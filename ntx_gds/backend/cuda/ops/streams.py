@@ -83,7 +83,7 @@ class CudaStreamOps(CudaOps, StreamOps):
         num_rows = x.shape[0]
         layers = [Linear(weights.fn)]
         if num_rows <= _MAX_ROWS_WITHOUT_GEMM:
-            results = self._project_few_rows(x, layers, norm=None, inv_rms=None)
+            results = self._project_few_rows(x, layers)
         else:
             self._gemm.load(x, None)
             results = self._gemm.multiply(layers, num_rows)
@@ -111,7 +111,7 @@ class CudaStreamOps(CudaOps, StreamOps):
         shared_fields = {"read": _pack_read(out), "norm_weight": weights.norm, "inv_rms": inv_rms}
 
         if num_rows <= _MAX_ROWS_WITHOUT_GEMM:
-            results = self._project_few_rows(x, layers, weights.norm, inv_rms)
+            results = self._project_few_rows(x, layers, weights.norm, inv_rms, weights.up.weight)
             (up,) = pack_matrices(weights.up)
             kernel = gated_read_kernel(weights.up.weight.type, n_embd, rank)
             grid = (n_embd // GATED_READ_COLUMNS, 1, 1)
@@ -136,9 +136,17 @@ class CudaStreamOps(CudaOps, StreamOps):
         self._write_streams(WriteKind.GATED, read.output, read.mixing, x)
 
     def _project_few_rows(
-        self, x: Tensor, layers: Sequence[Linear], norm: Tensor | None, inv_rms: Tensor | None
+        self,
+        x: Tensor,
+        layers: Sequence[Linear],
+        norm: Tensor | None = None,
+        inv_rms: Tensor | None = None,
+        next_weights: Tensor | None = None,
     ) -> GemmResults:
-        """With `norm`, it norms each stream first, and leaves its 1 / RMS in `inv_rms`."""
+        """With `norm`, it norms each stream first, and leaves its 1 / RMS in `inv_rms`.
+
+        It also starts to read `next_weights` into L2, for the kernel that follows.
+        """
         outputs = sum([layer.weight.shape[0] for layer in layers])
         kernel, blocks = stream_project_kernel(
             self._limits, formats_of(layers), self._dims.n_embd, outputs, norm=norm is not None
@@ -153,6 +161,8 @@ class CudaStreamOps(CudaOps, StreamOps):
             accumulators=self._workspace.accumulators,
             token_scales=self._workspace.token_scales,
             inv_rms=inv_rms,
+            next_weights=next_weights,
+            next_bytes=next_weights.nbytes if next_weights else 0,
             eps=self._dims.eps,
         )
         return results
