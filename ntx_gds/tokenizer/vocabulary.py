@@ -187,13 +187,21 @@ def _mark_stop_tokens(ids: dict[str, int], types: np.ndarray, roles: dict[str, i
     is_glm = "[gMASK]" in ids and all(text in ids for text in _GLM_TURN_TOKENS)
     if is_glm:
         stop_texts += _GLM_TURN_TOKENS
-    if any(text in ids for text in _GEMMA_TURN_ENDS):
-        stop_texts.remove("</s>")  # For Gemma, that is an HTML tag.
+    if _closes_html(ids, types, roles):
+        stop_texts.remove("</s>")
     known_ids = [ids[text] for text in stop_texts if text in ids]
     types[known_ids] = TokenType.CONTROL
 
     named_ids = [roles[role] for role in _STOP_ROLES if role in roles]
     return set(known_ids + named_ids)
+
+
+def _closes_html(ids: dict[str, int], types: np.ndarray, roles: dict[str, int]) -> bool:
+    """Tells whether `</s>` is only an HTML tag to the model, as it is to Qwen and Gemma."""
+    tag = ids.get("</s>")
+    if tag is None or tag in roles.values():
+        return False
+    return types[tag] == TokenType.NORMAL or any(text in ids for text in _GEMMA_TURN_ENDS)
 
 
 def _mark_harmony_tokens(ids: dict[str, int], types: np.ndarray, stop_ids: set[int]) -> None:

@@ -160,6 +160,14 @@ def test_stop_ids(path):
     assert tokenizer.piece(eot) == b""
 
 
+def test_an_ordinary_closing_s_tag_stops_only_where_the_file_says_so(path):
+    qwen = load(write_bpe(path, words=["</s>"]))
+    tag = qwen.vocab_size - 1
+    assert tag not in qwen.stop_ids
+    assert qwen.piece(tag) == b"</s>"
+    assert tag in load(write_bpe(path, words=["</s>"], eos_token_id=tag)).stop_ids
+
+
 def test_the_harmony_end_marker_is_shown_and_does_not_stop(path):
     tokenizer = load(write_bpe(path, words=["<|return|>", "<|call|>", "<|end|>"]))
     (end,) = tokenizer.encode("<|end|>")
