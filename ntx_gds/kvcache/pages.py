@@ -60,6 +60,7 @@ class CachedSequence:
     length: int = 0
     # Each window group has a table as long as `pages`, with NO_PAGE where the window has passed.
     window_pages: list[PageTable] = field(default_factory=list)
+    page_at_slide: int = 0  # `PagePool.slide_windows` last ran while the length was in this page.
     # Each node of the draft tree has a mask, with a bit for itself and for each of its ancestors.
     ancestor_masks: list[int] = field(default_factory=list)
     node_tokens: list[int] = field(default_factory=list)  # It starts with those nodes' tokens.
@@ -158,13 +159,9 @@ class PagePool:
         num_pages = ceil_div(num_tokens, PAGE_SIZE)
         if not self.can_fit(sequence, num_tokens):
             raise ValueError(f"the KV cache has no room for {num_tokens} tokens")
-        for table in self.page_tables(sequence):
-            while len(table) < num_pages:
-                table.append(self.take())
-            while len(table) > num_pages:
-                page = table.pop()
-                if page != NO_PAGE:
-                    self.give_back(page)
+        if num_pages != len(sequence.pages):
+            for table in self.page_tables(sequence):
+                self._resize_table(table, num_pages)
 
         if num_pages:
             self.give_state_slot(sequence)
@@ -177,6 +174,10 @@ class PagePool:
 
         The sequence cannot be truncated to an earlier page afterwards, but it can be emptied.
         """
+        last_page = sequence.length // PAGE_SIZE
+        if last_page == sequence.page_at_slide:
+            return
+        sequence.page_at_slide = last_page
         first_pages = first_pages_in_use(self.windows, sequence.length)
         for first, table in zip(first_pages, self.page_tables(sequence), strict=True):
             for index in reversed(range(first)):
@@ -211,8 +212,18 @@ class PagePool:
         A length of 0 gives every page back. A recurrent state is not rolled back.
         """
         self._record_ends.pop(sequence, None)
+        if length < sequence.length:
+            sequence.page_at_slide = 0
         sequence.length = length
         sequence.draft_length = min(sequence.draft_length, length)
         sequence.draft_nodes = min(sequence.draft_nodes, length // PAGE_SIZE)
         sequence.ancestor_masks.clear()
         self.resize(sequence, length)
+
+    def _resize_table(self, table: PageTable, num_pages: int) -> None:
+        while len(table) < num_pages:
+            table.append(self.take())
+        while len(table) > num_pages:
+            page = table.pop()
+            if page != NO_PAGE:
+                self.give_back(page)

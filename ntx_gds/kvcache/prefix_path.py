@@ -33,6 +33,7 @@ class PrefixPath:
         self._pool = pool
         self._residency = residency
         self._first_held = [0] * pool.num_groups  # This is an index into `nodes`, for each group.
+        self._nodes_at_slide = 0  # The windows move only when the path has grown.
 
     @property
     def leaf(self) -> PrefixNode:
@@ -83,7 +84,8 @@ class PrefixPath:
 
     def slide_windows(self) -> None:
         """Releases the pages that the windows have passed. All the nodes must be written."""
-        if self._pool.windows:
+        if len(self.nodes) != self._nodes_at_slide:
+            self._nodes_at_slide = len(self.nodes)
             self._move_windows(self.num_tokens)
 
     def share_draft_kv(self) -> None:
@@ -115,6 +117,7 @@ class PrefixPath:
             del table[: len(self.nodes)]
         self._pool.truncate(self.sequence, 0)
         self.nodes.clear()
+        self._nodes_at_slide = 0
         self._first_held = [0] * self._pool.num_groups
 
     def pages(self) -> Iterator[int]:

@@ -14,6 +14,7 @@ from ntx_gds.backend.ops.cores import HANDOFF_BYTES
 from ntx_gds.backend.ops.states import StateBuffers
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.kvcache.layout import KVLayout
+from ntx_gds.kvcache.pages import max_window_pages
 from ntx_gds.kvcache.tree_commit import MAX_COPIES_PER_NODE
 from ntx_gds.models.blocks.base import Module, Weights
 from ntx_gds.models.blocks.scratch import BlockScratch, declare_scratch
@@ -26,6 +27,7 @@ from ntx_gds.weights.experts.device_fetch import ExpertCacheBuffers, declare_cac
 MASK_WORD_BITS = 32  # A row's tree mask is uploaded as words of so many bits.
 STATE_FIELDS = 2  # A sequence uploads its recurrent state's slot and its tree's first record.
 ANGLES_ALIGNMENT = 4  # Each RoPE's table starts at a multiple of so many words.
+WINDOW_STRIDE_STEP = 32  # A window group uploads a multiple of so many pages of its table.
 _ROW_FIELDS = 4  # A row uploads its token, its sequence, its position, and how many it sees.
 
 
@@ -117,8 +119,21 @@ def declare_buffers(
 def _max_metadata_words(model: Decoder, capacity: Capacity, layout: KVLayout) -> int:
     """Bounds what `upload_metadata` sends. At worst, every row is an attention tile of its own."""
     mask_words = ceil_div(capacity.tree_nodes, MASK_WORD_BITS)
-    num_groups = 1 + len(layout.windows)  # Each has a KV slot for a row, and a page table.
+    num_groups = 1 + len(layout.windows)  # Each has a KV slot for a row.
     angle_words = sum(round_up(rope.rotary_dim, ANGLES_ALIGNMENT) for rope in model.ropes)
     words_per_row = angle_words + _ROW_FIELDS + num_groups + mask_words + TILE_FIELDS
-    words_per_sequence = STATE_FIELDS + num_groups * capacity.pages_per_sequence
-    return capacity.rows * words_per_row + capacity.sequences * words_per_sequence
+    state_words = capacity.sequences * STATE_FIELDS
+    return capacity.rows * words_per_row + state_words + _max_table_words(capacity, layout)
+
+
+def _max_table_words(capacity: Capacity, layout: KVLayout) -> int:
+    """Bounds the page tables, as runner/page_tables.py lays them out."""
+    max_pages = capacity.pages_per_sequence
+    num_windows = len(layout.windows)
+    # A sequence's first row may be followed by a whole pass, and then by a draft tree.
+    num_rows = capacity.rows + capacity.tree_nodes + 1
+    window_pages = max_window_pages(max(layout.windows, default=0), num_rows)
+    stride = min(round_up(window_pages, WINDOW_STRIDE_STEP), max_pages)
+    # The check of an old prompt cache has rows all over one sequence.
+    lone_sequence_words = (1 + num_windows) * max_pages
+    return max(capacity.sequences * (max_pages + num_windows * stride), lone_sequence_words)

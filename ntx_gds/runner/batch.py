@@ -14,8 +14,7 @@ class Batch:
     Attributes:
         tokens: Each row's token id.
         positions: Each row's position, for RoPE.
-        slot_mapping: The KV slot that takes each row's key and value.
-        window_slot_mappings: The same for each page group of sliding-window layers.
+        slot_mapping: The KV slot that takes each row's key and value, in page group 0.
         visible: How many leading tokens of its sequence each row attends to.
         tree_mask: With bit j set, the row also attends to node j of its sequence's tree, which is
             cached at index `visible` + j.
@@ -27,7 +26,6 @@ class Batch:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     slot_mapping: list[int] = field(default_factory=list)
-    window_slot_mappings: dict[int, list[int]] = field(default_factory=dict)
     visible: list[int] = field(default_factory=list)
     tree_mask: list[int] = field(default_factory=list)
     sequences: list[CachedSequence] = field(default_factory=list)
@@ -97,7 +95,7 @@ class Batch:
         del self.sequences[index]
         self.starts[index:] = [first - num_removed for first in self.starts[index + 1 :]]
         columns = [self.tokens, self.positions, self.slot_mapping, self.visible, self.tree_mask]
-        for column in (*columns, *self.window_slot_mappings.values()):
+        for column in columns:
             del column[start:stop]
 
         # The runner's hook holds on to this dictionary, so it is changed in place.
@@ -122,7 +120,4 @@ class Batch:
             self.starts.append(first_row)
         self.tokens += tokens
         self.slot_mapping += map(sequence.kv_slot, cache_indices)
-        for group in range(1, 1 + len(sequence.window_pages)):
-            slots = self.window_slot_mappings.setdefault(group, [])
-            slots += [sequence.kv_slot(index, group) for index in cache_indices]
         return range(first_row, len(self.tokens))

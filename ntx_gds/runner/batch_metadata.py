@@ -13,11 +13,11 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.rope import Rope
 from ntx_gds.planner.buffers import ANGLES_ALIGNMENT, MASK_WORD_BITS, STATE_FIELDS
 from ntx_gds.runner.batch import Batch
+from ntx_gds.runner.page_tables import PageTables
 from ntx_gds.sizes import ceil_div, round_up
 
 _WORD_BYTES = 4
 _MASK_WORD = (1 << MASK_WORD_BITS) - 1
-_MIN_TABLE_PITCH = 3072  # It does not change until a sequence has 49,152 tokens.
 
 
 class _Chunk(NamedTuple):
@@ -27,27 +27,15 @@ class _Chunk(NamedTuple):
     tile_rows: int
 
 
-def table_pitch_for(batch: Batch) -> int:
-    """Returns a length for the page tables' rows that holds every sequence of the batch.
-
-    The rows of all page groups are uploaded in every pass, so they are not as long as the context.
-    They grow by doubling, since each length needs CUDA graphs of its own.
-    """
-    longest = max(len(sequence.pages) for sequence in batch.sequences)
-    pitch = _MIN_TABLE_PITCH
-    while pitch < longest:
-        pitch *= 2
-    return pitch
-
-
 def upload_metadata(
     batch: Batch,
     staging: Staging,
     ops: Ops,
     chunk_rows: int,
-    table_pitch: int,
+    max_pages: int,
     tree_nodes: int = 0,
     ropes: Sequence[Rope] = (),
+    windows: Sequence[int] = (),
 ) -> tuple[Rows, ...]:
     """Queues the upload, and returns the batch's chunks of up to `chunk_rows` rows.
 
@@ -55,9 +43,10 @@ def upload_metadata(
     and they can be the key of a CUDA graph.
 
     Args:
-        table_pitch: The number of words in each sequence's row of the page table.
+        max_pages: The most pages that a sequence may have in one page group.
         tree_nodes: The size of the largest tree.
         ropes: The rows' angles in each of these go to the start of the device's buffer.
+        windows: The sliding window of each page group from 1 on.
     """
     angles, angle_words = _write_angles(batch, ropes, staging)
     words: list[int] = []
@@ -73,10 +62,10 @@ def upload_metadata(
     mask_words = _words_per_mask(batch, tree_nodes)
     state_words = _state_words(batch)
     tokens_offset = append(batch.tokens)
-    sequences_offset = append(_sequence_indices(batch))
+    sequence_indices = _sequence_indices(batch)
+    sequences_offset = append(sequence_indices)
     positions_offset = append(batch.positions)
     slot_mapping_offset = append(batch.slot_mapping)
-    window_slot_offsets = [append(slots) for slots in batch.window_slot_mappings.values()]
     visible_offset = append(batch.visible)
     masks_offset = append(_split_masks(batch.tree_mask, mask_words))
     states_offset = append(state_words)
@@ -85,22 +74,28 @@ def upload_metadata(
         tile_words, tile_rows = _attention_tiles(batch, rows, ops)
         tiles_offset = append(tile_words)
         chunks.append(_Chunk(rows, tiles_offset, len(tile_words) // TILE_FIELDS, tile_rows))
-    page_table_offset = angle_words + len(words)
-    _send_with_page_tables(angle_words, words, batch, staging, table_pitch)
+
+    host_words = staging.host().view(np.int32)
+    window_slots_offset = angle_words + len(words)
+    host_words.view(np.uint32)[angle_words:window_slots_offset] = words
+    tables = PageTables(batch, max_pages, windows)
+    window_slots_shape = (len(windows), len(batch.tokens))
+    page_table_offset = window_slots_offset + len(windows) * len(batch.tokens)
+    table_words = tables.write(host_words[page_table_offset:])
+    window_slots = None
+    if windows:
+        slots = tables.window_slots(host_words[page_table_offset:], sequence_indices)
+        host_words[window_slots_offset:page_table_offset] = slots.ravel()
+        window_slots = on_device(window_slots_offset, *window_slots_shape)
+    staging.send(_WORD_BYTES * (page_table_offset + table_words))
 
     num_sequences = len(batch.sequences)
-    page_table, *window_tables = [
-        on_device(
-            page_table_offset + group * num_sequences * table_pitch, num_sequences, table_pitch
-        )
-        for group in range(1 + len(window_slot_offsets))
-    ]
+    page_table = on_device(page_table_offset, num_sequences, tables.pitch)
     states = on_device(states_offset, num_sequences, STATE_FIELDS) if state_words else None
     device_chunks = []
     for chunk in chunks:
         first = chunk.rows.start
         size = len(chunk.rows)
-        window_slots = [on_device(offset + first, size) for offset in window_slot_offsets]
         device_chunk = Rows(
             first=first,
             tokens=on_device(tokens_offset + first, size),
@@ -113,7 +108,8 @@ def upload_metadata(
             tiles=on_device(chunk.tiles_offset, chunk.num_tiles, TILE_FIELDS),
             tile_rows=chunk.tile_rows,
             states=states,
-            window_groups=tuple(zip(window_slots, window_tables, strict=True)),
+            window_slots=window_slots,
+            window_stride=tables.window_stride,
             cos_sin=tuple(table.rows(first, size) for table in angles),
             max_keys=_max_keys(batch, chunk.rows) if len(batch.tokens) > FEW_ROWS else 0,
         )
@@ -142,24 +138,6 @@ def _sequence_indices(batch: Batch) -> list[int]:
     for index, rows in _rows_by_sequence(batch, range(len(batch.tokens))).items():
         indices += [index] * len(rows)
     return indices
-
-
-def _send_with_page_tables(
-    angle_words: int, words: list[int], batch: Batch, staging: Staging, table_pitch: int
-) -> None:
-    """Sends the angles, the words and each group's page table. A table row's end is undefined."""
-    host_words = staging.host().view(np.uint32)
-    table_start = angle_words + len(words)
-    host_words[angle_words:table_start] = words
-
-    table_rows = [sequence.pages for sequence in batch.sequences]
-    for group in batch.window_slot_mappings:
-        table_rows += [sequence.window_pages[group - 1] for sequence in batch.sequences]
-    for index, pages in enumerate(table_rows):
-        start = table_start + index * table_pitch
-        end = start + len(pages)
-        host_words.view(np.int32)[start:end] = pages
-    staging.send(_WORD_BYTES * end)
 
 
 def _words_per_mask(batch: Batch, tree_nodes: int) -> int:

@@ -15,7 +15,7 @@ from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.buffers import RunnerBuffers
 from ntx_gds.planner.plan import Plan
 from ntx_gds.runner.batch import Batch
-from ntx_gds.runner.batch_metadata import table_pitch_for, upload_metadata
+from ntx_gds.runner.batch_metadata import upload_metadata
 from ntx_gds.weights.embedding import Embedding
 
 
@@ -55,9 +55,10 @@ class InputUploader:
             self._metadata_staging,
             self._ops,
             chunk_rows=self._plan.chunk_rows,
-            table_pitch=min(table_pitch_for(batch), capacity.pages_per_sequence),
+            max_pages=capacity.pages_per_sequence,
             tree_nodes=capacity.tree_nodes,
             ropes=self._model.ropes,
+            windows=capacity.windows,
         )
 
     def _upload_embeddings(self, embedding: Embedding, tokens: Array) -> Tensor:

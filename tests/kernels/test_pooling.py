@@ -139,7 +139,10 @@ class PooledText:
     def _run(self, batch):
         bench = self.bench
         ropes = self.pooling.ropes
-        (rows,) = upload_metadata(batch, self.staging, bench.ops, 512, PAGES, len(TREE), ropes)
+        windows = self.kv.layout.windows
+        (rows,) = upload_metadata(
+            batch, self.staging, bench.ops, 512, PAGES, len(TREE), ropes, windows
+        )
         unused = dict.fromkeys(ForwardContext._fields)
         ctx = ForwardContext(**unused | {"ops": bench.ops, "ropes": ropes, "caches": self.kv})
         inputs = bench.rng.normal(size=(rows.size, 2, self.dims.input_dim)).astype(np.float32)

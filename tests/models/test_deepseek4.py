@@ -150,7 +150,7 @@ def test_drafts_of_the_mtp_layer_change_no_answer(tmp_path):
 def test_the_page_tables_grow_with_the_sequence(tmp_path, monkeypatch):
     path = write(tmp_path)
     expected = all_logits(path)
-    monkeypatch.setattr("ntx_gds.runner.batch_metadata._MIN_TABLE_PITCH", 3)
+    monkeypatch.setattr("ntx_gds.runner.page_tables._MIN_GROUP_0_PAGES", 3)
     assert np.array_equal(all_logits(path), expected)
 
 

@@ -122,8 +122,11 @@ class Rows(NamedTuple):
     tile_rows: int  # the most rows that a tile may have
     # [sequence, 2]: the slot of its recurrent state, and the first record of its tree
     states: Tensor | None = None
-    # Each page group of sliding-window layers has its own slot mapping and page table.
-    window_groups: tuple[tuple[Tensor, Tensor], ...] = ()
+    # [group - 1, row of the batch]: the KV slots in the page groups of sliding-window layers
+    window_slots: Tensor | None = None
+    # Each group's page table starts so many entries after that of the group before it. So they
+    # overlap, and a window group's entries are valid only within the window.
+    window_stride: int = 0
     # Each of the model's RoPEs has the rows' angles, as float32 [row, pair, (cos, sin)].
     cos_sin: tuple[Tensor, ...] = ()
     # The most keys that a row sees. It is 0 in a pass of up to FEW_ROWS, which a graph may replay.
@@ -133,11 +136,22 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return self.positions.shape[0]
 
+    @property
+    def max_pages(self) -> int:
+        """Bounds a sequence's pages in one group. A row of `page_table` also has the windows'."""
+        num_windows = self.window_slots.shape[0] if self.window_slots else 0
+        return self.page_table.shape[1] - num_windows * self.window_stride
+
     def in_group(self, group: int) -> "Rows":
         """Returns these rows with the KV slots and pages of a page group. They have group 0's."""
         if group == 0:
             return self
-        slot_mapping, page_table = self.window_groups[group - 1]
+        assert self.window_slots
+        _, batch_rows = self.window_slots.shape
+        first_slot = (group - 1) * batch_rows + self.first
+        slot_mapping = self.window_slots.view(4 * first_slot, (self.size,), Type.I32)
+        table_offset = 4 * group * self.window_stride
+        page_table = self.page_table.view(table_offset, self.page_table.shape, Type.I32)
         return self._replace(slot_mapping=slot_mapping, page_table=page_table)
 
     def of(self, per_row: Tensor) -> Tensor:

@@ -225,7 +225,7 @@ class CudaSparseOps(CudaOps, SparseOps):
 
     def _score_buffer(self, rows: Rows, dims: IndexerDims) -> Tensor:
         """Returns scratch for the scores of some of the rows, as float32 [row, entry]."""
-        max_keys = rows.max_keys or rows.page_table.shape[1] * PAGE_SIZE
+        max_keys = rows.max_keys or rows.max_pages * PAGE_SIZE
         pitch = round_up(ceil_div(max_keys, dims.ratio), WARP_SIZE)
         (num_floats,) = self._workspace.accumulators.shape
         if pitch > num_floats:
