@@ -5,7 +5,7 @@
 // more. The second reading collects them in shared memory, where the choice is made. If they do not
 // fit, it is made among all the scores.
 //
-// Parameters: RATIO, TOP_K, EXPAND, TAIL, WIDTH.
+// Parameters: RATIO, TOP_K, EXPAND, WIDTH.
 #include "indexer/block_select.cuh"
 #include "indexer/entries.cuh"
 
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     constexpr int ENTRY_PICKS = EXPAND ? RATIO : 1;  // These are its last tokens.
     const int entry_picks = min(entries, TOP_K) * ENTRY_PICKS;
-    const int tail_picks = TAIL ? text.tokens % RATIO : 0;
+    const int tail_picks = EXPAND ? text.tokens % RATIO : 0;
     for (int i = threadIdx.x; i < WIDTH; i += THREADS) {
         int key = NO_KEY;
         if (i < entry_picks) {

@@ -45,7 +45,7 @@ def vram_bytes_per_page(model: Decoder, layout: KVLayout) -> int:
 
 def _num_buffers(model: Decoder) -> int:
     """A block computes on all of its caches while the next cache loads."""
-    return 1 + max(len(set(block.caches)) for block in (*model.layer_blocks, *model.mtp))
+    return 1 + max(len(set(block.caches)) for block in model.blocks)
 
 
 def _largest_part_bytes(layout: KVLayout) -> int:

@@ -45,6 +45,11 @@ class Metadata:
         """Returns an integer from 0 to `maximum`. A missing key counts as 0."""
         return self.size(key, maximum, default=0, minimum=0)
 
+    def n_layer(self) -> int:
+        """Returns the number of layers, without those for multi-token prediction at the end."""
+        block_count = self.size("block_count", MAX_LAYERS)
+        return block_count - self.count("nextn_predict_layers", block_count - 1)
+
     def is_list(self, key: str) -> bool:
         """Tells whether the file has an array of numbers or flags for this key."""
         return isinstance(self.file.metadata.get(self._full_key(key)), np.ndarray)

@@ -45,6 +45,15 @@ class ModelSpec:
     logit_soft_cap: float = 0.0
     kv_tags: tuple[str, ...] = ()
 
+    @property
+    def n_streams(self) -> int:
+        return self.head_mixer.n_streams if self.head_mixer else 1
+
+    @property
+    def residual_dim(self) -> int:
+        """Returns the number of values in a row of the residual, over all its streams."""
+        return self.n_streams * self.dims.n_embd
+
 
 def read_dims(
     metadata: Metadata, *, rope_neox: bool, has_dense_ffn: bool = True, n_head_kv: int | None = None

@@ -47,7 +47,7 @@ class ModelDryRun(DryRun):
         self._has_self_draft_copies = plan.placement.self_draft_bytes > 0
         self._may_fetch_experts = not plan.experts.all_fit(plan.max_floor)
         self._may_split_rows = has_cores and "ram" in plan.placement.ring_bytes
-        by_kind = {_kind_of(block): block for block in (*model.layer_blocks, *model.mtp)}
+        by_kind = {_kind_of(block): block for block in model.blocks}
         self._blocks = list(by_kind.values())
 
     def queue(self, ops: Ops, weights: Tensor, num_rows: int) -> None:
@@ -59,8 +59,8 @@ class ModelDryRun(DryRun):
         model.embed(ctx, embedding_table.rows(0, num_rows), chunk)
 
         for block in self._blocks:
-            if block in model.mtp:
-                self._run_block(block, model.mtp_context(ctx), chunk, weights)
+            if model.mtp and block in model.mtp.blocks:
+                self._run_block(block, model.mtp.context(ctx), chunk, weights)
             else:
                 self._run_block(block, ctx, chunk, weights)
 
@@ -68,7 +68,7 @@ class ModelDryRun(DryRun):
             logits = _made_up(num_rows, self.dims.vocab_size)
             model.logits(ctx, ctx.x, logits)
             if model.mtp:
-                model.logits(ctx, model.mtp_context(ctx).x, logits, after_mtp=True)
+                model.mtp.logits(ctx, model.mtp.context(ctx).x, logits)
 
         if self._has_trees:
             path = _made_up(1, dtype=Type.I32)

@@ -19,6 +19,7 @@ from ntx_gds.kvcache.tree_commit import commit_copies
 from ntx_gds.models.blocks.base import ForwardContext
 from ntx_gds.models.blocks.scratch import f32_view
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.models.mtp_layer import MtpLayer
 from ntx_gds.planner.buffers import declare_buffers, declare_long_pass
 from ntx_gds.planner.plan import Plan
 from ntx_gds.report import Reporter
@@ -199,16 +200,16 @@ class ModelRunner:
         """
         if isinstance(hidden, np.ndarray):
             self._make_room(len(hidden))
-            self._ctx = self.model.mtp_context(self._ctx)
+            self._ctx = self._mtp.context(self._ctx)
             self.backend.from_host(hidden, self._ctx.scratch.mtp_hidden.rows(0, len(hidden)))
             chunks = self._upload_inputs(batch)
         else:
             pass_ctx = self._ctx
             # The embeddings will overwrite these rows.
             self._copy_residual_rows(hidden, pass_ctx.scratch.mtp_hidden)
-            self._ctx = self.model.mtp_context(pass_ctx)
+            self._ctx = self._mtp.context(pass_ctx)
             chunks = self._upload_inputs(batch)
-            self.model.prepare_mtp_hidden(pass_ctx, chunks)
+            self._mtp.prepare_hidden(pass_ctx, chunks)
         if only_kv:
             self._fill_mtp_caches(batch, chunks)
             return
@@ -218,7 +219,7 @@ class ModelRunner:
                 self._expert_pass(self._ctx, mode, len(batch.tokens), num_layers=1) as ctx,
                 self._kv_pass(batch),
             ):
-                self.model.run_mtp(ctx, chunks)
+                self._mtp.run(ctx, chunks)
 
     def residual(self, rows: int, first: int = 0) -> Array:
         """Returns so many rows of the residual stream, after the layers queued so far. Blocks."""
@@ -226,7 +227,7 @@ class ModelRunner:
 
     def set_mtp_output(self, values: Array) -> None:
         """Puts back up to FEW_ROWS earlier results of the MTP layer, as the first rows. Blocks."""
-        self._ctx = self.model.mtp_context(self._short_pass_ctx)
+        self._ctx = self._mtp.context(self._short_pass_ctx)
         self.backend.from_host(values, self._ctx.x.rows(0, len(values)))
 
     def logits(self, rows: Sequence[int], *, after_mtp: bool = False) -> Tensor:
@@ -244,7 +245,10 @@ class ModelRunner:
             x = f32_view(self._buffers.head_input, num_rows, self._ctx.x.shape[1])
             self.ops.copy_rows(self._ctx.x, self._index_staging.send_indices(rows), x, None)
         out = self._buffers.logits.rows(0, num_rows)
-        self.model.logits(self._short_pass_ctx, x, out, after_mtp=after_mtp)
+        if after_mtp:
+            self._mtp.logits(self._short_pass_ctx, x, out)
+        else:
+            self.model.logits(self._short_pass_ctx, x, out)
         return out
 
     def pick_logits(self, logits: Tensor, tokens: Sequence[int]) -> Array:
@@ -272,10 +276,15 @@ class ModelRunner:
         sequence.note_tokens([sequence.node_tokens[node] for node in path])
         self.pages.truncate(sequence, sequence.length + len(path))
 
+    @property
+    def _mtp(self) -> MtpLayer:
+        assert self.model.mtp
+        return self.model.mtp
+
     def _fill_mtp_caches(self, batch: Batch, chunks: Sequence[Rows]) -> None:
         def queue_blocks() -> None:
             with self._kv_pass(batch):
-                self.model.fill_mtp_caches(self._ctx, chunks)
+                self._mtp.fill_caches(self._ctx, chunks)
 
         if fits_graph(self.plan, batch):
             self.backend.run_graph(("mtp", chunks), queue_blocks)
@@ -399,8 +408,8 @@ class ModelRunner:
                     self._tables.start(batch, first_layer=index + 1)
 
     def _close_gap(self, gap: range, num_rows: int) -> None:
-        """Moves the later rows of what layers hand on up into a gap, so that it has `num_rows`."""
-        carried = [tensor for tensor in (self._ctx.x, self._ctx.scratch.picks) if tensor.nbytes]
+        """Moves later rows up into the gap that a sequence has left. `num_rows` rows remain."""
+        carried = [self._ctx.x, *self._ctx.scratch.carried]
         # No copy is longer than the gap, since its source and target must not overlap.
         for first in range(gap.start, num_rows, len(gap)):
             size = min(len(gap), num_rows - first)

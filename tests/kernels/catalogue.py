@@ -20,10 +20,10 @@ from ntx_gds.backend.cuda.launch import (
 )
 from ntx_gds.backend.cuda.launch.core import Epilogue, RopeHeads
 from ntx_gds.backend.ops.activation import GEGLU, GPT_OSS_SWIGLU, SWIGLU
-from ntx_gds.backend.ops.attention import MlaDims
 from ntx_gds.backend.ops.core import WEIGHT_TYPES, Dims
 from ntx_gds.backend.ops.delta_net import DeltaNetDims
 from ntx_gds.backend.ops.gqa import GqaDims, Temperature
+from ntx_gds.backend.ops.mla import MlaDims
 from ntx_gds.backend.ops.ngram import NgramDims
 from ntx_gds.backend.ops.pooling import PoolDims
 from ntx_gds.backend.ops.sparse import IndexerDims
@@ -101,7 +101,7 @@ MLA_MODELS = {
 INDEXERS = {
     "glm-dsa": IndexerDims(32, 128, top_k=2048),
     "deepseek32": IndexerDims(64, 128, top_k=2048, rope_neox=True),
-    "qwen4exp": IndexerDims(4, 128, top_k=512, ratio=4, expand=True, tail=True, rope_neox=True),
+    "qwen4exp": IndexerDims(4, 128, top_k=512, ratio=4, expand=True, rope_neox=True),
     "deepseek4": IndexerDims(64, 128, top_k=512, ratio=4, rope_start=64),
 }
 

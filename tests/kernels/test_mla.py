@@ -9,8 +9,8 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.arena import Arena
 from ntx_gds.backend.cpu.kv_cache import unpack_kv
 from ntx_gds.backend.cuda.ops.all_ops import workspace_sizes
-from ntx_gds.backend.ops.attention import MlaDims, MlaWeights
 from ntx_gds.backend.ops.core import WEIGHT_TYPES
+from ntx_gds.backend.ops.mla import MlaDims, MlaWeights
 from ntx_gds.errors import NtxError
 from ntx_gds.sizes import MIB
 from tests.kernels.bench import gpu_only, type_name

@@ -1,4 +1,4 @@
-"""The post-norm, the embeddings' scale and the soft cap equal NumPy, also on Gemma's outliers."""
+"""The norms, the embeddings' scale and the soft cap equal NumPy, also on Gemma's outliers."""
 
 from dataclasses import replace
 
@@ -87,3 +87,29 @@ def test_outliers_far_beyond_fp16_neither_overflow_nor_drown_the_rest(both, num_
     assert np.abs(expected).max() > 1e5
     assert max_relative_error(actual[:, :128], expected[:, :128]) < 3e-3
     assert max_relative_error(actual[:, 128:], expected[:, 128:]) < 3e-3
+
+
+def test_a_norms_rows_take_several_weights_in_turn(both):
+    def case(bench):
+        x = bench.normal(8, 96)
+        bench.ops.rms_norm(x, bench.normal(4 * 96, mean=1), x)
+        return bench.get(x)
+
+    assert max_relative_error(*both(case, DIMS, 8)) < 1e-5
+
+
+@pytest.mark.parametrize("n_embd", [96, 2048, 7168])
+def test_norm_writes_only_its_columns_and_works_in_place(both, n_embd):
+    def case(bench):
+        x = bench.put(bench.rng.normal(size=(3, n_embd)) * [[0.1], [1], [1e6]])
+        weight = bench.normal(n_embd, mean=1)
+        out = bench.poison(3, 3 * n_embd)
+        bench.ops.rms_norm(x, weight, out, column=n_embd)
+        bench.ops.rms_norm(x, weight, x)
+
+        before, normed, after = np.split(bench.get(out), 3, axis=1)
+        assert np.isnan([before, after]).all()
+        assert np.array_equal(normed, bench.get(x))
+        return normed
+
+    assert max_relative_error(*both(case, DIMS, 8)) < 1e-5

@@ -24,7 +24,7 @@ from tests.support.cards import CARDS
 BASE = mla_dims(n_embd=64, heads=2, q_lora_rank=32, kv_lora_rank=64, nope_dim=32, v_head_dim=32)
 SMALL_INDEXERS = {
     "tokens": IndexerDims(12, 64, top_k=20, rope_neox=True),
-    "expanded": IndexerDims(4, 32, top_k=6, ratio=4, expand=True, tail=True),
+    "expanded": IndexerDims(4, 32, top_k=6, ratio=4, expand=True),
     "pools": IndexerDims(40, 32, top_k=9, ratio=4, rope_start=16),
 }
 TREE_SLOT_PADDING = 32

@@ -11,18 +11,15 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import quantize
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.kv_cache import kv_slots_of, pack_kv, picked_keys, unpack_kv, visibility
+from ntx_gds.backend.cpu.formulas import rms, rotate, sigmoid
 from ntx_gds.backend.ops.activation import SWIGLU, Activation, GateFunction
 from ntx_gds.backend.ops.core import (
     COPY_FIELDS,
-    PAGE_SIZE,
     Dims,
     KVType,
     Linear,
     Ops,
-    Rows,
     TopLogits,
-    kv_entry_bytes,
 )
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.modelfile.tensor_types import dequantize
@@ -36,7 +33,6 @@ _CACHED_VIEWS = 4096  # A view owns no memory, and making one takes longer than 
 _GPT_OSS_SLOPE = 1.702
 _GELU_SLOPE = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715
-_MINUS_INFINITY = np.float32(-np.inf)
 
 
 def as_bytes(tensor: Tensor) -> Array:
@@ -72,7 +68,7 @@ def queued(
 
 
 class CpuOps(Ops):
-    """The ops of a Llama, and the steps that the other families of ops build on.
+    """The ops that every model uses, and the steps that the other families of ops build on.
 
     `run` and `sync` are the compute stream's.
     """
@@ -155,8 +151,7 @@ class CpuOps(Ops):
         return self._rms_norm(as_array(x), norm) if norm else as_array(x)
 
     def _rms_norm(self, x: Array, weight: Tensor) -> Array:
-        mean_square = np.square(x).mean(-1, keepdims=True)
-        normed: Array = x / np.sqrt(mean_square + np.float32(self.dims.eps)) * as_array(weight)
+        normed: Array = x / rms(x, self.dims.eps) * as_array(weight)
         return normed
 
     def _dequantize(self, blocks: Tensor) -> Array:
@@ -210,80 +205,7 @@ class CpuOps(Ops):
 
     def _rope(self, heads: Array, angles: Tensor) -> Array:
         """Returns `heads`, [row, head, value], with their leading values rotated in pairs."""
-        num_pairs = angles.shape[1]
-        rope_dim = 2 * num_pairs
-        if self.dims.rope_neox:
-            first = slice(0, num_pairs)
-            second = slice(num_pairs, rope_dim)
-        else:
-            first = slice(0, rope_dim, 2)
-            second = slice(1, rope_dim, 2)
-
-        cos_sin = as_array(angles)[:, None]  # [row, 1, pair, 2]
-        cos = cos_sin[..., 0]
-        sin = cos_sin[..., 1]
-        rotated = heads.copy()
-        rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
-        rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
-        return rotated
-
-    def _store_kv(self, kv: Array, rows: Rows, cache: Tensor) -> None:
-        packed = pack_kv(kv, self.dims)
-        pages, offsets = np.divmod(as_array(rows.slot_mapping), PAGE_SIZE)
-        entry_bytes = kv_entry_bytes(kv[0].size, self.dims.kv_type)
-        _entries(cache, entry_bytes)[pages, offsets, : packed.shape[1]] = packed
-
-    def _attention(
-        self,
-        dims: Dims,
-        q: Array,
-        rows: Rows,
-        cache: Tensor,
-        *,
-        scale: float,
-        sinks: Array | None = None,
-        window: int = 0,
-        picks: Tensor | None = None,
-    ) -> Array:
-        """Returns [row, head, value], for a layer that has the heads of `dims`.
-
-        A group is the query heads that share a KV head.
-        """
-        num_rows = len(q)
-        group_size = dims.n_head // dims.n_head_kv
-        v_dim = dims.kv_lora_rank or dims.head_dim
-        q = q.reshape(num_rows, dims.n_head_kv, group_size, dims.head_dim)
-        out = np.empty((num_rows, dims.n_head_kv, group_size, v_dim), np.float32)
-        sink = _MINUS_INFINITY if sinks is None else sinks.reshape(dims.n_head_kv, group_size, 1, 1)
-
-        for first_row, tile_rows, sequence, num_keys, common_keys in as_array(rows.tiles):
-            tile = slice(first_row, first_row + tile_rows)
-            visible = as_array(rows.visible)[tile]
-            mask = visibility(visible, as_array(rows.tree_mask)[tile], num_keys, window)
-            if picks:
-                mask = picked_keys(as_array(picks)[tile], num_keys)
-            first_key = max(common_keys - window, 0) if window else 0
-            kv_slots = kv_slots_of(as_array(rows.page_table)[sequence], first_key, num_keys)
-
-            pages, offsets = np.divmod(kv_slots, PAGE_SIZE)
-            kv = unpack_kv(_entries(cache, dims.kv_slot_bytes)[pages, offsets], dims)
-            kv = kv.transpose(1, 2, 0, 3)[:, :, None]  # [k or v, KV head, 1, key, head_dim]
-            k = kv[0]
-            v = kv[-1, ..., :v_dim]  # In MLA, this is the start of k.
-            tile_q = q[tile].transpose(1, 2, 0, 3)  # [KV head, group, row, head_dim]
-
-            scores = tile_q @ k.swapaxes(-1, -2) * np.float32(scale)  # [KV head, group, row, key]
-            scores = np.where(mask[:, first_key:], scores, _MINUS_INFINITY)
-            row_max = np.maximum(scores.max(-1, keepdims=True), sink)
-            probs = np.exp(scores - row_max)
-            row_sum = probs.sum(-1, keepdims=True) + np.exp(sink - row_max)
-            out[tile] = (probs @ v / row_sum).transpose(2, 0, 1, 3)
-        return out.reshape(num_rows, dims.n_head, v_dim)
-
-
-def sigmoid(x: Array) -> Array:
-    y: Array = 1 / (1 + np.exp(-x))
-    return y
+        return rotate(heads, as_array(angles), neox=self.dims.rope_neox)
 
 
 def logsumexp(logits: Array) -> Array:
@@ -300,12 +222,6 @@ def top_logits_of(logits: Array, top_k: int) -> TopLogits:
     threshold = np.partition(logits, -top_k)[-top_k] if top_k < len(logits) else -np.inf
     token_ids = np.flatnonzero(logits >= threshold)
     return TopLogits(token_ids, logits[token_ids], float(logsumexp(logits)))
-
-
-def _entries(cache: Tensor, entry_bytes: int) -> Array:
-    """Returns a writable view of one layer's cache, as [page, KV slot in the page, byte]."""
-    own_bytes = as_array(cache)[:, : PAGE_SIZE * entry_bytes]
-    return own_bytes.reshape(len(own_bytes), PAGE_SIZE, -1)
 
 
 def _tiles(matrix: Tensor) -> list[Tensor]:

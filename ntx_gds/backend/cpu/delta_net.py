@@ -18,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
+from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
+from ntx_gds.backend.cpu.formulas import sigmoid
 from ntx_gds.backend.cpu.kv_cache import unpack_tree_mask
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.delta_net import (

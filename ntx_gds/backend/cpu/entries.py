@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import as_array
-from ntx_gds.backend.cpu.kv_cache import unpack_tree_mask, unpack_values
-from ntx_gds.backend.ops.core import PAGE_SIZE, Rows, kv_entry_bytes
+from ntx_gds.backend.cpu.kv_cache import pack_values, unpack_tree_mask, unpack_values
+from ntx_gds.backend.ops.core import PAGE_SIZE, KVType, Rows, kv_entry_bytes
 from ntx_gds.backend.ops.sparse import Entries
 from ntx_gds.backend.tensor import Tensor
 
@@ -17,6 +18,20 @@ class EntryPlaces(NamedTuple):
 
     pages: Tensor
     offsets: Array  # in bytes, from the first page
+
+
+def slots_of(cache: Tensor, entry_bytes: int) -> Array:
+    """Returns a writable view of a cache with an entry for each token, as [page, slot, byte]."""
+    own_bytes = as_array(cache)[:, : PAGE_SIZE * entry_bytes]
+    return own_bytes.reshape(len(own_bytes), PAGE_SIZE, entry_bytes)
+
+
+def store_in_slots(values: Array, rows: Rows, cache: Tensor, kv_type: KVType) -> None:
+    """Stores each row's values, of any shape, in its KV slot of such a cache."""
+    packed = pack_values(values, kv_type)
+    entry_bytes = kv_entry_bytes(values[0].size, kv_type)
+    pages, offsets = np.divmod(as_array(rows.slot_mapping), PAGE_SIZE)
+    slots_of(cache, entry_bytes)[pages, offsets, : packed.shape[1]] = packed
 
 
 def seen_keys(rows: Rows, row: int) -> Array:
@@ -60,9 +75,7 @@ def read_entries(entries: Entries, rows: Rows, row: int, keys: Array) -> Array:
     entry_bytes = kv_entry_bytes(entries.values, entries.kv_type)
     parts = []
     for pages, offsets in locate_entries(entries, rows, row, keys):
-        at_each_byte = np.lib.stride_tricks.sliding_window_view(
-            as_array(pages).ravel(), entry_bytes
-        )
+        at_each_byte = sliding_window_view(as_array(pages).ravel(), entry_bytes)
         parts.append(at_each_byte[offsets])
     return unpack_values(np.concatenate(parts), entries.values, entries.kv_type)
 

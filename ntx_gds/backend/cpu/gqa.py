@@ -7,13 +7,16 @@ from functools import cache as memoize
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
+from ntx_gds.backend.cpu.core import as_array, queued
+from ntx_gds.backend.cpu.entries import store_in_slots
+from ntx_gds.backend.cpu.formulas import rms, sigmoid
+from ntx_gds.backend.cpu.paged_attention import CpuPagedAttention
 from ntx_gds.backend.ops.core import Dims, Linear, Rows
 from ntx_gds.backend.ops.gqa import GqaDims, GqaOps, Temperature
 from ntx_gds.backend.tensor import Tensor
 
 
-class CpuGqaOps(CpuOps, GqaOps):
+class CpuGqaOps(CpuPagedAttention, GqaOps):
     """The specification of the ops in ops/gqa.py."""
 
     @queued
@@ -44,13 +47,13 @@ class CpuGqaOps(CpuOps, GqaOps):
             q = self._norm_heads(q, q_norm)
             k = self._norm_heads(k, k_norm)
         if gqa.v_norm:
-            v = v / np.sqrt(np.square(v).mean(-1, keepdims=True) + np.float32(self.dims.eps))
+            v = v / rms(v, self.dims.eps)
         if angles:
             q = self._rope(q, angles)
             k = self._rope(k, angles)
 
         as_array(out)[:] = q.reshape(out.shape)
-        self._store_kv(np.stack([k, v], axis=1), rows, cache)
+        store_in_slots(np.stack([k, v], axis=1), rows, cache, self.kv_type)
 
     @queued
     def attention(

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, as_bytes, queued, sigmoid
+from ntx_gds.backend.cpu.core import CpuOps, as_array, as_bytes, queued
+from ntx_gds.backend.cpu.formulas import sigmoid
 from ntx_gds.backend.ops.activation import SWIGLU, Activation
 from ntx_gds.backend.ops.core import Linear
 from ntx_gds.backend.ops.moe import (

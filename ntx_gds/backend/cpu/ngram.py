@@ -3,7 +3,8 @@
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
+from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
+from ntx_gds.backend.cpu.formulas import rms, sigmoid
 from ntx_gds.backend.cpu.kv_cache import unpack_tree_mask
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.ngram import MIN_SCORE, NgramDims, NgramNorms, NgramOps
@@ -71,8 +72,7 @@ class CpuNgramOps(CpuOps, NgramOps):
 
     def _norm_streams(self, streams: Array, weight: Tensor) -> Array:
         """Norms [row, stream, n_embd] along its last axis. Each stream has weights of its own."""
-        mean_square = np.square(streams).mean(-1, keepdims=True)
-        normed: Array = streams / np.sqrt(mean_square + np.float32(self.dims.eps))
+        normed: Array = streams / rms(streams, self.dims.eps)
         normed *= as_array(weight).reshape(streams.shape[1:])
         return normed
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
-from ntx_gds.backend.cpu.entries import locate_entries, read_entries, seen_keys
+from ntx_gds.backend.cpu.entries import locate_entries, read_entries, seen_keys, store_in_slots
+from ntx_gds.backend.cpu.formulas import layer_norm, rms
 from ntx_gds.backend.cpu.kv_cache import pack_values
-from ntx_gds.backend.ops.core import PAGE_SIZE, Rows, kv_entry_bytes
+from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.pooling import PoolDims, PoolingOps, PoolWeights
 from ntx_gds.backend.ops.sparse import Entries
 from ntx_gds.backend.tensor import Tensor
@@ -52,7 +53,7 @@ class CpuPoolingOps(CpuOps, PoolingOps):
     ) -> None:
         rope_start = cache.values - 2 * angles.shape[1]
         heads = as_array(q).reshape(rows.size, -1, cache.values)
-        heads /= np.sqrt(np.square(heads).mean(-1, keepdims=True) + np.float32(self.dims.eps))
+        heads /= rms(heads, self.dims.eps)
         heads[:] = self._rope_from(rope_start, heads, angles)
         kv_head = self._rms_norm(as_array(kv), kv_norm)[:, None]
         _write_slots(cache, rows, self._rope_from(rope_start, kv_head, angles))
@@ -65,13 +66,7 @@ class CpuPoolingOps(CpuOps, PoolingOps):
 
 def _write_slots(cache: Entries, rows: Rows, values: Array) -> None:
     """Stores [row, value] in the rows' own KV slots, in a cache with an entry for each token."""
-    packed = pack_values(values, cache.kv_type)
-    entry_bytes = kv_entry_bytes(cache.values, cache.kv_type)
-    pages, slots = np.divmod(as_array(rows.in_group(cache.group).slot_mapping), PAGE_SIZE)
-    entries = as_array(cache.pages)[:, : PAGE_SIZE * entry_bytes].reshape(
-        -1, PAGE_SIZE, entry_bytes
-    )
-    entries[pages, slots, : packed.shape[1]] = packed
+    store_in_slots(values, rows.in_group(cache.group), cache.pages, cache.kv_type)
 
 
 def _raw_slots(values: Tensor, gates: Tensor | None, weights: PoolWeights, dims: PoolDims) -> Array:
@@ -79,8 +74,7 @@ def _raw_slots(values: Tensor, gates: Tensor | None, weights: PoolWeights, dims:
     x = as_array(values)
     if weights.value_norm:
         weight, bias = weights.value_norm
-        deviation = np.sqrt(x.var(-1, keepdims=True) + np.float32(dims.value_norm_eps))
-        x = (x - x.mean(-1, keepdims=True)) / deviation * as_array(weight) + as_array(bias)
+        x = layer_norm(x, as_array(weight), as_array(bias), dims.value_norm_eps)
     parts = [x, as_array(gates)] if gates else [x]
     by_pool = np.stack([part.reshape(len(x), dims.num_pools, dims.dim) for part in parts], axis=2)
     return by_pool[:, ::-1].reshape(len(x), dims.raw_values)

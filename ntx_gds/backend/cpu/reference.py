@@ -1,10 +1,9 @@
 """Joins the NumPy ops, which are the specification of the CUDA kernels and of the native ones."""
 
-from ntx_gds.backend.cpu.attention import CpuAttentionOps
 from ntx_gds.backend.cpu.delta_net import CpuDeltaNetOps
 from ntx_gds.backend.cpu.gqa import CpuGqaOps
+from ntx_gds.backend.cpu.mla import CpuMlaOps
 from ntx_gds.backend.cpu.moe import CpuMoeOps
-from ntx_gds.backend.cpu.mtp import CpuMtpOps
 from ntx_gds.backend.cpu.ngram import CpuNgramOps
 from ntx_gds.backend.cpu.pooling import CpuPoolingOps
 from ntx_gds.backend.cpu.projections import CpuProjectionOps
@@ -16,10 +15,9 @@ from ntx_gds.backend.cpu.streams import CpuStreamOps
 class ReferenceOps(
     CpuMoeOps,
     CpuGqaOps,
-    CpuAttentionOps,
+    CpuMlaOps,
     CpuSparseOps,
     CpuDeltaNetOps,
-    CpuMtpOps,
     CpuNgramOps,
     CpuStreamOps,
     CpuPoolingOps,

@@ -13,6 +13,15 @@ class CpuRowwiseOps(CpuOps, RowwiseOps):
     """The specification of the ops in ops/rowwise.py."""
 
     @queued
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
+        columns = x.shape[1]
+        num_parts = weight.shape[0] // columns
+        for part in range(num_parts):
+            part_weight = weight.rows(part * columns, columns)
+            normed = self._rms_norm(as_array(x)[part::num_parts], part_weight)
+            as_array(out)[part::num_parts, column : column + columns] = normed
+
+    @queued
     def start_stream(self, x: Tensor, scale: float, outputs: Sequence[Tensor]) -> None:
         as_array(x)[:] *= scale
         for output in outputs:

@@ -6,9 +6,9 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
-from ntx_gds.backend.cpu.entries import read_entries, seen_entries, seen_keys
-from ntx_gds.backend.cpu.kv_cache import pack_values
-from ntx_gds.backend.ops.core import PAGE_SIZE, Rows
+from ntx_gds.backend.cpu.entries import read_entries, seen_entries, seen_keys, store_in_slots
+from ntx_gds.backend.cpu.formulas import attend, layer_norm, rotate
+from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.sparse import (
     INDEX_NORM_EPS,
     NO_KEY,
@@ -39,17 +39,11 @@ class CpuSparseOps(CpuOps, SparseOps):
         h = self._normed(x, norm)
         as_array(head_weights)[:] = self._linear(weights.head_weights, h)
 
-        keys = self._linear(weights.key, h)
-        keys = keys - keys.mean(-1, keepdims=True)
-        keys /= np.sqrt(np.square(keys).mean(-1, keepdims=True) + np.float32(INDEX_NORM_EPS))
-        keys = keys * as_array(weights.norm_weight) + as_array(weights.norm_bias)
-        rotated = _rotate(keys[:, None], as_array(angles), dims.rope_start, neox=dims.rope_neox)
-        packed = pack_values(rotated[:, 0], "f16")
-
-        entry_bytes = packed.shape[1]
-        entries = as_array(cache)[:, : PAGE_SIZE * entry_bytes].reshape(-1, PAGE_SIZE, entry_bytes)
-        pages, offsets = np.divmod(as_array(rows.slot_mapping), PAGE_SIZE)
-        entries[pages, offsets] = packed
+        norm_weight = as_array(weights.norm_weight)
+        norm_bias = as_array(weights.norm_bias)
+        keys = layer_norm(self._linear(weights.key, h), norm_weight, norm_bias, INDEX_NORM_EPS)
+        keys = rotate(keys[:, None], as_array(angles), neox=dims.rope_neox, start=dims.rope_start)
+        store_in_slots(keys, rows, cache, "f16")
 
     @queued
     def select_keys(
@@ -65,7 +59,7 @@ class CpuSparseOps(CpuOps, SparseOps):
     ) -> None:
         queries = as_array(q).reshape(rows.size, dims.n_head, dims.head_dim)
         if angles:
-            queries = _rotate(queries, as_array(angles), dims.rope_start, neox=dims.rope_neox)
+            queries = rotate(queries, as_array(angles), neox=dims.rope_neox, start=dims.rope_start)
         weights = as_array(head_weights) if head_weights else np.ones(queries.shape[:2], np.float32)
 
         for row in range(rows.size):
@@ -97,7 +91,7 @@ class CpuSparseOps(CpuOps, SparseOps):
         heads = self._listed_attention(queries, rows, sources, scale, sink_scores)
         if angles:
             backwards = as_array(angles) * np.array([1, -1], np.float32)
-            heads = _rotate(heads, backwards, start=head_dim - 2 * angles.shape[1], neox=False)
+            heads = rotate(heads, backwards, neox=False, start=head_dim - 2 * angles.shape[1])
         as_array(out)[:] = heads.reshape(out.shape)
 
     def _index_scores(
@@ -127,7 +121,7 @@ class CpuSparseOps(CpuOps, SparseOps):
     ) -> Array:
         """Takes q as [row, head, value], and returns the results in the same shape."""
         out = np.empty_like(q)
-        sink = np.float32(-np.inf) if sinks is None else sinks[:, None]
+        head_sinks = None if sinks is None else sinks[:, None]
         for row in range(rows.size):
             parts = [
                 read_entries(source.entries, rows, row, listed_keys(source, rows, row))
@@ -135,10 +129,7 @@ class CpuSparseOps(CpuOps, SparseOps):
             ]
             keys = np.concatenate(parts)
             scores = q[row] @ keys.T * np.float32(scale)  # [head, key]
-            row_max = np.maximum(scores.max(-1, keepdims=True), sink)
-            probs = np.exp(scores - row_max)
-            row_sum = probs.sum(-1, keepdims=True) + np.exp(sink - row_max)
-            out[row] = probs @ keys / row_sum
+            out[row] = attend(scores, keys, head_sinks)
         return out
 
 
@@ -157,19 +148,4 @@ def _list_picks(tokens: Array, best: Array, dims: IndexerDims) -> Array:
     pools: Array = tokens[:whole_tokens].reshape(-1, dims.ratio)[best]
     if not dims.expand:
         return pools[:, -1]
-    if not dims.tail:
-        return pools.ravel()
     return np.concatenate([pools.ravel(), tokens[whole_tokens:]])
-
-
-def _rotate(heads: Array, cos_sin: Array, start: int, *, neox: bool) -> Array:
-    """Returns `heads`, [row, head, value], with RoPE applied from the value `start` on."""
-    pairs = np.arange(cos_sin.shape[1])
-    first = start + (pairs if neox else 2 * pairs)
-    second = first + (len(pairs) if neox else 1)
-    cos = cos_sin[:, None, :, 0]
-    sin = cos_sin[:, None, :, 1]
-    rotated = heads.copy()
-    rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
-    rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
-    return rotated

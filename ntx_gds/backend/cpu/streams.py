@@ -3,7 +3,8 @@
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, queued, sigmoid
+from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
+from ntx_gds.backend.cpu.formulas import rms, sigmoid
 from ntx_gds.backend.ops.streams import GatedStreamWeights, MhcWeights, StreamOps, StreamRead
 from ntx_gds.backend.tensor import Tensor
 
@@ -66,8 +67,7 @@ class CpuStreamOps(CpuOps, StreamOps):
         return as_array(x).reshape(x.shape[0], -1, self.dims.n_embd)
 
     def _inverse_rms(self, values: Array) -> Array:
-        mean_square = np.square(values).mean(-1, keepdims=True)
-        inverse_rms: Array = 1 / np.sqrt(mean_square + np.float32(self.dims.eps))
+        inverse_rms: Array = 1 / rms(values, self.dims.eps)
         return inverse_rms
 
 

@@ -168,7 +168,7 @@ class TopLogits(NamedTuple):
 
 
 class Ops(ABC):
-    """The arithmetic that all transformers share. Attention is in gqa.py and attention.py.
+    """The arithmetic that all transformers share. Attention is in gqa.py and mla.py.
 
     Activations are float32 [row, value], with no more rows than the ops were made for. The weight
     of a norm is float32 [value], and an input whose `norm` is None is used as it is.

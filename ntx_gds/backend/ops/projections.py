@@ -10,7 +10,7 @@ from ntx_gds.backend.tensor import Tensor
 
 @dataclass(frozen=True)
 class ProjectionDims:
-    """A model has one of these in `Dims.extras` for each shape that it gives `ProjectionOps`."""
+    """Reserves the workspace for a shape that a module gives `ProjectionOps` or `Ops.linear`."""
 
     inputs: int  # of one group
     outputs: int  # of all the layers or groups together

@@ -1,4 +1,4 @@
-"""Declares the small steps that no projection can absorb: post-norms, and scales at both ends."""
+"""Declares the small steps that no projection can absorb: lone norms, and scales at both ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,10 +19,18 @@ class PostNorm(NamedTuple):
 
 
 class RowwiseOps(ABC):
-    """The stream `x` and each of up to MAX_BRANCHES `outputs` are float32 [row, n_embd].
+    """Ops that take each row by itself.
 
-    Branches add to their outputs, so these ops leave the outputs zero for the next block.
+    `outputs` are those of up to MAX_BRANCHES branches, as float32 [row, n_embd]. Branches add to
+    them, so these ops leave them zero for the next block.
     """
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
+        """Writes rms_norm(x) * weight to the columns of `out` from `column` on.
+
+        `out` may be `x`. If `weight` is n times as long as a row, row i takes its part i % n.
+        """
 
     @abstractmethod
     def start_stream(self, x: Tensor, scale: float, outputs: Sequence[Tensor]) -> None:

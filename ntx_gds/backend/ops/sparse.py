@@ -40,8 +40,8 @@ class IndexerDims:
     Attributes:
         top_k: How many entries a row picks.
         ratio: How many tokens an entry stands for.
-        expand: The picks list every token of a picked entry, and not only its last.
-        tail: They also list the tokens after the last whole entry. It needs `expand`.
+        expand: The picks list every token of a picked entry, and then the tokens after the last
+            whole entry. Otherwise they list only each entry's last token.
         rope_start: The first value of a head that RoPE rotates, where the ops are given angles.
         rope_neox: It pairs the two halves of the rotated values, and not neighbours.
         q_input_dim: The width from which `linear` projects the queries, for the workspace's sake.
@@ -52,18 +52,20 @@ class IndexerDims:
     top_k: int
     ratio: int = 1
     expand: bool = False
-    tail: bool = False
     rope_start: int = 0
     rope_neox: bool = False
     q_input_dim: int = 0
+
+    @property
+    def q_dim(self) -> int:
+        return self.n_head * self.head_dim
 
     @property
     def width(self) -> int:
         """Returns the length of a row's picks."""
         if not self.expand:
             return self.top_k
-        tail_tokens = self.ratio - 1 if self.tail else 0
-        return self.top_k * self.ratio + tail_tokens
+        return self.top_k * self.ratio + self.ratio - 1
 
 
 class IndexKeyWeights(NamedTuple):

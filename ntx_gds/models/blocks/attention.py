@@ -1,26 +1,15 @@
 """Implements grouped-query attention over the paged KV cache."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ntx_gds.backend.ops.core import Dims, Rows
 from ntx_gds.backend.ops.gqa import GqaDims, GqaOps, Temperature
-from ntx_gds.backend.tensor import Tensor
-from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Module, Weights, linear
+from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.caches import CacheSpec
+from ntx_gds.models.blocks.indexer import Indexer, IndexerInput
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
-
-
-class KeySelector(Module, ABC):
-    """The part of a sparse attention that picks each row's keys."""
-
-    @abstractmethod
-    def select(
-        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
-    ) -> Tensor:
-        """Queues the picks of every chunk. Returns them, as int32 [row of the batch, pick]."""
 
 
 class Attention(Branch):
@@ -60,7 +49,7 @@ class Attention(Branch):
         sliding_window: int = 0,
         scale: float | None = None,
         temperature: Temperature | None = None,
-        indexer: KeySelector | None = None,
+        indexer: Indexer | None = None,
     ) -> None:
         assert not (indexer and sliding_window)
         gqa = GqaDims(
@@ -112,7 +101,10 @@ class Attention(Branch):
             qk_norms = (weights["attn_q_norm.weight"], weights["attn_k_norm.weight"])
         sinks = weights.get("attn_sinks.weight")
         output = linear(weights, "attn_output")
-        all_picks = self._indexer.select(weights, ctx, chunks, io) if self._indexer else None
+        all_picks = None
+        if self._indexer:
+            inputs = IndexerInput(io.x, io.norm, q_input=io.x, q_norm=io.norm)
+            all_picks = self._indexer.select(weights, ctx, chunks, inputs)
 
         with ctx.caches.use(self._cache) as (cache, group):
             for chunk in chunks:

@@ -1,7 +1,7 @@
 """Defines the parts of a model, and the context in which a forward pass runs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -43,6 +43,13 @@ def run_whole_block(block: "Block", ctx: "ForwardContext", chunks: Sequence[Rows
     """Leases the block's weights, and queues its ops."""
     with ctx.weights.use(block.unit) as weights:
         block.run(weights | ctx.scales, ctx, chunks)
+
+
+def run_blocks(blocks: Iterable["Block"], ctx: "ForwardContext", chunks: Sequence[Rows]) -> None:
+    """Queues the blocks in order, each through `ctx.run_block`."""
+    for block in blocks:
+        if block.unit in ctx.weights:  # A self-draft skips streamed units that have no copy.
+            ctx.run_block(block, ctx, chunks)
 
 
 class ForwardContext(NamedTuple):

@@ -99,7 +99,7 @@ class CompressedAttention(Branch):
             self._from_input |= compressor.outputs
         if indexer:
             self._from_input["indexer.proj"] = indexer.n_head
-            self._from_query["indexer.attn_q_b"] = indexer.n_head * indexer.head_dim
+            self._from_query["indexer.attn_q_b"] = indexer.q_dim
 
         claimed = tensors.floats("attn_sinks.weight", dims.n_head)
         claimed |= tensors.floats("attn_q_a_norm.weight", config.q_lora_rank)

@@ -1,7 +1,11 @@
-"""Implements DeepSeek's lightning indexer, which picks the keys that a layer attends to."""
+"""An indexer picks the keys that each row of a sparse attention reads.
+
+This file has what all kinds share, and DeepSeek's lightning indexer, which scores single tokens.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,38 +14,16 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.sparse import Entries, IndexerDims, IndexKeyWeights, SparseOps
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.models.blocks.base import BranchIO, ForwardContext, Module, Weights, linear
+from ntx_gds.models.blocks.base import ForwardContext, Module, Weights, linear
 from ntx_gds.models.blocks.caches import CacheSpec
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, Metadata, damaged
 from ntx_gds.models.rope import Rope
-from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.models.tensor_map import Claimed, TensorMap
 from ntx_gds.weights.units import Unit
 
 MAX_TOP_K = 1 << 16
 INDEXER_TYPES_KEY = "attention.indexer.types"
-
-
-class LowRankQuery(NamedTuple):
-    """The first step of MLA's query projection, from which an indexer makes its own queries."""
-
-    x: Tensor  # float32 [row, q_lora_rank], for the whole batch
-    norm: Tensor  # It is yet to be applied.
-
-
-class Indexer(Module, ABC):
-    """The part of an MLA branch that picks each row's keys."""
-
-    @abstractmethod
-    def select(
-        self,
-        weights: Weights,
-        ctx: ForwardContext,
-        chunks: Sequence[Rows],
-        io: BranchIO,
-        q_input: LowRankQuery,
-    ) -> Tensor:
-        """Queues the picks of every chunk. Returns them, as int32 [row, width]."""
 
 
 def read_indexer_dims(metadata: Metadata) -> IndexerDims:
@@ -53,13 +35,20 @@ def read_indexer_dims(metadata: Metadata) -> IndexerDims:
     )
 
 
+def in_pools(metadata: Metadata, dims: IndexerDims, ratio: int) -> IndexerDims:
+    """Returns the sizes for scoring pools of `ratio` tokens, given a `top_k` in tokens."""
+    if dims.top_k % ratio:
+        raise damaged(metadata.file, f"its indexer picks {dims.top_k} tokens in pools of {ratio}")
+    return replace(dims, top_k=dims.top_k // ratio, ratio=ratio, expand=True)
+
+
 def read_indexer_types(metadata: Metadata) -> list[bool]:
     """Tells for each layer, but for the MTP layers, whether it has an indexer of its own.
 
     The file has a flag for each layer, or one for all. Without any, every layer has one.
     """
     block_count = metadata.size("block_count", MAX_LAYERS)
-    n_layer = block_count - metadata.count("nextn_predict_layers", block_count - 1)
+    n_layer = metadata.n_layer()
     full_key = f"{metadata.architecture}.{INDEXER_TYPES_KEY}"
     types = np.asarray(metadata.file.metadata.get(full_key, True))
     if types.dtype.kind not in "biu" or types.shape not in ((), (n_layer,), (block_count,)):
@@ -69,17 +58,50 @@ def read_indexer_types(metadata: Metadata) -> list[bool]:
     return [bool(flag) for flag in np.resize(types, n_layer)]
 
 
-def indexer_scratch(dims: IndexerDims) -> ScratchDims:
-    """Returns the scratch for an indexer's queries, head weights and picks."""
-    return ScratchDims(
-        index_q_dim=dims.n_head * dims.head_dim, index_heads=dims.n_head, picks=dims.width
-    )
-
-
 def picks_view(ctx: ForwardContext, dims: IndexerDims) -> Tensor:
     """Returns the whole batch's picks, which last until the next indexer runs."""
     num_rows, _ = ctx.scratch.picks.shape
     return ctx.scratch.picks.view(0, (num_rows, dims.width), Type.I32)
+
+
+def claim_lightning_indexer(tensors: TensorMap, dims: IndexerDims) -> Claimed:
+    """Claims the projections to queries, keys and head weights, and the keys' LayerNorm."""
+    claimed = tensors.linear("indexer.attn_q_b", dims.q_dim, dims.q_input_dim)
+    claimed |= tensors.linear("indexer.attn_k", dims.head_dim, tensors.n_embd)
+    claimed |= tensors.floats("indexer.k_norm.weight", dims.head_dim)
+    claimed |= tensors.floats("indexer.k_norm.bias", dims.head_dim)
+    claimed |= tensors.linear("indexer.proj", dims.n_head, tensors.n_embd)
+    return claimed
+
+
+class IndexerInput(NamedTuple):
+    """What an indexer reads. Both inputs have all the batch's rows, and are yet to be normed."""
+
+    x: Tensor  # the branch's input
+    norm: Tensor | None
+    q_input: Tensor  # The queries project this. It is MLA's low-rank query, or else `x` again.
+    q_norm: Tensor | None
+
+
+class Indexer(Module, ABC):
+    """The part of a sparse attention that picks each row's keys.
+
+    Args:
+        q_scratch_dim: The values of a row in `scratch.index_q`, if it holds more than the queries.
+    """
+
+    def __init__(self, dims: IndexerDims, q_scratch_dim: int = 0) -> None:
+        self._dims = dims
+        self.op_dims = (dims,)
+        self.scratch_dims = ScratchDims(
+            index_q_dim=max(dims.q_dim, q_scratch_dim), index_heads=dims.n_head, picks=dims.width
+        )
+
+    @abstractmethod
+    def select(
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], inputs: IndexerInput
+    ) -> Tensor:
+        """Queues the picks of every chunk. Returns them, as int32 [row of the batch, pick]."""
 
 
 class TokenIndexer(Indexer):
@@ -90,29 +112,16 @@ class TokenIndexer(Indexer):
     """
 
     def __init__(self, tensors: TensorMap, dims: IndexerDims, rope: Rope) -> None:
-        self._dims = dims
+        super().__init__(dims)
         self._rope = rope
         self._cache = CacheSpec(dims.head_dim, always_f16=True)
         self.caches = (self._cache,)
         self.ropes = (rope,)
-        self.op_dims = (dims,)
-        self.scratch_dims = indexer_scratch(dims)
         self.matvec_groups = (("indexer.attn_q_b",),)
-
-        claimed = tensors.linear("indexer.attn_q_b", dims.n_head * dims.head_dim, dims.q_input_dim)
-        claimed |= tensors.linear("indexer.attn_k", dims.head_dim, tensors.n_embd)
-        claimed |= tensors.floats("indexer.k_norm.weight", dims.head_dim)
-        claimed |= tensors.floats("indexer.k_norm.bias", dims.head_dim)
-        claimed |= tensors.linear("indexer.proj", dims.n_head, tensors.n_embd)
-        self.claimed = claimed
+        self.claimed = claim_lightning_indexer(tensors, dims)
 
     def select(
-        self,
-        weights: Weights,
-        ctx: ForwardContext,
-        chunks: Sequence[Rows],
-        io: BranchIO,
-        q_input: LowRankQuery,
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], inputs: IndexerInput
     ) -> Tensor:
         ops = ctx.ops_as(SparseOps)
         dims = self._dims
@@ -128,14 +137,14 @@ class TokenIndexer(Indexer):
         with ctx.caches.use(self._cache) as paged:
             keys = Entries(paged.pages, paged.group, dims.head_dim)
             for rows in chunks:
-                x = rows.of(io.x)
+                x = rows.of(inputs.x)
                 angles = ctx.angles(self._rope, rows)
-                q = f32_view(ctx.scratch.index_q, rows.size, dims.n_head * dims.head_dim)
+                q = f32_view(ctx.scratch.index_q, rows.size, dims.q_dim)
                 head_weights = f32_view(ctx.scratch.index_head_weights, rows.size, dims.n_head)
                 ops.store_index_keys(
-                    x, io.norm, key_weights, angles, rows, paged.pages, dims, head_weights
+                    x, inputs.norm, key_weights, angles, rows, paged.pages, dims, head_weights
                 )
-                ctx.ops.linear(rows.of(q_input.x), q_up, q, norm=q_input.norm)
+                ctx.ops.linear(rows.of(inputs.q_input), q_up, q, norm=inputs.q_norm)
                 ops.select_keys(q, head_weights, keys, rows, dims, rows.of(picks), angles=angles)
         return picks
 

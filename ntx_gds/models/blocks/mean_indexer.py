@@ -6,14 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from ntx_gds.backend.ops.core import Dims, Rows
-from ntx_gds.backend.ops.mtp import MtpOps
 from ntx_gds.backend.ops.pooling import PoolDims, PoolWeights
 from ntx_gds.backend.ops.projections import ProjectionDims, ProjectionOps
+from ntx_gds.backend.ops.rowwise import RowwiseOps
 from ntx_gds.backend.ops.sparse import IndexerDims, SparseOps
 from ntx_gds.backend.tensor import Tensor
-from ntx_gds.models.blocks.attention import KeySelector
-from ntx_gds.models.blocks.base import BranchIO, ForwardContext, Weights, linear
-from ntx_gds.models.blocks.indexer import indexer_scratch, picks_view, read_indexer_dims
+from ntx_gds.models.blocks.base import ForwardContext, Weights, linear
+from ntx_gds.models.blocks.indexer import (
+    Indexer,
+    IndexerInput,
+    in_pools,
+    picks_view,
+    read_indexer_dims,
+)
 from ntx_gds.models.blocks.pooling import MAX_POOL_TOKENS, Pooling
 from ntx_gds.models.blocks.scratch import f32_view
 from ntx_gds.models.metadata import Metadata, damaged
@@ -26,22 +31,12 @@ _PUBLISHED_POOL_SIZE = 4
 def read_mean_indexer_dims(metadata: Metadata, dims: Dims, rope: Rope) -> IndexerDims:
     """Reads the indexer's sizes. The file's `top_k` counts tokens, and the result's pools."""
     indexer = read_indexer_dims(metadata)
-    ratio = _read_pool_size(metadata)
-    if indexer.top_k % ratio or rope.rotary_dim > indexer.head_dim:
+    indexer = in_pools(metadata, indexer, _read_pool_size(metadata))
+    if rope.rotary_dim > indexer.head_dim:
         raise damaged(
-            metadata.file,
-            f"its indexer picks {indexer.top_k} tokens in pools of {ratio}, "
-            f"and rotates {rope.rotary_dim} of {indexer.head_dim} values",
+            metadata.file, f"its indexer rotates {rope.rotary_dim} of {indexer.head_dim} values"
         )
-    return replace(
-        indexer,
-        top_k=indexer.top_k // ratio,
-        ratio=ratio,
-        expand=True,
-        tail=True,
-        rope_neox=dims.rope_neox,
-        q_input_dim=dims.n_embd,
-    )
+    return replace(indexer, rope_neox=dims.rope_neox, q_input_dim=dims.n_embd)
 
 
 def _read_pool_size(metadata: Metadata) -> int:
@@ -60,7 +55,7 @@ def _read_pool_size(metadata: Metadata) -> int:
     return int(ratios[0]) if len(ratios) else _PUBLISHED_POOL_SIZE
 
 
-class MeanIndexer(KeySelector):
+class MeanIndexer(Indexer):
     """Picks the tokens of the best pools, and those of the unfinished one.
 
     key = rope(rms_norm(mean(k_proj(h)))), q = rope(rms_norm(q_proj(h))), and a pool's score is the
@@ -68,15 +63,14 @@ class MeanIndexer(KeySelector):
     """
 
     def __init__(self, tensors: TensorMap, dims: IndexerDims, rope: Rope) -> None:
-        self._dims = dims
+        q_and_key_dim = dims.q_dim + dims.head_dim  # The keys follow the queries in their scratch.
+        super().__init__(dims, q_scratch_dim=q_and_key_dim)
         self._rope = rope
         self._pooling = Pooling(PoolDims(dims.head_dim, dims.ratio, always_f16=True), rope)
         self.ropes = (rope,)
-        q_and_key_dim = (dims.n_head + 1) * dims.head_dim  # They share the queries' scratch.
-        self.op_dims = (dims, ProjectionDims(tensors.n_embd, q_and_key_dim))
-        self.scratch_dims = indexer_scratch(dims)._replace(index_q_dim=q_and_key_dim)
+        self.op_dims += (ProjectionDims(tensors.n_embd, q_and_key_dim),)
 
-        claimed = tensors.linear("indexer.q_proj", dims.n_head * dims.head_dim, tensors.n_embd)
+        claimed = tensors.linear("indexer.q_proj", dims.q_dim, tensors.n_embd)
         claimed |= tensors.linear("indexer.k_proj", dims.head_dim, tensors.n_embd)
         claimed |= tensors.floats("indexer.q_norm.weight", dims.head_dim)
         claimed |= tensors.floats("indexer.k_norm.weight", dims.head_dim)
@@ -84,7 +78,7 @@ class MeanIndexer(KeySelector):
         self.include(self._pooling)
 
     def select(
-        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
+        self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], inputs: IndexerInput
     ) -> Tensor:
         dims = self._dims
         picks = picks_view(ctx, dims)
@@ -94,15 +88,15 @@ class MeanIndexer(KeySelector):
 
         with self._pooling.use(ctx) as keys:
             for rows in chunks:
-                q = f32_view(ctx.scratch.index_q, rows.size, dims.n_head * dims.head_dim)
+                q = f32_view(ctx.scratch.index_q, rows.size, dims.q_dim)
                 raw_keys = q.view(q.nbytes, (rows.size, dims.head_dim), q.type)
                 layers = [(q_proj, q), (k_proj, raw_keys)]
-                ctx.ops_as(ProjectionOps).project(rows.of(io.x), io.norm, layers)
+                ctx.ops_as(ProjectionOps).project(rows.of(inputs.x), inputs.norm, layers)
                 self._pooling.run(ctx, rows, keys, raw_keys, None, pool_weights)
 
                 heads = f32_view(q, rows.size * dims.n_head, dims.head_dim)
                 angles = ctx.angles(self._rope, rows)
-                ctx.ops_as(MtpOps).rms_norm(heads, weights["indexer.q_norm.weight"], heads)
+                ctx.ops_as(RowwiseOps).rms_norm(heads, weights["indexer.q_norm.weight"], heads)
                 ctx.ops_as(SparseOps).select_keys(
                     q, None, keys, rows, dims, rows.of(picks), angles=angles
                 )

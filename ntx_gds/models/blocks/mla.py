@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ntx_gds.backend.ops.attention import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.ops.core import Dims, Rows
+from ntx_gds.backend.ops.mla import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.caches import CacheSpec
-from ntx_gds.models.blocks.indexer import Indexer, LowRankQuery, SharedPicks
+from ntx_gds.models.blocks.indexer import Indexer, IndexerInput, SharedPicks
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.rope import Rope
 from ntx_gds.models.tensor_map import TensorMap
@@ -100,7 +100,8 @@ class MLA(Branch):
             q_lora = f32_view(ctx.scratch.q_lora, io.x.shape[0], self._config.q_lora_rank)
             for rows in chunks:
                 ctx.ops.linear(rows.of(io.x), q_down, rows.of(q_lora), norm=io.norm)
-            picks = self._indexer.select(weights, ctx, chunks, io, LowRankQuery(q_lora, q_norm))
+            inputs = IndexerInput(io.x, io.norm, q_input=q_lora, q_norm=q_norm)
+            picks = self._indexer.select(weights, ctx, chunks, inputs)
         elif self._indexer:
             picks = self._indexer.latest(ctx)
 
@@ -123,7 +124,7 @@ class MLA(Branch):
                 ctx.ops.linear(values, output, out=rows.of(io.out), add=True)
 
     def _include_indexer(self, indexer: Indexer) -> None:
-        """The indexer runs between the two projections of the input, so they are not one group."""
+        # The indexer runs between the two projections of the input, so they are not one group.
         self.matvec_groups = (("attn_q_a",), ("attn_kv_a_mqa",), ("attn_q_b",), ("attn_output",))
         self.scratch_dims = self.scratch_dims._replace(q_lora_rank=self._config.q_lora_rank)
         self.include(indexer)

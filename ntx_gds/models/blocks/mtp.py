@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ntx_gds.backend.ops.core import Rows
-from ntx_gds.backend.ops.mtp import MtpDims, MtpOps
+from ntx_gds.backend.ops.projections import ProjectionDims
+from ntx_gds.backend.ops.rowwise import RowwiseOps
 from ntx_gds.models.blocks.base import Block, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.blocks.streams.base import StreamMixer
@@ -19,9 +20,10 @@ class MtpInput(Block):
     `scratch.mtp_hidden` must hold the hidden states, and `ctx.x` the embedding of the token that
     follows each of them. Its unit also has the tensors that come between the layer and the LM head.
 
+    Args:
+        head_mixer: It mixes the layer's output, if the layer runs on all the residual's streams.
+
     Attributes:
-        head_mixer: If there is one, the layer runs on all the streams of the model's residual, and
-            this mixes its output. Otherwise the layer has one stream, and takes normed states.
         hidden_dim: The number of values in a hidden state, and in a row of the layer's residual.
     """
 
@@ -31,9 +33,8 @@ class MtpInput(Block):
         n_embd = tensors.n_embd
         self._n_embd = n_embd
         self._n_streams = head_mixer.n_streams if head_mixer else 1
-        self.head_mixer = head_mixer
         self.hidden_dim = self._n_streams * n_embd
-        self.op_dims = (MtpDims(2 * n_embd),)
+        self.op_dims = (ProjectionDims(2 * n_embd, n_embd),)
         self.scratch_dims = ScratchDims(mtp_dim=residual_dim)
 
         claimed = tensors.norm("nextn.enorm")
@@ -49,16 +50,16 @@ class MtpInput(Block):
         self.unit = tensors.unit("join", self.claimed)
 
     def run(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> None:
-        ops = ctx.ops_as(MtpOps)
+        ops = ctx.ops_as(RowwiseOps)
         n_embd = self._n_embd
         eh_proj = linear(weights, "nextn.eh_proj")
         for rows in chunks:
             # Each stream is projected by itself, so here it counts as a row.
-            num_streams = rows.size * self._n_streams
-            x = f32_view(rows.of(ctx.x), num_streams, n_embd)
-            hidden = f32_view(rows.of(ctx.scratch.mtp_hidden), num_streams, n_embd)
-            concat = f32_view(ctx.scratch.mtp_concat, num_streams, 2 * n_embd)
+            stream_rows = rows.size * self._n_streams
+            x = f32_view(rows.of(ctx.x), stream_rows, n_embd)
+            hidden = f32_view(rows.of(ctx.scratch.mtp_hidden), stream_rows, n_embd)
+            concat = f32_view(ctx.scratch.mtp_concat, stream_rows, 2 * n_embd)
             ops.rms_norm(x, weights["nextn.enorm.weight"], concat)
             ops.rms_norm(hidden, weights["nextn.hnorm.weight"], concat, column=n_embd)
-            for first in range(0, num_streams, rows.size):  # An op takes a chunk's worth of rows.
+            for first in range(0, stream_rows, rows.size):  # An op takes a chunk's worth of rows.
                 ctx.ops.linear(concat.rows(first, rows.size), eh_proj, x.rows(first, rows.size))

@@ -20,7 +20,7 @@ from ntx_gds.modelfile.companions import TABLE_TENSOR
 from ntx_gds.models.blocks.base import Block, ForwardContext, Weights
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.blocks.tables import NO_TOKEN, TableSpec
-from ntx_gds.models.metadata import MAX_EMBD, MAX_HEADS, MAX_LAYERS, Metadata, damaged
+from ntx_gds.models.metadata import MAX_EMBD, MAX_HEADS, Metadata, damaged
 from ntx_gds.models.tensor_map import Claimed, TensorMap
 
 _TABLE_SCALE = "per_layer_token_embd.scale"  # An FP8 table has one.
@@ -73,8 +73,7 @@ def read_ngram_config(metadata: Metadata, tensors: TensorMap) -> NgramConfig | N
         return None
     if len(layers) > 1:
         raise metadata.unsupported("with several n-gram layers (ple.layers)")
-    block_count = metadata.size("block_count", MAX_LAYERS)
-    if layers[0] >= block_count - metadata.count("nextn_predict_layers", block_count - 1):
+    if layers[0] >= metadata.n_layer():
         raise damaged(metadata.file, f"ple.layers names the layer {layers[0]}, which it lacks")
     if TABLE_TENSOR not in tensors:
         raise NtxError(

@@ -73,5 +73,5 @@ class Pooling(Module):
 
 @lru_cache
 def _at_pool_start(rope: Rope, ratio: int) -> Rope:
-    """Every layer gets the same object, so that they share one table of angles."""
+    """Returns the RoPE for pools. It is cached, so that all layers share one table of angles."""
     return replace(rope, position_offset=1 - ratio)

@@ -44,10 +44,10 @@ class PostNormResidual(Residual):
         claimed: Claimed | None = None,
     ) -> None:
         self._post_norm_name = f"{normed.post_norm}.weight"
-        self._scale_name = f"{stream_scale}.weight"
+        self._scale_name = f"{stream_scale}.weight" if stream_scale else None
         self.scratch_dims = ScratchDims(branch_out_dim=self._num_branches * tensors.n_embd)
         own_tensors = tensors.norm(normed.post_norm) | (claimed or {})
-        if stream_scale:
+        if self._scale_name:
             own_tensors |= tensors.floats(self._scale_name, 1, optional=True)
         super().__init__(tensors, normed.pre_norm, normed.branch, own_tensors)
 
@@ -58,8 +58,11 @@ class PostNormResidual(Residual):
     def write(
         self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO
     ) -> None:
-        norm = PostNorm(weights[self._post_norm_name], stream_scale=weights.get(self._scale_name))
+        norm = PostNorm(weights[self._post_norm_name], stream_scale=self._stream_scale(weights))
         _add_normed(ctx, chunks, [io.out], norm)
+
+    def _stream_scale(self, weights: Weights) -> Tensor | None:
+        return weights.get(self._scale_name) if self._scale_name else None
 
 
 class ParallelResidual(PostNormResidual):
@@ -101,7 +104,7 @@ class ParallelResidual(PostNormResidual):
         norm = PostNorm(
             weight=weights[self._sum_norm_name],
             branch_weights=(first_norm, second_norm),
-            stream_scale=weights.get(self._scale_name),
+            stream_scale=self._stream_scale(weights),
         )
         _add_normed(ctx, chunks, branch_outputs(ctx.scratch, n_embd=ctx.x.shape[1]), norm)
 

@@ -21,7 +21,7 @@ class Residual(Block):
     def __init__(
         self, tensors: TensorMap, norm: str | None, branch: Branch, claimed: Claimed | None = None
     ) -> None:
-        self._norm_name = f"{norm}.weight"
+        self._norm_name = f"{norm}.weight" if norm else None
         self._branch = branch
         self.claimed = dict(claimed or {})
         if norm:
@@ -36,7 +36,8 @@ class Residual(Block):
 
     def read(self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows]) -> BranchIO:
         """Queues what comes before the branch. It must leave the residual stream as it is."""
-        return BranchIO(x=ctx.x, norm=weights.get(self._norm_name), out=ctx.x)
+        norm = weights[self._norm_name] if self._norm_name else None
+        return BranchIO(x=ctx.x, norm=norm, out=ctx.x)
 
     def write(
         self, weights: Weights, ctx: ForwardContext, chunks: Sequence[Rows], io: BranchIO

@@ -67,6 +67,11 @@ class BlockScratch:
 
     expert_outputs: Tensor  # [row * top_k, moe_dim], for a pass of up to MAX_MATVEC_ROWS
 
+    @property
+    def carried(self) -> list[Tensor]:
+        """Returns the buffers whose rows a layer hands on to later ones, beside the residual."""
+        return [self.picks] if self.picks.nbytes else []
+
 
 def largest_scratch_dims(needs: Iterable[ScratchDims]) -> ScratchDims:
     """Returns the largest need for each buffer."""

@@ -52,7 +52,6 @@ def index_select_kernel(dims: IndexerDims) -> Kernel:
         RATIO=dims.ratio,
         TOP_K=dims.top_k,
         EXPAND=dims.expand,
-        TAIL=dims.tail,
         WIDTH=dims.width,
     )
 

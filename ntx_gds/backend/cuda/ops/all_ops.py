@@ -9,12 +9,11 @@ import numpy as np
 from ntx_gds.backend.arena import Arena, allocate
 from ntx_gds.backend.base import Backend
 from ntx_gds.backend.cuda.launch.base import Launcher, Limits
-from ntx_gds.backend.cuda.ops.attention import CudaAttentionOps
 from ntx_gds.backend.cuda.ops.core import CudaOps
 from ntx_gds.backend.cuda.ops.delta_net import CudaDeltaNetOps
+from ntx_gds.backend.cuda.ops.gqa import CudaGqaOps
 from ntx_gds.backend.cuda.ops.mla import CudaMlaOps
 from ntx_gds.backend.cuda.ops.moe import CudaMoeOps
-from ntx_gds.backend.cuda.ops.mtp import CudaMtpOps
 from ntx_gds.backend.cuda.ops.ngram import CudaNgramOps
 from ntx_gds.backend.cuda.ops.pooling import CudaPoolingOps
 from ntx_gds.backend.cuda.ops.projections import CudaProjectionOps
@@ -27,10 +26,9 @@ from ntx_gds.backend.tensor import Tensor
 
 class AllOps(
     CudaMoeOps,
-    CudaAttentionOps,
+    CudaGqaOps,
     CudaMlaOps,
     CudaDeltaNetOps,
-    CudaMtpOps,
     CudaPoolingOps,
     CudaProjectionOps,
     CudaNgramOps,

@@ -77,7 +77,7 @@ def pack_rope(angles: Tensor | None, rows: Rows, cache: Tensor) -> bytes:
 
 
 class CudaOps(Ops, CoreOps):
-    """The ops of a Llama, and the steps that the other families of ops build on.
+    """The ops that every model uses, and the steps that the other families of ops build on.
 
     `host_topk_lists` is pinned memory of the size of the workspace's `topk_lists`.
     """

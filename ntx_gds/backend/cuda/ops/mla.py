@@ -24,8 +24,8 @@ from ntx_gds.backend.cuda.ops.gemm import GemmResults, gemm_needs
 from ntx_gds.backend.cuda.ops.sparse import CudaSparseOps, pack_latent_output
 from ntx_gds.backend.cuda.ops.workspace import WorkspaceSizes
 from ntx_gds.backend.cuda.source import Kernel
-from ntx_gds.backend.ops.attention import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.ops.core import Dims, Rows
+from ntx_gds.backend.ops.mla import MlaDims, MlaOps, MlaWeights
 from ntx_gds.backend.ops.sparse import Entries, IndexerDims, KeySource
 from ntx_gds.backend.tensor import Tensor, bytes_of
 from ntx_gds.sizes import ceil_div
@@ -36,7 +36,7 @@ _BLOCK_TOKENS = 256  # In mla_heads, this many tokens share one dequantisation o
 
 
 class CudaMlaOps(CudaSparseOps, MlaOps):
-    """Adds MLA, which takes the place of the base class's attention."""
+    """Adds MLA. Where an indexer picks the keys, it uses the base class's gathering kernel."""
 
     @staticmethod
     def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
@@ -237,7 +237,10 @@ def _latent_shape(dims: Dims) -> LatentShape:
 
 
 def _head_step(dims: Dims) -> int:
-    """Returns the unit of a group's heads. Where rows pick their keys, only heads share those."""
+    """Returns the number of which a group's heads are a multiple.
+
+    Rows that pick their keys share none, so a block's queries must all be heads of one row.
+    """
     return MAX_QUERIES if dims.extra(IndexerDims) else FEW_QUERIES
 
 

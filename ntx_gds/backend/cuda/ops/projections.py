@@ -44,7 +44,8 @@ class CudaProjectionOps(CudaOps, ProjectionOps):
             check_size(
                 "width of a projection", shape.inputs, multiple_of=RUN_VALUES, at_most=1 << 16
             )
-            padded_outputs = shape.outputs + shape.groups * OUTPUT_ALIGNMENT
+            # Each group's outputs are padded. `gemm_needs` allows for that of the first.
+            padded_outputs = shape.outputs + (shape.groups - 1) * OUTPUT_ALIGNMENT
             sizes = gemm_needs(max_rows, shape.inputs, padded_outputs)
             yield replace(
                 sizes,

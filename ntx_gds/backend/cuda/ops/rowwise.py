@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ntx_gds.backend.cuda.launch.core import rms_norm_kernel
 from ntx_gds.backend.cuda.launch.rowwise import SOFT_CAP, START_STREAM, add_normed_kernel
 from ntx_gds.backend.cuda.ops.core import THREAD_VALUES, CudaOps
 from ntx_gds.backend.ops.rowwise import PostNorm, RowwiseOps
@@ -12,6 +13,19 @@ from ntx_gds.sizes import ceil_div
 
 class CudaRowwiseOps(CudaOps, RowwiseOps):
     """Takes one launch for each op."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, column: int = 0) -> None:
+        num_rows, columns = x.shape
+        self._launcher.launch(
+            rms_norm_kernel(columns),
+            (num_rows, 1, 1),
+            x=x,
+            weight=weight,
+            out=out.view(4 * column, out.shape, out.type),
+            out_pitch=out.shape[1],
+            weight_rows=weight.shape[0] // columns,
+            eps=self._dims.eps,
+        )
 
     def start_stream(self, x: Tensor, scale: float, outputs: Sequence[Tensor]) -> None:
         num_groups = math.prod(x.shape) // THREAD_VALUES

@@ -57,10 +57,9 @@ class CudaSparseOps(CudaOps, SparseOps):
             check_size("indexer's head size", indexer.head_dim, multiple_of=32, at_most=128)
             check_size("number of indexer heads", indexer.n_head, at_most=WARP_QUERIES)
             check_size("indexer's budget", indexer.top_k, at_most=_MAX_TOP_K)
-            q_dim = indexer.n_head * indexer.head_dim
             yield gemm_needs(max_rows, dims.n_embd, indexer.head_dim + indexer.n_head)
-            yield gemm_needs(max_rows, indexer.q_input_dim, q_dim)
-            yield WorkspaceSizes(f16_inputs=max_rows * q_dim)
+            yield gemm_needs(max_rows, indexer.q_input_dim, indexer.q_dim)
+            yield WorkspaceSizes(f16_inputs=max_rows * indexer.q_dim)
         for latent in dims.all_extras(LatentDims):
             check_size("head size", latent.head_dim, multiple_of=64, at_most=512)
             split_queries = limits.multiprocessors * MAX_QUERIES

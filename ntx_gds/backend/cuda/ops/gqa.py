@@ -29,7 +29,7 @@ _WORK = NestedStruct("attention/work.cuh", "Work")
 _NO_TEMPERATURE = Temperature(scale=0.0, period=1)
 
 
-class CudaAttentionOps(CudaOps, GqaOps):
+class CudaGqaOps(CudaOps, GqaOps):
     """A layer takes a projection, an epilogue unless that is fused into it, and attention."""
 
     @staticmethod

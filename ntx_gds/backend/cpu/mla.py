@@ -3,14 +3,16 @@
 import numpy as np
 
 from ntx_gds.arrays import Array
-from ntx_gds.backend.cpu.core import CpuOps, as_array, queued
-from ntx_gds.backend.ops.attention import MlaOps, MlaWeights
+from ntx_gds.backend.cpu.core import as_array, queued
+from ntx_gds.backend.cpu.entries import store_in_slots
+from ntx_gds.backend.cpu.paged_attention import CpuPagedAttention
 from ntx_gds.backend.ops.core import Rows
+from ntx_gds.backend.ops.mla import MlaOps, MlaWeights
 from ntx_gds.backend.tensor import Tensor
 
 
-class CpuAttentionOps(CpuOps, MlaOps):
-    """The specification of the ops in ops/attention.py."""
+class CpuMlaOps(CpuPagedAttention, MlaOps):
+    """The specification of the ops in ops/mla.py."""
 
     @queued
     def mla(
@@ -35,16 +37,16 @@ class CpuAttentionOps(CpuOps, MlaOps):
             q_down, q_norm = weights.q_down
             low_rank = as_array(q_lora) if q_lora else self._linear(q_down, h)
             q_input = self._rms_norm(low_rank, q_norm)
-        q = self._linear(weights.q, q_input).reshape(len(h), self.dims.n_head, -1)
+        q = self._linear(weights.q, q_input).reshape(len(h), dims.n_head, -1)
         q_nope, q_pe = np.split(q, [q.shape[-1] - rope_dim], axis=-1)
 
         kv = self._linear(weights.kv_down, h)[:, None]  # [row, 1, kv_lora_rank + rope_dim]
-        latent, k_pe = np.split(kv, [self.dims.kv_lora_rank], axis=-1)
+        latent, k_pe = np.split(kv, [dims.kv_lora_rank], axis=-1)
         latent = self._rms_norm(latent, weights.kv_norm)
         if angles:
             q_pe = self._rope(q_pe, angles)
             k_pe = self._rope(k_pe, angles)
-        self._store_kv(np.concatenate([latent, k_pe], axis=-1), rows, cache)
+        store_in_slots(np.concatenate([latent, k_pe], axis=-1), rows, cache, self.kv_type)
 
         # The up-projections are absorbed into q and the output, so the cache is never expanded.
         k_up, v_up = self._up_projections(weights, qk_nope_head_dim=q_nope.shape[-1])
