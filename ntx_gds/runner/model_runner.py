@@ -286,7 +286,9 @@ class ModelRunner:
             with self._kv_pass(batch):
                 self._mtp.fill_caches(self._ctx, chunks)
 
-        if fits_graph(self.plan, batch):
+        # Even a few rows may follow a long pass. They then use its scratch, whose address moves.
+        has_fixed_scratch = self._ctx.x.address == self._short_pass_ctx.x.address
+        if has_fixed_scratch and fits_graph(self.plan, batch):
             self.backend.run_graph(("mtp", chunks), queue_blocks)
         else:
             queue_blocks()

@@ -3,15 +3,20 @@
 import numpy as np
 import pytest
 
+from ntx_gds.backend.ops.core import FEW_ROWS
 from ntx_gds.config import Settings
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
+from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.planner.workload import InteractiveWorkload
+from ntx_gds.runner.batch import Batch
 from ntx_gds.runtime import Runtime
 from ntx_gds.sizes import MIB
+from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.speculative.tree_sizing import TreeSizer
 from tests.support.architecture_models import MTP_ARCHITECTURES
 from tests.support.architectures import write
-from tests.support.backends import GPU, random_tokens
+from tests.support.backends import GPU, load, random_tokens
+from tests.support.deferred import ReplayingBackend
 from tests.support.draft_spies import record_draft_logits
 from tests.support.recorder import Recorder
 from tests.support.requests import assert_same_answers, finish, make_requests
@@ -87,3 +92,33 @@ def test_a_layer_that_cannot_run_does_not_stop_the_model(tmp_path):
     runtime = runtime_for(write(tmp_path, "qwen35", drop=["blk.4.nextn.enorm.weight"]))
     assert len(answer(runtime)[0].output_ids) == 12
     assert "multi-token-prediction layer is not used" in runtime.reporter.text
+
+
+def test_no_graph_keeps_the_address_of_scratch_that_moves(steady_file_of):
+    """Only a few rows of a long pass reach the MTP layer if its other sequences were dropped."""
+    path = steady_file_of("qwen35")
+    tokens = random_tokens(FEW_ROWS + 20)
+
+    def drafts_after_long_passes(backend):
+        mtp = SpeculativeConfig(drafter="mtp")
+        logits = []
+        with load(path, backend, speculative=mtp, context=2048, sequences=4) as runner:
+            for _ in range(2):  # The KV cache grows, so the second pass's scratch lies higher.
+                kept = CachedSequence()
+                batch = Batch()
+                batch.append(runner.pages, kept, tokens[:5])
+                batch.append(runner.pages, CachedSequence(), tokens)
+                runner.forward(batch)
+                mtp_batch = Batch()
+                mtp_batch.add_committed_rows(kept, tokens[1:6])
+                runner.forward_mtp(mtp_batch, range(5), only_kv=True)
+
+                list(runner.prefill(kept, tokens[5:6]))
+                mtp_batch = Batch()
+                mtp_batch.add_committed_rows(kept, tokens[6:7])
+                runner.forward_mtp(mtp_batch, [0])
+                logits.append(runner.backend.to_host(runner.logits([0], after_mtp=True)))
+        return logits
+
+    replayed = drafts_after_long_passes(ReplayingBackend(0))
+    assert np.array_equal(replayed, drafts_after_long_passes("cpu"))
