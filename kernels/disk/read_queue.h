@@ -11,7 +11,7 @@
 // one that fails: the reader then keeps the error, and the host discards the pass.
 //
 // A read is *urgent* if the current layer needs its expert, and a *guess* if the next layer may.
-// The GPU posts nothing while an urgent read is open.
+// The GPU posts nothing while an urgent read is open, unless its last command was MORE_FOLLOW.
 //
 // A kernel that has waited too long for an urgent read stores 1 in `stalled`, and exits. The stream
 // then waits, with no kernel running, until the reader stores 0 there. The reader does so whenever
@@ -23,6 +23,7 @@ enum {
     MAX_GUESSES = 32,        // These have the rest, which they keep if they become urgent.
     NUM_TICKETS = MAX_URGENT_READS + MAX_GUESSES,
     // The ring cannot overflow: an urgent read has one command in it, and a guess's ticket three.
+    // A MORE_FOLLOW adds at most one to those.
     QUEUE_COMMANDS = 1024,
 };
 
@@ -34,6 +35,7 @@ enum {
     GUESS_TO_RAM,  // Starts a read that gives way to urgent ones. The target is a host address.
     HURRY,         // Makes a guess urgent.
     DROP,          // Ends a guess as soon as its pieces in flight have. Its bytes are rubbish.
+    MORE_FOLLOW,   // Says that the kernel is about to post again. It has only a kind.
 };
 
 struct ReadCommand {

@@ -13,6 +13,8 @@
 
 // The host allocates the notes without knowing their fields.
 static_assert(sizeof(DiskNotes) <= DISK_NOTES_BYTES);
+// One search finds the victims of all of a layer's misses.
+static_assert(MAX_JOB_PAIRS <= THREADS / 2);
 
 // An expert is worth another's place if its score is so much higher, which is 1.5 times the uses.
 constexpr float WORTH_CACHING = 0.585f;
@@ -33,31 +35,6 @@ struct Args {
     float half_life;  // of a use count, in passes
 };
 
-// A set of the layer's experts, with a bit for each. It lies in shared memory.
-struct ExpertSet {
-    u32 words[WARPS];
-
-    // Makes it the experts of the threads that say so, and returns their number. The whole block
-    // calls this, and must have passed a barrier since it last read the set.
-    __forceinline__ int assign(bool is_member) {
-        const u32 lanes = __ballot_sync(FULL_MASK, is_member);
-        if (threadIdx.x % WARP_SIZE == 0) {
-            words[threadIdx.x / WARP_SIZE] = lanes;
-        }
-        return __syncthreads_count(is_member);
-    }
-
-    // Calls `visit(expert, its position)` for the `count` members, in order of id.
-    template <class Visit>
-    __forceinline__ void for_each(int count, Visit visit) const {
-        for (int word = 0, position = 0; position < count; word++) {
-            for (u32 bits = words[word]; bits != 0; bits &= bits - 1) {
-                visit(WARP_SIZE * word + __ffs(bits) - 1, position++);
-            }
-        }
-    }
-};
-
 // Returns log2(2^a + 2^b), without overflow.
 __forceinline__ float log2_add(float a, float b) {
     return fmaxf(a, b) + log2f(1.f + exp2f(-fabsf(a - b)));
@@ -76,7 +53,7 @@ __forceinline__ void count(const Args& args, int counter, bool counts) {
 __forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, float score,
                                  u32 rival_score, bool awaits_reads) {
     __shared__ u32 keys[THREADS];
-    __shared__ ExpertSet in_ram;
+    __shared__ ThreadList in_ram;
     const u32 key = sort_key(score);
     keys[threadIdx.x] = key;
     const int misses = in_ram.assign(is_in_ram);
@@ -85,9 +62,10 @@ __forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, 
     int rank = -1;
     if (is_in_ram) {
         rank = 0;
-        in_ram.for_each(misses, [&](int other, int) {
+        for (int i = 0; i < misses; i++) {
+            const int other = in_ram.members[i];
             rank += keys[other] > key || (keys[other] == key && other < threadIdx.x) ? 1 : 0;
-        });
+        }
     }
     const bool is_worth_caching = is_in_ram && sort_key(score - WORTH_CACHING) > rival_score;
     const int num_fetched =
@@ -103,48 +81,30 @@ __forceinline__ int share_misses(const Args& args, float share, bool is_in_ram, 
     return status;
 }
 
-// Gives a slot in VRAM to the expert of each thread that `needs_slot`. Returns the highest score
-// that it has evicted, as a sort key. The whole block calls this, each thread with its best victim.
-__forceinline__ u32 admit(const Cache& cache, int num_slots, const Picks& picks, u32 ram_score,
-                          bool needs_slot, u64 victim) {
-    __shared__ ExpertSet admitted;
+// Gives a slot in VRAM to the expert of each thread that `needs_slot`: the i-th of them gets the
+// i-th of the victims. Returns the highest score that it has evicted, as a sort key. The whole
+// block calls this.
+__forceinline__ u32 admit(const Cache& cache, const Picks& picks, bool needs_slot,
+                          const u64* victims) {
+    __shared__ ThreadList admitted;
     const int num_admitted = admitted.assign(needs_slot);
-    u32 evicted_score = 0;
-    // For each in turn, the thread with the block's best victim evicts it and finds another.
-    admitted.for_each(num_admitted, [&](int id, int turn) {
-        const u64 best = block_min(victim);
-        if (victim_score(best) > evicted_score) {
-            evicted_score = victim_score(best);
-        }
-        if (best != victim) {
-            return;
-        }
-        const int slot = victim_slot(victim);
+    if (threadIdx.x < num_admitted) {
+        const int expert = picks.first_expert + admitted.members[threadIdx.x];
+        const int slot = victim_slot(victims[threadIdx.x]);
         const int evicted = cache.slot_to_expert[slot];
+        const int slot_start = cache.slot_starts[slot];
         if (evicted >= 0) {
             cache.locations[evicted].slot_start = -1;
         }
-        cache.slot_to_expert[slot] = picks.first_expert + id;
-        cache.locations[picks.first_expert + id].slot_start = cache.slot_starts[slot];
-        if (turn + 1 < num_admitted) {
-            victim = thread_victim(cache, num_slots, picks, ram_score);
-        }
-    });
-    return evicted_score;
-}
-
-// Posts a read for the expert of each thread that `is_on_disk`, and then the guesses. The whole
-// block calls this.
-__forceinline__ void post_reads(const Args& args, const Picks& picks, Posting& posting,
-                                bool is_on_disk) {
-    __shared__ ExpertSet on_disk;
-    on_disk.for_each(on_disk.assign(is_on_disk), [&](int id, int ticket) {
-        write_urgent_read(args.cache, args.disk, picks, posting, picks.first_expert + id, ticket);
-    });
-    if (args.disk.guesses_per_row != 0) {
-        write_guesses(args.cache, args.disk, picks, posting, args.rows);
+        cache.slot_to_expert[slot] = expert;
+        cache.locations[expert].slot_start = slot_start;
     }
-    post_commands(args.disk.link, posting);
+
+    u32 evicted_score = 0;
+    for (int i = 0; i < num_admitted; i++) {
+        evicted_score = max(evicted_score, victim_score(victims[i]));
+    }
+    return evicted_score;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -173,6 +133,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     float score = is_expert ? cache.scores[expert] : 0.f;
     const int passes =
         args.counters[0] + (args.layer == 0 ? 1 : 0);  // The first layer starts a pass.
+    if (HAS_DISK && threadIdx.x == 0) {
+        posting.first_number = args.disk.link.notes->posted;
+    }
     for (int i = threadIdx.x; i < args.rows * args.top_k; i += THREADS) {
         atomicAdd(uses + args.topk_ids[i], 1);
     }
@@ -204,47 +167,49 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
     count(args, USES, used);
     count(args, MISSES, missed);
-    const bool has_misses = __syncthreads_count(missed) != 0;
+    const int num_misses = __syncthreads_count(missed);
 
     const bool is_hurried = HAS_DISK && tickets[threadIdx.x] >= 0;
     const bool is_on_disk = HAS_DISK && missed && cache.locations[expert].host_slot < 0;
     const bool is_in_ram = missed && !is_hurried && !is_on_disk;
     int status = missed ? MISSED : CACHED;
-    u32 ram_score = 0;
+    VramVictims vram = {cache, picks, num_slots, 0};
     u32 evicted_score = 0;
-    u64 coldest_costly = NO_VICTIM;
-    if (has_misses) {
-        bool awaits_reads = false;
+    u64 coldest_costly = NO_KEY;
+    bool awaits_reads = false;
+    if (num_misses > 0) {
         if (HAS_DISK) {
             count(args, AWAITED_READS, is_hurried || is_on_disk);
             awaits_reads = __syncthreads_count(is_hurried || is_on_disk) != 0;
             // The layer's misses use up duplicates first. An expert that counted on one of those
             // for its write-back would stay costly for ever, however cold.
             const int max_misses = args.rows * args.top_k;
-            ram_score = victim_score(ram_victim(cache, args.disk.ram, picks, max_misses));
-            coldest_costly = block_min(thread_victim(cache, num_slots, picks, ram_score, COSTLY));
+            vram.ram_score = RamVictims(cache, args.disk.ram, picks).least_score(max_misses);
         }
-        const u64 victim = thread_victim(cache, num_slots, picks, ram_score);
+        const VramVictims::Survey own = vram.survey();
+        if (HAS_DISK) {
+            coldest_costly = block_min(own.least_costly);
+        }
+        const u64* victims = vram.find(num_misses, own.least);
         if (handoff && !handoff->is_late) {
             // An expert that has only passed through from disk is no measure of what VRAM keeps.
-            const u64 best = block_min(victim);
-            const bool is_passing = victim_score(best) != 0 && coldest_costly != NO_VICTIM &&
+            const u64 best = victims[0];
+            const bool is_passing = victim_score(best) != 0 && coldest_costly != NO_KEY &&
                                     victim_score(best) < victim_score(coldest_costly);
             const u32 rival_score = victim_score(is_passing ? coldest_costly : best);
             status =
                 max(status, share_misses(args, share, is_in_ram, score, rival_score, awaits_reads));
         }
-        evicted_score = admit(cache, num_slots, picks, ram_score, status == MISSED, victim);
+        evicted_score = admit(cache, picks, status == MISSED, victims);
     }
     if (used) {
         cache.locations[expert].status = is_hurried ? reading_status(tickets[threadIdx.x]) : status;
     }
 
     if (HAS_DISK) {
-        post_reads(args, picks, posting, is_on_disk);
+        post_reads(cache, args.disk, picks, posting, args.rows, is_on_disk, awaits_reads);
     }
     if (HAS_DISK && evicted_score > victim_score(coldest_costly)) {
-        plan_write_backs(cache, num_slots, args.disk.ram, picks, ram_score, evicted_score,
-                         *args.disk.link.notes);
+        plan_write_backs(vram, args.disk.ram, evicted_score, *args.disk.link.notes);
     }
 }

@@ -2,13 +2,11 @@
 // by its score, and then by its slot. So the least key is the one to evict.
 #pragma once
 #include "moe/experts.cuh"
-
-using u64 = unsigned long long;
+#include "moe/least_keys.cuh"
 
 constexpr int SLOT_BITS = 31;
 // This bit marks an expert that has no copy in RAM, and would be worth one.
 constexpr u64 COSTLY = 1ull << 63;
-constexpr u64 NO_VICTIM = ~0ull;
 
 // The cache's state. Expert ids count across all layers, and the slots are those of one size.
 struct Cache {
@@ -44,46 +42,88 @@ __forceinline__ int victim_slot(u64 key) {
     return (int)(key & ((1u << SLOT_BITS) - 1));
 }
 
-__forceinline__ u64 lesser(u64 a, u64 b) {
-    return a < b ? a : b;
-}
+// Describes a slot in either tier.
+struct SlotState {
+    int slot;
+    int holder;     // It is negative if the slot has no expert.
+    u32 score;      // a sort key, or 0 if the slot has no expert
+    bool has_copy;  // The other tier has its expert too.
+};
 
-__forceinline__ u64 warp_min(u64 key) {
-    #pragma unroll
-    for (int offset = WARP_SIZE / 2; offset > 0; offset /= 2) {
-        key = lesser(key, __shfl_xor_sync(FULL_MASK, key, offset));
-    }
-    return key;
-}
-
-// Returns the block's least key to every thread. The whole block calls this.
-__forceinline__ u64 block_min(u64 key) {
-    static_assert(WARPS == WARP_SIZE);
-    __shared__ u64 warp_keys[WARPS];
-    key = warp_min(key);
-    __syncthreads();  // Others may still be reading the last call's keys.
-    if (threadIdx.x % WARP_SIZE == 0) {
-        warp_keys[threadIdx.x / WARP_SIZE] = key;
-    }
-    __syncthreads();
-    return warp_min(warp_keys[threadIdx.x % WARP_SIZE]);
-}
-
-// Returns the least key, from `min_key` up, among this thread's slots. It spares the picks. An
-// expert without a copy in RAM is costly if its score is above `ram_score`.
-__forceinline__ u64 thread_victim(const Cache& cache, int num_slots, const Picks& picks,
-                                  u32 ram_score, u64 min_key = 0) {
-    u64 victim = NO_VICTIM;
-    #pragma unroll 4
-    for (int slot = threadIdx.x; slot < num_slots; slot += THREADS) {
-        const int holder = cache.slot_to_expert[slot];
-        const bool is_empty = holder < 0;
-        const u32 score = is_empty ? 0 : sort_key(cache.scores[holder]);
-        const bool lacks_copy = !is_empty && cache.locations[holder].host_slot < 0;
-        const u64 key = victim_key(score, slot) | (lacks_copy && score > ram_score ? COSTLY : 0);
-        if (key >= min_key && !picks.has(holder)) {
-            victim = lesser(victim, key);
+// Calls `visit(SlotState)` for this thread's share of a tier's slots, but not for those of picks.
+// `other_slot` is the field of a location that describes the other tier.
+template <class Visit>
+__forceinline__ void for_each_slot(const Cache& cache, const int* slot_to_expert, int num_slots,
+                                   int ExpertLocation::* other_slot, const Picks& picks,
+                                   Visit visit) {
+    // A slot takes two loads in a row, so a thread must have several slots in flight.
+    constexpr int SLOTS_IN_FLIGHT = 6;
+    #pragma unroll 1
+    for (int first = threadIdx.x; first < num_slots; first += SLOTS_IN_FLIGHT * THREADS) {
+        int holders[SLOTS_IN_FLIGHT];
+        float scores[SLOTS_IN_FLIGHT];
+        int other_slots[SLOTS_IN_FLIGHT];
+        #pragma unroll
+        for (int i = 0; i < SLOTS_IN_FLIGHT; i++) {
+            const int slot = first + i * THREADS;
+            holders[i] = slot < num_slots ? slot_to_expert[slot] : -1;
+        }
+        #pragma unroll
+        for (int i = 0; i < SLOTS_IN_FLIGHT; i++) {
+            scores[i] = holders[i] < 0 ? 0.f : cache.scores[holders[i]];
+            other_slots[i] = holders[i] < 0 ? -1 : cache.locations[holders[i]].*other_slot;
+        }
+        #pragma unroll
+        for (int i = 0; i < SLOTS_IN_FLIGHT; i++) {
+            const int slot = first + i * THREADS;
+            if (slot < num_slots && !picks.has(holders[i])) {
+                const u32 score = holders[i] < 0 ? 0 : sort_key(scores[i]);
+                visit(SlotState{slot, holders[i], score, other_slots[i] >= 0});
+            }
         }
     }
-    return victim;
 }
+
+// Ranks the slots in VRAM, but for those of the picks.
+struct VramVictims {
+    const Cache& cache;
+    const Picks& picks;
+    int num_slots;
+    u32 ram_score;  // An expert without a copy in RAM is costly if its score is above this.
+
+    // Calls `visit(key)` for this thread's slots.
+    template <class Visit>
+    __forceinline__ void for_each_key(Visit visit) const {
+        for_each_slot(cache, cache.slot_to_expert, num_slots, &ExpertLocation::host_slot, picks,
+                      [&](SlotState state) {
+                          const bool is_costly = !state.has_copy && state.score > ram_score;
+                          visit(victim_key(state.score, state.slot) | (is_costly ? COSTLY : 0));
+                      });
+    }
+
+    // The least keys among one thread's slots.
+    struct Survey {
+        u64 least = NO_KEY;
+        u64 least_costly = NO_KEY;
+    };
+
+    __forceinline__ Survey survey() const {
+        Survey own;
+        for_each_key([&](u64 key) {
+            own.least = lesser(own.least, key);
+            own.least_costly = lesser(own.least_costly, key >= COSTLY ? key : NO_KEY);
+        });
+        return own;
+    }
+
+    // Returns the `count` least keys from `min_key` up, as `find_least` does.
+    __forceinline__ const u64* find(int count, u64 own_least, u64 min_key = 0) const {
+        return find_least(count, own_least, [&](auto visit) {
+            for_each_key([&](u64 key) {
+                if (key >= min_key) {
+                    visit(key);
+                }
+            });
+        });
+    }
+};

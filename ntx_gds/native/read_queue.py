@@ -15,6 +15,7 @@ class CommandKind(enum.IntEnum):
     GUESS_TO_RAM = 2
     HURRY = 3
     DROP = 4
+    MORE_FOLLOW = 5
 
 
 class ReadCommand(ctypes.Structure):

@@ -120,6 +120,7 @@ static void take_command(struct Reader* reader, struct ReadCommand command) {
         return;
     }
     struct Read* read = &reader->reads[command.ticket];
+    reader->expects_more = command.kind == MORE_FOLLOW;
     switch (command.kind) {
         case READ_TO_RAM:
         case READ_TO_VRAM:
@@ -131,6 +132,8 @@ static void take_command(struct Reader* reader, struct ReadCommand command) {
             break;
         case DROP:
             abandon_read(reader, read);
+            break;
+        case MORE_FOLLOW:
             break;
         default:
             fail_reader(reader);

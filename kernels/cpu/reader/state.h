@@ -90,6 +90,7 @@ struct Reader {
     _Alignas(SHARING_BYTES) uint32_t wake_counts[MAX_GROUPS];  // the groups' futexes
 
     _Alignas(SHARING_BYTES) pthread_mutex_t lock;
+    bool expects_more;  // The last command was MORE_FOLLOW.
     pthread_cond_t poller_needed;
     pthread_cond_t all_ended;
     bool has_failed;

@@ -70,11 +70,15 @@ static void* run_reading_thread(void* argument) {
     return NULL;
 }
 
-// Sleeps between passes, and while an urgent read is open, as the GPU posts nothing then. Returns
-// false if the reader stops.
+// The GPU posts nothing between passes, nor while an urgent read is open, unless it has said so.
+static bool may_get_commands(const struct Reader* reader) {
+    return reader->is_in_pass && (reader->urgent_reads.num_open == 0 || reader->expects_more);
+}
+
+// Sleeps until the GPU may post. Returns false if the reader stops.
 static bool wait_until_poller_needed(struct Reader* reader) {
     pthread_mutex_lock(&reader->lock);
-    while (!reader->is_stopping && (!reader->is_in_pass || reader->urgent_reads.num_open > 0)) {
+    while (!reader->is_stopping && !may_get_commands(reader)) {
         pthread_cond_wait(&reader->poller_needed, &reader->lock);
     }
     const bool is_needed = !reader->is_stopping;

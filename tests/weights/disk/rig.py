@@ -89,7 +89,7 @@ class Rig:
         target = slot * SLOT_BYTES
         if kind != CommandKind.READ_TO_VRAM:
             target += self._memory.ctypes.data
-        if kind not in (CommandKind.HURRY, CommandKind.DROP):
+        if kind not in (CommandKind.HURRY, CommandKind.DROP, CommandKind.MORE_FOLLOW):
             self.queue.ended[ticket] = 0
         index = (self.queue.posted + self._num_unposted) % QUEUE_COMMANDS
         self.queue.commands[index] = ReadCommand(target, expert, ticket, kind)

@@ -99,6 +99,23 @@ def test_guesses_leave_half_the_depth_to_urgent_reads(faults, make_rig):
     assert rig.holds(5, 2)
 
 
+def test_guesses_that_were_announced_start_while_an_urgent_read_is_open(faults, make_rig):
+    rig = make_rig()
+    rig.reader.begin_pass()
+    with faults.stalled(lambda call: rig.slot_of(call) == 0):
+        rig.write(Kind.READ_TO_RAM, 0, expert=0, slot=0)
+        rig.write(Kind.MORE_FOLLOW, 0)
+        rig.post()
+        faults.wait_until_stalled(1)
+        rig.write(Kind.GUESS_TO_RAM, FIRST_GUESS, expert=2, slot=5)
+        rig.post()
+        rig.wait_for(FIRST_GUESS)
+        assert not rig.queue.ended[0]
+    rig.wait_for(0)
+    assert rig.holds(0, 0)
+    assert rig.holds(5, 2)
+
+
 def test_a_dropped_guess_ends_only_after_its_pieces_in_flight(faults, make_rig):
     rig = make_rig()
     rig.reader.force_shape(ReadShape(ALIGNMENT, 4))
