@@ -9,9 +9,12 @@ from gguf import GGMLQuantizationType as Type
 from ntx_gds.backend.ops.core import WEIGHT_TYPES
 from ntx_gds.modelfile.tensor_types import F8_E4M3, Q2_0
 from ntx_gds.native.library import supported_instruction_sets
+from ntx_gds.weights.cores.split import RowSplitter
+from ntx_gds.weights.experts.placement import min_expert_bytes
 from tests.kernels.bench import type_name
 from tests.support.architectures import GEMMA4, VARIANTS, write
-from tests.support.backends import GPU, half_resident, load, random_tokens, run
+from tests.support.backends import GPU, half_resident, load, one_slot, random_tokens, run
+from tests.support.converted import MAIN_MODELS, converted_file
 from tests.support.cores import backend_with_cores, configure_workers, force_share
 from tests.support.moe_models import vram_for
 from tests.support.tiny import write_tiny
@@ -48,6 +51,23 @@ def assert_every_share_agrees(patch, path, backend, passes, budget, instruction_
                 if share == 1 and runner.model.moe_config:
                     assert link_bytes == 0
             assert runner.cores.workers.late_passes == 0
+
+
+def one_slot_and_few_experts(model):
+    return one_slot(model) + min_expert_bytes(model.expert_layers)
+
+
+def record_splits(patch):
+    """Returns a list that collects each streamed unit's split, which is None if it stays whole."""
+    splits = []
+    split = RowSplitter.split
+
+    def spy(splitter, part, host_copy):
+        splits.append(split(splitter, part, host_copy))
+        return splits[-1]
+
+    patch.setattr(RowSplitter, "split", spy)
+    return splits
 
 
 def small_moe(path, **options):
@@ -119,6 +139,36 @@ def test_architectures(tmp_path, monkeypatch, backend, name):
     tokens = random_tokens(30 if backend == "gpu" else 3)
     passes = [3, 4], *([token] for token in tokens)
     assert_every_share_agrees(monkeypatch, path, backend, passes, budget)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", MAIN_MODELS)
+def test_converted_models(monkeypatch, backend, name):
+    path = converted_file(name)
+    passes = [[token] for token in random_tokens(30 if backend == "gpu" else 2)]
+    with load(path, backend) as resident:
+        expected = run(resident, *passes)
+        moe = resident.model.moe_config
+    configure_workers(monkeypatch)
+    force_share(monkeypatch, 0.6)
+
+    def core_bytes_at(budget):
+        with load(path, backend_with_cores(backend), weight_budget=budget) as runner:
+            runner.pool.reserve(runner.plan.max_floor)
+            runner.pool.fit = lambda nbytes: None  # So the weights have only their budget.
+            logits, _, core_bytes = run_counting(runner, passes)
+        assert np.array_equal(logits, expected)
+        return core_bytes
+
+    if moe is None:
+        assert core_bytes_at(half_resident)
+        return
+    # With the first budget only experts come from RAM. With the second, the layers do too.
+    assert core_bytes_at(vram_for(moe.router.top_k + 2))
+    splits = record_splits(monkeypatch)
+    assert core_bytes_at(one_slot_and_few_experts)
+    assert any(splits)
 
 
 @pytest.mark.gpu
