@@ -72,9 +72,10 @@ class Settings:
     draft: Annotated[
         str,
         Option(
-            metavar="MODEL|self|mtp|lookup|none",
-            help="What guesses tokens ahead; the text stays the same. "
-            "auto is lookup if the model is streamed.",
+            metavar="auto|MODEL|self|mtp|lookup|none",
+            help="What guesses tokens ahead; the text stays the same. auto is the file's "
+            "multi-token-prediction (mtp) layer while that is faster, or else lookup if the model "
+            "is streamed. MODEL is a small model, or a separate mtp-*.gguf.",
         ),
     ] = "none"
     tree_nodes: Annotated[

@@ -140,7 +140,7 @@ def _check_draft(settings: Settings) -> None:
     if settings.draft in ("auto", "lookup") or settings.tree_nodes in (0, 1):
         raise NtxError(
             "bench times a draft model's trees. "
-            "Use --draft MODEL or self, with 2 or more --tree-nodes."
+            "Use --draft MODEL, self or mtp, with 2 or more --tree-nodes."
         )
 
 

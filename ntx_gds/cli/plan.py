@@ -30,12 +30,22 @@ def command(*, settings: Settings, as_json: options.Json = False) -> None:
         expected = forecast(runtime.model, draft_model, backend, plan, io)
 
     if as_json:
-        print_json(_json_fields(backend.name, plan, expected))
+        print_json(_json_fields(backend.name, plan, _drafter_name(runtime, plan), expected))
     else:
         _show(runtime, backend, plan, expected)
 
 
-def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str, Any]:
+def _drafter_name(runtime: Runtime, plan: Plan) -> str:
+    """Returns what will draft under this plan, which settles what `auto` means."""
+    drafter = runtime.speculative.drafter
+    if not plan.capacity.tree_nodes:
+        return "none"
+    if isinstance(drafter, Decoder):
+        return "model"
+    return "lookup" if drafter == "auto" else drafter
+
+
+def _json_fields(backend_name: str, plan: Plan, drafter: str, expected: Forecast) -> dict[str, Any]:
     return {
         "backend": backend_name,
         "context": plan.capacity.context,
@@ -49,6 +59,7 @@ def _json_fields(backend_name: str, plan: Plan, expected: Forecast) -> dict[str,
         "kv_bytes": plan.kv_bytes,
         "kv_ram_bytes": plan.kv_ram_bytes,
         "state_bytes": plan.state_bytes,
+        "drafter": drafter,
         "draft_bytes": plan.draft_bytes + plan.placement.self_draft_bytes,
         "weight_bytes": plan.weight_bytes,
         **asdict(expected),
@@ -70,6 +81,8 @@ def _show(runtime: Runtime, backend: Backend, plan: Plan, expected: Forecast) ->
     stdout.print(_left_line(backend, plan))
     for line in _speed_lines(plan, expected):
         stdout.print(line)
+    if _drafter_name(runtime, plan) == "mtp":
+        stdout.print(_mtp_line(runtime.settings))
     stdout.print(_draft_line(plan, expected))
 
 
@@ -169,6 +182,14 @@ def _cpu_lines(cpu: CpuForecast, pcie_gb_s: float) -> list[str]:
     else:
         share = "The cores would take part once the KV cache displaces weights"
     return [rates, share]
+
+
+def _mtp_line(settings: Settings) -> str:
+    chooser = "--draft auto takes" if settings.draft == "auto" else "Drafts come from"
+    return (
+        f"{chooser} the multi-token-prediction layer. "
+        "The memory above includes it, and the speed does not."
+    )
 
 
 def _draft_line(plan: Plan, expected: Forecast) -> str:

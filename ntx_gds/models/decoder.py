@@ -117,6 +117,10 @@ class Decoder:
         self._collect_declarations(replace(spec.dims, kv_type=kv_type), stores_mtp=stores_mtp)
         for gqa in self.dims.all_extras(GqaDims):
             _check_kv_type(kv_type, gqa.head_dim)
+        if skipped and not _caches_of(self.layer_blocks):
+            raise NtxError(
+                "--skip-layers would drop every layer that has attention. Raise its threshold."
+            )
         if not self.caches:
             raise damaged(file, "no layer has attention")
 

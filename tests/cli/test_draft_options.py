@@ -11,6 +11,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
 from ntx_gds.modelfile.identity import sample_spans
 from ntx_gds.speculative.vocab_check import check_same_tokens
+from tests.support.architectures import write
 from tests.support.program import backends, generate, ntx, ntx_json
 from tests.support.tiny import VOCAB, write_tiny
 
@@ -37,6 +38,7 @@ def test_a_draft_is_planned_run_and_timed(models, backend):
     flags = ["-m", models["target"], "-c", 128, "--draft", models["close"], "--tree-nodes", 40]
     plan = ntx_json("plan", *flags, backend=backend)
     assert plan["draft_bytes"] > models["close"].stat().st_size // 2
+    assert plan["drafter"] == "model"
     assert plan["draft"]["decode_tok_s"] > 0
 
     result = ntx("generate", *flags, "-p", "x", "-n", 9, backend=backend)
@@ -45,6 +47,19 @@ def test_a_draft_is_planned_run_and_timed(models, backend):
     [cycle] = ntx_json("bench", *flags, "-p", 0, "-n", 0, backend=backend)["results"]
     assert cycle["test"] == "cycle"
     assert cycle["tok_s"] * cycle["pass_s"] == pytest.approx(8)
+
+
+def test_plan_says_when_auto_takes_the_mtp_layer(tmp_path):
+    flags = ["-m", write(tmp_path, "qwen35"), "-c", 128]
+    assert "--draft auto takes the multi-token-prediction layer" in ntx("plan", *flags).stdout
+    assert ntx_json("plan", *flags)["drafter"] == "mtp"
+    assert ntx_json("plan", *flags, "--draft", "none")["drafter"] == "none"
+
+
+def test_skipping_every_layer_with_attention_is_refused(tmp_path):
+    model = write(tmp_path, "qwen35", changes={"layers": 5, "full_attention_interval": 3})
+    refusal = ntx("generate", "-m", model, "-p", "x", "--skip-layers", 0, succeeds=False)
+    assert "would drop every layer that has attention" in refusal.stderr
 
 
 def test_a_draft_that_does_not_fit_is_refused_with_a_budget_that_works(models):
