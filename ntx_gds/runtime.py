@@ -56,6 +56,7 @@ class Runtime:
     to leave its garbage collector alone.
 
     Attributes:
+        target_file: The model's file without a separate MTP layer, which changes no answer.
         max_context: The context that is wanted. Without -c, the plan may have to shorten it.
         context_limit: Checks prompts against `max_context`, and against the plan once there is one.
     """
@@ -74,8 +75,8 @@ class Runtime:
         self._is_library = is_library
         self._vram = None if settings.vram is None else parse_size(settings.vram, "--vram")
         self._ram = None if settings.ram is None else parse_size(settings.ram, "--ram")
-        file = open_model(settings.model, reporter, settings.ple)
-        file, draft = join_mtp_layer(file, settings.draft, reporter)
+        self.target_file = open_model(settings.model, reporter, settings.ple)
+        file, draft = join_mtp_layer(self.target_file, settings.draft, reporter)
         self.model = Decoder(file, settings.kv_type, with_mtp=draft == "mtp")
         if self.model.has_encoder:
             reporter.note(
@@ -234,7 +235,7 @@ class Runtime:
         if name in get_args(DraftMethod):
             return cast(DraftMethod, name)
         try:
-            draft_model = Decoder(open_model(name, self.reporter))
+            draft_model = Decoder(open_model(name, self.reporter, flag="--draft"))
         except NtxError as error:
             raise NtxError(f"--draft takes a model, self, mtp, lookup or none. {error}") from error
         check_same_tokens(self.model.file, draft_model.file)

@@ -12,14 +12,16 @@ from ntx_gds.modelfile.gguf_file import GGUFFile, open_gguf
 from ntx_gds.report import Reporter
 
 
-def open_model(spec: str, reporter: Reporter, table_spec: str | None = None) -> GGUFFile:
+def open_model(
+    spec: str, reporter: Reporter, table_spec: str | None = None, *, flag: str = "-m"
+) -> GGUFFile:
     """Opens a model. If it lacks its n-gram table and none is named, it looks for one nearby."""
     if table_spec:
-        table = open_gguf(resolve_model(table_spec, reporter))
-        path = resolve_model(spec, reporter, with_table=False)
+        table = open_gguf(resolve_model(table_spec, reporter, flag="--ple"))
+        path = resolve_model(spec, reporter, with_table=False, flag=flag)
         return companions.with_table(open_gguf(path, may_lack_table=True), table)
 
-    model = open_gguf(resolve_model(spec, reporter))
+    model = open_gguf(resolve_model(spec, reporter, flag=flag))
     found = companions.find_table(model) if companions.lacks_table(model) else None
     if found is None:
         return model
@@ -52,7 +54,7 @@ def _open_if_mtp_layer(spec: str, reporter: Reporter) -> GGUFFile | None:
         with suppress(NtxError):
             file = open_gguf(resolve_model(spec, reporter))
     elif is_mtp_name(re.split("[/:]", spec)[-1]):
-        file = open_gguf(resolve_model(spec, reporter))
+        file = open_gguf(resolve_model(spec, reporter, flag="--draft"))
     if file and not companions.is_mtp_only(file):
         file.close()
         return None

@@ -28,12 +28,14 @@ _REPO_ID = re.compile(rf"(?!.*(?:--|\.\.)){_NAME}/{_NAME}", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
-def resolve_model(spec: str, reporter: Reporter, *, with_table: bool = True) -> Path:
+def resolve_model(
+    spec: str, reporter: Reporter, *, with_table: bool = True, flag: str = "-m"
+) -> Path:
     """Returns the path of a GGUF file, or of the folder that holds one model.
 
     `spec` is a path or a hub's `owner/repo`, either with an optional `:quant`. A path that exists
     comes before a hub name that is spelt alike. With `with_table`, a download includes the model's
-    n-gram table, if that is a file of its own.
+    n-gram table, if that is a file of its own. `flag` is the option that gave `spec`.
     """
     path = _existing_path(spec)
     if path:
@@ -48,7 +50,7 @@ def resolve_model(spec: str, reporter: Reporter, *, with_table: bool = True) -> 
     if looks_like_file or not _REPO_ID.fullmatch(name):
         raise NtxError(
             f"The model {spec!r} does not exist. "
-            "Give -m a GGUF file, a model's folder or a hub's owner/repo[:quant]."
+            f"Give {flag} a GGUF file, a model's folder or a hub's owner/repo[:quant]."
         )
     return _find_cached(name, quant) or _fetch_from_hub(name, quant, reporter, with_table)
 

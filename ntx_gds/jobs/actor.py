@@ -52,7 +52,7 @@ class Actor(Reporter):
     ) -> ActorReply:
         """Checks that this node has the job's model, and loads it. Call it once, before `step`."""
         runtime = Runtime(confine_to_part(cpu_part, settings), reporter=self)
-        file = runtime.model.file
+        file = runtime.target_file
         if file.identity() != model_digest:
             raise NtxError(
                 f"Its {file.path} is not the job's model. Copy the same file to every node."

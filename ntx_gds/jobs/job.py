@@ -234,7 +234,7 @@ def _with_sampling_of_job(
 
 def _new_record(runtime: Runtime, reader: ItemReader, defaults: JobDefaults) -> JobRecord:
     settings = runtime.settings
-    model_file = runtime.model.file
+    model_file = runtime.target_file
     seed = defaults.sampling.get("seed")
     if seed is None:
         seed = secrets.randbits(32)

@@ -37,19 +37,23 @@ def is_mtp_only(file: GGUFFile) -> bool:
     return has_mtp_layer(file) and not any(name.startswith("blk.0.") for name in file.tensors)
 
 
+def is_table_only(file: GGUFFile) -> bool:
+    return list(file.tensors) == [TABLE_TENSOR]
+
+
 def find_table(model: GGUFFile) -> GGUFFile | None:
     """Opens the model's table, if one file near it is clearly that."""
-    return _find_companion(model, is_table_name)
+    return _find_companion(model, "n-gram table", is_table_name)
 
 
 def find_mtp_layer(model: GGUFFile) -> GGUFFile | None:
     """Opens the model's MTP layer, if one file near it is clearly that."""
-    return _find_companion(model, is_mtp_name)
+    return _find_companion(model, "multi-token-prediction layer", is_mtp_name)
 
 
 def with_table(model: GGUFFile, table: GGUFFile) -> GGUFFile:
     """Returns the model with this file's table, in place of any of its own."""
-    if list(table.tensors) != [TABLE_TENSOR]:
+    if not is_table_only(table):
         raise NtxError(
             f"{table.path} is not an n-gram table, which has only the tensor {TABLE_TENSOR}. "
             "Give --ple a file that llama.cpp's converter wrote with --ple-only."
@@ -111,29 +115,39 @@ def _joined(
     )
 
 
-def _find_companion(model: GGUFFile, has_its_name: Callable[[str], bool]) -> GGUFFile | None:
+def _find_companion(
+    model: GGUFFile, part: str, has_its_name: Callable[[str], bool]
+) -> GGUFFile | None:
     """Looks in the model's folder, and then above it, where quants in folders share their parts.
 
     Fine-tunes of one model have parts of the same shapes, so only `general.name` tells them apart.
+    A file that cannot be opened may be another model's, so it is an error only if none is found.
     """
     own_folder = Path(os.path.abspath(model.path.parent))
+    errors: list[NtxError] = []
     for folder in (own_folder, own_folder.parent):
         if not os.access(folder, os.R_OK):
             continue
-        names = [name for name in first_shard_names(folder) if has_its_name(name)]
-        names = [name for name in names if _has_same_name(folder / name, model)]
+        names = []
+        for candidate in filter(has_its_name, first_shard_names(folder)):
+            try:
+                if _has_same_name(folder / candidate, model):
+                    names.append(candidate)
+            except NtxError as error:
+                errors.append(error)
         name = choose_companion(model.path.name, names)
         if name:
             return open_gguf(folder / name)
+    if errors:
+        raise NtxError(
+            f"{model.path} lacks its {part}, and a file that may hold it is unusable. {errors[0]}"
+        )
     return None
 
 
 def _has_same_name(path: Path, model: GGUFFile) -> bool:
-    try:
-        with closing(open_gguf(path)) as file:
-            return file.string("general.name", "") == model.string("general.name", "")
-    except NtxError:  # It may be another model's, and still downloading.
-        return False
+    with closing(open_gguf(path)) as file:
+        return file.string("general.name", "") == model.string("general.name", "")
 
 
 def _architecture(file: GGUFFile) -> str:

@@ -120,4 +120,10 @@ class Metadata:
 
 def damaged(file: GGUFFile, problem: str) -> NtxError:
     """Returns the error for a file that contradicts itself or its architecture."""
+    if file.companions:
+        parts = " and ".join(str(path) for path in file.companions)
+        return NtxError(
+            f"{file.path} and {parts} do not make a valid model: {problem}. "
+            "Use whole files that were converted from one model."
+        )
     return NtxError(f"{file.path} is not a valid model: {problem}. Download or convert it again.")

@@ -1,7 +1,7 @@
 """Refuses the files that are published beside a model, and cannot run without it."""
 
 from ntx_gds.errors import NtxError
-from ntx_gds.modelfile.companions import is_mtp_only
+from ntx_gds.modelfile.companions import is_mtp_only, is_table_only
 from ntx_gds.modelfile.gguf_file import GGUFFile
 
 _BY_TYPE = {
@@ -27,6 +27,11 @@ def check_is_whole_model(file: GGUFFile) -> None:
             f"{file.path} is {kind}, which ntx-gds does not use. Give it the model's own file."
         )
 
+    if is_table_only(file):
+        raise NtxError(
+            f"{file.path} holds only a model's n-gram table, as the converter's --ple-only writes "
+            "it. Give it to --ple, and the model's own file to -m."
+        )
     if is_mtp_only(file):
         raise NtxError(
             f"{file.path} holds only a model's multi-token-prediction layer, as the converter's "

@@ -1,5 +1,6 @@
 """A model's n-gram table and its MTP layer may be files of their own."""
 
+import os
 import shutil
 
 import numpy as np
@@ -14,6 +15,8 @@ from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.weights.mirrors import open_mirrors
 from tests.support import flash_next
+from tests.support.batch_jobs import texts
+from tests.support.program import ntx
 from tests.support.tiny import write_tiny
 from tools.synthetic.flash_next import TABLE
 
@@ -113,6 +116,39 @@ def test_parts_of_other_models_are_refused(whole, parts, tmp_path):
     ]:
         with pytest.raises(NtxError, match=message):
             opened(*arguments)
+
+
+def test_a_refusal_names_the_part_and_its_option(parts, tmp_path):
+    short = flash_next.write_table(tmp_path / "t.gguf", extra={TABLE: np.ones((5, 32))})
+    for arguments, message in [
+        ((parts, tmp_path / "absent.gguf"), "Give --ple a"),
+        ((parts, None, tmp_path / "mtp-absent.gguf"), "Give --draft a"),
+        ((parts / "ple-M-Q4_0.gguf",), "holds only a model's n-gram table"),
+        ((parts, short), r"and \S+/t\.gguf do not make a valid model"),
+    ]:
+        with pytest.raises(NtxError, match=message):
+            Decoder(opened(*arguments))
+
+
+@pytest.mark.parametrize("name", ["ple-M-Q4_0.gguf", "mtp-M-Q8_0.gguf"])
+def test_an_unfinished_part_beside_the_model_is_named(parts, name):
+    os.truncate(parts / name, (parts / name).stat().st_size - 5000)
+    with pytest.raises(NtxError, match=f"{name} is cut short"):
+        opened(parts, draft="mtp")
+
+
+@pytest.mark.slow
+def test_a_job_resumes_whether_or_not_a_separate_layer_drafts(parts, tmp_path):
+    prompts = tmp_path / "in.txt"
+    output = tmp_path / "out.jsonl"
+    prompts.write_text("a\nb\n")
+    command = ["batch", prompts, "-o", output, "-m", parts, "-n", 3, "-t", 0]
+    ntx(*command, "--draft", "mtp")
+    expected = texts(output)
+
+    output.write_text(output.read_text().splitlines(keepends=True)[0])
+    ntx(*command)
+    assert texts(output) == expected
 
 
 def test_a_mirror_needs_copies_of_the_parts(parts, tmp_path):
