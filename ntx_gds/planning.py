@@ -7,6 +7,8 @@ from functools import partial
 from ntx_gds.backend.base import Backend
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import IOChoice
+from ntx_gds.modelfile.companions import with_optional_mtp_layer
+from ntx_gds.modelfile.gguf_file import GGUFFile
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.planner.capacity import Capacity
 from ntx_gds.planner.plan import Plan
@@ -34,33 +36,48 @@ class Planning:
     vram: int | None
     ram: int | None
     reporter: Reporter
+    has_mirrors: bool = False
 
     def plan(self, workload: Workload, context: int, *, is_option: bool) -> Plan:
         """Plans for the context that -c has set, or else for up to the trained `context`."""
         plan = self._plan_as_given(workload, context, is_option=is_option)
         # A batch job fills its passes with requests, so drafts would gain it nothing.
         wants_mtp = self.speculative.drafter == "auto" and not isinstance(workload, BatchWorkload)
-        if not (wants_mtp and self.model.has_mtp):
+        mtp_file = self._file_with_mtp() if wants_mtp else None
+        if mtp_file is None:
             return plan
 
         lookup_nodes = plan.capacity.tree_nodes
         with suppress(NtxError):  # The layer may not fit, or be of a kind that we do not run.
             with_mtp = replace(
                 self,
-                model=self.model.with_optional_mtp(),
+                model=self.model.with_optional_mtp(mtp_file),
                 speculative=replace(self.speculative, drafter="mtp", lookup_nodes=lookup_nodes),
                 reporter=Reporter(),
             )
             mtp_plan = with_mtp._plan_as_given(workload, context, is_option=is_option)
             if _costs_little(mtp_plan, plan):
+                if mtp_file.stored_as:
+                    path = mtp_file.companions[-1]
+                    self.reporter.note(f"The multi-token-prediction layer is in {path}.")
                 self.model = with_mtp.model
                 self.speculative = with_mtp.speculative
                 return mtp_plan
+        for path in mtp_file.shards.keys() - self.model.file.shards.keys():
+            mtp_file.shards[path].close()
         self.reporter.note(
-            "The file's multi-token-prediction layer is not used for drafts, since it does not fit "
-            "or cannot run. --draft mtp insists on it."
+            "The model's multi-token-prediction layer is not used for drafts, since it does not "
+            "fit or cannot run. --draft mtp insists on it."
         )
         return plan
+
+    def _file_with_mtp(self) -> GGUFFile | None:
+        """Returns the model's file if it has an MTP layer, or else joins it with one nearby."""
+        if self.model.has_mtp:
+            return self.model.file
+        if self.has_mirrors:  # Each would need a copy of the layer's file.
+            return None
+        return with_optional_mtp_layer(self.model.file)
 
     def _plan_as_given(self, workload: Workload, context: int, *, is_option: bool) -> Plan:
         source: ContextSource

@@ -88,7 +88,6 @@ class Runtime:
             self.max_context,
             source="trained" if settings.context is None else "option",
             trained=self.model.trained_context,
-            largest=_unapplied_window(self.model),
             default_answer_tokens=DEFAULT_ANSWER_TOKENS if settings.context is None else None,
         )
         self._mirrors = open_mirrors(file, settings.mirrors or ())
@@ -140,7 +139,14 @@ class Runtime:
             io = self._choose_io(backend)
 
             planning = Planning(
-                self.model, backend, io, self.speculative, self._vram, self._ram, self.reporter
+                self.model,
+                backend,
+                io,
+                self.speculative,
+                self._vram,
+                self._ram,
+                self.reporter,
+                has_mirrors=bool(mirrors),
             )
             plan = planning.plan(
                 workload or InteractiveWorkload(),
@@ -306,25 +312,16 @@ class Runtime:
             )
 
 
-def _unapplied_window(model: Decoder) -> int:
-    """Returns a sliding window that conversion has noted and no layer has, or else MAX_CONTEXT."""
-    window = model.file.integer(WINDOW_KEY, MAX_CONTEXT)
-    is_applied = any(cache.window == window for cache in model.caches)
-    return MAX_CONTEXT if is_applied else window
-
-
 def _max_context(model: Decoder, context: int | None) -> int:
-    """Returns the given context, or else the trained length.
-
-    Beyond a converted model's sliding window, full attention would differ from the model's.
-    """
-    file = model.file
-    window = _unapplied_window(model)
+    """Returns the given context, or else the trained length."""
     if context is None:
-        return min(model.trained_context, window, MAX_CONTEXT)
-    if context > window:
+        return min(model.trained_context, MAX_CONTEXT)
+
+    window = model.file.integer(WINDOW_KEY, context)
+    if context > window and not any(cache.window for cache in model.caches):
         raise NtxError(
-            f"{file.path} has a sliding_window of {window} tokens, which ntx-gds cannot apply to "
-            f"this architecture, so a longer context would give wrong text. Use -c {window}."
+            f"An earlier release converted {model.file.path}, and did not note which layers have "
+            f"its sliding_window of {window} tokens, so a longer context would give wrong text. "
+            f"Use -c {window}, or delete the file and convert the model again."
         )
     return context

@@ -31,7 +31,7 @@ def legacy_key(model: Decoder, storage: KVStorage) -> LegacyKey | None:
     """Returns where format 1 filed the model's pages, or None if none of them can be proven."""
     if model.recurrent_blocks:  # Only a whole prefill could check a recurrent state.
         return None
-    shards = model.file.shards.values()
+    shards = model.file.identity_shards.values()
     changed_ns = max(shard.stamp().ctime_ns for shard in shards) + _CTIME_LAG_NS
     return LegacyKey(storage.identity_with(version_1_key(shards)), changed_ns)
 

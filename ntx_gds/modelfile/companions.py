@@ -6,7 +6,7 @@ is one `GGUFFile` with more shards, so its identity covers the parts too.
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -101,6 +101,24 @@ def with_mtp_layer(model: GGUFFile, mtp: GGUFFile) -> GGUFFile:
             name = f"{own_layer}nextn.hc_head_{part}.weight"
             layer[name] = replace(mtp.tensors[f"output_hc_{part}.weight"], name=name)
     return _joined(replace(model, tensors=trunk), mtp, layer, metadata)
+
+
+def with_optional_mtp_layer(model: GGUFFile) -> GGUFFile | None:
+    """Returns the model with an MTP layer that lies near it, or None if no such file fits it.
+
+    The result keeps the model's identity, so the layer's KV must not be stored under that.
+    """
+    try:
+        layer = find_mtp_layer(model)
+    except (NtxError, OSError):
+        return None
+    if layer is None:
+        return None
+    if is_mtp_only(layer):
+        with suppress(NtxError):
+            return replace(with_mtp_layer(model, layer), stored_as=model)
+    layer.close()
+    return None
 
 
 def _joined(

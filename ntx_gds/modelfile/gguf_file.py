@@ -19,8 +19,7 @@ from ntx_gds.modelfile.shards import read_shards
 
 __all__ = ["WINDOW_KEY", "GGUFFile", "TensorInfo", "open_gguf"]
 
-# Conversion notes here a sliding window that the architecture cannot apply. It limits the context.
-# Earlier releases did so for Mistral too, whose window is now applied from this key.
+# An earlier release's conversions have their sliding window here, and also as their context length.
 WINDOW_KEY = "ntx_gds.sliding_window"
 
 _REMEDY = "Convert the model again, or get another build of it."
@@ -43,13 +42,20 @@ class GGUFFile:
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
     companions: tuple[Path, ...] = ()  # These files were joined to it; see companions.py.
+    # If a part was joined that changes nothing which is stored, this is the model without it.
+    stored_as: "GGUFFile | None" = None
 
     def identity(self) -> str:
         """Returns the key of the model that was opened, for every cache and job record.
 
         It depends on the content alone, and not on the files' names, times or number.
         """
-        return self._identity
+        return self.stored_as.identity() if self.stored_as else self._identity
+
+    @property
+    def identity_shards(self) -> OpenFiles:
+        """Gives the shards that `identity` covers."""
+        return self.stored_as.shards if self.stored_as else self.shards
 
     @cached_property
     def _identity(self) -> str:

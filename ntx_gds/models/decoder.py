@@ -76,7 +76,7 @@ class Decoder:
         spec = _build_spec(metadata, tensors)
         self.file = file
         self.architecture = metadata.architecture
-        self.trained_context = metadata.size("context_length", MAX_CONTEXT)
+        self.trained_context = spec.trained_context or metadata.size("context_length", MAX_CONTEXT)
         self.scales = spec.scales
         self.residual_dim = spec.residual_dim
         self.kv_tags = spec.kv_tags + spec.rope.kv_tags
@@ -124,9 +124,12 @@ class Decoder:
         if not self.caches:
             raise damaged(file, "no layer has attention")
 
-    def with_optional_mtp(self) -> "Decoder":
-        """Returns this model with its MTP layer, which changes nothing that is stored on disk."""
-        return Decoder(self.file, self.dims.kv_type, self._skipped, with_mtp=True, stores_mtp=False)
+    def with_optional_mtp(self, file: GGUFFile) -> "Decoder":
+        """Returns this model with its MTP layer, which changes nothing that is stored on disk.
+
+        `file` is the model's own, or else that joined with a separate layer.
+        """
+        return Decoder(file, self.dims.kv_type, self._skipped, with_mtp=True, stores_mtp=False)
 
     @property
     def fixed_bytes(self) -> int:

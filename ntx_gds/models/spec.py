@@ -32,6 +32,7 @@ class ModelSpec:
         logit_soft_cap: If this is not 0, each logit becomes cap * tanh(logit / cap).
         kv_tags: They name arithmetic that an earlier release lacked for this file, so that the KV
             which that release stored on disk is not reused.
+        trained_context: It replaces a `context_length` that is known to be wrong.
     """
 
     dims: Dims
@@ -44,6 +45,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_soft_cap: float = 0.0
     kv_tags: tuple[str, ...] = ()
+    trained_context: int | None = None
 
     @property
     def n_streams(self) -> int:

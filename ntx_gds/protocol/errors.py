@@ -56,9 +56,7 @@ class ContextOverflowError(RequestError):
         self.num_tokens = cause.num_tokens
         self.is_exact = cause.is_exact
         self.context = context
-        remedy = "Shorten the prompt."
-        if cause.can_grow:
-            remedy = "Shorten the prompt, or start ntx-gds with a larger -c."
+        remedy = "Shorten the prompt, or start ntx-gds with a larger -c."
         self.remedy = f"{remedy} {cause.advice}".rstrip()
         # Clients, litellm among them, compact their chat when they see the second sentence.
         message = (

@@ -33,14 +33,12 @@ class PromptTooLongError(NtxError):
     Attributes:
         num_tokens: The prompt's length, or a lower bound on it unless `is_exact`.
         length: Completes "the prompt has ... tokens".
-        can_grow: Whether a larger -c can hold the prompt.
         advice: Whole sentences that give the size that would do. It may be empty.
     """
 
     num_tokens: int
     is_exact: bool
     length: str
-    can_grow: bool
     advice: str
 
 
@@ -50,7 +48,6 @@ class ContextLimit:
 
     Attributes:
         trained: The length that the model was trained on.
-        largest: No -c may exceed this.
         vram_for: Gives the --vram with which a context of so many tokens has its KV cache in VRAM.
         answer_tokens: The request's own limit on its answer, for which a suggested -c leaves room.
         default_answer_tokens: An answer with no limit of its own ends after so many tokens.
@@ -60,7 +57,6 @@ class ContextLimit:
     context: int
     source: ContextSource = "option"
     trained: int | None = None
-    largest: int | None = None
     vram_for: Callable[[int], int] | None = None
     answer_tokens: int | None = None
     default_answer_tokens: int | None = None
@@ -109,7 +105,7 @@ class ContextLimit:
         if end < self.context:
             return f"it has {end - prompt_tokens} tokens, which is the default limit. Raise -n."
         cause = f"the context of {self.context} is full"
-        if self.context in (self.trained, self.largest):
+        if self.context == self.trained:
             return f"{cause}, and the model was trained on no more. Shorten the prompt."
         if self.source == "memory":
             return f"{cause}. Raise --vram, or raise -c, which may put the KV cache in RAM."
@@ -117,14 +113,9 @@ class ContextLimit:
 
     def _error(self, num_tokens: int, *, is_exact: bool) -> PromptTooLongError:
         length = str(num_tokens) if is_exact else f"at least {num_tokens}"
-        can_grow = self.largest is None or num_tokens < self.largest
-        if can_grow:
-            raising = f"Raise -c above {num_tokens}" if is_exact else "Raise -c"
-            remedy = f"{raising}, or shorten the prompt."
-            advice = self._advice(num_tokens, is_exact=is_exact)
-        else:
-            remedy = "Shorten the prompt."
-            advice = f"This model cannot run with more than {self.largest} tokens."
+        raising = f"Raise -c above {num_tokens}" if is_exact else "Raise -c"
+        remedy = f"{raising}, or shorten the prompt."
+        advice = self._advice(num_tokens, is_exact=is_exact)
 
         message = (
             f"The prompt has {length} tokens, which leaves no room for an answer in a context "
@@ -134,7 +125,6 @@ class ContextLimit:
         error.num_tokens = num_tokens
         error.is_exact = is_exact
         error.length = length
-        error.can_grow = can_grow
         error.advice = advice
         return error
 
@@ -162,6 +152,4 @@ class ContextLimit:
         size = round_up(prompt_tokens + answer_tokens, _SUGGESTION_STEP)
         if self.trained is not None and prompt_tokens < self.trained:
             size = min(size, self.trained)
-        if self.largest is not None:
-            size = min(size, self.largest)
         return size

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 
 from ntx_gds import LLM, NtxError, SamplingParams, runtime
 from ntx_gds.cli.app import build_app
-from ntx_gds.modelfile.gguf_file import WINDOW_KEY
 from ntx_gds.runner.model_runner import ModelRunner
 from tests.support.batch_jobs import rows, texts, write_lines
 from tests.support.scripted import write_scripted
@@ -106,13 +105,6 @@ def test_a_prompt_beyond_a_given_context_is_told_its_size(endless):
 def test_a_prompt_beyond_the_trained_length_is_told_so(wide):
     with refused_before_loading(f"fits with -c 3072.*trained on only {WIDE_TRAINED}"):
         generate(wide, "x" * 2000)
-
-
-def test_no_context_is_advised_beyond_a_window_that_cannot_be_applied(tmp_path):
-    model = write_tiny(tmp_path / "m.gguf", arch="qwen2", layers=1, metadata={WINDOW_KEY: 100})
-    with refused_before_loading("cannot run with more than 100 tokens") as raised:
-        generate(model, "x" * 100)
-    assert "-c" not in str(raised.value)
 
 
 def test_generate_refuses_what_vram_cannot_hold_and_its_advice_works(wide):

@@ -16,6 +16,7 @@ from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert import convert as conversion
 from ntx_gds.hub.convert.convert import FORMAT_KEY, FORMAT_VERSION, convert, converted_bytes
 from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.support.backends import random_tokens
@@ -181,6 +182,8 @@ def test_a_mistral_keeps_its_sliding_window(model_type, tmp_path):
         {"model_type": "smollm3", "no_rope_layers": [1, 0]},
         {"model_type": "smollm3", "no_rope_layer_interval": 2},
         {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
+        {"model_type": "mistral", "layer_types": [["sliding_attention"], "chunked"]},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": "most"},
     ],
 )
 def test_a_pattern_of_layers_that_a_gguf_cannot_hold_is_refused(source, settings):
@@ -198,12 +201,29 @@ def test_bos_is_added_only_where_the_tokenizer_adds_it(source, template):
     assert load_tokenizer(converted(source)).encode(TEXT) == theirs.encode(TEXT).ids
 
 
-def test_a_window_that_cannot_be_applied_shortens_the_context(source):
-    window = {"use_sliding_window": True, "sliding_window": 512}
-    edit_json(source / "config.json", model_type="smollm3", **window)
-    recorder = Recorder()
-    assert converted(source, reporter=recorder).metadata["smollm3.context_length"] == 512
-    assert "sliding_window" in recorder.text
+@pytest.mark.parametrize(
+    ("model_type", "settings", "windows"),
+    [
+        ("qwen2", {"max_window_layers": 1}, [0, 24, 24, 24]),
+        ("qwen2", {}, [0, 0, 0, 0]),
+        ("qwen3", {"layer_types": ["sliding_attention", "full_attention"] * 2}, [24, 0, 24, 0]),
+        ("qwen3_moe", MOE_SETTINGS["qwen3_moe"], [24, 24]),
+        ("smollm3", {"pad_token_id": None}, [0, 0, 0, 24]),
+    ],
+)
+def test_an_optional_window_slides_in_the_same_layers(model_type, settings, windows, tmp_path):
+    source = tmp_path / "source"
+    window = {"use_sliding_window": True, "sliding_window": 24}
+    model = save_model(source, model_type, num_hidden_layers=len(windows), **settings | window)
+    if "layer_types" not in settings:  # Older configurations leave them to be derived.
+        edit_json(source / "config.json", layer_types=None)
+    file = converted(source)
+
+    decoder = Decoder(file)
+    assert decoder.trained_context == model.config.max_position_embeddings
+    assert [cache.window for cache in decoder.caches] == windows
+    tokens = [token % VOCAB_SIZE for token in random_tokens(90)]
+    assert_equals_transformers(file.path, model, [tokens[:88], tokens[88:89], tokens[89:]], 2e-3)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from ntx_gds.sampling.file_sampling import read_file_sampling
 from ntx_gds.tokenizer.tokenizer import load_tokenizer
 from tests.hub.test_convert import converted, refusal
 from tests.support.hf_models import TEXT, edit_json, save_model
+from tests.support.tiny import write_tiny
 
 DECOMPOSED = "<|im_start|>\u0338 " + normalizers.NFD().normalize_str(TEXT + "한글 \u212b")
 NFC_AND_LOWERCASE = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
@@ -174,12 +175,12 @@ def test_a_template_file_overrides_the_configs_as_in_transformers(source):
     assert converted(source).metadata["tokenizer.chat_template"] == expected
 
 
-@pytest.mark.parametrize("source", ["qwen2"], indirect=True)
-def test_a_context_beyond_a_window_that_cannot_be_applied_is_refused(source):
-    edit_json(source / "config.json", use_sliding_window=True, sliding_window=512)
-    path = str(converted(source).path)
-    assert Runtime(Settings(model=path, context=512), Reporter()).model.trained_context == 512
-    with pytest.raises(NtxError, match="sliding_window of 512 .* Use -c 512"):
+def test_an_earlier_conversion_of_a_qwen_runs_only_within_its_window(tmp_path):
+    earlier_keys = {"qwen2.context_length": 512, "ntx_gds.sliding_window": 512}
+    path = str(write_tiny(tmp_path / "m.gguf", arch="qwen2", layers=1, metadata=earlier_keys))
+    assert Runtime(Settings(model=path), Reporter()).max_context == 512
+    assert Runtime(Settings(model=path, context=512), Reporter()).max_context == 512
+    with pytest.raises(NtxError, match="sliding_window of 512 .* Use -c 512, or delete"):
         Runtime(Settings(model=path, context=513), Reporter())
 
 
@@ -195,6 +196,7 @@ def test_an_earlier_conversion_of_a_mistral_is_kept_and_slides(source, monkeypat
     assert resolve_model(str(source), Reporter()).read_bytes() == stored
 
     runtime = Runtime(Settings(model=str(path), context=1000), Reporter())
+    assert Runtime(Settings(model=str(path)), Reporter()).max_context == 32_768
     assert {cache.window for cache in runtime.model.caches} == {512}
 
 

@@ -1,5 +1,7 @@
 """`--draft auto` uses a file's multi-token prediction layer, while that is quicker."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from ntx_gds.runtime import Runtime
 from ntx_gds.sizes import MIB
 from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.speculative.tree_sizing import TreeSizer
+from tests.support import flash_next
 from tests.support.architecture_models import MTP_ARCHITECTURES
 from tests.support.architectures import write
 from tests.support.backends import GPU, load, random_tokens
@@ -122,3 +125,47 @@ def test_no_graph_keeps_the_address_of_scratch_that_moves(steady_file_of):
 
     replayed = drafts_after_long_passes(ReplayingBackend(0))
     assert np.array_equal(replayed, drafts_after_long_passes("cpu"))
+
+
+@pytest.fixture
+def model_without_layer(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder = tmp_path / "models" / "m"
+    folder.mkdir(parents=True)
+    return flash_next.write_flash_next(folder / "M-Q8_0.gguf")
+
+
+def test_a_separate_layer_drafts_and_changes_no_key(model_without_layer, tmp_path, monkeypatch):
+    cache = DiskCacheConfig(tmp_path / "prompts", 16 * MIB)
+    drafts = record_draft_logits(monkeypatch)
+    alone = runtime_for(model_without_layer)
+    plain = answer(alone, cache)
+    assert not drafts
+
+    layer = flash_next.write_mtp_layer(model_without_layer.with_name("mtp-M-Q8_0.gguf"))
+    joined = runtime_for(model_without_layer)
+    drafted = answer(joined, cache)
+    assert drafts
+    assert str(layer) in joined.reporter.text
+    assert drafted[0].cached_tokens >= 48
+    assert_same_answers(drafted, plain)
+    assert joined.model.file.identity() == alone.model.file.identity()
+    assert list(joined.model.file.identity_shards) == [model_without_layer]
+
+
+@pytest.mark.parametrize("obstacle", ["another model's", "unfinished", "mirror"])
+def test_a_separate_layer_that_cannot_be_joined_is_passed_over(
+    model_without_layer, tmp_path, obstacle
+):
+    layer = model_without_layer.with_name("mtp-M-Q8_0.gguf")
+    keys = {"qwen4exp.embedding_length": 32} if obstacle == "another model's" else {}
+    flash_next.write_mtp_layer(layer, metadata=keys)
+    if obstacle == "unfinished":
+        layer.write_bytes(layer.read_bytes()[:-4096])
+    mirrors = [tmp_path / "copy.gguf"] if obstacle == "mirror" else []
+    for mirror in mirrors:
+        shutil.copy(model_without_layer, mirror)
+
+    runtime = runtime_for(model_without_layer, mirrors=mirrors)
+    assert len(answer(runtime)[0].output_ids) == 12
+    assert not runtime.model.mtp

@@ -94,7 +94,7 @@ class Conversation:
 
 
 def _question_too_long(error: PromptTooLongError, context: int) -> NtxError:
-    remedy = "Shorten it, or start again with a larger -c." if error.can_grow else "Shorten it."
+    remedy = "Shorten it, or start again with a larger -c."
     message = (
         f"With the system message, this one takes {error.length} tokens, "
         f"which leaves no room for an answer in a context of {context}. {remedy} {error.advice}"

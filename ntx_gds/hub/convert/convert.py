@@ -87,7 +87,7 @@ def convert(
     specs = [tensor.spec for tensor in tensors]
     total_bytes = sum(spec.nbytes for spec in specs)
     require_space([SpaceNeed(out, total_bytes)])
-    _report_losses(name, quant, config, reporter)
+    _report_losses(name, quant, reporter)
 
     with atomic_write(out, fsync=True) as file:
         partial_path = Path(file.name)
@@ -132,17 +132,11 @@ def gguf_metadata(source: Path, config: HFConfig, quant: str, name: str) -> dict
     return config.metadata() | general | sampling_metadata(source) | vocabulary
 
 
-def _report_losses(name: str, quant: str, config: HFConfig, reporter: Reporter) -> None:
+def _report_losses(name: str, quant: str, reporter: Reporter) -> None:
     """Tells the user where the GGUF will fall short of the checkpoint."""
     if quant == "Q8_0":
         reporter.note(
             f"Quantising {name} to Q8_0, once. Add :F16 to the model's name to keep it unquantised."
-        )
-    if config.window_limits_context:
-        reporter.warn(
-            f"{name} has a sliding_window of {config.sliding_window:,} tokens, "
-            "which its GGUF cannot express. The GGUF's context length is "
-            f"{config.sliding_window:,} instead of {config.context_length:,}."
         )
 
 

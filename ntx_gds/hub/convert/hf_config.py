@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from ntx_gds.errors import NtxError
 from ntx_gds.hub.convert.hf_files import CONFIG, read_json
 from ntx_gds.hub.convert.rope_factors import llama3_rope_factors
-from ntx_gds.modelfile.gguf_file import WINDOW_KEY
 
 # This maps transformers' `model_type` to GGUF's `general.architecture`.
 _ARCHITECTURES = {
@@ -59,6 +58,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _DEFAULT_ROPE_THETA = 10_000
 _SMOLLM3_NO_ROPE_INTERVAL = 4  # A GGUF that states no pattern has this one.
 _DEFAULT_RMS_NORM_EPS = 1e-6
+_DEFAULT_MAX_WINDOW_LAYERS = 28
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 # These settings change the arithmetic. Each can be converted only if it has this value, or none.
 _REQUIRED_VALUES: dict[str, Any] = {
     "quantization_config": None,
@@ -107,7 +108,8 @@ class HFConfig:
     head_dim: int
     vocab_size: int
     context_length: int
-    sliding_window: int | None  # None unless it is shorter than the context
+    sliding_window: int | None  # None unless a layer has it, and it is shorter than the context
+    sliding_layers: list[bool]
     rms_norm_eps: float
     tied_embeddings: bool
     rope_base: float
@@ -123,11 +125,6 @@ class HFConfig:
         transformers always does. The other GGUF architectures pair neighbouring rows.
         """
         return self.arch.startswith("qwen")
-
-    @property
-    def window_limits_context(self) -> bool:
-        """Tells whether there is a sliding window that the GGUF's architecture cannot apply."""
-        return self.sliding_window is not None and self.arch != "llama"
 
     def metadata(self) -> dict[str, Any]:
         """Returns the GGUF metadata that describes the architecture."""
@@ -156,14 +153,12 @@ class HFConfig:
             values["vocab_size"] = self.vocab_size
             values["rope.dimension_count"] = self.head_dim
 
-        if self.window_limits_context:  # Within one window, full attention gives the same results.
-            values["context_length"] = self.sliding_window
-        elif self.sliding_window:
+        if self.sliding_window:
             values["attention.sliding_window"] = self.sliding_window
+            if self.arch != "llama":  # There, every layer has the window.
+                values["attention.sliding_window_pattern"] = self.sliding_layers
 
         prefixed = {f"{self.arch}.{key}": value for key, value in values.items()}
-        if self.window_limits_context:
-            prefixed[WINDOW_KEY] = self.sliding_window
         return {"general.architecture": self.arch, **prefixed}
 
 
@@ -215,6 +210,7 @@ def read_config(folder: Path) -> HFConfig:
     n_layer = file.integer("num_hidden_layers", limit=_MAX_LAYERS)
     if arch == "smollm3":
         _check_layers_without_rope(file, n_layer)
+    sliding_layers = _sliding_layers(file, n_layer)
 
     return HFConfig(
         arch=arch,
@@ -226,7 +222,8 @@ def read_config(folder: Path) -> HFConfig:
         head_dim=head_dim,
         vocab_size=file.integer("vocab_size"),
         context_length=context_length,
-        sliding_window=_sliding_window(file, context_length),
+        sliding_window=_sliding_window(file, context_length) if any(sliding_layers) else None,
+        sliding_layers=sliding_layers,
         rms_norm_eps=file.number("rms_norm_eps", default=_DEFAULT_RMS_NORM_EPS),
         tied_embeddings=bool(file.values.get("tie_word_embeddings")),
         rope_base=file.number("rope_theta"),
@@ -303,21 +300,36 @@ def _llama3_rope_factors(file: _ConfigFile, head_dim: int) -> NDArray[np.float32
     )
 
 
-def _sliding_window(file: _ConfigFile, context_length: int) -> int | None:
+def _sliding_layers(file: _ConfigFile, n_layer: int) -> list[bool]:
+    """Tells for each layer whether transformers gives it the sliding window, if there is one."""
     model_type = file.values["model_type"]
-    if model_type == "llama":  # transformers gives it no window, whatever its other keys say.
-        return None
-    if model_type not in ("mistral", "mixtral") and not file.values.get("use_sliding_window"):
-        return None
+    is_mistral = model_type in ("mistral", "mixtral")
+    is_optional = model_type.startswith(("qwen", "smollm3"))
+    if not (is_mistral or (is_optional and file.values.get("use_sliding_window"))):
+        return [False] * n_layer
+    if model_type in _MOE_MODEL_TYPES:
+        return [True] * n_layer
+
     layer_types = file.values.get("layer_types")
-    if (
-        model_type == "mistral"
-        and isinstance(layer_types, list)
-        and "full_attention" in layer_types
-    ):
-        if "sliding_attention" in layer_types:
+    if layer_types is not None:
+        is_list = isinstance(layer_types, list) and len(layer_types) == n_layer
+        if not (is_list and all(each in _LAYER_TYPES for each in layer_types)):
+            raise file.error("layer_types", f"each layer must be {' or '.join(_LAYER_TYPES)}")
+        if is_mistral and len(set(layer_types)) > 1:
             raise file.error("layer_types", "all layers of a Mistral must have the same window")
-        return None
+        return [each == "sliding_attention" for each in layer_types]
+    if is_mistral:
+        return [True] * n_layer
+    if model_type == "smollm3":  # The layers without RoPE slide.
+        return [(layer + 1) % _SMOLLM3_NO_ROPE_INTERVAL == 0 for layer in range(n_layer)]
+
+    first_sliding = file.values.get("max_window_layers", _DEFAULT_MAX_WINDOW_LAYERS)
+    if not isinstance(first_sliding, int):
+        raise file.error("max_window_layers", "it must be a whole number")
+    return [layer >= first_sliding for layer in range(n_layer)]
+
+
+def _sliding_window(file: _ConfigFile, context_length: int) -> int | None:
     window = file.integer("sliding_window", default=context_length)
     return window if window < context_length else None
 

@@ -68,11 +68,11 @@ def is_conversion_of(
 
 def _has_metadata_of(stored: GGUFFile, source: Path, config: HFConfig, quant: str) -> bool:
     wanted = _as_stored(gguf_metadata(source, config, quant, name=source.resolve().name))
-    stated_window = f"{config.arch}.attention.sliding_window"
+    stated_window = "llama.attention.sliding_window"
     if stated_window in wanted and stated_window not in stored.metadata:
-        # An earlier release's file has the window as its context, and still computes the same.
+        # An earlier release's Mistral has the window as its context, and still computes the same.
         window = wanted.pop(stated_window)
-        wanted |= {f"{config.arch}.context_length": window, WINDOW_KEY: window}
+        wanted |= {"llama.context_length": window, WINDOW_KEY: window}
     keys = (wanted.keys() | stored.metadata.keys()) - {"general.name", FORMAT_KEY}
     if stored.integer(FORMAT_KEY, 0) == 1:  # outdated.py knows where that version's gaps matter.
         keys -= text_rules_metadata(source, config.vocab_size).keys()

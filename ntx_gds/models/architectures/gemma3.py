@@ -6,20 +6,20 @@ from ntx_gds.backend.ops.activation import GEGLU
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.feed_forward import FeedForward
 from ntx_gds.models.blocks.post_norm import NormedBranch, PostNormResidual
-from ntx_gds.models.metadata import MAX_CONTEXT, MAX_LAYERS, Metadata
+from ntx_gds.models.metadata import MAX_LAYERS, Metadata
 from ntx_gds.models.rope import read_rope, read_window_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.models.windows import read_windows
 
-_PATTERN_KEY = "attention.sliding_window_pattern"
-_DEFAULT_PERIOD = 6
+WINDOW_PERIOD = 6  # in a file that states no pattern
 _LAYERS_OF_27B = 62
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     dims = read_dims(metadata, rope_neox=True)
     n_layer = metadata.size("block_count", MAX_LAYERS)
-    windows = read_windows(metadata, n_layer)
+    windows = read_windows(metadata, default_period=WINDOW_PERIOD)
     global_rope = read_rope(metadata, dims.head_dim)
     window_rope = read_window_rope(metadata, dims.head_dim)
     # No key has `query_pre_attn_scalar`, so llama.cpp too knows the 27B's by its number of layers.
@@ -47,17 +47,3 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
         embedding_scale=math.sqrt(dims.n_embd),
         logit_soft_cap=metadata.multiplier("final_logit_softcapping", default=0.0),
     )
-
-
-def read_windows(metadata: Metadata, n_layer: int) -> list[int]:
-    """Returns each layer's sliding window, which is 0 where attention is global.
-
-    The file's pattern either marks each layer that has a window, or is a period whose last layer
-    has none.
-    """
-    window = metadata.count("attention.sliding_window", MAX_CONTEXT)
-    if metadata.is_list(_PATTERN_KEY):
-        marks = metadata.layer_sizes(_PATTERN_KEY, n_layer, maximum=1, minimum=0)
-        return [window if is_sliding else 0 for is_sliding in marks]
-    period = metadata.size(_PATTERN_KEY, MAX_LAYERS, default=_DEFAULT_PERIOD)
-    return [window if (index + 1) % period else 0 for index in range(n_layer)]

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from ntx_gds.backend.ops.activation import GEGLU
-from ntx_gds.models.architectures.gemma3 import read_windows
+from ntx_gds.models.architectures.gemma3 import WINDOW_PERIOD
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.base import Block
 from ntx_gds.models.blocks.feed_forward import FeedForward
@@ -23,6 +23,7 @@ from ntx_gds.models.metadata import (
 from ntx_gds.models.rope import Rope, read_freq_factors, read_rope, read_window_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.models.windows import read_windows
 
 _LAYER_SCALE = "layer_output_scale"
 
@@ -30,7 +31,7 @@ _LAYER_SCALE = "layer_output_scale"
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     _refuse_edge_variants(metadata)
     n_layer = metadata.size("block_count", MAX_LAYERS)
-    windows = read_windows(metadata, n_layer)
+    windows = read_windows(metadata, default_period=WINDOW_PERIOD)
     kv_heads = metadata.layer_sizes("attention.head_count_kv", n_layer, maximum=MAX_HEADS)
     dims_by_layer = [read_dims(metadata, rope_neox=True, n_head_kv=each) for each in kv_heads]
     dims = dims_by_layer[-1]  # Its `head_dim` is that of the global layers.

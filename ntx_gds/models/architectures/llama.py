@@ -15,8 +15,12 @@ from ntx_gds.models.metadata import MAX_EXPERTS, Metadata, damaged
 from ntx_gds.models.rope import read_freq_factors, read_original_context, read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.models.windows import WINDOW_KV_TAG
 
 _MAX_SLIDING_WINDOW = 1 << 24
+# An earlier release stored a Mistral's window in place of its trained length. This is Mistral 7B's.
+# Where every layer slides, no length takes a query further from its keys than in training.
+_ASSUMED_CONTEXT = 32_768
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
@@ -26,7 +30,8 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     # llama.cpp's converter permutes q and k, so that RoPE rotates neighbouring values.
     dims = read_dims(metadata, rope_neox=False)
     stated_window = metadata.count("attention.sliding_window", _MAX_SLIDING_WINDOW)
-    window = stated_window or _read_earlier_window(metadata)
+    earlier_window = _read_earlier_window(metadata)
+    window = stated_window or earlier_window
 
     temperature = None
     mscale_all_dim = 0.0
@@ -44,8 +49,9 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
         ffn = MoE(tensors, dims.n_embd, moe) if moe else FeedForward(tensors, dims)
         return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
 
-    kv_tags = ("sliding window",) if stated_window else ()
-    return ModelSpec(dims, rope, build_layer, kv_tags=kv_tags)
+    kv_tags = (WINDOW_KV_TAG,) if stated_window else ()
+    trained_context = max(earlier_window, _ASSUMED_CONTEXT) if earlier_window else None
+    return ModelSpec(dims, rope, build_layer, kv_tags=kv_tags, trained_context=trained_context)
 
 
 def _read_earlier_window(metadata: Metadata) -> int:

@@ -12,6 +12,7 @@ from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.rope import read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.models.windows import WINDOW_KV_TAG, read_windows
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
@@ -19,10 +20,12 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     dims = read_dims(metadata, rope_neox=True, has_dense_ffn=moe is None)
     rope = read_rope(metadata, dims.head_dim)
     qk_norm = metadata.architecture != "qwen2"
+    windows = read_windows(metadata)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
-        attention = Attention(tensors, dims, rope, qk_norm=qk_norm)
+        attention = Attention(tensors, dims, rope, qk_norm=qk_norm, sliding_window=windows[index])
         ffn = MoE(tensors, dims.n_embd, moe) if moe else FeedForward(tensors, dims)
         return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
 
-    return ModelSpec(dims, rope, build_layer)
+    kv_tags = (WINDOW_KV_TAG,) if any(windows) else ()
+    return ModelSpec(dims, rope, build_layer, kv_tags=kv_tags)

@@ -7,6 +7,7 @@ from ntx_gds.models.metadata import MAX_LAYERS, Metadata
 from ntx_gds.models.rope import read_rope
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.models.windows import read_windows
 
 _PATTERN_KEY = "attention.rope_pattern"
 _DEFAULT_NO_ROPE_INTERVAL = 4
@@ -16,9 +17,11 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
     dims = read_dims(metadata, rope_neox=False)
     rope = read_rope(metadata, dims.head_dim)
     has_rope = _read_rope_pattern(metadata)
+    windows = read_windows(metadata)
 
     def build_layer(tensors: TensorMap, index: int) -> Layer:
-        attention = Attention(tensors, dims, rope if has_rope[index] else None)
+        layer_rope = rope if has_rope[index] else None
+        attention = Attention(tensors, dims, layer_rope, sliding_window=windows[index])
         ffn = FeedForward(tensors, dims)
         return Residual(tensors, "attn_norm", attention), Residual(tensors, "ffn_norm", ffn)
 

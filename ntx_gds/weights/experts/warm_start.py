@@ -60,7 +60,7 @@ def read_counts(file: GGUFFile, stacks: Sequence[ExpertStack]) -> Array | None:
     counts = _read_file(file.identity(), _VERSION, stacks)
     if counts is None:
         # Version 1 differs only in its key. If that is another model's too, the start is slower.
-        counts = _read_file(version_1_key(file.shards.values()), 1, stacks)
+        counts = _read_file(version_1_key(file.identity_shards.values()), 1, stacks)
     return counts
 
 
