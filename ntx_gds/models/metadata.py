@@ -17,7 +17,13 @@ MAX_FF = 1 << 20
 MAX_CONTEXT = 1 << 32
 
 # A file may list these for each layer, even if the layers agree, as Granite 4's do.
-_PER_LAYER_KEYS = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
+_PER_LAYER_KEYS = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_used_count",
+)
 
 
 class Metadata:

@@ -174,8 +174,13 @@ def _yarn_attention_factor(metadata: Metadata, factor: float, mscale_all_dim: fl
     usual = (1 + 0.1 * math.log(factor)) / (1 + 0.1 * mscale_all_dim * math.log(factor))
     stated = metadata.multiplier(_ATTENTION_FACTOR_KEY, default=usual)
     # The converter fills the key from `attention_factor`, which replaces the usual factor, or from
-    # `attn_factor`, which multiplies it. The exact reciprocal can only be meant to cancel it.
-    return 1.0 if math.isclose(stated * usual, 1, rel_tol=1e-4) else stated
+    # `attn_factor`, which multiplies it. Configurations have the latter beside an extrapolation
+    # factor, or at its default of 1, or as the exact reciprocal that cancels the usual factor.
+    if math.isclose(stated * usual, 1, rel_tol=1e-4):
+        return 1.0
+    is_stated = _ATTENTION_FACTOR_KEY in metadata
+    multiplies = stated == 1 or (is_stated and "rope.scaling.yarn_ext_factor" in metadata)
+    return stated * usual if multiplies else stated
 
 
 def _yarn_ramp(metadata: Metadata, rotary_dim: int, base: float, *, truncate: bool) -> Array:

@@ -8,12 +8,14 @@ A key that llama.cpp passes over for an architecture is passed over here too. So
 matter only for images or embeddings, such as `rope.section_order` and `pooling_type`.
 """
 
+import math
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
 
+from ntx_gds.backend.ops.sparse import INDEX_NORM_EPS
 from ntx_gds.errors import NtxError
 from ntx_gds.models.metadata import Metadata
 from ntx_gds.models.spec import ModelSpec
@@ -45,6 +47,10 @@ def _head_dim(value: object, spec: ModelSpec) -> bool:
 
 def _rope_base(value: object, spec: ModelSpec) -> bool:
     return isinstance(value, int | float) and value == spec.rope.freq_base
+
+
+def _index_norm_eps(value: object, spec: ModelSpec) -> bool:
+    return isinstance(value, float) and math.isclose(value, INDEX_NORM_EPS, rel_tol=1e-6)
 
 
 # Multimodal RoPE shares out a head's pairs among time, height, width and a fourth axis. Text has
@@ -83,10 +89,13 @@ def _read_sections(value: object) -> list[int] | None:
 
 
 _DEEPSEEK = "deepseek2 deepseek32 glm-dsa"
+_GLM5_NEXT = "glm5-next glm5next"
 _GRANITE = "granite granitemoe"
 _QWEN35 = "qwen35 qwen35moe qwen4exp"
 _QWEN_MOE = "qwen3moe qwen3next qwen3vlmoe qwen35moe qwen4exp"
 _SOFTMAX_MOE = f"llama mistral3 {_QWEN_MOE} granitemoe gemma4 gpt-oss"
+_UNSCALED_MOE = f"{_SOFTMAX_MOE} minimax-m2"
+_INDEX_NORM = "another epsilon in the indexer's norm"
 _STILL_PAIRS = "a RoPE that leaves some pairs unrotated"
 _SOME_WINDOWS = "a sliding window in only some layers"
 _WINDOW_HEADS = "another head size in the sliding-window layers"
@@ -99,6 +108,7 @@ _RULES = (
     _Rule("{arch}.attention.key_length_swa", "gpt-oss gemma3", _head_dim, _WINDOW_HEADS),
     _Rule("{arch}.attention.value_length_swa", "gpt-oss gemma3", _head_dim, _WINDOW_HEADS),
     _Rule("{arch}.attention.sliding_window_pattern", "llama mistral3", _never, _SOME_WINDOWS),
+    _Rule("{arch}.attention.layer_norm_epsilon", _GLM5_NEXT, _index_norm_eps, _INDEX_NORM),
     _Rule("{arch}.rope.dimension_count_swa", "gpt-oss", _head_dim, _WINDOW_ROPE),
     _Rule("{arch}.rope.freq_base_swa", "gpt-oss", _rope_base, _WINDOW_ROPE),
     _Rule("{arch}.rope.dimension_sections", _QWEN35, _interleaved_sections, _STILL_PAIRS),
@@ -112,7 +122,7 @@ _RULES = (
     _Rule("{arch}.rope.scaling.finetuned", _GRANITE, _one_of(True), "attention without RoPE"),
     _Rule("{arch}.expert_group_count", _SOFTMAX_MOE, _one_of(0, 1), "groups of experts"),
     # llama.cpp does not read this one here, so no reference says what such a file should compute.
-    _Rule("{arch}.expert_weights_scale", _SOFTMAX_MOE, _one_of(0, 1), "a scale on the experts"),
+    _Rule("{arch}.expert_weights_scale", _UNSCALED_MOE, _one_of(0, 1), "a scale on the experts"),
 )
 
 

@@ -102,6 +102,11 @@ def test_yarn_bounds_in_the_file_are_used_as_transformers_does(tmp_path):
         ("gpt-oss", {"yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
         ("gpt-oss", {"yarn_attn_factor": 1 / (1 + 0.1 * math.log(8))}, {"attention_factor": 1.0}),
         ("deepseek2", {"yarn_truncate": False}, {"truncate": False}),
+        (
+            "gpt-oss",
+            {"yarn_attn_factor": 1.2, "yarn_ext_factor": 1.0},
+            {"attention_factor": 1.2 * (1 + 0.1 * math.log(8))},
+        ),
         ("deepseek2", {"yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
     ],
 )
@@ -112,6 +117,12 @@ def test_yarn_follows_the_makers_and_not_llama_cpp(file_of, tmp_path, name, keys
     assert_equals_transformers(path, twin(path, SHAPES[name], **settings), [tokens], TOLERANCE)
     errors = list(map(max_relative_error, logits(path, tokens), logits(file_of(name), tokens)))
     assert np.median(errors) > 2 * TOLERANCE
+
+
+def test_an_attn_factor_of_1_leaves_yarn_as_it_is(file_of, tmp_path):
+    path = write(tmp_path, "gpt-oss", metadata={"gpt-oss.rope.scaling.yarn_attn_factor": 1.0})
+    tokens = random_tokens(20)
+    assert np.array_equal(logits(path, tokens), logits(file_of("gpt-oss"), tokens))
 
 
 def test_kv_that_was_stored_under_other_arithmetic_has_another_key(file_of, tmp_path):

@@ -2,25 +2,46 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from ntx_gds.config import Settings
 from ntx_gds.errors import NtxError
 from ntx_gds.modelfile.gguf_file import open_gguf
+from ntx_gds.models.architectures import ARCHITECTURES
 from ntx_gds.models.decoder import Decoder
 from ntx_gds.report import Reporter
 from ntx_gds.runtime import Runtime
 from tests.support.architectures import SHAPES, write
-from tests.support.backends import load, max_relative_error, run
-from tests.support.converted import MAIN_MODELS, converted_file
+from tests.support.backends import load, max_relative_error, random_tokens, run
+from tests.support.converted import RECIPES, converted_file
+from tests.support.editable_model import EditableModel
+from tests.support.llama_logits import OTHER_BUILD, llama_cpp_all_logits
 from tests.support.oracles import llama_cpp_logits
 from tests.support.program import ntx
 from tests.support.tiny import write_tiny
 
 PROMPT = "the quick brown fox jumps over the lazy dog, " * 3
 _SMALL = {"layers": 2, "n_embd": 64, "heads": 2, "kv_heads": 1, "head_dim": 32, "n_ff": 64}
-# `write_with` makes these. The other architectures' files come from llama.cpp's converter.
+# These have synthetic files.
 WRITTEN_ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "granite", "granitemoe", *SHAPES]
+# For each of the others, `convert_with` takes this recipe's file from llama.cpp's converter.
+CONVERTED_ARCHITECTURES = {
+    "smollm3": "smollm3",
+    "mistral3": "mistral3",
+    "minimax-m2": "minimax-m2",
+    "qwen3vl": "qwen3vl",
+    "qwen3vlmoe": "qwen3vlmoe",
+    "qwen3next": "qwen3next-no-mtp",
+    "qwen4exp": "qwen4exp",
+    "gemma3": "gemma3",
+    "gemma4": "gemma4-moe",
+    "glm-dsa": "glm-dsa",
+    "glm5-next": "glm5-next",
+    "glm5next": "glm5-next",
+    "deepseek32": "deepseek32",
+    "deepseek4": "converted-deepseek4",
+}
 
 # llama.cpp reads these only for other architectures, or only for images and embeddings.
 IGNORED = {
@@ -34,11 +55,24 @@ IGNORED = {
 }
 
 
-def write_with(folder, arch, keys):
-    """Writes a model of the architecture, whose name is put before each key but Prism's."""
-    metadata = {
+def full_keys(arch, keys):
+    """Puts the architecture's name before each key but Prism's."""
+    return {
         key if key.startswith("prism") else f"{arch}.{key}": value for key, value in keys.items()
     }
+
+
+def convert_with(folder, arch, keys):
+    model = EditableModel(converted_file(CONVERTED_ARCHITECTURES[arch]))
+    model.rename_architecture(arch)
+    model.metadata |= full_keys(arch, keys)
+    return model.write(folder / f"{arch}.gguf")
+
+
+def write_with(folder, arch, keys):
+    if arch in CONVERTED_ARCHITECTURES:
+        return convert_with(folder, arch, keys)
+    metadata = full_keys(arch, keys)
     if arch in SHAPES:
         return write(folder, arch, metadata=metadata)
     experts = 4 if arch.endswith("moe") else 0
@@ -60,23 +94,27 @@ def assert_equals_llama_cpp(path):
     assert max_relative_error(logits, expected) < 5e-3
 
 
-@pytest.mark.parametrize("arch", WRITTEN_ARCHITECTURES)
+def slow_if_converted(arch, *values):
+    """Returns a test's case, which has the mark `slow` if its file may have to be converted."""
+    marks = [pytest.mark.slow] if arch in CONVERTED_ARCHITECTURES else []
+    return pytest.param(arch, *values, marks=marks)
+
+
+def logits_of_text(path):
+    with load(path) as runner:
+        return run(runner, random_tokens(60))
+
+
+def test_every_architecture_has_a_file_here():
+    assert {*WRITTEN_ARCHITECTURES, *CONVERTED_ARCHITECTURES} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("arch", [slow_if_converted(arch) for arch in ARCHITECTURES])
 @pytest.mark.parametrize(
     ("key", "value"), [("attention.causal", False), ("prism.hadamard.version", 1)]
 )
 def test_every_architecture_refuses(tmp_path, arch, key, value):
     assert_refused(write_with(tmp_path, arch, {key: value}), key)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", MAIN_MODELS)
-def test_every_converted_model_refuses(name):
-    for key, value in (("{}.attention.causal", False), ("prism.hadamard.version", 1)):
-        file = open_gguf(converted_file(name))
-        full_key = key.format(file.string("general.architecture"))
-        file.metadata[full_key] = value
-        with pytest.raises(NtxError, match=re.escape(full_key)):
-            Decoder(file)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +132,19 @@ def test_every_converted_model_refuses(name):
         ("qwen35", "rope.dimension_sections", "wide"),
         ("llama", "attention.sliding_window_pattern", 4),
         ("granite", "rope.scaling.finetuned", False),
+        ("qwen3moe", "expert_used_count", [1, 2]),
+        slow_if_converted("mistral3", "attention.sliding_window_pattern", 4),
+        slow_if_converted("minimax-m2", "expert_weights_scale", 2.5),
+        slow_if_converted("qwen3vl", "rope.dimension_sections", [4, 4, 4, 4]),
+        slow_if_converted("qwen3next", "expert_group_count", 2),
+        slow_if_converted("qwen4exp", "rope.dimension_sections", [1, 1, 1, 5]),
+        slow_if_converted("gemma3", "attention.key_length_swa", 16),
+        slow_if_converted("gemma4", "expert_weights_scale", 2.5),
+        slow_if_converted("glm-dsa", "rope.scaling.attn_factor", 1.5),
+        slow_if_converted("deepseek32", "rope.scaling.attn_factor", 1.5),
+        slow_if_converted("glm5-next", "attention.layer_norm_epsilon", 1e-3),
+        slow_if_converted("glm5next", "attention.layer_norm_epsilon", 1e-3),
+        slow_if_converted("deepseek4", "expert_gating_func", 2),
     ],
 )
 def test_a_key_that_is_not_honoured_is_named(tmp_path, arch, key, value):
@@ -131,11 +182,37 @@ def test_a_value_is_refused_just_where_it_changes_llama_cpps_logits(
 def test_keys_that_llama_cpp_passes_over_change_nothing(tmp_path, arch):
     if arch == "gpt-oss":
         keys = {"rope.freq_base_swa": 3000.0, "rope.dimension_count_swa": 64}
-    elif arch in ("llama", "mistral3"):  # We apply their windows, which llama.cpp passes over.
+    elif arch == "llama":  # We apply its window, which llama.cpp passes over.
         keys = {"rope.freq_base_swa": 5.0}
     else:
         keys = {"attention.sliding_window": 4, "rope.freq_base_swa": 5.0}
     assert_equals_llama_cpp(write_with(tmp_path, arch, IGNORED | keys))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", CONVERTED_ARCHITECTURES)
+def test_nor_do_they_change_a_converted_model(tmp_path, arch):
+    keys = IGNORED | {"attention.sliding_window": 4, "rope.freq_base_swa": 5.0}
+    if arch.startswith("gemma"):
+        del keys["final_logit_softcapping"], keys["rope.freq_base_swa"]
+    if arch in ("gemma3", "gemma4", "mistral3", "deepseek4"):
+        del keys["attention.sliding_window"]
+    plain = convert_with(tmp_path, arch, {}).rename(tmp_path / "plain.gguf")
+    path = convert_with(tmp_path, arch, keys)
+    assert np.array_equal(logits_of_text(path), logits_of_text(plain))
+
+    is_known = RECIPES[CONVERTED_ARCHITECTURES[arch]].in_build_9222 or OTHER_BUILD
+    if is_known and arch != "glm5next":  # Only forks of llama.cpp have that spelling.
+        passes = [random_tokens(60)]
+        assert np.array_equal(*(llama_cpp_all_logits(each, passes) for each in (path, plain)))
+
+
+@pytest.mark.parametrize("key", ["expert_used_count", "expert_feed_forward_length"])
+def test_a_size_that_all_layers_share_may_be_listed(tmp_path, key):
+    plain = write_with(tmp_path, "qwen3moe", {}).rename(tmp_path / "plain.gguf")
+    size = open_gguf(plain).integer(f"qwen3moe.{key}")
+    listed = write_with(tmp_path, "qwen3moe", {key: [size] * _SMALL["layers"]})
+    assert np.array_equal(logits_of_text(listed), logits_of_text(plain))
 
 
 def test_a_draft_model_is_refused_before_anything_loads(tmp_path):

@@ -16,15 +16,19 @@ class _Tensor(NamedTuple):
     data: bytes
 
 
+def _editable(value):
+    """Makes a list of an array, unless a list of its integers would be stored in too few bits."""
+    if isinstance(value, np.ndarray) and value.dtype.itemsize < 8:
+        return value.tolist()
+    return value
+
+
 class EditableModel:
     """Holds a file's `metadata` and `tensors`. A layer's tensors are named without `blk.N.`."""
 
     def __init__(self, path):
         with closing(open_gguf(path)) as file:
-            self.metadata = {
-                key: value.tolist() if isinstance(value, np.ndarray) else value
-                for key, value in file.metadata.items()
-            }
+            self.metadata = {key: _editable(value) for key, value in file.metadata.items()}
             self.tensors = {
                 name: _Tensor(info.type, info.shape, file.read_tensor(name))
                 for name, info in file.tensors.items()

@@ -52,7 +52,7 @@ class PooledIndexer(Indexer):
 
         claimed = claim_lightning_indexer(tensors, dims)
         claimed |= tensors.linear("indexer_compressor_gate", dims.head_dim, n_embd)
-        claimed |= tensors.floats("indexer_compressor_ape.weight", dims.ratio, dims.head_dim)
+        claimed |= tensors.matrix("indexer_compressor_ape.weight", dims.ratio, dims.head_dim)
         self.claimed = claimed
 
         pool_dims = PoolDims(
