@@ -13,6 +13,7 @@
 //
 // Parameters: those of work.cuh; ENTRY_BYTES, KV_Q8, KEY_WARPS, DIM_WARPS, STAGES, MERGES_APART;
 // GATED, SINKS, TEMPERATURE.
+#include "attention/tree_mask.cuh"
 #include "attention/work.cuh"
 
 struct Args {
@@ -187,17 +188,7 @@ __forceinline__ int window_start(const Args& args, int row, int visible) {
     }
 
     // The window starts within the tree, so skip that many ancestors.
-    hidden -= visible;
-    int word = 0;
-    while (__popc(mask[word]) <= hidden) {
-        hidden -= __popc(mask[word]);
-        word++;
-    }
-    u32 bits = mask[word];
-    for (; hidden > 0; hidden--) {
-        bits &= bits - 1;
-    }
-    return visible + 32 * word + __ffs(bits) - 1;
+    return visible + node_at_depth(mask, hidden - visible);
 }
 
 // Adds q k^T, for the warp's queries, its keys of a step and its part of a head, to `scores`.

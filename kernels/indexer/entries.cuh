@@ -4,6 +4,7 @@
 // last token. backend/cpu/entries.py is the specification.
 #pragma once
 #include "attention/kv.cuh"
+#include "attention/tree_mask.cuh"
 
 constexpr int NO_KEY = -1;  // It pads a row's picks.
 
@@ -36,20 +37,7 @@ struct Text {
 
     // Returns the key index of one of its tokens.
     __forceinline__ int key_of(int token) const {
-        if (token < visible) {
-            return token;
-        }
-        int skipped = token - visible;
-        int word = 0;
-        while (__popc(tree_mask[word]) <= skipped) {
-            skipped -= __popc(tree_mask[word]);
-            word++;
-        }
-        u32 bits = tree_mask[word];
-        for (; skipped > 0; skipped--) {
-            bits &= bits - 1;  // This clears the lowest set bit.
-        }
-        return visible + 32 * word + __ffs(bits) - 1;
+        return token < visible ? token : visible + node_at_depth(tree_mask, token - visible);
     }
 
     // Returns the key index of one of its entries.

@@ -19,7 +19,7 @@ __forceinline__ float load_weight(const Args& args, int index) {
 __forceinline__ const Input& input_at(const Args& args, int row, int first_row, int position) {
     const StateSlots slots = args.slots[args.sequences[row]];
     if (position >= args.visible[row]) {
-        const int node = node_at_depth(args, row, position - args.visible[row]);
+        const int node = ancestor_at(args, row, position - args.visible[row]);
         const int node_row = row - (own_node(args, row) - node);
         return node_row >= first_row ? args.inputs[node_row]
                                      : args.records[slots.first_record + node];

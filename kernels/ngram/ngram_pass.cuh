@@ -1,6 +1,7 @@
 // The arguments of ngram_conv and ngram_save, which run in that order on a grid of (row, part of
 // the channels). A sequence's rows are its committed ones, and then consecutive nodes of its tree.
 #pragma once
+#include "attention/tree_mask.cuh"
 #include "ngram/ngram_history.cuh"
 
 struct StateSlots {
@@ -43,20 +44,10 @@ __forceinline__ int first_row_of_sequence(const Args& args, int row) {
 }
 
 // Returns the node at a depth on the path from the root to a row's own node.
-__forceinline__ int node_at_depth(const Args& args, int row, int depth) {
-    const u32* mask = args.tree_mask + row * args.mask_words;
-    int word = 0;
-    while (__popc(mask[word]) <= depth) {
-        depth -= __popc(mask[word]);
-        word++;
-    }
-    u32 bits = mask[word];
-    for (int i = 0; i < depth; i++) {
-        bits &= bits - 1;
-    }
-    return 32 * word + __ffs(bits) - 1;
+__forceinline__ int ancestor_at(const Args& args, int row, int depth) {
+    return node_at_depth(args.tree_mask + row * args.mask_words, depth);
 }
 
 __forceinline__ int own_node(const Args& args, int row) {
-    return node_at_depth(args, row, args.positions[row] - args.visible[row]);
+    return ancestor_at(args, row, args.positions[row] - args.visible[row]);
 }

@@ -6,7 +6,8 @@
 // there is only one row. A thread then reads back only what it has stored itself.
 //
 // Parameters: STORE, POOL, DIM, RATIO, GATED, POOLS (2 if they overlap), VALUE_NORM, NORM,
-// ROPE_START, ROPE_DIM, ROPE_NEOX, KV_Q8, ENTRY_BYTES.
+// KV_Q8, ENTRY_BYTES, and those of partial_rope.cuh.
+#include "attention/partial_rope.cuh"
 #include "indexer/entries.cuh"
 
 struct Args {
@@ -17,7 +18,7 @@ struct Args {
     const float* value_norm_bias;
     const float* position_bias;  // [RATIO][POOLS][DIM], only if GATED
     const float* norm_weight;    // [DIM], only if NORM
-    const float2* cos_sin;       // [token][ROPE_DIM / 2]
+    const float2* cos_sin;       // [token][ROPE_PAIRS]
     const int* slot_mapping;     // [token], in the pooled cache's page group
     const int* raw_slot_mapping;
     const int* raw_page_table;  // [sequence][rows.table_pitch]
@@ -135,21 +136,6 @@ __forceinline__ void pool_channels(float (&entry)[4], const Args& args, const u8
     }
 }
 
-// Returns one value of the entry after RoPE.
-__forceinline__ float rotated(const float* entry, int index, const float2* cos_sin) {
-    constexpr int PAIRS = const_max(ROPE_DIM / 2, 1);
-    constexpr int GAP = ROPE_NEOX ? PAIRS : 1;  // between the two values of a pair
-    const int offset = index - ROPE_START;
-    if (offset < 0 || offset >= ROPE_DIM) {
-        return entry[index];
-    }
-    const float2 angle = cos_sin[ROPE_NEOX ? offset % PAIRS : offset / 2];
-    if (offset / GAP % 2 == 0) {
-        return rotate(make_float2(entry[index], entry[index + GAP]), angle).x;
-    }
-    return rotate(make_float2(entry[index - GAP], entry[index]), angle).y;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant__ Args args) {
     __shared__ const u8* parts[SPAN];
     __shared__ float unrotated[DIM];
@@ -197,10 +183,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant
     }
     __syncthreads();  // After this, no thread reads the raw slot, so it may take the entry.
 
-    const float2* cos_sin = args.cos_sin + (size_t)token * (ROPE_DIM / 2);
+    const float2* cos_sin = args.cos_sin + (size_t)token * ROPE_PAIRS;
     #pragma unroll
     for (int i = 0; i < 4 && channel < DIM; i++) {
-        entry[i] = clamp_to_f16(rotated(unrotated, channel + i, cos_sin));
+        entry[i] = clamp_to_f16(rotated_value(unrotated, channel + i, cos_sin));
     }
     const u32 kv_slot = args.slot_mapping[token];
     u8* committed = args.pages + kv_slot / PAGE_SIZE * (size_t)args.page_bytes +

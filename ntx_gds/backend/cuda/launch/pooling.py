@@ -34,7 +34,7 @@ def pool_kernel(
         VALUE_NORM=value_norm,
         NORM=norm,
         ROPE_START=dims.rope_start,
-        ROPE_DIM=rope_dim,
+        ROPE_PAIRS=rope_dim // 2,
         ROPE_NEOX=rope_neox,
         KV_Q8=kv_type == "q8_0",
         ENTRY_BYTES=kv_entry_bytes(dims.dim, kv_type),
