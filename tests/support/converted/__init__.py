@@ -31,6 +31,16 @@ RECIPES = {name: module.MODELS[name] for name, module in _MODULE_OF.items()}
 MAIN_MODELS = [name for name, recipe in RECIPES.items() if not recipe.is_variant]
 
 
+def recipe_version(name):
+    """Returns a digest of the recipe's source, and of the other recipes' that it borrows from."""
+    own_module = _MODULE_OF[name]
+    imported_from = {inspect.getmodule(value) for value in vars(own_module).values()}
+    lenders = [module for module in _MODULES if module in imported_from - {own_module}]
+    modules = [own_module, sys.modules[Recipe.__module__], *lenders]
+    sources = "".join(map(inspect.getsource, modules))
+    return hashlib.sha256(sources.encode()).hexdigest()[:12]
+
+
 def converted_file(name, *, steady=False):
     """Returns the path of one of the RECIPES' models, or of its steady form."""
     recipe = RECIPES[name]
@@ -38,12 +48,8 @@ def converted_file(name, *, steady=False):
     if steady and recipe.steady:
         recipe = replace(recipe, config=recipe.config | recipe.steady)
         folder = f"{name}-steady"
-    sources = inspect.getsource(_MODULE_OF[name]) + inspect.getsource(
-        sys.modules[Recipe.__module__]
-    )
-    version = hashlib.sha256(sources.encode()).hexdigest()[:12]
 
-    out = cache_dir() / "test-models" / folder / f"{version}.gguf"
+    out = cache_dir() / "test-models" / folder / f"{recipe_version(name)}.gguf"
     with conversion_lock(out, Reporter()) as is_needed:
         if is_needed:
             with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
