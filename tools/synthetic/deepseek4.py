@@ -6,9 +6,14 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ntx_gds.backend.ops.moe import Scoring
+from tools.synthetic.parts import (
+    indexer_hparams,
+    mhc_hparams,
+    mhc_tensors,
+)
 from tools.synthetic.shapes import EXPERT_TABLE, Shape, TensorShapes
 
-_SQRT_SOFTPLUS_GATING = 4
 _WINDOW_LAYERS = 2  # The first layers pool nothing. Then short and long pools alternate.
 _SHORT_POOL = 4
 _LONG_POOL = 128
@@ -75,10 +80,8 @@ class DeepSeek4(Shape):
             "attention.output_lora_rank": self.output_lora_rank,
             "attention.compress_ratios": [self._ratio(layer) for layer in range(self.layers + 1)],
             "attention.compress_rope_freq_base": 160_000.0,
-            "attention.indexer.head_count": self.index_heads,
-            "attention.indexer.key_length": self.index_head_dim,
-            "attention.indexer.top_k": self.index_top_k,
-            "expert_gating_func": _SQRT_SOFTPLUS_GATING,
+            **indexer_hparams(self.index_heads, self.index_head_dim, self.index_top_k),
+            "expert_gating_func": int(Scoring.SQRT_SOFTPLUS),
             "expert_feed_forward_length": self.n_ff,
             "expert_shared_count": 1,
             "expert_weights_scale": 1.5,
@@ -86,19 +89,18 @@ class DeepSeek4(Shape):
             "swiglu_clamp_exp": limits,
             "swiglu_clamp_shexp": limits,
             "hash_layer_count": min(self.hash_layers, self.layers),
-            "hyper_connection.count": self.streams,
-            "hyper_connection.sinkhorn_iterations": 20,
-            "hyper_connection.epsilon": 1e-6,
+            **mhc_hparams(self.streams),
             "embedding_length_out": self.streams * self.n_embd,
         }
 
     def _non_layer_tensors(self) -> TensorShapes:
-        return super()._non_layer_tensors() | self._mixer("output_hc", self.streams, num_scales=1)
+        head_mixer = mhc_tensors("output_hc", self.n_embd, self.streams, for_head=True)
+        return super()._non_layer_tensors() | head_mixer
 
     def _attention_tensors(self, layer: int) -> TensorShapes:
         q_dim = self.heads * self.head_dim
         low_rank_dim = self.output_groups * self.output_lora_rank
-        tensors = self._branch_mixer("hc_attn") | {
+        tensors = mhc_tensors("hc_attn", self.n_embd, self.streams) | {
             "attn_norm.weight": (self.n_embd,),
             "attn_sinks.weight": (self.heads,),
             "attn_q_a.weight": (self.q_lora_rank, self.n_embd),
@@ -120,7 +122,7 @@ class DeepSeek4(Shape):
         return tensors
 
     def _ffn_tensors(self, layer: int) -> TensorShapes:
-        tensors = super()._ffn_tensors(layer) | self._branch_mixer("hc_ffn")
+        tensors = super()._ffn_tensors(layer) | mhc_tensors("hc_ffn", self.n_embd, self.streams)
         tensors |= self._gated_ffn(self.n_ff, suffix="_shexp")
         if layer < min(self.hash_layers, self.layers):
             tensors[EXPERT_TABLE] = (self.vocab, self.experts_used)
@@ -135,14 +137,4 @@ class DeepSeek4(Shape):
             f"{name}_gate.weight": (input_dim, self.n_embd),
             f"{name}_ape.weight": (ratio, input_dim),
             f"{name}_norm.weight": (dim,),
-        }
-
-    def _branch_mixer(self, name: str) -> TensorShapes:
-        return self._mixer(name, (2 + self.streams) * self.streams, num_scales=3)
-
-    def _mixer(self, name: str, num_logits: int, num_scales: int) -> TensorShapes:
-        return {
-            f"{name}_fn.weight": (num_logits, self.streams * self.n_embd),
-            f"{name}_base.weight": (num_logits,),
-            f"{name}_scale.weight": (num_scales,),
         }

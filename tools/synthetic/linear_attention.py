@@ -7,6 +7,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from tools.synthetic.families import DeepSeek2, Qwen35
+from tools.synthetic.parts import (
+    indexer_hparams,
+    lightning_indexer_tensors,
+    mhc_hparams,
+    mhc_tensors,
+)
 from tools.synthetic.shapes import TensorShapes
 
 # llama-quantize leaves these matrices of GLM-5.3-Flash as the converter wrote them, or in 8 bits.
@@ -94,14 +100,10 @@ class Glm5Next(DeepSeek2):
             "ssm.conv_kernel": self.conv_kernel,
             "kda.head_dim": self.kda_head_dim,
             "kda.gate_lower_bound": -5.0,
-            "attention.indexer.head_count": self.index_heads,
-            "attention.indexer.key_length": self.index_head_dim,
-            "attention.indexer.top_k": self.index_top_k,
+            **indexer_hparams(self.index_heads, self.index_head_dim, self.index_top_k),
             "attention.indexer.kpool": self.index_pool,
             "attention.indexer.kpool_select_tail": True,
-            "hyper_connection.count": self.streams,
-            "hyper_connection.sinkhorn_iterations": 20,
-            "hyper_connection.epsilon": 1e-6,
+            **mhc_hparams(self.streams),
             "swiglu_clamp_exp": [self.swiglu_limit for _ in blocks],
             "swiglu_clamp_shexp": [self.swiglu_limit for _ in blocks],
         }
@@ -112,7 +114,8 @@ class Glm5Next(DeepSeek2):
         else:
             tensors = self._kda_tensors()
         if layer < self.layers:
-            tensors |= self._mhc_tensors("hc_attn") | self._mhc_tensors("hc_ffn")
+            tensors |= mhc_tensors("hc_attn", self.n_embd, self.streams)
+            tensors |= mhc_tensors("hc_ffn", self.n_embd, self.streams)
         return tensors
 
     def _kda_tensors(self) -> TensorShapes:
@@ -135,20 +138,7 @@ class Glm5Next(DeepSeek2):
 
     def _indexer_tensors(self) -> TensorShapes:
         dim = self.index_head_dim
-        return {
-            "indexer.attn_q_b.weight": (self.index_heads * dim, self.q_lora_rank),
-            "indexer.attn_k.weight": (dim, self.n_embd),
-            "indexer.k_norm.weight": (dim,),
-            "indexer.k_norm.bias": (dim,),
-            "indexer.proj.weight": (self.index_heads, self.n_embd),
-            "indexer_compressor_gate.weight": (dim, self.n_embd),
-            "indexer_compressor_ape.weight": (self.index_pool, dim),
-        }
-
-    def _mhc_tensors(self, name: str) -> TensorShapes:
-        num_logits = (2 + self.streams) * self.streams
-        return {
-            f"{name}_fn.weight": (num_logits, self.streams * self.n_embd),
-            f"{name}_base.weight": (num_logits,),
-            f"{name}_scale.weight": (3,),
-        }
+        tensors = lightning_indexer_tensors(self.n_embd, self.q_lora_rank, self.index_heads, dim)
+        tensors["indexer_compressor_gate.weight"] = (dim, self.n_embd)
+        tensors["indexer_compressor_ape.weight"] = (self.index_pool, dim)
+        return tensors

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tools.synthetic.families import DeepSeek2
+from tools.synthetic.parts import (
+    indexer_hparams,
+    lightning_indexer_tensors,
+)
 from tools.synthetic.shapes import TensorShapes
 
 
@@ -20,23 +24,16 @@ class DeepSeek32(DeepSeek2):
         return True
 
     def _hparams(self) -> dict[str, Any]:
-        return super()._hparams() | {
-            "attention.indexer.head_count": self.index_heads,
-            "attention.indexer.key_length": self.index_head_dim,
-            "attention.indexer.top_k": self.index_top_k,
-        }
+        indexer = indexer_hparams(self.index_heads, self.index_head_dim, self.index_top_k)
+        return super()._hparams() | indexer
 
     def _attention_tensors(self, layer: int) -> TensorShapes:
         tensors = super()._attention_tensors(layer)
         if not self._has_indexer(layer):
             return tensors
-        return tensors | {
-            "indexer.attn_q_b.weight": (self.index_heads * self.index_head_dim, self.q_lora_rank),
-            "indexer.attn_k.weight": (self.index_head_dim, self.n_embd),
-            "indexer.k_norm.weight": (self.index_head_dim,),
-            "indexer.k_norm.bias": (self.index_head_dim,),
-            "indexer.proj.weight": (self.index_heads, self.n_embd),
-        }
+        return tensors | lightning_indexer_tensors(
+            self.n_embd, self.q_lora_rank, self.index_heads, self.index_head_dim
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
