@@ -21,8 +21,9 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
         attention = Attention(tensors, dims, rope, qk_norm="attn_q_norm.weight" in tensors)
         is_dense = index < n_dense_layers
         ffn = FeedForward(tensors, dims) if is_dense else MoE(tensors, dims.n_embd, moe)
-        return Residual(tensors, "attn_norm", attention), Residual(
-            tensors, "post_attention_norm", ffn
+        return (
+            Residual(tensors, "attn_norm", attention),
+            Residual(tensors, "post_attention_norm", ffn),
         )
 
     return ModelSpec(dims, rope, build_layer, supports_mtp=True)
