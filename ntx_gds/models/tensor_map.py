@@ -123,10 +123,10 @@ class TensorMap:
         """Groups a layer's expert tensors. The saved use counts are keyed by the stack's name."""
         return ExpertStack(f"{self.prefix}experts", claimed, self.file.shards)
 
-    def ignore_rest(self) -> None:
-        """Accepts the unclaimed tensors under the prefix. They are never read."""
+    def ignore_rest(self, start: str = "") -> None:
+        """Accepts the unclaimed tensors whose names have this start. They are never read."""
         for name in list(self.unclaimed):
-            if name.startswith(self.prefix):
+            if name.startswith(self.prefix + start):
                 del self.unclaimed[name]
 
     def ignore_encoders(self) -> bool:

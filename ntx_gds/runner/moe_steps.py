@@ -51,11 +51,9 @@ class MoeSteps:
 
 
 def _predict(block: Block, top_k: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> Tensor:
-    """Queues the block's router one MoE layer early. Returns its ids, as [row, top_k]."""
+    """Queues the block's router one MoE layer early. Returns its ids, as [row, guess]."""
     assert isinstance(block, Residual)
     assert block.moe
-    if block.moe.config.lookup_tokens:  # The tokens name these experts, so no guess is wasted.
-        top_k = block.moe.config.router.top_k
     with ctx.weights.use(block.unit) as weights:
         io = block.read(weights, ctx, chunks)
-        return block.moe.route(weights, ctx, chunks, io, top_k).topk_ids
+        return block.moe.predict(weights, ctx, chunks, io, top_k)

@@ -235,9 +235,8 @@ class CpuDeltaNetOps(CpuOps, DeltaNetOps):
         num_rows = len(qkv)
         qk, v = np.split(qkv, [2 * dims.key_heads * dims.key_dim], axis=1)
         qk = qk.reshape(num_rows, 2, dims.key_heads, dims.key_dim).transpose(1, 2, 0, 3)
-        qk = qk / np.sqrt(
-            np.square(qk).sum(-1, keepdims=True) + np.float32(dims.qk_eps or self.dims.eps)
-        )
+        eps = np.float32(dims.qk_eps or self.dims.eps)
+        qk = qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + eps)
         group_heads = dims.value_heads // dims.key_heads
         if dims.by_key_head:
             q, k = np.repeat(qk, group_heads, axis=1)

@@ -25,6 +25,9 @@ from ntx_gds.sizes import round_up
 
 _ALIGNMENT = 4  # Kernels load so many floats at once.
 
+# A chunk's outputs of linear layers, by the layers' names.
+_Projected = dict[str, Tensor]
+
 
 class CompressedConfig(NamedTuple):
     """Holds the sizes that all layers share."""
@@ -50,7 +53,12 @@ class Compressor(Pooling):
         self.claimed |= tensors.floats(f"{name}_norm.weight", dims.dim)
 
     def compress(
-        self, weights: Weights, ctx: ForwardContext, rows: Rows, cache: Entries, projected: Weights
+        self,
+        weights: Weights,
+        ctx: ForwardContext,
+        rows: Rows,
+        cache: Entries,
+        projected: _Projected,
     ) -> None:
         """Queues the pooling of a chunk, whose projections are in `projected` by name."""
         name = self._name
@@ -147,7 +155,9 @@ class CompressedAttention(Branch):
                 heads = self._attend(weights, ctx, rows, projected, window, pooled)
                 self._add_output(weights, ctx, heads, projected["attn_output_a"], rows.of(io.out))
 
-    def _project(self, weights: Weights, ctx: ForwardContext, rows: Rows, io: BranchIO) -> Weights:
+    def _project(
+        self, weights: Weights, ctx: ForwardContext, rows: Rows, io: BranchIO
+    ) -> _Projected:
         """Queues the layers before attention. Returns scratch for each layer's output, by name."""
         sizes = self._from_input | self._from_query | {"attn_output_a": self._low_rank_dim}
         outputs = {}
@@ -170,7 +180,7 @@ class CompressedAttention(Branch):
         weights: Weights,
         ctx: ForwardContext,
         rows: Rows,
-        projected: Weights,
+        projected: _Projected,
         window: Entries,
         pooled: Sequence[Entries],
     ) -> Tensor:

@@ -27,7 +27,7 @@ INDEXER_TYPES_KEY = "attention.indexer.types"
 
 
 def read_indexer_dims(metadata: Metadata) -> IndexerDims:
-    """Reads the sizes that every indexer has. The file counts `top_k` in its own unit."""
+    """Reads the sizes that every indexer has. By architecture, `top_k` is in tokens or pools."""
     return IndexerDims(
         n_head=metadata.size("attention.indexer.head_count", MAX_HEADS),
         head_dim=metadata.size("attention.indexer.key_length", MAX_HEAD_DIM),

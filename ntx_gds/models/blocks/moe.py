@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ntx_gds.backend.ops.core import Linear, Rows
@@ -19,13 +18,15 @@ from ntx_gds.backend.ops.moe import (
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Branch, BranchIO, ForwardContext, Weights, linear
 from ntx_gds.models.blocks.moe_config import MoeConfig
+from ntx_gds.models.blocks.moe_tensors import (
+    LOOKUP_TABLE,
+    ROUTER_NORM,
+    claim_routed_experts,
+    claim_router,
+    claim_shared_expert,
+)
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
-from ntx_gds.models.metadata import damaged
-from ntx_gds.models.tensor_map import Claimed, TensorMap
-
-_ROUTER_NORM = "ffn_gate_inp.scale"
-_LOOKUP_TABLE = "ffn_gate_tid2eid.weight"
-_FUSED_GATE_UP = "ffn_gate_up"
+from ntx_gds.models.tensor_map import TensorMap
 
 
 class MoE(Branch):
@@ -49,9 +50,9 @@ class MoE(Branch):
         self.op_dims = (moe_dims, config.activation, config.shared_activation)
         self.scratch_dims = ScratchDims(moe_dim=n_embd, top_k=top_k)
 
-        claimed = self._claim_router(tensors)
-        claimed |= self._claim_shared_expert(tensors)
-        matrices, biases_and_scales = self._claim_routed_experts(tensors)
+        claimed = claim_router(tensors, n_embd, config)
+        claimed |= claim_shared_expert(tensors, n_embd, config)
+        matrices, biases_and_scales = claim_routed_experts(tensors, n_embd, config)
         self.claimed = claimed | biases_and_scales
         self.stack = tensors.expert_stack(matrices)
         # These give only the shapes and types. Kernels find the addresses in the expert table.
@@ -80,7 +81,7 @@ class MoE(Branch):
         if self.config.has_shared_expert_gate:
             shared_expert_gate = linear(weights, "ffn_gate_inp_shexp")
         router = Router(
-            norm=weights[_ROUTER_NORM] if self.config.has_router_norm else io.norm,
+            norm=weights[ROUTER_NORM] if self.config.has_router_norm else io.norm,
             # The router's `.scale` is no factor on its output, so `linear` would be wrong.
             logits=Linear(weights["ffn_gate_inp.weight"], weights.get("ffn_gate_inp.bias")),
             e_score_correction_bias=weights.get("exp_probs_b.bias"),
@@ -92,9 +93,22 @@ class MoE(Branch):
         routing = self._routing(ctx, chunks, top_k)
         for rows in chunks:
             if self.config.lookup_tokens:
-                router = router._replace(lookup=ExpertLookup(weights[_LOOKUP_TABLE], rows.tokens))
+                router = router._replace(lookup=ExpertLookup(weights[LOOKUP_TABLE], rows.tokens))
             ops.route(rows.of(io.x), router, routing.rows(rows.first, rows.size))
         return routing
+
+    def predict(
+        self,
+        weights: Weights,
+        ctx: ForwardContext,
+        chunks: Sequence[Rows],
+        io: BranchIO,
+        num_guesses: int,
+    ) -> Tensor:
+        """Queues the router on an earlier layer's stream. Returns the ids worth loading."""
+        if self.config.lookup_tokens:  # The tokens name these experts, so no guess is wasted.
+            num_guesses = self.config.router.top_k
+        return self.route(weights, ctx, chunks, io, num_guesses).topk_ids
 
     def _add_shared_expert(
         self,
@@ -176,73 +190,3 @@ class MoE(Branch):
         """Takes the architecture's one scale for all experts, or else the file's for each."""
         scale_name = f"{name}.scale" if name in self._scaled else f"{name}_exps.scale"
         return Linear(matrix, weights.get(f"{name}_exps.bias"), weights.get(scale_name))
-
-    def _claim_router(self, tensors: TensorMap) -> Claimed:
-        n_expert = self.config.n_expert
-        claimed = tensors.matrix("ffn_gate_inp.weight", n_expert, self._n_embd)
-        if self.config.has_router_norm:
-            claimed |= tensors.floats(_ROUTER_NORM, self._n_embd)
-        if self.config.lookup_tokens:
-            top_k = self.config.router.top_k
-            claimed |= tensors.integers(_LOOKUP_TABLE, self.config.lookup_tokens, top_k)
-            _check_lookup_table(tensors, n_expert)
-        elif self.config.has_score_bias:
-            claimed |= tensors.floats("exp_probs_b.bias", n_expert)
-        if self.config.has_biases:
-            claimed |= tensors.floats("ffn_gate_inp.bias", n_expert)
-        return claimed
-
-    def _claim_shared_expert(self, tensors: TensorMap) -> Claimed:
-        n_ff = self.config.n_ff_shared
-        claimed: Claimed = {}
-        if self.config.has_shared_expert_gate:
-            claimed |= tensors.matrix("ffn_gate_inp_shexp.weight", 1, self._n_embd)
-        if n_ff:
-            claimed |= tensors.linear("ffn_gate_shexp", n_ff, self._n_embd)
-            claimed |= tensors.linear("ffn_up_shexp", n_ff, self._n_embd)
-            claimed |= tensors.linear("ffn_down_shexp", self._n_embd, n_ff)
-        return claimed
-
-    def _claim_routed_experts(self, tensors: TensorMap) -> tuple[Claimed, Claimed]:
-        """Returns the experts' matrices, and separately their biases and scales."""
-        n_expert = self.config.n_expert
-        n_ff = self.config.n_ff
-        shapes = {
-            "ffn_gate": (n_ff, self._n_embd),
-            "ffn_up": (n_ff, self._n_embd),
-            "ffn_down": (self._n_embd, n_ff),
-        }
-        stored_as = {name: name for name in shapes}
-        stored_shapes = shapes
-        if f"{_FUSED_GATE_UP}_exps.weight" in tensors:
-            stored_as |= {"ffn_gate": _FUSED_GATE_UP, "ffn_up": _FUSED_GATE_UP}
-            fused_shape = (2 * n_ff, self._n_embd)
-            stored_shapes = {_FUSED_GATE_UP: fused_shape, "ffn_down": shapes["ffn_down"]}
-
-        matrices: Claimed = {}
-        for name, shape in stored_shapes.items():
-            matrices |= tensors.matrix(f"{name}_exps.weight", n_expert, *shape)
-
-        # Fused matrices share their scale, but keep their own biases.
-        biases_and_scales: Claimed = {}
-        for name, (out_features, _) in shapes.items():
-            if self.config.has_biases:
-                biases_and_scales |= tensors.floats(f"{name}_exps.bias", n_expert, out_features)
-            if name not in tensors.scaled:
-                stack = f"{stored_as[name]}_exps"
-                # As in `TensorMap.linear`, the input's scale is claimed but never loaded.
-                tensors.floats(f"{stack}.input_scale", n_expert, optional=True)
-                for scale in tensors.floats(f"{stack}.scale", n_expert, optional=True).values():
-                    biases_and_scales[f"{name}_exps.scale"] = scale
-        return matrices, biases_and_scales
-
-
-def _check_lookup_table(tensors: TensorMap, n_expert: int) -> None:
-    """Raises NtxError if the table names an expert that the layer does not have."""
-    name = tensors.prefix + _LOOKUP_TABLE
-    expert_ids = np.frombuffer(tensors.file.read_tensor(name), np.int32)
-    unknown_ids = expert_ids[(expert_ids < 0) | (expert_ids >= n_expert)]
-    if len(unknown_ids):
-        raise damaged(
-            tensors.file, f"{name} names expert {unknown_ids[0]}, outside 0 to {n_expert - 1}"
-        )

@@ -110,7 +110,7 @@ class ParallelResidual(PostNormResidual):
 
 
 def branch_outputs(scratch: BlockScratch, n_embd: int) -> list[Tensor]:
-    """Divides the scratch into one float32 [row, n_embd] for each branch that it has room for."""
+    """Returns a float32 [row, n_embd] for each parallel branch that the scratch has room for."""
     max_rows, row_dim = scratch.branch_out.shape
     num_branches = row_dim // n_embd
     stacked = scratch.branch_out.view(0, (num_branches * max_rows, n_embd), Type.F32)

@@ -1,4 +1,4 @@
-"""Implements Gated DeltaNet as kernel launches.
+"""Implements Gated DeltaNet and KDA as kernel launches.
 
 A long run of one sequence's rows takes the chunked form. Short runs and trees take the recurrent.
 So does all of KDA, whose decays would overflow or vanish in a chunk's FP16 operands.
@@ -60,7 +60,7 @@ class _Scratch(NamedTuple):
 
 
 class CudaDeltaNetOps(CudaOps, DeltaNetOps):
-    """Adds Gated DeltaNet. All kernels of a pass take the same arguments."""
+    """Adds Gated DeltaNet and KDA. All kernels of a pass take the same arguments."""
 
     @staticmethod
     def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
@@ -129,7 +129,7 @@ class CudaDeltaNetOps(CudaOps, DeltaNetOps):
         args = self._common_args(x, norm, weights, weights.conv1d, rows, state, out)
         low_rank_up = [weights.f_b, weights.g_b]
         args["low_rank_up"] = pack_matrices(*low_rank_up)
-        args["min_chunked_rows"] = rows.size + 1
+        args["min_chunked_rows"] = rows.size + 1  # So no run takes the chunked form.
 
         narrow = [weights.f_a, weights.g_a, weights.beta]
         narrow_out = self._workspace.beta_alpha_accumulators
