@@ -5,7 +5,8 @@ is one `GGUFFile` with more shards, so its identity covers the parts too.
 """
 
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from ntx_gds.modelfile.shards import first_shard_names
 TABLE_TENSOR = "per_layer_token_embd.weight"
 
 _MTP_TENSOR_SUFFIX = ".nextn.eh_proj.weight"
+_MTP_FOLDER = "MTP"  # Unsloth's repositories keep the layer's builds in it.
 
 
 def lacks_table(model: GGUFFile) -> bool:
@@ -43,12 +45,24 @@ def is_table_only(file: GGUFFile) -> bool:
 
 def find_table(model: GGUFFile) -> GGUFFile | None:
     """Opens the model's table, if one file near it is clearly that."""
-    return _find_companion(model, "n-gram table", is_table_name)
+    for folder, names in _find_parts(model, "n-gram table", is_table_name, _folders_near(model)):
+        name = choose_companion(model.path.name, names)
+        if name:
+            return open_gguf(folder / name)
+    return None
 
 
 def find_mtp_layer(model: GGUFFile) -> GGUFFile | None:
-    """Opens the model's MTP layer, if one file near it is clearly that."""
-    return _find_companion(model, "multi-token-prediction layer", is_mtp_name)
+    """Opens the model's MTP layer, if it lies near it.
+
+    No draft changes the text, so if none of several builds is the namesake, the smallest will do.
+    """
+    folders = _folders_near(model)
+    folders += [folder / _MTP_FOLDER for folder in folders]
+    for folder, names in _find_parts(model, "multi-token-prediction layer", is_mtp_name, folders):
+        smallest = min((folder / name for name in names), key=os.path.getsize)
+        return open_gguf(folder / (choose_companion(model.path.name, names) or smallest.name))
+    return None
 
 
 def with_table(model: GGUFFile, table: GGUFFile) -> GGUFFile:
@@ -133,18 +147,23 @@ def _joined(
     )
 
 
-def _find_companion(
-    model: GGUFFile, part: str, has_its_name: Callable[[str], bool]
-) -> GGUFFile | None:
-    """Looks in the model's folder, and then above it, where quants in folders share their parts.
-
-    Fine-tunes of one model have parts of the same shapes, so only `general.name` tells them apart.
-    A file that cannot be opened may be another model's, so it is an error only if none is found.
-    """
+def _folders_near(model: GGUFFile) -> list[Path]:
+    """Returns the model's folder, and the one above, where quants in folders share their parts."""
     own_folder = Path(os.path.abspath(model.path.parent))
+    return [own_folder, own_folder.parent]
+
+
+def _find_parts(
+    model: GGUFFile, part: str, has_its_name: Callable[[str], bool], folders: Iterable[Path]
+) -> Iterator[tuple[Path, list[str]]]:
+    """Yields each folder that has such a part of the model, with the names of those files.
+
+    A file that cannot be opened may be another model's, so it is an error only if the caller has
+    taken no other.
+    """
     errors: list[NtxError] = []
-    for folder in (own_folder, own_folder.parent):
-        if not os.access(folder, os.R_OK):
+    for folder in folders:
+        if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
             continue
         names = []
         for candidate in filter(has_its_name, first_shard_names(folder)):
@@ -153,19 +172,23 @@ def _find_companion(
                     names.append(candidate)
             except NtxError as error:
                 errors.append(error)
-        name = choose_companion(model.path.name, names)
-        if name:
-            return open_gguf(folder / name)
+        if names:
+            yield folder, names
     if errors:
         raise NtxError(
             f"{model.path} lacks its {part}, and a file that may hold it is unusable. {errors[0]}"
         )
-    return None
 
 
 def _has_same_name(path: Path, model: GGUFFile) -> bool:
+    """Fine-tunes have parts of the same shapes, so only `general.name` tells them apart."""
     with closing(open_gguf(path)) as file:
-        return file.string("general.name", "") == model.string("general.name", "")
+        return _name_words(file) == _name_words(model)
+
+
+def _name_words(file: GGUFFile) -> list[str]:
+    """Splits `general.name`, whose case and separators depend on who converted the file."""
+    return re.split(r"[-_\s]+", file.string("general.name", "").casefold())
 
 
 def _architecture(file: GGUFFile) -> str:

@@ -77,6 +77,32 @@ def test_of_several_tables_only_the_models_namesake_is_taken(parts):
     assert opened(parts).tensors[TABLE].path == namesake
 
 
+def test_a_parts_name_may_differ_in_case_and_separators(tmp_path):
+    model = tmp_path / "M-Q8_0.gguf"
+    flash_next.write_flash_next(model, metadata={"general.name": "Qwen3.8 Flash Next"})
+    layer = tmp_path / "mtp-M-Q8_0.gguf"
+    for name, is_taken in (("Qwen3.8-Flash-Next-Tuned", False), ("qwen3.8-Flash_Next", True)):
+        flash_next.write_mtp_layer(layer, metadata={"general.name": name})
+        assert (layer in opened(model, draft="mtp").companions) == is_taken
+
+
+def test_of_the_layers_in_their_own_folder_the_namesake_or_else_the_smallest_is_taken(parts):
+    folder = parts.parent / "MTP"
+    folder.mkdir()
+    (parts / "mtp-M-Q8_0.gguf").rename(folder / "mtp-M-F32.gguf")
+    smallest = flash_next.write_part(
+        folder / "mtp-M-shared-F32.gguf",
+        lambda name: name.startswith(f"blk.{flash_next.TINY.layers}."),
+        with_mtp=True,
+    )
+    file = opened(parts, draft="mtp")
+    assert file.companions[-1] == smallest
+    assert Decoder(file, with_mtp=True).mtp
+
+    namesake = shutil.copy(folder / "mtp-M-F32.gguf", folder / "mtp-M-Q8_0.gguf")
+    assert opened(parts, draft="mtp").companions[-1] == namesake
+
+
 def test_another_table_replaces_the_models_own_and_changes_its_identity(whole, tmp_path):
     other = flash_next.write_table(tmp_path / "other.gguf", seed=1)
     file = opened(whole, other)

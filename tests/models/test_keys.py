@@ -143,6 +143,8 @@ def test_every_architecture_refuses(tmp_path, arch, key, value):
         slow_if_converted("glm-dsa", "rope.scaling.attn_factor", 1.5),
         slow_if_converted("deepseek32", "rope.scaling.attn_factor", 1.5),
         slow_if_converted("glm5-next", "attention.layer_norm_epsilon", 1e-3),
+        slow_if_converted("glm5-next", "trunk_block_count", 45),
+        slow_if_converted("glm5-next", "attention.hc.mult", 4),
         slow_if_converted("glm5next", "attention.layer_norm_epsilon", 1e-3),
         slow_if_converted("deepseek4", "expert_gating_func", 2),
     ],

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ntx_gds.backend.ops.core import Dims
+from ntx_gds.errors import NtxError
 from ntx_gds.models.blocks.base import Branch
 from ntx_gds.models.blocks.feed_forward import FeedForward
 from ntx_gds.models.blocks.indexer import SharedPicks, read_indexer_types
@@ -32,9 +33,13 @@ from ntx_gds.weights.units import Unit
 _MAX_KV_LORA_RANK = 4096
 _MAX_Q_LORA_RANK = 1 << 16
 _NO_ROPE = Rope(inv_freq=np.empty(0), freq_base=0.0)
+# Two other converters use this architecture's name, but have their own keys and tensors, and store
+# KDA's decay in another form. Each writes a key that llama.cpp's does not.
+_OTHER_LAYOUTS = {"trunk_block_count": "antirez's ds4", "attention.hc.mult": "a fork of llama.cpp"}
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
+    _refuse_other_layouts(metadata)
     dims = _read_dims(metadata)
     kda_dims = read_kda_dims(metadata)
     mla = _read_mla(metadata)
@@ -76,6 +81,16 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
         return attention_block, MhcResidual(tensors, "hc_ffn", mhc, "ffn_norm", ffn)
 
     return ModelSpec(dims, _NO_ROPE, build_layer, supports_mtp=True, head_mixer=MeanMixer(mhc))
+
+
+def _refuse_other_layouts(metadata: Metadata) -> None:
+    for key, engine in _OTHER_LAYOUTS.items():
+        if key in metadata:
+            raise NtxError(
+                f"{metadata.file.path} is a GLM-5.3-Flash in the layout of {engine} "
+                f"({metadata.architecture}.{key}), which is not supported. "
+                "Use a build that was made for llama.cpp."
+            )
 
 
 def _read_dims(metadata: Metadata) -> Dims:
