@@ -11,6 +11,8 @@ from ntx_gds.modelfile.gguf_file import GGUFFile
 MAX_LAYERS = 1024
 MAX_HEADS = 1024
 MAX_HEAD_DIM = 1024
+MAX_KV_LORA_RANK = 4096
+MAX_Q_LORA_RANK = 1 << 16
 MAX_EXPERTS = 4096
 MAX_EMBD = 1 << 16
 MAX_FF = 1 << 20

@@ -9,13 +9,16 @@ from ntx_gds.models.blocks.mla import MLA, MlaConfig
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_deepseek_moe
 from ntx_gds.models.blocks.residual import Residual
-from ntx_gds.models.metadata import MAX_HEAD_DIM, MAX_LAYERS, Metadata
+from ntx_gds.models.metadata import (
+    MAX_HEAD_DIM,
+    MAX_KV_LORA_RANK,
+    MAX_LAYERS,
+    MAX_Q_LORA_RANK,
+    Metadata,
+)
 from ntx_gds.models.rope import Rope, read_rope, scaling_factor_key
 from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
-
-_MAX_KV_LORA_RANK = 4096
-_MAX_Q_LORA_RANK = 1 << 16
 
 
 def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
@@ -40,7 +43,7 @@ def read_mla(metadata: Metadata) -> tuple[Dims, Rope, MlaConfig]:
     qk_head_dim = metadata.size(f"attention.key_length{suffix}", MAX_HEAD_DIM)
     v_head_dim = metadata.size(f"attention.value_length{suffix}", MAX_HEAD_DIM)
     rope = read_rope(metadata, qk_head_dim, partial=True)
-    kv_lora_rank = metadata.size("attention.kv_lora_rank", _MAX_KV_LORA_RANK)
+    kv_lora_rank = metadata.size("attention.kv_lora_rank", MAX_KV_LORA_RANK)
     dims = replace(
         read_dims(metadata, rope_neox=False),
         n_head_kv=1,
@@ -55,7 +58,7 @@ def read_mla(metadata: Metadata) -> tuple[Dims, Rope, MlaConfig]:
     mla = MlaConfig(
         qk_head_dim=qk_head_dim,
         v_head_dim=v_head_dim,
-        q_lora_rank=metadata.count("attention.q_lora_rank", _MAX_Q_LORA_RANK),
+        q_lora_rank=metadata.count("attention.q_lora_rank", MAX_Q_LORA_RANK),
         softmax_scale=mscale**2 / qk_head_dim**0.5,
     )
     return dims, rope, mla

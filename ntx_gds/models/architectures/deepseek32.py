@@ -54,7 +54,7 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
         else:
             indexer = SharedPicks(indexer_dims, sources=tuple(indexed_units))
             # Some files fill such a layer with an indexer that nothing runs.
-            replace(tensors, prefix=f"{tensors.prefix}indexer.").ignore_rest()
+            tensors.ignore_rest("indexer.")
 
         block = Residual(tensors, "attn_norm", MLA(tensors, dims, rope, mla, indexer))
         if isinstance(indexer, TokenIndexer):
@@ -72,8 +72,7 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
 
 def _read_indexer_layers(metadata: Metadata) -> list[bool]:
     """Tells for each layer, but for the MTP layers, whether it has an indexer."""
-    block_count = metadata.size("block_count", MAX_LAYERS)
-    n_layer = block_count - metadata.count("nextn_predict_layers", block_count - 1)
+    n_layer = metadata.n_layer()
     if metadata.architecture == "deepseek32":
         return [True] * n_layer
     if INDEXER_TYPES_KEY not in metadata:

@@ -21,7 +21,9 @@ from ntx_gds.models.blocks.residual import Residual
 from ntx_gds.models.blocks.streams.mhc import MeanMixer, MhcResidual, read_mhc
 from ntx_gds.models.metadata import (
     MAX_HEAD_DIM,
+    MAX_KV_LORA_RANK,
     MAX_LAYERS,
+    MAX_Q_LORA_RANK,
     Metadata,
     damaged,
 )
@@ -30,8 +32,6 @@ from ntx_gds.models.spec import Layer, ModelSpec, read_dims
 from ntx_gds.models.tensor_map import TensorMap
 from ntx_gds.weights.units import Unit
 
-_MAX_KV_LORA_RANK = 4096
-_MAX_Q_LORA_RANK = 1 << 16
 _NO_ROPE = Rope(inv_freq=np.empty(0), freq_base=0.0)
 # Two other converters use this architecture's name, but have their own keys and tensors, and store
 # KDA's decay in another form. Each writes a key that llama.cpp's does not.
@@ -60,7 +60,7 @@ def build(metadata: Metadata, model_tensors: TensorMap) -> ModelSpec:
             indexer = PooledIndexer(tensors, indexer_dims)
             attention = MLA(tensors, dims, None, mla, indexer)
         elif indexer_units:
-            replace(tensors, prefix=f"{tensors.prefix}indexer").ignore_rest()  # It may keep one.
+            tensors.ignore_rest("indexer")  # It may keep one.
             shared = SharedPicks(indexer_dims, sources=tuple(indexer_units))
             attention = MLA(tensors, dims, None, mla, shared)
         else:
@@ -95,7 +95,7 @@ def _refuse_other_layouts(metadata: Metadata) -> None:
 
 def _read_dims(metadata: Metadata) -> Dims:
     """Describes the MLA layers' cache. The file's list of KV heads only tells the layers apart."""
-    kv_lora_rank = metadata.size("attention.kv_lora_rank", _MAX_KV_LORA_RANK)
+    kv_lora_rank = metadata.size("attention.kv_lora_rank", MAX_KV_LORA_RANK)
     dims = read_dims(metadata, rope_neox=False, n_head_kv=1)
     return replace(dims, head_dim=kv_lora_rank, kv_lora_rank=kv_lora_rank)
 
@@ -107,6 +107,6 @@ def _read_mla(metadata: Metadata) -> MlaConfig:
     return MlaConfig(
         qk_head_dim=qk_head_dim,
         v_head_dim=metadata.size("attention.value_length_mla", MAX_HEAD_DIM),
-        q_lora_rank=metadata.size("attention.q_lora_rank", _MAX_Q_LORA_RANK),
+        q_lora_rank=metadata.size("attention.q_lora_rank", MAX_Q_LORA_RANK),
         softmax_scale=qk_head_dim**-0.5,
     )

@@ -6,10 +6,7 @@ The gated streams have norms of their own, so its branches have none.
 from ntx_gds.models.blocks.attention import Attention
 from ntx_gds.models.blocks.base import Branch
 from ntx_gds.models.blocks.delta_net import GatedDeltaNet, read_delta_net_dims
-from ntx_gds.models.blocks.mean_indexer import (
-    MeanIndexer,
-    read_mean_indexer_dims,
-)
+from ntx_gds.models.blocks.mean_indexer import MeanIndexer, read_mean_indexer_dims
 from ntx_gds.models.blocks.moe import MoE
 from ntx_gds.models.blocks.moe_config import read_softmax_moe
 from ntx_gds.models.blocks.ngram import NgramEmbedding, read_ngram_config
