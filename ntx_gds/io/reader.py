@@ -23,12 +23,15 @@ IOChoice = Literal["auto", "gds", "direct", "buffered"]
 Memory = TypeVar("Memory")
 # A call blocks until a piece of a read has ended, and returns the number of bytes read.
 PendingPiece = Callable[[], int]
+_HostRange = tuple[Path, int, int, Array]  # the arguments of `HostReader.start`
 
 ALIGNMENT = 4096  # O_DIRECT and cuFile need offsets, lengths and addresses aligned to this.
 READ_THREADS = 8  # for each drive
 PIECE_BYTES = 16 * MIB  # A read is split into pieces of at most this size.
 _MIN_PIECE_BYTES = 4 * MIB  # A drive reads an expert's matrix more quickly whole.
 _MAX_READS_IN_FLIGHT = 64
+_WINDOW_BYTES = 512 * MIB
+_BATCH_BYTES = 2 * _MIN_PIECE_BYTES  # Ranges of more than half of this are never batched.
 _DIRECT_REFUSALS = (errno.EINVAL, errno.EOPNOTSUPP)
 
 
@@ -97,7 +100,8 @@ class Reader(ABC, Generic[Memory]):
         self._files = files
         is_direct = choice != "buffered" and _all_read_directly(files.values(), reporter)
         self.path = "direct" if is_direct else "buffered"
-        self._reads: list[Read] = []
+        self._reads: list[Read] = []  # It includes all that are in flight.
+        self._reads_after_pruning = 0
         self._start_lock = threading.Lock()
 
     def start(self, path: Path, offset: int, nbytes: int, out: Memory) -> Read:
@@ -109,37 +113,28 @@ class Reader(ABC, Generic[Memory]):
         thread_share = max(nbytes // READ_THREADS, _MIN_PIECE_BYTES)
         piece_bytes = min(PIECE_BYTES, round_up(thread_share, ALIGNMENT))
         with self._start_lock:
-            self._reads = [*(other for other in self._reads if other.in_flight), read]
+            self._track(read)
             for done in range(0, nbytes, piece_bytes):
                 size = min(piece_bytes, nbytes - done)
                 read.add(partial(self._start_piece, path, offset + done, size, out, done), size)
         return read
 
     def read_all(
-        self, ranges: Iterable[tuple[Path, int, int, Memory]], window_bytes: int = 512 * MIB
+        self, ranges: Iterable[tuple[Path, int, int, Memory]], window_bytes: int = _WINDOW_BYTES
     ) -> Iterator[int]:
         """Reads ranges, each given as the arguments of `start`, and keeps the drive busy.
 
         Yields each range's size, in order, once it is read. About `window_bytes` are in flight
         behind the oldest read.
         """
-        in_flight: deque[tuple[Read, int]] = deque()
-        bytes_in_flight = 0
-        for path, offset, nbytes, out in ranges:
-            in_flight.append((self.start(path, offset, nbytes, out), nbytes))
-            bytes_in_flight += nbytes
-            while True:
-                oldest, oldest_bytes = in_flight[0]
-                bytes_behind = bytes_in_flight - oldest_bytes
-                if len(in_flight) <= _MAX_READS_IN_FLIGHT and bytes_behind <= window_bytes:
-                    break
-                oldest.wait()
-                in_flight.popleft()
-                bytes_in_flight -= oldest_bytes
-                yield oldest_bytes
-        for read, nbytes in in_flight:
-            read.wait()
-            yield nbytes
+        started = (
+            (self.start(path, offset, size, out), size) for path, offset, size, out in ranges
+        )
+        return _await_in_order(started, window_bytes)
+
+    def read_in_bulk(self, ranges: Iterable[tuple[Path, int, int, Memory]]) -> Iterator[int]:
+        """Is `read_all` for very many ranges. It may yield one size for several of them."""
+        return self.read_all(ranges)
 
     def register(self, memory: Memory) -> None:
         """Announces a whole allocation that will be read into many times."""
@@ -149,6 +144,13 @@ class Reader(ABC, Generic[Memory]):
         """Returns only when no read writes to memory any more. The given files stay open."""
         while self._reads:
             self._reads.pop().drain()
+
+    def _track(self, read: Read) -> None:
+        """Keeps a read for `close`. The caller holds `_start_lock`."""
+        if len(self._reads) > 2 * self._reads_after_pruning:
+            self._reads = [other for other in self._reads if other.in_flight]
+            self._reads_after_pruning = len(self._reads)
+        self._reads.append(read)
 
     @abstractmethod
     def _start_piece(
@@ -169,6 +171,10 @@ class HostReader(Reader[Array]):
             cleanup.callback(self._pool.shutdown)
             self._cleanup = cleanup.pop_all()
 
+    def read_in_bulk(self, ranges: Iterable[_HostRange]) -> Iterator[int]:
+        """Gives a thread several small ranges at once, as each hand-over costs Python's time."""
+        return _await_in_order(map(self._start_batch, _batches(ranges)), _WINDOW_BYTES)
+
     def close(self) -> None:
         super().close()
         self._cleanup.close()
@@ -179,6 +185,63 @@ class HostReader(Reader[Array]):
         buffer = out[out_offset : out_offset + round_up(nbytes, ALIGNMENT)]
         future = self._pool.submit(_pread_all, self._descriptors[path], offset, nbytes, buffer)
         return future.result
+
+    def _start_batch(self, batch: list[_HostRange]) -> tuple[Read, int]:
+        """Starts one read of all these ranges of a file. Returns it with its size."""
+        batch_bytes = sum(nbytes for _, _, nbytes, _ in batch)
+        if len(batch) == 1:  # It may be large enough for several threads.
+            return self.start(*batch[0]), batch_bytes
+        path = batch[0][0]
+        descriptor = self._descriptors[path]
+
+        def read_in_turn() -> int:
+            bytes_read = 0
+            for _, offset, nbytes, out in batch:
+                buffer = out[: round_up(nbytes, ALIGNMENT)]
+                bytes_read += min(_pread_all(descriptor, offset, nbytes, buffer), nbytes)
+            return bytes_read
+
+        read = Read(self._files[path])
+        with self._start_lock:
+            self._track(read)
+            read.add(lambda: self._pool.submit(read_in_turn).result, batch_bytes)
+        return read, batch_bytes
+
+
+def _batches(ranges: Iterable[_HostRange]) -> Iterator[list[_HostRange]]:
+    """Groups consecutive ranges of one file, up to `_BATCH_BYTES`. A larger range stays alone."""
+    batch: list[_HostRange] = []
+    batch_bytes = 0
+    for path, offset, nbytes, out in ranges:
+        if batch and (path != batch[0][0] or batch_bytes + nbytes > _BATCH_BYTES):
+            yield batch
+            batch = []
+            batch_bytes = 0
+        batch.append((path, offset, nbytes, out))
+        batch_bytes += nbytes
+    if batch:
+        yield batch
+
+
+def _await_in_order(started: Iterator[tuple[Read, int]], window_bytes: int) -> Iterator[int]:
+    """Yields the size of each read once it has ended. Taking one from `started` starts it."""
+    in_flight: deque[tuple[Read, int]] = deque()
+    bytes_in_flight = 0
+    for read, nbytes in started:
+        in_flight.append((read, nbytes))
+        bytes_in_flight += nbytes
+        while True:
+            oldest, oldest_bytes = in_flight[0]
+            bytes_behind = bytes_in_flight - oldest_bytes
+            if len(in_flight) <= _MAX_READS_IN_FLIGHT and bytes_behind <= window_bytes:
+                break
+            oldest.wait()
+            in_flight.popleft()
+            bytes_in_flight -= oldest_bytes
+            yield oldest_bytes
+    for read, nbytes in in_flight:
+        read.wait()
+        yield nbytes
 
 
 def open_descriptors(files: OpenFiles, io_path: IOPath, cleanup: ExitStack) -> dict[Path, int]:

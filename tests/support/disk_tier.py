@@ -119,7 +119,8 @@ def _check_caches(runner):
 
 
 def _check_slot(pools, expert, memory):
-    unit = pools.unit(expert)
+    layer, index = divmod(expert, pools.n_expert)
+    unit = pools.stacks[layer].unit(index)
     expected = np.zeros(unit.nbytes, np.uint8)
     for path, file_offset, nbytes, unit_offset in unit.extents:
         expected[unit_offset:][:nbytes] = np.fromfile(path, np.uint8, nbytes, offset=file_offset)

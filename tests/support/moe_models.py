@@ -103,9 +103,9 @@ def record_fills(patch):
     filled = []
     fill_slot = HostFetcher._fill_slot
 
-    def spy(fetcher, pool, slot, copied, expert, protected):
+    def spy(fetcher, pool, slot, copied, expert, targets):
         filled.append(expert)
-        fill_slot(fetcher, pool, slot, copied, expert, protected)
+        fill_slot(fetcher, pool, slot, copied, expert, targets)
 
     patch.setattr(HostFetcher, "_fill_slot", spy)
     return filled

@@ -1,7 +1,6 @@
 """The expert cache keeps a MoE's routed experts in the VRAM pool, and fills slots on demand."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -96,17 +95,15 @@ class ExpertCache:
 
     @contextmanager
     def preparing(self, floor: int) -> Iterator[Callable[[], None]]:
-        """Does what it can of `load` on threads, while the block loads other weights.
+        """Does what it can of `load` on a thread, while the block loads other weights.
 
         It yields the function that `RamTier.preparing` does.
         """
-        with ThreadPoolExecutor(1, "lay-out") as thread:
-            thread.submit(lambda: self._pools.matrix_offsets)
-            if self._placement.all_fit(floor):
-                yield lambda: None
-                return
-            with self._ram_tier.preparing() as start_pinning:
-                yield start_pinning
+        if self._placement.all_fit(floor):
+            yield lambda: None
+            return
+        with self._ram_tier.preparing() as start_pinning:
+            yield start_pinning
 
     def load(
         self,

@@ -76,7 +76,7 @@ class DiskTier:
         self._reads_to_vram = vram_route is not None
         self._reader = ExpertReader(
             queue_memory,
-            [pools.unit(expert).extents for expert in range(pools.locations.shape[0])],
+            pools.extents,
             source.files,
             source.mirrors,
             source.io_path,

@@ -131,53 +131,40 @@ class SlotMap:
         added = np.full(num_slots - len(kept), NONE)
         self.replace_all(np.concatenate([kept, added]))
 
-    def slot_scores(
-        self, scores: Array, faster_tier: "SlotMap | None" = None, min_duplicates: int = 0
-    ) -> Array:
+    def slot_scores(self, scores: Array, faster_tier: "SlotMap | None" = None) -> Array:
         """Returns what each slot is worth.
 
-        Empty slots are worth least, and then duplicates of what `faster_tier` holds, but for the
-        coldest `min_duplicates` of those. The slot of a locked expert is worth infinity.
+        Empty slots are worth least, and then duplicates of what `faster_tier` holds. The slot of a
+        locked expert is worth infinity.
         """
         slot_scores: Array = scores[self.slot_to_expert]
         if faster_tier is not None:
             is_duplicate = faster_tier.expert_to_slot[self.slot_to_expert] != NONE
-            duplicates = np.flatnonzero(is_duplicate & (self.slot_to_expert != NONE))
-            coldest_first = duplicates[np.argsort(slot_scores[duplicates], kind="stable")]
-            slot_scores[coldest_first[min_duplicates:]] = _DUPLICATE_SCORE
+            slot_scores[is_duplicate] = _DUPLICATE_SCORE
         slot_scores[self.slot_to_expert == NONE] = _EMPTY_SCORE
         if len(self.locked):
-            slot_scores[self._slots_of(self.locked)] = np.inf
+            slot_scores[self.slots_of(self.locked)] = np.inf
         return slot_scores
 
-    def choose_victims(
-        self,
-        scores: Array,
-        protected: Array,
-        count: int,
-        *,
-        below: float = np.inf,
-        faster_tier: "SlotMap | None" = None,
-        min_duplicates: int = 0,
-    ) -> list[int]:
+    def choose_victims(self, scores: Array, protected: Array, count: int) -> list[int]:
         """Returns up to `count` slots to evict, from the lowest score up.
 
-        It takes only scores under `below`, and never the slot of a `protected` expert. It is
-        quickest for a few slots, as `lowest` is for many.
+        It never takes the slot of a `protected` expert. It is quickest for a few slots, as `lowest`
+        is for many.
         """
-        slot_scores = self.slot_scores(scores, faster_tier, min_duplicates)
-        slot_scores[self._slots_of(protected)] = np.inf
+        slot_scores = self.slot_scores(scores)
+        slot_scores[self.slots_of(protected)] = np.inf
 
         victims = []
         for _ in range(min(count, len(slot_scores))):
             slot = int(slot_scores.argmin())
-            if not slot_scores[slot] < below:
+            if slot_scores[slot] == np.inf:
                 break
             victims.append(slot)
             slot_scores[slot] = np.inf
         return victims
 
-    def _slots_of(self, experts: Array) -> Array:
+    def slots_of(self, experts: Array) -> Array:
         """Returns the slots of those of the experts that have one."""
         slots: Array = self.expert_to_slot[experts]
         found: Array = slots[slots != NONE]

@@ -19,6 +19,7 @@ from ntx_gds.backend.ops.moe import MoeOps
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.reader import Read, Reader
 from ntx_gds.sizes import MIB, ceil_div
+from ntx_gds.weights.experts.demotion import DemotionTargets
 from ntx_gds.weights.experts.eviction import NONE, LfuCounts
 from ntx_gds.weights.experts.pools import ExpertPools, SlotPool
 from ntx_gds.weights.placement import Tier
@@ -241,14 +242,15 @@ class HostFetcher:
 
     def _fill_slots(self, pool: SlotPool, expert_to_slot: dict[int, int], protected: Array) -> None:
         disk_first = sorted(expert_to_slot, key=pool.ram.__contains__)  # Disk reads take longest.
+        targets = self._demotion_targets(pool, protected)
         for start in range(0, len(disk_first), _COPIES_PER_EVENT):
             copied = next(self._copy_events)
             for expert in disk_first[start : start + _COPIES_PER_EVENT]:
-                self._fill_slot(pool, expert_to_slot[expert], copied, expert, protected)
+                self._fill_slot(pool, expert_to_slot[expert], copied, expert, targets)
             self._backend.copy.record(copied)
 
     def _fill_slot(
-        self, pool: SlotPool, slot: int, copied: Event, expert: int, protected: Array
+        self, pool: SlotPool, slot: int, copied: Event, expert: int, targets: DemotionTargets | None
     ) -> None:
         """Evicts the slot's expert, if it has one, and starts to load `expert` there."""
         stream = self._backend.copy
@@ -257,49 +259,41 @@ class HostFetcher:
         released = self._released.pop(victim, None)
         if released:
             stream.wait(released)
-        if victim != NONE and victim not in pool.ram:
-            self._demote_to_ram(pool, victim, memory, protected)
+        host_slot = targets.replace(victim, expert) if targets else NONE
+        if host_slot != NONE:
+            stream.download(memory, pool.host[host_slot])
+            pool.ram.put(host_slot, victim)
 
         source = self._source(pool, expert)
-        unit = self._pools.unit(expert)
+        nbytes = self._pools.unit_bytes[expert]
         reads: list[Read] = []
         pool.vram.put(slot, expert)
         self._unpublished_slots[expert] = pool.slot_starts.item(slot)
         self._loading[expert] = _Load(source, reads, copied)
-        self._traffic.streamed_bytes[source] += unit.nbytes
+        self._traffic.streamed_bytes[source] += nbytes
 
         if source == "ram":
             # The upload kernel slows compute, of which only a short pass has little.
             faster_upload = pool.faster_upload if self._is_short_pass else None
             upload = faster_upload or stream.upload
-            upload(pool.host_copy(expert)[: unit.nbytes], memory)
+            upload(pool.host_copy(expert)[:nbytes], memory)
         else:
             stream.sync()  # Wait on the host, because a file read ignores stream order.
             self._count_disk_loads(1)
-            for extent in unit.device_ranges(memory):
+            for extent in self._pools.device_ranges(expert, memory):
                 reads.append(self._reader.start(*extent))
 
-    def _demote_to_ram(self, pool: SlotPool, victim: int, memory: Tensor, protected: Array) -> None:
-        """Copies an evicted expert over a colder one or a spare duplicate, if RAM has either."""
-        scores = self._lfu.scores
-        needed_from_ram = pool.vram.missing(protected)
+    def _demotion_targets(self, pool: SlotPool, protected: Array) -> DemotionTargets | None:
+        """Ranks the slots in RAM for a batch of evictions. Returns None if RAM has every expert."""
+        if pool.ram_holds_all and not len(pool.ram.empty_slots):
+            return None
         # The experts that pass through VRAM keep their copies, or each would need a download in
         # its turn. But where the two tiers just hold all experts, none may go to disk for that.
         min_duplicates = _WINDOWS_OF_DUPLICATES * self._window(pool)
         spare_slots = pool.vram.num_slots + pool.ram.num_slots - len(pool.experts)
         if spare_slots >= 0:
             min_duplicates = min(min_duplicates, max(spare_slots - 1, 0))  # The victim needs one.
-        host_slots = pool.ram.choose_victims(
-            scores,
-            needed_from_ram,
-            1,
-            below=scores[victim],
-            faster_tier=pool.vram,
-            min_duplicates=min_duplicates,
-        )
-        if host_slots:
-            self._backend.copy.download(memory, pool.host[host_slots[0]])
-            pool.ram.put(host_slots[0], victim)
+        return DemotionTargets(pool.ram, pool.vram, self._lfu.scores, protected, min_duplicates)
 
     def _await_loads(self, experts: list[int]) -> None:
         """Orders later ops after the arrival of these experts. It blocks on their disk reads."""

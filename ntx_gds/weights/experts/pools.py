@@ -5,7 +5,6 @@ Here an expert's id counts across all layers: layer * n_expert + its index in th
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -21,14 +20,13 @@ from ntx_gds.backend.ops.moe import (
 )
 from ntx_gds.backend.tensor import Tensor
 from ntx_gds.io.host_memory import host_array
-from ntx_gds.io.reader import Reader
+from ntx_gds.io.reader import ALIGNMENT, Memory, Reader
+from ntx_gds.sizes import round_up
 from ntx_gds.weights.experts.eviction import NONE, SlotMap, lowest
 from ntx_gds.weights.experts.layer import ExpertStack
 from ntx_gds.weights.experts.placement import ExpertPlacement, PoolLayout
 from ntx_gds.weights.placement import Tier
-from ntx_gds.weights.units import Unit
-
-_path_and_offset = itemgetter(0, 1)  # These lead each range that a reader takes.
+from ntx_gds.weights.units import Extent
 
 
 class SlotPool:
@@ -106,21 +104,30 @@ class ExpertPools:
 
     @cached_property
     def matrix_offsets(self) -> Array:
-        """Returns where gate, up and down start in each expert's slot. The first call is slow."""
-        offsets = []
-        for stack in self.stacks:
-            for expert in range(self.n_expert):
-                offsets.append([matrix.address for matrix in stack.matrices(expert)])
-        return np.array(offsets, np.int32)
+        """Returns where gate, up and down start in each expert's slot."""
+        return np.concatenate([stack.layout.matrix_offsets for stack in self.stacks])
+
+    @cached_property
+    def extents(self) -> list[list[Extent]]:
+        """Returns where each expert is in the files, and where that goes in its slot."""
+        return [extents for stack in self.stacks for extents in stack.layout.extents]
+
+    @cached_property
+    def unit_bytes(self) -> list[int]:
+        """Returns how much of its slot each expert takes."""
+        return [nbytes for stack in self.stacks for nbytes in stack.layout.unit_bytes.tolist()]
 
     @property
     def ram_serves_every_miss(self) -> bool:
         """Tells whether RAM has a slot for each expert that VRAM may lack at any floor."""
         return all(pool.ram_holds_all or pool.layout.always_fits for pool in self.all)
 
-    def unit(self, expert: int) -> Unit:
-        layer, index = divmod(expert, self.n_expert)
-        return self.stacks[layer].unit(index)
+    def device_ranges(self, expert: int, slot: Tensor) -> list[tuple[Path, int, int, Tensor]]:
+        """Lists the reads that copy an expert to a slot in VRAM."""
+        return [
+            (path, file_offset, nbytes, slot.view(slot_offset, (round_up(nbytes, ALIGNMENT),)))
+            for path, file_offset, nbytes, slot_offset in self.extents[expert]
+        ]
 
     def expert_table(self, layer: int) -> ExpertTable:
         """Returns the table for a pass in which kernels fetch nothing."""
@@ -156,14 +163,15 @@ class ExpertPools:
         self.locations_are_stale = False
 
     def fill_ram(self, wanted: Mapping[SlotPool, Array], reader: Reader[Array]) -> Iterator[int]:
-        """Reads these experts into the last empty slots in RAM. Yields the size of each read."""
+        """Reads these experts into the last empty slots in RAM. Yields the bytes as they land."""
         reads: list[tuple[Path, int, int, Array]] = []
         for pool, experts in wanted.items():
             slots = pool.ram.empty_slots[::-1]
             for slot, expert in zip(slots.tolist(), experts.tolist(), strict=False):
                 pool.ram.put(slot, expert)
-                reads += self.unit(expert).host_ranges(pool.host[slot])
-        return reader.read_all(sorted(reads, key=_path_and_offset))
+                for path, file_offset, nbytes, slot_offset in self.extents[expert]:
+                    reads.append((path, file_offset, nbytes, pool.host[slot, slot_offset:]))
+        return reader.read_in_bulk(_in_file_order(reads))
 
     def fill_vram(
         self, wanted: Mapping[SlotPool, Array], scores: Array, reader: Reader[Tensor]
@@ -178,13 +186,12 @@ class ExpertPools:
             slots = np.sort(lowest(pool.vram.slot_scores(scores), len(experts)))
             for slot, expert in zip(slots.tolist(), experts.tolist(), strict=True):
                 pool.vram.put(slot, expert)
-                unit = self.unit(expert)
                 if expert in pool.ram:
                     self._backend.copy.upload(pool.host_copy(expert), pool.device_slots[slot])
-                    yield "ram", unit.nbytes
+                    yield "ram", self.unit_bytes[expert]
                 else:
-                    reads += unit.device_ranges(pool.device_slots[slot])
-        for nbytes in reader.read_all(sorted(reads, key=_path_and_offset)):
+                    reads += self.device_ranges(expert, pool.device_slots[slot])
+        for nbytes in reader.read_all(_in_file_order(reads)):
             yield "disk", nbytes
         self._backend.copy.sync()
 
@@ -200,3 +207,10 @@ class ExpertPools:
             pools.append(SlotPool(layout, experts, total_experts, self.vram, host[:host_bytes]))
             host = host[host_bytes:]
         return pools
+
+
+def _in_file_order(
+    reads: list[tuple[Path, int, int, Memory]],
+) -> list[tuple[Path, int, int, Memory]]:
+    # Paths are slow to compare, and their strings are not.
+    return sorted(reads, key=lambda read: (str(read[0]), read[1]))

@@ -74,7 +74,7 @@ def record_stray_reads(faults, runner):
 
     def check(call):
         start, holder = slot_and_holder(call.address)
-        extents = pools.unit(holder).extents if holder >= 0 else []
+        extents = pools.extents[holder] if holder >= 0 else []
         file_shifts = [file_offset - slot_offset for _, file_offset, _, slot_offset in extents]
         if holder != RESERVED and call.file_offset - (call.address - start) not in file_shifts:
             stray_reads.append(call)

@@ -99,7 +99,7 @@ def test_a_right_prefetch_counts_as_a_miss_and_a_wrong_one_as_bytes(moe, monkeyp
     with load(moe, weight_budget=vram_for(ROOMY_SLOTS), ram=0) as runner:
         run(runner, [7] * 20)
         traffic = runner.weights.traffic
-        nbytes = sum(runner._experts._pools.unit(expert).nbytes for expert in filled)
+        nbytes = sum(runner._experts._pools.unit_bytes[expert] for expert in filled)
     assert set(prefetched) & picked and set(prefetched) - picked
     assert traffic.expert_uses.total() == len(picked)
     assert traffic.expert_uses["disk"] == len(set(filled) & picked)

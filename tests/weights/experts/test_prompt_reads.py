@@ -29,7 +29,7 @@ def record_reads(patch, runner):
     cache = runner._experts
     expert_at = {}
     for expert in range(N_LAYER * N_EXPERT):
-        for extent in cache._pools.unit(expert).extents:
+        for extent in cache._pools.extents[expert]:
             expert_at[extent.file_offset, extent.nbytes] = expert
 
     reads = []

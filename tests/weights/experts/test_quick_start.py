@@ -114,8 +114,8 @@ def test_loading_reads_no_expert(disk_moe, monkeypatch, stepped, backend, ram_sl
     reads = []
     before_host_reads(monkeypatch, lambda *span: reads.append(span))
     with load_quickly(disk_moe, backend, ram_slots) as runner:
-        units = map(runner._experts._pools.unit, range(N_LAYER * N_EXPERT))
-        expert_spans = {extent[1:3] for unit in units for extent in unit.extents}
+        all_extents = runner._experts._pools.extents
+        expert_spans = {extent[1:3] for extents in all_extents for extent in extents}
         assert reads
         assert not expert_spans.intersection(reads)
         reads.clear()
