@@ -375,7 +375,7 @@ class ModelRunner:
                     mode.expert_access, num_rows, num_layers, uses_cores=uses_cores
                 )
             )
-            run_block = partial(self._moe_steps.run_block, mode.guesses_per_row)
+            run_block = partial(self._moe_steps.run_block, mode)
             yield ctx._replace(experts=experts, run_block=run_block)
 
     def _kv_pass(self, batch: Batch) -> AbstractContextManager[None]:

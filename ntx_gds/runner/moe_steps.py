@@ -13,6 +13,7 @@ from ntx_gds.backend.tensor import Tensor
 from ntx_gds.models.blocks.base import Block, ForwardContext, run_whole_block
 from ntx_gds.models.blocks.residual import Residual
 from ntx_gds.models.decoder import Decoder
+from ntx_gds.runner.execution_mode import ExecutionMode
 from ntx_gds.weights.experts.expert_pass import DeviceFetchPass, HostFetchPass
 
 
@@ -29,25 +30,36 @@ class MoeSteps:
         self._next_moe = dict(pairwise(moe_blocks))
 
     def run_block(
-        self, guesses_per_row: int, block: Block, ctx: ForwardContext, chunks: Sequence[Rows]
+        self, mode: ExecutionMode, block: Block, ctx: ForwardContext, chunks: Sequence[Rows]
     ) -> None:
         """Queues what `block.run` would. If the host fetches, it blocks until a router has run."""
         # The prediction comes first, because it uses the same scratch as the real routing.
-        next_block = self._next_moe.get(block) if guesses_per_row else None
+        next_block = self._block_to_predict(mode, block)
         experts = ctx.experts
         if block.moe and isinstance(experts, HostFetchPass):
             prefetch = None
             if next_block and next_block.moe:
-                predicted_ids = _predict(next_block, guesses_per_row, ctx, chunks[:1])
-                prefetch = experts.plan_prefetch(next_block.moe.stack, predicted_ids)
+                predicted_ids = _predict(next_block, mode.guesses_per_row, ctx, chunks[:1])
+                prefetch = experts.plan_prefetch(
+                    next_block.moe.stack, predicted_ids, is_certain=next_block.moe.routes_by_token
+                )
             start_fetch = partial(experts.start_fetch, block.moe.stack, prefetch=prefetch)
             ctx = ctx._replace(after_routing=start_fetch)
         elif next_block and next_block.moe:
             assert isinstance(experts, DeviceFetchPass)
             guess_ctx = ctx._replace(scratch=replace(ctx.scratch, topk_ids=self._guessed_ids))
-            guessed_ids = _predict(next_block, guesses_per_row, guess_ctx, chunks)
+            guessed_ids = _predict(next_block, mode.guesses_per_row, guess_ctx, chunks)
             experts.guess(next_block.moe.stack, guessed_ids)
         run_whole_block(block, ctx, chunks)
+
+    def _block_to_predict(self, mode: ExecutionMode, block: Block) -> Block | None:
+        """Returns the next MoE block if this one should predict its experts."""
+        next_block = self._next_moe.get(block)
+        is_certain = next_block and next_block.moe and next_block.moe.routes_by_token
+        # A trial may find that guesses do not pay, but a certain one wastes no read.
+        return (
+            next_block if mode.guesses_per_row or (mode.is_prefetch_trial and is_certain) else None
+        )
 
 
 def _predict(block: Block, top_k: int, ctx: ForwardContext, chunks: Sequence[Rows]) -> Tensor:

@@ -1,6 +1,6 @@
 """Implements the feed-forward network of a mixture of experts (MoE)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gguf import GGMLQuantizationType as Type
 
@@ -27,6 +27,7 @@ from ntx_gds.models.blocks.moe_tensors import (
 )
 from ntx_gds.models.blocks.scratch import ScratchDims, f32_view
 from ntx_gds.models.tensor_map import TensorMap
+from ntx_gds.weights.experts.host_fetch import ReadyExperts
 
 
 class MoE(Branch):
@@ -46,6 +47,7 @@ class MoE(Branch):
         self._n_embd = n_embd
         self._scaled = tensors.scaled
         self.moe = self
+        self.routes_by_token = config.lookup_tokens > 0  # If so, a prediction is certain.
         moe_dims = MoeDims(config.n_expert, top_k, config.n_ff, config.n_ff_shared)
         self.op_dims = (moe_dims, config.activation, config.shared_activation)
         self.scratch_dims = ScratchDims(moe_dim=n_embd, top_k=top_k)
@@ -64,9 +66,12 @@ class MoE(Branch):
         routing = self.route(weights, ctx, chunks, io, self.config.router.top_k)
         if ctx.after_routing:
             ctx.after_routing(routing.topk_ids)
-        if self.config.n_ff_shared:  # It computes while the first misses load.
+        assert ctx.experts
+        experts = self.expert_weights(weights, ctx.experts.expert_table(self.stack))
+        groups = ctx.experts.use(self.stack, experts, routing)
+        if self.config.n_ff_shared:  # It computes while the first misses are served.
             self._add_shared_expert(weights, ctx, chunks, routing, io.out)
-        self._add_routed_experts(weights, ctx, chunks, routing, io.out)
+        self._add_routed_experts(experts, groups, ctx, chunks, routing, io.out)
 
     def route(
         self,
@@ -106,7 +111,7 @@ class MoE(Branch):
         num_guesses: int,
     ) -> Tensor:
         """Queues the router on an earlier layer's stream. Returns the ids worth loading."""
-        if self.config.lookup_tokens:  # The tokens name these experts, so no guess is wasted.
+        if self.routes_by_token:  # No guess is wasted.
             num_guesses = self.config.router.top_k
         return self.route(weights, ctx, chunks, io, num_guesses).topk_ids
 
@@ -133,7 +138,8 @@ class MoE(Branch):
 
     def _add_routed_experts(
         self,
-        weights: Weights,
+        experts: ExpertWeights,
+        groups: Iterator[ReadyExperts],
         ctx: ForwardContext,
         chunks: Sequence[Rows],
         routing: Routing,
@@ -145,12 +151,8 @@ class MoE(Branch):
         logit. A few rows keep each expert's output, and sum them in order of rank at the end.
         More rows add the experts in order of id.
         """
-        assert ctx.experts
         ops = ctx.ops_as(MoeOps)
         top_k = self.config.router.top_k
-        experts = self.expert_weights(weights, ctx.experts.expert_table(self.stack))
-        groups = ctx.experts.use(self.stack, experts, routing)
-
         num_rows = routing.topk_ids.shape[0]
         if num_rows <= MAX_MATVEC_ROWS:
             outputs = f32_view(ctx.scratch.expert_outputs, num_rows * top_k, self._n_embd)

@@ -34,7 +34,10 @@ class ExpertPass:
     def use(
         self, stack: ExpertStack, weights: ExpertWeights, routing: Routing
     ) -> Iterator[ReadyExperts]:
-        """Yields the selected experts in groups. Queue each group's ops before taking the next."""
+        """Yields the selected experts in groups. Queue each group's ops before taking the next.
+
+        Any misses are under way when it returns, so other ops may be queued before the first group.
+        """
         num_rows, top_k = routing.topk_ids.shape
         yield ReadyExperts(range(stack.n_expert), num_rows * top_k)
 
@@ -93,10 +96,10 @@ class HostFetchPass(ExpertPass):
         self._fetcher = fetcher
         self._started_fetches: dict[ExpertStack, Iterator[ReadyExperts]] = {}
 
-    def plan_prefetch(self, stack: ExpertStack, topk_ids: Tensor) -> Prefetch:
+    def plan_prefetch(self, stack: ExpertStack, topk_ids: Tensor, *, is_certain: bool) -> Prefetch:
         """Reads a predicted routing back, for `start_fetch` of the layer before. Blocks."""
         rows_per_expert = np.bincount(self._fetcher.download(topk_ids).ravel())
-        return Prefetch(self._pools.layer_of[stack], rows_per_expert)
+        return Prefetch(self._pools.layer_of[stack], rows_per_expert, is_certain)
 
     def start_fetch(self, stack: ExpertStack, topk_ids: Tensor, prefetch: Prefetch | None) -> None:
         """Reads a routing back, and starts to load its misses. Blocks."""

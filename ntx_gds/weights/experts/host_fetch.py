@@ -57,6 +57,7 @@ class Prefetch(NamedTuple):
 
     layer: int
     rows_per_expert: Array  # by the expert's number within the layer
+    is_certain: bool  # The tokens alone select these experts.
 
 
 class _Load(NamedTuple):
@@ -228,7 +229,7 @@ class HostFetcher:
         experts = first_id + np.arange(len(prefetch.rows_per_expert))
         in_ram = pool.ram.expert_to_slot[experts] != NONE
         min_rows = np.where(in_ram, _ROWS_TO_PREFETCH_FROM_RAM, _ROWS_TO_PREFETCH_FROM_DISK)
-        predicted = experts[prefetch.rows_per_expert >= min_rows]
+        predicted = experts[prefetch.rows_per_expert >= (1 if prefetch.is_certain else min_rows)]
         misses = pool.vram.missing(predicted)[: self._window(pool)]
         self._start_loads(pool, misses.tolist(), protected=pending + predicted.tolist())
 
