@@ -66,9 +66,11 @@ class DiskLoader:
             if needs_check and self._prefix_cache.has_unwritten_pages:
                 return False  # The check may attend to those pages, which the next pass writes.
             del self._pending[sequence]
+            sequence.length_on_disk = found.length_on_disk
             # Pages may have left or joined the tree since the search began.
             num_matched = self._prefix_cache.match_length(tokens)
-            has_gap = num_matched < search.num_matched
+            num_in_tree = self._prefix_cache.length_in_tree(tokens)
+            has_gap = num_matched < search.num_matched or num_in_tree < search.num_in_tree
             has_overlap = num_matched > search.num_matched and bool(found.pages)
             if has_gap or has_overlap:
                 continue
@@ -116,6 +118,8 @@ class DiskLoader:
             legacy_key=legacy.key if legacy else None,
             tokens=tuple(tokens[:-1]),
             num_matched=self._prefix_cache.match_length(tokens),
+            num_in_tree=self._prefix_cache.length_in_tree(tokens),
+            windows=self._prefix_cache.windows,
             checkpoint_lengths=checkpoints.lengths(tokens) if checkpoints else None,
             max_bytes=max_bytes,
         )
@@ -128,7 +132,7 @@ class DiskLoader:
         if not found.pages:
             return True
 
-        prefix = search.tokens[: search.num_matched - search.num_matched % PAGE_SIZE]
+        prefix = search.tokens[: found.first_index * PAGE_SIZE]
         with self._prefix_cache.extending(prefix) as sequence:
             num_proven = 0
             while num_proven < len(found.pages):
@@ -152,7 +156,7 @@ class DiskLoader:
             num_proven = self._legacy.count_proven(sequence, pages)
         for page in pages[:num_proven]:
             is_legacy = bool(page.offsets_to_check)
-            self._prefix_cache.keep_page(sequence, page.row.tokens, is_saved=not is_legacy)
+            self._prefix_cache.keep_page(sequence, page.row.tokens, is_legacy=is_legacy)
         return num_proven
 
     def _retire_legacy_rows(

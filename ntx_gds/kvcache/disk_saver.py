@@ -14,9 +14,10 @@ from typing import NamedTuple
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.kvcache.disk_cache import DiskCache
+from ntx_gds.kvcache.layout import KVLayout
 from ntx_gds.kvcache.page_file import NewPage, PageFile, row_bytes
 from ntx_gds.kvcache.pages import Tokens
-from ntx_gds.kvcache.prefix_tree import PrefixNode
+from ntx_gds.kvcache.prefix_tree import CachedPage, PrefixNode
 
 _MAX_JOBS = 1024  # Beyond this, the oldest job is dropped.
 _TOUCH_BYTES_PER_PAGE = 1024  # This bounds the memory of a page's tokens, as Python's integers.
@@ -39,18 +40,21 @@ def checkpoint_key(model_key: bytes) -> bytes:
 
 
 class DiskSaver:
-    """Runs on the engine's thread. `read_page` gives None for a node that has lost any page."""
+    """Runs on the engine's thread. `read_page` returns the bytes of a page that is not lost.
+
+    A node's sliding-window pages are saved only if a resume point needs them.
+    """
 
     def __init__(
         self,
         disk_cache: DiskCache,
         model_key: bytes,
-        page_bytes: int,
-        read_page: Callable[[PrefixNode], Array | None],
+        layout: KVLayout,
+        read_page: Callable[[CachedPage], Array],
     ) -> None:
         self._disk_cache = disk_cache
         self._model_key = model_key
-        self._max_pages = disk_cache.max_bytes // row_bytes(PAGE_SIZE, page_bytes)
+        self._layout = layout
         self._read_page = read_page
         self._jobs: deque[_Job] = deque(maxlen=_MAX_JOBS)
         self._touches: deque[_Touch] = deque()
@@ -62,7 +66,7 @@ class DiskSaver:
 
     def save_path(self, path: Sequence[PrefixNode]) -> None:
         """Saves the pages of one sequence, from its first, as far as the size limit allows."""
-        self._jobs.append(self._touch_and_write(path[: self._max_pages], time.time_ns()))
+        self._jobs.append(self._touch_and_write(path[: self._num_fitting(path)], time.time_ns()))
         self.pump()
 
     def save_checkpoint(self, tokens: Tokens, get_state: Callable[[Tokens], Array | None]) -> None:
@@ -92,6 +96,20 @@ class DiskSaver:
             self._disk_cache.drain_for_exit()
             self.pump()
 
+    def _num_fitting(self, path: Sequence[PrefixNode]) -> int:
+        """Counts the leading nodes that the file has room for."""
+        whole_bytes = row_bytes(PAGE_SIZE, self._layout.stored_page_bytes)
+        context_bytes = row_bytes(PAGE_SIZE, self._layout.stored_context_bytes)
+        free_bytes = self._disk_cache.max_bytes
+        if len(path) * whole_bytes <= free_bytes:
+            return len(path)
+        for count, node in enumerate(path):
+            is_whole = node.num_keepers or node.has_saved_windows
+            free_bytes -= whole_bytes if is_whole else context_bytes
+            if free_bytes < 0:
+                return count
+        return len(path)
+
     def _touch_and_write(self, path: Sequence[PrefixNode], used_ns: int) -> _Job:
         """Touches the path first, so that its new pages do not evict its old ones."""
         pages = [node.tokens for node in path]
@@ -111,20 +129,26 @@ class DiskSaver:
             node = touch.thought_saved.get(depth)
             if node:
                 node.is_saved = False
+                node.has_saved_windows = False
                 lost_nodes[depth] = node
         if lost_nodes:
             self._jobs.append(self._write_pages(lost_nodes, touch.used_ns))
 
     def _write_pages(self, nodes_by_depth: dict[int, PrefixNode], used_ns: int) -> _Job:
         for depth, node in nodes_by_depth.items():
-            if node.is_saved:
-                continue
-            data = self._read_page(node)
-            if data is None:  # No later page could be found without this one.
+            if not node.pages:  # It has left the tree, and so have all that follow it.
                 return
-            assert node.parent
+            adds_windows = node.num_keepers and not node.has_saved_windows and node.has_windows
+            if node.is_saved and not adds_windows:
+                continue
+            pages = node.pages if adds_windows else node.pages[:1]
+            data = self._layout.join([self._read_page(cached) for cached in pages])
+            lacks_windows = len(pages) < len(node.pages)
             node.is_saved = True
-            yield self._write(NewPage(node.parent.disk_key, node.tokens, depth, used_ns, data))
+            node.has_saved_windows = not lacks_windows
+            assert node.parent
+            key = node.parent.disk_key
+            yield self._write(NewPage(key, node.tokens, depth, used_ns, data, lacks_windows))
 
     def _write_checkpoint(
         self, tokens: Tokens, get_state: Callable[[Tokens], Array | None], used_ns: int

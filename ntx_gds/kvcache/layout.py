@@ -18,6 +18,7 @@ from ntx_gds.models.decoder import Decoder
 from ntx_gds.sizes import ceil_div, round_up
 
 _MAX_PADDING = 1 / 32  # A page may grow by this share, so that window groups need fewer pages.
+_GROUPS_IF_ALL_SLIDE = 4  # More would save little, and each group costs the host some time.
 
 
 class CachePlace(NamedTuple):
@@ -56,7 +57,8 @@ class KVLayout:
         places: Has the place of every cache. `stored_places` has those of the model's own.
         page_bytes: The size of a page.
         windows: The window of each group from 1 on.
-        stored_page_bytes: The size of what `join` returns.
+        stored_page_bytes: The size of what `join` returns for all groups.
+        stored_context_bytes: The size of what it returns for group 0 alone.
     """
 
     def __init__(
@@ -71,8 +73,8 @@ class KVLayout:
         self._used_bytes = [0]  # of each group's page
         entry_bytes = stored | (unstored or {})
         windowed = [spec for spec in stored if spec.window and group_windows]
-        if len(windowed) == len(stored):  # Group 0 would be empty.
-            windowed = []
+        if len(windowed) == len(stored):  # The prefix cache needs a group 0, so some keep all.
+            windowed = windowed[ceil_div(len(windowed), _GROUPS_IF_ALL_SLIDE) :]
 
         for spec in entry_bytes:
             if spec not in windowed:
@@ -87,20 +89,28 @@ class KVLayout:
 
         self.stored_places = {spec: self.places[spec] for spec in stored}
         self.stored_page_bytes = sum(place.nbytes for place in self.stored_places.values())
+        self.stored_context_bytes = sum(place.nbytes for place in self._stored_in(num_groups=1))
 
     def join(self, pages: Sequence[Array]) -> Array:
-        """Converts a page of each group to the stored format: every cache, in the model's order."""
-        places = self.stored_places.values()
+        """Converts a page of each group, or of group 0 alone, to the stored format.
+
+        That has each of their caches, in the model's order.
+        """
+        places = self._stored_in(len(pages))
         return np.concatenate([place.part_of(pages[place.group]) for place in places])
 
     def split(self, stored: Array) -> list[Array]:
-        """Converts what `join` has returned to a page for each group. Other bytes are zero."""
-        pages = [np.zeros(self.page_bytes, np.uint8) for _ in self._used_bytes]
+        """Converts what `join` has returned back to pages. Other bytes are zero."""
+        num_groups = len(self._used_bytes) if stored.nbytes == self.stored_page_bytes else 1
+        pages = [np.zeros(self.page_bytes, np.uint8) for _ in range(num_groups)]
         start = 0
-        for place in self.stored_places.values():
+        for place in self._stored_in(num_groups):
             place.part_of(pages[place.group])[:] = stored[start : start + place.nbytes]
             start += place.nbytes
         return pages
+
+    def _stored_in(self, num_groups: int) -> list[CachePlace]:
+        return [place for place in self.stored_places.values() if place.group < num_groups]
 
     def _place(self, spec: CacheSpec, entry_bytes: int, group: int) -> None:
         place = CachePlace(group, self._used_bytes[group], entry_bytes, spec.ratio)

@@ -4,6 +4,9 @@ A row of `pages` is found by its tokens and its parent's key, which is a hash of
 before them. Its bytes are in `contents`, with a checksum. A checkpoint of a recurrent state is
 stored as one page, however many tokens led to it. Every statement goes by an index, so its cost
 does not depend on how many pages the file holds.
+
+A page may lack its sliding-window layers. Its checksum then has all bits flipped, and so is
+negative. A release that knows only whole pages takes it for damaged, and computes it again.
 """
 
 import hashlib
@@ -84,6 +87,7 @@ class NewPage(NamedTuple):
     depth: int
     used_ns: int
     data: Array
+    lacks_windows: bool = False
 
 
 def page_key(parent_key: bytes, tokens: Tokens) -> bytes:
@@ -174,9 +178,13 @@ class PageFile:
         if contents is None:
             return None
         checksum, data = contents
-        if not isinstance(data, bytes) or checksum != _checksum(row.parent_key, row.tokens, data):
+        if not isinstance(data, bytes):
             return None
-        return np.frombuffer(data, np.uint8)
+        expected = _checksum(row.parent_key, row.tokens, data)
+        return np.frombuffer(data, np.uint8) if checksum in (expected, ~expected) else None
+
+    def lacks_windows(self, row: Row) -> bool:
+        return bool(self._one("SELECT 1 FROM contents WHERE id = ? AND crc < 0", row.id))
 
     # These methods write. Each needs `prepare_to_write` first, and may be repeated after a failure.
 
@@ -207,13 +215,18 @@ class PageFile:
         return missing_depths
 
     def insert(self, page: NewPage, max_bytes: int) -> None:
-        """Writes a page, unless the file has it. It evicts others to stay within `max_bytes`."""
+        """Writes a page, unless the file has as much of it. It evicts others beyond `max_bytes`."""
         nbytes = row_bytes(len(page.tokens), page.data.nbytes)
         data = page.data.ravel().data
         checksum = _checksum(page.parent_key, page.tokens, data)
+        if page.lacks_windows:
+            checksum = ~checksum
         with self._transaction():
-            if self._row(_SELECT_EQUAL, page.parent_key, page.tokens):
-                return
+            old_row = self._row(_SELECT_EQUAL, page.parent_key, page.tokens)
+            if old_row:
+                if page.lacks_windows or not self.lacks_windows(old_row):
+                    return
+                self.delete(old_row)
             self._evict(self._used_bytes() + nbytes - max_bytes)
             row = [page.parent_key, _pack(page.tokens), page.used_ns, page.depth, nbytes]
             inserted = self._db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?, ?)", row)

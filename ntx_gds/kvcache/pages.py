@@ -21,9 +21,9 @@ NO_PAGE = -1
 _NO_STATE_SLOT = -1
 
 
-def new_page_table() -> PageTable:
-    """Returns an empty array of int32. Every pass copies it whole, which is slow for a list."""
-    return array("i")
+def new_page_table(length: int = 0) -> PageTable:
+    """Returns an int32 array of NO_PAGE. Every pass copies it, which is slow for a list."""
+    return array("i", [NO_PAGE]) * length
 
 
 def common_prefix_length(first: Tokens, second: Tokens) -> int:
@@ -34,18 +34,25 @@ def common_prefix_length(first: Tokens, second: Tokens) -> int:
     return min(len(first), len(second))
 
 
-def first_pages_in_use(windows: Sequence[int], length: int) -> list[int]:
-    """Returns the index of the first page that a sequence of this length needs, in each group.
+def pages_of_window(windows: Sequence[int]) -> int:
+    """Counts the pages that the window groups need before a sequence's last page.
 
-    The windows count from the start of its last page, so they move a whole page at a time.
+    All groups slide with the largest window, so that a page of tokens has all its parts or none.
     """
-    last_page = length // PAGE_SIZE
-    return [0, *(max(last_page - ceil_div(window, PAGE_SIZE), 0) for window in windows)]
+    return ceil_div(max(windows, default=0), PAGE_SIZE)
 
 
-def max_window_pages(window: int, num_rows: int) -> int:
+def first_window_page(windows: Sequence[int], length: int) -> int:
+    """Returns the index of the first page that a sequence of this length needs in a window group.
+
+    The window counts from the start of its last page, so it moves a whole page at a time.
+    """
+    return max(length // PAGE_SIZE - pages_of_window(windows), 0)
+
+
+def max_window_pages(windows: Sequence[int], num_rows: int) -> int:
     """Returns the most pages of a window group that a sequence holds in a pass of so many rows."""
-    return ceil_div(window, PAGE_SIZE) + ceil_div(PAGE_SIZE - 1 + num_rows, PAGE_SIZE)
+    return pages_of_window(windows) + ceil_div(PAGE_SIZE - 1 + num_rows, PAGE_SIZE)
 
 
 @dataclass(eq=False)
@@ -69,6 +76,7 @@ class CachedSequence:
     # A separate draft model has written its part of the pages for so many leading tokens.
     draft_length: int = 0
     draft_nodes: int = 0  # So many leading nodes of its path are known to have that part.
+    length_on_disk: int = 0  # The disk cache has so many tokens of its prompt, in page group 0.
 
     # Only recurrent models use the fields below.
     state_slot: int = _NO_STATE_SLOT
@@ -178,8 +186,8 @@ class PagePool:
         if last_page == sequence.page_at_slide:
             return
         sequence.page_at_slide = last_page
-        first_pages = first_pages_in_use(self.windows, sequence.length)
-        for first, table in zip(first_pages, self.page_tables(sequence), strict=True):
+        first = first_window_page(self.windows, sequence.length)
+        for table in sequence.window_pages:
             for index in reversed(range(first)):
                 if table[index] == NO_PAGE:
                     break

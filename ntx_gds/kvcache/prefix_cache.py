@@ -7,7 +7,7 @@ path from the root (prefix_path.py), and goes through these steps:
 2. Before each pass, it gets the pages for that pass's rows. A prompt's full pages join the tree at
    once, though they are not written yet, so the prompts of one pass compute a common prefix once.
 3. After each pass, the private pages that it has filled join the tree, and it releases the pages
-   that its sliding windows have passed.
+   that its sliding windows have passed. Few of those are kept (resume_points.py).
 4. At its end, its last partial page joins the tree too, and it releases its path.
 
 Pages that no sequence holds move to RAM (residency.py). A disk cache, if there is one, gets each
@@ -24,18 +24,15 @@ from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.io.host_memory import host_array
 from ntx_gds.kvcache.disk_cache import DiskCache
 from ntx_gds.kvcache.disk_saver import DiskSaver
-from ntx_gds.kvcache.pages import CachedSequence, PagePool, Tokens, max_window_pages
-from ntx_gds.kvcache.prefix_match import PrefixMatch, match_prefix
+from ntx_gds.kvcache.pages import NO_PAGE, CachedSequence, PagePool, Tokens, max_window_pages
+from ntx_gds.kvcache.prefix_match import PrefixMatch, RecentPaths, match_prefix
 from ntx_gds.kvcache.prefix_path import PrefixPath
 from ntx_gds.kvcache.prefix_tree import PrefixNode, tokens_of_page
 from ntx_gds.kvcache.residency import IdlePolicy, PageResidency
+from ntx_gds.kvcache.resume_points import Turn
 from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy, StateCheckpoints
 from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.sizes import ceil_div
-
-# Where the pages that a window has passed may be dropped, a running sequence is saved to the disk
-# each time that it has grown by so many pages.
-_EARLY_SAVE_PAGES = 64
 
 
 class PrefixCache:
@@ -61,15 +58,15 @@ class PrefixCache:
         self._pool = pool
         self._storage = storage
         self.num_groups = pool.num_groups  # A page of tokens takes so many pages from the pool.
+        self.windows = pool.windows
         idle_policy = idle_policy or IdlePolicy()
         self._residency = PageResidency(pool, storage, spill_pages, idle_policy, allocate_ram)
         self.disk_cache = disk_cache
         self.model_key = storage.identity() if disk_cache else b""
         self.saver: DiskSaver | None = None
         if disk_cache:
-            stored_bytes = storage.layout.stored_page_bytes
-            self.saver = DiskSaver(disk_cache, self.model_key, stored_bytes, self._read_node)
-        self._saves_early = bool(disk_cache and pool.windows and spill_pages < pool.num_pages)
+            self.saver = DiskSaver(disk_cache, self.model_key, storage.layout, self._residency.read)
+        self._recent_paths = RecentPaths()
         self._root = PrefixNode(tokens=(), parent=None, disk_key=self.model_key)
         self._paths: dict[CachedSequence, PrefixPath] = {}
         self._unwritten: list[PrefixNode] = []
@@ -96,6 +93,10 @@ class PrefixCache:
         """Counts the leading tokens, short of the last, after which memory has the KV to go on."""
         return next(self._match(tokens, len(tokens) - 1).resumable_lengths())
 
+    def length_in_tree(self, tokens: Sequence[int]) -> int:
+        """Does as `match_length`, but counts tokens whose sliding windows are lost too."""
+        return self._match(tokens, len(tokens) - 1).length
+
     def admission_cost(self, tokens: Sequence[int], max_start: int) -> tuple[int, int]:
         """Returns the most available pages that a new prompt holds at once, and its rows.
 
@@ -107,12 +108,10 @@ class PrefixCache:
 
         # An idle page counts as available, so only a page that others hold comes at no cost.
         total_pages = ceil_div(len(tokens), PAGE_SIZE)
-        shared_nodes = match.nodes[: start // PAGE_SIZE]
-        num_pages = total_pages - sum(node.pages[0].ref_count > 0 for node in shared_nodes)
+        num_pages = total_pages - match.num_held(start // PAGE_SIZE)
         pass_rows = min(num_rows, self._pool.max_rows)
-        for window in self._pool.windows:
-            num_pages += min(total_pages, max_window_pages(window, pass_rows))
-        return num_pages, num_rows
+        window_pages = min(total_pages, max_window_pages(self.windows, pass_rows))
+        return num_pages + len(self.windows) * window_pages, num_rows
 
     def acquire_prefix(
         self, sequence: CachedSequence, tokens: Sequence[int], max_start: int
@@ -124,7 +123,11 @@ class PrefixCache:
         """
         path = self._new_path(sequence)
         match = self._match(tokens, max_start)
-        self._resume(path, match, self._choose_start(match, tokens))
+        start = self._choose_start(match, tokens)
+        if self.windows:
+            num_matched = max(match.length, sequence.length_on_disk)
+            path.turn = Turn(self.windows, start, num_matched, len(tokens))
+        self._resume(path, match, start)
         if self.checkpoints:
             self._pool.give_state_slot(sequence)
             self.checkpoints.restore(sequence, tokens)
@@ -136,7 +139,7 @@ class PrefixCache:
         end = max_start // PAGE_SIZE * PAGE_SIZE
         if tokens_of_page(tokens, len(path.nodes), end) not in path.leaf.children:
             return
-        match = match_prefix(self._root, tokens, end, self._pool.windows, path.nodes)
+        match = match_prefix(self._root, tokens, end, self.windows, path.nodes)
         start = self._choose_start(match, tokens)
         if start > sequence.length and match.cost(start) <= self.available_pages:
             self._resume(path, match, start)
@@ -221,8 +224,6 @@ class PrefixCache:
             path.insert(tokens_of_page(tokens, len(path.nodes), sequence.length))
         path.slide_windows()
         path.share_draft_kv()
-        if self._saves_early and len(path.nodes) >= path.num_saved + _EARLY_SAVE_PAGES:
-            self.save_to_disk(sequence)
 
     def release(self, sequence: CachedSequence, tokens: Sequence[int], *, preempted: bool) -> None:
         """Empties the sequence. Its KV stays cached until the memory is needed."""
@@ -231,9 +232,11 @@ class PrefixCache:
         self._spoiled_states.discard(sequence)
         self.cache_full_pages(sequence, tokens)
         path = self._paths[sequence]
+        self._recent_paths.remember(tokens, path.nodes)
         partial_page = tokens_of_page(tokens, len(path.nodes), sequence.length)
         if partial_page:
             path.insert(partial_page)
+        path.end_turn()
         self.save_to_disk(sequence)
         self._paths.pop(sequence).release()
 
@@ -246,9 +249,7 @@ class PrefixCache:
     def save_to_disk(self, sequence: CachedSequence) -> None:
         """Has the disk cache, if there is one, save the sequence's path. It does not wait."""
         if self.saver:
-            path = self._paths[sequence]
-            path.num_saved = len(path.nodes)
-            self.saver.save_path(path.nodes)
+            self.saver.save_path(self._paths[sequence].nodes)
 
     @contextmanager
     def extending(self, prefix: Tokens) -> Iterator[CachedSequence]:
@@ -258,23 +259,34 @@ class PrefixCache:
         tree. The others are freed at the end.
         """
         path = self._new_path(CachedSequence())
-        path.jump(match_prefix(self._root, prefix, len(prefix), self._pool.windows).nodes)
+        path.jump(self._match(prefix, len(prefix)).nodes)
         yield path.sequence
         self._paths.pop(path.sequence).release()
 
     def append_page(self, sequence: CachedSequence, data: Array) -> None:
-        """Gives each group one more page, from the disk's bytes. They must be available. Blocks."""
-        self.ensure_free_pages(self.num_groups)
+        """Gives each group one more page, from the disk's bytes. They must be available. Blocks.
+
+        If the bytes are only those of group 0, the window groups get NO_PAGE.
+        """
         parts = self._storage.layout.split(data)
-        for table, part in zip(self._pool.page_tables(sequence), parts, strict=True):
+        self.ensure_free_pages(len(parts))
+        tables = self._pool.page_tables(sequence)
+        for table, part in zip(tables, parts, strict=False):
             table.append(self._pool.take())
             self._storage.write(part, table[-1])
+        for table in tables[len(parts) :]:
+            table.append(NO_PAGE)
 
-    def keep_page(self, sequence: CachedSequence, tokens: Tokens, *, is_saved: bool) -> None:
-        """Moves the sequence's first private page into the tree."""
+    def keep_page(self, sequence: CachedSequence, tokens: Tokens, *, is_legacy: bool) -> None:
+        """Moves the sequence's first private page into the tree. A legacy page is not saved yet."""
         path = self._paths[sequence]
+        is_whole = all(table[len(path.nodes)] != NO_PAGE for table in sequence.window_pages)
         node = path.insert(tokens)
-        node.is_saved = is_saved
+        node.is_saved = not is_legacy
+        node.has_saved_windows = is_whole and not is_legacy
+        # A legacy page is to be saved again whole, and a checkpoint may need any of the windows.
+        if is_whole and (is_legacy or self.checkpoints):
+            node.num_keepers += 1
         path.slide_windows()
 
     def _new_path(self, sequence: CachedSequence) -> PrefixPath:
@@ -283,7 +295,8 @@ class PrefixCache:
         return path
 
     def _match(self, tokens: Sequence[int], end: int) -> PrefixMatch:
-        return match_prefix(self._root, tokens, end, self._pool.windows)
+        known = self._recent_paths.known_nodes(tokens, end)
+        return match_prefix(self._root, tokens, end, self.windows, known)
 
     def _choose_start(self, match: PrefixMatch, tokens: Sequence[int]) -> int:
         """Returns the furthest position within the match at which a prefill can start."""
@@ -314,9 +327,3 @@ class PrefixCache:
             for cached in reversed(partial_pages):
                 self._residency.release(cached)
         path.share_draft_kv()
-
-    def _read_node(self, node: PrefixNode) -> Array | None:
-        """Returns the node's KV as the disk stores it, or None if any was dropped. Blocks."""
-        if not node.pages or any(cached.is_lost for cached in node.pages):
-            return None
-        return self._storage.layout.join([self._residency.read(cached) for cached in node.pages])

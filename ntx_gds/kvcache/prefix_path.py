@@ -10,10 +10,17 @@ from ntx_gds.kvcache.pages import (
     PagePool,
     PageTable,
     Tokens,
-    first_pages_in_use,
+    first_window_page,
+    new_page_table,
 )
 from ntx_gds.kvcache.prefix_tree import CachedPage, PrefixNode
 from ntx_gds.kvcache.residency import PageResidency
+from ntx_gds.kvcache.resume_points import (
+    Turn,
+    conversation_pages,
+    is_before_regular_point,
+    retire_old_turns,
+)
 
 
 class PrefixPath:
@@ -21,6 +28,8 @@ class PrefixPath:
 
     The sequence's first pages are those of `nodes`, which it may share with others. The rest are
     private. In a window group it holds a node's page only until the window has passed it.
+
+    A sequence that is only loading pages from the disk has no `turn`, and may lack window pages.
     """
 
     def __init__(
@@ -28,12 +37,11 @@ class PrefixPath:
     ) -> None:
         self.sequence = sequence
         self.nodes: list[PrefixNode] = []
-        self.num_saved = 0  # So many of the nodes have been offered to the disk cache.
+        self.turn: Turn | None = None  # Only a model with window groups needs one.
         self._root = root
         self._pool = pool
         self._residency = residency
-        self._first_held = [0] * pool.num_groups  # This is an index into `nodes`, for each group.
-        self._nodes_at_slide = 0  # The windows move only when the path has grown.
+        self._first_in_window = 0  # This is an index into `nodes`.
 
     @property
     def leaf(self) -> PrefixNode:
@@ -59,11 +67,18 @@ class PrefixPath:
         self._move_windows(sequence.length)
         self.nodes += nodes
 
-        self._residency.hold([*also_hold, *self._held_pages(first_new)])
-        for group, table in enumerate(self._tables()):
-            held_nodes = self.nodes[max(first_new, self._first_held[group]) :]
-            table.extend([NO_PAGE] * (len(nodes) - len(held_nodes)))
-            table.extend([node.pages[group].page for node in held_nodes])
+        first_in_window = max(first_new, self._first_in_window)
+        in_window = self.nodes[first_in_window:]
+        held = [*also_hold, *(node.pages[0] for node in self.nodes[first_new:first_in_window])]
+        for node in in_window:
+            held += node.pages
+        self._residency.hold(held)
+
+        sequence.pages.extend([node.pages[0].page for node in nodes])
+        passed = new_page_table(len(nodes) - len(in_window))
+        for group, table in enumerate(sequence.window_pages, start=1):
+            table.extend(passed)
+            table.extend([node.pages[group].page for node in in_window])
 
     def insert(self, tokens: Tokens) -> PrefixNode:
         """Moves each group's first private page into the tree. Of two equal pages, one stays."""
@@ -79,14 +94,12 @@ class PrefixPath:
             self._residency.hold_equal(cached, table[index])
             table[index] = cached.page
         self.nodes.append(node)
-        self._residency.note_conversation(len(self.nodes) * len(node.pages))
+        self._residency.note_conversation(conversation_pages(self._pool.windows, len(self.nodes)))
         return node
 
     def slide_windows(self) -> None:
         """Releases the pages that the windows have passed. All the nodes must be written."""
-        if len(self.nodes) != self._nodes_at_slide:
-            self._nodes_at_slide = len(self.nodes)
-            self._move_windows(self.num_tokens)
+        self._move_windows(self.num_tokens)
 
     def share_draft_kv(self) -> None:
         """Marks the nodes whose draft KV the sequence has written, and counts in the others'."""
@@ -109,26 +122,36 @@ class PrefixPath:
         else:
             self._pool.truncate(self.sequence, length)
 
+    def end_turn(self) -> None:
+        """Keeps the windows at this turn's resume points, and gives up those of old turns."""
+        if self.turn is None:
+            return
+        self.turn.end(self.nodes, self._first_in_window)
+        for node in retire_old_turns(self.nodes, len(self._pool.windows)):
+            self._residency.give_up(node.pages[1:])
+
     def release(self) -> None:
         """Empties the sequence. The pages of its nodes stay cached, and the others are freed."""
-        for cached in reversed(self._held_pages(0)):
-            self._residency.release(cached)
+        for node in reversed(self.nodes[self._first_in_window :]):
+            for cached in reversed(node.pages):
+                self._residency.release(cached)
+        self._residency.release_passed_nodes(reversed(self.nodes[: self._first_in_window]))
         for table in self._tables():
             del table[: len(self.nodes)]
         self._pool.truncate(self.sequence, 0)
         self.nodes.clear()
-        self._nodes_at_slide = 0
-        self._first_held = [0] * self._pool.num_groups
+        self._first_in_window = 0
 
     def pages(self) -> Iterator[int]:
         """Yields every page of the pool that the sequence holds."""
-        for first, table in zip(self._first_held, self._tables(), strict=True):
-            yield from table[first:]
+        yield from self.sequence.pages
+        for table in self.sequence.window_pages:
+            yield from table[self._first_in_window :]
 
     def renumber(self, moves: Mapping[int, int]) -> None:
         """Follows the pages that a compaction has moved."""
         for group, table in enumerate(self._tables()):
-            for index in range(self._first_held[group], len(table)):
+            for index in range(self._first_in_window if group else 0, len(table)):
                 if table[index] in moves:
                     table[index] = moves[table[index]]
                     if index < len(self.nodes):
@@ -137,31 +160,26 @@ class PrefixPath:
     def _tables(self) -> list[PageTable]:
         return self._pool.page_tables(self.sequence)
 
-    def _held_pages(self, first_node: int) -> list[CachedPage]:
-        """Lists the pages that the sequence holds from a node on, by node and then by group."""
-        # Most nodes of a long sequence are behind every window, and count only in group 0.
-        windows_start = max(first_node, min(self._first_held[1:], default=len(self.nodes)))
-        held = [node.pages[0] for node in self.nodes[first_node:windows_start]]
-        for index in range(windows_start, len(self.nodes)):
-            pages = zip(self.nodes[index].pages, self._first_held, strict=True)
-            held += [cached for cached, first in pages if index >= first]
-        return held
-
     def _move_windows(self, length: int) -> None:
-        first_pages = first_pages_in_use(self._pool.windows, length)
-        if first_pages == self._first_held:
-            return
-        for group, table in enumerate(self._tables()):
-            for index in range(self._first_held[group], min(first_pages[group], len(self.nodes))):
-                self._residency.release(self.nodes[index].pages[group])
+        first = first_window_page(self._pool.windows, length)
+        for index in range(self._first_in_window, min(first, len(self.nodes))):
+            node = self.nodes[index]
+            if self.turn:
+                self.turn.pass_by(node, index)
+            for cached, table in zip(node.pages[1:], self.sequence.window_pages, strict=True):
+                self._residency.release(cached)
                 table[index] = NO_PAGE
-        self._first_held = first_pages
+        self._first_in_window = first
 
     def _add_node(self, tokens: Tokens) -> PrefixNode:
         """Adds a child to the leaf. It has no pages yet."""
         parent = self.leaf
         disk_key = page_key(parent.disk_key, tokens) if parent.disk_key else b""
         node = PrefixNode(tokens, parent, disk_key)
+        windows = self._pool.windows
+        # A recurrent model could not resume at a regular point, as it has no checkpoint there.
+        if windows and not self._pool.is_recurrent:
+            node.num_keepers = int(is_before_regular_point(windows, len(self.nodes)))
         node.pages = [CachedPage(node) for _ in range(self._pool.num_groups)]
         parent.add_child(node)
         return node

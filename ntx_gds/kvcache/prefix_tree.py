@@ -37,9 +37,18 @@ class PrefixNode:
     pages: list[CachedPage] = field(default_factory=list)  # There is one for each page group.
     writer: CachedSequence | None = None  # Its rows in the next pass write the pages.
     is_saved: bool = False  # The page came from the disk cache, or was handed to it.
+    has_saved_windows: bool = False  # That included its pages of the window groups.
+    num_keepers: int = 0  # So many resume points need its window pages (see resume_points.py).
+    # Each turn whose prompt ended just after this node has a list of the nodes that it keeps.
+    turns: tuple[list["PrefixNode"], ...] = ()
     has_draft_kv: bool = False  # A separate draft model has written its part of the whole page.
     children: dict[Tokens, "PrefixNode"] = field(default_factory=dict)
     _sorted_keys: list[Tokens] = field(default_factory=list)  # These are the keys of `children`.
+
+    @property
+    def has_windows(self) -> bool:
+        """Tells whether it has lost none of its pages of the window groups."""
+        return not any(cached.is_lost for cached in self.pages[1:])
 
     def add_child(self, child: "PrefixNode") -> None:
         self.children[child.tokens] = child
@@ -53,6 +62,7 @@ class PrefixNode:
         index = bisect_left(parent._sorted_keys, self.tokens)
         del parent._sorted_keys[index]
         self.pages.clear()
+        self.turns = ()
 
     def best_match(self, tokens: Tokens) -> tuple["PrefixNode | None", int]:
         """Finds the child that shares the most leading tokens with `tokens`, and how many.

@@ -2,8 +2,11 @@
 
 A page that no sequence holds is *idle*. The one that has been idle longest is the first to be
 *spilled* to RAM, and when that is full, the one that was spilled first is dropped. A sequence
-releases its nodes from the last to the first, and a node's page of group 0 after its others. The
-queues keep that order, so a node leaves the tree only as a leaf that has no other page.
+releases its nodes from the last to the first. The queues keep that order, so a node leaves the tree
+only as a leaf.
+
+A page of a window group that no resume point needs (see resume_points.py) is *expendable*. It stays
+only while it costs nothing, is the first to make room, and is never spilled.
 
 Copies are queued on the compute stream. That orders them with the passes and with each other, so a
 page or a buffer can be used again at once.
@@ -15,7 +18,7 @@ from typing import NamedTuple
 
 from ntx_gds.arrays import Array
 from ntx_gds.kvcache.pages import NO_PAGE, PagePool
-from ntx_gds.kvcache.prefix_tree import CachedPage
+from ntx_gds.kvcache.prefix_tree import CachedPage, PrefixNode
 from ntx_gds.kvcache.spill_store import SpillStore
 from ntx_gds.kvcache.storage import KVStorage
 from ntx_gds.sizes import MIB
@@ -67,14 +70,15 @@ class PageResidency:
         # The one further buffer lets a page in RAM trade places with one in the pool.
         self._store = SpillStore(allocate_ram, storage.page_bytes, spill_pages + 1)
         self._num_spilled = 0
-        # Both queues have the oldest page first, and none that a sequence holds.
+        # The queues have the oldest page first, and none that a sequence holds.
         self._idle: OrderedDict[CachedPage, None] = OrderedDict()
+        self._expendable: OrderedDict[CachedPage, None] = OrderedDict()
         self._spilled: OrderedDict[CachedPage, None] = OrderedDict()
 
     @property
     def available_pages(self) -> int:
         """Counts the pages that are free, or that can be evicted."""
-        return len(self._pool.free_pages) + len(self._idle)
+        return len(self._pool.free_pages) + len(self._idle) + len(self._expendable)
 
     def note_conversation(self, num_pages: int) -> None:
         """Notes that one sequence's text fills so many pages, of all groups together."""
@@ -94,6 +98,9 @@ class PageResidency:
     def hold_equal(self, cached: CachedPage, page: int) -> None:
         """Takes a reference to `cached`, in exchange for a private page with the same KV."""
         self._add_reference(cached)
+        if page == NO_PAGE:  # The disk had no window pages for this node.
+            self._load([cached] if cached.spilled is not None else [])
+            return
         if cached.page == NO_PAGE:
             self._free_buffer(cached)
             cached.page = page
@@ -102,8 +109,31 @@ class PageResidency:
 
     def release(self, cached: CachedPage) -> None:
         cached.ref_count -= 1
-        if cached.ref_count == 0:
-            self._idle[cached] = None
+        if cached.ref_count or cached.page == NO_PAGE:
+            return
+        node = cached.node
+        is_needed = node.num_keepers or cached is node.pages[0]
+        queue = self._idle if is_needed else self._expendable
+        queue[cached] = None
+
+    def release_passed_nodes(self, nodes: Iterable[PrefixNode]) -> None:
+        """Releases each node's page of group 0. Its kept window pages count as used just before."""
+        for node in nodes:
+            if node.num_keepers:
+                self._mark_as_used(node.pages[1:])
+            cached = node.pages[0]
+            cached.ref_count -= 1
+            if cached.ref_count == 0:
+                self._idle[cached] = None
+
+    def give_up(self, pages: Iterable[CachedPage]) -> None:
+        """Notes that no resume point needs these window pages any longer."""
+        for cached in pages:
+            if cached in self._idle:
+                del self._idle[cached]
+                self._expendable[cached] = None
+            elif cached in self._spilled:
+                self._drop(cached)
 
     def read(self, cached: CachedPage) -> Array:
         """Returns a copy of the bytes of a page that is not lost. Blocks."""
@@ -124,6 +154,8 @@ class PageResidency:
 
     def evict_surplus(self) -> bool:
         """Evicts idle pages that cost weights. Returns False if it left some for the next pass."""
+        while self._expendable and self._has_surplus():
+            self._evict_oldest()
         for _ in range(self._max_spills_per_pass):
             if not self._has_surplus():
                 return True
@@ -142,7 +174,7 @@ class PageResidency:
         belongs to someone else, and stays.
         """
         movable = set(held_pages)
-        idle_by_page = {cached.page: cached for cached in self._idle}
+        idle_by_page = {cached.page: cached for cached in (*self._idle, *self._expendable)}
         movable.update(idle_by_page)
 
         moves = {}
@@ -160,10 +192,9 @@ class PageResidency:
     def clear(self) -> None:
         """Drops every page that no sequence holds."""
         # Spilled pages are older than idle ones, so children go before their parents.
-        while self._spilled:
-            self._drop(next(iter(self._spilled)))
-        while self._idle:
-            self._drop(next(iter(self._idle)))
+        for queue in (self._expendable, self._spilled, self._idle):
+            while queue:
+                self._drop(next(iter(queue)))
 
     def _compacted_top(self) -> int:
         return max(self._pool.num_taken, self._free_pages)
@@ -173,7 +204,11 @@ class PageResidency:
 
     def _has_surplus(self, num_new_pages: int = 0) -> bool:
         """Tells whether an idle page should leave the pool, though nothing needs its place."""
-        if not self._idle or self._pool.num_taken + num_new_pages <= self._free_pages:
+        if self._pool.num_taken + num_new_pages <= self._free_pages:
+            return False
+        if self._expendable:
+            return True
+        if not self._idle:
             return False
         if self._num_spilled < self._max_spilled:
             return True
@@ -181,12 +216,17 @@ class PageResidency:
 
     def _evict_oldest(self) -> None:
         """Frees a page of the pool. If RAM is full, the oldest page of all is dropped."""
+        if self._expendable:
+            self._drop(next(iter(self._expendable)))
+            return
         cached = next(iter(self._idle))
         if self._num_spilled >= self._max_spilled:
             if not self._spilled:
                 self._drop(cached)
                 return
             self._drop(next(iter(self._spilled)))
+            if cached.is_lost:  # It was a window page of the node that has just gone.
+                return
 
         cached.spilled = self._store.take()
         self._storage.download(cached.page, cached.spilled)
@@ -222,16 +262,27 @@ class PageResidency:
         self._free_buffer(cached)
         self._free_page(cached)
         if cached is node.pages[0]:
-            assert all(other.is_lost for other in node.pages)
+            for window_page in node.pages[1:]:
+                self._drop(window_page)
             node.detach()
 
     def _add_reference(self, cached: CachedPage) -> None:
+        if cached.ref_count == 0:
+            self._dequeue(cached)
         cached.ref_count += 1
-        self._dequeue(cached)
+
+    def _mark_as_used(self, pages: Iterable[CachedPage]) -> None:
+        for cached in pages:
+            if cached in self._idle:
+                self._idle.move_to_end(cached)
+            elif cached in self._spilled:
+                self._spilled.move_to_end(cached)
 
     def _dequeue(self, cached: CachedPage) -> None:
-        self._idle.pop(cached, None)
-        self._spilled.pop(cached, None)
+        for queue in (self._idle, self._expendable, self._spilled):
+            if cached in queue:
+                del queue[cached]
+                return
 
     def _free_page(self, cached: CachedPage) -> None:
         if cached.page != NO_PAGE:

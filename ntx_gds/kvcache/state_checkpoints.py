@@ -17,7 +17,7 @@ from ntx_gds.kvcache.recurrent_state import RecurrentStates
 
 # The next request often diverges from this one before its end: at a changed last message, or where
 # the template opened the reasoning that it leaves out of past turns. These are in tokens.
-_DISTANCES_FROM_END = (8, 64, 512)
+CHECKPOINT_DISTANCES = (8, 64, 512)
 _TOKEN_BYTES = 4
 
 
@@ -90,7 +90,7 @@ class StateCheckpoints:
         # The likeliest to be of use come first, in case the limit is reached.
         lengths_by_priority = [num_matched]
         if self._policy.for_turns:
-            nearest, *farther = [len(tokens) - distance for distance in _DISTANCES_FROM_END]
+            nearest, *farther = [len(tokens) - distance for distance in CHECKPOINT_DISTANCES]
             lengths_by_priority = [nearest, num_matched, *farther]
 
         packed = _pack(tokens)

@@ -132,7 +132,7 @@ def _max_table_words(capacity: Capacity, layout: KVLayout) -> int:
     num_windows = len(layout.windows)
     # A sequence's first row may be followed by a whole pass, and then by a draft tree.
     num_rows = capacity.rows + capacity.tree_nodes + 1
-    window_pages = max_window_pages(max(layout.windows, default=0), num_rows)
+    window_pages = max_window_pages(layout.windows, num_rows)
     stride = min(round_up(window_pages, WINDOW_STRIDE_STEP), max_pages)
     # The check of an old prompt cache has rows all over one sequence.
     lone_sequence_words = (1 + num_windows) * max_pages

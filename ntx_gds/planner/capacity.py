@@ -74,8 +74,8 @@ class Capacity:
     def pages_held(self, num_tokens: int, num_rows: int) -> int:
         """Returns the most pages that a sequence of so many tokens holds, in such passes."""
         num_pages = ceil_div(num_tokens, PAGE_SIZE)
-        window_pages = (max_window_pages(window, num_rows) for window in self.windows)
-        return num_pages + sum(min(pages, num_pages) for pages in window_pages)
+        window_pages = min(max_window_pages(self.windows, num_rows), num_pages)
+        return num_pages + len(self.windows) * window_pages
 
     def next_pass_rows(self, num_tokens: int) -> int:
         """Returns how many of a lone prompt's remaining tokens its next pass takes.

@@ -14,9 +14,10 @@ import numpy as np
 
 from ntx_gds.arrays import Array
 from ntx_gds.backend.ops.core import PAGE_SIZE
+from ntx_gds.kvcache.pages import pages_of_window
 from ntx_gds.planner.buffers import WINDOW_STRIDE_STEP
 from ntx_gds.runner.batch import Batch
-from ntx_gds.sizes import ceil_div, round_up
+from ntx_gds.sizes import round_up
 
 _MIN_GROUP_0_PAGES = 3072  # The pitch does not change until a sequence has 49,152 tokens.
 
@@ -39,7 +40,7 @@ class PageTables:
 
         self.window_stride = 0
         if windows:
-            num_pages = ceil_div(max(windows), PAGE_SIZE) + _most_pages_from_first_row(batch)
+            num_pages = pages_of_window(windows) + _most_pages_from_first_row(batch)
             self.window_stride = min(round_up(num_pages, WINDOW_STRIDE_STEP), max_pages)
         self.pitch = min(group_0_pages, max_pages) + len(windows) * self.window_stride
 

@@ -6,6 +6,7 @@ from ntx_gds.io.host_memory import available_ram
 from ntx_gds.kvcache.disk_cache import DiskCache
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.kvcache.residency import IdlePolicy
+from ntx_gds.kvcache.resume_points import conversation_pages
 from ntx_gds.kvcache.state_checkpoints import CheckpointPolicy
 from ntx_gds.planner.fit import MIN_CHECKPOINTS
 from ntx_gds.planner.workload import InteractiveWorkload, Workload
@@ -44,7 +45,7 @@ def make_prefix_cache(
         spill_bytes = max(spare_bytes - num_checkpoints * model.state_bytes, 0)
         max_spill_pages = _MAX_SPILL_FACTOR * plan.capacity.pages
         spill_pages = min(spill_bytes // runner.kv.page_bytes, max_spill_pages)
-        kept_pages = _MIN_KEPT_TOKENS // PAGE_SIZE * plan.capacity.num_groups
+        kept_pages = conversation_pages(plan.capacity.windows, _MIN_KEPT_TOKENS // PAGE_SIZE)
         idle_policy = IdlePolicy(plan.free_pages, min_kept_pages=kept_pages)
 
     checkpoints = CheckpointPolicy(num_checkpoints, is_interactive)

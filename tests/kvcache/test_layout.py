@@ -42,3 +42,9 @@ def test_the_stored_format_is_each_cache_in_turn_whatever_the_groups(caches, ext
         place = layout.places[spec]
         assert np.array_equal(place.part_of(pages[place.group]), part)
     assert np.array_equal(layout.join(pages), np.concatenate(parts))
+
+
+def test_where_every_layer_has_a_window_only_a_quarter_keep_every_token():
+    layout = KVLayout(declare([(4096, 128)] * 32))
+    assert layout.windows == [128] * 3
+    assert layout.page_bytes == layout.stored_context_bytes == layout.stored_page_bytes / 4

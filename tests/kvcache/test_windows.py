@@ -1,15 +1,13 @@
 """Sliding-window layers hold only their window, and their prefixes are still reused."""
 
 import random
-from contextlib import closing
 
 import numpy as np
 import pytest
 
 from ntx_gds.config import Settings
 from ntx_gds.evaluate.benchmark import Benchmark
-from ntx_gds.kvcache import prefix_cache, residency
-from ntx_gds.kvcache.disk_cache import DiskCache, DiskCacheConfig
+from ntx_gds.kvcache import residency
 from ntx_gds.kvcache.pages import NO_PAGE, CachedSequence
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.kvcache.residency import IdlePolicy
@@ -17,7 +15,6 @@ from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runtime import Runtime
-from ntx_gds.sizes import MIB
 from tests.support.backends import GPU, load, logits_of, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.fake_engine import FakeEngine
@@ -30,10 +27,6 @@ TEXT = list(range(CONTEXT - 16))
 
 def make_engine(max_seqs=1, **options):
     return FakeEngine(max_seqs, context=CONTEXT, budget=BUDGET, windows=(WINDOW,), **options)
-
-
-def open_disk(folder):
-    return DiskCache(DiskCacheConfig(folder, MIB), Reporter())
 
 
 def test_a_whole_context_fits_in_little_more_than_the_pages_of_group_0():
@@ -49,12 +42,19 @@ def test_a_whole_context_fits_in_little_more_than_the_pages_of_group_0():
     assert engine.total_rows == CONTEXT - 1
 
 
-@pytest.mark.parametrize("length", [1, 16, 33, 200, 383])
-def test_a_prefix_resumes_at_any_token_with_only_its_last_window_from_ram(length):
+@pytest.mark.parametrize("length", [256, 320, 337, 383])
+def test_a_prefix_resumes_with_only_its_last_window_from_ram(length):
     engine = make_engine(spill_pages=100, idle_policy=IdlePolicy(free_pages=0))
     engine.prefill(TEXT)
     assert engine.prefill([*TEXT[:length], 999]) == length
     assert engine.storage.calls["upload"] <= WINDOW // 16 + 1
+
+
+@pytest.mark.parametrize("length", [1, 16, 33, 200, 383])
+def test_a_prefix_resumes_at_any_token_while_its_windows_cost_nothing(length):
+    engine = make_engine(shared_pages=100)
+    engine.prefill(TEXT)
+    assert engine.prefill([*TEXT[:length], 999]) == length
 
 
 def test_a_prefix_whose_window_is_lost_is_computed_again_and_then_reused():
@@ -75,18 +75,6 @@ def test_a_prompt_that_waits_behind_another_takes_its_pages_and_its_window():
         engine.add([*TEXT, last_token], max_tokens=2)
     engine.finish()
     assert engine.total_rows == len(TEXT) + 2 * 2
-
-
-def test_the_disk_supplies_windows_that_memory_has_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(prefix_cache, "_EARLY_SAVE_PAGES", 2)
-    with closing(make_engine(disk_cache=open_disk(tmp_path))) as engine:
-        engine.prefill(TEXT)
-        engine.prefix_cache.saver.flush()
-        engine.prefix_cache.disk_cache.drain_for_exit()
-        assert engine.prefix_cache.match_length(TEXT[:101]) == 0
-        assert engine.prefill([*TEXT[:100], 999]) == 100
-    with closing(make_engine(disk_cache=open_disk(tmp_path))) as restarted:
-        assert restarted.prefill([*TEXT, 999]) == len(TEXT)
 
 
 def run_pass(runner, cache, sequence, tokens, end):
