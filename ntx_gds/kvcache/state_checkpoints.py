@@ -76,6 +76,9 @@ class StateCheckpoints:
         self._drop_snapshots(sequence, up_to=sequence.length)
         if sequence.length:
             key = _pack(tokens[: sequence.length])
+            # The conversation's earliest checkpoint may serve others that share its system prompt.
+            earliest = next(filter(key.startswith, sorted(self._saved, key=len)))
+            self._saved.move_to_end(earliest)
             self._saved.move_to_end(key)
             self._states.write(self._saved[key], sequence.state_slot)
         self._evict_down_to(self._policy.max_checkpoints)

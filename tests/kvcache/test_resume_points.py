@@ -99,6 +99,15 @@ def test_conversations_share_a_system_prompt(message_tokens, first_hit):
     assert hits == [0, first_hit, 900]
 
 
+def test_a_long_conversation_does_not_evict_the_checkpoint_in_its_system_prompt():
+    engine = make_engine(policy=CheckpointPolicy(8, for_turns=True))
+    system = new_text(900)
+    request = answer(engine, system + new_text(300))
+    for _ in range(6):
+        request = answer(engine, request.token_ids + new_text(100))
+    assert engine.prefill(system + new_text(300)) == 1200 - 512
+
+
 def test_an_early_edit_resumes_at_a_regular_point():
     engine = make_engine()
     text = new_text(2000)

@@ -8,6 +8,7 @@ import pytest
 from ntx_gds.config import Settings
 from ntx_gds.evaluate.benchmark import Benchmark
 from ntx_gds.kvcache import residency
+from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.kvcache.pages import NO_PAGE, CachedSequence
 from ntx_gds.kvcache.prefix_cache import PrefixCache
 from ntx_gds.kvcache.residency import IdlePolicy
@@ -15,9 +16,11 @@ from ntx_gds.planner.workload import BatchWorkload
 from ntx_gds.report import Reporter
 from ntx_gds.runner.batch import Batch
 from ntx_gds.runtime import Runtime
+from ntx_gds.sizes import MIB
 from tests.support.backends import GPU, load, logits_of, random_tokens, run
 from tests.support.deferred import DeferredBackend
 from tests.support.fake_engine import FakeEngine
+from tests.support.requests import assert_same_answers, engine_on, finish, make_requests
 
 WINDOW = 32
 BUDGET = 32
@@ -122,6 +125,27 @@ def test_spills_compactions_and_window_moves_change_no_logit(steady_file_of, bac
             if sequence.length == len(text):
                 cache.release(running.pop(index), text, preempted=False)
         assert max(starts) > 32
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "converted-deepseek4"])
+def test_pages_that_were_saved_without_windows_give_the_same_answer(steady_file_of, tmp_path, name):
+    path = steady_file_of(name)
+    config = DiskCacheConfig(tmp_path, 64 * MIB)
+    prompt = random_tokens(300)
+
+    def answer_after_restart(**options):
+        requests = make_requests(path, [prompt], max_tokens=4, context=320)
+        with load(path, context=320, **options) as runner, engine_on(runner, config) as engine:
+            finish(engine, requests)
+            engine.flush_pages()
+        return requests
+
+    computed = answer_after_restart()
+    loaded = answer_after_restart()
+    # A KV cache in RAM needs every layer of every page, and saves them for its next run.
+    in_ram = [answer_after_restart(kv_in_ram=True)[0] for _ in range(2)]
+    assert [request.cached_tokens for request in (*loaded, *in_ram)] == [299, 0, 299]
+    assert_same_answers([*loaded, *in_ram], computed * 3)
 
 
 def test_a_long_context_takes_little_more_than_half_of_the_vram(steady_file_of):
