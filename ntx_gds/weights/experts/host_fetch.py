@@ -8,7 +8,7 @@ Unless a comment says otherwise, an expert's id counts across all layers.
 
 import time
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,9 @@ _WINDOWS_PER_POOL = 16
 # busy. Each further slot would cost a cached expert.
 _SHORT_PASS_ROWS = 256
 _SHORT_PASS_WINDOW_BYTES = 128 * MIB
+# Each group costs the host a few launches for every chunk. With small experts, a smaller window
+# makes groups that cross the link sooner than the host can queue them.
+_MIN_WINDOW_BYTES = 256 * MIB
 # A smaller pool loads nothing ahead of its window, because misses must always find slots.
 _MIN_WINDOWS_TO_LOOK_AHEAD = 5
 _WINDOWS_OF_DUPLICATES = 2
@@ -172,9 +175,12 @@ class HostFetcher:
 
         It is small, so that a prompt passes through the coldest slots and leaves the rest alone.
         """
-        window = min(pool.vram.num_evictable // _WINDOWS_PER_POOL, _MAX_WINDOW)
+        num_slots = pool.vram.num_evictable
+        slot_bytes = pool.layout.slot_bytes
+        wanted = min(_MIN_WINDOW_BYTES // slot_bytes, num_slots // _MIN_WINDOWS_TO_LOOK_AHEAD)
+        window = min(max(num_slots // _WINDOWS_PER_POOL, wanted), _MAX_WINDOW)
         if self._is_short_pass and pool.ram_holds_all:
-            window = min(window, ceil_div(_SHORT_PASS_WINDOW_BYTES, pool.layout.slot_bytes))
+            window = min(window, ceil_div(_SHORT_PASS_WINDOW_BYTES, slot_bytes))
         return max(window, self._top_k)
 
     def _can_look_ahead(self, pool: SlotPool) -> bool:
@@ -202,16 +208,19 @@ class HostFetcher:
             return self._loading[expert].source
         return "ram" if expert in pool.ram else "disk"
 
+    def _misses(self, pool: SlotPool, experts: list[int]) -> Iterator[int]:
+        """Yields those of the experts that have not yet arrived in VRAM."""
+        return (expert for expert in experts if expert in self._loading or expert not in pool.vram)
+
     def _start_misses(self, pool: SlotPool, pending: list[int]) -> None:
         """Keeps a window of the next misses loading, and makes sure that the first has a slot."""
-        misses = [
-            expert for expert in pending if expert in self._loading or expert not in pool.vram
-        ]
         window_size = self._window(pool)
-        window = misses[:window_size]
-        if self._can_look_ahead(pool):  # The drive's queue must not run dry among misses in RAM.
-            on_disk = [expert for expert in misses if self._source(pool, expert) == "disk"]
-            window = sorted({*window, *on_disk[:window_size]})
+        window = list(islice(self._misses(pool, pending), window_size))
+        # The drive's queue must not run dry among misses in RAM.
+        if self._can_look_ahead(pool) and len(pool.ram.missing(np.array(pending))):
+            misses = self._misses(pool, pending)
+            on_disk = (expert for expert in misses if self._source(pool, expert) == "disk")
+            window = sorted({*window, *islice(on_disk, window_size)})
         unstarted = [expert for expert in window if expert not in self._loading]
         self._start_loads(pool, unstarted, protected=pending)
 
