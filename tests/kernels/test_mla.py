@@ -58,7 +58,9 @@ def make_weights(bench, dims, up_types):
     return MlaWeights(q_down, q, kv_down, kv_norm, up, scale=0.7 * dims.head_dim**-0.5)
 
 
-def check(both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0, *, top_k=0):
+def check(
+    both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0, *, top_k=0, window=0
+):
     """With `top_k`, each row attends to so many random keys, and the op is given q_lora."""
     v_head_dim = dims.extra(MlaDims).v_head_dim
     rope_dim = dims.head_dim - dims.kv_lora_rank
@@ -79,7 +81,7 @@ def check(both, dims, sequences, up_types=(Type.Q8_0, Type.F16), magnitude=1.0, 
         if top_k:
             sparse["picks"] = random_picks(bench, rows, top_k)
             sparse["q_lora"] = bench.normal(rows.size, weights.q.weight.shape[1])
-        bench.ops.mla(x, norm, weights, angles, rows, cache, out, **sparse)
+        bench.ops.mla(x, norm, weights, angles, rows, cache, out, window=window, **sparse)
 
         after = get_cache(bench, cache)
         others = np.delete(np.arange(KV_SLOTS), new_slots)
@@ -130,6 +132,18 @@ def test_more_heads_than_a_block_takes(both, monkeypatch, sequences, in_groups):
 def test_picked_keys(both, name, kv_type, rope_dim):
     dims = replace(SMALL, kv_type=kv_type, head_dim=SMALL.kv_lora_rank + rope_dim)
     check(both, dims, BATCHES[name], top_k=50)
+
+
+@pytest.mark.parametrize("name", ["first-token", "long-decode", "mixed-with-tree"])
+@pytest.mark.parametrize(("kv_type", "window"), [("f16", 3), ("q8_0", 50)])
+def test_a_sliding_window(both, name, kv_type, window):
+    check(both, replace(SMALL, kv_type=kv_type), BATCHES[name], window=window)
+
+
+@gpu_only
+@pytest.mark.parametrize("name", ["long-decode", "several-decodes", "mixed-with-tree"])
+def test_a_sliding_window_over_real_heads(both, name):
+    check(both, MLA_MODELS["deepseek-v3"], BATCHES[name], window=128)
 
 
 def test_keys_without_a_rotated_part(both):

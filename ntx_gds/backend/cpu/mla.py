@@ -27,6 +27,7 @@ class CpuMlaOps(CpuPagedAttention, MlaOps):
         *,
         q_lora: Tensor | None = None,
         picks: Tensor | None = None,
+        window: int = 0,
     ) -> None:
         h = self._normed(x, norm)
         dims = self.dims
@@ -52,7 +53,9 @@ class CpuMlaOps(CpuPagedAttention, MlaOps):
         k_up, v_up = self._up_projections(weights, qk_nope_head_dim=q_nope.shape[-1])
         q_latent = _per_head_matmul(q_nope, k_up)
         q = np.concatenate([q_latent, q_pe], axis=-1)
-        out_latent = self._attention(dims, q, rows, cache, scale=weights.scale, picks=picks)
+        out_latent = self._attention(
+            dims, q, rows, cache, scale=weights.scale, window=window, picks=picks
+        )
         as_array(out)[:] = _per_head_matmul(out_latent, v_up.swapaxes(1, 2)).reshape(out.shape)
 
     def _up_projections(self, weights: MlaWeights, qk_nope_head_dim: int) -> tuple[Array, Array]:

@@ -51,6 +51,7 @@ class MlaOps(ABC):
         *,
         q_lora: Tensor | None = None,
         picks: Tensor | None = None,
+        window: int = 0,
     ) -> None:
         """Norms x, stores the rows' latents and keys in the cache, and attends.
 
@@ -60,4 +61,5 @@ class MlaOps(ABC):
             out: Receives [row, heads * v_head_dim].
             q_lora: The result of `q_down` before its norm, if the caller has it already.
             picks: A row attends only to these keys. ops/sparse.py describes them.
+            window: A row sees only so many keys, or all if it is 0. It excludes `picks`.
         """

@@ -32,6 +32,7 @@ class MLA(Branch):
     Args:
         rope: None if the keys have no rotated part.
         indexer: With one, a row attends only to the keys that it picks.
+        sliding_window: A row sees only so many keys, or all if it is 0. It excludes an indexer.
     """
 
     unit_name = "attention"
@@ -43,7 +44,10 @@ class MLA(Branch):
         rope: Rope | None,
         config: MlaConfig,
         indexer: Indexer | SharedPicks | None = None,
+        *,
+        sliding_window: int = 0,
     ) -> None:
+        assert not (indexer and sliding_window)
         kv_lora_rank = dims.kv_lora_rank
         q_lora_rank = config.q_lora_rank
         qk_rope_head_dim = dims.head_dim - kv_lora_rank
@@ -54,7 +58,7 @@ class MLA(Branch):
         self._rope = rope
         self._indexer = indexer
         self.ropes = (rope,) if rope else ()
-        self._cache = CacheSpec(dims.kv_slot_values)
+        self._cache = CacheSpec(dims.kv_slot_values, sliding_window)
         self.caches = (self._cache,)
         self._out_dim = dims.n_head * config.v_head_dim
         self._kv_b_shape = (dims.n_head, kv_b_head_dim, kv_lora_rank)
@@ -120,6 +124,7 @@ class MLA(Branch):
                     values,
                     q_lora=rows.of(q_lora) if q_lora else None,
                     picks=rows.of(picks) if picks else None,
+                    window=self._cache.window,
                 )
                 ctx.ops.linear(values, output, out=rows.of(io.out), add=True)
 

@@ -36,7 +36,7 @@ _BLOCK_TOKENS = 256  # In mla_heads, this many tokens share one dequantisation o
 
 
 class CudaMlaOps(CudaSparseOps, MlaOps):
-    """Adds MLA. Where an indexer picks the keys, it uses the base class's gathering kernel."""
+    """Adds MLA. For picked keys or a sliding window, it uses the base class's gathering kernel."""
 
     @staticmethod
     def needs(limits: Limits, dims: Dims, max_rows: int) -> Iterator[WorkspaceSizes]:
@@ -81,6 +81,7 @@ class CudaMlaOps(CudaSparseOps, MlaOps):
         *,
         q_lora: Tensor | None = None,
         picks: Tensor | None = None,
+        window: int = 0,
     ) -> None:
         dims = self._dims
         mla = dims.extra(MlaDims)
@@ -120,8 +121,9 @@ class CudaMlaOps(CudaSparseOps, MlaOps):
             )
             self._multiply_heads(k_up_kernel, k_up.rows(first_head, num_heads), q_nope, q)
 
-            if picks:
-                source = KeySource(Entries(cache, 0, dims.head_dim, dims.kv_type), picks=picks)
+            if picks or window:
+                entries = Entries(cache, 0, dims.head_dim, dims.kv_type)
+                source = KeySource(entries, window, picks)
                 latents = self._gather(_latent_shape(dims), q, rows, [source], out=None)
             else:
                 latents = self._attend_to_latents(q, rows, cache)
