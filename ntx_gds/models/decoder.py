@@ -109,7 +109,7 @@ class Decoder:
         self.mtp: MtpLayer | None = None
         if with_mtp:
             self.mtp = build_mtp_layer(spec, mtp_tensors, mtp_index, self._lm_head)
-        for index in mtp_indices:
+        for index in mtp_indices:  # Only the layers that are not built have tensors left.
             tensors.layer(index).ignore_rest()
         self.has_encoder = tensors.ignore_encoders()
         tensors.check_all_claimed(metadata.architecture)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from ntx_gds.backend.ops.core import Rows
 from ntx_gds.backend.ops.rowwise import RowwiseOps
 from ntx_gds.backend.tensor import Tensor
+from ntx_gds.errors import NtxError
 from ntx_gds.models.blocks.base import ForwardContext, run_blocks
 from ntx_gds.models.blocks.lm_head import OUTPUT_NORM, LmHead
 from ntx_gds.models.blocks.mtp import MTP_HEAD_NORM, MtpInput
@@ -18,6 +19,9 @@ from ntx_gds.models.blocks.scratch import f32_view
 from ntx_gds.models.blocks.streams.base import StreamMixer
 from ntx_gds.models.spec import Layer, ModelSpec
 from ntx_gds.models.tensor_map import TensorMap
+
+# Some files repeat the model's embeddings and LM head in the layer. The model's own are used.
+_COPIED_MATRICES = ("nextn.embed_tokens.", "nextn.shared_head_head.")
 
 
 class MtpLayer(ABC):
@@ -103,6 +107,20 @@ def build_mtp_layer(spec: ModelSpec, tensors: TensorMap, index: int, head: LmHea
     mixer = spec.build_mtp_mixer(tensors) if spec.build_mtp_mixer else None
     mtp_input = MtpInput(tensors, spec.residual_dim, mixer)
     layer = spec.build_layer(tensors, index)
+    _check_all_claimed(tensors)
     if mixer:
         return MultiStreamMtp(mtp_input, layer, head, mixer)
     return SingleStreamMtp(mtp_input, layer, head)
+
+
+def _check_all_claimed(tensors: TensorMap) -> None:
+    """Raises NtxError if the layer has an unknown tensor. The model can still run without it."""
+    for name in _COPIED_MATRICES:
+        tensors.ignore_rest(name)
+    for name in tensors.unclaimed:
+        if name.startswith(tensors.prefix):
+            raise NtxError(
+                f"{tensors.file.tensors[name].path} has a tensor that its multi-token-prediction "
+                f"layer does not know: {name}. Use another file, or --draft lookup, a small model, "
+                "or none."
+            )

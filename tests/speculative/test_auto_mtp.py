@@ -7,6 +7,7 @@ import pytest
 
 from ntx_gds.backend.ops.core import FEW_ROWS
 from ntx_gds.config import Settings
+from ntx_gds.errors import NtxError
 from ntx_gds.kvcache.disk_cache import DiskCacheConfig
 from ntx_gds.kvcache.pages import CachedSequence
 from ntx_gds.planner.workload import InteractiveWorkload
@@ -17,8 +18,8 @@ from ntx_gds.speculative.config import SpeculativeConfig
 from ntx_gds.speculative.tree_sizing import TreeSizer
 from tests.support import flash_next
 from tests.support.architecture_models import MTP_ARCHITECTURES
-from tests.support.architectures import write
-from tests.support.backends import GPU, load, random_tokens
+from tests.support.architectures import SHAPES, write
+from tests.support.backends import GPU, load, make_backend, random_tokens
 from tests.support.deferred import ReplayingBackend
 from tests.support.draft_spies import record_draft_logits
 from tests.support.recorder import Recorder
@@ -28,7 +29,9 @@ PROMPT = random_tokens(70)
 
 
 def runtime_for(path, draft="auto", backend="cpu", **settings):
-    backend = "cuda" if backend == "gpu" else backend
+    if backend == "gpu":
+        with make_backend("gpu"):  # This skips the test on a machine that has none.
+            backend = "cuda"
     settings = Settings(model=str(path), draft=draft, context=256, backend=backend, **settings)
     return Runtime(settings, Recorder())
 
@@ -95,6 +98,31 @@ def test_a_layer_that_cannot_run_does_not_stop_the_model(tmp_path):
     runtime = runtime_for(write(tmp_path, "qwen35", drop=["blk.4.nextn.enorm.weight"]))
     assert len(answer(runtime)[0].output_ids) == 12
     assert "multi-token-prediction layer is not used" in runtime.reporter.text
+
+
+@pytest.mark.parametrize("name", ["blk.4.nextn.extra.weight", "blk.4.attn_extra.weight"])
+def test_a_layer_with_an_unknown_tensor_is_refused_or_left_out(tmp_path, name):
+    path = write(tmp_path, "qwen35", extra={name: np.ones(32)})
+    with pytest.raises(NtxError, match=f"does not know: {name}.*--draft lookup"):
+        runtime_for(path, "mtp")
+
+    runtime = runtime_for(path)
+    assert len(answer(runtime)[0].output_ids) == 12
+    assert not runtime.model.mtp
+    assert "multi-token-prediction layer is not used" in runtime.reporter.text
+
+
+def test_copies_of_the_embeddings_and_head_and_a_second_layer_are_passed_over(tmp_path):
+    shape = SHAPES["qwen35"]
+    copy = np.ones((shape.vocab, shape.n_embd))
+    extra = {
+        "blk.4.nextn.embed_tokens.weight": copy,
+        "blk.4.nextn.shared_head_head.weight": copy,
+        "blk.5.nextn.enorm.weight": np.ones(shape.n_embd),
+    }
+    keys = {"qwen35.block_count": 6, "qwen35.nextn_predict_layers": 2}
+    path = write(tmp_path, "qwen35", extra=extra, metadata=keys)
+    assert runtime_for(path, "mtp").model.mtp
 
 
 def test_no_graph_keeps_the_address_of_scratch_that_moves(steady_file_of):
