@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ntx_gds.backend.base import Backend
+from ntx_gds.backend.ops.core import PAGE_SIZE
 from ntx_gds.errors import NtxError
 from ntx_gds.io.reader import IOChoice
 from ntx_gds.models.decoder import Decoder
@@ -17,9 +18,7 @@ from ntx_gds.sizes import round_up
 _CONTEXT_STEP = 256  # A context that memory sets is a multiple of this.
 # The search for that context starts at the first of these that fits.
 _FIRST_CONTEXTS = (4096, 2048, 1024, 512, _CONTEXT_STEP)
-# A MoE's units make way for a context of up to this length, which a coding agent needs. Their rings
-# would cost the expert cache more than a still longer one is worth.
-_MAX_CONTEXT_FROM_MOE_UNITS = 32_768
+_AGENT_CONTEXT = 32_768  # A coding agent needs this much.
 
 # Each pass of a prompt reads the streamed weights again, so a slower tier gets more chunks a pass.
 _RESIDENT_CHUNKS = 1
@@ -121,7 +120,7 @@ class Planner(NamedTuple):
         longest = self._longest_of(contexts[:num_affordable], plan, _runs_as_well)
         if not _keeps_moe_units(longest):
             return longest
-        max_context = min(self.context, _MAX_CONTEXT_FROM_MOE_UNITS)
+        max_context = min(self.context, _max_context_from_moe_units(longest))
         contexts = _contexts_between(longest.capacity.context, max_context)
         return self._longest_of(contexts, longest, _starts_as_well)
 
@@ -167,6 +166,16 @@ def _contexts_between(shortest: int, longest: int) -> list[int]:
 def _keeps_moe_units(plan: Plan) -> bool:
     """Tells whether the model is a MoE that streams no unit at any floor."""
     return bool(plan.experts.pools) and not plan.streams_units_at(plan.max_floor)
+
+
+def _max_context_from_moe_units(plan: Plan) -> int:
+    """Returns the longest context for which a MoE's units make way, if they fit in VRAM.
+
+    Their rings would cost the expert cache more than a longer one is worth. With too little VRAM to
+    keep the units, the KV cache may take their whole place. More VRAM must not give less than that.
+    """
+    num_pages = plan.placement.total_bytes // plan.layout.page_bytes
+    return max(_AGENT_CONTEXT, round_up(num_pages * PAGE_SIZE, _CONTEXT_STEP))
 
 
 def _runs_as_well(larger: Plan, plan: Plan) -> bool:

@@ -127,6 +127,18 @@ def test_a_moe_whose_units_barely_fit_gets_no_shorter_context_than_with_less_vra
     assert plan.weight_bytes["vram"] > short.weight_bytes["vram"] - 256 * MIB
 
 
+def test_more_vram_does_not_shorten_the_context_of_a_moe_with_large_units(tmp_path, card):
+    """The units take 10 GiB, so these budgets lie on both sides of the least that keeps them."""
+    model = header_only(tmp_path, "deepseek-v3.2")
+    plans = [
+        server_plan(model, card, vram=vram_gib * GIB, ram=64 * GIB, context=None)
+        for vram_gib in (10, 12, 14, 16)
+    ]
+    contexts = [plan.capacity.context for plan in plans]
+    assert contexts == sorted(contexts)
+    assert [plan.streams_units_at(0) for plan in plans] == [True, False, False, False]
+
+
 def test_a_long_pass_does_not_repeat_the_buffers_that_a_short_one_has(llama_70b, card):
     """The largest of those is the tile of dequantised weights, which takes 128 MiB."""
     plan = server_plan(llama_70b, card, vram=24 * GIB, ram=64 * GIB, context=512)
