@@ -97,6 +97,7 @@ class Backend(ABC):
     compute: Stream  # The ops run on this stream.
     copy: Stream  # Transfers on this stream overlap with the ops.
     shares_ram = False  # True if its device memory is the host's RAM
+    locks_pages = True  # False if `pin` has nothing to do, so that memory can stay untouched
     serves_desktop = False  # True if it has a monitor, or runs graphics programs
     # Threads on these CPUs may compute on weights in RAM, beside the device.
     worker_cpus: Sequence[int] = ()

@@ -87,6 +87,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     shares_ram = True
+    locks_pages = False
     alloc_granularity = ALIGNMENT
     chunk_rows = 512
     compute: CpuStream

@@ -169,6 +169,9 @@ class RamTier:
         )
 
     def _touch(self) -> None:
+        """Faults the slots in for pinning. Without that, a slot takes RAM when it is filled."""
+        if not self._backend.locks_pages:
+            return
         for pool in self._pools.all:
             touch(pool.host.reshape(-1))
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from ntx_gds.backend.cpu.backend import CpuBackend
 from ntx_gds.backend.pinning import HEADROOM_BYTES
 from ntx_gds.errors import NtxError
 from ntx_gds.io import reader
@@ -321,3 +322,16 @@ def test_ram_that_is_only_partly_pinned(disk_moe, monkeypatch, stepped, backend,
         assert_decodes(runner, expected)
         stepped.finish(runner)
         assert_decodes(runner, expected)
+
+
+@pytest.mark.parametrize("will_pin", [False, True])
+def test_the_ram_cache_is_faulted_in_only_to_be_pinned(tmp_path, monkeypatch, stepped, will_pin):
+    """The CPU backend pins nothing, so its start does not wait for gigabytes of zeros."""
+    touched = []
+    monkeypatch.setattr("ntx_gds.weights.experts.ram_tier.touch", touched.append)
+    if will_pin:
+        monkeypatch.setattr(CpuBackend, "locks_pages", True)
+    with load_quickly(write_disk_moe(tmp_path / "moe.gguf"), "cpu") as runner:
+        ram_bytes = sum(pool.host.nbytes for pool in pools_of(runner))
+    assert ram_bytes > 0
+    assert sum(memory.nbytes for memory in touched) == (ram_bytes if will_pin else 0)
