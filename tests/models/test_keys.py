@@ -62,8 +62,8 @@ def full_keys(arch, keys):
     }
 
 
-def convert_with(folder, arch, keys):
-    model = EditableModel(converted_file(CONVERTED_ARCHITECTURES[arch]))
+def convert_with(folder, arch, keys, *, steady=False):
+    model = EditableModel(converted_file(CONVERTED_ARCHITECTURES[arch], steady=steady))
     model.rename_architecture(arch)
     model.metadata |= full_keys(arch, keys)
     return model.write(folder / f"{arch}.gguf")
@@ -205,6 +205,9 @@ def test_nor_do_they_change_a_converted_model(tmp_path, arch):
 
     is_known = RECIPES[CONVERTED_ARCHITECTURES[arch]].in_build_9222 or OTHER_BUILD
     if is_known and arch != "glm5next":  # Only forks of llama.cpp have that spelling.
+        # Build 9222 needs an indexer in every layer of a glm-dsa, as its steady form has.
+        plain = convert_with(tmp_path, arch, {}, steady=True).rename(plain)
+        path = convert_with(tmp_path, arch, keys, steady=True)
         passes = [random_tokens(60)]
         assert np.array_equal(*(llama_cpp_all_logits(each, passes) for each in (path, plain)))
 

@@ -15,11 +15,11 @@ from tests.support.tiny import write_tiny
     [
         (
             {"metadata": {"general.architecture": "mamba"}},
-            "'mamba'. Supported: llama, qwen2, qwen3",
+            "'mamba'. Supported: llama, mistral3, smollm3, qwen2, qwen3",
         ),
         (
             {"arch": "qwen2", "experts": 4},
-            "a qwen2 with experts .*Those are supported only in llama, qwen3moe",
+            "a qwen2 with experts .*Those are supported only in llama, mistral3, qwen3moe",
         ),
         ({"arch": "qwen3moe"}, "expert_count is 0"),
         ({"experts": 4, "experts_used": 5}, "expert_used_count is 5"),

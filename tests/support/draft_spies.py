@@ -47,9 +47,9 @@ def record_draft_batches(monkeypatch, target):
             batches.append(batch)
         return real_forward(runner, batch, *args, **options)
 
-    def forward_mtp(runner, batch, hidden):
+    def forward_mtp(runner, batch, hidden, **options):
         batches.append(batch)
-        real_forward_mtp(runner, batch, hidden)
+        real_forward_mtp(runner, batch, hidden, **options)
 
     monkeypatch.setattr(ModelRunner, "forward", forward)
     monkeypatch.setattr(ModelRunner, "forward_mtp", forward_mtp)
