@@ -26,6 +26,7 @@ from ntx_gds.speculative.tree_growth import GrowingTree
 
 # The tree is shallow, because the layer was trained to look only one token ahead.
 _MTP_TREE_SHAPE = TreeShape(levels=4, temperature=0.6)
+_MAX_ROWS_BEFORE_A_DRAFT = 32  # A request that has committed more is taken for a prompt.
 
 
 class MtpDrafter(ModelDrafter):
@@ -44,6 +45,7 @@ class MtpDrafter(ModelDrafter):
         """Runs the MTP layer on the rows that the target has just committed.
 
         It blocks if a draft may follow. Otherwise it only queues the rows' KV, for later drafts.
+        It does that for a prompt too, whose experts would cost more than its one draft could gain.
         """
         batch = Batch()
         target_rows: list[int] = []
@@ -52,9 +54,11 @@ class MtpDrafter(ModelDrafter):
             target_rows.extend(rows)
             mtp_rows = batch.add_committed_rows(request.sequence, next_tokens)
             last_rows[request] = mtp_rows[-1]
-        self._runner.forward_mtp(batch, target_rows, only_kv=not may_draft)
+        has_prompt = any(len(rows) > _MAX_ROWS_BEFORE_A_DRAFT for _, rows, _ in committed)
+        only_kv = has_prompt or not may_draft
+        self._runner.forward_mtp(batch, target_rows, only_kv=only_kv)
 
-        if not may_draft:
+        if only_kv:
             for request in last_rows:
                 self.release(request)
         elif len(batch.tokens) <= FEW_ROWS:  # One download is quicker than one for each request.
