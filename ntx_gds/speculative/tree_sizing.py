@@ -24,8 +24,9 @@ _CALIBRATION_PRIOR = 0.5  # A drafter starts as if so many tokens were predicted
 _INITIAL_CREDIT = 3
 _MAX_CREDIT = 16
 _RETRY_CREDIT = 0.01  # Drafting may lose this share of the time, to learn whether it pays by now.
-# A cycle is charged for so much set-up at most. The rest is compiling, which later runs are spared.
-_MAX_SETUP_S = 0.05
+# A cycle's set-up is charged as this share of a plain pass at most. A kernel or a graph is prepared
+# only once, and its whole cost would switch a good drafter off for hundreds of quick passes.
+_MAX_SETUP_PASSES = 0.25
 # Trees beyond a step may give up this share of their time to passes below it. The cores tune
 # their share only in those, so one slow timing must not keep them out for long.
 _RETIMING_SHARE = 0.005
@@ -151,9 +152,10 @@ class TreeSizer:
         self._recent_tokens = _RATE_DECAY * self._recent_tokens + num_tokens
         self._recent_s = _RATE_DECAY * self._recent_s + seconds
         if not self.pass_times.is_empty:
-            charged_s = seconds + min(setup_s, _MAX_SETUP_S)
+            plain_s = self._plain_pass_s(num_requests)
+            charged_s = seconds + min(setup_s, _MAX_SETUP_PASSES * plain_s)
             passes_gained = num_tokens / num_requests
-            passes_spent = charged_s / self._plain_pass_s(num_requests)
+            passes_spent = charged_s / plain_s
             # Beyond a step, one unlucky tree loses several plain passes. It counts as one loss.
             passes_saved = (passes_gained - passes_spent) / self._step_factor(
                 num_requests, num_rows

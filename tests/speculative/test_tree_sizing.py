@@ -1,6 +1,7 @@
 """These tests run the tree sizer on made-up costs."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -66,3 +67,37 @@ def best_speedup(pass_s):
 def test_sizing_comes_near_the_best_size_and_gives_up_on_a_useless_draft(pass_s):
     assert simulated_speedup(pass_s, GOOD_PATH_PROBS) > 0.95 * best_speedup(pass_s)
     assert simulated_speedup(pass_s, USELESS_PATH_PROBS) > 0.97
+
+
+def speedup_with_graphs(acceptance, seed, num_passes=1500):
+    """Simulates quick passes on a GPU, where the first two trees of each size prepare its graph."""
+    plain_s = 0.003
+    rng = random.Random(seed)
+    sizer = TreeSizer(16)
+    sizer.pass_times.record(1, plain_s)
+    uses_by_size = Counter()
+    total_tokens = 0
+    total_s = 0.0
+    for _ in range(num_passes):
+        if not sizer.drafting_pays:
+            sizer.earn_retry_credit()
+            total_tokens += 1
+            total_s += plain_s
+            continue
+        num_rows = rng.randint(2, 5)
+        num_tokens = 1
+        while num_tokens < num_rows and rng.random() < acceptance:
+            num_tokens += 1
+        uses_by_size[num_rows] += 1
+        setup_s = 0.03 if uses_by_size[num_rows] <= 2 else 0
+        seconds = plain_s * (1.1 + 0.15 * num_rows)
+        sizer.record_cycle(1, num_rows, num_tokens, seconds, setup_s)
+        total_tokens += num_tokens
+        total_s += seconds + setup_s
+    return total_tokens / total_s * plain_s
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_preparing_graphs_does_not_switch_off_a_good_draft(seed):
+    assert speedup_with_graphs(0.8, seed) > 1.3
+    assert speedup_with_graphs(0.0, seed) > 0.93
