@@ -26,6 +26,10 @@ __forceinline__ float minus_infinity() {
     return __uint_as_float(0xff800000u);
 }
 
+__forceinline__ float sigmoid(float value) {
+    return 1.f / (1.f + expf(-value));
+}
+
 // Returns the sum over each group of LANES neighbouring lanes, to all of them.
 template <int LANES = WARP_SIZE>
 __forceinline__ float warp_sum(float value) {

@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     #pragma unroll
     for (int i = 0; i < 4; i++) {
         const float normed = values[i] * inv_rms * norm_weights[i];
-        values[i] = SIGMOID_GATE ? normed * sigmoid_of(gates[i]) : swiglu(gates[i], normed);
+        values[i] = SIGMOID_GATE ? normed * sigmoid(gates[i]) : swiglu(gates[i], normed);
     }
     if (in_range) {
         store_float4(out, values);

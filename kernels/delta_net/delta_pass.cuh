@@ -84,10 +84,6 @@ struct Args {
     float min_log_decay;  // KDA's bound, or 0 if it has none
 };
 
-__forceinline__ float sigmoid_of(float x) {
-    return 1.f / (1.f + expf(-x));
-}
-
 __forceinline__ float softplus_of(float x) {
     return fmaxf(x, 0.f) + log1pf(expf(-fabsf(x)));
 }

@@ -79,5 +79,5 @@ struct ConvWindow {
 
 // Makes a head's gates. `dt` is its alpha projection plus `dt_bias`.
 __forceinline__ Gates gates_of(float beta_logit, float dt, float ssm_a) {
-    return {sigmoid_of(beta_logit), ssm_a * softplus_of(dt)};
+    return {sigmoid(beta_logit), ssm_a * softplus_of(dt)};
 }

@@ -24,7 +24,7 @@ __forceinline__ void dequantize_row(float (&weights)[RANK / RUN_VALUES][RUN_VALU
 // `dt` is a channel's projection plus its `dt_bias`.
 __forceinline__ float log_decay_of(const Args& args, float dt, float ssm_a) {
     if (args.min_log_decay < 0.f) {
-        return args.min_log_decay * sigmoid_of(-ssm_a * dt);
+        return args.min_log_decay * sigmoid(-ssm_a * dt);
     }
     return ssm_a * softplus_of(dt);
 }
@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kda_gates(const __grid_con
     }
     if (which == MATRIX_F) {
         for (int row = first_row + threadIdx.x; row < first_row + count; row += THREADS) {
-            const float beta = sigmoid_of(load_result(args.narrow, row, MATRIX_KDA_BETA, head));
+            const float beta = sigmoid(load_result(args.narrow, row, MATRIX_KDA_BETA, head));
             args.gates[row * VALUE_HEADS + head] = {beta, 0.f};
         }
     }

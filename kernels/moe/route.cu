@@ -34,10 +34,6 @@ enum { MATRIX_ROUTER, MATRIX_SHARED_GATE };
 // The values of `Args::scoring`.
 enum { SOFTMAX = 1, SIGMOID = 2, SQRT_SOFTPLUS = 4 };
 
-__forceinline__ float sigmoid(float value) {
-    return 1.f / (1.f + expf(-value));
-}
-
 // Returns the score of this thread's expert. The whole block calls this.
 __forceinline__ float score_of(float logit, int scoring, float (*scratch)[WARP_SIZE]) {
     if (scoring == SIGMOID) {

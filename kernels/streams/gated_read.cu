@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             for (int other = 1; other < RUNS; other++) {
                 dot += dots[other][gate];
             }
-            const float gated = logistic(scale_and_bias(args.up, dot, index)) * normed;
+            const float gated = sigmoid(scale_and_bias(args.up, dot, index)) * normed;
             const float mean = warp_sum<STREAMS>(gated) / STREAMS;
             if (stream == 0) {
                 args.read.input[(size_t)row * N_EMBD + column] = mean;

@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mhc_read(const __grid_cons
         for (int i = 0; i < 4; i++) {
             logits[i] = logits[i] * inv_rms * scale + args.base[first_logit + i];
             if (first_logit == 0) {
-                read_weights[i] = logistic(logits[i]) + args.eps;
+                read_weights[i] = sigmoid(logits[i]) + args.eps;
             }
         }
         store_float4(args.read.mixing + row * MIXING_FLOATS + first_logit, logits);

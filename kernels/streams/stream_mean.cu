@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             load_results(logits, args.gate_logits, row, 0, index);
             #pragma unroll
             for (int i = 0; i < 4; i++) {
-                values[i] *= inv_rms * norm_weights[i] * logistic(logits[i]);
+                values[i] *= inv_rms * norm_weights[i] * sigmoid(logits[i]);
             }
         }
         #pragma unroll

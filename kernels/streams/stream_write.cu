@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     #pragma unroll
     for (int stream = 0; stream < STREAMS; stream++) {
-        const float weight = KIND == REPEAT ? 1.f : 2.f * logistic(write_logits[stream]);
+        const float weight = KIND == REPEAT ? 1.f : 2.f * sigmoid(write_logits[stream]);
         float values[4];
         #pragma unroll
         for (int i = 0; i < 4; i++) {

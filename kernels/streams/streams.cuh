@@ -18,10 +18,6 @@ struct StreamRead {
 // With gated streams, these are the matrices that project the normed streams.
 enum { MATRIX_DOWN, MATRIX_INJECT };
 
-__forceinline__ float logistic(float value) {
-    return 1.f / (1.f + expf(-value));
-}
-
 // Stores four columns of a branch's input, and clears those of its output.
 __forceinline__ void start_branch(const StreamRead& read, size_t row, int column,
                                   const float* values) {
@@ -33,5 +29,5 @@ __forceinline__ void start_branch(const StreamRead& read, size_t row, int column
 // Turns a result of the first projection into one of the values from which the gates are projected.
 __forceinline__ float gate_input(float projected) {
     const float value = projected / STREAMS;
-    return value * logistic(value);
+    return value * sigmoid(value);
 }
