@@ -156,6 +156,5 @@ def _costs_little(mtp_plan: Plan, plan: Plan) -> bool:
         mtp_plan.capacity.tree_nodes > 0
         and mtp_plan.capacity.context >= _MIN_CONTEXT_SHARE * plan.capacity.context
         and not mtp_plan.capacity.kv_in_ram
-        and (plan.streams_units_at(0) or not mtp_plan.streams_units_at(0))
-        and (mtp_plan.placement.overlaps_loads or not plan.placement.overlaps_loads)
+        and mtp_plan.streams_no_worse_than(plan)
     )

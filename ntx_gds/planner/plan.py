@@ -150,6 +150,15 @@ class Plan:
         weight_bytes = self.weight_bytes_at(floor)
         return not (weight_bytes["ram"] or weight_bytes["disk"])
 
+    def streams_no_worse_than(self, other: "Plan") -> bool:
+        """Says whether this plan has lost neither of two things that the other may have.
+
+        They are the overlap of loading and compute, and resident units while the KV cache is empty.
+        """
+        keeps_overlap = self.placement.overlaps_loads or not other.placement.overlaps_loads
+        keeps_residency = other.streams_units_at(0) or not self.streams_units_at(0)
+        return keeps_overlap and keeps_residency
+
     def streams_units_at(self, floor: int) -> bool:
         """Says whether every pass at a floor streams some units through a ring.
 

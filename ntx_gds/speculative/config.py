@@ -71,11 +71,7 @@ class SpeculativeConfig:
             return plain_plan
         with suppress(NtxError):
             plan = make_plan(model, backend, with_trees, vram, ram)
-            # The trees' memory must not cost a ring the overlap of loading and compute, nor make a
-            # model stream that is resident while its KV cache is empty.
-            keeps_overlap = plan.placement.overlaps_loads or not plain_plan.placement.overlaps_loads
-            keeps_residency = plain_plan.streams_units_at(0) or not plan.streams_units_at(0)
-            if keeps_overlap and keeps_residency:
+            if plan.streams_no_worse_than(plain_plan):
                 return plan
         reporter.note("There is no VRAM to spare for prompt lookup, so it is off.")
         return replace(plain_plan, lacks_lookup=True)
